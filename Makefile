@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGED := $(sort $(shell find core probes analyzers daemon cli systemd -type f ! -name '*.o' ! -name '*.pyc'))
+# The install is a tree of links: an edit shows at once, but a new file or a changed BPF program needs another.
+LISTING := .venv/files-$(firstword $(shell echo $(PACKAGED) | cksum))
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
+
+.PHONY: run install dev test lint bench docs clean
+
+run: install
+	$(BIN)/stallwatch top
+
+install: $(LISTING)
+	@scripts/system-packages run
+
+dev: .venv/dev
+	@scripts/system-packages test
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p stallwatch
+	$(BIN)/mypy benchmarks setup.py
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/dev
+	@scripts/system-packages bench
+	$(BIN)/python benchmarks/cost.py
+	$(BIN)/python benchmarks/reaction.py
+
+docs: .venv/dev
+	$(BIN)/python -m stallwatch.cli.pages > docs/cases.md
+
+clean:
+	rm -rf .venv build *.egg-info probes/bpf/*.o
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check 'pip>=23.1'
+
+$(LISTING): pyproject.toml setup.py $(wildcard probes/bpf/*.c probes/bpf/*.h) | $(BIN)/pip
+	$(INSTALL) .
+	@rm -f .venv/files-* && touch $@
+
+.venv/dev: $(LISTING)
+	@cmp -s pyproject.toml $@ || $(INSTALL) '.[dev]'
+	@cp pyproject.toml $@

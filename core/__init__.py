@@ -1,0 +1,25 @@
+"""Tells why the accelerators on a node are waiting.
+
+The names in `__all__` are the whole public Python surface. Every submodule is internal.
+"""
+
+from stallwatch.client import Client
+from stallwatch.errors import DaemonUnreachable, StallwatchError
+from stallwatch.status import ProbeStatus, Status
+from stallwatch.verdicts import Answer, Evidence, Lost, Silence, Unchecked, Verdict
+from stallwatch.version import VERSION as __version__
+
+__all__ = [
+    "Answer",
+    "Client",
+    "DaemonUnreachable",
+    "Evidence",
+    "Lost",
+    "ProbeStatus",
+    "Silence",
+    "StallwatchError",
+    "Status",
+    "Unchecked",
+    "Verdict",
+    "__version__",
+]

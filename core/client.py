@@ -1,0 +1,158 @@
+"""A blocking client for the daemon's socket."""
+
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from stallwatch import wire
+from stallwatch.errors import DaemonUnreachable, StallwatchError, reason
+from stallwatch.status import Status
+from stallwatch.verdicts import Answer, Silence, Verdict
+from stallwatch.version import VERSION
+
+R = TypeVar("R", bound=wire.Message)
+
+
+def _connect(path: str, timeout_s: float) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout_s)
+    try:
+        connection.connect(path)
+    except OSError as error:
+        connection.close()
+        causes = {
+            FileNotFoundError: "there is no such socket; is the daemon running?",
+            ConnectionRefusedError: "nothing listens there; the socket is stale, or the path is not a socket",
+            PermissionError: "permission denied; join the group stallwatch",
+        }
+        raise DaemonUnreachable(f"no daemon at {path}: {causes.get(type(error), reason(error))}") from None
+    return connection
+
+
+class Client:
+    """One connection, for one thread. `watch` and `follow` take it over until it is closed.
+
+    Raises `DaemonUnreachable` when the daemon cannot be reached, and `StallwatchError` when it refuses a request.
+    """
+
+    def __init__(
+        self, address: str | os.PathLike[str] | socket.socket = wire.DEFAULT_SOCKET, *, timeout_s: float = 30.0
+    ) -> None:
+        if isinstance(address, socket.socket):
+            self._name, self._socket = "the embedded daemon", address
+        else:
+            path = os.fspath(address)
+            self._name, self._socket = f"the daemon at {path}", _connect(path, timeout_s)
+        self._timeout_s = timeout_s
+        self._buffer = bytearray()
+        self._decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
+        self._jobs: tuple[str, ...] = ()
+        try:
+            self._ask(wire.Hello(wire.PROTOCOL, VERSION), wire.Hello)
+        except StallwatchError:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also ends a call that another thread is blocked in."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def track(self, *, pids: Iterable[int] = (), cgroups: Iterable[str] = ()) -> tuple[str, ...]:
+        """Names one job for each PID and cgroup, and returns their ids. Later calls leave other jobs out."""
+        jobs = self._ask(wire.Track(tuple(pids), tuple(cgroups)), wire.Tracking).jobs
+        self._jobs += jobs
+        return jobs
+
+    def check(self, duration_s: float = 0.0) -> Answer:
+        """The open verdicts, as soon as the daemon has seen enough; with a duration, all those of the coming time."""
+        return self._ask(wire.Check(duration_s, self._jobs), wire.Answered, duration_s).answer
+
+    def begin(self) -> None:
+        """Starts a period whose length is not known yet."""
+        self._send(wire.Begin(self._jobs))
+
+    def end(self) -> Answer:
+        """The verdicts since `begin`, closed ones included."""
+        return self._ask(wire.End(), wire.Answered).answer
+
+    def watch(self) -> Iterator[Verdict]:
+        """The open verdicts, then each verdict as it opens, changes or closes."""
+        self._send(wire.Watch(self._jobs))
+        while True:
+            yield self._receive(wire.Changed, None).verdict
+
+    def follow(self) -> Iterator[Answer]:
+        """An answer after each of the daemon's ticks."""
+        self._send(wire.Follow(self._jobs))
+        while True:
+            yield self._receive(wire.Answered, self._timeout_s).answer
+
+    def flame(self, duration_s: float = 0.0) -> dict[str, int]:
+        """Microseconds of CPU time by folded stack: of the last minute, or of the coming time at the higher rate."""
+        return self._ask(wire.Flame(duration_s, self._jobs), wire.Stacks, duration_s).folded
+
+    def status(self) -> Status:
+        return self._ask(wire.GetStatus(), wire.StatusReport).status
+
+    def silence(
+        self,
+        *,
+        reason: str,
+        duration_s: float,
+        case: str | None = None,
+        subject: str | None = None,
+        job: str | None = None,
+    ) -> Silence:
+        return self._ask(wire.AddSilence(reason, duration_s, case, subject, job), wire.Silences).silences[0]
+
+    def unsilence(self, silence_id: str) -> None:
+        self._ask(wire.RemoveSilence(silence_id), wire.Silences)
+
+    def silences(self) -> tuple[Silence, ...]:
+        return self._ask(wire.ListSilences(), wire.Silences).silences
+
+    def _ask(self, request: wire.Message, kind: type[R], takes_s: float = 0.0) -> R:
+        self._send(request)
+        return self._receive(kind, self._timeout_s + takes_s)
+
+    def _send(self, request: wire.Message) -> None:
+        try:
+            self._socket.sendall(wire.encode(request))
+        except UnicodeEncodeError:
+            raise StallwatchError("the request holds text that is not valid UTF-8") from None
+        except OSError as error:
+            raise DaemonUnreachable(f"lost {self._name}: {reason(error)}") from None
+
+    def _receive(self, kind: type[R], timeout_s: float | None) -> R:
+        try:
+            self._socket.settimeout(timeout_s)
+            while (body := wire.take_frame(self._buffer, wire.MAX_REPLY_BYTES)) is None:
+                data = self._socket.recv(1 << 16)
+                if not data:
+                    raise DaemonUnreachable(f"lost {self._name}: it closed the connection")
+                self._buffer += data
+            reply = self._decoder.decode(body)
+        except TimeoutError:
+            self.close()  # a late reply would be taken for that of the next request
+            raise DaemonUnreachable(f"{self._name} did not answer in {timeout_s:.0f} s") from None
+        except OSError as error:
+            raise DaemonUnreachable(f"lost {self._name}: {reason(error)}") from None
+        except (wire.BadFrame, msgspec.DecodeError) as error:
+            raise DaemonUnreachable(f"{self._name} does not speak stallwatch's protocol: {error}") from None
+        if isinstance(reply, wire.Refused):
+            raise StallwatchError(reply.message)
+        if not isinstance(reply, kind):
+            raise DaemonUnreachable(f"{self._name} sent an unexpected {type(reply).__name__}")
+        return reply

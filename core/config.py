@@ -1,0 +1,104 @@
+"""The TOML configuration. `docs/configuration.md` describes each key."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stallwatch.errors import StallwatchError, reason
+from stallwatch.text import unknown_name
+
+DEFAULT_PATH = Path("/etc/stallwatch/config.toml")
+DRAIN_CASES = ("gpu-fault", "gpu-throttle", "pcie-link", "rdma-link")
+
+Share = Annotated[float, Meta(gt=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=1)]
+Interval = Annotated[float, Meta(ge=0.05, le=3600)]
+Rate = Annotated[float, Meta(ge=1, le=5000)]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of the file."""
+
+
+class TrackerConfig(Section, frozen=True):
+    min_loss_share: Share = 0.05
+    confirm_intervals: Annotated[int, Meta(ge=1, le=30)] = 3
+    close_after_s: Positive = 8.0
+    reopen_within_s: Positive = 120.0
+    drain_cases: tuple[str, ...] = DRAIN_CASES
+
+
+class ProbeConfig(Section, frozen=True):
+    enabled: bool = True
+    interval_s: Interval | None = None
+    deadline_s: Interval | None = None
+
+
+class ProfileConfig(Section, frozen=True):
+    hz: Rate = 19.0
+    burst_hz: Rate = 99.0
+    burst_s: Positive = 10.0
+    burst_every_s: Positive = 60.0
+    nohz_full: bool = False
+
+
+class StoreConfig(Section, frozen=True):
+    max_mib: Positive = 1024.0
+    keep_days: Positive = 7.0
+
+
+class Config(Section, frozen=True):
+    interval_s: Annotated[float, Meta(ge=0.05, le=10)] = 1.0
+    ebpf: bool = True
+    tracker: TrackerConfig = TrackerConfig()
+    profile: ProfileConfig = ProfileConfig()
+    store: StoreConfig = StoreConfig()
+    probes: dict[str, ProbeConfig] = {}
+    cases: dict[str, dict[str, Any]] = {}
+    """Checked by the analyzers, which own their thresholds."""
+
+
+class ConfigError(StallwatchError):
+    """A key or value is wrong. The message leaves it to the caller to name the file."""
+
+
+S = TypeVar("S", bound=Section)
+
+
+def read_section(kind: type[S], table: object, path: str = "") -> S:
+    """Checks a parsed table against its type. `path` is the table's dotted name."""
+    if isinstance(table, dict):
+        types = {field.name: field.type for field in msgspec.structs.fields(kind)}
+        for key, value in table.items():
+            dotted = f"{path}.{key}".lstrip(".")
+            if key not in types:
+                raise ConfigError(unknown_name("key", key, types).replace(f"'{key}'", f"'{dotted}'", 1))
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConfigError(f"{dotted}: expected a finite number")
+            if isinstance(types[key], type) and issubclass(types[key], Section):
+                read_section(types[key], value, dotted)
+            elif kind is Config and key == "probes" and isinstance(value, dict):
+                for name, entry in value.items():
+                    read_section(ProbeConfig, entry, f"probes.{name}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$")
+        problem = re.sub(r"\bobject\b", "table", problem.replace("`", ""))
+        raise ConfigError(f"{(path + where.rstrip('`')).lstrip('.')}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def read_config(path: Path) -> Config:
+    try:
+        data = path.read_bytes()
+        table = msgspec.toml.decode(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(reason(error)) from None
+    except (UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"not valid TOML: {error}") from None
+    return read_section(Config, table)

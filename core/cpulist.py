@@ -1,0 +1,33 @@
+"""The kernel's list format for CPUs and NUMA nodes: `0-3,8`."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+MAX_CPUS = 1 << 16
+
+
+@lru_cache(maxsize=256)
+def parse_cpulist(text: str) -> frozenset[int]:
+    """The numbers in a list; empty for anything else, such as the kernel's `(null)`."""
+    cpus: set[int] = set()
+    for part in text.strip().split(","):
+        first, _, last = part.strip().partition("-")
+        if not first.isdecimal() or not (last or first).isdecimal() or int(last or first) >= MAX_CPUS:
+            return frozenset()
+        cpus.update(range(int(first), int(last or first) + 1))
+    return frozenset(cpus)
+
+
+def format_cpulist(cpus: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for cpu in sorted(set(cpus)):
+        if runs and runs[-1][1] == cpu - 1:
+            runs[-1][1] = cpu
+        else:
+            runs.append([cpu, cpu])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def name_cpus(cpulist: str) -> str:
+    """`CPU 3` or `CPUs 0-3`, for a sentence."""
+    return f"CPU {cpulist}" if cpulist.isdecimal() else f"CPUs {cpulist}"

@@ -1,0 +1,358 @@
+"""What probes, file readers and recordings yield, and all that analyzers may know.
+
+A sample tells a state, or what happened in the `span_s` before its `clock`: counters are turned into
+differences where they are read. `None` always means unknown. These types are the stored format, so a
+field is only ever added, with a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Base of every stored type."""
+
+
+class Sample(Record, frozen=True, kw_only=True, tag=True):
+    source: str = ""
+    """Where the figures come from: a tracepoint, a file."""
+    clock: float = 0.0
+    """Seconds on the frame's monotonic clock."""
+    span_s: float | None = None
+    """Time since the previous reading; None for a first or an untimed one."""
+
+
+class Missing(Sample, frozen=True):
+    """Samples of type `kind` cannot be had, and the earlier ones no longer hold."""
+
+    kind: str
+    reason: str
+    enable: str | None = None
+    absent: bool = False
+    """The node is known to have no such hardware."""
+
+
+# Jobs
+
+
+class Ledger(Record, frozen=True):
+    """A thread's wall time, by what it did or waited for."""
+
+    wall_s: float
+    running_s: float = 0.0
+    cpu_wait_s: float = 0.0
+    quota_s: float = 0.0
+    disk_s: float | None = None
+
+    @property
+    def other_s(self) -> float:
+        return max(0.0, self.wall_s - self.running_s - self.cpu_wait_s - self.quota_s - (self.disk_s or 0.0))
+
+
+class Holder(Record, frozen=True):
+    """A process outside the job that ran while a thread of the job waited. `pid` is None if it is hidden from us."""
+
+    pid: int | None
+    name: str
+    wait_s: float
+
+
+class Rank(Record, frozen=True):
+    pid: int
+    name: str
+    tid: int
+    """The critical thread, which the ledger and the CPU fields describe."""
+    ledger: Ledger | None = None
+    holders: tuple[Holder, ...] = ()
+    own_wait_s: float = 0.0
+    """The part of the ledger's CPU wait that was spent behind the job's own threads."""
+    cpu: int | None = None
+    allowed_cpus: str = ""
+    accelerators: tuple[str, ...] = ()
+    """PCI addresses; the device file where the address is unknown."""
+    faults: int | None = None
+    grown_pages: int | None = None
+    """Change of its resident memory."""
+
+
+MaskSource = Literal["cpuset", "launcher", "job"]
+
+
+class Crowd(Record, frozen=True):
+    """Threads of one job that share an affinity mask and queue behind each other."""
+
+    cpus: str
+    threads: int
+    pids: tuple[int, ...]
+    running_s: float
+    wait_s: float
+    mask_source: MaskSource
+
+
+class Quota(Record, frozen=True):
+    """A CPU limit on a job's cgroup or on one of its ancestors."""
+
+    cgroup: str
+    limit_file: str
+    period_us: int
+    cpus: float | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
+    throttled_s: float | None = None
+
+
+class Job(Record, frozen=True):
+    id: str
+    name: str
+    origin: Literal["named", "accelerator", "busiest"]
+    pids: tuple[int, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+    lockstep: bool = False
+    busy_threads: int = 0
+    busy_cpus: str = ""
+    crowds: tuple[Crowd, ...] = ()
+    quotas: tuple[Quota, ...] | None = ()
+    """None if its cgroup cannot be read."""
+    io_bytes: int | None = None
+    """Block I/O of its processes; read only where the ledger cannot see disk waits."""
+
+
+class Jobs(Sample, frozen=True):
+    jobs: tuple[Job, ...] = ()
+
+
+# CPUs. Tuples run parallel to `cpus`.
+
+
+class CpuLoad(Sample, frozen=True):
+    cpus: tuple[int, ...]
+    busy: tuple[float, ...]
+    steal: tuple[float, ...]
+
+
+class Pressure(Sample, frozen=True):
+    """Share of the time in which some task stalled on each resource."""
+
+    some: dict[str, float]
+
+
+class ClockLimits(Record, frozen=True):
+    """Ratings and settings that a group of CPUs shares."""
+
+    cpus: str
+    max_mhz: int | None = None
+    base_mhz: int | None = None
+    cap_mhz: int | None = None
+    governor: str | None = None
+    driver: str | None = None
+
+
+class Clocks(Sample, frozen=True):
+    cpus: tuple[int, ...]
+    mhz: tuple[int | None, ...]
+    limits: tuple[ClockLimits, ...] = ()
+    turbo_off_by: str | None = None
+    """The file that turns turbo off, if one does."""
+    max_perf_pct: int | None = None
+    hot_cpus: str = ""
+    """CPUs whose thermal throttle count rose."""
+
+
+class IdleState(Record, frozen=True):
+    name: str
+    latency_us: int
+    disabled_cpus: int = 0
+    idle_s: float | None = None
+    """Residency, summed over CPUs."""
+
+
+class IdleStates(Sample, frozen=True):
+    cpu_count: int
+    states: tuple[IdleState, ...] = ()
+    latency_limit_us: int | None = None
+    boot_limit: str | None = None
+    """The kernel argument that keeps cores from deep states."""
+
+
+# Kernel profile
+
+
+class Stack(Record, frozen=True):
+    pid: int
+    tid: int
+    name: str
+    frames: tuple[str, ...]
+    """Kernel frames, outermost first; none for a sample in user code. A module's read `symbol [module]`."""
+    count: int
+    library: str | None = None
+    """The file that holds the innermost user frame."""
+
+
+class Profile(Sample, frozen=True):
+    """Samples of CPUs that were not idle."""
+
+    hz: float
+    stacks: tuple[Stack, ...] = ()
+    sees_masked_code: bool = False
+    """Samples arrive as NMIs, so code that runs with interrupts off is counted too."""
+
+
+class Iommu(Sample, frozen=True):
+    groups: dict[str, int]
+    """The number of groups of each type: `DMA` is strict, `DMA-FQ` lazy."""
+
+
+# NUMA
+
+
+class NumaNode(Record, frozen=True):
+    node: int
+    cpus: str = ""
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    hit_pages: int | None = None
+    miss_pages: int | None = None
+    foreign_pages: int | None = None
+    distances: dict[int, int] = {}
+
+
+class Numa(Sample, frozen=True):
+    nodes: tuple[NumaNode, ...]
+    accelerator_nodes: dict[str, int] = {}
+    """By PCI address, for those whose node is known."""
+
+
+class Pages(Record, frozen=True):
+    pid: int
+    bytes_by_node: dict[int, int]
+    """Its private memory, without what it asked to have interleaved."""
+
+
+class Placement(Sample, frozen=True):
+    ranks: tuple[Pages, ...] = ()
+
+
+# Storage
+
+
+class Transfers(Record, frozen=True):
+    """Completed reads or writes."""
+
+    requests: int = 0
+    size_bytes: int = 0
+    latency_s: float = 0.0
+    """Summed over the requests."""
+    histogram: dict[int, int] = {}
+
+
+class Issuer(Record, frozen=True):
+    pid: int
+    name: str
+    requests: int
+    size_bytes: int
+    latency_s: float
+
+
+DiskClass = Literal["nvme", "ssd", "hdd", "virtual"]
+
+
+class Disk(Record, frozen=True):
+    name: str
+    kind: DiskClass
+    model: str = ""
+    reads: Transfers = Transfers()
+    writes: Transfers = Transfers()
+    busy_s: float = 0.0
+    """Time with a request in flight."""
+    issuers: tuple[Issuer, ...] = ()
+    usual_read_s: float | None = None
+    """Its read latency so far, under loads like this one."""
+
+
+class Disks(Sample, frozen=True):
+    """The disks that completed a request; stacked devices are seen through their members."""
+
+    disks: tuple[Disk, ...] = ()
+    idle: tuple[str, ...] = ()
+
+
+class RaidArray(Record, frozen=True):
+    name: str
+    source: str
+    level: str = ""
+    action: str = "idle"
+    """As in sysfs: `recover`, `resync`, `reshape`, `check`, `repair`, `frozen`, `idle`."""
+    postponed: bool = False
+    missing: int = 0
+    disks: tuple[str, ...] = ()
+    faulty: tuple[str, ...] = ()
+    spares: tuple[str, ...] = ()
+    """Members that are not in sync: idle spares, and the one being rebuilt."""
+    done_share: float | None = None
+    speed_kib_s: int | None = None
+    left_s: float | None = None
+
+
+class Raid(Sample, frozen=True):
+    arrays: tuple[RaidArray, ...] = ()
+
+
+# Fabric
+
+
+class RdmaPort(Record, frozen=True):
+    name: str
+    active: bool
+    rate_gbps: float | None = None
+    netdevs: tuple[str, ...] = ()
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    packets: int | None = None
+    events: dict[str, int] | None = None
+    """Congestion and loss counters that rose, by their sysfs names; None if none could be compared."""
+
+
+class Rdma(Sample, frozen=True):
+    ports: tuple[RdmaPort, ...] = ()
+
+
+class Nic(Record, frozen=True):
+    name: str
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    drops: int | None = None
+    pauses: dict[str, int] | None = None
+    """Pause counters that rose, by their ethtool names; None if the NIC was not asked or has none."""
+
+
+class Nics(Sample, frozen=True):
+    nics: tuple[Nic, ...] = ()
+
+
+AnySample = (
+    Missing
+    | Jobs
+    | CpuLoad
+    | Pressure
+    | Clocks
+    | IdleStates
+    | Profile
+    | Iommu
+    | Numa
+    | Placement
+    | Disks
+    | Raid
+    | Rdma
+    | Nics
+)
+
+
+class Frame(Record, frozen=True):
+    """The samples of one tick, or of one snapshot."""
+
+    time: float
+    """Unix time. It only labels verdicts; every duration comes from `clock`."""
+    clock: float
+    samples: tuple[AnySample, ...]
+    boot_id: str | None = None

@@ -1,0 +1,130 @@
+"""The key figures behind an answer, as `top` shows them and `check --json` carries them.
+
+These are public JSON, unlike the samples that they are made from: fields are only ever added.
+"""
+
+from msgspec import Struct
+
+
+class LedgerShares(Struct, frozen=True):
+    """Parts of the critical threads' wall time. They add up to 1; an unknown `disk` is inside `other`."""
+
+    running: float
+    cpu_wait: float
+    quota: float
+    disk: float | None
+    other: float
+
+
+class RankSignal(Struct, frozen=True):
+    pid: int
+    tid: int
+    name: str
+    allowed_cpus: str
+    accelerators: tuple[str, ...]
+    ledger: LedgerShares | None
+    bytes_by_node: dict[int, int] | None
+
+
+class JobSignal(Struct, frozen=True):
+    id: str
+    name: str
+    origin: str
+    processes: int
+    ledger: LedgerShares | None
+    ranks: tuple[RankSignal, ...]
+
+
+class SymbolSignal(Struct, frozen=True):
+    symbol: str
+    share: float
+    """Of the samples of busy CPUs."""
+
+
+class KernelSignal(Struct, frozen=True):
+    samples: int
+    share: float
+    symbols: tuple[SymbolSignal, ...]
+
+
+class CpuSignal(Struct, frozen=True):
+    cpus: tuple[int, ...]
+    busy: tuple[float, ...]
+    steal: tuple[float, ...]
+
+
+class ClockSignal(Struct, frozen=True):
+    cpus: tuple[int, ...]
+    mhz: tuple[int | None, ...]
+    busy_mhz: int | None
+    max_mhz: int | None
+    source: str
+
+
+class NumaSignal(Struct, frozen=True):
+    node: int
+    cpus: str
+    total_bytes: int | None
+    free_bytes: int | None
+    miss_share: float | None
+
+
+class LatencySignal(Struct, frozen=True):
+    requests: int
+    size_bytes: int
+    mean_ms: float
+    p50_ms: float | None
+    p99_ms: float | None
+    p999_ms: float | None
+
+
+class IssuerSignal(Struct, frozen=True):
+    pid: int
+    name: str
+    requests: int
+    size_bytes: int
+
+
+class DiskSignal(Struct, frozen=True):
+    name: str
+    iops: float | None
+    bytes_per_s: float | None
+    queue_depth: float | None
+    read: LatencySignal | None = None
+    write: LatencySignal | None = None
+    issuers: tuple[IssuerSignal, ...] = ()
+
+
+class RaidSignal(Struct, frozen=True):
+    name: str
+    level: str
+    action: str
+    missing: int
+    done_share: float | None
+
+
+class PortSignal(Struct, frozen=True):
+    name: str
+    active: bool
+    rate_gbps: float | None
+    sent_bytes_per_s: float | None
+    received_bytes_per_s: float | None
+    events: dict[str, int] | None
+
+
+class Signals(Struct, frozen=True, kw_only=True):
+    """A source that cannot be read is null, and `missing` gives the reason under the same name."""
+
+    span_s: float | None = None
+    jobs: tuple[JobSignal, ...] | None = None
+    kernel: KernelSignal | None = None
+    cpu: CpuSignal | None = None
+    pressure: dict[str, float] | None = None
+    clocks: ClockSignal | None = None
+    idle_states: dict[str, float] | None = None
+    numa: tuple[NumaSignal, ...] | None = None
+    disks: tuple[DiskSignal, ...] | None = None
+    raid: tuple[RaidSignal, ...] | None = None
+    rdma: tuple[PortSignal, ...] | None = None
+    nics: tuple[PortSignal, ...] | None = None
+    missing: dict[str, str] = {}

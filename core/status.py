@@ -1,0 +1,34 @@
+"""How the daemon and its probes are doing. Public JSON: fields are only ever added."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+ProbeState = Literal["starting", "ok", "limited", "absent", "unavailable", "failed", "hung", "off"]
+
+
+class ProbeStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    state: ProbeState
+    loader: str | None = None
+    interval_s: float
+    cpu_share: float | None = None
+    """Of one core, spent reading it."""
+    dropped: int = 0
+    """Events that found a kernel map full."""
+    reason: str | None = None
+    enable: str | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    host: str
+    version: str
+    pid: int
+    uptime_s: float
+    cpu_share: float | None = None
+    rss_bytes: int | None = None
+    clients: int = 0
+    store: str | None = None
+    store_error: str | None = None
+    probes: tuple[ProbeStatus, ...] = ()

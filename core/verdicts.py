@@ -1,0 +1,112 @@
+"""Verdicts and the answer that holds them. These are the public JSON: fields are only ever added."""
+
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from typing import Literal
+
+from msgspec import Struct
+
+from stallwatch.signals import Signals
+
+Kind = Literal["stall", "risk", "note"]
+Owner = Literal["job", "node", "shared"]
+
+
+def iso_time(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def unix_time(iso: str) -> float:
+    return datetime.fromisoformat(iso.replace("Z", "+00:00")).timestamp()
+
+
+class Evidence(Struct, frozen=True):
+    name: str
+    value: float | str
+    unit: str
+    source: str
+
+
+class Lost(Struct, frozen=True):
+    """What the job would get back without the cause, over the verdict's whole period."""
+
+    share: float
+    seconds: float
+    recent_share: float
+    """The share in the last few seconds of the stall."""
+
+
+class Silence(Struct, frozen=True, kw_only=True):
+    """Accepts the verdicts that match every field given among `case`, `subject` and `job`."""
+
+    id: str
+    reason: str
+    until: str
+    case: str | None = None
+    subject: str | None = None
+    job: str | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    id: str
+    case: str
+    kind: Kind
+    owner: Owner
+    state: Literal["open", "closed"]
+    since: str
+    until: str | None = None
+    """When a closed verdict's cause was last seen."""
+    count: int = 1
+    """How many times the cause came."""
+    subject: str
+    job: str | None = None
+    culprit: str | None = None
+    summary: str
+    lost: Lost | None = None
+    evidence: tuple[Evidence, ...] = ()
+    remedy: str
+    verify: str
+    drain: bool = False
+    silenced: Silence | None = None
+
+    @property
+    def alarming(self) -> bool:
+        """A stall or risk that nobody has accepted."""
+        return self.kind != "note" and self.silenced is None
+
+
+def worst_first(verdicts: Iterable[Verdict]) -> tuple[Verdict, ...]:
+    def rank(verdict: Verdict) -> tuple[object, ...]:
+        share = verdict.lost.share if verdict.lost else 0.0
+        kind = ("stall", "risk", "note").index(verdict.kind)
+        return (not verdict.alarming, verdict.state != "open", not verdict.drain, kind, -share, verdict.subject)
+
+    return tuple(sorted(verdicts, key=rank))
+
+
+class Unchecked(Struct, frozen=True):
+    case: str
+    reason: str
+    enable: str | None = None
+    """What would let it be checked."""
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """Every case ends in one of the four lists."""
+
+    schema: int = 1
+    host: str
+    time: str
+    verdicts: tuple[Verdict, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    not_applicable: tuple[str, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    signals: Signals = Signals()
+    configuration: dict[str, str] = {}
+
+    def exit_status(self, require: Iterable[str] = ()) -> int:
+        """0 healthy, 3 a stall or risk, 4 one that warrants a drain, 5 a required case is unchecked."""
+        alarms = [verdict for verdict in self.verdicts if verdict.alarming]
+        if alarms:
+            return 4 if any(verdict.drain for verdict in alarms) else 3
+        return 5 if {entry.case for entry in self.unchecked} & set(require) else 0
