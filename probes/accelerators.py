@@ -1,0 +1,29 @@
+"""The node's accelerators, and the device files through which a process holds one."""
+
+import os
+import re
+
+from stallwatch.probes.host import Host
+
+NVIDIA = "/proc/driver/nvidia/gpus"
+_DEVICE_FILE = re.compile(r"/dev/(nvidia\d+|accel/accel\d+|hl\d+)")
+
+
+def device_addresses(host: Host) -> dict[str, str]:
+    """The PCI address behind each accelerator's device file."""
+    addresses = {}
+    for address in host.names(NVIDIA):
+        if minor := re.search(r"Device Minor:\s*(\d+)", host.text(f"{NVIDIA}/{address}/information") or ""):
+            addresses[f"/dev/nvidia{minor[1]}"] = address.lower()
+    for folder, files in (("/sys/class/accel", "/dev/accel"), ("/sys/class/habanalabs", "/dev")):
+        for name in host.names(folder):
+            device = f"{folder}/{name}/device"
+            address = host.text(f"{device}/pci_addr") or os.path.basename(host.link(device) or "")
+            if address and _DEVICE_FILE.fullmatch(f"{files}/{name}"):
+                addresses[f"{files}/{name}"] = address.lower()
+    return addresses
+
+
+def held_devices(host: Host, pid: int) -> frozenset[str]:
+    targets = (host.link(f"/proc/{pid}/fd/{fd}") for fd in host.names(f"/proc/{pid}/fd"))
+    return frozenset(target for target in targets if target and _DEVICE_FILE.fullmatch(target))

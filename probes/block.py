@@ -1,0 +1,92 @@
+"""Block devices: their throughput from `/proc/diskstats`, and histograms and issuers from BPF."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from stallwatch.probes.disk_latency import DiskLatency, Traced
+from stallwatch.probes.disk_names import describe, namespace_of, takes_requests
+from stallwatch.probes.disk_past import DiskPast
+from stallwatch.probes.files.diskstats import DiskTotals, parse_diskstats
+from stallwatch.probes.host import natural_order
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.samples import Disk, DiskClass, Disks, Transfers
+
+SECTOR_BYTES = 512
+
+
+def _transfers(rises: Sequence[int], histogram: Mapping[int, int]) -> Transfers:
+    requests, sectors, latency_ms = rises
+    return Transfers(
+        requests=requests, size_bytes=sectors * SECTOR_BYTES, latency_s=latency_ms / 1000, histogram=dict(histogram)
+    )
+
+
+class BlockProbe(Probe):
+    name = "block"
+    yields = Disks
+    loader = "ebpf"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._last: dict[str, DiskTotals] | None = None
+        self._devices: tuple[str, ...] = ()
+        self._members: dict[str, list[str]] = {}
+        self._known: dict[str, tuple[DiskClass, str, DiskPast]] = {}
+        self._latency: DiskLatency | None = None
+        try:
+            self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
+        except Unavailable as why:
+            self.loader, self.limit = "procfs", Unavailable(f"no histograms or issuers: {why.reason}", why.enable)
+
+    def read(self, span_s: float | None) -> Disks | None:
+        text = self.host.text("/proc/diskstats", hot=True)
+        now = parse_diskstats(text or "")
+        if text is None or (text and not now):
+            raise Unavailable("no disks in /proc/diskstats", "mount or copy /proc/diskstats")
+        traced = self._latency.drain() if self._latency else {}
+        self.dropped = self._latency.program.dropped() if self._latency else 0
+        last, self._last = self._last, now
+        if last is None:
+            return None
+        if tuple(now) != self._devices:
+            self._list_disks(now)
+        disks, idle = [], []
+        for name, members in self._members.items():
+            pairs = [(now[member], last[member]) for member in members if member in last]
+            if all(after == before for after, before in pairs):
+                idle += [name] * any(after.reads or after.writes for after, _ in pairs)
+                continue
+            rises = [sum(after[column] - before[column] for after, before in pairs) for column in range(7)]
+            if min(rises) >= 0:  # else a counter wrapped
+                disks.append(self._disk(name, rises, traced.get(name, Traced()), span_s))
+        source = "block_rq_complete" if self._latency else "/proc/diskstats"
+        return Disks(source=source, disks=tuple(disks), idle=tuple(idle))
+
+    def close(self) -> None:
+        if self._latency:
+            self._latency.program.close()
+
+    def _list_disks(self, totals: Mapping[str, DiskTotals]) -> None:
+        members: defaultdict[str, list[str]] = defaultdict(list)
+        for name in sorted(filter(takes_requests, totals), key=natural_order):
+            members[namespace_of(name)].append(name)
+        # A multipath namespace may count the same requests as its paths do.
+        self._members = {name: [path for path in found if path != name] or found for name, found in members.items()}
+        self._known = {name: known for name, known in self._known.items() if name in members}
+        self._devices = tuple(totals)
+
+    def _disk(self, name: str, rises: Sequence[int], traced: Traced, span_s: float | None) -> Disk:
+        if name not in self._known:
+            self._known[name] = (*describe(self.host, name), DiskPast())
+        kind, model, past = self._known[name]
+        reads, writes = _transfers(rises[:3], traced.histograms[0]), _transfers(rises[3:6], traced.histograms[1])
+        return Disk(
+            name=name,
+            kind=kind,
+            model=model,
+            reads=reads,
+            writes=writes,
+            busy_s=rises[6] / 1000,
+            issuers=tuple(traced.issuers),
+            usual_read_s=past.learn(reads, writes, span_s),
+        )

@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Latency histograms for each disk, and who issued the requests. probes/disk_latency.py reads the maps.
+#include "common.h"
+
+#define OP_MASK 0xff
+#define OP_WRITE 1 // reads are 0; flushes, discards and the rest are left out
+
+struct gendisk {
+	char disk_name[32];
+} KERNEL;
+struct request_queue {
+	struct gendisk *disk;
+} KERNEL;
+struct request {
+	struct request_queue *q;
+	struct gendisk *rq_disk; // until 5.16
+	u32 cmd_flags;
+	u32 __data_len;
+	u64 start_time_ns;
+} KERNEL;
+
+struct flight {
+	u64 allocated_ns; // tells this request from an earlier one at its address that was merged away
+	u64 queued_ns;
+	u64 issued_ns;
+	u32 tgid;
+	u32 size_bytes;
+	char comm[16];
+};
+
+struct bucket {
+	u64 disk;
+	u32 op;
+	u32 index;
+};
+
+struct bucket_count {
+	u64 requests;
+	char disk_name[32];
+};
+
+struct issuer {
+	u64 disk;
+	u64 tgid;
+};
+
+struct issuer_total {
+	u64 requests;
+	u64 size_bytes;
+	u64 latency_ns;
+	char comm[16];
+};
+
+MAP(flights, MAP_HASH, u64, struct flight, 16384);
+MAP(buckets, MAP_HASH, struct bucket, struct bucket_count, 2048);
+MAP(issuers, MAP_HASH, struct issuer, struct issuer_total, 2048);
+
+// Eight buckets to each doubling, as in core/histogram.py.
+INLINE u32 bucket_index(u64 ns)
+{
+	u32 doubling = 0;
+
+	if (ns < 8)
+		ns = 8;
+	for (u32 step = 32; step; step /= 2)
+		if (ns >> (doubling + step))
+			doubling += step;
+	return doubling * 8 + ((ns >> (doubling - 3)) & 7);
+}
+
+// The issuer is whoever first shows up with the request: a queued one is often dispatched by a kernel worker.
+INLINE int begin(struct request *request, int issued)
+{
+	u64 key = (u64)request, now = monotonic_ns();
+	struct flight *flight, fresh = { .queued_ns = now };
+
+	fresh.size_bytes = READ(request->__data_len);
+	if (!fresh.size_bytes || (READ(request->cmd_flags) & OP_MASK) > OP_WRITE)
+		return 0;
+	fresh.allocated_ns = READ(request->start_time_ns);
+	flight = map_lookup(&flights, &key);
+	if (flight && flight->allocated_ns == fresh.allocated_ns && (issued || flight->issued_ns)) {
+		flight->issued_ns = now;
+		flight->size_bytes = fresh.size_bytes;
+		return 0;
+	}
+	fresh.issued_ns = issued ? now : 0;
+	fresh.tgid = current_pid_tgid() >> 32;
+	current_comm(fresh.comm, sizeof(fresh.comm));
+	if (map_update(&flights, &key, &fresh, UPDATE_ANY))
+		count_drop();
+	return 0;
+}
+
+SEC("raw_tp/block_rq_insert")
+int on_insert(u64 *args)
+{
+	return begin((void *)args[0], 0);
+}
+
+SEC("raw_tp/block_rq_issue")
+int on_issue(u64 *args)
+{
+	return begin((void *)args[0], 1);
+}
+
+// Before commit a54895fa057c (5.11, and 5.10.137) the queue came first. The kernel refuses to attach
+// a program that reads more arguments than the tracepoint has, which is how the loader tells.
+SEC("raw_tp/block_rq_insert")
+int on_insert_old(u64 *args)
+{
+	return begin((void *)args[1], 0);
+}
+
+SEC("raw_tp/block_rq_issue")
+int on_issue_old(u64 *args)
+{
+	return begin((void *)args[1], 1);
+}
+
+INLINE void count(struct request *request, struct flight *flight)
+{
+	u64 now = monotonic_ns();
+	struct gendisk *disk;
+
+	if (HAS(request->rq_disk)) {
+		disk = READ(request->rq_disk);
+	} else {
+		struct request_queue *queue = READ(request->q);
+
+		disk = READ(queue->disk);
+	}
+
+	struct bucket bucket = { (u64)disk, READ(request->cmd_flags) & OP_MASK, bucket_index(now - flight->issued_ns) };
+	struct bucket_count *counted = map_lookup(&buckets, &bucket);
+
+	if (!counted) {
+		struct bucket_count first = {};
+
+		read_kernel(first.disk_name, sizeof(first.disk_name), disk->disk_name);
+		counted = map_insert(&buckets, &bucket, &first);
+	}
+	if (counted)
+		ADD(counted->requests, 1);
+
+	struct issuer issuer = { (u64)disk, flight->tgid };
+	struct issuer_total *total = map_lookup(&issuers, &issuer);
+
+	if (!total) {
+		struct issuer_total first = {};
+
+		__builtin_memcpy(first.comm, flight->comm, sizeof(first.comm));
+		total = map_insert(&issuers, &issuer, &first);
+	}
+	if (total) {
+		ADD(total->requests, 1);
+		ADD(total->size_bytes, flight->size_bytes);
+		ADD(total->latency_ns, now - flight->queued_ns);
+	}
+}
+
+SEC("raw_tp/block_rq_complete")
+int on_complete(u64 *args)
+{
+	struct request *request = (void *)args[0];
+	u64 key = args[0];
+	struct flight *flight = map_lookup(&flights, &key);
+
+	// A request can complete in parts; only the last one counts.
+	if (!flight || (u32)args[2] < READ(request->__data_len))
+		return 0;
+	if (flight->issued_ns && flight->allocated_ns == READ(request->start_time_ns))
+		count(request, flight);
+	map_delete(&flights, &key);
+	return 0;
+}

@@ -1,0 +1,340 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Splits each user thread's wall time by state, and counts who held the CPU that it waited for.
+// It knows nothing of jobs: probes/jobs/bpf_threads.py reads the maps, and must agree with their layout.
+#include "common.h"
+
+#define PF_KTHREAD 0x00200000
+#define TASK_DEAD 0x80
+#define SLICES 8
+// Shorter waits are saved up and blamed together, which bounds the work for a thread that switches often.
+#define BLAME_NS 500000
+
+struct cfs_rq {
+	int throttle_count;
+	u64 throttled_clock_self_time; // from 6.6
+	u64 throttled_clock_pelt_time; // from 5.19
+	u64 throttled_clock_task_time;
+} KERNEL;
+struct sched_entity {
+	struct cfs_rq *cfs_rq;
+} KERNEL;
+struct mm_struct {
+	void *ioctx_table;
+} KERNEL;
+struct task_struct {
+	unsigned int __state; // from 5.14
+	long state;
+	unsigned int flags;
+	u8 on_cpu;
+	int wake_cpu;
+	struct sched_entity se;
+	struct mm_struct *mm;
+	unsigned int in_iowait : 1;
+	int pid;
+	int tgid;
+	struct task_struct *real_parent;
+	char comm[16];
+} KERNEL;
+struct pt_regs {
+	unsigned long orig_ax; // x86-64
+	int syscallno; // arm64
+} KERNEL;
+struct bpf_iter__task {
+	struct task_struct *task;
+} KERNEL;
+enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
+
+static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *)BPF_FUNC_task_pt_regs;
+
+// The first four index `spent_ns`.
+enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ASLEEP, DEAD };
+
+struct thread {
+	u64 since_ns;
+	u32 state;
+	u32 tgid;
+	u64 spent_ns[4];
+	u64 first_seen_ns;
+	u32 cpu;
+	u32 parent_tgid;
+	char comm[16];
+	// The run queue that it waits on, and that queue's throttled time when the wait began.
+	u64 queue;
+	u64 queue_throttled_ns;
+	u64 unblamed_ns;
+};
+
+// The processes that last ran on a CPU. `slice[head]` runs now; tgid 0 is the idle task.
+struct history {
+	struct {
+		u64 start_ns;
+		u64 tgid;
+	} slice[SLICES];
+	u64 head;
+	u64 to_cache_line[7];
+};
+
+struct blame {
+	u32 waiter_tid;
+	u32 holder_tgid;
+};
+
+MAP(threads, MAP_HASH, u32, struct thread, 16384);
+MAP(cpus, MAP_ARRAY, u32, struct history, 1);
+MAP(held, MAP_HASH, struct blame, u64, 4096);
+
+INLINE u64 task_state(struct task_struct *task)
+{
+	return HAS(task->__state) ? task->__state : task->state;
+}
+
+INLINE int in_iowait(struct task_struct *task)
+{
+	u64 bits = 0;
+
+	read_kernel(&bits, FIELD_INFO(task->in_iowait, FIELD_SIZE),
+		    (void *)task + FIELD_INFO(task->in_iowait, FIELD_OFFSET));
+	return bits << FIELD_INFO(task->in_iowait, FIELD_LSHIFT) >> FIELD_INFO(task->in_iowait, FIELD_RSHIFT);
+}
+
+enum call { OTHER_CALL, AIO_WAIT, YIELD };
+
+INLINE enum call system_call(struct task_struct *task)
+{
+	struct pt_regs *regs;
+	int number;
+
+	if (!__builtin_preserve_enum_value(*(enum bpf_func_id *)BPF_FUNC_task_pt_regs, 0))
+		return OTHER_CALL;
+	regs = task_pt_regs(task);
+	if (HAS(regs->orig_ax)) {
+		number = regs->orig_ax;
+		return number == 208 || number == 333 ? AIO_WAIT : number == 24 ? YIELD : OTHER_CALL;
+	}
+	if (HAS(regs->syscallno)) {
+		number = regs->syscallno;
+		return number == 4 || number == 292 ? AIO_WAIT : number == 124 ? YIELD : OTHER_CALL;
+	}
+	return OTHER_CALL;
+}
+
+// io_getevents and io_pgetevents wait for a disk, but the kernel does not count them as iowait.
+INLINE int in_aio_wait(struct task_struct *task)
+{
+	return HAS(task->mm->ioctx_table) && task->mm->ioctx_table && system_call(task) == AIO_WAIT;
+}
+
+// Grows whenever the queue's cgroup, or an ancestor, comes out of a throttle.
+#define THROTTLED_NS(queue, get)                                                        \
+	(HAS(queue->throttled_clock_self_time)	 ? get(queue->throttled_clock_self_time) \
+	 : HAS(queue->throttled_clock_pelt_time) ? get(queue->throttled_clock_pelt_time) \
+	 : HAS(queue->throttled_clock_task_time) ? get(queue->throttled_clock_task_time) \
+						 : 0)
+#define DIRECT(field) (field)
+
+INLINE struct thread *find(struct task_struct *task, u64 now)
+{
+	u32 tid = task->pid;
+	struct thread *thread;
+
+	if (task->flags & PF_KTHREAD || !tid)
+		return 0;
+	thread = map_lookup(&threads, &tid);
+	if (thread && thread->state != DEAD)
+		return thread;
+
+	struct thread fresh = {
+		.since_ns = now,
+		.state = ASLEEP,
+		.tgid = task->tgid,
+		.first_seen_ns = now,
+		.cpu = task->wake_cpu,
+		.parent_tgid = task->real_parent->tgid,
+	};
+	if (!thread)
+		return map_insert(&threads, &tid, &fresh);
+	*thread = fresh; // the id is in use again
+	return thread;
+}
+
+INLINE void enter(struct thread *thread, enum state state, u64 now)
+{
+	u64 left = thread->state;
+
+	if (left < ASLEEP && now > thread->since_ns)
+		thread->spent_ns[left & 3] += now - thread->since_ns;
+	thread->since_ns = now;
+	thread->state = state;
+}
+
+INLINE void enqueue(struct thread *thread, struct task_struct *task, u64 now)
+{
+	struct cfs_rq *queue = 0;
+
+	if (!HAS(queue->throttle_count)) {
+		enter(thread, QUEUED, now);
+		return;
+	}
+	queue = task->se.cfs_rq;
+	enter(thread, queue->throttle_count ? THROTTLED : QUEUED, now);
+	thread->queue = (u64)queue;
+	thread->queue_throttled_ns = THROTTLED_NS(queue, DIRECT);
+}
+
+INLINE void leave_cpu(struct thread *thread, struct task_struct *task, int preempted, u64 now)
+{
+	u64 state = task_state(task);
+
+	if (preempted || !state) {
+		// A thread that spins on sched_yield has nothing to do, and loses nothing while another runs.
+		if (system_call(task) == YIELD)
+			enter(thread, ASLEEP, now);
+		else
+			enqueue(thread, task, now);
+	} else if (state & TASK_DEAD) {
+		read_kernel(thread->comm, sizeof(thread->comm), task->comm);
+		enter(thread, DEAD, now);
+	} else {
+		enter(thread, in_iowait(task) || in_aio_wait(task) ? ON_DISK : ASLEEP, now);
+	}
+}
+
+// Shares the saved-up wait among those who ran during its last stretch, on the CPU where it queued.
+INLINE void blame(struct thread *thread, u32 tid, u64 now)
+{
+	u32 cpu = thread->cpu;
+	struct history *history = map_lookup(&cpus, &cpu);
+	u64 from = thread->since_ns, end = now, oldest, head, nothing = 0;
+
+	if (!history)
+		return;
+	head = history->head;
+	oldest = history->slice[(head + 1) % SLICES].start_ns;
+	if (from < oldest)
+		from = oldest;
+	for (u64 age = 0; age < SLICES && end > from; age++) {
+		u64 start = history->slice[(head - age) % SLICES].start_ns;
+		struct blame key = { tid, history->slice[(head - age) % SLICES].tgid };
+		u64 *total;
+
+		if (start < from)
+			start = from;
+		if (start >= end)
+			continue;
+		total = map_lookup(&held, &key) ?: map_insert(&held, &key, &nothing);
+		if (total)
+			*total += (end - start) * 1024 / (now - from) * thread->unblamed_ns / 1024;
+		end = start;
+	}
+	thread->unblamed_ns = 0;
+}
+
+INLINE void end_wait(struct thread *thread, u32 tid, u64 now)
+{
+	struct cfs_rq *queue = (struct cfs_rq *)thread->queue;
+	u64 wait_ns = now - thread->since_ns;
+
+	if (wait_ns >= BLAME_NS && queue && THROTTLED_NS(queue, READ) != thread->queue_throttled_ns) {
+		thread->state = THROTTLED; // the quota ran out while it stood in the queue
+		return;
+	}
+	thread->unblamed_ns += wait_ns;
+	if (thread->unblamed_ns >= BLAME_NS)
+		blame(thread, tid, now);
+}
+
+SEC("tp_btf/sched_switch")
+int on_switch(u64 *args)
+{
+	struct task_struct *prev = (void *)args[1], *next = (void *)args[2];
+	u64 now = monotonic_ns();
+	u32 cpu = this_cpu();
+	struct thread *thread = find(prev, now);
+	struct history *history;
+
+	if (thread) {
+		thread->cpu = cpu;
+		leave_cpu(thread, prev, args[0] & 1, now);
+	}
+	thread = find(next, now);
+	if (thread) {
+		if (thread->state == QUEUED && now > thread->since_ns)
+			end_wait(thread, next->pid, now);
+		thread->cpu = cpu;
+		enter(thread, RUNNING, now);
+	}
+	history = map_lookup(&cpus, &cpu);
+	if (history && prev->tgid != next->tgid) {
+		u64 head = (history->head + 1) % SLICES;
+
+		history->slice[head].start_ns = now;
+		history->slice[head].tgid = next->tgid;
+		history->head = head;
+	}
+	return 0;
+}
+
+INLINE int wake(struct task_struct *task)
+{
+	u64 now = monotonic_ns();
+	struct thread *thread = find(task, now);
+
+	// A thread can be woken before it has left the CPU.
+	if (thread && thread->state >= ON_DISK) {
+		thread->cpu = task->wake_cpu;
+		enqueue(thread, task, now);
+	}
+	return 0;
+}
+
+SEC("tp_btf/sched_wakeup")
+int on_wakeup(u64 *args)
+{
+	return wake((void *)args[0]);
+}
+
+SEC("tp_btf/sched_wakeup_new")
+int on_first_wakeup(u64 *args)
+{
+	return wake((void *)args[0]);
+}
+
+// A thread that calls exec takes over the id of its process, so its own id ends with no last switch.
+SEC("tp_btf/sched_process_exec")
+int on_exec(u64 *args)
+{
+	struct task_struct *task = (void *)args[0];
+	u32 old_tid = args[1];
+	u64 now = monotonic_ns();
+	struct thread *thread;
+
+	if (old_tid == task->pid)
+		return 0;
+	thread = map_lookup(&threads, &old_tid);
+	if (thread)
+		enter(thread, DEAD, now);
+	thread = find(task, now);
+	if (thread)
+		enter(thread, RUNNING, now);
+	return 0;
+}
+
+// Runs once, for threads that may go on running or waiting for long with no event.
+SEC("iter/task")
+int seed(struct bpf_iter__task *ctx)
+{
+	struct task_struct *task = ctx->task;
+	u64 now = monotonic_ns();
+	struct thread *thread;
+
+	if (!task || (task_state(task) && !in_iowait(task)))
+		return 0;
+	thread = find(task, now);
+	if (!thread || thread->first_seen_ns != now)
+		return 0;
+	if (task->on_cpu)
+		enter(thread, RUNNING, now);
+	else
+		leave_cpu(thread, task, 0, now);
+	return 0;
+}

@@ -1,0 +1,29 @@
+"""What each disk's read latency has been under each kind of load."""
+
+import math
+
+from stallwatch.samples import Transfers
+
+MIN_REQUESTS = 1000
+
+
+class DiskPast:
+    """Keeps a geometric mean over requests. A disk that turns slow completes few, so its past is slow to fade."""
+
+    def __init__(self) -> None:
+        self._loads: dict[tuple[int, int, bool], tuple[int, float]] = {}
+
+    def learn(self, reads: Transfers, writes: Transfers, span_s: float | None) -> float | None:
+        """The usual latency of reads like these, before they are counted in; None while too few were seen."""
+        if not span_s or not reads.requests or reads.latency_s <= 0:
+            return None
+        depth = (reads.latency_s + writes.latency_s) / span_s
+        load = (
+            (reads.size_bytes // reads.requests).bit_length() // 2,
+            round(math.log(max(1.0, depth), 3)),
+            writes.size_bytes > reads.size_bytes,
+        )
+        requests, log_sum = self._loads.get(load, (0, 0.0))
+        mean_s = reads.latency_s / reads.requests
+        self._loads[load] = (requests + reads.requests, log_sum + reads.requests * math.log(mean_s))
+        return math.exp(log_sum / requests) if requests >= MIN_REQUESTS else None

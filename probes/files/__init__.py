@@ -1,0 +1,1 @@
+"""Parsers of text formats. They take text, and leave the reading to their callers."""

@@ -1,0 +1,24 @@
+"""`/proc/diskstats`."""
+
+from typing import NamedTuple
+
+
+class DiskTotals(NamedTuple):
+    reads: int
+    read_sectors: int
+    read_ms: int
+    writes: int
+    write_sectors: int
+    write_ms: int
+    busy_ms: int
+
+
+def parse_diskstats(text: str) -> dict[str, DiskTotals]:
+    disks = {}
+    for line in text.splitlines():
+        fields = line.split()
+        try:
+            disks[fields[2]] = DiskTotals(*(int(fields[column]) for column in (3, 5, 6, 7, 9, 10, 12)))
+        except (IndexError, ValueError):
+            continue
+    return disks

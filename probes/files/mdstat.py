@@ -1,0 +1,46 @@
+"""`/proc/mdstat`."""
+
+import re
+
+from stallwatch.probes.disk_names import whole_disk
+from stallwatch.samples import RaidArray
+
+_ARRAY = re.compile(r"^[ \t]*(md\w*)[ \t]*:[ \t]*(active|inactive|broken)\b(.*)$", re.MULTILINE)
+_MEMBER = re.compile(r"(\S+)\[\d+\]((?:\(\w\))*)")
+_LEVEL = re.compile(r"\b(raid\d+|linear|multipath|faulty)\b")
+_COUNTS = re.compile(r"\[(\d{1,9})/(\d{1,9})\]")
+_ACTION = re.compile(r"\b(recover|resync|reshape|check|repair)y?\s*=\s*(?:(\d{1,3}(?:\.\d+)?)%|([A-Z]+))")
+_FINISH = re.compile(r"finish=\s*(\d{1,9}(?:\.\d+)?)min")
+_SPEED = re.compile(r"speed=\s*(\d{1,12})K/sec")
+
+
+def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
+    """The running arrays; None if the text is not mdstat."""
+    heads = list(_ARRAY.finditer(text))
+    if not heads:
+        return [] if "Personalities" in text or "unused devices" in text else None
+    arrays = []
+    for head, end in zip(heads, [*(head.start() for head in heads[1:]), len(text)], strict=True):
+        if head[2] == "inactive":
+            continue
+        body, members = text[head.end() : end], _MEMBER.findall(head[3])
+        level, counts, action = _LEVEL.search(head[3]), _COUNTS.search(body), _ACTION.search(body)
+        finish, speed = _FINISH.search(body), _SPEED.search(body)
+        line = text.count("\n", 0, head.start()) + 1
+        arrays.append(
+            RaidArray(
+                name=head[1],
+                source=f"{source}:{line}",
+                level=level[1] if level else "",
+                action=action[1] if action else "idle",
+                postponed=bool(action and action[3]),  # DELAYED, PENDING or REMOTE
+                missing=max(0, int(counts[1]) - int(counts[2])) if counts else 0,
+                disks=tuple(sorted({whole_disk(name) for name, _ in members})),
+                faulty=tuple(name for name, marks in members if "(F)" in marks),
+                spares=tuple(name for name, marks in members if "(S)" in marks),
+                done_share=float(action[2]) / 100 if action and action[2] else None,
+                speed_kib_s=int(speed[1]) if speed else None,
+                left_s=float(finish[1]) * 60 if finish else None,
+            )
+        )
+    return arrays

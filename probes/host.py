@@ -1,0 +1,161 @@
+"""Reads `/proc` and `/sys`, of this machine or of a copied tree. A file that cannot be read is None."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+
+MAX_FILE_BYTES = 16 << 20
+MAX_LINKS = 40
+MAX_KEPT_OPEN = 4096
+
+
+def _read_all(fd: int, path: str) -> bytes:
+    data = os.pread(fd, 4096, 0)
+    if path.startswith("/sys/") and len(data) < 2048:
+        return data  # an attribute comes whole, and asking again could query the device again
+    chunks, size = [data], len(data)
+    while data and size < MAX_FILE_BYTES:
+        data = os.pread(fd, 1 << 16, size)
+        chunks.append(data)
+        size += len(data)
+    return b"".join(chunks)
+
+
+def to_int(text: str | None) -> int | None:
+    """The number that `text` starts with, as in `11 (10)`."""
+    try:
+        return int(text.split(None, 1)[0]) if text else None
+    except (ValueError, IndexError):
+        return None
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d{1,18})", name)]
+
+
+class Host:
+    """This machine."""
+
+    live = True
+
+    def __init__(self) -> None:
+        self._open: dict[str, int] = {}
+
+    def resolve(self, path: str) -> str:
+        return path
+
+    def data(self, path: str) -> bytes | None:
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+            try:
+                return _read_all(fd, path)
+            finally:
+                os.close(fd)
+        except OSError:
+            return None
+
+    def text(self, path: str, *, hot: bool = False) -> str | None:
+        """`hot` keeps the file open, for one that is read on every tick and does not come and go."""
+        data = self._reread(path) if hot else self.data(path)
+        return None if data is None else data.decode(errors="backslashreplace").strip()
+
+    def number(self, path: str, *, hot: bool = False) -> int | None:
+        return to_int(self.text(path, hot=hot))
+
+    def table(self, path: str, *, hot: bool = False) -> dict[str, int]:
+        """A file of `name value` lines."""
+        rows = (line.split() for line in (self.text(path, hot=hot) or "").splitlines())
+        return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return os.listdir(self.resolve(path))
+        except OSError:
+            return []
+
+    def folders(self, path: str) -> list[str]:
+        try:
+            with os.scandir(self.resolve(path)) as entries:
+                return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except OSError:
+            return []
+
+    def numbered(self, path: str, prefix: str = "") -> list[int]:
+        """The numbers N of the entries called `prefix`N, in order."""
+        tails = (name[len(prefix) :] for name in self.names(path) if name.startswith(prefix))
+        return sorted(int(tail) for tail in tails if tail.isdecimal())
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self.resolve(path))
+
+    def link(self, path: str) -> str | None:
+        folder, name = os.path.split(path)
+        try:
+            return os.readlink(f"{self.resolve(folder)}/{name}")
+        except OSError:
+            return None
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def _reread(self, path: str) -> bytes | None:
+        if (fd := self._open.get(path)) is not None:
+            try:
+                return _read_all(fd, path)
+            except OSError:  # the device went away, and another may have taken its name
+                os.close(self._open.pop(path))
+        if len(self._open) >= min(MAX_KEPT_OPEN, os.sysconf("SC_OPEN_MAX") // 4):
+            return self.data(path)
+        try:
+            fd = self._open[path] = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+            return _read_all(fd, path)
+        except OSError:
+            return None
+
+
+class Tree(Host):
+    """A copy of another machine's `/proc` and `/sys`. Links in it never lead out of it."""
+
+    live = False
+
+    def __init__(self, root: str) -> None:
+        super().__init__()
+        self.root = os.path.abspath(root)
+
+    def resolve(self, path: str) -> str:
+        done: list[str] = []
+        todo, links = path.split("/")[::-1], 0
+        while todo:
+            part = todo.pop()
+            if part == "..":
+                del done[-1:]
+            elif part not in ("", "."):
+                try:
+                    target = os.readlink("/".join((self.root, *done, part)))
+                except OSError:
+                    done.append(part)
+                    continue
+                if (links := links + 1) > MAX_LINKS:
+                    return ""
+                if target.startswith("/"):
+                    done.clear()
+                todo += target.removeprefix(self.root + "/").split("/")[::-1]
+        return "/".join((self.root, *done))
+
+    def data(self, path: str) -> bytes | None:
+        real = self.resolve(path)
+        with suppress(OSError):
+            if stat.S_ISREG(os.stat(real).st_mode):
+                with open(real, "rb") as file:
+                    return file.read(MAX_FILE_BYTES)
+        return None
+
+    def text(self, path: str, *, hot: bool = False) -> str | None:
+        data = self.data(path)
+        if data is None:
+            return None
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        text = data.decode(encoding, errors="backslashreplace")
+        return re.sub(r"\r+\n?", "\n", text).replace("\0", "").replace("\xa0", " ").strip()

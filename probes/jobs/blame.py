@@ -1,0 +1,72 @@
+"""Shares a job's waits for a CPU between its own threads and other processes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+from stallwatch.probes.jobs.activity import Activity, ThreadTime
+
+HIDDEN = -1
+"""Stands for the processes that we cannot see."""
+
+
+@dataclass
+class Blame:
+    own_s: float = 0.0
+    others_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+
+
+def _running_on(activity: Activity, mask: frozenset[int]) -> Counter[int]:
+    """Microseconds that each process ran on these CPUs, going by where its threads last were."""
+    running: Counter[int] = Counter()
+    for thread in activity.threads.values():
+        if thread.cpu in mask:
+            running[thread.pid] += round(thread.running_s * 1e6)
+    return +running
+
+
+def _estimate(thread: ThreadTime, running: Counter[int]) -> Counter[int]:
+    """Without the kernel's word: whoever else ran on its CPUs, by how long."""
+    weights = running - Counter({thread.pid: round(thread.running_s * 1e6)})
+    wait_us, seen_us = round(thread.cpu_wait_s * 1e6), weights.total()
+    if seen_us < wait_us / 2:
+        weights[HIDDEN] = wait_us - seen_us
+    return weights
+
+
+def share_waits(
+    activity: Activity, masks: Mapping[int, frozenset[int]], job: Container[int], ignored: Container[int]
+) -> dict[int, Blame]:
+    """For each waiting thread in `masks`. Time behind an `ignored` process is nobody's fault."""
+    blames: dict[int, Blame] = {}
+    groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+    for tid, mask in masks.items():
+        groups[mask].append(tid)
+    for mask, tids in groups.items():
+        running = _running_on(activity, mask)
+        for tid in tids:
+            thread, blame = activity.threads[tid], blames.setdefault(tid, Blame())
+            weights: Mapping[int, float] = activity.held.get(tid) or _estimate(thread, running)
+            total = sum(weights.values()) or 1.0
+            for pid, weight in weights.items():
+                if pid in job:
+                    blame.own_s += thread.cpu_wait_s * weight / total
+                elif pid not in ignored:
+                    blame.others_s[pid] += thread.cpu_wait_s * weight / total
+        if len(mask) > 1:
+            others = {pid: us / 1e6 for pid, us in running.items() if pid not in job and pid not in ignored}
+            _blame_squeezers([blames[tid] for tid in tids], others)
+    return blames
+
+
+def _blame_squeezers(blames: list[Blame], others_running_s: Mapping[int, float]) -> None:
+    """A process that has one of the job's CPUs to itself makes the job queue on the rest, never behind that process."""
+    taken_s, own_s = sum(others_running_s.values()), sum(blame.own_s for blame in blames)
+    unexplained_s = min(own_s, taken_s - sum(sum(blame.others_s.values()) for blame in blames))
+    if unexplained_s <= 0:
+        return
+    for blame in blames:
+        moved_s = blame.own_s * unexplained_s / own_s
+        blame.own_s -= moved_s
+        for pid, running_s in others_running_s.items():
+            blame.others_s[pid] += moved_s * running_s / taken_s

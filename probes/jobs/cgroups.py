@@ -1,0 +1,103 @@
+"""Finds cgroups under version 1 and 2: their folders, their processes, their CPU limits."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stallwatch.probes.host import Host, to_int
+
+UNIFIED = ""
+CONTROLLERS = ("cpu", "cpuset")
+MAX_CGROUPS = 4096
+
+
+class Cgroup(NamedTuple):
+    mount: str
+    path: str
+    """Below the mount, with a leading slash."""
+
+    @property
+    def folder(self) -> str:
+        return self.mount + self.path.rstrip("/")
+
+    def lineage(self) -> Iterator["Cgroup"]:
+        """Itself, then its ancestors."""
+        path = self.path
+        while path != "/":
+            yield Cgroup(self.mount, path)
+            path = posixpath.dirname(path)
+        yield Cgroup(self.mount, "/")
+
+
+class Limit(NamedTuple):
+    file: str
+    quota_us: int
+    period_us: int
+
+
+def memberships(host: Host, pid: int) -> dict[str, str]:
+    """The path of a process's cgroup, by controller."""
+    rows = (line.split(":", 2) for line in (host.text(f"/proc/{pid}/cgroup") or "").splitlines())
+    return {controller: row[2] for row in rows if len(row) == 3 for controller in row[1].split(",")}
+
+
+def read_limit(host: Host, cgroup: Cgroup) -> Limit | None:
+    if text := host.text(file := f"{cgroup.folder}/cpu.max"):
+        quota, period = to_int(text), to_int(text.partition(" ")[2])
+    else:
+        quota = host.number(file := f"{cgroup.folder}/cpu.cfs_quota_us")
+        period = host.number(f"{cgroup.folder}/cpu.cfs_period_us") if quota and quota > 0 else None
+    return Limit(file, quota, period or 100_000) if quota and quota > 0 else None
+
+
+def processes_in(host: Host, cgroup: Cgroup) -> set[int]:
+    """Of the cgroup and all below it."""
+    pids: set[int] = set()
+    folders = [cgroup.folder]
+    for folder in folders:
+        pids.update(int(word) for word in (host.text(f"{folder}/cgroup.procs") or "").split() if word.isdecimal())
+        if len(folders) < MAX_CGROUPS:
+            folders += (f"{folder}/{name}" for name in host.folders(folder))
+    return pids - {0}  # those of another PID namespace
+
+
+class Hierarchies:
+    """Where the cgroup trees are mounted."""
+
+    def __init__(self, host: Host) -> None:
+        self._mounts: dict[str, tuple[str, str]] = {}
+        for line in (host.text("/proc/self/mountinfo") or "").splitlines():
+            mount, _, filesystem = (part.split() for part in line.partition(" - "))
+            if len(mount) > 4 and len(filesystem) > 2 and filesystem[0] in ("cgroup", "cgroup2"):
+                for controller in filesystem[2].split(",") if filesystem[0] == "cgroup" else [UNIFIED]:
+                    self._mounts.setdefault(controller, (mount[4], mount[3]))
+        if not self._mounts:  # a tree seldom has mountinfo
+            base = "/sys/fs/cgroup"
+            self._mounts[UNIFIED] = (f"{base}/unified" if host.exists(f"{base}/unified") else base, "/")
+            for name in host.names(base):
+                self._mounts.update({part: (f"{base}/{name}", "/") for part in name.split(",") if part in CONTROLLERS})
+
+    def of_process(self, host: Host, pid: int, controller: str) -> Cgroup | None:
+        """None if it is unknown, or outside of what is mounted here."""
+        paths = memberships(host, pid)
+        hierarchy = controller if controller in paths else UNIFIED
+        if hierarchy not in paths or hierarchy not in self._mounts:
+            return None
+        (mount, root), path = self._mounts[hierarchy], paths[hierarchy] + "/"
+        if not path.startswith(root.rstrip("/") + "/") or "/../" in path:
+            return None
+        cgroup = Cgroup(mount, "/" + path[len(root) :].strip("/"))
+        return cgroup if host.exists(cgroup.folder) else None
+
+    def named(self, host: Host, name: str) -> Cgroup | None:
+        """By its folder, or by its path as `/proc/PID/cgroup` prints it."""
+        path = posixpath.normpath("/" + name.strip("/"))
+        preferred = [self._mounts[key][0] for key in ("cpu", UNIFIED) if key in self._mounts]
+        mounts = preferred + [mount for mount, _ in self._mounts.values()]
+        inside = [mount for mount in mounts if f"{path}/".startswith(f"{mount}/")]
+        if inside:
+            mount = max(inside, key=len)
+            choices = [Cgroup(mount, path[len(mount) :] or "/")]
+        else:
+            choices = [Cgroup(mount, path) for mount in mounts]
+        return next((cgroup for cgroup in choices if host.names(cgroup.folder)), None)

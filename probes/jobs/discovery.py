@@ -1,0 +1,164 @@
+"""Decides which processes make up which job."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.cgroups import Cgroup, memberships, processes_in
+from stallwatch.probes.jobs.holdings import Holdings
+from stallwatch.probes.jobs.processes import Process, ProcessTable, with_descendants
+from stallwatch.probes.jobs.targets import Target
+from stallwatch.probes.probe import Context
+
+# A process tree stands in for a job from when it wants this share of a core, until it has not for so many ticks.
+BUSY_SHARE = 0.1
+STAND_IN_TICKS = 30
+MAX_STAND_INS = 8
+# Their children are no one job.
+SUPERVISORS = ("systemd", "init", "sshd", "tmux", "screen", "containerd", "conmon", "slurmstepd", "bash", "zsh", "fish")
+
+_SLURM = re.compile(r"slurm[^\n]*?/(?:job_(\d+)|(s[0-9A-HJKMNP-TV-Z]{13}))(?:/|$)", re.MULTILINE)
+_POD = re.compile(r"kubepods[^\n]*?pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
+
+
+@dataclass
+class Members:
+    id: str
+    origin: Literal["named", "accelerator", "busiest"]
+    processes: dict[int, Process]
+    cgroup: Cgroup | None = None
+
+
+def environment_value(host: Host, pid: int, *names: str) -> str | None:
+    """The first of these variables that a process has. Nothing else of its environment is kept."""
+    block = b"\0" + (host.data(f"/proc/{pid}/environ") or b"")
+    for name in names:
+        if match := re.search(b"\0" + name.encode() + rb"=(\d{1,12})(?:\0|$)", block):
+            return match[1].decode()
+    return None
+
+
+def scheduler_job(host: Host, pid: int) -> str | None:
+    paths = "\n".join(memberships(host, pid).values())
+    if slurm := _SLURM.search(paths):
+        return f"slurm:{slurm[1] or environment_value(host, pid, 'SLURM_JOB_ID') or slurm[2]}"
+    pod = _POD.search(paths)
+    return f"pod:{pod[1].replace('_', '-')}" if pod else None
+
+
+class Discovery:
+    def __init__(self, context: Context, table: ProcessTable, holdings: Holdings) -> None:
+        self._context, self._table, self._holdings = context, table, holdings
+        self._named: dict[Target, dict[int, Process]] = {}
+        self._homes: dict[Process, tuple[str, Process]] = {}
+        self._stand_ins: dict[Process, int] = {}
+        self._ticks = 0
+
+    def jobs(self, demand: Mapping[int, float]) -> list[Members]:
+        """`demand` is the share of a core that each process used or waited for."""
+        self._ticks += 1
+        targets = self._context.targets
+        self._named = {target: self._members_of(target) for target in targets}
+        jobs = {
+            target.id: Members(target.id, "named", processes, target.cgroup)
+            for target, processes in self._named.items()
+            if processes or target.cgroup
+        }
+        if not self._context.find_jobs:
+            return list(jobs.values())
+        found = self._accelerator_jobs()
+        lasting = [target for target in targets if target.lasting]
+        if not (found or lasting or self._holdings.addresses):
+            found = list(self._busiest(demand))
+        taken = {pid for target in lasting for pid in self._named[target]}
+        for job in found:
+            if taken.isdisjoint(job.processes):
+                jobs.setdefault(job.id, job)
+        return list(jobs.values())
+
+    def _members_of(self, target: Target) -> dict[int, Process]:
+        host, table = self._context.host, self._table
+        if target.cgroup:
+            listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, target.cgroup))
+            members = {process.pid: process for process in listed if process}
+            # Those that came and went within the interval were never listed.
+            return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
+        if target in self._named:  # the job outlives its first process
+            roots = [process for process in self._named[target].values() if table.by_pid.get(process.pid) is process]
+        else:
+            root = table.refresh(host, target.pid or 0)
+            roots = [root] if root and root.stat.started == target.started else []
+        members = with_descendants(roots)
+        if host.live:
+            members.pop(os.getpid(), None)
+        return members
+
+    def _own_lineage(self) -> set[Process]:
+        """The shell or harness that started stallwatch is no part of any job."""
+        own = self._table.by_pid.get(os.getpid()) if self._context.host.live else None
+        return {own, *own.ancestors()} if own else set()
+
+    def _tree_root(self, process: Process, outside: set[Process]) -> Process:
+        """The top of its process group, which is what a shell or a service manager calls one job."""
+        group = process.stat.group
+        for ancestor in process.ancestors():
+            if ancestor.pid == 1 or ancestor in outside or not ancestor.alive or not group:
+                break
+            self._table.refresh(self._context.host, ancestor.pid)
+            if ancestor.stat.group != group:
+                break
+            process = ancestor
+        return process
+
+    def _accelerator_jobs(self) -> list[Members]:
+        self._homes = {process: self._homes.get(process) or self._home(process) for process in self._holdings.held}
+        roots: dict[str, list[Process]] = {}
+        for process, (job_id, root) in self._homes.items():
+            if not any(ancestor in self._homes for ancestor in process.ancestors()):
+                roots.setdefault(job_id, []).extend((process, root) if root.alive else (process,))
+        return [Members(job_id, "accelerator", with_descendants(tops)) for job_id, tops in roots.items()]
+
+    def _home(self, process: Process) -> tuple[str, Process]:
+        """The id of the job that a holder of an accelerator belongs to, and the top of its tree."""
+        if job_id := scheduler_job(self._context.host, process.pid):
+            return job_id, process
+        outside, parent = self._own_lineage(), process.parent
+        # torchrun gives each rank a session of its own.
+        if parent and parent.pid > 1 and parent not in outside and not parent.name.startswith(SUPERVISORS):
+            process = parent
+        root = self._tree_root(process, outside)
+        return f"pid:{root.pid}", root
+
+    def _busiest(self, demand: Mapping[int, float]) -> Iterator[Members]:
+        outside = self._own_lineage()
+        trees = {root: self._group_of(root) for root in self._stand_ins if root.alive}
+        home = {pid: root for root, members in trees.items() for pid in members}
+        wanted: Counter[Process] = Counter()
+        for pid, share in demand.items():
+            process = self._table.by_pid.get(pid)
+            if process is None or process in outside or process.in_kernel or pid == 1:
+                continue
+            if pid not in home and share >= BUSY_SHARE / 2 and self._table.refresh(self._context.host, pid):
+                home[pid] = self._tree_root(process, outside)
+            if pid in home and home[pid].alive:
+                wanted[home[pid]] += round(100 * share)
+        kept = {
+            root: tick for root, tick in self._stand_ins.items() if root.alive and tick > self._ticks - STAND_IN_TICKS
+        }
+        kept |= {root: self._ticks for root, percent in wanted.most_common() if percent >= 100 * BUSY_SHARE}
+        self._stand_ins = dict(sorted(kept.items(), key=lambda item: -item[1])[:MAX_STAND_INS])
+        for root in sorted(self._stand_ins, key=lambda root: root.pid):
+            yield Members(f"pid:{root.pid}", "busiest", trees.get(root) or self._group_of(root))
+
+    @staticmethod
+    def _group_of(root: Process) -> dict[int, Process]:
+        members, todo = {}, [root]
+        while todo:
+            process = todo.pop()
+            members[process.pid] = process
+            todo += (child for child in process.children.values() if child.stat.group in (0, root.stat.group))
+        return members

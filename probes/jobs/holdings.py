@@ -1,0 +1,48 @@
+"""Keeps track of which processes have an accelerator open."""
+
+from collections.abc import Collection
+
+from stallwatch.probes.accelerators import device_addresses, held_devices
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.processes import Process, ProcessTable
+
+# They hold every accelerator and compute on none. The kernel cuts names at 15 characters.
+CARETAKERS = (
+    *("nvidia-persiste", "nvidia-smi", "nvidia-powerd", "nvidia-device-p", "nvidia-cuda-mps", "nvidia-imex"),
+    *("nv-hostengine", "nv-fabricmanage", "dcgm", "gpu-feature-dis", "nvtop", "nvitop", "hl-smi", "Xorg", "stallwatch"),
+)
+# Listing descriptors is slow, so a working process is looked at after twice as many ticks each time.
+LONGEST_PAUSE_TICKS = 16
+DEVICES_EVERY_TICKS = 60
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.addresses: dict[str, str] = {}
+        self.held: dict[Process, frozenset[str]] = {}
+        self._plan: dict[Process, tuple[int, int]] = {}
+        self._ticks = 0
+
+    def update(self, host: Host, table: ProcessTable, working: Collection[int]) -> None:
+        had_none = not self.addresses
+        if self._ticks % DEVICES_EVERY_TICKS == 0:
+            self.addresses = device_addresses(host)
+        self._ticks += 1
+        self._plan = {process: plan for process, plan in self._plan.items() if process.alive}
+        self.held = {process: devices for process, devices in self.held.items() if process.alive}
+        everyone = not host.live or (had_none and self.addresses)
+        for pid in list(table.by_pid) if everyone else working:
+            process = table.by_pid.get(pid)
+            if process is None or process.in_kernel or not process.alive:
+                continue
+            due, pause = self._plan.get(process, (0, 1))
+            if self._ticks >= due:
+                self._plan[process] = (self._ticks + pause, min(2 * pause, LONGEST_PAUSE_TICKS) if host.live else 1)
+                devices = held_devices(host, pid)
+                if devices and table.refresh(host, pid) and not process.name.startswith(CARETAKERS):
+                    self.held[process] = devices
+                else:
+                    self.held.pop(process, None)
+
+    def accelerators(self, process: Process) -> tuple[str, ...]:
+        return tuple(sorted(self.addresses.get(device, device) for device in self.held.get(process, ())))

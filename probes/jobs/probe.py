@@ -1,0 +1,54 @@
+"""The probe itself: reads the threads' times, groups the processes into jobs, and describes each."""
+
+from collections import defaultdict
+
+from stallwatch.probes.jobs.activity import ThreadSource
+from stallwatch.probes.jobs.bpf_threads import BpfThreads
+from stallwatch.probes.jobs.cgroups import Hierarchies
+from stallwatch.probes.jobs.describe import Describer
+from stallwatch.probes.jobs.discovery import Discovery
+from stallwatch.probes.jobs.holdings import Holdings
+from stallwatch.probes.jobs.proc_threads import ProcThreads
+from stallwatch.probes.jobs.processes import ProcessTable
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.samples import Jobs
+
+# A process that wants this share of a core may have opened an accelerator.
+WORKING_SHARE = 0.01
+
+
+class JobsProbe(Probe):
+    name = "jobs"
+    yields = Jobs
+    loader = "ebpf"
+    deadline_s = 1.0
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._table, self._holdings = ProcessTable(), Holdings()
+        self._discovery = Discovery(context, self._table, self._holdings)
+        self._describer = Describer(self._table, self._holdings, Hierarchies(self.host))
+        self._threads: ThreadSource
+        try:
+            self._threads = BpfThreads(context, self._table)
+        except Unavailable as why:
+            self.loader = "procfs"
+            self.limit = Unavailable(f"no disk waits, and CPU holders are estimated: {why.reason}", why.enable)
+            self._threads = ProcThreads(context, self._table)
+
+    def read(self, span_s: float | None) -> Jobs:
+        activity = self._threads.read()
+        self.dropped = self._threads.dropped
+        demand: defaultdict[int, float] = defaultdict(float)
+        for thread in activity.threads.values() if span_s else ():
+            demand[thread.pid] += (thread.runnable_s + thread.disk_s) / (span_s or 1)
+        self._holdings.update(self.host, self._table, [pid for pid, share in demand.items() if share >= WORKING_SHARE])
+        members = self._discovery.jobs(demand)
+        self.context.jobs = self._describer.describe(self.host, members, activity, span_s)
+        self._threads.follow([pid for job in members for pid, process in job.processes.items() if process.alive])
+        self._table.bury()
+        return Jobs(source=self._threads.source, jobs=self.context.jobs)
+
+    def close(self) -> None:
+        self.context.jobs = ()
+        self._threads.close()

@@ -1,0 +1,83 @@
+"""Network interfaces: their traffic, and the pause counters of those that carry RDMA."""
+
+import re
+from typing import Any
+
+from stallwatch.errors import reason
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.host import natural_order
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.probes.rdma import netdevs_of, port_folders
+from stallwatch.samples import Nic, Nics
+
+LIST_EVERY_READS = 15
+_PAUSE = re.compile(r"[rt]x_((prio\d|global)_pause_duration|pause_ctrl_phy|pause_frames|pause)")
+
+
+class NicProbe(Probe):
+    name = "nic"
+    yields = Nics
+    loader = "procfs"
+    ticks = 2  # a driver hands over all its counters at once, and there are thousands
+    deadline_s = 1.0
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._names: list[str] = []
+        self._ethtool: dict[str, Any] = {}
+        self._counters: dict[str, Counters[str]] = {}
+        self._reads = 0
+
+    def read(self, span_s: float | None) -> Nics:
+        text = self.host.text("/proc/net/dev", hot=True)
+        if text is None:
+            raise Unavailable("no /proc/net/dev", "mount or copy it")
+        rows = {name.strip(): rest for name, _, rest in (line.rpartition(":") for line in text.splitlines()) if name}
+        if self._reads % LIST_EVERY_READS == 0:
+            self._list(list(rows))
+        self._reads += 1
+        return Nics(source="ethtool", nics=tuple(self._nic(name, rows[name]) for name in self._names if name in rows))
+
+    def close(self) -> None:
+        while self._ethtool:
+            self._ethtool.popitem()[1].close()
+
+    def _list(self, names: list[str]) -> None:
+        host = self.host
+        rdma = {name for folder in port_folders(host).values() for name in netdevs_of(host, folder)} & set(names)
+        physical = {name for name in names if host.exists(f"/sys/class/net/{name}/device")}
+        self._names = sorted(rdma | physical, key=natural_order)
+        self._counters = {name: self._counters.get(name) or Counters() for name in self._names}
+        for name in self._ethtool.keys() - rdma:
+            self._ethtool.pop(name).close()
+        if rdma and host.live:
+            # It adds 15 MiB to the daemon, so only nodes with RoCE pay for it.
+            from pyroute2.ethtool.ioctl import IoctlEthtool
+
+            self.loader = "procfs, ethtool"
+            self._ethtool.update({name: IoctlEthtool(name) for name in rdma - self._ethtool.keys()})
+
+    def statistics(self, name: str) -> dict[str, int]:
+        """What `ethtool -S` prints, for an interface that carries RDMA."""
+        if not (ethtool := self._ethtool.get(name)):
+            return {}
+        try:
+            # The kernel fills in as many counters as the driver has now, and `ethtool -L` changes that.
+            if ethtool.stat_names and ethtool.get_stringset_length(1) != len(ethtool.stat_names):
+                ethtool.stat_names = None
+            return dict(ethtool.get_statistics())
+        except Exception as error:  # pyroute2's own errors share no base class
+            self.limit = Unavailable(f"no driver statistics for {name}: {reason(error)}")
+            return {}
+
+    def _nic(self, name: str, row: str) -> Nic:
+        columns = [int(field) for field in row.split() if field.isdecimal()]
+        totals = {
+            key: value for key, value in self.statistics(name).items() if "pause" in key and _PAUSE.fullmatch(key)
+        }
+        if len(columns) >= 12:
+            totals |= {"received": columns[0], "sent": columns[8], "drops": columns[3] + columns[11]}
+        rises = self._counters[name].advance(totals)
+        received, sent, drops = (rises.pop(key, None) for key in ("received", "sent", "drops"))
+        pauses = {key: rise for key, rise in rises.items() if rise} if rises else None
+        return Nic(name=name, sent_bytes=sent, received_bytes=received, drops=drops, pauses=pauses)

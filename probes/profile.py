@@ -1,0 +1,136 @@
+"""Hot kernel stacks, counted by BPF on perf events."""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+
+from stallwatch.errors import reason
+from stallwatch.probes import perf
+from stallwatch.probes.bpf.loader import AS_ROOT, Program, c_text
+from stallwatch.probes.kallsyms import UNKNOWN, KernelSymbols
+from stallwatch.probes.libraries import Libraries
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.samples import Profile, Stack
+
+# Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
+FULL_RATE_CPUS = 32
+CACHED_STACKS = 4096
+RELOAD_SYMBOLS_AFTER_S = 30.0
+ASSUMED_KHZ = 3_000_000
+
+# The idle task is busy only while it serves an interrupt. The bare entry and the timer are what wakes it.
+_INTERRUPT_WORK = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__softirqentry_text_start")
+
+
+class ProfileProbe(Probe):
+    name = "profile"
+    yields = Profile
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._program = Program(context, "profile", {"counts": max(2048, 128 * min(os.cpu_count() or 1, 64))})
+        self._counts = self._program.map("counts", "3Q", "Q16s")
+        self._stacks = self._program.map("stacks", "Q", "64Q")
+        self._frames: dict[int, tuple[str, ...]] = {}
+        self._libraries = Libraries(self.host)
+        self._symbols_at = time.monotonic()
+        self._load_symbols()
+        self._cpus: frozenset[int] = frozenset()
+        self._events: list[int] = []
+        self._cycles_hz = 0
+        self._hz = 0.0
+        self._tune()
+
+    def read(self, span_s: float | None) -> Profile | None:
+        counts, hz = self._counts.items(drain=True), self._hz
+        self._tune()
+        self.dropped = self._program.dropped()
+        if span_s is None:
+            return None
+        if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
+            self._symbols_at = time.monotonic()
+            if self._modules != self._list_modules():
+                self._load_symbols()
+        job_pids = {pid for job in self.context.jobs for pid in job.pids}
+        self._libraries.keep_only(job_pids)
+        totals: Counter[tuple[int, str, tuple[str, ...], str | None]] = Counter()
+        for (stack_hash, user_page, pid_tgid), (count, comm) in counts:
+            frames, pid = self._resolve(stack_hash), pid_tgid >> 32
+            if pid or any(frame.startswith(_INTERRUPT_WORK) for frame in frames):
+                library = self._libraries.name(pid, user_page) if pid in job_pids else None
+                totals[pid_tgid, c_text(comm) if pid else "interrupts", frames, library] += count
+        stacks = tuple(
+            Stack(pid=ids >> 32, tid=ids & 0xFFFFFFFF, name=name, frames=frames, library=library, count=count)
+            for (ids, name, frames, library), count in totals.items()
+        )
+        source = "perf cycles" if self._cycles_hz else "perf cpu-clock"
+        nmi = bool(self._cycles_hz) and os.uname().machine == "x86_64"
+        return Profile(source=source, hz=hz, stacks=stacks, sees_masked_code=nmi)
+
+    def close(self) -> None:
+        self._program.close()
+
+    def _list_modules(self) -> list[tuple[str, ...]]:
+        rows = map(str.split, (self.host.text("/proc/modules") or "").splitlines())
+        return [(*row[:1], *row[5:6]) for row in rows]
+
+    def _load_symbols(self) -> None:
+        self._modules = self._list_modules()
+        try:
+            with open("/proc/kallsyms", "rb") as kallsyms:
+                self._symbols = KernelSymbols(kallsyms)
+        except OSError as error:
+            raise Unavailable(f"cannot read /proc/kallsyms: {reason(error)}") from None
+        if not self._symbols:
+            raise Unavailable("kernel symbols are hidden", "grant CAP_SYSLOG, and keep kernel.kptr_restrict under 2")
+        self._frames.clear()
+
+    def _resolve(self, stack_hash: int) -> tuple[str, ...]:
+        if not stack_hash:
+            return ()
+        if (frames := self._frames.get(stack_hash)) is None:
+            addresses = [address for address in self._stacks.get(stack_hash) or () if address]
+            if not addresses:
+                return (UNKNOWN,)
+            # A caller's address is where the call returns to, which may already be the next function.
+            frames = tuple(self._symbols.name(address - bool(depth)) for depth, address in enumerate(addresses))[::-1]
+            if len(self._frames) >= CACHED_STACKS:
+                self._frames.clear()
+            self._frames[stack_hash] = frames
+        return frames
+
+    def _tune(self) -> None:
+        """Follows the wanted rate, and CPUs that come and go."""
+        config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
+        if not cpus:
+            raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
+        hz = (config.burst_hz if self.context.burst else config.hz) * min(1.0, FULL_RATE_CPUS / len(cpus))
+        changed, self._hz = hz != self._hz, hz
+        if cpus != self._cpus:
+            self._open_events(cpus)
+        elif changed:
+            for fd in self._events:
+                perf.set_period(fd, self._period())
+
+    def _period(self) -> int:
+        return round((self._cycles_hz or 1e9) / self._hz)
+
+    def _open_events(self, cpus: frozenset[int]) -> None:
+        top_khz = self.host.number(f"/sys/devices/system/cpu/cpu{min(cpus)}/cpufreq/cpuinfo_max_freq")
+        self._cpus, self._cycles_hz = cpus, 1000 * (top_khz or ASSUMED_KHZ)
+        with suppress(OSError):
+            return self._attach(perf.HARDWARE_CYCLES, "ebpf, cycles")
+        self._cycles_hz = 0
+        try:
+            return self._attach(perf.CPU_CLOCK, "ebpf, cpu-clock")
+        except PermissionError:
+            raise Unavailable("perf events are forbidden", f"set kernel.perf_event_paranoid to 2; {AS_ROOT}") from None
+
+    def _attach(self, event: tuple[int, int], loader: str) -> None:
+        self._program.detach()
+        self._events, self.loader = [], loader
+        for cpu in sorted(self._cpus):
+            fd = perf.open_event(event, cpu, period=self._period())
+            self._program.attach_perf_event("on_sample", fd)
+            self._events.append(fd)

@@ -1,0 +1,41 @@
+"""Every probe, in the order of a tick. `jobs` is first, since others read what it found."""
+
+from stallwatch.config import Config, ConfigError
+from stallwatch.probes.block import BlockProbe
+from stallwatch.probes.clocks import ClocksProbe
+from stallwatch.probes.cpu import CpuProbe
+from stallwatch.probes.idle import IdleProbe
+from stallwatch.probes.iommu import IommuProbe
+from stallwatch.probes.jobs.probe import JobsProbe
+from stallwatch.probes.nic import NicProbe
+from stallwatch.probes.numa import NumaProbe
+from stallwatch.probes.placement import PlacementProbe
+from stallwatch.probes.pressure import PressureProbe
+from stallwatch.probes.probe import Probe
+from stallwatch.probes.profile import ProfileProbe
+from stallwatch.probes.raid import RaidProbe
+from stallwatch.probes.rdma import RdmaProbe
+from stallwatch.text import unknown_name
+
+PROBES: tuple[type[Probe], ...] = (
+    JobsProbe,
+    CpuProbe,
+    BlockProbe,
+    ProfileProbe,
+    PressureProbe,
+    ClocksProbe,
+    IdleProbe,
+    IommuProbe,
+    NumaProbe,
+    RaidProbe,
+    RdmaProbe,
+    NicProbe,
+    PlacementProbe,
+)
+
+
+def check_probe_names(config: Config) -> None:
+    known = [probe.name for probe in PROBES]
+    for name in config.probes:
+        if name not in known:
+            raise ConfigError(f"probes.{name}: {unknown_name('probe', name, known)}")
