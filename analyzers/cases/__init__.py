@@ -1,0 +1,1 @@
+"""One module a case, listed in `stallwatch.analyzers.registry`."""

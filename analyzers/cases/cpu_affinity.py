@@ -1,0 +1,118 @@
+"""The job's busy workers queue on one or two CPUs while others idle."""
+
+from stallwatch.analyzers.case import Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.loss import Loss, Turn, history, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Positive, Share
+from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
+from stallwatch.samples import CpuLoad, Crowd, Job, MaskSource
+
+SOURCES: dict[MaskSource, str] = {
+    "cpuset": "the job's cpuset (--cpus-per-task, --cpuset-cpus, AllowedCPUs=)",
+    "launcher": "how the job was started (taskset, numactl, mpirun --bind-to, srun --cpu-bind)",
+    "job": "the job or a library in it (OMP_PROC_BIND, KMP_AFFINITY, sched_setaffinity before a fork)",
+}
+
+
+class AffinityLimits(Limits, frozen=True):
+    # A wider mask is an allocation that the job fills, not an accident.
+    max_cpus: Count = 2
+    # Idle time outside the mask, in CPUs. With less, a wider mask would not help.
+    min_idle_cpus: Positive = 0.3
+    # Loaders have no ledger: they must queue for this share of their time, while their rank mostly sleeps.
+    min_loader_wait_share: Share = 0.4
+
+
+def judge(window: Window, limits: AffinityLimits) -> Outcome:
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+    if window.latest(CpuLoad) is None:
+        return lacks(window, CpuLoad)
+
+    def crowds(turn: Turn) -> list[Crowd]:
+        narrow = (crowd for crowd in turn.job.crowds if len(parse_cpulist(crowd.cpus)) <= limits.max_cpus)
+        return [crowd for crowd in narrow if _idle_cpus(window, turn, crowd) >= limits.min_idle_cpus]
+
+    def own_crowd(turn: Turn) -> Crowd | None:
+        return next((crowd for crowd in crowds(turn) if crowd.cpus == turn.rank.allowed_cpus), None)
+
+    def lost_s(turn: Turn) -> float:
+        if not (crowd := own_crowd(turn)):
+            return 0.0
+        # The crowd can gain no more than is idle elsewhere. Of its waits, this part would go away.
+        gain_s = min(crowd.wait_s, _idle_cpus(window, turn, crowd) * turn.ledger.wall_s)
+        curable = gain_s / (crowd.running_s + gain_s) * (crowd.running_s + crowd.wait_s) / crowd.wait_s
+        return unless_spinning(window, turn, turn.rank.own_wait_s * curable)
+
+    def loader_crowd(turns: list[Turn]) -> Crowd | None:
+        masks = {turn.rank.allowed_cpus for turn in turns if turn.rank.own_wait_s > turn.ledger.other_s}
+        if not any(turn.ledger.other_s > turn.ledger.wall_s / 2 for turn in turns):
+            return None
+        least_s = limits.min_loader_wait_share * turns[0].ledger.wall_s
+        return next((c for c in crowds(turns[0]) if c.cpus not in masks and c.wait_s >= least_s * c.threads), None)
+
+    findings = []
+    for job in jobs:
+        if not job.crowds:
+            continue
+        recent = [turns for turns, _ in zip(history(window, job), range(window.confirm_intervals), strict=False)]
+        if (loss := measure(window, job, lost_s)) and (crowd := own_crowd(loss.turns[-1])):
+            findings.append(_finding(window, loss.turns[-1], crowd, loss))
+        elif all(map(loader_crowd, recent)) and (crowd := loader_crowd(recent[0])):
+            findings.append(_finding(window, recent[0][0], crowd, None))
+    return findings
+
+
+def _idle_cpus(window: Window, turn: Turn, crowd: Crowd) -> float:
+    load, mask = window.at(CpuLoad, turn.clock), parse_cpulist(crowd.cpus)
+    return sum(1 - busy for cpu, busy in zip(load.cpus, load.busy, strict=True) if cpu not in mask) if load else 0.0
+
+
+def _finding(window: Window, turn: Turn, crowd: Crowd, loss: Loss | None) -> Finding:
+    job: Job = turn.job
+    where, source, load = name_cpus(crowd.cpus), ledger_source(window), window.latest(CpuLoad)
+    everywhere = format_cpulist(load.cpus if load else ())
+    if crowd.mask_source == "cpuset":
+        now = f"Give the job {crowd.threads} CPUs, or run fewer workers."
+    else:
+        now = (
+            f"Widen it: `for p in {' '.join(map(str, crowd.pids))}; do taskset -a -pc {everywhere} $p; done`, but keep"
+            " to CPUs that are yours and near the accelerator."
+        )
+    crowded = f"{crowd.threads} busy threads queue on {where} while other CPUs idle"
+    return Finding(
+        key="",
+        subject=where,
+        owner="job",
+        job=job,
+        loss=loss,
+        what=f"because {crowded}" if loss else f"{label(job)} mostly sleeps, and its {crowded}",
+        evidence=(
+            fact("affinity mask", crowd.cpus, "", f"/proc/{crowd.pids[0]}/status"),
+            fact("each waits behind the others", 100 * crowd.wait_s / crowd.threads / turn.ledger.wall_s, "%", source),
+            fact("idle outside the mask", _idle_cpus(window, turn, crowd), "CPUs", "/proc/stat"),
+        ),
+        remedy=f"The mask {crowd.cpus} likely comes from {SOURCES[crowd.mask_source]}. {now}",
+        verify=f"`taskset -a -pc {crowd.pids[0]}` shows the wider mask, and the job's wait for a CPU falls.",
+    )
+
+
+CASE = Case(
+    "cpu-affinity",
+    AffinityLimits,
+    judge,
+    Page(
+        title="The job's workers are held on one or two CPUs",
+        raised="Busy threads of one job share a narrow affinity mask and queue behind each other, while CPUs outside"
+        " it idle. The verdict gives the mask and its likely source.",
+        quiet="One worker a core; a job that fills the whole machine or a wide allocation; no idle CPU to move to.",
+        cost="The ledger's wait behind the job's own threads, as far as the idle CPUs could take it up."
+        " When only loaders queue, it is a risk.",
+        fix="Widen the mask where it is set: the launcher, an OpenMP binding, or the cpuset.",
+        proof="lab",
+        proof_detail="Two busy workers on one core, beside one on each core.",
+        incidents=("Forked loader workers were all pinned to one core (pytorch/pytorch#99625).",),
+    ),
+)

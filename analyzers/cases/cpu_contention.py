@@ -1,0 +1,134 @@
+"""The job waits for CPUs that other processes, or the hypervisor, hold."""
+
+from collections import defaultdict
+
+from stallwatch.analyzers.case import Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.jobs import ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
+from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
+from stallwatch.samples import CpuLoad, Job
+
+NAMED_HOLDERS = 3
+
+
+class ContentionLimits(Limits, frozen=True):
+    # Every shared VM loses a few percent now and then, and nothing inside it can help that.
+    min_steal_share: Share = 0.15
+
+
+def judge(window: Window, limits: ContentionLimits) -> Outcome:
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+
+    def stolen_s(turn: Turn) -> float:
+        share = _steal_share(window, turn)
+        return unless_spinning(window, turn, share * turn.ledger.running_s) if share >= limits.min_steal_share else 0
+
+    findings = []
+    for job in jobs:
+        if loss := measure(window, job, lambda turn: unless_spinning(window, turn, _held_s(turn))):
+            findings.append(_neighbours(window, job, loss))
+        if loss := measure(window, job, stolen_s):
+            findings.append(_hypervisor(window, job, loss))
+    return findings
+
+
+def _held_s(turn: Turn) -> float:
+    return sum(holder.wait_s for holder in turn.rank.holders)
+
+
+def _steal_share(window: Window, turn: Turn) -> float:
+    """Of the time in which the rank's CPU had work."""
+    load = window.at(CpuLoad, turn.clock)
+    if load is None or turn.rank.cpu not in load.cpus:
+        return 0.0
+    index = load.cpus.index(turn.rank.cpu)
+    return load.steal[index] / load.busy[index] if load.busy[index] else 0.0
+
+
+def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
+    source, wall_s = ledger_source(window), sum(turn.ledger.wall_s for turn in loss.turns)
+    by_name: defaultdict[str, defaultdict[int | None, float]] = defaultdict(lambda: defaultdict(float))
+    for turn in loss.turns:
+        for holder in turn.rank.holders:
+            by_name[holder.name][holder.pid] += holder.wait_s
+    names = sorted(by_name, key=lambda name: -sum(by_name[name].values()))
+    pids = {name: sorted(filter(None, waits), key=lambda pid: -waits[pid]) for name, waits in by_name.items()}
+
+    def who(name: str) -> str:
+        shown = ", ".join(map(str, pids[name][:3])) + (", ..." if len(pids[name]) > 3 else "")
+        return f"{name} (PID {shown})" if shown else name
+
+    cpus, worst = loss.turns[-1].rank.allowed_cpus, names[0]
+    where = name_cpus(cpus) if cpus else "a CPU"
+    load = window.latest(CpuLoad)
+    elsewhere = format_cpulist(set(load.cpus) - parse_cpulist(cpus)) if load and cpus else ""
+    if not pids[worst]:
+        now = "Ask the operator what else runs on these CPUs."
+    elif elsewhere:
+        now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`; it then competes there."
+    else:
+        now = f"Let {worst} run only when a CPU is free: `chrt -a --idle -p 0 {pids[worst][0]}`; it may then starve."
+    return Finding(
+        key="neighbours",
+        subject=where,
+        owner="node",
+        job=job,
+        loss=loss,
+        culprit=worst if pids[worst] else None,
+        what=f"waiting for {where}, held by {who(worst)}",
+        evidence=(
+            fact(
+                "critical thread waiting for a CPU", 100 * loss.mean_share(lambda t: t.ledger.cpu_wait_s), "%", source
+            ),
+            *(
+                fact(f"behind {who(name)}", 100 * sum(by_name[name].values()) / wall_s, "%", source)
+                for name in names[:NAMED_HOLDERS]
+                if name == worst or sum(by_name[name].values()) >= 0.01 * wall_s
+            ),
+        ),
+        remedy=f"{now} For good, give the job and its neighbours separate cpusets (AllowedCPUs=, ConstrainCores=yes).",
+        verify="The job's wait for a CPU falls to near 0% in `stallwatch top`.",
+    )
+
+
+def _hypervisor(window: Window, job: Job, loss: Loss) -> Finding:
+    where = name_cpus(format_cpulist(turn.rank.cpu for turn in loss.turns if turn.rank.cpu is not None))
+    steal = sum(_steal_share(window, turn) for turn in loss.turns) / len(loss.turns)
+    return Finding(
+        key="hypervisor",
+        subject=where,
+        owner="node",
+        job=job,
+        loss=loss,
+        culprit="hypervisor",
+        what=f"to the hypervisor, which steals {where}",
+        evidence=(fact("steal time", 100 * steal, "%", "/proc/stat"),),
+        remedy="Send this to whoever runs the host: pin the guest's vCPUs to cores of their own, and keep the"
+        " emulator's threads and other guests off them. The host then fits fewer guests.",
+        verify="The st column of `vmstat 1` stays near 0.",
+    )
+
+
+CASE = Case(
+    "cpu-contention",
+    ContentionLimits,
+    judge,
+    Page(
+        title="Others hold the job's CPUs",
+        raised="A critical thread is ready to run, but another process has its CPU, or the hypervisor steals it."
+        " The verdict names who.",
+        quiet="A job that fills its own cores; neighbours on other cores; a thread that only spins or yields.",
+        cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time.",
+        fix="Separate cpusets for the job and its neighbours. In a VM, dedicated cores.",
+        proof="lab",
+        proof_detail="A hog on the job's core, beside one on another core. Steal is simulated.",
+        incidents=(
+            "Hypervisor threads on loader cores were one of three causes that made Llama 3 70B 12% slower on H100"
+            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+        ),
+    ),
+)

@@ -1,0 +1,235 @@
+"""Busy cores run well under the clock that they should hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import current_jobs, losers, unless_spinning
+from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Positive, Share
+from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
+from stallwatch.samples import ClockLimits, Clocks, CpuLoad, IdleStates
+from stallwatch.verdicts import Evidence
+
+CPU = "/sys/devices/system/cpu"
+# C1 and C1E wake within this time, and free no power for the busy cores.
+SHALLOW_LATENCY_US = 10
+# The kernel gives the base clock and the one-core peak, but not the all-core clock that lies between them.
+# Where the base is unknown too, it is taken as this share of the peak.
+ASSUMED_BASE_SHARE = 0.7
+SCALING_DRIVERS = ("intel_pstate", "amd-pstate-epp")  # under these, `powersave` still follows the load
+
+
+class FrequencyLimits(Limits, frozen=True):
+    # The rated all-core clock from the data sheet. It replaces our estimate.
+    all_core_mhz: Positive | None = None
+    # A core that is less busy may rightly be clocked down.
+    min_busy_share: Share = 0.7
+    # How far under the expected clock is "well under".
+    min_drop_share: Share = 0.13
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    clause: str
+    expected_mhz: float
+    remedy: str
+    evidence: tuple[Evidence, ...] = ()
+
+
+def judge(window: Window, limits: FrequencyLimits) -> Outcome:
+    samples, loads = window.recent(Clocks), window.recent(CpuLoad)
+    if not samples or not loads:
+        return lacks(window, CpuLoad if samples else Clocks)
+    busy = set.intersection(
+        *({cpu for cpu, share in zip(s.cpus, s.busy, strict=True) if share >= limits.min_busy_share} for s in loads)
+    )
+    if jobs := [job for job in current_jobs(window) if job.busy_cpus]:
+        busy &= {cpu for job in jobs for cpu in parse_cpulist(job.busy_cpus)}
+    if not busy:
+        return CannotTell("no core is kept busy", "look again under load", idle=True)
+    readings = [dict(zip(sample.cpus, sample.mhz, strict=True)) for sample in samples]
+    # The best of its readings: a core must be slow in all of them.
+    mhz = {cpu: max(seen) for cpu in busy if (seen := [value for one in readings if (value := one.get(cpu))])}
+    clocks = samples[-1]
+    groups = [(group, parse_cpulist(group.cpus) & mhz.keys()) for group in clocks.limits]
+    groups = [(g, cpus) for g, cpus in groups if cpus and (g.max_mhz or g.base_mhz or limits.all_core_mhz)]
+    if not groups:
+        what = "rated clock" if mhz else "clock"
+        return CannotTell(f"the busy cores' {what} is unknown", "set cases.cpu-frequency.all_core_mhz" if mhz else None)
+
+    slow: dict[str, tuple[Cause, dict[int, int]]] = {}
+    for group, cpus in groups:
+        causes = list(_causes(window, clocks, group, limits))
+        for cpu in cpus:
+            cause = next((c for c in causes if _explains(c, clocks, group, cpu, mhz[cpu], limits)), None)
+            if cause:
+                slow.setdefault(cause.name, (cause, {}))[1][cpu] = mhz[cpu]
+    findings = [finding for cause, cpus in slow.values() for finding in _findings(window, clocks, cause, cpus)]
+    return findings or _turbo_note(clocks, mhz)
+
+
+def _explains(cause: Cause, clocks: Clocks, group: ClockLimits, cpu: int, mhz: int, limits: FrequencyLimits) -> bool:
+    if cause.name == "heat" and cpu not in parse_cpulist(clocks.hot_cpus):
+        return False
+    if cause.name == "cap" and not 0.85 <= mhz / (_cap_mhz(clocks, group) or mhz) <= 1.1:
+        return False  # something else holds it still lower, or the cap is not in force
+    return mhz < cause.expected_mhz * (1 - limits.min_drop_share)
+
+
+def _cap_mhz(clocks: Clocks, group: ClockLimits) -> float | None:
+    if not group.max_mhz:
+        return None
+    cap = min(group.cap_mhz or group.max_mhz, group.max_mhz * (clocks.max_perf_pct or 100) / 100)
+    return cap if cap < 0.98 * group.max_mhz else None
+
+
+def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: FrequencyLimits) -> Iterator[Cause]:
+    """What could hold these cores down, most telling first, each with the clock to expect without it."""
+    peak = group.max_mhz or group.base_mhz or 0
+    base = min(peak, group.base_mhz or ASSUMED_BASE_SHARE * peak)
+    all_core = limits.all_core_mhz or (base + peak) / 2
+    if clocks.hot_cpus:
+        yield Cause(
+            "heat",
+            "they are throttled by heat",
+            all_core,
+            "Have the node's cooling looked at: fans, heat sinks, inlet temperature.",
+            (fact("thermal throttle count rose on CPUs", clocks.hot_cpus, "", f"{CPU}/cpu*/thermal_throttle"),),
+        )
+    cap = _cap_mhz(clocks, group)
+    if clocks.turbo_off_by and (cap is None or cap >= 0.95 * base):
+        value = 0 if clocks.turbo_off_by.endswith("no_turbo") else 1
+        yield Cause(
+            "turbo off",
+            "turbo is off",
+            all_core,
+            f"Turn turbo on: `echo {value} > {clocks.turbo_off_by}`, or in the firmware. It draws more power.",
+            (fact("turbo", "off", "", clocks.turbo_off_by),),
+        )
+    if cap:
+        by_percent = cap < (group.cap_mhz or peak)
+        file = f"{CPU}/intel_pstate/max_perf_pct" if by_percent else f"{CPU}/cpu*/cpufreq/scaling_max_freq"
+        yield Cause(
+            "cap",
+            f"they are capped at {cap:.0f} MHz",
+            all_core,
+            f"Lift the cap: `echo {100 if by_percent else peak * 1000} | tee {file}`. It draws more power;"
+            " find what set it (tuned, a BMC policy), or it will return.",
+            (fact("cap", round(cap), "MHz", file),),
+        )
+    if blocker := _deep_idle_blocker(window):
+        yield Cause(
+            "C-states",
+            "idle cores are kept out of deep C-states, which denies the busy ones their turbo",
+            peak,
+            f"Let the idle cores sleep deeply: {blocker[1]}. They then take longer to wake.",
+            (blocker[0],),
+        )
+    if group.governor in ("powersave", "userspace") and group.driver not in (None, *SCALING_DRIVERS):
+        yield Cause(
+            "governor",
+            f"the {group.governor} governor holds them there",
+            limits.all_core_mhz or base,
+            "Change the governor: `cpupower frequency-set -g performance`. It draws more power.",
+            (fact("governor", group.governor, "", f"{CPU}/cpu*/cpufreq/scaling_governor"),),
+        )
+    yield Cause(
+        "unknown",
+        "no setting of the kernel explains it",
+        limits.all_core_mhz or base,
+        "Look for a power limit or a failed power supply: the firmware's power profile, the BMC's event log"
+        " (`ipmitool sel elist`), and PkgWatt in `turbostat`.",
+    )
+
+
+def _deep_idle_blocker(window: Window) -> tuple[Evidence, str] | None:
+    """It matters only while most cores idle: with all of them busy there is no turbo to gain."""
+    idle, load = window.latest(IdleStates), window.latest(CpuLoad)
+    if idle is None or load is None or sum(load.busy) > len(load.busy) / 2:
+        return None
+    deep = [state for state in idle.states if state.latency_us > SHALLOW_LATENCY_US]
+    if sum(state.idle_s or 0 for state in deep) > 0.1 * sum(state.idle_s or 0 for state in idle.states):
+        return None
+    if idle.boot_limit:
+        return fact("kernel argument", idle.boot_limit, "", "/proc/cmdline"), f"boot without {idle.boot_limit}"
+    if deep and all(state.disabled_cpus > idle.cpu_count / 2 for state in deep):
+        return fact("disabled", ", ".join(state.name for state in deep), "", idle.source), "`cpupower idle-set -E`"
+    if deep and idle.latency_limit_us is not None and all(s.latency_us > idle.latency_limit_us for s in deep):
+        limit = fact("wake-up latency limit", idle.latency_limit_us, "us", "/dev/cpu_dma_latency")
+        return limit, "stop what `fuser -v /dev/cpu_dma_latency` lists, often a tuned profile"
+    if idle.states and not deep:
+        return fact("deepest state", idle.states[-1].name, "", idle.source), "allow C6 in the firmware"
+    return None
+
+
+def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]) -> Iterator[Finding]:
+    where, mhz = name_cpus(format_cpulist(slow)), round(median(slow.values()))
+
+    def lost_s(turn: Turn) -> float:
+        clock = slow.get(-1 if turn.rank.cpu is None else turn.rank.cpu, cause.expected_mhz)
+        return unless_spinning(window, turn, turn.ledger.running_s * (1 - clock / cause.expected_mhz))
+
+    state = f"busy cores run at {mhz} of {cause.expected_mhz:.0f} MHz: {cause.clause}"
+    for job, loss in losers(window, lost_s):
+        yield Finding(
+            key=cause.name,
+            subject=where,
+            owner="node",
+            job=job,
+            loss=loss,
+            culprit=None if cause.name == "unknown" else cause.name,
+            what=f"because {state}" if loss else state[0].upper() + state[1:],
+            evidence=(
+                fact("busy clock", mhz, "MHz", clocks.source),
+                fact("expected clock", round(cause.expected_mhz), "MHz", "the CPU's ratings"),
+                *cause.evidence,
+            ),
+            remedy=cause.remedy,
+            verify="Bzy_MHz in `turbostat` rises under load.",
+        )
+
+
+def _turbo_note(clocks: Clocks, mhz: dict[int, int]) -> list[Finding]:
+    """With turbo off, drivers lower the peak that they report, so the gain is often unknown."""
+    if not clocks.turbo_off_by:
+        return []
+    return [
+        Finding(
+            key="turbo off",
+            subject="turbo",
+            owner="node",
+            advice=True,
+            what=f"Turbo is off; busy cores run at {round(median(mhz.values()))} MHz",
+            evidence=(fact("turbo", "off", "", clocks.turbo_off_by),),
+            remedy=f"If the CPU has turbo and this is not on purpose, turn it on in {clocks.turbo_off_by}.",
+            verify="Bzy_MHz in `turbostat` rises under load.",
+        )
+    ]
+
+
+CASE = Case(
+    "cpu-frequency",
+    FrequencyLimits,
+    judge,
+    Page(
+        title="Busy cores run at a low clock",
+        raised="Cores that a job keeps busy stay well under the clock to expect, and the verdict names why: heat,"
+        " turbo off, a cap, the governor, or idle cores kept from deep C-states. The kernel does not know the rated"
+        " all-core clock. With a cause in sight, we expect the middle between base and peak; with none, the base.",
+        quiet="Slow idle cores; an all-core clock under the one-core peak; powersave under intel_pstate;"
+        " shallow C-states while all cores are busy. A VM with no reading is unchecked.",
+        cost="The ledger's running time on those cores, times the clock's shortfall. Code that waits for memory"
+        " gains less than that. With no ledger it is a risk.",
+        fix="The setting that the verdict names. Disabling C-states is no cure: it can lower the busy cores' clock.",
+        proof="simulated",
+        proof_detail="sysfs trees with cpufreq, CPPC and cpuidle files. A real Xeon's tree stays quiet.",
+        incidents=(
+            "Busy cores at 3.0 of 3.8 GHz, with idle ones held in C1, were one of three causes that made Llama 3 70B"
+            " 12% slower on H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+        ),
+    ),
+)

@@ -1,0 +1,109 @@
+"""The job's cgroup, or an ancestor, runs out of CPU quota."""
+
+import math
+from shlex import quote
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.loss import Loss, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
+from stallwatch.samples import Job, Jobs, Quota
+from stallwatch.text import count, figure, percent
+
+
+class QuotaLimits(Limits, frozen=True):
+    # With no ledger, as in a tree that lacks the job's threads: the share of periods in which the quota ran out.
+    min_throttled_periods_share: Share = 0.25
+
+
+def judge(window: Window, limits: QuotaLimits) -> Outcome:
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return _by_counters(window, limits) if window.snapshots and current_jobs(window) else jobs
+    losses = [(job, measure(window, job, lambda t: unless_spinning(window, t, t.ledger.quota_s))) for job in jobs]
+    findings = [_finding(window, job, loss) for job, loss in losses if loss]
+    if not findings and any(
+        job.quotas is None and rank.ledger and rank.ledger.disk_s is None for job in jobs for rank in job.ranks
+    ):
+        return CannotTell("the job's cgroup cannot be read", "mount /sys/fs/cgroup, or use eBPF")
+    return findings
+
+
+def _by_counters(window: Window, limits: QuotaLimits) -> Outcome:
+    jobs = current_jobs(window)
+    if any(job.quotas is None for job in jobs):
+        return CannotTell("the job's cgroup cannot be read", "copy /proc/PID/cgroup and /sys/fs/cgroup")
+    if any(quota.periods is None for job in jobs for quota in job.quotas or ()):
+        return lacks(window, Jobs)
+    least = limits.min_throttled_periods_share
+    return [
+        _finding(window, job, None) for job in jobs if any(_hit_share(quota) >= least for quota in job.quotas or ())
+    ]
+
+
+def _hit_share(quota: Quota) -> float:
+    return (quota.throttled_periods or 0) / quota.periods if quota.periods else 0.0
+
+
+def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
+    quota = max(job.quotas or (), key=lambda quota: (quota.throttled_s or 0, _hit_share(quota)), default=None)
+    evidence = []
+    if loss:
+        throttled = 100 * loss.mean_share(lambda turn: turn.ledger.quota_s)
+        evidence.append(fact("critical thread throttled", throttled, "%", ledger_source(window)))
+    if quota is None or quota.cpus is None:
+        return Finding(
+            key="",
+            subject="a cgroup that cannot be read",
+            owner="job",
+            job=job,
+            loss=loss,
+            what="to a CPU quota",
+            evidence=tuple(evidence),
+            remedy="Ask the operator to raise the CPU limit of the job or its container, or run fewer threads.",
+            verify="stallwatch check rules out cpu-quota.",
+        )
+    stat_file = quota.limit_file.rpartition("/")[0] + "/cpu.stat"
+    evidence.append(fact("limit", quota.cpus, "CPUs", quota.limit_file))
+    if quota.periods:
+        evidence.append(fact("periods in which it ran out", 100 * _hit_share(quota), "%", stat_file))
+    if job.busy_threads:
+        evidence.append(fact("busy threads", job.busy_threads, "", ledger_source(window)))
+    limit = f"the quota of {figure(quota.cpus)} CPU{'s' * (quota.cpus > 1)} on cgroup {quota.cgroup}"
+    enough = max(job.busy_threads, math.floor(quota.cpus) + 1)
+    fewer = f" Or run at most {count(math.floor(quota.cpus), 'busy thread')} (OMP_NUM_THREADS, loader workers)."
+    return Finding(
+        key="",
+        subject=quota.cgroup,
+        owner="job",
+        job=job,
+        loss=loss,
+        culprit=quota.cgroup,
+        what=f"to {limit}" if loss else f"{label(job)} runs into {limit} in {percent(_hit_share(quota))} of periods",
+        evidence=tuple(evidence),
+        remedy=f"Raise the limit to {count(enough, 'CPU')}: `echo {enough * quota.period_us} >"
+        f" {quote(quota.limit_file)}`."
+        " That takes CPU time from its neighbours, and lasts only until the limit is next set: change it too where"
+        f" it comes from (CPUQuota=, --cpus, limits.cpu).{fewer if quota.cpus >= 1 else ''}",
+        verify=f"nr_throttled stops rising in `cat {quote(stat_file)}`.",
+    )
+
+
+CASE = Case(
+    "cpu-quota",
+    QuotaLimits,
+    judge,
+    Page(
+        title="The job runs out of CPU quota",
+        raised="A cgroup's CPU limit stops all of its threads for the rest of each period, even beside idle cores."
+        " It is raised when a critical thread is throttled, by the job's own cgroup or an ancestor, under v1 or v2.",
+        quiet="A quota that is not reached; throttling in the past; a throttled thread that only spins.",
+        cost="The ledger's time under a quota.",
+        fix="Raise the limit, or run no more busy threads than it allows.",
+        proof="lab",
+        proof_detail="A busy process in a limited cgroup, beside one whose limit is not reached; with eBPF"
+        " and without.",
+        incidents=("About 192 threads on an 8-core quota were throttled in 95% of periods (onyx-dot-app/onyx#12351).",),
+    ),
+)

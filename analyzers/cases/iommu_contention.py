@@ -1,0 +1,147 @@
+"""CPUs spend their time waiting for the IOMMU to invalidate mappings."""
+
+from collections import Counter
+from functools import lru_cache
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import losers
+from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, time_in
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Share
+from stallwatch.samples import Iommu, Profile
+from stallwatch.text import percent
+
+LOOK_BACK_S = 5.0
+
+_CMDQV = "On Grace, use CMDQV (CONFIG_TEGRA241_CMDQV, and no arm_smmu_v3.disable_cmdqv)"
+# Who asks for the invalidations, by a caller on the stack, and what helps then.
+DRIVERS = {
+    "a guest": (
+        ("arm_vsmmu_", "iommufd_", "vfio_", "intel_nested_", "arm_smmu_cache_invalidate_user"),
+        f"A guest's invalidations trap to this host. {_CMDQV} and hand the guest a VCMDQ; both kernels and the VMM"
+        " must support it. Or boot the guest with iommu.passthrough=1, which drops its DMA protection.",
+    ),
+    "a shared address space": (
+        (
+            "arm_smmu_mm_",
+            "intel_arch_invalidate_secondary",
+            "intel_invalidate_range",
+            "__mmu_notifier_",
+            "mmu_notifier_",
+        ),
+        "These flushes follow the job's own page-table changes, so iommu.strict=0 does not help. Have the job unmap"
+        f" less (a caching allocator, huge pages). {_CMDQV}, in the host and in a guest.",
+    ),
+    "DMA unmap": (
+        ("iommu_dma_unmap", "__iommu_dma_unmap", "dma_unmap_", "iommu_dma_free", "fq_flush", "iommu_unmap"),
+        "Boot with iommu.strict=0, which lets a device reach a page for a moment after it is unmapped; or with"
+        f" iommu.passthrough=1, which drops DMA protection. {_CMDQV}, in the host and in a guest.",
+    ),
+}
+UNKNOWN_DRIVER = ("an unknown caller", "See who calls it in `stallwatch flame -o kernel.svg`.")
+
+
+class IommuLimits(Limits, frozen=True):
+    # Of the samples of busy CPUs. The symbol also runs on healthy nodes, at a fraction of a percent.
+    min_busy_share: Share = 0.03
+    # With fewer samples, 3% is a handful, and chance.
+    min_samples: Count = 200
+    min_matching_samples: Count = 10
+
+
+@lru_cache(maxsize=4096)
+def _invalidation(frames: Frames) -> str | None:
+    return first_match(frames, IOMMU_INVALIDATION)
+
+
+def judge(window: Window, limits: IommuLimits) -> Outcome:
+    profiles = window.last(Profile, LOOK_BACK_S)
+    hits: Counter[Frames] = Counter()
+    total = intervals = 0
+    for profile in profiles:
+        matching = [stack for stack in profile.stacks if stack.frames and _invalidation(stack.frames)]
+        for stack in matching:
+            hits[stack.frames] += stack.count
+        total += sum(stack.count for stack in profile.stacks)
+        intervals += bool(matching)
+    share = hits.total() / total if total else 0.0
+    if share >= limits.min_busy_share:
+        enough = total >= limits.min_samples and hits.total() >= limits.min_matching_samples
+        if enough and intervals >= window.confirm_intervals:
+            return _findings(window, profiles[-1], hits, total)
+        return CannotTell(
+            "too few samples to judge the invalidations that were seen", "watch for longer", look_closer=True
+        )
+
+    iommu = window.latest(Iommu)
+    if iommu is None and isinstance(lacks(window, Iommu), NotApplicable):
+        return NotApplicable()
+    if not profiles:
+        return lacks(window, Profile)
+    if iommu and iommu.groups.get("DMA") and not profiles[-1].sees_masked_code:
+        return CannotTell(
+            "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits",
+            "sample with NMIs (a PMU; on Arm, irqchip.gicv3_pseudo_nmi=1), or boot with nvme.use_threaded_interrupts=1",
+        )
+    seen = total if total >= limits.min_samples else sum(s.count for p in window.series(Profile) for s in p.stacks)
+    return (
+        [] if seen >= limits.min_samples else CannotTell("the CPUs are nearly idle", "look again under load", idle=True)
+    )
+
+
+def _findings(window: Window, profile: Profile, hits: Counter[Frames], total: int) -> list[Finding]:
+    symbols: Counter[str] = Counter()
+    drivers: Counter[tuple[str, str]] = Counter()
+    for frames, samples in hits.items():
+        symbols[_invalidation(frames) or ""] += samples
+        callers = ((name, fix) for name, (prefixes, fix) in DRIVERS.items() if first_match(frames, prefixes))
+        drivers[next(callers, UNKNOWN_DRIVER)] += samples
+    symbol, (driver, remedy) = symbols.most_common(1)[0][0], drivers.most_common(1)[0][0]
+    share, iommu = hits.total() / total, window.latest(Iommu)
+    evidence = [
+        fact(f"busy CPU in {symbol}", 100 * share, "%", profile.source),
+        fact("samples", total, "", profile.source),
+        fact("driven by", driver, "", profile.source),
+    ]
+    if iommu:
+        evidence.append(fact("groups", ", ".join(f"{n} {kind}" for kind, n in iommu.groups.items()), "", iommu.source))
+    cause = f"IOMMU invalidations, driven by {driver}"
+    return [
+        Finding(
+            subject="iommu",
+            owner="node",
+            job=job,
+            loss=loss,
+            culprit=symbol,
+            what=f"to {cause}" if loss else f"{percent(share)} of busy CPU time goes to {cause}",
+            evidence=tuple(evidence),
+            remedy=remedy,
+            verify=f"{symbol} is gone from `stallwatch flame` under the same load.",
+        )
+        for job, loss in losers(window, lambda turn: time_in(window, turn, _invalidation))
+    ]
+
+
+CASE = Case(
+    "iommu-contention",
+    IommuLimits,
+    judge,
+    Page(
+        title="CPUs wait for the IOMMU",
+        raised="Stacks that wait for an invalidation (Arm's SMMUv3, Intel, AMD) take 3% of busy CPU time or more."
+        " Their callers tell whether DMA unmap, a shared address space or a guest drives them.",
+        quiet="The symbol is merely present; strict mode with no cost. Timer samples cannot see code that runs with"
+        " interrupts off, so in strict mode finding nothing leaves the case unchecked, unless the samples are NMIs.",
+        cost="The ledger's running time, times the share of the critical thread's samples in those stacks."
+        " When other threads or interrupts pay, it is a risk.",
+        fix="By the driver of the load: CMDQV in host and guest, or lazy or passthrough mode, which weaken"
+        " DMA protection.",
+        proof="simulated",
+        proof_detail="Stacks that perf took in an emulated Arm guest, with a slowed SMMU and with passthrough."
+        " Our own probe has not met an IOMMU.",
+        incidents=(
+            "In a GB200 NVL72 VM, DeepSeek-V3 iterations took 12-14% longer, with 24% of the host's cycles in"
+            " arm_smmu_cmdq_issue_cmdlist; CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+        ),
+    ),
+)

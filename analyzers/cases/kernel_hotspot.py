@@ -1,0 +1,154 @@
+"""One kernel path takes much of a job's time."""
+
+import re
+from collections import Counter
+from functools import lru_cache
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import measured_jobs
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, time_in
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Share
+from stallwatch.samples import Job, Profile
+
+PAGE_FAULTS = "page faults"
+MAPPING = "mapping and unmapping memory"
+# The first that matches names a stack. These count even inside ordinary I/O.
+PATHS = {
+    "a contended kernel lock": (
+        *("native_queued_spin_lock_slowpath", "queued_spin_lock_slowpath", "__pv_queued_spin_lock_slowpath"),
+        *("queued_read_lock_slowpath", "queued_write_lock_slowpath", "osq_lock", "mutex_spin_on_owner"),
+        *("rwsem_optimistic_spin", "rwsem_spin_on_owner"),
+    ),
+    "TLB flushes": ("native_flush_tlb_multi", "native_flush_tlb_others", "kvm_flush_tlb_multi", "arch_tlbbatch_flush"),
+}
+HINTS = {
+    "a contended kernel lock": "The lock's callers show what the threads share: one file, socket or address space.",
+    "TLB flushes": "Threads of one process unmap or protect memory often; let the allocator keep it.",
+    PAGE_FAULTS: "The job keeps mapping fresh memory; reuse buffers, or let the allocator keep what is freed"
+    " (MALLOC_TRIM_THRESHOLD_, MALLOC_MMAP_THRESHOLD_), which holds more memory.",
+}
+HINTS[MAPPING] = HINTS[PAGE_FAULTS]
+
+_FAULT = (
+    "handle_mm_fault",
+    "do_user_addr_fault",
+    "do_page_fault",
+    "exc_page_fault",
+    "asm_exc_page_fault",
+    "do_mem_abort",
+)
+_CALL = re.compile(r"__(?:x64|arm64|ia32|do|se)_(?:compat_)?sys_(\w+)")
+_MAPPING_CALLS = re.compile(r"mmap|munmap|mremap|mprotect|madvise|brk|mlock2?")
+# The work of healthy I/O, of waiting, and of talking to a device.
+_ORDINARY_CALLS = re.compile(
+    r"p?(read|write)(64|v2?)?|(send|recv)\w*|splice|tee|vmsplice|copy_file_range|io_\w+|ioctl|process_vm_\w+"
+    r"|open\w*|close|creat|lseek|\w*stat[a-z]*|getdents\w*|readlink\w*|f?access\w*|fcntl|\w*sync\w*|fallocate|fadvise\w*"
+    r"|readahead|unlink\w*|rename\w*|mkdir\w*|f?truncate|accept4?|connect|socket"
+    r"|p?poll|p?select6?|epoll_\w+|futex\w*|\w*nanosleep|wait\w+|sched_yield|restart_syscall"
+)
+
+
+class HotspotLimits(Limits, frozen=True):
+    # Of the critical thread's wall time. Every job does some work in the kernel, so the least loss is too low a bar.
+    min_path_share: Share = 0.25
+    min_samples: Count = 15
+
+
+@lru_cache(maxsize=4096)
+def path_of(frames: Frames) -> str | None:
+    """The name of the costly path that a stack is on; None for ordinary work."""
+    call = next((match[1] for frame in frames if (match := _CALL.match(frame))), None)
+    if call == "sched_yield" or first_match(frames, IOMMU_INVALIDATION):
+        return None
+    if path := next((name for name, prefixes in PATHS.items() if first_match(frames, prefixes)), None):
+        return path
+    if call is None:
+        # A fault on a mapped file is how that file is read or written.
+        on_file = first_match(frames, ("filemap_", "do_read_fault", "do_shared_fault", "do_page_mkwrite"))
+        return PAGE_FAULTS if first_match(frames, _FAULT) and not on_file else None
+    if _MAPPING_CALLS.fullmatch(call):
+        return MAPPING
+    return None if _ORDINARY_CALLS.fullmatch(call) else f"the system call {call}"
+
+
+def judge(window: Window, limits: HotspotLimits) -> Outcome:
+    latest = window.latest(Profile)
+    if latest is None:
+        return lacks(window, Profile)
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+    findings, unsure = [], None
+    for job in jobs:
+        stacks = (stack for rank in job.ranks for stack in window.stacks_of(latest, rank.tid) if stack.frames)
+        for path in sorted({path for stack in stacks if (path := path_of(stack.frames))}):
+
+            def lost_s(turn: Turn, path: str = path) -> float:
+                spent_s = time_in(window, turn, lambda frames: path_of(frames) == path)
+                hot = spent_s >= limits.min_path_share * turn.ledger.wall_s
+                return spent_s if hot and not _is_filling_memory(turn, path) else 0.0
+
+            loss = measure(window, job, lost_s)
+            if loss and loss.share >= limits.min_path_share:
+                leaves = _leaves(window, loss, path)
+                if leaves.total() >= limits.min_samples:
+                    findings.append(_finding(job, path, loss, leaves, latest.source))
+                else:
+                    unsure = CannotTell(f"too few samples to judge {path}", "watch for longer", look_closer=True)
+    return findings or unsure or []
+
+
+def _is_filling_memory(turn: Turn, path: str) -> bool:
+    """A job that keeps the pages it touches is starting up, and one that gives them up is ending a phase."""
+    faults, grown = turn.rank.faults, turn.rank.grown_pages
+    return path in (PAGE_FAULTS, MAPPING) and faults is not None and grown is not None and abs(grown) * 2 > faults
+
+
+def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
+    leaves: Counter[str] = Counter()
+    for turn in loss.turns:
+        profile = window.at(Profile, turn.clock)
+        for stack in window.stacks_of(profile, turn.rank.tid) if profile else ():
+            if stack.frames and path_of(stack.frames) == path:
+                leaves[stack.frames[-1]] += stack.count
+    return leaves
+
+
+def _finding(job: Job, path: str, loss: Loss, leaves: Counter[str], source: str) -> Finding:
+    pid, hottest = loss.turns[-1].rank.pid, leaves.most_common(1)[0][0]
+    return Finding(
+        subject=path,
+        owner="job",
+        job=job,
+        loss=loss,
+        culprit=hottest,
+        what=f"in the kernel, on {path} ({hottest})",
+        evidence=(
+            fact("samples on this path", leaves.total(), "", source),
+            *(fact(f"of them in {leaf}", 100 * n / leaves.total(), "%", source) for leaf, n in leaves.most_common(3)),
+        ),
+        remedy=f"See the whole path: `stallwatch flame --pid {pid} -o kernel.svg`."
+        f" {HINTS.get(path, 'Have the job make this call less often.')}",
+        verify="The path is narrow in a new flame graph.",
+    )
+
+
+CASE = Case(
+    "kernel-hotspot",
+    HotspotLimits,
+    judge,
+    Page(
+        title="A kernel path takes much of the job's time",
+        raised="A quarter or more of a critical thread's time goes to one path: a contended lock, TLB flushes,"
+        " page faults, mapping memory, or any system call that is not I/O or a wait. The verdict names it.",
+        quiet="Idle loops; spin-waits; the copies and system calls of healthy I/O; page faults while the job's"
+        " memory grows, as at start-up.",
+        cost="The ledger's running time, times the share of the critical thread's samples on that path.",
+        fix="The flame graph shows who enters the path.",
+        proof="lab",
+        proof_detail="A process that maps, touches and unmaps memory, beside ones that copy, spin and fill their"
+        " memory. The lock and TLB stacks are simulated.",
+    ),
+)

@@ -1,0 +1,148 @@
+"""A rank runs or keeps its memory far from its accelerator, or a full node spills its allocations."""
+
+from collections.abc import Iterator, Mapping
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Share
+from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
+from stallwatch.samples import Job, Numa, NumaNode, Placement, Rank
+from stallwatch.text import percent
+
+# ACPI rates a node's own memory 10, the other clusters of its socket 11 to 16, and another socket 20 or more.
+FAR_DISTANCE = 20
+MIB = 1 << 20
+
+
+class NumaLimits(Limits, frozen=True):
+    # Of a rank's private memory. An unpinned rank's pages are spread by chance, so it takes more.
+    min_far_share: Share = 0.5
+    min_far_share_unpinned: Share = 0.8
+    min_memory_mib: Count = 64
+    # Of the allocations that wanted a node, in every recent interval.
+    min_miss_share: Share = 0.1
+    min_miss_pages: Count = 2560
+
+
+def judge(window: Window, limits: NumaLimits) -> Outcome:
+    numa = window.latest(Numa)
+    if numa is None:
+        return lacks(window, Numa)
+    nodes = {node.node: node for node in numa.nodes if node.cpus}  # the others are GPU or expansion memory
+    if len(nodes) < 2:
+        return NotApplicable()
+    placement = window.latest(Placement)
+    pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
+    findings, unknown = list(_overflows(window, nodes, limits)), None
+    ranks = [(job, rank) for job in current_jobs(window) for rank in job.ranks]
+    for job, rank in ranks:
+        homes = {numa.accelerator_nodes.get(address) for address in rank.accelerators}
+        home = next(iter(homes)) if len(homes) == 1 else None
+        if rank.accelerators and home not in nodes:
+            unknown = (
+                CannotTell("a rank has accelerators on several nodes open", "give each rank one (CUDA_VISIBLE_DEVICES)")
+                if None not in homes and len(homes) > 1
+                else CannotTell("the accelerator's NUMA node is unknown", "in a VM, have the hypervisor tell it")
+            )
+        elif finding := _misplaced(job, rank, home, nodes, pages.get(rank.pid, {}), limits):
+            findings.append(finding)
+        elif rank.pid not in pages:
+            unknown = unknown or CannotTell("a rank's pages cannot be read", "run as root, or as the job's user")
+    if findings or unknown or ranks:
+        return findings or unknown or []
+    allocating = any(node.hit_pages for sample in window.recent(Numa) for node in sample.nodes)
+    return [] if allocating and window.snapshots else NO_JOB
+
+
+def _misplaced(
+    job: Job, rank: Rank, home: int | None, nodes: Mapping[int, NumaNode], pages: Mapping[int, int], limits: NumaLimits
+) -> Finding | None:
+    allowed = parse_cpulist(rank.allowed_cpus)
+    runs_on = {number for number, node in nodes.items() if allowed & parse_cpulist(node.cpus)}
+    near_to = f"its accelerator {rank.accelerators[0]} is" if rank.accelerators else "its CPUs are"
+    if home is None and len(runs_on) != 1:
+        return None
+    home = min(runs_on) if home is None else home
+    far = {number for number in nodes if nodes[home].distances.get(number, FAR_DISTANCE) >= FAR_DISTANCE} - {home}
+    total = sum(size for number, size in pages.items() if number in nodes)
+    far_share = sum(pages.get(number, 0) for number in far) / total if total >= limits.min_memory_mib * MIB else None
+    least = limits.min_far_share_unpinned if runs_on & far else limits.min_far_share
+    if runs_on and runs_on <= far:
+        state = f"is pinned to node {format_cpulist(runs_on)}"
+    elif far_share is not None and far_share >= least and nodes[home].total_bytes != 0:
+        state = f"has {percent(far_share)} of its memory on node {format_cpulist(far & pages.keys())}"
+    else:
+        return None
+    evidence = [fact("allowed CPUs", name_cpus(rank.allowed_cpus), "", f"/proc/{rank.pid}/status")]
+    if rank.accelerators:
+        evidence.append(fact("accelerator's node", home, "", f"/sys/bus/pci/devices/{rank.accelerators[0]}/numa_node"))
+    if far_share is not None:
+        evidence.append(fact("memory on far nodes", 100 * far_share, "%", f"/proc/{rank.pid}/numa_maps"))
+    return Finding(
+        subject=f"PID {rank.pid}",
+        owner="job",
+        job=job,
+        what=f"{label(job)}: PID {rank.pid} {state}, but {near_to} on node {home}",
+        evidence=tuple(evidence),
+        remedy=f"Start this rank under `numactl --cpunodebind={home} --membind={home}`. It can then use only that"
+        f" node's memory; --preferred={home} in place of --membind lets it spill.",
+        verify=f"`numastat -p PID` of the new rank shows its memory on node {home}.",
+    )
+
+
+def _overflows(window: Window, nodes: Mapping[int, NumaNode], limits: NumaLimits) -> Iterator[Finding]:
+    """The kernel books a spilled page as `numa_foreign` on the full node, and as `numa_miss` where it landed."""
+    samples = window.recent(Numa)
+    for number, node in nodes.items():
+        series = [other for sample in samples for other in sample.nodes if other.node == number]
+        shares = [_spilled_share(one, limits) for one in series]
+        has_room = node.total_bytes is not None and (node.free_bytes or 0) >= 0.15 * node.total_bytes
+        if not shares or min(shares) < limits.min_miss_share or has_room:  # a memoryless node counts as having room
+            continue
+        landed = format_cpulist(other.node for other in nodes.values() if other.miss_pages and other is not node)
+        if not landed:
+            continue
+        folder = f"/sys/devices/system/node/node{number}"
+        evidence = [fact("allocations that spilled", 100 * shares[-1], "%", f"{folder}/numastat")]
+        if node.free_bytes is not None:
+            evidence.append(fact("free on the node", node.free_bytes // MIB, "MiB", f"{folder}/meminfo"))
+        yield Finding(
+            subject=f"node {number}",
+            owner="node",
+            what=f"NUMA node {number} is full: {percent(shares[-1])} of its allocations spill to node {landed}",
+            evidence=tuple(evidence),
+            remedy="See what fills it with `numastat -m`. Spread the ranks over the nodes with `numactl"
+            " --cpunodebind=N --preferred=N`. If it is page cache, `sysctl vm.zone_reclaim_mode=1` frees that first,"
+            " at the cost of reading those files again.",
+            verify="numa_miss stops rising in `numastat`.",
+        )
+
+
+def _spilled_share(node: NumaNode, limits: NumaLimits) -> float:
+    spilled = node.foreign_pages or 0
+    return spilled / (spilled + (node.hit_pages or 0)) if spilled >= limits.min_miss_pages else 0.0
+
+
+CASE = Case(
+    "numa-misplacement",
+    NumaLimits,
+    judge,
+    Page(
+        title="A rank is on the wrong NUMA node",
+        raised="A rank is pinned to another socket than its accelerator's, or most of its memory is there; with no"
+        " accelerator, its memory is far from the CPUs that it is pinned to. Also when numa_miss rises as a"
+        " node fills.",
+        quiet="GPU-memory nodes; interleaving; a rank that is merely unpinned; another cluster of the same socket;"
+        " old totals. An accelerator on node -1, or a rank with several nodes' accelerators open, is unchecked.",
+        cost="A risk: far memory slows a thread while it runs, which the ledger cannot tell from work.",
+        fix="The numactl line in the verdict.",
+        proof="simulated",
+        proof_detail="Trees with two nodes and a GPU. The trees of a real Xeon and of a host with GPU-memory"
+        " nodes stay quiet.",
+        incidents=(
+            "About 18% remote memory was one of three causes that made Llama 3 70B 12% slower on H100"
+            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+        ),
+    ),
+)

@@ -1,0 +1,118 @@
+"""An md array rebuilds or is degraded, or its scrub holds up a job."""
+
+from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import RATINGS, latency_evidence, waits_of
+from stallwatch.analyzers.jobs import current_jobs
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Positive
+from stallwatch.samples import Disks, Job, Raid, RaidArray
+from stallwatch.text import count, duration, percent
+
+REBUILDS = {"recover": "rebuilding", "resync": "resyncing", "reshape": "reshaping"}
+SCRUBS = {"check": "being scrubbed", "repair": "being scrubbed"}
+
+
+class RaidLimits(Limits, frozen=True):
+    # The job's requests must take this many times what a good idle device takes, before the array is blamed.
+    min_slowdown: Positive = 4.0
+
+
+def judge(window: Window, limits: RaidLimits) -> Outcome:
+    raid = window.latest(Raid)
+    if raid is None:
+        return lacks(window, Raid)
+    if not raid.arrays:
+        return NotApplicable()
+    findings = []
+    for array in raid.arrays:
+        doing = None if array.postponed else (REBUILDS | SCRUBS).get(array.action)
+
+        def lost_s(turn: Turn, array: RaidArray = array) -> float:
+            total_s = 0.0
+            for name, wait in waits_of(window, turn).items():
+                rating = RATINGS[wait.disk.kind]
+                idle_s = wait.requests * rating.good_s + wait.size_bytes / rating.poor_bytes_per_s
+                if name in array.disks and wait.latency_s >= limits.min_slowdown * idle_s:
+                    # A job with many requests in flight queues behind itself, rebuild or not.
+                    own = wait.size_bytes / max(1, wait.disk.reads.size_bytes + wait.disk.writes.size_bytes)
+                    total_s += wait.wait_s * min(1 - idle_s / wait.latency_s, max(0.0, 1 - own))
+            return total_s
+
+        jobs = current_jobs(window) if doing else ()
+        stalls = [_finding(window, array, doing, job, loss) for job in jobs if (loss := measure(window, job, lost_s))]
+        findings += stalls
+        if not stalls and (array.missing or (doing and array.action in REBUILDS)):
+            findings.append(_finding(window, array, doing, None, None))
+    return findings
+
+
+def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | None, loss: Loss | None) -> Finding:
+    name, source = array.name, array.source
+    evidence = [fact("state", array.action + " (postponed)" * array.postponed, "", source)]
+    disks = window.latest(Disks)
+    if loss and disks and (members := [disk for disk in disks.disks if disk.name in array.disks]):
+        evidence += latency_evidence(members, disks.source)
+    if array.missing:
+        evidence.append(fact("members missing", array.missing, "", source))
+    if array.faulty:
+        evidence.append(fact("faulty", ", ".join(array.faulty), "", source))
+    if array.spares and array.action == "recover":
+        evidence.append(fact("rebuilding onto", ", ".join(array.spares), "", source))
+    if array.done_share is not None:
+        evidence.append(fact("done", 100 * array.done_share, "%", source))
+    if array.speed_kib_s:
+        evidence.append(fact("speed", array.speed_kib_s / 1024, "MiB/s", source))
+    if array.left_s is not None:
+        evidence.append(fact("time left", array.left_s / 60, "min", source))
+
+    if doing:
+        progress = [f"{percent(array.done_share)} done"] if array.done_share is not None else []
+        progress += [f"{duration(array.left_s)} left"] if array.left_s is not None else []
+        state = f"is {doing}" + (f" ({', '.join(progress)})" if progress else "")
+        limit = max(1000, (array.speed_kib_s or 40_000) // 4)
+        cost = "It then takes longer" + (", and the array has less redundancy until it ends" if array.missing else "")
+        remedy = (
+            f"Wait for it to end, or slow it down: `echo {limit} > /sys/block/{name}/md/sync_speed_max` (KiB/s; `echo"
+            f" system` undoes it). {cost}."
+        )
+        if array.action in SCRUBS:
+            remedy += f" A scrub can be stopped: `echo idle > /sys/block/{name}/md/sync_action`."
+    else:
+        state = f"is degraded: it lacks {count(array.missing, 'member')}"
+        remedy = (
+            f"Replace {', '.join(array.faulty) or 'the missing member'}, then `mdadm /dev/{name} --add /dev/NEW`."
+            " The rebuild that follows slows I/O, so run it while the node is free."
+        )
+    return Finding(
+        subject=name,
+        owner="node",
+        job=job,
+        loss=loss,
+        culprit=f"{name}_{'reshape' if array.action == 'reshape' else 'resync'}" if doing else None,
+        what=f"waiting for {name}, which {state}" if loss else f"{name} {state}",
+        evidence=tuple(evidence),
+        remedy=remedy,
+        verify=f"`cat /proc/mdstat` shows {name} with all its members and no progress bar.",
+        folds=tuple(("storage-latency", disk) for disk in array.disks)
+        if doing and (loss or not current_jobs(window))
+        else (),
+    )
+
+
+CASE = Case(
+    "raid-rebuild",
+    RaidLimits,
+    judge,
+    Page(
+        title="A RAID array rebuilds or is degraded",
+        raised="An md array recovers, resyncs or reshapes, or lacks a member: a risk. It is a stall once a job waits"
+        " for its members, and then a scrub counts too. A member that is slow meanwhile is part of the same verdict.",
+        quiet="A scrub that holds nobody up; a delayed or pending resync of a whole array; spares; inactive arrays.",
+        cost="The ledger's wait for the members, less what idle devices would have taken.",
+        fix="Wait, or lower the speed limit; replace the faulty member.",
+        proof="real file",
+        proof_detail="/proc/mdstat of real arrays that recover, scrub and rest. The stall is simulated.",
+        incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
+    ),
+)

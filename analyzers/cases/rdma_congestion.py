@@ -1,0 +1,172 @@
+"""Pauses, waits, loss or retransmits on an RDMA port rise against its traffic."""
+
+from collections.abc import Iterator, Mapping
+from math import inf
+from typing import NamedTuple
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Positive, Share
+from stallwatch.samples import Nic, Nics, Rdma, RdmaPort
+from stallwatch.verdicts import Evidence, Owner
+
+LOSS = (
+    *("packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "roce_adp_retrans", "port_xmit_discards"),
+    *("rcvd_seq_err", "out_of_seq_request", "rx_drops", "retrans_pkts", "retrans_timeout_events"),
+)
+NOTIFICATIONS = ("rp_cnp_handled", "np_cnp_sent", "np_ecn_marked_roce_packets")
+NO_BUFFERS = ("out_of_buffer", "rnr_nak_retry_err")
+PACKET_BYTES = 4096  # the largest, so that a guess at the packet count errs low
+
+
+class CongestionLimits(Limits, frozen=True):
+    # In an interval. With fewer, the port is idle.
+    min_packets: Count = 100
+    min_events: Count = 10
+    # Each loss resends a whole window, so one in ten thousand packets already shows.
+    min_loss_share: Share = 0.0001
+    min_notification_share: Share = 0.01
+    min_paused_share: Share = 0.05
+    # Where a NIC counts pause frames but not their time.
+    min_pause_frame_share: Share = 0.001
+    # Ticks of port_xmit_wait for each four bytes sent. A healthy H100 port's lifetime ratio is 0.00001.
+    min_wait_ticks_per_word: Positive = 0.005
+    # At this share of the line rate, back pressure is only the link being full.
+    full_rate_share: Share = 0.8
+
+
+class Symptom(NamedTuple):
+    kind: str
+    evidence: Evidence
+
+
+_PFC = "Check that PFC and ECN are on for the RDMA priority on every hop (`mlnx_qos -i NIC`, and the switches)."
+_FABRIC = "Send this verdict to whoever runs the fabric."
+TEXTS: dict[str, tuple[str, Owner, str]] = {
+    "paused": ("is paused by the network", "shared", f"The far side sends the pauses. {_FABRIC} {_PFC}"),
+    "pausing": (
+        "pauses the network, as it cannot keep up",
+        "node",
+        "This NIC sends the pauses: check its PCIe link (`lspci -vv`), ACS, and the NUMA node of the buffers.",
+    ),
+    "loss": ("loses packets", "shared", f"{_FABRIC} {_PFC} Loss on one port alone points to its cable."),
+    "wait": (
+        "waits for credits to send",
+        "shared",
+        f"The switch holds it back. {_FABRIC} Ask for the hot link, and whether adaptive routing is on.",
+    ),
+    "marked": ("is slowed by congestion notifications", "shared", f"A queue on the path is full. {_FABRIC} {_PFC}"),
+    "buffers": ("finds no receive buffers posted", "job", "The receiver posts buffers too late: check its CPU."),
+}
+
+
+def judge(window: Window, limits: CongestionLimits) -> Outcome:
+    samples = window.recent(Rdma)
+    if not samples:
+        return lacks(window, Rdma)
+    by_name = [{port.name: port for port in sample.ports} for sample in samples]
+    nic_samples = window.recent(Nics)
+    findings, judged = [], False
+    for port in samples[-1].ports:
+        series = [(ports[port.name], s.span_s) for ports, s in zip(by_name, samples, strict=True) if port.name in ports]
+        symptoms = _lasting([list(_port_symptoms(one, span_s, limits)) for one, span_s in series])
+        packets_per_s = _packets(port) / (samples[-1].span_s or 1)
+        if not _at_full_rate(port, samples[-1].span_s, limits):
+            pauses = [list(_pause_symptoms(port, sample, packets_per_s, limits)) for sample in nic_samples]
+            symptoms = _lasting(pauses) + symptoms
+        if symptoms:
+            findings.append(_finding(port, symptoms, samples[-1].span_s))
+        judged |= port.events is not None and _packets(port) >= limits.min_packets
+    if findings or judged:
+        return findings
+    if window.snapshots and len(window.series(Rdma)) == 1:
+        return lacks(window, Rdma)
+    if any(_packets(port) >= limits.min_packets for port in samples[-1].ports):
+        return CannotTell("the busy ports have no congestion counters that work")
+    return CannotTell("no RDMA traffic", "look again under load", idle=True)
+
+
+def _lasting(intervals: list[list[Symptom]]) -> list[Symptom]:
+    """The latest symptoms, of the kinds that every interval showed."""
+    kinds = [{symptom.kind for symptom in symptoms} for symptoms in intervals]
+    return [symptom for symptom in intervals[-1] if all(symptom.kind in seen for seen in kinds)] if intervals else []
+
+
+def _packets(port: RdmaPort) -> int:
+    return port.packets or ((port.sent_bytes or 0) + (port.received_bytes or 0)) // PACKET_BYTES
+
+
+def _at_full_rate(port: RdmaPort, span_s: float | None, limits: CongestionLimits) -> bool:
+    if not span_s or not port.rate_gbps:
+        return False
+    gbps = 8 * max(port.sent_bytes or 0, port.received_bytes or 0) / span_s / 1e9
+    return gbps >= limits.full_rate_share * port.rate_gbps
+
+
+def _port_symptoms(port: RdmaPort, span_s: float | None, limits: CongestionLimits) -> Iterator[Symptom]:
+    events, packets = port.events or {}, _packets(port)
+    if not events or packets < limits.min_packets:
+        return
+    device, _, number = port.name.rpartition(":")
+    source = f"/sys/class/infiniband/{device}/ports/{number}"
+    full = _at_full_rate(port, span_s, limits)
+    for kind, names, least in (
+        ("loss", LOSS, limits.min_loss_share),
+        ("marked", () if full else NOTIFICATIONS, limits.min_notification_share),
+        ("buffers", NO_BUFFERS, limits.min_notification_share),
+    ):
+        for name in names:
+            if events.get(name, 0) >= max(limits.min_events, least * packets):
+                yield Symptom(kind, fact(name, 1e6 * events[name] / packets, "per million packets", source))
+    ticks = events.get("port_xmit_wait", 0)
+    words = (port.sent_bytes or 0) / 4
+    if not full and words >= limits.min_packets * PACKET_BYTES and ticks >= limits.min_wait_ticks_per_word * words:
+        yield Symptom("wait", fact("port_xmit_wait", ticks / words, "ticks per word sent", source))
+
+
+def _pause_symptoms(port: RdmaPort, sample: Nics, packets_per_s: float, limits: CongestionLimits) -> Iterator[Symptom]:
+    nics: list[Nic] = [nic for nic in sample.nics if nic.name in port.netdevs]
+    least_frames_per_s = limits.min_pause_frame_share * packets_per_s if packets_per_s >= limits.min_packets else inf
+    for nic in nics if sample.span_s else ():
+        pauses: Mapping[str, int] = nic.pauses or {}
+        timed = any(name.endswith("_duration") for name in pauses)
+        for name, rise in pauses.items():
+            kind, rate = "paused" if name.startswith("rx") else "pausing", rise / (sample.span_s or 1)
+            if name.endswith("_duration") and rate / 1e6 >= limits.min_paused_share:
+                yield Symptom(kind, fact(name, min(100.0, rate / 1e4), "% of the time", f"ethtool -S {nic.name}"))
+            elif not timed and rise >= limits.min_events and rate >= least_frames_per_s:
+                yield Symptom(kind, fact(name, rate, "frames/s", f"ethtool -S {nic.name}"))
+
+
+def _finding(port: RdmaPort, symptoms: list[Symptom], span_s: float | None) -> Finding:
+    kinds = list(dict.fromkeys(symptom.kind for symptom in symptoms))
+    _, owner, remedy = TEXTS[kinds[0]]
+    evidence = [symptom.evidence for symptom in symptoms]
+    if span_s and port.sent_bytes is not None:
+        evidence.append(fact("sending", 8 * port.sent_bytes / span_s / 1e9, "Gb/s", "/sys/class/infiniband"))
+    return Finding(
+        subject=port.name,
+        owner=owner,
+        what=f"RDMA port {port.name} {' and '.join(TEXTS[kind][0] for kind in kinds[:2])}",
+        evidence=tuple(evidence),
+        remedy=remedy,
+        verify=f"{symptoms[0].evidence.name} stops rising under the same traffic.",
+    )
+
+
+CASE = Case(
+    "rdma-congestion",
+    CongestionLimits,
+    judge,
+    Page(
+        title="The RDMA fabric is congested",
+        raised="On a port with traffic, loss, retransmits, congestion notifications, waits for credit or pause frames"
+        " rise against that traffic, interval after interval. The verdict says which side pauses.",
+        quiet="Old totals; counters that were reset or are saturated; notifications, waits and pauses at line rate;"
+        " the retries that Soft-RoCE makes on a clean link.",
+        cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
+        fix="PFC and ECN on every hop, or routing. A NIC that sends the pauses has a host problem.",
+        proof="simulated",
+        proof_detail="Trees with the counters of mlx5, EFA and Soft-RoCE. The thresholds have not met a real fabric.",
+    ),
+)

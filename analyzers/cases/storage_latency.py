@@ -1,0 +1,168 @@
+"""A job waits for a device that is slow for its class, its siblings or its own past."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, latency_evidence, load_of, waits_of
+from stallwatch.analyzers.jobs import current_jobs, ledger_source, measured_jobs
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Positive
+from stallwatch.samples import Disk, Disks, Job
+from stallwatch.text import figure
+
+MIN_REQUESTS = 10
+# With no ledger, requests must be outstanding for this share of the time.
+MIN_USE_SHARE = 0.2
+
+
+class LatencyLimits(Limits, frozen=True):
+    # Multiplies what a class is allowed. Raise it for storage that is slow by design.
+    class_factor: Positive = 1.0
+    # How many times slower than its siblings, or than its own past, under a like load.
+    min_slowdown: Positive = 5.0
+    # Slow writes must go on for this many intervals: a checkpoint ends sooner.
+    write_intervals: Count = 15
+
+
+class Slowness(NamedTuple):
+    mean_s: float
+    healthy_s: float
+    against: str
+    writing: bool
+
+
+def judge(window: Window, limits: LatencyLimits) -> Outcome:
+    samples = window.recent(Disks)
+    if not samples:
+        return lacks(window, Disks)
+    jobs = measured_jobs(window)
+    if isinstance(jobs, list) and any(r.ledger and r.ledger.disk_s is not None for job in jobs for r in job.ranks):
+        outcome = _by_ledger(window, jobs, limits)
+    elif window.snapshots or any(job.io_bytes for job in current_jobs(window)):
+        outcome = _by_device(window, samples, limits)
+    elif not isinstance(jobs, list):
+        return jobs
+    elif all(job.io_bytes is None for job in jobs):
+        return CannotTell("the job's I/O cannot be read", "run as root, or as the job's user")
+    else:
+        return CannotTell("the job does no block I/O", "look again under load", idle=True)
+    if outcome == [] and not any(sample.disks for sample in samples):
+        return CannotTell("no disk is in use", "look again under load", idle=True)
+    return outcome
+
+
+def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | None:
+    load, rating = load_of(disk, sample.span_s), RATINGS[disk.kind]
+    # Under half of a poor device's latency, no ratio is worth a verdict.
+    if load is None or load.mean_s < limits.class_factor * rating.poor_s / 2:
+        return None
+    if disk.usual_read_s and not load.writing and load.mean_s >= limits.min_slowdown * disk.usual_read_s:
+        return Slowness(load.mean_s, disk.usual_read_s, "its own past", False)
+    siblings_s = [
+        theirs.mean_s
+        for other in sample.disks
+        if other is not disk and (other.kind, other.model) == (disk.kind, disk.model)
+        if (disk.model or disk.kind != "virtual") and other.reads.requests + other.writes.requests >= MIN_REQUESTS
+        if (theirs := load_of(other, sample.span_s)) and theirs.writing == load.writing
+        if theirs.queue_s >= load.queue_s / 2
+    ]
+    if siblings_s and load.mean_s >= limits.min_slowdown * median(siblings_s):
+        return Slowness(load.mean_s, median(siblings_s), "its siblings", load.writing)
+    if load.mean_s > limits.class_factor * allowed_s(disk, load):
+        return Slowness(load.mean_s, rating.good_s + load.queue_s / GOOD_OVER_POOR, rating.noun, load.writing)
+    return None
+
+
+def _by_ledger(window: Window, jobs: list[Job], limits: LatencyLimits) -> Outcome:
+    latest, findings = window.latest(Disks), []
+    for disk in latest.disks if latest else ():
+        slow = _slowness(latest, disk, limits) if latest else None
+        if slow is None:
+            continue
+
+        def lost_s(turn: Turn, name: str = disk.name) -> float:
+            wait, sample = waits_of(window, turn).get(name), window.at(Disks, turn.clock)
+            then = _slowness(sample, wait.disk, limits) if wait and sample else None
+            # A wait longer than its own requests took is not for this device: an I/O limit, a network file system.
+            return min(wait.wait_s, wait.latency_s) * (1 - then.healthy_s / then.mean_s) if wait and then else 0.0
+
+        for job in jobs:
+            if loss := measure(window, job, lost_s, intervals=limits.write_intervals if slow.writing else 0):
+                findings.append(_finding(window, disk, slow, job, loss))
+
+    def unexplained_s(turn: Turn) -> float:
+        return 0.0 if waits_of(window, turn) else turn.ledger.disk_s or 0.0
+
+    if not findings and any(measure(window, job, unexplained_s) for job in jobs):
+        return CannotTell(
+            "a job waits for I/O, but no disk completed a request of its own",
+            "look for a stuck disk, a network file system or slow write-back: cat /proc/PID/stack",
+        )
+    return findings
+
+
+def _by_device(window: Window, samples: Sequence[Disks], limits: LatencyLimits) -> list[Finding]:
+    def slow_in(sample: Disks, name: str) -> Slowness | None:
+        disk = next((disk for disk in sample.disks if disk.name == name), None)
+        if disk is None or disk.reads.latency_s + disk.writes.latency_s < MIN_USE_SHARE * (sample.span_s or 0):
+            return None
+        return _slowness(sample, disk, limits) if disk.reads.requests + disk.writes.requests >= MIN_REQUESTS else None
+
+    findings = []
+    for disk in samples[-1].disks:
+        if slow := slow_in(samples[-1], disk.name):
+            needed_s = limits.write_intervals * window.interval_s if slow.writing else 0
+            stretch = window.last(Disks, needed_s) if slow.writing else samples
+            long_enough = sum(sample.span_s or 0 for sample in stretch) >= needed_s - window.interval_s / 2
+            if long_enough and all(slow_in(sample, disk.name) for sample in stretch):
+                findings.append(_finding(window, disk, slow, None, None))
+    return findings
+
+
+def _finding(window: Window, disk: Disk, slow: Slowness, job: Job | None, loss: Loss | None) -> Finding:
+    latest = window.latest(Disks)
+    evidence = latency_evidence([disk], latest.source if latest else "")
+    evidence.append(fact(f"expected from {slow.against}", 1000 * slow.healthy_s, "ms", "/proc/diskstats"))
+    if loss:
+        waiting = 100 * loss.mean_share(lambda turn: turn.ledger.disk_s or 0.0)
+        evidence.append(fact("critical thread waiting for a disk", waiting, "%", ledger_source(window)))
+    now_ms, healthy_ms = figure(1000 * slow.mean_s), figure(1000 * slow.healthy_s)
+    state = f"takes {now_ms} ms a request, against {healthy_ms} ms for {slow.against}"
+    if disk.kind == "virtual":
+        remedy = "Check the volume's IOPS and throughput limits, its burst credits and the storage behind it."
+    else:
+        tool = "nvme smart-log" if disk.kind == "nvme" else "smartctl -a"
+        remedy = f"Check it for heat, wear and errors: `{tool} /dev/{disk.name}`, and look for resets in `dmesg`."
+    return Finding(
+        subject=disk.name,
+        owner="shared" if disk.kind == "virtual" else "node",
+        job=job,
+        loss=loss,
+        culprit=disk.name,
+        what=f"waiting for {disk.name}, which {state}" if loss else f"{disk.name} {state}",
+        evidence=tuple(evidence),
+        remedy=f"{remedy} Until it is mended, move the job's data to another device.",
+        verify=f"The await columns of `iostat -x {disk.name} 1` fall under the same load.",
+    )
+
+
+CASE = Case(
+    "storage-latency",
+    LatencyLimits,
+    judge,
+    Page(
+        title="The job waits for a slow disk",
+        raised="A critical thread waits for requests that it issued to a device that is slow for its class, or five"
+        " times slower than its siblings or its own past. Each comparison allows for request size and queue depth.",
+        quiet="A fast device that is well used; a short burst of writes, such as a checkpoint; a slow device that"
+        " the job does not wait for; a job that waits for its cgroup's I/O limit.",
+        cost="The ledger's wait for that disk, less what a healthy device would have taken. With no eBPF it is a risk.",
+        fix="Mend or replace the device, or move the data.",
+        proof="lab",
+        proof_detail="A reader on a loop device whose backing store is slowed, beside the same device at full speed."
+        " Siblings and NVMe classes are simulated.",
+    ),
+)

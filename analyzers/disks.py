@@ -1,0 +1,104 @@
+"""What to expect of a disk, and which disks a rank waited for."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stallwatch import histogram
+from stallwatch.analyzers.case import fact
+from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Disk, DiskClass, Disks
+from stallwatch.verdicts import Evidence
+
+
+class Rating(NamedTuple):
+    """The latency of a good device of a class, and what even a poor but healthy one manages."""
+
+    noun: str
+    good_s: float
+    poor_s: float
+    poor_bytes_per_s: float
+    poor_iops: float
+
+
+RATINGS: dict[DiskClass, Rating] = {
+    "nvme": Rating("an NVMe drive", 0.0001, 0.002, 300e6, 10_000),
+    "ssd": Rating("an SSD", 0.0002, 0.004, 100e6, 3_000),
+    "virtual": Rating("a virtual disk", 0.0005, 0.008, 50e6, 1_000),
+    "hdd": Rating("a hard disk", 0.008, 0.025, 40e6, 60),
+}
+# A good device's throughput, over a poor one's.
+GOOD_OVER_POOR = 4
+# Writes include the flushes that make them durable.
+WRITE_ALLOWANCE = 4
+
+
+class Load(NamedTuple):
+    """A disk's requests in one interval."""
+
+    mean_s: float
+    depth: float
+    """While it was busy."""
+    queue_s: float
+    """What a poor device would take to work off that many requests of their size."""
+    writing: bool
+
+
+def load_of(disk: Disk, span_s: float | None) -> Load | None:
+    requests, latency_s = disk.reads.requests + disk.writes.requests, disk.reads.latency_s + disk.writes.latency_s
+    if not requests or not latency_s:
+        return None
+    rating, busy_s = RATINGS[disk.kind], disk.busy_s or span_s
+    depth = max(1.0, latency_s / busy_s) if busy_s else 1.0
+    each_s = max(
+        (disk.reads.size_bytes + disk.writes.size_bytes) / requests / rating.poor_bytes_per_s, 1 / rating.poor_iops
+    )
+    return Load(latency_s / requests, depth, depth * each_s, disk.writes.latency_s > disk.reads.latency_s)
+
+
+def allowed_s(disk: Disk, load: Load) -> float:
+    """The most that a healthy device of its class takes under this load."""
+    return RATINGS[disk.kind].poor_s * (WRITE_ALLOWANCE if load.writing else 1) + load.queue_s
+
+
+class Wait(NamedTuple):
+    """A rank's wait for one disk, and the requests behind it."""
+
+    disk: Disk
+    wait_s: float
+    requests: int
+    size_bytes: int
+    latency_s: float
+
+
+def waits_of(window: Window, turn: Turn) -> dict[str, Wait]:
+    """Shares the ledger's disk wait among the disks, by the latency of the requests that the rank issued to each."""
+    sample = window.at(Disks, turn.clock) if turn.ledger.disk_s else None
+    if sample is None:
+        return {}
+    totals = {
+        disk.name: Wait(disk, 0.0, issuer.requests, issuer.size_bytes, issuer.latency_s)
+        for disk in sample.disks
+        for issuer in disk.issuers
+        if issuer.pid == turn.rank.pid and issuer.latency_s
+    }
+    whole_s = sum(wait.latency_s for wait in totals.values())
+    disk_s = turn.ledger.disk_s or 0.0
+    return {name: wait._replace(wait_s=disk_s * wait.latency_s / whole_s) for name, wait in totals.items()}
+
+
+def latency_evidence(disks: Iterable[Disk], source: str) -> list[Evidence]:
+    """Of the reads or the writes, whichever took more time."""
+    sides = defaultdict(list)
+    for disk in disks:
+        sides["read"].append(disk.reads)
+        sides["write"].append(disk.writes)
+    side = max(sides, key=lambda side: sum(part.latency_s for part in sides[side]))
+    requests = sum(part.requests for part in sides[side])
+    merged = histogram.merge(part.histogram for part in sides[side])
+    if merged:
+        quantiles = {"p50": histogram.quantile_s(merged, 0.5), "p99": histogram.quantile_s(merged, 0.99)}
+        return [fact(f"{side} latency {name}", 1000 * (s or 0.0), "ms", source) for name, s in quantiles.items()]
+    mean_s = sum(part.latency_s for part in sides[side]) / max(1, requests)
+    return [fact(f"mean {side} latency", 1000 * mean_s, "ms", "/proc/diskstats")]

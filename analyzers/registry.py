@@ -1,0 +1,46 @@
+"""Every case."""
+
+from typing import Any
+
+from stallwatch.analyzers.case import Case, Limits
+from stallwatch.analyzers.cases import (
+    cpu_affinity,
+    cpu_contention,
+    cpu_frequency,
+    cpu_quota,
+    iommu_contention,
+    kernel_hotspot,
+    numa_misplacement,
+    raid_rebuild,
+    rdma_congestion,
+    storage_latency,
+)
+from stallwatch.config import DRAIN_CASES, Config, ConfigError, read_section
+from stallwatch.text import unknown_name
+
+_ALL: tuple[Case[Any], ...] = (
+    cpu_affinity.CASE,
+    cpu_contention.CASE,
+    cpu_frequency.CASE,
+    cpu_quota.CASE,
+    iommu_contention.CASE,
+    kernel_hotspot.CASE,
+    numa_misplacement.CASE,
+    raid_rebuild.CASE,
+    rdma_congestion.CASE,
+    storage_latency.CASE,
+)
+CASES = {case.id: case for case in _ALL}
+
+
+def read_limits(config: Config) -> dict[str, Limits]:
+    """Each case's thresholds under this config."""
+    for name in config.cases:
+        if name not in CASES:
+            raise ConfigError(f"cases.{name}: {unknown_name('case', name, CASES)}")
+    for name in config.tracker.drain_cases:
+        if name not in CASES and name not in DRAIN_CASES:
+            raise ConfigError(f"tracker.drain_cases: {unknown_name('case', name, {*CASES, *DRAIN_CASES})}")
+    return {
+        name: read_section(case.limits, config.cases.get(name, {}), f"cases.{name}") for name, case in CASES.items()
+    }

@@ -1,0 +1,49 @@
+"""Gathers what the engine said over a period into one answer."""
+
+from collections.abc import Collection, Mapping
+
+from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
+from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.signals import signals_of
+from stallwatch.verdicts import Answer, Unchecked, Verdict, iso_time, worst_first
+
+
+def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
+    """Whether somebody who named `jobs` wants to hear of it. The node's own verdicts concern all."""
+    return not jobs or verdict.job is None or verdict.job in jobs
+
+
+class Review:
+    def __init__(self, jobs: Collection[str] = ()) -> None:
+        self._jobs = jobs
+        self._verdicts: dict[str, Verdict] = {}
+        self._outcomes: dict[str, Outcome] = {}
+
+    def note(self, engine: Engine) -> "Review":
+        """Call it after each step."""
+        for entry in engine.tracker.entries():
+            verdict = entry.verdict
+            if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
+                self._verdicts[verdict.id] = verdict
+        for case, outcome in engine.outcomes.items():
+            # What was ruled out under load stays so when the load ends.
+            if not (isinstance(outcome, CannotTell) and outcome.idle and isinstance(self._outcomes.get(case), list)):
+                self._outcomes[case] = outcome
+        return self
+
+    def answer(self, engine: Engine, configuration: Mapping[str, str], signal_s: float) -> Answer:
+        """The signals cover the last `signal_s`."""
+        raised = {verdict.case for verdict in self._verdicts.values()}
+        rest = {case: outcome for case, outcome in self._outcomes.items() if case not in raised}
+        return Answer(
+            host=engine.host,
+            time=iso_time(engine.time),
+            verdicts=worst_first(self._verdicts.values()),
+            ruled_out=tuple(case for case, outcome in rest.items() if isinstance(outcome, list)),
+            not_applicable=tuple(case for case, outcome in rest.items() if isinstance(outcome, NotApplicable)),
+            unchecked=tuple(
+                Unchecked(case, o.reason, o.enable) for case, o in rest.items() if isinstance(o, CannotTell)
+            ),
+            signals=signals_of(engine.window, signal_s, self._jobs),
+            configuration=dict(configuration),
+        )

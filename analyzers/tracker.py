@@ -1,0 +1,176 @@
+"""Makes verdicts of findings: opens them, keeps their cost, and closes them once they stay away."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stallwatch.analyzers.case import Finding
+from stallwatch.analyzers.jobs import label
+from stallwatch.analyzers.loss import Loss
+from stallwatch.config import TrackerConfig
+from stallwatch.samples import Frame
+from stallwatch.text import percent
+from stallwatch.verdicts import Lost, Silence, Verdict, iso_time
+
+# Watchers hear of an open verdict again when its share has moved this far.
+TELL_SHARE_STEP = 0.05
+# Two culprits that take turns must not fill the journal.
+TELL_NAMES_EVERY_S = 10.0
+
+
+class Entry(Struct, kw_only=True):
+    """A verdict and its running totals. The store keeps it, so that ids and costs survive a restart."""
+
+    key: str
+    verdict: Verdict
+    last_seen_time: float
+    lost_s: float = 0.0
+    period_s: float = 0.0
+
+
+class _Live:
+    """An entry's places on the monotonic clock, which mean nothing to another run."""
+
+    def __init__(self, entry: Entry, seen: float) -> None:
+        self.entry = entry
+        self.seen = seen
+        self.counted_until: float | None = None
+        self.stall: Verdict | None = None
+        self.told = entry.verdict
+        self.quiet_until = seen
+        self.carried = False
+        """Open when the last run ended, and neither seen nor told closed since."""
+
+
+def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Silence | None:
+    for silence in silences:
+        job_matches = silence.job is None or silence.job in (verdict.job, (verdict.job or "").partition(":")[2])
+        matches = job_matches and silence.case in (None, verdict.case) and silence.subject in (None, verdict.subject)
+        if matches and silence.until > now:
+            return silence
+    return None
+
+
+class Tracker:
+    def __init__(self, config: TrackerConfig, host: str, earlier: Iterable[Entry] = ()) -> None:
+        self._config, self._host = config, host
+        self._earlier = list(earlier)
+        self._live: dict[str, _Live] = {}
+
+    def entries(self) -> list[Entry]:
+        """The open verdicts, and the closed ones that may yet return."""
+        return [live.entry for live in self._live.values()]
+
+    def update(
+        self, frame: Frame, findings: Mapping[str, Sequence[Finding]], silences: Sequence[Silence] = ()
+    ) -> list[Verdict]:
+        """Takes each case's findings, and returns the verdicts that opened, changed or closed."""
+        self._restore(frame)
+        symptoms = {fold for found in findings.values() for finding in found for fold in finding.folds}
+        opened = set()
+        for case, found in findings.items():
+            for finding in found:
+                if (case, finding.subject) not in symptoms and (key := self._see(frame, case, finding)):
+                    opened.add(key)
+        changes = []
+        for key, live in list(self._live.items()):
+            entry, unseen_s = live.entry, frame.clock - live.seen
+            if entry.verdict.state == "closed":
+                if live.carried and unseen_s >= self._config.close_after_s:
+                    live.carried, live.told = False, entry.verdict
+                    changes.append(entry.verdict)
+                elif not live.carried and unseen_s > self._config.reopen_within_s:
+                    del self._live[key]
+                continue
+            if unseen_s >= self._config.close_after_s:
+                entry.verdict = _closed(live.stall or entry.verdict, entry)
+            if silences or entry.verdict.silenced:
+                entry.verdict = replace(
+                    entry.verdict, silenced=silence_for(entry.verdict, silences, iso_time(frame.time))
+                )
+            renamed = (entry.verdict.subject, entry.verdict.culprit) != (live.told.subject, live.told.culprit)
+            if key in opened or _differs(entry.verdict, live.told) or (renamed and frame.clock >= live.quiet_until):
+                live.told, live.quiet_until = entry.verdict, frame.clock + TELL_NAMES_EVERY_S
+                changes.append(entry.verdict)
+        return changes
+
+    def _restore(self, frame: Frame) -> None:
+        for entry in self._earlier:
+            live = self._live[entry.key] = _Live(replace(entry), frame.clock)
+            if entry.verdict.state == "open":  # nobody knows that it still is, until it is seen again
+                live.entry.verdict, live.carried = _closed(entry.verdict, entry), True
+            else:
+                live.seen -= max(0.0, frame.time - entry.last_seen_time)
+        self._earlier = []
+
+    def _see(self, frame: Frame, case: str, finding: Finding) -> str | None:
+        """Returns the key if the verdict opens."""
+        job = finding.job.id if finding.job else None
+        key = f"{case}|{finding.subject if finding.key is None else finding.key}|{job or ''}"
+        live = self._live.get(key)
+        old, carried = (live.entry.verdict, live.carried) if live else (None, False)
+        easing = old and old.state == "open" and old.lost and not finding.loss
+        if live and easing and frame.clock - (live.counted_until or live.seen) < self._config.close_after_s:
+            live.seen, live.entry.last_seen_time = frame.clock, frame.time
+            return None  # a stall does not turn into a risk for one good interval
+        first = finding.loss.intervals[0] if finding.loss else None
+        since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
+        verdict = Verdict(
+            id=old.id if old else hashlib.blake2s(f"{self._host}|{key}|{since}".encode(), digest_size=6).hexdigest(),
+            case=case,
+            kind=finding.kind,
+            owner=finding.owner,
+            state="open",
+            since=old.since if old else since,
+            count=old.count + (old.state == "closed" and not carried) if old else 1,
+            subject=finding.subject,
+            job=job,
+            culprit=finding.culprit,
+            summary=finding.what,
+            evidence=finding.evidence,
+            remedy=finding.remedy,
+            verify=finding.verify,
+            drain=finding.owner == "node" and finding.kind != "note" and case in self._config.drain_cases,
+        )
+        if live is None:
+            live = self._live[key] = _Live(Entry(key=key, verdict=verdict, last_seen_time=frame.time), frame.clock)
+        if finding.loss and finding.job:
+            lost = _account(live, finding.loss)
+            verdict = live.stall = replace(verdict, lost=lost, summary=_summary(finding, lost, verdict.count))
+        live.entry.verdict, live.entry.last_seen_time, live.seen = verdict, frame.time, frame.clock
+        live.carried = False
+        return None if old and old.state == "open" else key
+
+
+def _closed(verdict: Verdict, entry: Entry) -> Verdict:
+    return replace(
+        verdict, state="closed", until=iso_time(entry.last_seen_time), count=entry.verdict.count, drain=False
+    )
+
+
+def _account(live: _Live, loss: Loss) -> Lost:
+    """Adds the intervals that are new. The calm between two bouts is part of the period."""
+    entry = live.entry
+    for interval in loss.intervals:
+        if live.counted_until is None or interval.end > live.counted_until:
+            entry.lost_s += interval.lost_s
+            entry.period_s += interval.span_s if live.counted_until is None else interval.end - live.counted_until
+            live.counted_until = interval.end
+    share = min(1.0, entry.lost_s / entry.period_s)
+    return Lost(share=round(share, 3), seconds=round(entry.lost_s, 1), recent_share=round(loss.share, 3))
+
+
+def _summary(finding: Finding, lost: Lost, count: int) -> str:
+    assert finding.job
+    summary = f"{label(finding.job)} loses {percent(lost.share)} of its time {finding.what}"
+    remarks = [f"it has come {count} times"] * (count > 1)
+    remarks += [f"lately {percent(lost.recent_share)}"] * (abs(lost.recent_share - lost.share) >= 0.1)
+    return f"{summary}; {', '.join(remarks)}" if remarks else summary
+
+
+def _differs(new: Verdict, old: Verdict) -> bool:
+    if (new.state, new.kind, new.silenced) != (old.state, old.kind, old.silenced):
+        return True
+    return bool(new.lost and old.lost and abs(new.lost.share - old.lost.share) >= TELL_SHARE_STEP)

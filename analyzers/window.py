@@ -1,0 +1,86 @@
+"""The last minute of samples: all that a case may look at."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from stallwatch.config import Config
+from stallwatch.samples import Frame, Missing, Profile, Sample, Stack
+
+KEEP_S = 60.0
+INDEX_S = 15.0
+
+T = TypeVar("T", bound=Sample)
+
+
+class Window:
+    def __init__(self, config: Config, *, snapshots: bool = False) -> None:
+        """`snapshots` are copies of a node taken at some distance, so one interval has to do."""
+        self.snapshots = snapshots
+        self.interval_s = config.interval_s
+        self.min_loss_share = config.tracker.min_loss_share
+        self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
+        self._series: dict[str, deque[Any]] = {}
+        self._missing: dict[str, Missing] = {}
+        self._stacks_by_thread: dict[float, dict[int, list[Stack]]] = {}
+
+    def add(self, frame: Frame) -> None:
+        for sample in frame.samples:
+            if isinstance(sample, Missing):
+                self._missing[sample.kind] = sample
+                self._series.pop(sample.kind, None)
+                continue
+            kind = type(sample).__name__
+            self._missing.pop(kind, None)
+            series = self._series.setdefault(kind, deque())
+            series.append(sample)
+            while series[0].clock < sample.clock - KEEP_S and len(series) > self.confirm_intervals:
+                series.popleft()
+        for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
+            del self._stacks_by_thread[clock]
+
+    def series(self, kind: type[T]) -> Sequence[T]:
+        """Oldest first."""
+        return self._series.get(kind.__name__, ())
+
+    def latest(self, kind: type[T]) -> T | None:
+        series = self.series(kind)
+        return series[-1] if series else None
+
+    def last(self, kind: type[T], seconds: float) -> list[T]:
+        """The samples that cover the last `seconds`, and always the latest one."""
+        samples: list[T] = []
+        for sample in reversed(self.series(kind)):
+            if samples and sample.clock < samples[0].clock - seconds + self.interval_s / 2:
+                break
+            samples.append(sample)
+        return samples[::-1]
+
+    def recent(self, kind: type[T]) -> list[T]:
+        """The samples in each of which a state must hold before it is believed; none until there are enough."""
+        seconds = self.confirm_intervals * self.interval_s
+        if self.snapshots:
+            return self.last(kind, 0)
+        samples = [sample for sample in self.last(kind, seconds) if sample.span_s]
+        return samples if sum(sample.span_s or 0 for sample in samples) > seconds - self.interval_s / 2 else []
+
+    def at(self, kind: type[T], clock: float) -> T | None:
+        """The sample whose interval holds the moment just before `clock`."""
+        moment = clock - (0 if self.snapshots else self.interval_s / 2)
+        found = None
+        for sample in reversed(self.series(kind)):
+            if sample.clock < moment:
+                break
+            found = sample
+        return found
+
+    def missing(self, kind: type[Sample]) -> Missing | None:
+        return self._missing.get(kind.__name__)
+
+    def stacks_of(self, profile: Profile, tid: int) -> Sequence[Stack]:
+        """One thread's stacks. Several cases ask for those of each rank, so they are indexed once."""
+        if (index := self._stacks_by_thread.get(profile.clock)) is None:
+            index = self._stacks_by_thread[profile.clock] = {}
+            for stack in profile.stacks:
+                index.setdefault(stack.tid, []).append(stack)
+        return index.get(tid, ())
