@@ -1,0 +1,99 @@
+"""What the daemon knows of its node, and does with each frame."""
+
+import os
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.registry import read_limits
+from stallwatch.analyzers.review import Review
+from stallwatch.daemon.silences import Silences
+from stallwatch.daemon.slot import Slot
+from stallwatch.daemon.store import Store
+from stallwatch.daemon.storefile import Run
+from stallwatch.probes import identity
+from stallwatch.probes.jobs.targets import Target
+from stallwatch.probes.probe import Context
+from stallwatch.samples import Frame, Jobs
+from stallwatch.status import Status
+from stallwatch.verdicts import Answer, Verdict
+from stallwatch.version import VERSION
+
+
+class Node:
+    def __init__(self, context: Context, store_path: Path | None, *, prune: bool) -> None:
+        self.context = context
+        config, name = context.config, identity.host_name(context.host) or os.uname().nodename
+        self.configuration = identity.configuration(context.host)
+        written_out = replace(config, cases=to_builtins(read_limits(config)))
+        run = Run(host=name, version=VERSION, config=written_out, configuration=self.configuration)
+        self.store = Store(store_path, run, config.store if prune else None) if store_path else None
+        self.engine = Engine(config, name, self.store.earlier if self.store else ())
+        self.silences = Silences(self.store)
+        self.frames = 0
+        self._started = time.monotonic()
+        self._cpu_s_at_start = 0.0
+        self._burst_until = self._next_burst = 0.0
+
+    def step(self, frame: Frame) -> list[Verdict]:
+        if not self.frames:
+            self._started, self._cpu_s_at_start = frame.clock, time.process_time()
+        self.frames += 1
+        changes = self.engine.step(frame, self.silences.active())
+        if self.store:
+            self.store.add(frame, self.engine.tracker.entries(), urgent=bool(changes))
+        profile = self.context.config.profile
+        wrong = self.engine.suspicious() or any(verdict.alarming and verdict.state == "open" for verdict in changes)
+        if wrong and frame.clock >= self._next_burst:
+            self._next_burst = frame.clock + profile.burst_every_s
+            self.burst(profile.burst_s)
+        self.context.burst = frame.clock < self._burst_until
+        return changes
+
+    def burst(self, seconds: float) -> None:
+        self._burst_until = max(self._burst_until, time.monotonic() + seconds)
+        self.context.burst = True
+
+    def track(self, targets: Collection[Target]) -> None:
+        self.context.targets += tuple(targets)
+
+    def untrack(self, targets: Collection[Target]) -> None:
+        """Two clients may have named the same job, so each takes away only its own mention."""
+        kept = list(self.context.targets)
+        for target in targets:
+            kept.remove(target)
+        self.context.targets = tuple(kept)
+
+    def frames_to_settle(self, jobs: Collection[str]) -> int:
+        """How many more frames it takes before a stall of these jobs could have shown."""
+        window = self.engine.window
+        seen = (sum(any(job.id == name for job in sample.jobs) for sample in window.series(Jobs)) for name in jobs)
+        # One frame to compare with, and one for the profile, which starts a tick after the ledger.
+        return max(0, window.confirm_intervals + 2 - min([self.frames, *seen]))
+
+    def answer(self, jobs: Collection[str], signal_s: float) -> Answer:
+        return Review(jobs).note(self.engine).answer(self.engine, self.configuration, signal_s)
+
+    def status(self, slots: Collection[Slot], clients: int) -> Status:
+        uptime_s = time.monotonic() - self._started
+        pages = (self.context.host.text("/proc/self/statm") or "").split()[1:2]
+        return Status(
+            host=self.engine.host,
+            version=VERSION,
+            pid=os.getpid(),
+            uptime_s=round(uptime_s, 1),
+            cpu_share=round((time.process_time() - self._cpu_s_at_start) / uptime_s, 5) if self.frames > 1 else None,
+            rss_bytes=int(pages[0]) * os.sysconf("SC_PAGE_SIZE") if pages else None,
+            clients=clients,
+            store=str(self.store.path) if self.store else None,
+            store_error=self.store.error if self.store else None,
+            probes=tuple(slot.status() for slot in slots),
+        )
+
+    def close(self) -> None:
+        if self.store:
+            self.store.close(self.engine.tracker.entries())

@@ -1,0 +1,81 @@
+"""The daemon's loop. One thread polls the scheduler, steps the engine and serves the clients, so they share no lock."""
+
+import resource
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stallwatch.daemon.node import Node
+from stallwatch.daemon.scheduler import Scheduler
+from stallwatch.daemon.server import Connection, Server
+from stallwatch.daemon.session import Session
+from stallwatch.probes.probe import Context
+from stallwatch.probes.registry import PROBES
+from stallwatch.verdicts import Verdict
+
+# A wide node has several perf events and kept-open files for each CPU.
+OPEN_FILES = 16384
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+
+
+class Service:
+    def __init__(
+        self, context: Context, *, listener: socket.socket | None = None, store: Path | None = None, prune: bool = False
+    ) -> None:
+        _raise_file_limit()
+        self.node = Node(context, store, prune=prune)
+        self.sampling = True
+        self._sessions: dict[Connection, Session] = {}
+        self._server = Server(self._open_session, listener)
+        self._scheduler = Scheduler(PROBES, context, self._server.wake)
+        self._stopping = False
+        self.connect = self._server.connect
+
+    def run(self, on_frame: Callable[[Sequence[Verdict]], None] | None = None) -> None:
+        """Until `stop`. `on_frame` gets the verdicts that changed, after every tick."""
+        try:
+            while not self._stopping:
+                if self.sampling and (frame := self._scheduler.poll()):
+                    changes = self.node.step(frame)
+                    if on_frame:
+                        on_frame(changes)
+                    self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
+                    for session in self._sessions.values():
+                        session.on_frame(changes)
+                self._server.serve(self._scheduler.wait_s() if self.sampling else 1.0)
+        finally:
+            self._server.close()
+            self.node.close()
+            self._scheduler.close()
+            self.node.context.host.close()
+
+    def stop(self) -> None:
+        """Any thread or signal handler may call it."""
+        self._stopping = True
+        self._server.wake()
+
+    def _open_session(self, connection: Connection) -> Session:
+        session = self._sessions[connection] = Session(
+            connection, self.node, lambda: self.node.status(self._scheduler.slots, len(self._server.connections))
+        )
+        return session
+
+
+@contextmanager
+def embedded(context: Context, record: Path | None = None) -> Iterator[Service]:
+    """A daemon in a thread, for a command that has none to ask."""
+    service = Service(context, store=record)
+    thread = threading.Thread(target=service.run, name="daemon", daemon=True)
+    thread.start()
+    try:
+        yield service
+    finally:
+        service.stop()
+        thread.join()

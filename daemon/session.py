@@ -1,0 +1,174 @@
+"""One client's requests, and what it is still owed."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias
+
+from stallwatch import wire
+from stallwatch.analyzers.case import CannotTell, lacks
+from stallwatch.analyzers.review import Review, concerns
+from stallwatch.analyzers.window import KEEP_S
+from stallwatch.daemon.node import Node
+from stallwatch.daemon.server import Connection
+from stallwatch.errors import StallwatchError
+from stallwatch.probes.jobs.targets import Target, belongs_to, resolve_targets
+from stallwatch.profiles import fold_jobs
+from stallwatch.samples import Jobs, Profile
+from stallwatch.status import Status
+from stallwatch.verdicts import Verdict, worst_first
+from stallwatch.version import VERSION
+
+MAX_TARGETS = 64
+MAX_FLAME_S = 600.0
+# What the signals of an answer with no duration are summed over.
+SIGNAL_S = 5.0
+
+Task: TypeAlias = Generator[None, None, wire.Message | None]
+"""A request that takes time. It yields to wait for the next frame, and returns its reply."""
+
+
+class Session:
+    def __init__(self, connection: Connection, node: Node, status: Callable[[], Status]) -> None:
+        self._connection, self._node, self._status = connection, node, status
+        self.greeted = False
+        self._targets: list[Target] = []
+        self._task: Task | None = None
+        self._stream: wire.Watch | wire.Follow | None = None
+        self._period: Review | None = None
+
+    def handle(self, request: wire.Request) -> None:
+        if self.greeted:
+            if self._task or self._stream:
+                self._connection.refuse("this connection is busy with an earlier request")
+            else:
+                self._task = self._serve(request)
+                self._advance()
+        elif not isinstance(request, wire.Hello) or request.protocol < 1:
+            self._connection.refuse(f"the first message must be a hello, with protocol {wire.PROTOCOL}")
+        else:
+            self.greeted = True
+            self._connection.send(wire.Hello(min(request.protocol, wire.PROTOCOL), VERSION))
+
+    def on_frame(self, changes: Sequence[Verdict]) -> None:
+        if self._period:
+            self._period.note(self._node.engine)
+        if self._task:
+            self._advance()
+        elif isinstance(self._stream, wire.Watch):
+            self._tell(changes, self._stream.jobs)
+        elif self._stream and not self._connection.behind:  # a slow reader skips answers
+            self._connection.send(wire.Answered(self._node.answer(self._stream.jobs, 0)))
+
+    def end(self) -> None:
+        self._node.untrack(self._targets)
+
+    def _advance(self) -> None:
+        try:
+            next(self._task or iter(()))
+        except StopIteration as done:
+            self._task = None
+            if done.value:
+                self._connection.send(done.value)
+        except StallwatchError as error:
+            self._task = None
+            self._connection.send(wire.Refused(str(error)))
+
+    def _serve(self, request: wire.Request) -> Task:
+        node = self._node
+        match request:
+            case wire.Track():
+                return self._track(request)
+            case wire.Begin():
+                self._period = Review(request.jobs).note(node.engine)
+                return None
+            case wire.End() if self._period:
+                period, self._period = self._period, None
+                return wire.Answered(period.answer(node.engine, node.configuration, KEEP_S))
+            case wire.AddSilence():
+                self._require_root("silence")
+                silence = node.silences.add(request)
+                yield  # verdicts are marked on a tick, and the caller's next check must show it
+                return wire.Silences((silence,))
+            case wire.RemoveSilence():
+                self._require_root("remove a silence")
+                node.silences.remove(request.id)
+                yield
+                return wire.Silences(node.silences.active())
+            case wire.ListSilences():
+                return wire.Silences(node.silences.active())
+        while not node.frames:
+            yield
+        match request:
+            case wire.Check():
+                return (yield from self._check(request))
+            case wire.Flame():
+                return (yield from self._flame(request))
+            case wire.GetStatus():
+                return wire.StatusReport(self._status())
+            case wire.Watch():
+                self._stream = request
+                self._tell(worst_first(node.engine.open_verdicts()), request.jobs)
+                return None
+            case wire.Follow():
+                self._stream = request
+                return wire.Answered(node.answer(request.jobs, 0))
+        raise StallwatchError(f"{type(request).__name__.lower()} is out of place here")
+
+    def _tell(self, verdicts: Sequence[Verdict], jobs: tuple[str, ...]) -> None:
+        for verdict in verdicts:
+            if concerns(verdict, jobs):
+                self._connection.send(wire.Changed(verdict))
+
+    def _is_root(self) -> bool:
+        """Or the daemon's own user, who could as well stop it."""
+        return self._connection.uid in (0, os.geteuid())
+
+    def _require_root(self, action: str) -> None:
+        if not self._is_root():
+            raise StallwatchError(f"only root may {action}")
+
+    def _track(self, request: wire.Track) -> wire.Tracking:
+        if len(self._targets) + len(request.pids) + len(request.cgroups) > MAX_TARGETS:
+            raise StallwatchError(f"one client may name at most {MAX_TARGETS} jobs")
+        host = self._node.context.host
+        targets = resolve_targets(host, request.pids, request.cgroups)
+        for target in targets:
+            if not self._is_root() and not belongs_to(host, target, self._connection.uid):
+                raise StallwatchError(f"{target.id} is not yours; only root may name another user's job")
+        self._targets += targets
+        self._node.track(targets)
+        return wire.Tracking(tuple(target.id for target in targets))
+
+    def _deadline(self, duration_s: float) -> float:
+        return time.monotonic() + duration_s - self._node.context.config.interval_s / 2
+
+    def _check(self, request: wire.Check) -> Task:
+        node, deadline = self._node, self._deadline(request.duration_s)
+        settled = node.frames + node.frames_to_settle(request.jobs)
+        review = Review(request.jobs).note(node.engine)
+        while node.frames < settled or time.monotonic() < deadline:
+            yield
+            review.note(node.engine)
+        return wire.Answered(review.answer(node.engine, node.configuration, request.duration_s or SIGNAL_S))
+
+    def _flame(self, request: wire.Flame) -> Task:
+        node, window = self._node, self._node.engine.window
+        if request.duration_s > MAX_FLAME_S:
+            raise StallwatchError(f"a flame graph samples for at most {MAX_FLAME_S:.0f} s")
+        if window.missing(Profile) and isinstance(why := lacks(window, Profile), CannotTell):
+            raise StallwatchError(f"no kernel profile: {why.reason}" + (f"; {why.enable}" if why.enable else ""))
+        if not request.duration_s:
+            for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
+                yield  # until there is a profile, and the jobs' processes are known
+            return wire.Stacks(fold_jobs(window.series(Profile), window.series(Jobs), request.jobs))
+        node.burst(request.duration_s)
+        folded: Counter[str] = Counter()
+        deadline, last = self._deadline(request.duration_s), window.latest(Profile)
+        while True:
+            yield
+            if (profile := window.latest(Profile)) and profile is not last:
+                folded.update(fold_jobs([last := profile], window.last(Jobs, 2 * window.interval_s), request.jobs))
+            if time.monotonic() >= deadline:
+                return wire.Stacks(dict(folded))

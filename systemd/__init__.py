@@ -1,0 +1,1 @@
+"""The unit and its user, as `stallwatch service install` copies them."""
