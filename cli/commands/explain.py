@@ -1,0 +1,27 @@
+"""`stallwatch explain`."""
+
+import click
+
+from stallwatch.cli.options import json_option, known_case
+from stallwatch.cli.render import paragraph, to_json
+
+
+@click.command()
+@click.argument("case", required=False)
+@json_option
+def explain(case: str | None, as_json: bool) -> None:
+    """Show a case's page, or list the cases."""
+    from stallwatch.analyzers.registry import CASES
+    from stallwatch.cli.pages import page_json, sections
+
+    if case is None:
+        listing = "\n".join(f"{name:<19}{entry.page.title}" for name, entry in CASES.items())
+        click.echo(to_json({"cases": list(map(page_json, CASES.values()))}) if as_json else listing)
+        return
+    found = CASES[known_case(case)]
+    if as_json:
+        click.echo(to_json(page_json(found)))
+        return
+    click.secho(f"{case}: {found.page.title}", bold=True)
+    for label, text in sections(found):
+        click.echo("\n" + paragraph(label, text, 12))

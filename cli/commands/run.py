@@ -1,0 +1,93 @@
+"""`stallwatch run`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from stallwatch.cli.connect import Daemon, open_daemon
+from stallwatch.cli.options import Scope, config_option, socket_option
+from stallwatch.cli.output import check_writable, write_file
+from stallwatch.cli.render import answer_text, to_json
+from stallwatch.errors import StallwatchError, reason
+from stallwatch.text import printable
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--json-out", metavar="FILE", type=_FILE, help="Write the answer there as JSON.")
+@click.option("--record", metavar="FILE", type=_FILE, help="Keep the samples there, for analyze, flame and top.")
+@click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON, on standard error.")
+@socket_option
+@config_option
+@click.argument("command", nargs=-1, required=True)
+def run(
+    json_out: Path | None,
+    record: Path | None,
+    as_json: bool,
+    socket: str | None,
+    config: Path | None,
+    command: tuple[str, ...],
+) -> int:
+    """Watch one command from start to end.
+
+    The command keeps its streams, signals and exit status. The answer goes to standard error when it ends.
+    """
+    from stallwatch.cli.child import Child
+
+    for path in filter(None, (json_out, record)):
+        check_writable(path)
+    if record and json_out and record.resolve() == json_out.resolve():
+        raise click.UsageError("--record and --json-out name the same file")
+    child = Child(command)
+    if not child.found():
+        _warn(f"{command[0]}: command not found")
+        return 127
+    if record:
+        _make_room(record)
+    with open_daemon(Scope(socket, config), record=record, find_jobs=False) as daemon:
+        daemon.client.status()  # the probes are open once it answers
+        try:
+            pid = child.start()
+        except OSError as error:
+            _warn(f"cannot run {command[0]}: {reason(error)}")
+            return 126
+        # From here on, no failure of ours may touch the command or its exit status.
+        with suppress(StallwatchError):  # it may be over already
+            daemon.client.track(pids=[pid])
+        with suppress(StallwatchError):
+            daemon.client.begin()
+        child.wait()
+        try:
+            _report(daemon, json_out, as_json)
+        except (StallwatchError, OSError) as error:
+            _warn(reason(error))
+    return child.exit_as_it_did()
+
+
+def _warn(message: str) -> None:
+    with suppress(OSError):
+        click.echo(f"stallwatch: {printable(message)}", err=True)
+
+
+def _make_room(record: Path) -> None:
+    """Keeps an earlier recording as FILE.old, and refuses to replace any other file."""
+    from stallwatch.daemon.storefile import explained, is_ours
+
+    with explained(record):
+        if record.exists() and not (record.is_file() and record.stat().st_size == 0):
+            if not record.is_file() or not is_ours(record):
+                raise StallwatchError(f"{record} exists and is not a recording; choose another name")
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{record}.old{suffix}").unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    Path(f"{record}{suffix}").rename(f"{record}.old{suffix}")
+
+
+def _report(daemon: Daemon, json_out: Path | None, as_json: bool) -> None:
+    daemon.freeze()
+    answer = daemon.client.end()
+    if json_out:
+        write_file(json_out, to_json(answer) + "\n")
+    click.echo(to_json(answer) if as_json else "\n" + answer_text(answer), err=True)

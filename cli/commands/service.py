@@ -1,0 +1,72 @@
+"""`stallwatch service`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from stallwatch.cli.output import write_file
+from stallwatch.errors import StallwatchError, reason
+
+FILES = {"stallwatch.service": "etc/systemd/system", "stallwatch.conf": "etc/sysusers.d"}
+PACKAGED_COMMAND = "/usr/local/bin/stallwatch"
+
+
+@click.group()
+def service() -> None:
+    """Install the systemd service."""
+
+
+@service.command()
+@click.option(
+    "--root",
+    metavar="DIR",
+    default="/",
+    type=click.Path(path_type=Path, readable=False),
+    help="Install into this image or package tree, not into the running system.",
+)
+def install(root: Path) -> None:
+    """Write the unit, and make its user and group. It does not start the service."""
+    root, command = root.resolve(), Path(sys.argv[0]).resolve()
+    live = root == Path("/")
+    if live and os.geteuid() != 0:
+        raise StallwatchError("installing the service takes root; run it with sudo")
+    if not shutil.which("systemd-sysusers"):
+        raise StallwatchError("systemd-sysusers is not installed; the service needs systemd")
+    for name, folder in FILES.items():
+        text = resources.files("stallwatch.systemd").joinpath(name).read_text()
+        try:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StallwatchError(f"cannot make {root / folder}: {reason(error)}") from None
+        target, text = root / folder / name, text.replace(f"={PACKAGED_COMMAND} ", f"={_quoted(command)} ")
+        if target.is_file() and (earlier := target.read_text(errors="replace")) != text:
+            write_file(target.with_name(f"{name}.old"), earlier)
+            click.echo(f"Kept the earlier file as {target}.old")
+        write_file(target, text)
+        target.chmod(0o644)
+        click.echo(f"Wrote {target}")
+    _call("systemd-sysusers", f"--root={root}", str(root / FILES["stallwatch.conf"] / "stallwatch.conf"))
+    if live and Path("/run/systemd/system").is_dir():
+        _call("systemctl", "daemon-reload")
+    if command.is_relative_to("/tmp") or command.is_relative_to("/var/tmp"):
+        click.echo(f"Warning: the service has a /tmp of its own, and will not find {command}.", err=True)
+    elif any(path.stat().st_uid for path in (command, *command.parents)):
+        click.echo(f"Warning: the owner of {command} can change what runs with privileges. Prefer /opt.", err=True)
+    click.echo("Start it:          sudo systemctl enable --now stallwatch")
+    click.echo("Add an operator:   sudo usermod -aG stallwatch NAME")
+
+
+def _quoted(path: Path) -> str:
+    text = str(path).replace("%", "%%")
+    return f'"{text}"' if " " in text else text
+
+
+def _call(*command: str) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise StallwatchError(f"{command[0]} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")

@@ -1,0 +1,64 @@
+"""`stallwatch silence`."""
+
+import click
+
+from stallwatch import wire
+from stallwatch.cli.options import duration_option, json_option, known_case, socket_option
+from stallwatch.cli.render import to_json
+from stallwatch.client import Client
+from stallwatch.text import printable
+from stallwatch.verdicts import Silence
+
+
+@click.command()
+@click.argument("case_argument", metavar="[CASE]", required=False)
+@click.option("--case", metavar="CASE", help="The same as the argument.")
+@click.option("--subject", help="Only verdicts on this subject, such as md0.")
+@click.option("--job", help="Only verdicts on this job, such as slurm:8812.")
+@click.option("--reason", help="Why it is accepted.")
+@duration_option("--for", "duration", help="How long, such as 2h or 7d.")
+@click.option("--list", "listing", is_flag=True, help="List the silences, as with no arguments.")
+@click.option("--remove", metavar="ID", help="End a silence.")
+@socket_option
+@json_option
+def silence(
+    case_argument: str | None,
+    case: str | None,
+    subject: str | None,
+    job: str | None,
+    reason: str | None,
+    duration: float | None,
+    listing: bool,
+    remove: str | None,
+    socket: str | None,
+    as_json: bool,
+) -> None:
+    """Accept a known finding for a time.
+
+    A silenced verdict is still shown, but does not change the exit status. It takes root and a running daemon.
+    """
+    if case and case_argument and case != case_argument:
+        raise click.UsageError("give one case")
+    case = case or case_argument
+    adding = any((case, subject, job, reason, duration))
+    if adding + listing + bool(remove) > 1:
+        raise click.UsageError("add, list or remove: one at a time")
+    if adding and not ((case or subject or job) and reason and duration):
+        raise click.UsageError("a silence needs a case, --subject or --job, with --reason and --for")
+    if case:
+        known_case(case)
+    with Client(socket or wire.DEFAULT_SOCKET) as client:
+        if reason and duration:
+            added = client.silence(reason=reason, duration_s=duration, case=case, subject=subject, job=job)
+            click.echo(to_json(added) if as_json else _line(added))
+            return
+        if remove:
+            client.unsilence(remove)
+        silences = client.silences()
+        click.echo(to_json({"silences": silences}) if as_json else "\n".join(map(_line, silences)) or "No silences.")
+
+
+def _line(entry: Silence) -> str:
+    fields = {"case": entry.case, "subject": entry.subject, "job": entry.job}
+    matches = ", ".join(f"{name} {value}" for name, value in fields.items() if value)
+    return printable(f"{entry.id}  {matches}  until {entry.until}  {entry.reason}")

@@ -1,0 +1,63 @@
+"""`stallwatch status`."""
+
+from pathlib import Path
+
+import click
+
+from stallwatch.cli.connect import open_daemon
+from stallwatch.cli.options import Scope, config_option, json_option, socket_option
+from stallwatch.cli.render import paragraph, to_json
+from stallwatch.status import ProbeStatus, Status
+from stallwatch.text import count, duration, printable
+
+COLOURS = {"ok": "green", "limited": "yellow", "unavailable": "yellow", "failed": "red", "hung": "red"}
+
+
+@click.command()
+@socket_option
+@config_option
+@json_option
+def status(socket: str | None, config: Path | None, as_json: bool) -> None:
+    """Show each probe's state, loader and cost.
+
+    For a probe that cannot see everything, it says why, and what would enable it.
+    """
+    with open_daemon(Scope(socket, config)) as daemon:
+        if not daemon.socket:  # a cost takes two readings
+            with daemon.connect() as follower:
+                answers = follower.follow()
+                next(answers), next(answers)
+        report = daemon.client.status()
+    click.echo(to_json(report) if as_json else _text(report, daemon.socket))
+
+
+def _text(report: Status, socket: str | None) -> str:
+    if socket:
+        lines = [
+            f"Daemon at {socket}: PID {report.pid}, up {duration(report.uptime_s)}, {count(report.clients, 'client')}"
+        ]
+    else:
+        lines = ["No daemon is running, so this command ran the probes itself."]
+    cost = [f"{report.cpu_share:.2%} of a core"] if report.cpu_share is not None else []
+    cost += [f"{report.rss_bytes / 2**20:.0f} MiB"] if report.rss_bytes else []
+    lines.append(printable(f"stallwatch {report.version} on {report.host}: {', '.join(cost)}"))
+    if report.store:
+        lines.append(
+            f"Store: {report.store}" + (f" (NOT BEING WRITTEN: {report.store_error})" if report.store_error else "")
+        )
+    lines += ["", f"{'PROBE':<11}{'STATE':<13}{'EVERY':>6}{'CPU':>9}  LOADER"]
+    return "\n".join(lines + [line for probe in report.probes for line in _probe_lines(probe)])
+
+
+def _probe_lines(probe: ProbeStatus) -> list[str]:
+    state = click.style(f"{probe.state:<13}", fg=COLOURS.get(probe.state))
+    if probe.state == "absent":
+        return [f"{probe.name:<11}{state}{probe.reason}"]
+    cost = "-" if probe.cpu_share is None else f"{probe.cpu_share:.3%}"
+    notes = [
+        probe.reason,
+        probe.enable and f"To enable: {probe.enable}",
+        probe.dropped and f"{probe.dropped} events dropped",
+    ]
+    row = f"{probe.name:<11}{state}{probe.interval_s:>4g} s{cost:>9}  {probe.loader or '-'}"
+    return [row, *(paragraph("", note, 11) for note in notes if note)]

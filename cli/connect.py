@@ -1,0 +1,102 @@
+"""Finds the daemon to ask, or else runs one inside the command."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from stallwatch import wire
+from stallwatch.cli.options import Scope
+from stallwatch.client import Client
+from stallwatch.config import DEFAULT_PATH, Config, ConfigError, read_config
+from stallwatch.errors import DaemonUnreachable, StallwatchError
+
+# A short look is cut into at least this many intervals, so that a stall can be confirmed within it.
+MIN_INTERVALS = 5
+SHORTEST_INTERVAL_S = 0.2
+
+
+def load_config(path: Path | None) -> Config:
+    from stallwatch.analyzers.registry import read_limits
+    from stallwatch.probes.registry import check_probe_names
+
+    if path is None and not os.access(DEFAULT_PATH, os.R_OK):
+        return Config()
+    try:
+        config = read_config(path or DEFAULT_PATH)
+        read_limits(config)
+        check_probe_names(config)
+    except ConfigError as error:
+        raise StallwatchError(f"{path or DEFAULT_PATH}: {error}") from None
+    return config
+
+
+@dataclass(frozen=True)
+class Daemon:
+    client: Client
+    connect: Callable[[], Client]
+    """Opens one more connection, with the same jobs named."""
+    socket: str | None
+    """None if it is embedded."""
+    freeze: Callable[[], None] = lambda: None
+    """Ends an embedded daemon's sampling, so that its recording holds no more than its answer."""
+
+
+def _named(client: Client, scope: Scope) -> Client:
+    try:
+        if scope.pids or scope.cgroups:
+            client.track(pids=scope.pids, cgroups=scope.cgroups)
+    except StallwatchError:
+        client.close()
+        raise
+    return client
+
+
+def _attach(scope: Scope, own_probes: bool) -> Client | None:
+    if scope.socket:
+        if scope.config or own_probes:
+            raise click.UsageError("--config and --record are for probes that the command runs itself; drop --socket")
+        return Client(scope.socket)
+    if scope.config or own_probes or not os.path.lexists(wire.DEFAULT_SOCKET):
+        return None
+    try:
+        return Client(timeout_s=10)
+    except DaemonUnreachable as error:
+        click.echo(f"stallwatch: {error}; running the probes here instead", err=True)
+        return None
+
+
+@contextmanager
+def open_daemon(
+    scope: Scope, *, look_s: float | None = None, record: Path | None = None, find_jobs: bool = True
+) -> Iterator[Daemon]:
+    """`look_s` says that an embedded daemon lives for only so long, and should look closely."""
+    if client := _attach(scope, own_probes=record is not None):
+        path = scope.socket or wire.DEFAULT_SOCKET
+        with _named(client, scope):
+            yield Daemon(client, lambda: _named(Client(path), scope), path)
+        return
+
+    from stallwatch.daemon.service import embedded
+    from stallwatch.probes.host import Host
+    from stallwatch.probes.jobs.targets import resolve_targets
+    from stallwatch.probes.probe import Context
+
+    config, host = load_config(scope.config), Host()
+    if look_s:
+        intervals = max(MIN_INTERVALS, config.tracker.confirm_intervals + 2, round(look_s / config.interval_s))
+        config = replace(config, interval_s=max(SHORTEST_INTERVAL_S, look_s / intervals))
+    targets = resolve_targets(host, scope.pids, scope.cgroups)
+    with embedded(Context(host, config, targets, find_jobs and not targets), record) as service:
+        if look_s:
+            service.node.burst(look_s + 60)
+
+        def freeze() -> None:
+            service.sampling = False
+
+        with Client(service.connect()) as client:
+            yield Daemon(client, lambda: Client(service.connect()), None, freeze)

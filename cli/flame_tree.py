@@ -1,0 +1,42 @@
+"""Folded stacks as a tree, for the SVG and for `top`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from stallwatch.text import printable
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    parent: "Node | None" = None
+    weight: int = 0
+    start: int = 0
+    """The weight of all that lies to its left."""
+    depth: int = 0
+    children: dict[str, "Node"] = field(default_factory=dict)
+
+    def walk(self, least: float) -> Iterator["Node"]:
+        """Itself and its descendants, left to right, down to those that weigh `least`."""
+        todo = [self]
+        while todo:
+            node = todo.pop()
+            yield node
+            todo += (child for child in reversed(node.children.values()) if child.weight >= least)
+
+    @property
+    def in_kernel(self) -> bool:
+        return self.depth > 1 and not self.name.startswith("[")
+
+
+def build_tree(folded: Mapping[str, int]) -> Node:
+    root = Node("all")
+    for frames, weight in sorted((printable(stack).split(";"), weight) for stack, weight in folded.items()):
+        node = root
+        for name in frames:
+            if name not in node.children:
+                node.children[name] = Node(name, node, start=root.weight, depth=node.depth + 1)
+            node = node.children[name]
+            node.weight += weight
+        root.weight += weight
+    return root

@@ -1,0 +1,96 @@
+"""The flags that several commands share."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stallwatch.text import unknown_name
+
+Command = Callable[..., Any]
+
+_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_PART = r"(\d+\.?\d*|\.\d+) *(ms|min|[smhdw]|$)"
+MAX_DURATION_S = 366 * 86400
+
+
+def _seconds(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    text = value.strip().lower()
+    valid = re.fullmatch(f"(?:{_PART} *)+", text)
+    seconds = sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(_PART, text)) if valid else 0.0
+    if not 0 < seconds <= MAX_DURATION_S:
+        raise click.BadParameter(f"'{value}' is not a time above zero and within a year, such as 30, 90s, 10m or 2h")
+    return seconds
+
+
+def duration_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, metavar="TIME", callback=_seconds, help=help)
+
+
+def known_case(name: str) -> str:
+    from stallwatch.analyzers.registry import CASES
+
+    if name not in CASES:
+        raise click.UsageError(unknown_name("case", name, CASES))
+    return name
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+require_option = click.option(
+    "--require",
+    metavar="CASE",
+    multiple=True,
+    callback=lambda _ctx, _param, names: tuple(map(known_case, names)),
+    help="Exit with 5 if this case could not be checked. May repeat.",
+)
+socket_option = click.option(
+    "--socket", metavar="PATH", envvar="STALLWATCH_SOCKET", help="The daemon's socket, if it is not the usual one."
+)
+config_option = click.option(
+    "--config", metavar="FILE", type=click.Path(path_type=Path), help="Settings for the probes that this command runs."
+)
+_pid_option = click.option(
+    "--pid",
+    "pids",
+    metavar="PID",
+    type=click.IntRange(1, 2**31 - 1),
+    multiple=True,
+    help="A job: this process and its descendants. May repeat.",
+)
+_cgroup_option = click.option(
+    "--cgroup", "cgroups", metavar="PATH", multiple=True, help="A job: this cgroup. May repeat."
+)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Whom to ask, and about which jobs."""
+
+    socket: str | None = None
+    config: Path | None = None
+    pids: tuple[int, ...] = ()
+    cgroups: tuple[str, ...] = ()
+
+    def for_recording(self) -> tuple[str, ...]:
+        """The ids of the named jobs, for a command that reads a file."""
+        if self.socket or self.config:
+            raise click.UsageError("--socket and --config do not go with a recording, which has its own settings")
+        return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups))
+
+
+def scope_options(command: Command) -> Command:
+    """Adds `--pid`, `--cgroup`, `--socket` and `--config`, and passes them on as `scope`."""
+
+    @wraps(command)
+    def with_scope(
+        socket: str | None, config: Path | None, pids: tuple[int, ...], cgroups: tuple[str, ...], **rest: Any
+    ) -> Any:
+        return command(scope=Scope(socket, config, pids, cgroups), **rest)
+
+    return _pid_option(_cgroup_option(socket_option(config_option(with_scope))))

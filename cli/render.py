@@ -1,0 +1,117 @@
+"""Verdicts and answers as text for people, and as JSON."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+
+import click
+import msgspec
+
+from stallwatch.signals import JobSignal, LedgerShares
+from stallwatch.text import figure, percent, printable
+from stallwatch.verdicts import Answer, Evidence, Verdict
+
+COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
+INDENT = 9
+
+
+def to_json(value: object, *, compact: bool = False) -> str:
+    data = msgspec.json.encode(value)
+    return (data if compact else msgspec.json.format(data, indent=2)).decode()
+
+
+def paragraph(label: str, text: str, indent: int = INDENT) -> str:
+    """A label and its wrapped text. What stands in backquotes is never broken, so that it can be pasted."""
+    parts = printable(text).split("`")
+    glued = "`".join(part.replace(" ", "\0") if index % 2 else part for index, part in enumerate(parts))
+    width = max(50, min(shutil.get_terminal_size((110, 24)).columns, 110))
+    lines = textwrap.wrap(glued, width - indent, break_long_words=False, break_on_hyphens=False)
+    return f"{label:<{indent}}" + f"\n{'':<{indent}}".join(lines).replace("\0", " ")
+
+
+def evidence_value(evidence: Evidence) -> str:
+    value = evidence.value if isinstance(evidence.value, str) else figure(evidence.value)
+    return printable(f"{value}{'' if evidence.unit.startswith('%') else ' '}{evidence.unit}".strip())
+
+
+def remarks(verdict: Verdict) -> list[str]:
+    period = f"from {verdict.since} to {verdict.until}, closed" if verdict.until else f"since {verdict.since}"
+    silenced = verdict.silenced
+    return [
+        period,
+        *([f"{figure(verdict.lost.seconds)} s lost"] if verdict.lost else []),
+        f"owner: {verdict.owner}",
+        *(["warrants a drain"] if verdict.drain else []),
+        *([f"silenced until {silenced.until}: {printable(silenced.reason)}"] if silenced else []),
+    ]
+
+
+def verdict_text(verdict: Verdict) -> str:
+    head = click.style(f"{verdict.kind.upper()} {verdict.case}", fg=COLOURS[verdict.kind], bold=verdict.alarming)
+    why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in verdict.evidence)
+    rows = (("what", verdict.summary), ("why", why), ("next", verdict.remedy), ("verify", verdict.verify))
+    return "\n".join(
+        [f"{head}  {', '.join(remarks(verdict))}", *(paragraph(f"  {label}", text) for label, text in rows)]
+    )
+
+
+def ledger_parts(ledger: LedgerShares) -> list[tuple[str, float | None]]:
+    return [
+        ("running", ledger.running),
+        ("waiting for a CPU", ledger.cpu_wait),
+        ("under a quota", ledger.quota),
+        ("waiting for a disk", ledger.disk),
+        ("other", ledger.other),
+    ]
+
+
+def _job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
+    for job in jobs:
+        if job.ledger:
+            parts = ", ".join(
+                f"{percent(share)} {name}" for name, share in ledger_parts(job.ledger) if share and share >= 0.005
+            )
+            yield f"{job.id} ({job.name}): {parts}"
+
+
+def unchecked_lines(answer: Answer) -> list[str]:
+    """Cases that share a reason share a line."""
+    by_reason: dict[tuple[str, str | None], list[str]] = {}
+    for entry in answer.unchecked:
+        by_reason.setdefault((entry.reason, entry.enable), []).append(entry.case)
+    return [
+        f"{', '.join(cases)}: {reason}" + (f" ({enable})" if enable else "")
+        for (reason, enable), cases in by_reason.items()
+    ]
+
+
+def headline(answer: Answer) -> str:
+    """For when no verdict alarms."""
+    if any(verdict.kind != "note" for verdict in answer.verdicts):
+        return f"No stall or risk on {printable(answer.host)}, silenced ones aside."
+    if not answer.ruled_out:
+        return f"No verdict on {printable(answer.host)}, but no case could be ruled out either."
+    return f"No stall or risk found on {printable(answer.host)}."
+
+
+def answer_text(answer: Answer) -> str:
+    blocks = [verdict_text(verdict) for verdict in answer.verdicts]
+    if not any(verdict.alarming for verdict in answer.verdicts):
+        blocks.insert(0, click.style(headline(answer), bold=True))
+    sections = {
+        "Jobs": list(_job_lines(answer.signals.jobs or ())),
+        "Ruled out": [", ".join(answer.ruled_out)],
+        "Not applicable": [", ".join(answer.not_applicable)],
+        "Unchecked": unchecked_lines(answer),
+    }
+    coverage = [
+        paragraph("" if index else label, line, 16)
+        for label, lines in sections.items()
+        for index, line in enumerate(lines)
+        if line
+    ]
+    return "\n\n".join([*blocks, "\n".join(coverage)])
+
+
+def show_answer(answer: Answer, as_json: bool) -> None:
+    click.echo(to_json(answer) if as_json else answer_text(answer))

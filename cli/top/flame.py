@@ -1,0 +1,114 @@
+"""The flame view: callers above, callees below."""
+
+import threading
+from typing import ClassVar
+
+from rich.cells import set_cell_size
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import Screen
+from textual.widgets import Static
+
+from stallwatch.cli.flame_svg import colour
+from stallwatch.cli.flame_tree import Node, build_tree
+from stallwatch.cli.top.feeds import Feed
+from stallwatch.errors import StallwatchError
+from stallwatch.text import printable
+
+
+class Loaded(Message):
+    def __init__(self, result: Node | str) -> None:
+        super().__init__()
+        self.result = result
+
+
+class FlameScreen(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "sideways(-1)"),
+        Binding("right", "sideways(1)"),
+        Binding("up", "caller"),
+        Binding("down", "callee"),
+        Binding("enter", "zoom"),
+        Binding("f", "load"),
+    ]
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__()
+        self._feed = feed
+        self._root = self._zoomed = self._chosen = Node("all")
+        self._note = "Loading..."
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="flame-title", classes="bar")
+        yield Static(id="flame")
+        yield Static(" ←↑↓→ move   Enter zoom in or out   f refresh   Esc back", classes="bar keys")
+
+    def on_mount(self) -> None:
+        self.action_load()
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_loaded(self, message: Loaded) -> None:
+        if isinstance(message.result, str):
+            self._root, self._note = Node("all"), message.result
+        else:
+            self._root, self._note = message.result, "No samples yet. Press f to look again."
+        self._zoomed = self._chosen = self._root
+        self._draw()
+
+    def action_load(self) -> None:
+        def load() -> None:
+            try:
+                self.post_message(Loaded(build_tree(self._feed.flame())))
+            except StallwatchError as error:
+                self.post_message(Loaded(str(error)))
+
+        threading.Thread(target=load, daemon=True).start()
+
+    def action_sideways(self, step: int) -> None:
+        row = [node for node in self._visible() if node.depth == self._chosen.depth]
+        self._choose(row[(row.index(self._chosen) + step) % len(row)] if self._chosen in row else self._zoomed)
+
+    def action_caller(self) -> None:
+        if self._chosen is self._zoomed:
+            self._zoomed = self._zoomed.parent or self._zoomed
+        self._choose(self._chosen.parent or self._chosen)
+
+    def action_callee(self) -> None:
+        self._choose(max(self._chosen.children.values(), key=lambda node: node.weight, default=self._chosen))
+
+    def action_zoom(self) -> None:
+        self._zoomed = self._root if self._chosen is self._zoomed else self._chosen
+        self._draw()
+
+    def _choose(self, node: Node) -> None:
+        self._chosen = node
+        if node not in self._visible():  # narrower than a cell
+            self._zoomed = node.parent or node
+        self._draw()
+
+    def _visible(self) -> list[Node]:
+        return list(self._zoomed.walk(self._zoomed.weight / max(1, self.size.width)))
+
+    def _draw(self) -> None:
+        title, graph = self.query_one("#flame-title", Static), self.query_one("#flame", Static)
+        if not self._root.weight:
+            title.update(" Flame graph")
+            graph.update(Text(printable(self._note), "italic"))
+            return
+        chosen, zoomed = self._chosen, self._zoomed
+        title.update(
+            Text(f" {chosen.weight / self._root.weight:.1%} of {self._root.weight / 1e6:.1f} s on CPU: {chosen.name}")
+        )
+        scale, rows = self.size.width / zoomed.weight, dict[int, Text]()
+        for node in self._visible():
+            row = rows.setdefault(node.depth, Text(no_wrap=True))
+            left, right = (int((edge - zoomed.start) * scale) for edge in (node.start, node.start + node.weight))
+            style = "bold white on #1d4ed8" if node is chosen else f"#101010 on {colour(node)}"
+            row.append(" " * (left - row.cell_len))
+            row.append(set_cell_size("▏" + node.name, right - left), style)
+        first = max(0, chosen.depth - zoomed.depth - (self.size.height - 2) + 3)
+        graph.update(Text("\n", no_wrap=True).join([rows[depth] for depth in sorted(rows)][first:]))

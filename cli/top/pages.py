@@ -1,0 +1,99 @@
+"""The text of `top`'s full-screen pages, and of its list of verdicts."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from stallwatch.cli.render import COLOURS, evidence_value, remarks, unchecked_lines
+from stallwatch.cli.top.panels import PANELS
+from stallwatch.text import percent, printable
+from stallwatch.verdicts import Answer, Verdict
+
+
+def _grid(*rows: tuple[RenderableType, RenderableType], first: int = 9) -> Table:
+    grid = Table.grid(padding=(0, 1, 1, 0))
+    grid.add_column(style="bold", width=first)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _badge(verdict: Verdict) -> Text:
+    live = verdict.state == "open" and not verdict.silenced
+    badge = Text(f" {verdict.kind.upper():<5} ", f"bold black on {COLOURS[verdict.kind] if live else 'white'}")
+    return badge + Text(f" {percent(verdict.lost.share) if verdict.lost else '':>4} ", "bold")
+
+
+def row_key(verdict: Verdict) -> tuple[object, ...]:
+    """All that `verdict_row` shows. Laying the list out again is costly, so it waits for this to change."""
+    return verdict.id, verdict.summary, verdict.drain, verdict.silenced, verdict.until
+
+
+def verdict_row(verdict: Verdict) -> Table:
+    marks = [
+        word
+        for word, holds in (("drain", verdict.drain), ("silenced", verdict.silenced), ("closed", verdict.until))
+        if holds
+    ]
+    name = verdict.case + (f" ({', '.join(marks)})" if marks else "")
+    row = Table.grid()
+    row.add_column(width=13)
+    row.add_column(overflow="fold")
+    row.add_row(_badge(verdict), Text.assemble((name, "bold"), "  ", printable(verdict.summary)))
+    return row
+
+
+def _with_commands(text: str) -> Text:
+    parts = printable(text).split("`")
+    return Text.assemble(*((part, "bold cyan" if index % 2 else "") for index, part in enumerate(parts)))
+
+
+def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
+    evidence = [
+        Text.assemble(
+            printable(item.name), ": ", (evidence_value(item), "bold"), (f"  {printable(item.source)}", "dim")
+        )
+        for item in verdict.evidence
+    ]
+    return Group(
+        Text.assemble(_badge(verdict), (verdict.case, "bold"), ("  It has closed since." * gone, "bold green")),
+        Text(", ".join(remarks(verdict)) + "\n", "dim"),
+        _grid(
+            ("What", Text(printable(verdict.summary))),
+            ("Why", Group(*evidence)),
+            ("Next", _with_commands(verdict.remedy)),
+            ("Verify", _with_commands(verdict.verify)),
+            ("More", _with_commands(f"`stallwatch explain {verdict.case}`")),
+        ),
+    )
+
+
+def coverage_page(answer: Answer) -> RenderableType:
+    return _grid(
+        ("Unchecked", Text("\n\n".join(map(printable, unchecked_lines(answer))) or "none")),
+        ("Ruled out", Text(", ".join(answer.ruled_out) or "none")),
+        ("Not applicable", Text(", ".join(answer.not_applicable) or "none")),
+        first=15,
+    )
+
+
+def help_page() -> RenderableType:
+    keys = [
+        ("↑ ↓ Enter", "choose a verdict, and open its evidence and fix"),
+        *((panel.key, f"{panel.title}, in full") for panel in PANELS),
+        ("f", "flame graph of the kernel"),
+        ("u", "what is unchecked, ruled out or not applicable"),
+        ("Esc", "back"),
+        ("q", "quit"),
+    ]
+    legend = (
+        "\nA job's bar splits the time of its critical threads: running (green), waiting for a CPU (red), under a"
+        " quota (magenta), waiting for a disk (yellow), and the rest, such as sleep or its GPU (grey)."
+        " Histories run left to right, a cell for each tick. A dash is unknown, never zero."
+    )
+    return Group(
+        Text("Keys\n", "bold"),
+        *(Text.assemble((f"{key:>10}  ", "bold cyan"), does) for key, does in keys),
+        Text(legend),
+    )

@@ -1,0 +1,235 @@
+"""The lines of each panel, worst first, for a given width. Nothing here knows of widgets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from rich.cells import set_cell_size
+from rich.text import Text
+
+from stallwatch.cli.render import ledger_parts
+from stallwatch.cli.top.history import History, bar, latency_ms
+from stallwatch.signals import CpuSignal, DiskSignal, LedgerShares, Signals
+from stallwatch.text import figure, printable
+
+LEDGER_COLOURS = ("green", "red", "magenta", "yellow", "bright_black")
+SPARK = "cyan"
+
+
+@dataclass(frozen=True)
+class View:
+    signals: Signals
+    history: History
+    width: int
+    whole: bool = False
+    """The panel has the screen to itself."""
+
+    def missing(self, name: str, what: str) -> Text:
+        return Text(f"{what}: {printable(self.signals.missing.get(name, 'missing'))}", "italic dim")
+
+    def row(self, left: str | Text, key: tuple[str, object], full: float | None = None) -> Text:
+        """Figures, then their history in what room is left."""
+        line = Text(left) if isinstance(left, str) else left
+        return Text.assemble(line, " ", (self.history.spark(key, self.width - line.cell_len - 1, full), SPARK))
+
+
+@dataclass(frozen=True)
+class Panel:
+    key: str
+    title: str
+    rows: Callable[[View], Iterator[Text]]
+    columns: Callable[[View], str] = lambda view: ""
+
+
+def fit(name: str, width: int) -> str:
+    name = printable(name)
+    return set_cell_size(name if len(name) <= width else name[: width - 1] + "…", width)
+
+
+def _share(share: float | None) -> str:
+    return "    -" if share is None else f"{share:>5.0%}"
+
+
+def _scaled(value: float | None, base: int = 1000) -> str:
+    if value is None:
+        return "-"
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5 or prefix == "T":
+            break
+        value /= base
+    return f"{value:.1f}{prefix}" if prefix and value < 9.95 else f"{value:.0f}{prefix}"
+
+
+def _ms(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}" if value < 1 else figure(value)
+
+
+def _ledger(ledger: LedgerShares | None) -> Text:
+    if ledger is None:
+        return Text(f"{'not measured yet':>45}", "italic dim")
+    line, stacked, reached, drawn = Text(), Text(), 0.0, 0
+    for (_, share), colour in zip(ledger_parts(ledger), LEDGER_COLOURS, strict=True):
+        line.append(_share(share) + " ", colour if share and share >= 0.05 and colour != "bright_black" else "")
+        reached += share or 0
+        cells = min(14, round(14 * reached)) - drawn
+        stacked.append(("░" if colour == "bright_black" else "█") * cells, colour)
+        drawn += cells
+    stacked.pad_right(14 - drawn)
+    return Text.assemble(line, " ", stacked)
+
+
+def _job_width(view: View) -> int:
+    return max(22, min(44, view.width - 70))
+
+
+def _jobs(view: View) -> Iterator[Text]:
+    jobs, width = view.signals.jobs, _job_width(view)
+    if not jobs:
+        yield view.missing("jobs", "missing") if jobs is None else Text("none is running", "dim")
+    for job in sorted(jobs or (), key=lambda job: job.ledger.running + job.ledger.other if job.ledger else 2):
+        yield view.row(Text.assemble(fit(f"{job.id} {job.name}", width), _ledger(job.ledger)), ("job", job.id), 1.0)
+        for rank in job.ranks if view.whole else ():
+            yield Text.assemble(fit(f"  {rank.pid} {rank.name}", width), _ledger(rank.ledger))
+            places = [f"CPUs {rank.allowed_cpus}", *rank.accelerators]
+            places += [f"{_scaled(size, 1024)}B on node {node}" for node, size in (rank.bytes_by_node or {}).items()]
+            yield Text(f"    {printable(', '.join(places))}", "dim")
+
+
+def _kernel(view: View) -> Iterator[Text]:
+    kernel = view.signals.kernel
+    if kernel is None:
+        yield view.missing("kernel", "missing")
+    elif not kernel.symbols:
+        yield Text("no samples in the kernel", "dim")
+    for symbol in kernel.symbols if kernel else ():
+        name = fit(symbol.symbol, min(48, view.width - 14))
+        yield view.row(
+            f"{symbol.share:>5.1%} {name}" if symbol.share < 0.9995 else f" 100% {name}", ("symbol", symbol.symbol)
+        )
+
+
+def _cpu_strip(cpu: CpuSignal, width: int) -> Text:
+    """One cell for each CPU, or for the busiest of each group of them."""
+    group = -(-len(cpu.busy) // max(1, width))
+    return Text("".join(bar(max(cpu.busy[i : i + group])) for i in range(0, len(cpu.busy), group)), "green")
+
+
+def _cpus(view: View) -> Iterator[Text]:
+    signals, cpu, clocks = view.signals, view.signals.cpu, view.signals.clocks
+    if cpu is None:
+        yield view.missing("cpu", "load")
+    else:
+        busy, steal = sum(cpu.busy) / len(cpu.busy), sum(cpu.steal) / len(cpu.steal)
+        yield view.row(f"{busy:>4.0%} busy, {steal:>2.0%} steal", ("cpu", "busy"), 1.0)
+    if clocks is None:
+        yield view.missing("clocks", "clock")
+    else:
+        peak = f" of {clocks.max_mhz}" if clocks.max_mhz else ""
+        text = f"{clocks.busy_mhz}{peak} MHz" if clocks.busy_mhz else "clock: none is busy"
+        yield view.row(f"{text:<19}", ("cpu", "mhz"), clocks.max_mhz)
+    if cpu and not view.whole:
+        name = f"{len(cpu.cpus)} CPUs "
+        yield Text.assemble(name, _cpu_strip(cpu, view.width - len(name)))
+    if not view.whole:
+        return
+    for name, what, shares in (
+        ("idle_states", "C-states", signals.idle_states),
+        ("pressure", "pressure", signals.pressure),
+    ):
+        listed = ", ".join(f"{key} {share:.0%}" for key, share in (shares or {}).items())
+        yield view.missing(name, what) if shares is None else Text(printable(f"{what}: {listed}"))
+    yield Text()
+    mhz = dict(zip(clocks.cpus, clocks.mhz, strict=True)) if clocks else {}
+    cells = (
+        [f"{n:>4} {bar(busy)}{busy:>5.0%} {mhz.get(n) or '-':>4}" for n, busy in zip(cpu.cpus, cpu.busy, strict=True)]
+        if cpu
+        else []
+    )
+    across = max(1, view.width // 19)
+    yield Text("   ".join([" CPU   busy  MHz"] * min(across, len(cells))), "dim")
+    for start in range(0, len(cells), across):
+        yield Text("   ".join(cells[start : start + across]))
+
+
+def _numa(view: View) -> Iterator[Text]:
+    nodes = view.signals.numa
+    if nodes is None:
+        yield view.missing("numa", "missing")
+    for node in sorted(nodes or (), key=lambda node: (not node.cpus, -(node.miss_share or 0))):
+        figures = f"node {node.node:<3}{_scaled(node.free_bytes, 1024):>6}B {_share(node.miss_share)}"
+        yield view.row(
+            figures + (f"  CPUs {fit(node.cpus or 'none', 24)}" if view.whole else ""), ("numa", node.node), 1.0
+        )
+
+
+def _disk_row(disk: DiskSignal) -> str:
+    side = max(filter(None, (disk.read, disk.write)), key=lambda side: side.mean_ms * side.requests, default=None)
+    latencies = (side.p50_ms, side.p99_ms, side.p999_ms) if side else (None, None, None)
+    shown = (
+        f"{f'mean {_ms(side.mean_ms)}':>18}"
+        if side and side.p50_ms is None
+        else "".join(f"{_ms(ms):>6}" for ms in latencies)
+    )
+    depth = "-" if disk.queue_depth is None else f"{disk.queue_depth:.1f}"
+    issuer = fit(disk.issuers[0].name if disk.issuers else "", 12)
+    return f"{fit(disk.name, 12)}{_scaled(disk.iops):>6}{_scaled(disk.bytes_per_s):>6}{depth:>7}{shown} {issuer}"
+
+
+def _disks(view: View) -> Iterator[Text]:
+    disks, arrays = view.signals.disks, view.signals.raid
+    for array in arrays or ():
+        if view.whole or array.missing or array.action != "idle":
+            done = "" if array.done_share is None else f", {array.done_share:.1%} done"
+            state = f"{array.level} {array.action}{done}" + (f", {array.missing} missing" if array.missing else "")
+            yield Text(fit(array.name, 13) + printable(state), "yellow" if array.missing or done else "")
+    if not disks:
+        yield view.missing("disks", "missing") if disks is None else Text("none has been used", "dim")
+    for disk in sorted(disks or (), key=lambda disk: (-(latency_ms(disk) or 0), disk.name)):
+        yield view.row(_disk_row(disk), ("disk", disk.name))
+        for issuer in disk.issuers if view.whole else ():
+            issued = f"{issuer.requests} requests, {_scaled(issuer.size_bytes)}B"
+            yield Text(f"    {printable(issuer.name)} (PID {issuer.pid}): {issued}", "dim")
+    if view.whole and arrays is None:
+        yield view.missing("raid", "RAID")
+
+
+def _fabric(view: View) -> Iterator[Text]:
+    rdma, nics = view.signals.rdma, view.signals.nics
+    if rdma is None:
+        yield view.missing("rdma", "RDMA")
+    for port in sorted((*(rdma or ()), *(nics or ())), key=lambda port: (not port.events, not port.active)):
+        rates = "".join(
+            f"{_scaled(rate and 8 * rate):>6}" for rate in (port.sent_bytes_per_s, port.received_bytes_per_s)
+        )
+        line = Text(fit(port.name, 12) + (rates if port.active else f"{'down':>12}"), "yellow" if port.events else "")
+        yield view.row(line, ("port", port.name))
+        if view.whole and port.events:
+            yield Text("    " + printable(", ".join(f"{name} +{rise}" for name, rise in port.events.items())), "dim")
+    if nics is None:
+        yield view.missing("nics", "NICs")
+
+
+JOBS = Panel(
+    "j",
+    "Jobs",
+    _jobs,
+    lambda v: f"{'':<{_job_width(v)}}  run   CPU quota  disk other{'waiting':>{v.width - _job_width(v) - 29}}",
+)
+KERNEL = Panel("k", "Hot kernel symbols", _kernel)
+CPUS = Panel("c", "CPUs and clocks", _cpus)
+DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth   p50   p99 p99.9 ms, issuer")
+NUMA = Panel("n", "NUMA", _numa, lambda _: f"{'':<8}   free  miss")
+FABRIC = Panel("r", "Fabric", _fabric, lambda _: f"{'':<12}   out    in bit/s")
+PANELS = (JOBS, KERNEL, CPUS, DISKS, NUMA, FABRIC)
+
+
+def panel_lines(panel: Panel, view: View, height: int | None = None) -> list[Text]:
+    """A title bar, then as many rows as fit in `height`."""
+    rows = list(panel.rows(view))
+    hidden = 0 if height is None else max(0, len(rows) - (height - 1))
+    title = f"{panel.key} {panel.title}"
+    more = f" +{hidden} more" if hidden else ""
+    bar_text = set_cell_size(title + panel.columns(view)[len(title) :], view.width - len(more))
+    head = Text(bar_text + more, "on #2b3440")
+    head.stylize("bold cyan", 0, 1)
+    head.stylize("bold", 2, len(title))
+    return [head, *rows[: len(rows) - hidden]]
