@@ -71,7 +71,8 @@ struct history {
 		u64 tgid;
 	} slice[SLICES];
 	u64 head;
-	u64 to_cache_line[7];
+	u64 running_tid;
+	u64 to_cache_line[6];
 };
 
 struct blame {
@@ -161,9 +162,11 @@ INLINE void enter(struct thread *thread, enum state state, u64 now)
 {
 	u64 left = thread->state;
 
-	if (left < ASLEEP && now > thread->since_ns)
-		thread->spent_ns[left & 3] += now - thread->since_ns;
-	thread->since_ns = now;
+	if (now > thread->since_ns) {
+		if (left < ASLEEP)
+			thread->spent_ns[left & 3] += now - thread->since_ns;
+		thread->since_ns = now;
+	}
 	thread->state = state;
 }
 
@@ -243,34 +246,73 @@ INLINE void end_wait(struct thread *thread, u32 tid, u64 now)
 		blame(thread, tid, now);
 }
 
+INLINE void take_cpu(struct history *history, struct task_struct *task, u32 cpu, u64 now)
+{
+	struct thread *thread = find(task, now);
+	u64 head = history->head % SLICES;
+
+	if (thread) {
+		if (thread->state == QUEUED && now > thread->since_ns)
+			end_wait(thread, task->pid, now);
+		thread->cpu = cpu;
+		enter(thread, RUNNING, now);
+	}
+	history->running_tid = task->pid;
+	if (history->slice[head].tgid != task->tgid) {
+		head = (head + 1) % SLICES;
+		history->slice[head].start_ns = now;
+		history->slice[head].tgid = task->tgid;
+		history->head = head;
+	}
+}
+
+// The kernel does not promise to run us on every switch. After a missed one, a thread would seem to run
+// for ever, and the one that took its place to wait behind it.
+INLINE void catch_up(struct history *history, struct task_struct *task, u32 cpu, u64 began)
+{
+	u32 tid = history->running_tid;
+	struct thread *stale = map_lookup(&threads, &tid);
+
+	if (stale && stale->state == RUNNING && stale->cpu == cpu)
+		enter(stale, ASLEEP, began);
+	take_cpu(history, task, cpu, began);
+}
+
 SEC("tp_btf/sched_switch")
 int on_switch(u64 *args)
 {
 	struct task_struct *prev = (void *)args[1], *next = (void *)args[2];
 	u64 now = monotonic_ns();
 	u32 cpu = this_cpu();
-	struct thread *thread = find(prev, now);
-	struct history *history;
+	struct history *history = map_lookup(&cpus, &cpu);
+	struct thread *thread;
 
-	if (thread) {
-		thread->cpu = cpu;
+	if (!history)
+		return 0;
+	if (history->running_tid != prev->pid) {
+		u64 head = history->head % SLICES;
+
+		// When it came is unknown, so it gets the whole slice: most often it is the idle task.
+		history->slice[head].tgid = prev->tgid;
+		catch_up(history, prev, cpu, history->slice[head].start_ns ?: now);
+	}
+	thread = find(prev, now);
+	if (thread)
 		leave_cpu(thread, prev, args[0] & 1, now);
-	}
-	thread = find(next, now);
-	if (thread) {
-		if (thread->state == QUEUED && now > thread->since_ns)
-			end_wait(thread, next->pid, now);
-		thread->cpu = cpu;
-		enter(thread, RUNNING, now);
-	}
-	history = map_lookup(&cpus, &cpu);
-	if (history && prev->tgid != next->tgid) {
-		u64 head = (history->head + 1) % SLICES;
+	take_cpu(history, next, cpu, now);
+	return 0;
+}
 
-		history->slice[head].start_ns = now;
-		history->slice[head].tgid = next->tgid;
-		history->head = head;
-	}
+// Comes with each timer tick, and tells how long the task has run since the last.
+SEC("tp_btf/sched_stat_runtime")
+int on_runtime(u64 *args)
+{
+	struct task_struct *task = (void *)args[0];
+	u32 cpu = this_cpu();
+	struct history *history = map_lookup(&cpus, &cpu);
+
+	if (history && history->running_tid != task->pid && (u32)current_pid_tgid() == task->pid)
+		catch_up(history, task, cpu, monotonic_ns() - args[1]);
 	return 0;
 }
 
@@ -305,17 +347,10 @@ int on_exec(u64 *args)
 {
 	struct task_struct *task = (void *)args[0];
 	u32 old_tid = args[1];
-	u64 now = monotonic_ns();
-	struct thread *thread;
+	struct thread *thread = old_tid == task->pid ? 0 : map_lookup(&threads, &old_tid);
 
-	if (old_tid == task->pid)
-		return 0;
-	thread = map_lookup(&threads, &old_tid);
 	if (thread)
-		enter(thread, DEAD, now);
-	thread = find(task, now);
-	if (thread)
-		enter(thread, RUNNING, now);
+		enter(thread, DEAD, monotonic_ns());
 	return 0;
 }
 

@@ -11,6 +11,8 @@ from stallwatch.probes.probe import Context
 
 ASLEEP, DEAD = 4, 5
 MIN_THREADS = 16384
+# An event can be booked a little after the time that it carries.
+LATE_NS = 20_000_000
 
 
 class BpfThreads:
@@ -25,7 +27,7 @@ class BpfThreads:
         self._program = Program(context, "ledger", sizes)
         self._threads = self._program.map("threads", "I", "QII4QQII16s24x")
         self._held = self._program.map("held", "II", "Q")
-        for function in ("on_switch", "on_wakeup", "on_first_wakeup", "on_exec"):
+        for function in ("on_switch", "on_runtime", "on_wakeup", "on_first_wakeup", "on_exec"):
             self._program.attach(function)
         self._program.iterate("seed")
         table.scan(self._host)
@@ -38,7 +40,7 @@ class BpfThreads:
         activity = Activity()
         changed: dict[int, Stat] = {}
         for (tid,), entry in self._threads.items():
-            if entry[1] == ASLEEP and entry[0] < previous_ns:
+            if entry[1] == ASLEEP and entry[0] < previous_ns - LATE_NS:
                 continue
             since_ns, state, pid, *totals, first_seen_ns, cpu, parent, comm = entry
             if state < ASLEEP:
@@ -50,7 +52,10 @@ class BpfThreads:
             # A wait that was counted while it lasted may be booked under another state when it ends.
             totals = list(map(max, totals, before))
             self._totals[tid] = (first_seen_ns, totals)
-            activity.threads[tid] = ThreadTime(pid, cpu, *((a - b) / 1e9 for a, b in zip(totals, before, strict=True)))
+            if totals != before:
+                activity.threads[tid] = ThreadTime(
+                    pid, cpu, *((a - b) / 1e9 for a, b in zip(totals, before, strict=True))
+                )
             if state == DEAD:
                 self._threads.delete(tid)
                 del self._totals[tid]
