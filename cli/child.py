@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,45 +34,39 @@ class Child:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are thrown away
-        self._pid = self._status = 0
 
     def found(self) -> bool:
         name = self._command[0]
         return os.path.exists(name) if "/" in name else shutil.which(name, os.F_OK) is not None
 
     def start(self) -> int:
-        ours = resource.getrlimit(resource.RLIMIT_NOFILE)
-        environment = _first_environment()
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
         try:
-            self._pid = self._spawn(self._command, environment)
+            self._process = self._spawn(self._command)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
             script = shutil.which(self._command[0]) or self._command[0]  # with no #! line, as a shell would run it
-            self._pid = self._spawn(["/bin/sh", script, *self._command[1:]], environment)
-        finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, ours)
-        return self._pid
+            self._process = self._spawn(["/bin/sh", script, *self._command[1:]])
+        return self._process.pid
 
     def wait(self) -> None:
         early = signal.sigpending()  # these came before the command was there to get them
         while True:
             info = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
             if info.si_signo == signal.SIGCHLD:
-                pid, self._status = os.waitpid(self._pid, os.WNOHANG)
-                if pid:
+                if self._process.poll() is not None:
                     return
             # The terminal signals the whole process group, so the command has its own copy of those.
             elif info.si_code != _SI_KERNEL or info.si_signo in {signal.SIGHUP, signal.SIGALRM, *early}:
                 early.discard(info.si_signo)
-                os.kill(self._pid, info.si_signo)
+                os.kill(self._process.pid, info.si_signo)
 
     def exit_as_it_did(self) -> int:
         """Dies of the command's signal, so that a shell sees the same; else returns its exit status."""
-        if not os.WIFSIGNALED(self._status):
-            return os.WEXITSTATUS(self._status)
-        number = os.WTERMSIG(self._status)
+        status = self._process.wait()
+        if status >= 0:
+            return status
+        number = -status
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):
             sys.stderr.flush()
@@ -81,6 +76,9 @@ class Child:
         os.kill(os.getpid(), number)
         return 128 + number
 
-    def _spawn(self, command: list[str], environment: dict[bytes, bytes]) -> int:
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        return os.posix_spawnp(command[0], command, environment, setsigmask=self._mask, setsigdef=ignored_by_python)
+    def _spawn(self, command: list[str]) -> "subprocess.Popen[bytes]":
+        def undo_our_changes() -> None:
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+        return subprocess.Popen(command, env=_first_environment(), close_fds=False, preexec_fn=undo_our_changes)

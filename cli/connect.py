@@ -98,5 +98,8 @@ def open_daemon(
         def freeze() -> None:
             service.sampling = False
 
-        with Client(service.connect()) as client:
-            yield Daemon(client, lambda: Client(service.connect()), None, freeze)
+        def connect() -> Client:
+            return _named(Client(service.connect()), scope)
+
+        with connect() as client:
+            yield Daemon(client, connect, None, freeze)
