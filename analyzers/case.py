@@ -92,6 +92,8 @@ class Case(Generic[L]):
     limits: type[L]
     judge: Callable[[Window, L], Outcome]
     page: Page
+    of_node: bool = False
+    """Its faults threaten every job on the node, whichever of them pays now."""
 
 
 def fact(name: str, value: float | str, unit: str, source: str) -> Evidence:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from stallwatch.analyzers.case import CannotTell, Outcome
 from stallwatch.analyzers.registry import CASES, read_limits
-from stallwatch.analyzers.tracker import Entry, Tracker
+from stallwatch.analyzers.tracker import Entry, Tracker, fold_symptoms
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.samples import Frame
@@ -28,7 +28,7 @@ class Engine:
         """Returns the verdicts that opened, changed or closed."""
         self.window.add(frame)
         self.time = frame.time
-        self.outcomes = {name: self._judge(name) for name in CASES}
+        self.outcomes = fold_symptoms({name: self._judge(name) for name in CASES})
         findings = {name: outcome for name, outcome in self.outcomes.items() if isinstance(outcome, list)}
         return self.tracker.update(frame, findings, silences)
 

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
 from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.signals import signals_of
 from stallwatch.verdicts import Answer, Unchecked, Verdict, iso_time, worst_first
 
 
 def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
     """Whether somebody who named `jobs` wants to hear of it. The node's own verdicts concern all."""
-    return not jobs or verdict.job is None or verdict.job in jobs
+    return not jobs or verdict.job is None or verdict.job in jobs or CASES[verdict.case].of_node
 
 
 class Review:

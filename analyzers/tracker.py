@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stallwatch.analyzers.case import Finding
+from stallwatch.analyzers.case import CannotTell, Finding, Outcome
 from stallwatch.analyzers.jobs import label
 from stallwatch.analyzers.loss import Loss
 from stallwatch.config import TrackerConfig
@@ -53,6 +53,17 @@ def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Sile
     return None
 
 
+def fold_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
+    found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
+    causes = {fold: case for case, findings in found.items() for finding in findings for fold in finding.folds}
+    folded = dict(outcomes)
+    for case, findings in found.items():
+        own = [finding for finding in findings if (case, finding.subject) not in causes]
+        folded[case] = own or CannotTell(f"seen only as a symptom of {causes[case, findings[0].subject]}")
+    return folded
+
+
 class Tracker:
     def __init__(self, config: TrackerConfig, host: str, earlier: Iterable[Entry] = ()) -> None:
         self._config, self._host = config, host
@@ -68,12 +79,7 @@ class Tracker:
     ) -> list[Verdict]:
         """Takes each case's findings, and returns the verdicts that opened, changed or closed."""
         self._restore(frame)
-        symptoms = {fold for found in findings.values() for finding in found for fold in finding.folds}
-        opened = set()
-        for case, found in findings.items():
-            for finding in found:
-                if (case, finding.subject) not in symptoms and (key := self._see(frame, case, finding)):
-                    opened.add(key)
+        opened = {self._see(frame, case, finding) for case, found in findings.items() for finding in found}
         changes = []
         for key, live in list(self._live.items()):
             entry, unseen_s = live.entry, frame.clock - live.seen
@@ -105,11 +111,21 @@ class Tracker:
                 live.seen -= max(0.0, frame.time - entry.last_seen_time)
         self._earlier = []
 
+    def _other_form(self, cause: str, job: str | None) -> _Live | None:
+        """A risk to the node and the stall of a job that it turns into, or back from, are one verdict."""
+        forms = (
+            live for key, live in self._live.items() if key.startswith(cause) and bool(key[len(cause) :]) != bool(job)
+        )
+        return next((live for live in forms if live.entry.verdict.state == "open"), None)
+
     def _see(self, frame: Frame, case: str, finding: Finding) -> str | None:
         """Returns the key if the verdict opens."""
         job = finding.job.id if finding.job else None
-        key = f"{case}|{finding.subject if finding.key is None else finding.key}|{job or ''}"
+        cause = f"{case}|{finding.subject if finding.key is None else finding.key}|"
+        key = cause + (job or "")
         live = self._live.get(key)
+        if live is None or live.entry.verdict.state == "closed":
+            live = self._other_form(cause, job) or live
         old, carried = (live.entry.verdict, live.carried) if live else (None, False)
         easing = old and old.state == "open" and old.lost and not finding.loss
         if live and easing and frame.clock - (live.counted_until or live.seen) < self._config.close_after_s:
@@ -136,6 +152,10 @@ class Tracker:
         )
         if live is None:
             live = self._live[key] = _Live(Entry(key=key, verdict=verdict, last_seen_time=frame.time), frame.clock)
+        elif live.entry.key != key:
+            self._live[key], live.entry.key = self._live.pop(live.entry.key), key
+            if job and live.stall and live.stall.job != job:  # the cost so far was another job's
+                live.entry.lost_s, live.entry.period_s, live.counted_until = 0.0, 0.0, None
         if finding.loss and finding.job:
             lost = _account(live, finding.loss)
             verdict = live.stall = replace(verdict, lost=lost, summary=_summary(finding, lost, verdict.count))

@@ -232,4 +232,5 @@ CASE = Case(
             " 12% slower on H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
+    of_node=True,
 )

@@ -144,4 +144,5 @@ CASE = Case(
             " arm_smmu_cmdq_issue_cmdlist; CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
+    of_node=True,
 )

@@ -115,4 +115,5 @@ CASE = Case(
         proof_detail="/proc/mdstat of real arrays that recover, scrub and rest. The stall is simulated.",
         incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
     ),
+    of_node=True,
 )

@@ -208,12 +208,7 @@ def _fabric(view: View) -> Iterator[Text]:
         yield view.missing("nics", "NICs")
 
 
-JOBS = Panel(
-    "j",
-    "Jobs",
-    _jobs,
-    lambda v: f"{'':<{_job_width(v)}}  run   CPU quota  disk other{'waiting':>{v.width - _job_width(v) - 29}}",
-)
+JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run   CPU quota  disk other")
 KERNEL = Panel("k", "Hot kernel symbols", _kernel)
 CPUS = Panel("c", "CPUs and clocks", _cpus)
 DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth   p50   p99 p99.9 ms, issuer")
