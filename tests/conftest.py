@@ -1,0 +1,15 @@
+import pytest
+
+from support.stage import Stage
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with Stage(tmp_path) as stage:
+        yield stage
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_daemon(monkeypatch):
+    for name in ("STALLWATCH_SOCKET", "STALLWATCH_DEBUG", "NOTIFY_SOCKET", "JOURNAL_STREAM", "STATE_DIRECTORY"):
+        monkeypatch.delenv(name, raising=False)

@@ -1,0 +1,77 @@
+"""The profiler, on work whose kernel path is known."""
+
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+from stallwatch.daemon.replay import frames_of
+from stallwatch.samples import Profile
+from support.command import answer, assert_one_line, only, stallwatch, undisturbed, wait_for
+from support.stage import needs_ebpf
+
+pytestmark = needs_ebpf
+
+
+def share_of(folded, frame):
+    rows = [line.rpartition(" ") for line in folded.splitlines()]
+    return sum(int(weight) for stack, _, weight in rows if frame in stack) / sum(int(weight) for _, _, weight in rows)
+
+
+def test_flame_shows_the_path_that_the_job_burns_and_no_other_process(stage):
+    stage.workload("busy", name="bystander")
+    job = stage.workload("copy", "/dev/urandom")
+    folded = stallwatch("flame", "--pid", job.pid, "--format", "folded", "--duration", 2).stdout
+    assert share_of(folded, ";vfs_read;get_random_bytes_user") + share_of(folded, ";vfs_read;urandom_read") > 0.7
+    assert share_of(folded, "trainer;") == 1
+    assert "ffff" not in folded, "a kernel address left the daemon"
+
+
+def test_flame_from_the_daemon_is_an_svg(stage):
+    stage.workload("copy", "/dev/urandom")
+    stage.daemon()
+    picture = stage.folder / "kernel.svg"
+    assert stallwatch("flame", "--socket", stage.socket, "--duration", 2, "-o", picture).returncode == 0
+    names = {element.get("data-name", "") for element in ElementTree.parse(picture).iter()}
+    assert {"trainer", "vfs_read"} <= names
+
+
+def test_flame_says_why_it_has_no_profile(stage):
+    assert_one_line(stallwatch("flame", "--config", stage.config("ebpf = false")), 1, "turned off", "ebpf = true")
+
+
+def test_mapping_memory_over_and_over_is_a_hotspot(stage):
+    result = undisturbed("check", "--pid", stage.workload("churn_memory").pid, "--duration", 4)
+    verdict = result["verdicts"][0]
+    assert (verdict["case"], verdict["subject"]) == ("kernel-hotspot", "page faults")
+    assert verdict["lost"]["share"] > 0.3
+
+
+@pytest.mark.parametrize("work", [("copy", "/dev/zero"), ("yielding",), ("busy",)])
+def test_copying_and_spinning_are_no_hotspot(stage, work):
+    result = undisturbed("check", "--pid", stage.workload(*work).pid, "--duration", 3)
+    assert "kernel-hotspot" in result["ruled_out"]
+
+
+def test_filling_memory_at_start_up_is_no_hotspot(stage):
+    stage.daemon("--config", stage.config("interval_s = 0.2\n[profile]\nhz = 199"))
+    job = stage.workload("fill_memory")
+    result = answer("check", "--socket", stage.socket, "--pid", job.pid, "--duration", 1.2)
+    assert result["signals"]["kernel"]["share"] > 0.25, "the control did not fault"
+    assert "kernel-hotspot" in result["ruled_out"]
+
+
+def test_a_verdict_raises_the_sampling_rate_for_a_while(stage):
+    job = stage.workload("churn_memory")
+    stage.daemon("--pid", job.pid, "--config", stage.config("interval_s = 0.5\n[profile]\nburst_s = 2"))
+    assert only(answer("check", "--socket", stage.socket, "--duration", 4), "kernel-hotspot")
+
+    def profiles():
+        return [s for _, frame, _ in frames_of(stage.folder / "state") for s in frame.samples if isinstance(s, Profile)]
+
+    seen = wait_for(lambda: (found := profiles()) and found[-1].hz < max(p.hz for p in found) and found)
+    counts = {
+        hz: max(sum(stack.count for stack in p.stacks if stack.pid == job.pid) for p in seen if p.hz == hz)
+        for hz in (seen[0].hz, max(p.hz for p in seen))
+    }
+    low, high = counts.values()
+    assert high > 2 * low

@@ -1,0 +1,103 @@
+"""Readers of kernel interfaces, on this kernel."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from stallwatch.config import Config
+from stallwatch.probes import perf
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.bpf_threads import BpfThreads
+from stallwatch.probes.jobs.processes import ProcessTable
+from stallwatch.probes.probe import Context
+from support.command import STALLWATCH, answer
+from support.stage import WORKLOADS, needs, needs_ebpf, needs_root
+
+MSR = Path("/sys/bus/event_source/devices/msr/type")
+
+
+@needs_ebpf
+@pytest.mark.skipif(not MSR.exists(), reason="needs the msr PMU")
+def test_a_group_of_msr_counters_is_read_in_one_go():
+    tsc = (int(MSR.read_text()), 0)
+    leader = perf.open_event(tsc, 0)
+    member = perf.open_event(tsc, 0, leader=leader)
+    first, second = perf.read_group(leader), perf.read_group(leader)
+    os.close(member)
+    os.close(leader)
+    assert len(first) == 2 and all(after > before for before, after in zip(first, second, strict=True))
+
+
+@needs_root
+@needs("ip")
+def test_driver_statistics_come_through_pyroute2_only_for_rdma_interfaces():
+    # A real veth, in namespaces of its own; the RDMA device above it is simulated.
+    script = """
+import os, sys
+from stallwatch.config import Config
+from stallwatch.probes.host import Host
+from stallwatch.probes.nic import NicProbe
+from stallwatch.probes.probe import Context
+
+NicProbe(Context(Host(), Config())).read(None)
+print("pyroute2" in sys.modules)
+os.makedirs("/sys/class/infiniband/rxe0/ports/1/gid_attrs/ndevs")
+open("/sys/class/infiniband/rxe0/ports/1/gid_attrs/ndevs/0", "w").write("v0")
+probe = NicProbe(Context(Host(), Config()))
+print([nic.name for nic in probe.read(None).nics], probe.statistics("v0")["peer_ifindex"])
+"""
+    setup = 'ip link add v0 index 70 type veth peer name v1 index 71 && mount -t tmpfs none /sys/class && exec "$@"'
+    command = ["unshare", "--net", "--mount", "sh", "-c", setup, "sh", sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "False\n['v0'] 71\n", done.stderr
+
+
+@needs_ebpf
+@needs("unshare")
+def test_a_process_that_opens_an_accelerator_is_found_and_its_forks_are_no_ranks(stage):
+    # The device file is a stand-in, in a mount namespace of its own.
+    stage.daemon("--config", stage.config("interval_s = 0.3"))
+    hold = 'mount -t tmpfs none /dev && exec "$@" 9>/dev/nvidia3'
+    job = stage.workload("workers", "any", prefix=["unshare", "--mount", "sh", "-c", hold, "sh"])
+    jobs = answer("check", "--socket", stage.socket, "--duration", 2)["signals"]["jobs"]
+    (found,) = [entry for entry in jobs if entry["origin"] == "accelerator"]
+    assert (found["id"], found["processes"]) == (f"pid:{job.pid}", 2)
+    assert [(rank["pid"], rank["accelerators"]) for rank in found["ranks"]] == [(job.pid, ["/dev/nvidia3"])]
+
+
+@needs_ebpf
+@needs("unshare")
+def test_inside_a_pid_namespace_it_reads_proc_and_not_the_hosts_pids():
+    command = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        STALLWATCH,
+        "run",
+        sys.executable,
+        WORKLOADS,
+        "trainer",
+        "busy",
+        "3",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, input="")
+    assert "(trainer):" in done.stderr and "host's PID namespace" in " ".join(done.stderr.split())
+
+
+@needs_ebpf
+def test_no_more_running_time_is_counted_than_the_cpus_have(stage):
+    stage.workload("workers", *["any"] * (2 * os.cpu_count()))
+    threads = BpfThreads(Context(Host(), Config()), ProcessTable())
+    stage.callback(threads.close)
+    began = time.monotonic()
+    threads.read()
+    running_s = 0.0
+    while running_s < 4 * os.cpu_count():
+        time.sleep(0.2)
+        running_s += sum(thread.running_s for thread in threads.read().threads.values())
+    assert running_s <= 1.03 * os.cpu_count() * (time.monotonic() - began)

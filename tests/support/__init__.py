@@ -1,0 +1,1 @@
+"""What the tests stage their faults with."""

@@ -1,0 +1,76 @@
+"""Simulated samples, played through the engine one second at a time."""
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.review import Review
+from stallwatch.config import Config
+from stallwatch.samples import CpuLoad, Frame, Job, Jobs, Ledger, Profile, Rank, Stack
+
+START = 1_790_000_000
+
+
+def rank(pid=70, running=1.0, cpu_wait=0.0, quota=0.0, disk=0.0, **fields):
+    ledger = Ledger(wall_s=1.0, running_s=running, cpu_wait_s=cpu_wait, quota_s=quota, disk_s=disk)
+    return Rank(**{"pid": pid, "tid": pid, "name": "python", "ledger": ledger, "cpu": 0, "allowed_cpus": "0"} | fields)
+
+
+def job(*ranks, **fields):
+    one = Job(id="slurm:8812", name="python", origin="named", pids=tuple(r.pid for r in ranks), ranks=ranks, **fields)
+    return Jobs(source="sched_switch", jobs=(one,))
+
+
+def profile(*stacks, **fields):
+    """Each stack is (count, "outer;inner"), and may have a dict of other fields after that."""
+    made = tuple(
+        Stack(
+            **{
+                "pid": 70,
+                "tid": 70,
+                "name": "python",
+                "count": count,
+                "frames": tuple(frames.split(";")) if frames else (),
+            }
+            | dict(*more)
+        )
+        for count, frames, *more in stacks
+    )
+    return Profile(hz=99, stacks=made, **fields)
+
+
+def cpu_load(*busy):
+    return CpuLoad(cpus=tuple(range(len(busy))), busy=busy, steal=(0.0,) * len(busy))
+
+
+def frame(second, *samples):
+    stamped = tuple(replace(sample, clock=float(second), span_s=1.0) for sample in samples)
+    return Frame(time=START + second, clock=float(second), samples=stamped)
+
+
+class Player:
+    def __init__(self, config=None, earlier=(), second=0):
+        self.engine = Engine(config or Config(), "gpu-17", earlier)
+        self.second = second
+        self.events = []
+        self.silences = ()
+
+    def play(self, seconds, *samples):
+        for _ in range(seconds):
+            self.second += 1
+            self.events += [(self.second, v) for v in self.engine.step(frame(self.second, *samples), self.silences)]
+        return self
+
+    def answer(self):
+        return Review().note(self.engine).answer(self.engine, {}, 5)
+
+    def outcome(self, case):
+        """Its one verdict, `ruled out`, `not applicable`, or why it is unchecked."""
+        answer = self.answer()
+        ends = [verdict for verdict in answer.verdicts if verdict.case == case]
+        ends += ["ruled out"] * (case in answer.ruled_out) + ["not applicable"] * (case in answer.not_applicable)
+        (end,) = ends + [entry.reason for entry in answer.unchecked if entry.case == case]
+        return end
+
+
+def outcome(case, *samples, seconds=5):
+    return Player().play(seconds, *samples).outcome(case)

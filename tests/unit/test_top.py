@@ -1,0 +1,92 @@
+"""`top` on a simulated node of 256 CPUs and 32 disks, at 80 by 24."""
+
+import asyncio
+
+from stallwatch.cli.top.app import Top
+from stallwatch.errors import StallwatchError
+from stallwatch.samples import Clocks, Disk, Disks, Holder, Missing, Transfers
+from support.samples import Player, cpu_load, job, rank
+
+NAME = "[red]\x1b[2J"
+
+
+def wide_node():
+    disks = tuple(
+        Disk(
+            name=f"nvme{n}n1",
+            kind="nvme",
+            reads=Transfers(requests=100, latency_s=0.01, histogram={150 if n == 17 else 130: 100}),
+        )
+        for n in range(32)
+    )
+    held = rank(running=0.3, quota=0.2, cpu_wait=0.5, holders=(Holder(pid=9, name=NAME, wait_s=0.5),))
+    samples = (job(held), cpu_load(*[1.0] * 256), Clocks(cpus=tuple(range(256)), mhz=(2900,) * 256), Disks(disks=disks))
+    return Player().play(5, *samples, Missing(kind="Profile", reason="eBPF needs root", enable="use sudo")).answer()
+
+
+class OneAnswer:
+    origin = "test"
+
+    def run(self, show, lose):
+        show(wide_node())
+
+    def flame(self):
+        return {"python;a;b": 60, "python;a;c": 30, "other;[user]": 10}
+
+
+class NoProfile(OneAnswer):
+    def flame(self):
+        raise StallwatchError("no kernel profile")
+
+
+def screens(steps, feed=None, size=(80, 24)):
+    """Presses each step's keys, waits for its phrase, and gives the screen's lines."""
+
+    async def drive():
+        app, seen = Top(feed or OneAnswer()), []
+        async with app.run_test(size=size) as pilot:
+            for keys, phrase in [("", "cpu-contention"), *steps]:
+                await pilot.press(*keys.split())
+                for _ in range(600):
+                    await pilot.pause(0.05)
+                    lines = [strip.text for strip in app.screen._compositor.render_strips()]
+                    if phrase in "\n".join(lines):
+                        break
+                assert phrase in "\n".join(lines), "\n".join(lines)
+                seen.append("\n".join(lines))
+        return seen
+
+    return asyncio.run(drive())
+
+
+def test_the_overview_fits_with_the_worst_first():
+    (screen,) = screens([])
+    order = ["cpu-contention", "cpu-quota", "Jobs", "Hot kernel symbols", "Disks", "nvme17n1", "NUMA", "q quit"]
+    assert [screen.index(word) for word in order] == sorted(screen.index(word) for word in order)
+    assert "missing: eBPF needs root" in screen and "256 CPUs" in screen and "2900 MHz" in screen and " more" in screen
+    assert "[red]\\x1b[2J" in screen
+
+
+def test_every_page_opens_and_the_long_ones_scroll():
+    steps = [
+        ("down enter", "critical thread throttled"),
+        ("escape u", "use sudo"),
+        ("c end", " 255 "),
+        ("d end", "nvme9n1"),
+        ("j", "CPUs 0"),
+        ("question_mark", "Fabric, in full"),
+        ("k n r escape", "Enter evidence"),
+    ]
+    assert "Ask the operator" in screens(steps)[1]
+
+
+def test_the_flame_view_moves_and_zooms():
+    *_, zoomed = screens([("f", "100.0% of"), ("down down down right", "30.0% of"), ("up enter", "90.0% of")])
+    assert "other" not in zoomed and "▏b" in zoomed
+    assert (
+        "▏" not in screens([("f", "no kernel profile"), ("down left enter up", "no kernel profile")], NoProfile())[-1]
+    )
+
+
+def test_a_tiny_terminal_still_shows_the_worst_verdict():
+    assert "STALL" in screens([], size=(40, 10))[0]
