@@ -361,13 +361,16 @@ int seed(struct bpf_iter__task *ctx)
 	struct task_struct *task = ctx->task;
 	u64 now = monotonic_ns();
 	struct thread *thread;
+	u8 on_cpu = 0;
 
 	if (!task || (task_state(task) && !in_iowait(task)))
 		return 0;
 	thread = find(task, now);
 	if (!thread || thread->first_seen_ns != now)
 		return 0;
-	if (task->on_cpu)
+	// An int or a byte, by version. Its first byte tells in both.
+	read_kernel(&on_cpu, sizeof(on_cpu), (void *)task + FIELD_INFO(task->on_cpu, FIELD_OFFSET));
+	if (on_cpu)
 		enter(thread, RUNNING, now);
 	else
 		leave_cpu(thread, task, 0, now);
