@@ -19,7 +19,7 @@ from stallwatch.verdicts import Verdict
 OPEN_FILES = 16384
 
 
-def _raise_file_limit() -> None:
+def raise_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
@@ -29,7 +29,6 @@ class Service:
     def __init__(
         self, context: Context, *, listener: socket.socket | None = None, store: Path | None = None, prune: bool = False
     ) -> None:
-        _raise_file_limit()
         self.node = Node(context, store, prune=prune)
         self.sampling = True
         self._sessions: dict[Connection, Session] = {}
@@ -71,6 +70,7 @@ class Service:
 @contextmanager
 def embedded(context: Context, record: Path | None = None) -> Iterator[Service]:
     """A daemon in a thread, for a command that has none to ask."""
+    raise_file_limit()
     service = Service(context, store=record)
     thread = threading.Thread(target=service.run, name="daemon", daemon=True)
     thread.start()

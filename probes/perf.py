@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import struct
+from contextlib import suppress
 
 from stallwatch.cpulist import parse_cpulist
 from stallwatch.probes.probe import Context, Unavailable
@@ -23,7 +24,9 @@ def open_event(event: tuple[int, int], cpu: int, *, period: int = 0, leader: int
     number = _SYSCALL.get(os.uname().machine)
     if number is None:
         raise Unavailable(f"perf events are not supported on {os.uname().machine}")
-    head = struct.pack("=IIQQQQ", event[0], _ATTR_BYTES, event[1], period, 0, 0 if period else _FORMAT_GROUP)
+    # A sampling event starts disabled; attaching a program enables it.
+    read_format, disabled = (0, 1) if period else (_FORMAT_GROUP, 0)
+    head = struct.pack("=IIQQQQQ", event[0], _ATTR_BYTES, event[1], period, 0, read_format, disabled)
     attr = ctypes.create_string_buffer(head, _ATTR_BYTES)
     arguments = map(ctypes.c_long, (-1, cpu, leader, _FLAG_CLOEXEC))
     fd: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), attr, *arguments)
@@ -47,3 +50,13 @@ def interruptible_cpus(context: Context) -> frozenset[int]:
     if context.config.profile.nohz_full:
         return cpus
     return cpus - parse_cpulist(context.host.text("/sys/devices/system/cpu/nohz_full", hot=True) or "")
+
+
+def reserve_events(context: Context) -> dict[tuple[tuple[int, int], int], int]:
+    """Opens each sampling event that works, by event and CPU, for a process that is about to lose the right to."""
+    reserved = {}
+    for cpu in interruptible_cpus(context):
+        with suppress(OSError, Unavailable):
+            reserved[CPU_CLOCK, cpu] = open_event(CPU_CLOCK, cpu, period=10**9)
+            reserved[HARDWARE_CYCLES, cpu] = open_event(HARDWARE_CYCLES, cpu, period=10**9)
+    return reserved

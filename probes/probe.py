@@ -35,6 +35,8 @@ class Context:
     """The latest that the `jobs` probe saw."""
     burst: bool = False
     """Sample the kernel at the higher rate."""
+    reserved_events: dict[tuple[tuple[int, int], int], int] = field(default_factory=dict)
+    """From `perf.reserve_events`."""
 
 
 class Probe(ABC):

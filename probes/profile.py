@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from stallwatch.errors import reason
 from stallwatch.probes import perf
-from stallwatch.probes.bpf.loader import AS_ROOT, Program, c_text
+from stallwatch.probes.bpf.loader import Program, c_text
 from stallwatch.probes.kallsyms import UNKNOWN, KernelSymbols
 from stallwatch.probes.libraries import Libraries
 from stallwatch.probes.probe import Context, Probe, Unavailable
@@ -125,12 +125,20 @@ class ProfileProbe(Probe):
         try:
             return self._attach(perf.CPU_CLOCK, "ebpf, cpu-clock")
         except PermissionError:
-            raise Unavailable("perf events are forbidden", f"set kernel.perf_event_paranoid to 2; {AS_ROOT}") from None
+            raise Unavailable(
+                "perf events are forbidden", "set kernel.perf_event_paranoid to 2, or run as root"
+            ) from None
 
     def _attach(self, event: tuple[int, int], loader: str) -> None:
         self._program.detach()
-        self._events, self.loader = [], loader
+        self._events, self.loader, reserved = [], loader, self.context.reserved_events
         for cpu in sorted(self._cpus):
-            fd = perf.open_event(event, cpu, period=self._period())
+            if (event, cpu) in reserved:
+                fd = os.dup(reserved[event, cpu])
+                perf.set_period(fd, self._period())
+            elif reserved and event == perf.CPU_CLOCK:
+                continue  # it came online after we lost the right to open events
+            else:
+                fd = perf.open_event(event, cpu, period=self._period())
             self._program.attach_perf_event("on_sample", fd)
             self._events.append(fd)

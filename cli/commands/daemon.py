@@ -35,14 +35,18 @@ def daemon(state_dir: Path | None, scope: Scope) -> None:
     """
     from stallwatch.daemon import systemd
     from stallwatch.daemon.claims import claim_socket, claim_state_dir
-    from stallwatch.daemon.service import Service
+    from stallwatch.daemon.privileges import give_up_admin
+    from stallwatch.daemon.service import Service, raise_file_limit
     from stallwatch.daemon.store import STORE_NAME
     from stallwatch.probes.host import Host
     from stallwatch.probes.jobs.targets import resolve_targets
     from stallwatch.probes.probe import Context
 
     host, socket, folder = Host(), Path(scope.socket or wire.DEFAULT_SOCKET), state_dir or default_state_dir()
-    context = Context(host, load_config(scope.config), resolve_targets(host, scope.pids, scope.cgroups, lasting=True))
+    context = Context(host, load_config(scope.config))
+    raise_file_limit()
+    give_up_admin(context)
+    context.targets = resolve_targets(host, scope.pids, scope.cgroups, lasting=True)
     with claim_socket(socket) as listener, claim_state_dir(folder):
         service = Service(context, listener=listener, store=folder / STORE_NAME, prune=True)
 

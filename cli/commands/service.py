@@ -11,8 +11,10 @@ import click
 
 from stallwatch.cli.output import write_file
 from stallwatch.errors import StallwatchError, reason
+from stallwatch.probes.host import Host
 
 FILES = {"stallwatch.service": "etc/systemd/system", "stallwatch.conf": "etc/sysusers.d"}
+PERF_DROP_IN = {"perf.conf": "etc/systemd/system/stallwatch.service.d"}
 PACKAGED_COMMAND = "/usr/local/bin/stallwatch"
 
 
@@ -37,7 +39,8 @@ def install(root: Path) -> None:
         raise StallwatchError("installing the service takes root; run it with sudo")
     if not shutil.which("systemd-sysusers"):
         raise StallwatchError("systemd-sysusers is not installed; the service needs systemd")
-    for name, folder in FILES.items():
+    paranoid = Host().number("/proc/sys/kernel/perf_event_paranoid") or 0
+    for name, folder in (FILES | PERF_DROP_IN if live and paranoid > 2 else FILES).items():
         text = resources.files("stallwatch.systemd").joinpath(name).read_text()
         try:
             (root / folder).mkdir(parents=True, exist_ok=True)

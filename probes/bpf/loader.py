@@ -13,7 +13,7 @@ from typing import Any
 from stallwatch.probes.probe import Context, Unavailable
 
 BTF = "/sys/kernel/btf/vmlinux"
-AS_ROOT = "run as root, or start the service (sudo stallwatch service install)"
+AS_ROOT = "run as root, or have root run `stallwatch service install`"
 
 _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"

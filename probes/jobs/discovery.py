@@ -140,7 +140,7 @@ class Discovery:
         wanted: Counter[Process] = Counter()
         for pid, share in demand.items():
             process = self._table.by_pid.get(pid)
-            if process is None or process in outside or process.in_kernel or pid == 1:
+            if process is None or process in outside or process.in_kernel or pid == 1 or process.name == "stallwatch":
                 continue
             if pid not in home and share >= BUSY_SHARE / 2 and self._table.refresh(self._context.host, pid):
                 home[pid] = self._tree_root(process, outside)

@@ -1,6 +1,7 @@
 """The daemon as a process: its socket, its store, its restarts and its users."""
 
 import os
+import re
 import signal
 import socket
 import stat
@@ -11,8 +12,8 @@ import msgspec
 import pytest
 
 from stallwatch import Client, DaemonUnreachable, StallwatchError, wire
-from support.command import answer, assert_one_line, only, stallwatch, wait_for
-from support.stage import as_nobody, needs, needs_ebpf, needs_root
+from support.command import PROJECT, STALLWATCH, answer, assert_one_line, only, stallwatch, wait_for
+from support.stage import NOBODY, as_nobody, needs, needs_ebpf, needs_root
 
 QUICK = "interval_s = 0.3\n[tracker]\nclose_after_s = 2\n"
 
@@ -191,6 +192,33 @@ def test_status_shows_loaders_and_follows_the_config(stage):
     assert [probes[name]["loader"][:4] for name in ("jobs", "block", "profile")] == ["ebpf"] * 3
     assert (probes["pressure"]["state"], probes["cpu"]["interval_s"]) == ("off", 2)
     assert "probes.pressure.enabled" in stallwatch("status", "--socket", stage.socket).stdout
+
+
+@needs_ebpf
+def test_the_units_capabilities_suffice_and_sys_admin_is_given_up(stage):
+    text = "".join((PROJECT / "systemd" / name).read_text() for name in ("stallwatch.service", "perf.conf"))
+    names = " ".join(re.findall(r"AmbientCapabilities=(.*)", text)).lower().split()
+    caps = ",".join(name.replace("cap_", "+") for name in names)
+    home = stage.public / "home"
+    home.mkdir()
+    os.chown(home, NOBODY, NOBODY)
+    user = [
+        "setpriv",
+        f"--reuid={NOBODY}",
+        f"--regid={NOBODY}",
+        "--clear-groups",
+        f"--inh-caps={caps}",
+        f"--ambient-caps={caps}",
+    ]
+    daemon = stage.start(*user, STALLWATCH, "daemon", "--socket", home / "sock", "--state-dir", home)
+    job = stage.workload("copy", "/dev/zero")
+    wait_for((home / "sock").exists)
+    folded = stallwatch(
+        "flame", "--socket", home / "sock", "--pid", job.pid, "--format", "folded", "--duration", 2
+    ).stdout
+    assert re.search(r"trainer;\[libc.*;vfs_read", folded)
+    for status in Path(f"/proc/{daemon.pid}/task").glob("*/status"):
+        assert not int(re.search(r"CapPrm:\s+(\w+)", status.read_text())[1], 16) >> 21 & 1
 
 
 @needs_ebpf
