@@ -1,15 +1,10 @@
 """What to expect of a disk, and which disks a rank waited for."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from stallwatch import histogram
-from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.loss import Turn
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Disk, DiskClass, Disks
-from stallwatch.verdicts import Evidence
 
 
 class Rating(NamedTuple):
@@ -86,19 +81,3 @@ def waits_of(window: Window, turn: Turn) -> dict[str, Wait]:
     whole_s = sum(wait.latency_s for wait in totals.values())
     disk_s = turn.ledger.disk_s or 0.0
     return {name: wait._replace(wait_s=disk_s * wait.latency_s / whole_s) for name, wait in totals.items()}
-
-
-def latency_evidence(disks: Iterable[Disk], source: str) -> list[Evidence]:
-    """Of the reads or the writes, whichever took more time."""
-    sides = defaultdict(list)
-    for disk in disks:
-        sides["read"].append(disk.reads)
-        sides["write"].append(disk.writes)
-    side = max(sides, key=lambda side: sum(part.latency_s for part in sides[side]))
-    requests = sum(part.requests for part in sides[side])
-    merged = histogram.merge(part.histogram for part in sides[side])
-    if merged:
-        quantiles = {"p50": histogram.quantile_s(merged, 0.5), "p99": histogram.quantile_s(merged, 0.99)}
-        return [fact(f"{side} latency {name}", 1000 * (s or 0.0), "ms", source) for name, s in quantiles.items()]
-    mean_s = sum(part.latency_s for part in sides[side]) / max(1, requests)
-    return [fact(f"mean {side} latency", 1000 * mean_s, "ms", "/proc/diskstats")]

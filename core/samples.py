@@ -56,6 +56,7 @@ class Holder(Record, frozen=True):
     pid: int | None
     name: str
     wait_s: float
+    in_kernel: bool = False
 
 
 class Rank(Record, frozen=True):

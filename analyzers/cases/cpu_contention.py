@@ -68,6 +68,11 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
     elsewhere = format_cpulist(set(load.cpus) - parse_cpulist(cpus)) if load and cpus else ""
     if not pids[worst]:
         now = "Ask the operator what else runs on these CPUs."
+    elif any(holder.in_kernel and holder.name == worst for turn in loss.turns for holder in turn.rank.holders):
+        now = (
+            f"{worst} is a kernel thread, so leave its priority alone. `stallwatch flame -o kernel.svg` shows its work;"
+            " keep that off the job's CPUs by IRQ affinity or /sys/devices/virtual/workqueue/cpumask."
+        )
     elif elsewhere:
         now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`; it then competes there."
     else:

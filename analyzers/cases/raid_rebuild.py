@@ -1,12 +1,12 @@
 """An md array rebuilds or is degraded, or its scrub holds up a job."""
 
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import RATINGS, latency_evidence, waits_of
+from stallwatch.analyzers.disks import RATINGS, waits_of
 from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
-from stallwatch.samples import Disks, Job, Raid, RaidArray
+from stallwatch.samples import Job, Raid, RaidArray
 from stallwatch.text import count, duration, percent
 
 REBUILDS = {"recover": "rebuilding", "resync": "resyncing", "reshape": "reshaping"}
@@ -50,9 +50,10 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
 def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | None, loss: Loss | None) -> Finding:
     name, source = array.name, array.source
     evidence = [fact("state", array.action + " (postponed)" * array.postponed, "", source)]
-    disks = window.latest(Disks)
-    if loss and disks and (members := [disk for disk in disks.disks if disk.name in array.disks]):
-        evidence += latency_evidence(members, disks.source)
+    turns = loss.turns if loss else ()
+    if waits := [wait for turn in turns for disk, wait in waits_of(window, turn).items() if disk in array.disks]:
+        mean_s = sum(wait.latency_s for wait in waits) / sum(wait.requests for wait in waits)
+        evidence.append(fact("mean latency of the job's requests", 1000 * mean_s, "ms", "block_rq_complete"))
     if array.missing:
         evidence.append(fact("members missing", array.missing, "", source))
     if array.faulty:

@@ -5,13 +5,15 @@ from statistics import median
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, latency_evidence, load_of, waits_of
+from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, load_of, waits_of
 from stallwatch.analyzers.jobs import current_jobs, ledger_source, measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
+from stallwatch.histogram import quantile_s
 from stallwatch.samples import Disk, Disks, Job
 from stallwatch.text import figure
+from stallwatch.verdicts import Evidence
 
 MIN_REQUESTS = 10
 # With no ledger, requests must be outstanding for this share of the time.
@@ -122,9 +124,18 @@ def _by_device(window: Window, samples: Sequence[Disks], limits: LatencyLimits) 
     return findings
 
 
+def _latency_evidence(disk: Disk, writing: bool) -> list[Evidence]:
+    side, done = ("write", disk.writes) if writing else ("read", disk.reads)
+    if not done.histogram:
+        return [fact(f"mean {side} latency", 1000 * done.latency_s / max(1, done.requests), "ms", "/proc/diskstats")]
+    quantiles = {"p50": quantile_s(done.histogram, 0.5), "p99": quantile_s(done.histogram, 0.99)}
+    return [
+        fact(f"{side} latency {name}", 1000 * (s or 0.0), "ms", "block_rq_complete") for name, s in quantiles.items()
+    ]
+
+
 def _finding(window: Window, disk: Disk, slow: Slowness, job: Job | None, loss: Loss | None) -> Finding:
-    latest = window.latest(Disks)
-    evidence = latency_evidence([disk], latest.source if latest else "")
+    evidence = _latency_evidence(disk, slow.writing)
     evidence.append(fact(f"expected from {slow.against}", 1000 * slow.healthy_s, "ms", "/proc/diskstats"))
     if loss:
         waiting = 100 * loss.mean_share(lambda turn: turn.ledger.disk_s or 0.0)

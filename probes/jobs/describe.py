@@ -145,7 +145,8 @@ class Describer:
         if pid == HIDDEN:
             return Holder(pid=None, name="processes hidden from this user", wait_s=round(wait_s, 6))
         process = self.table.refresh(self._host, pid)
-        return Holder(pid=pid, name=process.name if process else "an exited process", wait_s=round(wait_s, 6))
+        name, in_kernel = (process.name, process.in_kernel) if process else ("an exited process", False)
+        return Holder(pid=pid, name=name, wait_s=round(wait_s, 6), in_kernel=in_kernel)
 
     def _crowds(
         self,
