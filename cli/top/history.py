@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stallwatch.cli.top.feeds import HISTORY
 from stallwatch.signals import DiskSignal, Signals
 
-BARS = "▁▂▃▄▅▆▇█"
+BARS = "▁▂▃▄▅▆"  # the taller ones would run into the line above
 
 Key = tuple[str, object]
 

@@ -4,14 +4,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.cli.render import COLOURS, evidence_value, remarks, unchecked_lines
-from stallwatch.cli.top.panels import PANELS
+from stallwatch.cli.render import evidence_value, remarks, unchecked_lines
+from stallwatch.cli.top.panels import BLUE, GREY, PANELS, RED, YELLOW
 from stallwatch.text import percent, printable
 from stallwatch.verdicts import Answer, Verdict
 
+BADGES = {"stall": RED, "risk": YELLOW, "note": BLUE}
+
 
 def _grid(*rows: tuple[RenderableType, RenderableType], first: int = 9) -> Table:
-    grid = Table.grid(padding=(0, 1, 1, 0))
+    grid = Table.grid(padding=(1, 1, 0, 0))
     grid.add_column(style="bold", width=first)
     grid.add_column(overflow="fold")
     for row in rows:
@@ -21,8 +23,10 @@ def _grid(*rows: tuple[RenderableType, RenderableType], first: int = 9) -> Table
 
 def _badge(verdict: Verdict) -> Text:
     live = verdict.state == "open" and not verdict.silenced
-    badge = Text(f" {verdict.kind.upper():<5} ", f"bold black on {COLOURS[verdict.kind] if live else 'white'}")
-    return badge + Text(f" {percent(verdict.lost.share) if verdict.lost else '':>4} ", "bold")
+    share = f" {percent(verdict.lost.share) if verdict.lost else '':>4} "
+    return Text.assemble(
+        (f" {verdict.kind.upper():<5} ", f"bold #101010 on {BADGES[verdict.kind] if live else GREY}"), (share, "bold")
+    )
 
 
 def row_key(verdict: Verdict) -> tuple[object, ...]:
@@ -45,8 +49,10 @@ def verdict_row(verdict: Verdict) -> Table:
 
 
 def _with_commands(text: str) -> Text:
+    """Each command on a line of its own, to be copied."""
     parts = printable(text).split("`")
-    return Text.assemble(*((part, "bold cyan" if index % 2 else "") for index, part in enumerate(parts)))
+    lines = (Text(part, f"bold {BLUE}") if index % 2 else Text(part.lstrip(".,; ")) for index, part in enumerate(parts))
+    return Text("\n").join(line for line in lines if line.plain)
 
 
 def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
@@ -89,7 +95,7 @@ def help_page() -> RenderableType:
     ]
     legend = (
         "\nA job's bar splits the time of its critical threads: running (green), waiting for a CPU (red), under a"
-        " quota (magenta), waiting for a disk (yellow), and the rest, such as sleep or its GPU (grey)."
+        " quota (purple), waiting for a disk (yellow), and the rest, such as sleep or its GPU (grey)."
         " Histories run left to right, a cell for each tick. A dash is unknown, never zero."
     )
     return Group(

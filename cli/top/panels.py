@@ -11,8 +11,9 @@ from stallwatch.cli.top.history import History, bar, latency_ms
 from stallwatch.signals import CpuSignal, DiskSignal, LedgerShares, Signals
 from stallwatch.text import figure, printable
 
-LEDGER_COLOURS = ("green", "red", "magenta", "yellow", "bright_black")
-SPARK = "cyan"
+GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"
+LEDGER_COLOURS = (GREEN, RED, PURPLE, YELLOW, GREY)
+SPARK = "#4a86b5"
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ def _ledger(ledger: LedgerShares | None) -> Text:
         return Text(f"{'not measured yet':>45}", "italic dim")
     line, stacked, reached, drawn = Text(), Text(), 0.0, 0
     for (_, share), colour in zip(ledger_parts(ledger), LEDGER_COLOURS, strict=True):
-        line.append(_share(share) + " ", colour if share and share >= 0.05 and colour != "bright_black" else "")
+        line.append(_share(share) + " ", colour if share and share >= 0.05 and colour != GREY else "")
         reached += share or 0
         cells = min(14, round(14 * reached)) - drawn
-        stacked.append(("░" if colour == "bright_black" else "█") * cells, colour)
+        stacked.append("▆" * cells, colour)
         drawn += cells
     stacked.pad_right(14 - drawn)
     return Text.assemble(line, " ", stacked)
@@ -101,16 +102,14 @@ def _kernel(view: View) -> Iterator[Text]:
     elif not kernel.symbols:
         yield Text("no samples in the kernel", "dim")
     for symbol in kernel.symbols if kernel else ():
-        name = fit(symbol.symbol, min(48, view.width - 14))
-        yield view.row(
-            f"{symbol.share:>5.1%} {name}" if symbol.share < 0.9995 else f" 100% {name}", ("symbol", symbol.symbol)
-        )
+        share, name = f"{symbol.share:.1%}".replace("100.0", "100"), fit(symbol.symbol, min(48, view.width - 14))
+        yield view.row(f"{share:>5} {name}", ("symbol", symbol.symbol), kernel.symbols[0].share if kernel else None)
 
 
 def _cpu_strip(cpu: CpuSignal, width: int) -> Text:
     """One cell for each CPU, or for the busiest of each group of them."""
     group = -(-len(cpu.busy) // max(1, width))
-    return Text("".join(bar(max(cpu.busy[i : i + group])) for i in range(0, len(cpu.busy), group)), "green")
+    return Text("".join(bar(max(cpu.busy[i : i + group])) for i in range(0, len(cpu.busy), group)), GREEN)
 
 
 def _cpus(view: View) -> Iterator[Text]:
@@ -165,12 +164,12 @@ def _disk_row(disk: DiskSignal) -> str:
     side = max(filter(None, (disk.read, disk.write)), key=lambda side: side.mean_ms * side.requests, default=None)
     latencies = (side.p50_ms, side.p99_ms, side.p999_ms) if side else (None, None, None)
     shown = (
-        f"{f'mean {_ms(side.mean_ms)}':>18}"
+        f"{f'mean {_ms(side.mean_ms)}':>21}"
         if side and side.p50_ms is None
-        else "".join(f"{_ms(ms):>6}" for ms in latencies)
+        else "".join(f"{_ms(ms):>7}" for ms in latencies)
     )
     depth = "-" if disk.queue_depth is None else f"{disk.queue_depth:.1f}"
-    issuer = fit(disk.issuers[0].name if disk.issuers else "", 12)
+    issuer = fit(disk.issuers[0].name if disk.issuers else "", 11)
     return f"{fit(disk.name, 12)}{_scaled(disk.iops):>6}{_scaled(disk.bytes_per_s):>6}{depth:>7}{shown} {issuer}"
 
 
@@ -180,7 +179,7 @@ def _disks(view: View) -> Iterator[Text]:
         if view.whole or array.missing or array.action != "idle":
             done = "" if array.done_share is None else f", {array.done_share:.1%} done"
             state = f"{array.level} {array.action}{done}" + (f", {array.missing} missing" if array.missing else "")
-            yield Text(fit(array.name, 13) + printable(state), "yellow" if array.missing or done else "")
+            yield Text(fit(array.name, 13) + printable(state), YELLOW if array.missing or done else "")
     if not disks:
         yield view.missing("disks", "missing") if disks is None else Text("none has been used", "dim")
     for disk in sorted(disks or (), key=lambda disk: (-(latency_ms(disk) or 0), disk.name)):
@@ -200,7 +199,7 @@ def _fabric(view: View) -> Iterator[Text]:
         rates = "".join(
             f"{_scaled(rate and 8 * rate):>6}" for rate in (port.sent_bytes_per_s, port.received_bytes_per_s)
         )
-        line = Text(fit(port.name, 12) + (rates if port.active else f"{'down':>12}"), "yellow" if port.events else "")
+        line = Text(fit(port.name, 12) + (rates if port.active else f"{'down':>12}"), YELLOW if port.events else "")
         yield view.row(line, ("port", port.name))
         if view.whole and port.events:
             yield Text("    " + printable(", ".join(f"{name} +{rise}" for name, rise in port.events.items())), "dim")
@@ -208,10 +207,10 @@ def _fabric(view: View) -> Iterator[Text]:
         yield view.missing("nics", "NICs")
 
 
-JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run   CPU quota  disk other")
+JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run queue quota  disk other")
 KERNEL = Panel("k", "Hot kernel symbols", _kernel)
 CPUS = Panel("c", "CPUs and clocks", _cpus)
-DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth   p50   p99 p99.9 ms, issuer")
+DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth p50 ms    p99  p99.9 issuer")
 NUMA = Panel("n", "NUMA", _numa, lambda _: f"{'':<8}   free  miss")
 FABRIC = Panel("r", "Fabric", _fabric, lambda _: f"{'':<12}   out    in bit/s")
 PANELS = (JOBS, KERNEL, CPUS, DISKS, NUMA, FABRIC)
