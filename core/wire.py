@@ -1,4 +1,4 @@
-"""The socket's messages: a four-byte big-endian length, then a msgpack map with a `type`. See `docs/socket.md`."""
+"""The socket's messages: a four-byte big-endian length, then a msgpack map with a `type`. See `docs/api.md`."""
 
 from typing import Annotated
 

@@ -74,9 +74,9 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
             " keep that off the job's CPUs by IRQ affinity or /sys/devices/virtual/workqueue/cpumask."
         )
     elif elsewhere:
-        now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`; it then competes there."
+        now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`. It then competes there."
     else:
-        now = f"Let {worst} run only when a CPU is free: `chrt -a --idle -p 0 {pids[worst][0]}`; it may then starve."
+        now = f"Let {worst} run only when a CPU is free: `chrt -a --idle -p 0 {pids[worst][0]}`. It may then starve."
     return Finding(
         key="neighbours",
         subject=where,

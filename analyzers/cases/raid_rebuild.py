@@ -71,11 +71,11 @@ def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | Non
         progress = [f"{percent(array.done_share)} done"] if array.done_share is not None else []
         progress += [f"{duration(array.left_s)} left"] if array.left_s is not None else []
         state = f"is {doing}" + (f" ({', '.join(progress)})" if progress else "")
-        limit = max(1000, (array.speed_kib_s or 40_000) // 4)
+        limit = max(1000, round((array.speed_kib_s or 40_000) // 4, -3))
         cost = "It then takes longer" + (", and the array has less redundancy until it ends" if array.missing else "")
         remedy = (
-            f"Wait for it to end, or slow it down: `echo {limit} > /sys/block/{name}/md/sync_speed_max` (KiB/s; `echo"
-            f" system` undoes it). {cost}."
+            f"Wait for it to end, or slow it to {limit} KiB/s: `echo {limit} > /sys/block/{name}/md/sync_speed_max`."
+            f" {cost}. Writing the word system there undoes it."
         )
         if array.action in SCRUBS:
             remedy += f" A scrub can be stopped: `echo idle > /sys/block/{name}/md/sync_action`."

@@ -13,11 +13,12 @@ BADGES = {"stall": RED, "risk": YELLOW, "note": BLUE}
 
 
 def _grid(*rows: tuple[RenderableType, RenderableType], first: int = 9) -> Table:
-    grid = Table.grid(padding=(1, 1, 0, 0))
+    grid = Table.grid(padding=(0, 1))
     grid.add_column(style="bold", width=first)
     grid.add_column(overflow="fold")
     for row in rows:
         grid.add_row(*row)
+        grid.add_row()
     return grid
 
 
