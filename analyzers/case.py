@@ -42,6 +42,8 @@ class CannotTell:
     enable: str | None = None
     idle: bool = False
     """The sources work, but there is no load to judge by."""
+    blinded: bool = False
+    """A probe is out for the moment, so not to see a fault is no sign that it is gone."""
     look_closer: bool = False
     """Something showed, and more samples of the kernel would settle it."""
 
@@ -57,7 +59,9 @@ Outcome = list[Finding] | CannotTell | NotApplicable
 def lacks(window: Window, kind: type[Sample]) -> CannotTell | NotApplicable:
     """The outcome for a case that has too few samples of this kind."""
     if missing := window.missing(kind):
-        return NotApplicable() if missing.absent else CannotTell(missing.reason, missing.enable)
+        return (
+            NotApplicable() if missing.absent else CannotTell(missing.reason, missing.enable, blinded=missing.passing)
+        )
     if window.snapshots:
         return CannotTell("one snapshot shows no rates", "give a later snapshot with a second --root")
     return CannotTell("not watched for long enough", "watch for a few seconds more")

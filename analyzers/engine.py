@@ -29,8 +29,7 @@ class Engine:
         self.window.add(frame)
         self.time = frame.time
         self.outcomes = fold_symptoms({name: self._judge(name) for name in CASES})
-        findings = {name: outcome for name, outcome in self.outcomes.items() if isinstance(outcome, list)}
-        return self.tracker.update(frame, findings, silences)
+        return self.tracker.update(frame, self.outcomes, silences)
 
     def open_verdicts(self) -> list[Verdict]:
         return [entry.verdict for entry in self.tracker.entries() if entry.verdict.state == "open"]

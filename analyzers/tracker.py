@@ -18,6 +18,7 @@ from stallwatch.verdicts import Lost, Silence, Verdict, iso_time
 TELL_SHARE_STEP = 0.05
 # Two culprits that take turns must not fill the journal.
 TELL_NAMES_EVERY_S = 10.0
+MAX_BLIND_S = 120.0
 
 
 class Entry(Struct, kw_only=True):
@@ -69,17 +70,24 @@ class Tracker:
         self._config, self._host = config, host
         self._earlier = list(earlier)
         self._live: dict[str, _Live] = {}
+        self._blinded_at: dict[str, float] = {}
 
     def entries(self) -> list[Entry]:
         """The open verdicts, and the closed ones that may yet return."""
         return [live.entry for live in self._live.values()]
 
-    def update(
-        self, frame: Frame, findings: Mapping[str, Sequence[Finding]], silences: Sequence[Silence] = ()
-    ) -> list[Verdict]:
-        """Takes each case's findings, and returns the verdicts that opened, changed or closed."""
+    def update(self, frame: Frame, outcomes: Mapping[str, Outcome], silences: Sequence[Silence] = ()) -> list[Verdict]:
+        """Takes each case's outcome, and returns the verdicts that opened, changed or closed."""
         self._restore(frame)
-        opened = {self._see(frame, case, finding) for case, found in findings.items() for finding in found}
+        opened: set[str | None] = set()
+        for case, outcome in outcomes.items():
+            if isinstance(outcome, list):
+                opened.update(self._see(frame, case, finding) for finding in outcome)
+            elif isinstance(outcome, CannotTell) and outcome.blinded:
+                self._blinded_at[case] = frame.clock
+                for live in self._live.values():
+                    if live.entry.verdict.case == case:
+                        live.counted_until = None  # what was not seen is no part of the period
         changes = []
         for key, live in list(self._live.items()):
             entry, unseen_s = live.entry, frame.clock - live.seen
@@ -90,7 +98,9 @@ class Tracker:
                 elif not live.carried and unseen_s > self._config.reopen_within_s:
                     del self._live[key]
                 continue
-            if unseen_s >= self._config.close_after_s:
+            # Time without sight does not count as calm, but no verdict is held open on no evidence for ever.
+            calm_s = min(unseen_s, frame.clock - self._blinded_at.get(entry.verdict.case, live.seen))
+            if calm_s >= self._config.close_after_s or unseen_s >= max(MAX_BLIND_S, self._config.close_after_s):
                 entry.verdict = _closed(live.stall or entry.verdict, entry)
             if silences or entry.verdict.silenced:
                 entry.verdict = replace(

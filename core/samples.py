@@ -31,6 +31,8 @@ class Missing(Sample, frozen=True):
     enable: str | None = None
     absent: bool = False
     """The node is known to have no such hardware."""
+    passing: bool = False
+    """The probe hangs or has failed, and may be back at any time."""
 
 
 # Jobs

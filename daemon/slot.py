@@ -108,4 +108,11 @@ class Slot:
 
     def _missing(self, why: Unavailable, clock: float) -> Missing:
         kind = self.kind.yields.__name__
-        return Missing(clock=clock, kind=kind, reason=why.reason, enable=why.enable, absent=isinstance(why, Absent))
+        return Missing(
+            clock=clock,
+            kind=kind,
+            reason=why.reason,
+            enable=why.enable,
+            absent=isinstance(why, Absent),
+            passing=self._state in ("hung", "failed"),
+        )

@@ -27,20 +27,24 @@ class NicProbe(Probe):
         self._ethtool: dict[str, Any] = {}
         self._counters: dict[str, Counters[str]] = {}
         self._reads = 0
+        self._list(list(self._rows()))
 
     def read(self, span_s: float | None) -> Nics:
-        text = self.host.text("/proc/net/dev", hot=True)
-        if text is None:
-            raise Unavailable("no /proc/net/dev", "mount or copy it")
-        rows = {name.strip(): rest for name, _, rest in (line.rpartition(":") for line in text.splitlines()) if name}
+        rows = self._rows()
+        self._reads += 1
         if self._reads % LIST_EVERY_READS == 0:
             self._list(list(rows))
-        self._reads += 1
         return Nics(source="ethtool", nics=tuple(self._nic(name, rows[name]) for name in self._names if name in rows))
 
     def close(self) -> None:
         while self._ethtool:
             self._ethtool.popitem()[1].close()
+
+    def _rows(self) -> dict[str, str]:
+        text = self.host.text("/proc/net/dev", hot=True)
+        if text is None:
+            raise Unavailable("no /proc/net/dev", "mount or copy it")
+        return {name.strip(): rest for name, _, rest in (line.rpartition(":") for line in text.splitlines()) if name}
 
     def _list(self, names: list[str]) -> None:
         host = self.host

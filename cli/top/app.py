@@ -30,7 +30,7 @@ Screen { overflow: hidden; }
 .bar { height: 1; background: #1f3a5f; text-wrap: nowrap; text-overflow: ellipsis; }
 .keys { dock: bottom; background: #2b3440; }
 #verdicts, #verdicts:focus { height: auto; max-height: 28%; border: none; padding: 0; background: transparent;
-    background-tint: transparent; scrollbar-size-vertical: 1; }
+    background-tint: transparent; scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
 #verdicts > .option-list--option-highlighted { background: #333c4a; color: $foreground; text-style: none; }
 Horizontal, PanelView { height: 4fr; }
 Horizontal.short { height: 3fr; }

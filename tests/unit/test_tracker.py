@@ -110,6 +110,13 @@ def test_a_lost_probe_or_no_job_is_unchecked_and_never_ruled_out():
     assert player.play(1, HEALTHY).outcome("cpu-quota") == "not watched for long enough"
 
 
+def test_a_hung_probe_does_not_close_a_verdict_unless_it_stays_away():
+    hung = Missing(kind="Jobs", reason="it hangs", passing=True)
+    player = Player().play(5, throttled(0.5)).play(1, hung).play(30).play(5, throttled(0.5))
+    assert {state for _, state in states(player)} == {"open"} and player.outcome("cpu-quota").lost.share == 0.5
+    assert states(player.play(1, hung).play(200))[-1] == (161, "closed")
+
+
 def test_a_case_that_raises_is_unchecked_and_spares_the_others(monkeypatch):
     case = CASES["raid-rebuild"]
     monkeypatch.setitem(CASES, case.id, type(case)(case.id, case.limits, lambda *_: 1 / 0, case.page))
