@@ -7,14 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.processes import status_field
 
 FORWARDED = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT),
 }
-_SI_KERNEL = 0x80
 
 
 def _first_environment() -> dict[bytes, bytes]:
@@ -25,6 +28,37 @@ def _first_environment() -> dict[bytes, bytes]:
             return {name: value for name, _, value in pairs if name}
     except OSError:
         return dict(os.environb)
+
+
+class _Witness:
+    """An idle process of our group, with our signals blocked. Nothing in a signal says who else it was sent to."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._start()
+
+    def got(self, number: int) -> bool:
+        time.sleep(0.02)  # a sender that goes through a cgroup reaches one process after the other
+        status = Host().text(f"/proc/{self._process.pid}/status") if self._process else None
+        pending = int(status_field(status, "ShdPnd") or "0", 16)
+        self._seen |= {other for other in FORWARDED if pending >> (other - 1) & 1}
+        if pending:  # only a new process has none pending
+            self.end()
+            self._start()
+        was_seen = number in self._seen
+        self._seen.discard(number)
+        return was_seen
+
+    def end(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+    def _start(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        with suppress(OSError):  # without it, every signal is passed on
+            null = subprocess.DEVNULL
+            self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=null, stderr=null)
 
 
 class Child:
@@ -50,16 +84,15 @@ class Child:
         return self._process.pid
 
     def wait(self) -> None:
-        early = signal.sigpending()  # these came before the command was there to get them
+        witness = _Witness()
         while True:
-            info = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
-            if info.si_signo == signal.SIGCHLD:
-                if self._process.poll() is not None:
-                    return
-            # The terminal signals the whole process group, so the command has its own copy of those.
-            elif info.si_code != _SI_KERNEL or info.si_signo in {signal.SIGHUP, signal.SIGALRM, *early}:
-                early.discard(info.si_signo)
-                os.kill(self._process.pid, info.si_signo)
+            number = signal.sigwait({*FORWARDED, signal.SIGCHLD})
+            if number != signal.SIGCHLD:
+                # What went to the whole process group, as from a terminal or `timeout`, the command has got itself.
+                if not (witness.got(number) and os.getpgid(self._process.pid) == os.getpgrp()):
+                    os.kill(self._process.pid, number)
+            elif self._process.poll() is not None:
+                return witness.end()
 
     def exit_as_it_did(self) -> int:
         """Dies of the command's signal, so that a shell sees the same; else returns its exit status."""

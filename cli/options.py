@@ -77,11 +77,21 @@ class Scope:
     pids: tuple[int, ...] = ()
     cgroups: tuple[str, ...] = ()
 
+    def refuse_socket(self, source: str) -> None:
+        """The flag, that is; the environment variable may stand."""
+        if click.get_current_context().get_parameter_source("socket") is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--socket does not go with {source}")
+
     def for_recording(self) -> tuple[str, ...]:
         """The ids of the named jobs, for a command that reads a file."""
-        if self.socket or self.config:
-            raise click.UsageError("--socket and --config do not go with a recording, which has its own settings")
+        self.refuse_socket("a recording")
+        if self.config:
+            raise click.UsageError("--config does not go with a recording, which has its own settings")
         return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups))
+
+
+def job_options(command: Command) -> Command:
+    return _pid_option(_cgroup_option(command))
 
 
 def scope_options(command: Command) -> Command:
@@ -93,4 +103,4 @@ def scope_options(command: Command) -> Command:
     ) -> Any:
         return command(scope=Scope(socket, config, pids, cgroups), **rest)
 
-    return _pid_option(_cgroup_option(socket_option(config_option(with_scope))))
+    return job_options(socket_option(config_option(with_scope)))

@@ -79,9 +79,9 @@ class Client:
         """The open verdicts, as soon as the daemon has seen enough; with a duration, all those of the coming time."""
         return self._ask(wire.Check(duration_s, self._jobs), wire.Answered, duration_s).answer
 
-    def begin(self) -> None:
-        """Starts a period whose length is not known yet."""
-        self._send(wire.Begin(self._jobs))
+    def begin(self, jobs: Iterable[str] = ()) -> None:
+        """Starts a period whose length is not known yet, on the jobs with these ids, or else the tracked ones."""
+        self._send(wire.Begin(tuple(jobs) or self._jobs))
 
     def end(self) -> Answer:
         """The verdicts since `begin`, closed ones included."""

@@ -30,11 +30,7 @@ def check(duration: float | None, roots: tuple[str, ...], require: tuple[str, ..
     if roots:
         from stallwatch.daemon.snapshots import check_trees
 
-        if (
-            scope.socket
-            and click.get_current_context().get_parameter_source("socket") is click.core.ParameterSource.COMMANDLINE
-        ):
-            raise click.UsageError("--root reads files, so it does not go with --socket")
+        scope.refuse_socket("--root")
         answer = check_trees(roots, load_config(scope.config), scope.pids, scope.cgroups, duration)
     else:
         look_s = duration or DEFAULT_DURATION_S

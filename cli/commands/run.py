@@ -57,7 +57,7 @@ def run(
         with suppress(StallwatchError):  # it may be over already
             daemon.client.track(pids=[pid])
         with suppress(StallwatchError):
-            daemon.client.begin()
+            daemon.client.begin([f"pid:{pid}"])
         child.wait()
         try:
             _report(daemon, json_out, as_json)

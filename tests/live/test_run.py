@@ -7,9 +7,10 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from support.command import STALLWATCH, answer, assert_one_line, only, stallwatch
+from support.command import STALLWATCH, answer, assert_one_line, only, stallwatch, wait_for
 from support.stage import WORKLOADS, needs, needs_ebpf
 
 
@@ -37,6 +38,25 @@ def test_a_signal_reaches_the_command(stage):
     assert run.stdout.readline() == b"up\n"
     run.send_signal(signal.SIGINT)
     assert run.wait(60) == 9
+
+
+def test_a_signal_to_the_whole_group_arrives_once(stage):
+    script = """
+import signal
+wanted = {signal.SIGUSR1, signal.SIGUSR2}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+while True:
+    print(flush=True)
+    print(signal.Signals(signal.sigwait(wanted)).name, end="")
+"""
+    run = stage.start(STALLWATCH, "run", sys.executable, "-c", script, stdout=subprocess.PIPE, text=True)
+    run.stdout.readline()
+    wait_for(lambda: len(psutil.Process(run.pid).children()) == 2)
+    for _ in range(3):
+        os.killpg(run.pid, signal.SIGUSR1)
+        assert run.stdout.readline() == "SIGUSR1\n"
+        run.send_signal(signal.SIGUSR2)  # passed on after any copy of the first
+        assert run.stdout.readline() == "SIGUSR2\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -93,3 +113,6 @@ def test_it_asks_the_daemon_when_there_is_one(stage):
     )
     (job,) = json.loads(done.stderr)["signals"]["jobs"]
     assert job["name"] == "trainer" and job["ledger"]["running"] > 0.3
+    stage.workload("busy")
+    done = stallwatch("run", "--json", "--socket", stage.socket, "true")
+    assert all(job["name"] != "trainer" for job in json.loads(done.stderr)["signals"]["jobs"])
