@@ -41,7 +41,7 @@ class CannotTell:
     reason: str
     enable: str | None = None
     idle: bool = False
-    """The sources work, but there is no load to judge by."""
+    """The sources work, but there is no load to judge by, or not yet."""
     blinded: bool = False
     """A probe is out for the moment, so not to see a fault is no sign that it is gone."""
     look_closer: bool = False
@@ -64,7 +64,7 @@ def lacks(window: Window, kind: type[Sample]) -> CannotTell | NotApplicable:
         )
     if window.snapshots:
         return CannotTell("one snapshot shows no rates", "give a later snapshot with a second --root")
-    return CannotTell("not watched for long enough", "watch for a few seconds more")
+    return CannotTell("not watched for long enough", "watch for a few seconds more", idle=True)
 
 
 class Limits(Section, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from stallwatch.analyzers.jobs import current_jobs, mostly_sleeps, sees_disk_waits
 from stallwatch.analyzers.loss import Turn
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Disk, DiskClass, Disks
@@ -27,6 +28,8 @@ RATINGS: dict[DiskClass, Rating] = {
 GOOD_OVER_POOR = 4
 # Writes include the flushes that make them durable.
 WRITE_ALLOWANCE = 4
+# A disk matters to a job whose requests are outstanding for this share of the time.
+MIN_USE_SHARE = 0.2
 
 
 class Load(NamedTuple):
@@ -81,3 +84,16 @@ def waits_of(window: Window, turn: Turn) -> dict[str, Wait]:
     whole_s = sum(wait.latency_s for wait in totals.values())
     disk_s = turn.ledger.disk_s or 0.0
     return {name: wait._replace(wait_s=disk_s * wait.latency_s / whole_s) for name, wait in totals.items()}
+
+
+def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
+    """Whether a job may wait for this disk in a way that its ledger cannot show: for loaders, or with no eBPF."""
+    least_s, jobs = MIN_USE_SHARE * (sample.span_s or 0), current_jobs(window)
+    if not any(map(sees_disk_waits, jobs)):
+        in_use = disk.reads.latency_s + disk.writes.latency_s >= least_s
+        return in_use and (window.snapshots or any(job.io_bytes for job in jobs))
+    sleepers = {pid for job in jobs if mostly_sleeps(job) for pid in job.pids}
+    own_waits_s = sum(
+        rank.ledger.disk_s or 0 for job in jobs for rank in job.ranks if rank.ledger and rank.pid in sleepers
+    )
+    return bool(sleepers) and sum(one.latency_s for one in disk.issuers if one.pid in sleepers) - own_waits_s >= least_s

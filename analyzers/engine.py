@@ -19,7 +19,7 @@ class Engine:
         self.host = host
         self.window = Window(config, snapshots=snapshots)
         self.tracker = Tracker(config.tracker, host, earlier)
-        self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet"))
+        self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
         self._limits = read_limits(config)
         self._broken: set[str] = set()

@@ -1,6 +1,6 @@
 """What the cases ask about jobs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import islice
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
@@ -9,6 +9,8 @@ from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Profile, Stack
 
 NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
+IDLE_JOB = CannotTell("the job only sleeps", "look again under load", idle=True)
+AT_WORK_SHARE = 0.005
 SPIN_LIBRARIES = ("libcuda.so", "libnccl.so", "libhcl.so", "libSynapse.so", "libhsa-runtime64.so", "librccl.so")
 SPIN_WINDOW_S = 10.0
 
@@ -23,15 +25,16 @@ def ledger_source(window: Window) -> str:
     return latest.source if latest else ""
 
 
-def measured_jobs(window: Window) -> list[Job] | CannotTell | NotApplicable:
+def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
     """The jobs whose ledgers are long enough to judge, or why there are none."""
     latest, needed = window.latest(Jobs), window.confirm_intervals
     if latest is None:
         return lacks(window, Jobs)
-    jobs = [job for job in latest.jobs if len(list(islice(history(window, job), needed))) == needed]
-    if jobs:
-        return jobs
-    if not any(job.ranks for job in latest.jobs):
+    wanted = [job for job in latest.jobs if not only or job.id in only]
+    recent = [(job, list(islice(history(window, job), needed))) for job in wanted]
+    if measured := [(job, intervals) for job, intervals in recent if len(intervals) == needed]:
+        return [job for job, intervals in measured if any(map(_is_at_work, intervals))] or IDLE_JOB
+    if not any(job.ranks for job in wanted):
         return NO_JOB
     earlier = window.last(Jobs, (needed + 2) * window.interval_s)
     ledgers = [rank.ledger for sample in earlier for job in sample.jobs for rank in job.ranks]
@@ -40,6 +43,30 @@ def measured_jobs(window: Window) -> list[Job] | CannotTell | NotApplicable:
     if window.snapshots and len(window.series(Jobs)) > 1:
         return CannotTell("the time between the snapshots is unknown", "copy /proc/uptime, or give --duration")
     return lacks(window, Jobs)
+
+
+def _is_at_work(turns: list[Turn]) -> bool:
+    awake = any(turn.ledger.other_s <= (1 - AT_WORK_SHARE) * turn.ledger.wall_s for turn in turns)
+    return awake or bool(turns[0].job.busy_threads or turns[0].job.io_bytes)
+
+
+def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
+    """Whether something held of the job in each of the intervals that confirm a state."""
+    recent = list(islice(history(window, job), window.confirm_intervals))
+    return len(recent) == window.confirm_intervals and all(holds(turns[0].job) for turns in recent)
+
+
+def span_of(job: Job) -> float:
+    return max((rank.ledger.wall_s for rank in job.ranks if rank.ledger), default=0.0)
+
+
+def mostly_sleeps(job: Job) -> bool:
+    """Then a rank may be waiting for its loaders, which the ledger does not follow."""
+    return any(rank.ledger and rank.ledger.other_s > rank.ledger.wall_s / 2 for rank in job.ranks)
+
+
+def sees_disk_waits(job: Job) -> bool:
+    return any(rank.ledger and rank.ledger.disk_s is not None for rank in job.ranks)
 
 
 def label(job: Job) -> str:

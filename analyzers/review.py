@@ -1,9 +1,11 @@
 """Gathers what the engine said over a period into one answer."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
 from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.signals import signals_of
 from stallwatch.verdicts import Answer, Unchecked, Verdict, iso_time, worst_first
@@ -19,6 +21,8 @@ class Review:
         self._jobs = jobs
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
+        self._sight: Counter[str] = Counter()
+        """For each case, the ticks in which it could be judged, less those in which it could not."""
 
     def note(self, engine: Engine) -> "Review":
         """Call it after each step."""
@@ -26,11 +30,22 @@ class Review:
             verdict = entry.verdict
             if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
                 self._verdicts[verdict.id] = verdict
+        named = measured_jobs(engine.window, self._jobs) if self._jobs and not engine.window.snapshots else []
         for case, outcome in engine.outcomes.items():
-            # What was ruled out under load stays so when the load ends.
-            if not (isinstance(outcome, CannotTell) and outcome.idle and isinstance(self._outcomes.get(case), list)):
-                self._outcomes[case] = outcome
+            if isinstance(outcome, list) and isinstance(named, CannotTell) and not CASES[case].of_node:
+                outcome = named  # it was judged on other jobs
+            self._note_outcome(case, outcome)
         return self
+
+    def _note_outcome(self, case: str, outcome: Outcome) -> None:
+        """Ruled out takes sight for most of the time under load, and holds when the load ends."""
+        if isinstance(outcome, CannotTell) and outcome.idle:
+            if case not in self._sight:
+                self._outcomes[case] = outcome
+            return
+        self._sight[case] += -1 if isinstance(outcome, CannotTell) else 1
+        if isinstance(outcome, CannotTell) or self._sight[case] >= 0:
+            self._outcomes[case] = outcome
 
     def answer(self, engine: Engine, configuration: Mapping[str, str], signal_s: float) -> Answer:
         """The signals cover the last `signal_s`."""

@@ -53,12 +53,14 @@ class Ledger(Record, frozen=True):
 
 
 class Holder(Record, frozen=True):
-    """A process outside the job that ran while a thread of the job waited. `pid` is None if it is hidden from us."""
+    """A process outside the job that ran while a thread of the job waited. With no `pid`, it stands for several."""
 
     pid: int | None
     name: str
     wait_s: float
     in_kernel: bool = False
+    guessed: bool = False
+    """Nobody that we can see explains this wait. It may be a hidden process, or a hidden quota."""
 
 
 class Rank(Record, frozen=True):
@@ -115,6 +117,8 @@ class Job(Record, frozen=True):
     busy_threads: int = 0
     busy_cpus: str = ""
     crowds: tuple[Crowd, ...] = ()
+    worst_held_s: float = 0.0
+    """The longest that any of its threads waited behind other processes."""
     quotas: tuple[Quota, ...] | None = ()
     """None if its cgroup cannot be read."""
     io_bytes: int | None = None

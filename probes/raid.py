@@ -4,7 +4,7 @@ import re
 
 from stallwatch.probes.disk_names import whole_disk
 from stallwatch.probes.files.mdstat import parse_mdstat
-from stallwatch.probes.host import natural_order
+from stallwatch.probes.host import natural_order, to_int
 from stallwatch.probes.probe import Absent, Probe, Unavailable
 from stallwatch.samples import Raid, RaidArray
 
@@ -50,13 +50,17 @@ class RaidProbe(Probe):
         completed = host.text(f"{folder}/sync_completed") or ""
         progress = re.fullmatch(r"(\d{1,18})\s*/\s*([1-9]\d{0,18})", completed)
         done, total = (int(progress[1]), int(progress[2])) if progress else (0, 0)
-        speed_kib_s = host.number(f"{folder}/sync_speed")
+        speed = host.text(f"{folder}/sync_speed")
+        speed_kib_s, pending = (
+            to_int(speed),
+            state in ("read-auto", "readonly") or (action, speed) == ("resync", "none"),
+        )
         return RaidArray(
             name=name,
             source=folder,
             level=level or "",
             action=action or "idle",
-            postponed=completed == "delayed" or (state in ("read-auto", "readonly") and not progress),
+            postponed=completed == "delayed" or (pending and not progress),
             missing=missing or 0,
             disks=tuple(sorted(set(map(whole_disk, members)))),
             faulty=tuple(member for member, flags in members.items() if "faulty" in flags),

@@ -1,7 +1,7 @@
 """The job's busy workers queue on one or two CPUs while others idle."""
 
-from stallwatch.analyzers.case import Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, mostly_sleeps, unless_spinning
 from stallwatch.analyzers.loss import Loss, Turn, history, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
@@ -48,7 +48,7 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
 
     def loader_crowd(turns: list[Turn]) -> Crowd | None:
         masks = {turn.rank.allowed_cpus for turn in turns if turn.rank.own_wait_s > turn.ledger.other_s}
-        if not any(turn.ledger.other_s > turn.ledger.wall_s / 2 for turn in turns):
+        if not mostly_sleeps(turns[0].job):
             return None
         least_s = limits.min_loader_wait_share * turns[0].ledger.wall_s
         return next((c for c in crowds(turns[0]) if c.cpus not in masks and c.wait_s >= least_s * c.threads), None)
@@ -62,7 +62,8 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
             findings.append(_finding(window, loss.turns[-1], crowd, loss))
         elif all(map(loader_crowd, recent)) and (crowd := loader_crowd(recent[0])):
             findings.append(_finding(window, recent[0][0], crowd, None))
-    return findings
+    masks_known = all(rank.allowed_cpus or not rank.holders for job in jobs for rank in job.ranks)
+    return findings if findings or masks_known else CannotTell("the job's CPU mask is unknown", "copy /proc/PID/status")
 
 
 def _idle_cpus(window: Window, turn: Turn, crowd: Crowd) -> float:

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from stallwatch.analyzers.case import Case, Finding, Limits, Outcome, Page, fact
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of, unless_spinning
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
@@ -11,6 +11,9 @@ from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import CpuLoad, Job
 
 NAMED_HOLDERS = 3
+FULL_SHARE = 0.9
+# A worker that is held up for this share of its time may be what its rank waits for.
+LOADER_SHARE = 0.25
 
 
 class ContentionLimits(Limits, frozen=True):
@@ -27,17 +30,32 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
         share = _steal_share(window, turn)
         return unless_spinning(window, turn, share * turn.ledger.running_s) if share >= limits.min_steal_share else 0
 
-    findings = []
+    findings, unsure = [], None
     for job in jobs:
-        if loss := measure(window, job, lambda turn: unless_spinning(window, turn, _held_s(turn))):
+        if loss := measure(window, job, lambda turn: unless_spinning(window, turn, _held_s(window, turn))):
             findings.append(_neighbours(window, job, loss))
+        elif measure(window, job, lambda turn: sum(holder.wait_s for holder in turn.rank.holders if holder.guessed)):
+            unsure = CannotTell("the job waits for a CPU, and nothing in sight explains it", "look with eBPF, as root")
+        elif lately(
+            window, job, lambda then: mostly_sleeps(then) and then.worst_held_s >= LOADER_SHARE * span_of(then)
+        ):
+            unsure = CannotTell(
+                "a rank sleeps while others hold its workers' CPUs; whether it waits for them is unknown"
+            )
         if loss := measure(window, job, stolen_s):
             findings.append(_hypervisor(window, job, loss))
-    return findings
+    return findings or unsure or []
 
 
-def _held_s(turn: Turn) -> float:
-    return sum(holder.wait_s for holder in turn.rank.holders)
+def _held_s(window: Window, turn: Turn) -> float:
+    """A hidden holder is believed only if the rank's CPUs were full. A quota that we cannot see leaves them idle."""
+    holders = turn.rank.holders
+    if any(holder.guessed for holder in holders):
+        load, mask = window.at(CpuLoad, turn.clock), parse_cpulist(turn.rank.allowed_cpus)
+        busy = [share for cpu, share in zip(load.cpus, load.busy, strict=True) if cpu in mask] if load else []
+        if not busy or sum(busy) < FULL_SHARE * len(busy):
+            holders = tuple(holder for holder in holders if not holder.guessed)
+    return sum(holder.wait_s for holder in holders)
 
 
 def _steal_share(window: Window, turn: Turn) -> float:

@@ -19,6 +19,8 @@ SHALLOW_LATENCY_US = 10
 # The kernel gives the base clock and the one-core peak, but not the all-core clock that lies between them.
 # Where the base is unknown too, it is taken as this share of the peak.
 ASSUMED_BASE_SHARE = 0.7
+# And as this share where a wrong guess would be a false alarm: no server CPU has its base much lower.
+LOWEST_BASE_SHARE = 0.57
 SCALING_DRIVERS = ("intel_pstate", "amd-pstate-epp")  # under these, `powersave` still follows the load
 
 
@@ -68,7 +70,8 @@ def judge(window: Window, limits: FrequencyLimits) -> Outcome:
             cause = next((c for c in causes if _explains(c, clocks, group, cpu, mhz[cpu], limits)), None)
             if cause:
                 slow.setdefault(cause.name, (cause, {}))[1][cpu] = mhz[cpu]
-    findings = [finding for cause, cpus in slow.values() for finding in _findings(window, clocks, cause, cpus)]
+    rated = bool(limits.all_core_mhz) or all(group.base_mhz for group, _ in groups)
+    findings = [finding for cause, cpus in slow.values() for finding in _findings(window, clocks, cause, cpus, rated)]
     return findings or _turbo_note(clocks, mhz)
 
 
@@ -84,6 +87,8 @@ def _cap_mhz(clocks: Clocks, group: ClockLimits) -> float | None:
     if not group.max_mhz:
         return None
     cap = min(group.cap_mhz or group.max_mhz, group.max_mhz * (clocks.max_perf_pct or 100) / 100)
+    if group.driver == "acpi-cpufreq" and cap >= 0.98 * (group.base_mhz or LOWEST_BASE_SHARE * group.max_mhz):
+        return None  # its table of clocks ends at the base, and boost goes beyond it
     return cap if cap < 0.98 * group.max_mhz else None
 
 
@@ -140,7 +145,7 @@ def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: Frequenc
     yield Cause(
         "unknown",
         "no setting of the kernel explains it",
-        limits.all_core_mhz or base,
+        limits.all_core_mhz or group.base_mhz or LOWEST_BASE_SHARE * peak,
         "Look for a power limit or a failed power supply: the firmware's power profile, the BMC's event log"
         " (`ipmitool sel elist`), and PkgWatt in `turbostat`.",
     )
@@ -161,12 +166,13 @@ def _deep_idle_blocker(window: Window) -> tuple[Evidence, str] | None:
     if deep and idle.latency_limit_us is not None and all(s.latency_us > idle.latency_limit_us for s in deep):
         limit = fact("wake-up latency limit", idle.latency_limit_us, "us", "/dev/cpu_dma_latency")
         return limit, "stop what `fuser -v /dev/cpu_dma_latency` lists, often a tuned profile"
-    if idle.states and not deep:
+    if not deep and any(state.name.startswith("C1") for state in idle.states):  # not a guest's haltpoll
         return fact("deepest state", idle.states[-1].name, "", idle.source), "allow C6 in the firmware"
     return None
 
 
-def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]) -> Iterator[Finding]:
+def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int], rated: bool) -> Iterator[Finding]:
+    """A loss is priced only against a clock that comes from the CPU's ratings."""
     where, mhz = name_cpus(format_cpulist(slow)), round(median(slow.values()))
 
     def lost_s(turn: Turn) -> float:
@@ -174,7 +180,7 @@ def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]
         return unless_spinning(window, turn, turn.ledger.running_s * (1 - clock / cause.expected_mhz))
 
     state = f"busy cores run at {mhz} of {cause.expected_mhz:.0f} MHz: {cause.clause}"
-    for job, loss in losers(window, lost_s):
+    for job, loss in losers(window, lost_s) if rated else [(None, None)]:
         yield Finding(
             key=cause.name,
             subject=where,
@@ -185,7 +191,12 @@ def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]
             what=f"because {state}" if loss else state[0].upper() + state[1:],
             evidence=(
                 fact("busy clock", mhz, "MHz", clocks.source),
-                fact("expected clock", round(cause.expected_mhz), "MHz", "the CPU's ratings"),
+                fact(
+                    "expected clock",
+                    round(cause.expected_mhz),
+                    "MHz",
+                    "the base and peak clocks" if rated else "an estimate from the peak clock",
+                ),
                 *cause.evidence,
             ),
             remedy=cause.remedy,
@@ -223,7 +234,7 @@ CASE = Case(
         quiet="Slow idle cores; an all-core clock under the one-core peak; powersave under intel_pstate;"
         " shallow C-states while all cores are busy. A VM with no reading is unchecked.",
         cost="The ledger's running time on those cores, times the clock's shortfall. Code that waits for memory"
-        " gains less than that. With no ledger it is a risk.",
+        " gains less than that. With no ledger or no base clock it is a risk.",
         fix="The setting that the verdict names. Disabling C-states is no cure: it can lower the busy cores' clock.",
         proof="simulated",
         proof_detail="sysfs trees with cpufreq, CPPC and cpuidle files. A real Xeon's tree stays quiet.",

@@ -4,7 +4,17 @@ import math
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.jobs import (
+    current_jobs,
+    label,
+    lately,
+    ledger_source,
+    measured_jobs,
+    mostly_sleeps,
+    sees_disk_waits,
+    span_of,
+    unless_spinning,
+)
 from stallwatch.analyzers.loss import Loss, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
@@ -13,7 +23,7 @@ from stallwatch.text import count, figure, percent
 
 
 class QuotaLimits(Limits, frozen=True):
-    # With no ledger, as in a tree that lacks the job's threads: the share of periods in which the quota ran out.
+    # Of the periods, for a risk: where there is no ledger, or a rank sleeps while its workers are throttled.
     min_throttled_periods_share: Share = 0.25
 
 
@@ -21,11 +31,12 @@ def judge(window: Window, limits: QuotaLimits) -> Outcome:
     jobs = measured_jobs(window)
     if not isinstance(jobs, list):
         return _by_counters(window, limits) if window.snapshots and current_jobs(window) else jobs
-    losses = [(job, measure(window, job, lambda t: unless_spinning(window, t, t.ledger.quota_s))) for job in jobs]
-    findings = [_finding(window, job, loss) for job, loss in losses if loss]
-    if not findings and any(
-        job.quotas is None and rank.ledger and rank.ledger.disk_s is None for job in jobs for rank in job.ranks
-    ):
+    findings = []
+    for job in jobs:
+        loss = measure(window, job, lambda turn: unless_spinning(window, turn, turn.ledger.quota_s))
+        if loss or lately(window, job, lambda then: mostly_sleeps(then) and _runs_out(then, limits)):
+            findings.append(_finding(window, job, loss))
+    if not findings and any(job.quotas is None and not sees_disk_waits(job) for job in jobs):
         return CannotTell("the job's cgroup cannot be read", "mount /sys/fs/cgroup, or use eBPF")
     return findings
 
@@ -36,10 +47,13 @@ def _by_counters(window: Window, limits: QuotaLimits) -> Outcome:
         return CannotTell("the job's cgroup cannot be read", "copy /proc/PID/cgroup and /sys/fs/cgroup")
     if any(quota.periods is None for job in jobs for quota in job.quotas or ()):
         return lacks(window, Jobs)
-    least = limits.min_throttled_periods_share
-    return [
-        _finding(window, job, None) for job in jobs if any(_hit_share(quota) >= least for quota in job.quotas or ())
-    ]
+    return [_finding(window, job, None) for job in jobs if _runs_out(job, limits)]
+
+
+def _runs_out(job: Job, limits: QuotaLimits) -> bool:
+    """With none of its threads busy, it is a neighbour under the same limit that runs out."""
+    own = job.busy_threads or not span_of(job)
+    return bool(own) and any(_hit_share(quota) >= limits.min_throttled_periods_share for quota in job.quotas or ())
 
 
 def _hit_share(quota: Quota) -> float:
@@ -52,22 +66,22 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     if loss:
         throttled = 100 * loss.mean_share(lambda turn: turn.ledger.quota_s)
         evidence.append(fact("critical thread throttled", throttled, "%", ledger_source(window)))
+    stat_file = quota.limit_file.rpartition("/")[0] + "/cpu.stat" if quota else ""
+    if quota and quota.periods:
+        evidence.append(fact("periods in which it ran out", 100 * _hit_share(quota), "%", stat_file))
     if quota is None or quota.cpus is None:
         return Finding(
             key="",
-            subject="a cgroup that cannot be read",
+            subject=quota.cgroup if quota else "a cgroup that cannot be read",
             owner="job",
             job=job,
             loss=loss,
-            what="to a CPU quota",
+            what="to a CPU quota" if loss else f"{label(job)} keeps running into a CPU quota",
             evidence=tuple(evidence),
             remedy="Ask the operator to raise the CPU limit of the job or its container, or run fewer threads.",
             verify="stallwatch check rules out cpu-quota.",
         )
-    stat_file = quota.limit_file.rpartition("/")[0] + "/cpu.stat"
     evidence.append(fact("limit", quota.cpus, "CPUs", quota.limit_file))
-    if quota.periods:
-        evidence.append(fact("periods in which it ran out", 100 * _hit_share(quota), "%", stat_file))
     if job.busy_threads:
         evidence.append(fact("busy threads", job.busy_threads, "", ledger_source(window)))
     limit = f"the quota of {figure(quota.cpus)} CPU{'s' * (quota.cpus > 1)} on cgroup {quota.cgroup}"
@@ -99,7 +113,7 @@ CASE = Case(
         raised="A cgroup's CPU limit stops all of its threads for the rest of each period, even beside idle cores."
         " It is raised when a critical thread is throttled, by the job's own cgroup or an ancestor, under v1 or v2.",
         quiet="A quota that is not reached; throttling in the past; a throttled thread that only spins.",
-        cost="The ledger's time under a quota.",
+        cost="The ledger's time under a quota. When only its workers are throttled while a rank sleeps, it is a risk.",
         fix="Raise the limit, or run no more busy threads than it allows.",
         proof="lab",
         proof_detail="A busy process in a limited cgroup, beside one whose limit is not reached; with eBPF"

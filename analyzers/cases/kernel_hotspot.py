@@ -6,12 +6,13 @@ from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import measured_jobs
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, Turn, history, measure
 from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Profile
 
+MIN_EXPECTED_SAMPLES = 2  # in one interval
 PAGE_FAULTS = "page faults"
 MAPPING = "mapping and unmapping memory"
 # The first that matches names a stack. These count even inside ordinary I/O.
@@ -41,12 +42,12 @@ _FAULT = (
 )
 _CALL = re.compile(r"__(?:x64|arm64|ia32|do|se)_(?:compat_)?sys_(\w+)")
 _MAPPING_CALLS = re.compile(r"mmap|munmap|mremap|mprotect|madvise|brk|mlock2?")
-# The work of healthy I/O, of waiting, and of talking to a device.
+# The work of healthy I/O, of waiting, of talking to a device, and of starting and ending.
 _ORDINARY_CALLS = re.compile(
     r"p?(read|write)(64|v2?)?|(send|recv)\w*|splice|tee|vmsplice|copy_file_range|io_\w+|ioctl|process_vm_\w+"
     r"|open\w*|close|creat|lseek|\w*stat[a-z]*|getdents\w*|readlink\w*|f?access\w*|fcntl|\w*sync\w*|fallocate|fadvise\w*"
     r"|readahead|unlink\w*|rename\w*|mkdir\w*|f?truncate|accept4?|connect|socket"
-    r"|p?poll|p?select6?|epoll_\w+|futex\w*|\w*nanosleep|wait\w+|sched_yield|restart_syscall"
+    r"|p?poll|p?select6?|epoll_\w+|futex\w*|\w*nanosleep|wait\w+|sched_yield|restart_syscall|exit\w*|execve\w*"
 )
 
 
@@ -82,6 +83,8 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
         return jobs
     findings, unsure = [], None
     for job in jobs:
+        if any(_is_unseen(window, turn) for turn in next(history(window, job))):
+            unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
         stacks = (stack for rank in job.ranks for stack in window.stacks_of(latest, rank.tid) if stack.frames)
         for path in sorted({path for stack in stacks if (path := path_of(stack.frames))}):
 
@@ -98,6 +101,12 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
                 else:
                     unsure = CannotTell(f"too few samples to judge {path}", "watch for longer", look_closer=True)
     return findings or unsure or []
+
+
+def _is_unseen(window: Window, turn: Turn) -> bool:
+    profiles = window.last(Profile, window.confirm_intervals * window.interval_s)
+    expected = turn.ledger.running_s * profiles[-1].hz
+    return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, turn.rank.tid) for one in profiles)
 
 
 def _is_filling_memory(turn: Turn, path: str) -> bool:

@@ -47,6 +47,8 @@ def judge(window: Window, limits: NumaLimits) -> Outcome:
             )
         elif finding := _misplaced(job, rank, home, nodes, pages.get(rank.pid, {}), limits):
             findings.append(finding)
+        elif window.snapshots and numa.accelerator_nodes and not rank.accelerators:
+            unknown = CannotTell("the rank's accelerator is unknown", "copy the links in /proc/PID/fd")
         elif rank.pid not in pages:
             unknown = unknown or CannotTell("a rank's pages cannot be read", "run as root, or as the job's user")
     if findings or unknown or ranks:
@@ -95,8 +97,7 @@ def _overflows(window: Window, nodes: Mapping[int, NumaNode], limits: NumaLimits
     """The kernel books a spilled page as `numa_foreign` on the full node, and as `numa_miss` where it landed."""
     samples = window.recent(Numa)
     for number, node in nodes.items():
-        series = [other for sample in samples for other in sample.nodes if other.node == number]
-        shares = [_spilled_share(one, limits) for one in series]
+        shares = [_spilled_share(sample, number, limits) for sample in samples]
         has_room = node.total_bytes is not None and (node.free_bytes or 0) >= 0.15 * node.total_bytes
         if not shares or min(shares) < limits.min_miss_share or has_room:  # a memoryless node counts as having room
             continue
@@ -119,9 +120,13 @@ def _overflows(window: Window, nodes: Mapping[int, NumaNode], limits: NumaLimits
         )
 
 
-def _spilled_share(node: NumaNode, limits: NumaLimits) -> float:
-    spilled = node.foreign_pages or 0
-    return spilled / (spilled + (node.hit_pages or 0)) if spilled >= limits.min_miss_pages else 0.0
+def _spilled_share(sample: Numa, number: int, limits: NumaLimits) -> float:
+    own = [node for node in sample.nodes if node.node == number]
+    others = [node for node in sample.nodes if node.node != number and node.cpus]
+    spilled = sum(node.foreign_pages or 0 for node in own)
+    if len(others) == 1 and not any(node.foreign_pages for node in sample.nodes):
+        spilled = others[0].miss_pages or 0  # with two nodes, one's misses are the other's spill
+    return spilled / (spilled + sum(node.hit_pages or 0 for node in own)) if spilled >= limits.min_miss_pages else 0.0
 
 
 CASE = Case(

@@ -1,12 +1,12 @@
 """An md array rebuilds or is degraded, or its scrub holds up a job."""
 
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import RATINGS, waits_of
+from stallwatch.analyzers.disks import RATINGS, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
-from stallwatch.samples import Job, Raid, RaidArray
+from stallwatch.samples import Disk, Disks, Job, Raid, RaidArray
 from stallwatch.text import count, duration, percent
 
 REBUILDS = {"recover": "rebuilding", "resync": "resyncing", "reshape": "reshaping"}
@@ -42,9 +42,20 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
         jobs = current_jobs(window) if doing else ()
         stalls = [_finding(window, array, doing, job, loss) for job in jobs if (loss := measure(window, job, lost_s))]
         findings += stalls
-        if not stalls and (array.missing or (doing and array.action in REBUILDS)):
+        if not stalls and (array.missing or (doing and (array.action in REBUILDS or _slows_a_job(window, array)))):
             findings.append(_finding(window, array, doing, None, None))
     return findings
+
+
+def _slows_a_job(window: Window, array: RaidArray) -> bool:
+    """In a way that no ledger prices: a member is slow for its class, and a job may be waiting for it."""
+
+    def slow(sample: Disks, disk: Disk) -> bool:
+        load = load_of(disk, sample.span_s)
+        return bool(load and load.mean_s > allowed_s(disk, load) and may_feed_a_job(window, sample, disk))
+
+    samples = window.recent(Disks)
+    return bool(samples) and all(any(slow(one, d) for d in one.disks if d.name in array.disks) for one in samples)
 
 
 def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | None, loss: Loss | None) -> Finding:
@@ -95,9 +106,7 @@ def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | Non
         evidence=tuple(evidence),
         remedy=remedy,
         verify=f"`cat /proc/mdstat` shows {name} with all its members and no progress bar.",
-        folds=tuple(("storage-latency", disk) for disk in array.disks)
-        if doing and (loss or not current_jobs(window))
-        else (),
+        folds=tuple(("storage-latency", disk) for disk in array.disks if doing),
     )
 
 

@@ -16,6 +16,7 @@ LOSS = (
 )
 NOTIFICATIONS = ("rp_cnp_handled", "np_cnp_sent", "np_ecn_marked_roce_packets")
 NO_BUFFERS = ("out_of_buffer", "rnr_nak_retry_err")
+MIN_WAIT_TICKS = 1_000_000  # some milliseconds
 PACKET_BYTES = 4096  # the largest, so that a guess at the packet count errs low
 
 
@@ -105,7 +106,7 @@ def _at_full_rate(port: RdmaPort, span_s: float | None, limits: CongestionLimits
 
 def _port_symptoms(port: RdmaPort, span_s: float | None, limits: CongestionLimits) -> Iterator[Symptom]:
     events, packets = port.events or {}, _packets(port)
-    if not events or packets < limits.min_packets:
+    if not events:
         return
     device, _, number = port.name.rpartition(":")
     source = f"/sys/class/infiniband/{device}/ports/{number}"
@@ -116,11 +117,15 @@ def _port_symptoms(port: RdmaPort, span_s: float | None, limits: CongestionLimit
         ("buffers", NO_BUFFERS, limits.min_notification_share),
     ):
         for name in names:
-            if events.get(name, 0) >= max(limits.min_events, least * packets):
+            if packets >= limits.min_packets and events.get(name, 0) >= max(limits.min_events, least * packets):
                 yield Symptom(kind, fact(name, 1e6 * events[name] / packets, "per million packets", source))
     ticks = events.get("port_xmit_wait", 0)
-    words = (port.sent_bytes or 0) / 4
-    if not full and words >= limits.min_packets * PACKET_BYTES and ticks >= limits.min_wait_ticks_per_word * words:
+    words = max(1, (port.sent_bytes or 0) / 4)
+    if (
+        not full
+        and port.sent_bytes is not None
+        and ticks >= max(MIN_WAIT_TICKS, limits.min_wait_ticks_per_word * words)
+    ):
         yield Symptom("wait", fact("port_xmit_wait", ticks / words, "ticks per word sent", source))
 
 
@@ -169,4 +174,5 @@ CASE = Case(
         proof="simulated",
         proof_detail="Trees with the counters of mlx5, EFA and Soft-RoCE. The thresholds have not met a real fabric.",
     ),
+    of_node=True,
 )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, load_of, waits_of
-from stallwatch.analyzers.jobs import current_jobs, ledger_source, measured_jobs
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, load_of, may_feed_a_job, waits_of
+from stallwatch.analyzers.jobs import ledger_source, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
@@ -16,8 +16,6 @@ from stallwatch.text import figure
 from stallwatch.verdicts import Evidence
 
 MIN_REQUESTS = 10
-# With no ledger, requests must be outstanding for this share of the time.
-MIN_USE_SHARE = 0.2
 
 
 class LatencyLimits(Limits, frozen=True):
@@ -41,19 +39,46 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
     if not samples:
         return lacks(window, Disks)
     jobs = measured_jobs(window)
-    if isinstance(jobs, list) and any(r.ledger and r.ledger.disk_s is not None for job in jobs for r in job.ranks):
-        outcome = _by_ledger(window, jobs, limits)
-    elif window.snapshots or any(job.io_bytes for job in current_jobs(window)):
-        outcome = _by_device(window, samples, limits)
-    elif not isinstance(jobs, list):
-        return jobs
-    elif all(job.io_bytes is None for job in jobs):
-        return CannotTell("the job's I/O cannot be read", "run as root, or as the job's user")
-    else:
-        return CannotTell("the job does no block I/O", "look again under load", idle=True)
-    if outcome == [] and not any(sample.disks for sample in samples):
-        return CannotTell("no disk is in use", "look again under load", idle=True)
-    return outcome
+    traced = [job for job in jobs if sees_disk_waits(job)] if isinstance(jobs, list) else []
+    findings, unsure, latest = [], None, samples[-1]
+    for disk in latest.disks:
+        slow = _slowness(latest, disk, limits)
+        if slow is None:
+            if not disk.reads.requests + disk.writes.requests and disk.busy_s > (latest.span_s or 1) / 2:
+                unsure = CannotTell(
+                    f"{disk.name} is busy, but completes no read or write", "look for timeouts in dmesg"
+                )
+            continue
+        found = _stalls(window, traced, disk, slow, limits, lasting=True) or _risks(
+            window, disk, slow, limits, lasting=True
+        )
+        findings += found
+        if not found and (_stalls(window, traced, disk, slow, limits) or _risks(window, disk, slow, limits)):
+            enough_s = (limits.write_intervals + 2) * window.interval_s
+            unsure = CannotTell(f"writes to {disk.name} are slow, as in a checkpoint", f"watch for {enough_s:.0f} s")
+    return findings or unsure or _quiet(window, jobs, samples)
+
+
+def _quiet(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples: Sequence[Disks]) -> Outcome:
+    """No slow disk was seen. That rules the case out only if one could have been."""
+
+    def unexplained_s(turn: Turn) -> float:
+        return 0.0 if waits_of(window, turn) else turn.ledger.disk_s or 0.0
+
+    if not window.snapshots:
+        if not isinstance(jobs, list):
+            return jobs
+        if any(measure(window, job, unexplained_s) for job in jobs):
+            return CannotTell(
+                "a job waits for I/O, but no disk completed a request of its own",
+                "look for a stuck disk, a network file system or slow write-back: cat /proc/PID/stack",
+            )
+        if not any(sees_disk_waits(job) or job.io_bytes is not None for job in jobs):
+            return CannotTell("the job's I/O cannot be read", "run as root, or as the job's user")
+        if not any(sees_disk_waits(job) or job.io_bytes for job in jobs):
+            return CannotTell("the job does no block I/O", "look again under load", idle=True)
+    in_use = any(sample.disks for sample in samples)
+    return [] if in_use else CannotTell("no disk is in use", "look again under load", idle=True)
 
 
 def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | None:
@@ -78,50 +103,35 @@ def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | No
     return None
 
 
-def _by_ledger(window: Window, jobs: list[Job], limits: LatencyLimits) -> Outcome:
-    latest, findings = window.latest(Disks), []
-    for disk in latest.disks if latest else ():
-        slow = _slowness(latest, disk, limits) if latest else None
-        if slow is None:
-            continue
+def _stalls(
+    window: Window, jobs: list[Job], disk: Disk, slow: Slowness, limits: LatencyLimits, *, lasting: bool = False
+) -> list[Finding]:
+    """With `lasting`, slow writes must have outlasted a checkpoint."""
 
-        def lost_s(turn: Turn, name: str = disk.name) -> float:
-            wait, sample = waits_of(window, turn).get(name), window.at(Disks, turn.clock)
-            then = _slowness(sample, wait.disk, limits) if wait and sample else None
-            # A wait longer than its own requests took is not for this device: an I/O limit, a network file system.
-            return min(wait.wait_s, wait.latency_s) * (1 - then.healthy_s / then.mean_s) if wait and then else 0.0
+    def lost_s(turn: Turn) -> float:
+        wait, sample = waits_of(window, turn).get(disk.name), window.at(Disks, turn.clock)
+        then = _slowness(sample, wait.disk, limits) if wait and sample else None
+        # A wait longer than its own requests took is not for this device: an I/O limit, a network file system.
+        return min(wait.wait_s, wait.latency_s) * (1 - then.healthy_s / then.mean_s) if wait and then else 0.0
 
-        for job in jobs:
-            if loss := measure(window, job, lost_s, intervals=limits.write_intervals if slow.writing else 0):
-                findings.append(_finding(window, disk, slow, job, loss))
-
-    def unexplained_s(turn: Turn) -> float:
-        return 0.0 if waits_of(window, turn) else turn.ledger.disk_s or 0.0
-
-    if not findings and any(measure(window, job, unexplained_s) for job in jobs):
-        return CannotTell(
-            "a job waits for I/O, but no disk completed a request of its own",
-            "look for a stuck disk, a network file system or slow write-back: cat /proc/PID/stack",
-        )
-    return findings
+    intervals = limits.write_intervals if lasting and slow.writing else 0
+    losses = ((job, measure(window, job, lost_s, intervals=intervals)) for job in jobs)
+    return [_finding(window, disk, slow, job, loss) for job, loss in losses if loss]
 
 
-def _by_device(window: Window, samples: Sequence[Disks], limits: LatencyLimits) -> list[Finding]:
-    def slow_in(sample: Disks, name: str) -> Slowness | None:
-        disk = next((disk for disk in sample.disks if disk.name == name), None)
-        if disk is None or disk.reads.latency_s + disk.writes.latency_s < MIN_USE_SHARE * (sample.span_s or 0):
-            return None
-        return _slowness(sample, disk, limits) if disk.reads.requests + disk.writes.requests >= MIN_REQUESTS else None
+def _risks(
+    window: Window, disk: Disk, slow: Slowness, limits: LatencyLimits, *, lasting: bool = False
+) -> list[Finding]:
+    def slow_in(sample: Disks) -> bool:
+        then = next((other for other in sample.disks if other.name == disk.name), None)
+        if then is None or not may_feed_a_job(window, sample, then) or not _slowness(sample, then, limits):
+            return False
+        return then.reads.requests + then.writes.requests >= MIN_REQUESTS or then.busy_s > (sample.span_s or 1) / 2
 
-    findings = []
-    for disk in samples[-1].disks:
-        if slow := slow_in(samples[-1], disk.name):
-            needed_s = limits.write_intervals * window.interval_s if slow.writing else 0
-            stretch = window.last(Disks, needed_s) if slow.writing else samples
-            long_enough = sum(sample.span_s or 0 for sample in stretch) >= needed_s - window.interval_s / 2
-            if long_enough and all(slow_in(sample, disk.name) for sample in stretch):
-                findings.append(_finding(window, disk, slow, None, None))
-    return findings
+    needed_s = limits.write_intervals * window.interval_s if lasting and slow.writing else 0
+    stretch = window.last(Disks, needed_s) if needed_s else window.recent(Disks)
+    long_enough = sum(sample.span_s or 0 for sample in stretch) >= needed_s - window.interval_s / 2
+    return [_finding(window, disk, slow, None, None)] if long_enough and all(map(slow_in, stretch)) else []
 
 
 def _latency_evidence(disk: Disk, writing: bool) -> list[Evidence]:
@@ -168,9 +178,11 @@ CASE = Case(
         title="The job waits for a slow disk",
         raised="A critical thread waits for requests that it issued to a device that is slow for its class, or five"
         " times slower than its siblings or its own past. Each comparison allows for request size and queue depth.",
-        quiet="A fast device that is well used; a short burst of writes, such as a checkpoint; a slow device that"
+        quiet="A fast device that is well used; a short burst of writes, such as a checkpoint (unchecked"
+        " while it lasts); a slow device that"
         " the job does not wait for; a job that waits for its cgroup's I/O limit.",
-        cost="The ledger's wait for that disk, less what a healthy device would have taken. With no eBPF it is a risk.",
+        cost="The ledger's wait for that disk, less what a healthy device would have taken. When only"
+        " loaders wait, or with no eBPF, it is a risk.",
         fix="Mend or replace the device, or move the data.",
         proof="lab",
         proof_detail="A reader on a loop device whose backing store is slowed, beside the same device at full speed."

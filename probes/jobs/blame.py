@@ -16,37 +16,43 @@ class Blame:
     others_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def _running_on(activity: Activity, mask: frozenset[int]) -> Counter[int]:
-    """Microseconds that each process ran on these CPUs, going by where its threads last were."""
-    running: Counter[int] = Counter()
+def _running_by_cpu(activity: Activity) -> dict[int | None, Counter[int]]:
+    """Microseconds that each process ran on each CPU, going by where its threads last were."""
+    running: defaultdict[int | None, Counter[int]] = defaultdict(Counter)
     for thread in activity.threads.values():
-        if thread.cpu in mask:
-            running[thread.pid] += round(thread.running_s * 1e6)
-    return +running
+        running[thread.cpu][thread.pid] += round(thread.running_s * 1e6)
+    return dict(running)
 
 
-def _estimate(thread: ThreadTime, running: Counter[int]) -> Counter[int]:
-    """Without the kernel's word: whoever else ran on its CPUs, by how long."""
-    weights = running - Counter({thread.pid: round(thread.running_s * 1e6)})
-    wait_us, seen_us = round(thread.cpu_wait_s * 1e6), weights.total()
-    if seen_us < wait_us / 2:
-        weights[HIDDEN] = wait_us - seen_us
+def _estimate(thread: ThreadTime, *places: Counter[int]) -> Counter[int]:
+    """Without the kernel's word: whoever else ran there, by how long. The first place that explains the wait counts."""
+    wait_us, weights = round(thread.cpu_wait_s * 1e6), Counter[int]()
+    for running in places:
+        weights = running - Counter({thread.pid: round(thread.running_s * 1e6)})
+        if weights.total() >= wait_us / 2:
+            return weights
+    weights[HIDDEN] = wait_us - weights.total()
     return weights
 
 
 def share_waits(
-    activity: Activity, masks: Mapping[int, frozenset[int]], job: Container[int], ignored: Container[int]
+    activity: Activity, masks: Mapping[int, frozenset[int]], job: Container[int], ignored: Container[int], span_s: float
 ) -> dict[int, Blame]:
     """For each waiting thread in `masks`. Time behind an `ignored` process is nobody's fault."""
     blames: dict[int, Blame] = {}
     groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
     for tid, mask in masks.items():
         groups[mask].append(tid)
+    by_cpu = _running_by_cpu(activity) if groups else {}
     for mask, tids in groups.items():
-        running = _running_on(activity, mask)
+        running: Counter[int] = Counter()
+        for cpu in mask & by_cpu.keys():
+            running.update(by_cpu[cpu])
         for tid in tids:
             thread, blame = activity.threads[tid], blames.setdefault(tid, Blame())
-            weights: Mapping[int, float] = activity.held.get(tid) or _estimate(thread, running)
+            weights: Mapping[int, float] = activity.held.get(tid) or _estimate(
+                thread, by_cpu.get(thread.cpu, Counter()), running
+            )
             total = sum(weights.values()) or 1.0
             for pid, weight in weights.items():
                 if pid in job:
@@ -55,14 +61,18 @@ def share_waits(
                     blame.others_s[pid] += thread.cpu_wait_s * weight / total
         if len(mask) > 1:
             others = {pid: us / 1e6 for pid, us in running.items() if pid not in job and pid not in ignored}
-            _blame_squeezers([blames[tid] for tid in tids], others)
+            idle_s = max(0.0, len(mask) * span_s - running.total() / 1e6)
+            _blame_squeezers([blames[tid] for tid in tids], others, idle_s)
     return blames
 
 
-def _blame_squeezers(blames: list[Blame], others_running_s: Mapping[int, float]) -> None:
-    """A process that has one of the job's CPUs to itself makes the job queue on the rest, never behind that process."""
+def _blame_squeezers(blames: list[Blame], others_running_s: Mapping[int, float], idle_s: float) -> None:
+    """A process that has one of the job's CPUs to itself makes the job queue on the rest, never behind that process.
+
+    While other CPUs of the mask idle, it squeezes nobody.
+    """
     taken_s, own_s = sum(others_running_s.values()), sum(blame.own_s for blame in blames)
-    unexplained_s = min(own_s, taken_s - sum(sum(blame.others_s.values()) for blame in blames))
+    unexplained_s = min(own_s, taken_s - idle_s - sum(sum(blame.others_s.values()) for blame in blames))
     if unexplained_s <= 0:
         return
     for blame in blames:

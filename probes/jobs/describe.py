@@ -48,6 +48,9 @@ class Describer:
         self._threads = activity.by_process()
         self._before, self._now = self._now, {}
         self.quotas.next_tick()
+        if not host.live:  # there is no next tick in which to catch up with a job that is found late
+            everyone = (self.hierarchies.of_process(host, pid, "cpu") for pid in self.table.by_pid)
+            self.quotas.above(host, filter(None, everyone))
         return tuple(map(self._job, jobs))
 
     def _job(self, members: Members) -> Job:
@@ -74,7 +77,7 @@ class Describer:
         # The idle task holds a CPU only while it wakes up; `status` reports our own cost.
         ignored = {0, os.getpid()} if self._host.live else {0}
         seen = Activity(self._activity.threads | threads, self._activity.held) if masks else self._activity
-        blames = share_waits(seen, masks, processes, ignored)
+        blames = share_waits(seen, masks, processes, ignored, span_s)
         described = tuple(self._rank(rank, threads, blames, timed) for rank in ranks)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         return Job(
@@ -87,8 +90,11 @@ class Describer:
             busy_threads=len(busy),
             busy_cpus=format_cpulist(busy_cpus),
             crowds=self._crowds(processes, threads, masks, blames),
+            worst_held_s=round(max((sum(blame.others_s.values()) for blame in blames.values()), default=0.0), 6),
             quotas=quotas,
-            io_bytes=None if self._activity.measured is None else self._io_bytes(ranks),
+            io_bytes=None
+            if self._activity.measured is None
+            else self._io_bytes([processes[pid] for pid in sorted({*active, *(rank.pid for rank in ranks)})]),
         )
 
     def _quotas(self, members: Members, ranks: list[Process]) -> tuple[Quota, ...] | None:
@@ -143,7 +149,7 @@ class Describer:
 
     def _holder(self, pid: int, wait_s: float) -> Holder:
         if pid == HIDDEN:
-            return Holder(pid=None, name="processes hidden from this user", wait_s=round(wait_s, 6))
+            return Holder(pid=None, name="processes hidden from this user", wait_s=round(wait_s, 6), guessed=True)
         process = self.table.refresh(self._host, pid)
         name, in_kernel = (process.name, process.in_kernel) if process else ("an exited process", False)
         return Holder(pid=pid, name=name, wait_s=round(wait_s, 6), in_kernel=in_kernel)
@@ -187,11 +193,11 @@ class Describer:
                 memory.distributed = int(environment_value(self._host, rank.pid, *RANK_VARIABLES) or 1) > 1
         return all(self._now[rank].distributed for rank in ranks)
 
-    def _io_bytes(self, ranks: list[Process]) -> int | None:
+    def _io_bytes(self, processes: list[Process]) -> int | None:
         changes = []
-        for rank in ranks:
-            before, now = self._remember(rank)
-            if counts := self._host.table(f"/proc/{rank.pid}/io"):
+        for process in processes:
+            before, now = self._remember(process)
+            if counts := self._host.table(f"/proc/{process.pid}/io"):
                 now.io_bytes = counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
             changes.append(_change(before.io_bytes, now.io_bytes) if before else None)
         known = [change for change in changes if change is not None]

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.cgroups import Cgroup, memberships, processes_in
+from stallwatch.probes.jobs.cgroups import Cgroup, Hierarchies, memberships, processes_in
 from stallwatch.probes.jobs.holdings import Holdings
 from stallwatch.probes.jobs.processes import Process, ProcessTable, with_descendants
 from stallwatch.probes.jobs.targets import Target
@@ -42,19 +42,31 @@ def environment_value(host: Host, pid: int, *names: str) -> str | None:
     return None
 
 
-def scheduler_job(host: Host, pid: int) -> str | None:
-    paths = "\n".join(memberships(host, pid).values())
-    if slurm := _SLURM.search(paths):
-        return f"slurm:{slurm[1] or environment_value(host, pid, 'SLURM_JOB_ID') or slurm[2]}"
-    pod = _POD.search(paths)
-    return f"pod:{pod[1].replace('_', '-')}" if pod else None
+def scheduler_job(host: Host, pid: int) -> tuple[str, str] | None:
+    """The id of the Slurm job or the pod that a process is in, and the path of that job's cgroup."""
+    for path in memberships(host, pid).values():
+        if slurm := _SLURM.search(path):
+            number = slurm[1] or environment_value(host, pid, "SLURM_JOB_ID") or slurm[2]
+            return f"slurm:{number}", path[: slurm.end()]
+        if pod := _POD.search(path):
+            return f"pod:{pod[1].replace('_', '-')}", path[: pod.end()] + path[pod.end() :].partition("/")[0]
+    return None
+
+
+class _Home(NamedTuple):
+    """The job that a holder of an accelerator belongs to."""
+
+    id: str
+    root: Process
+    cgroup: Cgroup | None = None
 
 
 class Discovery:
-    def __init__(self, context: Context, table: ProcessTable, holdings: Holdings) -> None:
+    def __init__(self, context: Context, table: ProcessTable, holdings: Holdings, hierarchies: Hierarchies) -> None:
+        self._hierarchies = hierarchies
         self._context, self._table, self._holdings = context, table, holdings
         self._named: dict[Target, dict[int, Process]] = {}
-        self._homes: dict[Process, tuple[str, Process]] = {}
+        self._homes: dict[Process, _Home] = {}
         self._stand_ins: dict[Process, int] = {}
         self._ticks = 0
 
@@ -83,11 +95,8 @@ class Discovery:
     def _members_of(self, target: Target) -> dict[int, Process]:
         host, table = self._context.host, self._table
         if target.cgroup:
-            listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, target.cgroup))
-            members = {process.pid: process for process in listed if process}
-            # Those that came and went within the interval were never listed.
-            return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
-        if target in self._named:  # the job outlives its first process
+            return self._in_cgroup(target.cgroup)
+        if self._named.get(target):  # the job outlives its first process
             roots = [process for process in self._named[target].values() if table.by_pid.get(process.pid) is process]
         else:
             root = table.refresh(host, target.pid or 0)
@@ -96,6 +105,13 @@ class Discovery:
         if host.live:
             members.pop(os.getpid(), None)
         return members
+
+    def _in_cgroup(self, cgroup: Cgroup) -> dict[int, Process]:
+        host, table = self._context.host, self._table
+        listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, cgroup))
+        members = {process.pid: process for process in listed if process}
+        # Those that came and went within the interval were never listed.
+        return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
 
     def _own_lineage(self) -> set[Process]:
         """The shell or harness that started stallwatch is no part of any job."""
@@ -117,21 +133,25 @@ class Discovery:
     def _accelerator_jobs(self) -> list[Members]:
         self._homes = {process: self._homes.get(process) or self._home(process) for process in self._holdings.held}
         roots: dict[str, list[Process]] = {}
-        for process, (job_id, root) in self._homes.items():
+        cgroups: dict[str, Cgroup] = {}
+        for process, home in self._homes.items():
             if not any(ancestor in self._homes for ancestor in process.ancestors()):
-                roots.setdefault(job_id, []).extend((process, root) if root.alive else (process,))
-        return [Members(job_id, "accelerator", with_descendants(tops)) for job_id, tops in roots.items()]
+                roots.setdefault(home.id, []).extend((process, home.root) if home.root.alive else (process,))
+                cgroups |= {home.id: home.cgroup} if home.cgroup else {}
+        helpers = {job_id: self._in_cgroup(cgroup) for job_id, cgroup in cgroups.items()}
+        return [
+            Members(job, "accelerator", with_descendants(tops) | helpers.get(job, {})) for job, tops in roots.items()
+        ]
 
-    def _home(self, process: Process) -> tuple[str, Process]:
-        """The id of the job that a holder of an accelerator belongs to, and the top of its tree."""
-        if job_id := scheduler_job(self._context.host, process.pid):
-            return job_id, process
+    def _home(self, process: Process) -> _Home:
+        if scheduled := scheduler_job(self._context.host, process.pid):
+            return _Home(scheduled[0], process, self._hierarchies.named(self._context.host, scheduled[1]))
         outside, parent = self._own_lineage(), process.parent
         # torchrun gives each rank a session of its own.
         if parent and parent.pid > 1 and parent not in outside and not parent.name.startswith(SUPERVISORS):
             process = parent
         root = self._tree_root(process, outside)
-        return f"pid:{root.pid}", root
+        return _Home(f"pid:{root.pid}", root)
 
     def _busiest(self, demand: Mapping[int, float]) -> Iterator[Members]:
         outside = self._own_lineage()

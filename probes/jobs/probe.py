@@ -26,8 +26,9 @@ class JobsProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._table, self._holdings = ProcessTable(), Holdings()
-        self._discovery = Discovery(context, self._table, self._holdings)
-        self._describer = Describer(self._table, self._holdings, Hierarchies(self.host))
+        hierarchies = Hierarchies(self.host)
+        self._discovery = Discovery(context, self._table, self._holdings, hierarchies)
+        self._describer = Describer(self._table, self._holdings, hierarchies)
         self._threads: ThreadSource
         try:
             self._threads = BpfThreads(context, self._table)

@@ -46,6 +46,7 @@ class ProcThreads:
         return activity
 
     def follow(self, pids: Collection[int]) -> None:
+        pids = pids if self._context.host.live else list(self._table.by_pid)  # any may be a job in the next snapshot
         followed = {pid: self._followed.get(pid) or self._schedstats(pid) for pid in pids}
         self._followed = {pid: threads for pid, threads in followed.items() if threads}
 

@@ -27,15 +27,17 @@ class Quotas:
 
     def _quota(self, host: Host, cgroup: Cgroup) -> Quota | None:
         limit = read_limit(host, cgroup)
-        if limit is None:
+        # A tree may have the counters without the limit.
+        totals = host.table(f"{cgroup.folder}/cpu.stat") if limit or not host.live else {}
+        if not limit and not totals.get("nr_periods"):
             return None
-        rises = self._counters.setdefault(cgroup, Counters()).advance(host.table(f"{cgroup.folder}/cpu.stat"))
+        rises = self._counters.setdefault(cgroup, Counters()).advance(totals)
         throttled_ns = rises["throttled_usec"] * 1000 if "throttled_usec" in rises else rises.get("throttled_time")
         return Quota(
             cgroup=cgroup.path,
-            limit_file=limit.file,
-            period_us=limit.period_us,
-            cpus=limit.quota_us / limit.period_us,
+            limit_file=limit.file if limit else f"{cgroup.folder}/cpu.max",
+            period_us=limit.period_us if limit else 0,
+            cpus=limit.quota_us / limit.period_us if limit else None,
             periods=rises.get("nr_periods"),
             throttled_periods=rises.get("nr_throttled"),
             throttled_s=None if throttled_ns is None else throttled_ns / 1e9,

@@ -49,7 +49,7 @@ NO_TURBO = {f"{CPU}/intel_pstate/no_turbo": 1}
         ([clocks(3000), idle_states(), {"dev/cpu_dma_latency": b"\2\0\0\0"}], "C-states", "cpu_dma_latency"),
         ([clocks(800, governor="powersave", driver="acpi-cpufreq")], "governor", "-g performance"),
         ([clocks(1000), heat(0)], None, "power"),
-        ([clocks(1900, base=None)], None, "power"),
+        ([clocks(1700, base=None)], None, "power"),
     ],
 )
 def test_raised_with_its_cause(tmp_path, parts, culprit, fix):
@@ -72,6 +72,9 @@ def test_raised_with_its_cause(tmp_path, parts, culprit, fix):
         pytest.param(
             [TWO_BUSY, clocks(3000), idle_states(), {"proc/cmdline": "intel_idle.max_cstate=0"}], id="acpi_idle"
         ),
+        pytest.param([ALL_BUSY, clocks(2200, busy=8, base=None)], id="near an unknown base"),
+        pytest.param([TWO_BUSY, clocks(2400, cap=2400, base=None, driver="acpi-cpufreq")], id="boost is no cap"),
+        pytest.param([TWO_BUSY, clocks(3000), {f"{CPU}/cpu0/cpuidle/state0/name": "haltpoll idle"}], id="haltpoll"),
         pytest.param([TWO_BUSY, clocks(2400), heat(0)], id="old throttles"),
         pytest.param([TWO_BUSY, clocks(3500, cap=3500)], id="a slight cap"),
     ],

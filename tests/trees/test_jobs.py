@@ -77,6 +77,33 @@ def test_holders_of_accelerators_are_grouped_into_one_job(tmp_path, cgroup, job)
     assert (found["id"], [rank["pid"] for rank in found["ranks"]]) == (job, [70, 71])
 
 
+def test_a_jobs_helpers_in_its_cgroup_are_its_own(tmp_path):
+    step = "/system.slice/slurmstepd.scope/job_8812/step_0"
+    sharing = {"cpus": "0", "running": 0.5, "waiting": 0.5, "cgroup": f"0::{step}"}
+    both = process(70, gpus=[0], **sharing), process(80, name="server", **sharing)
+    result = check(tmp_path, load([1]), *both, {f"sys/fs/cgroup{step}/cgroup.procs": "70\n80"})
+    assert "cpu-contention" in result["ruled_out"] and result["signals"]["jobs"][0]["processes"] == 2
+
+
+def test_the_busiest_job_is_judged_from_two_snapshots_even_without_the_limit_file(tmp_path):
+    job = process(70, running=0.5, waiting=0.5, cgroup="0::/pod")
+    result = check(tmp_path, load([0.5, 0]), job, quota_v2("/pod", 100), {"sys/fs/cgroup/pod/cpu.max": None})
+    assert alarms(result) == [("cpu-quota", "/pod")] and result["verdicts"][0]["lost"]["share"] == 0.5
+
+
+@pytest.mark.parametrize(("busy", "status"), [(1.0, 3), (0.3, 5)])
+def test_a_hidden_holder_is_believed_only_on_a_full_cpu(tmp_path, busy, status):
+    job, named = process(70, cpus="0", running=0.3, waiting=0.7), ["--pid", 70, "--require", "cpu-contention"]
+    assert check(tmp_path, load([busy, 0]), job, arguments=named)["status"] == status
+
+
+def test_a_neighbour_is_not_blamed_while_other_cpus_idle(tmp_path):
+    workers = [process(pid, parent=60, running=0.5, waiting=0.5) for pid in (70, 71)]
+    others = process(60, running=0), process(90, name="hog", cpu=7)
+    result = check(tmp_path, load([1, 0, 0, 0, 0, 0, 0, 1]), *workers, *others, arguments=["--pid", 60])
+    assert "cpu-contention" in result["ruled_out"]
+
+
 def test_what_was_not_copied_is_unchecked_and_not_absent(tmp_path):
     result = check(tmp_path, load([0]))
     assert (result["ruled_out"], result["not_applicable"], len(unchecked(result))) == ([], [], 10)

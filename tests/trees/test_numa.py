@@ -77,6 +77,16 @@ def test_a_rank_that_has_both_nodes_gpus_open_is_unchecked(tmp_path):
     assert "several nodes" in unchecked(result)["numa-misplacement"]["reason"]
 
 
+def test_trees_with_fewer_files(tmp_path):
+    by_class = {f"sys/bus/pci/devices/{GPU}/vendor": "0x10de", f"sys/bus/pci/devices/{GPU}/class": "0x030200"}
+    no_driver = {f"proc/driver/nvidia/gpus/{GPU}/information": None}
+    assert check(tmp_path / "a", machine(), by_class, no_driver, rank("0-3"))["status"] == 3
+    no_links = check(tmp_path / "b", machine(), rank("0-3", gpus=()), pages(N0=900), arguments=["--pid", 70])
+    assert "accelerator is unknown" in unchecked(no_links)["numa-misplacement"]["reason"]
+    misses = check(tmp_path / "c", machine(), lambda step: {f"{NODE}/node1/numastat": f"numa_miss {900_000 * step}"})
+    assert alarms(misses) == [("numa-misplacement", "node 0")]
+
+
 def test_the_persistence_daemon_is_no_job(tmp_path):
     result = check(tmp_path, machine(), rank("0-3", name="nvidia-persiste"))
     assert (result["verdicts"], result["signals"]["jobs"]) == ([], [])

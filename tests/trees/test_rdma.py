@@ -35,6 +35,7 @@ def hw_only(**rises):
         (port(390, packet_seq_err=50_000), "loses packets", "shared"),
         (port(100, rp_cnp_handled=2_000_000), "congestion notifications", "shared"),
         (port(100, port_xmit_wait=10**9), "waits for credits", "shared"),
+        (port(0, port_xmit_wait=2 * 10**9), "waits for credits", "shared"),
         (port(100, out_of_buffer=10**6), "no receive buffers", "job"),
         (hw_only(sent_pkts=25_000, rcvd_pkts=900, rcvd_seq_err=457), "loses packets", "shared"),
         (hw_only(tx_bytes=10**10, retrans_pkts=90_000), "loses packets", "shared"),

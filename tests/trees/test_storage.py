@@ -44,6 +44,7 @@ def test_raid_is_raised_from_one_snapshot(tmp_path, part, phrase):
         array("check", 0, "5 / 9"),
         array("resync", 0, "delayed"),
         array("resync", state="read-auto"),
+        array("resync") | {"sys/block/md0/md/sync_speed": "none"},
     ],
 )
 def test_spares_scrubs_and_postponed_resyncs_are_ruled_out(tmp_path, part):
@@ -83,6 +84,7 @@ def disks(**loads):
     [
         (disks(nvme0n1=(500, 4, 20), nvme0n1p1=(500, 4, 20), md0=(500, 4, 20)), "an NVMe drive"),
         (disks(nvme0n1=(6000, 4, 1.5), nvme1n1=(6000, 4, 0.1), nvme2n1=(6000, 4, 0.12)), "its siblings"),
+        (disks(nvme0n1=(8, 4, 1250)), "an NVMe drive"),
         (disks(nvme0c0n1=(500, 4, 20), nvme0n1=(0, 0, 0)), "an NVMe drive"),
     ],
 )
@@ -97,7 +99,7 @@ def test_a_slow_device_is_a_risk(tmp_path, part, against):
     [
         pytest.param([disks(nvme0n1=(90_000, 4, 0.1))], id="fast"),
         pytest.param([disks(nvme0n1=(50_000, 1024, 25), nvme1n1=(900, 4, 0.1))], id="well used beside an idle sibling"),
-        pytest.param([disks(nvme0n1=(3000, 512, 200, "write"))], id="checkpoint"),
+        pytest.param([disks(nvme0n1=(20_000, 512, 60, "write"))], id="checkpoint"),
         pytest.param([disks(nvme0n1=(2, 4, 90))], id="two slow requests"),
         pytest.param([disks(sda=(900, 4, 11)), {"sys/block/sda/queue/rotational": 1}], id="a hard disk"),
         pytest.param(
@@ -108,6 +110,16 @@ def test_a_slow_device_is_a_risk(tmp_path, part, against):
 )
 def test_healthy_devices_are_ruled_out(tmp_path, parts):
     assert "storage-latency" in check(tmp_path, *parts)["ruled_out"]
+
+
+def test_ten_seconds_of_slow_writes_are_no_verdict_yet(tmp_path):
+    result = check(tmp_path, disks(nvme0n1=(3000, 512, 200, "write")))
+    assert result["status"] == 0 and "checkpoint" in unchecked(result)["storage-latency"]["reason"]
+
+
+def test_a_disk_that_completes_nothing_is_not_ruled_out(tmp_path):
+    result = check(tmp_path, lambda step: {"proc/diskstats": f"259 0 nvme0n1 9 0 9 9 9 0 9 9 32 {10_000 * step} 0"})
+    assert "completes no read" in unchecked(result)["storage-latency"]["reason"]
 
 
 def test_a_slow_member_under_a_rebuild_is_one_verdict(tmp_path):

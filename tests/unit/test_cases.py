@@ -15,6 +15,7 @@ from stallwatch.samples import (
     Missing,
     Nic,
     Nics,
+    Quota,
     Raid,
     RaidArray,
     Rdma,
@@ -92,11 +93,16 @@ def test_iommu_look_alikes():
         ("__x64_sys_sched_yield;schedule;native_queued_spin_lock_slowpath", None),
         ("__x64_sys_sendto;tcp_sendmsg", None),
         ("handle_mm_fault;filemap_fault", None),
+        ("__x64_sys_exit_group;exit_mmap", None),
     ],
 )
 def test_hotspots_and_ordinary_work(stack, subject):
     found = outcome("kernel-hotspot", job(rank(running=0.8)), profile((50, stack), (50, "")))
     assert found == "ruled out" if subject is None else (found.subject, found.lost.share) == (subject, 0.4)
+
+
+def test_a_rank_that_is_never_sampled_is_unchecked():
+    assert "not sampled" in outcome("kernel-hotspot", job(rank()), profile())
 
 
 def test_a_hotspot_in_another_thread_costs_nothing():
@@ -165,8 +171,23 @@ def test_a_disk_is_held_against_its_own_past():
 
 
 def test_slow_writes_must_outlast_a_checkpoint():
-    assert outcome("storage-latency", WAITING, disk(80, 10, side="writes"), seconds=10) == "ruled out"
+    assert outcome("storage-latency", WAITING, disk(80, 10, side="writes"), seconds=10).endswith("as in a checkpoint")
     assert outcome("storage-latency", WAITING, disk(80, 10, side="writes"), seconds=16).kind == "stall"
+
+
+def test_a_slow_disk_under_a_loader_is_a_risk_while_the_rank_sleeps():
+    assert outcome("storage-latency", job(rank(running=0.1)), disk(100, 10)).kind == "risk"
+    assert outcome("storage-latency", job(rank(running=0.9)), disk(100, 10)) == "ruled out"
+    (verdict,) = Player().play(5, job(rank(running=0.1)), disk(100, 10), raid("check")).answer().verdicts
+    assert (verdict.case, verdict.kind) == ("raid-rebuild", "risk")
+
+
+def test_faults_that_hit_only_the_loaders_are_not_ruled_out_while_the_rank_sleeps():
+    quota = Quota(cgroup="/job", limit_file="cpu.max", period_us=100_000, cpus=2, periods=10, throttled_periods=9)
+    fields = {"quotas": (quota,), "busy_threads": 4, "worst_held_s": 0.5}
+    assert outcome("cpu-quota", job(rank(running=0.1), **fields)).kind == "risk"
+    assert "whether it waits" in outcome("cpu-contention", job(rank(running=0.1), **fields))
+    assert outcome("cpu-contention", job(rank(running=0.9), **fields)) == "ruled out"
 
 
 def test_a_wait_that_no_disk_explains_is_unchecked():

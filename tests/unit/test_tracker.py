@@ -4,6 +4,7 @@ import pytest
 
 from stallwatch import Silence
 from stallwatch.analyzers.registry import CASES
+from stallwatch.analyzers.review import Review
 from stallwatch.samples import Holder, Jobs, Missing
 from stallwatch.verdicts import iso_time
 from support.samples import START, Player, job, rank
@@ -108,6 +109,21 @@ def test_a_lost_probe_or_no_job_is_unchecked_and_never_ruled_out():
     assert player.play(1, Missing(kind="Jobs", reason="it hangs")).outcome("cpu-quota") == "it hangs"
     assert player.play(5, Jobs()).outcome("cpu-quota") == "no job is running"
     assert player.play(1, HEALTHY).outcome("cpu-quota") == "not watched for long enough"
+
+
+def test_a_sleeping_job_or_somebody_elses_rules_nothing_out():
+    assert Player().play(5, job(rank(running=0))).outcome("cpu-quota") == "the job only sleeps"
+    engine = Player().play(5, HEALTHY).engine
+    assert Review(["pid:5"]).note(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 5
+    assert Review(["slurm:8812"]).note(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 0
+
+
+@pytest.mark.parametrize(("blind_s", "status"), [(2, 0), (60, 5)])
+def test_a_period_is_ruled_out_only_if_most_of_it_was_seen(blind_s, status):
+    player, review = Player(), Review()
+    for sample in [Missing(kind="Jobs", reason="it hangs")] * blind_s + [HEALTHY] * 8 + [Jobs()] * 3:
+        review.note(player.play(1, sample).engine)
+    assert review.answer(player.engine, {}, 0).exit_status(["cpu-quota"]) == status
 
 
 def test_a_hung_probe_does_not_close_a_verdict_unless_it_stays_away():
