@@ -40,8 +40,9 @@ _FAULT = (
     "asm_exc_page_fault",
     "do_mem_abort",
 )
-_CALL = re.compile(r"__(?:x64|arm64|ia32|do|se)_(?:compat_)?sys_(\w+)")
-_MAPPING_CALLS = re.compile(r"mmap|munmap|mremap|mprotect|madvise|brk|mlock2?")
+# A wrapper that only jumps to its ksys_ function leaves no frame.
+_CALL = re.compile(r"(?:__(?:x64|arm64|ia32|do|se)_(?:compat_)?|k)sys_(\w+)")
+_MAPPING_CALLS = re.compile(r"mmap\w*|munmap|mremap|mprotect|madvise|brk|mlock2?")
 # The work of healthy I/O, of waiting, of talking to a device, and of starting and ending.
 _ORDINARY_CALLS = re.compile(
     r"p?(read|write)(64|v2?)?|(send|recv)\w*|splice|tee|vmsplice|copy_file_range|io_\w+|ioctl|process_vm_\w+"

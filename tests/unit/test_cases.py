@@ -93,6 +93,7 @@ def test_iommu_look_alikes():
         ("__x64_sys_sched_yield;schedule;native_queued_spin_lock_slowpath", None),
         ("__x64_sys_sendto;tcp_sendmsg", None),
         ("handle_mm_fault;filemap_fault", None),
+        ("do_syscall_64;ksys_read;vfs_read;asm_exc_page_fault;handle_mm_fault", None),
         ("__x64_sys_exit_group;exit_mmap", None),
     ],
 )
