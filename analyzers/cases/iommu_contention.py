@@ -12,6 +12,8 @@ from stallwatch.samples import Iommu, Profile
 from stallwatch.text import percent
 
 LOOK_BACK_S = 5.0
+# The names to report, where a stack has one: they are the ones that people search for.
+WAITERS = ("arm_smmu_cmdq_issue_cmdlist", "qi_submit_sync", "iommu_completion_wait")
 
 _CMDQV = "On Grace, use CMDQV (CONFIG_TEGRA241_CMDQV, and no arm_smmu_v3.disable_cmdqv)"
 # Who asks for the invalidations, by a caller on the stack, and what helps then.
@@ -51,7 +53,7 @@ class IommuLimits(Limits, frozen=True):
 
 @lru_cache(maxsize=4096)
 def _invalidation(frames: Frames) -> str | None:
-    return first_match(frames, IOMMU_INVALIDATION)
+    return first_match(frames, WAITERS) or first_match(frames, IOMMU_INVALIDATION)
 
 
 def judge(window: Window, limits: IommuLimits) -> Outcome:
@@ -138,7 +140,7 @@ CASE = Case(
         " DMA protection.",
         proof="simulated",
         proof_detail="Stacks that perf took in an emulated Arm guest, with a slowed SMMU and with passthrough."
-        " Our own probe has not met an IOMMU.",
+        " Outside the tests, our probe has told strict from lazy mode on an emulated Intel IOMMU.",
         incidents=(
             "In a GB200 NVL72 VM, DeepSeek-V3 iterations took 12-14% longer, with 24% of the host's cycles in"
             " arm_smmu_cmdq_issue_cmdlist; CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud, 2026).",

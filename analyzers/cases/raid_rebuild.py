@@ -122,7 +122,8 @@ CASE = Case(
         cost="The ledger's wait for the members, less what idle devices would have taken.",
         fix="Wait, or lower the speed limit; replace the faulty member.",
         proof="real file",
-        proof_detail="/proc/mdstat of real arrays that recover, scrub and rest. The stall is simulated.",
+        proof_detail="/proc/mdstat of real arrays that recover, scrub and rest. The tests simulate the stall;"
+        " outside them, it has been seen on a RAID1 rebuild in an emulated guest, beside the clean array.",
         incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
     ),
     of_node=True,

@@ -172,7 +172,8 @@ CASE = Case(
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
         fix="PFC and ECN on every hop, or routing. A NIC that sends the pauses has a host problem.",
         proof="simulated",
-        proof_detail="Trees with the counters of mlx5, EFA and Soft-RoCE. The thresholds have not met a real fabric.",
+        proof_detail="Trees with the counters of mlx5, EFA and Soft-RoCE. Outside the tests, a lossy Soft-RoCE link"
+        " has been told from a clean one in an emulated guest. The thresholds have not met a real fabric.",
     ),
     of_node=True,
 )

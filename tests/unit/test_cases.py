@@ -69,6 +69,11 @@ def test_iommu_names_what_drives_it_and_is_no_hotspot_too(stack, driver, fix):
     assert driver in verdict.summary and fix in verdict.remedy
 
 
+def test_iommu_names_the_function_that_waits():
+    stacks = profile((30, "qi_flush_iotlb;qi_submit_sync;_raw_spin_unlock_irqrestore"), (70, ""))
+    assert outcome("iommu-contention", stacks).culprit == "qi_submit_sync"
+
+
 def test_iommu_look_alikes():
     present = ((1, "arm_smmu_cmdq_issue_cmdlist"), (99, ""))
     assert outcome("iommu-contention", profile(*present), LAZY) == "ruled out"
