@@ -39,6 +39,7 @@ class _Live:
         self.seen = seen
         self.counted_until: float | None = None
         self.stall: Verdict | None = None
+        self.stalled_at = seen
         self.told = entry.verdict
         self.quiet_until = seen
         self.carried = False
@@ -138,7 +139,7 @@ class Tracker:
             live = self._other_form(cause, job) or live
         old, carried = (live.entry.verdict, live.carried) if live else (None, False)
         easing = old and old.state == "open" and old.lost and not finding.loss
-        if live and easing and frame.clock - (live.counted_until or live.seen) < self._config.close_after_s:
+        if live and easing and frame.clock - live.stalled_at < self._config.close_after_s:
             live.seen, live.entry.last_seen_time = frame.clock, frame.time
             return None  # a stall does not turn into a risk for one good interval
         first = finding.loss.intervals[0] if finding.loss else None
@@ -167,7 +168,7 @@ class Tracker:
             if job and live.stall and live.stall.job != job:  # the cost so far was another job's
                 live.entry.lost_s, live.entry.period_s, live.counted_until = 0.0, 0.0, None
         if finding.loss and finding.job:
-            lost = _account(live, finding.loss)
+            lost, live.stalled_at = _account(live, finding.loss), frame.clock
             verdict = live.stall = replace(verdict, lost=lost, summary=_summary(finding, lost, verdict.count))
         live.entry.verdict, live.entry.last_seen_time, live.seen = verdict, frame.time, frame.clock
         live.carried = False

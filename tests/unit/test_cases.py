@@ -223,6 +223,13 @@ def test_a_risk_becomes_a_stall_and_back_as_one_verdict():
     assert len({verdict.id for _, verdict in player.events}) == 1
 
 
+def test_a_stall_that_ended_while_its_probe_hung_turns_back_into_a_risk():
+    array = raid("recover", 1)
+    player = Player().play(5, WAITING, disk(80, 10, other_mib=20), array)
+    player.play(1, Missing(kind="Raid", reason="it hangs", passing=True)).play(12, job(rank()), Disks(), array)
+    assert player.outcome("raid-rebuild").kind == "risk"
+
+
 def test_a_rebuild_that_stalls_one_job_is_shown_to_another():
     engine = Player().play(5, WAITING, disk(80, 10, other_mib=20), raid("recover", 1)).engine
     assert [v.case for v in Review(["pid:5"]).note(engine).answer(engine, {}, 0).verdicts] == ["raid-rebuild"]
