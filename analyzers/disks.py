@@ -36,23 +36,18 @@ class Load(NamedTuple):
     """A disk's requests in one interval."""
 
     mean_s: float
-    depth: float
-    """While it was busy."""
     queue_s: float
-    """What a poor device would take to work off that many requests of their size."""
+    """What a poor device would take to work off the queue that it had while it was busy."""
     writing: bool
 
 
 def load_of(disk: Disk, span_s: float | None) -> Load | None:
-    requests, latency_s = disk.reads.requests + disk.writes.requests, disk.reads.latency_s + disk.writes.latency_s
-    if not requests or not latency_s:
+    if not disk.requests or not disk.latency_s:
         return None
     rating, busy_s = RATINGS[disk.kind], disk.busy_s or span_s
-    depth = max(1.0, latency_s / busy_s) if busy_s else 1.0
-    each_s = max(
-        (disk.reads.size_bytes + disk.writes.size_bytes) / requests / rating.poor_bytes_per_s, 1 / rating.poor_iops
-    )
-    return Load(latency_s / requests, depth, depth * each_s, disk.writes.latency_s > disk.reads.latency_s)
+    depth = max(1.0, disk.latency_s / busy_s) if busy_s else 1.0
+    each_s = max(disk.size_bytes / disk.requests / rating.poor_bytes_per_s, 1 / rating.poor_iops)
+    return Load(disk.latency_s / disk.requests, depth * each_s, disk.writes.latency_s > disk.reads.latency_s)
 
 
 def allowed_s(disk: Disk, load: Load) -> float:
@@ -90,7 +85,7 @@ def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
     """Whether a job may wait for this disk in a way that its ledger cannot show: for loaders, or with no eBPF."""
     least_s, jobs = MIN_USE_SHARE * (sample.span_s or 0), current_jobs(window)
     if not any(map(sees_disk_waits, jobs)):
-        in_use = disk.reads.latency_s + disk.writes.latency_s >= least_s
+        in_use = disk.latency_s >= least_s
         return in_use and (window.snapshots or any(job.io_bytes for job in jobs))
     sleepers = {pid for job in jobs if mostly_sleeps(job) for pid in job.pids}
     own_waits_s = sum(

@@ -1,10 +1,9 @@
 """What the cases ask about jobs."""
 
 from collections.abc import Callable, Collection
-from itertools import islice
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
-from stallwatch.analyzers.loss import Loss, Turn, history, measure
+from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Profile, Stack
 
@@ -31,8 +30,7 @@ def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | Can
     if latest is None:
         return lacks(window, Jobs)
     wanted = [job for job in latest.jobs if not only or job.id in only]
-    recent = [(job, list(islice(history(window, job), needed))) for job in wanted]
-    if measured := [(job, intervals) for job, intervals in recent if len(intervals) == needed]:
+    if measured := [(job, intervals) for job in wanted if (intervals := recent_turns(window, job))]:
         return [job for job, intervals in measured if any(map(_is_at_work, intervals))] or IDLE_JOB
     if not any(job.ranks for job in wanted):
         return NO_JOB
@@ -52,8 +50,8 @@ def _is_at_work(turns: list[Turn]) -> bool:
 
 def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
     """Whether something held of the job in each of the intervals that confirm a state."""
-    recent = list(islice(history(window, job), window.confirm_intervals))
-    return len(recent) == window.confirm_intervals and all(holds(turns[0].job) for turns in recent)
+    recent = recent_turns(window, job)
+    return bool(recent) and all(holds(turns[0].job) for turns in recent)
 
 
 def span_of(job: Job) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from stallwatch.analyzers.window import Window
@@ -46,6 +47,12 @@ def history(window: Window, job: Job) -> Iterator[list[Turn]]:
         if not turns:
             return
         yield turns
+
+
+def recent_turns(window: Window, job: Job) -> list[list[Turn]]:
+    """The intervals that confirm a state, latest first; none until there are enough."""
+    recent = list(islice(history(window, job), window.confirm_intervals))
+    return recent if len(recent) == window.confirm_intervals else []
 
 
 def measure(window: Window, job: Job, lost_s: Callable[[Turn], float], *, intervals: int = 0) -> Loss | None:

@@ -276,6 +276,18 @@ class Disk(Record, frozen=True):
     usual_read_s: float | None = None
     """Its read latency so far, under loads like this one."""
 
+    @property
+    def requests(self) -> int:
+        return self.reads.requests + self.writes.requests
+
+    @property
+    def size_bytes(self) -> int:
+        return self.reads.size_bytes + self.writes.size_bytes
+
+    @property
+    def latency_s(self) -> float:
+        return self.reads.latency_s + self.writes.latency_s
+
 
 class Disks(Sample, frozen=True):
     """The disks that completed a request; stacked devices are seen through their members."""

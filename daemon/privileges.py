@@ -5,9 +5,9 @@ import os
 
 from stallwatch.errors import StallwatchError
 from stallwatch.probes import perf
+from stallwatch.probes.bpf.loader import CAP_SYS_ADMIN
 from stallwatch.probes.probe import Context
 
-_CAP_SYS_ADMIN = 1 << 21
 _VERSION_3 = 0x20080522
 
 
@@ -16,10 +16,10 @@ def give_up_admin(context: Context) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     header = (ctypes.c_uint32 * 2)(_VERSION_3, 0)
     sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: first their low halves, then the high
-    if os.geteuid() == 0 or libc.capget(header, sets) or not sets[1] & _CAP_SYS_ADMIN:
+    if os.geteuid() == 0 or libc.capget(header, sets) or not sets[1] & CAP_SYS_ADMIN:
         return
     context.reserved_events = perf.reserve_events(context)
     for index in range(3):
-        sets[index] &= ~_CAP_SYS_ADMIN
+        sets[index] &= ~CAP_SYS_ADMIN
     if libc.capset(header, sets):
         raise StallwatchError(f"cannot give up CAP_SYS_ADMIN: {os.strerror(ctypes.get_errno())}")

@@ -2,7 +2,7 @@
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, mostly_sleeps, unless_spinning
-from stallwatch.analyzers.loss import Loss, Turn, history, measure
+from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
 from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
@@ -57,7 +57,7 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     for job in jobs:
         if not job.crowds:
             continue
-        recent = [turns for turns, _ in zip(history(window, job), range(window.confirm_intervals), strict=False)]
+        recent = recent_turns(window, job)
         if (loss := measure(window, job, lost_s)) and (crowd := own_crowd(loss.turns[-1])):
             findings.append(_finding(window, loss.turns[-1], crowd, loss))
         elif all(map(loader_crowd, recent)) and (crowd := loader_crowd(recent[0])):

@@ -35,7 +35,7 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
                 idle_s = wait.requests * rating.good_s + wait.size_bytes / rating.poor_bytes_per_s
                 if name in array.disks and wait.latency_s >= limits.min_slowdown * idle_s:
                     # A job with many requests in flight queues behind itself, rebuild or not.
-                    own = wait.size_bytes / max(1, wait.disk.reads.size_bytes + wait.disk.writes.size_bytes)
+                    own = wait.size_bytes / max(1, wait.disk.size_bytes)
                     total_s += wait.wait_s * min(1 - idle_s / wait.latency_s, max(0.0, 1 - own))
             return total_s
 

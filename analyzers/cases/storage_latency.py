@@ -44,7 +44,7 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
     for disk in latest.disks:
         slow = _slowness(latest, disk, limits)
         if slow is None:
-            if not disk.reads.requests + disk.writes.requests and disk.busy_s > (latest.span_s or 1) / 2:
+            if not disk.requests and disk.busy_s > (latest.span_s or 1) / 2:
                 unsure = CannotTell(
                     f"{disk.name} is busy, but completes no read or write", "look for timeouts in dmesg"
                 )
@@ -92,7 +92,7 @@ def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | No
         theirs.mean_s
         for other in sample.disks
         if other is not disk and (other.kind, other.model) == (disk.kind, disk.model)
-        if (disk.model or disk.kind != "virtual") and other.reads.requests + other.writes.requests >= MIN_REQUESTS
+        if (disk.model or disk.kind != "virtual") and other.requests >= MIN_REQUESTS
         if (theirs := load_of(other, sample.span_s)) and theirs.writing == load.writing
         if theirs.queue_s >= load.queue_s / 2
     ]
@@ -126,7 +126,7 @@ def _risks(
         then = next((other for other in sample.disks if other.name == disk.name), None)
         if then is None or not may_feed_a_job(window, sample, then) or not _slowness(sample, then, limits):
             return False
-        return then.reads.requests + then.writes.requests >= MIN_REQUESTS or then.busy_s > (sample.span_s or 1) / 2
+        return then.requests >= MIN_REQUESTS or then.busy_s > (sample.span_s or 1) / 2
 
     needed_s = limits.write_intervals * window.interval_s if lasting and slow.writing else 0
     stretch = window.last(Disks, needed_s) if needed_s else window.recent(Disks)

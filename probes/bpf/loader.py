@@ -10,12 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stallwatch.probes.jobs.processes import status_field
 from stallwatch.probes.probe import Context, Unavailable
 
 BTF = "/sys/kernel/btf/vmlinux"
 AS_ROOT = "run as root, or have root run `stallwatch service install`"
 
-_CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
+CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _BATCH = 1024
 
@@ -63,8 +64,8 @@ def _require_bpf(context: Context) -> None:
         raise Unavailable("a copied tree has no kernel events", "run stallwatch on the node itself")
     if not context.config.ebpf:
         raise Unavailable("eBPF is turned off in the config", "set ebpf = true")
-    held = int((host.text("/proc/self/status") or "").partition("CapEff:")[2][:18].strip() or "0", 16)
-    if not (held & _CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)):
+    held = int(status_field(host.text("/proc/self/status"), "CapEff") or "0", 16)
+    if not (held & CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)):
         raise Unavailable("eBPF needs CAP_BPF and CAP_PERFMON", AS_ROOT)
     if not host.exists(BTF):
         raise Unavailable("the kernel has no BTF", "boot a kernel built with CONFIG_DEBUG_INFO_BTF")

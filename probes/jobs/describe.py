@@ -62,13 +62,14 @@ class Describer:
         busy = [thread for thread in threads.values() if span_s and thread.runnable_s >= BUSY_SHARE * span_s]
         busy_cpus = {thread.cpu for thread in busy if thread.cpu is not None}
         quotas = self._quotas(members, ranks)
-        timed = bool(span_s)
+        timed, activity = bool(span_s), self._activity
         if self._activity.measured is not None:
             waits_s = {tid: thread.cpu_wait_s for tid, thread in threads.items()}
             quota_s = split_quota_waits(waits_s, len(busy_cpus), quotas or ())
             timed &= quota_s is not None
             for tid, part_s in (quota_s or {}).items():
                 threads[tid] = threads[tid]._replace(cpu_wait_s=waits_s[tid] - part_s, quota_s=part_s)
+            activity = Activity(activity.threads | threads, activity.held)
         masks = {
             tid: allowed_cpus(self._host, thread.pid, tid)
             for tid, thread in threads.items()
@@ -76,8 +77,7 @@ class Describer:
         }
         # The idle task holds a CPU only while it wakes up; `status` reports our own cost.
         ignored = {0, os.getpid()} if self._host.live else {0}
-        seen = Activity(self._activity.threads | threads, self._activity.held) if masks else self._activity
-        blames = share_waits(seen, masks, processes, ignored, span_s)
+        blames = share_waits(activity, masks, processes, ignored, span_s)
         described = tuple(self._rank(rank, threads, blames, timed) for rank in ranks)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         return Job(
