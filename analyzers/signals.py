@@ -86,11 +86,12 @@ def _shares(ledgers: Sequence[samples.Ledger]) -> LedgerShares | None:
     wall_s = sum(ledger.wall_s for ledger in ledgers)
     if not wall_s:
         return None
-    parts = zip(
-        *((one.running_s, one.cpu_wait_s, one.quota_s, one.disk_s or 0, one.other_s) for one in ledgers), strict=True
+    rows = (
+        (one.running_s, one.cpu_wait_s, one.quota_s, one.disk_s or 0, one.other_s, one.memory_s or 0) for one in ledgers
     )
-    running, cpu_wait, quota, disk, other = (round(sum(part) / wall_s, 3) for part in parts)
-    return LedgerShares(running, cpu_wait, quota, None if ledgers[-1].disk_s is None else disk, other)
+    running, cpu_wait, quota, disk, other, memory = (round(sum(part) / wall_s, 3) for part in zip(*rows, strict=True))
+    traced = ledgers[-1].disk_s is not None
+    return LedgerShares(running, cpu_wait, quota, disk if traced else None, other, memory if traced else None)
 
 
 def _jobs(window: Window, seconds: float, wanted: Collection[str]) -> tuple[JobSignal, ...] | None:

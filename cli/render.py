@@ -61,6 +61,7 @@ def ledger_parts(ledger: LedgerShares) -> list[tuple[str, float | None]]:
         ("waiting for a CPU", ledger.cpu_wait),
         ("under a quota", ledger.quota),
         ("waiting for a disk", ledger.disk),
+        ("waiting for memory", ledger.memory),
         ("other", ledger.other),
     ]
 

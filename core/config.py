@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -54,7 +54,9 @@ class StoreConfig(Section, frozen=True):
 
 class Config(Section, frozen=True):
     interval_s: Annotated[float, Meta(ge=0.05, le=10)] = 1.0
+    loader: Literal["auto", "libbpf", "bcc", "perf", "procfs"] = "auto"
     ebpf: bool = True
+    """False is another way to say `loader = "procfs"`."""
     tracker: TrackerConfig = TrackerConfig()
     profile: ProfileConfig = ProfileConfig()
     store: StoreConfig = StoreConfig()

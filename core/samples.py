@@ -46,10 +46,13 @@ class Ledger(Record, frozen=True):
     cpu_wait_s: float = 0.0
     quota_s: float = 0.0
     disk_s: float | None = None
+    memory_s: float | None = None
+    """Blocked in what the kernel counts as a memory stall. With PSI off, that is among the other waits."""
 
     @property
     def other_s(self) -> float:
-        return max(0.0, self.wall_s - self.running_s - self.cpu_wait_s - self.quota_s - (self.disk_s or 0.0))
+        blocked_s = (self.disk_s or 0.0) + (self.memory_s or 0.0)
+        return max(0.0, self.wall_s - self.running_s - self.cpu_wait_s - self.quota_s - blocked_s)
 
 
 class Holder(Record, frozen=True):
@@ -136,6 +139,30 @@ class CpuLoad(Sample, frozen=True):
     cpus: tuple[int, ...]
     busy: tuple[float, ...]
     steal: tuple[float, ...]
+    irq: tuple[float, ...] = ()
+    """Interrupts and softirqs. Most kernels count it by the tick, which cannot fall inside a hard interrupt."""
+    system: tuple[float, ...] = ()
+
+
+class IrqLine(Record, frozen=True):
+    irq: int
+    name: str
+    count: int
+
+
+class IrqCpu(Record, frozen=True):
+    cpu: int
+    lines: tuple[IrqLine, ...] = ()
+    """The busiest first."""
+    softirqs: dict[str, int] = {}
+
+
+class Interrupts(Sample, frozen=True):
+    """Where interrupts come from. Read only for the CPUs on which they take much time."""
+
+    cpus: tuple[IrqCpu, ...] = ()
+    received_packets: dict[str, int] = {}
+    """By interface."""
 
 
 class Pressure(Sample, frozen=True):
@@ -210,6 +237,55 @@ class Iommu(Sample, frozen=True):
     """The number of groups of each type: `DMA` is strict, `DMA-FQ` lazy."""
 
 
+class Burst(Record, frozen=True):
+    """A moment in which every call of one function was timed. The timing's own cost is taken off."""
+
+    function: str
+    span_s: float
+    busy_s: float
+    """Of all CPUs."""
+    calls: int
+    spent_s: float
+    by_thread_s: dict[int, float] = {}
+    frames: tuple[str, ...] = ()
+    """Of one call."""
+
+
+class Invalidations(Sample, frozen=True):
+    """The latest bursts of timing the IOMMU's wait, under a load like the present one; none while devices idle."""
+
+    bursts: tuple[Burst, ...] = ()
+    loaded: bool = False
+
+
+# Memory
+
+
+class MemoryLimit(Record, frozen=True):
+    """A limit on a job's cgroup, or on an ancestor, that is used up."""
+
+    job: str
+    cgroup: str
+    limit_file: str
+    limit_bytes: int
+    used_bytes: int
+    refault_bytes: int | None = None
+    """Read again after it was reclaimed, from files or from swap."""
+    stalled_s: float | None = None
+    """The cgroup's own PSI."""
+
+
+class Memory(Sample, frozen=True):
+    events: dict[str, int] | None = None
+    """The counters of `/proc/vmstat` that rose, with those of zones and page types summed."""
+    page_bytes: int = 4096
+    numa_balancing: int | None = None
+    available_bytes: int | None = None
+    """This and the rest are read only while memory is being reclaimed."""
+    huge_page_defrag: str | None = None
+    limits: tuple[MemoryLimit, ...] = ()
+
+
 # NUMA
 
 
@@ -259,6 +335,15 @@ class Issuer(Record, frozen=True):
     requests: int
     size_bytes: int
     latency_s: float
+    in_kernel: bool = False
+    alone_s: float | None = None
+    """What a read of this size has taken while the disk had no queue."""
+
+
+class Writer(Record, frozen=True):
+    pid: int
+    name: str
+    size_bytes: int
 
 
 DiskClass = Literal["nvme", "ssd", "hdd", "virtual"]
@@ -294,6 +379,74 @@ class Disks(Sample, frozen=True):
 
     disks: tuple[Disk, ...] = ()
     idle: tuple[str, ...] = ()
+    traced: bool = False
+    """The issuers are known."""
+    writers: tuple[Writer, ...] = ()
+    """Who dirties pages. Read only while the kernel writes many back, which it does in its own name."""
+
+
+IoUnit = Literal["riops", "wiops", "rbps", "wbps"]
+
+
+class IoLimit(Record, frozen=True):
+    """A limit on a job's cgroup, or on an ancestor, for one device."""
+
+    job: str
+    cgroup: str
+    limit_file: str
+    device: str
+    number: str
+    """Major and minor."""
+    unit: IoUnit
+    per_s: int
+    used: int | None = None
+    """Requests or bytes, as the unit says."""
+    requests: int | None = None
+
+
+class IoLimits(Sample, frozen=True):
+    limits: tuple[IoLimit, ...] = ()
+    unreadable_jobs: tuple[str, ...] = ()
+
+
+class Smart(Record, frozen=True):
+    warnings: int
+    """The bits of the log's critical warning."""
+    used_pct: int
+    media_errors: int
+    new_media_errors: int = 0
+    """In the last hour of watching."""
+
+
+class Drive(Record, frozen=True):
+    """An NVMe controller."""
+
+    name: str
+    source: str
+    serial: str = ""
+    temperature_c: float | None = None
+    warning_c: float | None = None
+    critical_c: float | None = None
+    alarm: bool = False
+    smart: Smart | None = None
+
+
+class Drives(Sample, frozen=True):
+    drives: tuple[Drive, ...] = ()
+
+
+class Volume(Record, frozen=True):
+    """A writable file system on a local device, other than the system's own."""
+
+    mount: str
+    device: str
+    strict_atime: bool = False
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+
+
+class Volumes(Sample, frozen=True):
+    volumes: tuple[Volume, ...] = ()
 
 
 class RaidArray(Record, frozen=True):
@@ -330,6 +483,12 @@ class RdmaPort(Record, frozen=True):
     packets: int | None = None
     events: dict[str, int] | None = None
     """Congestion and loss counters that rose, by their sysfs names; None if none could be compared."""
+    link_events: dict[str, int] | None = None
+    """The same for link faults, which are not read on every tick."""
+    used: bool = False
+    """It has carried traffic in the last hour; in a tree, at any time."""
+    kind: str = ""
+    """Link layer and card. Ports of one kind are siblings."""
 
 
 class Rdma(Sample, frozen=True):
@@ -343,10 +502,40 @@ class Nic(Record, frozen=True):
     drops: int | None = None
     pauses: dict[str, int] | None = None
     """Pause counters that rose, by their ethtool names; None if the NIC was not asked or has none."""
+    link_events: dict[str, int] = {}
 
 
 class Nics(Sample, frozen=True):
     nics: tuple[Nic, ...] = ()
+
+
+# Settings
+
+
+class NvmeQueue(Record, frozen=True):
+    disk: str
+    scheduler: str | None = None
+    requests: int | None = None
+    tags: int | None = None
+    """The most that the drive takes."""
+
+
+class Link(Record, frozen=True):
+    """A physical interface that is up."""
+
+    name: str
+    mtu: int
+    speed_mbps: int | None = None
+    rdma: bool = False
+
+
+class Settings(Sample, frozen=True):
+    queues: tuple[NvmeQueue, ...] = ()
+    links: tuple[Link, ...] = ()
+    socket_buffers: dict[str, int] = {}
+    """The largest that a program may ask for, by sysctl."""
+    huge_pages: str | None = None
+    reserved_huge_pages: int | None = None
 
 
 AnySample = (
@@ -364,6 +553,13 @@ AnySample = (
     | Raid
     | Rdma
     | Nics
+    | Interrupts
+    | Invalidations
+    | Memory
+    | IoLimits
+    | Drives
+    | Volumes
+    | Settings
 )
 
 

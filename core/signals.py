@@ -7,13 +7,14 @@ from msgspec import Struct
 
 
 class LedgerShares(Struct, frozen=True):
-    """Parts of the critical threads' wall time. They add up to 1; an unknown `disk` is inside `other`."""
+    """Parts of the critical threads' wall time. They add up to 1; what is unknown is inside `other`."""
 
     running: float
     cpu_wait: float
     quota: float
     disk: float | None
     other: float
+    memory: float | None = None
 
 
 class RankSignal(Struct, frozen=True):

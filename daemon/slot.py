@@ -46,7 +46,7 @@ class Slot:
                 clock = time.monotonic() if self._context.host.live else clock
             return self._read(self._probe, clock, timed) if read else None
         except Absent as why:
-            return self._lose("absent", why, clock, max(RETRY_ABSENT_S, self.interval_s))
+            return self._lose("absent", why, clock, max(RETRY_ABSENT_S, self.interval_s, why.retry_s))
         except Unavailable as why:
             return self._lose("unavailable", why, clock, RETRY_S)
         except Exception as error:

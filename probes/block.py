@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
+from stallwatch.probes.disk_issuers import Issuers
 from stallwatch.probes.disk_latency import DiskLatency, Traced
 from stallwatch.probes.disk_names import describe, namespace_of, takes_requests
 from stallwatch.probes.disk_past import DiskPast
@@ -24,7 +27,6 @@ def _transfers(rises: Sequence[int], histogram: Mapping[int, int]) -> Transfers:
 class BlockProbe(Probe):
     name = "block"
     yields = Disks
-    loader = "ebpf"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -32,9 +34,11 @@ class BlockProbe(Probe):
         self._devices: tuple[str, ...] = ()
         self._members: dict[str, list[str]] = {}
         self._known: dict[str, tuple[DiskClass, str, DiskPast]] = {}
+        self._issuers = Issuers(context)
         self._latency: DiskLatency | None = None
         try:
             self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
+            self.loader = self._latency.program.loader
         except Unavailable as why:
             self.loader, self.limit = "procfs", Unavailable(f"no histograms or issuers: {why.reason}", why.enable)
 
@@ -60,7 +64,8 @@ class BlockProbe(Probe):
             if min(rises) >= 0:  # else a counter wrapped
                 disks.append(self._disk(name, rises, traced.get(name, Traced()), span_s))
         source = "block_rq_complete" if self._latency else "/proc/diskstats"
-        return Disks(source=source, disks=tuple(disks), idle=tuple(idle))
+        writers = self._issuers.writers(disks)
+        return Disks(source=source, disks=tuple(disks), idle=tuple(idle), traced=bool(self._latency), writers=writers)
 
     def close(self) -> None:
         if self._latency:
@@ -87,6 +92,11 @@ class BlockProbe(Probe):
             reads=reads,
             writes=writes,
             busy_s=rises[6] / 1000,
-            issuers=tuple(traced.issuers),
+            issuers=tuple(
+                replace(
+                    one, in_kernel=self._issuers.in_kernel(one), alone_s=past.alone_s(one.size_bytes // one.requests)
+                )
+                for one in traced.issuers
+            ),
             usual_read_s=past.learn(reads, writes, span_s),
         )

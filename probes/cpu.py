@@ -1,4 +1,4 @@
-"""How busy each CPU is, and how much of it the hypervisor steals."""
+"""How busy each CPU is, and how much of it goes to interrupts and to the hypervisor."""
 
 from stallwatch.probes.files.procstat import CpuTicks, parse_cpu_ticks
 from stallwatch.probes.probe import Context, Probe, Unavailable
@@ -21,10 +21,11 @@ class CpuProbe(Probe):
         last, self._last = self._last, now
         rows = []
         for cpu in sorted(now.keys() & last.keys()):
-            busy, steal, total = (after - before for after, before in zip(now[cpu], last[cpu], strict=True))
-            if total > 0 and busy >= 0 and steal >= 0:
-                rows.append((cpu, round(min(1, busy / total), 2), round(min(1, steal / total), 2)))
+            *parts, total = (after - before for after, before in zip(now[cpu], last[cpu], strict=True))
+            if total > 0 and min(parts) >= 0:
+                rows.append((cpu, *(round(min(1, part / total), 2) for part in parts)))
         if not rows:
             return None
-        cpus, busy_shares, steal_shares = zip(*rows, strict=True)
-        return CpuLoad(source="/proc/stat", cpus=cpus, busy=busy_shares, steal=steal_shares)
+        cpus, busy, steal, irq, system = zip(*rows, strict=True)
+        self.context.load = CpuLoad(source="/proc/stat", cpus=cpus, busy=busy, steal=steal, irq=irq, system=system)
+        return self.context.load

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from stallwatch.probes.bpf.loader import Program, c_text
+from stallwatch.probes.bpf.loader import load
+from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.disk_names import namespace_of
 from stallwatch.probes.probe import Context
 from stallwatch.samples import Issuer
@@ -19,7 +20,7 @@ class Traced:
 class DiskLatency:
     def __init__(self, context: Context, disks: int) -> None:
         entries = 2048 + 256 * min(disks, 64)
-        self.program = Program(context, "block", {"buckets": entries, "issuers": entries})
+        self.program = load(context, "block", {"buckets": entries, "issuers": entries})
         self._buckets = self.program.map("buckets", "QII", "Q32s")
         self._issuers = self.program.map("issuers", "QQ", "3Q16s")
         self.program.attach("on_complete")

@@ -5,6 +5,11 @@ import math
 from stallwatch.samples import Transfers
 
 MIN_REQUESTS = 1000
+MIN_REQUESTS_ALONE = 100
+
+
+def _size_class(size_bytes: int) -> int:
+    return size_bytes.bit_length() // 2
 
 
 class DiskPast:
@@ -19,7 +24,7 @@ class DiskPast:
             return None
         depth = (reads.latency_s + writes.latency_s) / span_s
         load = (
-            (reads.size_bytes // reads.requests).bit_length() // 2,
+            _size_class(reads.size_bytes // reads.requests),
             round(math.log(max(1.0, depth), 3)),
             writes.size_bytes > reads.size_bytes,
         )
@@ -27,3 +32,8 @@ class DiskPast:
         mean_s = reads.latency_s / reads.requests
         self._loads[load] = (requests + reads.requests, log_sum + reads.requests * math.log(mean_s))
         return math.exp(log_sum / requests) if requests >= MIN_REQUESTS else None
+
+    def alone_s(self, size_bytes: int) -> float | None:
+        """The usual latency of a read of this size with no queue."""
+        requests, log_sum = self._loads.get((_size_class(size_bytes), 0, False), (0, 0.0))
+        return math.exp(log_sum / requests) if requests >= MIN_REQUESTS_ALONE else None

@@ -30,6 +30,12 @@ def to_int(text: str | None) -> int | None:
         return None
 
 
+def chosen(text: str | None) -> str | None:
+    """The choice in brackets, as in `always [madvise] never`; or the only one."""
+    match = re.search(r"\[(\S+)\]|^(\S+)$", text or "")
+    return (match[1] or match[2]) if match else None
+
+
 def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d{1,18})", name)]
 

@@ -2,10 +2,15 @@
 
 from collections import Counter
 
+from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Probe
 from stallwatch.samples import Iommu
 
 GROUPS = "/sys/kernel/iommu_groups"
+
+
+def group_types(host: Host) -> Counter[str]:
+    return Counter(host.text(f"{GROUPS}/{group}/type") or "unknown" for group in host.names(GROUPS))
 
 
 class IommuProbe(Probe):
@@ -14,8 +19,7 @@ class IommuProbe(Probe):
     ticks = 60
 
     def read(self, span_s: float | None) -> Iommu:
-        groups = self.host.names(GROUPS)
-        if not groups:
+        types = group_types(self.host)
+        if not types:
             raise self.lacking("IOMMU", GROUPS)
-        types = Counter(self.host.text(f"{GROUPS}/{group}/type") or "unknown" for group in groups)
         return Iommu(source=GROUPS, groups=dict(sorted(types.items())))

@@ -2,7 +2,12 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from stallwatch.errors import reason
+from stallwatch.probes.host import Host
+from stallwatch.probes.probe import Unavailable
 
 UNKNOWN = "[unknown]"
 MAX_FUNCTION_BYTES = 1 << 17
@@ -12,7 +17,7 @@ class KernelSymbols:
     def __init__(self, kallsyms: Iterable[bytes]) -> None:
         self._addresses = array("Q")
         self._offsets = array("I")
-        self._names = bytearray()
+        self._names = bytearray(b"\n")
         for line in kallsyms:
             fields = line.split()
             # Function padding is listed as __pfx_NAME, and never runs.
@@ -30,6 +35,14 @@ class KernelSymbols:
     def __len__(self) -> int:
         return len(self._addresses)
 
+    def __contains__(self, symbol: str) -> bool:
+        return any(f"\n{symbol}{end}".encode() in self._names for end in "\n ")
+
+    def frames(self, addresses: Sequence[int]) -> tuple[str, ...]:
+        """Takes the innermost first, and gives the outermost first."""
+        # A caller's address is where the call returns to, which may already be the next function.
+        return tuple(self.name(address - bool(depth)) for depth, address in enumerate(addresses))[::-1]
+
     def name(self, address: int) -> str:
         """`symbol`, or `symbol [module]`. Never the address, which must not leave the daemon."""
         index = bisect_right(self._addresses, address) - 1
@@ -37,3 +50,21 @@ class KernelSymbols:
             return UNKNOWN
         start = self._offsets[index]
         return self._names[start : self._names.index(b"\n", start)].decode(errors="replace")
+
+
+def shared_symbols(host: Host) -> KernelSymbols:
+    """One copy serves all probes, and is read again when modules have come or gone."""
+    rows = map(str.split, (host.text("/proc/modules") or "").splitlines())
+    return _read_symbols(tuple((*row[:1], *row[5:6]) for row in rows))
+
+
+@lru_cache(maxsize=1)
+def _read_symbols(modules: object) -> KernelSymbols:
+    try:
+        with open("/proc/kallsyms", "rb") as kallsyms:
+            symbols = KernelSymbols(kallsyms)
+    except OSError as error:
+        raise Unavailable(f"cannot read /proc/kallsyms: {reason(error)}") from None
+    if not symbols:
+        raise Unavailable("kernel symbols are hidden", "grant CAP_SYSLOG, and keep kernel.kptr_restrict under 2")
+    return symbols

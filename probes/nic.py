@@ -1,10 +1,11 @@
-"""Network interfaces: their traffic, and the pause counters of those that carry RDMA."""
+"""Network interfaces: their traffic, and the pause and link counters of those that carry RDMA."""
 
 import re
 from typing import Any
 
 from stallwatch.errors import reason
 from stallwatch.probes.counters import Counters
+from stallwatch.probes.files.net_dev import NetTotals, parse_net_dev
 from stallwatch.probes.host import natural_order
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.rdma import netdevs_of, port_folders
@@ -12,6 +13,7 @@ from stallwatch.samples import Nic, Nics
 
 LIST_EVERY_READS = 15
 _PAUSE = re.compile(r"[rt]x_((prio\d|global)_pause_duration|pause_ctrl_phy|pause_frames|pause)")
+_LINK_EVENTS = ("link_down_events_phy", "rx_crc_errors_phy")
 
 
 class NicProbe(Probe):
@@ -40,11 +42,11 @@ class NicProbe(Probe):
         while self._ethtool:
             self._ethtool.popitem()[1].close()
 
-    def _rows(self) -> dict[str, str]:
+    def _rows(self) -> dict[str, NetTotals]:
         text = self.host.text("/proc/net/dev", hot=True)
         if text is None:
             raise Unavailable("no /proc/net/dev", "mount or copy it")
-        return {name.strip(): rest for name, _, rest in (line.rpartition(":") for line in text.splitlines()) if name}
+        return parse_net_dev(text)
 
     def _list(self, names: list[str]) -> None:
         host = self.host
@@ -74,14 +76,15 @@ class NicProbe(Probe):
             self.limit = Unavailable(f"no driver statistics for {name}: {reason(error)}")
             return {}
 
-    def _nic(self, name: str, row: str) -> Nic:
-        columns = [int(field) for field in row.split() if field.isdecimal()]
+    def _nic(self, name: str, row: NetTotals) -> Nic:
         totals = {
-            key: value for key, value in self.statistics(name).items() if "pause" in key and _PAUSE.fullmatch(key)
+            key: value
+            for key, value in self.statistics(name).items()
+            if key in _LINK_EVENTS or ("pause" in key and _PAUSE.fullmatch(key))
         }
-        if len(columns) >= 12:
-            totals |= {"received": columns[0], "sent": columns[8], "drops": columns[3] + columns[11]}
+        totals |= {"received": row.received_bytes, "sent": row.sent_bytes, "drops": row.drops}
         rises = self._counters[name].advance(totals)
         received, sent, drops = (rises.pop(key, None) for key in ("received", "sent", "drops"))
+        link = {key: rise for key in _LINK_EVENTS if (rise := rises.pop(key, 0))}
         pauses = {key: rise for key, rise in rises.items() if rise} if rises else None
-        return Nic(name=name, sent_bytes=sent, received_bytes=received, drops=drops, pauses=pauses)
+        return Nic(name=name, sent_bytes=sent, received_bytes=received, drops=drops, pauses=pauses, link_events=link)

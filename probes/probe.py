@@ -7,7 +7,9 @@ from typing import ClassVar
 from stallwatch.config import Config
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.targets import Target
-from stallwatch.samples import AnySample, Job, Sample
+from stallwatch.samples import AnySample, CpuLoad, Job, Sample
+
+AS_ROOT = "run as root, or have root run `stallwatch service install`"
 
 
 class Unavailable(Exception):
@@ -20,7 +22,11 @@ class Unavailable(Exception):
 
 
 class Absent(Unavailable):
-    """The node has no such hardware."""
+    """The node has no such hardware. `retry_s` is for a probe that takes long to find that out."""
+
+    def __init__(self, reason: str, enable: str | None = None, *, retry_s: float = 0.0) -> None:
+        super().__init__(reason, enable)
+        self.retry_s = retry_s
 
 
 @dataclass
@@ -33,10 +39,23 @@ class Context:
     find_jobs: bool = True
     jobs: tuple[Job, ...] = field(default=(), init=False)
     """The latest that the `jobs` probe saw."""
+    working: tuple[int, ...] = field(default=(), init=False)
+    """The processes, in a job or not, that did some work meanwhile."""
+    load: CpuLoad | None = field(default=None, init=False)
+    """The latest that the `cpu` probe saw."""
     burst: bool = False
     """Sample the kernel at the higher rate."""
     reserved_events: dict[tuple[tuple[int, int], int], int] = field(default_factory=dict)
     """From `perf.reserve_events`."""
+
+    def require_loader(self, *loaders: str) -> None:
+        """Raises unless one of these ways to see kernel events may be used."""
+        if not self.host.live:
+            raise Unavailable("a copied tree has no kernel events", "run stallwatch on the node itself")
+        if not self.config.ebpf:
+            raise Unavailable("eBPF is turned off in the config", "set ebpf = true")
+        if self.config.loader not in ("auto", *loaders):
+            raise Unavailable(f"the config forces the {self.config.loader} loader", 'set loader = "auto"')
 
 
 class Probe(ABC):

@@ -1,4 +1,4 @@
-"""Hot kernel stacks, counted by BPF on perf events."""
+"""Hot kernel stacks, sampled on perf events."""
 
 import os
 import time
@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from stallwatch.errors import reason
 from stallwatch.probes import perf
-from stallwatch.probes.bpf.loader import Program, c_text
-from stallwatch.probes.kallsyms import UNKNOWN, KernelSymbols
+from stallwatch.probes.kallsyms import UNKNOWN, shared_symbols
 from stallwatch.probes.libraries import Libraries
-from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.probes.probe import AS_ROOT, Context, Probe, Unavailable
+from stallwatch.probes.samplers import BpfSampler, RingSampler, Sampler
 from stallwatch.samples import Profile, Stack
 
 # Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
@@ -29,37 +29,50 @@ class ProfileProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._program = Program(context, "profile", {"counts": max(2048, 128 * min(os.cpu_count() or 1, 64))})
-        self._counts = self._program.map("counts", "3Q", "Q16s")
-        self._stacks = self._program.map("stacks", "Q", "64Q")
+        self._sampler = self._choose_sampler()
         self._frames: dict[int, tuple[str, ...]] = {}
         self._libraries = Libraries(self.host)
-        self._symbols_at = time.monotonic()
-        self._load_symbols()
         self._cpus: frozenset[int] = frozenset()
         self._events: list[int] = []
         self._cycles_hz = 0
         self._hz = 0.0
-        self._tune()
+        try:
+            self._tune()
+            self._symbols, self._symbols_at = shared_symbols(self.host), time.monotonic()
+        except Exception:
+            self.close()
+            raise
+
+    def _choose_sampler(self) -> Sampler:
+        try:
+            return BpfSampler(self.context)
+        except Unavailable as why:
+            sampler = None
+            with suppress(Unavailable):
+                sampler = RingSampler(self.context)
+            if sampler is None:
+                raise
+            self.limit = Unavailable(f"each sample is copied out of the kernel: {why.reason}", why.enable)
+            return sampler
 
     def read(self, span_s: float | None) -> Profile | None:
-        counts, hz = self._counts.items(drain=True), self._hz
+        counts, hz = self._sampler.drain(), self._hz
         self._tune()
-        self.dropped = self._program.dropped()
+        self.dropped = self._sampler.dropped
         if span_s is None:
             return None
         if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
-            self._symbols_at = time.monotonic()
-            if self._modules != self._list_modules():
-                self._load_symbols()
+            symbols, self._symbols_at = shared_symbols(self.host), time.monotonic()
+            if symbols is not self._symbols:
+                self._symbols, self._frames = symbols, {}
         job_pids = {pid for job in self.context.jobs for pid in job.pids}
         self._libraries.keep_only(job_pids)
         totals: Counter[tuple[int, str, tuple[str, ...], str | None]] = Counter()
-        for (stack_hash, user_page, pid_tgid), (count, comm) in counts:
+        for stack_hash, user_page, pid_tgid, name, count in counts:
             frames, pid = self._resolve(stack_hash), pid_tgid >> 32
             if pid or any(frame.startswith(_INTERRUPT_WORK) for frame in frames):
                 library = self._libraries.name(pid, user_page) if pid in job_pids else None
-                totals[pid_tgid, c_text(comm) if pid else "interrupts", frames, library] += count
+                totals[pid_tgid, name if pid else "interrupts", frames, library] += count
         stacks = tuple(
             Stack(pid=ids >> 32, tid=ids & 0xFFFFFFFF, name=name, frames=frames, library=library, count=count)
             for (ids, name, frames, library), count in totals.items()
@@ -69,32 +82,16 @@ class ProfileProbe(Probe):
         return Profile(source=source, hz=hz, stacks=stacks, sees_masked_code=nmi)
 
     def close(self) -> None:
-        self._program.close()
-
-    def _list_modules(self) -> list[tuple[str, ...]]:
-        rows = map(str.split, (self.host.text("/proc/modules") or "").splitlines())
-        return [(*row[:1], *row[5:6]) for row in rows]
-
-    def _load_symbols(self) -> None:
-        self._modules = self._list_modules()
-        try:
-            with open("/proc/kallsyms", "rb") as kallsyms:
-                self._symbols = KernelSymbols(kallsyms)
-        except OSError as error:
-            raise Unavailable(f"cannot read /proc/kallsyms: {reason(error)}") from None
-        if not self._symbols:
-            raise Unavailable("kernel symbols are hidden", "grant CAP_SYSLOG, and keep kernel.kptr_restrict under 2")
-        self._frames.clear()
+        self._sampler.close()
 
     def _resolve(self, stack_hash: int) -> tuple[str, ...]:
         if not stack_hash:
             return ()
         if (frames := self._frames.get(stack_hash)) is None:
-            addresses = [address for address in self._stacks.get(stack_hash) or () if address]
+            addresses = self._sampler.addresses(stack_hash)
             if not addresses:
                 return (UNKNOWN,)
-            # A caller's address is where the call returns to, which may already be the next function.
-            frames = tuple(self._symbols.name(address - bool(depth)) for depth, address in enumerate(addresses))[::-1]
+            frames = self._symbols.frames(addresses)
             if len(self._frames) >= CACHED_STACKS:
                 self._frames.clear()
             self._frames[stack_hash] = frames
@@ -120,18 +117,22 @@ class ProfileProbe(Probe):
         top_khz = self.host.number(f"/sys/devices/system/cpu/cpu{min(cpus)}/cpufreq/cpuinfo_max_freq")
         self._cpus, self._cycles_hz = cpus, 1000 * (top_khz or ASSUMED_KHZ)
         with suppress(OSError):
-            return self._attach(perf.HARDWARE_CYCLES, "ebpf, cycles")
+            return self._attach(perf.HARDWARE_CYCLES, "cycles")
         self._cycles_hz = 0
         try:
-            return self._attach(perf.CPU_CLOCK, "ebpf, cpu-clock")
+            return self._attach(perf.CPU_CLOCK, "cpu-clock")
         except PermissionError:
             raise Unavailable(
-                "perf events are forbidden", "set kernel.perf_event_paranoid to 2, or run as root"
+                "perf events are forbidden", f"{AS_ROOT}; in a container, allow perf_event_open"
+            ) from None
+        except OSError as error:
+            raise Unavailable(
+                f"no perf events: {reason(error)}", "boot a kernel built with CONFIG_PERF_EVENTS"
             ) from None
 
-    def _attach(self, event: tuple[int, int], loader: str) -> None:
-        self._program.detach()
-        self._events, self.loader, reserved = [], loader, self.context.reserved_events
+    def _attach(self, event: tuple[int, int], clock: str) -> None:
+        self._sampler.detach()
+        self._events, self.loader, reserved = [], f"{self._sampler.loader}, {clock}", self.context.reserved_events
         for cpu in sorted(self._cpus):
             if (event, cpu) in reserved:
                 fd = os.dup(reserved[event, cpu])
@@ -140,5 +141,5 @@ class ProfileProbe(Probe):
                 continue  # it came online after we lost the right to open events
             else:
                 fd = perf.open_event(event, cpu, period=self._period())
-            self._program.attach_perf_event("on_sample", fd)
+            self._sampler.attach(fd)
             self._events.append(fd)

@@ -1,6 +1,8 @@
-"""RDMA ports: their traffic, and the counters of congestion and loss."""
+"""RDMA ports: their traffic, and the counters of congestion, loss and link faults."""
 
 import re
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from stallwatch.probes.counters import Counters
@@ -10,6 +12,12 @@ from stallwatch.samples import Rdma, RdmaPort
 
 DEVICES = "/sys/class/infiniband"
 LIST_EVERY_READS = 10
+LINK_EVERY_READS = 3
+# Management datagrams reach an unused port too, at a few a second.
+USED_PACKETS = 100
+USED_BYTES = USED_PACKETS * 4096
+USED_FOR_S = 3600.0
+LIFETIME_USED_BYTES = 1 << 30
 
 # Each read under counters/ is a query to the device, so only these are read. The first that a port has is used.
 SENT_BYTES = {"port_xmit_data": 4, "tx_bytes": 1}
@@ -24,17 +32,28 @@ EVENTS = frozenset(
         *("rx_drops", "retrans_pkts", "retrans_timeout_events"),  # EFA
     }
 )
-_WANTED = {*SENT_BYTES, *RECEIVED_BYTES, *(name for pair in PACKETS for name in pair), *EVENTS}
-# Narrow counters stop at their highest value.
-_SATURATED = {"port_xmit_wait": 2**32 - 1, "port_xmit_discards": 2**16 - 1}
+# Narrow counters stop at their highest value, so each is listed with its bits.
+LINK_EVENTS = {
+    "link_downed": 8,
+    "link_error_recovery": 8,
+    "local_link_integrity_errors": 4,
+    "symbol_error": 16,
+    "port_rcv_errors": 16,
+}
+_BITS = {"port_xmit_wait": 32, "port_xmit_discards": 16, **LINK_EVENTS}
+_WANTED = {*SENT_BYTES, *RECEIVED_BYTES, *(name for pair in PACKETS for name in pair), *EVENTS, *LINK_EVENTS}
+_CARD_FILES = ("board_id", "hca_type", "device/device")
 
 
 @dataclass
 class _Port:
     folder: str
-    files: dict[str, str]
-    netdevs: tuple[str, ...]
+    files: dict[str, str] = field(default_factory=dict)
+    netdevs: tuple[str, ...] = ()
+    kind: str = ""
     counters: Counters[str] = field(default_factory=Counters)
+    link_counters: Counters[str] = field(default_factory=Counters)
+    used_until: float = -1.0
 
 
 def port_folders(host: Host) -> dict[str, str]:
@@ -73,27 +92,53 @@ class RdmaProbe(Probe):
         return Rdma(source=DEVICES, ports=tuple(self._read_port(name, port) for name, port in self._ports.items()))
 
     def _list(self, name: str, folder: str) -> _Port:
-        # EFA keeps some of its counters on the device.
-        sets = (f"{folder.rpartition('/ports/')[0]}/hw_counters", f"{folder}/hw_counters", f"{folder}/counters")
-        files = {entry: f"{path}/{entry}" for path in sets for entry in self.host.names(path) if entry in _WANTED}
-        counters = self._ports[name].counters if name in self._ports else Counters()
-        return _Port(folder, files, netdevs_of(self.host, folder), counters)
+        host, device = self.host, folder.rpartition("/ports/")[0]
+        port = self._ports.get(name) or _Port(folder)
+        sets = (f"{device}/hw_counters", f"{folder}/hw_counters", f"{folder}/counters")  # EFA keeps some on the device
+        port.files = {entry: f"{path}/{entry}" for path in sets for entry in host.names(path) if entry in _WANTED}
+        port.netdevs = netdevs_of(host, folder)
+        if not port.kind:
+            card = next(filter(None, (host.text(f"{device}/{file}") for file in _CARD_FILES)), None)
+            port.kind = f"{host.text(f'{folder}/link_layer') or ''} {card or re.sub(r'[0-9:]+$', '', name)}".strip()
+        return port
+
+    def _totals(self, port: _Port, names: Iterable[str]) -> dict[str, int | None]:
+        totals = {name: self.host.number(port.files[name], hot=True) for name in names}
+        return {name: n for name, n in totals.items() if name not in _BITS or n != 2 ** _BITS[name] - 1}
 
     def _read_port(self, name: str, port: _Port) -> RdmaPort:
         host = self.host
         state = host.text(f"{port.folder}/state", hot=True)
         active = state is None or "ACTIVE" in state
-        totals = {counter: host.number(path, hot=True) for counter, path in port.files.items()} if active else {}
-        rises = port.counters.advance({key: n for key, n in totals.items() if n != _SATURATED.get(key)})
+        totals = self._totals(port, port.files.keys() - LINK_EVENTS.keys() if active else ())
+        rises = port.counters.advance(totals)
+        sent, received = (_bytes(rises, units) for units in (SENT_BYTES, RECEIVED_BYTES))
+        packets = next((rises[out] + rises.get(got, 0) for out, got in PACKETS if out in rises), None)
+        busy = (packets or 0) >= USED_PACKETS or (sent or 0) + (received or 0) >= USED_BYTES
+        if busy or (not host.live and (_bytes(totals, SENT_BYTES) or 0) >= LIFETIME_USED_BYTES):
+            port.used_until = time.monotonic() + USED_FOR_S
+        link_rises = None
+        if self._reads % LINK_EVERY_READS == 1 or not host.live:
+            link_rises = port.link_counters.advance(self._totals(port, port.files.keys() & LINK_EVENTS.keys()))
         rate = re.match(r"\d{1,9}(\.\d+)?", host.text(f"{port.folder}/rate", hot=True) or "")
-        events = {counter: rise for counter, rise in sorted(rises.items()) if counter in EVENTS}
         return RdmaPort(
             name=name,
             active=active,
             rate_gbps=float(rate[0]) if rate else None,
             netdevs=port.netdevs,
-            sent_bytes=next((rises[key] * size for key, size in SENT_BYTES.items() if key in rises), None),
-            received_bytes=next((rises[key] * size for key, size in RECEIVED_BYTES.items() if key in rises), None),
-            packets=next((rises[sent] + rises.get(got, 0) for sent, got in PACKETS if sent in rises), None),
-            events={counter: rise for counter, rise in events.items() if rise} if events else None,
+            sent_bytes=sent,
+            received_bytes=received,
+            packets=packets,
+            events=_risen({counter: rise for counter, rise in rises.items() if counter in EVENTS}),
+            link_events=_risen(link_rises),
+            used=time.monotonic() < port.used_until,
+            kind=port.kind,
         )
+
+
+def _bytes(counts: Mapping[str, int | None], units: Mapping[str, int]) -> int | None:
+    return next((count * size for name, size in units.items() if (count := counts.get(name)) is not None), None)
+
+
+def _risen(rises: Mapping[str, int] | None) -> dict[str, int] | None:
+    return {counter: rise for counter, rise in sorted(rises.items()) if rise} if rises else None

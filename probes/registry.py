@@ -1,12 +1,17 @@
-"""Every probe, in the order of a tick. `jobs` is first, since others read what it found."""
+"""Every probe, in the order of a tick. `jobs` and `cpu` are first, since others read what they found."""
 
 from stallwatch.config import Config, ConfigError
 from stallwatch.probes.block import BlockProbe
 from stallwatch.probes.clocks import ClocksProbe
 from stallwatch.probes.cpu import CpuProbe
+from stallwatch.probes.drives import DrivesProbe
 from stallwatch.probes.idle import IdleProbe
+from stallwatch.probes.interrupts import InterruptsProbe
+from stallwatch.probes.invalidations import InvalidationsProbe
+from stallwatch.probes.io_limits import IoLimitsProbe
 from stallwatch.probes.iommu import IommuProbe
 from stallwatch.probes.jobs.probe import JobsProbe
+from stallwatch.probes.memory import MemoryProbe
 from stallwatch.probes.nic import NicProbe
 from stallwatch.probes.numa import NumaProbe
 from stallwatch.probes.placement import PlacementProbe
@@ -15,6 +20,8 @@ from stallwatch.probes.probe import Probe
 from stallwatch.probes.profile import ProfileProbe
 from stallwatch.probes.raid import RaidProbe
 from stallwatch.probes.rdma import RdmaProbe
+from stallwatch.probes.settings import SettingsProbe
+from stallwatch.probes.volumes import VolumesProbe
 from stallwatch.text import unknown_name
 
 PROBES: tuple[type[Probe], ...] = (
@@ -23,13 +30,20 @@ PROBES: tuple[type[Probe], ...] = (
     BlockProbe,
     ProfileProbe,
     PressureProbe,
+    InterruptsProbe,
+    MemoryProbe,
+    IoLimitsProbe,
     ClocksProbe,
     IdleProbe,
     IommuProbe,
+    InvalidationsProbe,
     NumaProbe,
     RaidProbe,
     RdmaProbe,
     NicProbe,
+    DrivesProbe,
+    VolumesProbe,
+    SettingsProbe,
     PlacementProbe,
 )
 

@@ -23,7 +23,7 @@ def bar(share: float) -> str:
 def _values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
     for job in signals.jobs or ():
         if job.ledger:
-            yield ("job", job.id), job.ledger.cpu_wait + job.ledger.quota + (job.ledger.disk or 0)
+            yield ("job", job.id), max(0.0, 1 - job.ledger.running - job.ledger.other)
     if signals.kernel:
         for symbol in signals.kernel.symbols:
             yield ("symbol", symbol.symbol), symbol.share

@@ -96,8 +96,8 @@ def help_page() -> RenderableType:
     ]
     legend = (
         "\nA job's bar splits the time of its critical threads: running (green), waiting for a CPU (red), under a"
-        " quota (purple), waiting for a disk (yellow), and the rest, such as sleep or its GPU (grey)."
-        " Histories run left to right, a cell for each tick. A dash is unknown, never zero."
+        " quota (purple), waiting for a disk (yellow), for memory (blue), and the rest, such as sleep or its"
+        " GPU (grey). Histories run left to right, a cell for each tick. A dash is unknown, never zero."
     )
     return Group(
         Text("Keys\n", "bold"),

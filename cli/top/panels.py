@@ -12,7 +12,7 @@ from stallwatch.signals import CpuSignal, DiskSignal, LedgerShares, Signals
 from stallwatch.text import figure, printable
 
 GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"
-LEDGER_COLOURS = (GREEN, RED, PURPLE, YELLOW, GREY)
+LEDGER_COLOURS = (GREEN, RED, PURPLE, YELLOW, BLUE, GREY)
 SPARK = "#4a86b5"
 
 
@@ -66,7 +66,7 @@ def _ms(value: float | None) -> str:
 
 def _ledger(ledger: LedgerShares | None) -> Text:
     if ledger is None:
-        return Text(f"{'not measured yet':>45}", "italic dim")
+        return Text(f"{'not measured yet':>51}", "italic dim")
     line, stacked, reached, drawn = Text(), Text(), 0.0, 0
     for (_, share), colour in zip(ledger_parts(ledger), LEDGER_COLOURS, strict=True):
         line.append(_share(share) + " ", colour if share and share >= 0.05 and colour != GREY else "")
@@ -79,7 +79,7 @@ def _ledger(ledger: LedgerShares | None) -> Text:
 
 
 def _job_width(view: View) -> int:
-    return max(22, min(44, view.width - 70))
+    return max(22, min(44, view.width - 76))
 
 
 def _jobs(view: View) -> Iterator[Text]:
@@ -207,7 +207,7 @@ def _fabric(view: View) -> Iterator[Text]:
         yield view.missing("nics", "NICs")
 
 
-JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run queue quota  disk other")
+JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run queue quota  disk   mem other")
 KERNEL = Panel("k", "Hot kernel symbols", _kernel)
 CPUS = Panel("c", "CPUs and clocks", _cpus)
 DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth p50 ms    p99  p99.9 issuer")

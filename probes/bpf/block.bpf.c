@@ -1,10 +1,15 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Latency histograms for each disk, and who issued the requests. probes/disk_latency.py reads the maps.
+#ifdef BCC
+#include <linux/blk-mq.h>
+#include <linux/blkdev.h>
+#endif
 #include "common.h"
 
 #define OP_MASK 0xff
 #define OP_WRITE 1 // reads are 0; flushes, discards and the rest are left out
 
+#ifndef BCC
 struct gendisk {
 	char disk_name[32];
 } KERNEL;
@@ -18,6 +23,7 @@ struct request {
 	u32 __data_len;
 	u64 start_time_ns;
 } KERNEL;
+#endif
 
 struct flight {
 	u64 allocated_ns; // tells this request from an earlier one at its address that was merged away
@@ -78,7 +84,7 @@ INLINE int begin(struct request *request, int issued)
 	if (!fresh.size_bytes || (READ(request->cmd_flags) & OP_MASK) > OP_WRITE)
 		return 0;
 	fresh.allocated_ns = READ(request->start_time_ns);
-	flight = map_lookup(&flights, &key);
+	flight = map_lookup(flights, &key);
 	if (flight && flight->allocated_ns == fresh.allocated_ns && (issued || flight->issued_ns)) {
 		flight->issued_ns = now;
 		flight->size_bytes = fresh.size_bytes;
@@ -87,7 +93,7 @@ INLINE int begin(struct request *request, int issued)
 	fresh.issued_ns = issued ? now : 0;
 	fresh.tgid = current_pid_tgid() >> 32;
 	current_comm(fresh.comm, sizeof(fresh.comm));
-	if (map_update(&flights, &key, &fresh, UPDATE_ANY))
+	if (map_update(flights, &key, &fresh))
 		count_drop();
 	return 0;
 }
@@ -118,39 +124,45 @@ int on_issue_old(u64 *args)
 	return begin((void *)args[1], 1);
 }
 
+INLINE struct gendisk *disk_of(struct request *request)
+{
+#ifdef WITH_RQ_DISK
+	return READ(request->rq_disk);
+#else
+#ifndef BCC
+	if (HAS(request->rq_disk))
+		return READ(request->rq_disk);
+#endif
+	struct request_queue *queue = READ(request->q);
+
+	return READ(queue->disk);
+#endif
+}
+
 INLINE void count(struct request *request, struct flight *flight)
 {
 	u64 now = monotonic_ns();
-	struct gendisk *disk;
-
-	if (HAS(request->rq_disk)) {
-		disk = READ(request->rq_disk);
-	} else {
-		struct request_queue *queue = READ(request->q);
-
-		disk = READ(queue->disk);
-	}
-
+	struct gendisk *disk = disk_of(request);
 	struct bucket bucket = { (u64)disk, READ(request->cmd_flags) & OP_MASK, bucket_index(now - flight->issued_ns) };
-	struct bucket_count *counted = map_lookup(&buckets, &bucket);
+	struct bucket_count *counted = map_lookup(buckets, &bucket);
 
 	if (!counted) {
 		struct bucket_count first = {};
 
 		read_kernel(first.disk_name, sizeof(first.disk_name), disk->disk_name);
-		counted = map_insert(&buckets, &bucket, &first);
+		counted = map_insert(buckets, &bucket, &first);
 	}
 	if (counted)
 		ADD(counted->requests, 1);
 
 	struct issuer issuer = { (u64)disk, flight->tgid };
-	struct issuer_total *total = map_lookup(&issuers, &issuer);
+	struct issuer_total *total = map_lookup(issuers, &issuer);
 
 	if (!total) {
 		struct issuer_total first = {};
 
 		__builtin_memcpy(first.comm, flight->comm, sizeof(first.comm));
-		total = map_insert(&issuers, &issuer, &first);
+		total = map_insert(issuers, &issuer, &first);
 	}
 	if (total) {
 		ADD(total->requests, 1);
@@ -164,13 +176,13 @@ int on_complete(u64 *args)
 {
 	struct request *request = (void *)args[0];
 	u64 key = args[0];
-	struct flight *flight = map_lookup(&flights, &key);
+	struct flight *flight = map_lookup(flights, &key);
 
 	// A request can complete in parts; only the last one counts.
 	if (!flight || (u32)args[2] < READ(request->__data_len))
 		return 0;
 	if (flight->issued_ns && flight->allocated_ns == READ(request->start_time_ns))
 		count(request, flight);
-	map_delete(&flights, &key);
+	map_delete(flights, &key);
 	return 0;
 }

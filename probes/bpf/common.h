@@ -1,13 +1,39 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The few types, helpers and macros that the programs need, so that building them takes no kernel headers.
+// With BCC defined, bcc compiles the same programs against the headers of a kernel that has no BTF.
 #pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+
+#ifdef BCC
+
+#undef SEC
+#undef READ
+#define SEC(name) INLINE
+#define MAP_HASH "hash"
+#define MAP_ARRAY "array"
+#define MAP_PERCPU_ARRAY "percpu_array"
+#define MAP_LRU_HASH "lru_hash"
+
+// bcc_loader.py writes these four functions, and the map's size.
+#define MAP(name, kind, key_type, value_type, entries)               \
+	BPF_TABLE(kind, key_type, value_type, name, name##_ENTRIES); \
+	INLINE void *name##_lookup(void *key);                       \
+	INLINE long name##_update(void *key, void *value);           \
+	INLINE long name##_add(void *key, void *value);              \
+	INLINE long name##_delete(void *key)
+#define map_lookup(map, key) map##_lookup(key)
+#define map_update(map, key, value) map##_update(key, value)
+#define map_add(map, key, value) map##_add(key, value)
+#define map_delete(map, key) map##_delete(key)
+
+#else
 
 typedef unsigned char u8;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define SEC(name) __attribute__((section(name), used))
-#define INLINE static inline __attribute__((always_inline))
 // Marks a kernel type. It lists only the fields that we read; libbpf finds their real offsets in BTF.
 #define KERNEL __attribute__((preserve_access_index))
 
@@ -25,19 +51,26 @@ enum { UPDATE_ANY = 0, UPDATE_NEW = 1 };
 		value_type *value;                     \
 	} name SEC(".maps")
 
-static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
-static long (*const map_update)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
-static long (*const map_delete)(void *map, const void *key) = (void *)3;
+static void *(*const lookup_element)(void *map, const void *key) = (void *)1;
+static long (*const update_element)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
+static long (*const delete_element)(void *map, const void *key) = (void *)3;
+#define map_lookup(map, key) lookup_element(&map, key)
+#define map_update(map, key, value) update_element(&map, key, value, UPDATE_ANY)
+#define map_add(map, key, value) update_element(&map, key, value, UPDATE_NEW)
+#define map_delete(map, key) delete_element(&map, key)
+
+enum { FIELD_OFFSET, FIELD_SIZE, FIELD_EXISTS, FIELD_SIGNED, FIELD_LSHIFT, FIELD_RSHIFT };
+#define FIELD_INFO(field, what) __builtin_preserve_field_info(field, what)
+#define HAS(field) FIELD_INFO(field, FIELD_EXISTS)
+
+#endif
+
 static u64 (*const monotonic_ns)(void) = (void *)5;
 static u32 (*const this_cpu)(void) = (void *)8;
 static u64 (*const current_pid_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *name, u32 size) = (void *)16;
 static long (*const get_stack)(void *ctx, void *addresses, u32 size, u64 flags) = (void *)67;
 static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *)113;
-
-enum { FIELD_OFFSET, FIELD_SIZE, FIELD_EXISTS, FIELD_SIGNED, FIELD_LSHIFT, FIELD_RSHIFT };
-#define FIELD_INFO(field, what) __builtin_preserve_field_info(field, what)
-#define HAS(field) FIELD_INFO(field, FIELD_EXISTS)
 
 // Reads a field through a pointer whose type the verifier does not know.
 #define READ(field)                                             \
@@ -55,20 +88,19 @@ MAP(dropped, MAP_ARRAY, u32, u64, 1);
 INLINE void count_drop(void)
 {
 	u32 zero = 0;
-	u64 *drops = map_lookup(&dropped, &zero);
+	u64 *drops = map_lookup(dropped, &zero);
 
 	if (drops)
 		ADD(*drops, 1);
 }
 
 // Adds `initial` under a key that was not found. Another CPU may get there first.
-INLINE void *map_insert(void *map, const void *key, const void *initial)
-{
-	void *value;
-
-	map_update(map, key, initial, UPDATE_NEW);
-	value = map_lookup(map, key);
-	if (!value)
-		count_drop();
-	return value;
-}
+#define map_insert(map, key, initial)          \
+	({                                     \
+		void *found_;                  \
+		map_add(map, key, initial);    \
+		found_ = map_lookup(map, key); \
+		if (!found_)                   \
+			count_drop();          \
+		found_;                        \
+	})

@@ -30,6 +30,7 @@ struct task_struct {
 	struct sched_entity se;
 	struct mm_struct *mm;
 	unsigned int in_iowait : 1;
+	unsigned int in_memstall : 1; // with PSI
 	int pid;
 	int tgid;
 	struct task_struct *real_parent;
@@ -46,14 +47,14 @@ enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
 
 static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *)BPF_FUNC_task_pt_regs;
 
-// The first four index `spent_ns`.
-enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ASLEEP, DEAD };
+// The first five index `spent_ns`.
+enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ON_MEMORY, ASLEEP, DEAD };
 
 struct thread {
 	u64 since_ns;
 	u32 state;
 	u32 tgid;
-	u64 spent_ns[4];
+	u64 spent_ns[ASLEEP];
 	u64 first_seen_ns;
 	u32 cpu;
 	u32 parent_tgid;
@@ -89,14 +90,13 @@ INLINE u64 task_state(struct task_struct *task)
 	return HAS(task->__state) ? task->__state : task->state;
 }
 
-INLINE int in_iowait(struct task_struct *task)
-{
-	u64 bits = 0;
-
-	read_kernel(&bits, FIELD_INFO(task->in_iowait, FIELD_SIZE),
-		    (void *)task + FIELD_INFO(task->in_iowait, FIELD_OFFSET));
-	return bits << FIELD_INFO(task->in_iowait, FIELD_LSHIFT) >> FIELD_INFO(task->in_iowait, FIELD_RSHIFT);
-}
+#define BIT(task, name)                                                                                    \
+	({                                                                                                 \
+		u64 bits_ = 0;                                                                             \
+		read_kernel(&bits_, FIELD_INFO(task->name, FIELD_SIZE),                                    \
+			    (void *)task + FIELD_INFO(task->name, FIELD_OFFSET));                          \
+		bits_ << FIELD_INFO(task->name, FIELD_LSHIFT) >> FIELD_INFO(task->name, FIELD_RSHIFT);     \
+	})
 
 enum call { OTHER_CALL, AIO_WAIT, YIELD };
 
@@ -140,7 +140,7 @@ INLINE struct thread *find(struct task_struct *task, u64 now)
 
 	if (task->flags & PF_KTHREAD || !tid)
 		return 0;
-	thread = map_lookup(&threads, &tid);
+	thread = map_lookup(threads, &tid);
 	if (thread && thread->state != DEAD)
 		return thread;
 
@@ -153,7 +153,7 @@ INLINE struct thread *find(struct task_struct *task, u64 now)
 		.parent_tgid = task->real_parent->tgid,
 	};
 	if (!thread)
-		return map_insert(&threads, &tid, &fresh);
+		return map_insert(threads, &tid, &fresh);
 	*thread = fresh; // the id is in use again
 	return thread;
 }
@@ -164,7 +164,7 @@ INLINE void enter(struct thread *thread, enum state state, u64 now)
 
 	if (now > thread->since_ns) {
 		if (left < ASLEEP)
-			thread->spent_ns[left & 3] += now - thread->since_ns;
+			thread->spent_ns[left] += now - thread->since_ns;
 		thread->since_ns = now;
 	}
 	thread->state = state;
@@ -197,8 +197,10 @@ INLINE void leave_cpu(struct thread *thread, struct task_struct *task, int preem
 	} else if (state & TASK_DEAD) {
 		read_kernel(thread->comm, sizeof(thread->comm), task->comm);
 		enter(thread, DEAD, now);
+	} else if (HAS(task->in_memstall) && BIT(task, in_memstall)) {
+		enter(thread, ON_MEMORY, now);
 	} else {
-		enter(thread, in_iowait(task) || in_aio_wait(task) ? ON_DISK : ASLEEP, now);
+		enter(thread, BIT(task, in_iowait) || in_aio_wait(task) ? ON_DISK : ASLEEP, now);
 	}
 }
 
@@ -206,7 +208,7 @@ INLINE void leave_cpu(struct thread *thread, struct task_struct *task, int preem
 INLINE void blame(struct thread *thread, u32 tid, u64 now)
 {
 	u32 cpu = thread->cpu;
-	struct history *history = map_lookup(&cpus, &cpu);
+	struct history *history = map_lookup(cpus, &cpu);
 	u64 from = thread->since_ns, end = now, oldest, head, nothing = 0;
 
 	if (!history)
@@ -224,7 +226,7 @@ INLINE void blame(struct thread *thread, u32 tid, u64 now)
 			start = from;
 		if (start >= end)
 			continue;
-		total = map_lookup(&held, &key) ?: map_insert(&held, &key, &nothing);
+		total = map_lookup(held, &key) ?: map_insert(held, &key, &nothing);
 		if (total)
 			*total += (end - start) * 1024 / (now - from) * thread->unblamed_ns / 1024;
 		end = start;
@@ -271,7 +273,7 @@ INLINE void take_cpu(struct history *history, struct task_struct *task, u32 cpu,
 INLINE void catch_up(struct history *history, struct task_struct *task, u32 cpu, u64 began)
 {
 	u32 tid = history->running_tid;
-	struct thread *stale = map_lookup(&threads, &tid);
+	struct thread *stale = map_lookup(threads, &tid);
 
 	if (stale && stale->state == RUNNING && stale->cpu == cpu)
 		enter(stale, ASLEEP, began);
@@ -284,7 +286,7 @@ int on_switch(u64 *args)
 	struct task_struct *prev = (void *)args[1], *next = (void *)args[2];
 	u64 now = monotonic_ns();
 	u32 cpu = this_cpu();
-	struct history *history = map_lookup(&cpus, &cpu);
+	struct history *history = map_lookup(cpus, &cpu);
 	struct thread *thread;
 
 	if (!history)
@@ -309,7 +311,7 @@ int on_runtime(u64 *args)
 {
 	struct task_struct *task = (void *)args[0];
 	u32 cpu = this_cpu();
-	struct history *history = map_lookup(&cpus, &cpu);
+	struct history *history = map_lookup(cpus, &cpu);
 
 	if (history && history->running_tid != task->pid && (u32)current_pid_tgid() == task->pid)
 		catch_up(history, task, cpu, monotonic_ns() - args[1]);
@@ -347,7 +349,7 @@ int on_exec(u64 *args)
 {
 	struct task_struct *task = (void *)args[0];
 	u32 old_tid = args[1];
-	struct thread *thread = old_tid == task->pid ? 0 : map_lookup(&threads, &old_tid);
+	struct thread *thread = old_tid == task->pid ? 0 : map_lookup(threads, &old_tid);
 
 	if (thread)
 		enter(thread, DEAD, monotonic_ns());
@@ -363,7 +365,7 @@ int seed(struct bpf_iter__task *ctx)
 	struct thread *thread;
 	u8 on_cpu = 0;
 
-	if (!task || (task_state(task) && !in_iowait(task)))
+	if (!task || (task_state(task) && !BIT(task, in_iowait)))
 		return 0;
 	thread = find(task, now);
 	if (!thread || thread->first_seen_ns != now)

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Counts kernel stacks by thread on each perf event. probes/profile.py reads the maps.
+// Counts kernel stacks by thread on each perf event. probes/samplers.py reads the maps.
 #include "common.h"
 
 #define DEPTH 64
 #define USER_STACK (1 << 8)
-#define PAGE_MASK (~0xfffULL)
+#define PAGE_BITS (~0xfffULL)
 
 struct stack {
 	u64 address[DEPTH];
@@ -30,7 +30,7 @@ SEC("perf_event")
 int on_sample(void *ctx)
 {
 	u32 zero = 0;
-	struct stack *stack = map_lookup(&scratch, &zero);
+	struct stack *stack = map_lookup(scratch, &zero);
 	struct place place = { .pid_tgid = current_pid_tgid() };
 	struct tally *tally, first = {};
 
@@ -44,16 +44,16 @@ int on_sample(void *ctx)
 			hash ^= hash >> 29;
 		}
 		place.stack_hash = hash;
-		if (!map_lookup(&stacks, &place.stack_hash))
-			map_update(&stacks, &place.stack_hash, stack, UPDATE_NEW);
+		if (!map_lookup(stacks, &place.stack_hash))
+			map_add(stacks, &place.stack_hash, stack);
 	}
 	if (get_stack(ctx, &place.user_page, sizeof(place.user_page), USER_STACK) > 0)
-		place.user_page &= PAGE_MASK;
+		place.user_page &= PAGE_BITS;
 
-	tally = map_lookup(&counts, &place);
+	tally = map_lookup(counts, &place);
 	if (!tally) {
 		current_comm(first.comm, sizeof(first.comm));
-		tally = map_insert(&counts, &place, &first);
+		tally = map_insert(counts, &place, &first);
 	}
 	if (tally)
 		ADD(tally->count, 1);

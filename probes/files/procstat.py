@@ -7,6 +7,8 @@ class CpuTicks(NamedTuple):
     busy: int
     """Includes `steal`."""
     steal: int
+    irq: int
+    system: int
     total: int
 
 
@@ -22,5 +24,5 @@ def parse_cpu_ticks(text: str) -> dict[int, CpuTicks]:
         except ValueError:
             continue
         total = sum(ticks)
-        cpus[cpu] = CpuTicks(total - sum(ticks[3:5]), sum(ticks[7:8]), total)
+        cpus[cpu] = CpuTicks(total - sum(ticks[3:5]), sum(ticks[7:8]), sum(ticks[5:7]), ticks[2], total)
     return cpus

@@ -13,10 +13,11 @@ class ThreadTime(NamedTuple):
     cpu_wait_s: float = 0.0
     quota_s: float = 0.0
     disk_s: float = 0.0
+    memory_s: float = 0.0
 
     @property
     def work_s(self) -> float:
-        return self.running_s + self.disk_s
+        return self.running_s + self.disk_s + self.memory_s
 
     @property
     def runnable_s(self) -> float:

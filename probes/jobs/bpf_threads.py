@@ -3,14 +3,17 @@
 import time
 from collections.abc import Collection
 
-from stallwatch.probes.bpf.loader import Program, c_text, possible_cpus
+from stallwatch.cpulist import parse_cpulist
+from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.host import to_int
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.jobs.processes import ProcessTable, Stat, read_stat
 from stallwatch.probes.probe import Context
 
-ASLEEP, DEAD = 4, 5
+ASLEEP, DEAD = 5, 6
 MIN_THREADS = 16384
+MAX_CPUS = 1023
 # An event can be booked a little after the time that it carries.
 LATE_NS = 20_000_000
 
@@ -22,10 +25,10 @@ class BpfThreads:
     def __init__(self, context: Context, table: ProcessTable) -> None:
         self._host, self._table = context.host, table
         threads_now = to_int((self._host.text("/proc/loadavg") or "").partition("/")[2]) or 0
-        cpus = possible_cpus() if self._host.live else 1
+        cpus = 1 + max(parse_cpulist(self._host.text("/sys/devices/system/cpu/possible") or ""), default=MAX_CPUS)
         sizes = {"threads": max(MIN_THREADS, 256 * cpus, 2 * threads_now), "held": max(4096, 128 * cpus), "cpus": cpus}
-        self._program = Program(context, "ledger", sizes)
-        self._threads = self._program.map("threads", "I", "QII4QQII16s24x")
+        self._program = load_with_btf(context, "ledger", sizes)
+        self._threads = self._program.map("threads", "I", "QII5QQII16s24x")
         self._held = self._program.map("held", "II", "Q")
         for function in ("on_switch", "on_runtime", "on_wakeup", "on_first_wakeup", "on_exec"):
             self._program.attach(function)

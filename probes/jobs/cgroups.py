@@ -1,13 +1,13 @@
 """Finds cgroups under version 1 and 2: their folders, their processes, their CPU limits."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from stallwatch.probes.host import Host, to_int
 
 UNIFIED = ""
-CONTROLLERS = ("cpu", "cpuset")
+CONTROLLERS = ("cpu", "cpuset", "memory", "blkio")
 MAX_CGROUPS = 4096
 
 
@@ -88,6 +88,11 @@ class Hierarchies:
             return None
         cgroup = Cgroup(mount, "/" + path[len(root) :].strip("/"))
         return cgroup if host.exists(cgroup.folder) else None
+
+    def above(self, host: Host, pids: Iterable[int], controller: str) -> list[Cgroup]:
+        """The cgroups of these processes, and their ancestors."""
+        own = dict.fromkeys(filter(None, (self.of_process(host, pid, controller) for pid in pids)))
+        return list(dict.fromkeys(level for cgroup in own for level in cgroup.lineage()))
 
     def named(self, host: Host, name: str) -> Cgroup | None:
         """By its folder, or by its path as `/proc/PID/cgroup` prints it."""

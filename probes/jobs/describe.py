@@ -137,14 +137,15 @@ class Describer:
 
     def _ledger(self, thread: ThreadTime) -> Ledger:
         # A wait can be booked in the interval in which it ends, so the parts can add up to a little over the whole.
-        wall_s = max(self._span_s, thread.runnable_s + thread.disk_s)
-        running_s, cpu_wait_s, quota_s, disk_s = (round(part * self._span_s / wall_s, 6) for part in thread[2:])
+        wall_s = max(self._span_s, sum(thread[2:]))
+        running_s, cpu_wait_s, quota_s, disk_s, memory_s = (round(s * self._span_s / wall_s, 6) for s in thread[2:])
         return Ledger(
             wall_s=self._span_s,
             running_s=running_s,
             cpu_wait_s=cpu_wait_s,
             quota_s=quota_s,
             disk_s=disk_s if self._activity.measured is None else None,
+            memory_s=memory_s if self._activity.measured is None else None,
         )
 
     def _holder(self, pid: int, wait_s: float) -> Holder:

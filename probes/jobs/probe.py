@@ -20,7 +20,7 @@ WORKING_SHARE = 0.01
 class JobsProbe(Probe):
     name = "jobs"
     yields = Jobs
-    loader = "ebpf"
+    loader = "ebpf, libbpf"
     deadline_s = 1.0
 
     def __init__(self, context: Context) -> None:
@@ -42,8 +42,9 @@ class JobsProbe(Probe):
         self.dropped = self._threads.dropped
         demand: defaultdict[int, float] = defaultdict(float)
         for thread in activity.threads.values() if span_s else ():
-            demand[thread.pid] += (thread.runnable_s + thread.disk_s) / (span_s or 1)
-        self._holdings.update(self.host, self._table, [pid for pid, share in demand.items() if share >= WORKING_SHARE])
+            demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
+        self.context.working = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
+        self._holdings.update(self.host, self._table, self.context.working)
         members = self._discovery.jobs(demand)
         self.context.jobs = self._describer.describe(self.host, members, activity, span_s)
         self._threads.follow([pid for job in members for pid, process in job.processes.items() if process.alive])

@@ -1,0 +1,104 @@
+"""The bpf() system call: maps, and attaching loaded programs. It is the same whichever loader made them."""
+
+import ctypes
+import errno
+import os
+import struct
+from ctypes import addressof, create_string_buffer
+from typing import Any
+
+from stallwatch.probes.probe import Unavailable
+
+_SYSCALL = {"x86_64": 321, "aarch64": 280}
+_LOOKUP, _DELETE, _INFO, _RAW_TRACEPOINT_OPEN = 1, 3, 15, 17
+_LOOKUP_BATCH, _LOOKUP_AND_DELETE_BATCH, _LINK_CREATE, _ITER_CREATE = 24, 25, 28, 33
+_TRACE_ITER, _PERF_EVENT = 28, 41
+_BATCH = 1024
+_BATCH_ATTR = struct.Struct("=4QII16x")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _bpf(command: int, attr: "bytes | ctypes.Array[ctypes.c_char]") -> int:
+    """The result, or minus the error number."""
+    number = ctypes.c_long(_SYSCALL[os.uname().machine])
+    result: int = _libc.syscall(number, command, attr, len(attr))
+    return -ctypes.get_errno() if result < 0 else result
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    return result
+
+
+def is_supported() -> bool:
+    return os.uname().machine in _SYSCALL
+
+
+def open_tracepoint(program: int, name: str | None) -> int:
+    """Attaches until the descriptor is closed. A program that was loaded against BTF knows its place already."""
+    text = create_string_buffer((name or "").encode())
+    return _checked(_bpf(_RAW_TRACEPOINT_OPEN, struct.pack("=QI4x", addressof(text) if name else 0, program)))
+
+
+def link_perf_event(program: int, event: int) -> int:
+    """From Linux 5.15. Unlike the ioctl, it can be undone while the event stays open."""
+    return _checked(_bpf(_LINK_CREATE, struct.pack("=4I", program, event, _PERF_EVENT, 0)))
+
+
+def run_iterator(program: int) -> None:
+    link = _checked(_bpf(_LINK_CREATE, struct.pack("=4I", program, 0, _TRACE_ITER, 0)))
+    try:
+        fd = _checked(_bpf(_ITER_CREATE, struct.pack("=II", link, 0)))
+    finally:
+        os.close(link)
+    try:
+        os.read(fd, 1)  # ours print nothing, so one read visits everything
+    finally:
+        os.close(fd)
+
+
+class Map:
+    """A BPF map whose keys and values are unpacked by `struct` formats."""
+
+    def __init__(self, fd: int, key: str, value: str) -> None:
+        self._fd = fd
+        self._key, self._value = struct.Struct("=" + key), struct.Struct("=" + value)
+        info = create_string_buffer(20)
+        _checked(_bpf(_INFO, create_string_buffer(struct.pack("=IIQ", fd, len(info), addressof(info)), 16)))
+        key_bytes, value_bytes, entries = struct.unpack("=8x3I", info)
+        if (key_bytes, value_bytes) != (self._key.size, self._value.size):
+            raise Unavailable("the BPF programs are of another version", "install stallwatch again")
+        self._batch = min(entries, _BATCH)
+        self._keys = create_string_buffer(key_bytes * self._batch)
+        self._values = create_string_buffer(value_bytes * self._batch)
+
+    def get(self, *key: int) -> tuple[Any, ...] | None:
+        missing = self._on_key(_LOOKUP, key, addressof(self._values))
+        return None if missing else self._value.unpack_from(self._values)
+
+    def delete(self, *key: int) -> None:
+        self._on_key(_DELETE, key, 0)
+
+    def items(self, *, drain: bool = False) -> list[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """Every entry of a hash map. `drain` removes them too."""
+        entries: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = []
+        position, start, attr = ctypes.c_uint64(), 0, create_string_buffer(_BATCH_ATTR.size)
+        while True:
+            buffers = addressof(position), addressof(self._keys), addressof(self._values)
+            _BATCH_ATTR.pack_into(attr, 0, start, *buffers, self._batch, self._fd)
+            status = _bpf(_LOOKUP_AND_DELETE_BATCH if drain else _LOOKUP_BATCH, attr)
+            if status != -errno.ENOENT:
+                _checked(status)
+            got = _BATCH_ATTR.unpack(attr)[4]
+            keys = self._key.iter_unpack(memoryview(self._keys)[: got * self._key.size])
+            values = self._value.iter_unpack(memoryview(self._values)[: got * self._value.size])
+            entries += zip(keys, values, strict=True)
+            if status:
+                return entries
+            start = addressof(position)
+
+    def _on_key(self, command: int, key: tuple[int, ...], value_address: int) -> int:
+        self._key.pack_into(self._keys, 0, *key)
+        return _bpf(command, struct.pack("=I4xQQQ", self._fd, addressof(self._keys), value_address, 0))

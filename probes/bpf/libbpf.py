@@ -1,0 +1,79 @@
+"""Loads the packaged CO-RE objects through the system's libbpf."""
+
+import ctypes
+import os
+from collections.abc import Collection, Iterator, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_uint32, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stallwatch.probes.bpf.program import Program, refusal
+from stallwatch.probes.probe import Unavailable
+
+BTF = "/sys/kernel/btf/vmlinux"
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "libbpf_set_print": (c_void_p, c_void_p),
+    "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
+    "bpf_object__load": (c_int, c_void_p),
+    "bpf_object__close": (None, c_void_p),
+    "bpf_object__next_map": (c_void_p, c_void_p, c_void_p),
+    "bpf_object__next_program": (c_void_p, c_void_p, c_void_p),
+    "bpf_map__name": (c_char_p, c_void_p),
+    "bpf_map__set_max_entries": (c_int, c_void_p, c_uint32),
+    "bpf_map__fd": (c_int, c_void_p),
+    "bpf_program__name": (c_char_p, c_void_p),
+    "bpf_program__section_name": (c_char_p, c_void_p),
+    "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
+    "bpf_program__set_attach_target": (c_int, c_void_p, c_int, c_char_p),
+    "bpf_program__fd": (c_int, c_void_p),
+}
+
+
+@cache
+def _libbpf() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libbpf.so.1")
+    except OSError:
+        raise Unavailable("libbpf.so.1 is not installed", "install the package libbpf1 or libbpf") from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    if not os.environ.get("STALLWATCH_DEBUG"):
+        library.libbpf_set_print(None)
+    return library
+
+
+def _parts(handle: int, kind: str) -> Iterator[tuple[str, int]]:
+    library, part = _libbpf(), None
+    while part := getattr(library, f"bpf_object__next_{kind}")(handle, part):
+        yield getattr(library, f"bpf_{kind}__name")(part).decode(), part
+
+
+def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None) -> Program:
+    """`only` leaves the other functions out. `target` is the kernel function that fentry and fexit programs trace."""
+    if not os.path.exists(BTF):
+        raise Unavailable("the kernel has no BTF", "boot a kernel built with CONFIG_DEBUG_INFO_BTF")
+    library, path = _libbpf(), Path(__file__).with_name(f"{name}.bpf.o")
+    handle = library.bpf_object__open_file(os.fsencode(path), None)
+    if not handle:
+        raise Unavailable(f"{path.name} is missing or damaged", "install stallwatch again")
+    try:
+        maps, functions = dict(_parts(handle, "map")), dict(_parts(handle, "program"))
+        for map_name, entries in sizes.items():
+            library.bpf_map__set_max_entries(maps[map_name], entries)
+        for unwanted in functions.keys() - only if only else ():
+            library.bpf_program__set_autoload(functions.pop(unwanted), False)
+        for function in functions.values() if target else ():
+            library.bpf_program__set_attach_target(function, 0, os.fsencode(target or ""))
+        if status := library.bpf_object__load(handle):
+            raise refusal(f"the {name} program", -status)
+        return Program(
+            "ebpf, libbpf",
+            {key: os.dup(library.bpf_program__fd(function)) for key, function in functions.items()},
+            {key: library.bpf_program__section_name(function).decode() for key, function in functions.items()},
+            {key: os.dup(library.bpf_map__fd(table)) for key, table in maps.items()},
+        )
+    finally:
+        library.bpf_object__close(handle)

@@ -1,0 +1,80 @@
+"""One loaded C file: the descriptors of its functions and maps. Nothing is pinned, so all ends with the process."""
+
+import errno
+import os
+from dataclasses import dataclass, field
+
+from stallwatch.probes import perf
+from stallwatch.probes.bpf import kernel
+from stallwatch.probes.probe import Unavailable
+
+
+def refusal(what: str, code: int | None) -> Unavailable:
+    denied = code in (errno.EPERM, errno.ENOSYS)
+    enable = "allow bpf() in this container or lockdown mode" if denied else "set STALLWATCH_DEBUG=1 to see why"
+    return Unavailable(f"the kernel refused {what}: {os.strerror(code or 0).lower()}", enable)
+
+
+def c_text(raw: bytes) -> str:
+    return raw.partition(b"\0")[0].decode(errors="backslashreplace")
+
+
+@dataclass
+class Program:
+    loader: str
+    functions: dict[str, int] = field(default_factory=dict)
+    sections: dict[str, str] = field(default_factory=dict)
+    maps: dict[str, int] = field(default_factory=dict)
+    _links: list[int] = field(default_factory=list)
+    _dropped: kernel.Map | None = None
+
+    def __del__(self) -> None:
+        self.close()
+
+    def map(self, name: str, key: str, value: str) -> kernel.Map:
+        return kernel.Map(self.maps[name], key, value)
+
+    def dropped(self) -> int:
+        self._dropped = self._dropped or self.map("dropped", "I", "Q")
+        return int((self._dropped.get(0) or (0,))[0])
+
+    def attach(self, *choices: str) -> None:
+        """Attaches the first of the functions that the kernel accepts."""
+        code = None
+        for name in choices:
+            kind, _, place = self.sections[name].partition("/")
+            try:
+                self._links.append(kernel.open_tracepoint(self.functions[name], place if kind == "raw_tp" else None))
+                return
+            except OSError as error:
+                code = error.errno
+        raise refusal(f"to attach {choices[-1]}", code)
+
+    def attach_perf_event(self, name: str, fd: int) -> None:
+        """Takes over `fd`, and closes it on `detach`."""
+        self._links.append(fd)
+        try:
+            try:
+                self._links.append(kernel.link_perf_event(self.functions[name], fd))
+            except OSError:
+                perf.set_program(fd, self.functions[name])
+            perf.enable(fd)
+        except OSError as error:
+            raise refusal(f"to attach {name}", error.errno) from None
+
+    def iterate(self, name: str) -> None:
+        """Runs an iterator program to its end."""
+        try:
+            kernel.run_iterator(self.functions[name])
+        except OSError as error:
+            raise refusal(f"to run {name}", error.errno) from None
+
+    def detach(self) -> None:
+        while self._links:
+            os.close(self._links.pop())
+
+    def close(self) -> None:
+        self.detach()
+        for descriptors in (self.functions, self.maps):
+            while descriptors:
+                os.close(descriptors.popitem()[1])

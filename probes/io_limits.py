@@ -1,0 +1,113 @@
+"""The I/O limits above each job, and how much of them is used."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.cgroups import Cgroup, Hierarchies
+from stallwatch.probes.probe import Context, Probe
+from stallwatch.samples import IoLimit, IoLimits, IoUnit, Job
+
+# Limits are looked for this often, and on every tick for a job that waits for a disk for this share of its time.
+LOOK_EVERY_READS = 5
+WAITING_SHARE = 0.05
+_V1_FILES: dict[IoUnit, str] = {"riops": "read_iops", "wiops": "write_iops", "rbps": "read_bps", "wbps": "write_bps"}
+_V2_COUNTS = {"rios": "riops", "wios": "wiops", "rbytes": "rbps", "wbytes": "wbps"}
+_NUMBER = r"^(\d+:\d+)[ \t]+"
+
+
+class _Rule(NamedTuple):
+    cgroup: Cgroup
+    file: str
+    number: str
+    unit: IoUnit
+    per_s: int
+    device: str
+
+
+def _rules(host: Host, cgroup: Cgroup) -> Iterator[_Rule]:
+    def rule(file: str, number: str, unit: IoUnit, per_s: str) -> _Rule:
+        name = os.path.basename(host.link(f"/sys/dev/block/{number}") or "") or f"device {number}"
+        return _Rule(cgroup, file, number, unit, int(per_s), name)
+
+    if (text := host.text(file := f"{cgroup.folder}/io.max")) is not None:
+        for number, rest in re.findall(_NUMBER + "(.*)", text, re.MULTILINE):
+            values = dict(re.findall(r"(\w+)=([1-9]\d{0,19})", rest))
+            yield from (rule(file, number, unit, values[unit]) for unit in get_args(IoUnit) if unit in values)
+        return
+    for unit, name in _V1_FILES.items():
+        text = host.text(file := f"{cgroup.folder}/blkio.throttle.{name}_device") or ""
+        for number, per_s in re.findall(_NUMBER + r"([1-9]\d{0,19})", text, re.MULTILINE):
+            yield rule(file, number, unit, per_s)
+
+
+def _usage(host: Host, cgroup: Cgroup) -> dict[tuple[str, str], int]:
+    """Totals by device and unit."""
+    if (text := host.text(f"{cgroup.folder}/io.stat")) is not None:
+        return {
+            (number, _V2_COUNTS[name]): int(total)
+            for number, rest in re.findall(_NUMBER + "(.*)", text, re.MULTILINE)
+            for name, total in re.findall(r"\b([rw](?:ios|bytes))=(\d{1,20})", rest)
+        }
+    return {
+        (number, side[0].lower() + unit): int(total)
+        for file, unit in (("io_serviced", "iops"), ("io_service_bytes", "bps"))
+        for number, side, total in re.findall(
+            _NUMBER + r"(Read|Write)[ \t]+(\d{1,20})",
+            host.text(f"{cgroup.folder}/blkio.throttle.{file}") or "",
+            re.MULTILINE,
+        )
+    }
+
+
+def _waits(job: Job) -> bool:
+    ledgers = (rank.ledger for rank in job.ranks if rank.ledger)
+    return bool(job.io_bytes) or any((one.disk_s or 0) >= WAITING_SHARE * one.wall_s for one in ledgers)
+
+
+class IoLimitsProbe(Probe):
+    name = "io-limits"
+    yields = IoLimits
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._hierarchies = Hierarchies(self.host)
+        self._rules: dict[str, list[_Rule] | None] = {}
+        self._used: Counters[tuple[Cgroup, str, str]] = Counters()
+        self._reads = 0
+
+    def read(self, span_s: float | None) -> IoLimits:
+        host, due = self.host, self._reads % LOOK_EVERY_READS == 0 or not self.host.live
+        self._reads += 1
+        self._rules = {
+            job.id: self._look(job) if due or _waits(job) or self._rules.get(job.id) is None else self._rules[job.id]
+            for job in self.context.jobs
+            if job.ranks
+        }
+        cgroups = {rule.cgroup for rules in self._rules.values() for rule in rules or ()}
+        rises = self._used.advance({(one, *key): n for one in cgroups for key, n in _usage(host, one).items()})
+        limits = tuple(
+            IoLimit(
+                job=job,
+                cgroup=rule.cgroup.path,
+                limit_file=rule.file,
+                device=rule.device,
+                number=rule.number,
+                unit=rule.unit,
+                per_s=rule.per_s,
+                used=rises.get((rule.cgroup, rule.number, rule.unit)),
+                requests=rises.get((rule.cgroup, rule.number, f"{rule.unit[0]}iops")),
+            )
+            for job, rules in self._rules.items()
+            for rule in rules or ()
+        )
+        return IoLimits(
+            limits=limits, unreadable_jobs=tuple(job for job, rules in self._rules.items() if rules is None)
+        )
+
+    def _look(self, job: Job) -> list[_Rule] | None:
+        cgroups = self._hierarchies.above(self.host, (rank.pid for rank in job.ranks), "blkio")
+        return [rule for cgroup in cgroups for rule in _rules(self.host, cgroup)] if cgroups else None

@@ -1,0 +1,53 @@
+"""An NVMe controller's SMART log.
+
+Asking for it takes CAP_SYS_ADMIN, which the service does not keep. A timer runs `stallwatch service save-smart` with
+it, and the service reads what that saved.
+"""
+
+import ctypes
+import fcntl
+import os
+import struct
+import time
+from contextlib import suppress
+
+from stallwatch.samples import Smart
+
+CONTROLLERS = "/sys/class/nvme"
+SAVED = "/run/stallwatch-smart"
+MAX_AGE_S = 900
+LOG_BYTES = 512
+TIMEOUT_MS = 0  # the driver's own: a command that times out makes it reset the controller
+
+_ADMIN_COMMAND = 0xC0484E41
+_GET_LOG_PAGE, _SMART_LOG, _ALL_NAMESPACES = 2, 2, 0xFFFFFFFF
+_KEEP_EVENT = 1 << 15  # reading must not clear the drive's pending alert for others
+
+
+def ask_drive(controller: str) -> bytes:
+    log = ctypes.create_string_buffer(LOG_BYTES)
+    page = (LOG_BYTES // 4 - 1) << 16 | _SMART_LOG
+    fd = os.open(f"/dev/{controller}", os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        for request in (page | _KEEP_EVENT, page):  # drives before NVMe 1.3 may refuse the bit
+            fields = (_GET_LOG_PAGE, _ALL_NAMESPACES, ctypes.addressof(log), LOG_BYTES, request, TIMEOUT_MS)
+            if not (status := fcntl.ioctl(fd, _ADMIN_COMMAND, bytearray(struct.pack("=B3xI16xQ4xII20xI4x", *fields)))):
+                return log.raw
+    finally:
+        os.close(fd)
+    raise OSError(f"the drive answers with status {status:#x}")
+
+
+def read_log(controller: str) -> bytes | None:
+    with suppress(OSError):
+        return ask_drive(controller)
+    with suppress(OSError), open(f"{SAVED}/{controller}", "rb") as file:
+        if time.time() - os.fstat(file.fileno()).st_mtime < MAX_AGE_S:
+            return file.read(LOG_BYTES)
+    return None
+
+
+def parse_log(log: bytes) -> Smart | None:
+    if len(log) != LOG_BYTES:
+        return None
+    return Smart(warnings=log[0], used_pct=log[5], media_errors=int.from_bytes(log[160:168], "little"))
