@@ -30,6 +30,7 @@ GOOD_OVER_POOR = 4
 WRITE_ALLOWANCE = 4
 # A disk matters to a job whose requests are outstanding for this share of the time.
 MIN_USE_SHARE = 0.2
+MIN_IO_BYTES = 1 << 18
 
 
 class Load(NamedTuple):
@@ -92,3 +93,26 @@ def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
         rank.ledger.disk_s or 0 for job in jobs for rank in job.ranks if rank.ledger and rank.pid in sleepers
     )
     return bool(sleepers) and sum(one.latency_s for one in disk.issuers if one.pid in sleepers) - own_waits_s >= least_s
+
+
+def may_be_crowded(window: Window, sample: Disks, disk: Disk) -> bool:
+    """With no issuers known: whether a job does I/O, while this busy disk moves much more than the jobs do."""
+    jobs = current_jobs(window)
+    own_bytes = sum(job.io_bytes or 0 for job in jobs)
+    if sample.traced or disk.latency_s < MIN_USE_SHARE * (sample.span_s or 0):
+        return False
+    waiting = any(rank.ledger and rank.ledger.disk_s for job in jobs for rank in job.ranks)
+    return waiting or 0 < own_bytes < disk.size_bytes / 2
+
+
+def leads_the_io(window: Window, turn: Turn) -> bool:
+    """Whether the node's disk I/O is mostly the job's, and enough to keep the kernel's helpers busy."""
+    sample = window.at(Disks, turn.clock)
+    disks = sample.disks if sample else ()
+    if not sample or not sample.traced:
+        own, others = turn.job.io_bytes or 0, max((disk.size_bytes for disk in disks), default=0) / 2
+        return own >= max(others, MIN_IO_BYTES)
+    moved = [(one.pid, one.size_bytes) for disk in disks for one in disk.issuers if not one.in_kernel]
+    moved += [(writer.pid, writer.size_bytes) for writer in sample.writers]
+    own = sum(size for pid, size in moved if pid in turn.job.pids)
+    return own >= max(sum(size for _, size in moved) / 2, MIN_IO_BYTES)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from stallwatch.analyzers.loss import Turn
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Profile
+from stallwatch.samples import Memory, Profile
 
 Frames = tuple[str, ...]
 
@@ -14,6 +14,19 @@ IOMMU_INVALIDATION = (
     *("qi_submit_sync", "qi_flush_"),
     *("iommu_completion_wait", "wait_on_sem", "amd_iommu_domain_flush_pages"),
 )
+INTERRUPT = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__softirqentry_text_start", "__sysvec_")
+FAULT = (
+    *("handle_mm_fault", "do_user_addr_fault", "exc_page_fault", "asm_exc_page_fault"),
+    *("do_page_fault", "do_mem_abort"),
+)
+BALANCING = ("task_numa_work", "task_numa_fault", "do_numa_page", "do_huge_pmd_numa_page", "migrate_misplaced_")
+COMPACTION = ("__alloc_pages_direct_compact", "try_to_compact_pages", "compact_zone")
+RECLAIM = (
+    *("try_to_free_pages", "try_to_free_mem_cgroup_pages", "do_try_to_free_pages", "node_reclaim", "shrink_node"),
+    *("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "do_swap_page"),
+)
+PAGE_FAULTS, TLB_FLUSHES = "page faults", "TLB flushes"
+SYMPTOMS_OF_MEMORY = (("kernel-hotspot", PAGE_FAULTS), ("kernel-hotspot", TLB_FLUSHES))
 
 
 def first_match(frames: Frames, prefixes: tuple[str, ...]) -> str | None:
@@ -27,3 +40,10 @@ def time_in(window: Window, turn: Turn, matches: Callable[[Frames], object]) -> 
     stacks = window.stacks_of(profile, turn.rank.tid) if profile else ()
     matched = sum(stack.count for stack in stacks if stack.frames and matches(stack.frames))
     return turn.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
+
+
+def hint_share(window: Window, turn: Turn) -> float:
+    """The share of the node's page faults that NUMA balancing brought about."""
+    sample = window.at(Memory, turn.clock)
+    events = (sample.events if sample else None) or {}
+    return min(1.0, events.get("numa_hint_faults", 0) / max(1, events.get("pgfault", 0)))

@@ -58,11 +58,19 @@ def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Sile
 def fold_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
     found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
-    causes = {fold: case for case, findings in found.items() for finding in findings for fold in finding.folds}
+    causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.folds]
+
+    def cause_of(case: str, symptom: Finding) -> str | None:
+        for name, cause in causes:
+            same_job = not cause.job or not symptom.job or cause.job.id == symptom.job.id
+            if same_job and (case, symptom.subject) in cause.folds:
+                return name
+        return None
+
     folded = dict(outcomes)
     for case, findings in found.items():
-        own = [finding for finding in findings if (case, finding.subject) not in causes]
-        folded[case] = own or CannotTell(f"seen only as a symptom of {causes[case, findings[0].subject]}")
+        own = [finding for finding in findings if not cause_of(case, finding)]
+        folded[case] = own or CannotTell(f"seen only as a symptom of {cause_of(case, findings[0])}")
     return folded
 
 
@@ -159,7 +167,9 @@ class Tracker:
             evidence=finding.evidence,
             remedy=finding.remedy,
             verify=finding.verify,
-            drain=finding.owner == "node" and finding.kind != "note" and case in self._config.drain_cases,
+            drain=case in self._config.drain_cases
+            and finding.owner == "node"
+            and not (finding.advice or finding.may_pass),
         )
         if live is None:
             live = self._live[key] = _Live(Entry(key=key, verdict=verdict, last_seen_time=frame.time), frame.clock)

@@ -26,6 +26,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
 
 
+def size(size_bytes: int) -> str:
+    unit, scale = next(((u, s) for u, s in (("GiB", 1 << 30), ("MiB", 1 << 20)) if size_bytes >= s), ("KiB", 1 << 10))
+    return f"{figure(size_bytes / scale)} {unit}"
+
+
 def figure(value: float) -> str:
     """Three significant digits, never with an exponent."""
     if abs(value) >= 100 or value == int(value):

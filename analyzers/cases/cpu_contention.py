@@ -3,12 +3,14 @@
 from collections import defaultdict
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.disks import leads_the_io
 from stallwatch.analyzers.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of, unless_spinning
+from stallwatch.analyzers.kernel_threads import duty_of
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
-from stallwatch.samples import CpuLoad, Job
+from stallwatch.samples import CpuLoad, Holder, Job, Raid, Rdma
 
 NAMED_HOLDERS = 3
 FULL_SHARE = 0.9
@@ -47,9 +49,22 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
     return findings or unsure or []
 
 
+def _rivals(window: Window, turn: Turn) -> tuple[Holder, ...]:
+    """The holders, less the kernel threads that another case answers for, and those that do the job's own I/O."""
+    if not any(holder.in_kernel for holder in turn.rank.holders):
+        return turn.rank.holders
+    raid, rdma = window.latest(Raid), window.at(Rdma, turn.clock)
+    excused = {"interrupts", "memory"}
+    if raid and any(array.action not in ("idle", "frozen") for array in raid.arrays):
+        excused.add("raid")
+    if leads_the_io(window, turn) or (rdma and any(port.packets and port.used for port in rdma.ports)):
+        excused |= {"raid", "deferred work"}
+    return tuple(holder for holder in turn.rank.holders if duty_of(holder) not in excused)
+
+
 def _held_s(window: Window, turn: Turn) -> float:
     """A hidden holder is believed only if the rank's CPUs were full. A quota that we cannot see leaves them idle."""
-    holders = turn.rank.holders
+    holders = _rivals(window, turn)
     if any(holder.guessed for holder in holders):
         load, mask = window.at(CpuLoad, turn.clock), parse_cpulist(turn.rank.allowed_cpus)
         busy = [share for cpu, share in zip(load.cpus, load.busy, strict=True) if cpu in mask] if load else []
@@ -71,7 +86,7 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
     source, wall_s = ledger_source(window), sum(turn.ledger.wall_s for turn in loss.turns)
     by_name: defaultdict[str, defaultdict[int | None, float]] = defaultdict(lambda: defaultdict(float))
     for turn in loss.turns:
-        for holder in turn.rank.holders:
+        for holder in _rivals(window, turn):
             by_name[holder.name][holder.pid] += holder.wait_s
     names = sorted(by_name, key=lambda name: -sum(by_name[name].values()))
     pids = {name: sorted(filter(None, waits), key=lambda pid: -waits[pid]) for name, waits in by_name.items()}
@@ -144,7 +159,8 @@ CASE = Case(
         title="Others hold the job's CPUs",
         raised="A critical thread is ready to run, but another process has its CPU, or the hypervisor steals it."
         " The verdict names who.",
-        quiet="A job that fills its own cores; neighbours on other cores; a thread that only spins or yields.",
+        quiet="A job that fills its own cores; neighbours on other cores; a thread that only spins or yields;"
+        " kernel threads that do the job's own I/O. Those of interrupts, reclaim and a rebuild go to their own cases.",
         cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time.",
         fix="Separate cpusets for the job and its neighbours. In a VM, dedicated cores.",
         proof="lab",

@@ -1,17 +1,21 @@
 """CPUs spend their time waiting for the IOMMU to invalidate mappings."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import losers
+from stallwatch.analyzers.loss import Turn
 from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.samples import Iommu, Profile
+from stallwatch.samples import Burst, Invalidations, Iommu, Profile
 from stallwatch.text import percent
+from stallwatch.verdicts import Evidence
 
 LOOK_BACK_S = 5.0
+MIN_BURSTS = 3
 # The names to report, where a stack has one: they are the ones that people search for.
 WAITERS = ("arm_smmu_cmdq_issue_cmdlist", "qi_submit_sync", "iommu_completion_wait")
 
@@ -66,24 +70,32 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
             hits[stack.frames] += stack.count
         total += sum(stack.count for stack in profile.stacks)
         intervals += bool(matching)
-    share = hits.total() / total if total else 0.0
+    share, timed = hits.total() / total if total else 0.0, window.latest(Invalidations)
+    enough = total >= limits.min_samples and hits.total() >= limits.min_matching_samples
+    if share >= limits.min_busy_share and enough and intervals >= window.confirm_intervals:
+        return _from_samples(window, profiles[-1], hits, total)
+    bursts = timed.bursts if timed else ()
+    costly = sum(burst.spent_s >= limits.min_busy_share * burst.busy_s for burst in bursts)
+    if timed and len(bursts) >= MIN_BURSTS and costly > len(bursts) / 2 and _is_loaded(window):
+        return _from_bursts(window, bursts, timed.source)
     if share >= limits.min_busy_share:
-        enough = total >= limits.min_samples and hits.total() >= limits.min_matching_samples
-        if enough and intervals >= window.confirm_intervals:
-            return _findings(window, profiles[-1], hits, total)
         return CannotTell(
             "too few samples to judge the invalidations that were seen", "watch for longer", look_closer=True
         )
+    if timed and timed.loaded and (len(bursts) < MIN_BURSTS or costly > len(bursts) / 2):
+        return CannotTell("the IOMMU's wait is still being timed", "watch for a few seconds more", idle=True)
 
     iommu = window.latest(Iommu)
     if iommu is None and isinstance(lacks(window, Iommu), NotApplicable):
         return NotApplicable()
     if not profiles:
         return lacks(window, Profile)
-    if iommu and iommu.groups.get("DMA") and not profiles[-1].sees_masked_code:
+    if iommu and iommu.groups.get("DMA") and not profiles[-1].sees_masked_code and not timed:
+        why = window.missing(Invalidations)
         return CannotTell(
-            "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits",
-            "sample with NMIs (a PMU; on Arm, irqchip.gicv3_pseudo_nmi=1), or boot with nvme.use_threaded_interrupts=1",
+            "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits"
+            + (f"; it cannot be timed either: {why.reason}" if why else ""),
+            (why and why.enable) or "sample with NMIs, or boot with nvme.use_threaded_interrupts=1",
         )
     seen = total if total >= limits.min_samples else sum(s.count for p in window.series(Profile) for s in p.stacks)
     return (
@@ -91,19 +103,44 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     )
 
 
-def _findings(window: Window, profile: Profile, hits: Counter[Frames], total: int) -> list[Finding]:
+def _is_loaded(window: Window) -> bool:
+    recent = window.recent(Invalidations)
+    return bool(recent) and all(sample.loaded for sample in recent)
+
+
+def _from_samples(window: Window, profile: Profile, hits: Counter[Frames], total: int) -> list[Finding]:
     symbols: Counter[str] = Counter()
-    drivers: Counter[tuple[str, str]] = Counter()
     for frames, samples in hits.items():
         symbols[_invalidation(frames) or ""] += samples
+    symbol, seen = symbols.most_common(1)[0][0], fact("samples", total, "", profile.source)
+    return _findings(
+        window, symbol, hits.total() / total, hits, seen, lambda turn: time_in(window, turn, _invalidation)
+    )
+
+
+def _from_bursts(window: Window, bursts: Sequence[Burst], source: str) -> list[Finding]:
+    def lost_s(turn: Turn) -> float:
+        then = window.at(Invalidations, turn.clock)
+        share = sum(burst.by_thread_s.get(turn.rank.tid, 0.0) for burst in bursts) / sum(one.span_s for one in bursts)
+        return min(turn.ledger.running_s, share * turn.ledger.wall_s) if then and then.loaded else 0.0
+
+    share = sum(burst.spent_s for burst in bursts) / sum(burst.busy_s for burst in bursts)
+    seen = fact("calls timed", sum(burst.calls for burst in bursts), "", source)
+    return _findings(window, bursts[-1].function, share, Counter(burst.frames for burst in bursts), seen, lost_s)
+
+
+def _findings(
+    window: Window, symbol: str, share: float, stacks: Counter[Frames], seen: Evidence, lost_s: Callable[[Turn], float]
+) -> list[Finding]:
+    drivers: Counter[tuple[str, str]] = Counter()
+    for frames, weight in stacks.items():
         callers = ((name, fix) for name, (prefixes, fix) in DRIVERS.items() if first_match(frames, prefixes))
-        drivers[next(callers, UNKNOWN_DRIVER)] += samples
-    symbol, (driver, remedy) = symbols.most_common(1)[0][0], drivers.most_common(1)[0][0]
-    share, iommu = hits.total() / total, window.latest(Iommu)
+        drivers[next(callers, UNKNOWN_DRIVER)] += weight
+    (driver, remedy), iommu = drivers.most_common(1)[0][0], window.latest(Iommu)
     evidence = [
-        fact(f"busy CPU in {symbol}", 100 * share, "%", profile.source),
-        fact("samples", total, "", profile.source),
-        fact("driven by", driver, "", profile.source),
+        fact(f"busy CPU in {symbol}", 100 * share, "%", seen.source),
+        seen,
+        fact("driven by", driver, "", seen.source),
     ]
     if iommu:
         evidence.append(fact("groups", ", ".join(f"{n} {kind}" for kind, n in iommu.groups.items()), "", iommu.source))
@@ -118,9 +155,9 @@ def _findings(window: Window, profile: Profile, hits: Counter[Frames], total: in
             what=f"to {cause}" if loss else f"{percent(share)} of busy CPU time goes to {cause}",
             evidence=tuple(evidence),
             remedy=remedy,
-            verify=f"{symbol} is gone from `stallwatch flame` under the same load.",
+            verify="`stallwatch check` rules out iommu-contention under the same load.",
         )
-        for job, loss in losers(window, lambda turn: time_in(window, turn, _invalidation))
+        for job, loss in losers(window, lost_s)
     ]
 
 
@@ -131,16 +168,18 @@ CASE = Case(
     Page(
         title="CPUs wait for the IOMMU",
         raised="Stacks that wait for an invalidation (Arm's SMMUv3, Intel, AMD) take 3% of busy CPU time or more."
-        " Their callers tell whether DMA unmap, a shared address space or a guest drives them.",
-        quiet="The symbol is merely present; strict mode with no cost. Timer samples cannot see code that runs with"
-        " interrupts off, so in strict mode finding nothing leaves the case unchecked, unless the samples are NMIs.",
-        cost="The ledger's running time, times the share of the critical thread's samples in those stacks."
-        " When other threads or interrupts pay, it is a risk.",
+        " Their callers tell whether DMA unmap, a shared address space or a guest drives them. Timer samples cannot see"
+        " code that runs with interrupts off, so in strict mode under I/O the function is also timed, in bursts of a"
+        " quarter of a second.",
+        quiet="The symbol is merely present; strict mode with no cost. In strict mode with neither timing nor samples"
+        " that are NMIs, finding nothing leaves the case unchecked.",
+        cost="The critical thread's time in those stacks, or in the timed function. When other threads pay, it is"
+        " a risk.",
         fix="By the driver of the load: CMDQV in host and guest, or lazy or passthrough mode, which weaken"
         " DMA protection.",
-        proof="simulated",
-        proof_detail="Stacks that perf took in an emulated Arm guest, with a slowed SMMU and with passthrough."
-        " Outside the tests, our probe has told strict from lazy mode on an emulated Intel IOMMU.",
+        proof="lab",
+        proof_detail="An emulated SMMUv3 and an Intel IOMMU under NVMe load: strict against lazy and passthrough, with"
+        " default and with threaded interrupts. AMD's, shared address spaces and guests are simulated.",
         incidents=(
             "In a GB200 NVL72 VM, DeepSeek-V3 iterations took 12-14% longer, with 24% of the host's cycles in"
             " arm_smmu_cmdq_issue_cmdlist; CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud, 2026).",

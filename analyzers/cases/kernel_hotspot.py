@@ -7,13 +7,25 @@ from functools import lru_cache
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, history, measure
-from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, time_in
+from stallwatch.analyzers.stacks import (
+    BALANCING,
+    COMPACTION,
+    FAULT,
+    INTERRUPT,
+    IOMMU_INVALIDATION,
+    PAGE_FAULTS,
+    RECLAIM,
+    TLB_FLUSHES,
+    Frames,
+    first_match,
+    hint_share,
+    time_in,
+)
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Profile
 
 MIN_EXPECTED_SAMPLES = 2  # in one interval
-PAGE_FAULTS = "page faults"
 MAPPING = "mapping and unmapping memory"
 # The first that matches names a stack. These count even inside ordinary I/O.
 PATHS = {
@@ -22,24 +34,18 @@ PATHS = {
         *("queued_read_lock_slowpath", "queued_write_lock_slowpath", "osq_lock", "mutex_spin_on_owner"),
         *("rwsem_optimistic_spin", "rwsem_spin_on_owner"),
     ),
-    "TLB flushes": ("native_flush_tlb_multi", "native_flush_tlb_others", "kvm_flush_tlb_multi", "arch_tlbbatch_flush"),
+    TLB_FLUSHES: ("native_flush_tlb_multi", "native_flush_tlb_others", "kvm_flush_tlb_multi", "arch_tlbbatch_flush"),
 }
 HINTS = {
     "a contended kernel lock": "The lock's callers show what the threads share: one file, socket or address space.",
-    "TLB flushes": "Threads of one process unmap or protect memory often; let the allocator keep it.",
+    TLB_FLUSHES: "Threads of one process unmap or protect memory often; let the allocator keep it.",
     PAGE_FAULTS: "The job keeps mapping fresh memory; reuse buffers, or let the allocator keep what is freed"
     " (MALLOC_TRIM_THRESHOLD_, MALLOC_MMAP_THRESHOLD_), which holds more memory.",
 }
 HINTS[MAPPING] = HINTS[PAGE_FAULTS]
 
-_FAULT = (
-    "handle_mm_fault",
-    "do_user_addr_fault",
-    "do_page_fault",
-    "exc_page_fault",
-    "asm_exc_page_fault",
-    "do_mem_abort",
-)
+# Other cases answer for these.
+_SPOKEN_FOR = (*IOMMU_INVALIDATION, *INTERRUPT, *BALANCING, *COMPACTION, *RECLAIM)
 # A wrapper that only jumps to its ksys_ function leaves no frame.
 _CALL = re.compile(r"(?:__(?:x64|arm64|ia32|do|se)_(?:compat_)?|k)sys_(\w+)")
 _MAPPING_CALLS = re.compile(r"mmap\w*|munmap|mremap|mprotect|madvise|brk|mlock2?")
@@ -62,14 +68,14 @@ class HotspotLimits(Limits, frozen=True):
 def path_of(frames: Frames) -> str | None:
     """The name of the costly path that a stack is on; None for ordinary work."""
     call = next((match[1] for frame in frames if (match := _CALL.match(frame))), None)
-    if call == "sched_yield" or first_match(frames, IOMMU_INVALIDATION):
+    if call == "sched_yield" or first_match(frames, _SPOKEN_FOR):
         return None
     if path := next((name for name, prefixes in PATHS.items() if first_match(frames, prefixes)), None):
         return path
     if call is None:
         # A fault on a mapped file is how that file is read or written.
         on_file = first_match(frames, ("filemap_", "do_read_fault", "do_shared_fault", "do_page_mkwrite"))
-        return PAGE_FAULTS if first_match(frames, _FAULT) and not on_file else None
+        return PAGE_FAULTS if first_match(frames, FAULT) and not on_file else None
     if _MAPPING_CALLS.fullmatch(call):
         return MAPPING
     return None if _ORDINARY_CALLS.fullmatch(call) else f"the system call {call}"
@@ -91,6 +97,7 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
 
             def lost_s(turn: Turn, path: str = path) -> float:
                 spent_s = time_in(window, turn, lambda frames: path_of(frames) == path)
+                spent_s *= 1 - hint_share(window, turn) if path == PAGE_FAULTS else 1
                 hot = spent_s >= limits.min_path_share * turn.ledger.wall_s
                 return spent_s if hot and not _is_filling_memory(turn, path) else 0.0
 

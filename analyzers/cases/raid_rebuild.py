@@ -3,6 +3,7 @@
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.disks import RATINGS, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.jobs import current_jobs
+from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
@@ -29,7 +30,8 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
         doing = None if array.postponed else (REBUILDS | SCRUBS).get(array.action)
 
         def lost_s(turn: Turn, array: RaidArray = array) -> float:
-            total_s = 0.0
+            threads = (one for one in holders_for(turn, "raid") if one.name.startswith(f"{array.name}_"))
+            total_s = sum(holder.wait_s for holder in threads)
             for name, wait in waits_of(window, turn).items():
                 rating = RATINGS[wait.disk.kind]
                 idle_s = wait.requests * rating.good_s + wait.size_bytes / rating.poor_bytes_per_s
@@ -106,7 +108,9 @@ def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | Non
         evidence=tuple(evidence),
         remedy=remedy,
         verify=f"`cat /proc/mdstat` shows {name} with all its members and no progress bar.",
-        folds=tuple(("storage-latency", disk) for disk in array.disks if doing),
+        folds=tuple(
+            (case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if doing
+        ),
     )
 
 

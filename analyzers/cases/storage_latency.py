@@ -5,9 +5,18 @@ from statistics import median
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import GOOD_OVER_POOR, RATINGS, allowed_s, load_of, may_feed_a_job, waits_of
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.disks import (
+    GOOD_OVER_POOR,
+    RATINGS,
+    allowed_s,
+    load_of,
+    may_be_crowded,
+    may_feed_a_job,
+    waits_of,
+)
+from stallwatch.analyzers.jobs import current_jobs, ledger_source, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queues import crowding
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
 from stallwatch.histogram import quantile_s
@@ -48,6 +57,9 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
                 unsure = CannotTell(
                     f"{disk.name} is busy, but completes no read or write", "look for timeouts in dmesg"
                 )
+            continue
+        if may_be_crowded(window, latest, disk) and slow.against != "its siblings" and not window.snapshots:
+            unsure = CannotTell(f"{disk.name} is slow, perhaps from the I/O of others", "look with eBPF, as root")
             continue
         found = _stalls(window, traced, disk, slow, limits, lasting=True) or _risks(
             window, disk, slow, limits, lasting=True
@@ -103,6 +115,11 @@ def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | No
     return None
 
 
+def _is_only_crowded(sample: Disks, disk: Disk, job: Job) -> bool:
+    crowd = crowding(sample, disk, job.pids)
+    return bool(crowd and crowd.device_is_fine)
+
+
 def _stalls(
     window: Window, jobs: list[Job], disk: Disk, slow: Slowness, limits: LatencyLimits, *, lasting: bool = False
 ) -> list[Finding]:
@@ -111,6 +128,8 @@ def _stalls(
     def lost_s(turn: Turn) -> float:
         wait, sample = waits_of(window, turn).get(disk.name), window.at(Disks, turn.clock)
         then = _slowness(sample, wait.disk, limits) if wait and sample else None
+        if wait and sample and _is_only_crowded(sample, wait.disk, turn.job):
+            return 0.0
         # A wait longer than its own requests took is not for this device: an I/O limit, a network file system.
         return min(wait.wait_s, wait.latency_s) * (1 - then.healthy_s / then.mean_s) if wait and then else 0.0
 
@@ -125,6 +144,8 @@ def _risks(
     def slow_in(sample: Disks) -> bool:
         then = next((other for other in sample.disks if other.name == disk.name), None)
         if then is None or not may_feed_a_job(window, sample, then) or not _slowness(sample, then, limits):
+            return False
+        if any(_is_only_crowded(sample, then, job) for job in current_jobs(window)):
             return False
         return then.requests >= MIN_REQUESTS or then.busy_s > (sample.span_s or 1) / 2
 

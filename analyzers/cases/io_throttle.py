@@ -1,0 +1,133 @@
+"""The job waits on its cgroup's I/O limit, while the device is fine."""
+
+from shlex import quote
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import waits_of
+from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label, lately, ledger_source, mostly_sleeps, sees_disk_waits
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
+from stallwatch.samples import Disks, IoLimit, IoLimits, Job
+from stallwatch.text import figure
+
+MIB = 1 << 20
+# A job that works between its bursts uses less than the limit. The limit then has to explain its wait: the wait is
+# this many times what the device took, and the limit needs this share of the wait to let those requests through.
+BURST_WAIT_RATIO = 3.0
+BURST_NEEDED_SHARE = 0.7
+
+
+class ThrottleLimits(Limits, frozen=True):
+    # Of what the limit allows in an interval.
+    min_used_share: Share = 0.8
+
+
+def judge(window: Window, limits: ThrottleLimits) -> Outcome:
+    latest = window.latest(IoLimits)
+    if latest is None:
+        return lacks(window, IoLimits)
+    jobs = [job for job in current_jobs(window) if job.ranks]
+    if not jobs:
+        return NO_JOB
+    findings: dict[tuple[str, str], Finding] = {}
+    for limit in sorted(latest.limits, key=_needed_s):  # of several limits on a device, the tightest is named
+        job = next((job for job in jobs if job.id == limit.job), None)
+        if job and (finding := _judge_limit(window, job, limit, limits)):
+            findings[job.id, limit.device] = finding
+    if findings:
+        return list(findings.values())
+    if latest.unreadable_jobs:
+        return CannotTell("the job's I/O limits cannot be read", "mount or copy /sys/fs/cgroup and /proc/PID/cgroup")
+    if latest.limits and not any(sample.span_s for sample in window.recent(IoLimits)):
+        return lacks(window, IoLimits)
+    return []
+
+
+def _needed_s(limit: IoLimit) -> float:
+    return (limit.used or 0) / limit.per_s
+
+
+def _in(sample: IoLimits | None, limit: IoLimit) -> IoLimit | None:
+    same = (limit.job, limit.limit_file, limit.number, limit.unit)
+    others = sample.limits if sample else ()
+    return next((one for one in others if (one.job, one.limit_file, one.number, one.unit) == same), None)
+
+
+def _device_s(window: Window, turn: Turn, limit: IoLimit) -> float:
+    """How long devices took over the rank's requests. Those that the limit held are issued by a kernel thread."""
+    waits, sample = waits_of(window, turn), window.at(Disks, turn.clock)
+    disk = (
+        next((disk for disk in sample.disks if disk.name == limit.device and disk.requests), None) if sample else None
+    )
+    here_s = min(disk.busy_s, disk.latency_s * min(1.0, (limit.requests or 0) / disk.requests)) if disk else 0.0
+    return here_s + sum(wait.latency_s for name, wait in waits.items() if name != limit.device)
+
+
+def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: ThrottleLimits) -> Finding | None:
+    def is_reached(sample: IoLimits) -> bool:
+        then = _in(sample, limit)
+        return bool(then and sample.span_s and _needed_s(then) >= limits.min_used_share * sample.span_s)
+
+    def lost_s(turn: Turn) -> float:
+        sample = window.at(IoLimits, turn.clock)
+        if not sample or not turn.ledger.disk_s or not (then := _in(sample, limit)):
+            return 0.0
+        device_s = _device_s(window, turn, then)
+        held_s = turn.ledger.disk_s - device_s
+        in_bursts = held_s >= BURST_WAIT_RATIO * device_s and _needed_s(then) >= BURST_NEEDED_SHARE * held_s
+        return max(0.0, held_s) if is_reached(sample) or in_bursts else 0.0
+
+    if loss := measure(window, job, lost_s):
+        return _finding(window, job, limit, loss)
+    recent = window.recent(IoLimits)
+    unpriced = lately(window, job, mostly_sleeps) or (window.snapshots and not sees_disk_waits(job))
+    own = sees_disk_waits(job) or job.io_bytes != 0  # else it is a neighbour under the same limit
+    return _finding(window, job, limit, None) if unpriced and own and recent and all(map(is_reached, recent)) else None
+
+
+def _finding(window: Window, job: Job, limit: IoLimit, loss: Loss | None) -> Finding:
+    side, span_s = "read" if limit.unit[0] == "r" else "write", window.last(IoLimits, 0)[0].span_s or 1
+    scale, unit = (1, f"{side}s/s") if limit.unit.endswith("iops") else (MIB, f"MiB/s {side}")
+    evidence = [
+        fact("limit", limit.per_s / scale, unit, limit.limit_file),
+        fact("used", (limit.used or 0) / span_s / scale, unit, limit.limit_file.rpartition("/")[0]),
+    ]
+    if loss:
+        waiting = 100 * loss.mean_share(lambda turn: turn.ledger.disk_s or 0.0)
+        evidence.append(fact("critical thread waiting for a disk", waiting, "%", ledger_source(window)))
+    named = f"the limit of {figure(limit.per_s / scale)} {unit} on {limit.device}, set on cgroup {limit.cgroup}"
+    lifted = f"{limit.unit}=max" if limit.limit_file.endswith("io.max") else "0"
+    return Finding(
+        key=limit.number,
+        subject=limit.device,
+        owner="job",
+        job=job,
+        loss=loss,
+        culprit=limit.cgroup,
+        what=f"to {named}" if loss else f"{label(job)} runs into {named}",
+        evidence=tuple(evidence),
+        remedy=f"Raise the limit, or lift it: `echo {limit.number} {lifted} > {quote(limit.limit_file)}`. The job then"
+        " takes more of the device from its neighbours. Change it too where it comes from (IOReadIOPSMax= and its"
+        " like, --device-read-bps).",
+        verify="The job's wait for a disk falls in `stallwatch top`.",
+    )
+
+
+CASE = Case(
+    "io-throttle",
+    ThrottleLimits,
+    judge,
+    Page(
+        title="The job runs into its I/O limit",
+        raised="The job uses up a limit on requests or bytes, of its cgroup or an ancestor (io.max, or blkio.throttle"
+        " under v1), and a critical thread waits longer than the device took.",
+        quiet="A limit that is not reached, or is on another device; a wait that the device's own latency explains."
+        " io.latency and io.cost are not looked at.",
+        cost="The ledger's wait for a disk, less the device's time. When only loaders wait, or with no eBPF, it is"
+        " a risk.",
+        fix="Raise the limit.",
+        proof="lab",
+        proof_detail="Readers and a writer under limits on requests and on bytes, under cgroup v1 and v2.",
+    ),
+)

@@ -1,0 +1,192 @@
+"""Interrupt and softirq work takes the job's CPUs."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import leads_the_io
+from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.kernel_threads import holders_for
+from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.stacks import INTERRUPT, IOMMU_INVALIDATION, Frames, first_match, time_in
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
+from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
+from stallwatch.samples import CpuLoad, Holder, Interrupts, IrqCpu, Job, Profile, Rank
+
+# In a second. A line or a softirq with fewer is not what fills a CPU.
+MIN_RATE = 100
+_DISK_FRAMES = ("blk_done_softirq", "blk_complete_reqs", "blk_mq_", "nvme_", "virtblk_", "scsi_")
+_DISK_NAME = re.compile(r"nvme|req\.\d|request|ahci|mpt\d|megasas")
+
+
+class IrqLimits(Limits, frozen=True):
+    # Of the critical thread's wall time. A busy NIC takes a few percent of many CPUs on a healthy node.
+    min_share: Share = 0.15
+
+
+class Source(NamedTuple):
+    device: str
+    remedy: str
+
+
+def judge(window: Window, limits: IrqLimits) -> Outcome:
+    loads = window.recent(CpuLoad)
+    if not loads or not loads[-1].irq:
+        return lacks(window, CpuLoad)
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        if not (window.snapshots and current_jobs(window)):
+            return jobs
+        ranks = [
+            (job, max(job.ranks, key=lambda r: _shares(loads[-1], r)[0])) for job in current_jobs(window) if job.ranks
+        ]
+        hit = [(job, rank) for job, rank in ranks if _shares(loads[-1], rank)[0] >= 2 * limits.min_share]
+        return [_finding(window, job, rank, None) for job, rank in hit] or jobs
+
+    def lost_s(turn: Turn) -> float:
+        taken_s = _interrupted_s(window, turn, limits) + sum(holder.wait_s for holder in _threads(window, turn))
+        return unless_spinning(window, turn, taken_s) if taken_s >= limits.min_share * turn.ledger.wall_s else 0.0
+
+    findings, unsure = [], None
+    for job in jobs:
+        loss = measure(window, job, lost_s)
+        if loss and loss.share >= limits.min_share:
+            findings.append(_finding(window, job, loss.turns[-1].rank, loss))
+        elif not window.latest(Profile) and any(
+            _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] >= limits.min_share
+            for turns in recent_turns(window, job)
+            for turn in turns
+        ):
+            unsure = CannotTell("softirqs take a job's CPU, and may be its own work", "sample the kernel, as root")
+    return findings or unsure or []
+
+
+def _shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
+    """Of the rank's CPU: interrupts, and the rest of the kernel."""
+    if load is None or not load.irq or rank.cpu not in load.cpus:
+        return 0.0, 0.0
+    index = load.cpus.index(rank.cpu)
+    return load.irq[index], load.system[index]
+
+
+@lru_cache(maxsize=4096)
+def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
+    """A thread that sends a packet runs the softirq itself, and a disk completes a request where it was issued."""
+    entry = first_match(frames, INTERRUPT)
+    if entry is None or first_match(frames, IOMMU_INVALIDATION):
+        return False
+    outer, inner = frames[: frames.index(entry)], frames[frames.index(entry) :]
+    if first_match(outer, ("__local_bh_enable", "do_softirq")) and not any("irq_exit" in frame for frame in outer):
+        return False
+    # A tick that was held up by an interrupt lands at the start of the softirqs that follow it.
+    return not own_disk_io or (len(inner) > 1 and not first_match(inner, _DISK_FRAMES))
+
+
+def _interrupted_s(window: Window, turn: Turn, limits: IrqLimits) -> float:
+    irq, system = _shares(window.at(CpuLoad, turn.clock), turn.rank)
+    if irq < limits.min_share / 2:
+        return 0.0
+    own_disk_io = leads_the_io(window, turn)
+    if window.at(Profile, turn.clock):
+        # A kernel that counts interrupt time by itself takes it out of the running time that /proc shows.
+        return min(time_in(window, turn, lambda frames: _is_imposed(frames, own_disk_io)), irq * turn.ledger.wall_s)
+    # Softirqs that a job brings on itself come with system calls.
+    return irq * turn.ledger.running_s if system < irq / 4 and not own_disk_io else 0.0
+
+
+def _irqs_of(window: Window, clock: float, rank: Rank) -> tuple[IrqCpu, float]:
+    """What came to the rank's CPU, and the least count that matters."""
+    sample = window.at(Interrupts, clock)
+    found = next((one for one in sample.cpus if one.cpu == rank.cpu), None) if sample else None
+    return found or IrqCpu(cpu=rank.cpu or 0), MIN_RATE * ((sample and sample.span_s) or 1)
+
+
+def _threads(window: Window, turn: Turn) -> list[Holder]:
+    threads = holders_for(turn, "interrupts")
+    if not threads or not leads_the_io(window, turn):
+        return threads
+    irqs, least = _irqs_of(window, turn.clock, turn.rank)
+    receives = irqs.softirqs.get("NET_RX", 0) >= least
+    return [one for one in threads if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
+
+
+def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> Source:
+    def of_line(irq: object, name: str) -> Source:
+        remedy = (
+            f"Move the interrupt: `echo {elsewhere} > /proc/irq/{irq}/smp_affinity_list`, and keep irqbalance off the"
+            " job's CPUs (IRQBALANCE_BANNED_CPULIST). The kernel refuses that for a queue that it manages, such as"
+            " NVMe's: then move the job, or whoever uses the device."
+        )
+        return Source(f"{name} (IRQ {irq})", remedy)
+
+    for holder in _threads(window, loss.turns[-1]) if loss else ():
+        if (
+            loss
+            and holder.wait_s >= loss.intervals[-1].lost_s / 2
+            and (named := re.match(r"irq/(\d+)-(.*)", holder.name))
+        ):
+            return of_line(named[1], named[2])
+    sample = window.latest(Interrupts)
+    irqs, least = _irqs_of(window, sample.clock if sample else 0, rank)
+    # The timer's softirqs come with every tick, whatever the load.
+    kinds = {kind: n for kind, n in irqs.softirqs.items() if kind not in ("TIMER", "SCHED", "RCU")} or irqs.softirqs
+    kind = max(kinds, key=kinds.__getitem__, default=None)
+    if irqs.lines and irqs.lines[0].count >= max(least, kinds.get(kind or "", 0) / 10):
+        return of_line(irqs.lines[0].irq, irqs.lines[0].name)
+    if kind == "NET_RX" and sample and sample.received_packets:
+        nic = max(sample.received_packets, key=sample.received_packets.__getitem__)
+        remedy = (
+            f"Steer {nic}'s packets to CPUs {elsewhere}: by /sys/class/net/{nic}/queues/rx-*/rps_cpus, and by the"
+            " smp_affinity_list of its lines in /proc/interrupts."
+        )
+        return Source(f"packets received on {nic}", remedy)
+    remedy = "See the work in `stallwatch flame -o kernel.svg`, and its source in `watch -d cat /proc/interrupts`."
+    return Source(f"{kind} softirqs" if kind else "an unknown device", remedy)
+
+
+def _finding(window: Window, job: Job, rank: Rank, loss: Loss | None) -> Finding:
+    load = window.last(CpuLoad, 0)[0]
+    used = {cpu for one in job.ranks for cpu in parse_cpulist(one.allowed_cpus)}
+    free = set(load.cpus) - used or set(load.cpus) - {rank.cpu}
+    where, source = name_cpus(str(rank.cpu)), _source(window, rank, loss, format_cpulist(free) or "OTHERS")
+    evidence = [fact(f"interrupt and softirq time on {where}", 100 * _shares(load, rank)[0], "%", load.source)]
+    if loss and (behind := loss.mean_share(lambda turn: sum(one.wait_s for one in _threads(window, turn)))):
+        evidence.append(fact("waiting behind interrupt threads", 100 * behind, "%", ledger_source(window)))
+    irqs, span_s = _irqs_of(window, load.clock, rank)[0], load.span_s or 1
+    evidence += [
+        fact(f"{one.name} (IRQ {one.irq})", one.count / span_s, "/s", "/proc/interrupts") for one in irqs.lines
+    ]
+    cause = f"interrupts on {where}, from {source.device}"
+    return Finding(
+        key="",
+        subject=where,
+        owner="node",
+        job=job,
+        loss=loss,
+        culprit=source.device,
+        what=f"to {cause}" if loss else f"{label(job)} shares its CPU with {cause}",
+        evidence=tuple(evidence),
+        remedy=source.remedy,
+        verify=f"%irq and %soft fall in `mpstat -P {rank.cpu} 1`.",
+    )
+
+
+CASE = Case(
+    "irq-saturation",
+    IrqLimits,
+    judge,
+    Page(
+        title="Interrupts take the job's CPUs",
+        raised="Interrupts and softirqs break into a critical thread, or their threads hold its CPU, for 15% of its"
+        " time or more. The verdict names the device.",
+        quiet="The same load on other CPUs; softirqs that the job's own sends run; completions of its own disk I/O."
+        " The time inside a hard interrupt is seen only by a kernel that counts it (CONFIG_IRQ_TIME_ACCOUNTING), and"
+        " only with samples that are NMIs.",
+        cost="The running time times the share of samples in interrupts, and the wait behind interrupt threads.",
+        fix="IRQ affinity, or packet steering.",
+        proof="lab",
+        proof_detail="A flood of packets steered to the job's CPU, and a neighbour's NVMe interrupt thread on it.",
+    ),
+)

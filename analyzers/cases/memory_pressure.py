@@ -1,0 +1,174 @@
+"""Reclaim, compaction, swap or page-cache refaults stall the job."""
+
+from shlex import quote
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import waits_of
+from stallwatch.analyzers.jobs import current_jobs, label, lately, ledger_source, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.kernel_threads import holders_for
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY, first_match, time_in
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
+from stallwatch.samples import Job, Memory, MemoryLimit, Pressure, Profile
+from stallwatch.text import size
+
+MIB = 1 << 20
+# In a second. Fewer pages come back on any node.
+MIN_RETURNING_PAGES = 256
+EVENTS = {
+    "workingset_refault": "pages read again after reclaim",
+    "pswpin": "pages swapped in",
+    "pswpout": "pages swapped out",
+    "allocstall": "allocations that had to reclaim",
+    "compact_stall": "allocations that had to compact",
+}
+
+
+class MemoryLimits(Limits, frozen=True):
+    # For a risk, where no ledger prices it: the share of the time in which PSI shows a task stalled on memory,
+    min_stalled_share: Share = 0.1
+    # or the share of a cgroup's limit that is read again each second.
+    min_refault_share: Share = 0.05
+
+
+def judge(window: Window, limits: MemoryLimits) -> Outcome:
+    samples = window.recent(Memory)
+    if not samples or samples[-1].events is None:
+        return lacks(window, Memory)
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list) and not (window.snapshots and current_jobs(window)):
+        return jobs
+    findings, unsure = [], None
+    for job in jobs if isinstance(jobs, list) else current_jobs(window):
+        traced = any(rank.ledger and rank.ledger.memory_s is not None for rank in job.ranks)
+        if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
+            findings.append(_finding(window, job, loss))
+        elif not traced or lately(window, job, mostly_sleeps):
+            if all(_is_pressed(window, sample, job, limits, by_node=not traced) for sample in samples):
+                findings.append(_finding(window, job, None))
+        if not (traced and window.latest(Profile)) and any(_is_troubled(sample, job) for sample in samples):
+            unsure = CannotTell("memory is short, and whether the job waits for it is unknown", "use eBPF, as root")
+    return findings or unsure or []
+
+
+def _limit_of(sample: Memory, job: Job) -> MemoryLimit | None:
+    own = (limit for limit in sample.limits if limit.job == job.id)
+    return max(own, key=lambda limit: limit.used_bytes / limit.limit_bytes, default=None)
+
+
+def _pages_return(sample: Memory) -> bool:
+    """To drop pages that nobody wants again is what a full, calm page cache does."""
+    events = sample.events or {}
+    moved = sum(events.get(name, 0) for name in ("workingset_refault", "pswpin", "pswpout"))
+    return moved >= MIN_RETURNING_PAGES * (sample.span_s or 1)
+
+
+def _is_troubled(sample: Memory, job: Job) -> bool:
+    events, limit = sample.events or {}, _limit_of(sample, job)
+    short = bool(events.get("pgscan")) and _pages_return(sample)
+    return short or bool(events.get("compact_stall") or (limit and limit.used_bytes > limit.limit_bytes))
+
+
+def _has_room(sample: Memory, limit: MemoryLimit) -> bool:
+    """Else a higher limit would not help: the data is larger than the node, and has to be read each time."""
+    return (sample.available_bytes or 0) >= limit.limit_bytes
+
+
+def _compacting_s(window: Window, turn: Turn) -> float:
+    return time_in(window, turn, lambda frames: first_match(frames, COMPACTION))
+
+
+def _lost_s(window: Window, turn: Turn) -> float:
+    sample, lost_s = window.at(Memory, turn.clock), turn.ledger.memory_s or 0.0
+    if sample is None or sample.available_bytes is None:
+        return 0.0
+    lost_s += _compacting_s(window, turn) + sum(holder.wait_s for holder in holders_for(turn, "memory"))
+    if not _pages_return(sample) or not (sample.events or {}).get("pgscan"):
+        return lost_s
+    lost_s += time_in(window, turn, lambda frames: first_match(frames, RECLAIM) and not first_match(frames, COMPACTION))
+    # The kernel calls a refault a stall only if the page was in active use, which a scan in a circle never is.
+    limit, read_bytes = _limit_of(sample, turn.job), sum(wait.size_bytes for wait in waits_of(window, turn).values())
+    if limit and read_bytes and _has_room(sample, limit):
+        lost_s += (turn.ledger.disk_s or 0.0) * min(1.0, (limit.refault_bytes or 0) / read_bytes)
+    return lost_s
+
+
+def _is_pressed(window: Window, sample: Memory, job: Job, limits: MemoryLimits, *, by_node: bool) -> bool:
+    span_s, limit = sample.span_s or 1, _limit_of(sample, job)
+    if limit:
+        refaults = (limit.refault_bytes or 0) >= limits.min_refault_share * limit.limit_bytes * span_s
+        return (limit.stalled_s or 0) >= limits.min_stalled_share * span_s or (refaults and _has_room(sample, limit))
+    pressure = window.at(Pressure, sample.clock)
+    stalled = bool(pressure and pressure.some.get("memory", 0) >= limits.min_stalled_share)
+    # Reclaim inside somebody else's cgroup raises the node's PSI too, but no allocation of the node stalls.
+    of_node = any((sample.events or {}).get(name) for name in ("allocstall", "compact_stall"))
+    return by_node and stalled and of_node
+
+
+def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
+    sample = window.last(Memory, 0)[0]
+    events, span_s, limit = sample.events or {}, sample.span_s or 1, _limit_of(sample, job)
+    evidence = [
+        fact(what, events[name] / span_s, "/s", sample.source) for name, what in EVENTS.items() if name in events
+    ]
+    if loss and (blocked := loss.mean_share(lambda turn: turn.ledger.memory_s or 0.0)):
+        evidence.append(fact("critical thread waiting for memory", 100 * blocked, "%", ledger_source(window)))
+    if sample.available_bytes is not None:
+        evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
+    if loss:
+        compacts = loss.mean_share(lambda turn: _compacting_s(window, turn)) > loss.share / 2
+    else:
+        compacts = events.get("compact_stall", 0) > events.get("allocstall", 0) and not limit
+    effect = "swapping" if events.get("pswpin") or events.get("pswpout") else "reclaim"
+    if compacts:
+        subject, cause = "compaction", "compacting memory for huge pages"
+        defrag = "/sys/kernel/mm/transparent_hugepage/defrag"
+        evidence.append(fact("huge page defrag", sample.huge_page_defrag or "unknown", "", defrag))
+        remedy = f"`echo defer > {defrag}` leaves that to the background. The job then starts with fewer huge pages."
+    elif limit:
+        subject, cause = limit.cgroup, f"{effect} at the memory limit of {size(limit.limit_bytes)} on {limit.cgroup}"
+        evidence.append(fact("limit", limit.limit_bytes // MIB, "MiB", limit.limit_file))
+        remedy = (
+            f"Raise the limit, which counts the page cache too: `echo {2 * limit.limit_bytes // MIB}M >"
+            f" {quote(limit.limit_file)}`. That takes memory from its neighbours. Change it too where it comes from"
+            " (MemoryMax=, --mem, limits.memory). Or have the job keep less: fewer workers, less prefetching."
+        )
+    else:
+        subject, cause = "memory", f"{effect}, as the node is short of memory"
+        remedy = (
+            "See who holds it: `ps -eo rss,pid,comm --sort -rss | head`. Limit or move that, or have the job keep less."
+        )
+    return Finding(
+        key="",
+        subject=subject,
+        owner="job" if limit and not compacts else "node",
+        job=job,
+        loss=loss,
+        culprit=limit.cgroup if limit and not compacts else None,
+        what=f"to {cause}" if loss else f"{label(job)} is exposed to {cause}",
+        evidence=tuple(evidence),
+        remedy=remedy,
+        verify="workingset_refault, pswpin and compact_stall stop rising in /proc/vmstat.",
+        folds=SYMPTOMS_OF_MEMORY,
+    )
+
+
+CASE = Case(
+    "memory-pressure",
+    MemoryLimits,
+    judge,
+    Page(
+        title="The job waits for memory",
+        raised="A critical thread reclaims or compacts memory, waits for swap, or reads again what was just dropped"
+        " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it.",
+        quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
+        " reached; a neighbour at its own limit.",
+        cost="The ledger's wait for memory, the running time in reclaim and compaction, and the wait for refaults at"
+        " a limit. When only loaders wait, or with no eBPF, it is a risk.",
+        fix="The limit, or the huge-page mode.",
+        proof="lab",
+        proof_detail="A data set and a heap that outgrow their cgroup, and a guest that runs out and swaps."
+        " Compaction is simulated.",
+    ),
+)

@@ -1,0 +1,96 @@
+"""The kernel's NUMA balancing takes the job's time: it unmaps pages to see who touches them, and moves them."""
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import measured_jobs
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.stacks import BALANCING, FAULT, SYMPTOMS_OF_MEMORY, first_match, hint_share, time_in
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count
+from stallwatch.samples import Job, Memory, Numa, Profile
+
+# In a second. Even if each moved a huge page, fewer would take under 5% of a CPU.
+CHEAP_FAULTS = 50
+
+
+class BalancingLimits(Limits, frozen=True):
+    # In those stacks. With fewer, a small share is chance.
+    min_samples: Count = 15
+
+
+def judge(window: Window, limits: BalancingLimits) -> Outcome:
+    numa, latest = window.latest(Numa), window.latest(Memory)
+    if len(numa.nodes) < 2 if numa else isinstance(lacks(window, Numa), NotApplicable):
+        return NotApplicable()
+    if latest and latest.numa_balancing == 0:
+        return []
+    samples = window.recent(Memory)
+    if not samples or samples[-1].events is None:
+        return lacks(window, Memory)
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+    profile = window.latest(Profile)
+    if profile is None:
+        return [] if all(_per_s(one, "numa_hint_faults") < CHEAP_FAULTS for one in samples) else lacks(window, Profile)
+    findings, unsure = [], None
+    for job in jobs:
+        if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
+            seen = sum(_lost_s(window, turn) * (window.at(Profile, turn.clock) or profile).hz for turn in loss.turns)
+            if seen >= limits.min_samples:
+                findings.append(_finding(job, loss, samples, profile))
+            else:
+                unsure = CannotTell("too few samples to judge NUMA balancing", "watch for longer", look_closer=True)
+    return findings or unsure or []
+
+
+def _per_s(sample: Memory, event: str) -> float:
+    return (sample.events or {}).get(event, 0) / (sample.span_s or 1)
+
+
+def _lost_s(window: Window, turn: Turn) -> float:
+    """Much of a fault is spent before the kernel knows its kind, so that part is shared by the counts."""
+    lost_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING))
+    if hints := hint_share(window, turn):
+        lost_s += hints * time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, BALANCING))
+    return lost_s
+
+
+def _finding(job: Job, loss: Loss, samples: list[Memory], profile: Profile) -> Finding:
+    faults, moved = (
+        sum(_per_s(sample, event) for sample in samples) / len(samples)
+        for event in ("numa_hint_faults", "numa_pages_migrated")
+    )
+    return Finding(
+        subject="kernel.numa_balancing",
+        owner="node",
+        job=job,
+        loss=loss,
+        what="to automatic NUMA balancing, which unmaps and moves its pages",
+        evidence=(
+            fact("critical thread in hinting faults, scans and migration", 100 * loss.share, "%", profile.source),
+            fact("hinting faults on the node", faults, "/s", "/proc/vmstat"),
+            fact("pages migrated on the node", moved, "/s", "/proc/vmstat"),
+        ),
+        remedy="`sysctl kernel.numa_balancing=0`, and keep it in /etc/sysctl.d. Pages then stay where they were first"
+        " touched, so bind each rank to its node. Without root, `numactl --membind=N` exempts one job.",
+        verify="numa_hint_faults stops rising in /proc/vmstat.",
+        folds=SYMPTOMS_OF_MEMORY,
+    )
+
+
+CASE = Case(
+    "numa-balancing",
+    BalancingLimits,
+    judge,
+    Page(
+        title="NUMA balancing takes the job's time",
+        raised="A critical thread spends its time in the balancer's scans, in the hinting faults that follow them,"
+        " and in moving pages.",
+        quiet="Balancing that is on, but cheap; ordinary page faults; a job with a memory policy of its own.",
+        cost="The ledger's running time, times the share of the critical thread's samples in those stacks.",
+        fix="Turn kernel.numa_balancing off, and bind the ranks.",
+        proof="lab",
+        proof_detail="A job in a guest with two nodes, where the scans were made frequent.",
+        incidents=("Stalls of 16 ms and more in task_numa_work (deepseek-ai/DeepEP#624).",),
+    ),
+)

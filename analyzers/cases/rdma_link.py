@@ -1,0 +1,143 @@
+"""An RDMA port that is in use flaps, takes errors or runs slower than its siblings."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count
+from stallwatch.samples import Nics, Rdma, RdmaPort
+from stallwatch.text import count, figure
+
+DOWNS = ("link_downed", "link_down_events_phy")
+RETRAINS = "link_error_recovery"
+# A port that is down for this long is not just retraining.
+DOWN_S = 10.0
+# With this many in use and all of them hit, it is the switch.
+MIN_PORTS_FOR_SWITCH = 3
+
+
+class LinkLimits(Limits, frozen=True):
+    # In the last minute, and in more than one reading. A healthy link takes a stray error now and then.
+    min_errors: Count = 10
+
+
+def judge(window: Window, limits: LinkLimits) -> Outcome:
+    latest = window.latest(Rdma)
+    if latest is None:
+        return lacks(window, Rdma)
+    used = [port for port in latest.ports if port.used]
+    if not used:
+        return CannotTell("no RDMA port has carried traffic", "look again under load", idle=True)
+    readings = {port.name: _readings(window, port) for port in used}
+    drops = {port.name: _drops(window, port, readings[port.name]) for port in used}
+    switch = len(used) >= MIN_PORTS_FOR_SWITCH and all(drops.values())
+    findings = [
+        finding
+        for port in used
+        if (
+            finding := _flapping(window, port, drops[port.name], switch)
+            or _erring(window, port, readings[port.name], limits)
+            or _slower(port, latest.ports)
+        )
+    ]
+    if findings or any(readings.values()):
+        return findings
+    if window.snapshots and len(window.series(Rdma)) > 1:
+        return CannotTell("the used ports have no link counters that work")
+    return lacks(window, Rdma) if len(window.series(Rdma)) < 10 else CannotTell("the ports have no link counters")
+
+
+def _past(window: Window, port: RdmaPort) -> list[RdmaPort]:
+    return [then for sample in window.series(Rdma) for then in sample.ports if then.name == port.name]
+
+
+def _readings(window: Window, port: RdmaPort) -> list[dict[str, int]]:
+    of_nics = (nic for sample in window.series(Nics) for nic in sample.nics if nic.link_events)
+    of_port = [then.link_events for then in _past(window, port) if then.link_events is not None]
+    return of_port + [nic.link_events for nic in of_nics if nic.name in port.netdevs]
+
+
+def _drops(window: Window, port: RdmaPort, readings: list[dict[str, int]]) -> int:
+    """The port's state and two counters can each tell of the same drop."""
+    seen = sum(before.active and not after.active for before, after in pairwise(_past(window, port)))
+    return max(seen, not port.active, *(sum(reading.get(name, 0) for reading in readings) for name in DOWNS))
+
+
+def _folder(port: RdmaPort) -> str:
+    return "/sys/class/infiniband/" + port.name.replace(":", "/ports/")
+
+
+def _finding(
+    port: RdmaPort,
+    state: str,
+    facts: dict[str, float],
+    unit: str,
+    *,
+    shared: bool = False,
+    advice: bool = False,
+    may_pass: bool = False,
+) -> Finding:
+    device = port.name.rpartition(":")[0]
+    mend = f"Reseat, clean or replace its cable and transceivers; `mlxlink -d {device} -m -c` shows the signal."
+    return Finding(
+        subject=port.name,
+        owner="shared" if shared else "node",
+        culprit=port.name,
+        what=f"RDMA port {port.name} {state}",
+        evidence=tuple(fact(name, value, unit, _folder(port)) for name, value in facts.items()),
+        remedy="Every used port was hit, so send this to whoever runs the switch." if shared else mend,
+        verify=f"`ibstat {device}` shows the port active at its full rate, and its error counters stand still.",
+        folds=() if advice else (("rdma-congestion", port.name),),
+        advice=advice,
+        may_pass=may_pass,
+    )
+
+
+def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Finding | None:
+    if not drops:
+        return None
+    state = f"went down {count(drops, 'time')}" if port.active or drops > 1 else "was in use, and is down"
+    lately_up = any(one.active for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
+    return _finding(port, state, {"link down": drops}, "times", shared=switch, may_pass=lately_up and drops < 2)
+
+
+def _erring(window: Window, port: RdmaPort, readings: list[dict[str, int]], limits: LinkLimits) -> Finding | None:
+    errors = sum(map(Counter, readings), Counter[str]())
+    repeated = window.snapshots or sum(map(bool, readings)) > 1
+    if not repeated or (errors.total() < limits.min_errors and errors[RETRAINS] < 2):
+        return None
+    return _finding(port, f"takes link errors ({errors.most_common(1)[0][0]})", dict(errors.most_common()), "errors")
+
+
+def _slower(port: RdmaPort, ports: Sequence[RdmaPort]) -> Finding | None:
+    rates = Counter(one.rate_gbps for one in ports if one.active and one.kind == port.kind and one.rate_gbps)
+    usual = max(rates, key=lambda rate: (rates[rate], rate), default=0.0)
+    if not port.rate_gbps or port.rate_gbps >= usual:
+        return None
+    state = f"runs at {figure(port.rate_gbps)} Gb/s, and its siblings at {figure(usual)}"
+    # Several at the same lower rate may be another network, such as the one for storage.
+    facts = {"rate": port.rate_gbps, "its siblings' rate": usual}
+    return _finding(port, state, facts, "Gb/s", advice=rates[port.rate_gbps] > 1)
+
+
+CASE = Case(
+    "rdma-link",
+    LinkLimits,
+    judge,
+    Page(
+        title="An RDMA link is faulty",
+        raised="A port that has carried traffic in the last hour went down in the last minute or still is, keeps"
+        " taking link errors, or runs slower than the other ports of its kind. It warrants a drain, except for a"
+        " single drop that is over, or when every port drops, which points to the switch.",
+        quiet="Unused ports; old totals; saturated or reset counters; a stray error. Several ports at one lower rate"
+        " may be by design, and are a note.",
+        cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
+        fix="The cable, the transceivers or the port.",
+        proof="lab",
+        proof_detail="A Soft-RoCE port that flaps or stays down. Link errors and rates are simulated: Soft-RoCE has"
+        " no physical layer.",
+    ),
+    of_node=True,
+)

@@ -1,0 +1,103 @@
+"""Other processes fill the queue of the job's device."""
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
+from stallwatch.analyzers.jobs import label, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queues import Crowding, crowding
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Positive
+from stallwatch.samples import Disks, Job
+from stallwatch.text import figure
+
+NAMED_NEIGHBOURS = 3
+
+
+class QueueLimits(Limits, frozen=True):
+    # How many times longer the job's requests take than they would alone.
+    min_slowdown: Positive = 3.0
+
+
+def judge(window: Window, limits: QueueLimits) -> Outcome:
+    samples = window.recent(Disks)
+    if not samples:
+        return lacks(window, Disks)
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+    latest = samples[-1]
+    if not latest.traced:
+        unknown = any(job.io_bytes is None and not sees_disk_waits(job) for job in jobs) and any(
+            disk.latency_s >= MIN_USE_SHARE * (latest.span_s or 0) for disk in latest.disks
+        )
+        if unknown or any(may_be_crowded(window, sample, disk) for sample in samples for disk in sample.disks):
+            return CannotTell("a disk is busy, and who issues its requests is unknown", "look with eBPF, as root")
+        return []
+    shared = [disk.name for disk in latest.disks if len(disk.issuers) > 1]
+    return [finding for job in jobs for name in shared if (finding := _judge_disk(window, job, name, limits))]
+
+
+def _judge_disk(window: Window, job: Job, name: str, limits: QueueLimits) -> Finding | None:
+    def crowd_in(sample: Disks | None, then: Job) -> Crowding | None:
+        disk = next((disk for disk in sample.disks if disk.name == name), None) if sample else None
+        return crowding(sample, disk, then.pids, limits.min_slowdown) if sample and disk else None
+
+    def lost_s(turn: Turn) -> float:
+        wait = waits_of(window, turn).get(name)
+        crowd = crowd_in(window.at(Disks, turn.clock), turn.job) if wait else None
+        return wait.wait_s * crowd.share if wait and crowd else 0.0
+
+    crowd = crowd_in(window.latest(Disks), job)
+    if crowd is None:
+        return None
+    loss = measure(window, job, lost_s)
+    unpriced = (
+        crowd_in(sample, job) and any(may_feed_a_job(window, sample, d) for d in sample.disks if d.name == name)
+        for sample in window.recent(Disks)
+    )
+    return _finding(job, name, crowd, loss) if loss or all(unpriced) else None
+
+
+def _finding(job: Job, disk: str, crowd: Crowding, loss: Loss | None) -> Finding:
+    worst, source = crowd.neighbours[0], "block_rq_complete"
+    named = [one for one in crowd.neighbours[:NAMED_NEIGHBOURS] if one is worst or one.work_share >= 0.1]
+    who = " and ".join(dict.fromkeys(f"{one.name} (PID {one.pid})" for one in named))
+    state = f"behind {who}: {figure(1000 * crowd.mean_s)} ms a request, against {figure(1000 * crowd.alone_s)} ms alone"
+    return Finding(
+        subject=disk,
+        owner="node",
+        job=job,
+        loss=loss,
+        culprit=worst.name,
+        what=f"waiting for {disk} {state}" if loss else f"{label(job)} queues on {disk} {state}",
+        evidence=(
+            fact("mean latency of the job's requests", 1000 * crowd.mean_s, "ms", source),
+            fact("expected alone", 1000 * crowd.alone_s, "ms", source),
+            fact("requests of others in flight", sum(one.depth for one in crowd.neighbours), "", source),
+            *(fact(f"load from {one.name} (PID {one.pid})", 100 * one.work_share, "%", source) for one in named),
+        ),
+        remedy=f"Move {worst.name} (PID {worst.pid}) to another device or another time. Or give it less of this one,"
+        f" which slows it: IOReadBandwidthMax= and IOWriteBandwidthMax= for /dev/{disk} on its unit; IOWeight= and"
+        " `ionice` work only with the bfq scheduler or io.cost.",
+        verify=f"The aqu-sz and await columns of `iostat -x {disk} 1` fall.",
+        folds=(("storage-latency", disk),) if crowd.device_is_fine else (),
+    )
+
+
+CASE = Case(
+    "storage-contention",
+    QueueLimits,
+    judge,
+    Page(
+        title="Others fill the queue of the job's disk",
+        raised="Processes outside the job keep requests in a device's queue and bring most of its load, and the job's"
+        " requests take three times as long as they would alone. The verdict names them. Pages that the kernel writes"
+        " back count for whoever dirties pages on the node at the time.",
+        quiet="Others use another device, or little of this one; the job's own workers fill the queue; a neighbour on"
+        " a device that the job does not wait for.",
+        cost="The ledger's wait for that disk, less what its requests take alone. When only loaders wait, it is a risk.",
+        fix="Move the neighbour, or limit it.",
+        proof="lab",
+        proof_detail="Readers and a writer beside the job, on a loop device and on an emulated NVMe drive.",
+    ),
+)

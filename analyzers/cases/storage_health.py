@@ -1,0 +1,123 @@
+"""An NVMe drive is hot, worn or failing, or a data volume is nearly full."""
+
+from collections.abc import Iterator
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count, Share
+from stallwatch.samples import Drive, Drives, Volume, Volumes
+from stallwatch.text import count, figure, percent, size
+
+HEAT_BIT = 2
+WARNINGS = {
+    1: "has run low on spare blocks",
+    4: "reports that it is no longer reliable",
+    8: "has turned read-only",
+    16: "has lost its power-loss protection",
+}
+
+
+class HealthLimits(Limits, frozen=True):
+    # Of the rated endurance: a note from here, and a risk from 100.
+    note_used_pct: Count = 90
+    full_share: Share = 0.8
+
+
+def judge(window: Window, limits: HealthLimits) -> Outcome:
+    drives, volumes = window.latest(Drives), window.latest(Volumes)
+    findings = [finding for drive in (drives.drives if drives else ()) for finding in _of_drive(window, drive, limits)]
+    sized = [volume for volume in volumes.volumes if volume.used_bytes is not None] if volumes else []
+    findings += [finding for volume in sized if (finding := _full(volume, limits))]
+    if findings:
+        return findings
+    if drives is None:
+        outcome = lacks(window, Drives)
+        return [] if sized and isinstance(outcome, NotApplicable) else outcome
+    if blind := [drive.name for drive in drives.drives if not drive.smart]:
+        enable = "run as root on the node, or start stallwatch-smart.timer"
+        return CannotTell(f"the wear and errors of {', '.join(blind)} cannot be read", enable)
+    return []
+
+
+def _of_drive(window: Window, drive: Drive, limits: HealthLimits) -> Iterator[Finding]:
+    smart, now_c, limit_c = drive.smart, drive.temperature_c, drive.warning_c or drive.critical_c
+    too_hot = now_c is not None and limit_c is not None and now_c >= limit_c
+    if too_hot or drive.alarm or (smart and smart.warnings & HEAT_BIT):
+        readings = {"temperature": now_c, "its warning threshold": drive.warning_c, "critical at": drive.critical_c}
+        state = f"is at {figure(now_c or 0)} °C, past its threshold of {figure(limit_c or 0)} °C"
+        yield Finding(
+            key=f"{drive.name} heat",
+            subject=drive.name,
+            owner="node",
+            culprit=drive.serial or None,
+            what=f"{drive.name} {state if too_hot else 'raises its temperature alarm'}, and may slow itself down",
+            evidence=tuple(fact(name, c, "°C", drive.source) for name, c in readings.items() if c is not None),
+            remedy="Check the fans, the air flow and the blanks in empty bays. Until then, give the drive less to do.",
+            verify=f"`nvme smart-log /dev/{drive.name}` shows critical_warning 0 under load.",
+        )
+    if smart is None:
+        return
+    worn = f"has used {smart.used_pct}% of its rated endurance"
+    faults = [text for bit, text in WARNINGS.items() if smart.warnings & bit] + [worn] * (smart.used_pct >= 100)
+    faults += [f"has had {count(smart.new_media_errors, 'media error')} in the last hour"] * (
+        smart.new_media_errors > 0
+    )
+    signs = [worn] * (smart.used_pct >= limits.note_used_pct)
+    signs += [f"has had {count(smart.media_errors, 'media error')} in its life"] * (smart.media_errors > 0)
+    if window.snapshots and smart.media_errors:  # a copy cannot show that they have stopped
+        faults = list(dict.fromkeys(faults + signs))
+    if faults or signs:
+        figures = {
+            "critical_warning": smart.warnings,
+            "percentage_used": smart.used_pct,
+            "media_errors": smart.media_errors,
+        }
+        which = f"the drive with serial {drive.serial}" if drive.serial else "the drive"
+        yield Finding(
+            key=f"{drive.name} media",
+            subject=drive.name,
+            owner="node",
+            culprit=drive.serial or None,
+            advice=not faults,
+            what=f"{drive.name} {' and '.join(faults or signs)}",
+            evidence=tuple(fact(name, value, "", "SMART log") for name, value in figures.items()),
+            remedy=f"Copy off what matters, and replace {which}." if faults else f"Have a spare ready for {which}.",
+            verify=f"`nvme smart-log /dev/{drive.name}` shows no warning and no new errors.",
+        )
+
+
+def _full(volume: Volume, limits: HealthLimits) -> Finding | None:
+    used, free = volume.used_bytes or 0, volume.free_bytes or 0
+    if used <= limits.full_share * (used + free):
+        return None
+    return Finding(
+        subject=volume.mount,
+        owner="node",
+        advice=True,
+        what=f"{volume.mount} is {percent(used / (used + free))} full, with {size(free)} left",
+        evidence=(fact("used", 100 * used / (used + free), "%", f"statvfs {volume.mount}"),),
+        remedy="Remove old checkpoints and caches: a full volume fails the next checkpoint, and flash writes more slowly"
+        " as it fills.",
+        verify=f"`df` shows it under {percent(limits.full_share)}.",
+    )
+
+
+CASE = Case(
+    "storage-health",
+    HealthLimits,
+    judge,
+    Page(
+        title="A drive is hot, worn or failing",
+        raised="An NVMe drive is past its own temperature threshold, sets a critical warning, has used up its"
+        " endurance or takes new media errors: a risk. Old errors, 90% wear and a local data volume over 80% full"
+        " are notes.",
+        quiet="A warm drive under its threshold; a drive that reports 0% spare and no warning; the system's own and"
+        " read-only volumes.",
+        cost="A risk. What a slow drive costs is in storage-latency.",
+        fix="Cool it or replace it; free space.",
+        proof="lab",
+        proof_detail="An emulated drive past its threshold and with critical warnings, through the real driver; a file"
+        " system that fills. Wear and media errors are simulated: QEMU's drive has neither.",
+    ),
+    of_node=True,
+)

@@ -1,0 +1,24 @@
+"""What a kernel thread that holds a job's CPU works for, which decides the case that answers for it."""
+
+import re
+from typing import Literal
+
+from stallwatch.analyzers.loss import Turn
+from stallwatch.samples import Holder
+
+Duty = Literal["interrupts", "memory", "raid", "deferred work"]
+
+_NAMES: dict[Duty, re.Pattern[str]] = {
+    "interrupts": re.compile(r"ksoftirqd/|irq/\d|napi/|backlog_napi"),
+    "memory": re.compile(r"kswapd\d|kcompactd\d"),
+    "raid": re.compile(r"md\w+_(resync|reshape|raid\d)"),
+    "deferred work": re.compile(r"kworker/|jbd2/|xfsaild/|loop\d|dmcrypt_write"),
+}
+
+
+def duty_of(holder: Holder) -> Duty | None:
+    return next((duty for duty, name in _NAMES.items() if name.match(holder.name)), None) if holder.in_kernel else None
+
+
+def holders_for(turn: Turn, duty: Duty) -> list[Holder]:
+    return [holder for holder in turn.rank.holders if duty_of(holder) == duty]
