@@ -1,6 +1,9 @@
 """Times every call of one kernel function, for a moment, with `timing.bpf.c`."""
 
+import ctypes
 import os
+import select
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,10 +12,10 @@ from stallwatch.probes import perf
 from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.probe import Context, Unavailable
 
-# getppid() calls it, and it does next to nothing.
-EMPTY_FUNCTION = "__task_pid_nr_ns"
-CALIBRATION_CALLS = 50
-CALIBRATION_ROUNDS = 5
+# It does next to nothing, and one poll() can call it many times over, with warm caches, as a batch of unmaps has.
+EMPTY_FUNCTION = "eventfd_poll"
+CALIBRATION_CALLS = 200
+CALIBRATION_ROUNDS = 10
 
 
 class FunctionTimer:
@@ -69,14 +72,16 @@ def calibrate(context: Context) -> tuple[str, float]:
 
 def _overhead_s(context: Context, kind: str) -> float:
     timer, rounds = FunctionTimer(context, EMPTY_FUNCTION, kind), []
+    libc, fd = ctypes.CDLL(None), os.eventfd(0)
+    polled = ctypes.create_string_buffer(struct.pack("=ihh", fd, select.POLLIN, 0) * CALIBRATION_CALLS)
     try:
         with timer.attached():
             for _ in range(CALIBRATION_ROUNDS):
-                for _ in range(CALIBRATION_CALLS):
-                    os.getppid()
+                libc.poll(polled, ctypes.c_ulong(CALIBRATION_CALLS), 0)
                 rounds += [spent_s / calls for calls, spent_s in timer.drain().values() if calls >= CALIBRATION_CALLS]
     finally:
         timer.close()
+        os.close(fd)
     if not rounds:
         raise Unavailable(f"{kind} programs attach, but do not run")
     return min(rounds)

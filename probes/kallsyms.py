@@ -10,6 +10,8 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Unavailable
 
 UNKNOWN = "[unknown]"
+# Some kernels start a stack with perf's marker of its context.
+FIRST_MARKER = 2**64 - 4095
 MAX_FUNCTION_BYTES = 1 << 17
 
 
@@ -40,8 +42,9 @@ class KernelSymbols:
 
     def frames(self, addresses: Sequence[int]) -> tuple[str, ...]:
         """Takes the innermost first, and gives the outermost first."""
+        code = (address for address in addresses if address < FIRST_MARKER)
         # A caller's address is where the call returns to, which may already be the next function.
-        return tuple(self.name(address - bool(depth)) for depth, address in enumerate(addresses))[::-1]
+        return tuple(self.name(address - bool(depth)) for depth, address in enumerate(code))[::-1]
 
     def name(self, address: int) -> str:
         """`symbol`, or `symbol [module]`. Never the address, which must not leave the daemon."""

@@ -44,9 +44,10 @@ def judge(window: Window, limits: MemoryLimits) -> Outcome:
         traced = any(rank.ledger and rank.ledger.memory_s is not None for rank in job.ranks)
         if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
             findings.append(_finding(window, job, loss))
-        elif not traced or lately(window, job, mostly_sleeps):
-            if all(_is_pressed(window, sample, job, limits, by_node=not traced) for sample in samples):
-                findings.append(_finding(window, job, None))
+        elif (not traced or lately(window, job, mostly_sleeps)) and all(
+            _is_pressed(window, sample, job, limits, by_node=not traced) for sample in samples
+        ):
+            findings.append(_finding(window, job, None))
         if not (traced and window.latest(Profile)) and any(_is_troubled(sample, job) for sample in samples):
             unsure = CannotTell("memory is short, and whether the job waits for it is unknown", "use eBPF, as root")
     return findings or unsure or []

@@ -96,8 +96,8 @@ def _full(volume: Volume, limits: HealthLimits) -> Finding | None:
         advice=True,
         what=f"{volume.mount} is {percent(used / (used + free))} full, with {size(free)} left",
         evidence=(fact("used", 100 * used / (used + free), "%", f"statvfs {volume.mount}"),),
-        remedy="Remove old checkpoints and caches: a full volume fails the next checkpoint, and flash writes more slowly"
-        " as it fills.",
+        remedy="Remove old checkpoints and caches: a full volume fails the next checkpoint, and flash writes more"
+        " slowly as it fills.",
         verify=f"`df` shows it under {percent(limits.full_share)}.",
     )
 

@@ -5,6 +5,8 @@
 #define DEPTH 64
 #define USER_STACK (1 << 8)
 #define PAGE_BITS (~0xfffULL)
+// Some kernels start a stack with perf's marker of its context.
+#define FIRST_MARKER (-4095ULL)
 
 struct stack {
 	u64 address[DEPTH];
@@ -30,6 +32,7 @@ SEC("perf_event")
 int on_sample(void *ctx)
 {
 	u32 zero = 0;
+	u64 user[2] = {};
 	struct stack *stack = map_lookup(scratch, &zero);
 	struct place place = { .pid_tgid = current_pid_tgid() };
 	struct tally *tally, first = {};
@@ -47,8 +50,8 @@ int on_sample(void *ctx)
 		if (!map_lookup(stacks, &place.stack_hash))
 			map_add(stacks, &place.stack_hash, stack);
 	}
-	if (get_stack(ctx, &place.user_page, sizeof(place.user_page), USER_STACK) > 0)
-		place.user_page &= PAGE_BITS;
+	if (get_stack(ctx, user, sizeof(user), USER_STACK) > 0)
+		place.user_page = (user[0] < FIRST_MARKER ? user[0] : user[1]) & PAGE_BITS;
 
 	tally = map_lookup(counts, &place);
 	if (!tally) {

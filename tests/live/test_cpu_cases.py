@@ -6,7 +6,8 @@ import re
 import pytest
 
 from support.command import alarms, evidence, only, stallwatch, unchecked, undisturbed
-from support.stage import CPUS, as_nobody, needs, needs_ebpf, needs_root, needs_two_cpus
+from support.marks import needs, needs_ebpf, needs_root, needs_two_cpus
+from support.stage import CPUS, as_nobody
 
 pytestmark = [needs_root, needs_two_cpus]
 CORE, OTHER = CPUS[-1], CPUS[0]

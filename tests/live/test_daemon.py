@@ -13,7 +13,8 @@ import pytest
 
 from stallwatch import Client, DaemonUnreachable, StallwatchError, wire
 from support.command import PROJECT, STALLWATCH, answer, assert_one_line, only, stallwatch, wait_for
-from support.stage import NOBODY, as_nobody, needs, needs_ebpf, needs_root
+from support.marks import needs, needs_ebpf, needs_root
+from support.stage import NOBODY, as_nobody
 
 QUICK = "interval_s = 0.3\n[tracker]\nclose_after_s = 2\n"
 

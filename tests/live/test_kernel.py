@@ -7,7 +7,7 @@ import pytest
 from stallwatch.daemon.replay import frames_of
 from stallwatch.samples import Profile
 from support.command import answer, assert_one_line, only, stallwatch, undisturbed, wait_for
-from support.stage import needs_ebpf
+from support.marks import needs_ebpf
 
 pytestmark = needs_ebpf
 

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from support.command import STALLWATCH, answer, assert_one_line, only, stallwatch, wait_for
-from support.stage import WORKLOADS, needs, needs_ebpf
+from support.marks import needs, needs_ebpf
+from support.stage import WORKLOADS
 
 
 def test_streams_and_status_are_the_commands_own():

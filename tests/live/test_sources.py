@@ -15,7 +15,8 @@ from stallwatch.probes.jobs.bpf_threads import BpfThreads
 from stallwatch.probes.jobs.processes import ProcessTable
 from stallwatch.probes.probe import Context
 from support.command import STALLWATCH, answer
-from support.stage import WORKLOADS, needs, needs_ebpf, needs_root
+from support.marks import needs, needs_ebpf, needs_root
+from support.stage import WORKLOADS
 
 MSR = Path("/sys/bus/event_source/devices/msr/type")
 

@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch import Client
 from support.command import alarms, only, undisturbed, wait_for
-from support.stage import needs, needs_ebpf
+from support.marks import needs, needs_ebpf
 
 pytestmark = [needs_ebpf, needs("losetup")]
 
@@ -17,7 +17,7 @@ def slow_disk(stage, iops):
     backing = stage.loop_device()
     disk, cgroup = stage.loop_device(backing), stage.cgroup("io")
     if iops:
-        cgroup.limit_reads(backing, iops)
+        cgroup.limit_io(backing, "riops", iops)
     return disk, cgroup
 
 
@@ -52,7 +52,7 @@ def test_a_fast_disk_well_used_is_quiet(stage):
 
 def test_the_jobs_own_io_limit_is_not_the_disks_fault(stage):
     disk, cgroup = slow_disk(stage, None)
-    cgroup.limit_reads(disk, 40)
+    cgroup.limit_io(disk, "riops", 40)
     result = undisturbed("check", "--pid", stage.workload("read_disk", disk, cgroup=cgroup).pid, "--duration", 3)
     assert result["verdicts"] == []
     assert result["signals"]["jobs"][0]["ledger"]["disk"] > 0.8

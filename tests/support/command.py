@@ -2,13 +2,12 @@
 
 import json
 import subprocess
-import sys
+import sysconfig
 import time
 from pathlib import Path
+from unittest import SkipTest
 
-import pytest
-
-STALLWATCH = str(Path(sys.executable).with_name("stallwatch"))
+STALLWATCH = str(Path(sysconfig.get_path("scripts"), "stallwatch"))
 PROJECT = Path(__file__).resolve().parents[2]
 PATIENCE_S = 90
 
@@ -83,5 +82,5 @@ def wait_for(condition, describe=lambda: ""):
 def shared(name):
     path = PROJECT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"needs ../shared/{name}, which is not part of the project")
+        raise SkipTest(f"needs ../shared/{name}, which is not part of the project")
     return path

@@ -5,14 +5,12 @@ import ctypes.util
 import json
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-import pytest
+from unittest import SkipTest
 
 from support.command import STALLWATCH, wait_for
 
@@ -22,20 +20,11 @@ NOBODY = 65534
 WORKLOADS = str(Path(__file__).with_name("workloads.py"))
 
 
-def _has_ebpf():
+def has_ebpf():
     status = Path("/proc/self/status").read_text()
     admin = int(status.partition("CapEff:")[2].split()[0], 16) >> 21 & 1
     first_namespace = os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
     return admin and first_namespace and Path("/sys/kernel/btf/vmlinux").exists() and ctypes.util.find_library("bpf")
-
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-needs_ebpf = pytest.mark.skipif(not _has_ebpf(), reason="needs root, BTF, libbpf and the host's PID namespace")
-needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 def as_nobody(group=NOBODY):
@@ -58,10 +47,15 @@ class Cgroup:
         quota = round(cpus * 100_000) if cpus else "max" if self.v2 else -1
         (self.folder / ("cpu.max" if self.v2 else "cpu.cfs_quota_us")).write_text(str(quota))
 
-    def limit_reads(self, device, iops):
+    def limit_io(self, device, unit, per_s):
+        """`unit` is one of io.max's."""
         number = os.stat(device).st_rdev
-        name, limit = ("io.max", f"riops={iops}") if self.v2 else ("blkio.throttle.read_iops_device", iops)
+        v1_name = f"blkio.throttle.{'read' if unit[0] == 'r' else 'write'}_{unit[1:]}_device"
+        name, limit = ("io.max", f"{unit}={per_s}") if self.v2 else (v1_name, per_s)
         (self.folder / name).write_text(f"{os.major(number)}:{os.minor(number)} {limit}")
+
+    def limit_memory(self, mib):
+        (self.folder / ("memory.max" if self.v2 else "memory.limit_in_bytes")).write_text(f"{mib}M")
 
 
 class Lines:
@@ -126,21 +120,23 @@ class Stage(contextlib.ExitStack):
                 (base / "cgroup.subtree_control").write_text(f"+{controller}")
             folder.mkdir()
         except OSError as error:
-            pytest.skip(f"cannot make a {controller} cgroup: {error}")
+            raise SkipTest(f"cannot make a {controller} cgroup: {error}") from None
         self.callback(lambda: wait_for(lambda: _removed(folder)))
         if v2 and controller not in (folder / "cgroup.controllers").read_text().split():
-            pytest.skip(f"the {controller} controller is not enabled")
+            raise SkipTest(f"the {controller} controller is not enabled")
         return Cgroup(folder)
 
-    def loop_device(self, backing=None):
-        """Over another device, or over 64 MiB of its own."""
+    def loop_device(self, backing=None, mib=64):
+        """Over another device, or over a file of its own."""
         direct = ["--direct-io=on"] if backing else []
         if not backing:
             backing = self.folder / f"disk-{secrets.token_hex(4)}"
-            backing.write_bytes(b"x" * (64 << 20))
+            with backing.open("wb") as file:
+                file.write(b"x" * (64 << 20))
+                file.truncate(mib << 20)
         done = subprocess.run(["losetup", "--find", "--show", *direct, backing], capture_output=True, text=True)
         if done.returncode:
-            pytest.skip(f"cannot make a loop device: {done.stderr}")
+            raise SkipTest(f"cannot make a loop device: {done.stderr}")
         self.callback(subprocess.run, ["losetup", "--detach", done.stdout.strip()], check=True)
         return Path(done.stdout.strip())
 
@@ -153,11 +149,11 @@ class Stage(contextlib.ExitStack):
     def socket(self):
         return self.public / "daemon.sock"
 
-    def daemon(self, *arguments, **options):
+    def daemon(self, *arguments, prefix=(), **options):
         log = self.folder / f"daemon-{secrets.token_hex(4)}.log"
         with log.open("w") as file:
             command = ("daemon", "--socket", self.socket, "--state-dir", self.folder / "state", *arguments)
-            process = self.start(STALLWATCH, *command, stderr=file, **options)
+            process = self.start(*prefix, STALLWATCH, *command, stderr=file, **options)
         process.log = log
         wait_for(lambda: "listening" in log.read_text() or process.poll() is not None, log.read_text)
         assert process.returncode is None, log.read_text()

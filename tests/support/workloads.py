@@ -1,8 +1,13 @@
 """The jobs that the tests watch: `workloads.py NAME KIND [ARGUMENT...]`. Each starts when its input closes."""
 
+import ctypes
+import itertools
 import mmap
 import os
 import random
+import signal
+import socket
+import struct
 import sys
 import threading
 import time
@@ -30,12 +35,30 @@ def in_thread():
     thread.join()
 
 
-def half_busy():
+def busy_until_signalled(kind, *arguments):
+    signal.signal(signal.SIGUSR1, lambda *_: globals()[kind](*arguments))
+    busy()
+
+
+def asleep():
+    signal.pause()
+
+
+def compute(seconds):
+    end = time.thread_time() + float(seconds)
+    while time.thread_time() < end:
+        sum(range(1000))
+
+
+def half_busy(seconds=0.02):
     while True:
-        start = time.thread_time()
-        while time.thread_time() < start + 0.02:
-            pass
-        time.sleep(0.02)
+        compute(seconds)
+        time.sleep(float(seconds))
+
+
+def draw_random():
+    while True:
+        os.getrandom(1 << 16)
 
 
 def yielding():
@@ -74,16 +97,151 @@ def copy(path):
             file.read(1 << 16)
 
 
-def read_disk(path):
-    fd, buffer = os.open(path, os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+def _heap(mib):
+    memory = mmap.mmap(-1, int(mib) << 20, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    memory[::4096] = b"x" * (len(memory) // 4096)
+    return memory
+
+
+def _touch(memory):
+    while True:
+        start = 4096 * random.randrange(len(memory) // 4096 - 16)
+        sum(memory[start : start + 16 * 4096 : 4096] * 10)
+
+
+def touch_memory(mib):
+    memory = _heap(mib)
+    ready()
+    _touch(memory)
+
+
+def touch_file(path):
+    _touch(mmap.mmap(os.open(path, os.O_RDONLY), 0, prot=mmap.PROT_READ))
+
+
+def renew_memory(mib_per_s):
+    while True:
+        _heap(1).close()
+        time.sleep(1 / float(mib_per_s))
+
+
+def _kib(path, name):
+    with open(path) as file:
+        return int(file.read().partition(f"{name}:")[2].split()[0])
+
+
+def fill_node(node):
+    kept = [_heap(_kib(f"/sys/devices/system/node/node{node}/meminfo", "MemFree") >> 10)]
+    ready()
+    signal.pause()
+    return kept
+
+
+def take_memory(more_mib):
+    """Locks all that the node has, and more. Only for a guest."""
+    size = (_kib("/proc/meminfo", "MemAvailable") << 10) + (int(more_mib) << 20)
+    kept = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | 0x2000)  # MAP_LOCKED
+    ready()
+    signal.pause()
+    return kept
+
+
+def scan_file(path):
+    buffer = bytearray(1 << 16)
+    with open(path, "rb", buffering=0) as file:
+        while True:
+            if not file.readinto(buffer):
+                file.seek(0)
+            sum(buffer[::16])
+
+
+def _direct(path, size=4096):
+    return os.open(path, os.O_RDWR | os.O_DIRECT), mmap.mmap(-1, size)
+
+
+def read_disk(path, pause_s=0):
+    fd, buffer = _direct(path)
     while True:
         os.preadv(fd, [buffer], 4096 * random.randrange(8192))
+        if pause_s:
+            time.sleep(float(pause_s))
 
+
+def write_disk(path):
+    fd, buffer = _direct(path, 1 << 16)
+    while True:
+        os.pwritev(fd, [buffer], len(buffer) * random.randrange(512))
+
+
+def dirty_pages(path, mib):
+    fd, data = os.open(path, os.O_WRONLY), bytes(1 << 20)
+    for at in itertools.cycle(range(64, int(mib))):
+        os.pwrite(fd, data, at << 20)
+
+
+def read_deep(path, depth, kib=4):
+    """Keeps `depth` reads in flight with the kernel's AIO, in batches of half as many."""
+    setup, submit, reap = (0, 2, 4) if os.uname().machine == "aarch64" else (206, 209, 208)
+    libc, depth, size = ctypes.CDLL(None), int(depth), int(kib) << 10
+
+    def call(*arguments):
+        result = libc.syscall(*map(ctypes.c_long, arguments))
+        assert result >= 0
+        return result
+
+    (fd, buffer), context = _direct(path, size), ctypes.c_ulong()
+    call(setup, depth, ctypes.addressof(context))
+    target = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    # Far enough apart that the kernel does not merge them.
+    places = (n * 2 * size % (32 << 20) for n in random.sample(range(depth), depth))
+    blocks = [ctypes.create_string_buffer(struct.pack("=20xIQQQ16x", fd, target, size, at)) for at in places]
+    batch, events = (ctypes.c_void_p * depth)(*map(ctypes.addressof, blocks)), (ctypes.c_uint64 * (4 * depth))()
+    done = depth
+    while True:
+        call(submit, context.value, done, ctypes.addressof(batch))
+        done = call(reap, context.value, depth // 2, depth, ctypes.addressof(events), 0)
+        batch[:done] = events[1 : 4 * done : 4]
+
+
+def train(path, step_s=0.03):
+    """A step reads its batch, and computes."""
+    fd, buffer = _direct(path)
+    while True:
+        for _ in range(20):
+            os.preadv(fd, [buffer], 4096 * random.randrange(8192))
+        compute(step_s)
+
+
+def checkpoints(path, mib, every_s):
+    data = os.urandom(1 << 20)
+    while True:
+        busy(every_s)
+        with open(path, "wb", buffering=0) as file:
+            for _ in range(int(mib)):
+                file.write(data)
+            os.fsync(file.fileno())
+
+
+def send_packets(address, batch):
+    """The kernel cuts each send into `batch` packets."""
+    sender, data = socket.socket(type=socket.SOCK_DGRAM), bytes(64 * int(batch))
+    sender.setsockopt(socket.SOL_UDP, 103, 64)  # UDP_SEGMENT
+    while True:
+        sender.sendto(data, (address, 9))
+
+
+def ready():
+    print("ready", flush=True)
+
+
+SLOW_TO_START = ("touch_memory", "fill_node", "take_memory")
 
 if __name__ == "__main__":
     name, kind, *arguments = sys.argv[1:]
     with open("/proc/self/comm", "w") as comm:
         comm.write(name)
     sys.stdin.read()
-    print("ready", flush=True)
+    if kind not in SLOW_TO_START:
+        ready()
     globals()[kind](*arguments)

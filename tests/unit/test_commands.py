@@ -12,7 +12,7 @@ import pytest
 import stallwatch as package
 from stallwatch.analyzers.registry import CASES
 from support.command import STALLWATCH, assert_one_line, stallwatch
-from support.stage import needs, needs_root
+from support.marks import needs, needs_root
 
 
 @pytest.mark.parametrize("command", ["check", "watch", "status", "top", "flame", "silence"])

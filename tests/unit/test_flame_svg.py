@@ -10,8 +10,8 @@ import pytest
 
 from stallwatch.cli.flame_svg import draw
 from stallwatch.profiles import fold
+from support.marks import needs
 from support.samples import profile
-from support.stage import needs
 
 HOSTILE = ']]></script><b x="1">&\x1b'
 FOLDED = {"job;read;copy": 500, "job;read;read;lock": 250, "job;write": 150, f"{HOSTILE};[user]": 100}

@@ -1,0 +1,95 @@
+"""Boots a guest, and calls functions in it. It has no network: a serial port leads to `agent.py`."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from lab import images
+from lab.machine import qemu_arguments
+
+PATIENCE_S = 600
+
+
+class GuestError(RuntimeError):
+    pass
+
+
+class _Channel:
+    """JSON lines on one end of a socket pair. QEMU gets the other."""
+
+    def __init__(self, stack):
+        ours, self.theirs = map(stack.enter_context, socket.socketpair())
+        ours.settimeout(PATIENCE_S)
+        self._socket, self._lines = ours, stack.enter_context(ours.makefile())
+
+    def send(self, **message):
+        self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self):
+        if line := self._lines.readline():
+            return json.loads(line)
+        raise ConnectionError("QEMU has ended")
+
+
+class Guest(contextlib.ExitStack):
+    def __init__(self, machine):
+        super().__init__()
+        self.machine = machine
+        self.release = list(images.archive(machine.arch).kernels.values())[machine.kernel]
+
+    def __enter__(self):
+        try:
+            self._boot()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def call(self, function, *arguments):
+        """Runs a function of the lab there. Its arguments and its result travel as JSON."""
+        self._agent.send(module=function.__module__, function=function.__name__, arguments=arguments)
+        while "qmp" in (reply := self._receive()):
+            self._agent.send(**self._qmp(reply["qmp"], reply["arguments"]))
+        if "error" in reply:
+            raise GuestError(reply["error"])
+        return reply["result"]
+
+    def _boot(self):
+        arch = self.machine.arch
+        kernel = images.kernel(arch, self.release)
+        disks = images.root_disk(arch, self.release if self.machine.bcc else None), images.product_disk(arch)
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="stallwatch-lab-")))
+        self._console, self._agent, self._monitor = folder / "console", _Channel(self), _Channel(self)
+        command = [*qemu_arguments(self.machine, folder), "-kernel", kernel / "vmlinuz", "-initrd", kernel / "initrd"]
+        for number, disk in enumerate(disks):
+            command += ["-drive", f"if=none,id=disk{number},file={disk},format=raw,snapshot=on"]
+            command += ["-device", f"virtio-blk-pci,bus=pcie.0,drive=disk{number}"]
+        fds = self._agent.theirs.fileno(), self._monitor.theirs.fileno()
+        command += ["-chardev", f"socket,id=agent,fd={fds[0]}", "-device", "virtio-serial-pci,bus=pcie.0"]
+        command += ["-device", "virtserialport,chardev=agent", "-serial", "stdio"]
+        command += ["-chardev", f"socket,id=monitor,fd={fds[1]}", "-mon", "monitor,mode=control"]
+        with self._console.open("w") as console:
+            qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, pass_fds=fds)
+        self.callback(qemu.wait)
+        self.callback(qemu.kill)
+        self._agent.theirs.close()
+        self._monitor.theirs.close()
+        self._receive()
+        self._qmp("qmp_capabilities", {})
+
+    def _receive(self):
+        try:
+            return self._agent.receive()
+        except OSError as error:
+            raise GuestError(
+                f"{error}; the console ends:\n{self._console.read_text(errors='replace')[-3000:]}"
+            ) from None
+
+    def _qmp(self, command, arguments):
+        self._monitor.send(execute=command, arguments=arguments)
+        while not {"return", "error"} & (reply := self._monitor.receive()).keys():
+            pass
+        return reply

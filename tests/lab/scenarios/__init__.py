@@ -1,0 +1,7 @@
+"""Every scenario, by name."""
+
+from lab.scenario import with_twins
+from lab.scenarios import cpu, everyday, fabric, iommu, irq, memory, mixed, numa, raid, storage, upkeep
+
+_GROUPS = (cpu, irq, memory, storage, everyday, mixed, raid, upkeep, numa, fabric, iommu)
+SCENARIOS = {one.name: one for one in with_twins(*(one for group in _GROUPS for one in group.SCENARIOS))}

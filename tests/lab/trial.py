@@ -1,0 +1,143 @@
+"""Plays one scenario against the installed product, and notes what it said. The daemon is told the job and no more."""
+
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from lab.rig import Rig
+from lab.scenarios import SCENARIOS
+from stallwatch import Client
+
+GIVE_UP_S = 40.0
+# After the right verdict shows, a wrong one has this long to push past it.
+HOLD_S = 2.0
+RETRIES = 3
+
+
+class Result(msgspec.Struct, kw_only=True):
+    scenario: str
+    loader: str
+    drawn: dict[str, float] = {}
+    named: bool = False
+    """The right causes came first, of the right kind and with the right culprit."""
+    seconds: float | None = None
+    """From the fault to its verdict."""
+    false_alarms: list[str] = []
+    """The cases of stalls and risks that were not staged, or not yet."""
+    said: list[str] = []
+    ends: dict[str, str] = {}
+    """What became of the cases that the scenario is about."""
+    disturbed: bool = False
+    repeats: int = 0
+
+
+def play(name, seed, loader="auto"):
+    """Returns a `Result` as JSON types."""
+    for repeats in range(RETRIES + 1):
+        with (
+            tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder,
+            Rig(Path(folder), f"{seed} {name}") as rig,
+        ):
+            result = _Trial(SCENARIOS[name], rig, Result(scenario=name, loader=loader, repeats=repeats)).play()
+        if not result.disturbed:
+            break
+    return msgspec.to_builtins(result)
+
+
+class _Trial:
+    def __init__(self, scenario, rig, result):
+        self.scenario, self.rig, self.result = scenario, rig, result
+        self.staged, self.words, self.seen = scenario.early or not scenario.change, (), {}
+
+    def play(self):
+        scenario, rig = self.scenario, self.rig
+        rig.keep_off_the_job()
+        job = scenario.job(rig)
+        if scenario.early:
+            self._change()
+        config = rig.config(f'loader = "{self.result.loader}"')
+        rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
+        with closing(Client(rig.socket, timeout_s=120)) as client:
+            self.answers = client.follow()
+            if not self.staged:
+                self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases else 2.0))
+                self._change()
+            if scenario.cases:
+                self._await_verdict()
+            else:
+                self._watch(scenario.watch_s)
+        assert job.poll() is None, "the job has ended"
+        return self._sum_up()
+
+    def _change(self):
+        self.staged, words = True, self.scenario.change(self.rig)
+        self.words = [words] if isinstance(words, str) else words or ()
+
+    def _await_verdict(self):
+        began = time.monotonic()
+        if self._watch(GIVE_UP_S, until=self._is_named):
+            self.result.seconds = round(time.monotonic() - began, 1)
+            self._watch(HOLD_S)
+            bouts = self.scenario.bouts
+            self._watch(GIVE_UP_S * (bouts - 1), until=lambda: any(v.count >= bouts for v in self.answer.verdicts))
+            self.result.named = self._is_named()
+            if bouts > 1:
+                self.result.named &= [v.count for v in self.seen.values() if v.case in self.scenario.cases] == [bouts]
+
+    def _watch(self, seconds, until=lambda: False):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self.answer = next(self.answers)
+            for verdict in self.answer.verdicts:
+                self._note(verdict)
+            if until():
+                return True
+        return False
+
+    def _note(self, verdict):
+        scenario, result = self.scenario, self.result
+        self.seen[verdict.id] = verdict
+        # A healthy scenario may not even get a note of the case that it resembles.
+        wrong = verdict.alarming or (verdict.case == scenario.like and not scenario.cases)
+        if wrong and not (self.staged and verdict.case in scenario.cases):
+            if self._is_foreign(verdict):
+                result.disturbed = True
+            if verdict.case not in result.false_alarms:
+                result.false_alarms.append(verdict.case)
+
+    def _is_foreign(self, verdict):
+        """Whether it blames a CPU's wait on the hypervisor, or on a user process that is not ours."""
+        if verdict.case != "cpu-contention" or self.scenario.machine:
+            return False
+        ours = ("trainer", "neighbour", "greedy", "stallwatch", "kworker", "ksoftirqd", "kswapd", "jbd2", "cc1", "cp")
+        return not (verdict.culprit or "").startswith(ours)
+
+    def _is_named(self):
+        scenario = self.scenario
+        verdicts = [v for v in self.answer.verdicts if v.alarming or v.case in scenario.cases][: len(scenario.cases)]
+        if scenario.kind == "note":  # notes have no order
+            verdicts = [
+                verdict for verdict in self.answer.verdicts if verdict.alarming or verdict.case in scenario.cases
+            ]
+        # Without the ledger a loss cannot be priced, so another loader may only call it a risk.
+        kinds = {scenario.kind or "stall", scenario.kind or "risk", *["risk"] * (self.result.loader != "auto")}
+        text = " ".join(f"{verdict.summary} {verdict.culprit}" for verdict in verdicts)
+        right = {verdict.case for verdict in verdicts} == set(scenario.cases)
+        return (
+            right
+            and all(verdict.kind in kinds for verdict in verdicts)
+            and all(str(w) in text for w in (*self.words, *scenario.words))
+        )
+
+    def _sum_up(self):
+        result, answer = self.result, self.answer
+        ends = dict.fromkeys(answer.ruled_out, "ruled out") | dict.fromkeys(answer.not_applicable, "not applicable")
+        ends |= {entry.case: f"unchecked: {entry.reason}" for entry in answer.unchecked}
+        about = self.scenario.cases or [self.scenario.like] * bool(self.scenario.like)
+        result.ends = {case: ends.get(case, "raised") for case in about}
+        result.said = [f"{verdict.case} {verdict.kind}: {verdict.summary}" for verdict in self.seen.values()]
+        result.drawn = self.rig.drawn
+        return result
