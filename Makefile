@@ -5,7 +5,7 @@ PACKAGED := $(sort $(shell find core probes analyzers daemon cli systemd -type f
 LISTING := .venv/files-$(firstword $(shell echo $(PACKAGED) | cksum))
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
 
-.PHONY: run install dev test lint bench docs clean
+.PHONY: run install dev test lab lint bench docs clean
 
 run: install
 	$(BIN)/stallwatch top
@@ -18,6 +18,10 @@ dev: .venv/dev
 
 test: dev
 	$(BIN)/pytest $(ARGS)
+
+lab: dev
+	@scripts/system-packages lab
+	PYTHONPATH=tests $(BIN)/python -m lab $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -35,7 +39,7 @@ docs: .venv/dev
 	$(BIN)/python -m stallwatch.cli.pages > docs/cases.md
 
 clean:
-	rm -rf .venv build *.egg-info probes/bpf/*.o
+	rm -rf .venv .lab build *.egg-info probes/bpf/*.o
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages venv

@@ -212,6 +212,6 @@ def _summary(finding: Finding, lost: Lost, count: int) -> str:
 
 
 def _differs(new: Verdict, old: Verdict) -> bool:
-    if (new.state, new.kind, new.silenced) != (old.state, old.kind, old.silenced):
+    if (new.state, new.kind, new.drain, new.silenced) != (old.state, old.kind, old.drain, old.silenced):
         return True
     return bool(new.lost and old.lost and abs(new.lost.share - old.lost.share) >= TELL_SHARE_STEP)

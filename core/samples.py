@@ -464,6 +464,8 @@ class RaidArray(Record, frozen=True):
     done_share: float | None = None
     speed_kib_s: int | None = None
     left_s: float | None = None
+    served: Transfers | None = None
+    """The reads that its users made, while it syncs."""
 
 
 class Raid(Sample, frozen=True):

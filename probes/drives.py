@@ -5,7 +5,6 @@ import time
 from msgspec.structs import replace
 
 from stallwatch.probes import smart
-from stallwatch.probes.host import natural_order
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Drive, Drives, Smart
 
@@ -26,9 +25,7 @@ class DrivesProbe(Probe):
         """For each drive, when its count of media errors took which value."""
 
     def read(self, span_s: float | None) -> Drives:
-        host = self.host
-        names = sorted(host.names(smart.CONTROLLERS), key=natural_order)
-        local = [name for name in names if host.text(f"{smart.CONTROLLERS}/{name}/transport") in (None, "pcie")]
+        local = smart.local_controllers(self.host)
         if not local:
             raise self.lacking("NVMe drives", smart.CONTROLLERS)
         drives = tuple(map(self._drive, local))

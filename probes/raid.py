@@ -1,12 +1,16 @@
 """The state of md arrays."""
 
 import re
+from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from stallwatch.probes.counters import Counters
 from stallwatch.probes.disk_names import whole_disk
 from stallwatch.probes.files.mdstat import parse_mdstat
 from stallwatch.probes.host import natural_order, to_int
-from stallwatch.probes.probe import Absent, Probe, Unavailable
-from stallwatch.samples import Raid, RaidArray
+from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
+from stallwatch.samples import Raid, RaidArray, Transfers
 
 MDSTAT = "/proc/mdstat"
 
@@ -14,6 +18,10 @@ MDSTAT = "/proc/mdstat"
 class RaidProbe(Probe):
     name = "raid"
     yields = Raid
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._reads: Counters[tuple[str, int]] = Counters()
 
     def read(self, span_s: float | None) -> Raid:
         text = self.host.text(MDSTAT, hot=True)
@@ -28,6 +36,7 @@ class RaidProbe(Probe):
         for name in names:
             if array := self._from_sysfs(name):
                 arrays[name] = array
+        arrays |= {name: replace(arrays[name], served=one) for name, one in self._served(arrays.keys() & names).items()}
         if listed is None and not arrays:
             if text is not None:
                 raise Unavailable(f"{MDSTAT} is empty or not in mdstat's format", "copy it with cat")
@@ -35,6 +44,15 @@ class RaidProbe(Probe):
         if not arrays and not self.host.live:
             raise Absent("no md arrays")
         return Raid(arrays=tuple(arrays[name] for name in sorted(arrays, key=natural_order)))
+
+    def _served(self, names: Iterable[str]) -> dict[str, Transfers]:
+        rows = {name: (self.host.text(f"/sys/block/{name}/stat") or "").split()[:4] for name in names}
+        rises = self._reads.advance({(name, at): to_int(n) for name, row in rows.items() for at, n in enumerate(row)})
+        return {
+            name: Transfers(requests=rises[name, 0], size_bytes=512 * rises[name, 2], latency_s=rises[name, 3] / 1000)
+            for name in rows
+            if all((name, at) in rises for at in (0, 2, 3))
+        }
 
     def _from_sysfs(self, name: str) -> RaidArray | None:
         host, folder = self.host, f"/sys/block/{name}/md"

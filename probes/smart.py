@@ -11,6 +11,7 @@ import struct
 import time
 from contextlib import suppress
 
+from stallwatch.probes.host import Host, natural_order
 from stallwatch.samples import Smart
 
 CONTROLLERS = "/sys/class/nvme"
@@ -22,6 +23,11 @@ TIMEOUT_MS = 0  # the driver's own: a command that times out makes it reset the 
 _ADMIN_COMMAND = 0xC0484E41
 _GET_LOG_PAGE, _SMART_LOG, _ALL_NAMESPACES = 2, 2, 0xFFFFFFFF
 _KEEP_EVENT = 1 << 15  # reading must not clear the drive's pending alert for others
+
+
+def local_controllers(host: Host) -> list[str]:
+    names = sorted(host.names(CONTROLLERS), key=natural_order)
+    return [name for name in names if host.text(f"{CONTROLLERS}/{name}/transport") in (None, "pcie")]
 
 
 def ask_drive(controller: str) -> bytes:
@@ -36,6 +42,13 @@ def ask_drive(controller: str) -> bytes:
     finally:
         os.close(fd)
     raise OSError(f"the drive answers with status {status:#x}")
+
+
+def save_log(controller: str) -> None:
+    log, unfinished = ask_drive(controller), f"{SAVED}/.{controller}"
+    with open(unfinished, "wb") as file:
+        file.write(log)
+    os.replace(unfinished, f"{SAVED}/{controller}")
 
 
 def read_log(controller: str) -> bytes | None:

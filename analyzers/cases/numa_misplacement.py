@@ -142,9 +142,10 @@ CASE = Case(
         " old totals. An accelerator on node -1, or a rank with several nodes' accelerators open, is unchecked.",
         cost="A risk: far memory slows a thread while it runs, which the ledger cannot tell from work.",
         fix="The numactl line in the verdict.",
-        proof="simulated",
-        proof_detail="Trees with two nodes and a GPU. The trees of a real Xeon and of a host with GPU-memory nodes"
-        " stay quiet. Outside the tests, far memory has been told from near in an emulated guest with no GPU.",
+        proof="lab",
+        proof_detail="A guest with two nodes: a rank pinned far, its memory moved far, and a node that overflows. The"
+        " GPU is simulated, by a stand-in for its driver's file over an emulated PCI device. The trees of a real Xeon"
+        " and of a host with GPU-memory nodes stay quiet.",
         incidents=(
             "About 18% remote memory was one of three causes that made Llama 3 70B 12% slower on H100"
             " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",

@@ -1,13 +1,15 @@
 """An md array rebuilds or is degraded, or its scrub holds up a job."""
 
+from functools import partial
+
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import RATINGS, allowed_s, load_of, may_feed_a_job, waits_of
+from stallwatch.analyzers.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
-from stallwatch.samples import Disk, Disks, Job, Raid, RaidArray
+from stallwatch.samples import Disk, DiskClass, Disks, Job, Raid, RaidArray, Transfers
 from stallwatch.text import count, duration, percent
 
 REBUILDS = {"recover": "rebuilding", "resync": "resyncing", "reshape": "reshaping"}
@@ -29,24 +31,36 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
     for array in raid.arrays:
         doing = None if array.postponed else (REBUILDS | SCRUBS).get(array.action)
 
-        def lost_s(turn: Turn, array: RaidArray = array) -> float:
-            threads = (one for one in holders_for(turn, "raid") if one.name.startswith(f"{array.name}_"))
-            total_s = sum(holder.wait_s for holder in threads)
-            for name, wait in waits_of(window, turn).items():
-                rating = RATINGS[wait.disk.kind]
-                idle_s = wait.requests * rating.good_s + wait.size_bytes / rating.poor_bytes_per_s
-                if name in array.disks and wait.latency_s >= limits.min_slowdown * idle_s:
-                    # A job with many requests in flight queues behind itself, rebuild or not.
-                    own = wait.size_bytes / max(1, wait.disk.size_bytes)
-                    total_s += wait.wait_s * min(1 - idle_s / wait.latency_s, max(0.0, 1 - own))
-            return total_s
-
+        lost_s = partial(_lost_s, window, array, limits)
         jobs = current_jobs(window) if doing else ()
         stalls = [_finding(window, array, doing, job, loss) for job in jobs if (loss := measure(window, job, lost_s))]
         findings += stalls
         if not stalls and (array.missing or (doing and (array.action in REBUILDS or _slows_a_job(window, array)))):
             findings.append(_finding(window, array, doing, None, None))
     return findings
+
+
+def _lost_s(window: Window, array: RaidArray, limits: RaidLimits, turn: Turn) -> float:
+    def excess(kind: DiskClass, done: Wait | Transfers) -> float:
+        idle_s = done.requests * RATINGS[kind].good_s + done.size_bytes / RATINGS[kind].poor_bytes_per_s
+        return 1 - idle_s / done.latency_s if done.latency_s > limits.min_slowdown * idle_s else 0.0
+
+    waits, disk_s = waits_of(window, turn), 0.0
+    for name in waits.keys() & array.disks:
+        # A job with many requests in flight queues behind itself, rebuild or not.
+        wait = waits[name]
+        own = wait.size_bytes / max(1, wait.disk.size_bytes)
+        disk_s += wait.wait_s * min(excess(wait.disk.kind, wait), max(0.0, 1 - own))
+    # A parity array reads its members from a thread of its own, so only its own counts show such a wait.
+    raid, disks = window.at(Raid, turn.clock), window.at(Disks, turn.clock)
+    served = next((then.served for then in raid.arrays if then.name == array.name), None) if raid else None
+    members = [disk for disk in disks.disks if disk.name in array.disks] if disks else []
+    if served and members:
+        elsewhere_s = sum(wait.latency_s for name, wait in waits.items() if name not in array.disks)
+        waited_s = min((turn.ledger.disk_s or 0.0) - elsewhere_s, served.latency_s)
+        own = served.size_bytes / max(1, sum(disk.size_bytes for disk in members))
+        disk_s = max(disk_s, waited_s * min(excess(members[0].kind, served), max(0.0, 1 - own)))
+    return disk_s + sum(one.wait_s for one in holders_for(turn, "raid") if one.name.startswith(f"{array.name}_"))
 
 
 def _slows_a_job(window: Window, array: RaidArray) -> bool:
@@ -123,11 +137,12 @@ CASE = Case(
         raised="An md array recovers, resyncs or reshapes, or lacks a member: a risk. It is a stall once a job waits"
         " for its members, and then a scrub counts too. A member that is slow meanwhile is part of the same verdict.",
         quiet="A scrub that holds nobody up; a delayed or pending resync of a whole array; spares; inactive arrays.",
-        cost="The ledger's wait for the members, less what idle devices would have taken.",
+        cost="The ledger's wait for the members, less what idle devices would have taken, and for a CPU"
+        " behind the array's threads.",
         fix="Wait, or lower the speed limit; replace the faulty member.",
-        proof="real file",
-        proof_detail="/proc/mdstat of real arrays that recover, scrub and rest. The tests simulate the stall;"
-        " outside them, it has been seen on a RAID1 rebuild in an emulated guest, beside the clean array.",
+        proof="lab",
+        proof_detail="RAID1 and RAID5 over emulated NVMe drives, under a reader: rebuilds, a lost member, and an eager"
+        " scrub against a gentle one. Also /proc/mdstat of real arrays.",
         incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
     ),
     of_node=True,

@@ -171,9 +171,9 @@ CASE = Case(
         " the retries that Soft-RoCE makes on a clean link.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
         fix="PFC and ECN on every hop, or routing. A NIC that sends the pauses has a host problem.",
-        proof="simulated",
-        proof_detail="Trees with the counters of mlx5, EFA and Soft-RoCE. Outside the tests, a lossy Soft-RoCE link"
-        " has been told from a clean one in an emulated guest. The thresholds have not met a real fabric.",
+        proof="lab",
+        proof_detail="Soft-RoCE with and without loss. Pauses, waits and notifications are simulated, as Soft-RoCE has"
+        " none, and the thresholds have not met a real fabric.",
     ),
     of_node=True,
 )

@@ -201,12 +201,12 @@ CASE = Case(
         " times slower than its siblings or its own past. Each comparison allows for request size and queue depth.",
         quiet="A fast device that is well used; a short burst of writes, such as a checkpoint (unchecked"
         " while it lasts); a slow device that"
-        " the job does not wait for; a job that waits for its cgroup's I/O limit.",
+        " the job does not wait for; a job that waits for its cgroup's I/O limit, or behind the requests of others.",
         cost="The ledger's wait for that disk, less what a healthy device would have taken. When only"
         " loaders wait, or with no eBPF, it is a risk.",
         fix="Mend or replace the device, or move the data.",
         proof="lab",
-        proof_detail="A reader on a loop device whose backing store is slowed, beside the same device at full speed."
-        " Siblings and NVMe classes are simulated.",
+        proof_detail="An emulated NVMe drive that turns slow, or is from the start, and a slowed loop device. Siblings"
+        " are simulated.",
     ),
 )

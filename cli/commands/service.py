@@ -11,9 +11,11 @@ import click
 
 from stallwatch.cli.output import write_file
 from stallwatch.errors import StallwatchError, reason
+from stallwatch.probes import smart
 from stallwatch.probes.host import Host
 
-FILES = {"stallwatch.service": "etc/systemd/system", "stallwatch.conf": "etc/sysusers.d"}
+UNITS = ("stallwatch.service", "stallwatch-smart.service", "stallwatch-smart.timer")
+FILES = dict.fromkeys(UNITS, "etc/systemd/system") | {"stallwatch.conf": "etc/sysusers.d"}
 PERF_DROP_IN = {"perf.conf": "etc/systemd/system/stallwatch.service.d"}
 PACKAGED_COMMAND = "/usr/local/bin/stallwatch"
 
@@ -32,7 +34,7 @@ def service() -> None:
     help="Install into this image or package tree, not into the running system.",
 )
 def install(root: Path) -> None:
-    """Write the unit, and make its user and group. It does not start the service."""
+    """Write the units, and make its user and group. It does not start the service."""
     root, command = root.resolve(), Path(sys.argv[0]).resolve()
     live = root == Path("/")
     if live and os.geteuid() != 0:
@@ -62,6 +64,19 @@ def install(root: Path) -> None:
         click.echo(f"Warning: the owner of {command} can change what runs with privileges. Prefer /opt.", err=True)
     click.echo("Start it:          sudo systemctl enable --now stallwatch")
     click.echo("Add an operator:   sudo usermod -aG stallwatch NAME")
+
+
+@service.command("save-smart", hidden=True)
+def save_smart() -> None:
+    """Save each NVMe drive's SMART log for the daemon. stallwatch-smart.timer runs this."""
+    failures = []
+    for controller in smart.local_controllers(Host()):
+        try:
+            smart.save_log(controller)
+        except OSError as error:
+            failures.append(f"{controller}: {reason(error)}")
+    if failures:
+        raise StallwatchError(f"cannot save the SMART log of {'; '.join(failures)}")
 
 
 def _quoted(path: Path) -> str:

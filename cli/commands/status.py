@@ -45,19 +45,19 @@ def _text(report: Status, socket: str | None) -> str:
         lines.append(
             f"Store: {report.store}" + (f" (NOT BEING WRITTEN: {report.store_error})" if report.store_error else "")
         )
-    lines += ["", f"{'PROBE':<11}{'STATE':<13}{'EVERY':>6}{'CPU':>9}  LOADER"]
+    lines += ["", f"{'PROBE':<12}{'STATE':<13}{'EVERY':>6}{'CPU':>9}  LOADER"]
     return "\n".join(lines + [line for probe in report.probes for line in _probe_lines(probe)])
 
 
 def _probe_lines(probe: ProbeStatus) -> list[str]:
     state = click.style(f"{probe.state:<13}", fg=COLOURS.get(probe.state))
     if probe.state == "absent":
-        return [f"{probe.name:<11}{state}{probe.reason}"]
+        return [f"{probe.name:<12}{state}{probe.reason}"]
     cost = "-" if probe.cpu_share is None else f"{probe.cpu_share:.3%}"
     notes = [
         probe.reason,
         probe.enable and f"To enable: {probe.enable}",
         probe.dropped and f"{probe.dropped} events dropped",
     ]
-    row = f"{probe.name:<11}{state}{probe.interval_s:>4g} s{cost:>9}  {probe.loader or '-'}"
-    return [row, *(paragraph("", note, 11) for note in notes if note)]
+    row = f"{probe.name:<12}{state}{probe.interval_s:>4g} s{cost:>9}  {probe.loader or '-'}"
+    return [row, *(paragraph("", note, 12) for note in notes if note)]

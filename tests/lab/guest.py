@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import tempfile
@@ -9,12 +10,17 @@ from pathlib import Path
 
 from lab import images
 from lab.machine import qemu_arguments
+from lab.packages import CACHE
 
 PATIENCE_S = 600
 
 
 class GuestError(RuntimeError):
     pass
+
+
+class EmulatorCrash(GuestError):
+    """QEMU can go on running a breakpoint that the kernel has just taken out of code that it patched."""
 
 
 class _Channel:
@@ -84,9 +90,10 @@ class Guest(contextlib.ExitStack):
         try:
             return self._agent.receive()
         except OSError as error:
-            raise GuestError(
-                f"{error}; the console ends:\n{self._console.read_text(errors='replace')[-3000:]}"
-            ) from None
+            console = self._console.read_text(errors="replace")
+            (CACHE / "last-console").write_text(console)
+            kind = EmulatorCrash if re.search(r"\bint3: 0000", console) else GuestError
+            raise kind(f"{console[-8000:]}\n{error}") from None
 
     def _qmp(self, command, arguments):
         self._monitor.send(execute=command, arguments=arguments)

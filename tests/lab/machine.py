@@ -45,7 +45,7 @@ def qemu_arguments(machine, folder):
             arguments += ["-object", f"memory-backend-ram,id=ram{node},size={machine.node_mib}M"]
             arguments += ["-numa", f"node,nodeid={node},cpus={node},memdev=ram{node}"]
         arguments += ["-device", f"pxb-pcie,id=far,bus=pcie.0,bus_nr={ACCELERATOR_BUS},numa_node=1"]
-        arguments += ["-device", "pcie-root-port,id=slot,bus=far,chassis=9", "-device", "pci-testdev,bus=slot"]
+        arguments += ["-device", "pcie-root-port,id=farslot,bus=far,chassis=9", "-device", "pci-testdev,bus=farslot"]
     for serial in machine.drives:
         with (folder / serial).open("wb") as file:
             file.truncate(2 << 30)

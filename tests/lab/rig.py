@@ -2,8 +2,10 @@
 
 import os
 import random
+import signal
 import subprocess
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 from lab.agent import qmp
@@ -96,6 +98,16 @@ class Rig(Stage):
         fixed = {"device": f"drive-{serial}", "iops_rd": 0, "iops_wr": 0, "bps_rd": 0, "bps_wr": 0}
         qmp("block_set_io_throttle", iops=iops, bps=bps, **fixed)
         self.callback(qmp, "block_set_io_throttle", iops=0, bps=0, **fixed)
+
+    @contextmanager
+    def paused(self):
+        """QEMU is apt to crash a kernel that patches its code for a probe while another CPU runs through it."""
+        groups = [process.pid for process in self._processes if process.poll() is None]
+        for group in groups:
+            os.killpg(group, signal.SIGSTOP)
+        yield
+        for group in groups:
+            os.killpg(group, signal.SIGCONT)
 
     def keep_off_the_job(self):
         self.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))

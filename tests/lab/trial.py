@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -12,6 +12,8 @@ from lab.scenarios import SCENARIOS
 from stallwatch import Client
 
 GIVE_UP_S = 40.0
+# A lesser loader may rightly never name a fault.
+LESSER_GIVE_UP_S = 8.0
 # After the right verdict shows, a wrong one has this long to push past it.
 HOLD_S = 2.0
 RETRIES = 3
@@ -59,8 +61,10 @@ class _Trial:
         if scenario.early:
             self._change()
         config = rig.config(f'loader = "{self.result.loader}"')
-        rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
+        with rig.paused() if scenario.machine else nullcontext():
+            rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
         with closing(Client(rig.socket, timeout_s=120)) as client:
+            self._await_loader(client)
             self.answers = client.follow()
             if not self.staged:
                 self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases else 2.0))
@@ -72,13 +76,24 @@ class _Trial:
         assert job.poll() is None, "the job has ended"
         return self._sum_up()
 
+    def _await_loader(self, client):
+        """In an emulator, bcc compiles for long after the daemon is up."""
+        while self.result.loader != "auto":
+            profile, block = (
+                next(p for p in client.status().probes if p.name == name) for name in ("profile", "block")
+            )
+            if {profile.state, block.state}.isdisjoint({"starting", "hung"}):
+                assert self.result.loader in (profile.loader or block.loader), (profile, block)
+                return
+            time.sleep(1)
+
     def _change(self):
         self.staged, words = True, self.scenario.change(self.rig)
         self.words = [words] if isinstance(words, str) else words or ()
 
     def _await_verdict(self):
         began = time.monotonic()
-        if self._watch(GIVE_UP_S, until=self._is_named):
+        if self._watch(GIVE_UP_S if self.result.loader == "auto" else LESSER_GIVE_UP_S, until=self._is_named):
             self.result.seconds = round(time.monotonic() - began, 1)
             self._watch(HOLD_S)
             bouts = self.scenario.bouts

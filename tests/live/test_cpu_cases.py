@@ -77,11 +77,10 @@ def test_an_ordinary_user_is_told_too(stage, case, fault):
     assert result["signals"]["jobs"][0]["ledger"]["disk"] is None
 
 
-@pytest.mark.parametrize("ebpf", [pytest.param("true", marks=needs_ebpf), "false"])
-class TestHealthy:
+class TestHealthyWithoutEbpf:
     @pytest.fixture(autouse=True)
-    def loader(self, stage, ebpf):
-        self.config = stage.config(f"ebpf = {ebpf}")
+    def loader(self, stage):
+        self.config = stage.config("ebpf = false")
 
     def assert_quiet(self, job):
         result = check(job, "--config", self.config)
@@ -146,12 +145,6 @@ def test_a_hog_that_squeezes_unpinned_workers_is_blamed(stage):
     stage.workload("busy", name="greedy", cpus=[OTHER])
     verdict = only(check(stage.workload("workers", "any", "any", cpus=both)), "cpu-contention")
     assert verdict["culprit"] == "greedy" and verdict["lost"]["share"] > 0.2
-
-
-@needs_ebpf
-def test_a_spinning_thread_loses_nothing_to_a_hog(stage):
-    stage.workload("busy", name="greedy", cpus=[CORE])
-    assert check(stage.workload("yielding", cpus=[CORE]))["verdicts"] == []
 
 
 @needs_ebpf

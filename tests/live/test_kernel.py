@@ -2,11 +2,9 @@
 
 import xml.etree.ElementTree as ElementTree
 
-import pytest
-
 from stallwatch.daemon.replay import frames_of
 from stallwatch.samples import Profile
-from support.command import answer, assert_one_line, only, stallwatch, undisturbed, wait_for
+from support.command import answer, assert_one_line, only, stallwatch, wait_for
 from support.marks import needs_ebpf
 
 pytestmark = needs_ebpf
@@ -37,19 +35,6 @@ def test_flame_from_the_daemon_is_an_svg(stage):
 
 def test_flame_says_why_it_has_no_profile(stage):
     assert_one_line(stallwatch("flame", "--config", stage.config("ebpf = false")), 1, "turned off", "ebpf = true")
-
-
-def test_mapping_memory_over_and_over_is_a_hotspot(stage):
-    result = undisturbed("check", "--pid", stage.workload("churn_memory").pid, "--duration", 4)
-    verdict = result["verdicts"][0]
-    assert (verdict["case"], verdict["subject"]) == ("kernel-hotspot", "page faults")
-    assert verdict["lost"]["share"] > 0.3
-
-
-@pytest.mark.parametrize("work", [("copy", "/dev/zero"), ("yielding",), ("busy",)])
-def test_copying_and_spinning_are_no_hotspot(stage, work):
-    result = undisturbed("check", "--pid", stage.workload(*work).pid, "--duration", 3)
-    assert "kernel-hotspot" in result["ruled_out"]
 
 
 def test_filling_memory_at_start_up_is_no_hotspot(stage):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from stallwatch import Client
-from support.command import alarms, only, undisturbed, wait_for
+from support.command import only, undisturbed, wait_for
 from support.marks import needs, needs_ebpf
 
 pytestmark = [needs_ebpf, needs("losetup")]
@@ -16,8 +16,7 @@ def slow_disk(stage, iops):
     """A device whose backing store is throttled, for the readers in the cgroup that comes with it."""
     backing = stage.loop_device()
     disk, cgroup = stage.loop_device(backing), stage.cgroup("io")
-    if iops:
-        cgroup.limit_io(backing, "riops", iops)
+    cgroup.limit_io(backing, "riops", iops)
     return disk, cgroup
 
 
@@ -27,35 +26,12 @@ def fio(stage, disk, cgroup, *options):
     return stage.start("sh", "-c", join, "sh", "fio", *job, *options, stdout=subprocess.PIPE)
 
 
-def test_a_job_that_waits_for_a_slow_disk_is_told_which(stage):
-    disk, cgroup = slow_disk(stage, 40)
-    job = stage.workload("read_disk", disk, cgroup=cgroup)
-    result = undisturbed("check", "--pid", job.pid, "--duration", 4)
-    assert alarms(result) == [("storage-latency", disk.name)]
-    assert only(result, "storage-latency")["lost"]["share"] > 0.8
-
-
 @needs("fio")
 def test_waiting_in_io_getevents_counts_as_a_disk_wait(stage):
     disk, cgroup = slow_disk(stage, 40)
     job = fio(stage, disk, cgroup, "--ioengine=libaio", "--time_based", "--runtime=60")
     result = undisturbed("check", "--pid", job.pid, "--duration", 4)
     assert only(result, "storage-latency")["lost"]["share"] > 0.7
-
-
-def test_a_fast_disk_well_used_is_quiet(stage):
-    disk, cgroup = slow_disk(stage, None)
-    result = undisturbed("check", "--pid", stage.workload("read_disk", disk, cgroup=cgroup).pid, "--duration", 3)
-    assert "storage-latency" in result["ruled_out"]
-    assert result["signals"]["jobs"][0]["ledger"]["disk"] > 0.2
-
-
-def test_the_jobs_own_io_limit_is_not_the_disks_fault(stage):
-    disk, cgroup = slow_disk(stage, None)
-    cgroup.limit_io(disk, "riops", 40)
-    result = undisturbed("check", "--pid", stage.workload("read_disk", disk, cgroup=cgroup).pid, "--duration", 3)
-    assert result["verdicts"] == []
-    assert result["signals"]["jobs"][0]["ledger"]["disk"] > 0.8
 
 
 def test_a_slow_disk_that_only_others_use_is_quiet(stage):

@@ -111,6 +111,8 @@ def _touch(memory):
 
 
 def touch_memory(mib):
+    # NUMA balancing leaves the local pages of a process with one thread alone.
+    threading.Thread(target=asleep, daemon=True).start()
     memory = _heap(mib)
     ready()
     _touch(memory)
@@ -166,6 +168,12 @@ def read_disk(path, pause_s=0):
         os.preadv(fd, [buffer], 4096 * random.randrange(8192))
         if pause_s:
             time.sleep(float(pause_s))
+
+
+def read_some(path, reads):
+    fd, buffer = _direct(path)
+    for block in range(int(reads)):
+        os.preadv(fd, [buffer], 4096 * block)
 
 
 def write_disk(path):

@@ -29,7 +29,7 @@ def test_the_config_examples_load_and_the_first_is_the_defaults():
 
 def test_the_table_of_probes():
     rows = re.findall(
-        r"^\| `(\w+)` \|.*\| (\d+) \| ([\d.]+) s \|$", (DOCS / "configuration.md").read_text(), re.MULTILINE
+        r"^\| `([\w-]+)` \|.*\| (\d+) \| ([\d.]+) s \|$", (DOCS / "configuration.md").read_text(), re.MULTILINE
     )
     assert rows == [(probe.name, str(probe.ticks), f"{probe.deadline_s:g}") for probe in PROBES]
 

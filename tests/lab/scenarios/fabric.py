@@ -31,17 +31,19 @@ def _link(rig, first):
 def sends(rig):
     _link(rig, 0)
     rig.run("ip link set lo up")
-    # A verbs program spins while it waits, so the receiver, which has nothing to do, is the only other process.
-    test = "ib_write_bw -x 1 -s 16384 -t 8 --run_infinitely -F -u 17"
-    rig.start(*f"{test} -d rxe1".split(), stdout=subprocess.DEVNULL)
-    wait_for(lambda: rig.run("ss -Hlt"))
-    rig.process = rig.start(*f"taskset -c {CORE} {test} -d rxe0 127.0.0.1".split(), stdout=subprocess.DEVNULL)
+    # A connection gives up after seven retries, so the job starts it again, as a launcher would.
+    test = "ib_write_bw -x 1 -s 16384 -t 8 --run_infinitely -F"
+    script = f"""while :; do
+        {test} -d rxe1 & until ss -Hlt | grep -q .; do sleep 0.1; done
+        {test} -d rxe0 127.0.0.1; kill -9 $!; wait
+    done"""
+    rig.process = rig.start("taskset", "-c", CORE, "sh", "-c", script, stdout=subprocess.DEVNULL)
     wait_for(lambda: int(rig.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts")) > 100)
     return rig.process
 
 
 def loss(rig):
-    rig.run(f"tc qdisc add dev v0 root netem loss {rig.draw('loss_pct', 1.5, 5.0)}%")
+    rig.run(f"tc qdisc add dev v0 root netem loss {rig.draw('loss_pct', 1.0, 3.0)}%")
     return "loses packets"
 
 

@@ -7,8 +7,8 @@ from lab.rig import CORE, OTHER
 from lab.scenario import HERE, Scenario
 from lab.scenarios.common import computes, reads_nvme
 
-# With one queue, the drive has one interrupt, which may be moved.
-THREADED = Machine(drives="a", drive_options="max_ioqpairs=1", arguments="nvme.use_threaded_interrupts=1")
+# The kernel lets the interrupt be moved only if the drive has just one.
+THREADED = Machine(drives="a", drive_options="max_ioqpairs=1,msix_qsize=1", arguments="nvme.use_threaded_interrupts=1")
 FAR_MAC, FAR_ADDRESS = "02:00:00:00:00:02", "192.0.2.2"
 
 

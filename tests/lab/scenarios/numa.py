@@ -32,8 +32,9 @@ def placed(*policy):
     return lambda rig: rig.job("touch_memory", rig.draw("mib", 100, 200), prefix=["numactl", *policy])
 
 
-def allocates(rig):
-    return rig.job("renew_memory", rig.draw("mib_s", 20, 40), prefix=["numactl", "--localalloc"])
+def beside_a_loader(rig):
+    rig.neighbour("renew_memory", rig.draw("mib_s", 30, 60), prefix=["numactl", "--preferred=1"])
+    return placed("--localalloc")(rig)
 
 
 def pin_far(rig):
@@ -70,7 +71,7 @@ def unbalanced(rig):
 SCENARIOS = [
     Scenario("rank-on-far-node", TWO_NODES, on_a_gpu, pin_far, "numa-misplacement", "risk"),
     Scenario("memory-on-far-node", TWO_NODES, on_a_gpu, move_pages_far, "numa-misplacement", "risk", early=True),
-    Scenario("node-overflows", TWO_NODES, allocates, fill_the_node, "numa-misplacement", "risk"),
+    Scenario("node-overflows", TWO_NODES, beside_a_loader, fill_the_node, "numa-misplacement", "risk"),
     Scenario("interleaved", TWO_NODES, placed("--interleave=all"), like="numa-misplacement"),
     Scenario("eager-balancing", TWO_NODES, unbalanced, scans(20, 100), "numa-balancing", "stall"),
     Scenario("cheap-balancing", TWO_NODES, unbalanced, scans(30_000, 60_000), like="numa-balancing"),

@@ -1,5 +1,6 @@
 """Slow disks, crowded queues and I/O limits."""
 
+from lab.rig import OTHER
 from lab.scenario import HERE, Scenario
 from lab.scenarios.common import NODE, TWO_NODES, computes, reads, reads_loop, reads_nvme
 
@@ -78,6 +79,8 @@ def light_reader(rig):
 
 
 def buffered_writer(rig):
+    # The kernel's flushing would take the job's CPU too, which is a second fault.
+    rig.set("/sys/bus/workqueue/devices/writeback/cpumask", f"{1 << OTHER:x}")
     return f"neighbour (PID {rig.neighbour('dirty_pages', rig.disk, rig.draw('mib', 600, 1500)).pid})"
 
 

@@ -1,0 +1,121 @@
+"""Runs the lab. With no pattern it runs everything, and writes docs/accuracy.md."""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import sys
+import time
+from collections import defaultdict
+from fnmatch import fnmatch
+from functools import partial
+
+import msgspec
+
+from lab import images, kernels, loaders, scoreboard, service, trial
+from lab.guest import EmulatorCrash, Guest
+from lab.packages import CACHE
+from lab.scenario import HERE
+from lab.scenarios import SCENARIOS
+from support.command import PROJECT
+from support.stage import CGROUPS, CPUS, has_ebpf
+
+MAX_CRASHES = 3
+
+
+class Here(contextlib.nullcontext):
+    release = os.uname().release
+
+    def __enter__(self):
+        return self
+
+    def call(self, function, *arguments):
+        return function(*arguments)
+
+
+def _label(place, machine):
+    arch = machine.arch if machine else {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+    cgroups = machine.cgroups if machine else 1 + (CGROUPS / "cgroup.controllers").exists()
+    return f"{re.match(r'[0-9]+[.][0-9]+', place.release)[0]} {arch} v{cgroups}" + " host" * (machine is HERE)
+
+
+def _play(name, loader, run, place, _machine):
+    result = msgspec.convert(place.call(trial.play, name, run.seed, loader), trial.Result)
+    run.trials.append(result)
+    if loader != "auto":
+        return f"{loaders.outcome(result)} {result.said or result.ends}"
+    right = not result.false_alarms and (result.named or not SCENARIOS[name].cases)
+    return f"{'right' if right else 'WRONG'} {result.said or result.ends}"
+
+
+def _count(run, place, machine):
+    rows = run.kernels[_label(place, machine)] = place.call(kernels.measure, machine is not HERE)
+    return f"{_label(place, machine)}: {kernels.wrong(rows) or 'right'}"
+
+
+def _serve(check, run, place, machine):
+    held = place.call(check)
+    run.service.setdefault(_label(place, machine), {}).update(held)
+    return [what for what in held if not held[what]] or "right"
+
+
+def _steps():
+    """Rows of `(machine, name, step)`."""
+    for one in SCENARIOS.values():
+        yield one.machine, one.name, partial(_play, one.name, "auto")
+    for machine, name, loader in loaders.plan():
+        yield machine, f"loader.{loader}.{name}", partial(_play, name, loader)
+    yield HERE, "kernel.host", _count
+    for machine in kernels.machines(len(images.archive("amd64").kernels)):
+        yield machine, f"kernel.{machine.arch}.{machine.kernel}.v{machine.cgroups}", _count
+    for machine in service.MACHINES:
+        yield machine, f"service.{machine.arch}", partial(_serve, service.check_unit)
+    yield service.NO_BTF, "service.bcc", partial(_serve, service.check_fallback)
+
+
+def _run_on(machine, steps, run):
+    """After an error the machine's state is unknown, so the rest get a new one."""
+    while steps:
+        try:
+            with Guest(machine) if machine else Here() as place:
+                while steps:
+                    (name, step), began = steps[0], time.monotonic()
+                    said = step(run, place, machine)
+                    print(f"{name} ({time.monotonic() - began:.0f} s): {said}", flush=True)
+                    del steps[0]
+        except Exception as error:
+            if isinstance(error, EmulatorCrash) and run.crashes.count(steps[0][0]) < MAX_CRASHES:
+                run.crashes.append(steps[0][0])
+                continue
+            name, _ = steps.pop(0)
+            print(f"{name}: ERROR {error}", flush=True)
+            run.errors[name] = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make lab ARGS=", description=__doc__)
+    parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="run only these, such as 'raid*' or 'kernel.*'")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default a new one")
+    parser.add_argument("--list", action="store_true", help="print the names")
+    options = parser.parse_args()
+    chosen = [row for row in _steps() if any(fnmatch(row[1], pattern) for pattern in options.patterns or "*")]
+    if not chosen:
+        parser.error("nothing has such a name; see --list")
+    if options.list:
+        return print(*(name for _, name, _ in chosen), sep="\n")
+    if any(machine is HERE for machine, _, _ in chosen) and not (has_ebpf() and len(CPUS) > 1):
+        parser.error("the scenarios with no guest need root, eBPF and two CPUs")
+    by_machine, run = defaultdict(list), scoreboard.Run(seed=options.seed)
+    for machine, name, step in chosen:
+        by_machine[machine].append((name, step))
+    print(f"seed {run.seed}", flush=True)
+    for machine, steps in by_machine.items():
+        _run_on(machine, steps, run)
+        (CACHE / "last-run.json").write_bytes(msgspec.json.encode(run))
+    if not options.patterns:
+        (PROJECT / "docs/accuracy.md").write_text(scoreboard.markdown(run))
+    return "\n".join(scoreboard.failures(run)) or None
+
+
+sys.exit(main())

@@ -1,0 +1,147 @@
+"""Scores a run of the lab, and writes docs/accuracy.md."""
+
+from collections import defaultdict
+from statistics import median
+
+import msgspec
+
+from lab import kernels, loaders
+from lab.scenarios import SCENARIOS
+from lab.trial import Result
+from stallwatch.analyzers.registry import CASES
+
+MIN_NAMED_SHARE = 0.95
+INTRODUCTION = """\
+# Accuracy
+
+`make lab` writes this page; [the lab](lab.md) says how. **An emulator's speed is not hardware's.** These figures show
+that a fault is detected and told from its look-alikes. They say nothing of what it costs on a real node, and we wrote
+both the scenarios and the cases.
+"""
+
+
+class Run(msgspec.Struct, kw_only=True):
+    seed: int
+    trials: list[Result] = []
+    kernels: dict[str, list[tuple[str, float, float, float]]] = {}
+    service: dict[str, dict[str, bool]] = {}
+    crashes: list[str] = []
+    errors: dict[str, str] = {}
+    """What could not be staged or run, and why."""
+
+    def played(self, *, faults):
+        return [one for one in self.trials if one.loader == "auto" and bool(SCENARIOS[one.scenario].cases) == faults]
+
+
+def failures(run):
+    faults = run.played(faults=True)
+    found = [f"{name}: {error}" for name, error in run.errors.items()]
+    if sum(one.named for one in faults) < MIN_NAMED_SHARE * len(faults):
+        found += [f"{one.scenario} was missed" for one in faults if not one.named]
+    found += [
+        f"{one.scenario} raised {', '.join(one.false_alarms)}" for one in run.played(faults=False) if one.false_alarms
+    ]
+    lesser = [(one, loaders.outcome(one)) for one in run.trials if one.loader != "auto"]
+    found += [f"{one.scenario} with {one.loader}: {end}" for one, end in lesser if end.startswith("WRONG")]
+    found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
+    return found + [
+        f"{name}: not so that {what}" for name, held in run.service.items() for what in held if not held[what]
+    ]
+
+
+def _table(head, rows):
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
+
+
+def _case_row(run, case):
+    faults = [one for one in run.played(faults=True) if case in SCENARIOS[one.scenario].cases]
+    healthy = [one for one in run.played(faults=False) if SCENARIOS[one.scenario].like == case]
+    times = [one.seconds for one in faults if one.named]
+    false = sum(case in one.false_alarms for one in run.trials if one.loader == "auto")
+    places = dict.fromkeys("guest" if SCENARIOS[one.scenario].machine else "host" for one in faults)
+    proof = f"lab: {' and '.join(sorted(places, reverse=True))}" if faults else CASES[case].page.proof
+    seconds = f"{median(times):.0f} s, {max(times):.0f} s" if times else "-"
+    return (
+        f"[`{case}`](cases.md#{case})",
+        len(faults),
+        len(times),
+        len(faults) - len(times),
+        len(healthy),
+        false,
+        seconds,
+        proof,
+    )
+
+
+def _trials(run):
+    faults, healthy = run.played(faults=True), run.played(faults=False)
+    named, alarmed = sum(one.named for one in faults), sum(bool(one.false_alarms) for one in healthy)
+    head = (
+        "case",
+        "faults",
+        "named first",
+        "missed",
+        "twins and look-alikes",
+        "false alarms",
+        "time: median, worst",
+        "proven",
+    )
+    slips = [
+        f"- `{one.scenario}` {one.drawn}: {'; '.join(one.said or one.ends.values())}\n"
+        for one in faults + healthy
+        if one.false_alarms or (one in faults and not one.named)
+    ]
+    return [
+        f"With seed {run.seed}, the right cause came first in **{named} of {len(faults)}** fault scenarios.\n"
+        f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
+        f"Plays repeated because something else took the job's CPU: {sum(one.repeats for one in run.trials)};"
+        f" because the emulator crashed: {len(run.crashes)}.\n",
+        _table(head, [_case_row(run, case) for case in CASES]),
+        "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
+        *(["## Misses and false alarms\n", "".join(slips)] if slips else []),
+    ]
+
+
+def _loaders(run):
+    ends = defaultdict(dict)
+    for one in run.trials:
+        if one.loader != "auto":
+            ends[one.scenario][one.loader] = loaders.outcome(one)
+    names = ("bcc", "perf", "procfs")
+    rows = [
+        (f"`{name}`", SCENARIOS[name].cases[0], *(row.get(one, "-") for one in names)) for name, row in ends.items()
+    ]
+    note = "Each loader is forced in the config. A stall may then come as a risk. A dash was not played.\n"
+    return ["## Loaders\n", note, _table(("fault", "case", *names), rows)]
+
+
+def _kernels(run):
+    columns = [what for what, *_ in next(iter(run.kernels.values()))]
+    rows = [
+        (
+            name,
+            *(
+                f"{ours:.4g} / {theirs:.4g}" if isinstance(ours, int) or ours >= 2 else f"{ours:.2f} / {theirs:.2f}"
+                for _, ours, theirs, _ in rows
+            ),
+        )
+        for name, rows in run.kernels.items()
+    ]
+    note = "Each cell is our figure, and then the kernel's own account or the staged truth.\n"
+    return ["## Kernels\n", note, _table(("kernel", *columns), rows)]
+
+
+def _service(run):
+    places = defaultdict(list)
+    for name, held in run.service.items():
+        for what, holds in held.items():
+            places[what].append(name if holds else f"**not** {name}")
+    return [
+        "## Under systemd\n",
+        _table(("the shipped unit", "holds on"), [(w, "; ".join(n)) for w, n in places.items()]),
+    ]
+
+
+def markdown(run):
+    errors = ["## Not run\n", "".join(f"- {name}: {why}\n" for name, why in run.errors.items())] if run.errors else []
+    return "\n".join([INTRODUCTION, *_trials(run), *errors, *_loaders(run), *_kernels(run), *_service(run)])

@@ -1,0 +1,96 @@
+"""The shipped units, in a guest where systemd is PID 1."""
+
+import grp
+import json
+import os
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from lab.machine import Machine
+from lab.rig import CORE, Rig
+from support.command import stallwatch, wait_for
+from support.stage import NOBODY
+
+STRICT = "iommu.strict=1 intel_iommu=on"
+MACHINES = [
+    Machine(arch, kernel, arguments=STRICT, drives="a", iommu=True, systemd=True)
+    for arch, kernel in (("amd64", 0), ("arm64", -1))
+]
+NO_BTF = Machine(drives="a", systemd=True, bcc=True, node_mib=2048)
+SOCKET = "--socket=/run/stallwatch/stallwatch.sock"
+
+
+def _user(*groups):
+    return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", f"--groups={','.join(map(str, (NOBODY, *groups)))}"]
+
+
+def _probes(prefix=()):
+    done = stallwatch("status", SOCKET, "--json", prefix=prefix)
+    assert not done.returncode, done.stderr
+    return {probe["name"]: probe for probe in json.loads(done.stdout)["probes"]}
+
+
+def _show(rig, name):
+    return rig.run(f"systemctl show stallwatch --value -p {name}")
+
+
+def _names(rig, job, case, prefix):
+    def named():
+        done = stallwatch("check", SOCKET, "--json", "--pid", job.pid, "--duration", 5, prefix=prefix)
+        return done.returncode == 3 and json.loads(done.stdout)["verdicts"][0]["case"] == case
+
+    wait_for(named, lambda: rig.run("journalctl -u stallwatch -n 20"))
+    rig.stop(job)
+    return True
+
+
+def check_unit():
+    """Returns what was checked, and whether it held."""
+    with tempfile.TemporaryDirectory() as folder, Rig(Path(folder), 0) as rig:
+        disk = rig.nvme()
+        rig.run("stallwatch service install && systemctl enable --now stallwatch")
+        member, pid = _user(grp.getgrnam("stallwatch").gr_gid), int(_show(rig, "MainPID"))
+        status = Path(f"/proc/{pid}/status").read_text()
+        loaders = [probe["loader"] or "" for probe in _probes(member).values()]
+        hog = rig.neighbour("busy", name="greedy", cpus=[CORE])
+        held = {
+            "it runs as its own user, under its filter": "Uid:\t0" not in status and "Seccomp:\t2" in status,
+            "the ledger, block, profile and IOMMU probes use eBPF": sum("libbpf" in one for one in loaders) == 4,
+            "a member of the group is told of a fault": _names(
+                rig, rig.job("busy", prefix=member), "cpu-contention", member
+            ),
+            "another user is refused": "permission denied" in stallwatch("status", SOCKET, prefix=_user()).stderr,
+        }
+        rig.stop(hog)
+        reader = rig.job("read_deep", disk, 64)
+        wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), _probes)
+        rig.stop(reader)
+        held["it times the IOMMU, and tells the journal"] = _probes()["iommu-wait"]["state"] == "ok"
+        held["the timer supplies the SMART log"] = wait_for(lambda: _probes()["drives"]["state"] == "ok", _probes)
+        os.kill(pid, signal.SIGSTOP)
+        wait_for(lambda: _show(rig, "NRestarts") == "1" and _show(rig, "ActiveState") == "active")
+        by_watchdog = "Watchdog timeout" in rig.run("journalctl -u stallwatch")
+        held["the watchdog restarts a frozen daemon"] = by_watchdog and "libbpf" in _probes()["jobs"]["loader"]
+        return held
+
+
+def check_fallback():
+    with tempfile.TemporaryDirectory() as folder, Rig(Path(folder), 0) as rig:
+        disk = rig.nvme()
+        rig.run("stallwatch service install; mount -t tmpfs none /sys/kernel/btf; systemctl start stallwatch")
+        end = time.monotonic() + 400  # clang is slow in an emulator
+        while time.monotonic() < end and {"hung", "starting"} & {
+            _probes()[name]["state"] for name in ("block", "profile")
+        }:
+            time.sleep(2)
+        probes = _probes()
+        on_bcc = all("bcc" in (probes[name]["loader"] or "") for name in ("block", "profile"))
+        assert on_bcc, (probes, rig.run("journalctl -u stallwatch"))
+        held = {"with BTF hidden it falls back to bcc": _show(rig, "NRestarts") == "0"}
+        held["bcc's profile names a hot path"] = _names(rig, rig.job("draw_random"), "kernel-hotspot", ())
+        rig.cap_drive("a", iops=500)
+        rig.neighbour("read_deep", disk, 32)
+        held["bcc's issuers name a neighbour"] = _names(rig, rig.job("read_disk", disk), "storage-contention", ())
+        return held

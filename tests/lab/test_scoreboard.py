@@ -1,0 +1,46 @@
+"""The lab's own bookkeeping, on made-up results."""
+
+from lab import scoreboard
+from lab.scenarios import SCENARIOS
+from lab.trial import Result
+from stallwatch.analyzers.registry import CASES
+
+
+def perfect_run():
+    trials = [Result(scenario=n, loader="auto", named=bool(one.cases), seconds=3.0) for n, one in SCENARIOS.items()]
+    return scoreboard.Run(seed=7, trials=trials, kernels={"6.1": [("running", 0.5, 0.52, 0.1)]})
+
+
+def result(run, name):
+    return next(one for one in run.trials if one.scenario == name)
+
+
+def test_a_case_is_labelled_lab_only_if_it_has_a_fault_and_a_healthy_scenario():
+    staged = {case for one in SCENARIOS.values() for case in one.cases}
+    assert staged == {name for name, case in CASES.items() if case.page.proof == "lab"}
+    assert staged == {one.like for one in SCENARIOS.values() if not one.cases}
+
+
+def test_a_miss_and_a_false_alarm_are_counted_and_listed():
+    run = perfect_run()
+    assert scoreboard.failures(run) == [] and "Misses" not in scoreboard.markdown(run)
+    result(run, "packet-flood").named = False
+    result(run, "compile").false_alarms = ["irq-saturation"]
+    page = scoreboard.markdown(run)
+    row = next(line for line in page.splitlines() if line.startswith("| [`irq-saturation`]")).split(" | ")
+    assert (row[1], row[2], row[3], row[5]) == ("2", "1", "1", "1")
+    assert "- `packet-flood`" in page and "- `compile`" in page
+    assert scoreboard.failures(run) == ["compile raised irq-saturation"]
+
+
+def test_a_run_fails_on_many_misses_a_fault_ruled_out_or_a_wrong_count():
+    run = perfect_run()
+    for one in run.played(faults=True)[:5]:
+        one.named = False
+    run.trials.append(Result(scenario="quota", loader="perf", ends={"cpu-quota": "ruled out"}))
+    run.kernels["6.12"] = [("requests", 999, 1000, 0)]
+    assert scoreboard.failures(run)[4:] == [
+        f"{run.played(faults=True)[4].scenario} was missed",
+        "quota with perf: WRONG: ruled out",
+        "6.12: requests: 999, not 1000",
+    ]
