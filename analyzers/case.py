@@ -26,8 +26,8 @@ class Finding:
     loss: Loss | None = None
     culprit: str | None = None
     advice: bool = False
-    may_pass: bool = False
-    """It came once and is over, which warrants no drain."""
+    inconclusive: bool = False
+    """It came once and is over, or may be by design, which warrants no drain."""
     key: str | None = None
     """What makes it the same finding on the next tick, where the subject may vary."""
     folds: tuple[tuple[str, str], ...] = ()

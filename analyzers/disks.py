@@ -95,14 +95,13 @@ def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
     return bool(sleepers) and sum(one.latency_s for one in disk.issuers if one.pid in sleepers) - own_waits_s >= least_s
 
 
-def may_be_crowded(window: Window, sample: Disks, disk: Disk) -> bool:
-    """With no issuers known: whether a job does I/O, while this busy disk moves much more than the jobs do."""
+def may_be_crowded(window: Window, sample: Disks, disk: Disk, own_share: float = 0.5) -> bool:
+    """With no issuers known: whether a job does I/O, but less than this share of a busy disk's."""
     jobs = current_jobs(window)
-    own_bytes = sum(job.io_bytes or 0 for job in jobs)
     if sample.traced or disk.latency_s < MIN_USE_SHARE * (sample.span_s or 0):
         return False
     waiting = any(rank.ledger and rank.ledger.disk_s for job in jobs for rank in job.ranks)
-    return waiting or 0 < own_bytes < disk.size_bytes / 2
+    return waiting or any(0 < (job.io_bytes or 0) < own_share * disk.size_bytes for job in jobs)
 
 
 def leads_the_io(window: Window, turn: Turn) -> bool:

@@ -49,7 +49,8 @@ def _neighbours(sample: Disks, disk: Disk, pids: Collection[int]) -> list[Neighb
     found = [neighbour(one.pid, one.name, [one]) for one in disk.issuers if not one.in_kernel]
     by_kernel = [one for one in disk.issuers if one.in_kernel]
     if kernel_bytes := sum(one.size_bytes for one in by_kernel):
-        dirtied = sum(writer.size_bytes for writer in sample.writers)
+        # What was dirtied earlier, as by a checkpoint, is nobody's.
+        dirtied = max(sum(writer.size_bytes for writer in sample.writers), kernel_bytes / 2)
         written_back = min(1.0, disk.writes.size_bytes / kernel_bytes)
         found += [neighbour(w.pid, w.name, by_kernel, written_back * w.size_bytes / dirtied) for w in sample.writers]
     return sorted((one for one in found if one.pid not in pids), key=lambda one: -one.work_share)

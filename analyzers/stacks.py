@@ -43,7 +43,9 @@ def time_in(window: Window, turn: Turn, matches: Callable[[Frames], object]) -> 
 
 
 def hint_share(window: Window, turn: Turn) -> float:
-    """The share of the node's page faults that NUMA balancing brought about."""
+    """The share of the node's page faults that NUMA balancing brought about, if it is at work in this thread."""
     sample = window.at(Memory, turn.clock)
     events = (sample.events if sample else None) or {}
-    return min(1.0, events.get("numa_hint_faults", 0) / max(1, events.get("pgfault", 0)))
+    if not events.get("numa_hint_faults") or not time_in(window, turn, lambda frames: first_match(frames, BALANCING)):
+        return 0.0
+    return min(1.0, events["numa_hint_faults"] / max(1, events.get("pgfault", 0)))

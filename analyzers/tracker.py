@@ -169,7 +169,7 @@ class Tracker:
             verify=finding.verify,
             drain=case in self._config.drain_cases
             and finding.owner == "node"
-            and not (finding.advice or finding.may_pass),
+            and not (finding.advice or finding.inconclusive),
         )
         if live is None:
             live = self._live[key] = _Live(Entry(key=key, verdict=verdict, last_seen_time=frame.time), frame.clock)

@@ -14,6 +14,7 @@ from stallwatch.samples import IoLimit, IoLimits, IoUnit, Job
 # Limits are looked for this often, and on every tick for a job that waits for a disk for this share of its time.
 LOOK_EVERY_READS = 5
 WAITING_SHARE = 0.05
+WAITING_BYTES = 1 << 16
 _V1_FILES: dict[IoUnit, str] = {"riops": "read_iops", "wiops": "write_iops", "rbps": "read_bps", "wbps": "write_bps"}
 _V2_COUNTS = {"rios": "riops", "wios": "wiops", "rbytes": "rbps", "wbytes": "wbps"}
 _NUMBER = r"^(\d+:\d+)[ \t]+"
@@ -65,7 +66,9 @@ def _usage(host: Host, cgroup: Cgroup) -> dict[tuple[str, str], int]:
 
 def _waits(job: Job) -> bool:
     ledgers = (rank.ledger for rank in job.ranks if rank.ledger)
-    return bool(job.io_bytes) or any((one.disk_s or 0) >= WAITING_SHARE * one.wall_s for one in ledgers)
+    return (job.io_bytes or 0) >= WAITING_BYTES or any(
+        (one.disk_s or 0) >= WAITING_SHARE * one.wall_s for one in ledgers
+    )
 
 
 class IoLimitsProbe(Probe):

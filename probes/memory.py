@@ -17,11 +17,11 @@ NO_LIMIT = 1 << 60
 SETTING_EVERY_READS = 5
 _COUNTER = re.compile(
     r"\n(pgscan(?=_anon|_file)|allocstall|workingset_refault|pswpin|pswpout|compact_stall|pgfault|pgmajfault"
-    r"|numa_hint_faults(?!_)|numa_pages_migrated)\w*[ \t]+(\d{1,20})"
+    r"|numa_hint_faults(?!_)|numa_pte_updates|numa_pages_migrated)\w*[ \t]+(\d{1,20})"
 )
 _LIMIT_FILES = {
-    "memory.high": "memory.current",
     "memory.max": "memory.current",
+    "memory.high": "memory.current",
     "memory.limit_in_bytes": "memory.usage_in_bytes",
 }
 
@@ -71,7 +71,7 @@ class MemoryProbe(Probe):
         for job in self.context.jobs:
             for cgroup in self._hierarchies.above(host, (rank.pid for rank in job.ranks), "memory"):
                 limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _LIMIT_FILES)
-                limit, file = min(limits)
+                limit, file = min(limits, key=lambda pair: pair[0])
                 if limit >= NO_LIMIT:
                     continue
                 used = host.number(f"{cgroup.folder}/{_LIMIT_FILES[file]}") or 0

@@ -13,6 +13,7 @@ from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import CpuLoad, Holder, Job, Raid, Rdma
 
 NAMED_HOLDERS = 3
+SOFTWARE_RDMA = ("rxe", "siw")
 FULL_SHARE = 0.9
 # A worker that is held up for this share of its time may be what its rank waits for.
 LOADER_SHARE = 0.25
@@ -57,8 +58,10 @@ def _rivals(window: Window, turn: Turn) -> tuple[Holder, ...]:
     excused = {"interrupts", "memory"}
     if raid and any(array.action not in ("idle", "frozen") for array in raid.arrays):
         excused.add("raid")
-    if leads_the_io(window, turn) or (rdma and any(port.packets and port.used for port in rdma.ports)):
+    if leads_the_io(window, turn):
         excused |= {"raid", "deferred work"}
+    if rdma and any(port.packets and port.name.startswith(SOFTWARE_RDMA) for port in rdma.ports):
+        excused.add("deferred work")
     return tuple(holder for holder in turn.rank.holders if duty_of(holder) not in excused)
 
 
@@ -104,7 +107,7 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
     elif any(holder.in_kernel and holder.name == worst for turn in loss.turns for holder in turn.rank.holders):
         now = (
             f"{worst} is a kernel thread, so leave its priority alone. `stallwatch flame -o kernel.svg` shows its work;"
-            " keep that off the job's CPUs by IRQ affinity or /sys/devices/virtual/workqueue/cpumask."
+            " keep that off the job's CPUs by /sys/devices/virtual/workqueue/cpumask."
         )
     elif elsewhere:
         now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`. It then competes there."

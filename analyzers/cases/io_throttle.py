@@ -31,12 +31,16 @@ def judge(window: Window, limits: ThrottleLimits) -> Outcome:
     if not jobs:
         return NO_JOB
     findings: dict[tuple[str, str], Finding] = {}
+    unsure = None
     for limit in sorted(latest.limits, key=_needed_s):  # of several limits on a device, the tightest is named
         job = next((job for job in jobs if job.id == limit.job), None)
-        if job and (finding := _judge_limit(window, job, limit, limits)):
-            findings[job.id, limit.device] = finding
-    if findings:
-        return list(findings.values())
+        found = _judge_limit(window, job, limit, limits) if job else None
+        if isinstance(found, Finding):
+            findings[limit.job, limit.device] = found
+        elif found:
+            unsure = found
+    if findings or unsure:
+        return list(findings.values()) or unsure or []
     if latest.unreadable_jobs:
         return CannotTell("the job's I/O limits cannot be read", "mount or copy /sys/fs/cgroup and /proc/PID/cgroup")
     if latest.limits and not any(sample.span_s for sample in window.recent(IoLimits)):
@@ -64,7 +68,7 @@ def _device_s(window: Window, turn: Turn, limit: IoLimit) -> float:
     return here_s + sum(wait.latency_s for name, wait in waits.items() if name != limit.device)
 
 
-def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: ThrottleLimits) -> Finding | None:
+def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: ThrottleLimits) -> Finding | CannotTell | None:
     def is_reached(sample: IoLimits) -> bool:
         then = _in(sample, limit)
         return bool(then and sample.span_s and _needed_s(then) >= limits.min_used_share * sample.span_s)
@@ -80,10 +84,25 @@ def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: ThrottleLimit
 
     if loss := measure(window, job, lost_s):
         return _finding(window, job, limit, loss)
-    recent = window.recent(IoLimits)
-    unpriced = lately(window, job, mostly_sleeps) or (window.snapshots and not sees_disk_waits(job))
-    own = sees_disk_waits(job) or job.io_bytes != 0  # else it is a neighbour under the same limit
-    return _finding(window, job, limit, None) if unpriced and own and recent and all(map(is_reached, recent)) else None
+    recent, priced = window.recent(IoLimits), sees_disk_waits(job)
+    # With no I/O of its own, it is a neighbour under the same limit that uses it up.
+    if not recent or (not lately(window, job, mostly_sleeps) if priced else job.io_bytes == 0):
+        return None
+    if all(map(is_reached, recent)) and not _lies_below_a_busy_disk(window, limit):
+        return _finding(window, job, limit, None)
+    if not priced and _needed_s(limit) >= BURST_NEEDED_SHARE * window.min_loss_share * (recent[-1].span_s or 1):
+        asleep_s = max((rank.ledger.other_s for rank in job.ranks if rank.ledger), default=0.0)
+        if asleep_s >= window.min_loss_share * (recent[-1].span_s or 1):
+            return CannotTell("the job sleeps under an I/O limit, and for what is unknown", "look with eBPF, as root")
+    return None
+
+
+def _lies_below_a_busy_disk(window: Window, limit: IoLimit) -> bool:
+    """Another device passes these very requests on, as a loop device does, and the job may wait for that one."""
+    sample = window.latest(Disks)
+    others = [disk for disk in sample.disks if disk.name != limit.device] if sample else []
+    half_s = ((sample and sample.span_s) or 1) / 2
+    return any(d.latency_s > half_s and abs(d.requests - (limit.requests or 0)) <= d.requests / 10 for d in others)
 
 
 def _finding(window: Window, job: Job, limit: IoLimit, loss: Loss | None) -> Finding:

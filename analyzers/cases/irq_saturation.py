@@ -46,20 +46,26 @@ def judge(window: Window, limits: IrqLimits) -> Outcome:
         return [_finding(window, job, rank, None) for job, rank in hit] or jobs
 
     def lost_s(turn: Turn) -> float:
-        taken_s = _interrupted_s(window, turn, limits) + sum(holder.wait_s for holder in _threads(window, turn))
-        return unless_spinning(window, turn, taken_s) if taken_s >= limits.min_share * turn.ledger.wall_s else 0.0
+        behind_s, wall_s = sum(holder.wait_s for holder in _threads(window, turn)), turn.ledger.wall_s
+        taken_s = _interrupted_s(window, turn, limits) + behind_s
+        enough = taken_s >= limits.min_share * wall_s or behind_s >= window.min_loss_share * wall_s
+        return unless_spinning(window, turn, taken_s) if enough else 0.0
+
+    def unexplained(turn: Turn) -> bool:
+        irq_s = _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] * turn.ledger.running_s
+        least_s = limits.min_share * turn.ledger.wall_s
+        return irq_s >= least_s and irq_s - time_in(window, turn, lambda f: first_match(f, INTERRUPT)) >= least_s
 
     findings, unsure = [], None
     for job in jobs:
         loss = measure(window, job, lost_s)
-        if loss and loss.share >= limits.min_share:
+        if loss and (loss.share >= limits.min_share or _behind_share(window, loss) >= window.min_loss_share):
             findings.append(_finding(window, job, loss.turns[-1].rank, loss))
-        elif not window.latest(Profile) and any(
-            _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] >= limits.min_share
-            for turns in recent_turns(window, job)
-            for turn in turns
-        ):
-            unsure = CannotTell("softirqs take a job's CPU, and may be its own work", "sample the kernel, as root")
+        elif (recent := recent_turns(window, job)) and all(any(map(unexplained, turns)) for turns in recent):
+            unsure = CannotTell(
+                "interrupts take a job's CPU, and no sample shows whether they are its own work",
+                "sample the kernel, as root and with NMIs",
+            )
     return findings or unsure or []
 
 
@@ -75,7 +81,7 @@ def _shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
 def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
     """A thread that sends a packet runs the softirq itself, and a disk completes a request where it was issued."""
     entry = first_match(frames, INTERRUPT)
-    if entry is None or first_match(frames, IOMMU_INVALIDATION):
+    if entry is None or first_match(frames, (*IOMMU_INVALIDATION, "flush_tlb_func")):
         return False
     outer, inner = frames[: frames.index(entry)], frames[frames.index(entry) :]
     if first_match(outer, ("__local_bh_enable", "do_softirq")) and not any("irq_exit" in frame for frame in outer):
@@ -86,12 +92,14 @@ def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
 
 def _interrupted_s(window: Window, turn: Turn, limits: IrqLimits) -> float:
     irq, system = _shares(window.at(CpuLoad, turn.clock), turn.rank)
-    if irq < limits.min_share / 2:
+    profile = window.at(Profile, turn.clock)
+    # Where the kernel counts by the tick, only NMIs see into a hard interrupt. Else the count bounds the noise.
+    most_s = turn.ledger.wall_s * (1 if profile and profile.sees_masked_code else irq)
+    if most_s < limits.min_share / 2 * turn.ledger.wall_s:
         return 0.0
     own_disk_io = leads_the_io(window, turn)
-    if window.at(Profile, turn.clock):
-        # A kernel that counts interrupt time by itself takes it out of the running time that /proc shows.
-        return min(time_in(window, turn, lambda frames: _is_imposed(frames, own_disk_io)), irq * turn.ledger.wall_s)
+    if profile:
+        return min(time_in(window, turn, lambda frames: _is_imposed(frames, own_disk_io)), most_s)
     # Softirqs that a job brings on itself come with system calls.
     return irq * turn.ledger.running_s if system < irq / 4 and not own_disk_io else 0.0
 
@@ -110,6 +118,12 @@ def _threads(window: Window, turn: Turn) -> list[Holder]:
     irqs, least = _irqs_of(window, turn.clock, turn.rank)
     receives = irqs.softirqs.get("NET_RX", 0) >= least
     return [one for one in threads if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
+
+
+def _behind_share(window: Window, loss: Loss) -> float:
+    return sum(one.wait_s for turn in loss.turns for one in _threads(window, turn)) / sum(
+        i.span_s for i in loss.intervals
+    )
 
 
 def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> Source:
@@ -138,8 +152,9 @@ def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> So
     if kind == "NET_RX" and sample and sample.received_packets:
         nic = max(sample.received_packets, key=sample.received_packets.__getitem__)
         remedy = (
-            f"Steer {nic}'s packets to CPUs {elsewhere}: by /sys/class/net/{nic}/queues/rx-*/rps_cpus, and by the"
-            " smp_affinity_list of its lines in /proc/interrupts."
+            f"Steer {nic}'s packets to CPUs {elsewhere}: by the hexadecimal mask in"
+            f" /sys/class/net/{nic}/queues/rx-*/rps_cpus, and by the smp_affinity_list of its lines in"
+            " /proc/interrupts."
         )
         return Source(f"packets received on {nic}", remedy)
     remedy = "See the work in `stallwatch flame -o kernel.svg`, and its source in `watch -d cat /proc/interrupts`."
@@ -152,7 +167,7 @@ def _finding(window: Window, job: Job, rank: Rank, loss: Loss | None) -> Finding
     free = set(load.cpus) - used or set(load.cpus) - {rank.cpu}
     where, source = name_cpus(str(rank.cpu)), _source(window, rank, loss, format_cpulist(free) or "OTHERS")
     evidence = [fact(f"interrupt and softirq time on {where}", 100 * _shares(load, rank)[0], "%", load.source)]
-    if loss and (behind := loss.mean_share(lambda turn: sum(one.wait_s for one in _threads(window, turn)))):
+    if loss and (behind := _behind_share(window, loss)):
         evidence.append(fact("waiting behind interrupt threads", 100 * behind, "%", ledger_source(window)))
     irqs, span_s = _irqs_of(window, load.clock, rank)[0], load.span_s or 1
     evidence += [
@@ -179,11 +194,11 @@ CASE = Case(
     judge,
     Page(
         title="Interrupts take the job's CPUs",
-        raised="Interrupts and softirqs break into a critical thread, or their threads hold its CPU, for 15% of its"
-        " time or more. The verdict names the device.",
+        raised="Interrupts and softirqs take 15% of a critical thread's time or more, or their threads hold its CPU"
+        " for 5%. The verdict names the device.",
         quiet="The same load on other CPUs; softirqs that the job's own sends run; completions of its own disk I/O."
-        " The time inside a hard interrupt is seen only by a kernel that counts it (CONFIG_IRQ_TIME_ACCOUNTING), and"
-        " only with samples that are NMIs.",
+        " The time inside a hard interrupt is seen only by samples that are NMIs, as on x86-64 with a PMU;"
+        " where only /proc/stat shows it, the case is unchecked.",
         cost="The running time times the share of samples in interrupts, and the wait behind interrupt threads.",
         fix="IRQ affinity, or packet steering.",
         proof="lab",

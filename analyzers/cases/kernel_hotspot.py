@@ -34,7 +34,13 @@ PATHS = {
         *("queued_read_lock_slowpath", "queued_write_lock_slowpath", "osq_lock", "mutex_spin_on_owner"),
         *("rwsem_optimistic_spin", "rwsem_spin_on_owner"),
     ),
-    TLB_FLUSHES: ("native_flush_tlb_multi", "native_flush_tlb_others", "kvm_flush_tlb_multi", "arch_tlbbatch_flush"),
+    TLB_FLUSHES: (
+        "native_flush_tlb_multi",
+        "native_flush_tlb_others",
+        "kvm_flush_tlb_multi",
+        "arch_tlbbatch_flush",
+        "flush_tlb_func",
+    ),
 }
 HINTS = {
     "a contended kernel lock": "The lock's callers show what the threads share: one file, socket or address space.",
@@ -44,8 +50,6 @@ HINTS = {
 }
 HINTS[MAPPING] = HINTS[PAGE_FAULTS]
 
-# Other cases answer for these.
-_SPOKEN_FOR = (*IOMMU_INVALIDATION, *INTERRUPT, *BALANCING, *COMPACTION, *RECLAIM)
 # A wrapper that only jumps to its ksys_ function leaves no frame.
 _CALL = re.compile(r"(?:__(?:x64|arm64|ia32|do|se)_(?:compat_)?|k)sys_(\w+)")
 _MAPPING_CALLS = re.compile(r"mmap\w*|munmap|mremap|mprotect|madvise|brk|mlock2?")
@@ -68,10 +72,12 @@ class HotspotLimits(Limits, frozen=True):
 def path_of(frames: Frames) -> str | None:
     """The name of the costly path that a stack is on; None for ordinary work."""
     call = next((match[1] for frame in frames if (match := _CALL.match(frame))), None)
-    if call == "sched_yield" or first_match(frames, _SPOKEN_FOR):
+    if call == "sched_yield" or first_match(frames, (*IOMMU_INVALIDATION, *BALANCING)):
         return None
     if path := next((name for name, prefixes in PATHS.items() if first_match(frames, prefixes)), None):
         return path
+    if first_match(frames, (*INTERRUPT, *COMPACTION, *RECLAIM)):  # other cases answer for these
+        return None
     if call is None:
         # A fault on a mapped file is how that file is read or written.
         on_file = first_match(frames, ("filemap_", "do_read_fault", "do_shared_fault", "do_page_mkwrite"))

@@ -58,17 +58,18 @@ def _limit_of(sample: Memory, job: Job) -> MemoryLimit | None:
     return max(own, key=lambda limit: limit.used_bytes / limit.limit_bytes, default=None)
 
 
-def _pages_return(sample: Memory) -> bool:
-    """To drop pages that nobody wants again is what a full, calm page cache does."""
+def _is_short(sample: Memory) -> bool:
+    """To drop pages that nobody wants again, in the background or at a limit, is what a calm page cache does."""
     events = sample.events or {}
     moved = sum(events.get(name, 0) for name in ("workingset_refault", "pswpin", "pswpout"))
-    return moved >= MIN_RETURNING_PAGES * (sample.span_s or 1)
+    return bool(
+        events.get("allocstall") or (events.get("pgscan") and moved >= MIN_RETURNING_PAGES * (sample.span_s or 1))
+    )
 
 
 def _is_troubled(sample: Memory, job: Job) -> bool:
-    events, limit = sample.events or {}, _limit_of(sample, job)
-    short = bool(events.get("pgscan")) and _pages_return(sample)
-    return short or bool(events.get("compact_stall") or (limit and limit.used_bytes > limit.limit_bytes))
+    limit, compacts = _limit_of(sample, job), (sample.events or {}).get("compact_stall")
+    return _is_short(sample) or bool(compacts or (limit and limit.used_bytes > limit.limit_bytes))
 
 
 def _has_room(sample: Memory, limit: MemoryLimit) -> bool:
@@ -81,11 +82,11 @@ def _compacting_s(window: Window, turn: Turn) -> float:
 
 
 def _lost_s(window: Window, turn: Turn) -> float:
-    sample, lost_s = window.at(Memory, turn.clock), turn.ledger.memory_s or 0.0
+    sample, lost_s = window.at(Memory, turn.clock), sum(holder.wait_s for holder in holders_for(turn, "memory"))
     if sample is None or sample.available_bytes is None:
-        return 0.0
-    lost_s += _compacting_s(window, turn) + sum(holder.wait_s for holder in holders_for(turn, "memory"))
-    if not _pages_return(sample) or not (sample.events or {}).get("pgscan"):
+        return lost_s
+    lost_s += (turn.ledger.memory_s or 0.0) + _compacting_s(window, turn)
+    if not _is_short(sample):
         return lost_s
     lost_s += time_in(window, turn, lambda frames: first_match(frames, RECLAIM) and not first_match(frames, COMPACTION))
     # The kernel calls a refault a stall only if the page was in active use, which a scan in a circle never is.
@@ -118,7 +119,9 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     if sample.available_bytes is not None:
         evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
     if loss:
-        compacts = loss.mean_share(lambda turn: _compacting_s(window, turn)) > loss.share / 2
+        behind = sum(h.wait_s for turn in loss.turns for h in holders_for(turn, "memory") if "compact" in h.name)
+        compacting_s = behind + sum(_compacting_s(window, turn) for turn in loss.turns)
+        compacts = compacting_s > sum(interval.lost_s for interval in loss.intervals) / 2
     else:
         compacts = events.get("compact_stall", 0) > events.get("allocstall", 0) and not limit
     effect = "swapping" if events.get("pswpin") or events.get("pswpout") else "reclaim"
@@ -126,12 +129,15 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         subject, cause = "compaction", "compacting memory for huge pages"
         defrag = "/sys/kernel/mm/transparent_hugepage/defrag"
         evidence.append(fact("huge page defrag", sample.huge_page_defrag or "unknown", "", defrag))
-        remedy = f"`echo defer > {defrag}` leaves that to the background. The job then starts with fewer huge pages."
+        direct = sample.huge_page_defrag not in (None, "defer", "never")
+        fix = f"`echo defer > {defrag}`" if direct else "`sysctl vm.compaction_proactiveness=0`"
+        remedy = f"{fix} makes the kernel compact less eagerly. The job then gets fewer huge pages."
     elif limit:
         subject, cause = limit.cgroup, f"{effect} at the memory limit of {size(limit.limit_bytes)} on {limit.cgroup}"
         evidence.append(fact("limit", limit.limit_bytes // MIB, "MiB", limit.limit_file))
+        first = ", after memory.memsw.limit_in_bytes if that is set" * limit.limit_file.endswith("_in_bytes")
         remedy = (
-            f"Raise the limit, which counts the page cache too: `echo {2 * limit.limit_bytes // MIB}M >"
+            f"Raise the limit, which counts the page cache too{first}: `echo {2 * limit.limit_bytes // MIB}M >"
             f" {quote(limit.limit_file)}`. That takes memory from its neighbours. Change it too where it comes from"
             " (MemoryMax=, --mem, limits.memory). Or have the job keep less: fewer workers, less prefetching."
         )

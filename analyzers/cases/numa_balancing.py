@@ -10,6 +10,16 @@ from stallwatch.samples import Job, Memory, Numa, Profile
 
 # In a second. Even if each moved a huge page, fewer would take under 5% of a CPU.
 CHEAP_FAULTS = 50
+CHEAP_SCANNED_PAGES = 10_000
+_OF_KNOWN_KIND = (
+    *BALANCING,
+    "do_anonymous_page",
+    "do_huge_pmd_anon",
+    "do_wp_page",
+    "do_swap_page",
+    "do_fault",
+    "filemap_",
+)
 
 
 class BalancingLimits(Limits, frozen=True):
@@ -31,7 +41,7 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
         return jobs
     profile = window.latest(Profile)
     if profile is None:
-        return [] if all(_per_s(one, "numa_hint_faults") < CHEAP_FAULTS for one in samples) else lacks(window, Profile)
+        return [] if all(map(_is_cheap, samples)) else lacks(window, Profile)
     findings, unsure = [], None
     for job in jobs:
         if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
@@ -47,11 +57,17 @@ def _per_s(sample: Memory, event: str) -> float:
     return (sample.events or {}).get(event, 0) / (sample.span_s or 1)
 
 
+def _is_cheap(sample: Memory) -> bool:
+    return (
+        _per_s(sample, "numa_hint_faults") < CHEAP_FAULTS and _per_s(sample, "numa_pte_updates") < CHEAP_SCANNED_PAGES
+    )
+
+
 def _lost_s(window: Window, turn: Turn) -> float:
     """Much of a fault is spent before the kernel knows its kind, so that part is shared by the counts."""
     lost_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING))
     if hints := hint_share(window, turn):
-        lost_s += hints * time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, BALANCING))
+        lost_s += hints * time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, _OF_KNOWN_KIND))
     return lost_s
 
 

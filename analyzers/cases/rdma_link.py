@@ -1,6 +1,6 @@
 """An RDMA port that is in use flaps, takes errors or runs slower than its siblings."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -19,7 +19,7 @@ MIN_PORTS_FOR_SWITCH = 3
 
 
 class LinkLimits(Limits, frozen=True):
-    # In the last minute, and in more than one reading. A healthy link takes a stray error now and then.
+    # In the last minute, and in three readings or more. A healthy link takes a stray error now and then.
     min_errors: Count = 10
 
 
@@ -30,8 +30,8 @@ def judge(window: Window, limits: LinkLimits) -> Outcome:
     used = [port for port in latest.ports if port.used]
     if not used:
         return CannotTell("no RDMA port has carried traffic", "look again under load", idle=True)
-    readings = {port.name: _readings(window, port) for port in used}
-    drops = {port.name: _drops(window, port, readings[port.name]) for port in used}
+    past, readings = _gather(window, used)
+    drops = {port.name: _drops(past[port.name], readings[port.name]) for port in used}
     switch = len(used) >= MIN_PORTS_FOR_SWITCH and all(drops.values())
     findings = [
         finding
@@ -49,20 +49,24 @@ def judge(window: Window, limits: LinkLimits) -> Outcome:
     return lacks(window, Rdma) if len(window.series(Rdma)) < 10 else CannotTell("the ports have no link counters")
 
 
-def _past(window: Window, port: RdmaPort) -> list[RdmaPort]:
-    return [then for sample in window.series(Rdma) for then in sample.ports if then.name == port.name]
+def _gather(window: Window, ports: list[RdmaPort]) -> tuple[dict[str, list[bool]], dict[str, list[dict[str, int]]]]:
+    """By port, over the last minute: whether it was up, and the readings of its link counters."""
+    past: defaultdict[str, list[bool]] = defaultdict(list)
+    readings: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
+    for then in (port for sample in window.series(Rdma) for port in sample.ports):
+        past[then.name].append(then.active)
+        if then.link_events is not None:
+            readings[then.name].append(then.link_events)
+    for nic in (nic for sample in window.series(Nics) for nic in sample.nics if nic.link_events):
+        for port in (port for port in ports if nic.name in port.netdevs):
+            readings[port.name].append(nic.link_events)
+    return past, {port.name: readings[port.name] for port in ports}
 
 
-def _readings(window: Window, port: RdmaPort) -> list[dict[str, int]]:
-    of_nics = (nic for sample in window.series(Nics) for nic in sample.nics if nic.link_events)
-    of_port = [then.link_events for then in _past(window, port) if then.link_events is not None]
-    return of_port + [nic.link_events for nic in of_nics if nic.name in port.netdevs]
-
-
-def _drops(window: Window, port: RdmaPort, readings: list[dict[str, int]]) -> int:
+def _drops(up: list[bool], readings: list[dict[str, int]]) -> int:
     """The port's state and two counters can each tell of the same drop."""
-    seen = sum(before.active and not after.active for before, after in pairwise(_past(window, port)))
-    return max(seen, not port.active, *(sum(reading.get(name, 0) for reading in readings) for name in DOWNS))
+    seen = 0 if all(up) else max(not up[-1], sum(before and not after for before, after in pairwise(up)))
+    return max(seen, *(sum(reading.get(name, 0) for reading in readings) for name in DOWNS))
 
 
 def _folder(port: RdmaPort) -> str:
@@ -77,7 +81,7 @@ def _finding(
     *,
     shared: bool = False,
     advice: bool = False,
-    may_pass: bool = False,
+    inconclusive: bool = False,
 ) -> Finding:
     device = port.name.rpartition(":")[0]
     mend = f"Reseat, clean or replace its cable and transceivers; `mlxlink -d {device} -m -c` shows the signal."
@@ -91,7 +95,7 @@ def _finding(
         verify=f"`ibstat {device}` shows the port active at its full rate, and its error counters stand still.",
         folds=() if advice else (("rdma-congestion", port.name),),
         advice=advice,
-        may_pass=may_pass,
+        inconclusive=inconclusive,
     )
 
 
@@ -100,12 +104,12 @@ def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Findi
         return None
     state = f"went down {count(drops, 'time')}" if port.active or drops > 1 else "was in use, and is down"
     lately_up = any(one.active for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
-    return _finding(port, state, {"link down": drops}, "times", shared=switch, may_pass=lately_up and drops < 2)
+    return _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=lately_up and drops < 2)
 
 
 def _erring(window: Window, port: RdmaPort, readings: list[dict[str, int]], limits: LinkLimits) -> Finding | None:
-    errors = sum(map(Counter, readings), Counter[str]())
-    repeated = window.snapshots or sum(map(bool, readings)) > 1
+    errors = sum(map(Counter, filter(None, readings)), Counter[str]())
+    repeated = window.snapshots or sum(map(bool, readings)) > 2
     if not repeated or (errors.total() < limits.min_errors and errors[RETRAINS] < 2):
         return None
     return _finding(port, f"takes link errors ({errors.most_common(1)[0][0]})", dict(errors.most_common()), "errors")
@@ -119,7 +123,7 @@ def _slower(port: RdmaPort, ports: Sequence[RdmaPort]) -> Finding | None:
     state = f"runs at {figure(port.rate_gbps)} Gb/s, and its siblings at {figure(usual)}"
     # Several at the same lower rate may be another network, such as the one for storage.
     facts = {"rate": port.rate_gbps, "its siblings' rate": usual}
-    return _finding(port, state, facts, "Gb/s", advice=rates[port.rate_gbps] > 1)
+    return _finding(port, state, facts, "Gb/s", advice=rates[port.rate_gbps] > 1, inconclusive=True)
 
 
 CASE = Case(
@@ -130,9 +134,10 @@ CASE = Case(
         title="An RDMA link is faulty",
         raised="A port that has carried traffic in the last hour went down in the last minute or still is, keeps"
         " taking link errors, or runs slower than the other ports of its kind. It warrants a drain, except for a"
-        " single drop that is over, or when every port drops, which points to the switch.",
+        " single drop that is over, a lower rate, which may be by design, or when every port drops, which points to"
+        " the switch.",
         quiet="Unused ports; old totals; saturated or reset counters; a stray error. Several ports at one lower rate"
-        " may be by design, and are a note.",
+        " are a note.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
         fix="The cable, the transceivers or the port.",
         proof="lab",

@@ -30,7 +30,7 @@ def judge(window: Window, limits: QueueLimits) -> Outcome:
         unknown = any(job.io_bytes is None and not sees_disk_waits(job) for job in jobs) and any(
             disk.latency_s >= MIN_USE_SHARE * (latest.span_s or 0) for disk in latest.disks
         )
-        if unknown or any(may_be_crowded(window, sample, disk) for sample in samples for disk in sample.disks):
+        if unknown or any(may_be_crowded(window, sample, disk, 0.8) for sample in samples for disk in sample.disks):
             return CannotTell("a disk is busy, and who issues its requests is unknown", "look with eBPF, as root")
         return []
     shared = [disk.name for disk in latest.disks if len(disk.issuers) > 1]

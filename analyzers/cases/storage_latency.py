@@ -58,7 +58,7 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
                     f"{disk.name} is busy, but completes no read or write", "look for timeouts in dmesg"
                 )
             continue
-        if may_be_crowded(window, latest, disk) and slow.against != "its siblings" and not window.snapshots:
+        if not (disk.issuers or window.snapshots) and may_be_crowded(window, latest, disk):
             unsure = CannotTell(f"{disk.name} is slow, perhaps from the I/O of others", "look with eBPF, as root")
             continue
         found = _stalls(window, traced, disk, slow, limits, lasting=True) or _risks(

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from stallwatch.cpulist import format_cpulist
 from stallwatch.probes.host import Host
@@ -42,6 +43,11 @@ class Describer:
     quotas: Quotas = field(default_factory=Quotas)
     _before: dict[Process, _Memory] = field(default_factory=dict)
     _now: dict[Process, _Memory] = field(default_factory=dict)
+
+    @cached_property
+    def _has_psi(self) -> bool:
+        """Without it the kernel marks no wait as one for memory."""
+        return bool(self._host.text("/proc/pressure/memory"))
 
     def describe(self, host: Host, jobs: list[Members], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
         self._host, self._activity, self._span_s = host, activity, span_s or 0.0
@@ -145,7 +151,7 @@ class Describer:
             cpu_wait_s=cpu_wait_s,
             quota_s=quota_s,
             disk_s=disk_s if self._activity.measured is None else None,
-            memory_s=memory_s if self._activity.measured is None else None,
+            memory_s=memory_s if self._activity.measured is None and self._has_psi else None,
         )
 
     def _holder(self, pid: int, wait_s: float) -> Holder:

@@ -52,4 +52,4 @@ def qemu_arguments(machine, folder):
         store = "driver=null-co,read-zeroes=on" if machine.iommu else f"file={file.name},format=raw,cache=unsafe"
         device = f"nvme,id={serial},serial={serial},drive=drive-{serial},bus=pcie.0,{machine.drive_options}"
         arguments += ["-drive", f"if=none,id=drive-{serial},{store}", "-device", device.rstrip(",")]
-    return arguments
+    return [*arguments, "-msg", "timestamp=on", "-D", folder / "trace"]

@@ -99,6 +99,13 @@ class Rig(Stage):
         qmp("block_set_io_throttle", iops=iops, bps=bps, **fixed)
         self.callback(qmp, "block_set_io_throttle", iops=0, bps=0, **fixed)
 
+    def slow_the_iommu(self):
+        """The emulator then logs what its IOMMU does, which takes time, as a trap to a hypervisor would."""
+        arm = ("smmuv3_cmdq_*", "smmuv3_*_mmio", "smmuv3_inv_*", "smmuv3_*range_inval", "smmu_iotlb_inv_*")
+        for name in arm if os.uname().machine == "aarch64" else ("vtd_inv_*", "vtd_reg_*"):
+            qmp("trace-event-set-state", name=name, enable=True)
+            self.callback(qmp, "trace-event-set-state", name=name, enable=False)
+
     @contextmanager
     def paused(self):
         """QEMU is apt to crash a kernel that patches its code for a probe while another CPU runs through it."""

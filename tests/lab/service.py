@@ -64,8 +64,9 @@ def check_unit():
             "another user is refused": "permission denied" in stallwatch("status", SOCKET, prefix=_user()).stderr,
         }
         rig.stop(hog)
+        rig.slow_the_iommu()
         reader = rig.job("read_deep", disk, 64)
-        wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), _probes)
+        wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), lambda: _probes()["iommu-wait"])
         rig.stop(reader)
         held["it times the IOMMU, and tells the journal"] = _probes()["iommu-wait"]["state"] == "ok"
         held["the timer supplies the SMART log"] = wait_for(lambda: _probes()["drives"]["state"] == "ok", _probes)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from stallwatch.analyzers.registry import CASES
 from support.command import alarms, answer, assert_one_line, only, stallwatch, unchecked
 from support.trees import check, load, process, write
 
@@ -106,7 +107,7 @@ def test_a_neighbour_is_not_blamed_while_other_cpus_idle(tmp_path):
 
 def test_what_was_not_copied_is_unchecked_and_not_absent(tmp_path):
     result = check(tmp_path, load([0]))
-    assert (result["ruled_out"], result["not_applicable"], len(unchecked(result))) == ([], [], 10)
+    assert (result["ruled_out"], result["not_applicable"], len(unchecked(result))) == ([], [], len(CASES))
 
 
 def test_links_stay_inside_the_tree_and_a_fifo_is_not_opened(tmp_path):

@@ -50,7 +50,11 @@ def test_an_io_limit_that_is_used_up_or_not(tmp_path):
     verdict = only(check(tmp_path / "a", *parts, io_limit(499), arguments=NAMED), "io-throttle")
     assert (verdict["kind"], verdict["subject"], verdict["culprit"]) == ("risk", "nvme0n1", "/train")
     assert "echo 259:0 riops=max > /sys/fs/cgroup/train/io.max" in verdict["remedy"]
-    assert "io-throttle" in check(tmp_path / "b", *parts, io_limit(200), arguments=NAMED)["ruled_out"]
+    assert "io-throttle" in check(tmp_path / "b", *parts, io_limit(10), arguments=NAMED)["ruled_out"]
+    assert (
+        "for what is unknown"
+        in unchecked(check(tmp_path / "d", *parts, io_limit(200), arguments=NAMED))["io-throttle"]["reason"]
+    )
     assert "io-throttle" in unchecked(check(tmp_path / "c", *parts, io_limit(499), arguments=NAMED, snapshots=1))
 
 

@@ -82,7 +82,7 @@ def port(number, rate=400, words=10**10, start=3, card="MT_1", **rises):
         ([port(0, link_downed=3), port(1)], "went down 3 times", 4),
         ([port(0, link_downed=1), port(1)], "went down 1 time", 3),
         ([port(0, symbol_error=400), port(1)], "link errors (symbol_error)", 4),
-        ([port(0, rate=100), port(1), port(2)], "runs at 100 Gb/s, and its siblings at 400", 4),
+        ([port(0, rate=100), port(1), port(2)], "runs at 100 Gb/s, and its siblings at 400", 3),
     ],
 )
 def test_a_faulty_link(tmp_path, ports, phrase, status):

@@ -1,10 +1,12 @@
 """Parts of the host cases that no lab machine can stage, on simulated samples."""
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch.probes.smart import parse_log
 from stallwatch.samples import (
     Burst,
+    CpuLoad,
     Disk,
     Disks,
     Drive,
@@ -15,6 +17,8 @@ from stallwatch.samples import (
     Issuer,
     Memory,
     Missing,
+    Numa,
+    NumaNode,
     Rdma,
     RdmaPort,
     Smart,
@@ -107,3 +111,41 @@ def test_a_port_warrants_a_drain_only_once_it_stays_down():
     assert not player.outcome("rdma-link").drain
     assert player.play(10, port(False)).outcome("rdma-link").drain
     assert [verdict.drain for _, verdict in player.events] == [False, True]
+
+
+def test_a_light_writer_is_not_blamed_for_the_jobs_checkpoint():
+    disks = replace(written_back(555), writers=(Writer(pid=555, name="journald", size_bytes=4096),))
+    assert outcome("storage-contention", job(rank(running=0.2, disk=0.8)), disks) == "ruled out"
+
+
+def test_direct_reclaim_costs_even_with_no_refaults_but_reclaim_at_a_limit_does_not():
+    stacks = profile((60, "ksys_read;try_to_free_pages;shrink_node"), (40, ""))
+
+    def with_events(**events):
+        return outcome("memory-pressure", job(rank()), stacks, Memory(events=events, available_bytes=1 << 36))
+
+    assert with_events(pgscan=10**5, allocstall=5000).lost.share == 0.6
+    assert with_events(pgscan=10**5) == "ruled out"
+
+
+@pytest.mark.parametrize(("name", "case"), [("kcompactd0", "memory-pressure"), ("ksoftirqd/0", "irq-saturation")])
+def test_a_kernel_thread_that_holds_the_cpu_goes_to_its_case(name, case):
+    held = rank(running=0.9, cpu_wait=0.1, holders=(Holder(pid=9, name=name, wait_s=0.1, in_kernel=True),))
+    (verdict,) = Player().play(5, job(held), irq_load(0.0), Memory(events={})).answer().verdicts
+    assert (verdict.case, verdict.lost.share) == (case, 0.1)
+
+
+def irq_load(share):
+    return CpuLoad(cpus=(0,), busy=(1.0,), steal=(0.0,), irq=(share,), system=(0.0,))
+
+
+def test_interrupt_time_that_no_sample_shows_is_unchecked():
+    assert "no sample shows" in outcome("irq-saturation", job(rank()), irq_load(0.5), profile((99, "")))
+
+
+def test_a_neighbours_hinting_faults_are_not_the_jobs():
+    stacks = profile((40, "asm_exc_page_fault;handle_mm_fault;do_anonymous_page"), (60, ""))
+    memory = Memory(events={"pgfault": 10**5, "numa_hint_faults": 8 * 10**4}, numa_balancing=1)
+    nodes = Numa(nodes=(NumaNode(node=0), NumaNode(node=1)))
+    player = Player().play(5, job(rank()), stacks, memory, nodes)
+    assert player.outcome("numa-balancing") == "ruled out" and player.outcome("kernel-hotspot").lost.share == 0.4

@@ -1,5 +1,7 @@
 """An SMMUv3 and an Intel IOMMU under NVMe load. The fault is the mode that the guest boots in."""
 
+from dataclasses import replace
+
 from lab.machine import Machine
 from lab.scenario import Scenario
 
@@ -19,12 +21,17 @@ def reads_hard(rig):
     return rig.job("read_deep", rig.nvme(), rig.draw("depth", 32, 64))
 
 
+def reads_hard_through_a_slow_iommu(rig):
+    rig.slow_the_iommu()
+    return reads_hard(rig)
+
+
 def reads_little(rig):
     return rig.job("train", rig.nvme(), rig.draw("step_s", 0.02, 0.1))
 
 
 def _scenarios(arch):
-    name, job, case = NAMES[arch], reads_hard, "iommu-contention"
+    name, job, case = NAMES[arch], reads_hard_through_a_slow_iommu, "iommu-contention"
     for suffix, threaded in (("", False), ("-threaded", True)):
         strict, lazy = (machine(arch, mode, threaded=threaded) for mode in ("strict", "lazy"))
         yield Scenario(f"{name}-strict{suffix}", strict, job, verdict=case, words=(WAITERS[arch], "DMA unmap"))
@@ -34,3 +41,4 @@ def _scenarios(arch):
 
 
 SCENARIOS = [scenario for arch in NAMES for scenario in _scenarios(arch)]
+SCENARIOS.append(replace(SCENARIOS[0], name="smmu-strict-at-full-speed", job=reads_hard))

@@ -47,7 +47,8 @@ def disk_interrupts(cpu):
         disk, controller = rig.nvme(), rig.controller("a").name
         line = next(Path("/proc/irq").glob(f"*/{controller}q1")).parent
         rig.set(line / "smp_affinity_list", cpu)
-        rig.neighbour("read_deep", disk, rig.draw("depth", 16, 64))
+        for _ in range(rig.draw("readers", 1, 2)):
+            rig.neighbour("read_disk", disk)
         return controller
 
     return change
