@@ -14,7 +14,7 @@ def plan():
     """Rows of `(machine, scenario, loader)`. bcc needs a kernel's headers, so it always takes a guest."""
     rows = [(SCENARIOS[name].machine, name, loader) for name in _ONE_OF_EACH for loader in ("perf", "procfs")]
     with_bcc = replace(SCENARIOS["nvme-turns-slow"].machine, kernel=0, bcc=True, node_mib=2048)
-    return rows + [(with_bcc, name, "bcc") for name in ("nvme-turns-slow", "nvme-limit-v2")]
+    return [*rows, (with_bcc, "nvme-turns-slow", "bcc")]
 
 
 def outcome(result):

@@ -231,12 +231,13 @@ def test_the_units_capabilities_suffice_and_sys_admin_is_given_up(stage):
         ("mount --bind /dev/null $(realpath $(ldconfig -p | awk '/libbpf.so.1 /{print $NF; exit}'))", "libbpf"),
     ],
 )
-def test_without_btf_or_libbpf_it_still_finds_a_quota(throttled, hide, reason):
+def test_without_btf_or_libbpf_it_still_finds_a_quota_and_samples_with_perf(throttled, hide, reason):
     prefix = ["unshare", "--mount", "sh", "-c", f'{hide} && exec "$@"', "sh"]
     result = answer("check", "--pid", throttled.pid, "--duration", 3, prefix=prefix)
     assert only(result, "cpu-quota")["lost"]["share"] == pytest.approx(0.6, abs=0.15)
-    (entry,) = [entry for entry in result["unchecked"] if entry["case"] == "kernel-hotspot"]
-    assert reason in entry["reason"] and entry["enable"]
+    assert "kernel-hotspot" in result["ruled_out"]
+    (profile,) = [probe for probe in answer("status", prefix=prefix)["probes"] if probe["name"] == "profile"]
+    assert profile["loader"].startswith("perf") and reason in profile["reason"] and profile["enable"]
 
 
 @needs_root

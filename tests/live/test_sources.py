@@ -14,7 +14,7 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.bpf_threads import BpfThreads
 from stallwatch.probes.jobs.processes import ProcessTable
 from stallwatch.probes.probe import Context
-from support.command import STALLWATCH, answer
+from support.command import answer, stallwatch
 from support.marks import needs, needs_ebpf, needs_root
 from support.stage import WORKLOADS
 
@@ -73,21 +73,10 @@ def test_a_process_that_opens_an_accelerator_is_found_and_its_forks_are_no_ranks
 @needs_ebpf
 @needs("unshare")
 def test_inside_a_pid_namespace_it_reads_proc_and_not_the_hosts_pids():
-    command = [
-        "unshare",
-        "--pid",
-        "--fork",
-        "--mount-proc",
-        STALLWATCH,
-        "run",
-        sys.executable,
-        WORKLOADS,
-        "trainer",
-        "busy",
-        "3",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, input="")
-    assert "(trainer):" in done.stderr and "host's PID namespace" in " ".join(done.stderr.split())
+    inside = ["unshare", "--pid", "--fork", "--mount-proc"]
+    done = stallwatch("run", sys.executable, WORKLOADS, "trainer", "busy", 3, prefix=inside, input="")
+    assert "(trainer):" in done.stderr
+    assert "host's PID namespace" in answer("status", prefix=inside)["probes"][0]["enable"]
 
 
 @needs_ebpf

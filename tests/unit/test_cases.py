@@ -127,7 +127,7 @@ def test_spinning_raises_no_cpu_case(library, expected):
 def test_nobody_is_told_to_starve_a_kernel_thread():
     holder = Holder(pid=15, name="kworker/0:1", wait_s=0.3, in_kernel=True)
     remedy = outcome("cpu-contention", job(rank(running=0.7, cpu_wait=0.3, holders=(holder,)))).remedy
-    assert "IRQ affinity" in remedy and "chrt" not in remedy
+    assert "workqueue" in remedy and "chrt" not in remedy
 
 
 def crowded(critical, threads=8, cpus="0"):
