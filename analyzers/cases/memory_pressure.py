@@ -3,19 +3,19 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import waits_of
 from stallwatch.analyzers.jobs import current_jobs, label, lately, ledger_source, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import Job, Memory, MemoryLimit, Pressure, Profile
+from stallwatch.samples import Disks, Job, Memory, MemoryLimit, Pressure, Profile
 from stallwatch.text import size
 
 MIB = 1 << 20
 # In a second. Fewer pages come back on any node.
 MIN_RETURNING_PAGES = 256
+READ_AHEAD = ("page_cache_ra_", "page_cache_sync_ra", "page_cache_async_ra", "ondemand_readahead")
 EVENTS = {
     "workingset_refault": "pages read again after reclaim",
     "pswpin": "pages swapped in",
@@ -90,10 +90,22 @@ def _lost_s(window: Window, turn: Turn) -> float:
         return lost_s
     lost_s += time_in(window, turn, lambda frames: first_match(frames, RECLAIM) and not first_match(frames, COMPACTION))
     # The kernel calls a refault a stall only if the page was in active use, which a scan in a circle never is.
-    limit, read_bytes = _limit_of(sample, turn.job), sum(wait.size_bytes for wait in waits_of(window, turn).values())
-    if limit and read_bytes and _has_room(sample, limit):
-        lost_s += (turn.ledger.disk_s or 0.0) * min(1.0, (limit.refault_bytes or 0) / read_bytes)
-    return lost_s
+    limit = _limit_of(sample, turn.job)
+    return lost_s + _refault_s(window, turn, limit) if limit and _has_room(sample, limit) else lost_s
+
+
+def _refault_s(window: Window, turn: Turn, limit: MemoryLimit) -> float:
+    """Read-ahead can hide the wait for the disk, but not the work of filling the cache again."""
+    disks = window.at(Disks, turn.clock)
+    issuers = (one for disk in disks.disks for one in disk.issuers) if disks else ()
+    read_bytes = sum(one.size_bytes for one in issuers if one.pid == turn.rank.pid)
+    if not read_bytes:
+        return 0.0
+    reading_s = (turn.ledger.disk_s or 0.0) + sum(holder.wait_s for holder in holders_for(turn, "deferred work"))
+    reading_s += time_in(
+        window, turn, lambda f: first_match(f, READ_AHEAD) and not first_match(f, RECLAIM + COMPACTION)
+    )
+    return reading_s * min(1.0, (limit.refault_bytes or 0) / read_bytes)
 
 
 def _is_pressed(window: Window, sample: Memory, job: Job, limits: MemoryLimits, *, by_node: bool) -> bool:
@@ -171,7 +183,7 @@ CASE = Case(
         " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it.",
         quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
         " reached; a neighbour at its own limit.",
-        cost="The ledger's wait for memory, the running time in reclaim and compaction, and the wait for refaults at"
+        cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"
         " a limit. When only loaders wait, or with no eBPF, it is a risk.",
         fix="The limit, or the huge-page mode.",
         proof="lab",

@@ -1,5 +1,7 @@
 """The kernel's NUMA balancing takes the job's time: it unmaps pages to see who touches them, and moves them."""
 
+from functools import partial
+
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
@@ -25,6 +27,8 @@ _OF_KNOWN_KIND = (
 class BalancingLimits(Limits, frozen=True):
     # In those stacks. With fewer, a small share is chance.
     min_samples: Count = 15
+    # One pass over the memory of a job that has just started ends sooner.
+    intervals: Count = 6
 
 
 def judge(window: Window, limits: BalancingLimits) -> Outcome:
@@ -44,12 +48,13 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
         return [] if all(map(_is_cheap, samples)) else lacks(window, Profile)
     findings, unsure = [], None
     for job in jobs:
-        if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
-            seen = sum(_lost_s(window, turn) * (window.at(Profile, turn.clock) or profile).hz for turn in loss.turns)
-            if seen >= limits.min_samples:
-                findings.append(_finding(job, loss, samples, profile))
-            else:
-                unsure = CannotTell("too few samples to judge NUMA balancing", "watch for longer", look_closer=True)
+        loss = measure(window, job, partial(_lost_s, window), intervals=limits.intervals)
+        turns = loss.turns if loss else ()
+        seen = sum(_lost_s(window, turn) * (window.at(Profile, turn.clock) or profile).hz for turn in turns)
+        if loss and seen >= limits.min_samples:
+            findings.append(_finding(job, loss, samples, profile))
+        elif loss or measure(window, job, partial(_lost_s, window)):
+            unsure = CannotTell("NUMA balancing is at work, perhaps only once", "watch for longer", look_closer=True)
     return findings or unsure or []
 
 
@@ -102,7 +107,8 @@ CASE = Case(
         title="NUMA balancing takes the job's time",
         raised="A critical thread spends its time in the balancer's scans, in the hinting faults that follow them,"
         " and in moving pages.",
-        quiet="Balancing that is on, but cheap; ordinary page faults; a job with a memory policy of its own.",
+        quiet="Balancing that is on, but cheap; a single pass; ordinary page faults; a job with a memory"
+        " policy of its own.",
         cost="The ledger's running time, times the share of the critical thread's samples in those stacks.",
         fix="Turn kernel.numa_balancing off, and bind the ranks.",
         proof="lab",

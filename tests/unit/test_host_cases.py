@@ -149,3 +149,12 @@ def test_a_neighbours_hinting_faults_are_not_the_jobs():
     nodes = Numa(nodes=(NumaNode(node=0), NumaNode(node=1)))
     player = Player().play(5, job(rank()), stacks, memory, nodes)
     assert player.outcome("numa-balancing") == "ruled out" and player.outcome("kernel-hotspot").lost.share == 0.4
+
+
+def test_one_pass_of_numa_balancing_is_no_stall_but_passes_that_go_on_are():
+    stacks = profile((50, "asm_exc_page_fault;handle_mm_fault;do_numa_page"), (49, ""))
+    memory = Memory(events={"pgfault": 10**4, "numa_hint_faults": 10**4}, numa_balancing=1)
+    samples = job(rank()), stacks, memory, Numa(nodes=(NumaNode(node=0), NumaNode(node=1)))
+    player = Player().play(4, *samples)
+    assert "perhaps only once" in player.outcome("numa-balancing") and not player.events
+    assert player.play(2, *samples).outcome("numa-balancing").lost.share == pytest.approx(0.5, abs=0.01)
