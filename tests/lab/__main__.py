@@ -98,6 +98,7 @@ def main():
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="run only these, such as 'raid*' or 'kernel.*'")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default a new one")
     parser.add_argument("--list", action="store_true", help="print the names")
+    parser.add_argument("--resume", action="store_true", help="finish the last whole run: retry what ended in an error")
     options = parser.parse_args()
     chosen = [row for row in _steps() if any(fnmatch(row[1], pattern) for pattern in options.patterns or "*")]
     if not chosen:
@@ -106,14 +107,19 @@ def main():
         return print(*(name for _, name, _ in chosen), sep="\n")
     if any(machine is HERE for machine, _, _ in chosen) and not (has_ebpf() and len(CPUS) > 1):
         parser.error("the scenarios with no guest need root, eBPF and two CPUs")
-    by_machine, run = defaultdict(list), scoreboard.Run(seed=options.seed)
+    by_machine, run, saved = defaultdict(list), scoreboard.Run(seed=options.seed), CACHE / "last-run.json"
+    if options.resume:
+        if options.patterns or not saved.exists():
+            parser.error("--resume takes no pattern, and needs a whole run before it")
+        run = msgspec.json.decode(saved.read_bytes(), type=scoreboard.Run)
+        chosen = [row for row in chosen if run.errors.pop(row[1], None)]
     for machine, name, step in chosen:
         by_machine[machine].append((name, step))
     print(f"seed {run.seed}", flush=True)
     for machine, steps in by_machine.items():
         _run_on(machine, steps, run)
-        (CACHE / "last-run.json").write_bytes(msgspec.json.encode(run))
     if not options.patterns:
+        saved.write_bytes(msgspec.json.encode(run))
         (PROJECT / "docs/accuracy.md").write_text(scoreboard.markdown(run))
     return "\n".join(scoreboard.failures(run)) or None
 

@@ -34,9 +34,9 @@ mount -t debugfs none /root/sys/kernel/debug
 cgroups=/root/sys/fs/cgroup
 if [ "$lab_cgroups" = 1 ]; then
     mount -t tmpfs none $cgroups
-    for controller in cpu cpuset memory blkio; do
+    for controller in cpu memory blkio; do
         mkdir $cgroups/$controller
-        mount -t cgroup -o $controller none $cgroups/$controller
+        mount -t cgroup -o $controller none $cgroups/$controller || true # a kernel may have it only in v2
     done
 else
     mount -t cgroup2 none $cgroups

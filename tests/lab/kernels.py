@@ -8,6 +8,7 @@ from lab.machine import Machine
 from lab.rig import CORE, Rig
 from stallwatch import Client
 from support.command import stallwatch, wait_for
+from support.stage import CGROUPS
 
 WATCH_S = 4
 READS = 1000
@@ -93,25 +94,32 @@ def _requests(rig, disk):
     return [("requests", sum(one.requests for one in signal.issuers if one.pid == reader.pid), READS, 0)]
 
 
-def _limits(rig, disk):
-    io, memory, data = rig.cgroup("io"), rig.cgroup("memory"), rig.folder / "sparse"
-    io.limit_io(disk, "riops", 100)
-    memory.limit_memory(50)
-    rig.run(f"truncate -s 100M {data}")
-    jobs = rig.job("read_disk", disk, cgroup=io), rig.job("touch_file", data, cgroup=memory)
+def _told(rig, job, case, name):
+    """A figure from the evidence of a verdict."""
     with Client(rig.socket) as client:
-        client.track(pids=[job.pid for job in jobs])
+        client.track(pids=[job.pid])
         answers = client.follow()
+        found = wait_for(
+            lambda: [e.value for v in next(answers).verdicts for e in v.evidence if (v.case, e.name) == (case, name)]
+        )
+    rig.stop(job)
+    return found[0]
 
-        def facts():
-            found = {(v.case, e.name): e.value for v in next(answers).verdicts for e in v.evidence}
-            return {("io-throttle", "used"), ("memory-pressure", "limit")} <= found.keys() and found
 
-        found = wait_for(facts)
-    return [
-        ("reads a second under a limit", found["io-throttle", "used"], 100, 20),
-        ("memory limit", found["memory-pressure", "limit"], 50, 0),
-    ]
+def _limits(rig, disk):
+    io = rig.cgroup("io")
+    io.limit_io(disk, "riops", 100)
+    yield (
+        "reads a second under a limit",
+        _told(rig, rig.job("read_disk", disk, cgroup=io), "io-throttle", "used"),
+        100,
+        20,
+    )
+    if io.v2 or (CGROUPS / "memory/memory.limit_in_bytes").exists():  # newer kernels may be built without it
+        memory, data = rig.cgroup("memory"), rig.folder / "sparse"
+        memory.limit_memory(50)
+        rig.run(f"truncate -s 100M {data}")
+        yield "memory limit", _told(rig, rig.job("touch_file", data, cgroup=memory), "memory-pressure", "limit"), 50, 0
 
 
 def wrong(rows):

@@ -116,19 +116,14 @@ def _loaders(run):
 
 
 def _kernels(run):
-    columns = [what for what, *_ in next(iter(run.kernels.values()))]
-    rows = [
-        (
-            name,
-            *(
-                f"{ours:.4g} / {theirs:.4g}" if isinstance(ours, int) or ours >= 2 else f"{ours:.2f} / {theirs:.2f}"
-                for _, ours, theirs, _ in rows
-            ),
-        )
-        for name, rows in run.kernels.items()
-    ]
-    note = "Each cell is our figure, and then the kernel's own account or the staged truth.\n"
-    return ["## Kernels\n", note, _table(("kernel", *columns), rows)]
+    cells = {
+        name: {what: f"{round(ours, 2):g} / {round(theirs, 2):g}" for what, ours, theirs, _ in rows}
+        for name, rows in sorted(run.kernels.items())
+    }
+    columns = list(max(cells.values(), key=len))
+    rows = [(name, *(row.get(what, "-") for what in columns)) for name, row in cells.items()]
+    note = "Each cell is our figure, then the kernel's own account or the staged truth. A dash: no such controller.\n"
+    return ["## Kernels\n", note, _table(("kernel and cgroups", *columns), rows)]
 
 
 def _service(run):
