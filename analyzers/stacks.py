@@ -25,6 +25,15 @@ RECLAIM = (
     *("try_to_free_pages", "try_to_free_mem_cgroup_pages", "do_try_to_free_pages", "node_reclaim", "shrink_node"),
     *("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "do_swap_page"),
 )
+_OF_KNOWN_KIND = (
+    *BALANCING,
+    "do_anonymous_page",
+    "do_huge_pmd_anon",
+    "do_wp_page",
+    "do_swap_page",
+    "do_fault",
+    "filemap_",
+)
 PAGE_FAULTS, TLB_FLUSHES = "page faults", "TLB flushes"
 SYMPTOMS_OF_MEMORY = (("kernel-hotspot", PAGE_FAULTS), ("kernel-hotspot", TLB_FLUSHES))
 
@@ -42,10 +51,11 @@ def time_in(window: Window, turn: Turn, matches: Callable[[Frames], object]) -> 
     return turn.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
 
 
-def hint_share(window: Window, turn: Turn) -> float:
-    """The share of the node's page faults that NUMA balancing brought about, if it is at work in this thread."""
+def hinting_s(window: Window, turn: Turn) -> float:
+    """Much of a page fault is spent before the kernel knows its kind. This is NUMA balancing's part, by the counts."""
     sample = window.at(Memory, turn.clock)
     events = (sample.events if sample else None) or {}
-    if not events.get("numa_hint_faults") or not time_in(window, turn, lambda frames: first_match(frames, BALANCING)):
+    if not events.get("numa_hint_faults"):
         return 0.0
-    return min(1.0, events["numa_hint_faults"] / max(1, events.get("pgfault", 0)))
+    entering_s = time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, _OF_KNOWN_KIND))
+    return entering_s * min(1.0, events["numa_hint_faults"] / max(1, events.get("pgfault", 0)))

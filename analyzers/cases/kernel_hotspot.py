@@ -18,7 +18,7 @@ from stallwatch.analyzers.stacks import (
     TLB_FLUSHES,
     Frames,
     first_match,
-    hint_share,
+    hinting_s,
     time_in,
 )
 from stallwatch.analyzers.window import Window
@@ -103,7 +103,7 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
 
             def lost_s(turn: Turn, path: str = path) -> float:
                 spent_s = time_in(window, turn, lambda frames: path_of(frames) == path)
-                spent_s *= 1 - hint_share(window, turn) if path == PAGE_FAULTS else 1
+                spent_s -= hinting_s(window, turn) if path == PAGE_FAULTS else 0
                 hot = spent_s >= limits.min_path_share * turn.ledger.wall_s
                 return spent_s if hot and not _is_filling_memory(turn, path) else 0.0
 

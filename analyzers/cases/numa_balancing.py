@@ -5,7 +5,7 @@ from functools import partial
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.stacks import BALANCING, FAULT, SYMPTOMS_OF_MEMORY, first_match, hint_share, time_in
+from stallwatch.analyzers.stacks import BALANCING, SYMPTOMS_OF_MEMORY, first_match, hinting_s, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Memory, Numa, Profile
@@ -13,15 +13,7 @@ from stallwatch.samples import Job, Memory, Numa, Profile
 # In a second. Even if each moved a huge page, fewer would take under 5% of a CPU.
 CHEAP_FAULTS = 50
 CHEAP_SCANNED_PAGES = 10_000
-_OF_KNOWN_KIND = (
-    *BALANCING,
-    "do_anonymous_page",
-    "do_huge_pmd_anon",
-    "do_wp_page",
-    "do_swap_page",
-    "do_fault",
-    "filemap_",
-)
+LOOK_BACK_S = 10.0
 
 
 class BalancingLimits(Limits, frozen=True):
@@ -69,11 +61,10 @@ def _is_cheap(sample: Memory) -> bool:
 
 
 def _lost_s(window: Window, turn: Turn) -> float:
-    """Much of a fault is spent before the kernel knows its kind, so that part is shared by the counts."""
-    lost_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING))
-    if hints := hint_share(window, turn):
-        lost_s += hints * time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, _OF_KNOWN_KIND))
-    return lost_s
+    """The counts are the whole node's, so they are believed only for a thread that has been seen in the balancer."""
+    lost_s, entering_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING)), hinting_s(window, turn)
+    stacks = (stack for one in window.last(Profile, LOOK_BACK_S) for stack in window.stacks_of(one, turn.rank.tid))
+    return lost_s + entering_s if entering_s and any(first_match(one.frames, BALANCING) for one in stacks) else lost_s
 
 
 def _finding(job: Job, loss: Loss, samples: list[Memory], profile: Profile) -> Finding:

@@ -158,3 +158,9 @@ def test_one_pass_of_numa_balancing_is_no_stall_but_passes_that_go_on_are():
     player = Player().play(4, *samples)
     assert "perhaps only once" in player.outcome("numa-balancing") and not player.events
     assert player.play(2, *samples).outcome("numa-balancing").lost.share == pytest.approx(0.5, abs=0.01)
+
+
+def test_hinting_faults_that_are_sampled_at_their_entry_are_no_hotspot():
+    stacks = profile((50, "asm_exc_page_fault;exc_page_fault;do_user_addr_fault"), (49, ""))
+    memory = Memory(events={"pgfault": 10**4, "numa_hint_faults": 10**4}, numa_balancing=1)
+    assert outcome("kernel-hotspot", job(rank()), stacks, memory) == "ruled out"
