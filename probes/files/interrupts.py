@@ -20,7 +20,7 @@ def parse_columns(text: str, cpus: Container[int]) -> list[Row]:
     rows = []
     for line in lines:
         label, _, rest = line.partition(":")
-        fields = rest.split(None, len(columns))
+        fields = rest.rstrip().split(None, len(columns))
         if len(fields) >= len(columns) and all(fields[index].isdecimal() for index, _ in wanted):
             counts = {cpu: int(fields[index]) for index, cpu in wanted}
             rows.append(Row(label.strip(), _handlers(" ".join(fields[len(columns) :])), counts))
