@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+MIB = 1 << 20
+
 
 def printable(text: str) -> str:
     """Text that a job chose, made safe for a terminal or a log: control characters are spelled out."""
@@ -27,7 +29,7 @@ def duration(seconds: float) -> str:
 
 
 def size(size_bytes: int) -> str:
-    unit, scale = next(((u, s) for u, s in (("GiB", 1 << 30), ("MiB", 1 << 20)) if size_bytes >= s), ("KiB", 1 << 10))
+    unit, scale = next(((u, s) for u, s in (("GiB", 1 << 30), ("MiB", MIB)) if size_bytes >= s), ("KiB", 1 << 10))
     return f"{figure(size_bytes / scale)} {unit}"
 
 

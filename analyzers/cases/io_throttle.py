@@ -9,9 +9,8 @@ from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, IoLimit, IoLimits, Job
-from stallwatch.text import figure
+from stallwatch.text import MIB, figure
 
-MIB = 1 << 20
 # A job that works between its bursts uses less than the limit. The limit then has to explain its wait: the wait is
 # this many times what the device took, and the limit needs this share of the wait to let those requests through.
 BURST_WAIT_RATIO = 3.0

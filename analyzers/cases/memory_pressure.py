@@ -10,9 +10,8 @@ from stallwatch.analyzers.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY,
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, Job, Memory, MemoryLimit, Pressure, Profile
-from stallwatch.text import size
+from stallwatch.text import MIB, size
 
-MIB = 1 << 20
 # In a second. Fewer pages come back on any node.
 MIN_RETURNING_PAGES = 256
 READ_AHEAD = ("page_cache_ra_", "page_cache_sync_ra", "page_cache_async_ra", "ondemand_readahead")
