@@ -53,9 +53,12 @@ def fill_the_node(rig):
     return "node 1 is full"
 
 
-def scans(low_ms, high_ms):
+def scans(low_ms, high_ms, step_mib=256):
+    """A pass over the job's memory takes the period, in steps. In an emulator, a step of 256 MiB costs seconds."""
+
     def change(rig):
         period_ms = rig.draw("scan_ms", low_ms, high_ms)
+        rig.set(SCAN / "scan_size_mb", step_mib)
         rig.set(SCAN / "scan_period_min_ms", period_ms)
         rig.set(SCAN / "scan_period_max_ms", period_ms)
         rig.set("/proc/sys/kernel/numa_balancing", 1)
@@ -74,5 +77,5 @@ SCENARIOS = [
     Scenario("node-overflows", TWO_NODES, beside_a_loader, fill_the_node, "numa-misplacement", "risk"),
     Scenario("interleaved", TWO_NODES, placed("--interleave=all"), like="numa-misplacement"),
     Scenario("eager-balancing", TWO_NODES, unbalanced, scans(20, 100), "numa-balancing", "stall"),
-    Scenario("cheap-balancing", TWO_NODES, unbalanced, scans(30_000, 60_000), like="numa-balancing"),
+    Scenario("cheap-balancing", TWO_NODES, unbalanced, scans(900_000, 1_800_000, 1), like="numa-balancing"),
 ]
