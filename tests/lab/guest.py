@@ -13,6 +13,7 @@ from lab.machine import qemu_arguments
 from lab.packages import CACHE
 
 PATIENCE_S = 600
+BOOT_S = 150
 
 
 class GuestError(RuntimeError):
@@ -20,7 +21,10 @@ class GuestError(RuntimeError):
 
 
 class EmulatorCrash(GuestError):
-    """QEMU can go on running a breakpoint that the kernel has just taken out of code that it patched."""
+    """QEMU can go on running a breakpoint that the kernel has just taken out of code that it patched.
+
+    Now and then it also hangs in a boot, before anything of ours has run.
+    """
 
 
 class _Channel:
@@ -28,13 +32,13 @@ class _Channel:
 
     def __init__(self, stack):
         ours, self.theirs = map(stack.enter_context, socket.socketpair())
-        ours.settimeout(PATIENCE_S)
         self._socket, self._lines = ours, stack.enter_context(ours.makefile())
 
     def send(self, **message):
         self._socket.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self):
+    def receive(self, timeout_s=PATIENCE_S):
+        self._socket.settimeout(timeout_s)
         if line := self._lines.readline():
             return json.loads(line)
         raise ConnectionError("QEMU has ended")
@@ -83,16 +87,17 @@ class Guest(contextlib.ExitStack):
         self.callback(qemu.kill)
         self._agent.theirs.close()
         self._monitor.theirs.close()
-        self._receive()
+        self._receive(booting=True)
         self._qmp("qmp_capabilities", {})
 
-    def _receive(self):
+    def _receive(self, *, booting=False):
         try:
-            return self._agent.receive()
+            return self._agent.receive(BOOT_S if booting else PATIENCE_S)
         except OSError as error:
             console = self._console.read_text(errors="replace")
             (CACHE / "last-console").write_text(console)
-            kind = EmulatorCrash if re.search(r"\bint3: 0000", console) else GuestError
+            crashed = (booting and isinstance(error, TimeoutError)) or re.search(r"\bint3: 0000", console)
+            kind = EmulatorCrash if crashed else GuestError
             raise kind(f"{console[-8000:]}\n{error}") from None
 
     def _qmp(self, command, arguments):
