@@ -37,36 +37,39 @@ def judge(window: Window, limits: IrqLimits) -> Outcome:
         return lacks(window, CpuLoad)
     jobs = measured_jobs(window)
     if not isinstance(jobs, list):
-        if not (window.snapshots and current_jobs(window)):
-            return jobs
-        ranks = [
-            (job, max(job.ranks, key=lambda r: _shares(loads[-1], r)[0])) for job in current_jobs(window) if job.ranks
-        ]
-        hit = [(job, rank) for job, rank in ranks if _shares(loads[-1], rank)[0] >= 2 * limits.min_share]
-        return [_finding(window, job, rank, None) for job, rank in hit] or jobs
-
-    def lost_s(turn: Turn) -> float:
-        behind_s, wall_s = sum(holder.wait_s for holder in _threads(window, turn)), turn.ledger.wall_s
-        taken_s = _interrupted_s(window, turn, limits) + behind_s
-        enough = taken_s >= limits.min_share * wall_s or behind_s >= window.min_loss_share * wall_s
-        return unless_spinning(window, turn, taken_s) if enough else 0.0
-
-    def unexplained(turn: Turn) -> bool:
-        irq_s = _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] * turn.ledger.running_s
-        least_s = limits.min_share * turn.ledger.wall_s
-        return irq_s >= least_s and irq_s - time_in(window, turn, lambda f: first_match(f, INTERRUPT)) >= least_s
-
+        return (_by_counters(window, loads[-1], limits) if window.snapshots else None) or jobs
     findings, unsure = [], None
     for job in jobs:
-        loss = measure(window, job, lost_s)
+        loss = measure(window, job, lambda turn: _lost_s(window, turn, limits))
         if loss and (loss.share >= limits.min_share or _behind_share(window, loss) >= window.min_loss_share):
             findings.append(_finding(window, job, loss.turns[-1].rank, loss))
-        elif (recent := recent_turns(window, job)) and all(any(map(unexplained, turns)) for turns in recent):
+        elif (recent := recent_turns(window, job)) and all(
+            any(_is_unexplained(window, turn, limits) for turn in turns) for turns in recent
+        ):
             unsure = CannotTell(
                 "interrupts take a job's CPU, and no sample shows whether they are its own work",
                 "sample the kernel, as root and with NMIs",
             )
     return findings or unsure or []
+
+
+def _by_counters(window: Window, load: CpuLoad, limits: IrqLimits) -> list[Finding]:
+    jobs = (job for job in current_jobs(window) if job.ranks)
+    worst = ((job, max(job.ranks, key=lambda rank: _shares(load, rank)[0])) for job in jobs)
+    return [_finding(window, job, rank, None) for job, rank in worst if _shares(load, rank)[0] >= 2 * limits.min_share]
+
+
+def _lost_s(window: Window, turn: Turn, limits: IrqLimits) -> float:
+    behind_s, wall_s = _behind_s(window, turn), turn.ledger.wall_s
+    taken_s = _interrupted_s(window, turn, limits) + behind_s
+    enough = taken_s >= limits.min_share * wall_s or behind_s >= window.min_loss_share * wall_s
+    return unless_spinning(window, turn, taken_s) if enough else 0.0
+
+
+def _is_unexplained(window: Window, turn: Turn, limits: IrqLimits) -> bool:
+    irq_s = _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] * turn.ledger.running_s
+    least_s = limits.min_share * turn.ledger.wall_s
+    return irq_s >= least_s and irq_s - time_in(window, turn, lambda f: first_match(f, INTERRUPT)) >= least_s
 
 
 def _shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
@@ -120,10 +123,12 @@ def _threads(window: Window, turn: Turn) -> list[Holder]:
     return [one for one in threads if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
 
 
+def _behind_s(window: Window, turn: Turn) -> float:
+    return sum(one.wait_s for one in _threads(window, turn))
+
+
 def _behind_share(window: Window, loss: Loss) -> float:
-    return sum(one.wait_s for turn in loss.turns for one in _threads(window, turn)) / sum(
-        i.span_s for i in loss.intervals
-    )
+    return sum(_behind_s(window, turn) for turn in loss.turns) / sum(part.span_s for part in loss.intervals)
 
 
 def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> Source:

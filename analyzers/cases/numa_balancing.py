@@ -40,12 +40,14 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
         return [] if all(map(_is_cheap, samples)) else lacks(window, Profile)
     findings, unsure = [], None
     for job in jobs:
+        if not measure(window, job, partial(_lost_s, window)):
+            continue
         loss = measure(window, job, partial(_lost_s, window), intervals=limits.intervals)
         turns = loss.turns if loss else ()
         seen = sum(_lost_s(window, turn) * (window.at(Profile, turn.clock) or profile).hz for turn in turns)
         if loss and seen >= limits.min_samples:
             findings.append(_finding(job, loss, samples, profile))
-        elif loss or measure(window, job, partial(_lost_s, window)):
+        else:
             unsure = CannotTell("NUMA balancing is at work, perhaps only once", "watch for longer", look_closer=True)
     return findings or unsure or []
 
