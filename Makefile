@@ -34,6 +34,7 @@ bench: .venv/dev
 	@scripts/system-packages bench
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/reaction.py
+	$(BIN)/python benchmarks/slowdown.py
 
 docs: .venv/dev
 	$(BIN)/python -m stallwatch.cli.pages > docs/cases.md
@@ -47,7 +48,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check 'pip>=23.1'
 
 $(LISTING): pyproject.toml setup.py $(wildcard probes/bpf/*.c probes/bpf/*.h) | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) '.[py-spy]'
 	@rm -f .venv/files-* && touch $@
 
 .venv/dev: $(LISTING)

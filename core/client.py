@@ -99,9 +99,12 @@ class Client:
         while True:
             yield self._receive(wire.Answered, self._timeout_s).answer
 
-    def flame(self, duration_s: float = 0.0) -> dict[str, int]:
-        """Microseconds of CPU time by folded stack: of the last minute, or of the coming time at the higher rate."""
-        return self._ask(wire.Flame(duration_s, self._jobs), wire.Stacks, duration_s).folded
+    def flame(self, duration_s: float = 0.0, *, off_cpu: bool = False) -> dict[str, int]:
+        """Microseconds of CPU time by folded stack: of the last minute, or of the coming time at the higher rate.
+
+        With `off_cpu`, of the time that the threads of jobs were blocked.
+        """
+        return self._ask(wire.Flame(duration_s, self._jobs, off_cpu), wire.Stacks, duration_s).folded
 
     def status(self) -> Status:
         return self._ask(wire.GetStatus(), wire.StatusReport).status

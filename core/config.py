@@ -52,6 +52,14 @@ class StoreConfig(Section, frozen=True):
     keep_days: Positive = 7.0
 
 
+class PriceConfig(Section, frozen=True):
+    gpu_hour: Positive | None = None
+    currency: Annotated[str, Meta(min_length=1, max_length=16)] = "USD"
+
+    def of(self, gpu_hours: float | None) -> float | None:
+        return round(gpu_hours * self.gpu_hour, 4) if self.gpu_hour and gpu_hours is not None else None
+
+
 class Config(Section, frozen=True):
     interval_s: Annotated[float, Meta(ge=0.05, le=10)] = 1.0
     loader: Literal["auto", "libbpf", "bcc", "perf", "procfs"] = "auto"
@@ -60,6 +68,7 @@ class Config(Section, frozen=True):
     tracker: TrackerConfig = TrackerConfig()
     profile: ProfileConfig = ProfileConfig()
     store: StoreConfig = StoreConfig()
+    price: PriceConfig = PriceConfig()
     probes: dict[str, ProbeConfig] = {}
     cases: dict[str, dict[str, Any]] = {}
     """Checked by the analyzers, which own their thresholds."""

@@ -48,6 +48,8 @@ class Ledger(Record, frozen=True):
     disk_s: float | None = None
     memory_s: float | None = None
     """Blocked in what the kernel counts as a memory stall. With PSI off, that is among the other waits."""
+    kernel_s: float | None = None
+    """The part of the running time that was spent in the kernel."""
 
     @property
     def other_s(self) -> float:
@@ -66,7 +68,40 @@ class Holder(Record, frozen=True):
     """Nobody that we can see explains this wait. It may be a hidden process, or a hidden quota."""
 
 
+class Connection(Record, frozen=True):
+    """A TCP connection. The counts are of its whole life."""
+
+    accepted: bool
+    received_bytes: int
+    sent_bytes: int
+    round_trip_s: float
+    retransmits: int
+    out_of_order: int
+
+
+OWN_THREADS = "its own threads"
+WaitKind = Literal["accelerator", "disk", "file system", "network", "rank", "thread", "sleep"]
+
+
+class Wait(Record, frozen=True):
+    """A part of the ledger's other time."""
+
+    kind: WaitKind
+    wait_s: float
+    whom: str = ""
+    """A mount point, a peer's address and port, or a process."""
+    count: int = 0
+    """The waits that ended. Short ones are counted only now and then."""
+    system: str = ""
+    """`NFS`, `Lustre` or `FUSE`."""
+    server: str = ""
+    writing: bool = False
+    connection: Connection | None = None
+
+
 class Rank(Record, frozen=True):
+    """A rank, or one of its loaders."""
+
     pid: int
     name: str
     tid: int
@@ -82,6 +117,38 @@ class Rank(Record, frozen=True):
     faults: int | None = None
     grown_pages: int | None = None
     """Change of its resident memory."""
+    waits: tuple[Wait, ...] = ()
+    loaders: "tuple[Loader, ...]" = ()
+
+
+class Loader(Record, frozen=True):
+    """A thread of the job that a critical thread waited for, directly or through others."""
+
+    thread: Rank
+    waited_s: float
+    """The part of the critical thread's wait that leads here."""
+    busy_s: float
+    """Its time, less its waits for the job's other threads."""
+    handovers: int = 0
+    """How often the waits that lead here ended, other than by an exit."""
+    guessed: bool = False
+    """It is busy while the critical thread waits, and nothing more is known."""
+
+
+class Stack(Record, frozen=True):
+    pid: int
+    tid: int
+    name: str
+    frames: tuple[str, ...]
+    """Kernel frames, outermost first; none for a sample in user code. A module's read `symbol [module]`."""
+    count: int
+    library: str | None = None
+    """The file that holds the innermost user frame."""
+    symbol: str | None = None
+    python: tuple[str, ...] = ()
+    """Outermost first, each as `name (folder/file.py:first line)`. A remark stands in square brackets."""
+    collection: int = 0
+    """Tells the garbage collector's passes apart; 0 outside them, and odd for one over every generation."""
 
 
 MaskSource = Literal["cpuset", "launcher", "job"]
@@ -127,9 +194,20 @@ class Job(Record, frozen=True):
     io_bytes: int | None = None
     """Block I/O of its processes; read only where the ledger cannot see disk waits."""
 
+    @property
+    def gpus(self) -> int:
+        return len({accelerator for rank in self.ranks for accelerator in rank.accelerators})
+
+    @property
+    def threads(self) -> list[Rank]:
+        """The critical threads and their loaders."""
+        return [one for rank in self.ranks for one in (rank, *(loader.thread for loader in rank.loaders))]
+
 
 class Jobs(Sample, frozen=True):
     jobs: tuple[Job, ...] = ()
+    waiting: tuple[Stack, ...] | None = None
+    """Where their threads were blocked, counted in microseconds. None if waits cannot be traced."""
 
 
 # CPUs. Tuples run parallel to `cpus`.
@@ -209,18 +287,7 @@ class IdleStates(Sample, frozen=True):
     """The kernel argument that keeps cores from deep states."""
 
 
-# Kernel profile
-
-
-class Stack(Record, frozen=True):
-    pid: int
-    tid: int
-    name: str
-    frames: tuple[str, ...]
-    """Kernel frames, outermost first; none for a sample in user code. A module's read `symbol [module]`."""
-    count: int
-    library: str | None = None
-    """The file that holds the innermost user frame."""
+# Profile
 
 
 class Profile(Sample, frozen=True):
@@ -230,6 +297,22 @@ class Profile(Sample, frozen=True):
     stacks: tuple[Stack, ...] = ()
     sees_masked_code: bool = False
     """Samples arrive as NMIs, so code that runs with interrupts off is counted too."""
+    sees_python: bool = False
+
+
+class Spied(Sample, frozen=True):
+    """Python stacks from py-spy, for where the kernel cannot read them."""
+
+    hz: float
+    stacks: tuple[Stack, ...] = ()
+    """Of running threads."""
+    anywhere: tuple[Stack, ...] = ()
+    """Of ranks that wait for other threads, running or not."""
+
+
+class GpuActivity(Sample, frozen=True):
+    sm_active: dict[str, float]
+    """By PCI address, the share of the time in which the SMs had work. Plain utilisation never stands in for it."""
 
 
 class Iommu(Sample, frozen=True):
@@ -449,6 +532,27 @@ class Volumes(Sample, frozen=True):
     volumes: tuple[Volume, ...] = ()
 
 
+class Mount(Record, frozen=True):
+    """The requests that an NFS or Lustre client completed."""
+
+    path: str
+    system: str
+    source: str
+    server: str = ""
+    requests: int = 0
+    latency_s: float | None = None
+    """Summed over the requests."""
+    write_latency_s: float = 0.0
+    read_bytes: int = 0
+    retransmits: int | None = None
+
+
+class Mounts(Sample, frozen=True):
+    """On a live node, read only while a job waits for one."""
+
+    mounts: tuple[Mount, ...] = ()
+
+
 class RaidArray(Record, frozen=True):
     name: str
     source: str
@@ -562,6 +666,9 @@ AnySample = (
     | Drives
     | Volumes
     | Settings
+    | Spied
+    | GpuActivity
+    | Mounts
 )
 
 

@@ -15,6 +15,18 @@ class LedgerShares(Struct, frozen=True):
     disk: float | None
     other: float
     memory: float | None = None
+    accelerator: float | None = None
+    network: float | None = None
+    thread: float | None = None
+    asleep: float | None = None
+
+
+class LedgerDetail(Struct, frozen=True):
+    """What lies inside one part of a ledger: a disk, a peer, the kernel, what the awaited threads do."""
+
+    part: str
+    name: str
+    share: float
 
 
 class RankSignal(Struct, frozen=True):
@@ -25,6 +37,7 @@ class RankSignal(Struct, frozen=True):
     accelerators: tuple[str, ...]
     ledger: LedgerShares | None
     bytes_by_node: dict[int, int] | None
+    details: tuple[LedgerDetail, ...] = ()
 
 
 class JobSignal(Struct, frozen=True):
@@ -34,6 +47,14 @@ class JobSignal(Struct, frozen=True):
     processes: int
     ledger: LedgerShares | None
     ranks: tuple[RankSignal, ...]
+    details: tuple[LedgerDetail, ...] = ()
+    watched_s: float = 0.0
+    lost_s: float = 0.0
+    gpus: int = 0
+    productive_gpu_hours: float | None = None
+    lost_gpu_hours: float | None = None
+    lost_money: float | None = None
+    currency: str | None = None
 
 
 class SymbolSignal(Struct, frozen=True):

@@ -34,6 +34,11 @@ class Lost(Struct, frozen=True):
     seconds: float
     recent_share: float
     """The share in the last few seconds of the stall."""
+    gpu_hours: float | None = None
+    """Null for a job that holds no accelerator."""
+    money: float | None = None
+    """Null unless the config gives a price."""
+    currency: str | None = None
 
 
 class Silence(Struct, frozen=True, kw_only=True):

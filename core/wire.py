@@ -65,6 +65,7 @@ class Track(Message, frozen=True):
 class Flame(Message, frozen=True):
     duration_s: Seconds = 0.0
     jobs: tuple[str, ...] = ()
+    off_cpu: bool = False
 
 
 class GetStatus(Message, frozen=True, tag="get_status"):

@@ -65,7 +65,7 @@ def _usage(host: Host, cgroup: Cgroup) -> dict[tuple[str, str], int]:
 
 
 def _waits(job: Job) -> bool:
-    ledgers = (rank.ledger for rank in job.ranks if rank.ledger)
+    ledgers = (one.ledger for one in job.threads if one.ledger)
     return (job.io_bytes or 0) >= WAITING_BYTES or any(
         (one.disk_s or 0) >= WAITING_SHARE * one.wall_s for one in ledgers
     )
@@ -112,5 +112,5 @@ class IoLimitsProbe(Probe):
         )
 
     def _look(self, job: Job) -> list[_Rule] | None:
-        cgroups = self._hierarchies.above(self.host, (rank.pid for rank in job.ranks), "blkio")
+        cgroups = self._hierarchies.above(self.host, {one.pid for one in job.threads}, "blkio")
         return [rule for cgroup in cgroups for rule in _rules(self.host, cgroup)] if cgroups else None

@@ -69,7 +69,7 @@ class MemoryProbe(Probe):
         host, earlier, self._cgroups = self.host, self._cgroups, {}
         rises: dict[Cgroup, dict[str, int]] = {}
         for job in self.context.jobs:
-            for cgroup in self._hierarchies.above(host, (rank.pid for rank in job.ranks), "memory"):
+            for cgroup in self._hierarchies.above(host, {one.pid for one in job.threads}, "memory"):
                 limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _LIMIT_FILES)
                 limit, file = min(limits, key=lambda pair: pair[0])
                 if limit >= NO_LIMIT:
@@ -108,5 +108,5 @@ class MemoryProbe(Probe):
 
 def _is_held(job: Job) -> bool:
     """Over memory.high with nothing to reclaim, a job is put to sleep, and no counter of the node moves."""
-    ledgers = [rank.ledger for rank in job.ranks if rank.ledger]
+    ledgers = [one.ledger for one in job.threads if one.ledger]
     return any(one.memory_s or (one.memory_s is None and one.other_s > one.wall_s / 2) for one in ledgers)

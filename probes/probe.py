@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from stallwatch.config import Config
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.targets import Target
 from stallwatch.samples import AnySample, CpuLoad, Job, Sample
+
+if TYPE_CHECKING:
+    from stallwatch.probes.code.names import Code
 
 AS_ROOT = "run as root, or have root run `stallwatch service install`"
 
@@ -43,10 +46,21 @@ class Context:
     """The processes, in a job or not, that did some work meanwhile."""
     load: CpuLoad | None = field(default=None, init=False)
     """The latest that the `cpu` probe saw."""
+    helpers: frozenset[int] = field(default=frozenset(), init=False)
+    """Our own child processes, which are no part of a job and no neighbours of one."""
+    code: "Code | None" = field(default=None, init=False)
+    """From `shared_code`."""
+    sees_python: bool = field(default=False, init=False)
+    """The profile has Python frames."""
     burst: bool = False
     """Sample the kernel at the higher rate."""
     reserved_events: dict[tuple[tuple[int, int], int], int] = field(default_factory=dict)
     """From `perf.reserve_events`."""
+
+    def close(self) -> None:
+        if self.code:
+            self.code.close()
+        self.host.close()
 
     def require_loader(self, *loaders: str) -> None:
         """Raises unless one of these ways to see kernel events may be used."""

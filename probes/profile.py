@@ -1,26 +1,26 @@
-"""Hot kernel stacks, sampled on perf events."""
+"""Where the CPUs spend their time, sampled on perf events: kernel frames, and for jobs the native and Python ones."""
 
 import os
-import time
 from collections import Counter
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from stallwatch.errors import reason
 from stallwatch.probes import perf
-from stallwatch.probes.kallsyms import UNKNOWN, shared_symbols
-from stallwatch.probes.libraries import Libraries
+from stallwatch.probes.code.names import Native, Place, shared_code
 from stallwatch.probes.probe import AS_ROOT, Context, Probe, Unavailable
 from stallwatch.probes.samplers import BpfSampler, RingSampler, Sampler
+from stallwatch.probes.stack_maps import KernelFrames
 from stallwatch.samples import Profile, Stack
 
 # Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
 FULL_RATE_CPUS = 32
-CACHED_STACKS = 4096
-RELOAD_SYMBOLS_AFTER_S = 30.0
 ASSUMED_KHZ = 3_000_000
 
 # The idle task is busy only while it serves an interrupt. The bare entry and the timer are what wakes it.
 _INTERRUPT_WORK = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__softirqentry_text_start")
+_UNNAMED = Native()
 
 
 class ProfileProbe(Probe):
@@ -30,18 +30,18 @@ class ProfileProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._sampler = self._choose_sampler()
-        self._frames: dict[int, tuple[str, ...]] = {}
-        self._libraries = Libraries(self.host)
+        self._lesser, self._code = self.limit, shared_code(context)
         self._cpus: frozenset[int] = frozenset()
         self._events: list[int] = []
         self._cycles_hz = 0
         self._hz = 0.0
         try:
             self._tune()
-            self._symbols, self._symbols_at = shared_symbols(self.host), time.monotonic()
+            self._kernel = KernelFrames(self.host, self._sampler.addresses)
         except Exception:
             self.close()
             raise
+        context.sees_python = bool(self._sampler.python)
 
     def _choose_sampler(self) -> Sampler:
         try:
@@ -59,43 +59,43 @@ class ProfileProbe(Probe):
         counts, hz = self._sampler.drain(), self._hz
         self._tune()
         self.dropped = self._sampler.dropped
+        if self._sampler.python:
+            self._sampler.python.follow(self._code.layouts)
         if span_s is None:
             return None
-        if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
-            symbols, self._symbols_at = shared_symbols(self.host), time.monotonic()
-            if symbols is not self._symbols:
-                self._symbols, self._frames = symbols, {}
+        self._kernel.refresh()
         job_pids = {pid for job in self.context.jobs for pid in job.pids}
-        self._libraries.keep_only(job_pids)
-        totals: Counter[tuple[int, str, tuple[str, ...], str | None]] = Counter()
-        for stack_hash, user_page, pid_tgid, name, count in counts:
-            frames, pid = self._resolve(stack_hash), pid_tgid >> 32
+        places = [Place(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
+        natives = self._code.name({place for place in places if place.pid in job_pids})
+        totals: Counter[Stack] = Counter()
+        for tally, place in zip(counts, places, strict=True):
+            frames, pid, native = self._kernel.of(tally.stack), place.pid, natives.get(place, _UNNAMED)
             if pid or any(frame.startswith(_INTERRUPT_WORK) for frame in frames):
-                library = self._libraries.name(pid, user_page) if pid in job_pids else None
-                totals[pid_tgid, name if pid else "interrupts", frames, library] += count
-        stacks = tuple(
-            Stack(pid=ids >> 32, tid=ids & 0xFFFFFFFF, name=name, frames=frames, library=library, count=count)
-            for (ids, name, frames, library), count in totals.items()
+                stack = Stack(
+                    pid=pid,
+                    tid=tally.pid_tgid & 0xFFFFFFFF,
+                    name=tally.name if pid else "interrupts",
+                    frames=frames,
+                    count=0,
+                    library=native.library,
+                    symbol=native.symbol,
+                    python=tally.python or self._code.remark(pid),
+                    collection=tally.collection,
+                )
+                totals[stack] += tally.samples
+        unread = sorted({remark.strip("[]") for pid in job_pids for remark in self._code.remark(pid)})
+        self.limit = self._lesser or (Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None)
+        return Profile(
+            source="perf cycles" if self._cycles_hz else "perf cpu-clock",
+            hz=hz,
+            stacks=tuple(replace(stack, count=count) for stack, count in totals.items()),
+            sees_masked_code=bool(self._cycles_hz) and os.uname().machine == "x86_64",
+            sees_python=bool(self._sampler.python),
         )
-        source = "perf cycles" if self._cycles_hz else "perf cpu-clock"
-        nmi = bool(self._cycles_hz) and os.uname().machine == "x86_64"
-        return Profile(source=source, hz=hz, stacks=stacks, sees_masked_code=nmi)
 
     def close(self) -> None:
+        self.context.sees_python = False
         self._sampler.close()
-
-    def _resolve(self, stack_hash: int) -> tuple[str, ...]:
-        if not stack_hash:
-            return ()
-        if (frames := self._frames.get(stack_hash)) is None:
-            addresses = self._sampler.addresses(stack_hash)
-            if not addresses:
-                return (UNKNOWN,)
-            frames = self._symbols.frames(addresses)
-            if len(self._frames) >= CACHED_STACKS:
-                self._frames.clear()
-            self._frames[stack_hash] = frames
-        return frames
 
     def _tune(self) -> None:
         """Follows the wanted rate, and CPUs that come and go."""

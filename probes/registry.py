@@ -12,6 +12,7 @@ from stallwatch.probes.io_limits import IoLimitsProbe
 from stallwatch.probes.iommu import IommuProbe
 from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.memory import MemoryProbe
+from stallwatch.probes.mounts import MountsProbe
 from stallwatch.probes.nic import NicProbe
 from stallwatch.probes.numa import NumaProbe
 from stallwatch.probes.placement import PlacementProbe
@@ -21,6 +22,7 @@ from stallwatch.probes.profile import ProfileProbe
 from stallwatch.probes.raid import RaidProbe
 from stallwatch.probes.rdma import RdmaProbe
 from stallwatch.probes.settings import SettingsProbe
+from stallwatch.probes.spy import SpyProbe
 from stallwatch.probes.volumes import VolumesProbe
 from stallwatch.text import unknown_name
 
@@ -29,6 +31,8 @@ PROBES: tuple[type[Probe], ...] = (
     CpuProbe,
     BlockProbe,
     ProfileProbe,
+    SpyProbe,
+    MountsProbe,
     PressureProbe,
     InterruptsProbe,
     MemoryProbe,

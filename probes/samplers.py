@@ -11,6 +11,7 @@ from stallwatch.probes import perf
 from stallwatch.probes.bpf.loader import load
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.probe import Context
+from stallwatch.probes.stack_maps import PythonFrames, kernel_addresses
 
 
 class Tally(NamedTuple):
@@ -20,11 +21,15 @@ class Tally(NamedTuple):
     pid_tgid: int
     name: str
     samples: int
+    python: tuple[str, ...] = ()
+    collection: int = 0
+    start_stack: int = 0
 
 
 class Sampler(Protocol):
     loader: str
     dropped: int
+    python: PythonFrames | None
 
     def attach(self, fd: int) -> None:
         """Takes over a sampling event, and starts it."""
@@ -43,9 +48,10 @@ class BpfSampler:
     dropped = 0
 
     def __init__(self, context: Context) -> None:
-        self._program = load(context, "profile", {"counts": max(2048, 128 * min(os.cpu_count() or 1, 64))})
-        self._counts = self._program.map("counts", "3Q", "Q16s")
-        self._stacks = self._program.map("stacks", "Q", "64Q")
+        self._program = load(context, "profile", {"counts": max(4096, 128 * min(os.cpu_count() or 1, 64))})
+        self._counts = self._program.map("counts", "5QI4x", "Q16s")
+        self._addresses = kernel_addresses(self._program)
+        self.python = PythonFrames(self._program) if "images" in self._program.maps else None
         self.loader = self._program.loader
 
     def attach(self, fd: int) -> None:
@@ -56,11 +62,13 @@ class BpfSampler:
 
     def drain(self) -> list[Tally]:
         self.dropped = self._program.dropped()
-        rows = self._counts.items(drain=True)
-        return [Tally(stack, page, ids, c_text(comm), samples) for (stack, page, ids), (samples, comm) in rows]
+        return [
+            Tally(stack, address, ids, c_text(comm), samples, self.python.of(frames) if self.python else (), gc, image)
+            for (stack, frames, address, ids, image, gc), (samples, comm) in self._counts.items(drain=True)
+        ]
 
     def addresses(self, stack: int) -> Sequence[int]:
-        return [address for address in self._stacks.get(stack) or () if address]
+        return self._addresses(stack)
 
     def close(self) -> None:
         self._program.close()
@@ -74,6 +82,7 @@ _USER_CONTEXT = struct.pack("=q", -512)
 
 class RingSampler:
     loader = "perf"
+    python: PythonFrames | None = None
     dropped = 0
 
     def __init__(self, context: Context) -> None:
@@ -107,7 +116,7 @@ class RingSampler:
             in_kernel, _, in_user = record[16:].partition(_USER_CONTEXT)
             stack = hash(in_kernel) if in_kernel[8:] else 0
             self._stacks[stack] = in_kernel[8:]
-            counts[stack, int.from_bytes(in_user[:8], "little") & ~0xFFF, pid << 32 | tid] += 1
+            counts[stack, int.from_bytes(in_user[:8], "little"), pid << 32 | tid] += 1
         paths = {ids: f"/proc/{ids >> 32}/task/{ids & 0xFFFFFFFF}/comm" for _, _, ids in counts if ids}
         names = {ids: self._context.host.text(path) for ids, path in paths.items()}
         return [Tally(*key, names.get(key[2]) or "an exited process", samples) for key, samples in counts.items()]

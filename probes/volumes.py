@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 
+from stallwatch.probes.files.mountinfo import unescape
 from stallwatch.probes.probe import Probe, Unavailable
 from stallwatch.samples import Volume, Volumes
 
@@ -27,7 +28,7 @@ class VolumesProbe(Probe):
         first_mounts: dict[str, tuple[str, list[str]]] = {}
         for fields in map(str.split, text.splitlines()):
             if len(fields) > 3 and fields[2] in LOCAL_TYPES:
-                mount = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1])
+                mount = unescape(fields[1])
                 first_mounts.setdefault(fields[0], (mount, fields[3].split(",")))
         volumes = [
             self._volume(device, mount, options)

@@ -24,7 +24,15 @@ VARIANTS = {"block": [[], ["-DWITH_RQ_DISK"]]}
 
 _HERE = Path(__file__).parent
 _MAP = re.compile(r"^MAP\((\w+), .*, (\d+)\);", re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+_NOT_FOR_BCC = re.compile(r"^#ifndef BCC$.*?^#endif$", re.MULTILINE | re.DOTALL)
 _FUNCTION = re.compile(r'^SEC\("([^"]+)"\)\nint (\w+)\(', re.MULTILINE)
+
+
+def _source(file: str) -> str:
+    """With the headers that bcc sees."""
+    text = _NOT_FOR_BCC.sub("", (_HERE / file).read_text())
+    return "".join(map(_source, _INCLUDE.findall(text))) + text
 
 
 def _main_file(name: str, entries: Mapping[str, int], functions: Mapping[str, str]) -> str:
@@ -43,7 +51,7 @@ def _main_file(name: str, entries: Mapping[str, int], functions: Mapping[str, st
 
 
 def load(name: str, sizes: Mapping[str, int]) -> Program:
-    source = (_HERE / "common.h").read_text() + (_HERE / f"{name}.bpf.c").read_text()
+    source = _source(f"{name}.bpf.c")
     entries = {table: sizes.get(table, int(size)) for table, size in _MAP.findall(source)}
     sections = {function: section for section, function in _FUNCTION.findall(source)}
     request = {

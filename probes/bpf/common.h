@@ -34,6 +34,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define SEC(name) __attribute__((section(name), used))
+// The verifier goes through such a function once, however many paths lead to it. It takes and returns numbers only.
+#define APART __attribute__((noinline))
 // Marks a kernel type. It lists only the fields that we read; libbpf finds their real offsets in BTF.
 #define KERNEL __attribute__((preserve_access_index))
 

@@ -10,7 +10,7 @@ from typing import Any
 from stallwatch.probes.probe import Unavailable
 
 _SYSCALL = {"x86_64": 321, "aarch64": 280}
-_LOOKUP, _DELETE, _INFO, _RAW_TRACEPOINT_OPEN = 1, 3, 15, 17
+_LOOKUP, _UPDATE, _DELETE, _INFO, _RAW_TRACEPOINT_OPEN = 1, 2, 3, 15, 17
 _LOOKUP_BATCH, _LOOKUP_AND_DELETE_BATCH, _LINK_CREATE, _ITER_CREATE = 24, 25, 28, 33
 _TRACE_ITER, _PERF_EVENT = 28, 41
 _BATCH = 1024
@@ -77,6 +77,11 @@ class Map:
     def get(self, *key: int) -> tuple[Any, ...] | None:
         missing = self._on_key(_LOOKUP, key, addressof(self._values))
         return None if missing else self._value.unpack_from(self._values)
+
+    def set(self, key: tuple[int, ...], *value: int) -> bool:
+        """False if the map is full."""
+        self._value.pack_into(self._values, 0, *value)
+        return not self._on_key(_UPDATE, key, addressof(self._values))
 
     def delete(self, *key: int) -> None:
         self._on_key(_DELETE, key, 0)

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Splits each user thread's wall time by state, and counts who held the CPU that it waited for.
-// It knows nothing of jobs: probes/jobs/bpf_threads.py reads the maps, and must agree with their layout.
-#include "common.h"
+// probes/jobs/bpf_threads.py reads the maps, and must agree with their layout.
+#include "waits.h"
 
 #define PF_KTHREAD 0x00200000
 #define TASK_DEAD 0x80
@@ -9,43 +9,9 @@
 // Shorter waits are saved up and blamed together, which bounds the work for a thread that switches often.
 #define BLAME_NS 500000
 
-struct cfs_rq {
-	int throttle_count;
-	u64 throttled_clock_self_time; // from 6.6
-	u64 throttled_clock_pelt_time; // from 5.19
-	u64 throttled_clock_task_time;
-} KERNEL;
-struct sched_entity {
-	struct cfs_rq *cfs_rq;
-} KERNEL;
-struct mm_struct {
-	void *ioctx_table;
-} KERNEL;
-struct task_struct {
-	unsigned int __state; // from 5.14
-	long state;
-	unsigned int flags;
-	u8 on_cpu;
-	int wake_cpu;
-	struct sched_entity se;
-	struct mm_struct *mm;
-	unsigned int in_iowait : 1;
-	unsigned int in_memstall : 1; // with PSI
-	int pid;
-	int tgid;
-	struct task_struct *real_parent;
-	char comm[16];
-} KERNEL;
-struct pt_regs {
-	unsigned long orig_ax; // x86-64
-	int syscallno; // arm64
-} KERNEL;
 struct bpf_iter__task {
 	struct task_struct *task;
 } KERNEL;
-enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
-
-static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *)BPF_FUNC_task_pt_regs;
 
 // The first five index `spent_ns`.
 enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ON_MEMORY, ASLEEP, DEAD };
@@ -58,11 +24,13 @@ struct thread {
 	u64 first_seen_ns;
 	u32 cpu;
 	u32 parent_tgid;
+	u64 exec_ns;
 	char comm[16];
 	// The run queue that it waits on, and that queue's throttled time when the wait began.
 	u64 queue;
 	u64 queue_throttled_ns;
 	u64 unblamed_ns;
+	struct sleeper sleeper;
 };
 
 // The processes that last ran on a CPU. `slice[head]` runs now; tgid 0 is the idle task.
@@ -97,27 +65,6 @@ INLINE u64 task_state(struct task_struct *task)
 			    (void *)task + FIELD_INFO(task->name, FIELD_OFFSET));                          \
 		bits_ << FIELD_INFO(task->name, FIELD_LSHIFT) >> FIELD_INFO(task->name, FIELD_RSHIFT);     \
 	})
-
-enum call { OTHER_CALL, AIO_WAIT, YIELD };
-
-INLINE enum call system_call(struct task_struct *task)
-{
-	struct pt_regs *regs;
-	int number;
-
-	if (!__builtin_preserve_enum_value(*(enum bpf_func_id *)BPF_FUNC_task_pt_regs, 0))
-		return OTHER_CALL;
-	regs = task_pt_regs(task);
-	if (HAS(regs->orig_ax)) {
-		number = regs->orig_ax;
-		return number == 208 || number == 333 ? AIO_WAIT : number == 24 ? YIELD : OTHER_CALL;
-	}
-	if (HAS(regs->syscallno)) {
-		number = regs->syscallno;
-		return number == 4 || number == 292 ? AIO_WAIT : number == 124 ? YIELD : OTHER_CALL;
-	}
-	return OTHER_CALL;
-}
 
 // io_getevents and io_pgetevents wait for a disk, but the kernel does not count them as iowait.
 INLINE int in_aio_wait(struct task_struct *task)
@@ -156,6 +103,11 @@ INLINE struct thread *find(struct task_struct *task, u64 now)
 		return map_insert(threads, &tid, &fresh);
 	*thread = fresh; // the id is in use again
 	return thread;
+}
+
+INLINE int is_blocked(struct thread *thread)
+{
+	return thread->state >= ON_DISK && thread->state <= ASLEEP;
 }
 
 INLINE void enter(struct thread *thread, enum state state, u64 now)
@@ -302,6 +254,8 @@ int on_switch(u64 *args)
 	if (thread)
 		leave_cpu(thread, prev, args[0] & 1, now);
 	take_cpu(history, next, cpu, now);
+	if (thread && is_blocked(thread))
+		mark_spot(args, &thread->sleeper, prev, now);
 	return 0;
 }
 
@@ -331,6 +285,32 @@ INLINE int wake(struct task_struct *task)
 	return 0;
 }
 
+// Unlike sched_wakeup, this always runs on the waker's CPU.
+SEC("tp_btf/sched_waking")
+int on_waking(u64 *args)
+{
+	struct task_struct *task = (void *)args[0];
+	u32 tid = task->pid;
+	struct thread *thread = task->flags & PF_KTHREAD ? 0 : map_lookup(threads, &tid);
+	u64 now;
+
+	if (thread && is_blocked(thread) && (now = monotonic_ns()) > thread->since_ns)
+		explain(args, &thread->sleeper, task, thread->state, thread->since_ns, now);
+	return 0;
+}
+
+// Comes whenever a thread has read from a TCP connection.
+SEC("tp_btf/tcp_rcv_space_adjust")
+int on_tcp_read(u64 *args)
+{
+	u32 tid = current_pid_tgid();
+	struct thread *thread = map_lookup(threads, &tid);
+
+	if (thread && thread->sleeper.unread_ns)
+		note_link(&thread->sleeper, tid, (void *)args[0]);
+	return 0;
+}
+
 SEC("tp_btf/sched_wakeup")
 int on_wakeup(u64 *args)
 {
@@ -350,9 +330,12 @@ int on_exec(u64 *args)
 	struct task_struct *task = (void *)args[0];
 	u32 old_tid = args[1];
 	struct thread *thread = old_tid == task->pid ? 0 : map_lookup(threads, &old_tid);
+	u64 now = monotonic_ns();
 
 	if (thread)
-		enter(thread, DEAD, monotonic_ns());
+		enter(thread, DEAD, now);
+	if ((thread = find(task, now)))
+		thread->exec_ns = now;
 	return 0;
 }
 

@@ -1,21 +1,18 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Counts kernel stacks by thread on each perf event. probes/samplers.py reads the maps.
-#include "common.h"
-
-#define DEPTH 64
-#define USER_STACK (1 << 8)
-#define PAGE_BITS (~0xfffULL)
-// Some kernels start a stack with perf's marker of its context.
-#define FIRST_MARKER (-4095ULL)
-
-struct stack {
-	u64 address[DEPTH];
-};
+// Counts stacks by thread on each perf event. probes/samplers.py reads the maps.
+#include "stacks.h"
+#ifndef BCC
+#include "python.h"
+#endif
 
 struct place {
-	u64 stack_hash; // 0 in user code
-	u64 user_page; // enough to tell the library
+	u64 kernel_stack;
+	u64 python_stack;
+	u64 user_address;
 	u64 pid_tgid;
+	u64 start_stack; // of the image, since a process may exec between two samples
+	u32 collector_pass;
+	u32 unused;
 };
 
 struct tally {
@@ -23,36 +20,24 @@ struct tally {
 	char comm[16];
 };
 
-MAP(scratch, MAP_PERCPU_ARRAY, u32, struct stack, 1);
-// Keyed by our own hash: the kernel's stack map loses stacks that share a bucket, and must be emptied by hand.
-MAP(stacks, MAP_LRU_HASH, u64, struct stack, 4096);
-MAP(counts, MAP_HASH, struct place, struct tally, 2048);
+MAP(counts, MAP_HASH, struct place, struct tally, 4096);
 
 SEC("perf_event")
 int on_sample(void *ctx)
 {
-	u32 zero = 0;
-	u64 user[2] = {};
-	struct stack *stack = map_lookup(scratch, &zero);
 	struct place place = { .pid_tgid = current_pid_tgid() };
 	struct tally *tally, first = {};
 
-	if (!stack)
-		return 0;
-	if (get_stack(ctx, stack, sizeof(*stack), 0) > 0) {
-		u64 hash = 0;
+	place.kernel_stack = kernel_stack(ctx);
+	place.user_address = user_address(ctx);
+#ifndef BCC
+	struct image image = image_of(current_task());
+	struct layout *layout = map_lookup(images, &image);
 
-		for (int i = 0; i < DEPTH && stack->address[i]; i++) {
-			hash = (hash ^ stack->address[i]) * 0x9e3779b97f4a7c15ULL;
-			hash ^= hash >> 29;
-		}
-		place.stack_hash = hash;
-		if (!map_lookup(stacks, &place.stack_hash))
-			map_add(stacks, &place.stack_hash, stack);
-	}
-	if (get_stack(ctx, user, sizeof(user), USER_STACK) > 0)
-		place.user_page = (user[0] < FIRST_MARKER ? user[0] : user[1]) & PAGE_BITS;
-
+	place.start_stack = image.start_stack;
+	if (layout)
+		place.python_stack = python_stack(layout, &place.collector_pass);
+#endif
 	tally = map_lookup(counts, &place);
 	if (!tally) {
 		current_comm(first.comm, sizeof(first.comm));

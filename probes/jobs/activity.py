@@ -1,9 +1,13 @@
 """What the node's threads did in one interval, as BPF or `/proc` tells it."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+
+from stallwatch.probes.jobs.processes import Process
+from stallwatch.probes.jobs.reasons import Reason
+from stallwatch.samples import Connection, Stack
 
 
 class ThreadTime(NamedTuple):
@@ -24,6 +28,33 @@ class ThreadTime(NamedTuple):
         return self.running_s + self.cpu_wait_s + self.quota_s
 
 
+class Cause(NamedTuple):
+    reason: Reason
+    waker_pid: int = 0
+    waker_tid: int = 0
+    system: str = ""
+    device: int = 0
+    writing: bool = False
+    blocked: bool = False
+    """The thread's times have it as a wait for a disk or for memory."""
+
+
+class Waited(NamedTuple):
+    wait_s: float
+    ended: int = 0
+
+    def plus(self, other: "Waited") -> "Waited":
+        return Waited(self.wait_s + other.wait_s, self.ended + other.ended)
+
+
+class Link(NamedTuple):
+    """A connection that a thread read from as soon as it woke."""
+
+    peer: str
+    waited: Waited
+    connection: Connection
+
+
 @dataclass
 class Activity:
     threads: dict[int, ThreadTime] = field(default_factory=dict)
@@ -32,6 +63,14 @@ class Activity:
     """For a thread that waited: the processes that held its CPU, with weights. PID 0 is the idle task."""
     measured: Collection[int] | None = None
     """The processes whose waits are known, if not all. Of the others, only the running time is."""
+    waits: dict[int, dict[Cause, Waited]] = field(default_factory=dict)
+    """By thread id, for the threads of jobs."""
+    links: dict[int, list[Link]] = field(default_factory=dict)
+    waiting: tuple[Stack, ...] | None = None
+
+    def add_wait(self, tid: int, cause: Cause, waited: Waited) -> None:
+        waits = self.waits.setdefault(tid, {})
+        waits[cause] = waited.plus(waits[cause]) if cause in waits else waited
 
     def by_process(self) -> dict[int, dict[int, ThreadTime]]:
         processes: defaultdict[int, dict[int, ThreadTime]] = defaultdict(dict)
@@ -47,7 +86,7 @@ class ThreadSource(Protocol):
     def read(self) -> Activity:
         """Also brings the process table up to date."""
 
-    def follow(self, pids: Collection[int]) -> None:
-        """Names the processes whose waits the next `read` must tell."""
+    def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
+        """Adds what the threads of these jobs waited for, and follows their processes until the next `read`."""
 
     def close(self) -> None: ...

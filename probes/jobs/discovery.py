@@ -103,7 +103,8 @@ class Discovery:
             roots = [root] if root and root.stat.started == target.started else []
         members = with_descendants(roots)
         if host.live:
-            members.pop(os.getpid(), None)
+            for pid in (os.getpid(), *self._context.helpers):
+                members.pop(pid, None)
         return members
 
     def _in_cgroup(self, cgroup: Cgroup) -> dict[int, Process]:

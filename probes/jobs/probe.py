@@ -28,10 +28,11 @@ class JobsProbe(Probe):
         self._table, self._holdings = ProcessTable(), Holdings()
         hierarchies = Hierarchies(self.host)
         self._discovery = Discovery(context, self._table, self._holdings, hierarchies)
-        self._describer = Describer(self._table, self._holdings, hierarchies)
+        self._describer = Describer(context, self._table, self._holdings, hierarchies)
         self._threads: ThreadSource
         try:
-            self._threads = BpfThreads(context, self._table)
+            self._threads = traced = BpfThreads(context, self._table)
+            self.limit = traced.limit
         except Unavailable as why:
             self.loader = "procfs"
             self.limit = Unavailable(f"no disk waits, and CPU holders are estimated: {why.reason}", why.enable)
@@ -46,10 +47,12 @@ class JobsProbe(Probe):
         self.context.working = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
         self._holdings.update(self.host, self._table, self.context.working)
         members = self._discovery.jobs(demand)
-        self.context.jobs = self._describer.describe(self.host, members, activity, span_s)
-        self._threads.follow([pid for job in members for pid, process in job.processes.items() if process.alive])
+        if self.context.code:
+            self.context.code.follow(process for job in members for process in job.processes.values())
+        self._threads.explain(activity, [job.processes for job in members], span_s or 0.0)
+        self.context.jobs = self._describer.describe(members, activity, span_s)
         self._table.bury()
-        return Jobs(source=self._threads.source, jobs=self.context.jobs)
+        return Jobs(source=self._threads.source, jobs=self.context.jobs, waiting=activity.waiting)
 
     def close(self) -> None:
         self.context.jobs = ()

@@ -1,9 +1,10 @@
-"""Thread times from `/proc`, for when there is no BPF. It cannot tell a disk wait from a sleep."""
+"""Thread times from `/proc`, for when there is no BPF. What a thread sleeps on is only sampled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
-from stallwatch.probes.jobs.processes import ProcessTable, parse_stat
+from stallwatch.probes.jobs.peeks import Peeks
+from stallwatch.probes.jobs.processes import Process, ProcessTable, parse_stat
 from stallwatch.probes.probe import Context
 
 TICKS_PER_S = 100  # USER_HZ
@@ -22,6 +23,7 @@ class ProcThreads:
         self._cpu_ticks: dict[int, tuple[int, int]] = {}
         self._busy: set[int] = set()
         self._reads = 0
+        self._peeks = Peeks(context.host)
 
     def read(self) -> Activity:
         host, table = self._context.host, self._table
@@ -45,13 +47,19 @@ class ProcThreads:
         self._read_others(activity, everyone=waiting or self._reads <= 2 or not host.live)
         return activity
 
-    def follow(self, pids: Collection[int]) -> None:
-        pids = pids if self._context.host.live else list(self._table.by_pid)  # any may be a job in the next snapshot
+    def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
+        alive = {pid: process for processes in jobs for pid, process in processes.items() if process.alive}
+        live = self._context.host.live
+        self._follow(alive if live else list(self._table.by_pid))  # in a tree, any may be a job in the next snapshot
+        if live:
+            self._peeks.explain(activity, alive, span_s)
+
+    def _follow(self, pids: Collection[int]) -> None:
         followed = {pid: self._followed.get(pid) or self._schedstats(pid) for pid in pids}
         self._followed = {pid: threads for pid, threads in followed.items() if threads}
 
     def close(self) -> None:
-        pass
+        self._peeks.close()
 
     def _schedstats(self, pid: int) -> dict[int, tuple[int, int]]:
         host = self._context.host

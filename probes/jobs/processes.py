@@ -10,6 +10,14 @@ PF_FORKNOEXEC = 0x40
 PF_KTHREAD = 0x00200000
 
 
+class Image(NamedTuple):
+    """Tells one exec from another. A fork inherits it."""
+
+    start_code: int
+    end_code: int
+    start_stack: int
+
+
 class Stat(NamedTuple):
     """The fields of `/proc/PID/stat` that we use."""
 
@@ -23,6 +31,8 @@ class Stat(NamedTuple):
     rss_pages: int | None = None
     cpu_ticks: int = 0
     cpu: int | None = None
+    kernel_ticks: int = 0
+    image: Image | None = None
 
 
 def parse_stat(text: str | None) -> Stat | None:
@@ -41,6 +51,8 @@ def parse_stat(text: str | None) -> Stat | None:
             rss_pages=int(fields[21]),
             cpu_ticks=int(fields[11]) + int(fields[12]),
             cpu=int(fields[36]) if len(fields) > 36 else None,
+            kernel_ticks=int(fields[12]),
+            image=Image(*map(int, fields[23:26])) if len(fields) > 25 and int(fields[25]) else None,
         )
     except (IndexError, ValueError):
         return None

@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Tells where the threads of jobs wait, and who ends each wait. probes/jobs/bpf_waits.py reads the maps.
+#pragma once
+#include "python.h"
+
+// Shorter waits are saved up, and the one that fills this stands for them all.
+#define EXPLAIN_NS 2000000
+// A thread may save up this many stacks, for a step that waits many times in a row.
+#define SAVED_STACKS 32
+
+struct in6_addr {
+	u64 words[2];
+};
+struct sock_common {
+	u32 skc_daddr;
+	unsigned short skc_dport, skc_family;
+	struct in6_addr skc_v6_daddr;
+} KERNEL;
+struct sock {
+	struct sock_common __sk_common;
+	u32 sk_max_ack_backlog;
+} KERNEL;
+struct tcp_sock {
+	u64 bytes_received, bytes_acked;
+	u32 srtt_us, total_retrans, rcv_ooopack;
+} KERNEL;
+
+// Where a thread went to sleep. All is 0 if it sleeps too often for a stack to be taken each time.
+struct spot {
+	u64 kernel_stack, python_stack, user_address, start_stack;
+	u64 futex;
+};
+
+// The part of a thread's entry that is kept here.
+struct sleeper {
+	struct spot spot;
+	u64 next_stack_ns;
+	u64 unexplained_ns;
+	u64 unread_ns; // the wait that has just ended, until the thread reads from a connection
+};
+
+struct wait {
+	struct spot spot;
+	u64 waker_stack;
+	u64 waker_pid_tgid; // in an interrupt, this is whoever happened to run; the stack tells
+	u64 pid_tgid;
+	u32 device; // of the file system, if the call's first argument is an open file
+	u32 state;
+};
+
+struct total {
+	u64 ns, count;
+};
+
+struct link {
+	u32 tid;
+	unsigned short port, family;
+	struct in6_addr address;
+};
+
+struct traffic {
+	struct total waits;
+	u64 received, sent; // in the connection's life
+	u32 round_trip_us, retransmits, out_of_order, accepted;
+};
+
+struct settings {
+	u64 read_ns; // the reader has already counted what was waited before this
+	u64 stack_every_ns;
+};
+
+MAP(settings, MAP_ARRAY, u32, struct settings, 1);
+MAP(waits, MAP_HASH, struct wait, struct total, 8192);
+MAP(links, MAP_HASH, struct link, struct traffic, 1024);
+
+static long (*const get_task_stack)(struct task_struct *task, void *addresses, u32 size, u64 flags) = (void *)141;
+
+// The task is the current one, and about to sleep.
+INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *task, u64 now)
+{
+	u32 zero = 0;
+	struct settings *wanted;
+	struct layout *layout;
+	struct image image;
+
+	sleeper->spot = (struct spot){};
+	sleeper->unread_ns = 0;
+	if (now < sleeper->next_stack_ns || !(wanted = map_lookup(settings, &zero)))
+		return;
+	image = image_of(task);
+	if (!(layout = map_lookup(images, &image))) {
+		sleeper->next_stack_ns = now + wanted->stack_every_ns;
+		return;
+	}
+	if (sleeper->next_stack_ns < now - SAVED_STACKS * wanted->stack_every_ns)
+		sleeper->next_stack_ns = now - SAVED_STACKS * wanted->stack_every_ns;
+	sleeper->next_stack_ns += wanted->stack_every_ns;
+	sleeper->spot.kernel_stack = kernel_stack(ctx);
+	sleeper->spot.user_address = user_address(ctx);
+	sleeper->spot.start_stack = image.start_stack;
+	sleeper->spot.futex = system_call(task) == FUTEX ? first_argument(task) : 0;
+	sleeper->spot.python_stack = python_stack(layout, 0);
+}
+
+INLINE u32 device_of_call(struct task_struct *task)
+{
+	struct fdtable *table = task->files->fdt;
+	u64 fd = first_argument(task);
+	struct super_block *system;
+	struct inode *inode;
+	struct file *file = 0;
+
+	if (fd >= table->max_fds)
+		return 0;
+	read_kernel(&file, sizeof(file), READ(table->fd) + fd);
+	inode = READ(file->f_inode);
+	system = READ(inode->i_sb);
+	return READ(system->s_dev);
+}
+
+// The task is being woken by the current one, or by an interrupt.
+INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, u64 since_ns, u64 now)
+{
+	u32 zero = 0;
+	u64 wait_ns = now - since_ns;
+	struct total *total, none = {};
+	struct settings *wanted;
+	struct stack *stack;
+	struct image image;
+
+	if (wait_ns < EXPLAIN_NS) {
+		sleeper->unexplained_ns += wait_ns;
+		if (sleeper->unexplained_ns < EXPLAIN_NS)
+			return;
+		wait_ns = sleeper->unexplained_ns;
+		sleeper->unexplained_ns = 0;
+	}
+	image = image_of(task);
+	if (!map_lookup(images, &image) || !(wanted = map_lookup(settings, &zero)))
+		return;
+	sleeper->unread_ns = wait_ns;
+	if (since_ns < wanted->read_ns)
+		wait_ns = now > wanted->read_ns ? now - wanted->read_ns : 0;
+
+	struct wait wait = {
+		.spot = sleeper->spot,
+		.waker_stack = kernel_stack(ctx),
+		.waker_pid_tgid = current_pid_tgid(),
+		.pid_tgid = (u64)task->tgid << 32 | task->pid,
+		.device = device_of_call(task),
+		.state = state,
+	};
+	if (!wait.spot.kernel_stack && (stack = map_lookup(scratch, &zero)) &&
+	    get_task_stack(task, stack, sizeof(*stack), 0) > 0)
+		wait.spot.kernel_stack = keep_stack(stack);
+	total = map_lookup(waits, &wait) ?: map_insert(waits, &wait, &none);
+	if (total) {
+		total->ns += wait_ns;
+		total->count++;
+	}
+}
+
+// Neither poll nor epoll says which connection a thread waited for. The one that it reads first does.
+INLINE void note_link(struct sleeper *sleeper, u32 tid, struct sock *sock)
+{
+	struct tcp_sock *tcp = (struct tcp_sock *)sock;
+	struct link link = { tid, READ(sock->__sk_common.skc_dport), READ(sock->__sk_common.skc_family) };
+	struct traffic *traffic, none = {};
+
+	if (link.family == 2) // AF_INET
+		link.address.words[0] = READ(sock->__sk_common.skc_daddr);
+	else if (HAS(sock->__sk_common.skc_v6_daddr))
+		read_kernel(&link.address, sizeof(link.address), &sock->__sk_common.skc_v6_daddr);
+	traffic = map_lookup(links, &link) ?: map_insert(links, &link, &none);
+	if (traffic) {
+		traffic->waits.ns += sleeper->unread_ns;
+		traffic->waits.count++;
+		traffic->received = READ(tcp->bytes_received);
+		traffic->sent = READ(tcp->bytes_acked);
+		traffic->round_trip_us = READ(tcp->srtt_us) >> 3;
+		traffic->retransmits = READ(tcp->total_retrans);
+		traffic->out_of_order = READ(tcp->rcv_ooopack);
+		// An accepted connection inherits this from its listener.
+		traffic->accepted = READ(sock->sk_max_ack_backlog);
+	}
+	sleeper->unread_ns = 0;
+}

@@ -1,0 +1,118 @@
+"""Reads the symbols of a 64-bit ELF file. It runs only in `elf_child.py`.
+
+pyelftools takes seconds and hundreds of MiB for a library the size of libtorch, so the tables are kept packed here.
+"""
+
+import os
+import struct
+from array import array
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+MAX_TABLE_BYTES = 64 << 20
+MAX_NAME_BYTES = 2048
+_SYMBOL = struct.Struct("<IBxHQQ")
+_CHUNK_BYTES = 4096 * _SYMBOL.size
+_LOAD, _EXECUTABLE = 1, 1
+_SYMTAB, _DYNSYM = 2, 11
+_FUNCTIONS = (2, 10)
+
+
+class _Segment(NamedTuple):
+    flags: int
+    offset: int
+    address: int
+    size: int
+
+
+class _Table(NamedTuple):
+    offset: int
+    size: int
+    names_offset: int
+    names_size: int
+
+
+class Elf:
+    """Raises ValueError, IndexError, OverflowError, OSError or struct.error for a file that is not what it claims."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        head = os.pread(fd, 64, 0)
+        if not head.startswith(b"\x7fELF\x02\x01"):
+            raise ValueError("not a 64-bit little-endian ELF file")
+        programs_at, sections_at, programs, sections = struct.unpack("<32xQQ8xH2xH2x", head)
+        rows = struct.iter_unpack("<IIQQ8xQ16x", os.pread(fd, 56 * programs, programs_at))
+        self._segments = [_Segment(*rest) for kind, *rest in rows if kind == _LOAD]
+        heads = list(struct.iter_unpack("<4xI16xQQI20x", os.pread(fd, 64 * sections, sections_at)))
+        self._tables = {
+            kind: _Table(offset, min(size, MAX_TABLE_BYTES), *heads[link][1:3])
+            for kind, offset, size, link in heads
+            if kind in (_SYMTAB, _DYNSYM)
+        }
+        self._index: tuple[array[int], array[int], array[int]] | None = None
+
+    @property
+    def code_shift(self) -> int:
+        """An address in the file's code, less its offset."""
+        return next((one.address - one.offset for one in self._segments if one.flags & _EXECUTABLE), 0)
+
+    def read(self, address: int, size: int) -> bytes:
+        """What a variable holds before the program starts."""
+        for one in self._segments:
+            if one.address <= address < one.address + one.size:
+                return os.pread(self.fd, size, one.offset + address - one.address)
+        return b""
+
+    def defined(self, names: Collection[str]) -> dict[str, int]:
+        """The addresses of those of the symbols that it has."""
+        found: dict[str, int] = {}
+        for table in filter(None, map(self._tables.get, (_DYNSYM, _SYMTAB))):
+            text = os.pread(self.fd, min(table.names_size, MAX_TABLE_BYTES), table.names_offset)
+            wanted = {at: name for name in names for at in _places(text, name.encode() + b"\0")}
+            symbols = self._symbols(table) if wanted else ()
+            found |= {wanted[name]: address for name, _, section, address, _ in symbols if section and name in wanted}
+            if found:
+                break
+        return found
+
+    def function_at(self, offset: int) -> tuple[int, int, bytes]:
+        """The offsets where the function or the gap around this one starts and ends, and its name; a gap has none."""
+        segment = next((one for one in self._segments if one.offset <= offset < one.offset + one.size), None)
+        table = self._tables.get(_SYMTAB) or self._tables.get(_DYNSYM)
+        if segment is None:
+            return offset, offset + 1, b""
+        if table is None:
+            return segment.offset, segment.offset + segment.size, b""
+        starts, sizes, names = self._index = self._index or self._functions(table)
+        shift = segment.address - segment.offset
+        at = bisect_right(starts, offset + shift) - 1
+        start, end = (starts[at] - shift, starts[at] + sizes[at] - shift) if at >= 0 else (0, segment.offset)
+        following = starts[at + 1] - shift if at + 1 < len(starts) else segment.offset + segment.size
+        if offset >= end:
+            return end, following, b""
+        name = os.pread(self.fd, MAX_NAME_BYTES, table.names_offset + names[at]).partition(b"\0")[0]
+        return start, min(end, following), name
+
+    def _symbols(self, table: _Table) -> Iterator[tuple[int, int, int, int, int]]:
+        for at in range(0, table.size, _CHUNK_BYTES):
+            data = os.pread(self.fd, min(_CHUNK_BYTES, table.size - at), table.offset + at)
+            yield from _SYMBOL.iter_unpack(data[: len(data) - len(data) % _SYMBOL.size])
+
+    def _functions(self, table: _Table) -> "tuple[array[int], array[int], array[int]]":
+        packed = sorted(
+            address << 64 | (size & 0xFFFFFFFF) << 32 | name
+            for name, info, section, address, size in self._symbols(table)
+            if info & 15 in _FUNCTIONS and section and size
+        )
+        return (
+            array("Q", (one >> 64 for one in packed)),
+            array("I", (one >> 32 & 0xFFFFFFFF for one in packed)),
+            array("I", (one & 0xFFFFFFFF for one in packed)),
+        )
+
+
+def _places(text: bytes, word: bytes) -> Iterator[int]:
+    at = -1
+    while (at := text.find(word, at + 1)) >= 0:
+        yield at

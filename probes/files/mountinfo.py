@@ -1,0 +1,29 @@
+"""The file systems in `/proc/PID/mountinfo` that a server or a daemon provides."""
+
+import re
+from typing import NamedTuple
+
+
+class RemoteMount(NamedTuple):
+    path: str
+    system: str
+    server: str
+    device: int
+    """As the kernel numbers it."""
+
+
+def unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
+
+
+_LINE = re.compile(
+    r"^\d+ \d+ (\d{1,9}):(\d{1,9}) \S+ (\S+) .* - (nfs4?|lustre|fuse(?:blk|\.\S+)?|virtiofs) (\S+)", re.MULTILINE
+)
+_SYSTEMS = {"nfs": "NFS", "nfs4": "NFS", "lustre": "Lustre"}
+
+
+def remote_mounts(text: str) -> list[RemoteMount]:
+    return [
+        RemoteMount(unescape(path), _SYSTEMS.get(kind, "FUSE"), unescape(source), int(major) << 20 | int(minor))
+        for major, minor, path, kind, source in _LINE.findall(text)
+    ]

@@ -1,0 +1,165 @@
+"""Reads the maps of `waits.h`: what the threads of jobs waited for, and where."""
+
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.code.names import Native, Place, shared_code
+from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
+from stallwatch.probes.jobs.processes import ProcessTable
+from stallwatch.probes.jobs.reasons import why
+from stallwatch.probes.probe import Context
+from stallwatch.probes.stack_maps import KernelFrames, PythonFrames, kernel_addresses, own_frames
+from stallwatch.samples import Connection, Stack
+
+ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
+# Stacks that one thread may have taken in a second.
+STACK_HZ, BURST_STACK_HZ = 250, 2500
+# A wait that times out is for whoever last ended one at that spot, if that was so recently.
+TIMEOUT_MEMORY_NS = 10 * 10**9
+MAX_SPOTS = 8192
+MAX_STACKS = 256
+
+
+class Spot(NamedTuple):
+    kernel_stack: int
+    python_stack: int
+    user_address: int
+    start_stack: int
+    futex: int
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """A condition variable takes turns between two words."""
+        return (self.kernel_stack, self.python_stack, self.futex >> 4) if self.start_stack else ()
+
+
+class Sleeper(NamedTuple):
+    """A thread that is blocked at the time of reading."""
+
+    pid: int
+    state: int
+    spot: Spot
+    wait_ns: int
+
+
+class _Last(NamedTuple):
+    """The wait that last ended at a spot."""
+
+    ended_ns: int
+    cause: Cause
+    kernel_stack: int
+    link: Link | None = None
+
+
+class BpfWaits:
+    def __init__(self, context: Context, program: Program, table: ProcessTable) -> None:
+        self._context, self._table, self._code = context, table, shared_code(context)
+        self._kernel, self._python = KernelFrames(context.host, kernel_addresses(program)), PythonFrames(program)
+        self._settings = program.map("settings", "I", "QQ")
+        self._waits = program.map("waits", "7QIIII", "QQ")
+        self._links = program.map("links", "I2sH16s", "4Q4I")
+        self._last: dict[tuple[int, tuple[int, ...]], _Last] = {}
+        """By thread and spot."""
+
+    def begin(self, now_ns: int) -> None:
+        """What is waited from now on is the next interval's."""
+        self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.burst else STACK_HZ))
+        self._ended, self._now_ns = self._waits.items(drain=True), now_ns
+
+    def follow(self) -> None:
+        self._python.follow(self._code.layouts)
+
+    def read(self, activity: Activity, sleepers: Mapping[int, Sleeper], pids: Container[int]) -> None:
+        self._kernel.refresh()
+        if len(self._last) > MAX_SPOTS:
+            self._last = dict(sorted(self._last.items(), key=lambda item: item[1].ended_ns)[-MAX_SPOTS // 2 :])
+        activity.links, spots, timeouts = self._read_links(), Counter[tuple[int, int, Spot]](), []
+        for (*at, waker_stack, waker, tid, pid, device, state), (wait_ns, count) in self._ended:
+            if pid not in pids:
+                continue
+            spot = Spot(*at)
+            spots[pid, tid, spot._replace(futex=0)] += wait_ns
+            cause = self._cause(spot, state, waker_stack, waker, device)
+            if cause.reason == "timeout":
+                timeouts.append((tid, spot, wait_ns))
+                continue
+            link = self._lone_link(spot, activity.links.get(tid, [])) if cause.reason == "network" else None
+            self._last[tid, spot.key] = _Last(self._now_ns, cause, spot.kernel_stack, link)
+            activity.add_wait(tid, cause, Waited(wait_ns / 1e9, count))
+        for tid, spot, wait_ns in timeouts:
+            last = self._last.get((tid, spot.key))
+            if not (spot.key and last and self._now_ns - last.ended_ns <= TIMEOUT_MEMORY_NS):
+                last = self._last[tid, spot.key] = _Last(0, Cause("sleep"), spot.kernel_stack)
+            activity.add_wait(tid, last.cause, Waited(wait_ns / 1e9))
+        for tid, (pid, state, spot, wait_ns) in sleepers.items():
+            last = self._last.get((tid, spot.key))
+            if last is None or last.cause.blocked != (state != ASLEEP):
+                last = _Last(0, self._cause(spot, state), spot.kernel_stack)
+            spots[pid, tid, spot._replace(kernel_stack=last.kernel_stack, futex=0)] += wait_ns
+            activity.add_wait(tid, last.cause, Waited(wait_ns / 1e9))
+            if last.link:
+                activity.links.setdefault(tid, []).append(last.link._replace(waited=Waited(wait_ns / 1e9)))
+        activity.waiting = self._stacks(spots)
+
+    def _lone_link(self, spot: Spot, links: list[Link]) -> Link | None:
+        """The peer of the next wait at this spot. An event loop waits for every peer at the same one."""
+        in_event_loop = any("epoll" in frame for frame in self._kernel.of(spot.kernel_stack))
+        return links[0] if spot.key and len(links) == 1 and not in_event_loop else None
+
+    def _cause(self, spot: Spot, state: int, waker_stack: int = 0, waker: int = 0, device: int = 0) -> Cause:
+        found, blocked = why(self._kernel.of(spot.kernel_stack), self._kernel.of(waker_stack)), state != ASLEEP
+        waker = waker if found.by_waker else 0
+        if found.reason == "file system" and state != ON_MEMORY:
+            return Cause("file system", waker >> 32, 0, found.system, device, found.writing, blocked)
+        if blocked or found.reason == "disk":
+            return Cause("unknown", blocked=blocked)
+        return Cause(found.reason, waker >> 32, waker & 0xFFFFFFFF)
+
+    def _read_links(self) -> dict[int, list[Link]]:
+        links: defaultdict[int, list[Link]] = defaultdict(list)
+        for (tid, port, family, address), row in self._links.items(drain=True):
+            wait_ns, count, received, sent, round_trip_us, retransmits, out_of_order, accepted = row
+            connection = Connection(
+                accepted=bool(accepted),
+                received_bytes=received,
+                sent_bytes=sent,
+                round_trip_s=round_trip_us / 1e6,
+                retransmits=retransmits,
+                out_of_order=out_of_order,
+            )
+            peer = _host(family, address) + ("" if accepted else f":{int.from_bytes(port, 'big')}")
+            links[tid].append(Link(peer, Waited(wait_ns / 1e9, count), connection))
+        return dict(links)
+
+    def _stacks(self, spots: Counter[tuple[int, int, Spot]]) -> tuple[Stack, ...]:
+        """Main threads come first, since a wide job has more idle pool threads than there is room for."""
+        kept = sorted(spots, key=lambda key: (key[0] != key[1], -spots[key]))[:MAX_STACKS]
+        natives = self._code.name({Place(pid, spot.start_stack, spot.user_address) for pid, _, spot in kept})
+        stacks = []
+        for pid, tid, spot in kept:
+            native, process = (
+                natives.get(Place(pid, spot.start_stack, spot.user_address), Native()),
+                self._table.by_pid.get(pid),
+            )
+            stacks.append(
+                Stack(
+                    pid=pid,
+                    tid=tid,
+                    name=process.name if process else "an exited process",
+                    frames=own_frames(self._kernel.of(spot.kernel_stack)),
+                    count=spots[pid, tid, spot] // 1000,
+                    library=native.library,
+                    symbol=native.symbol,
+                    python=self._python.of(spot.python_stack) or self._code.remark(pid),
+                )
+            )
+        return tuple(stack for stack in stacks if stack.count)
+
+
+def _host(family: int, address: bytes) -> str:
+    if family == socket.AF_INET or address.startswith(bytes(10) + b"\xff\xff"):
+        return socket.inet_ntoa(address[:4] if family == socket.AF_INET else address[12:])
+    return f"[{socket.inet_ntop(socket.AF_INET6, address)}]"
