@@ -32,6 +32,8 @@ class Finding:
     """What makes it the same finding on the next tick, where the subject may vary."""
     folds: tuple[tuple[str, str], ...] = ()
     """The cases and subjects of findings that are only its symptoms."""
+    rest_of: Literal["loaders", "ranks"] | None = None
+    """It gets only what no other finding explains of the job's wait for these."""
 
     @property
     def kind(self) -> Kind:

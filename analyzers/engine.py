@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from stallwatch.analyzers.case import CannotTell, Outcome
 from stallwatch.analyzers.registry import CASES, read_limits
+from stallwatch.analyzers.shares import share_out
 from stallwatch.analyzers.tracker import Entry, Tracker, fold_symptoms
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
@@ -18,7 +19,8 @@ class Engine:
     def __init__(self, config: Config, host: str, earlier: Iterable[Entry] = (), *, snapshots: bool = False) -> None:
         self.host = host
         self.window = Window(config, snapshots=snapshots)
-        self.tracker = Tracker(config.tracker, host, earlier)
+        self.tracker = Tracker(config.tracker, host, earlier, config.price)
+        self.price = config.price
         self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
         self._limits = read_limits(config)
@@ -28,7 +30,7 @@ class Engine:
         """Returns the verdicts that opened, changed or closed."""
         self.window.add(frame)
         self.time = frame.time
-        self.outcomes = fold_symptoms({name: self._judge(name) for name in CASES})
+        self.outcomes = share_out(self.window, fold_symptoms({name: self._judge(name) for name in CASES}))
         return self.tracker.update(frame, self.outcomes, silences)
 
     def open_verdicts(self) -> list[Verdict]:

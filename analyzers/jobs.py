@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
 from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Profile, Stack
+from stallwatch.samples import Job, Jobs, Profile, Rank, Stack
 
 NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
 IDLE_JOB = CannotTell("the job only sleeps", "look again under load", idle=True)
@@ -45,6 +45,10 @@ def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | Can
 
 def _is_at_work(turns: list[Turn]) -> bool:
     awake = any(turn.ledger.other_s <= (1 - AT_WORK_SHARE) * turn.ledger.wall_s for turn in turns)
+    # To wait for storage, or for another rank, is no rest.
+    for thread in turns[0].job.threads:
+        awake |= bool(thread.ledger and (thread.ledger.disk_s or 0) > AT_WORK_SHARE * thread.ledger.wall_s)
+        awake |= any(wait.kind in ("file system", "rank") or wait.connection for wait in thread.waits)
     return awake or bool(turns[0].job.busy_threads or turns[0].job.io_bytes)
 
 
@@ -58,9 +62,19 @@ def span_of(job: Job) -> float:
     return max((rank.ledger.wall_s for rank in job.ranks if rank.ledger), default=0.0)
 
 
+def unexplained_s(rank: Rank) -> float:
+    """The time that it slept, and may have waited for loaders that could not be followed."""
+    if rank.ledger is None:
+        return 0.0
+    traced = rank.ledger.disk_s is not None
+    known = (wait for wait in rank.waits if traced or wait.kind in ("sleep", "file system"))
+    followed_s = 0.0 if traced else sum(one.waited_s for one in rank.loaders if not one.guessed)
+    return max(0.0, rank.ledger.other_s - sum(wait.wait_s for wait in known) - followed_s)
+
+
 def mostly_sleeps(job: Job) -> bool:
-    """Then a rank may be waiting for its loaders, which the ledger does not follow."""
-    return any(rank.ledger and rank.ledger.other_s > rank.ledger.wall_s / 2 for rank in job.ranks)
+    """Then a fault that hits only its other threads may stall it, at a cost that is unknown."""
+    return any(rank.ledger and unexplained_s(rank) > rank.ledger.wall_s / 2 for rank in job.ranks)
 
 
 def sees_disk_waits(job: Job) -> bool:
@@ -76,7 +90,9 @@ def label(job: Job) -> str:
 def is_spinning(stack: Stack) -> bool:
     if stack.frames:
         return any("sched_yield" in frame for frame in stack.frames)
-    return bool(stack.library and stack.library.startswith(SPIN_LIBRARIES))
+    return stack.symbol in ("sched_yield", "__sched_yield") or bool(
+        stack.library and stack.library.startswith(SPIN_LIBRARIES)
+    )
 
 
 def working_share(window: Window, turn: Turn) -> float:

@@ -1,4 +1,7 @@
-"""Prices a cause from the ledgers of a job's critical threads. Every `lost` comes from here."""
+"""Prices a cause from the ledgers of a job's critical threads, and of the loaders that they wait for.
+
+Every `lost` comes from here.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,22 +9,37 @@ from itertools import islice
 from typing import NamedTuple
 
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Ledger, Rank
+from stallwatch.samples import GpuActivity, Job, Jobs, Ledger, Loader, Rank
 
 
 class Turn(NamedTuple):
-    """One rank in one interval."""
+    """One thread in one interval: a rank's critical thread, or one of its loaders."""
 
     clock: float
     job: Job
     rank: Rank
     ledger: Ledger
+    feeds: Rank | None = None
+    """For a loader, the rank that waits for it."""
+
+    @property
+    def top(self) -> Rank:
+        return self.feeds or self.rank
+
+    def of(self, loader: Loader) -> "Turn | None":
+        return (
+            Turn(self.clock, self.job, loader.thread, loader.thread.ledger, self.rank) if loader.thread.ledger else None
+        )
 
 
 class Interval(NamedTuple):
     end: float
     span_s: float
     lost_s: float
+    fed_s: float = 0.0
+    """The part of the loss that came through loaders,"""
+    waited_s: float = 0.0
+    """and the whole wait for them, which all causes have to share."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +47,15 @@ class Loss:
     intervals: tuple[Interval, ...]
     """Oldest first."""
     turns: tuple[Turn, ...]
-    """The worst rank of each interval with a loss: where a case looks for its evidence."""
+    """The worst thread of each interval with a loss: where a case looks for its evidence."""
 
     @property
     def share(self) -> float:
         return sum(interval.lost_s for interval in self.intervals) / sum(part.span_s for part in self.intervals)
+
+    @property
+    def thread(self) -> str:
+        return "loader" if self.turns[-1].feeds else "critical thread"
 
     def mean_share(self, part_s: Callable[[Turn], float]) -> float:
         return sum(map(part_s, self.turns)) / sum(turn.ledger.wall_s for turn in self.turns)
@@ -55,20 +77,80 @@ def recent_turns(window: Window, job: Job) -> list[list[Turn]]:
     return recent if len(recent) == window.confirm_intervals else []
 
 
-def measure(window: Window, job: Job, lost_s: Callable[[Turn], float], *, intervals: int = 0) -> Loss | None:
+def waiting_for_ranks_s(rank: Rank) -> float:
+    return sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
+
+
+def _of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
+    """Loaders work beside the loop, so a cause that takes 30% of their time can be all of a 30% wait for them."""
+    wall_s = turn.ledger.wall_s
+    own_s = min(wall_s, lost_s(turn))
+    loaders = [one for one in turn.rank.loaders if one.busy_s and (guesses or not one.guessed)]
+    waited_s = sum(one.waited_s for one in loaders)
+    if not waited_s:
+        return Interval(turn.clock, wall_s, own_s), turn
+    busy_s = max(waited_s, sum(one.waited_s * one.busy_s for one in loaders) / waited_s)
+    parts = [
+        (min(1.0, lost_s(theirs) / one.busy_s) * one.waited_s / waited_s, theirs)
+        for one in loaders
+        if (theirs := turn.of(one))
+    ]
+    fed_s = min(waited_s, busy_s * sum(share for share, _ in parts))
+    worst = max(parts, key=lambda part: part[0])[1] if fed_s > own_s else turn
+    return Interval(turn.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
+
+
+def _of_job(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
+    parts = [_of_rank(turn, lost_s, guesses) for turn in turns]
+    worst, turn = max(parts, key=lambda part: part[0].lost_s)
+    if len(turns) == 1 or not worst.lost_s:
+        return worst, turn
+    if not turn.job.lockstep:
+        means = (sum(column) / len(parts) for column in zip(*(part[2:] for part, _ in parts), strict=True))
+        return Interval(worst.end, worst.span_s, *means), turn
+    # A rank that waits for the others anyway has that much time to spare.
+    slacks = [waiting_for_ranks_s(one.rank) for one in turns]
+    left = [max(0.0, part.lost_s - slack_s + min(slacks)) for (part, _), slack_s in zip(parts, slacks, strict=True)]
+    worst, turn = parts[left.index(max(left))]
+    return worst._replace(lost_s=max(left), fed_s=min(worst.fed_s, max(left))), turn
+
+
+def most_to_lose_s(window: Window, turn: Turn) -> float:
+    """The host cannot cost a job more than the time in which its SMs had nothing to do."""
+    sample = window.at(GpuActivity, turn.clock)
+    active = [sample.sm_active.get(gpu) for rank in turn.job.ranks for gpu in rank.accelerators] if sample else []
+    known = [share for share in active if share is not None]
+    if not known or len(known) < len(active):
+        return turn.ledger.wall_s
+    # In lockstep, the GPUs that wait for a late one look busy.
+    return turn.ledger.wall_s * (1 - (min(known) if turn.job.lockstep else sum(known) / len(known)))
+
+
+def measure(
+    window: Window, job: Job, lost_s: Callable[[Turn], float], *, intervals: int = 0, guesses: bool = False
+) -> Loss | None:
     """The loss, if it goes on now, has come in enough intervals, and reaches the least share over their whole stretch.
 
     So one hiccup is no stall however long it is, and a short stall that keeps returning is one.
+    `lost_s` is asked about critical threads and loaders alike; with `guesses`, also about loaders that may be none.
     """
+    return measure_job(window, job, lambda turns: _of_job(turns, lost_s, guesses), intervals)
+
+
+def measure_job(
+    window: Window, job: Job, price: Callable[[list[Turn]], tuple[Interval, Turn]], intervals: int = 0
+) -> Loss | None:
+    """For a case that prices all ranks of an interval at once."""
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
     worst: list[Turn] = []
     for turns in history(window, job):
-        losses = [min(turn.ledger.wall_s, lost_s(turn)) for turn in turns]
-        lost = max(losses) if turns[0].job.lockstep else sum(losses) / len(losses)
-        stretch.append(Interval(turns[0].clock, turns[0].ledger.wall_s, lost))
-        if lost >= window.min_loss_share * turns[0].ledger.wall_s:
-            worst.append(turns[losses.index(max(losses))])
+        interval, turn = price(turns)
+        if interval.lost_s and interval.lost_s > (most_s := most_to_lose_s(window, turns[0])):
+            interval = interval._replace(lost_s=most_s, fed_s=min(interval.fed_s, most_s))
+        stretch.append(interval)
+        if interval.lost_s >= window.min_loss_share * interval.span_s:
+            worst.append(turn)
         if not worst or len(worst) == needed:
             break
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:

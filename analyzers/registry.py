@@ -9,6 +9,7 @@ from stallwatch.analyzers.cases import (
     cpu_frequency,
     cpu_quota,
     host_tuning,
+    input_bound,
     io_throttle,
     iommu_contention,
     irq_saturation,
@@ -16,12 +17,15 @@ from stallwatch.analyzers.cases import (
     memory_pressure,
     numa_balancing,
     numa_misplacement,
+    python_gc,
     raid_rebuild,
     rdma_congestion,
     rdma_link,
+    remote_storage,
     storage_contention,
     storage_health,
     storage_latency,
+    straggler,
 )
 from stallwatch.config import DRAIN_CASES, Config, ConfigError, read_section
 from stallwatch.text import unknown_name
@@ -32,6 +36,7 @@ _ALL: tuple[Case[Any], ...] = (
     cpu_frequency.CASE,
     cpu_quota.CASE,
     host_tuning.CASE,
+    input_bound.CASE,
     io_throttle.CASE,
     iommu_contention.CASE,
     irq_saturation.CASE,
@@ -39,12 +44,15 @@ _ALL: tuple[Case[Any], ...] = (
     memory_pressure.CASE,
     numa_balancing.CASE,
     numa_misplacement.CASE,
+    python_gc.CASE,
     raid_rebuild.CASE,
     rdma_congestion.CASE,
     rdma_link.CASE,
+    remote_storage.CASE,
     storage_contention.CASE,
     storage_health.CASE,
     storage_latency.CASE,
+    straggler.CASE,
 )
 CASES = {case.id: case for case in _ALL}
 

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.jobs import measured_jobs
+from stallwatch.analyzers.ledgers import Books
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.signals import signals_of
+from stallwatch.samples import Jobs
 from stallwatch.verdicts import Answer, Unchecked, Verdict, iso_time, worst_first
 
 
@@ -17,8 +19,10 @@ def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
 
 
 class Review:
-    def __init__(self, jobs: Collection[str] = ()) -> None:
+    def __init__(self, jobs: Collection[str] = (), *, whole: bool = False) -> None:
+        """With `whole`, the ledgers cover every step that is noted, however many."""
         self._jobs = jobs
+        self._books = Books(jobs) if whole else None
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._sight: Counter[str] = Counter()
@@ -30,6 +34,8 @@ class Review:
             verdict = entry.verdict
             if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
                 self._verdicts[verdict.id] = verdict
+        if self._books and (sample := engine.window.latest(Jobs)):
+            self._books.add(engine.window, sample)
         named = measured_jobs(engine.window, self._jobs) if self._jobs and not engine.window.snapshots else []
         for case, outcome in engine.outcomes.items():
             if isinstance(outcome, list) and isinstance(named, CannotTell) and not CASES[case].of_node:
@@ -51,6 +57,9 @@ class Review:
         """The signals cover the last `signal_s`."""
         raised = {verdict.case for verdict in self._verdicts.values()}
         rest = {case: outcome for case, outcome in self._outcomes.items() if case not in raised}
+        books = self._books or Books(self._jobs)
+        for sample in () if self._books else engine.window.last(Jobs, signal_s):
+            books.add(engine.window, sample)
         return Answer(
             host=engine.host,
             time=iso_time(engine.time),
@@ -60,6 +69,8 @@ class Review:
             unchecked=tuple(
                 Unchecked(case, o.reason, o.enable) for case, o in rest.items() if isinstance(o, CannotTell)
             ),
-            signals=signals_of(engine.window, signal_s, self._jobs),
+            signals=signals_of(
+                engine.window, signal_s, books.signals(engine.window, self._verdicts.values(), engine.price)
+            ),
             configuration=dict(configuration),
         )

@@ -1,7 +1,7 @@
 """Sums a window up into the public signals."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 
 from stallwatch import histogram, samples
@@ -15,11 +15,9 @@ from stallwatch.signals import (
     JobSignal,
     KernelSignal,
     LatencySignal,
-    LedgerShares,
     NumaSignal,
     PortSignal,
     RaidSignal,
-    RankSignal,
     Signals,
     SymbolSignal,
 )
@@ -45,14 +43,14 @@ SOURCES: dict[str, type[samples.Sample]] = {
 }
 
 
-def signals_of(window: Window, seconds: float, jobs: Collection[str]) -> Signals:
-    """Ledgers, disks and the profile are summed over `seconds`; the rest is the latest."""
+def signals_of(window: Window, seconds: float, jobs: tuple[JobSignal, ...] | None) -> Signals:
+    """Disks and the profile are summed over `seconds`; the rest is the latest."""
     load, pressure = window.latest(samples.CpuLoad), window.latest(samples.Pressure)
     numa, raid = window.latest(samples.Numa), window.latest(samples.Raid)
     rdma, nics = window.latest(samples.Rdma), window.latest(samples.Nics)
     return Signals(
         span_s=round(_span_s(window.last(samples.Jobs, seconds)), 2) or None,
-        jobs=_jobs(window, seconds, jobs),
+        jobs=jobs,
         kernel=_kernel(window.last(samples.Profile, max(seconds, MIN_PROFILE_S))),
         cpu=CpuSignal(load.cpus, load.busy, load.steal) if load else None,
         pressure=pressure.some if pressure else None,
@@ -80,54 +78,6 @@ def _span_s(series: Iterable[samples.Sample]) -> float:
 
 def _rate(amount: float | None, span_s: float | None) -> float | None:
     return round(amount / span_s, 2) if amount is not None and span_s else None
-
-
-def _shares(ledgers: Sequence[samples.Ledger]) -> LedgerShares | None:
-    wall_s = sum(ledger.wall_s for ledger in ledgers)
-    if not wall_s:
-        return None
-    rows = (
-        (one.running_s, one.cpu_wait_s, one.quota_s, one.disk_s or 0, one.other_s, one.memory_s or 0) for one in ledgers
-    )
-    running, cpu_wait, quota, disk, other, memory = (round(sum(part) / wall_s, 3) for part in zip(*rows, strict=True))
-    traced = ledgers[-1].disk_s is not None
-    return LedgerShares(running, cpu_wait, quota, disk if traced else None, other, memory if traced else None)
-
-
-def _jobs(window: Window, seconds: float, wanted: Collection[str]) -> tuple[JobSignal, ...] | None:
-    series, placement = window.last(samples.Jobs, seconds), window.latest(samples.Placement)
-    if not series:
-        return None
-    pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
-    latest: dict[str, samples.Job] = {}
-    ledgers: defaultdict[str, defaultdict[int, list[samples.Ledger]]] = defaultdict(lambda: defaultdict(list))
-    for job in (job for sample in series for job in sample.jobs if not wanted or job.id in wanted):
-        if job.ranks or job.id not in latest:
-            latest[job.id] = job
-        for rank in job.ranks:
-            ledgers[job.id][rank.pid] += [rank.ledger] if rank.ledger else []
-    return tuple(
-        JobSignal(
-            job.id,
-            job.name,
-            job.origin,
-            len(job.pids),
-            _shares([ledger for of_rank in ledgers[job.id].values() for ledger in of_rank]),
-            tuple(
-                RankSignal(
-                    r.pid,
-                    r.tid,
-                    r.name,
-                    r.allowed_cpus,
-                    r.accelerators,
-                    _shares(ledgers[job.id][r.pid]),
-                    pages.get(r.pid),
-                )
-                for r in job.ranks
-            ),
-        )
-        for job in latest.values()
-    )
 
 
 def _kernel(profiles: Sequence[samples.Profile]) -> KernelSignal | None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome
 from stallwatch.analyzers.jobs import label
-from stallwatch.analyzers.loss import Loss
-from stallwatch.config import TrackerConfig
+from stallwatch.analyzers.loss import Loss, waiting_for_ranks_s
+from stallwatch.config import PriceConfig, TrackerConfig
 from stallwatch.samples import Frame
 from stallwatch.text import percent
 from stallwatch.verdicts import Lost, Silence, Verdict, iso_time
@@ -29,6 +29,7 @@ class Entry(Struct, kw_only=True):
     last_seen_time: float
     lost_s: float = 0.0
     period_s: float = 0.0
+    lost_gpu_s: float = 0.0
 
 
 class _Live:
@@ -75,8 +76,10 @@ def fold_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
 
 
 class Tracker:
-    def __init__(self, config: TrackerConfig, host: str, earlier: Iterable[Entry] = ()) -> None:
-        self._config, self._host = config, host
+    def __init__(
+        self, config: TrackerConfig, host: str, earlier: Iterable[Entry] = (), price: PriceConfig | None = None
+    ) -> None:
+        self._config, self._host, self._price = config, host, price or PriceConfig()
         self._earlier = list(earlier)
         self._live: dict[str, _Live] = {}
         self._blinded_at: dict[str, float] = {}
@@ -176,9 +179,10 @@ class Tracker:
         elif live.entry.key != key:
             self._live[key], live.entry.key = self._live.pop(live.entry.key), key
             if job and live.stall and live.stall.job != job:  # the cost so far was another job's
-                live.entry.lost_s, live.entry.period_s, live.counted_until = 0.0, 0.0, None
+                live.entry.lost_s = live.entry.period_s = live.entry.lost_gpu_s = 0.0
+                live.counted_until = None
         if finding.loss and finding.job:
-            lost, live.stalled_at = _account(live, finding.loss), frame.clock
+            lost, live.stalled_at = _account(live, finding.loss, finding.job.gpus, self._price), frame.clock
             verdict = live.stall = replace(verdict, lost=lost, summary=_summary(finding, lost, verdict.count))
         live.entry.verdict, live.entry.last_seen_time, live.seen = verdict, frame.time, frame.clock
         live.carried = False
@@ -191,22 +195,39 @@ def _closed(verdict: Verdict, entry: Entry) -> Verdict:
     )
 
 
-def _account(live: _Live, loss: Loss) -> Lost:
+def _account(live: _Live, loss: Loss, gpus: int, price: PriceConfig) -> Lost:
     """Adds the intervals that are new. The calm between two bouts is part of the period."""
     entry = live.entry
     for interval in loss.intervals:
         if live.counted_until is None or interval.end > live.counted_until:
             entry.lost_s += interval.lost_s
+            entry.lost_gpu_s += interval.lost_s * gpus
             entry.period_s += interval.span_s if live.counted_until is None else interval.end - live.counted_until
             live.counted_until = interval.end
     share = min(1.0, entry.lost_s / entry.period_s)
-    return Lost(share=round(share, 3), seconds=round(entry.lost_s, 1), recent_share=round(loss.share, 3))
+    gpu_hours = round(entry.lost_gpu_s / 3600, 6) if entry.lost_gpu_s else None
+    money = price.of(gpu_hours)
+    return Lost(
+        share=round(share, 3),
+        seconds=round(entry.lost_s, 1),
+        recent_share=round(loss.share, 3),
+        gpu_hours=gpu_hours,
+        money=money,
+        currency=None if money is None else price.currency,
+    )
+
+
+def _whereabouts(loss: Loss) -> list[str]:
+    ranks, turn = {turn.top.pid for turn in loss.turns}, loss.turns[-1]
+    alone = turn.job.lockstep and len(ranks) == 1 and any(map(waiting_for_ranks_s, turn.job.ranks))
+    return [f"rank PID {turn.top.pid} holds up the others"] * alone
 
 
 def _summary(finding: Finding, lost: Lost, count: int) -> str:
     assert finding.job
     summary = f"{label(finding.job)} loses {percent(lost.share)} of its time {finding.what}"
-    remarks = [f"it has come {count} times"] * (count > 1)
+    remarks = [] if finding.rest_of == "ranks" or not finding.loss else _whereabouts(finding.loss)
+    remarks += [f"it has come {count} times"] * (count > 1)
     remarks += [f"lately {percent(lost.recent_share)}"] * (abs(lost.recent_share - lost.share) >= 0.1)
     return f"{summary}; {', '.join(remarks)}" if remarks else summary
 

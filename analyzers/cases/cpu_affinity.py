@@ -20,7 +20,7 @@ class AffinityLimits(Limits, frozen=True):
     max_cpus: Count = 2
     # Idle time outside the mask, in CPUs. With less, a wider mask would not help.
     min_idle_cpus: Positive = 0.3
-    # Loaders have no ledger: they must queue for this share of their time, while their rank mostly sleeps.
+    # For a risk, where a rank's sleep cannot be followed: its workers queue for this share of their time.
     min_loader_wait_share: Share = 0.4
 
 
@@ -110,7 +110,7 @@ CASE = Case(
         " it idle. The verdict gives the mask and its likely source.",
         quiet="One worker a core; a job that fills the whole machine or a wide allocation; no idle CPU to move to.",
         cost="The ledger's wait behind the job's own threads, as far as the idle CPUs could take it up."
-        " When only loaders queue, it is a risk.",
+        " When workers queue while a rank sleeps for an unknown reason, it is a risk.",
         fix="Widen the mask where it is set: the launcher, an OpenMP binding, or the cpuset.",
         proof="lab",
         proof_detail="Two busy workers on one core, beside one on each core.",

@@ -122,9 +122,7 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
         culprit=worst if pids[worst] else None,
         what=f"waiting for {where}, held by {who(worst)}",
         evidence=(
-            fact(
-                "critical thread waiting for a CPU", 100 * loss.mean_share(lambda t: t.ledger.cpu_wait_s), "%", source
-            ),
+            fact(f"{loss.thread} waiting for a CPU", 100 * loss.mean_share(lambda t: t.ledger.cpu_wait_s), "%", source),
             *(
                 fact(f"behind {who(name)}", 100 * sum(by_name[name].values()) / wall_s, "%", source)
                 for name in names[:NAMED_HOLDERS]

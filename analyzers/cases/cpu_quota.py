@@ -65,7 +65,7 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     evidence = []
     if loss:
         throttled = 100 * loss.mean_share(lambda turn: turn.ledger.quota_s)
-        evidence.append(fact("critical thread throttled", throttled, "%", ledger_source(window)))
+        evidence.append(fact(f"{loss.thread} throttled", throttled, "%", ledger_source(window)))
     stat_file = quota.limit_file.rpartition("/")[0] + "/cpu.stat" if quota else ""
     if quota and quota.periods:
         evidence.append(fact("periods in which it ran out", 100 * _hit_share(quota), "%", stat_file))
@@ -113,7 +113,8 @@ CASE = Case(
         raised="A cgroup's CPU limit stops all of its threads for the rest of each period, even beside idle cores."
         " It is raised when a critical thread is throttled, by the job's own cgroup or an ancestor, under v1 or v2.",
         quiet="A quota that is not reached; throttling in the past; a throttled thread that only spins.",
-        cost="The ledger's time under a quota. When only its workers are throttled while a rank sleeps, it is a risk.",
+        cost="The ledger's time under a quota. When workers are throttled while a rank sleeps for an unknown reason,"
+        " it is a risk.",
         fix="Raise the limit, or run no more busy threads than it allows.",
         proof="lab",
         proof_detail="A busy process in a limited cgroup, beside one whose limit is not reached; with eBPF"

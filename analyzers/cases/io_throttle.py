@@ -113,7 +113,7 @@ def _finding(window: Window, job: Job, limit: IoLimit, loss: Loss | None) -> Fin
     ]
     if loss:
         waiting = 100 * loss.mean_share(lambda turn: turn.ledger.disk_s or 0.0)
-        evidence.append(fact("critical thread waiting for a disk", waiting, "%", ledger_source(window)))
+        evidence.append(fact(f"{loss.thread} waiting for a disk", waiting, "%", ledger_source(window)))
     named = f"the limit of {figure(limit.per_s / scale)} {unit} on {limit.device}, set on cgroup {limit.cgroup}"
     lifted = f"{limit.unit}=max" if limit.limit_file.endswith("io.max") else "0"
     return Finding(
@@ -142,8 +142,7 @@ CASE = Case(
         " under v1), and a critical thread waits longer than the device took.",
         quiet="A limit that is not reached, or is on another device; a wait that the device's own latency explains."
         " io.latency and io.cost are not looked at.",
-        cost="The ledger's wait for a disk, less the device's time. When only loaders wait, or with no eBPF, it is"
-        " a risk.",
+        cost="The ledger's wait for a disk, less the device's time. With no eBPF it is a risk.",
         fix="Raise the limit.",
         proof="lab",
         proof_detail="Readers and a writer under limits on requests and on bytes, under cgroup v1 and v2.",

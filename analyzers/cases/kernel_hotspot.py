@@ -98,7 +98,7 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
     for job in jobs:
         if any(_is_unseen(window, turn) for turn in next(history(window, job))):
             unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
-        stacks = (stack for rank in job.ranks for stack in window.stacks_of(latest, rank.tid) if stack.frames)
+        stacks = (stack for rank in job.threads for stack in window.stacks_of(latest, rank.tid) if stack.frames)
         for path in sorted({path for stack in stacks if (path := path_of(stack.frames))}):
 
             def lost_s(turn: Turn, path: str = path) -> float:

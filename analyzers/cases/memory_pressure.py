@@ -126,7 +126,7 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         fact(what, events[name] / span_s, "/s", sample.source) for name, what in EVENTS.items() if name in events
     ]
     if loss and (blocked := loss.mean_share(lambda turn: turn.ledger.memory_s or 0.0)):
-        evidence.append(fact("critical thread waiting for memory", 100 * blocked, "%", ledger_source(window)))
+        evidence.append(fact(f"{loss.thread} waiting for memory", 100 * blocked, "%", ledger_source(window)))
     if sample.available_bytes is not None:
         evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
     if loss:
@@ -183,7 +183,7 @@ CASE = Case(
         quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
         " reached; a neighbour at its own limit.",
         cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"
-        " a limit. When only loaders wait, or with no eBPF, it is a risk.",
+        " a limit. With no eBPF it is a risk.",
         fix="The limit, or the huge-page mode.",
         proof="lab",
         proof_detail="A data set and a heap that outgrow their cgroup, and a guest that runs out and swaps."

@@ -81,7 +81,7 @@ def _finding(job: Job, loss: Loss, samples: list[Memory], profile: Profile) -> F
         loss=loss,
         what="to automatic NUMA balancing, which unmaps and moves its pages",
         evidence=(
-            fact("critical thread in hinting faults, scans and migration", 100 * loss.share, "%", profile.source),
+            fact(f"{loss.thread} in hinting faults, scans and migration", 100 * loss.share, "%", profile.source),
             fact("hinting faults on the node", faults, "/s", "/proc/vmstat"),
             fact("pages migrated on the node", moved, "/s", "/proc/vmstat"),
         ),

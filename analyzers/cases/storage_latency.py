@@ -170,7 +170,7 @@ def _finding(window: Window, disk: Disk, slow: Slowness, job: Job | None, loss: 
     evidence.append(fact(f"expected from {slow.against}", 1000 * slow.healthy_s, "ms", "/proc/diskstats"))
     if loss:
         waiting = 100 * loss.mean_share(lambda turn: turn.ledger.disk_s or 0.0)
-        evidence.append(fact("critical thread waiting for a disk", waiting, "%", ledger_source(window)))
+        evidence.append(fact(f"{loss.thread} waiting for a disk", waiting, "%", ledger_source(window)))
     now_ms, healthy_ms = figure(1000 * slow.mean_s), figure(1000 * slow.healthy_s)
     state = f"takes {now_ms} ms a request, against {healthy_ms} ms for {slow.against}"
     if disk.kind == "virtual":
@@ -202,8 +202,7 @@ CASE = Case(
         quiet="A fast device that is well used; a short burst of writes, such as a checkpoint (unchecked"
         " while it lasts); a slow device that"
         " the job does not wait for; a job that waits for its cgroup's I/O limit, or behind the requests of others.",
-        cost="The ledger's wait for that disk, less what a healthy device would have taken. When only"
-        " loaders wait, or with no eBPF, it is a risk.",
+        cost="The ledger's wait for that disk, less what a healthy device would have taken. With no eBPF it is a risk.",
         fix="Mend or replace the device, or move the data.",
         proof="lab",
         proof_detail="An emulated NVMe drive that turns slow, or is from the start, and a slowed loop device. Siblings"

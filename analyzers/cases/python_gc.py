@@ -1,0 +1,112 @@
+"""Python's garbage collector pauses a rank."""
+
+from collections import Counter
+
+from stallwatch.analyzers import python
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.jobs import measured_jobs
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Count
+from stallwatch.samples import Job, Profile
+
+# In a second. A heap that grows faster is being built, as at start-up, and its collections end with that.
+GROWING_PAGES = 2560
+
+
+class GcLimits(Limits, frozen=True):
+    # In long passes. With fewer, a small share is chance.
+    min_samples: Count = 10
+
+
+def judge(window: Window, limits: GcLimits) -> Outcome:
+    profile = window.latest(Profile)
+    if profile is None:
+        return lacks(window, Profile)
+    if not profile.sees_python:
+        return CannotTell("the collector's state is read only by eBPF with BTF", "look with the libbpf loader")
+    jobs = measured_jobs(window)
+    if not isinstance(jobs, list):
+        return jobs
+    findings, unsure = [], None
+    for job in jobs:
+        stacks = [stack for rank in job.ranks for stack in window.stacks_of(profile, rank.tid)]
+        if unread := next(
+            (one.python[0] for one in stacks if len(one.python) == 1 and "not read" in one.python[0]), None
+        ):
+            unsure = CannotTell(unread.strip("[]"), "use CPython 3.10 to 3.14")
+        if not (loss := measure(window, job, lambda turn: _paused_s(window, turn))):
+            continue
+        if sum(_long_passes(window, turn).total() for turn in loss.turns) >= limits.min_samples:
+            findings.append(_finding(window, job, loss, profile.source))
+        else:
+            unsure = CannotTell("too few samples to judge the collector", "watch for longer", look_closer=True)
+    return findings or unsure or []
+
+
+def _long_passes(window: Window, turn: Turn) -> Counter[int]:
+    """The samples of each pass that took every generation, or lasted from one sample to the next."""
+    profile, passes = window.at(Profile, turn.clock), Counter[int]()
+    for stack in window.stacks_of(profile, turn.rank.tid) if profile else ():
+        if stack.collection:
+            passes[stack.collection] += stack.count
+    return Counter({one: samples for one, samples in passes.items() if one & 1 or samples > 1})
+
+
+def _paused_s(window: Window, turn: Turn) -> float:
+    profile, paused = window.at(Profile, turn.clock), _long_passes(window, turn).total()
+    growing = (turn.rank.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s
+    if not (profile and paused) or growing or python.phase(window, turn):
+        return 0.0
+    return turn.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, turn.rank.tid))
+
+
+def _finding(window: Window, job: Job, loss: Loss, source: str) -> Finding:
+    pauses_s: dict[tuple[int, int], float] = {}
+    for turn in loss.turns:
+        profile = window.at(Profile, turn.clock)
+        for one, samples in _long_passes(window, turn).items() if profile else ():
+            key = turn.rank.tid, one
+            pauses_s[key] = pauses_s.get(key, 0.0) + samples / (profile.hz if profile else 1)
+    last, seconds = loss.turns[-1], sum(one.span_s for one in loss.intervals)
+    hot = python.hottest(row for row in python.running(window, last.rank.tid, seconds) if row[0].collection)
+    return Finding(
+        key="",
+        subject=f"PID {last.rank.pid}",
+        owner="job",
+        job=job,
+        loss=loss,
+        culprit="gc",
+        what=f"to Python's garbage collector in PID {last.rank.pid}",
+        evidence=(
+            fact("long passes seen", len(pauses_s), "", source),
+            fact("longest, about", round(1000 * max(pauses_s.values())), "ms", source),
+            *(fact(f"of that time started by {one.frame}", 100 * one.share, "%", source) for one in hot[:1]),
+        ),
+        remedy="Call gc.freeze() once the model and the data are loaded, so that passes skip them, and drop any"
+        " gc.collect() from the loop. Or call gc.disable(), and collect on all ranks at the same step; cycles then hold"
+        " their memory until that step.",
+        verify="stallwatch check rules out python-gc.",
+    )
+
+
+CASE = Case(
+    "python-gc",
+    GcLimits,
+    judge,
+    Page(
+        title="Python's garbage collector pauses a rank",
+        raised="A critical thread, or a thread that it waits for, keeps running passes of the collector that take every"
+        " generation, or that last from one sample to the next. It is read from the interpreter's own state.",
+        quiet="Short passes over young objects, however many; a heap that is still being built; imports, evaluation and"
+        " checkpoints.",
+        cost="The ledger's running time, times the share of the thread's samples in such passes.",
+        fix="gc.freeze(), or collections at the same step on all ranks.",
+        proof="lab",
+        proof_detail="A loop with a large heap, on one rank of two as well, beside one that makes only young garbage.",
+        incidents=(
+            "Pauses of 234 to 327 ms on one rank looked like collective waits on the others"
+            " (deepspeedai/DeepSpeed#8451).",
+        ),
+    ),
+)

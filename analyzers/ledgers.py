@@ -1,0 +1,193 @@
+"""Sums the critical threads' ledgers over a period, for the public signals."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from stallwatch.analyzers.jobs import is_spinning
+from stallwatch.analyzers.window import Window
+from stallwatch.config import PriceConfig
+from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank
+from stallwatch.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal
+from stallwatch.verdicts import Verdict
+
+Part = tuple[str, str]
+"""A field of `LedgerShares`, and what in it; the latter may be empty."""
+
+MAX_DETAILS = 12
+LEAST_DETAIL_SHARE = 0.005
+MAX_NAMES = 256
+MAX_JOBS = 32
+_PARTS = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
+_PARTS |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
+_DOING = {
+    "running": "running",
+    "cpu_wait": "waiting for a CPU",
+    "quota": "under a quota",
+    "disk": "waiting for",
+    "memory": "waiting for memory",
+    "network": "waiting for",
+    "accelerator": "waiting for the accelerator",
+    "thread": "waiting for",
+    "asleep": "asleep",
+}
+
+
+def _split(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
+    """A spin is a wait, although it runs."""
+    parts: defaultdict[Part, float] = defaultdict(float)
+    profile, disks = window.at(Profile, clock), window.at(Disks, clock) if ledger.disk_s else None
+    stacks = window.stacks_of(profile, rank.tid) if profile else ()
+    each_s = ledger.running_s / max(1, sum(stack.count for stack in stacks))
+    for stack in filter(is_spinning, stacks):
+        parts["thread" if stack.frames and not rank.accelerators else "accelerator", "spinning"] += each_s * stack.count
+    running_s = max(0.0, ledger.running_s - sum(parts.values()))
+    if ledger.kernel_s is None:
+        parts["running", ""] = running_s
+    else:
+        spun_s = each_s * sum(stack.count for stack in stacks if stack.frames and is_spinning(stack))
+        parts["running", "kernel"] = min(running_s, max(0.0, ledger.kernel_s - spun_s))
+        parts["running", "own code"] = running_s - parts["running", "kernel"]
+    parts["cpu_wait", ""], parts["quota", ""], parts["memory", ""] = (
+        ledger.cpu_wait_s,
+        ledger.quota_s,
+        ledger.memory_s or 0,
+    )
+    used = {
+        d.name: one.latency_s
+        for d in (disks.disks if disks else ())
+        for one in d.issuers
+        if one.pid == rank.pid and one.latency_s
+    }
+    for name, latency_s in (used or {"": 1.0}).items():
+        parts["disk", name] = (ledger.disk_s or 0.0) * latency_s / (sum(used.values()) or 1.0)
+    for wait in rank.waits:
+        name = f"rank PID {wait.whom}" if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
+        parts[_PARTS[wait.kind], name] += wait.wait_s
+    return parts
+
+
+def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
+    parts = _split(window, clock, rank, ledger)
+    for loader in rank.loaders:
+        theirs = _split(window, clock, loader.thread, loader.thread.ledger) if loader.thread.ledger else {}
+        busy = {part: seconds for part, seconds in theirs.items() if part != ("thread", OWN_THREADS) and seconds > 0}
+        moved_s = min(loader.waited_s, parts["thread", OWN_THREADS]) if busy else 0.0
+        parts["thread", OWN_THREADS] -= moved_s
+        for (part, name), seconds in busy.items():
+            doing = f"{_DOING[part]} {name or 'a ' + part}" if _DOING[part] == "waiting for" else _DOING[part]
+            where = ("accelerator", name) if part == "accelerator" else ("thread", f"one that is {doing}")
+            parts[where] += moved_s * seconds / sum(busy.values())
+    return parts
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.wall_s = 0.0
+        self.parts: defaultdict[Part, float] = defaultdict(float)
+        self.known: set[str] = set()
+
+    def add(self, wall_s: float, parts: Iterable[tuple[Part, float]], known: Iterable[str]) -> None:
+        self.wall_s += wall_s
+        self.known.update(known)
+        for part, seconds in parts:
+            self.parts[part if part in self.parts or len(self.parts) < MAX_NAMES else (part[0], "")] += seconds
+
+    def shares(self) -> LedgerShares | None:
+        if not self.wall_s:
+            return None
+        totals: defaultdict[str, float] = defaultdict(float)
+        for (part, _), seconds in self.parts.items():
+            totals[part] += seconds / self.wall_s
+        seen = {part: round(totals[part], 3) if totals[part] > 0 or part in self.known else None for part in _DOING}
+        return LedgerShares(
+            running=seen["running"] or 0.0,
+            cpu_wait=seen["cpu_wait"] or 0.0,
+            quota=seen["quota"] or 0.0,
+            disk=seen["disk"],
+            other=round(max(0.0, 1 - sum(filter(None, seen.values()))), 3),
+            memory=seen["memory"],
+            accelerator=seen["accelerator"],
+            network=seen["network"],
+            thread=seen["thread"],
+            asleep=seen["asleep"],
+        )
+
+    def details(self) -> tuple[LedgerDetail, ...]:
+        named = Counter({part: round(1000 * s / self.wall_s) for part, s in self.parts.items() if part[1]})
+        rows = ((part, thousandths / 1000) for part, thousandths in named.most_common(MAX_DETAILS))
+        return tuple(LedgerDetail(*part, share) for part, share in rows if share >= LEAST_DETAIL_SHARE)
+
+
+class Books:
+    def __init__(self, jobs: Collection[str] = ()) -> None:
+        self._wanted = jobs
+        self._latest: dict[str, Job] = {}
+        self._accounts: defaultdict[str, dict[int | None, _Account]] = defaultdict(dict)
+        """By job, then by rank; None has them all."""
+        self._watched_s: defaultdict[str, float] = defaultdict(float)
+        self._gpu_s: defaultdict[str, float] = defaultdict(float)
+        self._last: Jobs | None = None
+
+    def add(self, window: Window, sample: Jobs) -> "Books":
+        if sample is self._last:
+            return self
+        self._last = sample
+        for job in (job for job in sample.jobs if not self._wanted or job.id in self._wanted):
+            known_as = self._latest.pop(job.id, job)
+            self._latest[job.id] = job if job.ranks else known_as
+            old, accounts = self._accounts[job.id], dict[int | None, _Account]()
+            for rank in job.ranks:
+                accounts[rank.pid] = old.get(rank.pid) or _Account()
+                if ledger := rank.ledger:
+                    known = ["disk"] * (ledger.disk_s is not None) + ["memory"] * (ledger.memory_s is not None)
+                    known += ["accelerator", "network", "thread", "asleep"] * (sample.waiting is not None)
+                    parts = _with_loaders(window, sample.clock, rank, ledger).items()
+                    for account in (accounts[rank.pid], old.setdefault(None, _Account())):
+                        account.add(ledger.wall_s, parts, known)
+            if job.ranks:
+                self._accounts[job.id] = {None: old.get(None) or _Account(), **accounts}
+                self._watched_s[job.id] += sample.span_s or 0.0
+                self._gpu_s[job.id] += (sample.span_s or 0.0) * job.gpus
+        for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
+            for table in (self._latest, self._accounts, self._watched_s, self._gpu_s):
+                table.pop(gone, None)
+        return self
+
+    def signals(
+        self, window: Window, verdicts: Collection[Verdict], price: PriceConfig
+    ) -> tuple[JobSignal, ...] | None:
+        placement = window.latest(Placement)
+        pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
+        return tuple(self._job(job, pages, verdicts, price) for job in self._latest.values()) if self._last else None
+
+    def _job(
+        self, job: Job, pages: dict[int, dict[int, int]], verdicts: Collection[Verdict], price: PriceConfig
+    ) -> JobSignal:
+        def rank_signal(rank: Rank) -> RankSignal:
+            account = self._accounts[job.id].get(rank.pid) or _Account()
+            where = rank.allowed_cpus, rank.accelerators
+            return RankSignal(
+                rank.pid, rank.tid, rank.name, *where, account.shares(), pages.get(rank.pid), account.details()
+            )
+
+        whole, watched_s = self._accounts[job.id].get(None) or _Account(), self._watched_s[job.id]
+        # A verdict may be older than the period.
+        losses = (min(v.lost.seconds, v.lost.share * watched_s) for v in verdicts if v.lost and v.job == job.id)
+        lost_s, hours = min(watched_s, sum(losses)), self._gpu_s[job.id] / 3600
+        lost_hours = hours * lost_s / watched_s if hours else None
+        return JobSignal(
+            id=job.id,
+            name=job.name,
+            origin=job.origin,
+            processes=len(job.pids),
+            ledger=whole.shares(),
+            ranks=tuple(map(rank_signal, job.ranks)),
+            details=whole.details(),
+            watched_s=round(watched_s, 1),
+            lost_s=round(lost_s, 1),
+            gpus=job.gpus,
+            productive_gpu_hours=None if lost_hours is None else round(hours - lost_hours, 6),
+            lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
+            lost_money=price.of(lost_hours),
+            currency=price.currency if price.gpu_hour else None,
+        )
