@@ -53,6 +53,10 @@ def bpf_s(pid: int) -> float:
     return sum(programs.values()) / 1e9
 
 
+def peak_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def scrape(connection: http.client.HTTPConnection) -> None:
     connection.request("GET", "/metrics", headers={"Accept-Encoding": "gzip"})  # as Prometheus asks
     response = connection.getresponse()
@@ -88,7 +92,8 @@ def main() -> None:
                 time.sleep(max(0.0, began + second - time.monotonic()))
             after = (cpu_s(ours), bpf_s(ours), cpu_s(peer))
             rounds.append([(end - start) / options.seconds for start, end in zip(before, after, strict=True)])
-        status = {pid: Path(f"/proc/{pid}/status").read_text() for pid in (ours, peer)}
+        ours_mib, peer_mib = peak_mib(ours), peak_mib(peer)
+        children_mib = sum(peak_mib(child.pid) for child in psutil.Process(ours).children(recursive=True))
         if job.poll() is not None:
             sys.exit("The job ended early.")
 
@@ -103,8 +108,10 @@ def main() -> None:
         f"stallwatch over node exporter: {statistics.mean(ratios):.2f} (rounds from {min(ratios):.2f} to"
         f" {max(ratios):.2f})"
     )
-    ours_mib, peer_mib = (int(text.partition("VmHWM:")[2].split()[0]) / 1024 for text in status.values())
-    print(f"Peak resident memory: stallwatch {ours_mib:.1f} MiB, node exporter {peer_mib:.1f} MiB")
+    print(
+        f"Peak resident memory: stallwatch {ours_mib:.1f} MiB, its children {children_mib:.1f} MiB,"
+        f" node exporter {peer_mib:.1f} MiB"
+    )
 
 
 if __name__ == "__main__":

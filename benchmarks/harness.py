@@ -28,14 +28,15 @@ def running(*command: str) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 @contextmanager
-def daemon(folder: str, *arguments: str) -> Iterator[int]:
+def daemon(folder: str, *arguments: str, settle: bool = True) -> Iterator[int]:
     """With the default config and every probe on. Gives its PID; its socket is `folder/socket`."""
     Path(folder, "config.toml").touch()
     places = ("--socket", f"{folder}/socket", "--state-dir", folder, "--config", f"{folder}/config.toml")
     with running(STALLWATCH, "daemon", *places, *arguments) as process:
         while process.poll() is None:
             with suppress(DaemonUnreachable), Client(f"{folder}/socket") as client:
-                client.check()
+                if settle:
+                    client.check()
                 loaders = {probe.name: probe.loader or "" for probe in client.status().probes}
                 if not all(loaders[name].startswith("ebpf") for name in ("jobs", "block", "profile")):
                     sys.exit("The benchmarks need eBPF: run them as root.")

@@ -23,11 +23,14 @@ text { font: 12px monospace; fill: #1c1c1c }
 
 
 def colour(node: Node) -> str:
-    """Kernel frames are warm, user code is green, processes are blue. A name always has the same shade."""
+    """A name always has the same shade."""
     shade = zlib.crc32(node.name.encode()) % 64
-    red, green, blue = (240, 130 + shade, 70) if node.in_kernel else (140, 190 + shade // 2, 140)
-    if node.depth <= 1:
-        red, green, blue = 140 + shade // 2, 180, 225
+    red, green, blue = {
+        "process": (140 + shade // 2, 180, 225),
+        "python": (225 + shade // 4, 205 + shade // 3, 105),
+        "native": (140, 190 + shade // 2, 140),
+        "kernel": (240, 130 + shade // 2, 70),
+    }[node.layer]
     return f"#{red:02x}{green:02x}{blue:02x}"
 
 
@@ -36,7 +39,7 @@ def _label(name: str, width: float) -> str:
     return name if len(name) <= room else name[: room - 2] + ".." if room > 3 else ""
 
 
-def draw(folded: Mapping[str, int], title: str) -> str:
+def draw(folded: Mapping[str, int], title: str, measure: str = "CPU time") -> str:
     root = build_tree(folded)
     scale = (WIDTH - 2 * MARGIN) / root.weight
     nodes = list(root.walk(NARROWEST / scale))
@@ -62,9 +65,8 @@ def draw(folded: Mapping[str, int], title: str) -> str:
             f"<style>{STYLE}</style>",
             '<rect width="100%" height="100%" fill="#fbfaf7"/>',
             f'<text id="title" x="{MARGIN}" y="22">{escape(printable(title))}</text>',
-            f'<text x="{MARGIN}" y="40">{root.weight / 1e6:,.1f} s of CPU time. Orange is the kernel, green'
-            " is user code."
-            " Click a frame to zoom; / searches; Esc resets.</text>",
+            f'<text x="{MARGIN}" y="40">{root.weight / 1e6:,.1f} s of {measure}. Yellow is Python, green'
+            " native code, orange the kernel. Click a frame to zoom; / searches; Esc resets.</text>",
             f'<text id="search" class="button" x="{right}" y="22">Search</text>',
             f'<text id="reset" class="button" x="{right - 70}" y="22">Reset</text>',
             f'<text id="details" x="{MARGIN}" y="{height - 10}"> </text>',

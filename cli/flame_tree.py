@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from stallwatch.text import printable
 
@@ -25,8 +26,10 @@ class Node:
             todo += (child for child in reversed(node.children.values()) if child.weight >= least)
 
     @property
-    def in_kernel(self) -> bool:
-        return self.depth > 1 and not self.name.startswith("[")
+    def layer(self) -> Literal["process", "python", "native", "kernel"]:
+        if self.depth <= 1:
+            return "process"
+        return "native" if self.name.startswith("[") else "python" if self.name.endswith(")") else "kernel"
 
 
 def build_tree(folded: Mapping[str, int]) -> Node:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import click
 import msgspec
 
-from stallwatch.signals import JobSignal, LedgerShares
-from stallwatch.text import figure, percent, printable
+from stallwatch.signals import JobSignal, LedgerDetail, LedgerShares
+from stallwatch.text import count, duration, figure, percent, printable
 from stallwatch.verdicts import Answer, Evidence, Verdict
 
 COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
@@ -36,10 +36,10 @@ def evidence_value(evidence: Evidence) -> str:
 
 def remarks(verdict: Verdict) -> list[str]:
     period = f"from {verdict.since} to {verdict.until}, closed" if verdict.until else f"since {verdict.since}"
-    silenced = verdict.silenced
+    silenced, lost = verdict.silenced, verdict.lost
     return [
         period,
-        *([f"{figure(verdict.lost.seconds)} s lost"] if verdict.lost else []),
+        *([f"{figure(lost.seconds)} s lost{cost_text(lost.gpu_hours, lost.money, lost.currency)}"] if lost else []),
         f"owner: {verdict.owner}",
         *(["warrants a drain"] if verdict.drain else []),
         *([f"silenced until {silenced.until}: {printable(silenced.reason)}"] if silenced else []),
@@ -55,24 +55,41 @@ def verdict_text(verdict: Verdict) -> str:
     )
 
 
-def ledger_parts(ledger: LedgerShares) -> list[tuple[str, float | None]]:
-    return [
-        ("running", ledger.running),
-        ("waiting for a CPU", ledger.cpu_wait),
-        ("under a quota", ledger.quota),
-        ("waiting for a disk", ledger.disk),
-        ("waiting for memory", ledger.memory),
-        ("other", ledger.other),
-    ]
+LEDGER_PARTS = {
+    "running": "running",
+    "accelerator": "waiting for the accelerator",
+    "cpu_wait": "waiting for a CPU",
+    "quota": "under a quota",
+    "disk": "waiting for a disk",
+    "network": "waiting for the network",
+    "memory": "waiting for memory",
+    "thread": "waiting on another thread",
+    "asleep": "asleep by choice",
+    "other": "other",
+}
+
+
+def ledger_lines(ledger: LedgerShares, details: Iterable[LedgerDetail]) -> Iterator[str]:
+    for part, words in LEDGER_PARTS.items():
+        if (share := getattr(ledger, part)) and share >= 0.005:
+            inside = ", ".join(f"{percent(one.share)} {one.name}" for one in details if one.part == part)
+            yield f"{percent(share)} {words}" + (f" ({inside})" if inside else "")
+
+
+def cost_text(gpu_hours: float | None, money: float | None, currency: str | None) -> str:
+    price = "" if money is None else f", {money:,.2f} {printable(currency or '')}"
+    return "" if gpu_hours is None else f" ({figure(gpu_hours)} GPU-hours{price})"
 
 
 def _job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
     for job in jobs:
-        if job.ledger:
-            parts = ", ".join(
-                f"{percent(share)} {name}" for name, share in ledger_parts(job.ledger) if share and share >= 0.005
-            )
-            yield f"{job.id} ({job.name}): {parts}"
+        if job.ledger is None:
+            continue
+        lost = f", {figure(job.lost_s)} s lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
+        productive = f", {figure(job.productive_gpu_hours)} productive GPU-hours" if job.productive_gpu_hours else ""
+        ranks = f", {count(len(job.ranks), 'rank')}" if len(job.ranks) > 1 else ""
+        yield f"{job.id} ({job.name}){ranks}, over {duration(job.watched_s)}{lost if job.lost_s else ''}{productive}:"
+        yield from (f"- {line}" for line in ledger_lines(job.ledger, job.details))
 
 
 def unchecked_lines(answer: Answer) -> list[str]:

@@ -14,9 +14,11 @@ from stallwatch.config import ConfigError
 from stallwatch.daemon.store import STORE_NAME
 from stallwatch.daemon.storefile import Run, explained, open_to_read, unpack_frames
 from stallwatch.errors import StallwatchError
-from stallwatch.profiles import Folded, fold
-from stallwatch.samples import Frame, Jobs, Missing, Profile
+from stallwatch.profiles import NO_WAITS, Folded, fold_jobs
+from stallwatch.samples import Frame, Jobs, Missing, Profile, Sample, Spied
 from stallwatch.verdicts import Answer, Silence
+
+FOLDED_AT_ONCE = 600
 
 
 def frames_of(path: Path) -> Iterator[tuple[Run, Frame, list[Silence]]]:
@@ -60,7 +62,7 @@ def replay(path: Path) -> Iterator[tuple[Run, Engine]]:
 
 def analyze(path: Path, jobs: tuple[str, ...] = (), on_tick: Callable[[Answer], None] | None = None) -> Answer:
     """Every verdict of the recording, closed ones included. `on_tick` gets what a follower got at the time."""
-    review = Review(jobs)
+    review = Review(jobs, whole=True)
     for run, engine in replay(path):
         review.note(engine)
         if on_tick:
@@ -68,19 +70,21 @@ def analyze(path: Path, jobs: tuple[str, ...] = (), on_tick: Callable[[Answer], 
     return review.answer(engine, run.configuration, KEEP_S)
 
 
-def flame(path: Path, jobs: tuple[str, ...] = ()) -> Folded:
-    """The recording's whole profile. An id `pid:N` also picks that process if it was no job."""
+def flame(path: Path, jobs: tuple[str, ...] = (), *, off_cpu: bool = False) -> Folded:
+    """The recording's whole profile."""
     folded: Counter[str] = Counter()
-    pids = named = {int(job[4:]) for job in jobs if job.startswith("pid:")}
-    why = None
+    why, samples = None, list[Sample]()
     for _, frame, _ in frames_of(path):
+        samples += (sample for sample in frame.samples if isinstance(sample, Jobs | Profile | Spied))
+        if len(samples) >= FOLDED_AT_ONCE:
+            folded.update(fold_jobs(samples, jobs, off_cpu=off_cpu))
+            samples = []
         for sample in frame.samples:
-            if isinstance(sample, Jobs):
-                pids = named | {pid for job in sample.jobs if job.id in jobs for pid in job.pids}
-            elif isinstance(sample, Profile):
-                folded.update(fold([sample], pids if jobs else None))
-            elif isinstance(sample, Missing) and sample.kind == Profile.__name__:
-                why = sample.reason
+            if off_cpu and isinstance(sample, Jobs):
+                why = f"off-CPU profile: {NO_WAITS}" if sample.waiting is None else None
+            elif not off_cpu and isinstance(sample, Missing) and sample.kind == Profile.__name__:
+                why = f"kernel profile: {sample.reason}"
+    folded.update(fold_jobs(samples, jobs, off_cpu=off_cpu))
     if why and not folded:
-        raise StallwatchError(f"{path}: holds no kernel profile: {why}")
+        raise StallwatchError(f"{path}: holds no {why}")
     return dict(folded)

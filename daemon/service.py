@@ -53,7 +53,7 @@ class Service:
             self._server.close()
             self.node.close()
             self._scheduler.close()
-            self.node.context.host.close()
+            self.node.context.close()
 
     def stop(self) -> None:
         """Any thread or signal handler may call it."""

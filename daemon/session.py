@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
@@ -14,8 +13,8 @@ from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.jobs.targets import Target, belongs_to, resolve_targets
-from stallwatch.profiles import fold_jobs
-from stallwatch.samples import Jobs, Profile
+from stallwatch.profiles import NO_WAITS, fold_jobs
+from stallwatch.samples import Jobs, Profile, Sample, Spied
 from stallwatch.status import Status
 from stallwatch.verdicts import Verdict, worst_first
 from stallwatch.version import VERSION
@@ -81,7 +80,7 @@ class Session:
             case wire.Track():
                 return self._track(request)
             case wire.Begin():
-                self._period = Review(request.jobs).note(node.engine)
+                self._period = Review(request.jobs, whole=True).note(node.engine)
                 return None
             case wire.End() if self._period:
                 period, self._period = self._period, None
@@ -154,21 +153,31 @@ class Session:
         return wire.Answered(review.answer(node.engine, node.configuration, request.duration_s or SIGNAL_S))
 
     def _flame(self, request: wire.Flame) -> Task:
-        node, window = self._node, self._node.engine.window
+        window = self._node.engine.window
         if request.duration_s > MAX_FLAME_S:
             raise StallwatchError(f"a flame graph samples for at most {MAX_FLAME_S:.0f} s")
-        if window.missing(Profile) and isinstance(why := lacks(window, Profile), CannotTell):
+        jobs, why = window.latest(Jobs), lacks(window, Profile) if window.missing(Profile) else None
+        if request.off_cpu and (jobs is None or jobs.waiting is None):
+            raise StallwatchError(f"no off-CPU profile: {NO_WAITS}")
+        blind = isinstance(why, CannotTell) and not request.off_cpu
+        samples = [] if blind and not window.latest(Spied) else (yield from self._gather(request))
+        folded = fold_jobs(samples, request.jobs, off_cpu=request.off_cpu)
+        if blind and isinstance(why, CannotTell) and not folded:
             raise StallwatchError(f"no kernel profile: {why.reason}" + (f"; {why.enable}" if why.enable else ""))
+        return wire.Stacks(folded)
+
+    def _gather(self, request: wire.Flame) -> Generator[None, None, list[Sample]]:
+        node, window, kinds = self._node, self._node.engine.window, (Jobs, Profile, Spied)
         if not request.duration_s:
             for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
                 yield  # until there is a profile, and the jobs' processes are known
-            return wire.Stacks(fold_jobs(window.series(Profile), window.series(Jobs), request.jobs))
+            return [sample for kind in kinds for sample in window.series(kind)]
         node.burst(request.duration_s)
-        folded: Counter[str] = Counter()
-        deadline, last = self._deadline(request.duration_s), window.latest(Profile)
+        deadline, last = self._deadline(request.duration_s), [window.latest(kind) for kind in kinds]
+        samples: list[Sample] = []
         while True:
             yield
-            if (profile := window.latest(Profile)) and profile is not last:
-                folded.update(fold_jobs([last := profile], window.last(Jobs, 2 * window.interval_s), request.jobs))
+            before, last = last, [window.latest(kind) for kind in kinds]
+            samples += (sample for sample, old in zip(last, before, strict=True) if sample and sample is not old)
             if time.monotonic() >= deadline:
-                return wire.Stacks(dict(folded))
+                return samples

@@ -29,11 +29,14 @@ DEFAULT_DURATION_S = 5.0
 @duration_option(
     "--duration", help="Sample for this long, at the higher rate. By default the daemon's last minute, or 5 s."
 )
+@click.option("--off-cpu", is_flag=True, help="Show where the threads of jobs wait, by the time waited.")
 @scope_options
-def flame(path: Path | None, form: str | None, output: Path | None, duration: float | None, scope: Scope) -> None:
-    """Draw the kernel's stacks as a flame graph.
+def flame(
+    path: Path | None, form: str | None, output: Path | None, duration: float | None, off_cpu: bool, scope: Scope
+) -> None:
+    """Draw Python, native and kernel stacks as a flame graph.
 
-    It reads the node, or the recording at PATH. Widths are CPU time; folded stacks count it in microseconds.
+    It reads the node, or the recording at PATH. Widths are time, which folded stacks count in microseconds.
     """
     output = None if output == Path("-") else output
     form = form or ("folded" if output and output.suffix in (".folded", ".txt") else "svg")
@@ -48,11 +51,13 @@ def flame(path: Path | None, form: str | None, output: Path | None, duration: fl
     if path:
         from stallwatch.daemon import replay
 
-        folded = replay.flame(path, scope.for_recording())
+        folded = replay.flame(path, scope.for_recording(), off_cpu=off_cpu)
     else:
         look_s = duration or DEFAULT_DURATION_S
         with open_daemon(scope, look_s=look_s) as daemon:
-            folded = daemon.client.flame(duration or (0.0 if daemon.socket else look_s))
+            folded = daemon.client.flame(duration or (0.0 if daemon.socket else look_s), off_cpu=off_cpu)
+    if not folded and off_cpu:
+        raise StallwatchError("no waits: no thread of a job was blocked; name a job with --pid or --cgroup")
     if not folded:
         raise StallwatchError(
             f"no samples: {'the job' if scope.pids or scope.cgroups else 'the node'} was not on a CPU"
@@ -60,7 +65,8 @@ def flame(path: Path | None, form: str | None, output: Path | None, duration: fl
     if form == "svg":
         from stallwatch.cli.flame_svg import draw
 
-        text = draw(folded, f"Kernel stacks in {path.name}" if path else "Kernel stacks")
+        title = "Off-CPU stacks" if off_cpu else "On-CPU stacks"
+        text = draw(folded, f"{title} in {path.name}" if path else title, "waiting" if off_cpu else "CPU time")
     else:
         text = "".join(f"{printable(stack)} {weight}\n" for stack, weight in sorted(folded.items()))
     if output:

@@ -4,11 +4,16 @@ from collections import deque
 from collections.abc import Iterator
 
 from stallwatch.cli.top.feeds import HISTORY
-from stallwatch.signals import DiskSignal, Signals
+from stallwatch.signals import DiskSignal, LedgerShares, Signals
 
 BARS = "▁▂▃▄▅▆"  # the taller ones would run into the line above
 
 Key = tuple[str, object]
+
+
+def held_up(ledger: LedgerShares) -> float:
+    waits = (ledger.cpu_wait, ledger.quota, ledger.disk, ledger.network, ledger.memory, ledger.thread)
+    return sum(filter(None, waits))
 
 
 def latency_ms(disk: DiskSignal) -> float | None:
@@ -23,7 +28,7 @@ def bar(share: float) -> str:
 def _values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
     for job in signals.jobs or ():
         if job.ledger:
-            yield ("job", job.id), max(0.0, 1 - job.ledger.running - job.ledger.other)
+            yield ("job", job.id), held_up(job.ledger)
     if signals.kernel:
         for symbol in signals.kernel.symbols:
             yield ("symbol", symbol.symbol), symbol.share

@@ -89,15 +89,16 @@ def help_page() -> RenderableType:
     keys = [
         ("↑ ↓ Enter", "choose a verdict, and open its evidence and fix"),
         *((panel.key, f"{panel.title}, in full") for panel in PANELS),
-        ("f", "flame graph of the kernel"),
+        ("f", "flame graph"),
         ("u", "what is unchecked, ruled out or not applicable"),
         ("Esc", "back"),
         ("q", "quit"),
     ]
     legend = (
-        "\nA job's bar splits the time of its critical threads: running (green), waiting for a CPU (red), under a"
-        " quota (purple), waiting for a disk (yellow), for memory (blue), and the rest, such as sleep or its"
-        " GPU (grey). Histories run left to right, a cell for each tick. A dash is unknown, never zero."
+        "\nA job's bar splits the time of its critical threads, in the colours of the figures beside it: running,"
+        " waiting for the accelerator, for a CPU, under a quota, for a disk, the network, memory or another thread, and"
+        " asleep by choice. The dark rest is unexplained. Histories run left to right, a cell for each tick. A dash is"
+        " unknown, never zero."
     )
     return Group(
         Text("Keys\n", "bold"),

@@ -6,13 +6,27 @@ from dataclasses import dataclass
 from rich.cells import set_cell_size
 from rich.text import Text
 
-from stallwatch.cli.render import ledger_parts
-from stallwatch.cli.top.history import History, bar, latency_ms
+from stallwatch.cli.render import ledger_lines
+from stallwatch.cli.top.history import History, bar, held_up, latency_ms
 from stallwatch.signals import CpuSignal, DiskSignal, LedgerShares, Signals
 from stallwatch.text import figure, printable
 
 GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"
-LEDGER_COLOURS = (GREEN, RED, PURPLE, YELLOW, BLUE, GREY)
+TEAL, ORANGE, PINK, DARK = "#3fbfb0", "#f09a3e", "#f08fc0", "#4a515b"
+LEDGER_COLUMNS = {
+    "running": ("run", GREEN),
+    "accelerator": ("gpu", TEAL),
+    "cpu_wait": ("cpu", RED),
+    "quota": ("quota", PURPLE),
+    "disk": ("disk", YELLOW),
+    "network": ("net", ORANGE),
+    "memory": ("mem", BLUE),
+    "thread": ("thread", PINK),
+    "asleep": ("sleep", GREY),
+    "other": ("", DARK),
+}
+BAR_CELLS = 12
+LEDGER_WIDTH = sum(len(heading) + 1 for heading, _ in LEDGER_COLUMNS.values()) + BAR_CELLS
 SPARK = "#4a86b5"
 
 
@@ -66,33 +80,43 @@ def _ms(value: float | None) -> str:
 
 def _ledger(ledger: LedgerShares | None) -> Text:
     if ledger is None:
-        return Text(f"{'not measured yet':>51}", "italic dim")
+        return Text(f"{'not measured yet':>{LEDGER_WIDTH}}", "italic dim")
     line, stacked, reached, drawn = Text(), Text(), 0.0, 0
-    for (_, share), colour in zip(ledger_parts(ledger), LEDGER_COLOURS, strict=True):
-        line.append(_share(share) + " ", colour if share and share >= 0.05 and colour != GREY else "")
+    for part, (heading, colour) in LEDGER_COLUMNS.items():
+        share = getattr(ledger, part)
+        if heading:
+            line.append(
+                f"{'-' if share is None else round(100 * share):>{len(heading) + 1}}",
+                colour if share and share >= 0.05 else "",
+            )
         reached += share or 0
-        cells = min(14, round(14 * reached)) - drawn
+        cells = min(BAR_CELLS, round(BAR_CELLS * reached)) - drawn
         stacked.append("▆" * cells, colour)
         drawn += cells
-    stacked.pad_right(14 - drawn)
+    stacked.pad_right(BAR_CELLS - drawn)
     return Text.assemble(line, " ", stacked)
 
 
 def _job_width(view: View) -> int:
-    return max(22, min(44, view.width - 76))
+    return max(19, min(44, view.width - LEDGER_WIDTH - 20))
+
+
+def _job_columns(view: View) -> str:
+    return f"{'%':>{_job_width(view)}}" + "".join(f" {heading}" for heading, _ in LEDGER_COLUMNS.values() if heading)
 
 
 def _jobs(view: View) -> Iterator[Text]:
     jobs, width = view.signals.jobs, _job_width(view)
     if not jobs:
         yield view.missing("jobs", "missing") if jobs is None else Text("none is running", "dim")
-    for job in sorted(jobs or (), key=lambda job: job.ledger.running + job.ledger.other if job.ledger else 2):
+    for job in sorted(jobs or (), key=lambda job: -held_up(job.ledger) if job.ledger else 1):
         yield view.row(Text.assemble(fit(f"{job.id} {job.name}", width), _ledger(job.ledger)), ("job", job.id), 1.0)
         for rank in job.ranks if view.whole else ():
             yield Text.assemble(fit(f"  {rank.pid} {rank.name}", width), _ledger(rank.ledger))
             places = [f"CPUs {rank.allowed_cpus}", *rank.accelerators]
             places += [f"{_scaled(size, 1024)}B on node {node}" for node, size in (rank.bytes_by_node or {}).items()]
-            yield Text(f"    {printable(', '.join(places))}", "dim")
+            lines = ledger_lines(rank.ledger, rank.details) if rank.ledger else ()
+            yield from (Text(f"    {printable(line)}", "dim") for line in (", ".join(places), *lines))
 
 
 def _kernel(view: View) -> Iterator[Text]:
@@ -207,7 +231,7 @@ def _fabric(view: View) -> Iterator[Text]:
         yield view.missing("nics", "NICs")
 
 
-JOBS = Panel("j", "Jobs", _jobs, lambda view: " " * _job_width(view) + "  run queue quota  disk   mem other")
+JOBS = Panel("j", "Jobs", _jobs, _job_columns)
 KERNEL = Panel("k", "Hot kernel symbols", _kernel)
 CPUS = Panel("c", "CPUs and clocks", _cpus)
 DISKS = Panel("d", "Disks", _disks, lambda _: f"{'':<12}  IOPS   B/s  depth p50 ms    p99  p99.9 issuer")

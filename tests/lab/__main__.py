@@ -13,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from lab import images, kernels, loaders, scoreboard, service, trial
+from lab import images, kernels, loaders, prices, pythons, scoreboard, service, trial
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
 from lab.scenario import HERE
@@ -54,6 +54,18 @@ def _count(run, place, machine):
     return f"{_label(place, machine)}: {kernels.wrong(rows) or 'right'}"
 
 
+def _price(name, run, _place, _machine):
+    rows = run.prices[name] = prices.measure(name)
+    return f"{prices.wrong(name, rows) or 'right'} {rows}"
+
+
+def _spy(find, run, _place, _machine):
+    if not (python := find()):
+        return "skipped: needs micromamba"
+    rows = run.pythons[pythons.describe(python)] = pythons.measure(python)
+    return f"{pythons.wrong(rows) or 'right'} {rows}"
+
+
 def _serve(check, run, place, machine):
     held = place.call(check)
     run.service.setdefault(_label(place, machine), {}).update(held)
@@ -66,6 +78,12 @@ def _steps():
         yield one.machine, one.name, partial(_play, one.name, "auto")
     for machine, name, loader in loaders.plan():
         yield machine, f"loader.{loader}.{name}", partial(_play, name, loader)
+    for name in prices.FAULTS:
+        yield HERE, f"price.{name}", partial(_price, name)
+    for version in pythons.VERSIONS:
+        yield HERE, f"python.{version}", partial(_spy, partial(pythons.from_conda_forge, version))
+    for number, python in enumerate(pythons.installed()):
+        yield HERE, f"python.installed.{number}", partial(_spy, partial(str, python))
     yield HERE, "kernel.host", _count
     for machine in kernels.machines(len(images.archive("amd64").kernels)):
         yield machine, f"kernel.{machine.arch}.{machine.kernel}.v{machine.cgroups}", _count

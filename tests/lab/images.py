@@ -25,10 +25,23 @@ PACKAGES = (
         "ibverbs-providers",
     ),
     *("iproute2", "kmod", "libbpf1", "libc-bin", "mdadm", "mount", "numactl", "perftest", "python3", "systemd"),
+    "nfs-kernel-server",
     "util-linux",
 )
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "crc32c_generic", "ext4")
-MODULES = ("crc32_generic", "ib_uverbs", "loop", "nvme", "raid1", "raid456", "rdma_rxe", "sch_netem", "veth")
+MODULES = (
+    "crc32_generic",
+    "ib_uverbs",
+    "loop",
+    "nfsd",
+    "nfsv4",
+    "nvme",
+    "raid1",
+    "raid456",
+    "rdma_rxe",
+    "sch_netem",
+    "veth",
+)
 WHEELS = {"amd64": "x86_64", "arm64": "aarch64"}
 INIT = Path(__file__).with_name("init.sh")
 # The guest runs this machine's distribution, so this Python writes bytecode that the guest's can use.

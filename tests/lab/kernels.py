@@ -1,11 +1,12 @@
 """Checks that the probes load on a kernel, and that what they count agrees with the kernel's own accounts."""
 
+import re
 import tempfile
 import time
 from pathlib import Path
 
 from lab.machine import Machine
-from lab.rig import CORE, Rig
+from lab.rig import CORE, OTHER, Rig
 from stallwatch import Client
 from support.command import stallwatch, wait_for
 from support.stage import CGROUPS
@@ -34,7 +35,15 @@ def measure(in_guest):
         on_bpf = sum("libbpf" in (probe.loader or "") for probe in probes)
         broken = sum(probe.state == "failed" or probe.dropped > 0 for probe in probes)
         rows = [("probes on eBPF", on_bpf, 3, 0), ("probes that fail or drop events", broken, 0, 0)]
-        return [*rows, *_ledger(rig), *_quota(rig), *_profile(rig), *_requests(rig, disk), *_limits(rig, disk)]
+        return [
+            *rows,
+            *_ledger(rig),
+            *_quota(rig),
+            *_profile(rig),
+            *_waits(rig),
+            *_requests(rig, disk),
+            *_limits(rig, disk),
+        ]
 
 
 def _watch(rig, job, counters):
@@ -78,8 +87,20 @@ def _profile(rig):
     done = stallwatch("flame", "--socket", rig.socket, "--pid", job.pid, "--format", "folded", "--duration", 2)
     rig.stop(job)
     rows = [(stack, int(us)) for stack, _, us in (line.rpartition(" ") for line in done.stdout.splitlines())]
-    right = sum(us for stack, us in rows if "[libc" in stack and "getrandom" in stack and "unknown" not in stack)
+    right = sum(
+        us
+        for stack, us in rows
+        if re.search(r"draw_random \(.*\[libc", stack) and "getrandom" in stack and "unknown" not in stack
+    )
     return [("samples on the known path", right / sum(us for _, us in rows), 1.0, 0.2)]
+
+
+def _waits(rig):
+    rig.panel.transform_s = 0.1
+    job = rig.train(loader="process", loader_cpu=OTHER)
+    answer, (running, waiting) = _watch(rig, job, _schedstat(job))
+    fed = sum(one.share for one in answer.signals.jobs[0].details if one.name.startswith("one that is"))
+    return [("waiting for a loader", fed, 1 - running - waiting, 0.08)]
 
 
 def _requests(rig, disk):

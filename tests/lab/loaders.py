@@ -7,6 +7,7 @@ from lab.scenarios import SCENARIOS
 _ONE_OF_EACH = (
     *("quota", "hogs", "workers-on-one-core", "page-faults", "packet-flood", "mapping-outgrows-limit"),
     *("loop-turns-slow", "loop-queue-filled", "read-iops-limit", "raid1-eager-scrub", "eager-balancing", "smmu-strict"),
+    *("slow-transform", "slow-fuse", "slow-object-store", "full-collections", "late-rank"),
 )
 
 

@@ -33,6 +33,13 @@ class Rig(Stage):
         self.process = self.workload(*work, cpus=cpus, **options)
         return self.process
 
+    def train(self, cgroup=None, prefix=(), **options):
+        """Starts `training.py`, and waits until it takes steps."""
+        panel, pairs = self.panel, (f"{name}={value}" for name, value in options.items())
+        job = self.job("trains", self.panel_path, *pairs, cgroup=cgroup, prefix=prefix)
+        wait_for(lambda: panel.steps > 3 or job.poll() is not None)
+        return job
+
     def neighbour(self, *work, name="neighbour", cpus=(OTHER,), **options):
         return self.workload(*work, name=name, cpus=cpus, **options)
 

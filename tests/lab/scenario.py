@@ -25,6 +25,8 @@ class Scenario:
     """What the verdict has to hold, beside those that the change returns."""
     like: str | None = None
     """The case that a healthy scenario resembles."""
+    unchecked: bool = False
+    """That case cannot be ruled out, as in a phase."""
     early: bool = False
     """The change is made before stallwatch starts."""
     bouts: int = 1

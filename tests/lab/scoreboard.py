@@ -5,7 +5,7 @@ from statistics import median
 
 import msgspec
 
-from lab import kernels, loaders
+from lab import kernels, loaders, prices, pythons
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
 from stallwatch.analyzers.registry import CASES
@@ -25,6 +25,8 @@ class Run(msgspec.Struct, kw_only=True):
     trials: list[Result] = []
     kernels: dict[str, list[tuple[str, float, float, float]]] = {}
     service: dict[str, dict[str, bool]] = {}
+    prices: dict[str, list[tuple[float, float | None, list[str]]]] = {}
+    pythons: dict[str, list[tuple[str, float, float]]] = {}
     crashes: list[str] = []
     errors: dict[str, str] = {}
     """What could not be staged or run, and why."""
@@ -44,6 +46,8 @@ def failures(run):
     lesser = [(one, loaders.outcome(one)) for one in run.trials if one.loader != "auto"]
     found += [f"{one.scenario} with {one.loader}: {end}" for one, end in lesser if end.startswith("WRONG")]
     found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
+    found += [f"{name}: {what}" for name, rows in run.prices.items() for what in prices.wrong(name, rows)]
+    found += [f"Python {name}: {what}" for name, rows in run.pythons.items() for what in pythons.wrong(rows)]
     return found + [
         f"{name}: not so that {what}" for name, held in run.service.items() for what in held if not held[what]
     ]
@@ -102,6 +106,30 @@ def _trials(run):
     ]
 
 
+def _prices(run):
+    rows = []
+    for name, measured in run.prices.items():
+        shape, case = prices.FAULTS[name][:2]
+        cells = [f"{100 * (ours or 0):.0f} / {100 * truth:.0f}" for truth, ours, _ in measured]
+        worst = max(abs((ours or 0) - truth) for truth, ours, _ in measured)
+        rows.append((f"`{name}`", shape, case, *cells, f"{100 * worst:.1f}", prices.POINTS[shape]))
+    note = (
+        "Each cell is `lost.share`, then the truth, in percent, on the host. The truth is `1 - healthy time / faulty\n"
+        "time` of a step; the healthy time is the faulty run's own CPU time plus the healthy run's waits.\n"
+    )
+    head = ("fault", "job", "case", "weak", "medium", "strong", "worst error", "allowed")
+    return ["## Costs\n", note, _table(head, rows)] if rows else []
+
+
+def _pythons(run):
+    rows = [
+        (name, *(f"{100 * ours:.1f} / {100 * theirs:.1f}" for _, ours, theirs in shares))
+        for name, shares in sorted(run.pythons.items())
+    ]
+    note = f"Each cell is a function's share, then py-spy's in the same {pythons.SECONDS} s, in percent.\n"
+    return ["## Python frames\n", note, _table(("CPython", *pythons.FUNCTIONS), rows)] if rows else []
+
+
 def _loaders(run):
     ends = defaultdict(dict)
     for one in run.trials:
@@ -139,4 +167,5 @@ def _service(run):
 
 def markdown(run):
     errors = ["## Not run\n", "".join(f"- {name}: {why}\n" for name, why in run.errors.items())] if run.errors else []
-    return "\n".join([INTRODUCTION, *_trials(run), *errors, *_loaders(run), *_kernels(run), *_service(run)])
+    rest = [*_prices(run), *_pythons(run), *_loaders(run), *_kernels(run), *_service(run)]
+    return "\n".join([INTRODUCTION, *_trials(run), *errors, *rest])

@@ -3,6 +3,7 @@
 import grp
 import json
 import os
+import re
 import signal
 import tempfile
 import time
@@ -64,6 +65,11 @@ def check_unit():
             "another user is refused": "permission denied" in stallwatch("status", SOCKET, prefix=_user()).stderr,
         }
         rig.stop(hog)
+        job = rig.job("draw_random", prefix=_user())
+        flame = ("flame", SOCKET, "--pid", job.pid, "--format", "folded", "--duration", 6)
+        named = re.search(r"draw_random \(.*\] \w*getrandom", stallwatch(*flame).stdout)
+        held["it names another user's Python and native frames"] = bool(named)
+        rig.stop(job)
         rig.slow_the_iommu()
         reader = rig.job("read_deep", disk, 64)
         wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), lambda: _probes()["iommu-wait"])

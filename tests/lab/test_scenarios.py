@@ -1,6 +1,7 @@
 """Plays the scenarios that need no guest. `make lab` plays the rest too."""
 
 import os
+import re
 
 import pytest
 
@@ -12,7 +13,7 @@ from support.marks import needs_ebpf, needs_two_cpus
 pytestmark = [needs_ebpf, needs_two_cpus]
 SEED = int(os.environ.get("LAB_SEED", 1))
 # A fault that starts late is watched before it does, which is its twin over again.
-NAMES = [name for name, one in SCENARIOS.items() if one.machine is HERE and not name.endswith(".twin")]
+NAMES = [name for name, one in SCENARIOS.items() if one.machine is HERE and not re.search(r"^torch|\.twin$", name)]
 
 
 def play(name, loader="auto"):
@@ -24,7 +25,8 @@ def test_scenario(name):
     result = play(name)
     assert result.false_alarms == [], result
     assert result.named == bool(SCENARIOS[name].cases), result
-    assert result.named or set(result.ends.values()) == {"ruled out"}, result
+    ends = {end.partition(":")[0] for end in result.ends.values()}
+    assert result.named or ends == {"unchecked" if SCENARIOS[name].unchecked else "ruled out"}, result
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ class _Trial:
         if verdict.case != "cpu-contention" or self.scenario.machine:
             return False
         ours = ("trainer", "neighbour", "greedy", "stallwatch", "kworker", "ksoftirqd", "kswapd", "jbd2", "cc1", "cp")
+        ours += ("slowfs", "store")
         return not (verdict.culprit or "").startswith(ours)
 
     def _is_named(self):

@@ -70,12 +70,12 @@ def assert_one_line(done, status, *words):
         assert str(word) in done.stderr
 
 
-def wait_for(condition, describe=lambda: ""):
+def wait_for(condition, describe=lambda: "", pause_s=0.05):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 

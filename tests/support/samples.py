@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.review import Review
 from stallwatch.config import Config
-from stallwatch.samples import CpuLoad, Frame, Job, Jobs, Ledger, Profile, Rank, Stack
+from stallwatch.samples import OWN_THREADS, CpuLoad, Frame, Job, Jobs, Ledger, Loader, Profile, Rank, Stack, Wait
 
 START = 1_790_000_000
 
@@ -15,9 +15,20 @@ def rank(pid=70, running=1.0, cpu_wait=0.0, quota=0.0, disk=0.0, **fields):
     return Rank(**{"pid": pid, "tid": pid, "name": "python", "ledger": ledger, "cpu": 0, "allowed_cpus": "0"} | fields)
 
 
-def job(*ranks, **fields):
+def loader(waited, pid=71, busy=1.0, handovers=10, guessed=False, **fields):
+    return Loader(thread=rank(pid, **fields), waited_s=waited, busy_s=busy, handovers=handovers, guessed=guessed)
+
+
+def fed(*loaders, pid=70, **fields):
+    """A rank that runs whenever it does not wait for these."""
+    waited = sum(one.waited_s for one in loaders)
+    wait = Wait(kind="thread", wait_s=waited, whom=OWN_THREADS)
+    return rank(pid, **{"running": 1 - waited, "loaders": loaders, "waits": (wait,)} | fields)
+
+
+def job(*ranks, waiting=None, **fields):
     one = Job(id="slurm:8812", name="python", origin="named", pids=tuple(r.pid for r in ranks), ranks=ranks, **fields)
-    return Jobs(source="sched_switch", jobs=(one,))
+    return Jobs(source="sched_switch", jobs=(one,), waiting=waiting)
 
 
 def profile(*stacks, **fields):

@@ -9,10 +9,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
 from unittest import SkipTest
 
 from support.command import STALLWATCH, wait_for
+from support.training import Panel
 
 CPUS = sorted(os.sched_getaffinity(0))
 CGROUPS = Path("/sys/fs/cgroup")
@@ -42,6 +44,13 @@ class Cgroup:
 
     def add(self, process):
         (self.folder / "cgroup.procs").write_text(str(process.pid))
+
+    def kill(self):
+        """Ends the processes that were started in it."""
+        while pids := (self.folder / "cgroup.procs").read_text().split():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
 
     def limit_cpu(self, cpus):
         quota = round(cpus * 100_000) if cpus else "max" if self.v2 else -1
@@ -99,10 +108,12 @@ class Stage(contextlib.ExitStack):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def workload(self, kind, *arguments, name="trainer", cpus=None, cgroup=None, prefix=(), env=None):
+    def workload(
+        self, kind, *arguments, name="trainer", cpus=None, cgroup=None, prefix=(), env=None, python=sys.executable
+    ):
         """Starts one of workloads.py, and waits until it is at work."""
         pin = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
-        command = [*prefix, *pin, sys.executable, WORKLOADS, name, kind, *arguments]
+        command = [*prefix, *pin, python, WORKLOADS, name, kind, *arguments]
         process = self.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
         if cgroup:
             cgroup.add(process)
@@ -110,6 +121,17 @@ class Stage(contextlib.ExitStack):
         with process.stdout:
             assert process.stdout.readline() == b"ready\n"
         return process
+
+    @property
+    def panel_path(self):
+        return self.public / "panel"
+
+    @cached_property
+    def panel(self):
+        """The knobs and the step count of `training.py`."""
+        panel = Panel.open(self.panel_path)
+        self.panel_path.chmod(0o666)
+        return panel
 
     def cgroup(self, controller="cpu", parent=None):
         v2 = (CGROUPS / "cgroup.controllers").exists()

@@ -1,6 +1,7 @@
 """The jobs that the tests watch: `workloads.py NAME KIND [ARGUMENT...]`. Each starts when its input closes."""
 
 import ctypes
+import importlib
 import itertools
 import mmap
 import os
@@ -11,6 +12,7 @@ import struct
 import sys
 import threading
 import time
+import zlib
 
 
 def busy(seconds="inf"):
@@ -239,11 +241,60 @@ def send_packets(address, batch):
         sender.sendto(data, (address, 9))
 
 
+def decode(size):
+    return sum(range(size))
+
+
+def normalise(size):
+    total = 0
+    for number in range(size // 6):
+        total += number * number
+    return total
+
+
+def größe(size):
+    return zlib.crc32(bytes(size))
+
+
+def three_functions():
+    while True:
+        for function in (decode, normalise, größe):
+            function(random.randrange(20_000, 60_000))
+
+
+def long_nap():
+    time.sleep(0.3)
+
+
+def short_nap():
+    time.sleep(0.02)
+
+
+def two_naps():
+    while True:
+        long_nap()
+        for _ in range(5):
+            short_nap()
+
+
+def replace_with(*command):
+    os.execv(command[0], command)
+
+
+def trains(*arguments):
+    importlib.import_module("training").main(*arguments)
+
+
+def serve(kind, panel, *arguments):
+    server = getattr(importlib.import_module("servers"), kind)
+    server(importlib.import_module("training").Panel.open(panel), *arguments, ready)
+
+
 def ready():
     print("ready", flush=True)
 
 
-SLOW_TO_START = ("touch_memory", "fill_node", "take_memory")
+SLOW_TO_START = ("touch_memory", "fill_node", "take_memory", "serve")
 
 if __name__ == "__main__":
     name, kind, *arguments = sys.argv[1:]

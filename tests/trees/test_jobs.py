@@ -40,7 +40,7 @@ def test_an_ancestors_quota_under_both_versions(tmp_path, quota, cgroup):
         arguments=named,
     )
     assert alarms(result) == [("cpu-quota", "/pod")]
-    assert only(result, "cpu-quota")["lost"] == {"share": 0.5, "seconds": 5.0, "recent_share": 0.5}
+    assert only(result, "cpu-quota")["lost"].items() >= {"share": 0.5, "seconds": 5.0, "recent_share": 0.5}.items()
     result = check(tmp_path / "b", *parts, quota("/pod", 0), process(70, running=0.4, cgroup=cgroup), arguments=named)
     assert "cpu-quota" in result["ruled_out"]
 

@@ -69,7 +69,7 @@ def test_frames_survive_any_chunking(messages, size):
 
 def test_a_process_name_cannot_shift_the_fields():
     stat = parse_stat("7 (a) Z 9 (b) S 3 4 4 0 -1 64 12 0 0 0 5 6 0 0 20 0 1 0 777 0 88" + " 0" * 14 + " 2 0")
-    assert stat == Stat("a) Z 9 (b", 3, 4, 64, 777, False, 12, 88, 11, 2)
+    assert stat == Stat("a) Z 9 (b", 3, 4, 64, 777, False, 12, 88, 11, 2, kernel_ticks=6)
 
 
 def test_orphans_stay_in_their_tree_and_a_reused_pid_does_not():

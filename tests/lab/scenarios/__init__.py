@@ -1,7 +1,21 @@
 """Every scenario, by name."""
 
 from lab.scenario import with_twins
-from lab.scenarios import cpu, everyday, fabric, iommu, irq, memory, mixed, numa, raid, storage, upkeep
+from lab.scenarios import (
+    cpu,
+    everyday,
+    fabric,
+    iommu,
+    irq,
+    memory,
+    mixed,
+    numa,
+    pytorch,
+    raid,
+    storage,
+    training,
+    upkeep,
+)
 
-_GROUPS = (cpu, irq, memory, storage, everyday, mixed, raid, upkeep, numa, fabric, iommu)
+_GROUPS = (cpu, irq, memory, storage, everyday, training, pytorch, mixed, raid, upkeep, numa, fabric, iommu)
 SCENARIOS = {one.name: one for one in with_twins(*(one for group in _GROUPS for one in group.SCENARIOS))}

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from lab.rig import CORE
+from lab.rig import CORE, OTHER
 from lab.scenario import Scenario
 from lab.scenarios.common import NODE
 from support.command import wait_for
@@ -34,7 +34,7 @@ def sends(rig):
     # A connection gives up after seven retries, so the job starts it again, as a launcher would.
     test = "ib_write_bw -x 1 -s 16384 -t 8 --run_infinitely -F"
     script = f"""while :; do
-        {test} -d rxe1 & until ss -Hlt | grep -q .; do sleep 0.1; done
+        taskset -c {OTHER} {test} -d rxe1 & until ss -Hlt | grep -q .; do sleep 0.1; done
         {test} -d rxe0 127.0.0.1; kill -9 $!; wait
     done"""
     rig.process = rig.start("taskset", "-c", CORE, "sh", "-c", script, stdout=subprocess.DEVNULL)

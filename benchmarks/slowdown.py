@@ -1,0 +1,103 @@
+"""How much the daemon slows a job: interleaved pairs of runs, with and without it, and the interval of their ratio."""
+
+import argparse
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness import daemon
+
+# The daemon has found the job and its Python by then.
+WARM_UP_S = 1.5
+
+# Each job reads a number of seconds, works for so long, and prints the time of one unit of work.
+# The machine's speed drifts far more than the target, so a step does as much arithmetic as took 20 ms, undisturbed, in
+# the step before. Whatever interrupts it, or slows a switch, then adds to its time.
+TRAINING = """
+import mmap, multiprocessing, os, random, sys, time
+usual_s = 1e-5
+def work(seconds, depth=20):
+    global usual_s
+    if depth:
+        return work(seconds, depth - 1)
+    marks = [sum(range(2000)) and time.perf_counter() for _ in range(max(9, round(seconds / usual_s)))]
+    usual_s = sorted(b - a for a, b in zip(marks[::8], marks[1::8]))[len(marks) // 16]
+def load(fd, buffer):
+    while True:
+        os.preadv(fd, [buffer], 65536 * random.randrange(256))
+        work(0.003)
+        batches.put(bytes(4096))
+context = multiprocessing.get_context("fork")
+batches, fd = context.Queue(4), os.open(sys.argv[1], os.O_RDONLY | os.O_DIRECT)
+context.Process(target=load, args=(fd, mmap.mmap(-1, 65536)), daemon=True).start()
+def unit():
+    batches.get()
+    work(0.02)
+    time.sleep(0.005)
+"""
+PING_PONG = """
+import os, sys, time
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+(there, ping), (back, pong) = os.pipe(), os.pipe()
+if not os.fork():
+    os.close(ping)
+    while os.read(there, 1):
+        os.write(pong, b".")
+    os._exit(0)
+def unit():
+    for _ in range(100):
+        os.write(ping, b".")
+        os.read(back, 1)
+"""
+TIMER = """
+for line in sys.stdin:
+    began, units = time.monotonic(), 0
+    while time.monotonic() < began + float(line):
+        unit()
+        units += 1
+    print((time.monotonic() - began) / units, flush=True)
+"""
+
+
+def timed(job: "subprocess.Popen[str]", seconds: float) -> float:
+    assert job.stdin and job.stdout
+    print(seconds, file=job.stdin, flush=True)
+    return float(job.stdout.readline())
+
+
+def pair(job: "subprocess.Popen[str]", seconds: float, watched_first: bool) -> float:
+    times = {}
+    for watched in (watched_first, not watched_first):
+        with ExitStack() as stack:
+            if watched:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
+                stack.enter_context(daemon(folder, "--pid", str(job.pid), settle=False))
+            timed(job, WARM_UP_S if watched else 0.1)
+            times[watched] = timed(job, seconds)
+    return times[True] / times[False]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=2.0, help="of each run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        Path(folder, "data").write_bytes(os.urandom(16 << 20))
+        for name, text in (("a training-like job", TRAINING), ("two processes that only wake each other", PING_PONG)):
+            command = [sys.executable, "-c", text + TIMER, f"{folder}/data"]
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+                logs = [math.log(pair(job, options.seconds, bool(n % 2))) for n in range(options.pairs)]
+            # Student's t at 95%, by its first correction to the normal.
+            half = (1.96 + 2.5 / (len(logs) - 1)) * statistics.stdev(logs) / math.sqrt(len(logs))
+            mean, low, high = (math.expm1(statistics.mean(logs) + side * half) for side in (0, -1, 1))
+            print(f"{name}: {mean:+.2%} (95% interval {low:+.2%} to {high:+.2%}, {len(logs)} pairs)")
+
+
+if __name__ == "__main__":
+    main()
