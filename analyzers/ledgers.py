@@ -17,6 +17,7 @@ MAX_DETAILS = 12
 LEAST_DETAIL_SHARE = 0.005
 MAX_NAMES = 256
 MAX_JOBS = 32
+MAX_PAST_RANKS = 64
 _PARTS = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
 _PARTS |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
 _DOING = {
@@ -124,6 +125,8 @@ class Books:
         self._latest: dict[str, Job] = {}
         self._accounts: defaultdict[str, dict[int | None, _Account]] = defaultdict(dict)
         """By job, then by rank; None has them all."""
+        self._ranks: defaultdict[str, dict[int, Rank]] = defaultdict(dict)
+        self._gpus: defaultdict[str, int] = defaultdict(int)
         self._watched_s: defaultdict[str, float] = defaultdict(float)
         self._gpu_s: defaultdict[str, float] = defaultdict(float)
         self._last: Jobs | None = None
@@ -135,23 +138,35 @@ class Books:
         for job in (job for job in sample.jobs if not self._wanted or job.id in self._wanted):
             known_as = self._latest.pop(job.id, job)
             self._latest[job.id] = job if job.ranks else known_as
-            old, accounts = self._accounts[job.id], dict[int | None, _Account]()
+            accounts, ranks = self._accounts[job.id], self._ranks[job.id]
             for rank in job.ranks:
-                accounts[rank.pid] = old.get(rank.pid) or _Account()
+                ranks[rank.pid] = rank
                 if ledger := rank.ledger:
                     known = ["disk"] * (ledger.disk_s is not None) + ["memory"] * (ledger.memory_s is not None)
                     known += ["accelerator", "network", "thread", "asleep"] * (sample.waiting is not None)
                     parts = _with_loaders(window, sample.clock, rank, ledger).items()
-                    for account in (accounts[rank.pid], old.setdefault(None, _Account())):
-                        account.add(ledger.wall_s, parts, known)
+                    for key in (rank.pid, None):
+                        accounts.setdefault(key, _Account()).add(ledger.wall_s, parts, known)
+            for pid in self._past_ranks(job)[MAX_PAST_RANKS:]:
+                del ranks[pid]
+                accounts.pop(pid, None)
             if job.ranks:
-                self._accounts[job.id] = {None: old.get(None) or _Account(), **accounts}
                 self._watched_s[job.id] += sample.span_s or 0.0
                 self._gpu_s[job.id] += (sample.span_s or 0.0) * job.gpus
+                self._gpus[job.id] = max(self._gpus[job.id], job.gpus)
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
-            for table in (self._latest, self._accounts, self._watched_s, self._gpu_s):
+            for table in (self._latest, self._accounts, self._ranks, self._gpus, self._watched_s, self._gpu_s):
                 table.pop(gone, None)
         return self
+
+    def _rank_s(self, job: Job, pid: int) -> float:
+        return (self._accounts[job.id].get(pid) or _Account()).wall_s
+
+    def _past_ranks(self, job: Job) -> list[int]:
+        """Those that were ranks for longest come first."""
+        return sorted(
+            self._ranks[job.id].keys() - {rank.pid for rank in job.ranks}, key=lambda pid: -self._rank_s(job, pid)
+        )
 
     def signals(
         self, window: Window, verdicts: Collection[Verdict], price: PriceConfig
@@ -175,17 +190,19 @@ class Books:
         losses = (min(v.lost.seconds, v.lost.share * watched_s) for v in verdicts if v.lost and v.job == job.id)
         lost_s, hours = min(watched_s, sum(losses)), self._gpu_s[job.id] / 3600
         lost_hours = hours * lost_s / watched_s if hours else None
+        # A launcher that outlives its ranks takes their place for a moment.
+        past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
         return JobSignal(
             id=job.id,
             name=job.name,
             origin=job.origin,
             processes=len(job.pids),
             ledger=whole.shares(),
-            ranks=tuple(map(rank_signal, job.ranks)),
+            ranks=tuple(map(rank_signal, (*past, *job.ranks))),
             details=whole.details(),
             watched_s=round(watched_s, 1),
             lost_s=round(lost_s, 1),
-            gpus=job.gpus,
+            gpus=self._gpus[job.id],
             productive_gpu_hours=None if lost_hours is None else round(hours - lost_hours, 6),
             lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
             lost_money=price.of(lost_hours),

@@ -89,7 +89,9 @@ def _of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool) -> tupl
     waited_s = sum(one.waited_s for one in loaders)
     if not waited_s:
         return Interval(turn.clock, wall_s, own_s), turn
-    busy_s = max(waited_s, sum(one.waited_s * one.busy_s for one in loaders) / waited_s)
+    # Of a worker and the thread that hands its batches over, the busier sets the pace.
+    longest_s = max(one.waited_s for one in loaders)
+    busy_s = max(waited_s, *(one.busy_s for one in loaders if one.waited_s >= longest_s / 2))
     parts = [
         (min(1.0, lost_s(theirs) / one.busy_s) * one.waited_s / waited_s, theirs)
         for one in loaders

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stallwatch.analyzers.loss import Turn
 from stallwatch.analyzers.stacks import Frames
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Jobs, Profile, Spied, Stack
+from stallwatch.samples import Jobs, Profile, Rank, Spied, Stack
 
 # A phase has to hold this much of an interval's stacks.
 PHASE_SHARE = 0.3
@@ -33,6 +33,8 @@ def _phase_of(frames: Frames) -> str | None:
         name = name_of(frame).rpartition(".")[2]
         if "(torch/serialization.py" in frame and name == "save":
             return "a checkpoint"
+        if "(loops/evaluation_loop.py" in frame:  # Lightning fetches its batches outside the step
+            return "evaluation"
         if phase := next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None):
             return phase
     return None
@@ -50,6 +52,12 @@ def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, f
 def waiting(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
     for sample in window.last(Jobs, seconds):
         yield from ((stack, stack.count / 1e6) for stack in sample.waiting or () if stack.tid == tid)
+
+
+def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
+    """None where frames are not read."""
+    stacks = [stack for stack, _ in (*running(window, rank.tid, seconds), *waiting(window, rank.tid, seconds))]
+    return any(stack.python for stack in stacks) if stacks else None
 
 
 def phase(window: Window, turn: Turn) -> str | None:

@@ -219,7 +219,8 @@ def _account(live: _Live, loss: Loss, gpus: int, price: PriceConfig) -> Lost:
 
 def _whereabouts(loss: Loss) -> list[str]:
     ranks, turn = {turn.top.pid for turn in loss.turns}, loss.turns[-1]
-    alone = turn.job.lockstep and len(ranks) == 1 and any(map(waiting_for_ranks_s, turn.job.ranks))
+    others_s = [waiting_for_ranks_s(rank) for rank in turn.job.ranks if rank.pid != turn.top.pid]
+    alone = turn.job.lockstep and len(ranks) == 1 and min(others_s, default=0) > loss.intervals[-1].lost_s / 2
     return [f"rank PID {turn.top.pid} holds up the others"] * alone
 
 

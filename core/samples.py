@@ -79,6 +79,8 @@ class Connection(Record, frozen=True):
     out_of_order: int
 
 
+GIL = "the interpreter's lock"
+"""The `symbol` of a stack that waits for it."""
 OWN_THREADS = "its own threads"
 WaitKind = Literal["accelerator", "disk", "file system", "network", "rank", "thread", "sleep"]
 
@@ -184,6 +186,8 @@ class Job(Record, frozen=True):
     pids: tuple[int, ...] = ()
     ranks: tuple[Rank, ...] = ()
     lockstep: bool = False
+    collective: bool = False
+    """Its ranks were numbered by a launcher, or wait for each other. Others in lockstep may only be replicas."""
     busy_threads: int = 0
     busy_cpus: str = ""
     crowds: tuple[Crowd, ...] = ()

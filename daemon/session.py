@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
@@ -13,8 +14,8 @@ from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.jobs.targets import Target, belongs_to, resolve_targets
-from stallwatch.profiles import NO_WAITS, fold_jobs
-from stallwatch.samples import Jobs, Profile, Sample, Spied
+from stallwatch.profiles import NO_WAITS, Folded, fold_jobs
+from stallwatch.samples import Jobs, Profile, Spied
 from stallwatch.status import Status
 from stallwatch.verdicts import Verdict, worst_first
 from stallwatch.version import VERSION
@@ -160,24 +161,25 @@ class Session:
         if request.off_cpu and (jobs is None or jobs.waiting is None):
             raise StallwatchError(f"no off-CPU profile: {NO_WAITS}")
         blind = isinstance(why, CannotTell) and not request.off_cpu
-        samples = [] if blind and not window.latest(Spied) else (yield from self._gather(request))
-        folded = fold_jobs(samples, request.jobs, off_cpu=request.off_cpu)
+        folded = {} if blind and not window.latest(Spied) else (yield from self._fold(request))
         if blind and isinstance(why, CannotTell) and not folded:
             raise StallwatchError(f"no kernel profile: {why.reason}" + (f"; {why.enable}" if why.enable else ""))
         return wire.Stacks(folded)
 
-    def _gather(self, request: wire.Flame) -> Generator[None, None, list[Sample]]:
+    def _fold(self, request: wire.Flame) -> Generator[None, None, Folded]:
         node, window, kinds = self._node, self._node.engine.window, (Jobs, Profile, Spied)
         if not request.duration_s:
             for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
                 yield  # until there is a profile, and the jobs' processes are known
-            return [sample for kind in kinds for sample in window.series(kind)]
+            kept = [sample for kind in kinds for sample in window.series(kind)]
+            return fold_jobs(kept, request.jobs, off_cpu=request.off_cpu)
         node.burst(request.duration_s)
         deadline, last = self._deadline(request.duration_s), [window.latest(kind) for kind in kinds]
-        samples: list[Sample] = []
+        folded: Counter[str] = Counter()
         while True:
             yield
             before, last = last, [window.latest(kind) for kind in kinds]
-            samples += (sample for sample, old in zip(last, before, strict=True) if sample and sample is not old)
+            fresh = [sample for sample, old in zip(last, before, strict=True) if sample and sample is not old]
+            folded.update(fold_jobs(fresh, request.jobs, off_cpu=request.off_cpu))
             if time.monotonic() >= deadline:
-                return samples
+                return dict(folded)

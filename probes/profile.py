@@ -58,7 +58,7 @@ class ProfileProbe(Probe):
     def read(self, span_s: float | None) -> Profile | None:
         counts, hz = self._sampler.drain(), self._hz
         self._tune()
-        self.dropped = self._sampler.dropped
+        self.dropped = self._sampler.dropped + self._kernel.missed
         if self._sampler.python:
             self._sampler.python.follow(self._code.layouts)
         if span_s is None:
@@ -85,6 +85,8 @@ class ProfileProbe(Probe):
                 totals[stack] += tally.samples
         unread = sorted({remark.strip("[]") for pid in job_pids for remark in self._code.remark(pid)})
         self.limit = self._lesser or (Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None)
+        if name := self._code.stuck_on:
+            self.limit = Unavailable(f"no new symbols: {name} cannot be read", "look for a hung mount")
         return Profile(
             source="perf cycles" if self._cycles_hz else "perf cpu-clock",
             hz=hz,

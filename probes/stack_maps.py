@@ -33,6 +33,8 @@ class KernelFrames:
         self._host, self._addresses = host, addresses
         self._symbols, self._symbols_at = shared_symbols(host), time.monotonic()
         self._frames: dict[int, Frames] = {}
+        self.missed = 0
+        """Stacks that had to make room before they were read."""
 
     def refresh(self) -> None:
         if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
@@ -46,6 +48,7 @@ class KernelFrames:
         if (frames := self._frames.get(key)) is None:
             addresses = self._addresses(key)
             if not addresses:
+                self.missed += 1
                 return (UNKNOWN,)
             if len(self._frames) >= CACHED:
                 self._frames.clear()

@@ -8,7 +8,7 @@ from stallwatch.analyzers.jobs import ledger_source, measured_jobs, unexplained_
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import Job, Jobs, Profile, Spied
+from stallwatch.samples import GIL, Job, Jobs, Profile, Spied, Stack
 from stallwatch.text import count
 
 LOOK_BACK_S = 10.0
@@ -17,7 +17,11 @@ MIN_HANDOVERS = 2
 STEPS_WITHIN_S = 30.0
 # With less of its own time, a thread takes no steps: it hands out work, and gathers results.
 MIN_STEP_SHARE = 0.01
-_TAKES_A_BATCH = re.compile(r"(get|result|_try_get_data) \(.*/(queue|queues|_base|dataloader)\.py:")
+_TAKES_A_BATCH = re.compile(
+    r"\b(get|next|recv|result|_try_get_data) \(.*/(queues?|pool|connection|_base|dataloader)\.py:"
+)
+_GIVES_OR_RESTS = re.compile(r"pipe_write|sendmsg|nanosleep")
+_OTHER_BUSINESS = re.compile(r"\((asyncio/base_events|_inductor/\w+|_dynamo/\w+|datasets/arrow_dataset)\.py:")
 
 
 class InputLimits(Limits, frozen=True):
@@ -41,6 +45,8 @@ def judge(window: Window, limits: InputLimits) -> Outcome:
                 )
         elif phase := next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None):
             unsure = CannotTell(f"the loop waits for its loaders, but in {phase}", "look again while it trains")
+        elif not _fetches(window, loss):
+            unsure = CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
         elif _steps(window, loss.turns[-1]):
             findings.append(_finding(window, job, loss))
         else:
@@ -70,7 +76,7 @@ def _is_python_thread(window: Window, turn: Turn) -> bool:
 
 def _waits_on_a_queue(window: Window, tid: int) -> bool:
     stacks = (stack for one in window.last(Spied, LOOK_BACK_S) for stack in one.anywhere if stack.tid == tid)
-    return any(_TAKES_A_BATCH.match(frame) for stack in stacks for frame in stack.python)
+    return any(_TAKES_A_BATCH.search(frame) for stack in stacks for frame in stack.python)
 
 
 def _unseen_s(window: Window, turn: Turn) -> float:
@@ -83,7 +89,23 @@ def _unseen_s(window: Window, turn: Turn) -> float:
         )
     profile = window.latest(Profile)
     read = (profile and profile.sees_python) or any(one.anywhere for one in window.last(Spied, LOOK_BACK_S))
-    return turn.ledger.running_s if turn.rank.pid == turn.top.pid and not read else 0.0
+    doubtful = turn.rank.pid == turn.top.pid or any(one.guessed for one in turn.top.loaders)
+    return turn.ledger.running_s if doubtful and not read else 0.0
+
+
+def _may_fetch(stack: Stack) -> bool:
+    """An event loop, a compiler and a data set's preparation wait for workers too."""
+    elsewhere = any(map(_GIVES_OR_RESTS.search, stack.frames)) or any(map(_OTHER_BUSINESS.search, stack.python))
+    return stack.symbol != GIL and not elsewhere
+
+
+def _fetches(window: Window, loss: Loss) -> bool:
+    """As far as its stacks show. With neither Python nor an accelerator, it is a stage of some pipeline."""
+    rank, seconds = loss.turns[-1].top, sum(one.span_s for one in loss.intervals)
+    if not rank.accelerators and python.is_python(window, rank, LOOK_BACK_S) is False:
+        return False
+    waits = list(python.waiting(window, rank.tid, seconds))
+    return not waits or sum(wait_s for stack, wait_s in waits if _may_fetch(stack)) >= window.min_loss_share * seconds
 
 
 def _steps(window: Window, turn: Turn) -> bool:
@@ -142,8 +164,9 @@ CASE = Case(
         " most of their time computing. The verdict names the Python function. Without eBPF, the wait is taken to be"
         " for workers that never rest.",
         quiet="Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly sleep or"
-        " wait; a rank's own native threads, such as OpenMP's and the backward pass; the wait for the first batch;"
-        " imports, evaluation and checkpoints, told by the names of the loop's Python frames.",
+        " wait; a rank's own native threads, such as OpenMP's and the backward pass; the wait for the first batch, for"
+        " the interpreter's lock, to write, in an event loop or for torch.compile; a program with neither Python nor"
+        " an accelerator; imports, evaluation and checkpoints, told by the names of the loop's Python frames.",
         cost="The wait for the loaders, as far as their computing explains it, less what other verdicts explain.",
         fix="A cheaper transform, or more workers.",
         proof="lab",

@@ -55,7 +55,7 @@ def _long_passes(window: Window, turn: Turn) -> Counter[int]:
 
 def _paused_s(window: Window, turn: Turn) -> float:
     profile, paused = window.at(Profile, turn.clock), _long_passes(window, turn).total()
-    growing = (turn.rank.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s
+    growing = (turn.top.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s
     if not (profile and paused) or growing or python.phase(window, turn):
         return 0.0
     return turn.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, turn.rank.tid))

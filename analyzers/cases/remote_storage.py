@@ -16,6 +16,8 @@ OBJECT_STORE = "TCP"
 # A store answers small requests with much data. Ranks send each other as much as they get, and a poll gets little.
 MIN_ANSWER_RATIO = 4
 MIN_ANSWER_BYTES = 2048
+# Workers wait there for tasks: NATS, AMQP, Redis and Kafka.
+BROKER_PORTS = (":4222", ":5671", ":5672", ":6379", ":9092")
 # In a second. A rank whose memory grows faster is loading its model or its data.
 GROWING_PAGES = 512
 # Of the time between two copied trees, a mount must have had a request outstanding for this share.
@@ -50,6 +52,12 @@ def judge(window: Window, limits: RemoteLimits) -> Outcome:
                 loss, phase = lasting, None
             if phase:
                 unsure = CannotTell(f"the job waits for {_named(place)}, but in {phase}", "look again while it trains")
+            elif loss and place[0] == OBJECT_STORE and not _keeps_answering(loss, place):
+                unsure = CannotTell(
+                    f"{place[1]} sends little or nothing: it is idle or stuck",
+                    f"see ss -ti dst {quote(place[1])}",
+                    idle=True,
+                )
             elif loss:
                 findings.append(_finding(window, job, place, loss))
         if not (findings or unsure) and measure(window, job, lambda turn: _unseen_s(window, turn)):
@@ -64,7 +72,7 @@ def _place(wait: Wait) -> tuple[str, str] | None:
     link = wait.connection
     if link is None or link.accepted or link.received_bytes < max(MIN_ANSWER_BYTES, MIN_ANSWER_RATIO * link.sent_bytes):
         return None
-    return OBJECT_STORE, wait.whom
+    return None if wait.whom.endswith(BROKER_PORTS) else (OBJECT_STORE, wait.whom)
 
 
 def _named(place: tuple[str, str]) -> str:
@@ -82,10 +90,16 @@ def _waits(loss: Loss, place: tuple[str, str]) -> list[Wait]:
     return [wait for turn in loss.turns for wait in turn.rank.waits if _place(wait) == place]
 
 
+def _keeps_answering(loss: Loss, place: tuple[str, str]) -> bool:
+    """A connection's byte counts are its whole life's, so they do not tell a slow server from an empty queue."""
+    answered = [any(wait.count for wait in turn.rank.waits if _place(wait) == place) for turn in loss.turns]
+    return 2 * sum(answered) > len(answered)
+
+
 def _phase(window: Window, loss: Loss, place: tuple[str, str]) -> str | None:
     if sum(wait.wait_s * (1 if wait.writing else -1) for wait in _waits(loss, place)) > 0:
         return _WRITING
-    if all((turn.rank.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s for turn in loss.turns):
+    if all((turn.top.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s for turn in loss.turns):
         return "start-up"
     return next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None)
 
@@ -195,8 +209,9 @@ CASE = Case(
         raised="A critical thread, or a loader that it waits for, is blocked in NFS, Lustre or FUSE, or on a TCP"
         " connection that the job opened and that brings far more than it takes. The verdict names the mount or the"
         " peer. In copied trees, an NFS or Lustre mount that is busy and slow is a risk.",
-        quiet="Idle mounts and sockets; loaders that keep ahead; a server waiting for its clients; ranks that talk to"
-        " each other; loading a model, evaluation, and writes that end as soon as a checkpoint's.",
+        quiet="Idle mounts and sockets; loaders that keep ahead; a server waiting for its clients, and a worker for"
+        " its message broker; ranks that talk to each other; loading a model, evaluation, and writes that end as soon"
+        " as a checkpoint's. A connection that answers less than about once a second is left unchecked.",
         cost="The whole wait, as if the data were at hand.",
         fix="More reads in flight, or a local copy.",
         proof="lab",

@@ -8,15 +8,18 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotAppl
 from stallwatch.analyzers.jobs import is_spinning, ledger_source, measured_jobs
 from stallwatch.analyzers.loss import Interval, Loss, Turn, measure_job
 from stallwatch.analyzers.window import KEEP_S, Window
-from stallwatch.config import Share
+from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile
 
 LOOK_BACK_S = 10.0
+COLLECTIVE_LIBRARIES = ("libnccl.so", "libhcl.so", "librccl.so")
 
 
 class StragglerLimits(Limits, frozen=True):
     # How much more of their time the others wait than it does. Equal ranks differ by a few percent.
     min_share: Share = 0.12
+    # A rank that is late from waiting must be so for this many intervals: ranks that share a slow disk take turns.
+    waiting_intervals: Count = 10
 
 
 def judge(window: Window, limits: StragglerLimits) -> Outcome:
@@ -31,13 +34,43 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
     findings, unsure = [], None
     for job in jobs:
         loss = measure_job(window, job, lambda turns: _price(window, turns, limits))
-        if loss is None or loss.share < limits.min_share or len({turn.rank.pid for turn in loss.turns}) > 1:
+        if not (loss and _is_one_rank(loss, limits)):
             continue
         if phase := next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None):
             unsure = CannotTell(f"the others wait for a rank, but it is in {phase}", "look again while it trains")
-        elif _has_their_role(window, loss.turns[-1]):
+        elif not _has_their_role(window, loss.turns[-1]):
+            continue
+        elif not _exchanges_data(window, loss.turns[-1].job):
+            unsure = CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
+        elif loss.mean_share(_held_up_s) >= loss.share / 2 and not _lasts(window, job, limits):
+            enough_s = (limits.waiting_intervals + 2) * window.interval_s
+            unsure = CannotTell("a rank is late from waiting, perhaps by chance", f"watch for {enough_s:.0f} s")
+        else:
             findings.append(_finding(window, job, loss))
     return findings or unsure or []
+
+
+def _is_one_rank(loss: Loss, limits: StragglerLimits) -> bool:
+    return loss.share >= limits.min_share and len({turn.rank.pid for turn in loss.turns}) == 1
+
+
+def _lasts(window: Window, job: Job, limits: StragglerLimits) -> bool:
+    loss = measure_job(window, job, lambda turns: _price(window, turns, limits), limits.waiting_intervals)
+    return bool(loss and _is_one_rank(loss, limits))
+
+
+def _held_up_s(turn: Turn) -> float:
+    """Its waits for what the ranks may share."""
+    ledger, rank = turn.ledger, turn.rank
+    for_data_s = sum(one.waited_s for one in rank.loaders) + (ledger.disk_s or 0.0)
+    for_data_s += sum(wait.wait_s for wait in rank.waits if wait.kind in ("file system", "network"))
+    return for_data_s + ledger.cpu_wait_s + ledger.quota_s + (ledger.memory_s or 0.0)
+
+
+def _exchanges_data(window: Window, job: Job) -> bool:
+    profiles = window.last(Profile, KEEP_S)
+    libraries = (stack.library or "" for profile in profiles for stack in profile.stacks if stack.pid in job.pids)
+    return job.collective or any(library.startswith(COLLECTIVE_LIBRARIES) for library in libraries)
 
 
 def _slack_s(window: Window, turn: Turn) -> float:
@@ -81,7 +114,7 @@ def _has_their_role(window: Window, turn: Turn) -> bool:
         if rank.pid != turn.rank.pid:
             theirs = list(_paths(window, rank.tid, LOOK_BACK_S))
             theirs = theirs if len(theirs) > 1 else list(_paths(window, rank.tid, KEEP_S))  # as in a hang
-            loop = _common_start(theirs) if len(theirs) > 1 else ()
+            loop = _common_start(theirs) if len(theirs) > 1 else theirs[0][:1] if theirs else ()
             if 2 * sum(weight for path, weight in own.items() if path[: len(loop)] == loop) >= own.total():
                 return True
     return False
@@ -131,8 +164,9 @@ CASE = Case(
         raised="Among a node's ranks in lockstep, the same one keeps arriving last or hangs, while the others wait or"
         " spin. The verdict names it, and the Python function that takes its extra time. Where another case explains"
         " why it is late, only that one is raised.",
-        quiet="Ranks that are equally slow, or take turns at being last; ranks of another program, or in another Python"
-        " loop; a rank that evaluates or writes a checkpoint. Other nodes, and a slower GPU, are not compared.",
+        quiet="Ranks that are equally slow, or take turns at being last; ranks of another program, or in another"
+        " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
+        " or writes a checkpoint. Other nodes, and a slower GPU, are not compared.",
         cost="How much longer the next slowest rank waits than it does, less what other verdicts explain.",
         fix="Even out the work.",
         proof="lab",

@@ -9,6 +9,7 @@
 #define THREADS 256
 #define TEXT_BYTES 128
 #define GENERATION_BYTES 24
+#define GIL_BYTES 200
 // From 3.12, frames with these owners stand for a call from C.
 #define FIRST_SHIM_OWNER 3
 // On arm64 a thread's descriptor lies just below its thread pointer. On x86-64 they are the same.
@@ -127,14 +128,26 @@ INLINE u64 keep_function(struct function *function, struct layout *layout, u64 c
 	return key;
 }
 
+INLINE u64 gil_holder(struct layout *layout, u64 interpreter)
+{
+	return (layout->gil_in_runtime ? layout->runtime : interpreter) + layout->gil_holder;
+}
+
+// The lock's condition variables and mutexes follow its holder.
+INLINE int is_in_gil(struct layout *layout, u64 address)
+{
+	return layout->runtime &&
+	       address - gil_holder(layout, USER(u64, layout->runtime + layout->main_interpreter)) < GIL_BYTES;
+}
+
 // Tells the collector's passes apart, if this thread is in one. The lowest bit marks a pass over every generation.
 INLINE u32 collector_pass(struct collector *collector, struct layout *layout, u64 interpreter, u64 state)
 {
-	u64 hash = 0, counts, gil_base = layout->gil_in_runtime ? layout->runtime : interpreter;
+	u64 hash = 0, counts;
 
 	read_user(collector, sizeof(*collector),
 		  interpreter + layout->collecting - __builtin_offsetof(struct collector, collecting));
-	if (collector->collecting != 1 || USER(u64, gil_base + layout->gil_holder) != state)
+	if (collector->collecting != 1 || USER(u64, gil_holder(layout, interpreter)) != state)
 		return 0;
 	for (int i = 0; i < 9; i++)
 		hash = mix(hash, collector->statistics[i]);

@@ -7,6 +7,8 @@
 #define EXPLAIN_NS 2000000
 // A thread may save up this many stacks, for a step that waits many times in a row.
 #define SAVED_STACKS 32
+// Stands for any futex of the interpreter's lock.
+#define THE_GIL 1
 
 struct in6_addr {
 	u64 words[2];
@@ -99,6 +101,8 @@ INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *ta
 	sleeper->spot.user_address = user_address(ctx);
 	sleeper->spot.start_stack = image.start_stack;
 	sleeper->spot.futex = system_call(task) == FUTEX ? first_argument(task) : 0;
+	if (sleeper->spot.futex && is_in_gil(layout, sleeper->spot.futex))
+		sleeper->spot.futex = THE_GIL;
 	sleeper->spot.python_stack = python_stack(layout, 0);
 }
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from bisect import bisect_right, insort
 from collections.abc import Collection
 from contextlib import suppress
@@ -58,9 +59,15 @@ class Elves:
         self._todo: SimpleQueue[tuple[int, Mapping, list[int] | None] | threading.Event | None] = SimpleQueue()
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._asked = False
+        self._reading: tuple[str, float] | None = None
         self._caught_up = threading.Event()
         self._caught_up.set()
         threading.Thread(target=self._work, name="symbols", daemon=True).start()
+
+    @property
+    def stuck_on(self) -> str | None:
+        name, since = self._reading or (None, 0.0)
+        return name if time.monotonic() > since + CHILD_DEADLINE_S else None
 
     def file(self, mapping: Mapping) -> File:
         key = mapping.file
@@ -89,7 +96,9 @@ class Elves:
             if isinstance(task, threading.Event):
                 task.set()
             else:
+                self._reading = task[1].name, time.monotonic()
                 self._learn(*task)
+                self._reading = None
         self._end_child()
 
     def _learn(self, pid: int, mapping: Mapping, offsets: list[int] | None) -> None:
@@ -100,7 +109,8 @@ class Elves:
             reply = msgspec.json.decode(channel.recv(1 << 18), type=_Reply)
         except (OSError, msgspec.DecodeError):
             self._end_child()
-            reply = _Reply()
+            file.failures += 1
+            return
         finally:
             if fd is not None:
                 os.close(fd)

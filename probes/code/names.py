@@ -55,6 +55,8 @@ class Code:
         self._of_pid: dict[int, _Space] = {}
         self._by_stack: dict[int, _Space] = {}
         self._reads = 0
+        self.dropped = 0
+        """Each tick of a process for whose image there was no room."""
         self.layouts: dict[Image, tuple[int, ...]] = {}
         """For each image of a job, as `struct layout`; empty if it is no Python that we know."""
 
@@ -69,6 +71,8 @@ class Code:
                 space.seen = now
                 if process.alive and not space.python and now >= space.look_at:
                     due[image] = process.pid
+            elif image:
+                self.dropped += 1
         self._spaces, self._of_pid = spaces, of_pid
         self._by_stack = {image.start_stack: space for image, space in spaces.items()}
         for space in spaces.values():
@@ -80,6 +84,10 @@ class Code:
             image: (space.runtime, *space.python.layout) if space.python and space.python.layout else ()
             for image, space in spaces.items()
         }
+
+    @property
+    def stuck_on(self) -> str | None:
+        return self._elves.stuck_on
 
     def remark(self, pid: int) -> tuple[str, ...]:
         """Stands in for the frames of a Python that cannot be read."""

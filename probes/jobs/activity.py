@@ -37,6 +37,8 @@ class Cause(NamedTuple):
     writing: bool = False
     blocked: bool = False
     """The thread's times have it as a wait for a disk or for memory."""
+    on_lock: bool = False
+    """Told only without BPF, where the waker is a guess."""
 
 
 class Waited(NamedTuple):

@@ -50,7 +50,7 @@ class BpfThreads:
         self._program.iterate("seed")
         table.scan(self._host)
         self._totals: dict[int, tuple[int, list[int]]] = {}
-        self._previous_ns = self._read_ns = 0
+        self._previous_ns = self._read_ns = self._events_dropped = 0
 
     def read(self) -> Activity:
         previous_ns, now_ns = self._read_ns, time.monotonic_ns()
@@ -93,9 +93,10 @@ class BpfThreads:
         for (waiter, holder), (wait_ns,) in self._held.items(drain=True):
             activity.held.setdefault(waiter, {})[holder] = wait_ns / 1e9
         dropped = self._program.dropped()
-        if dropped != self.dropped:
-            self.dropped = dropped
+        if dropped != self._events_dropped:
+            self._events_dropped = dropped
             self._table.scan(self._host)
+        self.dropped = dropped + (self._waits.dropped if self._waits else 0)
         return activity
 
     def _learn(self, changed: dict[int, Stat]) -> None:

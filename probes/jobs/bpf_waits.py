@@ -12,7 +12,7 @@ from stallwatch.probes.jobs.processes import ProcessTable
 from stallwatch.probes.jobs.reasons import why
 from stallwatch.probes.probe import Context
 from stallwatch.probes.stack_maps import KernelFrames, PythonFrames, kernel_addresses, own_frames
-from stallwatch.samples import Connection, Stack
+from stallwatch.samples import GIL, Connection, Stack
 
 ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
 # Stacks that one thread may have taken in a second.
@@ -21,6 +21,8 @@ STACK_HZ, BURST_STACK_HZ = 250, 2500
 TIMEOUT_MEMORY_NS = 10 * 10**9
 MAX_SPOTS = 8192
 MAX_STACKS = 256
+THE_GIL = 1
+REST = "[shorter waits]"
 
 
 class Spot(NamedTuple):
@@ -34,6 +36,11 @@ class Spot(NamedTuple):
     def key(self) -> tuple[int, ...]:
         """A condition variable takes turns between two words."""
         return (self.kernel_stack, self.python_stack, self.futex >> 4) if self.start_stack else ()
+
+    @property
+    def drawn(self) -> "Spot":
+        """As much of it as a stack shows."""
+        return self._replace(futex=self.futex if self.futex == THE_GIL else 0)
 
 
 class Sleeper(NamedTuple):
@@ -64,6 +71,10 @@ class BpfWaits:
         self._last: dict[tuple[int, tuple[int, ...]], _Last] = {}
         """By thread and spot."""
 
+    @property
+    def dropped(self) -> int:
+        return self._kernel.missed + self._code.dropped
+
     def begin(self, now_ns: int) -> None:
         """What is waited from now on is the next interval's."""
         self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.burst else STACK_HZ))
@@ -81,7 +92,7 @@ class BpfWaits:
             if pid not in pids:
                 continue
             spot = Spot(*at)
-            spots[pid, tid, spot._replace(futex=0)] += wait_ns
+            spots[pid, tid, spot.drawn] += wait_ns
             cause = self._cause(spot, state, waker_stack, waker, device)
             if cause.reason == "timeout":
                 timeouts.append((tid, spot, wait_ns))
@@ -98,7 +109,7 @@ class BpfWaits:
             last = self._last.get((tid, spot.key))
             if last is None or last.cause.blocked != (state != ASLEEP):
                 last = _Last(0, self._cause(spot, state), spot.kernel_stack)
-            spots[pid, tid, spot._replace(kernel_stack=last.kernel_stack, futex=0)] += wait_ns
+            spots[pid, tid, spot.drawn._replace(kernel_stack=last.kernel_stack)] += wait_ns
             activity.add_wait(tid, last.cause, Waited(wait_ns / 1e9))
             if last.link:
                 activity.links.setdefault(tid, []).append(last.link._replace(waited=Waited(wait_ns / 1e9)))
@@ -136,27 +147,34 @@ class BpfWaits:
 
     def _stacks(self, spots: Counter[tuple[int, int, Spot]]) -> tuple[Stack, ...]:
         """Main threads come first, since a wide job has more idle pool threads than there is room for."""
-        kept = sorted(spots, key=lambda key: (key[0] != key[1], -spots[key]))[:MAX_STACKS]
+        ordered = sorted(spots, key=lambda key: (key[0] != key[1], -spots[key]))
+        kept, rest_ns = ordered[:MAX_STACKS], Counter[int]()
+        for key in ordered[MAX_STACKS:]:
+            rest_ns[key[0]] += spots[key]
         natives = self._code.name({Place(pid, spot.start_stack, spot.user_address) for pid, _, spot in kept})
-        stacks = []
+        stacks = [
+            Stack(pid=pid, tid=0, name=self._name(pid), frames=(REST,), count=wait_ns // 1000)
+            for pid, wait_ns in rest_ns.items()
+        ]
         for pid, tid, spot in kept:
-            native, process = (
-                natives.get(Place(pid, spot.start_stack, spot.user_address), Native()),
-                self._table.by_pid.get(pid),
-            )
+            native = natives.get(Place(pid, spot.start_stack, spot.user_address), Native())
             stacks.append(
                 Stack(
                     pid=pid,
                     tid=tid,
-                    name=process.name if process else "an exited process",
+                    name=self._name(pid),
                     frames=own_frames(self._kernel.of(spot.kernel_stack)),
                     count=spots[pid, tid, spot] // 1000,
                     library=native.library,
-                    symbol=native.symbol,
+                    symbol=GIL if spot.futex == THE_GIL else native.symbol,
                     python=self._python.of(spot.python_stack) or self._code.remark(pid),
                 )
             )
         return tuple(stack for stack in stacks if stack.count)
+
+    def _name(self, pid: int) -> str:
+        process = self._table.by_pid.get(pid)
+        return process.name if process else "an exited process"
 
 
 def _host(family: int, address: bytes) -> str:

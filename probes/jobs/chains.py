@@ -72,7 +72,9 @@ class Chains:
     def _behind(self, rank: Process, cause: Cause, path: tuple[int, ...], stake_s: float) -> Ends:
         """The waker's interval, less its idle time. `stake_s` is the most of the wait that can end here."""
         ends, tid, process = Ends(), cause.waker_tid, self._processes[cause.waker_pid]
-        owner = next((one for one in (process, *process.ancestors()) if one in self._ranks), rank)
+        owner = next((one for one in (process, *process.ancestors()) if one in self._ranks), None)
+        if owner is None:  # a launcher, a client or a front end, which loads nothing
+            return ends
         if owner is not rank:
             ends.ranks[owner.pid] = self._span_s
             return ends

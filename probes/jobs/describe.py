@@ -96,13 +96,15 @@ class Describer:
         scribe = Scribe(self._host, self.table, activity, blames, chains, self.times, span_s if timed else 0.0)
         described = tuple(self._rank(rank, scribe) for rank in ranks)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
+        lockstep, collective = self._coupling(members, ranks, described)
         return Job(
             id=members.id,
             name=first.name if first else "",
             origin=members.origin,
             pids=tuple(sorted(processes)),
             ranks=described,
-            lockstep=self._in_lockstep(members, ranks, described),
+            lockstep=lockstep,
+            collective=collective,
             busy_threads=len(busy),
             busy_cpus=format_cpulist(busy_cpus),
             crowds=self._crowds(processes, threads, masks, blames),
@@ -188,19 +190,14 @@ class Describer:
                 )
         return tuple(crowds)
 
-    def _in_lockstep(self, members: Members, ranks: list[Process], described: tuple[Rank, ...]) -> bool:
-        """Ranks of one program that hold accelerators, that a launcher numbered, or that wait for each other."""
+    def _coupling(self, members: Members, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
+        """Whether ranks of one program are in lockstep, and whether more shows it than that each has an accelerator."""
         if len(ranks) < 2 or len({rank.name for rank in ranks}) > 1:
-            return False
-        if (
-            sum(wait.wait_s for rank in described for wait in rank.waits if wait.kind == "rank")
-            >= WAITING_SHARE * self._span_s
-            > 0
-        ):
-            return True
-        return members.origin != "busiest" and (
-            all(rank in self.holdings.held for rank in ranks) or all(map(self._is_numbered, ranks))
-        )
+            return False, False
+        waited_s = sum(wait.wait_s for rank in described for wait in rank.waits if wait.kind == "rank")
+        chosen = members.origin != "busiest"
+        collective = waited_s >= WAITING_SHARE * self._span_s > 0 or (chosen and all(map(self._is_numbered, ranks)))
+        return collective or (chosen and all(rank in self.holdings.held for rank in ranks)), collective
 
     def _io_bytes(self, processes: list[Process]) -> int | None:
         changes = []

@@ -29,7 +29,7 @@ def peek(host: Host, pid: int, tid: int) -> Cause | None:
         call = (host.text(f"/proc/{pid}/task/{tid}/syscall") or "").split()
         return Cause("sleep" if call[1:2] == ["0x0"] else "thread")
     found = why((place,))
-    return Cause(found.reason, system=found.system)
+    return Cause(found.reason, system=found.system, on_lock="futex" in place)
 
 
 class Peeks:
@@ -95,16 +95,16 @@ def _guess_wakers(activity: Activity, process: Process, writers: Container[int],
     """Gives a main thread's waits for another to the saturated threads below it."""
     tid = process.pid
     waits = activity.waits.get(tid, {})
-    waited, below = waits.get(Cause("thread")), with_descendants([process])
+    below = with_descendants([process])
     others = {other: one for other, one in activity.threads.items() if one.pid in below and other != tid}
     busy = [other for other, one in others.items() if one.runnable_s >= SATURATED_SHARE * span_s]
     chosen = [other for other in busy if others[other].pid != process.pid and others[other].pid in writers]
     chosen = chosen or [other for other in busy if others[other].pid == process.pid]
-    if waited is None or not chosen:
-        return
     # A thread beside it that works only at times, as PyTorch's backward pass does, is waited for too.
     beside_s = sum(one.running_s for other, one in others.items() if one.pid == process.pid and other not in busy)
-    waits[Cause("thread")] = Waited(min(beside_s, waited.wait_s))
-    for other in chosen:
-        part = Waited(max(0.0, waited.wait_s - beside_s) / len(chosen), waited.ended)
-        activity.add_wait(tid, Cause("thread", others[other].pid, other), part)
+    for cause in [cause for cause in waits if chosen and cause.reason == "thread"]:
+        waited = waits[cause]
+        waits[cause] = Waited(min(beside_s, waited.wait_s) if cause.on_lock else 0.0)
+        part = Waited((waited.wait_s - waits[cause].wait_s) / len(chosen), waited.ended)
+        for other in chosen:
+            activity.add_wait(tid, cause._replace(waker_pid=others[other].pid, waker_tid=other), part)

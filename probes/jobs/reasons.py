@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from stallwatch.probes.kallsyms import UNKNOWN
 from stallwatch.probes.stack_maps import Frames
 
 Reason = Literal["accelerator", "child", "disk", "file system", "network", "sleep", "thread", "timeout", "unknown"]
@@ -43,6 +44,7 @@ class Why(NamedTuple):
 @lru_cache(maxsize=4096)
 def why(own: Frames, waker: Frames = ()) -> Why:
     """With no `waker`, the wait has not ended yet."""
+    waker = () if waker == (UNKNOWN,) else waker  # it may have been an interrupt
     entry = max((at for at, frame in enumerate(waker) if _INTERRUPT.match(frame)), default=None)
     by_waker = bool(waker) and entry is None and not any(frame.startswith(_KERNEL_THREAD) for frame in waker[:4])
     # What an interrupt happened to land on has nothing to do with it.

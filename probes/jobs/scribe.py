@@ -71,13 +71,15 @@ class Scribe:
         kernel_s = None if kernel_share is None else round(kernel_share * rank.ledger.running_s, 6)
         scale = min(1.0, rank.ledger.other_s / (ends.total_s or 1.0))
         longest = sorted(ends.loaders, key=lambda loader: -ends.loaders[loader])[:MAX_LOADERS]
+        # A lock may as well be a collective's, or OpenMP's.
+        on_lock_s = sum(one.wait_s for cause, one in self.activity.waits.get(tid, {}).items() if cause.on_lock)
         loaders = tuple(
             Loader(
                 thread=self._thread(owner, loader, None),
                 waited_s=round(scale * ends.loaders[loader], 6),
                 busy_s=round(self.chains.busy_s(loader), 6),
                 handovers=round(ends.handovers[loader]),
-                guessed=self.activity.measured is not None and owner is process,
+                guessed=self.activity.measured is not None and (owner is process or 2 * on_lock_s > ends.total_s),
             )
             for loader in longest
             if ends.loaders[loader] >= LEAST_WAITED_SHARE * self.span_s and (owner := self.chains.owners.get(loader))

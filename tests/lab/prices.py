@@ -39,7 +39,7 @@ FAULTS = {
     "quota": (ONE, "cpu-quota", trains(gpu_s=0.005), quota, (0.65, 0.45, 0.2)),
     "hogs": (ONE, "cpu-contention", trains(gpu_s=0.005), hogs(CORE), MORE),
     "io-limit": (ONE, "io-throttle", trains(on_loop, reads=20), iops("disk"), (700, 400, 150)),
-    "slow-disk": (ONE, "storage-latency", trains(on_stacked_loop, reads=4), iops("backing"), (100, 60, 20)),
+    "slow-disk": (ONE, "storage-latency", trains(on_stacked_loop), iops("backing"), (30, 20, 8)),
     "collector": (ONE, "python-gc", trains(heap=2_000_000), knob("collect_every"), (15, 6, 2)),
     "fuse": (ONE, "remote-storage", trains(on_fuse), knob("server_s"), (0.004, 0.015, 0.06)),
     "object-store": (ONE, "remote-storage", trains(on_a_store), knob("server_s"), (0.004, 0.015, 0.06)),

@@ -217,7 +217,7 @@ def test_the_units_capabilities_suffice_and_sys_admin_is_given_up(stage):
     folded = stallwatch(
         "flame", "--socket", home / "sock", "--pid", job.pid, "--format", "folded", "--duration", 2
     ).stdout
-    assert re.search(r"trainer;\[libc.*;vfs_read", folded)
+    assert re.search(r"trainer;.*;copy \(.*;\[libc.*;vfs_read", folded)
     for status in Path(f"/proc/{daemon.pid}/task").glob("*/status"):
         assert not int(re.search(r"CapPrm:\s+(\w+)", status.read_text())[1], 16) >> 21 & 1
 
@@ -249,7 +249,7 @@ def test_top_opens_the_evidence_and_outlives_the_daemon(stage, quick, throttled)
     top.press("Enter")
     top.wait_for("critical thread throttled", "Raise the limit")
     top.press("?")
-    top.wait_for("flame graph of the kernel")
+    top.wait_for("flame graph")
     top.press("Escape")
     stage.stop(daemon)
     top.wait_for("RECONNECTING")

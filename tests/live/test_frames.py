@@ -15,7 +15,9 @@ from support.command import stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 
 pytestmark = needs_ebpf
-GETRANDOM = r"<module> \(support/workloads.py:1\);draw_random \(.*\);\[libc[^]]*\] \w*getrandom;.*sys_getrandom"
+GETRANDOM = (
+    r"<module> \(support/workloads.py:1\);draw_random \(.*\);\[libc[^]]*\] (syscall|\w*getrandom);.*sys_getrandom"
+)
 OLD_PYTHONS = sorted(Path.home().glob(".pyenv/versions/3.[89].*/bin/python"))
 
 
@@ -49,7 +51,7 @@ def test_an_unknown_interpreter_keeps_its_native_frames_and_says_so(stage):
     job = stage.workload("draw_random", python=OLD_PYTHONS[-1])
     stage.daemon("--pid", job.pid)
     with Client(stage.socket) as client:
-        shows(folded(client, job), r"\[Python older than 3.10: frames not read\];\[libc[^]]*\] \w*getrandom")
+        shows(folded(client, job), r"\[Python older than 3.10: frames not read\];\[libc[^]]*\] (syscall|\w*getrandom);")
         (profile,) = [probe for probe in client.status().probes if probe.name == "profile"]
     assert profile.state == "limited" and "older than 3.10" in profile.reason
 
@@ -79,6 +81,17 @@ def test_off_cpu_stacks_weigh_the_time_waited_also_in_a_recording(stage, tmp_pat
     daemon.wait()
     assert stallwatch("flame", stage.folder / "state", "--off-cpu", "-o", tmp_path / "off.svg").returncode == 0
     assert all(words in (tmp_path / "off.svg").read_text() for words in ("Off-CPU", "long_nap", "s of waiting"))
+
+
+def test_a_wait_for_the_interpreters_lock_is_named_and_is_no_wait_for_input(stage):
+    stage.daemon()
+    for python in pythons.installed():
+        job = stage.workload("trains", stage.panel_path, "gpu_s=0.001", "rival=1", python=python)
+        with Client(stage.socket) as client:
+            shows(folded(client, job, off_cpu=True), r"train \(.*\] the interpreter's lock;")
+            if python == pythons.installed()[0]:
+                assert "input-bound" not in [verdict.case for verdict in client.check(4).verdicts]
+        stage.stop(job)
 
 
 def test_without_bpf_there_is_no_off_cpu_profile(stage):

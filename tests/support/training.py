@@ -148,6 +148,7 @@ DEFAULTS = {
     "heap": "0",
     "garbage": "",
     "background_cpu": "",
+    "rival": "",
 }
 
 
@@ -168,6 +169,8 @@ def main(path, *pairs):
     gc.enable()
     if options["background_cpu"]:
         threading.Thread(target=in_background, args=(int(options["background_cpu"]),)).start()
+    if options["rival"]:
+        threading.Thread(target=log_metrics, args=(1e9,)).start()
     if options["ranks"] == "1":
         train(panel, options, 0, lambda _: None)
     for rank, meet in enumerate(_meetings(options)):

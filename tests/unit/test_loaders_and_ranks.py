@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch.config import Config, PriceConfig
-from stallwatch.samples import Connection, GpuActivity, Holder, Stack, Wait
+from stallwatch.samples import GIL, Connection, GpuActivity, Holder, Stack, Wait
 from support.samples import Player, fed, job, loader, outcome, profile, rank
 
 MAIN = "<module> (app/train.py:1)"
@@ -24,6 +24,10 @@ def hogged(share):
 
 def waits_for(other, share, pid=70, **fields):
     return rank(pid, running=1 - share, waits=(Wait(kind="rank", wait_s=share, whom=str(other)),), **fields)
+
+
+def together(*ranks, waiting=()):
+    return job(*ranks, lockstep=True, collective=True, waiting=waiting)
 
 
 def shares(*samples, seconds=5):
@@ -73,6 +77,23 @@ def test_a_phase_is_not_input_bound_but_a_hog_is_a_fault_in_any_phase(function, 
     assert outcome("cpu-contention", job(fed(loader(0.5, **hogged(0.7)))), stacks).kind == "stall"
 
 
+@pytest.mark.parametrize(
+    ("fields", "raised"),
+    [
+        ({"frames": ("vfs_read", "pipe_read")}, True),
+        ({"frames": ("vfs_write", "pipe_write")}, False),
+        ({"frames": ("pipe_read",), "python": ()}, False),
+        ({"symbol": GIL}, False),
+        ({"python": (MAIN, "BaseEventLoop._run_once (asyncio/base_events.py:1845)")}, False),
+        ({"python": (MAIN, "AsyncCompile.wait (_inductor/async_compile.py:1)")}, False),
+        ({"python": (MAIN, "_EvaluationLoop.run (loops/evaluation_loop.py:1)")}, False),
+    ],
+)
+def test_not_every_wait_for_a_busy_child_is_for_a_batch(fields, raised):
+    stack = Stack(**{"name": "python", "frames": ("futex_wait",), "count": 500_000} | at(70) | fields)
+    assert ("input-bound" in shares(job(fed(loader(0.5)), waiting=(stack,)))) == raised
+
+
 def test_recomputing_activations_is_training():
     assert outcome("input-bound", job(fed(loader(0.5))), python((50, at(70, "checkpoint")))).kind == "stall"
 
@@ -101,23 +122,25 @@ def test_a_late_rank_is_blamed_and_not_those_that_wait():
     stacks = python(
         (60, at(70, "train", "step")), (1, at(70, "train")), (60, at(80, "train", "step")), (39, at(80, "train", "log"))
     )
-    verdict = outcome("straggler", job(waits_for(80, 0.4), rank(80), lockstep=True, waiting=()), stacks)
+    verdict = outcome("straggler", together(waits_for(80, 0.4), rank(80)), stacks)
     assert (verdict.subject, verdict.lost.share) == ("PID 80", 0.4) and "log (app/train.py:9)" in verdict.summary
 
 
 def test_ranks_with_other_roles_or_equal_waits_are_no_stragglers():
+    pipeline = python((60, at(70)), (99, at(80) | {"python": ("<module> (app/filter.py:1)",)}))
+    assert outcome("straggler", together(waits_for(80, 0.4), rank(80)), pipeline) == "ruled out"
     roles = python((60, at(70, "work", "step")), (1, at(70, "work")), (99, at(80, "serve")))
-    assert outcome("straggler", job(waits_for(80, 0.4), rank(80), lockstep=True, waiting=()), roles) == "ruled out"
-    assert (
-        outcome("straggler", job(waits_for(80, 0.3), waits_for(70, 0.25, 80), lockstep=True, waiting=())) == "ruled out"
-    )
+    assert outcome("straggler", together(waits_for(80, 0.4), rank(80)), roles) == "ruled out"
+    assert outcome("straggler", together(waits_for(80, 0.3), waits_for(70, 0.25, 80))) == "ruled out"
 
 
 def test_more_cpu_work_on_a_rank_that_waits_for_its_gpu_delays_nobody():
     def spins(pid, share):
         return (share, at(pid, library="libcuda.so.1")), (100 - share, at(pid))
 
-    ranks = job(rank(70), rank(80), lockstep=True, waiting=())
+    replicas = job(rank(70), rank(80), lockstep=True, waiting=())
+    assert "replicas" in outcome("straggler", replicas, python(*spins(70, 80), *spins(80, 5)))
+    ranks = together(rank(70), rank(80))
     assert outcome("straggler", ranks, python(*spins(70, 80), *spins(80, 60))) == "ruled out"
     assert outcome("straggler", ranks, python(*spins(70, 80), *spins(80, 5))).subject == "PID 80"
 
@@ -128,21 +151,22 @@ def test_in_a_hang_the_rank_that_is_elsewhere_is_named():
         Stack(name="python", frames=(), count=10**6, **at(pid, "train", name)) for pid, name in where.items()
     )
     stuck = rank(80, running=0.0, waits=(Wait(kind="sleep", wait_s=1.0),))
-    verdict = outcome(
-        "straggler", job(waits_for(80, 1.0), stuck, waits_for(80, 1.0, 90), lockstep=True, waiting=stacks)
-    )
+    verdict = outcome("straggler", together(waits_for(80, 1.0), stuck, waits_for(80, 1.0, 90), waiting=stacks))
     assert (verdict.subject, verdict.lost.share) == ("PID 80", 1.0) and "read_shard" in verdict.summary
 
 
 def test_a_rank_that_is_late_for_a_known_cause_gets_one_verdict_which_names_it():
-    player = Player().play(5, job(waits_for(80, 0.5), rank(80, **hogged(0.5)), lockstep=True, waiting=()))
+    ranks = together(waits_for(80, 0.5), rank(80, **hogged(0.5)))
+    player = Player().play(5, ranks)
+    assert "by chance" in player.outcome("straggler")
+    player.play(15, ranks)
     assert "rank PID 80 holds up the others" in player.outcome("cpu-contention").summary
     assert player.outcome("straggler") == "seen only as a symptom of cpu-contention"
 
 
 def test_a_fault_on_a_rank_with_time_to_spare_costs_nothing():
     waiter = rank(70, waits=(Wait(kind="rank", wait_s=0.4, whom="80"),), **hogged(0.2) | {"running": 0.4})
-    assert shares(job(waiter, rank(80), lockstep=True, waiting=())) == {"straggler": 0.4}
+    assert shares(together(waiter, rank(80))) == {"straggler": 0.4}
 
 
 def test_long_passes_of_the_collector_count_and_short_ones_do_not():
@@ -153,10 +177,10 @@ def test_long_passes_of_the_collector_count_and_short_ones_do_not():
         assert outcome("python-gc", job(rank(grown_pages=50_000)), python((70, at(70)), *long)) == "ruled out"
 
 
-def reads(**link):
+def reads(whom="192.0.2.7:443", count=8, **link):
     fields = {"accepted": False, "received_bytes": 10**8, "sent_bytes": 10**5, "round_trip_s": 0.03} | link
     connection = Connection(retransmits=7, out_of_order=0, **fields)
-    wait = Wait(kind="network", wait_s=0.4, whom="192.0.2.7:443", count=8, connection=connection)
+    wait = Wait(kind="network", wait_s=0.4, whom=whom, count=count, connection=connection)
     return job(rank(running=0.6, waits=(wait,)), waiting=())
 
 
@@ -170,6 +194,11 @@ def test_only_a_connection_that_brings_data_on_request_is_storage():
     )
     for other in ({"accepted": True}, {"sent_bytes": 10**8}, {"received_bytes": 900, "sent_bytes": 10}):
         assert outcome("remote-storage", reads(**other)) == "ruled out"
+
+
+def test_a_worker_that_waits_for_tasks_does_not_wait_for_storage():
+    assert outcome("remote-storage", reads("192.0.2.7:6379")) == "ruled out"
+    assert "idle or stuck" in outcome("remote-storage", reads(count=0))
 
 
 def test_a_checkpoint_or_a_model_that_loads_is_no_stall_but_writes_that_go_on_are():
@@ -203,3 +232,9 @@ def test_the_ledger_adds_up_and_tells_what_the_awaited_threads_do():
         "one that is waiting for a CPU": 0.3,
         "one that is running": 0.1,
     }
+
+
+def test_the_books_keep_the_ranks_when_only_their_launcher_is_left():
+    ranks = [rank(pid, accelerators=(gpu,)) for pid, gpu in GPUS.items()]
+    (signal,) = Player().play(4, job(*ranks)).play(1, job(rank(60, running=0.0))).answer().signals.jobs
+    assert signal.gpus == 2 and [one.ledger.running for one in signal.ranks if one.pid in GPUS] == [1, 1]

@@ -14,12 +14,8 @@ def trains(rig):
     rig.io, panel = rig.cgroup("io"), rig.panel
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = [Path(WORKLOADS).with_name("torch_job.py"), rig.panel_path, on_stacked_loop(rig)]
-    enter = [
-        "sh",
-        "-c",
-        f'echo $$ > {rig.io.folder}/cgroup.procs; GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 exec "$@"',
-        "sh",
-    ]
+    enter = ["env", "PYTHONWARNINGS=ignore", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"]
+    enter += ["sh", "-c", f'echo $$ > {rig.io.folder}/cgroup.procs; exec "$@"', "sh"]
     rig.process = rig.start(*enter, "taskset", "-c", ",".join(map(str, CPUS)), *torchrun, *script)
     rig.callback(rig.io.kill)  # torchrun gives each rank a session of its own
     wait_for(lambda: panel.steps > 20)
