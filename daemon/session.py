@@ -168,9 +168,9 @@ class Session:
 
     def _fold(self, request: wire.Flame) -> Generator[None, None, Folded]:
         node, window, kinds = self._node, self._node.engine.window, (Jobs, Profile, Spied)
+        for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
+            yield  # until there is a profile, and the jobs' processes are known
         if not request.duration_s:
-            for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
-                yield  # until there is a profile, and the jobs' processes are known
             kept = [sample for kind in kinds for sample in window.series(kind)]
             return fold_jobs(kept, request.jobs, off_cpu=request.off_cpu)
         node.burst(request.duration_s)

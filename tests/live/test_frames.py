@@ -68,6 +68,35 @@ def test_after_an_exec_no_sample_has_the_old_frames(stage):
         assert not re.search(r"(?m)^dd;.*(\.py:|python)", stacks())
 
 
+@needs("dd")
+def test_in_a_fork_storm_each_child_has_its_own_frames(stage):
+    job = stage.workload(
+        "fork_storm", shutil.which("dd"), "if=/dev/urandom", "of=/dev/null", "count=999", "status=none"
+    )
+    stage.daemon("--pid", job.pid)
+    with Client(stage.socket) as client:
+        stacks = folded(client, job)
+        shows(stacks, r"(?m)^trainer;.*;decode \(")
+        shows(stacks, r"(?m)^dd;.*random")
+        assert not re.search(r"(?m)^dd;.*\.py:|^trainer;.*urandom_read", stacks())
+        assert not [verdict for verdict in client.check().verdicts if verdict.case == "input-bound"]
+
+
+@needs("dd")
+def test_a_reused_pid_is_not_the_job(stage):
+    job = stage.workload("draw_random")
+    stage.daemon("--pid", job.pid)
+    with Client(stage.socket) as client:
+        shows(folded(client, job), GETRANDOM)
+        stage.stop(job)
+        stage.workload("with_pid", job.pid, shutil.which("dd"), "if=/dev/zero", "of=/dev/null", name="neighbour")
+        shows(lambda: "\n".join(client.flame()), r"(?m)^dd;")
+        assert Path(f"/proc/{job.pid}/comm").read_text() == "dd\n"
+    with Client(stage.socket) as client:
+        assert not re.search(r"(?m)^dd;.*(\.py:|python)", "\n".join(client.flame()))
+        assert not [one for one in client.check().signals.jobs if one.origin == "named" and one.name == "dd"]
+
+
 def test_off_cpu_stacks_weigh_the_time_waited_also_in_a_recording(stage, tmp_path):
     job = stage.workload("two_naps")
     daemon = stage.daemon("--pid", job.pid)

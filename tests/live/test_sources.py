@@ -91,3 +91,16 @@ def test_no_more_running_time_is_counted_than_the_cpus_have(stage):
         time.sleep(0.2)
         running_s += sum(thread.running_s for thread in threads.read().threads.values())
     assert running_s <= 1.03 * os.cpu_count() * (time.monotonic() - began)
+
+
+@needs_ebpf
+def test_a_full_map_counts_what_it_drops(stage, monkeypatch):
+    def with_no_room(context, name, sizes):
+        return load_with_btf(context, name, sizes | {"threads": 1})
+
+    monkeypatch.setattr(bpf_threads, "load_with_btf", with_no_room)
+    threads = BpfThreads(Context(Host(), Config()), ProcessTable())
+    stage.callback(threads.close)
+    stage.workload("workers", "any", "any")
+    wait_for(lambda: threads.read() and threads.dropped)
+    assert len(threads.read().threads) <= 1

@@ -281,6 +281,25 @@ def replace_with(*command):
     os.execv(command[0], command)
 
 
+def fork_storm(*command):
+    """Its children take turns at running Python for a moment, and at becoming the command."""
+    while True:
+        for work in (lambda: decode(50_000), lambda: replace_with(*command)):
+            if not os.fork():
+                work()
+                os._exit(0)
+            os.wait()
+
+
+def with_pid(pid, *command):
+    """By clone3, which changes no setting of the machine."""
+    wanted = ctypes.c_int(int(pid))
+    arguments = (ctypes.c_uint64 * 10)(0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(wanted), 1)
+    if not ctypes.PyDLL(None).syscall(435, arguments, ctypes.sizeof(arguments)):
+        replace_with(*command)
+    os.wait()
+
+
 def trains(*arguments):
     importlib.import_module("training").main(*arguments)
 

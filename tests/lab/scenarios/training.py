@@ -73,11 +73,13 @@ def on_nfs(rig):
         exportfs -i -o ro,fsid=0,no_root_squash,no_subtree_check 127.0.0.1:{export}
     """)
     rig.callback(rig.run, f"rpc.nfsd 0; exportfs -ua; exportfs -f; umount /proc/fs/nfsd; umount -l {export}")
-    rig.start("taskset", "-c", OTHER, "nfsv4.exportd", "--foreground", stderr=subprocess.DEVNULL)
+    rig.start("taskset", "-c", OTHER, "rpc.mountd", "--foreground", "-N", 3, stderr=subprocess.DEVNULL)
     rig.run(f"taskset -c {OTHER} rpc.nfsd -N 3 -G 10 -L 10 2")
     rig.run(f"for p in $(grep -lx nfsd /proc/[0-9]*/comm | cut -d/ -f3); do taskset -pc {OTHER} $p; done")
     rig.set("/sys/devices/virtual/workqueue/cpumask", f"{1 << OTHER:x}")
-    rig.run(f"mount -i -t nfs4 -o ro,vers=4.1,addr=127.0.0.1,clientaddr=127.0.0.1 127.0.0.1:/ {rig.mount}")
+    rig.run(
+        f"timeout -s KILL 60 mount -i -t nfs4 -o ro,vers=4.1,addr=127.0.0.1,clientaddr=127.0.0.1 127.0.0.1:/ {rig.mount}"
+    )
     rig.callback(wait_for, lambda: not subprocess.run(["umount", "-i", rig.mount], capture_output=True).returncode)
     return rig.mount / "shard"
 
