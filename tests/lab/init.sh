@@ -27,6 +27,8 @@ END
     exec switch_root /root /lib/systemd/systemd --unit=lab.service
 fi
 
+mkdir /dev/shm
+mount -t tmpfs none /dev/shm
 mount --move /dev /root/dev
 mount --move /proc /root/proc
 mount -t sysfs none /root/sys

@@ -10,11 +10,13 @@ import pytest
 
 from stallwatch.config import Config
 from stallwatch.probes import perf
+from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.host import Host
+from stallwatch.probes.jobs import bpf_threads
 from stallwatch.probes.jobs.bpf_threads import BpfThreads
 from stallwatch.probes.jobs.processes import ProcessTable
 from stallwatch.probes.probe import Context
-from support.command import answer, stallwatch
+from support.command import answer, stallwatch, wait_for
 from support.marks import needs, needs_ebpf, needs_root
 from support.stage import WORKLOADS
 

@@ -77,9 +77,8 @@ def on_nfs(rig):
     rig.run(f"taskset -c {OTHER} rpc.nfsd -N 3 -G 10 -L 10 2")
     rig.run(f"for p in $(grep -lx nfsd /proc/[0-9]*/comm | cut -d/ -f3); do taskset -pc {OTHER} $p; done")
     rig.set("/sys/devices/virtual/workqueue/cpumask", f"{1 << OTHER:x}")
-    rig.run(
-        f"timeout -s KILL 60 mount -i -t nfs4 -o ro,vers=4.1,addr=127.0.0.1,clientaddr=127.0.0.1 127.0.0.1:/ {rig.mount}"
-    )
+    options = "ro,vers=4.1,addr=127.0.0.1,clientaddr=127.0.0.1"
+    rig.run(f"timeout -s KILL 60 mount -i -t nfs4 -o {options} 127.0.0.1:/ {rig.mount}")
     rig.callback(wait_for, lambda: not subprocess.run(["umount", "-i", rig.mount], capture_output=True).returncode)
     return rig.mount / "shard"
 
