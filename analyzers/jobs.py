@@ -26,6 +26,10 @@ def ledger_source(window: Window) -> str:
 
 def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
     """The jobs whose ledgers are long enough to judge, or why there are none."""
+    return window.once(("measured", *only), lambda: _measured_jobs(window, only))
+
+
+def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotTell | NotApplicable:
     latest, needed = window.latest(Jobs), window.confirm_intervals
     if latest is None:
         return lacks(window, Jobs)

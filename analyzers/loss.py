@@ -73,7 +73,7 @@ def history(window: Window, job: Job) -> Iterator[list[Turn]]:
 
 def recent_turns(window: Window, job: Job) -> list[list[Turn]]:
     """The intervals that confirm a state, latest first; none until there are enough."""
-    recent = list(islice(history(window, job), window.confirm_intervals))
+    recent = window.once(("recent", job.id), lambda: list(islice(history(window, job), window.confirm_intervals)))
     return recent if len(recent) == window.confirm_intervals else []
 
 

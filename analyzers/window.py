@@ -1,8 +1,8 @@
 """The last minute of samples: all that a case may look at."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 from stallwatch.config import Config
 from stallwatch.samples import Frame, Missing, Profile, Sample, Stack
@@ -11,6 +11,7 @@ KEEP_S = 60.0
 INDEX_S = 15.0
 
 T = TypeVar("T", bound=Sample)
+V = TypeVar("V")
 
 
 class Window:
@@ -22,9 +23,11 @@ class Window:
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
+        self._memo: dict[Hashable, Any] = {}
         self._stacks_by_thread: dict[float, dict[int, list[Stack]]] = {}
 
     def add(self, frame: Frame) -> None:
+        self._memo.clear()
         for sample in frame.samples:
             if isinstance(sample, Missing):
                 self._missing[sample.kind] = sample
@@ -38,6 +41,12 @@ class Window:
                 series.popleft()
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
+
+    def once(self, key: Hashable, compute: Callable[[], V]) -> V:
+        """For what many cases ask in one tick."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return cast(V, self._memo[key])
 
     def series(self, kind: type[T]) -> Sequence[T]:
         """Oldest first."""

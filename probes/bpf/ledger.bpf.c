@@ -3,7 +3,6 @@
 // probes/jobs/bpf_threads.py reads the maps, and must agree with their layout.
 #include "waits.h"
 
-#define PF_KTHREAD 0x00200000
 #define TASK_DEAD 0x80
 #define SLICES 8
 // Shorter waits are saved up and blamed together, which bounds the work for a thread that switches often.
@@ -255,7 +254,7 @@ int on_switch(u64 *args)
 		leave_cpu(thread, prev, args[0] & 1, now);
 	take_cpu(history, next, cpu, now);
 	if (thread && is_blocked(thread))
-		mark_spot(args, &thread->sleeper, prev, now);
+		mark_spot(args, &thread->sleeper, prev, thread->state, now);
 	return 0;
 }
 
@@ -295,7 +294,7 @@ int on_waking(u64 *args)
 	u64 now;
 
 	if (thread && is_blocked(thread) && (now = monotonic_ns()) > thread->since_ns)
-		explain(args, &thread->sleeper, task, thread->state, thread->since_ns, now);
+		explain(args, &thread->sleeper, task, thread->state, thread->state != ASLEEP, thread->since_ns, now);
 	return 0;
 }
 

@@ -55,7 +55,7 @@ struct collector {
 
 struct workspace {
 	struct layout layout;
-	u64 depth, hash, pass;
+	u64 depth, hash, pass, state;
 	struct frames frames;
 	struct function function;
 	struct collector collector;
@@ -163,6 +163,13 @@ INLINE struct workspace *own_workspace(void)
 	return map_lookup(workspace, &zero);
 }
 
+INLINE u64 innermost_frame(struct layout *layout, u64 state)
+{
+	u64 frame = USER(u64, state + layout->frame);
+
+	return layout->in_cframe ? USER(u64, frame + layout->in_cframe - 1) : frame;
+}
+
 // Adds a frame to the workspace's stack, and returns its caller.
 APART u64 take_frame(u64 frame)
 {
@@ -195,13 +202,11 @@ APART u64 take_frames(int on_cpu)
 	layout = &space->layout;
 	space->depth = space->hash = space->pass = 0;
 	interpreter = USER(u64, layout->runtime + layout->main_interpreter);
-	if (!(state = thread_state(current_task(), layout, interpreter)))
+	if (!(space->state = state = thread_state(current_task(), layout, interpreter)))
 		return 0;
 	if (on_cpu)
 		space->pass = collector_pass(&space->collector, layout, interpreter, state);
-	frame = USER(u64, state + layout->frame);
-	if (layout->in_cframe)
-		frame = USER(u64, frame + layout->in_cframe - 1);
+	frame = innermost_frame(layout, state);
 	read_user(&space->frames, sizeof(space->frames), 0); // a read that fails clears its target
 	for (int i = 0; i < 2 * FRAMES && frame; i++)
 		frame = take_frame(frame);

@@ -3,6 +3,9 @@
 #pragma once
 #include "common.h"
 
+#define PF_EXITING 0x00000004
+#define PF_KTHREAD 0x00200000
+
 struct cfs_rq {
 	int throttle_count;
 	u64 throttled_clock_self_time; // from 6.6
@@ -56,36 +59,50 @@ struct task_struct {
 	struct thread_struct thread;
 } KERNEL;
 struct pt_regs {
-	unsigned long orig_ax, di; // x86-64
+	unsigned long orig_ax, di, ip; // x86-64
 	int syscallno; // arm64
-	u64 orig_x0;
+	u64 orig_x0, pc;
 } KERNEL;
 enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
 
 static struct task_struct *(*const current_task)(void) = (void *)35;
+static struct task_struct *(*const typed_current_task)(void) = (void *)158; // older than task_pt_regs
 static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *)BPF_FUNC_task_pt_regs;
 
 #define HAS_REGS __builtin_preserve_enum_value(*(enum bpf_func_id *)BPF_FUNC_task_pt_regs, 0)
 
-enum call { OTHER_CALL, AIO_WAIT, YIELD, FUTEX };
+enum call { OTHER_CALL, AIO_WAIT, YIELD, FUTEX, SLEEP };
+
+// Negative if the task is in none, or if that cannot be told.
+INLINE int call_number(struct task_struct *task)
+{
+	struct pt_regs *regs;
+
+	if (!HAS_REGS)
+		return -1;
+	regs = task_pt_regs(task);
+	return HAS(regs->orig_ax) ? regs->orig_ax : HAS(regs->syscallno) ? regs->syscallno : -1;
+}
 
 INLINE enum call system_call(struct task_struct *task)
 {
-	struct pt_regs *regs;
-	int number;
+	struct pt_regs *regs = 0;
+	int number = call_number(task);
 
-	if (!HAS_REGS)
-		return OTHER_CALL;
-	regs = task_pt_regs(task);
-	if (HAS(regs->orig_ax)) {
-		number = regs->orig_ax;
-		return number == 208 || number == 333 ? AIO_WAIT : number == 24 ? YIELD : number == 202 ? FUTEX : OTHER_CALL;
-	}
-	if (HAS(regs->syscallno)) {
-		number = regs->syscallno;
-		return number == 4 || number == 292 ? AIO_WAIT : number == 124 ? YIELD : number == 98 ? FUTEX : OTHER_CALL;
-	}
-	return OTHER_CALL;
+#define IS(on_x86, on_arm) (number == (HAS(regs->orig_ax) ? on_x86 : on_arm))
+	return IS(208, 4) || IS(333, 292)    ? AIO_WAIT
+	       : IS(24, 124)		     ? YIELD
+	       : IS(202, 98)		     ? FUTEX
+	       : IS(35, 101) || IS(230, 115) ? SLEEP
+					     : OTHER_CALL;
+}
+
+// Where it left user code. The caller checks HAS_REGS.
+INLINE u64 return_address(struct task_struct *task)
+{
+	struct pt_regs *regs = task_pt_regs(task);
+
+	return HAS(regs->ip) ? regs->ip : HAS(regs->pc) ? regs->pc : 0;
 }
 
 // Of the system call that the task is in.

@@ -3,12 +3,17 @@
 #pragma once
 #include "python.h"
 
-// Shorter waits are saved up, and the one that fills this stands for them all.
-#define EXPLAIN_NS 2000000
+// Waits under LONG_NS are saved up, and the one that fills LUMP_NS stands for them all.
+#define LONG_NS 2000000
+#define LUMP_NS 10000000
+// Stacks cost ten times the rest of a switch. They are reused at the same site, for this many of their turns.
+#define REUSE_TURNS 250
 // A thread may save up this many stacks, for a step that waits many times in a row.
 #define SAVED_STACKS 32
 // Stands for any futex of the interpreter's lock.
 #define THE_GIL 1
+// These stand for a waker's stack, where its system call tells enough.
+enum { BY_THREAD = 1, BY_TIMER = 2 };
 
 struct in6_addr {
 	u64 words[2];
@@ -39,6 +44,15 @@ struct sleeper {
 	u64 next_stack_ns;
 	u64 unexplained_ns;
 	u64 unread_ns; // the wait that has just ended, until the thread reads from a connection
+	u64 site;
+	u64 python_state;
+};
+
+// What was last seen where a thread sleeps in the same call, with the same argument, under the same Python frame.
+struct site {
+	u64 until_ns;
+	u64 kernel_stack, python_stack, user_address, is_gil;
+	u64 waker, waker_stack;
 };
 
 struct wait {
@@ -72,39 +86,11 @@ struct settings {
 };
 
 MAP(settings, MAP_ARRAY, u32, struct settings, 1);
+MAP(sites, MAP_LRU_HASH, u64, struct site, 4096);
 MAP(waits, MAP_HASH, struct wait, struct total, 8192);
 MAP(links, MAP_HASH, struct link, struct traffic, 1024);
 
 static long (*const get_task_stack)(struct task_struct *task, void *addresses, u32 size, u64 flags) = (void *)141;
-
-// The task is the current one, and about to sleep.
-INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *task, u64 now)
-{
-	u32 zero = 0;
-	struct settings *wanted;
-	struct layout *layout;
-	struct image image;
-
-	sleeper->spot = (struct spot){};
-	sleeper->unread_ns = 0;
-	if (now < sleeper->next_stack_ns || !(wanted = map_lookup(settings, &zero)))
-		return;
-	image = image_of(task);
-	if (!(layout = map_lookup(images, &image))) {
-		sleeper->next_stack_ns = now + wanted->stack_every_ns;
-		return;
-	}
-	if (sleeper->next_stack_ns < now - SAVED_STACKS * wanted->stack_every_ns)
-		sleeper->next_stack_ns = now - SAVED_STACKS * wanted->stack_every_ns;
-	sleeper->next_stack_ns += wanted->stack_every_ns;
-	sleeper->spot.kernel_stack = kernel_stack(ctx);
-	sleeper->spot.user_address = user_address(ctx);
-	sleeper->spot.start_stack = image.start_stack;
-	sleeper->spot.futex = system_call(task) == FUTEX ? first_argument(task) : 0;
-	if (sleeper->spot.futex && is_in_gil(layout, sleeper->spot.futex))
-		sleeper->spot.futex = THE_GIL;
-	sleeper->spot.python_stack = python_stack(layout, 0);
-}
 
 INLINE u32 device_of_call(struct task_struct *task)
 {
@@ -122,8 +108,103 @@ INLINE u32 device_of_call(struct task_struct *task)
 	return READ(system->s_dev);
 }
 
+// 0 if sites cannot be told apart. A frame's address depends on its callers.
+INLINE u64 site_of(struct sleeper *sleeper, struct task_struct *task, struct layout *layout, u32 state)
+{
+	u64 key, frame;
+
+	if (!HAS_REGS)
+		return 0;
+	key = mix(mix(mix((u64)task->pid << 32 | state, call_number(task)), first_argument(task)), return_address(task));
+	key = mix(key, device_of_call(task));
+	if (sleeper->python_state) {
+		frame = innermost_frame(layout, sleeper->python_state);
+		key = mix(mix(key, frame), USER(u64, frame + layout->code));
+	}
+	return key;
+}
+
+// The task is the current one, and about to sleep.
+INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, u64 now)
+{
+	u32 zero = 0;
+	struct site *site, fresh = {};
+	struct workspace *space;
+	struct settings *wanted;
+	struct layout *layout;
+	struct image image;
+
+	sleeper->spot = (struct spot){};
+	sleeper->unread_ns = sleeper->site = 0;
+	if (now < sleeper->next_stack_ns || !(wanted = map_lookup(settings, &zero)))
+		return;
+	image = image_of(task);
+	if (!(layout = map_lookup(images, &image))) {
+		sleeper->next_stack_ns = now + wanted->stack_every_ns;
+		return;
+	}
+	if (sleeper->next_stack_ns < now - SAVED_STACKS * wanted->stack_every_ns)
+		sleeper->next_stack_ns = now - SAVED_STACKS * wanted->stack_every_ns;
+	sleeper->next_stack_ns += wanted->stack_every_ns;
+	sleeper->spot.start_stack = image.start_stack;
+	sleeper->spot.futex = system_call(task) == FUTEX ? first_argument(task) : 0;
+	sleeper->site = site_of(sleeper, task, layout, state);
+	site = map_lookup(sites, &sleeper->site);
+	if (!site || now >= site->until_ns) {
+		site = &fresh;
+		site->until_ns = now + REUSE_TURNS * wanted->stack_every_ns;
+		site->kernel_stack = kernel_stack(ctx);
+		site->user_address = user_address(ctx);
+		site->python_stack = python_stack(layout, 0);
+		site->is_gil = sleeper->spot.futex && is_in_gil(layout, sleeper->spot.futex);
+		space = own_workspace();
+		sleeper->python_state = space && layout->runtime ? space->state : 0;
+		if ((sleeper->site = site_of(sleeper, task, layout, state)))
+			map_update(sites, &sleeper->site, site);
+	}
+	sleeper->spot.kernel_stack = site->kernel_stack;
+	sleeper->spot.python_stack = site->python_stack;
+	sleeper->spot.user_address = site->user_address;
+	if (site->is_gil)
+		sleeper->spot.futex = THE_GIL;
+}
+
+// The current task may be the waker, or only what an interrupt landed on.
+INLINE u64 waker_stack(void *ctx, struct sleeper *sleeper, struct task_struct *task, int blocked)
+{
+	struct task_struct *current;
+	struct site *site;
+	enum call call;
+	u64 waker;
+	int number;
+
+	if (!HAS_REGS)
+		return kernel_stack(ctx);
+	current = typed_current_task();
+	call = blocked ? OTHER_CALL : system_call(task);
+	number = current->flags & PF_KTHREAD ? -1 : call_number(current);
+	if (call == SLEEP)
+		return BY_TIMER;
+	if (call == FUTEX && !(current->flags & PF_EXITING)) {
+		if (number != call_number(task))
+			return BY_TIMER;
+		if (first_argument(current) == first_argument(task))
+			return BY_THREAD;
+	}
+	// A wait for a page ends alike, wherever its interrupt lands.
+	waker = blocked ? 1 : number < 0 ? 0 : mix(current_pid_tgid(), number);
+	if (!waker || !(site = map_lookup(sites, &sleeper->site)))
+		return kernel_stack(ctx);
+	if (site->waker != waker) {
+		site->waker_stack = kernel_stack(ctx);
+		site->waker = waker;
+	}
+	return site->waker_stack;
+}
+
 // The task is being woken by the current one, or by an interrupt.
-INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, u64 since_ns, u64 now)
+INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, int blocked,
+		    u64 since_ns, u64 now)
 {
 	u32 zero = 0;
 	u64 wait_ns = now - since_ns;
@@ -132,9 +213,9 @@ INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task
 	struct stack *stack;
 	struct image image;
 
-	if (wait_ns < EXPLAIN_NS) {
+	if (wait_ns < LONG_NS) {
 		sleeper->unexplained_ns += wait_ns;
-		if (sleeper->unexplained_ns < EXPLAIN_NS)
+		if (sleeper->unexplained_ns < LUMP_NS)
 			return;
 		wait_ns = sleeper->unexplained_ns;
 		sleeper->unexplained_ns = 0;
@@ -148,7 +229,7 @@ INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task
 
 	struct wait wait = {
 		.spot = sleeper->spot,
-		.waker_stack = kernel_stack(ctx),
+		.waker_stack = waker_stack(ctx, sleeper, task, blocked),
 		.waker_pid_tgid = current_pid_tgid(),
 		.pid_tgid = (u64)task->tgid << 32 | task->pid,
 		.device = device_of_call(task),

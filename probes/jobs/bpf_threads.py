@@ -35,7 +35,7 @@ class BpfThreads:
         cpus = 1 + max(parse_cpulist(self._host.text("/sys/devices/system/cpu/possible") or ""), default=MAX_CPUS)
         sizes = {"threads": max(MIN_THREADS, 256 * cpus, 2 * threads_now), "held": max(4096, 128 * cpus), "cpus": cpus}
         self._program = load_with_btf(context, "ledger", sizes)
-        self._threads = self._program.map("threads", "I", "QII5QQIIQ16s24x40s24x")
+        self._threads = self._program.map("threads", "I", "QII5QQIIQ16s24x40s40x")
         self._held = self._program.map("held", "II", "Q")
         for function in ("on_switch", "on_runtime", "on_wakeup", "on_first_wakeup", "on_exec"):
             self._program.attach(function)

@@ -22,6 +22,8 @@ TIMEOUT_MEMORY_NS = 10 * 10**9
 MAX_SPOTS = 8192
 MAX_STACKS = 256
 THE_GIL = 1
+# By `BY_THREAD` and `BY_TIMER`.
+KNOWN_WAKERS = {1: ("futex_wake",), 2: ("hrtimer_wakeup",)}
 REST = "[shorter waits]"
 
 
@@ -121,8 +123,8 @@ class BpfWaits:
         return links[0] if spot.key and len(links) == 1 and not in_event_loop else None
 
     def _cause(self, spot: Spot, state: int, waker_stack: int = 0, waker: int = 0, device: int = 0) -> Cause:
-        found, blocked = why(self._kernel.of(spot.kernel_stack), self._kernel.of(waker_stack)), state != ASLEEP
-        waker = waker if found.by_waker else 0
+        found = why(self._kernel.of(spot.kernel_stack), KNOWN_WAKERS.get(waker_stack) or self._kernel.of(waker_stack))
+        waker, blocked = waker if found.by_waker else 0, state != ASLEEP
         if found.reason == "file system" and state != ON_MEMORY:
             return Cause("file system", waker >> 32, 0, found.system, device, found.writing, blocked)
         if blocked or found.reason == "disk":
