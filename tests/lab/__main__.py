@@ -92,7 +92,7 @@ def _steps():
     yield service.NO_BTF, "service.bcc", partial(_serve, service.check_fallback)
 
 
-def _run_on(machine, steps, run):
+def _run_on(machine, steps, run, save):
     """After an error the machine's state is unknown, so the rest get a new one."""
     while steps:
         try:
@@ -102,6 +102,8 @@ def _run_on(machine, steps, run):
                     said = step(run, place, machine)
                     print(f"{name} ({time.monotonic() - began:.0f} s): {said}", flush=True)
                     del steps[0]
+                    run.done.append(name)
+                    save()
         except Exception as error:
             if isinstance(error, EmulatorCrash) and run.crashes.count(steps[0][0]) < MAX_CRASHES:
                 run.crashes.append(steps[0][0])
@@ -116,7 +118,7 @@ def main():
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="run only these, such as 'raid*' or 'kernel.*'")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default a new one")
     parser.add_argument("--list", action="store_true", help="print the names")
-    parser.add_argument("--resume", action="store_true", help="finish the last whole run: retry what ended in an error")
+    parser.add_argument("--resume", action="store_true", help="finish the last whole run, and retry its errors")
     options = parser.parse_args()
     chosen = [row for row in _steps() if any(fnmatch(row[1], pattern) for pattern in options.patterns or "*")]
     if not chosen:
@@ -130,14 +132,14 @@ def main():
         if options.patterns or not saved.exists():
             parser.error("--resume takes no pattern, and needs a whole run before it")
         run = msgspec.json.decode(saved.read_bytes(), type=scoreboard.Run)
-        chosen = [row for row in chosen if run.errors.pop(row[1], None)]
+        chosen, run.errors = [row for row in chosen if row[1] not in run.done], {}
     for machine, name, step in chosen:
         by_machine[machine].append((name, step))
     print(f"seed {run.seed}", flush=True)
+    CACHE.mkdir(exist_ok=True)
     for machine, steps in by_machine.items():
-        _run_on(machine, steps, run)
+        _run_on(machine, steps, run, lambda: options.patterns or saved.write_bytes(msgspec.json.encode(run)))
     if not options.patterns:
-        saved.write_bytes(msgspec.json.encode(run))
         (PROJECT / "docs/accuracy.md").write_text(scoreboard.markdown(run))
     return "\n".join(scoreboard.failures(run)) or None
 

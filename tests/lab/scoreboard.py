@@ -27,6 +27,7 @@ class Run(msgspec.Struct, kw_only=True):
     service: dict[str, dict[str, bool]] = {}
     prices: dict[str, list[tuple[float, float | None, list[str]]]] = {}
     pythons: dict[str, list[tuple[str, float, float]]] = {}
+    done: list[str] = []
     crashes: list[str] = []
     errors: dict[str, str] = {}
     """What could not be staged or run, and why."""
