@@ -16,8 +16,14 @@ install: $(LISTING)
 dev: .venv/dev
 	@scripts/system-packages test
 
+# The tests on the real kernel need the CPUs to themselves.
 test: dev
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest --numprocesses auto tests/unit tests/trees
+	$(BIN)/pytest tests/live tests/lab
+endif
 
 lab: dev
 	@scripts/system-packages lab

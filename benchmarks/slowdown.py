@@ -16,17 +16,17 @@ from harness import daemon
 WARM_UP_S = 1.5
 
 # Each job reads a number of seconds, works for so long, and prints the time of one unit of work.
-# The machine's speed drifts far more than the target, so a step does as much arithmetic as took 20 ms, undisturbed, in
-# the step before. Whatever interrupts it, or slows a switch, then adds to its time.
+# The machine's speed drifts far more than the targets. So a step's work is 20 ms of watching the clock, in which a jump
+# does not count: whatever interrupts it, or slows a switch, adds to its time.
 TRAINING = """
 import mmap, multiprocessing, os, random, sys, time
-usual_s = 1e-5
 def work(seconds, depth=20):
-    global usual_s
     if depth:
         return work(seconds, depth - 1)
-    marks = [sum(range(2000)) and time.perf_counter() for _ in range(max(9, round(seconds / usual_s)))]
-    usual_s = sorted(b - a for a, b in zip(marks[::8], marks[1::8]))[len(marks) // 16]
+    last = time.perf_counter()
+    while seconds > 0:
+        now = time.perf_counter()
+        seconds, last = seconds - min(now - last, 1e-6), now
 def load(fd, buffer):
     while True:
         os.preadv(fd, [buffer], 65536 * random.randrange(256))
@@ -36,31 +36,38 @@ context = multiprocessing.get_context("fork")
 batches, fd = context.Queue(4), os.open(sys.argv[1], os.O_RDONLY | os.O_DIRECT)
 context.Process(target=load, args=(fd, mmap.mmap(-1, 65536)), daemon=True).start()
 def unit():
+    began = time.perf_counter()
     batches.get()
     work(0.02)
     time.sleep(0.005)
+    return time.perf_counter() - began, 1
 """
+# Here the drift is taken out by a yardstick: the same calls on a pipe of its own, which wake nobody.
 PING_PONG = """
 import os, sys, time
 os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-(there, ping), (back, pong) = os.pipe(), os.pipe()
+(there, ping), (back, pong), alone = os.pipe(), os.pipe(), os.pipe()
 if not os.fork():
     os.close(ping)
     while os.read(there, 1):
         os.write(pong, b".")
     os._exit(0)
+def rally(source, target):
+    began = time.perf_counter()
+    for _ in range(500):
+        os.write(target, b".")
+        os.read(source, 1)
+    return time.perf_counter() - began
 def unit():
-    for _ in range(100):
-        os.write(ping, b".")
-        os.read(back, 1)
+    return rally(back, ping), rally(*alone)
 """
 TIMER = """
 for line in sys.stdin:
-    began, units = time.monotonic(), 0
-    while time.monotonic() < began + float(line):
-        unit()
-        units += 1
-    print((time.monotonic() - began) / units, flush=True)
+    end, units = time.monotonic() + float(line), []
+    while time.monotonic() < end:
+        units.append(unit())
+    spent, yardstick = map(sum, zip(*units))
+    print(spent / yardstick, flush=True)
 """
 
 
@@ -84,7 +91,7 @@ def pair(job: "subprocess.Popen[str]", seconds: float, watched_first: bool) -> f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--pairs", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:

@@ -23,6 +23,8 @@ class Scenario:
     """`stall`, `risk` or `note`, where only one is right."""
     words: tuple[str, ...] = ()
     """What the verdict has to hold, beside those that the change returns."""
+    function: str = ""
+    """The Python function that it has to name. The lesser loaders read none."""
     like: str | None = None
     """The case that a healthy scenario resembles."""
     unchecked: bool = False

@@ -145,6 +145,7 @@ class _Trial:
         return (
             right
             and all(verdict.kind in kinds for verdict in verdicts)
+            and (scenario.function in text or self.result.loader != "auto")
             and all(str(w) in text for w in (*self.words, *scenario.words))
         )
 

@@ -92,7 +92,6 @@ def cuda(rig):
 
 def slow_transform(rig):
     rig.panel.transform_s = rig.draw("transform_s", 0.03, 0.2)
-    return "augment"
 
 
 def slower_transform(rig):
@@ -145,7 +144,7 @@ def evaluation(rig):
 
 LOADER, RANKS, ON_FUSE, ON_STORE = loader(), ranks(), loader(on_fuse), trains(on_a_store, step_s=0.04)
 SCENARIOS = [
-    Scenario("slow-transform", HERE, LOADER, slow_transform, "input-bound", "stall"),
+    Scenario("slow-transform", HERE, LOADER, slow_transform, "input-bound", "stall", function="augment"),
     Scenario("loader-keeps-ahead", HERE, LOADER, slower_transform, like="input-bound"),
     Scenario("evaluation", HERE, LOADER, evaluation, like="input-bound", unchecked=True),
     Scenario("hog-on-the-loader", HERE, LOADER, hog_on_the_loader, "cpu-contention", "stall"),
