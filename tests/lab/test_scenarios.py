@@ -1,4 +1,4 @@
-"""Plays the scenarios that need no guest. `make lab` plays the rest too."""
+"""Plays the faults that need no guest. `make lab` plays the rest too."""
 
 import os
 import re
@@ -7,17 +7,19 @@ import pytest
 
 from lab import kernels, loaders, trial
 from lab.scenario import HERE
-from lab.scenarios import SCENARIOS
+from lab.scenarios import SCENARIOS, everyday
 from support.marks import needs_ebpf, needs_two_cpus
 
 pytestmark = [needs_ebpf, needs_two_cpus]
 SEED = int(os.environ.get("LAB_SEED", 1))
-# A fault that starts late is watched before it does, which is its twin over again.
-NAMES = [name for name, one in SCENARIOS.items() if one.machine is HERE and not re.search(r"^torch|\.twin$", name)]
+PLAYS = [one for one in SCENARIOS.values() if one.machine is HERE and not re.search(r"^torch|\.twin$", one.name)]
+# Every fault, the first look-alike of each case, and everyday work.
+LOOK_ALIKES = {one.like or one.name: one.name for one in reversed(PLAYS) if not one.cases}
+NAMES = [one.name for one in PLAYS if one.cases or one.name in LOOK_ALIKES.values() or one in everyday.SCENARIOS]
 
 
 def play(name, loader="auto"):
-    return trial.Result(**trial.play(name, SEED, loader))
+    return trial.Result(**trial.play(name, SEED, loader, quick=True))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -33,8 +35,7 @@ def test_scenario(name):
     ("name", "loader", "expected"),
     [
         ("page-faults", "perf", "same case"),
-        ("packet-flood", "procfs", "same case"),
-        ("read-iops-limit", "procfs", "same case"),
+        ("slow-transform", "procfs", "same case"),
         ("loop-queue-filled", "perf", "unchecked"),
     ],
 )

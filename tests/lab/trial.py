@@ -36,22 +36,22 @@ class Result(msgspec.Struct, kw_only=True):
     repeats: int = 0
 
 
-def play(name, seed, loader="auto"):
-    """Returns a `Result` as JSON types."""
+def play(name, seed, loader="auto", *, quick=False):
+    """Returns a `Result` as JSON types. With `quick`, it watches less before the change and after a verdict."""
     for repeats in range(RETRIES + 1):
         with (
             tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder,
             Rig(Path(folder), f"{seed} {name}") as rig,
         ):
-            result = _Trial(SCENARIOS[name], rig, Result(scenario=name, loader=loader, repeats=repeats)).play()
+            result = _Trial(SCENARIOS[name], rig, Result(scenario=name, loader=loader, repeats=repeats), quick).play()
         if not result.disturbed:
             break
     return msgspec.to_builtins(result)
 
 
 class _Trial:
-    def __init__(self, scenario, rig, result):
-        self.scenario, self.rig, self.result = scenario, rig, result
+    def __init__(self, scenario, rig, result, quick):
+        self.scenario, self.rig, self.result, self.quick = scenario, rig, result, quick
         self.staged, self.words, self.seen = scenario.early or not scenario.change, (), {}
 
     def play(self):
@@ -67,7 +67,7 @@ class _Trial:
             self._await_loader(client)
             self.answers = client.follow()
             if not self.staged:
-                self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases else 2.0))
+                self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases and not self.quick else 2.0))
                 self._change()
             if scenario.cases:
                 self._await_verdict()
@@ -95,7 +95,7 @@ class _Trial:
         began = time.monotonic()
         if self._watch(GIVE_UP_S if self.result.loader == "auto" else LESSER_GIVE_UP_S, until=self._is_named):
             self.result.seconds = round(time.monotonic() - began, 1)
-            self._watch(HOLD_S)
+            self._watch(HOLD_S / 4 if self.quick else HOLD_S)
             bouts = self.scenario.bouts
             self._watch(GIVE_UP_S * (bouts - 1), until=lambda: any(v.count >= bouts for v in self.answer.verdicts))
             self.result.named = self._is_named()
