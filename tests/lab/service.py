@@ -67,7 +67,7 @@ def check_unit():
         rig.stop(hog)
         job = rig.job("draw_random", prefix=_user())
         flame = ("flame", SOCKET, "--pid", job.pid, "--format", "folded", "--duration", 6)
-        named = re.search(r"draw_random \(.*\] \w*getrandom", stallwatch(*flame).stdout)
+        named = re.search(r"draw_random \(.*\] (syscall|\w*getrandom);", stallwatch(*flame).stdout)
         held["it names another user's Python and native frames"] = bool(named)
         rig.stop(job)
         rig.slow_the_iommu()
