@@ -105,7 +105,10 @@ def _fetches(window: Window, loss: Loss) -> bool:
     if not rank.accelerators and python.is_python(window, rank, LOOK_BACK_S) is False:
         return False
     waits = list(python.waiting(window, rank.tid, seconds))
-    return not waits or sum(wait_s for stack, wait_s in waits if _may_fetch(stack)) >= window.min_loss_share * seconds
+    # Until its interpreter is known, a wait for the lock looks like any other.
+    waits = [(stack, wait_s) for stack, wait_s in waits if stack.python] or waits
+    fetching_s = sum(wait_s for stack, wait_s in waits if _may_fetch(stack))
+    return not waits or fetching_s >= max(window.min_loss_share, loss.share / 5) * seconds
 
 
 def _steps(window: Window, turn: Turn) -> bool:
