@@ -50,8 +50,12 @@ class Loss:
     """The worst thread of each interval with a loss: where a case looks for its evidence."""
 
     @property
+    def span_s(self) -> float:
+        return sum(interval.span_s for interval in self.intervals)
+
+    @property
     def share(self) -> float:
-        return sum(interval.lost_s for interval in self.intervals) / sum(part.span_s for part in self.intervals)
+        return sum(interval.lost_s for interval in self.intervals) / self.span_s
 
     @property
     def thread(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import Loss, Turn
 from stallwatch.analyzers.stacks import Frames
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Jobs, Profile, Rank, Spied, Stack
@@ -73,6 +73,10 @@ def phase(window: Window, turn: Turn) -> str | None:
     return next(
         (name for name, weight in weights.items() if name and weight >= PHASE_SHARE * weights.total() > 0), None
     )
+
+
+def phase_during(window: Window, loss: Loss) -> str | None:
+    return next(filter(None, (phase(window, turn) for turn in loss.turns)), None)
 
 
 @lru_cache(maxsize=4096)

@@ -43,7 +43,7 @@ def judge(window: Window, limits: InputLimits) -> Outcome:
                 unsure = CannotTell(
                     "a rank waits beside busy threads, and for what is unknown", "look with eBPF, as root"
                 )
-        elif phase := next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None):
+        elif phase := python.phase_during(window, loss):
             unsure = CannotTell(f"the loop waits for its loaders, but in {phase}", "look again while it trains")
         elif not _fetches(window, loss):
             unsure = CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
@@ -101,7 +101,7 @@ def _may_fetch(stack: Stack) -> bool:
 
 def _fetches(window: Window, loss: Loss) -> bool:
     """As far as its stacks show. With neither Python nor an accelerator, it is a stage of some pipeline."""
-    rank, seconds = loss.turns[-1].top, sum(one.span_s for one in loss.intervals)
+    rank, seconds = loss.turns[-1].top, loss.span_s
     if not rank.accelerators and python.is_python(window, rank, LOOK_BACK_S) is False:
         return False
     waits = list(python.waiting(window, rank.tid, seconds))
@@ -130,7 +130,7 @@ def _finding(window: Window, job: Job, loss: Loss) -> Finding:
         if one.waited_s >= one.busy_s / 20 >= 0.01 * window.interval_s
     }
     busy = busy or {turn.rank.tid for turn in loss.turns}
-    seconds = sum(one.span_s for one in loss.intervals) + (2 if window.latest(Spied) else 0)
+    seconds = loss.span_s + (2 if window.latest(Spied) else 0)
     hot = python.hottest(stack for tid in busy for stack in python.running(window, tid, seconds))
     profile = window.latest(Profile)
     frames_from = profile.source if profile and profile.sees_python else "py-spy"

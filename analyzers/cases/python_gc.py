@@ -68,7 +68,7 @@ def _finding(window: Window, job: Job, loss: Loss, source: str) -> Finding:
         for one, samples in _long_passes(window, turn).items() if profile else ():
             key = turn.rank.tid, one
             pauses_s[key] = pauses_s.get(key, 0.0) + samples / (profile.hz if profile else 1)
-    last, seconds = loss.turns[-1], sum(one.span_s for one in loss.intervals)
+    last, seconds = loss.turns[-1], loss.span_s
     hot = python.hottest(row for row in python.running(window, last.rank.tid, seconds) if row[0].collection)
     return Finding(
         key="",

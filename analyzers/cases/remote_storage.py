@@ -101,7 +101,7 @@ def _phase(window: Window, loss: Loss, place: tuple[str, str]) -> str | None:
         return _WRITING
     if all((turn.top.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s for turn in loss.turns):
         return "start-up"
-    return next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None)
+    return python.phase_during(window, loss)
 
 
 def _unseen_s(window: Window, turn: Turn) -> float:

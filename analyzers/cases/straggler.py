@@ -36,7 +36,7 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
         loss = measure_job(window, job, lambda turns: _price(window, turns, limits))
         if not (loss and _is_one_rank(loss, limits)):
             continue
-        if phase := next(filter(None, (python.phase(window, turn) for turn in loss.turns)), None):
+        if phase := python.phase_during(window, loss):
             unsure = CannotTell(f"the others wait for a rank, but it is in {phase}", "look again while it trains")
         elif not _has_their_role(window, loss.turns[-1]):
             continue
@@ -133,7 +133,7 @@ def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
 def _finding(window: Window, job: Job, loss: Loss) -> Finding:
     turn, source = loss.turns[-1], ledger_source(window)
     rank, own = turn.rank, loss.mean_share(lambda one: _slack_s(window, one))
-    function = _extra_function(window, turn, sum(one.span_s for one in loss.intervals))
+    function = _extra_function(window, turn, loss.span_s)
     who = f"rank PID {rank.pid}" + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(
         key="",
