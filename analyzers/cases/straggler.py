@@ -68,9 +68,11 @@ def _held_up_s(turn: Turn) -> float:
 
 
 def _exchanges_data(window: Window, job: Job) -> bool:
+    if job.collective:
+        return True
     profiles = window.last(Profile, KEEP_S)
     libraries = (stack.library or "" for profile in profiles for stack in profile.stacks if stack.pid in job.pids)
-    return job.collective or any(library.startswith(COLLECTIVE_LIBRARIES) for library in libraries)
+    return any(library.startswith(COLLECTIVE_LIBRARIES) for library in libraries)
 
 
 def _slack_s(window: Window, turn: Turn) -> float:
