@@ -17,8 +17,8 @@ import psutil
 
 from harness import daemon, median_with_interval, running
 
-# The daemon has found the job and its Python by then.
-WARM_UP_S = 1.5
+# The daemon has found the job and its Python by then, and has seen a whole tick of its I/O.
+WARM_UP_S = 2.5
 
 # Each job reads a number of seconds, works for so long, and prints the time of one unit of work.
 # The machine's speed drifts far more than the targets. So a step's work is 20 ms of watching the clock, in which a jump

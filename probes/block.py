@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import sub
 
+from stallwatch.probes.disk_floods import GLIMPSE_SHARE, Floods
 from stallwatch.probes.disk_issuers import Issuers
 from stallwatch.probes.disk_latency import DiskLatency, Traced
 from stallwatch.probes.disk_names import describe, namespace_of, takes_requests
@@ -14,8 +15,7 @@ from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Transfers
 
 SECTOR_BYTES = 512
-
-
+_GLIMPSING = Unavailable(f"a flood of fast requests: histograms and issuers come from {GLIMPSE_SHARE:.0%} of them")
 _NO_TRANSFERS = Transfers()
 
 
@@ -37,7 +37,7 @@ class BlockProbe(Probe):
         self._devices: tuple[str, ...] = ()
         self._members: dict[str, list[str]] = {}
         self._known: dict[str, tuple[DiskClass, str, DiskPast]] = {}
-        self._issuers = Issuers(context)
+        self._issuers, self._floods = Issuers(context), Floods()
         self._latency: DiskLatency | None = None
         try:
             self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
@@ -68,11 +68,15 @@ class BlockProbe(Probe):
                 disks.append(self._disk(name, rises, traced.get(name) or Traced({}, {}, []), span_s))
         source = "block_rq_complete" if self._latency else "/proc/diskstats"
         writers = self._issuers.writers(disks)
+        if self._latency and span_s:
+            self._floods.review(disks, self.context.jobs, span_s)
+            self._latency.trace(GLIMPSE_SHARE * span_s if self._floods.glimpsing else None)
+            self.limit = _GLIMPSING if self._floods.glimpsing else None
         return Disks(source=source, disks=tuple(disks), idle=tuple(idle), traced=bool(self._latency), writers=writers)
 
     def close(self) -> None:
         if self._latency:
-            self._latency.program.close()
+            self._latency.close()
 
     def _list_disks(self, totals: Mapping[str, DiskTotals]) -> None:
         members: defaultdict[str, list[str]] = defaultdict(list)
@@ -87,6 +91,7 @@ class BlockProbe(Probe):
         if name not in self._known:
             self._known[name] = (*describe(self.host, name), DiskPast())
         kind, model, past = self._known[name]
+        traced = traced.scaled(rises[0], rises[3]) if self._floods.glimpsing else traced
         reads = _transfers(rises[0], rises[1], rises[2], traced.reads)
         writes = _transfers(rises[3], rises[4], rises[5], traced.writes)
         return Disk(

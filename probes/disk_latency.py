@@ -1,5 +1,6 @@
 """Reads the maps of `block.bpf.c`: each disk's latency histograms, and who issued its requests."""
 
+import threading
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,6 +16,21 @@ class Traced(NamedTuple):
     issuers: list[tuple[int, str, int, int, int]]
     """Each with its PID, name, requests, bytes, and nanoseconds of latency."""
 
+    def scaled(self, reads: int, writes: int) -> "Traced":
+        """From a glimpse to the tick, in which the disk counted these requests."""
+
+        def to(total: int, histogram: dict[int, int]) -> dict[int, int]:
+            seen = sum(histogram.values())
+            return {bucket: count for bucket, part in histogram.items() if (count := round(part * total / seen))}
+
+        factor = (reads + writes) / max(1, sum(issuer[2] for issuer in self.issuers))
+        issuers = [
+            (pid, name, count, size_bytes * count // requests, latency_ns * count // requests)
+            for pid, name, requests, size_bytes, latency_ns in self.issuers
+            if (count := round(factor * requests))
+        ]
+        return Traced(to(reads, self.reads), to(writes, self.writes), issuers)
+
 
 @lru_cache(maxsize=1024)
 def _disk_name(raw: bytes) -> str:
@@ -27,9 +43,34 @@ class DiskLatency:
         self.program = load(context, "block", sizes)
         self._buckets = self.program.map("buckets", "QII", "Q32s")
         self._issuers = self.program.map("issuers", "QQ", "3Q16s")
+        self._timer: threading.Timer | None = None
+        self._attach()
+
+    def _attach(self) -> None:
         self.program.attach("on_complete")
         self.program.attach("on_issue_old", "on_issue")
         self.program.attach("on_insert_old", "on_insert")
+
+    def trace(self, for_s: float | None) -> None:
+        """From now on, or only for so long."""
+        if self._stop_timer():
+            self.program.detach()
+            self._attach()
+        if for_s:
+            self._timer = threading.Timer(for_s, self.program.detach)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _stop_timer(self) -> bool:
+        timer, self._timer = self._timer, None
+        if timer:
+            timer.cancel()
+            timer.join()
+        return bool(timer)
+
+    def close(self) -> None:
+        self._stop_timer()
+        self.program.close()
 
     def drain(self) -> dict[str, Traced]:
         disks: dict[str, Traced] = {}

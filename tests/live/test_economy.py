@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from stallwatch import Client
+from stallwatch.probes.disk_floods import FLOOD_PER_S
 from stallwatch.probes.host import Host
 from stallwatch.probes.page_poll import poll_pages
 from support.command import stallwatch, wait_for
@@ -28,6 +30,12 @@ print(flush=True)
 for line in sys.stdin:
     gate.release()
 """
+
+
+def fio(stage, disk, *options):
+    job = [f"--filename={disk}", "--rw=randread", "--direct=1", "--ioengine=libaio", "--iodepth=8", "--thread"]
+    command = ("fio", "--name=read", *job, "--time_based", "--output-format=json", *options)
+    return stage.start(*command, stdout=subprocess.PIPE)
 
 
 def test_over_its_budget_it_says_so_and_verdicts_go_on(stage):
@@ -63,10 +71,7 @@ def test_a_busy_issuers_requests_are_thinned_and_still_add_up(stage):
     stage.daemon()
     with Client(stage.socket) as client, Client(stage.socket) as onlooker:
         client.begin()
-        job = [f"--filename={disk}", "--rw=randread", "--direct=1", "--ioengine=libaio", "--iodepth=8", "--thread"]
-        reader = stage.start(
-            "fio", "--name=read", *job, "--time_based", "--runtime=3", "--output-format=json", stdout=subprocess.PIPE
-        )
+        reader = fio(stage, disk, "--runtime=3", f"--rate_iops={FLOOD_PER_S // 2}")
         theirs = json.loads(reader.communicate()[0])["jobs"][0]["read"]
         ticks = onlooker.follow()
         next(ticks)
@@ -93,3 +98,38 @@ input("ready\\n")
     if not os.path.exists(f"/proc/{job.pid}/numa_maps"):
         pytest.skip("the kernel has no NUMA support")
     assert sum(poll_pages(Host(), job.pid).values()) == pytest.approx(205 << 20, rel=0.1)
+
+
+@needs("fio")
+def test_a_flood_is_only_glimpsed_and_then_all_is_traced_again(stage):
+    disk = stage.loop_device()
+    stage.daemon()
+    reader = fio(stage, disk, "--runtime=600")
+
+    def is_glimpsing():
+        return "flood" in (next(one for one in client.status().probes if one.name == "block").reason or "")
+
+    def rate():
+        return next((one.iops for one in next(ticks).signals.disks or () if one.name == disk.name), 0)
+
+    with Client(stage.socket) as client, Client(stage.socket) as onlooker:
+        ticks = onlooker.follow()
+        wait_for(rate)
+        if min(rate(), rate()) < 2 * FLOOD_PER_S:
+            pytest.skip("the loop device is too slow for a flood")
+        wait_for(lambda: rate() and is_glimpsing())
+        client.begin()
+        rates = [rate() for _ in range(3)]
+        ours = next(signal for signal in client.end().signals.disks if signal.name == disk.name)
+        assert ours.issuers[0].pid == reader.pid and ours.read.p50_ms > 0
+        total = int(Path(f"/sys/block/{disk.name}/stat").read_text().split()[0])
+        assert 2 * min(rates) < ours.issuers[0].requests <= total
+        stage.stop(reader)
+        reader.stdout.close()
+        wait_for(lambda: not rate() and not is_glimpsing())
+        client.begin()
+        subprocess.run(["dd", f"if={disk}", "of=/dev/null", "iflag=direct", "bs=4k", "count=7"], capture_output=True)
+        wait_for(rate)
+        wait_for(lambda: not rate())
+        ours = next(signal for signal in client.end().signals.disks if signal.name == disk.name)
+        assert [one.requests for one in ours.issuers if one.name == "dd"] == [7]
