@@ -1,4 +1,4 @@
-"""The samples of accelerators, of the PCI tree and of the kernel's messages on them. The rules of `samples.py` hold."""
+"""The samples of accelerators, of the PCI tree and of the kernel's messages on them. The rules of `samples` hold."""
 
 from typing import Literal
 
@@ -59,7 +59,6 @@ class Gpu(Record, frozen=True):
     used_bytes: int | None = None
     free_bytes: int | None = None
     bar1_bytes: int | None = None
-    bar1_used_bytes: int | None = None
     sm_mhz: int | None = None
     max_sm_mhz: int | None = None
     reasons: tuple[Reason, ...] | None = None

@@ -1,7 +1,7 @@
 """What a job's libraries for collectives and for direct storage see, and what they logged.
 
 A running job tells its settings and what lies in its container; a log tells what came of them. The rules of
-`samples.py` hold.
+`samples` hold.
 """
 
 import re

@@ -29,7 +29,6 @@ _NUMBERS: dict[tuple[str, str], tuple[str, str, float]] = {
         ("used_bytes", "MiB", _MIB, ("fb_memory_usage",), ("used",)),
         ("free_bytes", "MiB", _MIB, ("fb_memory_usage",), ("free",)),
         ("bar1_bytes", "MiB", _MIB, ("bar1_memory_usage",), ("total",)),
-        ("bar1_used_bytes", "MiB", _MIB, ("bar1_memory_usage",), ("used",)),
         ("sm_mhz", "MHz", 1, ("clocks",), ("sm", "sm_clock")),
         ("max_sm_mhz", "MHz", 1, ("max_clocks",), ("sm", "sm_clock")),
         ("temperature_c", "C", 1, ("temperature",), ("gpu_current_temp", "gpu_temp")),

@@ -248,7 +248,6 @@ class _Card:
         bar, default = self._ask("GetBAR1MemoryInfo"), self._ask("GetPowerManagementDefaultLimit")
         return {
             "bar1_bytes": bar and bar.bar1Total,
-            "bar1_used_bytes": bar and bar.bar1Used,
             "max_sm_mhz": self._ask("GetMaxClockInfo", 1),
             "default_limit_w": default and default / 1000,
             "max_generation": self._ask("GetMaxPcieLinkGeneration"),

@@ -69,6 +69,11 @@ class Activity:
     """By thread id, for the threads of jobs."""
     links: dict[int, list[Link]] = field(default_factory=dict)
 
+    @property
+    def traced(self) -> bool:
+        """By BPF, which sees every thread."""
+        return self.measured is None
+
     def add_wait(self, tid: int, cause: Cause, wait_s: float, ended: int = 0) -> None:
         if (waits := self.waits.get(tid)) is None:
             waits = self.waits[tid] = {}

@@ -21,14 +21,15 @@ from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Process, ProcessTabl
 from stallwatch.probes.jobs.quotas import Quotas, split_quota_waits
 from stallwatch.probes.jobs.ranks import critical_thread, drives_others, find_ranks
 from stallwatch.probes.jobs.schedulers import environment_value
-from stallwatch.probes.jobs.scribe import Scribe, ThreadStats, growth
+from stallwatch.probes.jobs.scribe import Scribe, ThreadStats, change, with_growth
 from stallwatch.probes.probe import Context
 from stallwatch.samples import Crowd, Job, Quota, Rank
 
 BUSY_SHARE = 0.1
 # A thread that waited for less than this share of the time is not looked into.
 WAITING_SHARE = 0.01
-LOOP_TICKS = 60
+# A process stays a loop for so long after it last drove loaders, and is looked at again after so long.
+LOOP_TICKS, LOOP_LOOK_TICKS = 60, 10
 MAX_CHILDREN_ASKED = 2
 SIZES_EVERY_TICKS, MAX_SIZES_ASKED = 10, 64
 QUOTAS_EVERY_TICKS = 10
@@ -84,7 +85,7 @@ class Describer:
         throttled = {thread.pid for thread in threads.values() if thread.quota_s}
         quotas = self._quotas(members, ranks, throttled)
         timed, activity = bool(span_s), self._activity
-        if not self._traced:
+        if not self._activity.traced:
             waits_s = {tid: thread.cpu_wait_s for tid, thread in threads.items()}
             quota_s = split_quota_waits(waits_s, len(busy_cpus), quotas or ())
             timed &= quota_s is not None
@@ -124,7 +125,7 @@ class Describer:
             worst_held_s=round(max((sum(blame.others_s.values()) for blame in blames.values()), default=0.0), 6),
             quotas=quotas,
             io_bytes=None
-            if self._traced
+            if self._activity.traced
             else self._io_bytes([processes[pid] for pid in sorted({*active, *(rank.pid for rank in ranks)})]),
         )
 
@@ -142,7 +143,7 @@ class Describer:
         processes = members.processes
         for process in (processes[pid] for pid in active.keys() & self._activity.waits.keys()):
             has_helpers = process.children or len(active[process.pid]) > 1
-            is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_TICKS // 6
+            is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_LOOK_TICKS
             if has_helpers and not is_known and drives_others(self._activity, process, processes, self._span_s):
                 self._loops |= {} if self._launches(members, process) else {process: self._ticks}
         work_s = {pid: sum(thread.work_s for thread in threads.values()) for pid, threads in active.items()}
@@ -164,24 +165,22 @@ class Describer:
         return memory.distributed
 
     def _quotas(self, members: Members, ranks: list[Process], throttled: set[int]) -> tuple[Quota, ...] | None:
-        if members.id in self._unlimited and self._traced and not throttled:
+        if members.id in self._unlimited and self._activity.traced and not throttled:
             return ()
         pids = sorted({*(rank.pid for rank in ranks), *islice(throttled, MAX_CHILDREN_ASKED)})
         found = [members.cgroup, *(self.hierarchies.of_process(self._host, pid, "cpu") for pid in pids)]
         cgroups = [cgroup for cgroup in found if cgroup]
         quotas = self.quotas.above(self._host, cgroups) if cgroups else None
-        self._unlimited.pop(members.id, None)
-        self._unlimited |= {members.id: self._ticks} if quotas == () else {}
+        if quotas == ():
+            self._unlimited[members.id] = self._ticks
+        else:
+            self._unlimited.pop(members.id, None)
         return quotas
-
-    @property
-    def _traced(self) -> bool:
-        return self._activity.measured is None
 
     def _remember(self, process: Process) -> tuple[_Memory | None, _Memory]:
         before = self._before.get(process)
         if process not in self._now:
-            if not (before and self._traced and self._ticks % SIZES_EVERY_TICKS != 2):
+            if not (before and self._activity.traced and self._ticks % SIZES_EVERY_TICKS != 2):
                 self.table.refresh(self._host, process.pid)
             self._now[process] = _Memory(process.stat, distributed=before.distributed if before else None)
         return before, self._now[process]
@@ -191,8 +190,8 @@ class Describer:
         threads, loops = self._threads.get(pid, {}), process in self._loops
         tid = pid if loops else critical_thread(pid, threads, self._span_s, on_accelerator=bool(accelerators))
         before, now = self._remember(process)
-        of_process = {} if self._traced else growth(before.stat if before else None, now.stat)
-        return structs.replace(scribe.rank(process, tid), accelerators=accelerators, **of_process)
+        rank = structs.replace(scribe.rank(process, tid), accelerators=accelerators)
+        return rank if self._activity.traced else with_growth(rank, before.stat if before else None, now.stat)
 
     def _crowds(
         self,
@@ -236,10 +235,6 @@ class Describer:
             before, now = self._remember(process)
             if counts := self._host.table(f"/proc/{process.pid}/io"):
                 now.io_bytes = counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
-            changes.append(_change(before.io_bytes, now.io_bytes) if before else None)
-        known = [change for change in changes if change is not None]
+            changes.append(change(before.io_bytes, now.io_bytes) if before else None)
+        known = [one for one in changes if one is not None]
         return sum(known) if known else None
-
-
-def _change(before: int | None, now: int | None) -> int | None:
-    return None if before is None or now is None else now - before

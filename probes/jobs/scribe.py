@@ -46,14 +46,14 @@ class ThreadStats:
         return self._before.get(tid), stat
 
 
-def growth(before: Stat | None, now: Stat | None) -> dict[str, int]:
-    """The fields of a `Rank` that tell how its memory changed."""
-    pairs = (
-        {"faults": (before.faults, now.faults), "grown_pages": (before.rss_pages, now.rss_pages)}
-        if before and now
-        else {}
-    )
-    return {name: end - start for name, (start, end) in pairs.items() if start is not None and end is not None}
+def change(before: int | None, now: int | None) -> int | None:
+    return None if before is None or now is None else now - before
+
+
+def with_growth(rank: Rank, before: Stat | None, now: Stat | None) -> Rank:
+    if not (before and now):
+        return rank
+    return replace(rank, faults=change(before.faults, now.faults), grown_pages=change(before.rss_pages, now.rss_pages))
 
 
 def _kernel_share(before: Stat | None, now: Stat) -> float:
@@ -81,7 +81,7 @@ class Scribe:
             self.activity.add_wait(tid, cause, self.span_s)
         ends = self.chains.follow(process, tid)
         before, now = self.stats.read(self.host, process.pid, tid)
-        rank = replace(self._thread(process, tid, ends), **growth(before, now))
+        rank = with_growth(self._thread(process, tid, ends), before, now)
         if rank.ledger is None:
             return rank
         kernel_s = round(_kernel_share(before, now) * rank.ledger.running_s, 6) if now else None
@@ -95,7 +95,7 @@ class Scribe:
                 waited_s=round(scale * ends.loaders[loader], 6),
                 busy_s=round(self.chains.busy_s(loader), 6),
                 handovers=round(ends.handovers[loader]),
-                guessed=self.activity.measured is not None and (owner is process or 2 * on_lock_s > ends.total_s),
+                guessed=not self.activity.traced and (owner is process or 2 * on_lock_s > ends.total_s),
             )
             for loader in longest
             if ends.loaders[loader] >= LEAST_WAITED_SHARE * self.span_s and (owner := self.chains.owners.get(loader))
@@ -120,7 +120,6 @@ class Scribe:
         )
 
     def _ledger(self, tid: int, thread: ThreadTime) -> Ledger:
-        # The kernel counts a wait for a file server's pages as one for a disk.
         _, _, running_s, cpu_wait_s, quota_s, disk_s, memory_s = thread
         # A wait can be booked in the interval in which it ends, so the parts can add up to a little over the whole.
         scale = self.span_s / max(self.span_s, running_s + cpu_wait_s + quota_s + disk_s + memory_s)
@@ -128,7 +127,7 @@ class Scribe:
         for cause, waited in self.activity.waits.get(tid, {}).items():
             if cause.blocked and cause.reason == "file system":
                 disk_s = max(0.0, disk_s - waited.wait_s)
-        traced = self.activity.measured is None
+        traced = self.activity.traced
         return Ledger(
             wall_s=self.span_s,
             running_s=round(running_s * scale, 6),

@@ -1,0 +1,15 @@
+"""What probes, file readers and recordings yield, and all that analyzers may know; with `devices.py` and `views.py`.
+
+A sample tells a state, or what happened in the `span_s` before its `clock`: counters are turned into
+differences where they are read. `None` always means unknown. These types are the stored format, so a
+field is only ever added, with a default.
+"""
+
+from stallwatch.samples.cpus import *
+from stallwatch.samples.fabric import *
+from stallwatch.samples.frames import *
+from stallwatch.samples.jobs import *
+from stallwatch.samples.memory import *
+from stallwatch.samples.profiles import *
+from stallwatch.samples.settings import *
+from stallwatch.samples.storage import *

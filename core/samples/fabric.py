@@ -1,0 +1,44 @@
+"""RDMA ports and network cards."""
+
+from stallwatch.records import Record, Sample
+
+
+class RdmaPort(Record, frozen=True):
+    name: str
+    active: bool
+    rate_gbps: float | None = None
+    netdevs: tuple[str, ...] = ()
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    packets: int | None = None
+    events: dict[str, int] | None = None
+    """Congestion and loss counters that rose, by their sysfs names; None if none could be compared."""
+    link_events: dict[str, int] | None = None
+    """The same for link faults, which are not read on every tick."""
+    used: bool = False
+    """It has carried traffic in the last hour; in a tree, at any time."""
+    kind: str = ""
+    """Link layer and card. Ports of one kind are siblings."""
+    device_id: int | None = None
+    source: str = ""
+    """Where that is not sysfs."""
+
+
+class Rdma(Sample, frozen=True):
+    ports: tuple[RdmaPort, ...] = ()
+
+
+class Nic(Record, frozen=True):
+    name: str
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    drops: int | None = None
+    pauses: dict[str, int] | None = None
+    """Pause counters that rose, by their ethtool names; None if the NIC was not asked or has none."""
+    link_events: dict[str, int] = {}
+    source: str = ""
+    """A file."""
+
+
+class Nics(Sample, frozen=True):
+    nics: tuple[Nic, ...] = ()

@@ -1,0 +1,69 @@
+"""The samples of one tick, and the mark of one that cannot be had."""
+
+from stallwatch.devices import Gpus, KernelLog, Pci
+from stallwatch.records import Record, Sample
+from stallwatch.samples.cpus import Clocks, CpuLoad, IdleStates, Interrupts, Pressure
+from stallwatch.samples.fabric import Nics, Rdma
+from stallwatch.samples.jobs import Jobs
+from stallwatch.samples.memory import Memory, Numa, Placement
+from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
+from stallwatch.samples.settings import Settings
+from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
+from stallwatch.views import Views
+
+
+class Missing(Sample, frozen=True):
+    """Samples of type `kind` cannot be had, and the earlier ones no longer hold."""
+
+    kind: str
+    reason: str
+    enable: str | None = None
+    absent: bool = False
+    """The node is known to have no such hardware."""
+    passing: bool = False
+    """The probe hangs or has failed, and may be back at any time."""
+    planned: bool = False
+    """An operator has paused it."""
+
+
+AnySample = (
+    Missing
+    | Jobs
+    | CpuLoad
+    | Pressure
+    | Clocks
+    | IdleStates
+    | Profile
+    | Iommu
+    | Numa
+    | Placement
+    | Disks
+    | Raid
+    | Rdma
+    | Nics
+    | Interrupts
+    | Invalidations
+    | Memory
+    | IoLimits
+    | Drives
+    | Volumes
+    | Settings
+    | Spied
+    | Mounts
+    | Gpus
+    | Pci
+    | KernelLog
+    | Views
+)
+
+
+class Frame(Record, frozen=True):
+    """The samples of one tick, or of one snapshot."""
+
+    time: float
+    """Unix time. It only labels verdicts; every duration comes from `clock`."""
+    clock: float
+    samples: tuple[AnySample, ...]
+    boot_id: str | None = None
+    tick_s: float | None = None
+    """The time since the last frame, where the daemon made that longer than its interval."""

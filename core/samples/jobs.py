@@ -1,0 +1,191 @@
+"""Jobs, their ranks, and what their threads did and waited for."""
+
+from typing import Literal
+
+from stallwatch.records import Record, Sample
+
+
+class Ledger(Record, frozen=True):
+    """A thread's wall time, by what it did or waited for."""
+
+    wall_s: float
+    running_s: float = 0.0
+    cpu_wait_s: float = 0.0
+    quota_s: float = 0.0
+    disk_s: float | None = None
+    memory_s: float | None = None
+    """Blocked in what the kernel counts as a memory stall. With PSI off, that is among the other waits."""
+    kernel_s: float | None = None
+    """The part of the running time that was spent in the kernel."""
+
+    @property
+    def other_s(self) -> float:
+        blocked_s = (self.disk_s or 0.0) + (self.memory_s or 0.0)
+        return max(0.0, self.wall_s - self.running_s - self.cpu_wait_s - self.quota_s - blocked_s)
+
+
+class Holder(Record, frozen=True):
+    """A process outside the job that ran while a thread of the job waited. With no `pid`, it stands for several."""
+
+    pid: int | None
+    name: str
+    wait_s: float
+    in_kernel: bool = False
+    guessed: bool = False
+    """Nobody that we can see explains this wait. It may be a hidden process, or a hidden quota."""
+
+
+class Connection(Record, frozen=True):
+    """A TCP connection. The counts are of its whole life."""
+
+    accepted: bool
+    received_bytes: int
+    sent_bytes: int
+    round_trip_s: float
+    retransmits: int
+    out_of_order: int
+
+
+GIL = "the interpreter's lock"
+"""The `symbol` of a stack that waits for it."""
+OWN_THREADS = "its own threads"
+WaitKind = Literal["accelerator", "disk", "file system", "network", "rank", "thread", "sleep"]
+
+
+class Wait(Record, frozen=True):
+    """A part of the ledger's other time."""
+
+    kind: WaitKind
+    wait_s: float
+    whom: str = ""
+    """A mount point, a peer's address and port, or a process."""
+    count: int = 0
+    """The waits that ended. Short ones are counted only now and then."""
+    system: str = ""
+    """`NFS`, `Lustre` or `FUSE`."""
+    server: str = ""
+    writing: bool = False
+    connection: Connection | None = None
+
+
+class Rank(Record, frozen=True):
+    """A rank, or one of its loaders."""
+
+    pid: int
+    name: str
+    tid: int
+    """The critical thread, which the ledger and the CPU fields describe."""
+    ledger: Ledger | None = None
+    holders: tuple[Holder, ...] = ()
+    own_wait_s: float = 0.0
+    """The part of the ledger's CPU wait that was spent behind the job's own threads."""
+    cpu: int | None = None
+    allowed_cpus: str = ""
+    accelerators: tuple[str, ...] = ()
+    """PCI addresses; the device file where the address is unknown."""
+    faults: int | None = None
+    """Minor page faults: with BPF the critical thread's, and else the whole process's."""
+    grown_pages: int | None = None
+    """Change of its resident memory."""
+    waits: tuple[Wait, ...] = ()
+    loaders: "tuple[Loader, ...]" = ()
+
+
+class Loader(Record, frozen=True):
+    """A thread of the job that a critical thread waited for, directly or through others."""
+
+    thread: Rank
+    waited_s: float
+    """The part of the critical thread's wait that leads here."""
+    busy_s: float
+    """Its time, less its waits for the job's other threads."""
+    handovers: int = 0
+    """How often the waits that lead here ended, other than by an exit."""
+    guessed: bool = False
+    """It is busy while the critical thread waits, and nothing more is known."""
+
+
+class Stack(Record, frozen=True):
+    pid: int
+    tid: int
+    name: str
+    frames: tuple[str, ...]
+    """Kernel frames, outermost first; none for a sample in user code. A module's read `symbol [module]`."""
+    count: int
+    library: str | None = None
+    """The file that holds the innermost user frame."""
+    symbol: str | None = None
+    python: tuple[str, ...] = ()
+    """Outermost first, each as `name (folder/file.py:first line)`. A remark stands in square brackets."""
+    line: int = 0
+    """Where it first stands in a file."""
+    collection: int = 0
+    """Tells the garbage collector's passes apart; 0 outside them, and odd for one over every generation."""
+
+
+MaskSource = Literal["cpuset", "launcher", "job"]
+
+
+class Crowd(Record, frozen=True):
+    """Threads of one job that share an affinity mask and queue behind each other."""
+
+    cpus: str
+    threads: int
+    pids: tuple[int, ...]
+    running_s: float
+    wait_s: float
+    mask_source: MaskSource
+
+
+class Quota(Record, frozen=True):
+    """A CPU limit on a job's cgroup or on one of its ancestors."""
+
+    cgroup: str
+    limit_file: str
+    period_us: int
+    cpus: float | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
+    throttled_s: float | None = None
+
+
+class Job(Record, frozen=True):
+    id: str
+    name: str
+    origin: Literal["named", "accelerator", "busiest"]
+    pids: tuple[int, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+    lockstep: bool = False
+    collective: bool = False
+    """Its ranks were numbered by a launcher, or wait for each other. Others in lockstep may only be replicas."""
+    busy_threads: int = 0
+    busy_cpus: str = ""
+    crowds: tuple[Crowd, ...] = ()
+    worst_held_s: float = 0.0
+    """The longest that any of its threads waited behind other processes."""
+    quotas: tuple[Quota, ...] | None = ()
+    """None if its cgroup cannot be read."""
+    io_bytes: int | None = None
+    """Block I/O of its processes; read only where the ledger cannot see disk waits."""
+    running_s: float | None = None
+    """Of all its threads."""
+    resident_bytes: int | None = None
+    part_of: str | None = None
+    """For a named job, the id of the Slurm job or pod that it runs in."""
+    namespace: str | None = None
+    pod: str | None = None
+
+    @property
+    def gpus(self) -> int:
+        return len({accelerator for rank in self.ranks for accelerator in rank.accelerators})
+
+    @property
+    def threads(self) -> list[Rank]:
+        """The critical threads and their loaders."""
+        return [one for rank in self.ranks for one in (rank, *(loader.thread for loader in rank.loaders))]
+
+
+class Jobs(Sample, frozen=True):
+    jobs: tuple[Job, ...] = ()
+    waiting: tuple[Stack, ...] | None = None
+    """Where their threads were blocked, counted in microseconds. None if waits cannot be traced."""
