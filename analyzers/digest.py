@@ -81,7 +81,7 @@ def digest_of(
     return Digest(
         first_time=ticks[0].frame.time,
         last_time=ticks[-1].frame.time,
-        watched_s=round(ticks[-1].frame.clock - ticks[0].frame.clock + config.interval_s, 3),
+        watched_s=round(ticks[-1].frame.clock - ticks[0].frame.clock + (ticks[0].frame.tick_s or config.interval_s), 3),
         answer=answer,
         sight=dict(review.sight),
         spells=_spells(ticks, {job.id: job.gpus for job in answer.signals.jobs or ()}),

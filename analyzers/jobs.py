@@ -38,7 +38,7 @@ def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotT
         return [job for job, intervals in measured if any(map(_is_at_work, intervals))] or IDLE_JOB
     if not any(job.ranks for job in wanted):
         return NO_JOB
-    earlier = window.last(Jobs, (needed + 2) * window.interval_s)
+    earlier = window.last(Jobs, window.ticks_s(needed + 2))
     ledgers = [rank.ledger for sample in earlier for job in sample.jobs for rank in job.ranks]
     if latest.span_s and not any(ledgers) and (window.snapshots or all(sample.jobs for sample in earlier)):
         return CannotTell("the job's scheduler times are unknown", "use eBPF, or a /proc that has PID/task/*/schedstat")

@@ -190,6 +190,7 @@ def measure_job(
         stretch.append(interval)
         if interval.lost_s >= window.min_loss_share * interval.span_s:
             worst.append(turn)
+            window.shows_loss = True
         if not worst or len(worst) == needed:
             break
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from typing import Any, TypeVar, cast
 
 from stallwatch.config import Config
@@ -11,6 +12,7 @@ from stallwatch.samples import Frame, Missing, Profile, Stack
 KEEP_S = 60.0
 INDEX_S = 15.0
 MAX_DERIVED = 16
+MAX_TICKS = 32
 
 T = TypeVar("T", bound=Sample)
 V = TypeVar("V")
@@ -24,6 +26,9 @@ class Window:
         self.capacity = config.capacity
         self.min_loss_share = config.tracker.min_loss_share
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
+        self.shows_loss = False
+        """A case has found a loss in the latest interval, confirmed or not."""
+        self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
         self._memo: dict[Hashable, Any] = {}
@@ -32,6 +37,8 @@ class Window:
 
     def add(self, frame: Frame) -> None:
         self._memo.clear()
+        self.shows_loss = False
+        self._ticks_s.appendleft(frame.tick_s or self.interval_s)
         for sample in frame.samples:
             if isinstance(sample, Missing):
                 self._missing[sample.kind] = sample
@@ -45,6 +52,11 @@ class Window:
                 series.popleft()
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
+
+    def ticks_s(self, ticks: int) -> float:
+        """How long the last so many ticks were."""
+        known = list(islice(self._ticks_s, ticks))
+        return sum(known) + (ticks - len(known)) * self.interval_s
 
     def once(self, key: Hashable, compute: Callable[[], V]) -> V:
         """For what many cases ask in one tick."""
@@ -80,7 +92,7 @@ class Window:
 
     def recent(self, kind: type[T]) -> list[T]:
         """The samples in each of which a state must hold before it is believed; none until there are enough."""
-        seconds = self.confirm_intervals * self.interval_s
+        seconds = self.ticks_s(self.confirm_intervals)
         if self.snapshots:
             return self.last(kind, 0)
         samples = [sample for sample in self.last(kind, seconds) if sample.span_s]

@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import daemon, exporter, median_with_interval, report, running
+from harness import WATCHED, daemon, exporter, median_with_interval, report, running
 from meters import bpf_s, children_mib, cpu_s, memory_mib, timing_bpf
 from stallwatch.config import ProfileConfig
 
@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=int, default=12, help="of each round")
+    parser.add_argument("--watched", action="store_true", help=WATCHED)
     parser.add_argument("-o", "--output", help="a pyperf JSON file")
     options = parser.parse_args()
 
@@ -49,7 +50,7 @@ def main() -> None:
             "atop": enter(running("atop", "-w", f"{folder}/atop", "1")).pid,
             "perf record": enter(running("perf", "record", "-ag", "-F", rate, "-o", f"{folder}/perf")).pid,
         }
-        ours = enter(daemon(folder, "--pid", str(job.pid)))
+        ours = enter(daemon(folder, "--pid", str(job.pid), watched=options.watched))
         enter(timing_bpf())
 
         def spent() -> list[float]:

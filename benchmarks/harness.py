@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyperf
@@ -19,6 +19,7 @@ import pyperf
 from stallwatch import Client, DaemonUnreachable
 
 STALLWATCH = str(Path(sys.executable).with_name("stallwatch"))
+WATCHED = "keep a client connected, so that the ticks stay short"
 
 
 @contextmanager
@@ -34,7 +35,12 @@ def running(*command: str, stdout: int | None = None) -> Iterator["subprocess.Po
 
 @contextmanager
 def daemon(
-    folder: str, *arguments: str, settle: bool = True, prefix: Sequence[str] = (), config: str = ""
+    folder: str,
+    *arguments: str,
+    settle: bool = True,
+    watched: bool = False,
+    prefix: Sequence[str] = (),
+    config: str = "",
 ) -> Iterator[int]:
     """With every probe on. Gives its PID; its socket is `folder/socket`."""
     Path(folder, "config.toml").write_text(config)
@@ -51,7 +57,8 @@ def daemon(
             time.sleep(0.1)
         else:
             sys.exit("The daemon did not start.")
-        yield process.pid
+        with Client(f"{folder}/socket") if watched else nullcontext():
+            yield process.pid
 
 
 @contextmanager

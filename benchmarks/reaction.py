@@ -1,6 +1,7 @@
-"""How soon a watcher hears that a verdict opened after a fault began, and closed after it ended."""
+"""How soon a verdict opens after a fault began, and closes after it ended: for a watcher, and in the health file."""
 
 import argparse
+import itertools
 import os
 import random
 import sys
@@ -17,6 +18,8 @@ from harness import daemon, report, running
 from stallwatch import Client
 
 CPUS = sorted(os.sched_getaffinity(0))
+# A new job and a closed verdict keep the ticks short for a while.
+UNTIL_CALM_S = 10
 BUSY = "while True: pass"
 TWO_WORKERS = f"import os\nif os.fork() and os.fork(): os.wait()\n{BUSY}"
 
@@ -60,6 +63,25 @@ FAULTS: dict[str, tuple[str, Callable[[int], AbstractContextManager[None]]]] = {
 }
 
 
+@contextmanager
+def watching(folder: str, case: str, pid: int) -> Iterator[Callable[[str], object]]:
+    """Gives a function that waits for a state."""
+    with Client(f"{folder}/socket") as client:
+        news = (v.state for v in client.watch() if (v.case, v.job) == (case, f"pid:{pid}"))
+        time.sleep(1)
+        yield lambda wanted: next(state for state in news if state == wanted)
+
+
+@contextmanager
+def reading(folder: str, case: str, _pid: int) -> Iterator[Callable[[str], object]]:
+    def wait_for(state: str) -> None:
+        while (case in Path(folder, "health").read_text()) != (state == "open"):
+            time.sleep(0.02)
+
+    time.sleep(UNTIL_CALM_S)
+    yield wait_for
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -67,20 +89,21 @@ def main() -> None:
     options = parser.parse_args()
 
     results: defaultdict[str, list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, daemon(folder):
-        for case, (script, fault) in list(FAULTS.items()) * options.rounds:
+    with tempfile.TemporaryDirectory() as folder, daemon(folder, "--health-file", f"{folder}/health"):
+        for (how, listen), (case, (script, fault)), _ in itertools.product(
+            {"watched": watching, "unwatched": reading}.items(), FAULTS.items(), range(options.rounds)
+        ):
             # Nobody names the job: the daemon has to find it.
-            with running(sys.executable, "-c", script) as job, Client(f"{folder}/socket") as client:
-                news = (v.state for v in client.watch() if (v.case, v.job) == (case, f"pid:{job.pid}"))
-                time.sleep(1 + random.random())  # so that it begins anywhere within a tick
+            with running(sys.executable, "-c", script) as job, listen(folder, case, job.pid) as wait_for:
+                time.sleep(3 * random.random())  # so that it begins anywhere within a tick
                 with fault(job.pid):
                     began = time.monotonic()
-                    next(state for state in news if state == "open")
-                    results[f"{case} opens"].append(time.monotonic() - began)
+                    wait_for("open")
+                    results[f"{case} opens, {how}"].append(time.monotonic() - began)
                     time.sleep(random.random())
                 ended = time.monotonic()
-                next(state for state in news if state == "closed")
-                results[f"{case} closes"].append(time.monotonic() - ended)
+                wait_for("closed")
+                results[f"{case} closes, {how}"].append(time.monotonic() - ended)
     report(results, options.output)
 
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import daemon, running
+from harness import WATCHED, daemon, running
 from meters import bpf_s, children_mib, cpu_s, memory_mib, timing_bpf
 from stallwatch import Client
 from support import nvml
@@ -20,7 +20,7 @@ from wide_tree import DRIVES, GPUS, PORTS, WideTree
 
 # The last minute of samples is then whole, and has been summed up once.
 WARM_UP_S = 65
-ROUND_S = 10
+ROUND_S = 12
 # At this rate the job's 0.8 of a CPU gives as many samples as 64 busy CPUs of 256 do by default. The job has
 # two real CPUs while the simulated ones idle, which is not to count as a narrow mask.
 CONFIG = "profile.hz = 190\ncases.cpu-affinity.max_cpus = 1\nbudget.period_s = 10\nbudget.cpu_share = {}"
@@ -41,21 +41,21 @@ def require_all_seen(client: Client) -> None:
         sys.exit(f"The daemon sees only a part of the node: {seen} ranks, GPUs, ports and disks.")
 
 
-def measure(stage: Stage, disks: list[str], threads: int, rounds: int, budget: float) -> float:
+def measure(stage: Stage, disks: list[str], threads: int, options: argparse.Namespace) -> float:
     folder = Path(stage.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
     tree, driver = WideTree(folder), nvml.Driver(nvml.build(stage.folder), folder / "nvml")
     driver.set(count=GPUS)
     state = tempfile.mkdtemp(dir=stage.folder)
     prefix = [*tree.prefix, "env", *(f"{name}={value}" for name, value in driver.variables.items())]
     job = [sys.executable, str(Path(__file__).with_name("wide_job.py")), str(threads), *disks]
-    config = CONFIG.format(budget)
-    with daemon(state, prefix=prefix, config=config) as ours, running(*job, stdout=subprocess.PIPE) as launcher:
+    started = daemon(state, prefix=prefix, config=CONFIG.format(options.budget), watched=options.watched)
+    with started as ours, running(*job, stdout=subprocess.PIPE) as launcher:
         assert launcher.stdout
         for gpu in range(GPUS):
             driver.set(gpu, pid=int(launcher.stdout.readline()))
         run_for(tree, WARM_UP_S)
         costs = []
-        for _ in range(rounds):
+        for _ in range(options.rounds):
             before = cpu_s(ours), bpf_s(ours)
             run_for(tree, ROUND_S)
             costs.append(((cpu_s(ours) - before[0]) / ROUND_S, (bpf_s(ours) - before[1]) / ROUND_S))
@@ -76,12 +76,13 @@ def main() -> None:
     most = min(50_000, int(Path("/proc/sys/kernel/pid_max").read_text()) // 6250 * 5000)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({most // 10, 5000, most}))
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--budget", type=float, default=1.0, help="budget.cpu_share; by default nothing is shed")
+    parser.add_argument("--watched", action="store_true", help=WATCHED)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage, timing_bpf():
         disks = [str(stage.loop_device()) for _ in range(DRIVES)]
-        costs = [measure(stage, disks, threads, options.rounds, options.budget) for threads in options.threads]
+        costs = [measure(stage, disks, threads, options) for threads in options.threads]
     print(f"{options.threads[-1] / options.threads[0]:g} times the threads: {costs[-1] / costs[0]:.1f} times the cost")
 
 

@@ -58,6 +58,7 @@ class StoreConfig(Section, frozen=True):
 class BudgetConfig(Section, frozen=True):
     cpu_share: Positive = 0.1
     period_s: Annotated[float, Meta(ge=0.1, le=3600)] = 30.0
+    calm_factor: Annotated[float, Meta(ge=1, le=80)] = 3.0
 
 
 class PriceConfig(Section, frozen=True):

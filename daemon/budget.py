@@ -27,6 +27,10 @@ class Step(NamedTuple):
 STEPS = (Step(1, 1), Step(4, 1), Step(4, 2), Step(4, 4))
 
 
+def longer_tick_s(interval_s: float, factor: float) -> float:
+    return max(interval_s, min(LONGEST_TICK_S, interval_s * factor))
+
+
 def own_cpu_s(children: Iterable[int]) -> float:
     ended, total_s = os.times(), time.process_time()
     for pid in children:
@@ -49,7 +53,7 @@ class Budget:
 
     @property
     def tick_s(self) -> float:
-        return max(self._interval_s, min(LONGEST_TICK_S, self._interval_s * STEPS[self.level].longer_ticks))
+        return longer_tick_s(self._interval_s, STEPS[self.level].longer_ticks)
 
     @property
     def shedding(self) -> str | None:

@@ -4,6 +4,7 @@ One worker thread runs them in turn, which costs less than a thread each. When a
 to it and a new one takes over the rest. So a read that never returns costs one probe and one thread.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -22,7 +23,7 @@ class Scheduler:
     def __init__(self, kinds: Iterable[type[Probe]], context: Context, wake: Callable[[], None]) -> None:
         """`wake` is called, from another thread, when `poll` has something to do."""
         self.slots = [Slot(kind, context) for kind in kinds]
-        self._interval_s = self.tick_s = context.config.interval_s
+        self._interval_s = self._tick_s = self._longest_s = context.config.interval_s
         self._boot_id = boot_id(context.host)
         self._wake = wake
         self._lock = threading.Lock()
@@ -32,7 +33,17 @@ class Scheduler:
         self._samples: list[AnySample] = []
         self._pending: int | None = None
         self._opening = True
-        self._next_tick = 0.0
+        self._started_at = -math.inf
+        """When the last round was due, or when it began if that was much later."""
+        self._long_tick_s: float | None = None
+
+    @property
+    def _next_tick(self) -> float:
+        return self._started_at + self._tick_s
+
+    def set_tick(self, tick_s: float) -> None:
+        """It holds for the tick that is under way."""
+        self._tick_s, self._longest_s = tick_s, max(tick_s, self._longest_s)
 
     def wait_s(self) -> float:
         """How long `poll` can be put off, unless `wake` is called."""
@@ -57,10 +68,11 @@ class Scheduler:
                 return None
             self._pending = None
             if self._opening:  # all are open before any is read, so that no interval holds our own start
-                self._opening, self._next_tick = False, now
+                self._opening, self._started_at = False, -math.inf
                 return None
             samples, self._samples = tuple(self._samples), []
-        return Frame(time=round(time.time(), 3), clock=round(now, 6), samples=samples, boot_id=self._boot_id)
+        wall, clock = round(time.time(), 3), round(now, 6)
+        return Frame(time=wall, clock=clock, samples=samples, boot_id=self._boot_id, tick_s=self._long_tick_s)
 
     def close(self) -> None:
         with self._lock:
@@ -74,7 +86,9 @@ class Scheduler:
 
     def _start_round(self, now: float) -> None:
         on_time = now - self._next_tick < self._interval_s / 4
-        self._next_tick = (self._next_tick if on_time else now) + self.tick_s
+        before, self._started_at = self._started_at, self._next_tick if on_time else now
+        planned_s, self._longest_s = self._longest_s, self._interval_s
+        self._long_tick_s = round(min(planned_s, now - before), 2) if planned_s > self._interval_s else None
         due = [slot for slot in self.slots if not slot.running and slot.due <= now + self._interval_s * 0.9]
         self._pending = len(due)
         for slot in due:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from stallwatch.daemon.budget import Budget, own_cpu_s
 from stallwatch.daemon.node import Node
+from stallwatch.daemon.pace import Pace
 from stallwatch.daemon.scheduler import Scheduler
 from stallwatch.daemon.server import Connection, Server
 from stallwatch.daemon.session import Session
@@ -44,6 +45,7 @@ class Service:
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
         # An embedded one shares its process with a command, so its own cost cannot be told.
         self._budget = Budget(context.config.budget, context.config.interval_s) if listener else None
+        self._pace = Pace(context.config)
         self._stopping = False
         self._export: Callable[[Frame | None], None] = lambda _: None
         self.connect = self._server.connect
@@ -61,12 +63,14 @@ class Service:
                 if frame := self._scheduler.poll() if self.sampling else None:
                     changes = self.node.step(frame)
                     self._keep_to_budget(frame.clock)
+                    self._pace.review(self.node.engine, changes, sum(slot.dropped for slot in self._scheduler.slots))
                     if on_frame:
                         on_frame(changes)
                     self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
                     for session in self._sessions.values():
                         session.on_frame(changes)
                 self._export(frame)
+                self._set_pace()
                 self._server.serve(self._scheduler.wait_s() if self.sampling else 1.0)
         finally:
             self._server.close()
@@ -83,8 +87,15 @@ class Service:
         if (budget := self._budget) and budget.is_due(clock):
             context = self.node.context
             budget.review(time.monotonic(), own_cpu_s(context.helpers))
-            context.fewer_stacks, self._scheduler.tick_s = budget.fewer_stacks, budget.tick_s
-            self.node.shedding = budget.shedding
+            context.fewer_stacks, self.node.shedding = budget.fewer_stacks, budget.shedding
+
+    def _set_pace(self) -> None:
+        if self._budget is None or self._server.connections:  # an embedded one is always watched
+            self._pace.stir()
+        tick_s = self.node.context.tick_s = max(self._pace.tick_s, self._budget.tick_s if self._budget else 0.0)
+        self._scheduler.set_tick(tick_s)
+        if store := self.node.store:
+            store.flush_before(time.monotonic() + self._scheduler.wait_s(), self.node.engine.tracker.entries())
 
     def _open_session(self, connection: Connection) -> Session:
         session = self._sessions[connection] = Session(connection, self.node, self._status)

@@ -75,6 +75,10 @@ class Slot:
     def paused(self) -> bool:
         return isinstance(self._why, Paused)
 
+    @property
+    def dropped(self) -> int:
+        return probe.dropped if (probe := self._probe) else 0
+
     def status(self) -> ProbeStatus:
         probe, why = self._probe, self._why
         return ProbeStatus(
@@ -83,7 +87,7 @@ class Slot:
             loader=probe.loader if probe else None,
             interval_s=self.interval_s,
             cpu_share=round(self.cpu_s / (time.monotonic() - self._born), 6) if probe else None,
-            dropped=probe.dropped if probe else 0,
+            dropped=self.dropped,
             reason=why.reason if why else None,
             enable=why.enable if why else None,
         )

@@ -68,6 +68,8 @@ class Context:
     """Sample the kernel at the higher rate."""
     fewer_stacks: int = 1
     """By what the daemon's budget divides the rates at which stacks are taken."""
+    tick_s: float = 0.0
+    """The present length of a daemon's tick."""
     reserved_events: dict[tuple[tuple[int, int], int], int] = field(default_factory=dict)
     """From `perf.reserve_events`."""
 

@@ -103,7 +103,9 @@ class ProfileProbe(Probe):
         config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
         if not cpus:
             raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
-        hz = (config.burst_hz if self.context.burst else config.hz) * min(1.0, FULL_RATE_CPUS / len(cpus))
+        # A long tick takes no more samples than the maps hold of a short one.
+        full_rate_cpus = FULL_RATE_CPUS / max(1.0, self.context.tick_s / self.context.config.interval_s)
+        hz = (config.burst_hz if self.context.burst else config.hz) * min(1.0, full_rate_cpus / len(cpus))
         hz /= self.context.fewer_stacks
         changed, self._hz = hz != self._hz, hz
         if cpus != self._cpus:

@@ -137,7 +137,8 @@ def _of_card(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Iterator[Sign
         yield Sign("has a memory row to remap at its next reset", "none", evidence, remedy)
     if gpu.fabric not in (None, "ready"):
         past = [gpu_at(sample, gpu.address) for sample in window.series(Gpus)]
-        lasting = len(past) * window.interval_s >= 55 and all(then and then.fabric != "ready" for then in past)
+        watched_s = sum(sample.span_s or 0.0 for sample in window.series(Gpus))
+        lasting = watched_s >= 55 and all(then and then.fabric != "ready" for then in past)
         # A degraded fabric may be the rack's.
         starting = "error" not in (gpu.fabric or "") and not lasting
         remedy = (

@@ -14,7 +14,7 @@ from stallwatch.analyzers.loss import Interval, Turn, history, measure_job
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.devices import Gpu, Gpus, Slice
-from stallwatch.samples import Job
+from stallwatch.samples import Job, Jobs
 from stallwatch.text import some_of
 from stallwatch.verdicts import Evidence
 
@@ -94,7 +94,7 @@ def _own_part(gpu: Gpu, job: Job) -> Gpu:
 
 
 def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | CannotTell | None:
-    needed, starved, worked = max(window.confirm_intervals, round(limits.lasts_s / window.interval_s)), [], False
+    needed, starved, worked = max(window.confirm_intervals, len(window.last(Jobs, limits.lasts_s))), [], False
     for turns in islice(history(window, job), needed):
         cards = _cards(window, turns[0])
         if not (cards and all(cards)):
@@ -143,7 +143,7 @@ def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Cannot
 
 
 def _is_at_work(window: Window, turn: Turn) -> bool:
-    ledger, stacks = turn.ledger, list(python.running(window, turn.rank.tid, 3 * window.interval_s))
+    ledger, stacks = turn.ledger, list(python.running(window, turn.rank.tid, window.ticks_s(3)))
     serving_s = sum(s for stack, s in stacks if any(_SERVING.search(one.partition(" ")[0]) for one in stack.python))
     if serving_s > sum(seconds for _, seconds in stacks) / 2 and not any(one.handovers for one in turn.rank.loaders):
         return False

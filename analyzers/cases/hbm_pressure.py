@@ -31,7 +31,7 @@ def judge(window: Window, limits: HbmLimits) -> Outcome:
         return CannotTell("the use of device memory is unknown")
     findings = []
     for gpu in gpus:
-        lately = (gpu_at(sample, gpu.address) for sample in window.last(Gpus, 5 * window.interval_s))
+        lately = (gpu_at(sample, gpu.address) for sample in window.last(Gpus, window.ticks_s(5)))
         is_full = any(then and (_used_share(then) or 0) >= limits.full_share for then in lately)
         if is_full and (sign := _suffering(window, gpu, limits)):
             findings.append(_finding(window, gpu, *sign))

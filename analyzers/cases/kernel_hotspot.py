@@ -151,7 +151,7 @@ def _of_a_file(profile: Profile, limits: HotspotLimits) -> Outcome:
 
 
 def _is_unseen(window: Window, turn: Turn) -> bool:
-    profiles = window.last(Profile, window.confirm_intervals * window.interval_s)
+    profiles = window.last(Profile, window.ticks_s(window.confirm_intervals))
     expected = turn.ledger.running_s * profiles[-1].hz
     return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, turn.rank.tid) for one in profiles)
 

@@ -157,7 +157,7 @@ def _would_be_at_speed(window: Window, hop: Hop) -> bool:
     if (readings := lately_seen(window, hop.subject)) and readings[-1].link:
         return all(map(is_loaded, readings))
     # The bus is read less often than the GPU.
-    samples = window.last(Gpus, 10 * window.interval_s) if window.recent(Gpus) else []
+    samples = window.last(Gpus, window.ticks_s(10)) if window.recent(Gpus) else []
     series = ([gpu_at(sample, end.address) for sample in samples] for end in hop.ends)
     return any(past and all(gpu and is_loaded(gpu) for gpu in past) for past in series)
 

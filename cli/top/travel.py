@@ -32,6 +32,8 @@ class Moment:
     answer: Answer
     coarse: bool = False
     """Only the digest of its minute is kept."""
+    length: float = 1.0
+    """In ticks of the configured interval."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,12 @@ class Travel:
         jobs = [job for one in self._wanted for job in matching_jobs(members, one) or [one]]
         if not part.ticks:
             answer = replace(answer, verdicts=tuple(verdict for verdict in answer.verdicts if concerns(verdict, jobs)))
-            return [Moment(segment.id, 0, segment.last_time, answer, coarse=True)]
+            return [Moment(segment.id, 0, segment.last_time, answer, coarse=True, length=60)]
         playback, moments = Playback(part.run.config, part.run.host), []
         for index, tick in enumerate(part.ticks):
             answer = Review(jobs).note(playback.step(tick)).answer(playback, part.run.configuration, 0)
-            moments.append(Moment(segment.id, index, tick.frame.time, answer))
+            length = playback.window.ticks_s(1) / playback.window.interval_s
+            moments.append(Moment(segment.id, index, tick.frame.time, answer, length=max(1.0, length)))
         return moments
 
     def _onwards(self, history: History, start: Moment, direction: int) -> Iterator[Moment]:
@@ -130,12 +133,12 @@ class Travel:
             raise Damaged(f"{history.path}: damaged throughout")
 
     def step(self, start: Moment | float, ticks: int) -> Stop:
-        """A digest counts as a minute of them."""
+        """A digest counts as a minute of them, and a long tick as several."""
         with self._opened() as history:
             moment = first = start if isinstance(start, Moment) else self._nearest(history, start)
-            left = abs(ticks)
+            left: float = abs(ticks)
             for found in self._onwards(history, first, 1 if ticks > 0 else -1) if ticks else ():
-                moment, left = found, left - (60 if found.coarse else 1)
+                moment, left = found, left - found.length
                 if left <= 0:
                     break
             return self._stop(history, moment, f"the history {'ends' if ticks > 0 else 'begins'} here" * (left > 0))

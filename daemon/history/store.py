@@ -74,6 +74,11 @@ class Store:
         if urgent or not 0 <= frame.clock - self._flushed_at < FLUSH_S:
             self.flush(entries)
 
+    def flush_before(self, next_clock: float, entries: Sequence[Entry]) -> None:
+        """For a long tick, during which a crash would otherwise lose too much."""
+        if self._ticks and next_clock - self._flushed_at > FLUSH_S + self._run.config.interval_s:
+            self.flush(entries)
+
     def flush(self, entries: Sequence[Entry], *, ends: bool = False) -> None:
         if self._open_draft and self._last and (self._ticks or ends):
             (draft, packer), ticks, self._ticks = self._open_draft, self._ticks, []

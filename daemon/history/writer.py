@@ -44,6 +44,7 @@ class Draft:
     first_time: float
     first_clock: float
     boot: str | None
+    first_tick_s: float | None
     pieces: list[Piece] = field(default_factory=list)
     written: int = 0
     row: Segment | None = None
@@ -52,7 +53,7 @@ class Draft:
 
     @classmethod
     def at(cls, frame: Frame) -> "Draft":
-        return cls(frame.time, frame.clock, frame.boot_id)
+        return cls(frame.time, frame.clock, frame.boot_id, frame.tick_s)
 
 
 def set_aside(path: Path, damage: Exception) -> None:
@@ -132,7 +133,7 @@ class Writer:
         before = storefile.last_segment(self.database)
         last, age_s = (before.id, before.age_s) if before else (0, 0.0)
         times = (draft.first_time, draft.first_time, draft.first_clock, draft.first_clock)
-        return Segment(last + 1, run, draft.boot, *times, age_s + self._run.config.interval_s)
+        return Segment(last + 1, run, draft.boot, *times, age_s + (draft.first_tick_s or self._run.config.interval_s))
 
     def save_silence(self, silence: Silence, added: float, ends: float) -> None:
         self.begin()

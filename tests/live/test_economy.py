@@ -2,13 +2,18 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
-from stallwatch import Client
+from stallwatch import Client, StallwatchError
+from stallwatch.daemon.history.reader import open_history
+from stallwatch.daemon.history.storefile import STORE_NAME
 from stallwatch.probes.disk_floods import FLOOD_PER_S
 from stallwatch.probes.host import Host
 from stallwatch.probes.page_poll import poll_pages
@@ -46,6 +51,37 @@ def test_over_its_budget_it_says_so_and_verdicts_go_on(stage):
     for command in ("status", "check"):
         assert "over its budget of 0.01%" in " ".join(stallwatch(command, "--socket", stage.socket).stdout.split())
     assert "a quarter of the rate" in node.daemon.log.read_text()
+
+
+def test_ticks_are_long_only_while_the_node_is_calm_and_nobody_watches(stage):
+    cgroup = stage.cgroup()
+    job = stage.workload("busy", cgroup=cgroup)
+    config = "interval_s = 0.2\ntracker.close_after_s = 0.5\ncases.cpu-contention.enabled = false"
+    daemon = stage.daemon("--config", stage.config(config), "--pid", job.pid)
+
+    def stored():
+        with suppress(StallwatchError), open_history(stage.folder / "state" / STORE_NAME) as history:
+            return [tick for segment in history.segments for tick in history.ticks(segment)]
+        return []
+
+    def is_calm():
+        return [tick.frame.tick_s for tick in stored()[-3:]] == [0.6] * 3
+
+    wait_for(is_calm, stored)
+    cgroup.limit_cpu(0.3)
+    wait_for(lambda: "open stall cpu-quota" in daemon.log.read_text(), daemon.log.read_text)
+
+    def stalled():
+        return [tick for tick in stored() if any(v.case == "cpu-quota" and v.state == "open" for v in tick.verdicts)]
+
+    ticks = wait_for(lambda: len(stalled()) >= 10 and stalled())
+    assert {tick.frame.tick_s for tick in ticks} == {None}
+    assert next(v for v in ticks[-1].verdicts if v.case == "cpu-quota").lost.share == pytest.approx(0.7, abs=0.12)
+    cgroup.limit_cpu(None)
+    wait_for(is_calm, stored)
+    with Client(stage.socket) as client:
+        spans = [answer.signals.span_s for answer in islice(client.follow(), 15)]
+    assert statistics.median(spans) == pytest.approx(0.2, abs=0.1)
 
 
 def test_a_thread_of_an_idle_pool_is_dropped_and_counted_again_when_it_wakes(stage):

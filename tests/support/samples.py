@@ -53,9 +53,9 @@ def cpu_load(*busy):
     return CpuLoad(cpus=tuple(range(len(busy))), busy=busy, steal=(0.0,) * len(busy))
 
 
-def frame(second, *samples):
-    stamped = tuple(replace(sample, clock=float(second), span_s=1.0) for sample in samples)
-    return Frame(time=START + second, clock=float(second), samples=stamped)
+def frame(second, *samples, tick_s=None):
+    stamped = tuple(replace(sample, clock=float(second), span_s=float(tick_s or 1)) for sample in samples)
+    return Frame(time=START + second, clock=float(second), samples=stamped, tick_s=tick_s)
 
 
 class Player:
