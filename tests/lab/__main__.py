@@ -40,13 +40,14 @@ def _label(place, machine):
     return f"{re.match(r'[0-9]+[.][0-9]+', place.release)[0]} {arch} v{cgroups}" + " host" * (machine is HERE)
 
 
-def _play(name, loader, run, place, _machine):
-    result = msgspec.convert(place.call(trial.play, name, run.seed, loader), trial.Result)
+def _play(name, loader, run, place, _machine, unwatched=False):
+    result = msgspec.convert(place.call(trial.play, name, run.seed, loader, unwatched), trial.Result)
     run.trials.append(result)
     if loader != "auto":
         return f"{loaders.outcome(result)} {result.said or result.ends}"
     right = not result.false_alarms and (result.named or not SCENARIOS[name].cases)
-    return f"{'right' if right else 'WRONG'} {result.said or result.ends}"
+    after = f" after {result.seconds} s" if result.seconds else ""
+    return f"{'right' if right else 'WRONG'}{after} {result.said or result.ends}"
 
 
 def _count(run, place, machine):
@@ -72,10 +73,10 @@ def _serve(check, run, place, machine):
     return [what for what in held if not held[what]] or "right"
 
 
-def _steps():
+def _steps(unwatched):
     """Rows of `(machine, name, step)`."""
     for one in SCENARIOS.values():
-        yield one.machine, one.name, partial(_play, one.name, "auto")
+        yield one.machine, one.name, partial(_play, one.name, "auto", unwatched=unwatched)
     for machine, name, loader in loaders.plan():
         yield machine, f"loader.{loader}.{name}", partial(_play, name, loader)
     for name in prices.FAULTS:
@@ -120,8 +121,13 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the names")
     parser.add_argument("--resume", action="store_true", help="finish the last whole run, and retry its errors")
     parser.add_argument("--update", action="store_true", help="play the patterns again within the last whole run")
+    parser.add_argument("--unwatched", action="store_true", help="play scenarios with no client, so with long ticks")
     options = parser.parse_args()
-    chosen = [row for row in _steps() if any(fnmatch(row[1], pattern) for pattern in options.patterns or "*")]
+    if options.unwatched and (options.update or not options.patterns):
+        parser.error("--unwatched needs a pattern, and is no part of a whole run")
+    chosen = [
+        row for row in _steps(options.unwatched) if any(fnmatch(row[1], pattern) for pattern in options.patterns or "*")
+    ]
     if not chosen:
         parser.error("nothing has such a name; see --list")
     if options.list:

@@ -1,8 +1,9 @@
 """Plays one scenario against the installed product, and notes what it said. The daemon is told the job and no more."""
 
+import re
 import tempfile
 import time
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from lab.rig import Rig
 from lab.scenarios import SCENARIOS
 from stallwatch import Client
+from stallwatch.daemon.pace import FIRST_TICKS
 
 GIVE_UP_S = 40.0
 # A lesser loader may rightly never name a fault.
@@ -36,14 +38,15 @@ class Result(msgspec.Struct, kw_only=True):
     repeats: int = 0
 
 
-def play(name, seed, loader="auto", *, quick=False):
+def play(name, seed, loader="auto", unwatched=False, *, quick=False):
     """Returns a `Result` as JSON types. With `quick`, it watches less before the change and after a verdict."""
     for repeats in range(RETRIES + 1):
         with (
             tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder,
             Rig(Path(folder), f"{seed} {name}") as rig,
         ):
-            result = _Trial(SCENARIOS[name], rig, Result(scenario=name, loader=loader, repeats=repeats), quick).play()
+            result = Result(scenario=name, loader=loader, repeats=repeats)
+            (_UnwatchedTrial if unwatched else _Trial)(SCENARIOS[name], rig, result, quick).play()
         if not result.disturbed:
             break
     return msgspec.to_builtins(result)
@@ -62,10 +65,10 @@ class _Trial:
             self._change()
         config = rig.config(f'loader = "{self.result.loader}"')
         with rig.paused() if scenario.machine else nullcontext():
-            rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
-        with closing(Client(rig.socket, timeout_s=120)) as client:
+            self.daemon = rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
+        with self._connect() as client:
             self._await_loader(client)
-            self.answers = client.follow()
+            self._follow(client)
             if not self.staged:
                 self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases and not self.quick else 2.0))
                 self._change()
@@ -74,7 +77,13 @@ class _Trial:
             else:
                 self._watch(scenario.watch_s)
         assert job.poll() is None, "the job has ended"
-        return self._sum_up()
+        self._sum_up()
+
+    def _connect(self):
+        return Client(self.rig.socket, timeout_s=120)
+
+    def _follow(self, client):
+        self.answers = client.follow()
 
     def _await_loader(self, client):
         """In an emulator, bcc compiles for long after the daemon is up."""
@@ -158,4 +167,31 @@ class _Trial:
         result.ends = {case: ends.get(case, "raised") for case in about}
         result.said = [f"{verdict.case} {verdict.kind}: {verdict.summary}" for verdict in self.seen.values()]
         result.drawn = self.rig.drawn
-        return result
+
+
+class _UnwatchedTrial(_Trial):
+    """A client would keep the daemon's ticks short. This one asks only when the log has news, and at the end."""
+
+    def _follow(self, client):
+        client.close()
+        self.opened = 0
+        time.sleep(0 if self.staged else FIRST_TICKS + 4)
+
+    def _watch(self, seconds, until=lambda: False):
+        end = time.monotonic() + seconds * (1 if self.scenario.cases else 3)
+        while time.monotonic() < end:
+            time.sleep(0.1)
+            before, self.opened = (
+                self.opened,
+                len(re.findall(r"\bopen (?:stall|risk|note) ", self.daemon.log.read_text())),
+            )
+            if self.opened > before and self._ask(until):
+                return True
+        return self.staged and self._ask(until)
+
+    def _ask(self, until):
+        with self._connect() as client:
+            self.answer = client.check()
+        for verdict in self.answer.verdicts:
+            self._note(verdict)
+        return until()

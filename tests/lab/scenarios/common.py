@@ -11,9 +11,9 @@ def computes(rig):
     return rig.job("busy", cgroup=rig.cpu)
 
 
-def reads(rig, disk):
+def reads(rig, disk, *pause_s):
     rig.disk, rig.io = disk, rig.cgroup("io")
-    return rig.job("read_disk", disk, cgroup=rig.io)
+    return rig.job("read_disk", disk, *pause_s, cgroup=rig.io)
 
 
 def reads_loop(rig):

@@ -5,14 +5,14 @@ from lab.scenario import HERE, Scenario
 from lab.scenarios.common import NODE, TWO_NODES, computes, reads, reads_loop, reads_nvme
 
 
-def reads_stacked_loop(rig):
+def reads_stacked_loop(rig, *pause_s):
     rig.backing = rig.loop_device()
-    return reads(rig, rig.loop_device(rig.backing))
+    return reads(rig, rig.loop_device(rig.backing), *pause_s)
 
 
 def reads_modest_loop(rig):
     """The limit lies under the device, so all who use it from that cgroup share one slow queue."""
-    job = reads_stacked_loop(rig)
+    job = reads_stacked_loop(rig, 0.0005)  # so that alone it stays under the limit, however fast the machine is
     rig.io.limit_io(rig.backing, "riops", 2500)
     return job
 
