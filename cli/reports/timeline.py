@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from statistics import fmean
 
+from stallwatch.daemon.budget import LONGEST_TICK_S
 from stallwatch.history import Digest
 from stallwatch.signals import JobSignal
 from stallwatch.text import figure, percent
@@ -104,11 +105,12 @@ class Timeline:
         for stretch, spell in found:
             first = since if not spans and 0 < spell.first_time - since < 120 else spell.first_time
             last = min(spell.last_time, until) if spell.last_time - until < 120 else spell.last_time
-            start, end = stretch.x(first), stretch.x(max(first, last))
-            if spans and start - spans[-1][1] <= max(1 / COLUMNS, 2 * stretch.per_s):
+            if last < first:  # it was only still closing
+                continue
+            start = stretch.x(first)
+            if spans and start - spans[-1][1] <= max(1 / COLUMNS, (LONGEST_TICK_S + 1) * stretch.per_s):
                 start = spans.pop()[0]
-            if last >= first:
-                spans.append((start, end))
+            spans.append((start, stretch.x(last)))
         return spans
 
     def _points(self) -> dict[tuple[str, str], list[list[tuple[float, float]]]]:

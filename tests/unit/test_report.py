@@ -172,3 +172,11 @@ def test_faults_of_one_case_are_told_apart_and_never_called_healthy(tmp_path):
         (tmp_path / name).write_text(f"[ 51.1] NVRM: Xid (PCI:0000:{address}:00): {code}, pid=1, text\n")
     assert answer("diff", tmp_path / "a", tmp_path / "same")["summary"].endswith("both have gpu-fault")
     assert "another risk in B" in answer("diff", tmp_path / "a", tmp_path / "other")["summary"]
+
+
+@pytest.mark.parametrize("ends", [57, 59, 60, 61])
+def test_a_stall_that_ends_with_a_stored_minute_has_its_bar(tmp_path, ends):
+    with Recorder(tmp_path / "edge.rec") as recorder:
+        recorder.play(ends - 30, CALM).play(30, CROWDED).play(120 - ends, CALM)
+    (bar,) = re.findall(r"cpu-contention \| `(.+?)`", stallwatch("report", tmp_path / "edge.rec").stdout)
+    assert 0 <= bar.count("█") - len(bar) / 4 <= 2  # it may touch a cell at each end
