@@ -49,7 +49,9 @@ lint: .venv/dev
 bench: .venv/dev
 	@scripts/system-packages bench
 	$(BIN)/python benchmarks/cost.py
+	$(BIN)/python benchmarks/cost.py --watched
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py --watched --threads 5000
 	$(BIN)/python benchmarks/pauses.py
 	$(BIN)/python benchmarks/reaction.py
 	$(BIN)/python benchmarks/slowdown.py

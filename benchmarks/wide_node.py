@@ -1,6 +1,7 @@
 """The daemon's cost on a made-up node of 256 CPUs, 8 GPUs, 16 ports and 32 disks, by its number of threads.
 
-The threads, and the disks as loop devices, are real. The rest is simulated.
+The threads, and the disks as loop devices, are real. The rest is simulated. The node exporter reads the real machine,
+as a yardstick for its speed.
 """
 
 import argparse
@@ -9,9 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from harness import WATCHED, daemon, running
+from harness import WATCHED, daemon, exporter, running
 from meters import bpf_s, children_mib, cpu_s, memory_mib, timing_bpf
 from stallwatch import Client
 from support import nvml
@@ -26,10 +28,11 @@ ROUND_S = 12
 CONFIG = "profile.hz = 190\ncases.cpu-affinity.max_cpus = 1\nbudget.period_s = 10\nbudget.cpu_share = {}"
 
 
-def run_for(tree: WideTree, seconds: int) -> None:
+def run_for(tree: WideTree, scrape: Callable[[], None], seconds: int) -> None:
     began = time.monotonic()
     for second in range(1, seconds + 1):
         tree.advance()
+        scrape()
         time.sleep(max(0.0, began + second - time.monotonic()))
 
 
@@ -49,16 +52,17 @@ def measure(stage: Stage, disks: list[str], threads: int, options: argparse.Name
     prefix = [*tree.prefix, "env", *(f"{name}={value}" for name, value in driver.variables.items())]
     job = [sys.executable, str(Path(__file__).with_name("wide_job.py")), str(threads), *disks]
     started = daemon(state, prefix=prefix, config=CONFIG.format(options.budget), watched=options.watched)
-    with started as ours, running(*job, stdout=subprocess.PIPE) as launcher:
+    with started as ours, running(*job, stdout=subprocess.PIPE) as launcher, exporter() as (peer, scrape):
         assert launcher.stdout
         for gpu in range(GPUS):
             driver.set(gpu, pid=int(launcher.stdout.readline()))
-        run_for(tree, WARM_UP_S)
-        costs = []
+        run_for(tree, scrape, WARM_UP_S)
+        costs, peer_s = [], cpu_s(peer)
         for _ in range(options.rounds):
             before = cpu_s(ours), bpf_s(ours)
-            run_for(tree, ROUND_S)
+            run_for(tree, scrape, ROUND_S)
             costs.append(((cpu_s(ours) - before[0]) / ROUND_S, (bpf_s(ours) - before[1]) / ROUND_S))
+        theirs = (cpu_s(peer) - peer_s) / (options.rounds * ROUND_S)
         memory = f"{memory_mib(ours):.1f} MiB, and {children_mib(ours):.1f} MiB in children"
         with Client(f"{state}/socket") as client:
             require_all_seen(client)
@@ -66,10 +70,10 @@ def measure(stage: Stage, disks: list[str], threads: int, options: argparse.Name
     (own, programs), totals = map(statistics.mean, zip(*costs, strict=True)), [sum(cost) for cost in costs]
     print(
         f"{threads} threads: {own + programs:.2%} of a core (rounds from {min(totals):.2%} to {max(totals):.2%}),"
-        f" of it {programs:.2%} in BPF; {memory}",
+        f" of it {programs:.2%} in BPF; {(own + programs) / theirs:.2f} times the node exporter; {memory}",
         flush=True,
     )
-    return float(own + programs)
+    return float((own + programs) / theirs)
 
 
 def main() -> None:
