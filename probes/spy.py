@@ -92,7 +92,9 @@ class SpyProbe(Probe):
             raise Absent("only for a command that watches a named job by itself", retry_s=3600)
         if context.sees_python:
             raise Absent("BPF reads the Python frames", retry_s=60)
-        program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+        # shutil.which does not count the capabilities by which a user may enter a private folder.
+        ours = os.path.join(sysconfig.get_path("scripts"), "py-spy")
+        program = ours if os.path.isfile(ours) else shutil.which("py-spy")
         if program is None:
             raise Unavailable("py-spy is not installed", "install stallwatch with its extra: pip install '.[py-spy]'")
         self._program = program
