@@ -94,7 +94,7 @@ class SpyProbe(Probe):
             raise Absent("BPF reads the Python frames", retry_s=60)
         # shutil.which does not count the capabilities by which a user may enter a private folder.
         ours = os.path.join(sysconfig.get_path("scripts"), "py-spy")
-        program = ours if os.path.isfile(ours) else shutil.which("py-spy")
+        program = ours if os.access(ours, os.X_OK, effective_ids=True) else shutil.which("py-spy")
         if program is None:
             raise Unavailable("py-spy is not installed", "install stallwatch with its extra: pip install '.[py-spy]'")
         self._program = program
