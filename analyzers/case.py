@@ -26,6 +26,10 @@ class Finding:
     job: Job | None = None
     loss: Loss | None = None
     culprit: str | None = None
+    ranks: tuple[int, ...] = ()
+    """The global ranks at fault."""
+    hosts: tuple[str, ...] = ()
+    """The hosts that it is about, where the input names hosts."""
     advice: bool = False
     inconclusive: bool = False
     """It came once and is over, or may be by design, which warrants no drain."""

@@ -204,7 +204,7 @@ class Books:
             account = self._accounts[job.id].get(rank.pid) or _Account()
             who = rank.pid, rank.tid, rank.name, rank.allowed_cpus, rank.accelerators
             signal = RankSignal(*who, account.shares(), pages.get(rank.pid), account.details())
-            return replace(signal, **account.means.values())
+            return replace(signal, rank=rank.rank, **account.means.values())
 
         whole, watched_s = self._accounts[job.id].get(None) or _Account(), self._watched_s[job.id]
         # A verdict may be older than the period.
@@ -232,4 +232,5 @@ class Books:
             namespace=job.namespace,
             pod=job.pod,
             usage=whole.means.values(),
+            user=job.user,
         )

@@ -150,6 +150,8 @@ class Tracker:
             namespace=finding.job.namespace if finding.job else None,
             pod=finding.job.pod if finding.job else None,
             culprit=finding.culprit,
+            ranks=finding.ranks,
+            hosts=finding.hosts,
             summary=finding.what,
             evidence=finding.evidence,
             remedy=finding.remedy,

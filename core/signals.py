@@ -54,6 +54,8 @@ class RankSignal(Struct, frozen=True):
     details: tuple[LedgerDetail, ...] = ()
     sm_active: float | None = None
     sm_mhz: float | None = None
+    rank: int | None = None
+    """Its global rank."""
 
 
 class JobSignal(Struct, frozen=True):
@@ -76,6 +78,7 @@ class JobSignal(Struct, frozen=True):
     pod: str | None = None
     usage: dict[str, float] = {}
     """By dimension: the most of memory and GPUs, and the mean of the rest."""
+    user: str | None = None
 
 
 class SymbolSignal(Struct, frozen=True):

@@ -89,6 +89,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
     verify: str
     drain: bool = False
     silenced: Silence | None = None
+    ranks: tuple[int, ...] = ()
+    """The global ranks at fault, never those that only wait. Empty where none can be blamed."""
+    hosts: tuple[str, ...] = ()
+    """The hosts that it is about, where the input names hosts."""
 
     @property
     def alarming(self) -> bool:

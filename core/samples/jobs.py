@@ -89,6 +89,8 @@ class Rank(Record, frozen=True):
     """Change of its resident memory."""
     waits: tuple[Wait, ...] = ()
     loaders: "tuple[Loader, ...]" = ()
+    rank: int | None = None
+    """Its global rank, from the launcher's variables or the order of launch. None for a loader."""
 
 
 class Loader(Record, frozen=True):
@@ -174,6 +176,8 @@ class Job(Record, frozen=True):
     """For a named job, the id of the Slurm job or pod that it runs in."""
     namespace: str | None = None
     pod: str | None = None
+    user: str | None = None
+    """The login name of the user who runs it, or the number where the node has no name for it."""
 
     @property
     def gpus(self) -> int:
