@@ -110,7 +110,7 @@ class Gpus(Sample, frozen=True):
     driver: str = ""
     hang: Hang | None = None
     unlisted: int = 0
-    """GPUs that the driver counts, and the file leaves out."""
+    """GPUs that the driver counts, and that a file leaves out or we may not open."""
     resumed_s: float | None = None
     """The time since an operator's pause ended."""
 

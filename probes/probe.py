@@ -59,8 +59,11 @@ class Context:
     """From `shared_code`."""
     sees_python: bool = field(default=False, init=False)
     """The profile has Python frames."""
-    gpu_users: dict[int, tuple[str, ...]] = field(default_factory=dict, init=False)
-    """By PID, the accelerators on which the driver says that it computes."""
+    gpu_users: dict[int, tuple[str, ...]] | None = field(default=None, init=False)
+    """By PID, the GPUs on which the driver says that it computes. Empty if no process does.
+
+    None unless a working NVML has listed the processes of every GPU.
+    """
     gpu_paused_until: float = field(default=0.0, init=False)
     gpu_child: "Popen[bytes] | None" = field(default=None, init=False)
     """The process that holds the accelerators' library. It outlives its probe if the driver does not let it die."""

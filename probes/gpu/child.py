@@ -35,7 +35,7 @@ class Reader:
             while self.requests.acquire():
                 gpus = library.read(self._turn_to)
                 self.busy, self._told = False, None
-                self._say(gpus=gpus, driver=library.driver)
+                self._say(gpus=gpus, driver=library.driver, unlisted=library.unlisted)
         except Exception as error:  # neither library's errors can be named before it is imported
             code = getattr(error, "value", None)
             self._say(error=str(error) or type(error).__name__, code=code if isinstance(code, int) else None)

@@ -21,6 +21,7 @@ class Reply(msgspec.Struct):
     at: str | None = None
     gpus: list[dict[str, Any]] | None = None
     driver: str = ""
+    unlisted: int = 0
     error: str | None = None
     code: int | None = None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 class Hlml:
     driver = ""
+    unlisted = 0
 
     def __init__(self) -> None:
         import pyhlml

@@ -68,6 +68,8 @@ class Nvml:
         self.errors: list[Any] = []
         """That `ask` has met on the card at hand, other than for what is not there."""
         self.driver, self._started = "", False
+        self.unlisted = 0
+        """How many GPUs the driver counts and does not let us read."""
         self._cards: dict[int, _Card] = {}
         self._lacking: set[str] = set()
 
@@ -113,6 +115,7 @@ class Nvml:
                     found.append(known | {"lost": str(error)})
                 elif error.value == NEEDS_RESET:  # with any other, it is hidden from us
                     found.append(known | {"recovery": "reset"})
+        self.unlisted = max(0, count - len(found))
         return found
 
 
@@ -227,7 +230,8 @@ class _Card:
                 if instance is not None and instance not in activities:
                     activities[instance] = self._activity(instance, "nvmlGpmMigSampleGet", instance)
                 name = _text(self._ask("GetName", of=handle)) or f"MIG {index}"
-                described = {"name": name, "pids": self._pids(handle) or []}
+                pids = self._pids(handle)
+                described: Fields = {"name": name} if pids is None else {"name": name, "pids": pids}
                 slices.append(described | self._memory(handle) | activities.get(instance, {}))
         return slices
 

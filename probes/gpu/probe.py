@@ -20,6 +20,8 @@ from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
 LIBRARY = "libnvidia-ml.so.1"
 PATIENCE_S = 0.25
 LOOK_AGAIN_S, RETRY_S = 60.0, 10.0
+# While the driver does not answer, its last list of processes holds for this long.
+USERS_HOLD_S = 10.0
 _ADVICE = {
     4: "let this user open /dev/nvidia*",
     9: "load the nvidia module",
@@ -34,6 +36,21 @@ def _has_library(host: Host) -> bool:
     folders += (f"/usr/lib/{os.uname().machine}-linux-gnu",)
     listed = LIBRARY.encode() in (host.data("/etc/ld.so.cache") or b"")
     return listed or any(host.exists(f"{folder}/{LIBRARY}") for folder in folders if folder)
+
+
+def _lists_processes(row: dict[str, Any]) -> bool:
+    """Tells whether a GPU's reading names its processes, for the whole card or for each of its MIG instances."""
+    slices = row.get("slices")
+    return row.get("pids") is not None or (slices is not None and all("pids" in part for part in slices))
+
+
+def _users(gpus: tuple[Gpu, ...]) -> dict[int, tuple[str, ...]]:
+    """Returns the addresses of the GPUs that each process computes on, by PID."""
+    users: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
+    for gpu in gpus:
+        for pid in {*(gpu.pids or ()), *(pid for part in gpu.slices or () for pid in part.pids)}:
+            users[pid] += (gpu.address,)
+    return dict(users)
 
 
 class GpuProbe(Probe):
@@ -91,7 +108,7 @@ class GpuProbe(Probe):
         return sample
 
     def close(self) -> None:
-        self.context.gpu_users = {}
+        self.context.gpu_users = None
         helper, self._helper = self._helper, None
         if helper:
             helper.close()
@@ -101,6 +118,8 @@ class GpuProbe(Probe):
         resumed_s = round(time.monotonic() - paused_until, 1) if paused_until else None
         if isinstance(reply, Hang):
             self.limit = Unavailable(f"{source} has not answered for {reply.seconds:.0f} s", "see dmesg")
+            if reply.seconds > USERS_HOLD_S:
+                self.context.gpu_users = None
             address = reply.address and (full_address(reply.address) or reply.address)
             hang = Hang(seconds=reply.seconds, address=address)
             return Gpus(source=source, hang=hang, resumed_s=resumed_s) if reply.seconds >= 1 else None
@@ -126,12 +145,9 @@ class GpuProbe(Probe):
         gpus = tuple(
             self._gpu(address, {"source": source} | row, replays.get(address)) for address, row in rows.items()
         )
-        users: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
-        for gpu in gpus:
-            for pid in {*(gpu.pids or ()), *(pid for part in gpu.slices or () for pid in part.pids)}:
-                users[pid] += (gpu.address,)
-        self.context.gpu_users = dict(users)
-        return Gpus(source=source, gpus=gpus, driver=reply.driver, resumed_s=resumed_s)
+        complete = not reply.unlisted and all(map(_lists_processes, rows.values()))
+        self.context.gpu_users = _users(gpus) if complete else None
+        return Gpus(source=source, gpus=gpus, driver=reply.driver, unlisted=reply.unlisted, resumed_s=resumed_s)
 
     def _gpu(self, address: str, row: dict[str, Any], replays: int | None) -> Gpu:
         if row.get("nvlinks") is not None:

@@ -45,7 +45,7 @@ class JobsProbe(Probe):
         for thread in activity.threads.values() if span_s else ():
             demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
         self.context.working = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
-        self._holdings.update(self.host, self._table, self.context.working, self.context.gpu_users)
+        self._holdings.update(self.host, self._table, self.context.working, self.context.gpu_users or {})
         members = self._discovery.jobs(demand)
         if self.context.code:
             self.context.code.follow(process for job in members for process in job.processes.values())

@@ -189,7 +189,7 @@ int nvmlDeviceGetComputeRunningProcesses_v2(long handle, unsigned *count, unsign
 	*count = !!pid;
 	if (pid && room)
 		*processes = pid;
-	return enter(INDEX(handle)) ?: room < *count ? TOO_SMALL : 0;
+	return enter(INDEX(handle)) ?: get(INDEX(handle), "pids_error") ?: room < *count ? TOO_SMALL : 0;
 }
 
 int nvmlDeviceGetMigMode(long handle, unsigned *now, unsigned *next)
