@@ -86,12 +86,12 @@ def sees_disk_waits(job: Job) -> bool:
 
 
 def label(job: Job) -> str:
-    """`Job 8812`, `Pod team/trainer-0`, `Job 4711 (python)` or `Job 4711 (python, in job 8812)`."""
+    """`Job 8812`, `Pod team/trainer-0`, `Job 4711 (train.py, alice)` or `Job 4711 (train.py, alice, in job 8812)`."""
     (kind, _, number), pod = job.id.partition(":"), f"{job.namespace}/{job.pod}" if job.pod else None
     if kind == "slurm" or (kind == "pod" and pod):
         return f"Pod {pod}" if pod else f"Job {number}"
     within = f"in pod {pod}" if pod else job.part_of and f"in job {job.part_of.partition(':')[2]}"
-    return f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, within)))) else f"Job {number}"
+    return f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, job.user, within)))) else f"Job {number}"
 
 
 def is_spinning(stack: Stack) -> bool:

@@ -70,7 +70,9 @@ def _place(wait: Wait) -> tuple[str, str] | None:
     if wait.kind == "file system":
         return wait.system, wait.whom
     link = wait.connection
-    if link is None or link.accepted or link.received_bytes < max(MIN_ANSWER_BYTES, MIN_ANSWER_RATIO * link.sent_bytes):
+    if link is None or link.accepted or link.to_rank:
+        return None
+    if link.received_bytes < max(MIN_ANSWER_BYTES, MIN_ANSWER_RATIO * link.sent_bytes):
         return None
     return None if wait.whom.endswith(BROKER_PORTS) else (OBJECT_STORE, wait.whom)
 

@@ -44,6 +44,8 @@ class Connection(Record, frozen=True):
     round_trip_s: float
     retransmits: int
     out_of_order: int
+    to_rank: bool = False
+    """It carries the job's collectives or its rendezvous."""
 
 
 GIL = "the interpreter's lock"
@@ -91,6 +93,14 @@ class Rank(Record, frozen=True):
     loaders: "tuple[Loader, ...]" = ()
     rank: int | None = None
     """Its global rank, from the launcher's variables or the order of launch. None for a loader."""
+    launcher: int | None = None
+    """The PID of its launcher, where a job holds the ranks of several. Only those of one are in lockstep."""
+    behind_loaders: tuple[Holder, ...] = ()
+    """The part of `own_wait_s` that was spent behind the processes that ranks have started, such as loaders."""
+    busy_threads: int = 0
+    """Of its process."""
+    written_bytes: int | None = None
+    """To files, by its process. It is read only while others wait for it."""
 
 
 class Loader(Record, frozen=True):
@@ -151,10 +161,15 @@ class Quota(Record, frozen=True):
     throttled_s: float | None = None
 
 
+Origin = Literal["named", "accelerator", "framework", "busiest"]
+"""How a job was found: by a user's word, by its accelerators, by a library such as PyTorch's, or by its use of CPUs."""
+
+
 class Job(Record, frozen=True):
     id: str
     name: str
-    origin: Literal["named", "accelerator", "busiest"]
+    """The script, module or program of its first rank."""
+    origin: Origin
     pids: tuple[int, ...] = ()
     ranks: tuple[Rank, ...] = ()
     lockstep: bool = False

@@ -14,6 +14,8 @@ HIDDEN = -1
 class Blame:
     own_s: float = 0.0
     others_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    own_weights: dict[int, float] = field(default_factory=dict)
+    """How `own_s` divides among the job's processes."""
 
 
 def _running_by_cpu(activity: Activity) -> dict[int | None, Counter[int]]:
@@ -57,6 +59,7 @@ def share_waits(
             for pid, weight in weights.items():
                 if pid in job:
                     blame.own_s += thread.cpu_wait_s * weight / total
+                    blame.own_weights[pid] = weight
                 elif pid not in ignored:
                     blame.others_s[pid] += thread.cpu_wait_s * weight / total
         if len(mask) > 1:

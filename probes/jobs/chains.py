@@ -50,6 +50,12 @@ class Chains:
     def is_inside(self, cause: Cause) -> bool:
         return cause.waker_pid in self._processes and bool(cause.waker_tid)
 
+    def below_a_rank(self, pid: int) -> Process | None:
+        """Returns the process if a rank has started it, and it is no rank itself."""
+        process = self._processes.get(pid)
+        is_below = process and process not in self._ranks and not self._ranks.isdisjoint(process.ancestors())
+        return process if is_below else None
+
     def busy_s(self, tid: int) -> float:
         thread, waits = self._activity.threads.get(tid), self._activity.waits.get(tid, {})
         own = (one for cause, one in waits.items() if not (self.is_inside(cause) or cause.blocked))

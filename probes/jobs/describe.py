@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -15,12 +15,14 @@ from stallwatch.probes.jobs.affinity import allowed_cpus, mask_source
 from stallwatch.probes.jobs.blame import Blame, share_waits
 from stallwatch.probes.jobs.cgroups import Hierarchies
 from stallwatch.probes.jobs.chains import Chains
-from stallwatch.probes.jobs.discovery import Members
 from stallwatch.probes.jobs.holdings import Holdings
+from stallwatch.probes.jobs.launches import Start, find_starts
+from stallwatch.probes.jobs.members import Members
+from stallwatch.probes.jobs.numbering import Numbering, Seat
 from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Process, ProcessTable, Stat
+from stallwatch.probes.jobs.programs import Programs
 from stallwatch.probes.jobs.quotas import Quotas, split_quota_waits
-from stallwatch.probes.jobs.ranks import critical_thread, drives_others, find_ranks
-from stallwatch.probes.jobs.schedulers import environment_value
+from stallwatch.probes.jobs.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.jobs.scribe import Scribe, ThreadStats, change, with_growth
 from stallwatch.probes.probe import Context
 from stallwatch.samples import Crowd, Job, Quota, Rank
@@ -33,7 +35,6 @@ LOOP_TICKS, LOOP_LOOK_TICKS = 60, 10
 MAX_CHILDREN_ASKED = 2
 SIZES_EVERY_TICKS, MAX_SIZES_ASKED = 10, 64
 QUOTAS_EVERY_TICKS = 10
-RANK_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 @dataclass
@@ -42,7 +43,6 @@ class _Memory:
 
     stat: Stat
     io_bytes: int | None = None
-    distributed: bool | None = None
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Describer:
     table: ProcessTable
     holdings: Holdings
     hierarchies: Hierarchies
+    programs: Programs
     quotas: Quotas = field(default_factory=Quotas)
     stats: ThreadStats = field(default_factory=ThreadStats)
     _ticks: int = 0
@@ -61,6 +62,9 @@ class Describer:
     _unlimited: dict[str, int] = field(default_factory=dict)
     """The tick on which each job was last found to have no quota."""
 
+    def __post_init__(self) -> None:
+        self._numbering = Numbering(self.programs)
+
     def describe(self, jobs: list[Members], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
         self._host, self._activity, self._span_s = self.context.host, activity, span_s or 0.0
         self._threads = activity.by_process()
@@ -70,6 +74,7 @@ class Describer:
         self._unlimited = {job: at for job, at in self._unlimited.items() if at > self._ticks - QUOTAS_EVERY_TICKS}
         self.quotas.next_tick()
         self.stats.next_tick()
+        self._numbering.next_tick()
         if not self._host.live:  # there is no next tick in which to catch up with a job that is found late
             everyone = (self.hierarchies.of_process(self._host, pid, "cpu") for pid in self.table.by_pid)
             self.quotas.above(self._host, filter(None, everyone))
@@ -78,7 +83,8 @@ class Describer:
     def _job(self, members: Members) -> Job:
         processes, span_s = members.processes, self._span_s
         active = {pid: self._threads[pid] for pid in processes.keys() & self._threads.keys()}
-        ranks = self._find_ranks(members, active)
+        starts = self._starts(members)
+        ranks = self._find_ranks(members, active, starts)
         threads = {tid: thread for of_process in active.values() for tid, thread in of_process.items()}
         busy = [thread for thread in threads.values() if span_s and thread.runnable_s >= BUSY_SHARE * span_s]
         busy_cpus = {thread.cpu for thread in busy if thread.cpu is not None}
@@ -101,14 +107,18 @@ class Describer:
         ignored = {0, os.getpid(), *self.context.helpers} if self._host.live else {0}
         blames = share_waits(activity, masks, processes, ignored, span_s)
         chains = Chains(activity, processes, ranks, span_s)
-        scribe = Scribe(self._host, self.table, activity, blames, chains, self.stats, span_s if timed else 0.0)
-        described = tuple(self._rank(rank, scribe) for rank in ranks)
+        scribe = Scribe(
+            self._host, self.table, self.programs, activity, blames, chains, self.stats, span_s if timed else 0.0
+        )
+        seats = self._numbering.seats(ranks, starts) if members.origin != "busiest" else {}
+        described = tuple(self._rank(rank, scribe, seats.get(rank, Seat(None))) for rank in ranks)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         lockstep, collective = self._coupling(members, ranks, described)
         scheduled = members.scheduled
         return Job(
             id=members.id,
-            name=first.name if first else "",
+            name=self.programs.of(first).name if first else "",
+            user=self.programs.user_name(first) if first else None,
             origin=members.origin,
             part_of=scheduled.id if scheduled and scheduled.id != members.id else None,
             namespace=scheduled.namespace if scheduled else None,
@@ -139,30 +149,31 @@ class Describer:
             pages += max(0, (one.stat.rss_pages or 0) - (shared or 0))
         return pages * mmap.PAGESIZE >> 20 << 20 or None
 
-    def _find_ranks(self, members: Members, active: Mapping[int, Mapping[int, ThreadTime]]) -> list[Process]:
+    def _starts(self, members: Members) -> dict[Process, Start]:
+        alive, held = [one for one in members.processes.values() if one.alive], self.holdings.held
+        holders = {one for one in alive if holds_by_itself(one, held)}
+        return find_starts(self.programs, holders or {one for one in alive if self.programs.of(one).has_framework})
+
+    def _find_ranks(
+        self, members: Members, active: Mapping[int, Mapping[int, ThreadTime]], launched: Collection[Process]
+    ) -> list[Process]:
         processes = members.processes
         for process in (processes[pid] for pid in active.keys() & self._activity.waits.keys()):
             has_helpers = process.children or len(active[process.pid]) > 1
             is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_LOOK_TICKS
             if has_helpers and not is_known and drives_others(self._activity, process, processes, self._span_s):
-                self._loops |= {} if self._launches(members, process) else {process: self._ticks}
+                self._loops |= {} if self._launches(process) else {process: self._ticks}
         work_s = {pid: sum(thread.work_s for thread in threads.values()) for pid, threads in active.items()}
-        return find_ranks(processes, self.holdings.held, work_s, self._span_s, self._loops)
+        return find_ranks(processes, self.holdings.held, work_s, self._span_s, self._loops, launched)
 
-    def _launches(self, members: Members, process: Process) -> bool:
+    def _launches(self, process: Process) -> bool:
         """A launcher passes on what its ranks print, which looks like being fed."""
 
         def is_rank(one: Process) -> bool:
-            return one in self.holdings.held or (members.origin != "busiest" and self._is_numbered(one))
+            program = self.programs.of(one)
+            return one in self.holdings.held or program.has_peers or program.in_group
 
         return not is_rank(process) and any(map(is_rank, islice(process.children.values(), MAX_CHILDREN_ASKED)))
-
-    def _is_numbered(self, process: Process) -> bool:
-        """By a distributed launcher."""
-        memory = self._remember(process)[1]
-        if memory.distributed is None:
-            memory.distributed = int(environment_value(self._host, process.pid, *RANK_VARIABLES) or 1) > 1
-        return memory.distributed
 
     def _quotas(self, members: Members, ranks: list[Process], throttled: set[int]) -> tuple[Quota, ...] | None:
         if members.id in self._unlimited and self._activity.traced and not throttled:
@@ -182,15 +193,21 @@ class Describer:
         if process not in self._now:
             if not (before and self._activity.traced and self._ticks % SIZES_EVERY_TICKS != 2):
                 self.table.refresh(self._host, process.pid)
-            self._now[process] = _Memory(process.stat, distributed=before.distributed if before else None)
+            self._now[process] = _Memory(process.stat)
         return before, self._now[process]
 
-    def _rank(self, process: Process, scribe: Scribe) -> Rank:
+    def _rank(self, process: Process, scribe: Scribe, seat: Seat) -> Rank:
         pid, accelerators = process.pid, self.holdings.accelerators(process)
         threads, loops = self._threads.get(pid, {}), process in self._loops
         tid = pid if loops else critical_thread(pid, threads, self._span_s, on_accelerator=bool(accelerators))
         before, now = self._remember(process)
-        rank = structs.replace(scribe.rank(process, tid), accelerators=accelerators)
+        rank = structs.replace(
+            scribe.rank(process, tid),
+            accelerators=accelerators,
+            rank=seat.rank,
+            launcher=seat.launcher,
+            busy_threads=sum(one.runnable_s >= BUSY_SHARE * self._span_s > 0 for one in threads.values()),
+        )
         return rank if self._activity.traced else with_growth(rank, before.stat if before else None, now.stat)
 
     def _crowds(
@@ -222,12 +239,15 @@ class Describer:
 
     def _coupling(self, members: Members, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
         """Whether ranks of one program are in lockstep, and whether more shows it than that each has an accelerator."""
-        if len(ranks) < 2 or len({rank.name for rank in ranks}) > 1:
+        launches = {(rank.launcher, rank.name) for rank in described}
+        if len(ranks) <= len(launches) or len(launches) > len({rank.launcher for rank in described}):
             return False, False
         waited_s = sum(wait.wait_s for rank in described for wait in rank.waits if wait.kind == "rank")
-        chosen = members.origin != "busiest"
-        collective = waited_s >= WAITING_SHARE * self._span_s > 0 or (chosen and all(map(self._is_numbered, ranks)))
-        return collective or (chosen and all(rank in self.holdings.held for rank in ranks)), collective
+        programs = [self.programs.of(rank) for rank in ranks]
+        collective = waited_s >= WAITING_SHARE * self._span_s > 0 or all(
+            one.has_peers or one.in_group for one in programs
+        )
+        return collective or all(rank in self.holdings.held for rank in ranks), collective
 
     def _io_bytes(self, processes: list[Process]) -> int | None:
         changes = []

@@ -1,194 +1,134 @@
-"""Decides which processes make up which job."""
+"""Decides which processes make up which job.
 
-import os
-from collections import Counter
+The jobs are those that a user named, and those that hold accelerators. A node with no accelerator has those that
+run a framework such as PyTorch, and while none of these is active, its busiest process groups.
+"""
+
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
-from stallwatch.probes.jobs.cgroups import Cgroup, Hierarchies, processes_in
+from stallwatch.probes.jobs.cgroups import Hierarchies
+from stallwatch.probes.jobs.grouping import Grouping
 from stallwatch.probes.jobs.holdings import Holdings
+from stallwatch.probes.jobs.members import Members
+from stallwatch.probes.jobs.places import Places
 from stallwatch.probes.jobs.processes import Process, ProcessTable, with_descendants
-from stallwatch.probes.jobs.schedulers import STEP, Scheduled, scheduled_as
+from stallwatch.probes.jobs.programs import Programs
+from stallwatch.probes.jobs.schedulers import Scheduled
+from stallwatch.probes.jobs.stand_ins import ACTIVE_TICKS, BUSY_SHARE, StandIns
 from stallwatch.probes.jobs.targets import Target
 from stallwatch.probes.probe import Context
 
-# A process tree stands in for a job from when it wants this share of a core, until it has not for so many ticks.
-BUSY_SHARE = 0.1
-STAND_IN_TICKS = 30
-MAX_STAND_INS = 8
-# Their children are no one job.
-SUPERVISORS = ("systemd", "init", "sshd", "tmux", "screen", "containerd", "conmon", STEP, "bash", "zsh", "fish")
-
-
-@dataclass
-class Members:
-    id: str
-    origin: Literal["named", "accelerator", "busiest"]
-    processes: dict[int, Process]
-    cgroup: Cgroup | None = None
-    scheduled: Scheduled | None = None
-
-
-class _Home(NamedTuple):
-    """The job that a holder of an accelerator belongs to."""
-
-    id: str
-    root: Process
-    cgroup: Cgroup | None = None
+MAX_FRAMEWORK_JOBS = 32
 
 
 class Discovery:
-    def __init__(self, context: Context, table: ProcessTable, holdings: Holdings, hierarchies: Hierarchies) -> None:
-        self._hierarchies = hierarchies
-        self._context, self._table, self._holdings = context, table, holdings
+    def __init__(
+        self, context: Context, table: ProcessTable, holdings: Holdings, hierarchies: Hierarchies, programs: Programs
+    ) -> None:
+        self._context, self._table, self._holdings, self._programs = context, table, holdings, programs
+        host = context.host
+        self._places = Places(host, table)
+        self._by_accelerator = Grouping(host, self._places, programs, hierarchies, "accelerator")
+        self._by_framework = Grouping(host, self._places, programs, hierarchies, "framework")
+        self._stand_ins = StandIns(host, table, self._places)
         self._named: dict[Target, dict[int, Process]] = {}
-        self._homes: dict[Process, _Home] = {}
-        self._stand_ins: dict[Process, int] = {}
-        self._scheduled: dict[Process, Scheduled | None] = {}
+        self._workers: set[Process] = set()
+        """The processes with a framework that have been seen at work."""
+        self._busy_at: dict[str, int] = {}
+        """The tick on which each named or framework job last wanted a CPU."""
+        self._working: frozenset[int] = frozenset()
         self._ticks = 0
 
     def jobs(self, demand: Mapping[int, float]) -> list[Members]:
         """`demand` is the share of a core that each process used or waited for."""
         self._ticks += 1
-        targets = self._context.targets
-        self._scheduled = {process: known for process, known in self._scheduled.items() if process.alive}
-        self._named = {target: self._members_of(target) for target in targets}
+        self._places.next_tick()
+        self._programs.next_tick()
+        self._working = frozenset(self._context.working)
+        self._named = {target: self._members_of(target) for target in self._context.targets}
         jobs = {
             target.id: Members(target.id, "named", processes, target.cgroup, self._around(target, processes))
             for target, processes in self._named.items()
             if processes or target.cgroup
         }
-        if not self._context.find_jobs:
-            return list(jobs.values())
-        found = self._accelerator_jobs()
-        lasting = [target for target in targets if target.lasting]
-        if not (found or lasting or self._holdings.addresses):
-            found = self._busiest(demand)
-        taken = {pid for target in lasting for pid in self._named[target]}
-        for job in found:
+        taken = {pid for target, processes in self._named.items() if target.lasting for pid in processes}
+        for job in self._found(list(jobs.values()), demand) if self._context.find_jobs else ():
             if taken.isdisjoint(job.processes):
                 jobs.setdefault(job.id, job)
-        return list(jobs.values())
+        for job in jobs.values():
+            self._programs.read(job.processes.values(), self._working)
+            job.processes = {pid: one for pid, one in job.processes.items() if not self._is_ours(one)}
+        return [job for job in jobs.values() if job.processes or job.cgroup]
 
-    def _scheduled_as(self, process: Process) -> Scheduled | None:
-        if process not in self._scheduled:
-            self._scheduled[process] = scheduled_as(self._context.host, process)
-        return self._scheduled[process]
+    def _is_ours(self, process: Process) -> bool:
+        is_helper = self._context.host.live and process.pid in self._context.helpers
+        return is_helper or process is self._places.own or self._programs.of(process).is_ours
 
     def _around(self, target: Target, processes: Mapping[int, Process]) -> Scheduled | None:
         """The Slurm job or the pod that a named job is a part of."""
-        found = self._scheduled_as(processes[min(processes)]) if processes else None
+        found = self._places.scheduled(processes[min(processes)]) if processes else None
         is_wider = found and target.cgroup and not f"{target.cgroup.path}/".startswith(found.cgroup or "-")
         return None if is_wider else found
 
     def _members_of(self, target: Target) -> dict[int, Process]:
-        host, table = self._context.host, self._table
         if target.cgroup:
-            return self._in_cgroup(target.cgroup)
-        if self._named.get(target):  # the job outlives its first process
-            roots = [process for process in self._named[target].values() if table.by_pid.get(process.pid) is process]
-        else:
-            root = table.refresh(host, target.pid or 0)
-            roots = [root] if root and root.stat.started == target.started else []
-        members = with_descendants(roots)
-        if host.live:
-            for pid in (os.getpid(), *self._context.helpers):
-                members.pop(pid, None)
-        return members
+            return self._places.in_cgroup(target.cgroup)
+        if known := self._named.get(target):  # the job outlives its first process
+            return with_descendants(one for one in known.values() if self._table.by_pid.get(one.pid) is one)
+        root = self._table.refresh(self._context.host, target.pid or 0)
+        return with_descendants([root] if root and root.stat.started == target.started else [])
 
-    def _in_cgroup(self, cgroup: Cgroup) -> dict[int, Process]:
-        host, table = self._context.host, self._table
-        listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, cgroup))
-        members = {process.pid: process for process in listed if process}
-        # Those that came and went within the interval were never listed.
-        return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
-
-    def _own_lineage(self) -> set[Process]:
-        """The shell or harness that started stallwatch is no part of any job."""
-        own = self._table.by_pid.get(os.getpid()) if self._context.host.live else None
-        return {own, *own.ancestors()} if own else set()
-
-    def _tree_root(self, process: Process, outside: set[Process]) -> Process:
-        """The top of its process group, which is what a shell or a service manager calls one job."""
-        group = process.stat.group
-        for ancestor in process.ancestors():
-            if ancestor.pid == 1 or ancestor in outside or not ancestor.alive or not group:
-                break
-            self._table.refresh(self._context.host, ancestor.pid)
-            if ancestor.stat.group != group:
-                break
-            process = ancestor
-        return process
-
-    def _accelerator_jobs(self) -> list[Members]:
-        self._homes = {process: self._homes.get(process) or self._home(process) for process in self._holdings.held}
-        roots: dict[str, list[Process]] = {}
-        cgroups: dict[str, Cgroup] = {}
-        for process, home in self._homes.items():
-            if not any(ancestor in self._homes for ancestor in process.ancestors()):
-                roots.setdefault(home.id, []).extend((process, home.root) if home.root.alive else (process,))
-                cgroups |= {home.id: home.cgroup} if home.cgroup else {}
-        helpers = {job_id: self._in_cgroup(cgroup) for job_id, cgroup in cgroups.items()}
-        return [
-            Members(
-                job, "accelerator", with_descendants(tops) | helpers.get(job, {}), None, self._scheduled_as(tops[0])
-            )
-            for job, tops in roots.items()
-        ]
-
-    def _home(self, process: Process) -> _Home:
-        if found := self._scheduled_as(process):
-            cgroup = self._hierarchies.named(self._context.host, found.cgroup) if found.cgroup else None
-            return _Home(found.id, process if cgroup else found.step or process, cgroup)
-        outside, parent = self._own_lineage(), process.parent
-        # torchrun gives each rank a session of its own.
-        if parent and parent.pid > 1 and parent not in outside and not parent.name.startswith(SUPERVISORS):
-            process = parent
-        root = self._tree_root(process, outside)
-        return _Home(f"pid:{root.pid}", root)
-
-    def _busiest(self, demand: Mapping[int, float]) -> list[Members]:
-        outside = self._own_lineage()
-        trees = {root: self._group_of(root) for root in self._stand_ins if root.alive}
-        home = {pid: root for root, members in trees.items() for pid in members}
-        wanted: Counter[Process] = Counter()
-        for pid, share in demand.items():
-            process = self._table.by_pid.get(pid)
-            if process is None or process in outside or process.in_kernel or pid == 1 or process.name == "stallwatch":
-                continue
-            if pid not in home and share >= BUSY_SHARE / 2 and self._table.refresh(self._context.host, pid):
-                found = self._elsewhere(process)
-                home[pid] = found.step if found and found.step else self._tree_root(process, outside)
-            if pid in home and home[pid].alive:
-                wanted[home[pid]] += round(100 * share)
-        kept = {
-            root: tick for root, tick in self._stand_ins.items() if root.alive and tick > self._ticks - STAND_IN_TICKS
+    def _found(self, named: list[Members], demand: Mapping[int, float]) -> list[Members]:
+        self._programs.read(self._holdings.held, self._working)
+        found = self._by_accelerator.jobs(self._holdings.held)
+        if found or self._holdings.addresses or any(target.lasting for target in self._named):
+            return found
+        by_pid = self._table.by_pid
+        busy = {by_pid[pid]: share for pid, share in demand.items() if pid in by_pid and not by_pid[pid].in_kernel}
+        found = self._framework_jobs(busy)
+        has_real_job = self._note_activity([*named, *found], demand)
+        found = sorted(found, key=lambda job: -self._busy_at.get(job.id, 0))[:MAX_FRAMEWORK_JOBS]
+        in_jobs = {pid for job in found for pid in job.processes}
+        outside = self._places.own_lineage
+        others = {
+            process: share
+            for process, share in busy.items()
+            if process.pid != 1 and process.pid not in in_jobs and process not in outside and not self._is_ours(process)
         }
-        kept |= {root: self._ticks for root, percent in wanted.most_common() if percent >= 100 * BUSY_SHARE}
-        self._stand_ins = dict(sorted(kept.items(), key=lambda item: -item[1])[:MAX_STAND_INS])
-        jobs: dict[str, Members] = {}
-        for root in sorted(self._stand_ins, key=lambda root: root.pid):
-            processes = trees.get(root) or self._group_of(root)
-            found = self._elsewhere(next(iter(root.children.values()), root) if root.name == STEP else root)
-            name = found.id if found else f"pid:{root.pid}"
-            if found or root.name != STEP:
-                jobs.setdefault(name, Members(name, "busiest", {}, None, found)).processes.update(processes)
-        return list(jobs.values())
+        in_named = {pid for job in named for pid in job.processes}
+        for job in self._stand_ins.jobs(others, self._ticks):
+            # Beside a real job, other busy programs are causes, and their own waits are no stall.
+            is_real = job.id.startswith("slurm:") or not in_named.isdisjoint(job.processes)
+            if in_jobs.isdisjoint(job.processes) and (is_real or not has_real_job):
+                found.append(job)
+        return found
 
-    def _elsewhere(self, process: Process) -> Scheduled | None:
-        """Its Slurm job or pod, unless we run in that too: then it holds all that there is to tell apart."""
-        own = self._table.by_pid.get(os.getpid()) if self._context.host.live else None
-        found, ours = self._scheduled_as(process), self._scheduled_as(own) if own else None
-        return None if found and ours and found.id == ours.id else found
+    def _framework_jobs(self, demand: Mapping[Process, float]) -> list[Members]:
+        working = sorted((one for one in demand if one.pid in self._working), key=lambda one: -demand[one])
+        self._programs.read(working, self._working)
+        workers = {one for one in (*self._workers, *working) if one.alive and self._is_worker(one)}
+        # A launcher only waits, so it is found by its ranks.
+        above = {ancestor for one in workers - self._workers for ancestor in one.ancestors()} - self._places.own_lineage
+        self._workers = workers | {one for one in above if one.alive and self._programs.of(one).has_framework}
+        jobs = self._by_framework.jobs(self._workers)
+        in_jobs = {process: job for job in jobs for process in job.processes.values()}
 
-    @staticmethod
-    def _group_of(root: Process) -> dict[int, Process]:
-        if root.name == STEP:
-            return with_descendants(root.children.values())
-        members, todo = {}, [root]
-        while todo:
-            process = todo.pop()
-            members[process.pid] = process
-            todo += (child for child in process.children.values() if child.stat.group in (0, root.stat.group))
-        return members
+        def only_launches(job: Members) -> bool:
+            """As `accelerate launch` does above mpirun, or a notebook above torchrun."""
+            children = (child for process in job.processes.values() for child in process.children.values())
+            is_idle = sum(demand.get(process, 0.0) for process in job.processes.values()) < BUSY_SHARE
+            return is_idle and any(in_jobs.get(child, job) is not job for child in children)
+
+        return [job for job in jobs if not only_launches(job)]
+
+    def _is_worker(self, process: Process) -> bool:
+        program = self._programs.of(process)
+        return program.has_framework or (program.has_peers and not program.is_shell and not program.is_ours)
+
+    def _note_activity(self, jobs: list[Members], demand: Mapping[int, float]) -> bool:
+        """Notes which of the jobs want a CPU now, and returns whether one has done so lately."""
+        self._busy_at = {job.id: self._busy_at[job.id] for job in jobs if job.id in self._busy_at}
+        for job in jobs:
+            if sum(demand.get(pid, 0.0) for pid in job.processes) >= BUSY_SHARE:
+                self._busy_at[job.id] = self._ticks
+        return any(tick > self._ticks - ACTIVE_TICKS for tick in self._busy_at.values())

@@ -3,17 +3,28 @@
 from collections.abc import Collection, Mapping
 
 from stallwatch.probes.accelerators import NVIDIA, device_addresses, held_devices
+from stallwatch.probes.code.mappings import read_mappings
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.processes import Process, ProcessTable
+from stallwatch.probes.jobs.schedulers import STEP
 
 # They hold every accelerator and compute on none. The kernel cuts names at 15 characters.
 CARETAKERS = (
     *("nvidia-persiste", "nvidia-smi", "nvidia-powerd", "nvidia-device-p", "nvidia-cuda-mps", "nvidia-imex"),
     *("nv-hostengine", "nv-fabricmanage", "dcgm", "gpu-feature-dis", "nvtop", "nvitop", "hl-smi", "Xorg", "stallwatch"),
+    STEP,  # with GPU accounting
 )
 # Listing descriptors is slow, so a working process is looked at after twice as many ticks each time.
 LONGEST_PAUSE_TICKS, WITH_NO_DEVICES = 16, 64
 DEVICES_EVERY_TICKS = 60
+
+
+def _computes(host: Host, pid: int, devices: frozenset[str]) -> bool:
+    """Whether a process with these device files open may compute on them. A monitor opens NVIDIA's without CUDA."""
+    if not any(device.startswith("/dev/nvidia") for device in devices):
+        return True
+    mappings = read_mappings(host, pid)
+    return not mappings or any(mapping.name.startswith("libcuda.so") for mapping in mappings)
 
 
 class Holdings:
@@ -26,10 +37,10 @@ class Holdings:
         self._ticks = 0
 
     def update(
-        self, host: Host, table: ProcessTable, working: Collection[int], users: Mapping[int, tuple[str, ...]]
+        self, host: Host, table: ProcessTable, working: Collection[int], users: Mapping[int, tuple[str, ...]] | None
     ) -> None:
-        """`users` is the driver's word, which counts for more: CUDA opens the files of GPUs that it does not use."""
-        self._users = users
+        """`users` is the driver's list, if any, which counts for more: CUDA opens GPUs that it does not use."""
+        self._users = users or {}
         had_none = not self.addresses
         # Reading NVIDIA's files calls into a driver that may hang, so they are read again only for other cards.
         if self._ticks % DEVICES_EVERY_TICKS == 0:
@@ -39,10 +50,11 @@ class Holdings:
         self._ticks += 1
         self._plan = {process: plan for process, plan in self._plan.items() if process.alive}
         self.held = {process: devices for process, devices in self.held.items() if process.alive}
-        listed = (table.by_pid.get(pid) for pid in users)
+        listed = (table.by_pid.get(pid) for pid in self._users)
         known = [one for one in listed if one and one.alive and not one.name.startswith(CARETAKERS)]
-        if known:  # so the list is of our PID namespace and not MPS's, and who is not on it only watches
-            self.held, self._plan = {process: frozenset(users[process.pid]) for process in known}, {}
+        # A list with no process that we know is of another PID namespace, or has only MPS's server.
+        if known or users == {}:
+            self.held, self._plan = {process: frozenset(self._users[process.pid]) for process in known}, {}
             return
         everyone = not host.live or (had_none and self.addresses)
         longest = (LONGEST_PAUSE_TICKS if self.addresses else WITH_NO_DEVICES) if host.live else 1
@@ -54,7 +66,8 @@ class Holdings:
             if self._ticks >= due:
                 self._plan[process] = (self._ticks + pause, min(2 * pause, longest))
                 devices = held_devices(host, pid)
-                if devices and table.refresh(host, pid) and not process.name.startswith(CARETAKERS):
+                is_user = devices and table.refresh(host, pid) and not process.name.startswith(CARETAKERS)
+                if is_user and (process in self.held or _computes(host, pid, devices)):
                     self.held[process] = devices
                 else:
                     self.held.pop(process, None)

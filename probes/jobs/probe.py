@@ -10,6 +10,7 @@ from stallwatch.probes.jobs.discovery import Discovery
 from stallwatch.probes.jobs.holdings import Holdings
 from stallwatch.probes.jobs.proc_threads import ProcThreads
 from stallwatch.probes.jobs.processes import ProcessTable
+from stallwatch.probes.jobs.programs import Programs
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Jobs
 
@@ -27,8 +28,9 @@ class JobsProbe(Probe):
         super().__init__(context)
         self._table, self._holdings = ProcessTable(), Holdings()
         hierarchies = Hierarchies(self.host)
-        self._discovery = Discovery(context, self._table, self._holdings, hierarchies)
-        self._describer = Describer(context, self._table, self._holdings, hierarchies)
+        programs = Programs(self.host, self._table)
+        self._discovery = Discovery(context, self._table, self._holdings, hierarchies, programs)
+        self._describer = Describer(context, self._table, self._holdings, hierarchies, programs)
         self._threads: ThreadSource
         try:
             self._threads = traced = BpfThreads(context, self._table)
@@ -45,7 +47,7 @@ class JobsProbe(Probe):
         for thread in activity.threads.values() if span_s else ():
             demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
         self.context.working = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
-        self._holdings.update(self.host, self._table, self.context.working, self.context.gpu_users or {})
+        self._holdings.update(self.host, self._table, self.context.working, self.context.gpu_users)
         members = self._discovery.jobs(demand)
         if self.context.code:
             self.context.code.follow(process for job in members for process in job.processes.values())

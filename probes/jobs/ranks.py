@@ -1,9 +1,14 @@
 """Finds a job's ranks, and the thread that drives each."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 
 from stallwatch.probes.jobs.activity import Activity, Cause, ThreadTime
 from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Process
+from stallwatch.probes.jobs.programs import DATA_WORKER
+from stallwatch.probes.jobs.schedulers import STEP
+
+Holders = Mapping[Process, frozenset[str]]
+"""The accelerators that each process has open."""
 
 # A process or thread only waits for the others if it works for less than this share of the time,
 IDLE_SHARE = 0.05
@@ -52,19 +57,50 @@ def drives_others(activity: Activity, process: Process, job: Mapping[int, Proces
 
 def find_ranks(
     processes: Mapping[int, Process],
-    holders: Container[Process],
+    holders: Holders,
     work_s: Mapping[int, float],
     span_s: float,
     loops: Container[Process] = (),
+    launched: Collection[Process] = (),
 ) -> list[Process]:
-    """`holders` have an accelerator open; `work_s` is each process's time on a CPU or a disk; `loops` have loaders."""
-    alive = {pid: process for pid, process in processes.items() if process.alive}
-    # A forked loader inherits its rank's descriptors.
-    candidates = {
-        pid: process
-        for pid, process in alive.items()
-        if process in holders and not (process.stat.flags & PF_FORKNOEXEC and process.parent in holders)
-    } or alive
+    """Returns a job's ranks: those that were `launched` as such, and else the processes that behave like ranks.
+
+    `work_s` is each process's time on a CPU or a disk, and `loops` are the processes that loaders feed.
+    """
+    work_s, alive = dict(work_s), {}
+    for pid, process in processes.items():
+        if process.name == DATA_WORKER and process.parent and process.parent.pid in processes:
+            work_s[process.parent.pid] = work_s.get(process.parent.pid, 0.0) + work_s.get(pid, 0.0)
+        elif process.alive and process.name != STEP:
+            alive[pid] = process
+    candidates = {pid: process for pid, process in alive.items() if holds_by_itself(process, holders)}
+    if launched:
+        above = {ancestor for rank in launched for ancestor in (rank, *rank.ancestors())}
+        candidates = {
+            pid: process
+            for pid, process in candidates.items()
+            if process not in above and not any(ancestor in launched for ancestor in process.ancestors())
+        }
+    ranks = _by_behaviour(candidates if candidates or launched else alive, holders, work_s, span_s, loops)
+    ranks.sort(key=lambda rank: -work_s.get(rank.pid, 0.0))
+    return sorted([*launched, *ranks][:MAX_RANKS], key=lambda rank: rank.pid)
+
+
+def holds_by_itself(process: Process, holders: Holders) -> bool:
+    """Whether it has an accelerator that it did not inherit from a rank, as a forked loader does."""
+    if process not in holders or process.name == DATA_WORKER:
+        return False
+    return not (process.stat.flags & PF_FORKNOEXEC and process.parent in holders)
+
+
+def _by_behaviour(
+    candidates: Mapping[int, Process],
+    holders: Holders,
+    work_s: Mapping[int, float],
+    span_s: float,
+    loops: Container[Process],
+) -> list[Process]:
+    """Goes down through the processes that only wait for their children."""
     children: dict[int | None, list[Process]] = {}
     for process in candidates.values():
         above = next((ancestor.pid for ancestor in process.ancestors() if ancestor.pid in candidates), None)
@@ -81,18 +117,22 @@ def find_ranks(
     ranks, todo = [], list(children.get(None, ()))
     while todo:
         process = todo.pop()
-        if process not in loops and _only_waits(work_s.get(process.pid, 0.0), below_s[process.pid], span_s):
-            todo += children[process.pid]
+        own, theirs = holders.get(process, frozenset()), children.get(process.pid, [])
+        # A child with an accelerator of its own is a rank beside its parent, and not its loader.
+        peers = [child for child in theirs if holders.get(child, own) - own]
+        has_its_own = peers and own.difference(*(holders[child] for child in theirs))
+        waits = process not in loops and _only_waits(work_s.get(process.pid, 0.0), below_s[process.pid], span_s)
+        if waits and not has_its_own:
+            todo += theirs
         else:
             ranks.append(process)
+            todo += peers
     most_s = max((work_s.get(rank.pid, 0.0) for rank in ranks), default=0.0)
-    ranks = [
+    return [
         rank
         for rank in ranks
         if rank in holders or rank in loops or not _only_waits(work_s.get(rank.pid, 0.0), most_s, span_s)
     ]
-    ranks.sort(key=lambda rank: -work_s.get(rank.pid, 0.0))
-    return sorted(ranks[:MAX_RANKS], key=lambda rank: rank.pid)
 
 
 def critical_thread(pid: int, threads: Mapping[int, ThreadTime], span_s: float, *, on_accelerator: bool) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -14,8 +15,9 @@ from stallwatch.probes.jobs.blame import HIDDEN, Blame
 from stallwatch.probes.jobs.chains import Chains, Ends
 from stallwatch.probes.jobs.peeks import peek
 from stallwatch.probes.jobs.processes import Process, ProcessTable, Stat, parse_stat
+from stallwatch.probes.jobs.programs import COLLECTIVE_THREADS, Programs
 from stallwatch.probes.jobs.waits import describe_waits, fitted
-from stallwatch.samples import Holder, Ledger, Loader, Rank
+from stallwatch.samples import Holder, Ledger, Loader, Rank, Wait
 
 MAX_HOLDERS = 8
 MAX_LOADERS = 32
@@ -66,6 +68,7 @@ def _kernel_share(before: Stat | None, now: Stat) -> float:
 class Scribe:
     host: Host
     table: ProcessTable
+    programs: Programs
     activity: Activity
     blames: Mapping[int, Blame]
     chains: Chains
@@ -109,15 +112,36 @@ class Scribe:
         waits = describe_waits(self.host, self.table, self.activity, pid, tid, self.chains.is_inside, ends)
         return Rank(
             pid=pid,
-            name=process.name,
+            name=self.programs.of(process).name,
             tid=tid,
             ledger=ledger,
             holders=self._holders_of(blame) if blame else (),
             own_wait_s=round(blame.own_s, 6) if blame else 0.0,
             cpu=thread.cpu,
             allowed_cpus=format_mask(allowed_cpus(self.host, pid, tid)),
-            waits=fitted(waits, ledger.other_s) if ledger else (),
+            waits=fitted([self._marked(process, tid, wait) for wait in waits], ledger.other_s) if ledger else (),
+            behind_loaders=self._loaders_ahead(blame) if blame else (),
         )
+
+    def _marked(self, process: Process, tid: int, wait: Wait) -> Wait:
+        """Marks a connection that leads to another rank: that of a collective's thread, or of the rendezvous."""
+        if wait.connection is None:
+            return wait
+        port = self.programs.of(process).variables.get("MASTER_PORT")
+        name = self.host.text(f"/proc/{process.pid}/task/{tid}/comm") or ""
+        if wait.whom.endswith(f":{port}") or name.startswith(COLLECTIVE_THREADS):
+            return replace(wait, connection=replace(wait.connection, to_rank=True))
+        return wait
+
+    def _loaders_ahead(self, blame: Blame) -> tuple[Holder, ...]:
+        """Returns the processes below the job's ranks that ran while a thread waited for its CPU."""
+        each_s = blame.own_s / (sum(blame.own_weights.values()) or 1.0)
+        holders = (
+            Holder(pid=pid, name=self.programs.of(process).name, wait_s=round(each_s * weight, 6))
+            for pid, weight in sorted(blame.own_weights.items(), key=lambda item: -item[1])
+            if each_s * weight >= LEAST_WAITED_SHARE * self.span_s and (process := self.chains.below_a_rank(pid))
+        )
+        return tuple(islice(holders, MAX_LOADERS))
 
     def _ledger(self, tid: int, thread: ThreadTime) -> Ledger:
         _, _, running_s, cpu_wait_s, quota_s, disk_s, memory_s = thread

@@ -95,7 +95,7 @@ def sshd(stage, commands):
 class Slurm:
     """One node, n1. Its epilog and health check are the shipped ones, with `settings` as their /etc/default file."""
 
-    def __init__(self, stage):
+    def __init__(self, stage, cpus=1):
         folder = self.folder = stage.public / "slurm"
         folder.mkdir()
         self.settings, self.calls = folder / "settings", folder / "calls"
@@ -113,7 +113,8 @@ class Slurm:
             "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\nReturnToService=2\n"
             "SchedulerParameters=batch_sched_delay=0,sched_interval=1\nSlurmdParameters=config_overrides\n"
             f"Epilog={folder}/epilog\nHealthCheckProgram={folder}/health-check\nHealthCheckInterval=1\n"
-            "NodeName=n1 NodeAddr=127.0.0.1 NodeHostname=localhost CPUs=1\nPartitionName=all Nodes=n1 Default=YES\n"
+            f"NodeName=n1 NodeAddr=127.0.0.1 NodeHostname=localhost CPUs={cpus}\n"
+            "PartitionName=all Nodes=n1 Default=YES\n"
         )
         # Slurm listens on every address, and resolves none while there is only 127.0.0.1.
         setup = (
@@ -122,7 +123,7 @@ class Slurm:
         holder = stage.start("unshare", "--net", "--uts", "sh", "-c", setup, stdout=subprocess.PIPE)
         with holder.stdout:
             assert holder.stdout.readline()
-        self._inside = ["nsenter", f"--target={holder.pid}", "--net", "--uts", "env", f"SLURM_CONF={folder}/slurm.conf"]
+        self.inside = ["nsenter", f"--target={holder.pid}", "--net", "--uts", "env", f"SLURM_CONF={folder}/slurm.conf"]
         own = (
             f"--{what}={folder}/{name}"
             for what, name in (("socket", "munge"), ("key-file", "key"), ("pid-file", "m.pid"), ("seed-file", "seed"))
@@ -134,7 +135,7 @@ class Slurm:
         stage.callback(cgroup.kill)
         enter = "sh", "-c", f'echo $$ >{cgroup.folder}/cgroup.procs && exec "$@"', "-"
         self._logs = [
-            _serve(stage, name, *enter, *self._inside, name, "-D", *more)
+            _serve(stage, name, *enter, *self.inside, name, "-D", *more)
             for name, *more in (["slurmctld"], ["slurmd", "-N", "n1"])
         ]
         wait_for(lambda: self.state()[0] == "idle", self.logs, 0.2)
@@ -144,7 +145,7 @@ class Slurm:
 
     def run(self, *command, **options):
         return subprocess.run(
-            [*self._inside, *map(str, command)], capture_output=True, text=True, **options
+            [*self.inside, *map(str, command)], capture_output=True, text=True, **options
         ).stdout.strip()
 
     def state(self):

@@ -21,8 +21,8 @@ class Panel(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_double)
         for name in (
-            *("transform_s", "extra_s", "collect_every", "server_s", "evaluates"),
-            *("steps", "cpu_s", "collector_s", "loader_pid", "last_rank_pid"),
+            *("transform_s", "extra_s", "extra_share", "collect_every", "server_s", "evaluates", "saves"),
+            *("steps", "cpu_s", "collector_s", "input_s", "extra_total_s", "loader_pid", "last_rank_pid"),
         )
     ]
 
