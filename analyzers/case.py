@@ -57,6 +57,13 @@ class CannotTell:
     """A probe is out for the moment, so not to see a fault is no sign that it is gone."""
     look_closer: bool = False
     """Something showed, and more samples of the kernel would settle it."""
+    explained_by: str | None = None
+    """The case was judged, and all that it found is a symptom of this other case."""
+
+
+def symptom_of(cause: str) -> CannotTell:
+    """Returns the outcome of a case whose findings are all explained by the case `cause`."""
+    return CannotTell(f"seen only as a symptom of {cause}", explained_by=cause)
 
 
 class NotApplicable:
@@ -114,4 +121,7 @@ class Case(Generic[L]):
 
 
 def fact(name: str, value: float | str, unit: str, source: str) -> Evidence:
+    """Returns a piece of evidence, with a fraction cut to four digits."""
+    if isinstance(value, bool):  # it would be written as true or false, which no reader of a verdict accepts
+        value = int(value)
     return Evidence(name, float(f"{value:.4g}") if isinstance(value, float) else value, unit, source)

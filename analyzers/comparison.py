@@ -62,7 +62,9 @@ class Compared:
 
     @cached_property
     def checked(self) -> set[str]:
-        return {*self.answer.ruled_out, *self.answer.not_applicable, *(v.case for v in self.answer.verdicts)}
+        answer = self.answer
+        found = (*(verdict.case for verdict in answer.verdicts), *(entry.case for entry in answer.explained))
+        return {*answer.ruled_out, *answer.not_applicable, *found}
 
     @cached_property
     def configuration(self) -> dict[str, str]:
@@ -100,6 +102,8 @@ class Compared:
             return "risk" if risks == 1 else count(risks, "risk")
         if case in self.answer.not_applicable:
             return "not applicable"
+        if cause := next((entry.explained_by for entry in self.answer.explained if entry.case == case), None):
+            return f"explained by {cause}"
         return "ruled out" if case in self.checked else "unchecked"
 
     def mean(self, figure_name: str) -> float | None:

@@ -1,18 +1,17 @@
 """Sums ticks up into a digest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
-from msgspec.structs import replace
-
+from stallwatch.analyzers.charges import Charge
 from stallwatch.analyzers.figures import figures_of
 from stallwatch.analyzers.names import names_in
 from stallwatch.analyzers.playback import Playback
 from stallwatch.analyzers.review import Review
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config
-from stallwatch.history import Digest, Series, Spell, Tick
+from stallwatch.history import Backdated, Digest, Series, Spell, Tick
 from stallwatch.profiles import sum_stacks
 from stallwatch.samples import Jobs, Stack
 
@@ -37,17 +36,32 @@ def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tu
     )
 
 
-def _spells(ticks: Sequence[Tick], gpus: Mapping[str | None, int]) -> tuple[Spell, ...]:
-    spells: dict[str, Spell] = {}
+def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[Spell, ...]:
+    """Returns one for each verdict that was open, and one more each time that it passed to another job."""
+    times: defaultdict[tuple[str, str | None], list[float]] = defaultdict(list)
     for tick in ticks:
-        for verdict in (verdict for verdict in tick.verdicts if verdict.state == "open"):
-            now, lost_s = tick.frame.time, tick.lost_s.get(verdict.id, 0.0)
-            spell = spells.get(verdict.id) or Spell(id=verdict.id, first_time=now, last_time=now)
-            lost_gpu_s = round(spell.lost_gpu_s + lost_s * gpus.get(verdict.job, 0), 1)
-            spells[verdict.id] = replace(
-                spell, last_time=now, lost_s=round(spell.lost_s + lost_s, 1), lost_gpu_s=lost_gpu_s
-            )
-    return tuple(spells.values())
+        for verdict in tick.verdicts:
+            if verdict.state == "open":
+                times[verdict.id, verdict.job].append(tick.frame.time)
+    charged: defaultdict[tuple[str, str | None], list[Charge]] = defaultdict(list)
+    for charge in charges:
+        charged[charge.verdict, charge.job].append(charge)
+    return tuple(
+        Spell(
+            id=name,
+            first_time=open_at[0],
+            last_time=open_at[-1],
+            lost_s=round(sum(one.lost_s for one in charged[name, job]), 3),
+            lost_gpu_s=round(sum(one.lost_s * one.gpus for one in charged[name, job]), 3),
+            job=job,
+            backdated=tuple(
+                Backdated(clock=one.clock, lost_s=one.lost_s)
+                for one in charged[name, job]
+                if one.clock < ticks[0].frame.clock
+            ),
+        )
+        for (name, job), open_at in times.items()
+    )
 
 
 def _heaviest(stacks: Sequence[Stack], most: int | None) -> tuple[Stack, ...]:
@@ -68,8 +82,10 @@ def digest_of(
 ) -> Digest:
     """The first tick has to stand alone. A `fine` digest has every tick's figures, and every stack."""
     playback, review = Playback(config, host), Review(whole=True)
+    charges: list[Charge] = []
     for tick in ticks:
         review.note(playback.step(tick))
+        charges += playback.charges.latest
     answer = review.answer(playback, configuration, KEEP_S)
     samples = [sample for tick in ticks for sample in tick.frame.samples]
     of_jobs = [sample for sample in samples if isinstance(sample, Jobs)]
@@ -84,7 +100,7 @@ def digest_of(
         watched_s=round(ticks[-1].frame.clock - ticks[0].frame.clock + (ticks[0].frame.tick_s or config.interval_s), 3),
         answer=answer,
         sight=dict(review.sight),
-        spells=_spells(ticks, {job.id: job.gpus for job in answer.signals.jobs or ()}),
+        spells=_spells(ticks, charges),
         times=times,
         series=series,
         on_cpu=_heaviest(sum_stacks(samples), None if fine else MOST_ON_CPU),

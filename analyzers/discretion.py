@@ -1,11 +1,8 @@
 """Cuts an answer down to what a job's owner may see: nothing of other users' jobs, processes or paths."""
 
-import re
-
 from msgspec.structs import replace
 
 from stallwatch.analyzers.registry import CASES
-from stallwatch.samples import OWN_THREADS
 from stallwatch.signals import JobSignal, LedgerDetail, Signals
 from stallwatch.text import percent
 from stallwatch.verdicts import Answer, Unchecked, Verdict
@@ -16,15 +13,25 @@ DISCREET = (
     *("input-bound", "io-throttle", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing"),
     *("pcie-acs", "pcie-link", "python-gc", "rdma-link", "small-bar", "straggler"),
 )
-_OWN_WAIT = re.compile(
-    rf"{OWN_THREADS}|spinning|rank PID \d+"
-    r"|one that is (running|asleep|under a quota|waiting for (a CPU|a disk|a thread|memory|(NFS|Lustre) .*))"
-)
+
+
+def _is_discreet(verdict: Verdict, job: str) -> bool:
+    return verdict.case in DISCREET and (verdict.job == job or CASES[verdict.case].of_node)
+
+
+def _is_told(verdict: Verdict, job: str) -> bool:
+    """Tells whether the job's owner hears of a verdict, in its own words or in those of its page."""
+    if verdict.case not in CASES:  # the history may be another version's
+        return False
+    if verdict.job is not None:
+        return verdict.job == job
+    # A job's own fault that names no job is of one that has just ended. Most advice on the node is for its operator.
+    return verdict.owner != "job" and (verdict.kind != "note" or _is_discreet(verdict, job))
 
 
 def _verdict(verdict: Verdict, job: str) -> Verdict:
     verdict = replace(verdict, silenced=None, drain=False)
-    if verdict.case in DISCREET and (verdict.job == job or CASES[verdict.case].of_node):
+    if _is_discreet(verdict, job):
         return verdict
     page, lost = CASES[verdict.case].page, verdict.lost
     cost = f", which cost the job {percent(lost.share)} of its time while it lasted" if lost else ""
@@ -42,7 +49,7 @@ def _verdict(verdict: Verdict, job: str) -> Verdict:
 
 def _details(details: tuple[LedgerDetail, ...]) -> tuple[LedgerDetail, ...]:
     """A wait for another thread may name somebody else's."""
-    return tuple(one for one in details if one.part != "thread" or _OWN_WAIT.fullmatch(one.name))
+    return tuple(one for one in details if one.part != "thread" or one.own)
 
 
 def _job(job: JobSignal) -> JobSignal:
@@ -51,17 +58,28 @@ def _job(job: JobSignal) -> JobSignal:
 
 
 def for_owner(answer: Answer, job: str) -> Answer:
-    # A job's own fault that names no job is of one that has just ended.
-    ours = (one for one in answer.verdicts if one.job == job or (one.job is None and one.owner != "job"))
-    verdicts = [_verdict(one, job) for one in ours if one.kind != "note"]
-    unlisted = {verdict.case for verdict in answer.verdicts} - {verdict.case for verdict in verdicts}
+    """Returns the answer as the owner of `job` may see it.
+
+    A case with a verdict that they are not told of is ruled out only if that verdict was of another job's own work.
+    """
+    verdicts = [_verdict(one, job) for one in answer.verdicts if _is_told(one, job)]
+    raised = {verdict.case for verdict in verdicts}
+    untold = [one for one in answer.verdicts if one.case not in raised and one.case in CASES]
+    withheld = {one.case for one in untold if one.job is None or CASES[one.case].of_node}
+    explained = [one for one in answer.explained if one.explained_by in raised]
+    of_others = {one.case for one in untold} - withheld
+    of_others |= {one.case for one in answer.explained if one not in explained}
     return Answer(
         host=answer.host,
         time=answer.time,
         version=answer.version,
         verdicts=tuple(verdicts),
-        ruled_out=(*answer.ruled_out, *sorted(unlisted)),
+        ruled_out=(*answer.ruled_out, *sorted(of_others)),
         not_applicable=answer.not_applicable,
-        unchecked=tuple(Unchecked(one.case, "the operator can see why") for one in answer.unchecked),
+        unchecked=(
+            *(Unchecked(one.case, "the operator can see why") for one in answer.unjudged),
+            *(Unchecked(case, "it has a finding on the node, which the operator can see") for case in sorted(withheld)),
+            *explained,
+        ),
         signals=Signals(jobs=tuple(_job(one) for one in answer.signals.jobs or () if one.id == job)),
     )

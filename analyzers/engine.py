@@ -1,38 +1,47 @@
 """Runs every case on each frame. The daemon, `check --root` and a replay all go through here."""
 
-import logging
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Outcome
+from stallwatch.analyzers.charges import Charges
+from stallwatch.analyzers.failures import Failures, check_outcome
 from stallwatch.analyzers.registry import CASES, read_limits
 from stallwatch.analyzers.shares import share_out
-from stallwatch.analyzers.symptoms import fold_symptoms
+from stallwatch.analyzers.symptoms import fold_symptoms, trace_causes
 from stallwatch.analyzers.tracker import Entry, Tracker
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.samples import Frame
 from stallwatch.verdicts import Silence, Verdict
 
-log = logging.getLogger("stallwatch")
-
 
 class Engine:
     def __init__(self, config: Config, host: str, earlier: Iterable[Entry] = (), *, snapshots: bool = False) -> None:
         self.host = host
         self.window = Window(config, snapshots=snapshots)
-        self.tracker = Tracker(config.tracker, host, earlier, config.price)
+        self.charges = Charges()
+        self.tracker = Tracker(config.tracker, host, earlier, config.price, self.charges)
         self.price = config.price
         self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
         self._limits = read_limits(config)
-        self._broken: set[str] = set()
+        self.failures = Failures()
 
     def step(self, frame: Frame, silences: Sequence[Silence] = ()) -> list[Verdict]:
-        """Returns the verdicts that opened, changed or closed."""
-        self.window.add(frame)
+        """Returns the verdicts that opened, changed or closed. It never raises: a case that fails is unchecked."""
         self.time = frame.time
-        self.outcomes = share_out(self.window, fold_symptoms({name: self._judge(name) for name in CASES}))
-        return self.tracker.update(frame, self.outcomes, silences)
+        self.charges.begin_step(frame.clock)
+        try:
+            self.window.add(frame)
+            self.outcomes = {name: self._judge(name) for name in CASES}
+            for combine in (fold_symptoms, partial(share_out, self.window), trace_causes):
+                with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
+                    self.outcomes = combine(self.outcomes)
+            return self.tracker.update(frame, self.outcomes, silences, self._give_up)
+        except Exception as error:
+            self.outcomes = dict.fromkeys(CASES, self._failed("judging a tick", error))
+            return []
 
     def verdicts(self) -> Sequence[Verdict]:
         """The open ones, and the closed ones that may yet return."""
@@ -49,9 +58,17 @@ class Engine:
         if not self._limits[name].enabled:
             return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
         try:
-            return CASES[name].judge(self.window, self._limits[name])
-        except Exception as error:  # a fault in one case must not blind the others
-            if name not in self._broken:
-                self._broken.add(name)
-                log.exception("the case %s failed", name)
-            return CannotTell(f"stallwatch failed on it ({type(error).__name__}: {error})", "please report this")
+            outcome = CASES[name].judge(self.window, self._limits[name])
+            check_outcome(outcome)
+        except Exception as error:
+            return self._failed(f"the case {name}", error)
+        return outcome
+
+    def _give_up(self, case: str, error: Exception) -> None:
+        self.outcomes = trace_causes(self.outcomes | {case: self._failed(f"the case {case}", error)})
+
+    def _failed(self, part: str, error: Exception) -> CannotTell:
+        """Our own failure is no sign that a fault has gone, so it holds open verdicts as a hung probe does."""
+        self.failures.note(part, error)
+        reason = f"stallwatch failed on it ({type(error).__name__}: {error})"
+        return CannotTell(reason, "please report this", blinded=True)

@@ -2,19 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.charges import Charge
 from stallwatch.analyzers.jobs import is_spinning
 from stallwatch.analyzers.usage import Means, card_figures, usage_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
 from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank
-from stallwatch.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal
-from stallwatch.verdicts import Verdict
+from stallwatch.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 
-Part = tuple[str, str]
-"""A field of `LedgerShares`, and what in it; the latter may be empty."""
+Part = tuple[str, str, bool]
+"""A field of `LedgerShares`; what in it, which may be empty; and whether that names no process outside the job."""
+
+_OWN_THREADS: Part = ("thread", OWN_THREADS, True)
 
 MAX_DETAILS = 12
 LEAST_DETAIL_SHARE = 0.005
@@ -43,19 +46,19 @@ def _split(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultd
     stacks = window.stacks_of(profile, rank.tid) if profile else ()
     each_s = ledger.running_s / max(1, sum(stack.count for stack in stacks))
     for stack in filter(is_spinning, stacks):
-        parts["thread" if stack.frames and not rank.accelerators else "accelerator", "spinning"] += each_s * stack.count
+        spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
+        parts[spun_for, "spinning", True] += each_s * stack.count
     running_s = max(0.0, ledger.running_s - sum(parts.values()))
     if ledger.kernel_s is None:
-        parts["running", ""] = running_s
+        parts["running", "", True] = running_s
     else:
         spun_s = each_s * sum(stack.count for stack in stacks if stack.frames and is_spinning(stack))
-        parts["running", "kernel"] = min(running_s, max(0.0, ledger.kernel_s - spun_s))
-        parts["running", "own code"] = running_s - parts["running", "kernel"]
-    parts["cpu_wait", ""], parts["quota", ""], parts["memory", ""] = (
-        ledger.cpu_wait_s,
-        ledger.quota_s,
-        ledger.memory_s or 0,
-    )
+        kernel_s = min(running_s, max(0.0, ledger.kernel_s - spun_s))
+        parts["running", "kernel", True] = kernel_s
+        parts["running", "own code", True] = running_s - kernel_s
+    parts["cpu_wait", "", True] = ledger.cpu_wait_s
+    parts["quota", "", True] = ledger.quota_s
+    parts["memory", "", True] = ledger.memory_s or 0
     used = {
         d.name: one.latency_s
         for d in (disks.disks if disks else ())
@@ -63,10 +66,10 @@ def _split(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultd
         if one.pid == rank.pid and one.latency_s
     }
     for name, latency_s in (used or {"": 1.0}).items():
-        parts["disk", name] = (ledger.disk_s or 0.0) * latency_s / (sum(used.values()) or 1.0)
+        parts["disk", name, True] = (ledger.disk_s or 0.0) * latency_s / (sum(used.values()) or 1.0)
     for wait in rank.waits:
-        name = f"rank PID {wait.whom}" if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
-        parts[_PARTS[wait.kind], name] += wait.wait_s
+        name = rank_label(None, wait.whom) if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
+        parts[_PARTS[wait.kind], name, wait.kind != "thread" or wait.whom == OWN_THREADS] += wait.wait_s
     return parts
 
 
@@ -74,12 +77,12 @@ def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> d
     parts = _split(window, clock, rank, ledger)
     for loader in rank.loaders:
         theirs = _split(window, clock, loader.thread, loader.thread.ledger) if loader.thread.ledger else {}
-        busy = {part: seconds for part, seconds in theirs.items() if part != ("thread", OWN_THREADS) and seconds > 0}
-        moved_s = min(loader.waited_s, parts["thread", OWN_THREADS]) if busy else 0.0
-        parts["thread", OWN_THREADS] -= moved_s
-        for (part, name), seconds in busy.items():
+        busy = {part: seconds for part, seconds in theirs.items() if part != _OWN_THREADS and seconds > 0}
+        moved_s = min(loader.waited_s, parts[_OWN_THREADS]) if busy else 0.0
+        parts[_OWN_THREADS] -= moved_s
+        for (part, name, own), seconds in busy.items():
             doing = f"{_DOING[part]} {name or 'a ' + part}" if _DOING[part] == "waiting for" else _DOING[part]
-            where = ("accelerator", name) if part == "accelerator" else ("thread", f"one that is {doing}")
+            where = ("accelerator", name, own) if part == "accelerator" else ("thread", f"one that is {doing}", own)
             parts[where] += moved_s * seconds / sum(busy.values())
     return parts
 
@@ -95,7 +98,7 @@ def rank_seconds(window: Window, sample: Jobs, rank: Rank) -> dict[str, float]:
     if not (ledger := rank.ledger):
         return {}
     parts = dict.fromkeys(("running", "cpu_wait", "quota", *_known(sample, ledger)), 0.0)
-    for (part, _), seconds in _with_loaders(window, sample.clock, rank, ledger).items():
+    for (part, _, _), seconds in _with_loaders(window, sample.clock, rank, ledger).items():
         if seconds > 0:
             parts[part] = parts.get(part, 0.0) + seconds
     return parts | {"other": max(0.0, ledger.wall_s - sum(parts.values()))}
@@ -113,13 +116,14 @@ class _Account:
         self.wall_s += wall_s
         self.known.update(known)
         for part, seconds in parts:
-            self.parts[part if part in self.parts or len(self.parts) < MAX_NAMES else (part[0], "")] += seconds
+            has_room = part in self.parts or len(self.parts) < MAX_NAMES
+            self.parts[part if has_room else (part[0], "", True)] += seconds
 
     def shares(self) -> LedgerShares | None:
         if not self.wall_s:
             return None
         totals: defaultdict[str, float] = defaultdict(float)
-        for (part, _), seconds in self.parts.items():
+        for (part, _, _), seconds in self.parts.items():
             totals[part] += seconds / self.wall_s
         seen = {part: round(totals[part], 3) if totals[part] > 0 or part in self.known else None for part in _DOING}
         return LedgerShares(
@@ -138,7 +142,34 @@ class _Account:
     def details(self) -> tuple[LedgerDetail, ...]:
         named = Counter({part: round(1000 * s / self.wall_s) for part, s in self.parts.items() if part[1]})
         rows = ((part, thousandths / 1000) for part, thousandths in named.most_common(MAX_DETAILS))
-        return tuple(LedgerDetail(*part, share) for part, share in rows if share >= LEAST_DETAIL_SHARE)
+        return tuple(
+            LedgerDetail(part, name, share, own) for (part, name, own), share in rows if share >= LEAST_DETAIL_SHARE
+        )
+
+
+@dataclass
+class _Totals:
+    """A job's time in the period, and what it lost of that."""
+
+    first_clock: float
+    gpus: int = 0
+    watched_s: float = 0.0
+    gpu_s: float = 0.0
+    lost_s: float = 0.0
+    lost_gpu_s: float = 0.0
+
+
+def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float, price: PriceConfig) -> JobSignal:
+    """Fills in what a job lost in its `watched_s`, during which it held `gpu_hours`."""
+    lost_hours = min(gpu_hours, max(0.0, lost_gpu_s) / 3600) if gpu_hours else None
+    return replace(
+        job,
+        lost_s=min(job.watched_s, round(max(0.0, lost_s), 1)),
+        productive_gpu_hours=None if lost_hours is None else round(gpu_hours - lost_hours, 6),
+        lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
+        lost_money=price.of(lost_hours),
+        currency=price.currency if price.gpu_hour else None,
+    )
 
 
 class Books:
@@ -148,9 +179,7 @@ class Books:
         self._accounts: defaultdict[str, dict[int | None, _Account]] = defaultdict(dict)
         """By job, then by rank; None has them all."""
         self._ranks: defaultdict[str, dict[int, Rank]] = defaultdict(dict)
-        self._gpus: defaultdict[str, int] = defaultdict(int)
-        self._watched_s: defaultdict[str, float] = defaultdict(float)
-        self._gpu_s: defaultdict[str, float] = defaultdict(float)
+        self._totals: dict[str, _Totals] = {}
         self._last: Jobs | None = None
 
     def add(self, window: Window, sample: Jobs) -> "Books":
@@ -161,6 +190,8 @@ class Books:
             known_as = self._latest.pop(job.id, job)
             self._latest[job.id] = job if job.ranks else known_as
             accounts, ranks = self._accounts[job.id], self._ranks[job.id]
+            totals = self._totals.setdefault(job.id, _Totals(sample.clock))
+            totals.first_clock = min(totals.first_clock, sample.clock)  # in a recording, a reboot sets the clock back
             for rank in job.ranks:
                 ranks[rank.pid] = rank
                 if ledger := rank.ledger:
@@ -173,13 +204,20 @@ class Books:
                 accounts.pop(pid, None)
             if job.ranks:
                 accounts.setdefault(None, _Account()).means.add(sample.span_s or 0.0, usage_of(window, sample, job))
-                self._watched_s[job.id] += sample.span_s or 0.0
-                self._gpu_s[job.id] += (sample.span_s or 0.0) * job.gpus
-                self._gpus[job.id] = max(self._gpus[job.id], job.gpus)
+                totals.watched_s += sample.span_s or 0.0
+                totals.gpu_s += (sample.span_s or 0.0) * job.gpus
+                totals.gpus = max(totals.gpus, job.gpus)
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
-            for table in (self._latest, self._accounts, self._ranks, self._gpus, self._watched_s, self._gpu_s):
+            for table in (self._latest, self._accounts, self._ranks, self._totals):
                 table.pop(gone, None)
         return self
+
+    def charge(self, charges: Iterable[Charge]) -> None:
+        """Adds the losses of the ticks whose samples were added. Those of earlier ticks are not of this period."""
+        for charge in charges:
+            if (totals := self._totals.get(charge.job)) and charge.clock >= totals.first_clock:
+                totals.lost_s += charge.lost_s
+                totals.lost_gpu_s += charge.lost_s * charge.gpus
 
     def _rank_s(self, job: Job, pid: int) -> float:
         return (self._accounts[job.id].get(pid) or _Account()).wall_s
@@ -190,30 +228,23 @@ class Books:
             self._ranks[job.id].keys() - {rank.pid for rank in job.ranks}, key=lambda pid: -self._rank_s(job, pid)
         )
 
-    def signals(
-        self, window: Window, verdicts: Collection[Verdict], price: PriceConfig
-    ) -> tuple[JobSignal, ...] | None:
+    def signals(self, window: Window, price: PriceConfig) -> tuple[JobSignal, ...] | None:
         placement = window.latest(Placement)
         pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
-        return tuple(self._job(job, pages, verdicts, price) for job in self._latest.values()) if self._last else None
+        return tuple(self._job(job, pages, price) for job in self._latest.values()) if self._last else None
 
-    def _job(
-        self, job: Job, pages: dict[int, dict[int, int]], verdicts: Collection[Verdict], price: PriceConfig
-    ) -> JobSignal:
+    def _job(self, job: Job, pages: dict[int, dict[int, int]], price: PriceConfig) -> JobSignal:
         def rank_signal(rank: Rank) -> RankSignal:
             account = self._accounts[job.id].get(rank.pid) or _Account()
             who = rank.pid, rank.tid, rank.name, rank.allowed_cpus, rank.accelerators
             signal = RankSignal(*who, account.shares(), pages.get(rank.pid), account.details())
             return replace(signal, rank=rank.rank, **account.means.values())
 
-        whole, watched_s = self._accounts[job.id].get(None) or _Account(), self._watched_s[job.id]
-        # A verdict may be older than the period.
-        losses = (min(v.lost.seconds, v.lost.share * watched_s) for v in verdicts if v.lost and v.job == job.id)
-        lost_s, hours = min(watched_s, sum(losses)), self._gpu_s[job.id] / 3600
-        lost_hours = hours * lost_s / watched_s if hours else None
+        whole, totals = self._accounts[job.id].get(None) or _Account(), self._totals[job.id]
+        watched_s = totals.watched_s
         # A launcher that outlives its ranks takes their place for a moment.
         past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
-        return JobSignal(
+        signal = JobSignal(
             id=job.id,
             name=job.name,
             origin=job.origin,
@@ -222,15 +253,11 @@ class Books:
             ranks=tuple(map(rank_signal, (*past, *job.ranks))),
             details=whole.details(),
             watched_s=round(watched_s, 1),
-            lost_s=round(lost_s, 1),
-            gpus=self._gpus[job.id],
-            productive_gpu_hours=None if lost_hours is None else round(hours - lost_hours, 6),
-            lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
-            lost_money=price.of(lost_hours),
-            currency=price.currency if price.gpu_hour else None,
+            gpus=totals.gpus,
             part_of=job.part_of,
             namespace=job.namespace,
             pod=job.pod,
             usage=whole.means.values(),
             user=job.user,
         )
+        return with_cost(signal, totals.gpu_s / 3600, totals.lost_s, totals.lost_gpu_s, price)

@@ -1,14 +1,17 @@
 """Turns what the engine said into ticks for the store, and plays ticks back without judging them again."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
+from stallwatch.analyzers.charges import Charge, Charges
 from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
-from stallwatch.history import Sight, Tick
+from stallwatch.history import Backdated, Sight, Tick
 from stallwatch.samples import AnySample, Frame, Missing
 from stallwatch.verdicts import Verdict
 
@@ -17,13 +20,18 @@ _CHECKED, _ABSENT = Sight(state="checked"), Sight(state="not applicable")
 
 def sight_of(outcome: Outcome) -> Sight:
     if isinstance(outcome, CannotTell):
-        return Sight(state="idle" if outcome.idle else "unchecked", reason=outcome.reason, enable=outcome.enable)
+        return Sight(
+            state="idle" if outcome.idle else "unchecked",
+            reason=outcome.reason,
+            enable=outcome.enable,
+            explained_by=outcome.explained_by,
+        )
     return _CHECKED if isinstance(outcome, list) else _ABSENT
 
 
 def _outcome(sight: Sight) -> Outcome:
     if sight.state in ("idle", "unchecked"):
-        return CannotTell(sight.reason, sight.enable, idle=sight.state == "idle")
+        return CannotTell(sight.reason, sight.enable, idle=sight.state == "idle", explained_by=sight.explained_by)
     return [] if sight.state == "checked" else NotApplicable()
 
 
@@ -32,19 +40,34 @@ class Minutes:
 
     def __init__(self, earlier: Sequence[Verdict] = ()) -> None:
         self._sight: dict[str, Sight] = {}
-        self._lost_s = {verdict.id: verdict.lost.seconds for verdict in earlier if verdict.lost}
+        self._totals = {verdict.id: (verdict.job, verdict.lost.seconds) for verdict in earlier if verdict.lost}
+        """By verdict, the job that it last stalled, and that job's loss so far."""
 
     def take(self, engine: Engine, frame: Frame, changes: Sequence[Verdict]) -> Tick:
         before, self._sight = self._sight, {case: sight_of(outcome) for case, outcome in engine.outcomes.items()}
-        known, lost_before = engine.verdicts(), self._lost_s
-        self._lost_s = {v.id: v.lost.seconds if v.lost else lost_before.get(v.id, 0.0) for v in known}
-        added = ((name, round(lost_s - lost_before.get(name, 0.0), 1)) for name, lost_s in self._lost_s.items())
+        backdated: defaultdict[str, tuple[Backdated, ...]] = defaultdict(tuple)
+        for charge in engine.charges.latest:
+            if charge.clock < frame.clock:
+                backdated[charge.verdict] += (Backdated(clock=charge.clock, lost_s=round(charge.lost_s, 3)),)
         return Tick(
             frame=frame,
-            verdicts=(*(v for v in known if v.state == "open"), *(v for v in changes if v.state == "closed")),
-            lost_s={name: lost_s for name, lost_s in added if lost_s > 0},
+            verdicts=(*engine.open_verdicts(), *(v for v in changes if v.state == "closed")),
+            lost_s=self._added_s(engine),
             sight={case: sight for case, sight in self._sight.items() if sight != before.get(case)},
+            backdated=dict(backdated),
         )
+
+    def _added_s(self, engine: Engine) -> dict[str, float]:
+        """Returns what the step added to each verdict. Differences of rounded totals add up with no rounding error."""
+        entries = {entry.verdict.id: entry for entry in engine.tracker.entries()}
+        added = {}
+        for name, job in dict.fromkeys((charge.verdict, charge.job) for charge in engine.charges.latest):
+            last_job, last_total_s = self._totals.get(name, (job, 0.0))
+            total_s = round(entries[name].lost_s, 3)
+            added[name] = round(total_s - (last_total_s if job == last_job else 0.0), 3)
+            self._totals[name] = job, total_s
+        self._totals = {name: total for name, total in self._totals.items() if name in entries}
+        return added
 
 
 def _kind(sample: AnySample) -> str:
@@ -85,6 +108,7 @@ class Playback:
     def __init__(self, config: Config, host: str) -> None:
         self.host, self.price, self.window = host, config.price, Window(config)
         self.outcomes: dict[str, Outcome] = {}
+        self.charges = Charges()
         self.time = 0.0
         self._verdicts: tuple[Verdict, ...] = ()
 
@@ -94,7 +118,19 @@ class Playback:
         self.window.add(tick.frame)
         self.outcomes.update((case, _outcome(sight)) for case, sight in tick.sight.items())
         self.time, self._verdicts = tick.frame.time, tick.verdicts
+        self.charges.begin_step(tick.frame.clock)
+        for charge in self._charges_of(tick):
+            self.charges.add(charge)
         return self
+
+    def _charges_of(self, tick: Tick) -> Iterator[Charge]:
+        gpus = {job.id: job.gpus for job in current_jobs(self.window)} if tick.lost_s else {}
+        for verdict in tick.verdicts:
+            if verdict.job and verdict.id in tick.lost_s:
+                parts = [(one.clock, one.lost_s) for one in tick.backdated.get(verdict.id, ())]
+                parts.append((tick.frame.clock, tick.lost_s[verdict.id] - sum(lost_s for _, lost_s in parts)))
+                for clock, lost_s in parts:
+                    yield Charge(verdict.id, verdict.job, clock, lost_s, gpus.get(verdict.job, 0))
 
     def verdicts(self) -> Sequence[Verdict]:
         return self._verdicts

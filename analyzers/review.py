@@ -1,10 +1,11 @@
 """Gathers what the engine said over a period into one answer."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
-from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
+from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome, symptom_of
+from stallwatch.analyzers.charges import Charges
 from stallwatch.analyzers.configuration import configuration_of
 from stallwatch.analyzers.headroom import headroom_of
 from stallwatch.analyzers.jobs import measured_jobs
@@ -26,6 +27,7 @@ class Judge(Protocol):
     price: PriceConfig
     window: Window
     outcomes: dict[str, Outcome]
+    charges: Charges
 
     def verdicts(self) -> Sequence[Verdict]: ...
 
@@ -36,6 +38,18 @@ def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
     return not jobs or verdict.job is None or verdict.job in jobs or case is None or case.of_node
 
 
+def explained_cases(symptoms: Iterable[tuple[str, str]], raised: Collection[str]) -> dict[str, Unchecked]:
+    """Returns an entry for each case that had no verdict of its own, and showed as a symptom of one that had.
+
+    `symptoms` are pairs of a case and its cause. A cause with no verdict among the `raised` was another job's.
+    """
+    return {
+        case: Unchecked(case, symptom_of(cause).reason, explained_by=cause)
+        for case, cause in symptoms
+        if cause in raised and case not in raised
+    }
+
+
 class Review:
     def __init__(self, jobs: Collection[str] = (), *, whole: bool = False) -> None:
         """With `whole`, the ledgers cover every step that is noted, however many."""
@@ -43,18 +57,22 @@ class Review:
         self._books = Books(jobs) if whole else None
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
+        self._symptoms: dict[tuple[str, str], None] = {}
         self.sight: Counter[str] = Counter()
         """For each case, the ticks in which it could be judged, less those in which it could not."""
 
     def note(self, engine: Judge) -> "Review":
-        """Call it after each step."""
+        """Takes in the latest step. Call it once after each."""
         for verdict in engine.verdicts():
             if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
                 self._verdicts[verdict.id] = verdict
         if self._books and (sample := engine.window.latest(Jobs)):
-            self._books.add(engine.window, sample)
+            self._books.add(engine.window, sample).charge(engine.charges.latest)
         named = measured_jobs(engine.window, self._jobs) if self._jobs and not engine.window.snapshots else []
         for case, outcome in engine.outcomes.items():
+            if isinstance(outcome, CannotTell) and outcome.explained_by:
+                self._symptoms[case, outcome.explained_by] = None
+                outcome = []
             of_their_work = self._jobs and case in CASES and CASES[case].needs_load and not CASES[case].of_node
             if isinstance(outcome, list) and isinstance(named, CannotTell) and of_their_work:
                 outcome = named  # it was judged on other jobs
@@ -74,23 +92,29 @@ class Review:
     def answer(self, engine: Judge, configuration: Mapping[str, str], signal_s: float) -> Answer:
         """The signals cover the last `signal_s`."""
         raised = {verdict.case for verdict in self._verdicts.values()}
-        rest = {case: outcome for case, outcome in self._outcomes.items() if case not in raised}
-        books = self._books or Books(self._jobs)
-        for sample in () if self._books else engine.window.last(Jobs, signal_s):
-            books.add(engine.window, sample)
+        explained = explained_cases(self._symptoms, raised)
+        listed = {*raised, *explained}
+        rest = {case: outcome for case, outcome in self._outcomes.items() if case not in listed}
+        unjudged = [
+            Unchecked(case, one.reason, one.enable) for case, one in rest.items() if isinstance(one, CannotTell)
+        ]
+        books = self._books or self._latest_books(engine, signal_s)
         return Answer(
             host=engine.host,
             time=iso_time(engine.time),
             verdicts=worst_first(self._verdicts.values()),
             ruled_out=tuple(case for case, outcome in rest.items() if isinstance(outcome, list)),
             not_applicable=tuple(case for case, outcome in rest.items() if isinstance(outcome, NotApplicable)),
-            unchecked=tuple(
-                Unchecked(case, o.reason, o.enable) for case, o in rest.items() if isinstance(o, CannotTell)
-            ),
-            signals=signals_of(
-                engine.window, signal_s, books.signals(engine.window, self._verdicts.values(), engine.price)
-            ),
+            unchecked=(*unjudged, *explained.values()),
+            signals=signals_of(engine.window, signal_s, books.signals(engine.window, engine.price)),
             configuration={**configuration, **configuration_of(engine.window)},
             headroom=headroom_of(engine.window, engine.verdicts()),
             version=VERSION,
         )
+
+    def _latest_books(self, engine: Judge, seconds: float) -> Books:
+        books = Books(self._jobs)
+        for sample in engine.window.last(Jobs, seconds):
+            books.add(engine.window, sample)
+        books.charge(engine.charges)
+        return books

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from stallwatch.analyzers.case import CannotTell, Finding, Outcome
+from stallwatch.analyzers.case import Finding, Outcome, symptom_of
 from stallwatch.analyzers.loss import Interval, Loss, most_to_lose_s
 from stallwatch.analyzers.window import Window
 
@@ -28,7 +28,7 @@ def share_out(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outc
             outcome = shared[case]
             others = [one for one in outcome if one is not finding] if isinstance(outcome, list) else []
             kept = [*others, replace(finding, loss=loss)] if loss else others
-            shared[case] = kept or CannotTell(f"seen only as a symptom of {claims[0][0]}")
+            shared[case] = kept or symptom_of(claims[0][0])
     return shared
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS
-from stallwatch.analyzers.review import concerns
+from stallwatch.analyzers.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
+from stallwatch.analyzers.review import concerns, explained_cases
 from stallwatch.analyzers.usage import Means
 from stallwatch.config import PriceConfig
 from stallwatch.history import Digest, Spell
@@ -42,11 +42,14 @@ def _ledger(parts: Weighed) -> LedgerShares | None:
 def _details(parts: Weighed) -> tuple[LedgerDetail, ...]:
     whole_s = sum(seconds for seconds, one in parts if one.ledger) or 1.0
     shares: defaultdict[tuple[str, str], float] = defaultdict(float)
+    own = {(detail.part, detail.name) for _, one in parts for detail in one.details if detail.own}
     for seconds, one in parts:
         for detail in one.details:
             shares[detail.part, detail.name] += detail.share * seconds / whole_s
     ranked = sorted(shares.items(), key=lambda item: -item[1])[:MAX_DETAILS]
-    return tuple(LedgerDetail(*key, round(share, 3)) for key, share in ranked if share >= LEAST_DETAIL_SHARE)
+    return tuple(
+        LedgerDetail(*key, round(share, 3), key in own) for key, share in ranked if share >= LEAST_DETAIL_SHARE
+    )
 
 
 def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
@@ -59,7 +62,7 @@ def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
     return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), **means.values())
 
 
-def _job(parts: Sequence[JobSignal], lost_s: float, price: PriceConfig) -> JobSignal:
+def _job(parts: Sequence[JobSignal], spells: Sequence[Spell], price: PriceConfig) -> JobSignal:
     by_rank: defaultdict[int, list[tuple[float, RankSignal]]] = defaultdict(list)
     for part in parts:
         for rank in part.ranks:
@@ -67,36 +70,31 @@ def _job(parts: Sequence[JobSignal], lost_s: float, price: PriceConfig) -> JobSi
     longest = set(sorted(by_rank, key=lambda pid: -sum(seconds for seconds, _ in by_rank[pid]))[:MAX_PAST_RANKS])
     weighed, watched_s = [(part.watched_s, part) for part in parts], sum(part.watched_s for part in parts)
     hours = sum((part.productive_gpu_hours or 0) + (part.lost_gpu_hours or 0) for part in parts)
-    lost_s = min(lost_s, watched_s)
-    lost_hours = hours * lost_s / watched_s if hours and watched_s else None
-    return replace(
+    whole = replace(
         next((part for part in reversed(parts) if part.ranks), parts[-1]),
         ledger=_ledger(weighed),
         details=_details(weighed),
         ranks=tuple(_rank(of) for pid, of in by_rank.items() if pid in longest),
         usage=Means((part.watched_s, part.usage) for part in parts).values(),
         watched_s=round(watched_s, 1),
-        lost_s=round(lost_s, 1),
         gpus=max(part.gpus for part in parts),
-        productive_gpu_hours=None if lost_hours is None else round(hours - lost_hours, 6),
-        lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
-        lost_money=price.of(lost_hours),
     )
+    return with_cost(whole, hours, sum(one.lost_s for one in spells), sum(one.lost_gpu_s for one in spells), price)
 
 
-def _jobs(
-    digests: Sequence[Digest], verdicts: Collection[Verdict], wanted: Collection[str], price: PriceConfig
-) -> tuple[JobSignal, ...] | None:
+def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig) -> tuple[JobSignal, ...] | None:
     if all(digest.answer.signals.jobs is None for digest in digests):
         return None
     parts: defaultdict[str, list[JobSignal]] = defaultdict(list)
     for job in (job for digest in digests for job in digest.answer.signals.jobs or ()):
         if not wanted or job.id in wanted:
             parts[job.id].append(job)
-    spells, lost_s = spells_of(digests), defaultdict[str | None, float](float)
-    for verdict in verdicts:
-        lost_s[verdict.job] += spells[verdict.id].lost_s if verdict.id in spells else 0.0
-    return tuple(_job(of, lost_s[name], price) for name, of in parts.items())
+    spells: defaultdict[str | None, list[Spell]] = defaultdict(list)
+    for digest in digests:
+        job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
+        for spell in digest.spells:
+            spells[spell.job or job_of.get(spell.id)].append(spell)
+    return tuple(_job(of, spells[name], price) for name, of in parts.items())
 
 
 def _ends(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
@@ -106,7 +104,8 @@ def _ends(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
     for digest in digests:
         answer = digest.answer
         said: dict[str, Unchecked | bool] = dict.fromkeys((*answer.ruled_out, *(v.case for v in answer.verdicts)), True)
-        said |= dict.fromkeys(answer.not_applicable, False) | {entry.case: entry for entry in answer.unchecked}
+        said |= dict.fromkeys(answer.not_applicable, False) | {entry.case: entry for entry in answer.unjudged}
+        said |= {entry.case: True for entry in answer.explained}
         for case, end in said.items():
             if case in digest.sight:
                 sight[case] += digest.sight[case]
@@ -123,7 +122,9 @@ def answer_of(
     """The jobs' figures cover all of it; the other signals and the configuration are those of its end."""
     last, listed = digests[-1].answer, worst_first(verdict for verdict in verdicts if concerns(verdict, jobs))
     raised = {verdict.case for verdict in listed}
-    ends = {case: end for case, end in _ends(digests).items() if case not in raised}
+    symptoms = ((one.case, one.explained_by or "") for digest in digests for one in digest.answer.explained)
+    explained = explained_cases(symptoms, raised)
+    ends = {case: end for case, end in (_ends(digests) | explained).items() if case not in raised}
     configuration = {name: value for digest in digests for name, value in digest.answer.configuration.items()}
     return replace(
         last,
@@ -131,7 +132,7 @@ def answer_of(
         ruled_out=tuple(case for case, end in ends.items() if end is True),
         not_applicable=tuple(case for case, end in ends.items() if end is False),
         unchecked=tuple(end for end in ends.values() if isinstance(end, Unchecked)),
-        signals=replace(last.signals, jobs=_jobs(digests, listed, jobs, price)),
+        signals=replace(last.signals, jobs=_jobs(digests, jobs, price)),
         configuration=configuration,
     )
 

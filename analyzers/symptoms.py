@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from stallwatch.analyzers.case import CannotTell, Finding, Outcome
+from stallwatch.analyzers.case import CannotTell, Finding, Outcome, symptom_of
 
 # Risks that can idle a GPU, though no ledger prices them.
 IDLING_RISKS = (
@@ -29,8 +29,24 @@ def fold_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     folded = dict(outcomes)
     for case, findings in found.items():
         own = [_with_ruled_out(finding, outcomes) for finding in findings if not cause_of(case, finding)]
-        folded[case] = own or CannotTell(f"seen only as a symptom of {cause_of(case, findings[0])}")
+        folded[case] = own or symptom_of(cause_of(case, findings[0]) or case)
     return folded
+
+
+def trace_causes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Points each explained case at the case that has the verdict, where its own cause is only a symptom too.
+
+    If the trail ends at no verdict, nothing explains the case, and it is unchecked.
+    """
+    traced = dict(outcomes)
+    for case, outcome in outcomes.items():
+        if isinstance(outcome, CannotTell) and outcome.explained_by:
+            trail = [case]
+            while isinstance(last := outcomes[trail[-1]], CannotTell) and last.explained_by not in (None, *trail):
+                trail.append(last.explained_by or case)
+            has_verdict = isinstance(last, list) and bool(last)
+            traced[case] = symptom_of(trail[-1]) if has_verdict else replace(outcome, explained_by=None)
+    return traced
 
 
 def _accounts_for(case: str, findings: list[Finding], symptom: Finding) -> bool:

@@ -1,16 +1,20 @@
 """Makes verdicts of findings: opens them, keeps their cost, and closes them once they stay away."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome
+from stallwatch.analyzers.charges import Charge, Charges
 from stallwatch.analyzers.jobs import label
 from stallwatch.analyzers.loss import Loss, waiting_for_ranks_s
+from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import PriceConfig, TrackerConfig
 from stallwatch.ids import id_of
-from stallwatch.samples import Frame
+from stallwatch.samples import Frame, Job, Rank
+from stallwatch.signals import rank_label
 from stallwatch.text import percent
 from stallwatch.verdicts import Lost, Silence, Verdict, iso_time
 
@@ -39,6 +43,8 @@ class _Live:
         self.entry = entry
         self.seen = seen
         self.counted_until: float | None = None
+        self.blind_s = 0.0
+        """The time since then in which its case could not see. That is no part of its period."""
         self.stall: Verdict | None = None
         self.stalled_at = seen
         self.told = entry.verdict
@@ -58,30 +64,46 @@ def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Sile
 
 class Tracker:
     def __init__(
-        self, config: TrackerConfig, host: str, earlier: Iterable[Entry] = (), price: PriceConfig | None = None
+        self, config: TrackerConfig, host: str, earlier: Iterable[Entry], price: PriceConfig, charges: Charges
     ) -> None:
-        self._config, self._host, self._price = config, host, price or PriceConfig()
+        self._config, self._host, self._price = config, host, price
         self.earlier = list(earlier)
         """Those of the last run, until the first frame."""
         self._live: dict[str, _Live] = {}
         self._blinded_at: dict[str, float] = {}
+        self._counted_until: dict[str, float] = {}
+        """By key, for verdicts that were forgotten while the window still holds the intervals that they counted."""
+        self._last_clock: float | None = None
+        self._charges = charges
 
     def entries(self) -> list[Entry]:
         """The open verdicts, and the closed ones that may yet return."""
         return [live.entry for live in self._live.values()]
 
-    def update(self, frame: Frame, outcomes: Mapping[str, Outcome], silences: Sequence[Silence] = ()) -> list[Verdict]:
-        """Takes each case's outcome, and returns the verdicts that opened, changed or closed."""
+    def update(
+        self,
+        frame: Frame,
+        outcomes: Mapping[str, Outcome],
+        silences: Sequence[Silence],
+        on_failure: Callable[[str, Exception], None],
+    ) -> list[Verdict]:
+        """Takes each case's outcome, and returns the verdicts that opened, changed or closed.
+
+        `on_failure` is told of each case whose findings could not be made into verdicts.
+        """
         self._restore(frame)
+        tick_s = 0.0 if self._last_clock is None else frame.clock - self._last_clock
+        self._last_clock = frame.clock
         opened: set[str | None] = set()
         for case, outcome in outcomes.items():
             if isinstance(outcome, list):
-                opened.update(self._see(frame, case, finding) for finding in outcome)
+                try:
+                    opened.update(self._see(frame, case, finding) for finding in outcome)
+                except Exception as error:
+                    on_failure(case, error)
+                    self._note_blindness(case, frame.clock, tick_s)
             elif isinstance(outcome, CannotTell) and outcome.blinded:
-                self._blinded_at[case] = frame.clock
-                for live in self._live.values():
-                    if live.entry.verdict.case == case:
-                        live.counted_until = None  # what was not seen is no part of the period
+                self._note_blindness(case, frame.clock, tick_s)
         changes = []
         for key, live in list(self._live.items()):
             entry, unseen_s = live.entry, frame.clock - live.seen
@@ -90,7 +112,7 @@ class Tracker:
                     live.carried, live.told = False, entry.verdict
                     changes.append(entry.verdict)
                 elif not live.carried and unseen_s > self._config.reopen_within_s:
-                    del self._live[key]
+                    self._forget(key, frame.clock)
                 continue
             # Time without sight does not count as calm, but no verdict is held open on no evidence for ever.
             calm_s = min(unseen_s, frame.clock - self._blinded_at.get(entry.verdict.case, live.seen))
@@ -105,6 +127,16 @@ class Tracker:
                 live.told, live.quiet_until = entry.verdict, frame.clock + TELL_NAMES_EVERY_S
                 changes.append(entry.verdict)
         return changes
+
+    def _note_blindness(self, case: str, clock: float, tick_s: float) -> None:
+        self._blinded_at[case] = clock
+        for live in self._live.values():
+            if live.entry.verdict.case == case:
+                live.blind_s += tick_s
+
+    def _forget(self, key: str, clock: float) -> None:
+        ends = self._counted_until | {key: self._live.pop(key).counted_until}
+        self._counted_until = {name: end for name, end in ends.items() if end is not None and end >= clock - KEEP_S}
 
     def _restore(self, frame: Frame) -> None:
         for entry in self.earlier:
@@ -135,7 +167,11 @@ class Tracker:
         if live and easing and frame.clock - live.stalled_at < self._config.close_after_s:
             live.seen, live.entry.last_seen_time = frame.clock, frame.time
             return None  # a stall does not turn into a risk for one good interval
+        if live is None and finding.loss and key in self._counted_until:
+            finding = _after(finding, finding.loss, self._counted_until[key])
         first = finding.loss.intervals[0] if finding.loss else None
+        late_rank = _late_rank(finding)
+        late_numbers = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
         since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
         verdict = Verdict(
             id=old.id if old else id_of(self._host, key, since),
@@ -150,7 +186,7 @@ class Tracker:
             namespace=finding.job.namespace if finding.job else None,
             pod=finding.job.pod if finding.job else None,
             culprit=finding.culprit,
-            ranks=finding.ranks,
+            ranks=finding.ranks or late_numbers,
             hosts=finding.hosts,
             summary=finding.what,
             evidence=finding.evidence,
@@ -168,11 +204,31 @@ class Tracker:
                 live.entry.lost_s = live.entry.period_s = live.entry.lost_gpu_s = 0.0
                 live.counted_until = None
         if finding.loss and finding.job:
-            lost, live.stalled_at = _account(live, finding.loss, finding.job.gpus, self._price), frame.clock
-            verdict = live.stall = replace(verdict, lost=lost, summary=_summary(finding, lost, verdict.count))
+            self._charge(live, finding.loss, finding.job)
+            lost, live.stalled_at = _lost(live.entry, finding.loss, self._price), frame.clock
+            summary = _summary(finding, lost, verdict.count, late_rank)
+            verdict = live.stall = replace(verdict, lost=lost, summary=summary)
         live.entry.verdict, live.entry.last_seen_time, live.seen = verdict, frame.time, frame.clock
         live.carried = False
         return None if old and old.state == "open" else key
+
+    def _charge(self, live: _Live, loss: Loss, job: Job) -> None:
+        """Adds the intervals that are new to a verdict's totals. The calm between two bouts is part of its period."""
+        entry = live.entry
+        for interval in loss.intervals:
+            if live.counted_until is None:
+                entry.period_s += interval.span_s
+            elif interval.end > live.counted_until:
+                passed_s = interval.end - live.counted_until
+                entry.period_s += max(passed_s - live.blind_s, min(passed_s, interval.span_s))
+            else:
+                continue
+            live.counted_until, live.blind_s = interval.end, 0.0
+            entry.lost_s += interval.lost_s
+            entry.lost_gpu_s += interval.lost_s * job.gpus
+            if interval.lost_s:
+                tick = self._charges.tick_of(interval.end)
+                self._charges.add(Charge(entry.verdict.id, job.id, tick, interval.lost_s, job.gpus))
 
 
 def _closed(verdict: Verdict, entry: Entry) -> Verdict:
@@ -181,15 +237,13 @@ def _closed(verdict: Verdict, entry: Entry) -> Verdict:
     )
 
 
-def _account(live: _Live, loss: Loss, gpus: int, price: PriceConfig) -> Lost:
-    """Adds the intervals that are new. The calm between two bouts is part of the period."""
-    entry = live.entry
-    for interval in loss.intervals:
-        if live.counted_until is None or interval.end > live.counted_until:
-            entry.lost_s += interval.lost_s
-            entry.lost_gpu_s += interval.lost_s * gpus
-            entry.period_s += interval.span_s if live.counted_until is None else interval.end - live.counted_until
-            live.counted_until = interval.end
+def _after(finding: Finding, loss: Loss, clock: float) -> Finding:
+    """Returns the finding without the intervals that ended by `clock`."""
+    later = tuple(interval for interval in loss.intervals if interval.end > clock)
+    return dataclasses.replace(finding, loss=dataclasses.replace(loss, intervals=later or loss.intervals[-1:]))
+
+
+def _lost(entry: Entry, loss: Loss, price: PriceConfig) -> Lost:
     share = min(1.0, entry.lost_s / entry.period_s)
     gpu_hours = round(entry.lost_gpu_s / 3600, 6) if entry.lost_gpu_s else None
     money = price.of(gpu_hours)
@@ -203,19 +257,26 @@ def _account(live: _Live, loss: Loss, gpus: int, price: PriceConfig) -> Lost:
     )
 
 
-def _whereabouts(loss: Loss) -> list[str]:
-    ranks, turn = {turn.top.pid for turn in loss.turns}, loss.turns[-1]
+def _late_rank(finding: Finding) -> Rank | None:
+    """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
+    if not (loss := finding.loss):
+        return None
+    pids, turn = {turn.top.pid for turn in loss.turns}, loss.turns[-1]
     others_s = [waiting_for_ranks_s(rank) for rank in turn.job.ranks if rank.pid != turn.top.pid]
-    alone = turn.job.lockstep and len(ranks) == 1 and min(others_s, default=0) > loss.intervals[-1].lost_s / 2
-    return [f"rank PID {turn.top.pid} holds up the others"] * alone
+    others_wait = min(others_s, default=0) > loss.intervals[-1].lost_s / 2
+    return turn.top if turn.job.lockstep and len(pids) == 1 and others_wait else None
 
 
-def _summary(finding: Finding, lost: Lost, count: int) -> str:
+def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -> str:
     assert finding.job
     summary = f"{label(finding.job)} loses {percent(lost.share)} of its time {finding.what}"
-    remarks = [] if finding.rest_of == "ranks" or not finding.loss else _whereabouts(finding.loss)
-    remarks += [f"it has come {count} times"] * (count > 1)
-    remarks += [f"lately {percent(lost.recent_share)}"] * (abs(lost.recent_share - lost.share) >= 0.1)
+    remarks = []
+    if late_rank and finding.rest_of != "ranks":  # a straggler's finding says so itself
+        remarks.append(f"{rank_label(late_rank.rank, late_rank.pid)} holds up the others")
+    if count > 1:
+        remarks.append(f"it has come {count} times")
+    if abs(lost.recent_share - lost.share) >= 0.1:
+        remarks.append("it has got worse" if lost.recent_share > lost.share else "it has eased")
     return f"{summary}; {', '.join(remarks)}" if remarks else summary
 
 

@@ -99,14 +99,17 @@ class Window:
         return samples if sum(sample.span_s or 0 for sample in samples) > seconds - self.interval_s / 2 else []
 
     def at(self, kind: type[T], clock: float) -> T | None:
-        """The sample whose interval holds the moment just before `clock`."""
+        """Returns the sample whose interval holds the moment just before `clock`, or None if there is none.
+
+        A sample with no span counts for one interval.
+        """
         moment = clock - (0 if self.snapshots else self.interval_s / 2)
         found = None
         for sample in reversed(self.series(kind)):
             if sample.clock < moment:
                 break
             found = sample
-        return found
+        return found if found and found.clock - (found.span_s or self.interval_s) < moment else None
 
     def missing(self, kind: type[Sample]) -> Missing | None:
         return self._missing.get(kind.__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import click
 import msgspec
 
-from stallwatch.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares
+from stallwatch.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.text import count, duration, figure, percent, printable, some_of
 from stallwatch.times import span_text, time_text
 from stallwatch.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
@@ -15,6 +15,7 @@ from stallwatch.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period,
 COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
 INDENT = 9
 MAX_LISTED = 12
+MAX_RANKS = 8
 
 
 def to_json(value: object, *, compact: bool = False) -> str:
@@ -97,6 +98,22 @@ def cost_text(gpu_hours: float | None, money: float | None, currency: str | None
     return "" if gpu_hours is None else f" ({figure(gpu_hours)} GPU-hours{price})"
 
 
+def job_title(job: JobSignal) -> str:
+    """Names a job in a list, as in `slurm:8812 (train.py, alice)`."""
+    return f"{job.id} ({job.name}, {job.user})" if job.user else f"{job.id} ({job.name})"
+
+
+def rank_title(rank: RankSignal) -> str:
+    """Names a rank in a list, as in `rank 1 (PID 4712)`."""
+    return rank_label(rank.rank, rank.pid)
+
+
+def ranks_line(job: JobSignal) -> str:
+    """Lists the ranks of a job whose global numbers are known. It is empty for any other job."""
+    numbered = sorted((rank for rank in job.ranks if rank.rank is not None), key=lambda rank: rank.rank or 0)
+    return some_of(map(rank_title, numbered), MAX_RANKS)
+
+
 def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
     for job in jobs:
         if job.ledger is None:
@@ -104,19 +121,29 @@ def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
         lost = f", {figure(job.lost_s)} s lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
         productive = f", {figure(job.productive_gpu_hours)} productive GPU-hours" if job.productive_gpu_hours else ""
         ranks = f", {count(len(job.ranks), 'rank')}" if len(job.ranks) > 1 else ""
-        yield f"{job.id} ({job.name}){ranks}, over {duration(job.watched_s)}{lost if job.lost_s else ''}{productive}:"
+        yield f"{job_title(job)}{ranks}, over {duration(job.watched_s)}{lost if job.lost_s else ''}{productive}:"
         yield from (f"- {line}" for line in ledger_lines(job.ledger, job.details))
+        if listed := ranks_line(job):
+            yield listed
 
 
 def unchecked_lines(answer: Answer) -> list[str]:
     """Cases that share a reason share a line."""
     by_reason: dict[tuple[str, str | None], list[str]] = {}
-    for entry in answer.unchecked:
+    for entry in answer.unjudged:
         by_reason.setdefault((entry.reason, None if entry.reason == NO_FILE else entry.enable), []).append(entry.case)
     return [
         f"{', '.join(cases)}: {reason}" + (f" ({enable})" if enable else "")
         for (reason, enable), cases in by_reason.items()
     ]
+
+
+def explained_lines(answer: Answer) -> list[str]:
+    """Returns a line for each case that explains others, which names those."""
+    by_cause: dict[str | None, list[str]] = {}
+    for entry in answer.explained:
+        by_cause.setdefault(entry.explained_by, []).append(entry.case)
+    return [f"{', '.join(cases)}: explained by {cause}" for cause, cases in by_cause.items()]
 
 
 def is_of_files(answer: Answer) -> bool:
@@ -177,6 +204,7 @@ def answer_text(answer: Answer) -> str:
         "Read": _first_few(list(map(input_line, answer.inputs))) if is_of_files(answer) else [],
         "Skipped": _first_few([f"{entry.path}: {entry.reason}" for entry in answer.skipped]),
         "Jobs": list(job_lines(answer.signals.jobs or ())),
+        "Symptoms": explained_lines(answer),
         "Ruled out": [", ".join(answer.ruled_out)],
         "Not applicable": [", ".join(answer.not_applicable)],
         "Unchecked": unchecked_lines(answer),

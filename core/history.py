@@ -13,6 +13,15 @@ class Sight(Record, frozen=True):
     state: Literal["checked", "not applicable", "idle", "unchecked"]
     reason: str = ""
     enable: str | None = None
+    explained_by: str | None = None
+
+
+class Backdated(Record, frozen=True):
+    """A part of a loss that fell in an earlier tick than the one that found it, as when a verdict opens."""
+
+    clock: float
+    """Of the earlier tick's frame."""
+    lost_s: float
 
 
 class Tick(Record, frozen=True):
@@ -27,6 +36,8 @@ class Tick(Record, frozen=True):
     """By case, where it differs from the tick before. A segment's first tick has them all."""
     carried: tuple[AnySample, ...] = ()
     """In a segment's first tick, the earlier samples that still hold, so that it can be read by itself."""
+    backdated: dict[str, tuple[Backdated, ...]] = {}
+    """By verdict, the parts of `lost_s` that belong to earlier ticks."""
 
 
 class Spell(Record, frozen=True):
@@ -37,6 +48,10 @@ class Spell(Record, frozen=True):
     last_time: float
     lost_s: float = 0.0
     lost_gpu_s: float = 0.0
+    job: str | None = None
+    """The job that lost the time. If it is absent, that is the job of the verdict in the same digest."""
+    backdated: tuple[Backdated, ...] = ()
+    """The parts of `lost_s` that belong to ticks before the stretch."""
 
 
 class Series(Record, frozen=True):

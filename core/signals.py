@@ -41,6 +41,8 @@ class LedgerDetail(Struct, frozen=True):
     part: str
     name: str
     share: float
+    own: bool = False
+    """It is known that `name` names no process outside the job."""
 
 
 class RankSignal(Struct, frozen=True):
@@ -56,6 +58,11 @@ class RankSignal(Struct, frozen=True):
     sm_mhz: float | None = None
     rank: int | None = None
     """Its global rank."""
+
+
+def rank_label(number: int | None, pid: int | str) -> str:
+    """Names a rank for people: `rank 1 (PID 4712)`, or `rank PID 4712` where its global number is unknown."""
+    return f"rank PID {pid}" if number is None else f"rank {number} (PID {pid})"
 
 
 class JobSignal(Struct, frozen=True):

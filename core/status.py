@@ -34,3 +34,5 @@ class Status(Struct, frozen=True, kw_only=True):
     probes: tuple[ProbeStatus, ...] = ()
     shedding: str | None = None
     """What the daemon leaves out to keep to its budget."""
+    failures: dict[str, str] = {}
+    """By part of the daemon, the last error that a bug has caused in it since the start. The other parts go on."""

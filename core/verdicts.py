@@ -114,6 +114,8 @@ class Unchecked(Struct, frozen=True):
     reason: str
     enable: str | None = None
     """What would let it be checked."""
+    explained_by: str | None = None
+    """The case whose verdict explains all that this one found. Such a case was judged, and lacks no source."""
 
 
 class Input(Struct, frozen=True):
@@ -172,18 +174,28 @@ class Answer(Struct, frozen=True, kw_only=True):
     shedding: str | None = None
     """What the daemon left out to keep to its budget."""
 
+    @property
+    def unjudged(self) -> tuple[Unchecked, ...]:
+        """The entries of `unchecked` that could not be judged."""
+        return tuple(entry for entry in self.unchecked if not entry.explained_by)
+
+    @property
+    def explained(self) -> tuple[Unchecked, ...]:
+        """The entries of `unchecked` that another case's verdict explains."""
+        return tuple(entry for entry in self.unchecked if entry.explained_by)
+
     def exit_status(self, require: Iterable[str] = ()) -> int:
         """0 healthy, 3 a stall or risk, 4 one that warrants a drain, 5 a required case is unchecked."""
         alarms = [verdict for verdict in self.verdicts if verdict.alarming]
         if alarms:
             return 4 if any(verdict.drain for verdict in alarms) else 3
-        return 5 if {entry.case for entry in self.unchecked} & set(require) else 0
+        return 5 if {entry.case for entry in self.unjudged} & set(require) else 0
 
 
 def brief(answer: Answer) -> str:
     """One short line, for a scheduler's reason field. Everybody can read that, so it names no job or process."""
     if not (alarms := [verdict for verdict in answer.verdicts if verdict.alarming]):
-        return f"No stall or risk; {len(answer.ruled_out)} cases ruled out, {len(answer.unchecked)} unchecked"
+        return f"No stall or risk; {len(answer.ruled_out)} cases ruled out, {len(answer.unjudged)} unchecked"
     first = alarms[0]
     where = f" on {printable(first.subject)[:80]}" if first.drain else ""
     cost = f"costs {first.lost.share:.0%}" if first.lost else "risk"

@@ -37,6 +37,7 @@ class Node:
         run = Run(host=name, version=VERSION, config=written_out, configuration=self.configuration)
         self.store = Store(store_path, run, config.store if prune else None) if store_path else None
         self.engine = Engine(config, name, self.store.earlier if self.store else ())
+        self.guard = self.engine.failures.guard
         self._minutes = Minutes([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
         self.accounts = Accounts()
@@ -51,10 +52,12 @@ class Node:
             self._started, self._cpu_s_at_start = frame.clock, time.process_time()
         self.frames += 1
         changes = self.engine.step(frame, self.silences.active())
-        self.accounts.note(self.engine)
+        with self.guard("keeping the accounts of Slurm jobs"):
+            self.accounts.note(self.engine)
         if self.store:
-            tick = self._minutes.take(self.engine, frame, changes)
-            self.store.add(tick, self.engine.tracker.entries(), urgent=bool(changes))
+            with self.guard("keeping the history"):
+                tick = self._minutes.take(self.engine, frame, changes)
+                self.store.add(tick, self.engine.tracker.entries(), urgent=bool(changes))
         profile = self.context.config.profile
         wrong = self.engine.suspicious() or any(verdict.alarming and verdict.state == "open" for verdict in changes)
         if wrong and frame.clock >= self._next_burst:
@@ -115,8 +118,10 @@ class Node:
             store_error=self.store.error if self.store else None,
             probes=tuple(slot.status() for slot in slots),
             shedding=self.shedding,
+            failures=dict(self.engine.failures.latest),
         )
 
     def close(self) -> None:
         if self.store:
-            self.store.close(self.engine.tracker.entries())
+            with self.guard("keeping the history"):
+                self.store.close(self.engine.tracker.entries())

@@ -61,16 +61,11 @@ class Service:
         try:
             while not self._stopping:
                 if frame := self._scheduler.poll() if self.sampling else None:
-                    changes = self.node.step(frame)
-                    self._keep_to_budget(frame.clock)
-                    self._pace.review(self.node.engine, changes, sum(slot.dropped for slot in self._scheduler.slots))
-                    if on_frame:
-                        on_frame(changes)
-                    self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
-                    for session in self._sessions.values():
-                        session.on_frame(changes)
-                self._export(frame)
-                self._set_pace()
+                    self._take(frame, on_frame)
+                with self.node.guard("serving the metrics"):
+                    self._export(frame)
+                with self.node.guard("setting the pace"):
+                    self._set_pace()
                 self._server.serve(self._scheduler.wait_s() if self.sampling else 1.0)
         finally:
             self._server.close()
@@ -82,6 +77,23 @@ class Service:
         """Any thread or signal handler may call it."""
         self._stopping = True
         self._server.wake()
+
+    def _take(self, frame: Frame, on_frame: Callable[[Sequence[Verdict]], None] | None) -> None:
+        """Hands a frame to each of its consumers. One that fails costs the others nothing."""
+        changes: list[Verdict] = []
+        guard = self.node.guard
+        with guard("judging a tick"):
+            changes = self.node.step(frame)
+        with guard("setting the pace"):
+            self._keep_to_budget(frame.clock)
+            self._pace.review(self.node.engine, changes, sum(slot.dropped for slot in self._scheduler.slots))
+        if on_frame:
+            with guard("writing the journal and the health file"):
+                on_frame(changes)
+        self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
+        for session in self._sessions.values():
+            with guard("serving a client"):
+                session.on_frame(changes)
 
     def _keep_to_budget(self, clock: float) -> None:
         if (budget := self._budget) and budget.is_due(clock):

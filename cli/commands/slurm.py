@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stallwatch import wire
 from stallwatch.cli.options import FILE, json_option, socket_option
-from stallwatch.cli.render import job_lines, labelled, paragraph, to_json
+from stallwatch.cli.render import explained_lines, job_lines, labelled, paragraph, to_json
 from stallwatch.client import Client
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.text import duration, figure, percent, printable
@@ -26,7 +26,8 @@ def slurm() -> None:
 
 
 def _cause(verdict: Verdict) -> str:
-    cost = f"{figure(verdict.lost.seconds)} s lost" if verdict.lost else "cost not measured"
+    unpriced = "advice" if verdict.kind == "note" else "cost not measured"
+    cost = f"{figure(verdict.lost.seconds)} s lost" if verdict.lost else unpriced
     rows = (paragraph("  what", verdict.summary), paragraph("  next", verdict.remedy))
     return "\n".join((f"{verdict.kind.upper()} {verdict.case}  {cost}, owner: {verdict.owner}", *rows))
 
@@ -36,7 +37,8 @@ def summary_text(answer: Answer, number: str) -> str:
     watched_s, lost_s = sum(job.watched_s for job in jobs), sum(job.lost_s for job in jobs)
     lost = f"lost {duration(lost_s)} ({percent(lost_s / watched_s)})" if lost_s else "had no stall"
     head = f"Job {number} on {printable(answer.host)} {lost} in the {duration(watched_s)} that stallwatch watched it."
-    rest = labelled({"Time": job_lines(jobs), "Unseen": [", ".join(one.case for one in answer.unchecked)]})
+    unseen = ", ".join(one.case for one in answer.unjudged)
+    rest = labelled({"Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unseen]})
     return "\n\n".join(filter(None, (head, *map(_cause, answer.verdicts), rest))) + "\n"
 
 

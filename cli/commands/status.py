@@ -47,6 +47,9 @@ def _text(report: Status, socket: str | None) -> str:
         lines.append(
             f"Store: {report.store}" + (f" (NOT BEING WRITTEN: {report.store_error})" if report.store_error else "")
         )
+    for part, error in report.failures.items():
+        told = f"{part} has failed ({error}). The log has the traceback; please report it."
+        lines.append(click.style(paragraph("Bug", told, 12), fg="red"))
     lines += ["", f"{'PROBE':<12}{'STATE':<13}{'EVERY':>6}{'CPU':>9}  LOADER"]
     return "\n".join(lines + [line for probe in report.probes for line in _probe_lines(probe)])
 

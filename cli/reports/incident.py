@@ -57,9 +57,8 @@ class Incident:
     def lead(self) -> str:
         """What follows the sentence."""
         if not self.alarms:
-            unchecked = f"{count(len(self.answer.unchecked), 'case')} could not be checked. " * bool(
-                self.answer.unchecked
-            )
+            unjudged = len(self.answer.unjudged)
+            unchecked = f"{count(unjudged, 'case')} could not be checked. " if unjudged else ""
             return (unchecked + (f"Collect next: {self.answer.collect}." if self.answer.collect else "")).strip()
         first, others = self.alarms[0], len(self.alarms) - 1
         when = "" if self._is_timeless(first) else f", {remarks(first)[0]}"
@@ -114,7 +113,7 @@ class Incident:
             yield f"{sum(money):,.2f}", f"{next(job.currency for job in jobs if job.lost_money is not None)} lost"
         yield str(len(self.alarms)), "stall or risk" if len(self.alarms) == 1 else "stalls or risks"
         yield str(len(self.answer.ruled_out)), "ruled out"
-        yield str(len(self.answer.unchecked)), "unchecked"
+        yield str(len(self.answer.unjudged)), "unchecked"
 
     @staticmethod
     def job_line(job: JobSignal) -> str:

@@ -5,7 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from stallwatch.cli.render import evidence_value, input_line, is_of_files, ledger_lines, unchecked_lines
+from stallwatch.cli.render import (
+    evidence_value,
+    explained_lines,
+    input_line,
+    is_of_files,
+    job_title,
+    ledger_lines,
+    ranks_line,
+    unchecked_lines,
+)
 from stallwatch.cli.reports import fleet as words
 from stallwatch.cli.reports.incident import Flame, Incident
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
@@ -111,13 +120,14 @@ def _blocks(incident: Incident) -> Iterator[str]:
         yield from ("## Timeline", _timeline(incident, incident.timeline))
     if incident.jobs:
         rows = (
-            (f"{job.id} ({job.name})", incident.job_line(job), "; ".join(ledger_lines(job.ledger, job.details)))
+            (job_title(job), incident.job_line(job), "; ".join(ledger_lines(job.ledger, job.details)))
             for job in incident.jobs[:MOST_IN_FULL]
             if job.ledger
         )
         yield from (
             "## Where the time went",
             _table(("job", "cost", "ledger"), (list(map(plain, row)) for row in rows)),
+            _list(f"{job.id}: {ranks}" for job in incident.jobs[:MOST_IN_FULL] if (ranks := ranks_line(job))),
         )
     for flame in (flame for flame in incident.flames() if flame.folded):
         yield from (f"## {flame.title}", _table(("share", "heaviest stacks, shortened"), _heaviest(flame)))
@@ -125,6 +135,7 @@ def _blocks(incident: Incident) -> Iterator[str]:
     for label, cases in (("Ruled out", answer.ruled_out), ("Not applicable", answer.not_applicable)):
         yield f"**{label}:** {plain(', '.join(cases)) or 'none'}"
     lists = {
+        "Symptoms": explained_lines(answer),
         "Unchecked": unchecked_lines(answer),
         "Read": list(map(input_line, answer.inputs)),
         "Skipped": [f"{entry.path}: {entry.reason}" for entry in answer.skipped],

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from statistics import fmean
 
+from stallwatch.cli.render import job_title
 from stallwatch.daemon.budget import LONGEST_TICK_S
 from stallwatch.history import Digest
 from stallwatch.signals import JobSignal
@@ -139,7 +140,7 @@ class Timeline:
 
     def _tracks(self, verdicts: Sequence[Verdict], jobs: Sequence[JobSignal]) -> Iterator[Track]:
         first = sorted(jobs, key=lambda job: not (verdicts and job.id == verdicts[0].job))[:MOST_SUBJECTS]
-        points, named = self._points(), {job.id: f"{job.id} ({job.name})" for job in first}
+        points, named = self._points(), {job.id: job_title(job) for job in first}
         mentioned = " ".join(f"{v.subject} {v.summary}" for v in verdicts[:MOST_VERDICTS] if v.kind != "note").split()
         traffic = {subject: Track("", "", runs) for (name, subject), runs in points.items() if name == "disk_mb_per_s"}
         for name, (label, unit, least) in _FIGURES.items():

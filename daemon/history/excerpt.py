@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from stallwatch.analyzers.summary import add_profile, answer_of, matching_jobs, spells_of
+from stallwatch.daemon.history.backdating import settled
 from stallwatch.daemon.history.reader import ALL, History, Part, open_history
 from stallwatch.daemon.history.store import CLOCK_STEP_S, FLUSH_S
 from stallwatch.errors import StallwatchError
@@ -125,7 +126,9 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
                     add_profile(off_cpu, digest, wanted, off_cpu=True)
         if unknown := [one for one, found in jobs.items() if not found]:
             raise _not_watched(unknown[0], watched)
-        digests = [*[part.digest for part in parts if part.digest][:-1], latest]
+        parts = settled(history, parts)
+        *earlier, last = (part.digest for part in parts if part.digest)
+        digests = [*earlier, replace(last, answer=replace(last.answer, signals=latest.answer.signals))]
         verdicts = list(_verdicts(history, digests, history.bounds(within)[0], config.tracker.close_after_s + 1))
     period, stretches = _period(parts)
     answer = answer_of(digests, verdicts, {job for found in jobs.values() for job in found}, config.price)

@@ -105,7 +105,7 @@ class Redactor:
         self._text = lru_cache(maxsize=1 << 16)(self._search)
         self._rules: dict[str, Callable[[str], str]] = {
             **dict.fromkeys(_PROCESSES, self._process),
-            **dict.fromkeys(("Verdict.id", "Spell.id", "Entry.key", "Tick.lost_s"), self._id),
+            **dict.fromkeys(("Verdict.id", "Spell.id", "Entry.key", "Tick.lost_s", "Tick.backdated"), self._id),
             **{f"{kind}.{name}": partial(self.alias, name) for kind in _OF_PODS for name in ("namespace", "pod")},
             "Stack.library": self._library,
             "Frame.boot_id": lambda name: self.alias("boot", name),

@@ -111,7 +111,8 @@ def _inflate(blob: object) -> bytes:
         parts.append(stream.decompress(blob[start : start + 2048]))
         if (size_bytes := size_bytes + len(parts[-1])) > MAX_UNPACKED_BYTES:
             raise zstandard.ZstdError("a part of it is too large")
-    return b"".join(parts)
+    # Version 0.1.0 wrote the count of a port's first drop as `true`, which is no value of an `Evidence`.
+    return b"".join(parts).replace(b'"value":true,', b'"value":1,')
 
 
 def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:

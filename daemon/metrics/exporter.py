@@ -1,6 +1,5 @@
 """Ties the totals and the endpoint to the daemon's loop."""
 
-import logging
 from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.engine import Engine
@@ -11,8 +10,6 @@ from stallwatch.daemon.slot import Slot
 from stallwatch.samples import Frame
 from stallwatch.status import Status
 
-log = logging.getLogger("stallwatch")
-
 
 class Exporter:
     def __init__(
@@ -20,18 +17,12 @@ class Exporter:
     ) -> None:
         self._endpoint, self._engine, self._slots, self._status = endpoint, engine, slots, status
         self._totals = Totals(engine)
-        self._failed = False
 
     def step(self, frame: Frame | None) -> None:
         """After each turn of the loop, with its frame if it had one."""
-        try:
-            if frame:
-                self._totals.note(self._engine, frame)
-            self._endpoint.answer(self._page)
-        except Exception:  # verdicts go on, and Prometheus sees the scrape fail
-            if not self._failed:
-                log.exception("the metrics failed")
-            self._failed = True
+        if frame:
+            self._totals.note(self._engine, frame)
+        self._endpoint.answer(self._page)
 
     def _page(self) -> bytes:
         return exposition(self._totals, [*of_the_daemon(self._status(), self._slots), *of_the_node(self._engine)])

@@ -41,7 +41,8 @@ def of_the_node(engine: Engine) -> Iterator[Value]:
         ("verdicts_open", v.case, v.kind, v.owner, word(v.drain), word(v.silenced)) for v in verdicts
     ).items()
     for case, outcome in engine.outcomes.items():
-        yield ("case_state", case, sight_of(outcome).state), 1
+        sight = sight_of(outcome)
+        yield ("case_state", case, "checked" if sight.explained_by else sight.state), 1
     if jobs := window.latest(Jobs):
         yield ("jobs",), len(jobs.jobs)
     if (clocks := clock_signal(window.latest(Clocks), window.latest(CpuLoad))) and clocks.busy_mhz:

@@ -28,7 +28,6 @@ class Totals:
         """Requests by the doubling that their latency lies in."""
         self.latency_sums: defaultdict[Series, float] = defaultdict(float)
         self._names: defaultdict[str, set[str]] = defaultdict(set)
-        self._lost = {entry.verdict.id: (entry.lost_s, entry.lost_gpu_s) for entry in engine.tracker.earlier}
 
     def note(self, engine: Engine, frame: Frame) -> None:
         self._of_verdicts(engine)
@@ -58,13 +57,11 @@ class Totals:
         for case in (case for case, outcome in engine.outcomes.items() if isinstance(outcome, list)):
             for name in names:  # a rise from nothing would not count in a rate
                 self.counters.setdefault((name, case, "false"), 0.0)
-        before, self._lost = self._lost, {}
-        for entry in engine.tracker.entries():
-            verdict = entry.verdict
-            now = self._lost[verdict.id] = entry.lost_s, entry.lost_gpu_s
-            for name, new, old in zip(names, now, before.get(verdict.id, (0.0, 0.0)), strict=True):
-                if new != old:  # it starts anew when the verdict passes to another job
-                    self.counters[name, verdict.case, word(verdict.silenced)] += new - old if new > old else new
+        verdicts = {verdict.id: verdict for verdict in engine.verdicts()}
+        for charge in engine.charges.latest:
+            labels = verdicts[charge.verdict].case, word(verdicts[charge.verdict].silenced)
+            for name, seconds in zip(names, (charge.lost_s, charge.lost_s * charge.gpus), strict=True):
+                self.counters[(name, *labels)] += seconds
 
     def _of_jobs(self, engine: Engine, sample: Jobs, span_s: float) -> None:
         jobs = [job for job in sample.jobs if job.ranks]

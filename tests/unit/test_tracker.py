@@ -67,7 +67,8 @@ def test_watchers_hear_of_a_change_but_not_of_each_tick():
     player = Player().play(30, throttled(0.2))
     assert len(player.events) == 1
     verdict = player.play(10, throttled(0.9)).outcome("cpu-quota")
-    assert 2 <= len(player.events) <= 5 and verdict.summary.endswith("lately 90%")
+    assert 2 <= len(player.events) <= 5 and verdict.summary.endswith("it has got worse")
+    assert verdict.summary.count("%") == 1 and verdict.lost.recent_share == 0.9
 
 
 def test_several_causes_come_worst_first():

@@ -1,0 +1,73 @@
+"""Gives each loss to the part of a history in which it happened.
+
+A stall takes some ticks to confirm, so the tick that opens its verdict also holds losses of the ticks before it.
+Those may lie in another segment, or on the other side of a range's end.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.window import KEEP_S
+from stallwatch.daemon.history.reader import History, Part
+from stallwatch.daemon.history.storefile import Damaged
+from stallwatch.history import Backdated, Digest, Spell
+
+
+def settled(history: History, parts: Sequence[Part]) -> list[Part]:
+    """Returns the parts of a range, with spells that hold exactly what was lost in each part's own ticks."""
+    result = list(parts)
+    for position, part in enumerate((*parts, *_following(history, parts[-1]))):
+        digest = part.digest
+        if not digest or not any(spell.backdated for spell in digest.spells):
+            continue
+        if position < len(result):
+            own = replace(digest, spells=tuple(map(_without_backdated, digest.spells)))
+            result[position] = dataclasses.replace(part, digest=own)
+        for spell in digest.spells:
+            for loss in spell.backdated:
+                _move(result, position, part, digest, spell, loss)
+    return result
+
+
+def _following(history: History, last: Part) -> Iterator[Part]:
+    """Yields the minute after a range, which may have found losses inside it."""
+    end = last.segment
+    for segment in history.between(end.id, end.id + 3):
+        if (
+            segment.run == end.run
+            and end.last_clock < segment.last_clock
+            and segment.first_clock < end.last_clock + KEEP_S
+        ):
+            since = end.last_time + 0.0005 if segment.id == end.id else segment.first_time
+            with suppress(Damaged):  # it is not a part of the range
+                if part := history.part(segment, since):
+                    yield part
+
+
+def _scaled(spell: Spell, lost_s: float) -> Spell:
+    gpus = spell.lost_gpu_s / spell.lost_s if spell.lost_s else 0.0
+    return replace(spell, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
+
+
+def _without_backdated(spell: Spell) -> Spell:
+    return _scaled(spell, max(0.0, spell.lost_s - sum(loss.lost_s for loss in spell.backdated)))
+
+
+def _move(parts: list[Part], position: int, finder: Part, found: Digest, spell: Spell, loss: Backdated) -> None:
+    """Adds a loss to the part that holds its tick, if one before `position` does."""
+    for index in reversed(range(min(position, len(parts)))):
+        segment, digest = parts[index].segment, parts[index].digest
+        if segment.run != finder.segment.run or segment.last_clock < loss.clock:
+            return
+        if digest and segment.first_clock <= loss.clock:
+            moment = segment.first_time + loss.clock - segment.first_clock
+            moved = replace(_scaled(spell, loss.lost_s), first_time=moment, last_time=moment)
+            verdicts = {one.id: one for one in found.answer.verdicts if one.id == spell.id}
+            verdicts |= {one.id: one for one in digest.answer.verdicts}
+            answer = replace(digest.answer, verdicts=tuple(verdicts.values()))
+            digest = replace(digest, answer=answer, spells=(*digest.spells, moved))
+            parts[index] = dataclasses.replace(parts[index], digest=digest)
+            return
