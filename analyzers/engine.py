@@ -34,6 +34,7 @@ class Engine:
         self.charges.begin_step(frame.clock)
         try:
             self.window.add(frame)
+            self.window.open_stalls = [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost]
             self.outcomes = {name: self._judge(name) for name in CASES}
             for combine in (fold_symptoms, partial(share_out, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself

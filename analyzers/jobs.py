@@ -1,17 +1,15 @@
 """What the cases ask about jobs."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
 from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Profile, Rank, Stack
+from stallwatch.samples import Job, Jobs, Rank
 
 NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
 IDLE_JOB = CannotTell("the job only sleeps", "look again under load", idle=True)
 AT_WORK_SHARE = 0.005
-SPIN_LIBRARIES = ("libcuda.so", "libnccl.so", "libhcl.so", "libSynapse.so", "libhsa-runtime64.so", "librccl.so")
-SPIN_WINDOW_S = 10.0
 
 
 def current_jobs(window: Window) -> tuple[Job, ...]:
@@ -91,35 +89,15 @@ def label(job: Job) -> str:
     if kind == "slurm" or (kind == "pod" and pod):
         return f"Pod {pod}" if pod else f"Job {number}"
     within = f"in pod {pod}" if pod else job.part_of and f"in job {job.part_of.partition(':')[2]}"
-    return f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, job.user, within)))) else f"Job {number}"
-
-
-def is_spinning(stack: Stack) -> bool:
-    if stack.frames:
-        return any("sched_yield" in frame for frame in stack.frames)
-    return stack.symbol in ("sched_yield", "__sched_yield") or bool(
-        stack.library and stack.library.startswith(SPIN_LIBRARIES)
+    return (
+        f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, job.user, within)))) else f"Job {number}"
     )
 
 
-def spinning_share(window: Window, profiles: Iterable[Profile | None], tid: int) -> float:
-    """Of a thread's CPU time."""
-    total = spinning = 0.0
-    for profile in filter(None, profiles):
-        for stack in window.stacks_of(profile, tid):
-            total += stack.count / profile.hz
-            spinning += stack.count / profile.hz * is_spinning(stack)
-    return spinning / total if total else 0.0
-
-
-def working_share(window: Window, turn: Turn) -> float:
-    """The part of a critical thread's CPU time that is not a spin-wait. To delay a spin costs nothing."""
-    return 1 - spinning_share(window, window.last(Profile, SPIN_WINDOW_S), turn.rank.tid)
-
-
-def unless_spinning(window: Window, turn: Turn, lost_s: float) -> float:
-    """A loss of CPU time, less the part that would only have been spun away."""
-    return lost_s * working_share(window, turn) if lost_s >= 0.01 * turn.ledger.wall_s else lost_s
+def grown_bytes_per_s(window: Window, turn: Turn) -> float:
+    """Returns how fast the resident memory of a thread's rank grew; less than 0 if it shrank."""
+    sample = window.latest(Jobs)
+    return (turn.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / turn.ledger.wall_s
 
 
 def losers(window: Window, lost_s: Callable[[Turn], float]) -> list[tuple[Job | None, Loss | None]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stallwatch.analyzers.charges import Charge
-from stallwatch.analyzers.jobs import is_spinning
+from stallwatch.analyzers.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.usage import Means, card_figures, usage_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
@@ -39,20 +39,23 @@ _DOING = {
 }
 
 
-def _split(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
+def _split(
+    window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None
+) -> defaultdict[Part, float]:
     """A spin is a wait, although it runs."""
     parts: defaultdict[Part, float] = defaultdict(float)
     profile, disks = window.at(Profile, clock), window.at(Disks, clock) if ledger.disk_s else None
     stacks = window.stacks_of(profile, rank.tid) if profile else ()
     each_s = ledger.running_s / max(1, sum(stack.count for stack in stacks))
-    for stack in filter(is_spinning, stacks):
+    spins = list(spun_samples(window, profile, rank.tid, utilisation)) if profile else []
+    for stack, samples in spins:
         spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
-        parts[spun_for, "spinning", True] += each_s * stack.count
+        parts[spun_for, "spinning", True] += each_s * samples
     running_s = max(0.0, ledger.running_s - sum(parts.values()))
     if ledger.kernel_s is None:
         parts["running", "", True] = running_s
     else:
-        spun_s = each_s * sum(stack.count for stack in stacks if stack.frames and is_spinning(stack))
+        spun_s = each_s * sum(samples for stack, samples in spins if stack.frames)
         kernel_s = min(running_s, max(0.0, ledger.kernel_s - spun_s))
         parts["running", "kernel", True] = kernel_s
         parts["running", "own code", True] = running_s - kernel_s
@@ -74,9 +77,10 @@ def _split(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultd
 
 
 def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
-    parts = _split(window, clock, rank, ledger)
+    utilisation = utilisation_of(window, rank, clock)
+    parts = _split(window, clock, rank, ledger, utilisation)
     for loader in rank.loaders:
-        theirs = _split(window, clock, loader.thread, loader.thread.ledger) if loader.thread.ledger else {}
+        theirs = _split(window, clock, loader.thread, loader.thread.ledger, utilisation) if loader.thread.ledger else {}
         busy = {part: seconds for part, seconds in theirs.items() if part != _OWN_THREADS and seconds > 0}
         moved_s = min(loader.waited_s, parts[_OWN_THREADS]) if busy else 0.0
         parts[_OWN_THREADS] -= moved_s

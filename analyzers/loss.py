@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from stallwatch.analyzers.gpu_waits import only_waits
 from stallwatch.analyzers.window import Window
-from stallwatch.devices import Gpus
+from stallwatch.devices import Gpu, Gpus
 from stallwatch.samples import Job, Jobs, Ledger, Loader, Rank
 
 
@@ -86,8 +87,11 @@ def waiting_for_ranks_s(rank: Rank) -> float:
     return sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
 
 
-def _of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
-    """Loaders work beside the loop, so a cause that takes 30% of their time can be all of a 30% wait for them."""
+def of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool = False) -> tuple[Interval, Turn]:
+    """Returns what a rank loses in one interval, by itself and through its loaders, and the thread that loses most.
+
+    Loaders work beside the loop, so a cause that takes 30% of their time can be all of a 30% wait for them.
+    """
     wall_s = turn.ledger.wall_s
     own_s = min(wall_s, lost_s(turn))
     loaders = [one for one in turn.rank.loaders if one.busy_s and (guesses or not one.guessed)]
@@ -110,14 +114,30 @@ def _of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool) -> tupl
     return Interval(turn.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
 
 
+def by_launch(turns: list[Turn]) -> list[list[Turn]]:
+    """Splits a job's ranks into those that work together. A Slurm job or a pod may hold several launches."""
+    launches: dict[int | None, list[Turn]] = {}
+    for turn in turns:
+        launches.setdefault(turn.rank.launcher, []).append(turn)
+    return list(launches.values())
+
+
 def _of_job(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
-    parts = [_of_rank(turn, lost_s, guesses) for turn in turns]
+    groups = by_launch(turns) if turns[0].job.lockstep else [[turn] for turn in turns]
+    parts = [_in_lockstep(group, lost_s, guesses) for group in groups]
     worst, turn = max(parts, key=lambda part: part[0].lost_s)
-    if len(turns) == 1 or not worst.lost_s:
+    if len(parts) == 1 or not worst.lost_s:
         return worst, turn
-    if not turn.job.lockstep:
-        means = (sum(column) / len(parts) for column in zip(*(part[2:] for part, _ in parts), strict=True))
-        return Interval(worst.end, worst.span_s, *means), turn
+    of_ranks = [part[2:] for group, (part, _) in zip(groups, parts, strict=True) for _ in group]
+    return Interval(
+        worst.end, worst.span_s, *(sum(column) / len(turns) for column in zip(*of_ranks, strict=True))
+    ), turn
+
+
+def _in_lockstep(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
+    parts = [of_rank(turn, lost_s, guesses) for turn in turns]
+    if len(turns) == 1 or not any(part.lost_s for part, _ in parts):
+        return parts[0]
     # A rank that waits for the others anyway has that much time to spare.
     slacks = [waiting_for_ranks_s(one.rank) for one in turns]
     left = [max(0.0, part.lost_s - slack_s + min(slacks)) for (part, _), slack_s in zip(parts, slacks, strict=True)]
@@ -125,11 +145,22 @@ def _of_job(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -
     return worst._replace(lost_s=max(left), fed_s=min(worst.fed_s, max(left))), turn
 
 
+def _activity(gpu: Gpu | None, job: Job) -> float | None:
+    """Returns the share of the time in which a GPU did the job's work, if its readings tell."""
+    if gpu is None or gpu.slices is not None:
+        return None
+    if {pid in job.pids for pid in gpu.pids or ()} == {True, False}:
+        return None  # another job keeps it busy too
+    if only_waits(gpu):
+        return gpu.sm_active or 0.0
+    return max((share for share in (gpu.utilisation, gpu.sm_active) if share is not None), default=None)
+
+
 def most_to_lose_s(window: Window, turn: Turn) -> float:
-    """The host cannot cost a job more than the time in which its SMs had nothing to do."""
+    """Returns the time in which the job's GPUs had nothing to do. Their work is queued: the host costs no more."""
     sample = window.at(Gpus, turn.clock)
-    by_address = {gpu.address: gpu.sm_active for gpu in sample.gpus if gpu.slices is None} if sample else {}
-    active = [by_address.get(gpu) for rank in turn.job.ranks for gpu in rank.accelerators]
+    by_address = {gpu.address: gpu for gpu in sample.gpus} if sample else {}
+    active = [_activity(by_address.get(gpu), turn.job) for rank in turn.job.ranks for gpu in rank.accelerators]
     known = [share for share in active if share is not None]
     if not known or len(known) < len(active):
         return turn.ledger.wall_s

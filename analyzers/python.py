@@ -1,4 +1,4 @@
-"""What Python frames say of a thread: the phase that it is in, and the function that takes its time."""
+"""Gives a thread's Python stacks, and the function that takes its time."""
 
 import re
 from collections import Counter
@@ -6,38 +6,17 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from stallwatch.analyzers.loss import Loss, Turn
 from stallwatch.analyzers.stacks import Frames
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Jobs, Profile, Rank, Spied, Stack
 
-# A phase has to hold this much of an interval's stacks.
-PHASE_SHARE = 0.3
-# The names that PyTorch, Lightning, Transformers, DeepSpeed, Megatron, Keras and most scripts give these phases.
-# A bare `checkpoint` is left out: it also means recomputing activations, which is training.
-_PHASES = {
-    "start-up": re.compile(r"_find_and_load|from_pretrained|_?load_(state_dict|\w*checkpoint|weights|model)\w*"),
-    "evaluation": re.compile(r"_?((run|do)_)?(eval|evaluate|evaluation|val|valid|validate|validation)(_(?!frame)\w+)?"),
-    "a checkpoint": re.compile(r"_?(save|write)_(state_dict|\w*(checkpoint|ckpt)|weights|model|pretrained)\w*"),
-}
+# py-spy reports once in two or three seconds.
+SPY_ROUND_S = 3.0
 _LIBRARY = re.compile(r"\((<frozen |python3[\d.]*t?/|(multiprocessing|futures|json|re|collections|asyncio|importlib)/)")
 
 
 def name_of(frame: str) -> str:
     return frame.rpartition(" (")[0]
-
-
-@lru_cache(maxsize=4096)
-def _phase_of(frames: Frames) -> str | None:
-    for frame in frames:
-        name = name_of(frame).rpartition(".")[2]
-        if "(torch/serialization.py" in frame and name == "save":
-            return "a checkpoint"
-        if "(loops/evaluation_loop.py" in frame:  # Lightning fetches its batches outside the step
-            return "evaluation"
-        if phase := next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None):
-            return phase
-    return None
 
 
 def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
@@ -60,23 +39,42 @@ def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
     return any(stack.python for stack in stacks) if stacks else None
 
 
-def phase(window: Window, turn: Turn) -> str | None:
-    """What the rank does other than train, if its frames show it."""
-    tid, weights = turn.top.tid, Counter[str | None]()
-    profile, jobs, spied = window.at(Profile, turn.clock), window.at(Jobs, turn.clock), window.last(Spied, 3.0)
-    for stack in window.stacks_of(profile, tid) if profile else ():
-        weights[_phase_of(stack.python)] += round(1e6 * stack.count / profile.hz) if profile and stack.python else 0
-    for stack in (jobs and jobs.waiting) or ():
-        weights[_phase_of(stack.python)] += stack.count if stack.tid == tid and stack.python else 0
-    for stack in (stack for sample in spied for stack in sample.stacks if stack.tid == tid):
-        weights[_phase_of(stack.python)] += stack.count
-    return next(
-        (name for name, weight in weights.items() if name and weight >= PHASE_SHARE * weights.total() > 0), None
-    )
+def running_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
+    """Returns a thread's stacks on a CPU in one interval. py-spy's are not timed so well: its last round stands in."""
+    profile = window.at(Profile, clock)
+    if profile and profile.sees_python:
+        return [(stack, stack.count / profile.hz) for stack in window.stacks_of(profile, tid)]
+    rounds = window.last(Spied, window.ticks_s(1) + SPY_ROUND_S)
+    return [(stack, stack.count / one.hz) for one in rounds for stack in one.stacks if stack.tid == tid]
 
 
-def phase_during(window: Window, loss: Loss) -> str | None:
-    return next(filter(None, (phase(window, turn) for turn in loss.turns)), None)
+def waiting_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
+    """Returns where a thread was blocked in one interval."""
+    sample = window.at(Jobs, clock)
+    return [(stack, stack.count / 1e6) for stack in (sample and sample.waiting) or () if stack.tid == tid]
+
+
+def is_read(window: Window) -> bool:
+    """Whether Python frames are being read, by BPF or by py-spy."""
+    profile = window.latest(Profile)
+    return bool(profile and profile.sees_python) or any(one.stacks for one in window.last(Spied, 3 * SPY_ROUND_S))
+
+
+def how_to_read(window: Window) -> str:
+    """Returns what would let Python frames be read."""
+    missing = window.missing(Spied)
+    return missing.enable if missing and missing.enable else "look with eBPF, as root"
+
+
+def source_of_frames(window: Window) -> str:
+    profile = window.latest(Profile)
+    return profile.source if profile and profile.sees_python else "py-spy"
+
+
+def sampling_hz(window: Window, clock: float) -> float:
+    """Returns how many samples a second a running thread got in one interval."""
+    sample = window.at(Profile, clock) or window.latest(Spied)
+    return sample.hz if sample else 0.0
 
 
 @lru_cache(maxsize=4096)

@@ -68,7 +68,8 @@ def _rest(finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval
     others = _at(earlier, interval.end)
     taken_s = interval.span_s * sum(one.lost_s / one.span_s for one in others if one.lost_s)
     if finding.rest_of == "loaders":
-        left_s = min(interval.waited_s - sum(one.fed_s for one in others), interval.span_s - taken_s)
+        unexplained_s = max(0.0, interval.waited_s - sum(one.fed_s for one in others))
+        left_s = min(interval.lost_s - interval.fed_s + min(interval.fed_s, unexplained_s), interval.span_s - taken_s)
     else:
         left_s = interval.lost_s - taken_s
     return interval._replace(lost_s=max(0.0, min(interval.lost_s, left_s)))

@@ -1,7 +1,7 @@
 """The last minute of samples: all that a case may look at."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import islice
 from typing import Any, TypeVar, cast
 
@@ -13,6 +13,7 @@ KEEP_S = 60.0
 INDEX_S = 15.0
 MAX_DERIVED = 16
 MAX_TICKS = 32
+MAX_KEPT = 256
 
 T = TypeVar("T", bound=Sample)
 V = TypeVar("V")
@@ -28,6 +29,9 @@ class Window:
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
         self.shows_loss = False
         """A case has found a loss in the latest interval, confirmed or not."""
+        self.open_stalls: Collection[tuple[str, str | None, str]] = ()
+        """The case, job and subject of each stall that is open. A case may hold one open on less than it took."""
+        self._kept: dict[Hashable, Any] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
@@ -63,6 +67,17 @@ class Window:
         if key not in self._memo:
             self._memo[key] = compute()
         return cast(V, self._memo[key])
+
+    def kept(self, key: Hashable, make: Callable[[], V]) -> V:
+        """Returns what has been learnt from samples that may have left the window. The least lately used is dropped."""
+        value = self._kept[key] = self._kept.pop(key) if key in self._kept else make()
+        if len(self._kept) > MAX_KEPT:
+            del self._kept[next(iter(self._kept))]
+        return cast(V, value)
+
+    def is_open(self, case: str, job: str, *subjects: str) -> bool:
+        """Whether a case has an open stall for a job; with `subjects`, on one of these."""
+        return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self.open_stalls)
 
     def derived(self, sample: Sample | None, key: Hashable, compute: Callable[[], V]) -> V:
         """For what follows from the latest sample of a kind that seldom comes."""

@@ -1,6 +1,5 @@
 """Reclaim, compaction, swap and NUMA hinting on the node, and the memory limits that jobs have used up."""
 
-import mmap
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import chosen, to_int
 from stallwatch.probes.jobs.cgroups import Cgroup, Hierarchies
+from stallwatch.probes.pages import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Job, Memory, MemoryLimit, Ram
 
@@ -59,13 +59,19 @@ class MemoryProbe(Probe):
         # memory.stat makes the kernel gather every CPU's counts, so cgroups are left alone while all is calm.
         if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_is_held, self.context.jobs)):
             self._cgroups = {}
-            return Memory(source="/proc/vmstat", ram=self._ram, events=events, numa_balancing=self._balancing)
+            return Memory(
+                source="/proc/vmstat",
+                ram=self._ram,
+                events=events,
+                page_bytes=page_bytes(host),
+                numa_balancing=self._balancing,
+            )
         available_kib = host.table("/proc/meminfo").get("MemAvailable")
         return Memory(
             source="/proc/vmstat",
             ram=self._ram,
             events=events,
-            page_bytes=mmap.PAGESIZE if host.live else 4096,
+            page_bytes=page_bytes(host),
             numa_balancing=self._balancing,
             available_bytes=None if available_kib is None else available_kib << 10,
             huge_page_defrag=chosen(host.text("/sys/kernel/mm/transparent_hugepage/defrag")),
@@ -95,7 +101,7 @@ class MemoryProbe(Probe):
                         limit_file=f"{cgroup.folder}/{file}",
                         limit_bytes=limit,
                         used_bytes=used,
-                        refault_bytes=None if refaults is None else refaults * (mmap.PAGESIZE if host.live else 4096),
+                        refault_bytes=None if refaults is None else refaults * page_bytes(host),
                         stalled_s=None if stalled_us is None else stalled_us / 1e6,
                     )
 

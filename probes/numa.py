@@ -4,6 +4,7 @@ import re
 
 from stallwatch.probes.accelerators import device_addresses
 from stallwatch.probes.counters import Counters
+from stallwatch.probes.pages import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Numa, NumaNode
 
@@ -50,7 +51,12 @@ class NumaProbe(Probe):
                     distances=self._distances[node],
                 )
             )
-        self.context.numa = Numa(source=NODES, nodes=tuple(nodes), accelerator_nodes=self._accelerator_nodes)
+        self.context.numa = Numa(
+            source=NODES,
+            nodes=tuple(nodes),
+            accelerator_nodes=self._accelerator_nodes,
+            page_bytes=page_bytes(self.host),
+        )
         return self.context.numa
 
     def _read_layout(self) -> None:

@@ -96,7 +96,9 @@ class SpyProbe(Probe):
         ours = os.path.join(sysconfig.get_path("scripts"), "py-spy")
         program = ours if os.access(ours, os.X_OK, effective_ids=True) else shutil.which("py-spy")
         if program is None:
-            raise Unavailable("py-spy is not installed", "install stallwatch with its extra: pip install '.[py-spy]'")
+            raise Unavailable(
+                "py-spy is not installed", "install py-spy, as by pip install '.[py-spy]' in stallwatch's folder"
+            )
         self._program = program
         self._rounds: list[_Round] = []
 

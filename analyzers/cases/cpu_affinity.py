@@ -1,8 +1,11 @@
 """The job's busy workers queue on one or two CPUs while others idle."""
 
+from stallwatch.analyzers import thread_pools
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, mostly_sleeps, unless_spinning
-from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.input_findings import CROWDED
+from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.loss import Loss, Turn, recent_turns
+from stallwatch.analyzers.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
 from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
@@ -44,7 +47,7 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
         # The crowd can gain no more than is idle elsewhere. Of its waits, this part would go away.
         gain_s = min(crowd.wait_s, _idle_cpus(window, turn, crowd) * turn.ledger.wall_s)
         curable = gain_s / (crowd.running_s + gain_s) * (crowd.running_s + crowd.wait_s) / crowd.wait_s
-        return unless_spinning(window, turn, turn.rank.own_wait_s * curable)
+        return turn.rank.own_wait_s * curable
 
     def loader_crowd(turns: list[Turn]) -> Crowd | None:
         masks = {turn.rank.allowed_cpus for turn in turns if turn.rank.own_wait_s > turn.ledger.other_s}
@@ -53,17 +56,20 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
         least_s = limits.min_loader_wait_share * turns[0].ledger.wall_s
         return next((c for c in crowds(turns[0]) if c.cpus not in masks and c.wait_s >= least_s * c.threads), None)
 
-    findings = []
+    findings, unsure = [], None
     for job in jobs:
         if not job.crowds:
             continue
-        recent = recent_turns(window, job)
-        if (loss := measure(window, job, lost_s)) and (crowd := own_crowd(loss.turns[-1])):
+        recent, loss = recent_turns(window, job), measure_work(window, job, lost_s)
+        if isinstance(loss, CannotTell):
+            unsure = loss
+        elif loss and (crowd := own_crowd(loss.turns[-1])):
             findings.append(_finding(window, loss.turns[-1], crowd, loss))
         elif all(map(loader_crowd, recent)) and (crowd := loader_crowd(recent[0])):
             findings.append(_finding(window, recent[0][0], crowd, None))
-    masks_known = all(rank.allowed_cpus or not rank.holders for job in jobs for rank in job.ranks)
-    return findings if findings or masks_known else CannotTell("the job's CPU mask is unknown", "copy /proc/PID/status")
+    if not all(rank.allowed_cpus or not rank.holders for job in jobs for rank in job.ranks):
+        unsure = CannotTell("the job's CPU mask is unknown", "copy /proc/PID/status")
+    return findings or unsure or []
 
 
 def _idle_cpus(window: Window, turn: Turn, crowd: Crowd) -> float:
@@ -94,6 +100,7 @@ def _finding(window: Window, turn: Turn, crowd: Crowd, loss: Loss | None) -> Fin
         owner="job",
         job=job,
         loss=loss,
+        folds=(("input-bound", CROWDED), ("cpu-contention", thread_pools.SUBJECT)) if loss else (),
         what=f"because {crowded}" if loss else f"{label(job)} mostly sleeps, and its {crowded}",
         evidence=(
             fact("affinity mask", crowd.cpus, "", f"/proc/{crowd.pids[0]}/status"),

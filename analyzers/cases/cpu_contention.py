@@ -5,9 +5,11 @@ from collections import defaultdict
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.disks import leads_the_io
 from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of, unless_spinning
+from stallwatch.analyzers.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of
 from stallwatch.analyzers.kernel_threads import duty_of
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.spinning import measure_work
+from stallwatch.analyzers.thread_pools import judge_thread_pools
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
@@ -23,6 +25,8 @@ LOADER_SHARE = 0.25
 class ContentionLimits(Limits, frozen=True):
     # Every shared VM loses a few percent now and then, and nothing inside it can help that.
     min_steal_share: Share = 0.15
+    # For ranks that start more threads than there are CPUs: how long a critical thread waits behind those threads.
+    min_pool_wait_share: Share = 0.25
 
 
 def judge(window: Window, limits: ContentionLimits) -> Outcome:
@@ -32,11 +36,13 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
 
     def stolen_s(turn: Turn) -> float:
         share = _steal_share(window, turn)
-        return unless_spinning(window, turn, share * turn.ledger.running_s) if share >= limits.min_steal_share else 0
+        return share * turn.ledger.running_s if share >= limits.min_steal_share else 0
 
     findings, unsure = [], None
     for job in jobs:
-        if loss := measure(window, job, lambda turn: unless_spinning(window, turn, _held_s(window, turn))):
+        if isinstance(loss := measure_work(window, job, lambda turn: _held_s(window, turn)), CannotTell):
+            unsure = loss
+        elif loss:
             findings.append(_neighbours(window, job, loss))
         elif measure(window, job, lambda turn: sum(holder.wait_s for holder in turn.rank.holders if holder.guessed)):
             unsure = CannotTell("the job waits for a CPU, and nothing in sight explains it", "look with eBPF, as root")
@@ -46,8 +52,14 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
             unsure = CannotTell(
                 "a rank sleeps while others hold its workers' CPUs; whether it waits for them is unknown"
             )
-        if loss := measure(window, job, stolen_s):
+        if isinstance(loss := measure_work(window, job, stolen_s), CannotTell):
+            unsure = loss
+        elif loss:
             findings.append(_hypervisor(window, job, loss))
+        if isinstance(pools := judge_thread_pools(window, job, limits.min_pool_wait_share), CannotTell):
+            unsure = pools
+        elif pools:
+            findings.append(pools)
     return findings or unsure or []
 
 
@@ -160,13 +172,17 @@ CASE = Case(
     Page(
         title="Others hold the job's CPUs",
         raised="A critical thread is ready to run, but another process has its CPU, or the hypervisor steals it."
-        " The verdict names who.",
-        quiet="A job that fills its own cores; neighbours on other cores; a thread that only spins or yields;"
+        " The verdict names who. Or the job's own ranks start more threads than they have CPUs, as when each starts one"
+        " for every core, and these spin while they wait for each other.",
+        quiet="A job that fills its own cores with work; neighbours on other cores; a thread that only spins or yields;"
         " kernel threads that do the job's own I/O. Those of interrupts, reclaim and a rebuild go to their own cases.",
-        cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time.",
-        fix="Separate cpusets for the job and its neighbours. In a VM, dedicated cores.",
+        cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time; for too"
+        " many threads, the share of the ranks' CPU time that is spun away. For a rank with an accelerator it takes the"
+        " profiler, or a GPU that is seen to work and to wait, to tell work from spinning.",
+        fix="Separate cpusets for the job and its neighbours. In a VM, dedicated cores. Fewer threads for each rank.",
         proof="lab",
-        proof_detail="A hog on the job's core, beside one on another core. Steal is simulated.",
+        proof_detail="A hog on the job's core, beside one on another core. PyTorch's ranks with a thread for every"
+        " core. Steal is simulated.",
         incidents=(
             "Hypervisor threads on loader cores were one of three causes that made Llama 3 70B 12% slower on H100"
             " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",

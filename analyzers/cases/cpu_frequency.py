@@ -8,8 +8,9 @@ from operator import le
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import current_jobs, losers, unless_spinning
+from stallwatch.analyzers.jobs import current_jobs, losers
 from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.spinning import unless_spinning
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist

@@ -14,9 +14,9 @@ from stallwatch.analyzers.jobs import (
     mostly_sleeps,
     sees_disk_waits,
     span_of,
-    unless_spinning,
 )
-from stallwatch.analyzers.loss import Loss, measure
+from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Job, Jobs, Quota
@@ -32,14 +32,16 @@ def judge(window: Window, limits: QuotaLimits) -> Outcome:
     jobs = measured_jobs(window)
     if not isinstance(jobs, list):
         return _by_counters(window, limits) if window.snapshots and current_jobs(window) else jobs
-    findings = []
+    findings, unsure = [], None
     for job in jobs:
-        loss = measure(window, job, lambda turn: unless_spinning(window, turn, turn.ledger.quota_s))
-        if loss or lately(window, job, lambda then: mostly_sleeps(then) and _runs_out(then, limits)):
+        loss = measure_work(window, job, lambda turn: turn.ledger.quota_s)
+        if isinstance(loss, CannotTell):
+            unsure = loss
+        elif loss or lately(window, job, lambda then: mostly_sleeps(then) and _runs_out(then, limits)):
             findings.append(_finding(window, job, loss))
     if not findings and any(job.quotas is None and not sees_disk_waits(job) for job in jobs):
         return CannotTell("the job's cgroup cannot be read", "mount /sys/fs/cgroup, or use eBPF")
-    return findings
+    return findings or unsure or []
 
 
 def _by_counters(window: Window, limits: QuotaLimits) -> Outcome:

@@ -6,11 +6,13 @@ from statistics import mean
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers import python
+from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
 from stallwatch.analyzers.gpus import current_gpus, gpu_at, is_loaded, title
-from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label, working_share
+from stallwatch.analyzers.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
 from stallwatch.analyzers.loss import Interval, Turn, history, measure_job
+from stallwatch.analyzers.spinning import why_spin_is_unknown, working_share
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.devices import Gpu, Gpus, Slice
@@ -18,22 +20,24 @@ from stallwatch.samples import Job, Jobs
 from stallwatch.text import some_of
 from stallwatch.verdicts import Evidence
 
-BUSY_SHARE = 0.8
 # Under this share of its memory, no model has been loaded.
 LOADED_MEMORY_SHARE = 0.05
-GROWTH_PAGES = 2500  # a second
+GROWTH_BYTES_PER_S = 10_000_000
 AT_WORK_SHARE = 0.2
-# Where an idle server polls for requests.
-_SERVING = re.compile(r"event_loop|busy_loop|recv_|_recv|poll|dequeue|acquire_read|_idle|serve", re.IGNORECASE)
+# The functions in which an idle server polls for requests. Only whole words count: `observe` does not serve.
+_SERVING = re.compile(
+    r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
+    re.IGNORECASE,
+)
 HUNG = "A kernel that only waits reads as busy, so look for the rank that has not arrived"
 
 
 class StarvedLimits(Limits, frozen=True):
     idle_share: Share = 0.1
-    # A collective that waits holds up to a quarter of the SMs, moves nothing and draws little.
-    waiting_sm_share: Share = 0.25
-    waiting_memory_share: Share = 0.05
-    waiting_power_share: Share = 0.35
+    # The most that a collective which only waits shows of each.
+    waiting_sm_share: Share = WAITING_SM_SHARE
+    waiting_memory_share: Share = WAITING_MEMORY_SHARE
+    waiting_power_share: Share = WAITING_POWER_SHARE
     # For GPUs that were seen at work before: an epoch's end is shorter.
     lasts_s: Positive = 10.0
 
@@ -61,14 +65,7 @@ def judge(window: Window, limits: StarvedLimits) -> Outcome:
 
 
 def _only_waits(gpu: Gpu, limits: StarvedLimits) -> bool:
-    cool = (
-        gpu.power_w and gpu.limit_w and gpu.power_w <= limits.waiting_power_share * (gpu.default_limit_w or gpu.limit_w)
-    )
-    if not cool or (gpu.utilisation or 0) < BUSY_SHARE or set(gpu.reasons or ()) - {"idle"}:
-        return False
-    if gpu.sm_active is None:
-        return gpu.memory_active is not None and gpu.memory_active <= limits.waiting_memory_share / 5
-    return gpu.sm_active <= limits.waiting_sm_share and (gpu.memory_active or 0) <= limits.waiting_memory_share
+    return only_waits(gpu, limits.waiting_sm_share, limits.waiting_memory_share, limits.waiting_power_share)
 
 
 def _starves(gpu: Gpu | None, limits: StarvedLimits) -> bool:
@@ -112,7 +109,9 @@ def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Cannot
     if phase := _phase(window, recent, cards_now, bool(waiting)):
         return CannotTell(f"the job's GPUs wait, but in {phase}", "look again while it works")
     if not waiting and not any(_is_at_work(window, turn) for turn in recent):
-        return CannotTell("the job and its GPUs rest", "look again under load", idle=True)
+        running = (turn for turn in recent if turn.ledger.running_s >= AT_WORK_SHARE * turn.ledger.wall_s)
+        unknown = next(filter(None, (why_spin_is_unknown(window, turn) for turn in running)), None)
+        return unknown or CannotTell("the job and its GPUs rest", "look again under load", idle=True)
 
     def price(turns: list[Turn]) -> tuple[Interval, Turn]:
         cards, wall_s = _cards(window, turns[0]), turns[0].ledger.wall_s
@@ -142,23 +141,31 @@ def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Cannot
     )
 
 
+def _polls(frame: str) -> bool:
+    return bool(_SERVING.search(python.name_of(frame).rpartition(".")[2]))
+
+
 def _is_at_work(window: Window, turn: Turn) -> bool:
     ledger, stacks = turn.ledger, list(python.running(window, turn.rank.tid, window.ticks_s(3)))
-    serving_s = sum(s for stack, s in stacks if any(_SERVING.search(one.partition(" ")[0]) for one in stack.python))
-    if serving_s > sum(seconds for _, seconds in stacks) / 2 and not any(one.handovers for one in turn.rank.loaders):
+    serving_s = sum(seconds for stack, seconds in stacks if any(map(_polls, stack.python)))
+    steps = any(one.handovers for one in turn.rank.loaders) or phases.runs_backward(window, turn)
+    if serving_s > sum(seconds for _, seconds in stacks) / 2 and not steps:
         return False
+    working_s = 0.0 if why_spin_is_unknown(window, turn) else ledger.running_s * working_share(window, turn)
     fetching_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind == "file system") + (ledger.disk_s or 0.0)
     fed_s = sum(one.waited_s for one in turn.rank.loaders if one.handovers)
-    return ledger.running_s * working_share(window, turn) + fetching_s + fed_s >= AT_WORK_SHARE * ledger.wall_s
+    return working_s + fetching_s + fed_s >= AT_WORK_SHARE * ledger.wall_s
 
 
 def _phase(window: Window, turns: list[Turn], cards: list[Gpu], waiting: bool) -> str | None:
-    if named := next(filter(None, (python.phase(window, turn) for turn in turns)), None):
+    if named := next(filter(None, (phases.named_phase(window, turn) for turn in turns)), None):
         return named
+    if any(map(phases.writes_a_checkpoint, turns)) and not any(phases.runs_backward(window, turn) for turn in turns):
+        return phases.CHECKPOINT
     past = [[then for sample in window.series(Gpus) if (then := gpu_at(sample, gpu.address))] for gpu in cards]
     recent = [series[-window.confirm_intervals - 1 :] for series in past]
     filling = any((series[-1].used_bytes or 0) > (series[0].used_bytes or 0) for series in recent if series)
-    growing = mean(abs(turn.rank.grown_pages or 0) / turn.ledger.wall_s for turn in turns) >= GROWTH_PAGES
+    growing = mean(abs(grown_bytes_per_s(window, turn)) for turn in turns) >= GROWTH_BYTES_PER_S
     empty = all(gpu.memory_bytes and (gpu.used_bytes or 0) < LOADED_MEMORY_SHARE * gpu.memory_bytes for gpu in cards)
     untouched = empty and not waiting and not any(is_loaded(then) for series in past for then in series)
     return "start-up, or a checkpoint" if filling or growing or untouched else None
@@ -206,8 +213,9 @@ CASE = Case(
         " little power, as in a collective that hangs. It lasts 10 s, or for as long as the job has been watched. No"
         " other case has a stall for the job, and no GPU is faulty or throttled.",
         quiet="No job; a job that rests or polls for requests, as an idle server does; start-up, evaluation and"
-        " checkpoints, told by Python frames, by memory that fills, or by GPUs that hold no model yet; inference that"
-        " is bound by memory.",
+        " checkpoints, told by Python frames, by large writes, by memory that fills, or by GPUs that hold no model yet;"
+        " inference that is bound by memory. With no profiler, a rank that only runs may be polling: that is"
+        " unchecked.",
         cost="The time in which the SMs were idle. It is a risk for a busy GPU that gives no SM activity, as before"
         " Hopper.",
         fix="The verdict lists what was ruled out. Flame graphs show what each rank does instead.",

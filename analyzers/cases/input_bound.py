@@ -1,15 +1,26 @@
-"""The training loop waits for loaders that are busy computing."""
+"""The loading of data holds up the training loop: it waits for loaders, loads by itself, or loses its CPUs to them."""
 
 import re
+from functools import partial
 
-from stallwatch.analyzers import python
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs, unexplained_s, working_share
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers import phases, python
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page
+from stallwatch.analyzers.input_findings import (
+    CROWDED,
+    LOADERS,
+    OWN_LOADING,
+    crowded_finding,
+    own_loading_finding,
+    waiting_finding,
+)
+from stallwatch.analyzers.jobs import measured_jobs, unexplained_s
+from stallwatch.analyzers.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
+from stallwatch.analyzers.loss import Loss, Turn, measure, of_rank, recent_turns
+from stallwatch.analyzers.spinning import unless_spinning, working_share
+from stallwatch.analyzers.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import GIL, Job, Jobs, Profile, Spied, Stack
-from stallwatch.text import count
+from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack
 
 LOOK_BACK_S = 10.0
 # A loop has been handed this many batches lately. Until then it is starting.
@@ -17,6 +28,8 @@ MIN_HANDOVERS = 2
 STEPS_WITHIN_S = 30.0
 # With less of its own time, a thread takes no steps: it hands out work, and gathers results.
 MIN_STEP_SHARE = 0.01
+# A loop that sleeps for no longer than this at a time may be polling. A thread that runs for that share never rests.
+POLL_S, SATURATED_SHARE = 0.02, 0.75
 _TAKES_A_BATCH = re.compile(
     r"\b(get|next|recv|result|_try_get_data) \(.*/(queues?|pool|connection|_base|dataloader)\.py:"
 )
@@ -27,6 +40,10 @@ _OTHER_BUSINESS = re.compile(r"\((asyncio/base_events|_inductor/\w+|_dynamo/\w+|
 class InputLimits(Limits, frozen=True):
     # Of a loader's busy time. With less, what it waits for is the cause.
     min_computing_share: Share = 0.5
+    # Every job spends some time on its data. These are the least shares of a loop's time in which it loads by itself,
+    min_own_loading_share: Share = 0.2
+    # and in which it waits for a CPU behind its own loaders.
+    min_crowded_share: Share = 0.2
 
 
 def judge(window: Window, limits: InputLimits) -> Outcome:
@@ -35,30 +52,103 @@ def judge(window: Window, limits: InputLimits) -> Outcome:
         return jobs
     if window.snapshots:
         return CannotTell("a copied tree does not show whom a thread waits for", "run stallwatch on the node itself")
-    findings, unsure = [], None
-    for job in jobs:
-        loss = measure(window, job, lambda turn: _computing_s(window, turn, limits), guesses=True)
-        if loss is None:
-            if measure(window, job, lambda turn: _unseen_s(window, turn), guesses=True):
-                unsure = CannotTell(
-                    "a rank waits beside busy threads, and for what is unknown", "look with eBPF, as root"
-                )
-        elif phase := python.phase_during(window, loss):
-            unsure = CannotTell(f"the loop waits for its loaders, but in {phase}", "look again while it trains")
-        elif not _fetches(window, loss):
-            unsure = CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
-        elif _steps(window, loss.turns[-1]):
-            findings.append(_finding(window, job, loss))
-        else:
-            unsure = CannotTell(
-                "a rank waits for its workers, but takes no steps", "look again while it trains", idle=True
-            )
-    return findings or unsure or []
+    ends = [end for job in jobs for end in (_by_loaders(window, job, limits), _by_own_loading(window, job, limits))]
+    unsure = next((end for end in ends if isinstance(end, CannotTell)), None)
+    return [end for end in ends if isinstance(end, Finding)] or unsure or []
+
+
+def _by_loaders(window: Window, job: Job, limits: InputLimits) -> Finding | CannotTell | None:
+    is_open = window.is_open(CASE.id, job.id, LOADERS, CROWDED)
+    crowded = _is_crowded(window, job, limits, is_open)
+
+    def lost_s(turn: Turn) -> float:
+        if turn.feeds and (computing_s := _computing_s(window, turn, limits)):
+            return computing_s
+        return _behind_loaders_s(window, turn) if crowded and turn.rank.pid == turn.top.pid else 0.0
+
+    def is_stalled(turn: Turn) -> bool:
+        return of_rank(turn, lost_s, guesses=True)[0].lost_s >= window.min_loss_share * turn.ledger.wall_s
+
+    loss = measure(window, job, lost_s, guesses=True)
+    if loss is None:
+        if measure(window, job, lambda turn: _unseen_s(window, turn), guesses=True):
+            return CannotTell("a rank waits beside busy threads, and for what is unknown", "look with eBPF, as root")
+        if all(any(map(_may_poll, turns)) for turns in recent_turns(window, job)):
+            return CannotTell("a rank may be polling for busy loaders, with short sleeps", "see flame --off-cpu")
+        return None
+    if phase := phases.phase_during(window, loss, is_stalled, is_open=is_open):
+        return phases.in_phase("the loop waits for its loaders", phase)
+    waited_share = loss.mean_share(lambda turn: sum(one.waited_s for one in turn.top.loaders))
+    if crowded and loss.mean_share(lambda turn: crowded_s(turn.top)) > waited_share:
+        return crowded_finding(window, job, loss)
+    if not _fetches(window, loss):
+        return CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
+    if not _steps(window, loss.turns[-1]):
+        return CannotTell("a rank waits for its workers, but takes no steps", "look again while it trains", idle=True)
+    return waiting_finding(window, job, loss)
+
+
+def _by_own_loading(window: Window, job: Job, limits: InputLimits) -> Finding | CannotTell | None:
+    loading_s, is_open = partial(own_loading_s, window), window.is_open(CASE.id, job.id, OWN_LOADING)
+    loss = measure_steady(window, job, loading_s, least_share=limits.min_own_loading_share, lasts_s=0, is_open=is_open)
+    if not isinstance(loss, Loss):
+        return loss or _why_loading_is_unseen(window, job)
+    if phase := phases.phase_during(window, loss, lambda turn: loading_s(turn) > 0, is_open=is_open):
+        return phases.in_phase("the loop loads its data by itself", phase)
+    return own_loading_finding(window, job, loss)
+
+
+def _why_loading_is_unseen(window: Window, job: Job) -> CannotTell | None:
+    """With no Python frames, a loop with no workers may spend any part of its time on loading."""
+    if not job.has_framework or len(job.pids) > len(job.ranks) + 1 or python.is_read(window):
+        return None
+    return CannotTell("what the loop computes is unknown", python.how_to_read(window))
+
+
+def _behind_loaders_s(window: Window, turn: Turn) -> float:
+    return unless_spinning(window, turn, crowded_s(turn.rank))
+
+
+def _is_crowded(window: Window, job: Job, limits: InputLimits, is_open: bool) -> bool:
+    """Whether a rank waits much for its CPU behind the job's loaders."""
+    turns = [turn for interval in recent_turns(window, job) for turn in interval]
+    for rank in job.ranks:
+        own = [turn for turn in turns if turn.rank.pid == rank.pid] if rank.behind_loaders else []
+        behind_s = sum(crowded_s(turn.rank) for turn in own)
+        waited_s = sum(one.waited_s for turn in own for one in turn.rank.loaders)
+        least_share = limits.min_crowded_share / (2 if is_open and behind_s > waited_s else 1)
+        if own and behind_s >= least_share * sum(turn.ledger.wall_s for turn in own):
+            return _are_loaders(window, rank)
+    return False
+
+
+def _are_loaders(window: Window, rank: Rank) -> bool:
+    """Whether the processes that take a rank's CPU load data, as opposed to compiling or doing the job's real work."""
+    holders = [one for one in rank.behind_loaders if one.pid]
+    loading_s = sum(
+        holder.wait_s
+        for holder in holders
+        if holder.name == DATA_WORKER
+        or any(loads_a_batch(stack.python) for stack, _ in python.running(window, holder.pid or 0, LOOK_BACK_S))
+    )
+    return 2 * loading_s > crowded_s(rank)
+
+
+def _may_poll(turn: Turn) -> bool:
+    """Whether a loop keeps taking short sleeps while another thread of its job never rests. No waker shows whom for."""
+    naps = [wait for wait in turn.rank.waits if wait.kind == "sleep" and wait.wait_s <= POLL_S * wait.count]
+    if sum(wait.wait_s for wait in naps) < 0.1 * turn.ledger.wall_s:
+        return False
+    others_s = (turn.job.running_s or 0.0) - sum(rank.ledger.running_s for rank in turn.job.ranks if rank.ledger)
+    return others_s >= SATURATED_SHARE * turn.ledger.wall_s
 
 
 def _computing_s(window: Window, turn: Turn, limits: InputLimits) -> float:
+    """Returns the time that a loader spends on its batches, unless it mostly waits for something else."""
     loader = next((one for one in turn.top.loaders if one.thread is turn.rank), None)
     computing_s = turn.ledger.running_s + turn.rank.own_wait_s
+    if turn.rank.name == DATA_WORKER:  # it sleeps only where its data set does
+        computing_s += asleep_s(turn.rank)
     if loader is None or computing_s < limits.min_computing_share * loader.busy_s:
         return 0.0
     if turn.rank.pid == turn.top.pid and not _is_python_thread(window, turn):
@@ -121,59 +211,26 @@ def _steps(window: Window, turn: Turn) -> bool:
     return bool(stepping) and sum(one.handovers for rank in past for one in rank.loaders) >= MIN_HANDOVERS
 
 
-def _finding(window: Window, job: Job, loss: Loss) -> Finding:
-    ranks, source = [turn.top for turn in loss.turns], ledger_source(window)
-    busy = {
-        one.thread.tid
-        for rank in ranks
-        for one in rank.loaders
-        if one.waited_s >= one.busy_s / 20 >= 0.01 * window.interval_s
-    }
-    busy = busy or {turn.rank.tid for turn in loss.turns}
-    seconds = loss.span_s + (2 if window.latest(Spied) else 0)
-    hot = python.hottest(stack for tid in busy for stack in python.running(window, tid, seconds))
-    profile = window.latest(Profile)
-    frames_from = profile.source if profile and profile.sees_python else "py-spy"
-    waiting = loss.mean_share(lambda turn: sum(one.waited_s for one in turn.top.loaders))
-    where = f"in {hot[0].frame}" if hot else "computing"
-    work = python.name_of(hot[0].frame) if hot else "their work"
-    return Finding(
-        key="",
-        subject="loaders",
-        owner="job",
-        job=job,
-        loss=loss,
-        rest_of="loaders",
-        culprit=python.name_of(hot[0].frame) if hot else None,
-        what=f"waiting for {count(len(busy), 'loader')}, busy {where}",
-        evidence=(
-            fact("critical thread waiting for loaders", 100 * waiting, "%", source),
-            fact("loader running", 100 * loss.mean_share(lambda turn: turn.ledger.running_s), "%", source),
-            *(fact(f"of that in {one.frame}", 100 * one.share, "%", frames_from) for one in hot),
-        ),
-        remedy=f"Make {work} cheaper, do it once ahead of training, or move it to the GPU. More workers (num_workers=)"
-        f" help only while CPUs are free. `stallwatch flame --pid {ranks[-1].pid} -o job.svg` shows all that they do.",
-        verify="The job's wait for another thread falls in `stallwatch top`.",
-    )
-
-
 CASE = Case(
     "input-bound",
     InputLimits,
     judge,
     Page(
-        title="The training loop waits for its loaders",
+        title="The loading of data holds up the training loop",
         raised="A critical thread takes steps, and between them waits for child processes or Python threads that spend"
-        " most of their time computing. The verdict names the Python function. Without eBPF, the wait is taken to be"
-        " for workers that never rest.",
-        quiet="Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly sleep or"
-        " wait; a rank's own native threads, such as OpenMP's and the backward pass; the wait for the first batch, for"
-        " the interpreter's lock, to write, in an event loop or for torch.compile; a program with neither Python nor"
-        " an accelerator; imports, evaluation and checkpoints, told by the names of the loop's Python frames.",
-        cost="The wait for the loaders, as far as their computing explains it, less what other verdicts explain.",
-        fix="A cheaper transform, or more workers.",
+        " most of their time computing. Or it spends a fifth of its time inside a DataLoader with no workers, or"
+        " waiting for a CPU behind its own workers. The verdict names the Python function. Without eBPF, the wait is"
+        " taken to be for workers that never rest.",
+        quiet="Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly wait for"
+        " storage, which other cases judge; a rank's own native threads, such as OpenMP's and the backward pass; the"
+        " wait for the first batch, for the interpreter's lock, to write, in an event loop or for torch.compile; a"
+        " program with neither Python nor an accelerator; start-up, evaluation and checkpoints. A loop that polls for"
+        " busy loaders with sleeps is unchecked.",
+        cost="The wait for the loaders, as far as their computing explains it, less what other verdicts explain; the"
+        " loop's own time in the DataLoader; its wait for a CPU behind loaders.",
+        fix="A cheaper transform. More workers, where CPUs are free: the verdict says how many.",
         proof="lab",
-        proof_detail="Loader processes and threads with a slow transform, with eBPF and as an ordinary user;"
-        " PyTorch's DataLoader.",
+        proof_detail="PyTorch's DataLoader with a slow transform and no, one and four workers, with eBPF and as an"
+        " ordinary user; loader processes and threads of our own. An evaluation and a checkpoint under other names.",
     ),
 )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.disks import leads_the_io
-from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs, unless_spinning
+from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs
 from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.spinning import unless_spinning
 from stallwatch.analyzers.stacks import INTERRUPT, IOMMU_INVALIDATION, Frames, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share

@@ -22,8 +22,9 @@ from stallwatch.analyzers.stacks import (
     sample_count,
     time_in,
 )
+from stallwatch.analyzers.steady import measure_steady
 from stallwatch.analyzers.window import Window
-from stallwatch.config import Count, Share
+from stallwatch.config import Count, Positive, Share
 from stallwatch.samples import Job, Profile
 from stallwatch.text import percent
 
@@ -48,10 +49,13 @@ PATHS = {
 HINTS = {
     "a contended kernel lock": "The lock's callers show what the threads share: one file, socket or address space.",
     TLB_FLUSHES: "Threads of one process unmap or protect memory often; let the allocator keep it.",
-    PAGE_FAULTS: "The job keeps mapping fresh memory; reuse buffers, or let the allocator keep what is freed"
-    " (MALLOC_TRIM_THRESHOLD_, MALLOC_MMAP_THRESHOLD_), which holds more memory.",
+    PAGE_FAULTS: "The job keeps mapping fresh memory. Reuse buffers, or let glibc keep what is freed, which holds more"
+    " memory: start the job with `MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_MMAP_THRESHOLD_=33554432`, and for buffers"
+    " over 32 MiB also with `MALLOC_MMAP_MAX_=0`.",
 }
 HINTS[MAPPING] = HINTS[PAGE_FAULTS]
+# Both come from memory that is given back and taken again, so they are priced as one cause.
+FRESH_MEMORY = (PAGE_FAULTS, MAPPING)
 
 # A wrapper that only jumps to its ksys_ function leaves no frame.
 _CALL = re.compile(r"(?:__(?:x64|arm64|ia32|do|se)_(?:compat_)?|k)sys_(\w+)")
@@ -68,6 +72,10 @@ _ORDINARY_CALLS = re.compile(
 class HotspotLimits(Limits, frozen=True):
     # Of the critical thread's wall time. Every job does some work in the kernel, so the least loss is too low a bar.
     min_path_share: Share = 0.25
+    # A job touches much fresh memory while it warms up, so page faults need twice that share to be raised at once.
+    # A smaller share of any path is raised once it has held for some time.
+    min_steady_share: Share = 0.15
+    steady_s: Positive = 10.0
     min_samples: Count = 15
 
 
@@ -85,22 +93,38 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
         if any(_is_unseen(window, turn) for turn in next(history(window, job))):
             unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
         stacks = (stack for rank in job.threads for stack in window.stacks_of(latest, rank.tid) if stack.frames)
-        for path in sorted({path for stack in stacks if (path := path_of(stack.frames))}):
-
-            def lost_s(turn: Turn, path: str = path) -> float:
-                spent_s = time_in(window, turn, lambda frames: path_of(frames) == path)
-                spent_s -= hinting_s(window, turn) if path == PAGE_FAULTS else 0
-                hot = spent_s >= limits.min_path_share * turn.ledger.wall_s
-                return spent_s if hot and not _is_filling_memory(turn, path) else 0.0
-
-            loss = measure(window, job, lost_s)
-            if loss and loss.share >= limits.min_path_share:
-                leaves = _leaves(window, loss, path)
-                if leaves.total() >= limits.min_samples:
-                    findings.append(_finding(job, path, loss, leaves, latest.source))
+        paths = {path for stack in stacks if (path := path_of(stack.frames))}
+        for cause in sorted({FRESH_MEMORY if path in FRESH_MEMORY else (path,) for path in paths}):
+            if isinstance(loss := _measure(window, job, cause, limits), CannotTell):
+                unsure = loss
+            elif loss:
+                path, leaves = max(((path, _leaves(window, loss, path)) for path in cause), key=lambda x: x[1].total())
+                if leaves.total() >= limits.min_samples or (leaves and window.is_open(CASE.id, job.id, *cause)):
+                    findings.append(_finding(job, cause[0], path, loss, leaves, latest.source))
                 else:
                     unsure = CannotTell(f"too few samples to judge {path}", "watch for longer", look_closer=True)
     return findings or unsure or []
+
+
+def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLimits) -> Loss | CannotTell | None:
+    def spent_s(turn: Turn) -> float:
+        if paths != FRESH_MEMORY:
+            return time_in(window, turn, lambda frames: path_of(frames) in paths)
+        if _is_filling_memory(turn):
+            return 0.0
+        return max(0.0, time_in(window, turn, lambda frames: path_of(frames) in paths) - hinting_s(window, turn))
+
+    def when_hot_s(turn: Turn) -> float:
+        return seconds if (seconds := spent_s(turn)) >= hot_share * turn.ledger.wall_s else 0.0
+
+    is_open = window.is_open(CASE.id, job.id, *paths)
+    hot_share = limits.min_path_share * (2 if paths == FRESH_MEMORY else 1)
+    least_share = min(limits.min_steady_share, limits.min_path_share)
+    steady = measure_steady(window, job, spent_s, least_share=least_share, lasts_s=limits.steady_s, is_open=is_open)
+    if isinstance(steady, Loss):
+        return steady
+    hot = measure(window, job, when_hot_s)
+    return hot if hot and hot.share >= hot_share else steady
 
 
 @lru_cache(maxsize=4096)
@@ -156,10 +180,10 @@ def _is_unseen(window: Window, turn: Turn) -> bool:
     return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, turn.rank.tid) for one in profiles)
 
 
-def _is_filling_memory(turn: Turn, path: str) -> bool:
+def _is_filling_memory(turn: Turn) -> bool:
     """A job that keeps the pages it touches is starting up, and one that gives them up is ending a phase."""
     faults, grown = turn.rank.faults, turn.rank.grown_pages
-    return path in (PAGE_FAULTS, MAPPING) and faults is not None and grown is not None and abs(grown) * 2 > faults
+    return faults is not None and grown is not None and abs(grown) * 2 > faults
 
 
 def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
@@ -172,9 +196,10 @@ def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
     return leaves
 
 
-def _finding(job: Job, path: str, loss: Loss, leaves: Counter[str], source: str) -> Finding:
+def _finding(job: Job, key: str, path: str, loss: Loss, leaves: Counter[str], source: str) -> Finding:
     pid, hottest = loss.turns[-1].rank.pid, leaves.most_common(1)[0][0]
     return Finding(
+        key=key,
         subject=path,
         owner="job",
         job=job,
@@ -197,15 +222,16 @@ CASE = Case(
     judge,
     Page(
         title="A kernel path takes much of the job's time",
-        raised="A quarter or more of a critical thread's time goes to one path: a contended lock, TLB flushes,"
-        " page faults, mapping memory, or any system call that is not I/O or a wait. The verdict names it."
-        " In perf's output, a quarter of the busy samples on a lock or on TLB flushes is a risk.",
+        raised="Much of a critical thread's time goes to one path: a contended lock, TLB flushes, page faults with the"
+        " mapping of memory, or any system call that is not I/O or a wait. A quarter is raised at once, or half for"
+        " page faults, and 15% once it has held for 10 s. The verdict names the path, and stays open down to half of"
+        " that. In perf's output, a quarter of the busy samples on a lock or on TLB flushes is a risk.",
         quiet="Idle loops; spin-waits; the copies and system calls of healthy I/O; page faults while the job's"
-        " memory grows, as at start-up.",
+        " memory grows, as at start-up, and in a short warm-up.",
         cost="The ledger's running time, times the share of the critical thread's samples on that path.",
         fix="The flame graph shows who enters the path.",
         proof="lab",
         proof_detail="A process that maps, touches and unmaps memory, beside ones that copy, spin and fill their"
-        " memory. The lock and TLB stacks are simulated.",
+        " memory. A PyTorch job whose tensors are mapped anew in each step. The lock and TLB stacks are simulated.",
     ),
 )

@@ -13,8 +13,8 @@ from stallwatch.config import Share
 from stallwatch.samples import Disks, Job, Memory, MemoryLimit, Pressure, Profile
 from stallwatch.text import MIB, size
 
-# In a second. Fewer pages come back on any node.
-MIN_RETURNING_PAGES = 256
+# Less comes back on any node.
+MIN_RETURNING_BYTES_PER_S = MIB
 READ_AHEAD = ("page_cache_ra_", "page_cache_sync_ra", "page_cache_async_ra", "ondemand_readahead")
 EVENTS = {
     "workingset_refault": "pages read again after reclaim",
@@ -61,10 +61,9 @@ def _limit_of(sample: Memory, job: Job) -> MemoryLimit | None:
 def _is_short(sample: Memory) -> bool:
     """To drop pages that nobody wants again, in the background or at a limit, is what a calm page cache does."""
     events = sample.events or {}
-    moved = sum(events.get(name, 0) for name in ("workingset_refault", "pswpin", "pswpout"))
-    return bool(
-        events.get("allocstall") or (events.get("pgscan") and moved >= MIN_RETURNING_PAGES * (sample.span_s or 1))
-    )
+    moved = sample.page_bytes * sum(events.get(name, 0) for name in ("workingset_refault", "pswpin", "pswpout"))
+    returns = moved >= MIN_RETURNING_BYTES_PER_S * (sample.span_s or 1)
+    return bool(events.get("allocstall") or (events.get("pgscan") and returns))
 
 
 def _is_troubled(sample: Memory, job: Job) -> bool:

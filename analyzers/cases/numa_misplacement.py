@@ -18,6 +18,7 @@ class NumaLimits(Limits, frozen=True):
     min_memory_mib: Count = 64
     # Of the allocations that wanted a node, in every recent interval.
     min_miss_share: Share = 0.1
+    # Counted in pages of 4 KiB, whatever the node's are.
     min_miss_pages: Count = 2560
 
 
@@ -122,7 +123,8 @@ def _spilled_share(sample: Numa, number: int, limits: NumaLimits) -> float:
     spilled = sum(node.foreign_pages or 0 for node in own)
     if len(others) == 1 and not any(node.foreign_pages for node in sample.nodes):
         spilled = others[0].miss_pages or 0  # with two nodes, one's misses are the other's spill
-    return spilled / (spilled + sum(node.hit_pages or 0 for node in own)) if spilled >= limits.min_miss_pages else 0.0
+    enough = spilled * sample.page_bytes >= limits.min_miss_pages * 4096
+    return spilled / (spilled + sum(node.hit_pages or 0 for node in own)) if enough else 0.0
 
 
 CASE = Case(

@@ -2,16 +2,17 @@
 
 from collections import Counter
 
-from stallwatch.analyzers import python
+from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import measured_jobs
+from stallwatch.analyzers.jobs import grown_bytes_per_s, measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Profile
+from stallwatch.text import MIB
 
-# In a second. A heap that grows faster is being built, as at start-up, and its collections end with that.
-GROWING_PAGES = 2560
+# A heap that grows faster is being built, as at start-up, and its collections end with that.
+GROWING_BYTES_PER_S = 10 * MIB
 
 
 class GcLimits(Limits, frozen=True):
@@ -55,8 +56,8 @@ def _long_passes(window: Window, turn: Turn) -> Counter[int]:
 
 def _paused_s(window: Window, turn: Turn) -> float:
     profile, paused = window.at(Profile, turn.clock), _long_passes(window, turn).total()
-    growing = (turn.top.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s
-    if not (profile and paused) or growing or python.phase(window, turn):
+    growing = grown_bytes_per_s(window, turn) >= GROWING_BYTES_PER_S
+    if not (profile and paused) or growing or phases.named_phase(window, turn):
         return 0.0
     return turn.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, turn.rank.tid))
 

@@ -2,9 +2,9 @@
 
 from shlex import quote
 
-from stallwatch.analyzers import python
+from stallwatch.analyzers import phases
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs, unexplained_s
+from stallwatch.analyzers.jobs import grown_bytes_per_s, ledger_source, measured_jobs, unexplained_s
 from stallwatch.analyzers.loss import Loss, Turn, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
@@ -18,8 +18,8 @@ MIN_ANSWER_RATIO = 4
 MIN_ANSWER_BYTES = 2048
 # Workers wait there for tasks: NATS, AMQP, Redis and Kafka.
 BROKER_PORTS = (":4222", ":5671", ":5672", ":6379", ":9092")
-# In a second. A rank whose memory grows faster is loading its model or its data.
-GROWING_PAGES = 512
+# A rank whose memory grows faster is loading its model or its data.
+GROWING_BYTES_PER_S = 2 * MIB
 # Of the time between two copied trees, a mount must have had a request outstanding for this share.
 MIN_USE_SHARE = 0.2
 MIN_REQUESTS = 10
@@ -97,9 +97,9 @@ def _keeps_answering(loss: Loss, place: tuple[str, str]) -> bool:
 def _phase(window: Window, loss: Loss, place: tuple[str, str]) -> str | None:
     if sum(wait.wait_s * (1 if wait.writing else -1) for wait in _waits(loss, place)) > 0:
         return _WRITING
-    if all((turn.top.grown_pages or 0) >= GROWING_PAGES * turn.ledger.wall_s for turn in loss.turns):
+    if all(grown_bytes_per_s(window, turn) >= GROWING_BYTES_PER_S for turn in loss.turns):
         return "start-up"
-    return python.phase_during(window, loss)
+    return phases.named_phase_during(window, loss)
 
 
 def _unseen_s(window: Window, turn: Turn) -> float:

@@ -1,18 +1,28 @@
 """One of a node's ranks is behind its like, and the others wait or spin for it."""
 
 from collections import Counter
-from itertools import takewhile
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from math import sqrt
 
-from stallwatch.analyzers import python
+from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs, spinning_share
-from stallwatch.analyzers.loss import Interval, Loss, Turn, measure_job
+from stallwatch.analyzers.jobs import ledger_source, measured_jobs
+from stallwatch.analyzers.loss import Interval, Loss, Turn, by_launch, history, measure_job, waiting_for_ranks_s
+from stallwatch.analyzers.spinning import COLLECTIVE_LIBRARIES, Spin, spin_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile
+from stallwatch.signals import rank_label
 
 LOOK_BACK_S = 10.0
-COLLECTIVE_LIBRARIES = ("libnccl.so", "libhcl.so", "librccl.so")
+# Spins are known from samples, and a wide node has few. They are pooled over ever longer times, until a gap between
+# ranks is so many standard errors wide, or there are enough to show that there is none.
+POOLS_S = (6.0, 12.0, 25.0, KEEP_S)
+MIN_STANDARD_ERRORS = 4.0
+ENOUGH_SAMPLES = 100
+# A rank that computes for this long with no backward pass, and writes and evaluates nothing, is simply late.
+NO_STEPS_INTERVALS = 10
 
 
 class StragglerLimits(Limits, frozen=True):
@@ -31,32 +41,122 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
         return NotApplicable()
     if latest is None or latest.waiting is None:
         return CannotTell("whom the ranks wait for is unknown", "look with eBPF, as root")
-    findings, unsure = [], None
-    for job in jobs:
-        loss = measure_job(window, job, lambda turns: _price(window, turns, limits))
-        if not (loss and _is_one_rank(loss, limits)):
-            continue
-        if phase := python.phase_during(window, loss):
-            unsure = CannotTell(f"the others wait for a rank, but it is in {phase}", "look again while it trains")
-        elif not _has_their_role(window, loss.turns[-1]):
-            continue
-        elif not _exchanges_data(window, loss.turns[-1].job):
-            unsure = CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
-        elif loss.mean_share(_held_up_s) >= loss.share / 2 and not _lasts(window, job, limits):
-            enough_s = (limits.waiting_intervals + 2) * window.interval_s
-            unsure = CannotTell("a rank is late from waiting, perhaps by chance", f"watch for {enough_s:.0f} s")
-        else:
-            findings.append(_finding(window, job, loss))
-    return findings or unsure or []
+    ends = [_of_launch(window, job, turns[0].rank.launcher, limits) for job in jobs for turns in _launches(window, job)]
+    unsure = next((end for end in ends if isinstance(end, CannotTell)), None)
+    return [end for end in ends if isinstance(end, Finding)] or unsure or []
 
 
-def _is_one_rank(loss: Loss, limits: StragglerLimits) -> bool:
-    return loss.share >= limits.min_share and len({turn.rank.pid for turn in loss.turns}) == 1
+def _launches(window: Window, job: Job) -> list[list[Turn]]:
+    return [turns for turns in by_launch(next(history(window, job))) if len(turns) > 1 and job.lockstep]
 
 
-def _lasts(window: Window, job: Job, limits: StragglerLimits) -> bool:
-    loss = measure_job(window, job, lambda turns: _price(window, turns, limits), limits.waiting_intervals)
-    return bool(loss and _is_one_rank(loss, limits))
+@dataclass
+class _Ranks:
+    """The ranks of one launch, with their spins pooled over `pool_s`."""
+
+    window: Window
+    job: Job
+    launcher: int | None
+    limits: StragglerLimits
+    pool_s: float
+
+    def among(self, turns: list[Turn]) -> list[Turn]:
+        return [turn for turn in turns if turn.rank.launcher == self.launcher]
+
+    def spin(self, tid: int) -> Spin:
+        window, pool_s = self.window, self.pool_s
+        return window.once(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
+
+    def spinners(self, turn: Turn) -> list[tuple[float, Spin]]:
+        """Returns the time for which a rank runs, and for which it waits for each thread that runs, with their spins.
+
+        On a GPU, PyTorch's backward pass runs and spins on a thread of its own, while the critical thread sleeps.
+        """
+        rows = [(turn.ledger.running_s + turn.ledger.cpu_wait_s, self.spin(turn.rank.tid))]
+        for loader in turn.rank.loaders:
+            if loader.thread.pid == turn.rank.pid and loader.busy_s and (ledger := loader.thread.ledger):
+                runnable = min(1.0, (ledger.running_s + ledger.cpu_wait_s) / loader.busy_s)
+                rows.append((loader.waited_s * runnable, self.spin(loader.thread.tid)))
+        return rows
+
+    def accelerator_slack_s(self, turn: Turn) -> float:
+        asleep_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind == "accelerator")
+        return asleep_s + sum(seconds * spin.share for seconds, spin in self.spinners(turn))
+
+    def slack_s(self, turn: Turn) -> float:
+        """Returns a rank's wait for the others. Where they meet on the accelerator, its wait for that is part of it."""
+        return waiting_for_ranks_s(turn.rank) + self.accelerator_slack_s(turn)
+
+    def price(self, turns: list[Turn]) -> tuple[Interval, Turn]:
+        """Were the latest rank mended, the one with the next least slack would set the pace."""
+        slacks = sorted(((self.slack_s(turn), turn) for turn in self.among(turns) or turns[:1]), key=lambda row: row[0])
+        (own_s, turn), wall_s = slacks[0], turns[0].ledger.wall_s
+        lost_s = slacks[1][0] - own_s if turn.job.lockstep and len(slacks) > 1 else 0.0
+        is_open = self.window.is_open(CASE.id, self.job.id, f"PID {turn.rank.pid}")
+        # A rank with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
+        behind = lost_s >= self.limits.min_share * wall_s / (2 if is_open else 1)
+        behind &= self.accelerator_slack_s(turn) <= 2 * lost_s
+        return Interval(turn.clock, wall_s, lost_s if behind else 0.0), turn
+
+    def loss(self, intervals: int = 0) -> Loss | None:
+        """Returns the loss if one and the same rank is late in it."""
+        loss = measure_job(self.window, self.job, self.price, intervals)
+        if not loss or len({turn.rank.pid for turn in loss.turns}) > 1:
+            return None
+        is_open = self.window.is_open(CASE.id, self.job.id, f"PID {loss.turns[-1].rank.pid}")
+        return loss if is_open or loss.share >= self.limits.min_share else None
+
+    def standard_error(self) -> float:
+        """Returns the error that sampling leaves in the gap between two ranks, as a share of the time."""
+        turns = self.among(next(history(self.window, self.job)))
+        rows = [[(seconds / turn.ledger.wall_s, spin) for seconds, spin in self.spinners(turn)] for turn in turns]
+        if not any(spin.share for row in rows for _, spin in row):
+            return 0.0
+        variances = sorted(sum(share**2 * _variance(spin) for share, spin in row) for row in rows)
+        return sqrt(variances[0] + variances[-1])
+
+
+def _variance(spin: Spin) -> float:
+    """Returns that of a sampled share, with one sample added on either side so that few samples never look exact."""
+    share = (spin.share * spin.samples + 1) / (spin.samples + 2)
+    return share * (1 - share) / max(1, spin.samples)
+
+
+def _of_launch(window: Window, job: Job, launcher: int | None, limits: StragglerLimits) -> Finding | CannotTell | None:
+    shortest_s = window.ticks_s(window.confirm_intervals)
+    for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
+        ranks = _Ranks(window, job, launcher, limits, pool_s)
+        error, loss = ranks.standard_error(), ranks.loss()
+        needed = MIN_STANDARD_ERRORS / (2 if window.is_open(CASE.id, job.id) else 1)
+        if loss and loss.share >= needed * error:
+            return _confirm(window, ranks, loss)
+        if not loss and error <= sqrt(0.5 / ENOUGH_SAMPLES):
+            return None
+    return CannotTell("too few samples to compare the ranks' spinning", "watch for longer", look_closer=bool(loss))
+
+
+def _confirm(window: Window, ranks: _Ranks, loss: Loss) -> Finding | CannotTell | None:
+    """Returns the finding, unless the late rank has a reason or a role of its own."""
+    job, limits, late = ranks.job, ranks.limits, loss.turns[-1]
+    late_at = {
+        turn.clock
+        for interval, turn in map(ranks.price, islice(history(window, job), round(KEEP_S)))
+        if interval.lost_s and turn.rank.pid == late.rank.pid
+    }
+    phase = phases.phase_during(
+        window, loss, lambda turn: turn.clock in late_at, is_open=window.is_open(CASE.id, job.id)
+    )
+    hangs = loss.mean_share(lambda turn: turn.ledger.running_s + (turn.ledger.disk_s or 0.0)) < window.min_loss_share
+    if phase and not (phase == phases.NO_STEPS and (hangs or ranks.loss(NO_STEPS_INTERVALS))):
+        return phases.in_phase("the others wait for a rank", phase)
+    if not _has_their_role(window, late):
+        return None
+    if not _exchanges_data(window, late.job):
+        return CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
+    if loss.mean_share(_held_up_s) >= loss.share / 2 and not ranks.loss(limits.waiting_intervals):
+        enough_s = (limits.waiting_intervals + 2) * window.interval_s
+        return CannotTell("a rank is late from waiting, perhaps by chance", f"watch for {enough_s:.0f} s")
+    return _finding(window, ranks, loss)
 
 
 def _held_up_s(turn: Turn) -> float:
@@ -73,23 +173,6 @@ def _exchanges_data(window: Window, job: Job) -> bool:
     profiles = window.last(Profile, KEEP_S)
     libraries = (stack.library or "" for profile in profiles for stack in profile.stacks if stack.pid in job.pids)
     return any(library.startswith(COLLECTIVE_LIBRARIES) for library in libraries)
-
-
-def _slack_s(window: Window, turn: Turn) -> float:
-    """A rank's wait for the others. Where they meet on the accelerator, its wait for that is part of it."""
-    spinning = spinning_share(window, [window.at(Profile, turn.clock)], turn.rank.tid)
-    asleep_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind in ("rank", "accelerator"))
-    return asleep_s + spinning * (turn.ledger.running_s + turn.ledger.cpu_wait_s)
-
-
-def _price(window: Window, turns: list[Turn], limits: StragglerLimits) -> tuple[Interval, Turn]:
-    """Were it mended, the rank with the next least slack would set the pace."""
-    slacks = sorted(((_slack_s(window, turn), turn) for turn in turns), key=lambda row: row[0])
-    (own_s, turn), wall_s = slacks[0], turns[0].ledger.wall_s
-    lost_s = slacks[1][0] - own_s if turn.job.lockstep and len(turns) > 1 else 0.0
-    # A rank with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
-    behind = lost_s >= limits.min_share * wall_s and own_s <= lost_s
-    return Interval(turn.clock, wall_s, lost_s if behind else 0.0), turn
 
 
 def _paths(window: Window, tid: int, seconds: float) -> Counter[tuple[str, ...]]:
@@ -119,7 +202,7 @@ def _has_their_role(window: Window, turn: Turn) -> bool:
 
 def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
     """Where it spends the most time that the others do not."""
-    others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid]
+    others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid and rank.launcher == turn.rank.launcher]
     extra: Counter[str] = Counter()
     for rank, weight in ((turn.rank, len(others)), *((rank, -1) for rank in others)):
         for path, spent in _paths(window, rank.tid, seconds).items():
@@ -127,16 +210,17 @@ def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
     return next((frame for frame, spent in extra.most_common(1) if spent > 0), None)
 
 
-def _finding(window: Window, job: Job, loss: Loss) -> Finding:
+def _finding(window: Window, ranks: _Ranks, loss: Loss) -> Finding:
     turn, source = loss.turns[-1], ledger_source(window)
-    rank, own = turn.rank, loss.mean_share(lambda one: _slack_s(window, one))
+    rank, own = turn.rank, loss.mean_share(ranks.slack_s)
     function = _extra_function(window, turn, loss.span_s)
-    who = f"rank PID {rank.pid}" + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
+    who = rank_label(rank.rank, rank.pid) + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(
-        key="",
+        key=str(ranks.launcher or ""),
         subject=f"PID {rank.pid}",
         owner="job",
-        job=job,
+        job=ranks.job,
+        ranks=() if rank.rank is None else (rank.rank,),
         loss=loss,
         rest_of="ranks",
         culprit=f"{rank.name} (PID {rank.pid})",
@@ -163,11 +247,13 @@ CASE = Case(
         " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for.",
         quiet="Ranks that are equally slow, or take turns at being last; ranks of another program, or in another"
         " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
-        " or writes a checkpoint. A slower GPU of the same node is not compared.",
+        " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"
+        " takes up to a minute on a wide node. A slower GPU of the same node is not compared.",
         cost="How much longer the next slowest rank waits than it does, less what other verdicts explain.",
         fix="Even out the work.",
         proof="lab",
-        proof_detail="Ranks at a barrier and PyTorch's over gloo, one with extra work. Ranks that spin use a stand-in"
-        " for CUDA's library. Among nodes, a late host was staged, and slow GPUs and links are simulated.",
+        proof_detail="Ranks at a barrier, and PyTorch's over gloo under torchrun, Lightning, accelerate, spawn, mpirun"
+        " and srun, one with extra work. Ranks that spin use a stand-in for CUDA's library. Among nodes, a late host"
+        " was staged, and slow GPUs and links are simulated.",
     ),
 )

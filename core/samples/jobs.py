@@ -51,6 +51,8 @@ class Connection(Record, frozen=True):
 GIL = "the interpreter's lock"
 """The `symbol` of a stack that waits for it."""
 OWN_THREADS = "its own threads"
+DATA_WORKER = "pt_data_worker"
+"""The name that PyTorch gives a DataLoader's worker."""
 WaitKind = Literal["accelerator", "disk", "file system", "network", "rank", "thread", "sleep"]
 
 
@@ -99,8 +101,10 @@ class Rank(Record, frozen=True):
     """The part of `own_wait_s` that was spent behind the processes that ranks have started, such as loaders."""
     busy_threads: int = 0
     """Of its process."""
+    workers: int = 0
+    """The workers of its DataLoaders that ran."""
     written_bytes: int | None = None
-    """To files, by its process. It is read only while others wait for it."""
+    """To files, by its process. It is read only if it holds an accelerator, or while others wait for it."""
 
 
 class Loader(Record, frozen=True):
@@ -191,6 +195,8 @@ class Job(Record, frozen=True):
     """For a named job, the id of the Slurm job or pod that it runs in."""
     namespace: str | None = None
     pod: str | None = None
+    has_framework: bool = False
+    """A rank has loaded a library such as PyTorch's."""
     user: str | None = None
     """The login name of the user who runs it, or the number where the node has no name for it."""
 
@@ -208,3 +214,4 @@ class Jobs(Sample, frozen=True):
     jobs: tuple[Job, ...] = ()
     waiting: tuple[Stack, ...] | None = None
     """Where their threads were blocked, counted in microseconds. None if waits cannot be traced."""
+    page_bytes: int = 4096

@@ -54,6 +54,7 @@ class Numa(Sample, frozen=True):
     nodes: tuple[NumaNode, ...]
     accelerator_nodes: dict[str, int] = {}
     """By PCI address, for those whose node is known."""
+    page_bytes: int = 4096
 
 
 class Pages(Record, frozen=True):

@@ -38,6 +38,10 @@ class Spot(NamedTuple):
     drawn: tuple[int, int, int, bool]
     """What a stack shows beside its kernel frames: Python's, the image, the address, and whether it is the GIL."""
 
+    @property
+    def is_gil(self) -> bool:
+        return self.drawn[3]
+
     @classmethod
     def of(cls, raw: bytes) -> "Spot":
         kernel_stack, python_stack, user_address, start_stack, futex = struct.unpack("=5Q", raw)
@@ -109,6 +113,8 @@ class BpfWaits:
             spot = self._spot(raw)
             spots[pid, tid, spot.kernel_stack, spot.drawn] += wait_ns
             cause = self._cause(spot.kernel_stack, state, waker_stack, waker, device)
+            if cause.reason == "timeout" and spot.is_gil and (holder := _gil_holder(activity, pid, tid)):
+                cause, count = Cause("thread", pid, holder), 0
             if cause.reason == "timeout":
                 timeouts.append((tid, spot, wait_ns))
                 continue
@@ -216,6 +222,17 @@ class BpfWaits:
     def _name(self, pid: int) -> str:
         process = self._table.by_pid.get(pid)
         return process.name if process else "an exited process"
+
+
+def _gil_holder(activity: Activity, pid: int, tid: int) -> int | None:
+    """Returns the thread that likely held the interpreter's lock: the process's main thread, or else its busiest.
+
+    A wait for that lock ends in a timeout, upon which the holder is asked to let go, so no waker names the holder.
+    """
+    if tid != pid and pid in activity.threads:
+        return pid
+    others = {other: one.running_s for other, one in activity.threads.items() if one.pid == pid and other != tid}
+    return max(others, key=lambda other: others[other], default=None)
 
 
 def _host(family: int, address: bytes) -> str:

@@ -1,6 +1,5 @@
 """Makes the sample of one job from its processes and what their threads did."""
 
-import mmap
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -24,8 +23,10 @@ from stallwatch.probes.jobs.programs import Programs
 from stallwatch.probes.jobs.quotas import Quotas, split_quota_waits
 from stallwatch.probes.jobs.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.jobs.scribe import Scribe, ThreadStats, change, with_growth
+from stallwatch.probes.jobs.writes import Writes
+from stallwatch.probes.pages import page_bytes
 from stallwatch.probes.probe import Context
-from stallwatch.samples import Crowd, Job, Quota, Rank
+from stallwatch.samples import DATA_WORKER, Crowd, Job, Quota, Rank
 
 BUSY_SHARE = 0.1
 # A thread that waited for less than this share of the time is not looked into.
@@ -63,7 +64,7 @@ class Describer:
     """The tick on which each job was last found to have no quota."""
 
     def __post_init__(self) -> None:
-        self._numbering = Numbering(self.programs)
+        self._numbering, self._writes = Numbering(self.programs), Writes(self.context.host)
 
     def describe(self, jobs: list[Members], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
         self._host, self._activity, self._span_s = self.context.host, activity, span_s or 0.0
@@ -75,6 +76,7 @@ class Describer:
         self.quotas.next_tick()
         self.stats.next_tick()
         self._numbering.next_tick()
+        self._writes.next_tick()
         if not self._host.live:  # there is no next tick in which to catch up with a job that is found late
             everyone = (self.hierarchies.of_process(self._host, pid, "cpu") for pid in self.table.by_pid)
             self.quotas.above(self._host, filter(None, everyone))
@@ -112,6 +114,7 @@ class Describer:
         )
         seats = self._numbering.seats(ranks, starts) if members.origin != "busiest" else {}
         described = tuple(self._rank(rank, scribe, seats.get(rank, Seat(None))) for rank in ranks)
+        described = self._writes.with_writes(described, span_s)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         lockstep, collective = self._coupling(members, ranks, described)
         scheduled = members.scheduled
@@ -125,6 +128,7 @@ class Describer:
             pod=scheduled.pod if scheduled else None,
             running_s=round(sum(thread.running_s for thread in threads.values()), 3) if span_s else None,
             resident_bytes=self._resident_bytes(processes, active.keys() - {rank.pid for rank in ranks}),
+            has_framework=any(self.programs.of(rank).has_framework for rank in ranks),
             pids=tuple(sorted(processes)),
             ranks=described,
             lockstep=lockstep,
@@ -147,7 +151,7 @@ class Describer:
         for one in (process for process in processes.values() if process.alive):
             shared = one.parent.stat.rss_pages if one.parent and one.stat.flags & PF_FORKNOEXEC else None
             pages += max(0, (one.stat.rss_pages or 0) - (shared or 0))
-        return pages * mmap.PAGESIZE >> 20 << 20 or None
+        return pages * page_bytes(self._host) >> 20 << 20 or None
 
     def _starts(self, members: Members) -> dict[Process, Start]:
         alive, held = [one for one in members.processes.values() if one.alive], self.holdings.held
@@ -206,9 +210,19 @@ class Describer:
             accelerators=accelerators,
             rank=seat.rank,
             launcher=seat.launcher,
+            workers=self._workers_of(process),
             busy_threads=sum(one.runnable_s >= BUSY_SHARE * self._span_s > 0 for one in threads.values()),
         )
         return rank if self._activity.traced else with_growth(rank, before.stat if before else None, now.stat)
+
+    def _workers_of(self, rank: Process) -> int:
+        """Counts the DataLoader workers that ran below a rank. Lightning's first rank has the others' below it too."""
+        workers, todo = 0, list(rank.children.values())
+        while todo:
+            process = todo.pop()
+            workers += process.name == DATA_WORKER and process.alive and process.pid in self._threads
+            todo += process.children.values() if self.programs.of(process).is_forkserver else ()
+        return workers
 
     def _crowds(
         self,

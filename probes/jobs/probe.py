@@ -11,6 +11,7 @@ from stallwatch.probes.jobs.holdings import Holdings
 from stallwatch.probes.jobs.proc_threads import ProcThreads
 from stallwatch.probes.jobs.processes import ProcessTable
 from stallwatch.probes.jobs.programs import Programs
+from stallwatch.probes.pages import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Jobs
 
@@ -55,7 +56,9 @@ class JobsProbe(Probe):
         self.context.jobs = self._describer.describe(members, activity, span_s)
         waiting = self._threads.waiting({thread.tid for job in self.context.jobs for thread in job.threads})
         self._table.bury()
-        return Jobs(source=self._threads.source, jobs=self.context.jobs, waiting=waiting)
+        return Jobs(
+            source=self._threads.source, jobs=self.context.jobs, waiting=waiting, page_bytes=page_bytes(self.host)
+        )
 
     def close(self) -> None:
         self.context.jobs = ()

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from stallwatch.probes.host import Host, to_int
 from stallwatch.probes.isolation import leave_descriptors
 from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Image, Process, ProcessTable, status_field
+from stallwatch.samples import DATA_WORKER
 
 # A process's global rank. The launcher that runs inside the others comes first.
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -29,8 +30,6 @@ _FRAMEWORK = re.compile(
     rb"/(?:libtorch_cpu\.so|jaxlib/|libtensorflow_(?:cc|framework)\.so|libonnxruntime|onnxruntime_pybind"
     rb"|libtritonserver\.so|libllama\.so)"
 )
-DATA_WORKER = "pt_data_worker"
-"""The name that PyTorch gives a DataLoader's worker."""
 COLLECTIVE_THREADS = ("gloo_tcp_loop", "pt_gloo_", "pt_nccl_", "NCCL ")
 """How the names of the threads of a process group start."""
 STORE_THREAD = "pt_tcpstore"
@@ -155,7 +154,7 @@ class Programs:
 
     def of(self, process: Process) -> Program:
         """Returns what is known of a process, which is only its name until it has been read."""
-        if entry := self._entries.get(process):
+        if (entry := self._entries.get(process)) and process.name != DATA_WORKER:
             return entry.program
         return Program(process.name, is_ours=process.name == "stallwatch", is_shell=process.name in SHELLS)
 

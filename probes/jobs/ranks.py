@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Container, Mapping
 
 from stallwatch.probes.jobs.activity import Activity, Cause, ThreadTime
 from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Process
-from stallwatch.probes.jobs.programs import DATA_WORKER
 from stallwatch.probes.jobs.schedulers import STEP
+from stallwatch.samples import DATA_WORKER
 
 Holders = Mapping[Process, frozenset[str]]
 """The accelerators that each process has open."""

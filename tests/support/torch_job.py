@@ -54,7 +54,7 @@ def network():
 
 
 def keep_freed_memory(wanted):
-    """Does what MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ do. If not `wanted`, large tensors are mapped anew."""
+    """Does what MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ do. Else large tensors are mapped anew."""
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 1 << 30 if wanted else 1 << 17)
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20 if wanted else 1 << 17)
