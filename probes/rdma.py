@@ -1,5 +1,6 @@
 """RDMA ports: their traffic, and the counters of congestion, loss and link faults."""
 
+import os
 import re
 import time
 from collections.abc import Mapping, Set
@@ -9,7 +10,7 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import Host, natural_order
 from stallwatch.probes.pacing import EveryOther
 from stallwatch.probes.probe import Context, Probe
-from stallwatch.samples import Rdma, RdmaPort
+from stallwatch.samples import DownReason, Rdma, RdmaPort
 
 DEVICES = "/sys/class/infiniband"
 LIST_EVERY_READS = 10
@@ -48,6 +49,7 @@ _HIGHEST = {name: 2**bits - 1 for name, bits in _BITS.items()}
 _PACKET_NAMES = {name for pair in PACKETS for name in pair}
 _WANTED = {*SENT_BYTES, *RECEIVED_BYTES, *_PACKET_NAMES, *EVENTS, *LINK_EVENTS}
 _CARD_FILES = ("board_id", "hca_type", "device/device")
+IFF_UP = 0x1
 
 
 @dataclass
@@ -58,6 +60,8 @@ class _Port:
     event_files: dict[str, str] = field(default_factory=dict)
     link_files: dict[str, str] = field(default_factory=dict)
     active: bool = True
+    state: str = ""
+    parent: str | None = None
     rate_gbps: float | None = None
     netdevs: tuple[str, ...] = ()
     kind: str = ""
@@ -85,6 +89,29 @@ def netdevs_of(host: Host, folder: str) -> tuple[str, ...]:
     if not first:
         return tuple(sorted(host.names(f"{folder.rpartition('/ports/')[0]}/device/net")))
     return tuple((host.text(f"/sys/class/net/{first}/bonding/slaves") or first).split())
+
+
+def _parent_is_up(host: Host, folder: str) -> bool | None:
+    """Tells whether the physical port under a virtual function's port is up, or None if it cannot be seen."""
+    device, _, number = folder.rpartition("/ports/")
+    parent = f"{device}/device/physfn"
+    for name in host.names(f"{parent}/infiniband"):
+        if state := host.text(f"{parent}/infiniband/{name}/ports/{number}/state"):
+            return "ACTIVE" in state
+    # A member of a bond has no RDMA device of its own.
+    states = {host.text(f"{parent}/net/{name}/operstate") for name in host.names(f"{parent}/net")} - {None, "unknown"}
+    return "up" in states if states else None
+
+
+def _down_because(host: Host, port: _Port) -> DownReason | None:
+    """Returns what the node shows of why a port is not active, or None if that is only a lost link."""
+    if port.parent:
+        parent_is_up = _parent_is_up(host, port.folder)
+        return "parent unseen" if parent_is_up is None else "released" if parent_is_up else None
+    if "INIT" in port.state or "ARMED" in port.state:  # in both, the physical link is up
+        return "no subnet manager"
+    flags = [host.hex(f"/sys/class/net/{name}/flags") for name in port.netdevs]
+    return "set down" if flags and all(one is not None and not one & IFF_UP for one in flags) else None
 
 
 class RdmaProbe(Probe):
@@ -121,6 +148,8 @@ class RdmaProbe(Probe):
         port.event_files, port.netdevs = files, netdevs_of(host, folder)
         if not port.kind:
             port.device_id = host.hex(f"{device}/device/device")
+            if host.exists(parent := f"{device}/device/physfn") or host.link(parent):
+                port.parent = os.path.basename(host.link(parent) or parent)
             card = next(filter(None, (host.text(f"{device}/{file}") for file in _CARD_FILES)), None)
             port.kind = f"{host.text(f'{folder}/link_layer') or ''} {card or re.sub(r'[0-9:]+$', '', name)}".strip()
         return port
@@ -132,6 +161,7 @@ class RdmaProbe(Probe):
     def _read_link(self, port: _Port) -> None:
         state = self.host.text(f"{port.folder}/state", hot=True)
         rate = re.match(r"\d{1,9}(\.\d+)?", self.host.text(f"{port.folder}/rate", hot=True) or "")
+        port.state = state or ""
         port.active, port.rate_gbps = state is None or "ACTIVE" in state, float(rate[0]) if rate else None
 
     def _read_port(self, name: str, port: _Port) -> RdmaPort:
@@ -154,6 +184,7 @@ class RdmaProbe(Probe):
         if busy or (not live and port.active and (_bytes(totals, SENT_BYTES) or 0) >= LIFETIME_USED_BYTES):
             port.used_until = now + USED_FOR_S
         link_rises = port.link_counters.advance(self._totals(port.link_files) if watched else {}) if link_turn else None
+        used = now < port.used_until
         return RdmaPort(
             name=name,
             active=port.active,
@@ -164,9 +195,11 @@ class RdmaProbe(Probe):
             packets=packets,
             events=_risen(rises, EVENTS),
             link_events=_risen(link_rises or {}, LINK_EVENTS.keys()),
-            used=now < port.used_until,
+            used=used,
             kind=port.kind,
             device_id=port.device_id,
+            parent=port.parent,
+            down_because=_down_because(self.host, port) if used and not port.active else None,
         )
 
 

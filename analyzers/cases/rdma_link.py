@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
@@ -15,7 +16,7 @@ DOWNS = ("link_downed", "link_down_events_phy")
 RETRAINS = "link_error_recovery"
 # A port that is down for this long is not just retraining.
 DOWN_S = 10.0
-# With this many in use and all of them hit, it is the switch.
+# With this many physical ports in use and all of them hit, it is the switch.
 MIN_PORTS_FOR_SWITCH = 3
 
 
@@ -35,7 +36,9 @@ def judge(window: Window, limits: PortLimits) -> Outcome:
         return []
     past, readings = _gather(window, used)
     drops = {port.name: _drops(past[port.name], readings[port.name]) for port in used}
-    switch = len(used) >= MIN_PORTS_FOR_SWITCH and all(drops.values())
+    # The virtual functions of one port share its cable.
+    cables = max(len({port.parent for port in used if port.parent}), sum(not port.parent for port in used))
+    switch = cables >= MIN_PORTS_FOR_SWITCH and all(drops.values())
     findings = [
         finding
         for port in used
@@ -45,11 +48,23 @@ def judge(window: Window, limits: PortLimits) -> Outcome:
             or _slower(port, latest.ports)
         )
     ]
-    if findings or any(readings.values()):
+    if findings:
         return findings
+    if unseen := next((port for port in used if port.down_because == "parent unseen"), None):
+        return CannotTell(
+            f"the virtual function {unseen.name} is down, and its physical function's port cannot be seen",
+            "run stallwatch in the host's network namespace",
+        )
+    if any(readings.values()):
+        return []
     if window.snapshots and len(window.series(Rdma)) > 1:
         return CannotTell("the used ports have no link counters that work")
     return lacks(window, Rdma) if len(window.series(Rdma)) < 10 else CannotTell("the ports have no link counters")
+
+
+def _has_link(port: RdmaPort) -> bool:
+    """Tells whether nothing shows the port's physical link to be down. A virtual function goes down with its pod."""
+    return port.active or port.down_because in ("released", "parent unseen")
 
 
 def _is_calm(window: Window, latest: Rdma) -> bool:
@@ -69,7 +84,7 @@ def _gather(window: Window, ports: list[RdmaPort]) -> tuple[dict[str, list[bool]
     past: defaultdict[str, list[bool]] = defaultdict(list)
     readings: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
     for then in (port for sample in window.series(Rdma) for port in sample.ports):
-        past[then.name].append(then.active)
+        past[then.name].append(_has_link(then))
         if then.link_events is not None:
             readings[then.name].append(then.link_events)
     for nic in (nic for sample in window.series(Nics) for nic in sample.nics if nic.link_events):
@@ -87,9 +102,28 @@ def _drops(up: list[bool], readings: list[dict[str, int]]) -> int:
 def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Finding | None:
     if not drops:
         return None
-    state = f"went down {count(drops, 'time')}" if port.active or drops > 1 else "was in use, and is down"
-    lately_up = any(one.active for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
-    return _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=lately_up and drops < 2)
+    state = f"went down {count(drops, 'time')}" if _has_link(port) or drops > 1 else "was in use, and is down"
+    lately = (one for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
+    passing = any(map(_has_link, lately)) and drops < 2
+    finding = _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=passing)
+    past = (one for sample in window.series(Rdma) for one in sample.ports if one.name == port.name)
+    if any(one.down_because == "set down" for one in past):
+        interface = port.netdevs[0] if port.netdevs else "INTERFACE"
+        return replace(
+            finding,
+            owner="node",
+            inconclusive=True,
+            what=f"{finding.what}: its interface was set down",
+            remedy=f"If that was not meant, find what did it, and run `sudo ip link set {interface} up`.",
+        )
+    if drops < 2 and port.down_because == "no subnet manager":
+        return replace(
+            finding,
+            owner="shared",
+            what=f"RDMA port {port.name} has a link, and waits for the subnet manager",
+            remedy="Send this to whoever runs the fabric; `sudo sminfo` shows whether a subnet manager answers.",
+        )
+    return finding
 
 
 def _erring(window: Window, port: RdmaPort, readings: list[dict[str, int]], limits: PortLimits) -> Finding | None:
@@ -103,7 +137,7 @@ def _erring(window: Window, port: RdmaPort, readings: list[dict[str, int]], limi
 def _slower(port: RdmaPort, ports: Sequence[RdmaPort]) -> Finding | None:
     rates = Counter(one.rate_gbps for one in ports if one.active and one.kind == port.kind and one.rate_gbps)
     usual = max(rates, key=lambda rate: (rates[rate], rate), default=0.0)
-    if not port.rate_gbps or port.rate_gbps >= usual:
+    if not (port.active and port.rate_gbps) or port.rate_gbps >= usual:
         return None
     state = f"runs at {figure(port.rate_gbps)} Gb/s, and its siblings at {figure(usual)}"
     # Several at the same lower rate may be another network, such as the one for storage.
@@ -145,15 +179,17 @@ CASE = Case(
         title="An RDMA link is faulty",
         raised="A port that has carried traffic in the last hour went down in the last minute or still is, keeps"
         " taking link errors, or runs slower than the other ports of its kind. It warrants a drain, except for a"
-        " single drop that is over, a lower rate, which may be by design, or when every port drops, which points to"
+        " single drop that is over; a lower rate, which may be by design; an interface that was set down; a port that"
+        " waits for the subnet manager; or when three or more physical ports are used and all drop, which points to"
         " the switch.",
-        quiet="Unused ports; old totals; saturated or reset counters; a stray error. Several ports at one lower rate"
-        " are a note.",
+        quiet="Unused ports; old totals; saturated or reset counters; a stray error; a virtual function that goes down,"
+        " as when its pod ends, while its physical function's port stays up. Several ports at one lower rate are a"
+        " note.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
         fix="The cable, the transceivers or the port.",
         proof="lab",
-        proof_detail="A Soft-RoCE port that flaps or stays down. Link errors and rates are simulated: Soft-RoCE has"
-        " no physical layer.",
+        proof_detail="A Soft-RoCE port that flaps or stays down. Link errors, rates and virtual functions are"
+        " simulated: Soft-RoCE has no physical layer.",
     ),
     of_node=True,
 )

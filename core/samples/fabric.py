@@ -1,6 +1,11 @@
 """RDMA ports and network cards."""
 
+from typing import Literal
+
 from stallwatch.records import Record, Sample
+
+DownReason = Literal["released", "parent unseen", "set down", "no subnet manager"]
+"""A virtual function is `released` if it is down while its physical function's port is up, as when its pod has ended."""
 
 
 class RdmaPort(Record, frozen=True):
@@ -22,6 +27,10 @@ class RdmaPort(Record, frozen=True):
     device_id: int | None = None
     source: str = ""
     """Where that is not sysfs."""
+    parent: str | None = None
+    """For a virtual function, the PCI address of its physical function. A guest sees none."""
+    down_because: DownReason | None = None
+    """Why a used port is not active, where the node shows more than a lost link."""
 
 
 class Rdma(Sample, frozen=True):
