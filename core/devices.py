@@ -20,6 +20,28 @@ class PcieLink(Record, frozen=True):
     source: str = ""
 
 
+EventKind = Literal["xid", "switch xid", "lost", "start failed", "out of memory", "correctable", "nonfatal", "fatal"]
+
+
+class DeviceEvent(Record, frozen=True):
+    """Messages of one kind on one device. The text and source are the first one's."""
+
+    kind: EventKind
+    address: str
+    source: str
+    code: int | None = None
+    count: int = 1
+    text: str = ""
+    nonfatal: bool = False
+    """It is of a kind that says when it is fatal, and does not."""
+    age_s: float | None = None
+    """Of the latest one."""
+    before_restart: bool = False
+    """The driver or the node has been started again since the latest one."""
+    time: int | None = None
+    """Of the latest one in a file, as `log_times.py` counts."""
+
+
 # Accelerators
 
 Reason = Literal[
@@ -63,6 +85,8 @@ class Gpu(Record, frozen=True):
     max_sm_mhz: int | None = None
     reasons: tuple[Reason, ...] | None = None
     """Why its clocks are held down."""
+    thermal_slowdown_s: float | None = None
+    """How long the software's thermal slowdown has lasted, short breaks aside. Only a live probe knows it."""
     temperature_c: float | None = None
     power_w: float | None = None
     limit_w: float | None = None
@@ -82,13 +106,17 @@ class Gpu(Record, frozen=True):
     """What its memory can no longer mend; empty if nothing."""
     remap_pending: bool | None = None
     fabric: str | None = None
-    """`ready`, or the state or error that the driver gives."""
+    """`ready`, `not started` or `in progress`; or `error`, `degraded` or `unhealthy`, which details may follow."""
+    fabric_s: float | None = None
+    """How long a fabric that is not ready has been in that state. Only a live probe knows it."""
     recovery: str | None = None
-    """What the driver asks to have done."""
+    """What the driver asks to have done; empty where it says that nothing is needed."""
     status: str | None = None
     """Gaudi's, where it is out of order; empty where it is in order."""
     lost: str | None = None
     """The error with which it cannot be reached."""
+    lost_code: int | None = None
+    """NVML's number for that error."""
     pids: tuple[int, ...] | None = None
     slices: tuple[Slice, ...] | None = None
     """None unless MIG is on."""
@@ -103,6 +131,8 @@ class Hang(Record, frozen=True):
     seconds: float
     address: str | None = None
     """None while the library starts."""
+    starting: bool = False
+    """The call may have to start or stop a GPU, which takes seconds where persistence mode is off."""
 
 
 class Gpus(Sample, frozen=True):
@@ -113,6 +143,10 @@ class Gpus(Sample, frozen=True):
     """GPUs that the driver counts, and that a file leaves out or we may not open."""
     resumed_s: float | None = None
     """The time since an operator's pause ended."""
+    xids: tuple[DeviceEvent, ...] = ()
+    """Those that NVML has delivered since we began to watch. They have no text."""
+    sees_xids: bool = False
+    """NVML delivers the Xids of every GPU."""
 
 
 # PCI
@@ -170,27 +204,7 @@ class Pci(Sample, frozen=True):
 
 # Kernel messages
 
-EventKind = Literal["xid", "switch xid", "lost", "start failed", "out of memory", "correctable", "nonfatal", "fatal"]
-Cmdqv = Literal["absent", "present", "off", "in use"]
-
-
-class DeviceEvent(Record, frozen=True):
-    """Messages of one kind on one device. The text and source are the first one's."""
-
-    kind: EventKind
-    address: str
-    source: str
-    code: int | None = None
-    count: int = 1
-    text: str = ""
-    nonfatal: bool = False
-    """It is of a kind that says when it is fatal, and does not."""
-    age_s: float | None = None
-    """Of the latest one."""
-    before_restart: bool = False
-    """The driver or the node has been started again since the latest one."""
-    time: int | None = None
-    """Of the latest one in a file, as `log_times.py` counts."""
+Cmdqv = Literal["absent", "present", "present, use unseen", "off", "in use"]
 
 
 class KernelLog(Sample, frozen=True):

@@ -1,35 +1,44 @@
 """An accelerator or its driver is out of order."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
 
 from stallwatch.analyzers import xids
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.gpu_signs import Sign, signs_of_state
 from stallwatch.analyzers.gpus import gpu_at, selector, title
 from stallwatch.analyzers.window import Window
+from stallwatch.analyzers.xid_signs import signs_of_events
 from stallwatch.analyzers.xids import Action
 from stallwatch.config import Positive
-from stallwatch.devices import DeviceEvent, Gpu, Gpus, KernelLog, Pci
-from stallwatch.text import count, duration
-from stallwatch.verdicts import Evidence
+from stallwatch.devices import Gpu, Gpus, KernelLog, Pci
+from stallwatch.text import count
 
-# The library takes seconds for each GPU to start, where persistence mode is off.
+# A GPU takes seconds to start where persistence mode is off, so such a call gets this many times as long.
 START_ALLOWANCE = 4
 MAX_EVIDENCE = 6
-_PAUSE = "`stallwatch pause gpu --for 10m`"
+_RESET = "`stallwatch pause gpu --for 10m` and `sudo nvidia-smi --gpu-reset -i GPU`"
+_IF_IT_RETURNS = "If it comes back, have the card, its riser and its power cables looked at."
 REMEDIES: dict[Action, str] = {
-    "reboot": "Drain the node, save `sudo nvidia-bug-report.sh`, and power-cycle it. If it comes back, have the card,"
-    " its riser and its power cables looked at.",
+    "reboot": f"Drain the node, save `sudo nvidia-bug-report.sh`, and power-cycle it. {_IF_IT_RETURNS}",
     "inspect": "Drain the node, and have the card looked at; `sudo dcgmi diag -r 3` gives the vendor what it asks for.",
-    "reset": f"Drain the node, then {_PAUSE} and `sudo nvidia-smi --gpu-reset -i GPU`, which needs every user of the"
-    " GPU gone. If it comes back, have the card replaced.",
+    "reset": f"Drain the node, then {_RESET}, which needs every user of the GPU gone. If it comes back, have the card"
+    " replaced.",
     "recover IMEX": "The IMEX daemon has ended abruptly, and no memory can be shared between nodes. End the jobs of its"
     " domain, then `sudo systemctl restart nvidia-imex`; `nvidia-imex-ctl -N` shows the domain. No reset is needed.",
-    "reset later": f"When the node is next free: {_PAUSE} and `sudo nvidia-smi --gpu-reset -i GPU`.",
+    "end peer traffic": "End the jobs that use it for peer-to-peer traffic, and look again at the recovery action in"
+    " `nvidia-smi -q -i GPU`. The driver asks for this during a change of the fabric, and then often needs no more.",
+    "follow up": "Look for other Xids around it in the kernel's log, and at the recovery action in"
+    " `nvidia-smi -q -i GPU`.",
+    "reset later": f"When the node is next free: {_RESET}.",
     "restart the job": "Restart the job that was hit. If it comes again, reset the GPU.",
-    "none": "Nothing is wrong with the node so far. If a job failed then, run it under `compute-sanitizer`.",
+    "look up": "Look it up in NVIDIA's Xid catalogue, and see the recovery action in `nvidia-smi -q -i GPU`.",
+    "watch": "It calls for no reset. Restart a job that failed then. If it keeps coming, report it to the vendor.",
+    "debug the job": "Nothing is wrong with the node so far. If a job failed then, run it under `compute-sanitizer`.",
+    "none": "Nothing is wrong with the node so far.",
 }
+# Collected files are what the vendor asks for, and may be the driver's bug report itself.
+_REBOOT_WITH_FILES = f"Drain the node and power-cycle it, and keep these files for the vendor. {_IF_IT_RETURNS}"
 
 
 class FaultLimits(Limits, frozen=True):
@@ -38,44 +47,42 @@ class FaultLimits(Limits, frozen=True):
     drain_hung_s: Positive = 15.0
     # A reset is not logged. So an older Xid is a note, unless the GPU is gone or reports a fault itself.
     xid_for_s: Positive = 3600.0
-
-
-class Sign(NamedTuple):
-    words: str
-    action: Action
-    evidence: Evidence
-    remedy: str = ""
-    inconclusive: bool = False
+    # A fabric that has not started warrants a drain after this long. Fabric Manager may start late at boot.
+    drain_fabric_s: Positive = 300.0
 
 
 def judge(window: Window, limits: FaultLimits) -> Outcome:
-    gpus, log, pci = window.latest(Gpus), window.latest(KernelLog), window.latest(Pci)
+    gpus, pci = window.latest(Gpus), window.latest(Pci)
     missing = window.missing(Gpus)
     if missing and missing.planned:
         return CannotTell(missing.reason, missing.enable)
     signs: defaultdict[str, list[Sign]] = defaultdict(list)
     for gpu in gpus.gpus if gpus else ():
-        signs[gpu.address] += _of_card(window, gpu, gpus.gpus if gpus else ())
+        signs[gpu.address] += signs_of_state(window, gpu, gpus.gpus if gpus else (), limits.drain_fabric_s)
     for device in pci.devices if pci else ():
         if device.lost and device.role == "gpu":
             evidence = fact("its configuration space", "all ones", "", device.source)
             signs[device.address].append(Sign("has fallen off the bus", "reboot", evidence))
-    events = (
-        [event for event in log.events if event.kind in ("xid", "switch xid", "lost", "start failed")] if log else []
-    )
-    faulty = {address for address, found in signs.items() if any(sign.action != "none" for sign in found)}
-    for event in sorted(events, key=xids.urgency):
-        over = _is_over(window, event, gpus, limits) and event.address not in faulty
-        signs[event.address] += _of_event(window, event, log, over)
-    findings = [_finding(address, gpu_at(gpus, address), found) for address, found in signs.items() if found]
+    faulty = {address for address, found in signs.items() if any(sign.drains for sign in found)}
+    for address, sign in signs_of_events(window, faulty, limits.xid_for_s):
+        signs[address].append(sign)
+    findings = [_finding(window, address, gpu_at(gpus, address), found) for address, found in signs.items() if found]
     findings += _hung(gpus, limits) if gpus else ()
-    if findings:
-        return findings
+    return findings or _without_a_fault(window)
+
+
+def _without_a_fault(window: Window) -> Outcome:
+    """Rules the case out if all that could show a fault was seen, and else says what was not."""
+    gpus, log = window.latest(Gpus), window.latest(KernelLog)
     if gpus and gpus.hang:
         return CannotTell("the driver has not answered yet", "watch for longer", blinded=True)
-    if gpus and (unseen := gpus.unlisted or _unlisted(gpus, pci)):
+    if gpus and (unseen := gpus.unlisted or _unlisted(gpus, window.latest(Pci))):
         return CannotTell(f"{count(unseen, 'GPU')} of the node cannot be seen", "run `nvidia-smi -q` on the host")
     if gpus and all(gpu.status is not None or gpu.reasons is not None or gpu.memory_bytes for gpu in gpus.gpus):
+        no_log = window.missing(KernelLog)
+        if no_log and not gpus.sees_xids and any(gpu.make == "nvidia" for gpu in gpus.gpus):
+            reason = "the GPUs report no fault, but their Xids cannot be seen"
+            return CannotTell(reason, no_log.enable, blinded=no_log.passing)
         return []
     if window.snapshots and log and log.has_driver_start:
         return []
@@ -94,7 +101,7 @@ def _unlisted(gpus: Gpus, pci: Pci | None) -> int:
 
 def _hung(gpus: Gpus, limits: FaultLimits) -> Iterator[Finding]:
     hang = gpus.hang
-    waited_s = hang.seconds / (1 if hang.address else START_ALLOWANCE) if hang else 0.0
+    waited_s = hang.seconds / (START_ALLOWANCE if hang.starting or not hang.address else 1) if hang else 0.0
     if hang and waited_s >= limits.hung_s:
         yield Finding(
             subject="driver",
@@ -109,120 +116,20 @@ def _hung(gpus: Gpus, limits: FaultLimits) -> Iterator[Finding]:
         )
 
 
-def _of_card(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Iterator[Sign]:
-    def shown(name: str, field: str, value: float | str) -> Evidence:
-        return fact(name, value, "", gpu.cite(field))
-
-    if gpu.lost:  # a container that has lost its right to the devices gets this error for all of them
-        unsure = "Unknown" in gpu.lost and not window.snapshots and all(other.lost for other in all_gpus)
-        remedy = "Drain the node, save `sudo dmesg`, and power-cycle it." if gpu.make == "gaudi" else ""
-        yield Sign("is lost", "reboot", shown("error", "lost", gpu.lost), remedy, unsure)
-    if gpu.status:
-        passing = "reset" in gpu.status.lower() and "needs" not in gpu.status.lower()
-        remedy = "See `sudo dmesg | grep habanalabs`. If it stays so, drain the node and reload the driver."
-        yield Sign(f"is out of order: {gpu.status}", "reset", shown("status", "status", gpu.status), remedy, passing)
-    if gpu.beyond_repair:
-        evidence = shown("its memory", "beyond_repair", gpu.beyond_repair)
-        yield Sign(f"has memory beyond repair: {gpu.beyond_repair}", "inspect", evidence)
-    if errors := gpu.uncorrected_errors:
-        words = f"has had {count(errors, 'uncorrectable memory error')}"
-        yield Sign(words, "reset", shown("uncorrectable errors", "uncorrected_errors", errors))
-    if gpu.recovery:
-        action: Action = (
-            "reboot" if "reboot" in gpu.recovery else "recover IMEX" if "imex" in gpu.recovery.lower() else "reset"
-        )
-        yield Sign("needs a recovery, by its driver's word", action, shown("recovery action", "recovery", gpu.recovery))
-    if gpu.remap_pending:
-        remedy, evidence = REMEDIES["reset later"], shown("remapping pending", "remap_pending", "yes")
-        yield Sign("has a memory row to remap at its next reset", "none", evidence, remedy)
-    if gpu.fabric not in (None, "ready"):
-        past = [gpu_at(sample, gpu.address) for sample in window.series(Gpus)]
-        watched_s = sum(sample.span_s or 0.0 for sample in window.series(Gpus))
-        lasting = watched_s >= 55 and all(then and then.fabric != "ready" for then in past)
-        # A degraded fabric may be the rack's.
-        starting = "error" not in (gpu.fabric or "") and not lasting
-        remedy = (
-            "See `systemctl status nvidia-fabricmanager`: it has to run, in the driver's very version. In an NVL72 rack"
-            " it runs on the switch trays."
-        )
-        evidence = shown("fabric", "fabric", gpu.fabric or "")
-        yield Sign("is not part of a ready NVSwitch fabric", "reset", evidence, remedy, starting)
-    if (usual := _usual_nvlinks(gpu, all_gpus)) and gpu.nvlinks is not None and gpu.nvlinks < usual:
-        words = f"has {gpu.nvlinks} of {usual} NVLinks up"
-        by_design = _is_a_card(gpu) and usual > (gpu.most_nvlinks or 0)
-        yield Sign(words, "reset", shown("NVLinks up", "nvlinks", gpu.nvlinks), inconclusive=by_design)
-
-
-def _is_a_card(gpu: Gpu) -> bool:
-    """Cards are linked by bridges, which some of them may lack. Modules are wired alike."""
-    return " NVL" in gpu.name or not any(word in gpu.name for word in ("SXM", "HBM", "H20", "B200", "B300"))
-
-
-def _usual_nvlinks(gpu: Gpu, all_gpus: Sequence[Gpu]) -> int:
-    if gpu.slices is not None:  # MIG turns them off
-        return 0
-    # Eight of these form a mesh, and a guest with fewer has only the links among its own.
-    if len(all_gpus) < 8 and any(model in gpu.name for model in ("P100", "V100")):
-        return gpu.most_nvlinks or 0
-    counts = Counter(one.nvlinks or 0 for one in all_gpus if one.name == gpu.name and one.slices is None)
-    siblings = max(counts) if gpu.nvlinks or not _is_a_card(gpu) else 0
-    return max(siblings, gpu.most_nvlinks or 0)
-
-
-def _is_over(window: Window, event: DeviceEvent, gpus: Gpus | None, limits: FaultLimits) -> bool:
-    log = window.latest(KernelLog)
-    if window.snapshots or not log or event.age_s is None:
-        return False
-    if _is_absent(event, gpus) and not event.before_restart:
-        return False
-    age_s = event.age_s + max(0.0, gpus.clock - log.clock if gpus else 0.0)
-    mended = gpus is not None and gpus.resumed_s is not None and age_s > gpus.resumed_s
-    return event.before_restart or mended or age_s > limits.xid_for_s
-
-
-def _is_absent(event: DeviceEvent, gpus: Gpus | None) -> bool:
-    """It was logged as lost, and the driver lists only others."""
-    listed = gpus is not None and bool(gpus.gpus) and not gpu_at(gpus, event.address)
-    return listed and (event.kind in ("lost", "start failed") or event.code == 79)
-
-
-def _of_event(window: Window, event: DeviceEvent, log: KernelLog | None, over: bool) -> Iterator[Sign]:
-    words, action = xids.meaning(event)
-    if over and action == "none":
-        return
-    if (
-        event.kind == "start failed"
-        and log
-        and any(not bar.assigned for device in log.devices if device.address == event.address for bar in device.bars)
-    ):
-        return  # small-bar names the cause
-    name = {"xid": f"Xid {event.code}", "switch xid": f"SXid {event.code}"}.get(event.kind, "message")
-    times = f", {event.count} times" if event.count > 1 else ""
-    when = " before the last restart" if event.before_restart else ""
-    when = when or (f" {duration(event.age_s)} ago" if event.age_s and event.age_s >= 120 else "")
-    told = f"logged {words}{when}" if event.code is None else f"logged {name}{when}: {words}"
-    remedy = "The GPU shows no fault now, and may have been reset since. Watch for its return." if over else ""
-    evidence = fact(name + times, event.text or words, "", event.source)
-    gpus = window.latest(Gpus)
-    # Two files may be of different times.
-    is_back = window.snapshots and action == "reboot" and bool((gpu := gpu_at(gpus, event.address)) and not gpu.lost)
-    action = "reset" if event.kind == "start failed" and _is_absent(event, gpus) else action
-    yield Sign(told, "none" if over else action, evidence, remedy, event.before_restart or is_back)
-
-
-def _finding(address: str, gpu: Gpu | None, signs: list[Sign]) -> Finding:
-    signs.sort(key=lambda sign: (sign.action == "none", sign.inconclusive, xids.URGENCY.index(sign.action)))
+def _finding(window: Window, address: str, gpu: Gpu | None, signs: list[Sign]) -> Finding:
+    signs.sort(key=lambda sign: (sign.action in xids.NOTES, not sign.drains, xids.URGENCY.index(sign.action)))
     worst, is_switch = signs[0], signs[0].evidence.name.startswith("SXid")
     gaudi = gpu is not None and gpu.make == "gaudi"
+    usual_remedy = _REBOOT_WITH_FILES if worst.action == "reboot" and window.snapshots else REMEDIES[worst.action]
     return Finding(
         subject=address,
-        owner="job" if worst.action == "none" and "job" in worst.words else "node",
+        owner="job" if worst.action == "debug the job" else "node",
         culprit=(gpu and gpu.uuid) or None,
-        advice=worst.action == "none",
-        inconclusive=worst.inconclusive or worst.action not in xids.DRAINING,
+        advice=worst.action in xids.NOTES,
+        inconclusive=not worst.drains,
         what=f"{title(gpu) if gpu else f'NVSwitch {address}' if is_switch else f'GPU {address}'} {worst.words}",
         evidence=tuple(sign.evidence for sign in signs[:MAX_EVIDENCE]),
-        remedy=(worst.remedy or REMEDIES[worst.action]).replace("-i GPU", f"-i {selector(address)}"),
+        remedy=(worst.remedy or usual_remedy).replace("-i GPU", f"-i {selector(address)}"),
         verify="`hl-smi` lists it." if gaudi else "`nvidia-smi -q` shows no errors, and `sudo dmesg` no new Xid.",
         folds=() if worst.action != "reboot" else (("pcie-link", address),),
     )
@@ -234,14 +141,19 @@ CASE = Case(
     judge,
     Page(
         title="An accelerator is out of order",
-        raised="A hardware Xid or a fatal SXid; an uncorrectable memory error or a failed row remap; an NVSwitch fabric"
-        " that is not ready; a lost GPU; a driver call that does not return; fewer NVLinks up than its siblings have,"
-        " or than before; a Gaudi that is not operational. It warrants a drain unless a job's restart or a later reset"
-        " will do, or the node has restarted since.",
-        quiet="Xids that a job causes or that say they are not fatal are notes, and so is an Xid of over an hour ago on"
-        " a GPU that now reports nothing. A remap that is only pending is a note. Links that are unused by design, a"
-        " library that differs from the driver during an upgrade, and all that happens during `stallwatch pause gpu`"
-        " raise nothing.",
+        raised="A hardware Xid, from the kernel's log or from NVML, or a fatal SXid; an uncorrectable memory error or a"
+        " failed row remap; a recovery that the driver asks for; an NVSwitch fabric that is not ready or not healthy; a"
+        " GPU that is lost or refuses its handle; a driver call that does not return; fewer NVLinks up than its"
+        " siblings have, or than before; a Gaudi that is not operational. It warrants a drain only for a lasting fault"
+        " of this node. So it does not where a job's restart, an end to peer-to-peer traffic or a later reset will do,"
+        " as for a memory error after which the driver needs no recovery; where the node has restarted since; where"
+        " the fabric is in progress or degraded, or has not started for only a few minutes; or where every GPU of a"
+        " rack's tray has lost as many links.",
+        quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
+        " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"
+        " sleep or are unused by design, a GPU that is slow to start, a library that differs from the driver during an"
+        " upgrade, and all that happens during `stallwatch pause gpu` raise nothing. With neither the kernel's log nor"
+        " NVML's events, finding nothing leaves the case unchecked.",
         cost="A risk.",
         fix="A reset or a reboot, by the Xid.",
         proof="real file",

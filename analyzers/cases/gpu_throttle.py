@@ -1,9 +1,11 @@
 """A GPU's clocks are held down by heat, by its power supply, or by a low power limit."""
 
+from statistics import median
+
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpus import current_gpus, is_loaded, lately_seen, selector, title
+from stallwatch.analyzers.gpus import current_gpus, gpu_at, is_loaded, lately_seen, selector, title
 from stallwatch.analyzers.window import Window
-from stallwatch.config import Share
+from stallwatch.config import Positive, Share
 from stallwatch.devices import Gpu, Gpus, Reason
 from stallwatch.verdicts import Evidence
 
@@ -13,21 +15,28 @@ _POWER = "Have the power supplies and cables looked at; `sudo ipmitool sel elist
 CAUSES: dict[Reason, tuple[str, str]] = {
     "power brake": ("the system's power brake", _POWER),
     "hardware thermal slowdown": ("heat", _COOLING),
-    "thermal slowdown": ("heat", _COOLING),
     "hardware slowdown": ("a hardware slowdown", f"It comes from heat or from the power supply. {_POWER}"),
+    "thermal slowdown": ("heat", _COOLING),
 }
+_REGULATED = (
+    "The driver keeps it at its highest operating temperature, which is normal for a while. If it lasts, have its"
+    " cooling looked at: fans or coolant flow, the heat sink's seating, the inlet temperature."
+)
 
 
 class ThrottleLimits(Limits, frozen=True):
     # Of the default limit. Sites take 10 or 20% off on purpose, which costs little.
     min_limit_share: Share = 0.75
+    # The software's thermal slowdown warrants a drain after this long, with the clock under this share of its highest.
+    drain_thermal_s: Positive = 180.0
+    drain_clock_share: Share = 0.7
 
 
 def judge(window: Window, limits: ThrottleLimits) -> Outcome:
     gpus = current_gpus(window)
     if not isinstance(gpus, list):
         return gpus
-    findings = [finding for gpu in gpus if (finding := _slowed(window, gpu) or _limited(gpu, limits))]
+    findings = [finding for gpu in gpus if (finding := _slowed(window, gpu, limits) or _limited(gpu, limits))]
     if findings:
         return findings
     if any(gpu.reasons is None for gpu in gpus):
@@ -51,20 +60,33 @@ def _readings(gpu: Gpu) -> list[Evidence]:
     return [fact(name, value, unit, gpu.cite(field)) for name, field, unit in figures if (value := getattr(gpu, field))]
 
 
-def _slowed(window: Window, gpu: Gpu) -> Finding | None:
+def _is_overheated(window: Window, gpu: Gpu, limits: ThrottleLimits) -> bool:
+    """Tells whether the software's thermal slowdown has lasted, with the clock well down over the last minute."""
+    if (gpu.thermal_slowdown_s or 0.0) < limits.drain_thermal_s or not gpu.max_sm_mhz:
+        return False
+    readings = (gpu_at(sample, gpu.address) for sample in window.series(Gpus))
+    clocks_mhz = [then.sm_mhz for then in readings if then and then.sm_mhz]
+    return bool(clocks_mhz) and median(clocks_mhz) < limits.drain_clock_share * gpu.max_sm_mhz
+
+
+def _slowed(window: Window, gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     readings = lately_seen(window, gpu.address)
     if not (readings and all(map(_causes, readings))):
         return None
     reason = _causes(readings[-1])[0]
     cause, remedy = CAUSES[reason]
+    by_hardware = all(_causes(then)[0] != "thermal slowdown" for then in readings)
+    drains = by_hardware or _is_overheated(window, gpu, limits)
+    lasted = [fact("thermal slowdown for", gpu.thermal_slowdown_s, "s", gpu.source)] if gpu.thermal_slowdown_s else []
     clock = f" at {gpu.sm_mhz} of {gpu.max_sm_mhz} MHz" if gpu.sm_mhz and gpu.max_sm_mhz else ""
     return Finding(
         subject=gpu.address,
         owner="node",
         culprit=reason,
         what=f"{title(gpu)} is held{clock or ' down'} by {cause}",
-        evidence=(fact(reason, "active", "", gpu.cite(reason)), *_readings(gpu)),
-        remedy=remedy,
+        inconclusive=not drains,
+        evidence=(fact(reason, "active", "", gpu.cite(reason)), *lasted, *_readings(gpu)),
+        remedy=_REGULATED if reason == "thermal slowdown" and not drains else remedy,
         verify=f"`nvidia-smi -q -d PERFORMANCE -i {selector(gpu.address)}` shows no slowdown under load.",
     )
 
@@ -99,7 +121,9 @@ CASE = Case(
     Page(
         title="A GPU is throttled",
         raised="A thermal, hardware or power-brake slowdown lasts, or a GPU works under a power limit of less than"
-        " three quarters of its default. A slowdown warrants a drain; a limit does not.",
+        " three quarters of its default. A slowdown by the hardware warrants a drain. The"
+        " software's thermal slowdown is ordinary regulation, and does so only after minutes with the clock well down,"
+        " which one `nvidia-smi -q` cannot show. A limit never does.",
         quiet="An idle GPU, where a low limit is a note; the power cap at full load under the default limit; a slowdown"
         " of a moment.",
         cost="A risk: how much a job gains from the clock depends on its kernels.",

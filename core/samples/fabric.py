@@ -5,7 +5,7 @@ from typing import Literal
 from stallwatch.records import Record, Sample
 
 DownReason = Literal["released", "parent unseen", "set down", "no subnet manager"]
-"""A virtual function is `released` if it is down while its physical function's port is up, as when its pod has ended."""
+"""`released` is a virtual function that is down while its physical function's port is up, as after its pod."""
 
 
 class RdmaPort(Record, frozen=True):

@@ -1,6 +1,7 @@
 """The process that holds NVML and HLML, whose calls can hang for good. It imports little, to stay small.
 
-For each line that it reads, it writes a line of JSON with `gpus` or `error`. While that is slow, `at` names the card.
+For each line that it reads, it writes a line of JSON with `gpus` or `error`. While that is slow, it writes
+`waiting`, with the card in `at` and whether that may have to start.
 """
 
 import ctypes
@@ -26,8 +27,8 @@ class Reader:
     def __init__(self, channel: int) -> None:
         self.requests, self._channel, self._writing = threading.Semaphore(0), channel, threading.Lock()
         self.busy = False
-        self._at: str | None = None
-        self._told: str | None = None
+        self._at: tuple[str | None, bool] | None = None
+        self._told: tuple[str | None, bool] | None = None
 
     def serve(self, make: str) -> None:
         try:
@@ -35,6 +36,7 @@ class Reader:
             while self.requests.acquire():
                 gpus = library.read(self._turn_to)
                 self.busy, self._told = False, None
+                self._at = self._at and (self._at[0], False)
                 self._say(gpus=gpus, driver=library.driver, unlisted=library.unlisted)
         except Exception as error:  # neither library's errors can be named before it is imported
             code = getattr(error, "value", None)
@@ -44,10 +46,10 @@ class Reader:
     def tell_progress(self) -> None:
         if self.busy and (at := self._at) and at != self._told:
             self._told = at
-            self._say(at=at)
+            self._say(waiting=True, at=at[0], starting=at[1])
 
-    def _turn_to(self, address: str) -> None:
-        self._at = address
+    def _turn_to(self, address: str | None, starting: bool) -> None:
+        self._at = address, starting
 
     def _say(self, **message: Any) -> None:
         with self._writing:

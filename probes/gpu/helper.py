@@ -15,10 +15,16 @@ from stallwatch.probes.isolation import Lifeline
 from stallwatch.probes.probe import Context
 
 EXIT_PATIENCE_S = 0.3
+# The child's own start is no call into the driver: its Python may lie on a slow or dead mount.
+START_PATIENCE_S = 60.0
+# Of a longer time between two looks, no more counts as a wait: we may have been frozen, and the child with us.
+MAX_STEP_S = 5.0
 
 
 class Reply(msgspec.Struct):
+    waiting: bool = False
     at: str | None = None
+    starting: bool = False
     gpus: list[dict[str, Any]] | None = None
     driver: str = ""
     unlisted: int = 0
@@ -47,13 +53,15 @@ class Helper:
         assert self._child.stdin and self._child.stdout
         self._context, self._requests, self._replies = context, self._child.stdin, self._child.stdout
         context.gpu_child, context.helpers = self._child, context.helpers | {self._child.pid}
-        self._buffer, self._asked, self._heard_at = b"", False, time.monotonic()
+        self._buffer, self._asked = b"", False
+        self._waited_s, self._looked_at = 0.0, time.monotonic()
         self._answered = self._slow = False
-        self._at: str | None = None
+        self._last: Reply | None = None
+        """What the child last said; None until it has reached the library."""
 
     def request(self) -> None:
         if not self._asked:
-            self._asked, self._heard_at = True, time.monotonic()
+            self._asked, self._waited_s, self._looked_at = True, 0.0, time.monotonic()
             with suppress(OSError):
                 self._requests.write(b"\n")
 
@@ -68,15 +76,32 @@ class Helper:
                 return Reply(error="the process that holds it has crashed")
             *lines, self._buffer = (self._buffer + data).split(b"\n")
             for reply in (msgspec.json.decode(line, type=Reply) for line in lines):
-                self._heard_at, self._at = time.monotonic(), reply.at
-                if reply.at is None:
+                self._waited_s, self._looked_at, self._last = 0.0, time.monotonic(), reply
+                if not reply.waiting:
                     self._asked = False
                     if self._slow:  # so that each tick finds one waiting
                         self.request()
                     self._answered = True
                     return reply
         self._slow |= self._answered
-        return Hang(seconds=round(time.monotonic() - self._heard_at, 1), address=self._at)
+        return self._silence()
+
+    def _silence(self) -> Reply | Hang:
+        """Returns what a missing answer means: a hang of the driver, or an error where the child itself is at fault."""
+        now = time.monotonic()
+        self._waited_s, self._looked_at = self._waited_s + min(now - self._looked_at, MAX_STEP_S), now
+        if self._is_stopped():
+            return Reply(error="the process that holds it was stopped")
+        if self._last is not None:
+            return Hang(seconds=round(self._waited_s, 1), address=self._last.at, starting=self._last.starting)
+        if self._waited_s > START_PATIENCE_S:
+            return Reply(error="the process that is to hold it does not start")
+        return Hang(seconds=0.0)
+
+    def _is_stopped(self) -> bool:
+        """Tells whether a signal or a debugger holds the child."""
+        stat = self._context.host.text(f"/proc/{self._child.pid}/stat") or ""
+        return stat.rpartition(") ")[2].startswith(("T", "t"))
 
     def close(self) -> None:
         self._requests.close()

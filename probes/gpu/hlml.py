@@ -11,8 +11,7 @@ class Hlml:
     def __init__(self) -> None:
         import pyhlml
 
-        self._api = pyhlml
-        pyhlml.hlmlInit()
+        self._api, self._started = pyhlml, False
 
     def _ask(self, name: str, *arguments: Any) -> Any:
         try:
@@ -20,10 +19,14 @@ class Hlml:
         except Exception:  # its errors have no public base class; sysfs tells whether the card is out of order
             return None
 
-    def read(self, turn_to: Callable[[str], None]) -> list[dict[str, Any]]:
-        found = []
+    def read(self, turn_to: Callable[[str | None, bool], None]) -> list[dict[str, Any]]:
+        found, starting = [], not self._started
+        if starting:
+            turn_to(None, True)
+            self._api.hlmlInit()
+            self._started = True
         for index in range(self._api.hlmlDeviceGetCount()):
-            turn_to(f"GPU {index}")
+            turn_to(f"GPU {index}", starting)
             handle = self._ask("HandleByIndex", index)
             if handle is None or (pci := self._ask("PCIInfo", handle)) is None:
                 continue

@@ -1,18 +1,27 @@
 """Reads NVIDIA's cards into the fields of `devices.Gpu`. It runs only in `child.py`."""
 
-import ctypes
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stallwatch.probes.gpu import nvml_events, nvml_fabric
+else:  # `child.py` has put this folder on the path
+    import nvml_events
+    import nvml_fabric
 
 Fields = dict[str, Any]
 
 # Most calls take the driver's lock, and many wait for the card's firmware.
 SLOW_EVERY_READS, RARE_EVERY_READS = 5, 15
+# After any GPU's count of NVLinks has changed, all are counted in so many readings in a row.
+RECOUNT_READS = 5
 # Under this share of free memory, each reading counts: an allocator may be giving back its cache.
 TIGHT_SHARE = 0.1
 GONE = {1, 9, 18}  # not initialised, driver not loaded, library and driver differ
 LOST, NEEDS_RESET, UNKNOWN_ERROR = 15, 16, 999
+NO_POWER, BAD_INTERRUPTS = 8, 11
+HIDDEN = {4, 17}  # no permission, blocked by a cgroup
 NO_FUNCTION = 13
 NOT_THERE = {2, 3, 6, NO_FUNCTION}  # invalid argument, not supported, not found
 REASONS = {
@@ -39,6 +48,7 @@ NVLINK_COUNTERS = {138: ("nvlink_bytes_per_s", 1024), 139: ("nvlink_bytes_per_s"
 ALL_LINKS = 0xFFFFFFFF
 RECOVERY_FIELD = 230
 RECOVERIES = {
+    0: "",
     1: "reset",
     2: "reboot",
     3: "drain P2P",
@@ -47,8 +57,7 @@ RECOVERIES = {
     6: "bus reset",
     7: "reboot",
 }
-LINK_STATE_FIELD, ASLEEP = 165, 2
-FABRIC_STATES = {1: "not started", 2: "in progress"}
+LINK_STATE_FIELD, ACTIVE, ASLEEP = 165, 1, 2
 MIN_GPM_SPAN_S = 0.1
 
 
@@ -58,6 +67,11 @@ def _text(value: str | bytes | None) -> str:
 
 def _number(field: Any) -> int:
     return int(field.value.uiVal if field.valueType == 1 else field.value.ullVal)
+
+
+def _failure(error: Any) -> Fields:
+    """Returns the fields of a GPU whose reading ended in this error."""
+    return {"recovery": "reset"} if error.value == NEEDS_RESET else {"lost": str(error), "lost_code": error.value}
 
 
 class Nvml:
@@ -70,6 +84,10 @@ class Nvml:
         self.driver, self._started = "", False
         self.unlisted = 0
         """How many GPUs the driver counts and does not let us read."""
+        self.counts_links = True
+        """Whether this reading counts NVLinks. It holds for all cards, since their counts are compared."""
+        self._reads = self._recount_until = 0
+        self._events = nvml_events.XidEvents(pynvml)
         self._cards: dict[int, _Card] = {}
         self._lacking: set[str] = set()
 
@@ -86,37 +104,54 @@ class Nvml:
             self.errors += [] if error.value in NOT_THERE else [error]
             return None
 
-    def read(self, turn_to: Callable[[str], None]) -> list[Fields]:
+    def recount_links(self) -> None:
+        self._recount_until = self._reads + RECOUNT_READS
+
+    def read(self, turn_to: Callable[[str | None, bool], None]) -> list[Fields]:
+        """Returns each GPU's fields. `turn_to` is told which GPU is next, and whether it may still have to start."""
         try:
             if not self._started:
+                turn_to(None, True)
                 self.api.nvmlInit()
                 self.driver, self._started = _text(self.ask("nvmlSystemGetDriverVersion")), True
             found, count = [], self.api.nvmlDeviceGetCount()
         except self.api.NVMLError as error:
-            if error.value != LOST:
+            if error.value not in (LOST, NO_POWER, BAD_INTERRUPTS):
                 raise
-            return [one.fixed | {"lost": str(error)} for one in self._cards.values()] or [
-                {"address": "GPU", "lost": str(error)}
-            ]
+            cards = [card.fixed for card in self._cards.values()] or [{"address": "GPU"}]
+            return [known | _failure(error) for known in cards]
+        self.counts_links = self._reads % RARE_EVERY_READS == 0 or self._reads <= self._recount_until
+        xids, self.unlisted = self._events.take(), 0
         for index in range(max(count, 1 + max(self._cards, default=-1))):
-            card, self.errors = self._cards.get(index), []
+            card = self._cards.get(index)
             known: Fields = card.fixed if card else {"address": f"GPU {index}", "index": index}
-            turn_to(known["address"])
-            if index >= count:
-                found += [known | {"lost": "the driver no longer lists it"}] if card else []
-                continue
-            try:
-                card = self._cards[index] = card or _Card(self, index)
-                found.append(card.read())
-            except self.api.NVMLError as error:
-                if error.value in GONE:
-                    raise
-                if error.value in (LOST, UNKNOWN_ERROR):
-                    found.append(known | {"lost": str(error)})
-                elif error.value == NEEDS_RESET:  # with any other, it is hidden from us
-                    found.append(known | {"recovery": "reset"})
-        self.unlisted = max(0, count - len(found))
+            turn_to(known["address"], card is None)
+            if index < count:
+                fields = self._read_card(index, after_xid=index in xids)
+            else:
+                fields = {"lost": "the driver no longer lists it"} if card else None
+            if fields:
+                watched = {"xids": xids.get(index, [])} if self._events.is_watching(index) else {}
+                found.append(known | fields | watched)
+        self._reads += 1
         return found
+
+    def _read_card(self, index: int, *, after_xid: bool) -> Fields | None:
+        """Returns a GPU's fields, or None for one that is hidden from us."""
+        self.errors = []
+        try:
+            if index not in self._cards:
+                handle = self.api.nvmlDeviceGetHandleByIndex(index)
+                self._cards[index] = _Card(self, index, handle)
+                self._events.watch(index, handle)
+            return self._cards[index].read(after_xid=after_xid)
+        except self.api.NVMLError as error:
+            if error.value in GONE:
+                raise
+            if error.value in HIDDEN:
+                self.unlisted += 1
+                return None
+            return _failure(error)
 
 
 class _Activity:
@@ -148,8 +183,8 @@ class _Activity:
 
 
 class _Card:
-    def __init__(self, nvml: Nvml, index: int) -> None:
-        self._nvml, self._handle = nvml, nvml.api.nvmlDeviceGetHandleByIndex(index)
+    def __init__(self, nvml: Nvml, index: int, handle: Any) -> None:
+        self._nvml, self._handle = nvml, handle
         pci, support = self._ask("GetPciInfo"), nvml.ask("nvmlGpmQueryDeviceSupport", self._handle)
         self.fixed: Fields = {
             "address": (_text(pci.busId) if pci else "") or f"GPU {index}",
@@ -168,15 +203,17 @@ class _Card:
     def _ask(self, name: str, *arguments: Any, of: Any = None) -> Any:
         return self._nvml.ask(f"nvmlDevice{name}", of or self._handle, *arguments)
 
-    def read(self) -> Fields:
+    def read(self, *, after_xid: bool) -> Fields:
         ask, known = self._ask, self._known
-        was_in_mig_mode, slow = self._in_mig_mode, self._reads % SLOW_EVERY_READS == 0
+        was_in_mig_mode, slow = self._in_mig_mode, after_xid or self._reads % SLOW_EVERY_READS == 0
         if slow:
             known |= self._health()
             self._in_mig_mode = bool((ask("GetMigMode") or [0])[0])
-        # All cards in the same reading, since their links are compared. MIG turns them off.
-        if self._reads % RARE_EVERY_READS == 0 or self._in_mig_mode != was_in_mig_mode:
-            known |= self._ratings() | {"nvlinks": self._nvlinks()}
+        changed = self._reads == 0 or self._in_mig_mode != was_in_mig_mode  # MIG turns the links off
+        if changed or self._reads % RARE_EVERY_READS == 0:
+            known |= self._ratings()
+        if changed or self._nvml.counts_links:
+            known["nvlinks"] = self._nvlinks()
         use, power = ask("GetUtilizationRates"), ask("GetPowerUsage")
         # A link that saved power a moment ago must not be taken for that of a card at work.
         if slow or (known["generation"], known["width"]) != (known["max_generation"], known["max_width"]):
@@ -259,23 +296,26 @@ class _Card:
         }
 
     def _nvlinks(self) -> int | None:
-        """Those that are up. From Blackwell on, one may sleep to save power."""
+        """Returns how many NVLinks are up. A new count is taken twice, and again in the readings that follow."""
+        count = self._count_links()
+        if count != self._known.get("nvlinks"):
+            self._nvml.recount_links()
+            again = self._count_links()
+            count = None if count is None or again is None else max(count, again)
+        return count
+
+    def _count_links(self) -> int | None:
+        """Counts the links that are active or, from Blackwell on, asleep. It is None if one gives no answer."""
         errors = len(self._nvml.errors)
         states = [self._ask("GetNvLinkState", link) for link in range(self._nvml.api.NVML_NVLINK_MAX_LINKS)]
-        # A link that gave no answer is not down.
-        if len(self._nvml.errors) > errors or all(state is None for state in states):
-            return None
         inactive = [(LINK_STATE_FIELD, link) for link, state in enumerate(states) if state == 0]
         values = (inactive and self._ask("GetFieldValues", inactive)) or ()
-        return sum(map(bool, states)) + sum(value.nvmlReturn == 0 and _number(value) == ASLEEP for value in values)
-
-    def _fabric(self) -> str | None:
-        info = self._nvml.api.c_nvmlGpuFabricInfo_t()
-        if self._ask("GetGpuFabricInfo", ctypes.byref(info)) is None:
+        failed = len(self._nvml.errors) > errors or any(value.nvmlReturn not in (0, *NOT_THERE) for value in values)
+        if failed or all(state is None for state in states):
             return None
-        if not (state := info.state & 0xFF):  # pynvml takes the byte's padding for a part of it
-            return None
-        return FABRIC_STATES.get(state) or (f"error {info.status}" if info.status else "ready")
+        # A link that slept during the first call may have woken before the second.
+        dozing = sum(value.nvmlReturn == 0 and _number(value) in (ACTIVE, ASLEEP) for value in values)
+        return sum(map(bool, states)) + dozing
 
     def _health(self) -> Fields:
         rows = self._ask("GetRemappedRows")
@@ -287,6 +327,6 @@ class _Card:
             "uncorrected_errors": self._ask("GetTotalEccErrors", 1, 0),
             "remap_pending": rows and bool(rows[2]),
             "beyond_repair": rows and ("a row could not be remapped" if rows[3] else ""),
-            "fabric": self._fabric(),
-            "recovery": RECOVERIES.get(self._field_values([RECOVERY_FIELD]).get(RECOVERY_FIELD, 0)),
+            "fabric": nvml_fabric.read(self._ask),
+            "recovery": RECOVERIES.get(self._field_values([RECOVERY_FIELD]).get(RECOVERY_FIELD, -1)),
         }

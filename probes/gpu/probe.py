@@ -13,6 +13,7 @@ from stallwatch.probes.accelerators import NVIDIA, PCI, nvidia_gpus
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.gpu.gaudi import Gaudi, gaudi_folders
 from stallwatch.probes.gpu.helper import Helper, Reply, has_left
+from stallwatch.probes.gpu.tracking import Durations, XidHistory
 from stallwatch.probes.host import Host
 from stallwatch.probes.pci.identity import full_address
 from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
@@ -22,6 +23,8 @@ PATIENCE_S = 0.25
 LOOK_AGAIN_S, RETRY_S = 60.0, 10.0
 # While the driver does not answer, its last list of processes holds for this long.
 USERS_HOLD_S = 10.0
+# The driver's thermal slowdown comes and goes while a GPU stays at its temperature limit.
+THERMAL_BREAK_S = 10.0
 _ADVICE = {
     4: "let this user open /dev/nvidia*",
     9: "load the nvidia module",
@@ -66,6 +69,8 @@ class GpuProbe(Probe):
         self._span_s = 0.0
         self._replays: Counters[str] = Counters()
         self._most_nvlinks: dict[str, int] = {}
+        self._thermal_slowdowns, self._fabric_states = Durations(THERMAL_BREAK_S), Durations()
+        self._xids = XidHistory()
         self._refuse_if_paused()
         host = self.host
         self._gaudis = [Gaudi(host, folder, index) for index, folder in enumerate(gaudi_folders(host))]
@@ -101,7 +106,7 @@ class GpuProbe(Probe):
             self._start(self._make, self.loader)
         reply = self._helper.ask(PATIENCE_S) if self._helper else Reply()
         if self._start_at and not self._gaudis:  # an earlier child has been killed, and cannot leave the driver
-            reply = Hang(seconds=round(time.monotonic() - self._start_at, 1), address="an earlier GPU")
+            reply = Hang(seconds=round(time.monotonic() - self._start_at, 1), address="an earlier GPU", starting=True)
         self._span_s += span_s or 0.0  # a slow reading covers several ticks
         if sample := self._sample(reply):
             sample, self._span_s = msgspec.structs.replace(sample, span_s=self._span_s or None), 0.0
@@ -121,8 +126,9 @@ class GpuProbe(Probe):
             if reply.seconds > USERS_HOLD_S:
                 self.context.gpu_users = None
             address = reply.address and (full_address(reply.address) or reply.address)
-            hang = Hang(seconds=reply.seconds, address=address)
-            return Gpus(source=source, hang=hang, resumed_s=resumed_s) if reply.seconds >= 1 else None
+            hang = msgspec.structs.replace(reply, address=address)
+            sample = Gpus(source=source, hang=hang, resumed_s=resumed_s, xids=self._xids.events())
+            return sample if reply.seconds >= 1 else None
         if self._helper:
             self.limit = None
         if reply.error:
@@ -147,7 +153,17 @@ class GpuProbe(Probe):
         )
         complete = not reply.unlisted and all(map(_lists_processes, rows.values()))
         self.context.gpu_users = _users(gpus) if complete else None
-        return Gpus(source=source, gpus=gpus, driver=reply.driver, unlisted=reply.unlisted, resumed_s=resumed_s)
+        for address, row in rows.items():
+            self._xids.add(address, row.get("xids", ()))
+        return Gpus(
+            source=source,
+            gpus=gpus,
+            driver=reply.driver,
+            unlisted=reply.unlisted,
+            resumed_s=resumed_s,
+            xids=self._xids.events(),
+            sees_xids=all("xids" in row for row in rows.values()),
+        )
 
     def _gpu(self, address: str, row: dict[str, Any], replays: int | None) -> Gpu:
         if row.get("nvlinks") is not None:
@@ -158,5 +174,13 @@ class GpuProbe(Probe):
             "width": row.get("width") or None,
             "max_width": row.get("max_width") or None,
         }
-        known = {"address": address, "replays": replays, "most_nvlinks": self._most_nvlinks.get(address)}
+        reasons, fabric = row.get("reasons") or (), row.get("fabric")
+        is_hot = "thermal slowdown" in reasons and "idle" not in reasons
+        known = {
+            "address": address,
+            "replays": replays,
+            "most_nvlinks": self._most_nvlinks.get(address),
+            "thermal_slowdown_s": self._thermal_slowdowns.advance(address, "hot" if is_hot else None, self._span_s),
+            "fabric_s": self._fabric_states.advance(address, None if fabric == "ready" else fabric, self._span_s),
+        }
         return msgspec.convert(row | known | {"link": link | {"source": "NVML"} if any(link.values()) else None}, Gpu)

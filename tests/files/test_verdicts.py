@@ -88,7 +88,7 @@ CASES = {
         ("drain", "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error\n"),
         ("drain", "3b:00.0 3D controller: NVIDIA Corporation Device 2330 (rev ff) (prog-if ff)\n"),
         ("drain", smi(more=errors("Volatile", "DRAM Uncorrectable : 2"))),
-        ("ruled out", smi(more=errors("Aggregate", "DRAM Uncorrectable : 2"))),
+        ("ruled out", smi(more=errors("Aggregate", "DRAM Uncorrectable : 2")), dmesg(DRIVER)),
         ("drain", smi(more="    Remapped Rows\n        Remapping Failure Occurred : Yes")),
         ("note", smi(more="    Remapped Rows\n        Pending : Yes")),
         ("risk", smi(more="    Fabric\n        State : In Progress\n        Status : N/A")),

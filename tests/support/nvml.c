@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 typedef unsigned long long u64;
-enum { INVALID = 2, UNSUPPORTED = 3, TOO_SMALL = 7, LOST = 15 };
+enum { INVALID = 2, UNSUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15, WRONG_VERSION = 25 };
 // A GPU's handle is its index and one; that of a MIG instance also has its number and one, times 256.
 #define INDEX(handle) ((int)((handle) & 255) - 1)
 #define INSTANCE(handle) ((int)((handle) >> 8) - 1)
@@ -115,7 +115,10 @@ const char *nvmlErrorString(int error) { return "an error of the stand-in"; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle)
 {
 	*handle = index + 1;
-	return index < get(-1, "count") ? enter(index) : INVALID;
+	// A GPU is initialised in this call.
+	for (refresh(); get(index, "starting"); refresh())
+		usleep(50000);
+	return index < get(-1, "count") ? enter(index) ?: (int)get(index, "handle_error") : INVALID;
 }
 
 int nvmlDeviceGetName(long handle, char *text, unsigned size)
@@ -160,7 +163,10 @@ int nvmlDeviceGetNvLinkState(long handle, unsigned link, unsigned *up)
 {
 	int error = narrow(handle, "nvlinks", up);
 
-	*up = link < *up;
+	static u64 blips;
+
+	// The first `blips` answers for link 0 of a GPU with that key say that it is down.
+	*up = link < *up && !(link == 0 && blips < get(INDEX(handle), "blips") && ++blips);
 	if (link == 3 && get(INDEX(handle), "link_error"))
 		return get(INDEX(handle), "link_error");
 	return link < 18 ? error : INVALID;
@@ -177,8 +183,65 @@ int nvmlDeviceGetGpuFabricInfo(long handle, struct fabric *info)
 	unsigned state;
 	int error = narrow(handle, "fabric", &state);
 
-	*info = (struct fabric){ .state = state, .padding = { 0xaa } };
+	*info = (struct fabric){ .status = get(INDEX(handle), "fabric_status"), .state = state, .padding = { 0xaa } };
 	return error;
+}
+
+struct versioned_fabric {
+	unsigned version;
+	struct fabric first;
+	unsigned mask;
+	unsigned char summary; // from version 3 on
+};
+
+// `fabric_version` is the newest that the driver knows.
+int nvmlDeviceGetGpuFabricInfoV(long handle, struct versioned_fabric *info)
+{
+	unsigned version = info->version >> 24, size = info->version & 0xffffff;
+
+	if (version > get(INDEX(handle), "fabric_version") || size != (version == 2 ? sizeof(*info) - 4 : sizeof(*info)))
+		return WRONG_VERSION;
+	info->mask = get(INDEX(handle), "fabric_mask");
+	if (version > 2)
+		info->summary = get(INDEX(handle), "fabric_summary");
+	return nvmlDeviceGetGpuFabricInfo(handle, &info->first);
+}
+
+enum { XID_EVENT = 8, MAX_GPUS = 16 };
+
+struct event_set {
+	int registered[MAX_GPUS];
+	u64 delivered[MAX_GPUS];
+};
+
+struct event {
+	long handle;
+	u64 type, data;
+	unsigned gpu_instance, compute_instance;
+};
+
+int nvmlEventSetCreate(struct event_set **set) { return !(*set = calloc(1, sizeof(**set))); }
+
+// Each rise of `xids` after this call is one event, with the code `xid`.
+int nvmlDeviceRegisterEvents(long handle, u64 types, struct event_set *set)
+{
+	int error = wide(handle, "xids", &set->delivered[INDEX(handle)]);
+
+	set->registered[INDEX(handle)] = !error && types & XID_EVENT;
+	return error;
+}
+
+int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms)
+{
+	refresh();
+	for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+		if (set->registered[gpu] && set->delivered[gpu] < get(gpu, "xids")) {
+			set->delivered[gpu]++;
+			*event = (struct event){ gpu + 1, XID_EVENT, get(gpu, "xid"), -1, -1 };
+			return 0;
+		}
+	usleep(1000 * timeout_ms);
+	return TIMEOUT;
 }
 
 // Again the older name.
@@ -225,6 +288,8 @@ int nvmlDeviceGetFieldValues(long handle, int count, struct field *fields)
 		snprintf(key, sizeof(key), "field%u", field->id);
 		field->type = 3;
 		field->error = wide(handle, key, &field->value);
+		snprintf(key, sizeof(key), "field%u_error", field->id);
+		field->error = get(INDEX(handle), key) ?: field->error;
 	}
 	return 0;
 }

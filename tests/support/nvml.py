@@ -36,6 +36,8 @@ AT_WORK = {
     "remap_failed": 0,
     "nvlinks": 18,
     "fabric": 3,
+    "fabric_version": 3,
+    "xids": 0,
 }
 
 

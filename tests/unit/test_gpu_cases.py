@@ -78,7 +78,7 @@ def test_a_server_that_polls_for_requests_is_not_starved():
 def test_a_slowdown_of_a_moment_and_an_idle_gpus_low_limit_raise_nothing():
     assert Player().play(5, gpus()).play(2, gpus(reasons=("hardware slowdown",))).play(1, gpus()).events == []
     assert outcome("gpu-throttle", gpus(limit_w=300, **IDLE)).kind == "note"
-    assert outcome("gpu-throttle", gpus(reasons=("thermal slowdown",))).drain
+    assert outcome("gpu-throttle", gpus(reasons=("hardware thermal slowdown",))).drain
 
 
 @pytest.mark.parametrize(
