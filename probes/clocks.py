@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stallwatch.cpulist import format_cpulist, parse_cpulist
+from stallwatch.probes import masked
 from stallwatch.probes.clock_meters import CPU, MAX_CPUS, best_meter
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.pacing import spread
@@ -35,7 +36,11 @@ class ClocksProbe(Probe):
         rated = re.search(r"^model name.*@ *(\d+\.\d+) *GHz", self.host.text("/proc/cpuinfo") or "", re.MULTILINE)
         self._base_mhz = {cpu: self._read_base(cpu) or (rated and round(float(rated[1]) * 1000)) for cpu in self._cpus}
         self._throttles: Counters[tuple[int, str]] = Counters()
-        self._counts_throttles = any(self.host.exists(f"{CPU}/cpu{cpu}/thermal_throttle") for cpu in self._cpus)
+        self._throttle_root = self._find_throttle_counts()
+        self._heat_hidden = self._throttle_root is None and any(
+            self.host.exists(f"{CPU}/cpu{cpu}/thermal_throttle") for cpu in self._cpus
+        )
+        self.limit = masked.hidden("the thermal throttle counts", CPU) if self._heat_hidden else None
         self._limits: dict[int, ClockLimits] = {}
         self._groups: tuple[ClockLimits, ...] = ()
         self._watched: Sequence[int] = ()
@@ -48,6 +53,13 @@ class ClocksProbe(Probe):
         self._reads += 1
         mhz = {cpu: round(value) for cpu, value in self._meter.read(self._watched, span_s).items()}
         return replace(self._settings, mhz=tuple(map(mhz.get, self._cpus)))
+
+    def _find_throttle_counts(self) -> str | None:
+        """Returns the folder of CPUs that shows their thermal throttle counts: our own, or the host's."""
+        for root in (CPU, masked.HOST_MOUNTS + CPU):
+            if any(self.host.names(f"{root}/cpu{cpu}/thermal_throttle") for cpu in self._cpus):
+                return root
+        return None
 
     def _choose(self) -> Sequence[int]:
         """Of the busy CPUs: those of ranks, those that were read before, and a spread of the rest."""
@@ -95,11 +107,11 @@ class ClocksProbe(Probe):
         self._groups = tuple(replace(limits, cpus=format_cpulist(cpus)) for limits, cpus in alike.items())
 
     def _read_settings(self) -> Clocks:
-        host = self.host
+        host, root = self.host, self._throttle_root
         self._follow_limits()
         throttles = {
-            (cpu, scope): host.number(f"{CPU}/cpu{cpu}/thermal_throttle/{scope}_throttle_count", hot=True)
-            for cpu in (self._watched if self._counts_throttles else ())
+            (cpu, scope): host.number(f"{root}/cpu{cpu}/thermal_throttle/{scope}_throttle_count", hot=True)
+            for cpu in (self._watched if root else ())
             for scope in ("core", "package")
         }
         switches = {f"{CPU}/intel_pstate/no_turbo": 1, f"{CPU}/cpufreq/boost": 0}
@@ -111,4 +123,5 @@ class ClocksProbe(Probe):
             turbo_off_by=next((path for path, off in switches.items() if host.number(path) == off), None),
             max_perf_pct=host.number(f"{CPU}/intel_pstate/max_perf_pct"),
             hot_cpus=format_cpulist(cpu for (cpu, _), rise in self._throttles.advance(throttles).items() if rise),
+            heat_hidden=self._heat_hidden,
         )

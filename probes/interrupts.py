@@ -1,5 +1,6 @@
 """Which devices interrupt the CPUs that spend much of their time on it."""
 
+from stallwatch.probes import masked
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.files.interrupts import parse_columns
 from stallwatch.probes.files.net_dev import parse_net_dev
@@ -27,8 +28,9 @@ class InterruptsProbe(Probe):
             self._counts, self._packets = Counters(), Counters()
             return Interrupts()
         columns = suspects if host.live else range(1 << 16)  # the first snapshot shows no suspects
-        files = ("/proc/interrupts", "/proc/softirqs")
-        lines, softirqs = (parse_columns(host.text(file) or "", columns) for file in files)
+        table = masked.read_interrupts(host)
+        self.limit = masked.hidden(masked.INTERRUPTS, masked.INTERRUPTS) if table == "" else None
+        lines, softirqs = (parse_columns(text or "", columns) for text in (table, host.text("/proc/softirqs")))
         rises = self._counts.advance({(cpu, row.label): n for row in lines + softirqs for cpu, n in row.counts.items()})
         cpus = []
         for cpu in sorted(suspects):
@@ -43,7 +45,9 @@ class InterruptsProbe(Probe):
         interfaces = parse_net_dev(host.text("/proc/net/dev") or "")
         packets = self._packets.advance({name: totals.received_packets for name, totals in interfaces.items()})
         received = {name: rise for name, rise in packets.items() if rise}
-        return Interrupts(source="/proc/interrupts", cpus=tuple(cpus), received_packets=received)
+        return Interrupts(
+            source=masked.INTERRUPTS, cpus=tuple(cpus), received_packets=received, lines_hidden=table == ""
+        )
 
     def _suspects(self) -> set[int]:
         load = self.context.load

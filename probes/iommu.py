@@ -4,6 +4,7 @@ from collections import Counter
 
 from stallwatch.devices import Cmdqv
 from stallwatch.probes.host import Host
+from stallwatch.probes.masked import read_interrupts
 from stallwatch.probes.probe import Probe
 from stallwatch.samples import Iommu
 
@@ -20,10 +21,13 @@ def _cmdqv(host: Host) -> Cmdqv | None:
     """No file says that the queues are in use, and their interrupt is optional."""
     if any(host.text(f"{SMMU}/{name}") in ("Y", "1") for name in ("disable_cmdqv", "bypass_vcmdq")):
         return "off"
-    if (host.exists(SMMU) or not host.live) and "tegra241-cmdqv" in (host.text("/proc/interrupts") or ""):
+    interrupts = read_interrupts(host) if host.exists(SMMU) or not host.live else None
+    if "tegra241-cmdqv" in (interrupts or ""):
         return "in use"
     if any(name.startswith("NVDA200C") for name in host.names(ACPI)):
-        return "present" if host.exists(f"{SMMU}/disable_cmdqv") else "off"  # else the kernel has no driver for it
+        if not host.exists(f"{SMMU}/disable_cmdqv"):  # the kernel has no driver for it
+            return "off"
+        return "present, use unseen" if interrupts == "" else "present"
     on_arm = any(name.startswith("smmu3") for name in host.names("/sys/class/iommu"))
     return "absent" if on_arm and (host.live or host.exists(ACPI)) else None
 

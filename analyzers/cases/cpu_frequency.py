@@ -69,8 +69,11 @@ def judge(window: Window, limits: FrequencyLimits) -> Outcome:
         return CannotTell(f"the busy cores' {what} is unknown", "set cases.cpu-frequency.all_core_mhz" if mhz else None)
 
     slow: dict[str, tuple[Cause, dict[int, int]]] = {}
+    may_be_hot = False
     for group, cpus in groups:
         causes = list(_causes(window, clocks, group, limits))
+        hot_mhz = _all_core_mhz(group, limits) * (1 - limits.min_drop_share)
+        may_be_hot |= clocks.heat_hidden and any(mhz[cpu] < hot_mhz for cpu in cpus)
         fast_mhz = max(cause.expected_mhz for cause in causes) * (1 - limits.min_drop_share)
         for cpu in (cpu for cpu in cpus if mhz[cpu] < fast_mhz):
             cause = next((c for c in causes if _explains(c, clocks, group, cpu, mhz[cpu], limits)), None)
@@ -78,6 +81,11 @@ def judge(window: Window, limits: FrequencyLimits) -> Outcome:
                 slow.setdefault(cause.name, (cause, {}))[1][cpu] = mhz[cpu]
     rated = bool(limits.all_core_mhz) or all(group.base_mhz for group, _ in groups)
     findings = [finding for cause, cpus in slow.values() for finding in _findings(window, clocks, cause, cpus, rated)]
+    if may_be_hot and not findings:
+        return CannotTell(
+            "busy cores run slowly enough to be throttled by heat, and this container hides the throttle counts",
+            f"mount the host's {CPU} at /host{CPU}",
+        )
     return findings or _turbo_note(clocks, mhz)
 
 
@@ -98,11 +106,20 @@ def _cap_mhz(clocks: Clocks, group: ClockLimits) -> float | None:
     return cap if cap < 0.98 * group.max_mhz else None
 
 
+def _ratings_mhz(group: ClockLimits) -> tuple[float, int]:
+    """Returns the base and peak clocks, estimating one that is unknown."""
+    peak = group.max_mhz or group.base_mhz or 0
+    return min(peak, group.base_mhz or ASSUMED_BASE_SHARE * peak), peak
+
+
+def _all_core_mhz(group: ClockLimits, limits: FrequencyLimits) -> float:
+    return limits.all_core_mhz or sum(_ratings_mhz(group)) / 2
+
+
 def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: FrequencyLimits) -> Iterator[Cause]:
     """What could hold these cores down, most telling first, each with the clock to expect without it."""
-    peak = group.max_mhz or group.base_mhz or 0
-    base = min(peak, group.base_mhz or ASSUMED_BASE_SHARE * peak)
-    all_core = limits.all_core_mhz or (base + peak) / 2
+    base, peak = _ratings_mhz(group)
+    all_core = _all_core_mhz(group, limits)
     if clocks.hot_cpus:
         yield Cause(
             "heat",
@@ -149,13 +166,18 @@ def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: Frequenc
             "Change the governor: `cpupower frequency-set -g performance`. It draws more power.",
             (fact("governor", group.governor, "", f"{CPU}/cpu*/cpufreq/scaling_governor"),),
         )
-    yield Cause(
-        "unknown",
-        "no setting of the kernel explains it",
-        limits.all_core_mhz or group.base_mhz or LOWEST_BASE_SHARE * peak,
+    clause = "no setting of the kernel explains it"
+    remedy = (
         "Look for a power limit or a failed power supply: the firmware's power profile, the BMC's event log"
-        " (`ipmitool sel elist`), and PkgWatt in `turbostat`.",
+        " (`ipmitool sel elist`), and PkgWatt in `turbostat`."
     )
+    if clocks.heat_hidden:
+        clause += ", and this container hides whether heat does"
+        remedy = (
+            f"On the host, see whether the counts in {CPU}/cpu*/thermal_throttle rise. If so, have the cooling looked"
+            f" at, and otherwise the power. {remedy}"
+        )
+    yield Cause("unknown", clause, limits.all_core_mhz or group.base_mhz or LOWEST_BASE_SHARE * peak, remedy)
 
 
 def _deep_idle_blocker(window: Window) -> tuple[Evidence, str] | None:
@@ -244,7 +266,8 @@ CASE = Case(
         " all-core clock. With a cause in sight, we expect the middle between base and peak; with none, the base."
         " On a wide node, up to 24 busy CPUs are read, those of ranks first.",
         quiet="Slow idle cores; an all-core clock under the one-core peak; powersave under intel_pstate;"
-        " shallow C-states while all cores are busy. A VM with no reading is unchecked.",
+        " shallow C-states while all cores are busy. A VM with no reading is unchecked, and so are cores that"
+        " may be hot in a container that hides the throttle counts.",
         cost="The ledger's running time on those cores, times the clock's shortfall. Code that waits for memory"
         " gains less than that. With no ledger or no base clock it is a risk.",
         fix="The setting that the verdict names. Disabling C-states is no cure: it can lower the busy cores' clock.",

@@ -27,6 +27,8 @@ CMDQV = {
     "off": "CMDQV is off: boot a kernel with CONFIG_TEGRA241_CMDQV, and without arm_smmu_v3.disable_cmdqv or"
     " bypass_vcmdq.",
     "present": "CMDQV is present, but nothing shows it in use: see `sudo dmesg | grep -i cmdq`.",
+    "present, use unseen": "CMDQV is present. This container hides /proc/interrupts, which would show it in use: on the"
+    " host, see `sudo dmesg | grep -i cmdq`.",
     "in use": "CMDQV is already in use here.",
 }
 # Who asks for the invalidations, by a caller on the stack, and what helps then.

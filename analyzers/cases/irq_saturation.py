@@ -170,7 +170,10 @@ def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> So
         )
         return Source(f"packets received on {nic}", remedy)
     remedy = "See the work in `stallwatch flame -o kernel.svg`, and its source in `watch -d cat /proc/interrupts`."
-    return Source(f"{kind} softirqs" if kind else "an unknown device", remedy)
+    device = f"{kind} softirqs" if kind else "an unknown device"
+    if sample and sample.lines_hidden:
+        return Source(device, f"This container hides /proc/interrupts, so look on the host. {remedy}")
+    return Source(device, remedy)
 
 
 def _finding(window: Window, job: Job, rank: Rank, loss: Loss | None) -> Finding:
@@ -185,6 +188,8 @@ def _finding(window: Window, job: Job, rank: Rank, loss: Loss | None) -> Finding
     evidence += [
         fact(f"{one.name} (IRQ {one.irq})", one.count / span_s, "/s", "/proc/interrupts") for one in irqs.lines
     ]
+    if (sample := window.latest(Interrupts)) and sample.lines_hidden:
+        evidence.append(fact("the devices' lines", "hidden from this container", "", sample.source))
     cause = f"interrupts on {where}, from {source.device}"
     return Finding(
         key="",

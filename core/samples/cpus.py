@@ -31,6 +31,8 @@ class Interrupts(Sample, frozen=True):
     cpus: tuple[IrqCpu, ...] = ()
     received_packets: dict[str, int] = {}
     """By interface."""
+    lines_hidden: bool = False
+    """`/proc/interrupts` is masked, so no device's line can be seen."""
 
 
 class Pressure(Sample, frozen=True):
@@ -59,6 +61,8 @@ class Clocks(Sample, frozen=True):
     max_perf_pct: int | None = None
     hot_cpus: str = ""
     """CPUs whose thermal throttle count rose."""
+    heat_hidden: bool = False
+    """The thermal throttle counts are masked, so `hot_cpus` is empty whatever the heat."""
 
 
 class IdleState(Record, frozen=True):
