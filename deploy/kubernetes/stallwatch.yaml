@@ -43,11 +43,20 @@ spec:
       hostPID: true
       # For the node's interfaces and its name.
       hostNetwork: true
-      # Where NVIDIA's runtime is not the default one:
-      # runtimeClassName: nvidia
+      # NVIDIA's runtime mounts NVML. Remove this line where that runtime is the default one and has no such class.
+      runtimeClassName: nvidia
       nodeSelector:
         kubernetes.io/os: linux
-        nvidia.com/gpu.present: "true"
+        # The GPU Operator changes this label to stop the pod, which holds the driver open, during a driver upgrade.
+        # Before version 26.7 you have to set it up yourself: see docs/kubernetes.md.
+        nvidia.com/gpu.deploy.client: "true"
+      # Nodes that hand their GPUs to virtual machines have that label too, but no NVIDIA runtime.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.workload.config, operator: NotIn, values: [vm-passthrough, vm-vgpu]}
       tolerations:
         - {operator: Exists}
       containers:
@@ -89,6 +98,9 @@ spec:
             - {name: config, mountPath: /etc/stallwatch, readOnly: true}
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            # Kubernetes masks /proc/interrupts and the CPUs' thermal_throttle folders in their usual places.
+            - {name: interrupts, mountPath: /host/proc/interrupts, readOnly: true}
+            - {name: cpus, mountPath: /host/sys/devices/system/cpu, readOnly: true}
       volumes:
         - name: run
           hostPath: {path: /run/stallwatch, type: DirectoryOrCreate}
@@ -100,3 +112,7 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: pod-logs
           hostPath: {path: /var/log/pods, type: Directory}
+        - name: interrupts
+          hostPath: {path: /proc/interrupts, type: File}
+        - name: cpus
+          hostPath: {path: /sys/devices/system/cpu, type: Directory}

@@ -25,6 +25,8 @@ def test_the_api_server_takes_the_manifests_and_their_pod_and_refuses_a_misspelt
         "template"
     ]
     call("create", "serviceaccount", "default", "-n", "stallwatch")  # a controller would
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
+    call("create", "-f", "-", input=json.dumps(runtime | {"handler": "nvidia"}))  # the GPU Operator would
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
