@@ -37,9 +37,10 @@ def _open() -> ctypes.CDLL:
     """The system's copy goes first: it is updated with the kernel, whose BTF it has to understand."""
     with suppress(OSError):
         return ctypes.CDLL("libbpf.so.1")
-    enable = "install the package libbpf1 or libbpf"
+    enable = "install libbpf 1.0 or newer, from the package libbpf1 or libbpf"
     if not BUNDLE.is_dir():
-        raise Unavailable("libbpf.so.1 is not installed", f"{enable}, or stallwatch's platform wheel")
+        wheel = "where there is none, as on Ubuntu 22.04, install stallwatch's platform wheel (docs/install.md)"
+        raise Unavailable("libbpf.so.1 is not installed", f"{enable}; {wheel}")
     try:
         # libbpf comes last, and finds what it needs among the libraries that are already loaded.
         names = [line.partition(" ")[0] for line in (BUNDLE / "CONTENTS").read_text().splitlines()]
