@@ -10,6 +10,10 @@ _DRIVER = (
     "Load nvidia-fs on the host, `sudo modprobe nvidia_fs`, and give the container /dev/nvidia-fs* and /run/udev. With"
     " CUDA 12.8 and Linux 6.2, use_pci_p2pdma in cufile.json does without it."
 )
+_SHOW = (
+    "run `stallwatch check` while the job reads, after `echo 1 > /sys/module/nvidia_fs/parameters/rw_stats_enabled`;"
+    " or see whether the job still reads with allow_compat_mode set to false"
+)
 _UNSUPPORTED = "nvidia-fs needs NVIDIA's builds of the NVMe and NFS drivers, from its OFED or DOCA; reboot after them."
 
 
@@ -19,10 +23,7 @@ def judge(window: Window, limits: Limits) -> Outcome:
         return lacks(window, Views)
     if not sample.cufile:
         return views.nobody(window, sample, "cuFile")
-    ends = [_of_user(window, view) for view in sample.cufile]
-    if sample.host is None and None in ends:  # of a node's files, the settings alone show nothing
-        ends = [end for end in ends if not isinstance(end, CannotTell)]
-    return views.together(sample, ends)
+    return views.together(sample, (_of_user(window, view) for view in sample.cufile))
 
 
 def _of_user(window: Window, view: CuFile) -> views.Judgement:
@@ -34,10 +35,12 @@ def _of_user(window: Window, view: CuFile) -> views.Judgement:
         why, remedy = "no storage driver supports the direct path", f"{_DRIVER} {_UNSUPPORTED}"
     elif view.compatible:
         why, remedy = "cuFile runs in its compatible mode", f"{_CHECK} shows the missing piece. {_DRIVER}"
-    elif view.direct:
+    elif view.direct and view.job:  # a log or gdscheck shows only that the direct path is on offer
         return None
     else:
-        return CannotTell("nothing shows which path cuFile takes", f"see the job's cufile.log, and {_CHECK}")
+        return CannotTell(
+            "nothing shows that cuFile's I/O takes the direct path, which it chooses for each file", _SHOW
+        )
     return Finding(
         subject="cuFile",
         owner="job" if view.forced else "node",
@@ -65,8 +68,9 @@ CASE = Case(
         raised="A job calls cuFile, and its log says that it runs in compatible mode, or that mode is forced, or it has"
         " neither nvidia-fs nor P2PDMA. Also a cufile.json that forces the mode, and a gdscheck that supports no"
         " storage.",
-        quiet="The compatible mode is merely allowed; P2PDMA; nvidia-fs with its counters off; a job that only links"
-        " cuFile, as PyTorch does. A single file that falls back while the driver works is not seen.",
+        quiet="The compatible mode is merely allowed; a job that only links cuFile, as PyTorch does. cuFile chooses the"
+        " path for each file, so a loaded driver or P2PDMA leaves the case unchecked. It is ruled out while nvidia-fs"
+        " shows I/O and one job alone has it open; that proves the direct path for some of the job's files.",
         cost="A risk.",
         fix="The missing piece, which the verdict names.",
         proof="real file",

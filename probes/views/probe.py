@@ -70,6 +70,7 @@ class ViewsProbe(Probe):
         self._threads: list[threading.Thread] = []
         self._repeats, self._ticks = Repeats(self.host), 0
         self._offer = DirectHost(peermem=False)
+        self._direct_io = direct_storage.DirectIo()
 
     def read(self, span_s: float | None) -> Views | None:
         jobs = [job for job in self.context.jobs if job.ranks and job.origin != "busiest"]
@@ -81,7 +82,7 @@ class ViewsProbe(Probe):
         sample = Views(
             source="/proc",
             collectives=tuple(view for view, _ in found if view),
-            cufile=tuple(view for _, view in found if view),
+            cufile=self._direct_io.confirm(self.host, [view for _, view in found if view]),
             host=self._offer,
             unread_jobs=tuple(name for name, look in self._looks.items() if not look.found),
         )

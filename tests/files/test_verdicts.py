@@ -203,7 +203,7 @@ CASES = {
     ],
     "gds-fallback": [
         (
-            "ruled out",
+            "unchecked",
             files.CUFILE_LOG.replace("running in", "nvidia_fs not loaded, operating on").replace(
                 " mode", " and P2P mode."
             ),
@@ -211,7 +211,7 @@ CASES = {
         ("risk", '{\n"properties": {"force_compat_mode": true}}'),
         ("unchecked", '{\n// "force_compat_mode": true,\n"allow_compat_mode": true}'),
         ("risk", GDSCHECK.format("Unsupported")),
-        ("ruled out", GDSCHECK.format("Supported")),
+        ("unchecked", GDSCHECK.format("Supported")),
     ],
     "storage-health": [
         ("risk", '{"media_errors": 3, "percent_used": 1, "critical_warning": 0}'),

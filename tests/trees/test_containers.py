@@ -142,6 +142,6 @@ def test_cufile_is_judged_by_the_jobs_own_lines_and_settings(stage):
 
     image = VERBS | {"cufile.log": "", "etc/cufile.json": '{"properties": {"use_pci_p2pdma": true}}'}
     options = {"variables": {"CUFILE_LOGFILE_PATH": "/cufile.log"}, "opens": ["/cufile.log"]}
-    assert "gds-fallback" in look(stage, image, prepare=logs(own=False), **options)["ruled_out"]
+    assert "direct path" in unchecked(look(stage, image, prepare=logs(own=False), **options))["gds-fallback"]["reason"]
     verdict = only(look(stage, image, prepare=logs(own=True), **options), "gds-fallback")
     assert evidence(verdict) == {"its log": "running in compatible mode"}
