@@ -88,7 +88,7 @@ CASES = {
         ("drain", "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error\n"),
         ("drain", "3b:00.0 3D controller: NVIDIA Corporation Device 2330 (rev ff) (prog-if ff)\n"),
         ("drain", smi(more=errors("Volatile", "DRAM Uncorrectable : 2"))),
-        ("ruled out", smi(more=errors("Aggregate", "DRAM Uncorrectable : 2"))),
+        ("ruled out", smi(more=errors("Aggregate", "DRAM Uncorrectable : 2")), dmesg(DRIVER)),
         ("drain", smi(more="    Remapped Rows\n        Remapping Failure Occurred : Yes")),
         ("note", smi(more="    Remapped Rows\n        Pending : Yes")),
         ("risk", smi(more="    Fabric\n        State : In Progress\n        Status : N/A")),
@@ -203,7 +203,7 @@ CASES = {
     ],
     "gds-fallback": [
         (
-            "ruled out",
+            "unchecked",
             files.CUFILE_LOG.replace("running in", "nvidia_fs not loaded, operating on").replace(
                 " mode", " and P2P mode."
             ),
@@ -211,7 +211,7 @@ CASES = {
         ("risk", '{\n"properties": {"force_compat_mode": true}}'),
         ("unchecked", '{\n// "force_compat_mode": true,\n"allow_compat_mode": true}'),
         ("risk", GDSCHECK.format("Unsupported")),
-        ("ruled out", GDSCHECK.format("Supported")),
+        ("unchecked", GDSCHECK.format("Supported")),
     ],
     "storage-health": [
         ("risk", '{"media_errors": 3, "percent_used": 1, "critical_warning": 0}'),
