@@ -6,6 +6,8 @@ LISTING := .venv/files-$(firstword $(shell echo $(PACKAGED) | cksum))
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
 # pip does this for any other install. It is two thirds of a start.
 COMPILE := $(BIN)/python -m compileall -q build/__editable__*
+# PyTorch and the launchers that the tests run, apart from the product's environment.
+FRAMEWORKS := .lab/frameworks
 
 .PHONY: run install dev test test-install lab fuzz lint bench dist docs clean
 
@@ -19,7 +21,7 @@ dev: .venv/dev .venv/speedscope
 	@scripts/system-packages test
 
 # The tests on the real kernel need the CPUs to themselves.
-test: dev
+test: dev $(FRAMEWORKS)/installed
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
@@ -31,7 +33,7 @@ endif
 test-install: dist
 	$(BIN)/pytest tests/install $(ARGS)
 
-lab: dev
+lab: dev $(FRAMEWORKS)/installed
 	@scripts/system-packages lab
 	PYTHONPATH=tests $(BIN)/python -m lab $(ARGS)
 
@@ -87,6 +89,11 @@ $(LISTING): pyproject.toml setup.py $(wildcard probes/bpf/*.c probes/bpf/*.h) | 
 .venv/speedscope: | $(BIN)/pip
 	@cd .venv && npm pack --silent speedscope@1.25.0 >/dev/null 2>&1 && mkdir speedscope && \
 		tar -xzf speedscope-*.tgz -C speedscope --strip-components=3 package/dist/release || true
+
+$(FRAMEWORKS)/installed: tests/frameworks.txt | $(BIN)/pip
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	@touch $@
 
 .venv/dev: $(LISTING)
 	@cmp -s pyproject.toml $@ || { $(INSTALL) '.[dev]' && $(COMPILE); }

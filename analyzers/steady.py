@@ -17,16 +17,17 @@ from stallwatch.samples import Job
 WANTED_SAMPLES = 50
 # A share has to be this many standard errors over its threshold.
 MARGIN = 1.5
+# A verdict stays open down to this part of the threshold, so that a cause near it does not flap.
+KEEP_OPEN_FACTOR = 2 / 3
 
 
 def measure_steady(
     window: Window, job: Job, spent_s: Callable[[Turn], float], *, least_share: float, lasts_s: float, is_open: bool
 ) -> Loss | CannotTell | None:
-    """Returns the loss if it has held `least_share` of a rank's time for `lasts_s`, or half as much while `is_open`."""
+    """Returns the loss if it has held `least_share` of a rank's time for `lasts_s`, or less while `is_open`."""
     if not any(of_rank(turn, spent_s)[0].lost_s for turn in next(history(window, job), [])):
         return None
-    pools: dict[int, list[tuple[float, float]]] = {}
-    """For each rank, its intervals' lengths and losses, latest first."""
+    pools: dict[int, list[tuple[float, float]]] = {}  # for each rank, its intervals' lengths and losses, latest first
     pooled_s, samples = 0.0, 0.0
     for count, turns in enumerate(history(window, job), 1):
         for turn in turns:
@@ -39,11 +40,11 @@ def measure_steady(
     worst = max(pools, key=lambda pid: sum(lost_s for _, lost_s in pools[pid]))
     pool = pools[worst]
     share = _share(pool)
-    if share < (least_share / 2 if is_open else least_share):
+    if share < least_share * (KEEP_OPEN_FACTOR if is_open else 1):
         return None
     if not is_open:
         third = max(1, len(pool) // 3)
-        if min(_share(pool[:third]), _share(pool[-third:])) < least_share / 2:
+        if min(_share(pool[:third]), _share(pool[-third:])) < share / 2:
             return None  # it has just begun, or it is ending as a warm-up does
         if not lasted:
             return CannotTell(

@@ -23,7 +23,7 @@ from stallwatch.config import Share
 from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack
 
 LOOK_BACK_S = 10.0
-# A loop has been handed this many batches lately. Until then it is starting.
+# A loop has been handed batches in this many intervals lately. Until then it is starting.
 MIN_HANDOVERS = 2
 STEPS_WITHIN_S = 30.0
 # With less of its own time, a thread takes no steps: it hands out work, and gathers results.
@@ -207,8 +207,9 @@ def _steps(window: Window, turn: Turn) -> bool:
     ledgers = [rank.ledger for rank in past if rank.ledger]
     own_s = sum(one.running_s for one in ledgers)
     own_s += sum(wait.wait_s for rank in past for wait in rank.waits if wait.kind in ("sleep", "accelerator"))
-    stepping = turn.top.accelerators or own_s >= MIN_STEP_SHARE * sum(one.wall_s for one in ledgers)
-    return bool(stepping) and sum(one.handovers for rank in past for one in rank.loaders) >= MIN_HANDOVERS
+    takes_batches = turn.top.accelerators or turn.top.workers
+    stepping = takes_batches or own_s >= MIN_STEP_SHARE * sum(one.wall_s for one in ledgers)
+    return bool(stepping) and sum(any(one.handovers for one in rank.loaders) for rank in past) >= MIN_HANDOVERS
 
 
 CASE = Case(

@@ -30,6 +30,7 @@ from stallwatch.text import percent
 
 MIN_EXPECTED_SAMPLES = 2  # in one interval
 MIN_FILE_SAMPLES = 200
+SHORT_CHECK_INTERVALS = 5
 MAPPING = "mapping and unmapping memory"
 # The first that matches names a stack. These count even inside ordinary I/O.
 PATHS = {
@@ -114,17 +115,24 @@ def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLi
             return 0.0
         return max(0.0, time_in(window, turn, lambda frames: path_of(frames) in paths) - hinting_s(window, turn))
 
-    def when_hot_s(turn: Turn) -> float:
-        return seconds if (seconds := spent_s(turn)) >= hot_share * turn.ledger.wall_s else 0.0
+    def hot(least_share: float, intervals: int = 0) -> Loss | None:
+        def when_hot_s(turn: Turn) -> float:
+            return seconds if (seconds := spent_s(turn)) >= least_share * turn.ledger.wall_s else 0.0
+
+        loss = measure(window, job, when_hot_s, intervals=intervals)
+        return loss if loss and loss.share >= least_share else None
 
     is_open = window.is_open(CASE.id, job.id, *paths)
-    hot_share = limits.min_path_share * (2 if paths == FRESH_MEMORY else 1)
     least_share = min(limits.min_steady_share, limits.min_path_share)
     steady = measure_steady(window, job, spent_s, least_share=least_share, lasts_s=limits.steady_s, is_open=is_open)
     if isinstance(steady, Loss):
         return steady
-    hot = measure(window, job, when_hot_s)
-    return hot if hot and hot.share >= hot_share else steady
+    if paths != FRESH_MEMORY:
+        return hot(limits.min_path_share) or steady
+    # A short check is all that is known of a job, and it shows no warm-up if the share is the same throughout.
+    watched = sum(1 for _ in history(window, job)) if steady else 0
+    throughout = hot(limits.min_path_share, watched) if watched >= SHORT_CHECK_INTERVALS else None
+    return throughout or hot(2 * limits.min_path_share) or steady
 
 
 @lru_cache(maxsize=4096)
@@ -224,8 +232,8 @@ CASE = Case(
         title="A kernel path takes much of the job's time",
         raised="Much of a critical thread's time goes to one path: a contended lock, TLB flushes, page faults with the"
         " mapping of memory, or any system call that is not I/O or a wait. A quarter is raised at once, or half for"
-        " page faults, and 15% once it has held for 10 s. The verdict names the path, and stays open down to half of"
-        " that. In perf's output, a quarter of the busy samples on a lock or on TLB flushes is a risk.",
+        " page faults, and 15% once it has held for 10 s. The verdict names the path, and stays open down to 10%."
+        " In perf's output, a quarter of the busy samples on a lock or on TLB flushes is a risk.",
         quiet="Idle loops; spin-waits; the copies and system calls of healthy I/O; page faults while the job's"
         " memory grows, as at start-up, and in a short warm-up.",
         cost="The ledger's running time, times the share of the critical thread's samples on that path.",

@@ -1,15 +1,15 @@
 """One of a node's ranks is behind its like, and the others wait or spin for it."""
 
 from collections import Counter
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from math import sqrt
 
 from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
 from stallwatch.analyzers.jobs import ledger_source, measured_jobs
-from stallwatch.analyzers.loss import Interval, Loss, Turn, by_launch, history, measure_job, waiting_for_ranks_s
-from stallwatch.analyzers.spinning import COLLECTIVE_LIBRARIES, Spin, spin_of
+from stallwatch.analyzers.loss import Loss, Turn, by_launch, history
+from stallwatch.analyzers.slack import Slack
+from stallwatch.analyzers.spinning import COLLECTIVE_LIBRARIES
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile
@@ -50,94 +50,22 @@ def _launches(window: Window, job: Job) -> list[list[Turn]]:
     return [turns for turns in by_launch(next(history(window, job))) if len(turns) > 1 and job.lockstep]
 
 
-@dataclass
-class _Ranks:
-    """The ranks of one launch, with their spins pooled over `pool_s`."""
-
-    window: Window
-    job: Job
-    launcher: int | None
-    limits: StragglerLimits
-    pool_s: float
-
-    def among(self, turns: list[Turn]) -> list[Turn]:
-        return [turn for turn in turns if turn.rank.launcher == self.launcher]
-
-    def spin(self, tid: int) -> Spin:
-        window, pool_s = self.window, self.pool_s
-        return window.once(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
-
-    def spinners(self, turn: Turn) -> list[tuple[float, Spin]]:
-        """Returns the time for which a rank runs, and for which it waits for each thread that runs, with their spins.
-
-        On a GPU, PyTorch's backward pass runs and spins on a thread of its own, while the critical thread sleeps.
-        """
-        rows = [(turn.ledger.running_s + turn.ledger.cpu_wait_s, self.spin(turn.rank.tid))]
-        for loader in turn.rank.loaders:
-            if loader.thread.pid == turn.rank.pid and loader.busy_s and (ledger := loader.thread.ledger):
-                runnable = min(1.0, (ledger.running_s + ledger.cpu_wait_s) / loader.busy_s)
-                rows.append((loader.waited_s * runnable, self.spin(loader.thread.tid)))
-        return rows
-
-    def accelerator_slack_s(self, turn: Turn) -> float:
-        asleep_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind == "accelerator")
-        return asleep_s + sum(seconds * spin.share for seconds, spin in self.spinners(turn))
-
-    def slack_s(self, turn: Turn) -> float:
-        """Returns a rank's wait for the others. Where they meet on the accelerator, its wait for that is part of it."""
-        return waiting_for_ranks_s(turn.rank) + self.accelerator_slack_s(turn)
-
-    def price(self, turns: list[Turn]) -> tuple[Interval, Turn]:
-        """Were the latest rank mended, the one with the next least slack would set the pace."""
-        slacks = sorted(((self.slack_s(turn), turn) for turn in self.among(turns) or turns[:1]), key=lambda row: row[0])
-        (own_s, turn), wall_s = slacks[0], turns[0].ledger.wall_s
-        lost_s = slacks[1][0] - own_s if turn.job.lockstep and len(slacks) > 1 else 0.0
-        is_open = self.window.is_open(CASE.id, self.job.id, f"PID {turn.rank.pid}")
-        # A rank with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
-        behind = lost_s >= self.limits.min_share * wall_s / (2 if is_open else 1)
-        behind &= self.accelerator_slack_s(turn) <= 2 * lost_s
-        return Interval(turn.clock, wall_s, lost_s if behind else 0.0), turn
-
-    def loss(self, intervals: int = 0) -> Loss | None:
-        """Returns the loss if one and the same rank is late in it."""
-        loss = measure_job(self.window, self.job, self.price, intervals)
-        if not loss or len({turn.rank.pid for turn in loss.turns}) > 1:
-            return None
-        is_open = self.window.is_open(CASE.id, self.job.id, f"PID {loss.turns[-1].rank.pid}")
-        return loss if is_open or loss.share >= self.limits.min_share else None
-
-    def standard_error(self) -> float:
-        """Returns the error that sampling leaves in the gap between two ranks, as a share of the time."""
-        turns = self.among(next(history(self.window, self.job)))
-        rows = [[(seconds / turn.ledger.wall_s, spin) for seconds, spin in self.spinners(turn)] for turn in turns]
-        if not any(spin.share for row in rows for _, spin in row):
-            return 0.0
-        variances = sorted(sum(share**2 * _variance(spin) for share, spin in row) for row in rows)
-        return sqrt(variances[0] + variances[-1])
-
-
-def _variance(spin: Spin) -> float:
-    """Returns that of a sampled share, with one sample added on either side so that few samples never look exact."""
-    share = (spin.share * spin.samples + 1) / (spin.samples + 2)
-    return share * (1 - share) / max(1, spin.samples)
-
-
 def _of_launch(window: Window, job: Job, launcher: int | None, limits: StragglerLimits) -> Finding | CannotTell | None:
     shortest_s = window.ticks_s(window.confirm_intervals)
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
-        ranks = _Ranks(window, job, launcher, limits, pool_s)
+        ranks = Slack(window, job, launcher, limits.min_share, pool_s)
         error, loss = ranks.standard_error(), ranks.loss()
         needed = MIN_STANDARD_ERRORS / (2 if window.is_open(CASE.id, job.id) else 1)
         if loss and loss.share >= needed * error:
-            return _confirm(window, ranks, loss)
+            return _confirm(window, ranks, loss, limits)
         if not loss and error <= sqrt(0.5 / ENOUGH_SAMPLES):
             return None
     return CannotTell("too few samples to compare the ranks' spinning", "watch for longer", look_closer=bool(loss))
 
 
-def _confirm(window: Window, ranks: _Ranks, loss: Loss) -> Finding | CannotTell | None:
+def _confirm(window: Window, ranks: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
     """Returns the finding, unless the late rank has a reason or a role of its own."""
-    job, limits, late = ranks.job, ranks.limits, loss.turns[-1]
+    job, late = ranks.job, loss.turns[-1]
     late_at = {
         turn.clock
         for interval, turn in map(ranks.price, islice(history(window, job), round(KEEP_S)))
@@ -210,7 +138,7 @@ def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
     return next((frame for frame, spent in extra.most_common(1) if spent > 0), None)
 
 
-def _finding(window: Window, ranks: _Ranks, loss: Loss) -> Finding:
+def _finding(window: Window, ranks: Slack, loss: Loss) -> Finding:
     turn, source = loss.turns[-1], ledger_source(window)
     rank, own = turn.rank, loss.mean_share(ranks.slack_s)
     function = _extra_function(window, turn, loss.span_s)

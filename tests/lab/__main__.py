@@ -145,7 +145,7 @@ def main():
             parser.error("--update needs a pattern, and a whole run before it")
         run = msgspec.json.decode(saved.read_bytes(), type=scoreboard.Run)
         if any(one.scenario not in SCENARIOS for one in run.trials):
-            parser.error("the last run has scenarios that are not here; those named torch-* need PyTorch")
+            parser.error("the last run has scenarios that are not here")
         run.forget({name for _, name, _ in chosen})
     whole = options.update or not options.patterns
     for machine, name, step in chosen:

@@ -37,6 +37,10 @@ class Scenario:
     """The fault comes this many times, and has to stay one verdict."""
     twin: bool = True
     """False where the machine is healthy only until the change is first made."""
+    found: tuple[int, ...] = ()
+    """With these, the daemon starts first and has to find the job itself, as one job with these global ranks."""
+    ranks: tuple[int, ...] | None = None
+    """The ranks that the verdict has to blame."""
     watch_s: float = 6.0
     """How long a healthy scenario is watched."""
 

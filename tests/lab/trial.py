@@ -1,4 +1,4 @@
-"""Plays one scenario against the installed product, and notes what it said. The daemon is told the job and no more."""
+"""Plays one scenario against the installed product, and notes what it said. The daemon is told at most the job."""
 
 import re
 import tempfile
@@ -12,6 +12,7 @@ from lab.rig import Rig
 from lab.scenarios import SCENARIOS
 from stallwatch import Client
 from stallwatch.daemon.pace import FIRST_TICKS
+from support.launchers import SCRIPT
 
 GIVE_UP_S = 40.0
 # A lesser loader may rightly never name a fault.
@@ -55,19 +56,26 @@ def play(name, seed, loader="auto", unwatched=False, *, quick=False):
 class _Trial:
     def __init__(self, scenario, rig, result, quick):
         self.scenario, self.rig, self.result, self.quick = scenario, rig, result, quick
+        self.answer = None
         self.staged, self.words, self.seen = scenario.early or not scenario.change, (), {}
 
     def play(self):
         scenario, rig = self.scenario, self.rig
-        rig.keep_off_the_job()
+        config = rig.config(f'loader = "{self.result.loader}"')
+        if scenario.found:
+            self.daemon = rig.daemon("--config", config)
+        else:
+            rig.keep_off_the_job()
         job = scenario.job(rig)
         if scenario.early:
             self._change()
-        config = rig.config(f'loader = "{self.result.loader}"')
-        with rig.paused() if scenario.machine else nullcontext():
-            self.daemon = rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
+        if not scenario.found:
+            with rig.paused() if scenario.machine else nullcontext():
+                self.daemon = rig.daemon("--pid", job.pid, "--config", config, prefix=rig.prefix)
         with self._connect() as client:
             self._await_loader(client)
+            if scenario.found:
+                self._note_start_up()
             self._follow(client)
             if not self.staged:
                 self._watch(rig.draw("onset_s", 1.0, 5.0 if scenario.cases and not self.quick else 2.0))
@@ -78,6 +86,14 @@ class _Trial:
                 self._watch(scenario.watch_s)
         assert job.poll() is None, "the job has ended"
         self._sum_up()
+
+    def _note_start_up(self):
+        """A job's start is healthy too, unless the scenario's fault is there from the start."""
+        for case, summary in re.findall(r"\bopen (?:stall|risk) (\S+) .*?: (.*)", self.daemon.log.read_text()):
+            is_staged = self.staged and case in self.scenario.cases
+            if SCRIPT.name in summary and not is_staged and case not in self.result.false_alarms:
+                self.result.disturbed |= bool(re.search(r"hypervisor|held by (?!python|pt_)", summary))
+                self.result.false_alarms.append(case)
 
     def _connect(self):
         return Client(self.rig.socket, timeout_s=120)
@@ -137,8 +153,12 @@ class _Trial:
         if verdict.case != "cpu-contention" or self.scenario.machine:
             return False
         ours = ("trainer", "neighbour", "greedy", "stallwatch", "kworker", "ksoftirqd", "kswapd", "jbd2", "cc1", "cp")
-        ours += ("slowfs", "store")
-        return not (verdict.culprit or "").startswith(ours)
+        ours += ("slowfs", "store", "OMP_NUM_THREADS", "pt_")
+        blames_the_job = any(f" {rank.pid}" in verdict.summary.partition("held by")[2] for rank in self._ranks())
+        return not (blames_the_job or (verdict.culprit or "").startswith(ours))
+
+    def _ranks(self):
+        return [rank for job in self.answer.signals.jobs or () for rank in job.ranks] if self.answer else []
 
     def _is_named(self):
         scenario = self.scenario
@@ -155,6 +175,7 @@ class _Trial:
             right
             and all(verdict.kind in kinds for verdict in verdicts)
             and (scenario.function in text or self.result.loader != "auto")
+            and scenario.ranks in (None, verdicts[0].ranks)
             and all(words in verdicts[0].remedy for words in scenario.advice)
             and all(str(w) in text for w in (*self.words, *scenario.words))
         )
@@ -167,6 +188,15 @@ class _Trial:
         result.ends = {case: ends.get(case, "raised") for case in about}
         result.said = [f"{verdict.case} {verdict.kind}: {verdict.summary}" for verdict in self.seen.values()]
         result.drawn = self.rig.drawn
+        jobs = [
+            (job.name, tuple(rank.rank for rank in job.ranks))
+            for job in answer.signals.jobs or ()
+            if job.origin != "busiest"
+        ]
+        if self.scenario.found and [(name, tuple(sorted(ranks))) for name, ranks in jobs] != [
+            (SCRIPT.name, self.scenario.found)
+        ]:
+            result.false_alarms.append(f"the jobs {jobs}")
 
 
 class _UnwatchedTrial(_Trial):

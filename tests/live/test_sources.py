@@ -84,7 +84,7 @@ def test_a_process_that_opens_an_accelerator_is_found_and_its_forks_are_no_ranks
 def test_inside_a_pid_namespace_it_reads_proc_and_not_the_hosts_pids():
     inside = ["unshare", "--pid", "--fork", "--mount-proc"]
     done = stallwatch("run", sys.executable, WORKLOADS, "trainer", "busy", 3, prefix=inside, input="")
-    assert "(trainer), over" in done.stderr
+    assert "(trainer, root), over" in done.stderr
     probes = {probe["name"]: probe for probe in answer("status", prefix=inside)["probes"]}
     assert "host's PID namespace" in probes["jobs"]["enable"]
 

@@ -5,6 +5,7 @@ import json
 import random
 
 import msgspec
+from msgspec.structs import replace
 
 from stallwatch.analyzers.review import Review
 from stallwatch.devices import Gpu, Gpus, Pci, PciDevice, PcieLink
@@ -13,6 +14,7 @@ from stallwatch.samples import (
     CpuLoad,
     Disk,
     Disks,
+    Jobs,
     Memory,
     Nic,
     Nics,
@@ -79,7 +81,7 @@ def samples(busy=8, *, ram_gib=1500, drives=32, mb_per_s=50):
     traffic = {"sent_bytes": busy * 10**9, "received_bytes": busy * 10**9}
     link = PcieLink(speed_gts=16, width=4, max_speed_gts=16, max_width=4)
     return (
-        ranks(busy) if busy else msgspec.structs.replace(job(), jobs=()),
+        ranks(busy) if busy else replace(job(), jobs=()),
         gpus(busy),
         CpuLoad(
             cpus=CPUS,
@@ -106,7 +108,12 @@ def samples(busy=8, *, ram_gib=1500, drives=32, mb_per_s=50):
 
 
 def with_others(usual, *others):
-    return tuple(({type(one): one for one in usual} | {type(one): one for one in others}).values())
+    """A quota that holds up the ranks also leaves their GPUs idle for a part of the time."""
+    by_kind = {type(one): one for one in usual} | {type(one): one for one in others}
+    if any(rank.ledger.quota_s for one in by_kind[Jobs].jobs for rank in one.ranks):
+        cards = (replace(gpu, utilisation=min(gpu.utilisation, gpu.sm_active)) for gpu in by_kind[Gpus].gpus)
+        by_kind[Gpus] = replace(by_kind[Gpus], gpus=tuple(cards))
+    return tuple(by_kind.values())
 
 
 def node(*others, **load):

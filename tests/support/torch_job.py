@@ -6,6 +6,7 @@ Run it as `torch_job.py PANEL [OPTION=VALUE]...`. A test turns its knobs, and re
 import ctypes
 import gzip
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -16,7 +17,15 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, Dataset
 from training import Panel, log_metrics, reader
 
-DEFAULTS = {"api": "plain", "workers": "1", "threads": "1", "batch": "16", "width": "32", "source": "", "fresh": ""}
+DEFAULTS = {
+    "api": "plain",
+    "workers": "1",
+    "threads": "1",
+    "batch": "16",
+    "width": "32",
+    "source": "",
+    "malloc": "tuned",
+}
 OPTIONS = DEFAULTS | dict(pair.split("=", 1) for pair in sys.argv[2:])
 BATCH, WIDTH, SIDE = int(OPTIONS["batch"]), int(OPTIONS["width"]), 32
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -53,11 +62,12 @@ def network():
     return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * WIDTH, 10))
 
 
-def keep_freed_memory(wanted):
-    """Does what MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_THRESHOLD_ do. Else large tensors are mapped anew."""
+def tune_malloc(mapped_from_bytes):
+    """Has glibc map each buffer of this size anew. With 0 it keeps what is freed, as our remedy has it do."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 1 << 30 if wanted else 1 << 17)
-    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20 if wanted else 1 << 17)
+    libc.mallopt(M_TRIM_THRESHOLD, int(mapped_from_bytes) or 1 << 30)
+    libc.mallopt(M_MMAP_THRESHOLD, int(mapped_from_bytes) or 32 << 20)
+    libc.malloc_trim(0)
 
 
 def score(model, loader):
@@ -87,7 +97,7 @@ class Steps:
     def __init__(self):
         self.rank = distributed.get_rank() if distributed.is_initialized() else 0
         self.is_last = not distributed.is_initialized() or self.rank == distributed.get_world_size() - 1
-        self.began_cpu_s = time.thread_time()
+        self.began_cpu_s, self.mapped_from_bytes = time.thread_time(), 0
         if self.is_last:
             panel.last_rank_pid = os.getpid()
 
@@ -96,8 +106,12 @@ class Steps:
             began = time.monotonic()
             log_metrics(panel.extra_s + panel.extra_share * (time.thread_time() - self.began_cpu_s))
             panel.extra_total_s += time.monotonic() - began
+        if self.mapped_from_bytes != panel.mapped_from_bytes:
+            self.mapped_from_bytes = panel.mapped_from_bytes
+            tune_malloc(self.mapped_from_bytes)
         self.began_cpu_s = time.thread_time()
         if self.rank == 0:
+            panel.kernel_s = resource.getrusage(resource.RUSAGE_THREAD).ru_stime
             panel.steps, panel.cpu_s = panel.steps + 1, time.thread_time()
 
 
@@ -166,7 +180,7 @@ def lightning():
 
 if OPTIONS["threads"]:
     torch.set_num_threads(int(OPTIONS["threads"]))
-if OPTIONS["fresh"] != "default":
-    keep_freed_memory(not OPTIONS["fresh"])
+if OPTIONS["malloc"] == "tuned":
+    tune_malloc(0)
 if __name__ == "__main__":
     globals()[OPTIONS["api"]]()

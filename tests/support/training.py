@@ -22,6 +22,7 @@ class Panel(ctypes.Structure):
         (name, ctypes.c_double)
         for name in (
             *("transform_s", "extra_s", "extra_share", "collect_every", "server_s", "evaluates", "saves"),
+            *("mapped_from_bytes", "kernel_s"),
             *("steps", "cpu_s", "collector_s", "input_s", "extra_total_s", "loader_pid", "last_rank_pid"),
         )
     ]

@@ -1,39 +1,89 @@
-"""A real PyTorch job. It is played only where the lab's Python has torch."""
+"""Real PyTorch jobs, under each launcher. The daemon starts first, and has to find them by itself."""
 
-import sys
-from importlib.util import find_spec
-from pathlib import Path
+from functools import cache
 
 from lab.scenario import HERE, Scenario
 from lab.scenarios.training import on_stacked_loop, slow_disk
-from support.command import wait_for
-from support.stage import CPUS, WORKLOADS
+from support.launchers import LAUNCHERS, launch
 
 
-def trains(rig):
-    rig.io, panel = rig.cgroup("io"), rig.panel
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    script = [Path(WORKLOADS).with_name("torch_job.py"), rig.panel_path, on_stacked_loop(rig)]
-    enter = ["env", "PYTHONWARNINGS=ignore", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"]
-    enter += ["sh", "-c", f'echo $$ > {rig.io.folder}/cgroup.procs; exec "$@"', "sh"]
-    rig.process = rig.start(*enter, "taskset", "-c", ",".join(map(str, CPUS)), *torchrun, *script)
-    rig.callback(rig.io.kill)  # torchrun gives each rank a session of its own
-    wait_for(lambda: panel.steps > 20)
-    return rig.process
+@cache
+def trains(launcher, source=lambda rig: "", **options):
+    def job(rig):
+        launched = launch(rig, launcher, source=source(rig), **options).wait_for_steps()
+        rig.process, rig.panel, rig.io, rig.cpu = launched.process, launched.panel, launched.cgroup, rig.cgroup()
+        return rig.process
+
+    return job
 
 
 def slow_transform(rig):
-    rig.panel.transform_s = rig.draw("transform_s", 0.1, 0.3)
-    return "random_crop"
+    rig.panel.transform_s = rig.draw("transform_s", 0.08, 0.2)
 
 
 def slowed_rank(rig):
-    rig.panel.extra_s = rig.draw("extra_s", 0.04, 0.1)
-    return f"rank PID {int(rig.panel.last_rank_pid)}", "log_metrics"
+    rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.5)
+    return f"rank 1 (PID {int(rig.panel.last_rank_pid)})", "log_metrics"
 
 
+def fresh_tensors(rig):
+    rig.panel.mapped_from_bytes = 3_000_000
+
+
+def evaluation(rig):
+    rig.panel.transform_s, rig.panel.evaluates = 0.015, 1
+
+
+def checkpoint(rig):
+    rig.panel.saves = 1
+
+
+def noisy_neighbours(rig):
+    for _ in range(4):
+        rig.neighbour("busy", name="greedy", cpus=None)
+    return "torch_job.py", "greedy"
+
+
+def of_one(name, job, *rest, **options):
+    return Scenario(name, HERE, job, *rest, found=(0,), **options)
+
+
+def of_two(name, job, *rest, **options):
+    return Scenario(name, HERE, job, *rest, found=(0, 1), **options)
+
+
+def late_rank(name, job):
+    return of_two(name, job, slowed_rank, "straggler", "stall", ranks=(1,), watch_s=20)
+
+
+ALONE, TORCHRUN = trains("python"), trains("torchrun")
+SLOW_TRANSFORM = {"change": slow_transform, "verdict": "input-bound", "kind": "stall", "function": "random_crop"}
 SCENARIOS = [
-    Scenario("torch-slow-transform", HERE, trains, slow_transform, "input-bound", "stall", watch_s=20),
-    Scenario("torch-slow-disk", HERE, trains, slow_disk, "storage-latency", "stall"),
-    Scenario("torch-slowed-rank", HERE, trains, slowed_rank, "straggler", "stall"),
-] * bool(find_spec("torch"))
+    *(late_rank(f"torch-{launcher}", trains(launcher)) for launcher in LAUNCHERS if launcher != "python"),
+    late_rank("torch-torchrun-in-a-container", trains("torchrun", container=True)),
+    late_rank("torch-lightning-in-a-container", trains("lightning", container=True)),
+    of_two("torch-slow-transform", TORCHRUN, **SLOW_TRANSFORM),
+    of_two("torch-slow-disk", trains("torchrun", on_stacked_loop), slow_disk, "storage-latency", "stall"),
+    of_two("torch-rank-0-saves", TORCHRUN, checkpoint, like="straggler", unchecked=True),
+    of_two(
+        "torch-a-thread-for-every-core",
+        trains("spawn", threads=2, workers=0),
+        None,
+        "cpu-contention",
+        "stall",
+        advice=("OMP_NUM_THREADS=1",),
+    ),
+    of_one("torch-one-worker", ALONE, **SLOW_TRANSFORM, words=("1 loader,",), advice=("num_workers=2",)),
+    of_one("torch-no-workers", trains("python", workers=0), **SLOW_TRANSFORM, advice=("num_workers=1",)),
+    of_one(
+        "torch-four-workers",
+        trains("python", workers=4, threads=""),
+        **SLOW_TRANSFORM,
+        words=("its own loaders",),
+        advice=("more workers would not help",),
+    ),
+    of_one("torch-page-faults", ALONE, fresh_tensors, "kernel-hotspot", "stall", advice=("MALLOC_TRIM_THRESHOLD_=1",)),
+    of_one("torch-noisy-neighbours", ALONE, noisy_neighbours, "cpu-contention", "stall"),
+    of_one("torch-evaluates", ALONE, evaluation, like="input-bound", unchecked=True),
+    of_one("torch-saves", ALONE, checkpoint, like="input-bound", unchecked=True),
+]

@@ -135,7 +135,7 @@ def collects(rig):
 
 def extra_work(rig):
     rig.panel.extra_s = rig.draw("extra_s", 0.01, 0.06)
-    return f"rank PID {int(rig.panel.last_rank_pid)}", "log_metrics"
+    return f"rank 1 (PID {int(rig.panel.last_rank_pid)})", "log_metrics"
 
 
 def evaluation(rig):
