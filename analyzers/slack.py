@@ -52,10 +52,10 @@ class Slack:
         slacks = sorted(((self.slack_s(turn), turn) for turn in self.among(turns) or turns[:1]), key=lambda row: row[0])
         (own_s, turn), wall_s = slacks[0], turns[0].ledger.wall_s
         lost_s = slacks[1][0] - own_s if turn.job.lockstep and len(slacks) > 1 else 0.0
-        is_open = self._is_blamed(turn)
+        is_open = self.is_blamed(turn)
         # A rank with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
         behind = lost_s >= self.min_share * wall_s / (2 if is_open else 1)
-        behind &= self.accelerator_slack_s(turn) <= 2 * lost_s
+        behind &= self.accelerator_slack_s(turn) <= lost_s * (4 if is_open else 2)
         return Interval(turn.clock, wall_s, lost_s if behind else 0.0), turn
 
     def loss(self, intervals: int = 0) -> Loss | None:
@@ -63,10 +63,10 @@ class Slack:
         loss = measure_job(self.window, self.job, self.price, intervals)
         if not loss or len({turn.rank.pid for turn in loss.turns}) > 1:
             return None
-        is_open = self._is_blamed(loss.turns[-1])
+        is_open = self.is_blamed(loss.turns[-1])
         return loss if is_open or loss.share >= self.min_share else None
 
-    def _is_blamed(self, turn: Turn) -> bool:
+    def is_blamed(self, turn: Turn) -> bool:
         return self.window.is_open("straggler", self.job.id, f"PID {turn.rank.pid}")
 
     def standard_error(self) -> float:

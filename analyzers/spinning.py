@@ -1,6 +1,7 @@
 """Tells a thread's work from its spin-waits, by where its samples fall. To delay a spin costs nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, lacks
@@ -77,13 +78,16 @@ def spun_samples(
 
 def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | None = None) -> Spin:
     """Returns how much a thread spins. With its `rank`, launches are told from waits by that rank's accelerators."""
-    total_s = spun_s = 0.0
-    samples = 0
+
+    def count(profile: Profile) -> tuple[int, float]:
+        utilisation = utilisation_of(window, rank, profile.clock) if rank else None
+        spun = sum(spun for _, spun in spun_samples(window, profile, tid, utilisation))
+        return sum(stack.count for stack in window.stacks_of(profile, tid)), spun
+
+    total_s, spun_s, samples, key = 0.0, 0.0, 0, ("spin", tid, rank is None)
     for profile in profiles:
-        if count := sum(stack.count for stack in window.stacks_of(profile, tid)):
-            utilisation = utilisation_of(window, rank, profile.clock) if rank else None
-            samples, total_s = samples + count, total_s + count / profile.hz
-            spun_s += sum(spun for _, spun in spun_samples(window, profile, tid, utilisation)) / profile.hz
+        taken, spun = window.of_sample(profile, key, partial(count, profile))
+        samples, total_s, spun_s = samples + taken, total_s + taken / profile.hz, spun_s + spun / profile.hz
     return Spin(spun_s / total_s if total_s else 0.0, samples)
 
 

@@ -31,6 +31,7 @@ class Window:
         """A case has found a loss in the latest interval, confirmed or not."""
         self.open_stalls: Collection[tuple[str, str | None, str]] = ()
         """The case, job and subject of each stall that is open. A case may hold one open on less than it took."""
+        self._by_clock: dict[float, dict[Hashable, Any]] = {}
         self._kept: dict[Hashable, Any] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
@@ -56,6 +57,8 @@ class Window:
                 series.popleft()
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
+        for clock in [clock for clock in self._by_clock if clock < frame.clock - KEEP_S]:
+            del self._by_clock[clock]
 
     def ticks_s(self, ticks: int) -> float:
         """How long the last so many ticks were."""
@@ -67,6 +70,13 @@ class Window:
         if key not in self._memo:
             self._memo[key] = compute()
         return cast(V, self._memo[key])
+
+    def of_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
+        """For what follows from one sample, and is asked for as long as that is in the window."""
+        values = self._by_clock.setdefault(sample.clock, {})
+        if key not in values:
+            values[key] = compute()
+        return cast(V, values[key])
 
     def kept(self, key: Hashable, make: Callable[[], V]) -> V:
         """Returns what has been learnt from samples that may have left the window. The least lately used is dropped."""

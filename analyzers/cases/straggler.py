@@ -51,15 +51,17 @@ def _launches(window: Window, job: Job) -> list[list[Turn]]:
 
 
 def _of_launch(window: Window, job: Job, launcher: int | None, limits: StragglerLimits) -> Finding | CannotTell | None:
-    shortest_s = window.ticks_s(window.confirm_intervals)
+    shortest_s, showed_loss = window.ticks_s(window.confirm_intervals), window.shows_loss
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
         ranks = Slack(window, job, launcher, limits.min_share, pool_s)
         error, loss = ranks.standard_error(), ranks.loss()
-        needed = MIN_STANDARD_ERRORS / (2 if window.is_open(CASE.id, job.id) else 1)
-        if loss and loss.share >= needed * error:
+        is_exact = error <= sqrt(0.5 / ENOUGH_SAMPLES)
+        stays_open = loss and ranks.is_blamed(loss.turns[-1]) and (is_exact or pool_s == KEEP_S)
+        if loss and (stays_open or loss.share >= MIN_STANDARD_ERRORS * error):
             return _confirm(window, ranks, loss, limits)
-        if not loss and error <= sqrt(0.5 / ENOUGH_SAMPLES):
+        if is_exact and not loss:
             return None
+        window.shows_loss = showed_loss  # noise is no reason for short ticks
     return CannotTell("too few samples to compare the ranks' spinning", "watch for longer", look_closer=bool(loss))
 
 

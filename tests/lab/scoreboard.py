@@ -130,8 +130,8 @@ def _prices(run):
         rows.append((f"`{name}`", shape, case, *cells, f"{100 * worst:.1f}", prices.POINTS[shape]))
     note = (
         "Each cell is `lost.share`, then the truth, in percent, on the host. The truth is `1 - healthy time / faulty\n"
-        "time` of a step; the healthy time is the faulty run's own CPU time plus the healthy run's waits. For PyTorch with\n"
-        "one worker or none it is the loop's time in the DataLoader, and for its page faults the loop's system time.\n"
+        "time` of a step; the healthy time is the faulty run's own CPU time plus the healthy run's waits. For PyTorch\n"
+        "with one worker or none it is the loop's time in the DataLoader, and for page faults the loop's system time.\n"
     )
     head = ("fault", "job", "case", "weak", "medium", "strong", "worst error", "allowed")
     return ["## Costs\n", note, _table(head, rows)] if rows else []

@@ -20,6 +20,9 @@ FIRST = {one.cases or one.like or one.name: one.name for one in reversed(PLAYS)}
 for case in ("cpu-quota", "cpu-contention", "cpu-affinity"):
     del FIRST[(case,)]
 NAMES = [one.name for one in PLAYS if one.name in FIRST.values() or one in everyday.SCENARIOS]
+# Each launcher, and each way in which a DataLoader or a pool of threads stalls a job. `live/test_pytorch.py` has more.
+NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "spawn", "mpirun", "srun")]
+NAMES += ["torch-no-workers", "torch-four-workers", "torch-a-thread-for-every-core"]
 
 
 def play(name, loader="auto"):

@@ -188,13 +188,10 @@ class _Trial:
         result.ends = {case: ends.get(case, "raised") for case in about}
         result.said = [f"{verdict.case} {verdict.kind}: {verdict.summary}" for verdict in self.seen.values()]
         result.drawn = self.rig.drawn
-        jobs = [
-            (job.name, tuple(rank.rank for rank in job.ranks))
-            for job in answer.signals.jobs or ()
-            if job.origin != "busiest"
-        ]
-        if self.scenario.found and [(name, tuple(sorted(ranks))) for name, ranks in jobs] != [
-            (SCRIPT.name, self.scenario.found)
+        real = [job for job in answer.signals.jobs or () if job.origin != "busiest"]
+        jobs = [(job.name, tuple(rank.rank for rank in job.ranks)) for job in real]
+        if self.scenario.found and [(name, set(ranks)) for name, ranks in jobs] != [
+            (SCRIPT.name, {*self.scenario.found})
         ]:
             result.false_alarms.append(f"the jobs {jobs}")
 

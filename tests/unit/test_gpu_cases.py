@@ -185,3 +185,9 @@ def test_ib_disable_is_a_number_as_strtoll_reads_it(values, disabled):
         told = replace(view, settings={"NCCL_IB_DISABLE": Seen(value=value, source="")})
         found = outcome("nccl-socket-fallback", Views(collectives=(told,), host=DirectHost(peermem=True)), *node)
         assert found.kind == "risk" if disabled else found == "ruled out", value
+
+
+@pytest.mark.parametrize("page_bytes", [4096, 65536])
+def test_a_rank_that_grows_is_starting_up_whatever_the_page_size(page_bytes):
+    growing = replace(trainer(grown_pages=(100 << 20) // page_bytes), page_bytes=page_bytes)
+    assert "start-up" in outcome("gpu-starved", gpus(**IDLE), growing)
