@@ -13,8 +13,6 @@ from stallwatch.views import Collectives, Seen, Views, nccl_number
 NCCL_LOG = "give `stallwatch analyze` its log with NCCL_DEBUG=INFO"
 UNKNOWN_SPREAD = CannotTell("whether the job spans nodes is unknown", NCCL_LOG)
 UNSEEN = CannotTell("the job's root cannot be seen", "run as root, or copy /proc/PID/root too")
-# /proc shows the environment that a program started with.
-MAY_SET_ITSELF = "If the program sets this itself, its log with NCCL_DEBUG=INFO will show it."
 
 Judgement = Finding | CannotTell | NotApplicable | None
 """Of one job; None rules the case out for it."""
@@ -27,6 +25,12 @@ def job_of(window: Window, job_id: str | None) -> Job | None:
 def who(window: Window, job_id: str | None) -> str:
     job = job_of(window, job_id)
     return label(job) if job else "The job"
+
+
+def may_set_itself(view: Collectives) -> str:
+    """Returns a sentence for a remedy, where the job's memory could not be read for what it has set since its start."""
+    unseen = view.job and (view.inside is None or view.inside.as_started)
+    return " If the program sets this itself, its log with NCCL_DEBUG=INFO will show it." if unseen else ""
 
 
 def cited(name: str, seen: Seen | None) -> tuple[Evidence, ...]:

@@ -58,6 +58,8 @@ class Inside(Record, frozen=True):
     verbs_open: bool = False
     plugin: str | None = None
     """A network plugin that needs no verbs, and may set a topology file."""
+    as_started: bool = True
+    """Only the environment that the job started with could be read."""
 
 
 class Collectives(Record, frozen=True):

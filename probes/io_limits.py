@@ -15,6 +15,7 @@ from stallwatch.samples import IoLimit, IoLimits, IoUnit, Job
 LOOK_EVERY_READS = 5
 WAITING_SHARE = 0.05
 WAITING_BYTES = 1 << 16
+MAX_SIBLINGS = 64
 _V1_FILES: dict[IoUnit, str] = {"riops": "read_iops", "wiops": "write_iops", "rbps": "read_bps", "wbps": "write_bps"}
 _V2_COUNTS = {"rios": "riops", "wios": "wiops", "rbytes": "rbps", "wbytes": "wbps"}
 _NUMBER = r"^(\d+:\d+)[ \t]+"
@@ -71,6 +72,15 @@ def _waits(job: Job) -> bool:
     )
 
 
+def _is_weighted(host: Host, cgroup: Cgroup) -> bool:
+    """Whether io.cost is on, or a cgroup beside this one has a latency target, for which the others are held back."""
+    if "enable=1" in (host.text(f"{cgroup.folder}/io.cost.qos") or ""):
+        return True
+    above = os.path.dirname(cgroup.folder)
+    siblings = host.folders(above)[:MAX_SIBLINGS] if host.exists(f"{cgroup.folder}/io.latency") else ()
+    return any(re.search(r"target=\d", host.text(f"{above}/{name}/io.latency") or "") for name in siblings)
+
+
 class IoLimitsProbe(Probe):
     name = "io-limits"
     yields = IoLimits
@@ -113,8 +123,11 @@ class IoLimitsProbe(Probe):
             for job, rules in self._rules.items()
             for rule in rules or ()
         )
+        waiting = {cgroup for job in self.context.jobs if job.ranks and _waits(job) for cgroup in self._cgroups[job.id]}
         return IoLimits(
-            limits=limits, unreadable_jobs=tuple(job for job, rules in self._rules.items() if rules is None)
+            limits=limits,
+            unreadable_jobs=tuple(job for job, rules in self._rules.items() if rules is None),
+            weighted=any(_is_weighted(host, cgroup) for cgroup in waiting),
         )
 
     def _above(self, job: Job) -> list[Cgroup]:

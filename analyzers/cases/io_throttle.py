@@ -43,6 +43,8 @@ def judge(window: Window, limits: IoThrottleLimits) -> Outcome:
         return list(findings.values()) or unsure or []
     if latest.unreadable_jobs:
         return CannotTell("the job's I/O limits cannot be read", "mount or copy /sys/fs/cgroup and /proc/PID/cgroup")
+    if latest.weighted:
+        return CannotTell("a job waits for a disk, and io.cost or io.latency may hold it", "see its cgroup's io.stat")
     if latest.limits and not any(sample.span_s for sample in window.recent(IoLimits)):
         return lacks(window, IoLimits)
     return []
@@ -141,7 +143,7 @@ CASE = Case(
         raised="The job uses up a limit on requests or bytes, of its cgroup or an ancestor (io.max; under v1,"
         " its own cgroup's blkio.throttle), and a critical thread waits longer than the device took.",
         quiet="A limit that is not reached, or is on another device; a wait that the device's own latency explains."
-        " io.latency and io.cost are not looked at.",
+        " A job that waits for a disk under io.latency or io.cost is unchecked.",
         cost="The ledger's wait for a disk, less the device's time. With no eBPF it is a risk.",
         fix="Raise the limit.",
         proof="lab",

@@ -62,7 +62,7 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> views
             *(symptom[1:] if symptom else ()),
         ),
         remedy=f"Try `{SETTING}=4`, and measure: more queue pairs spread over more paths, but cost CPU time and can"
-        " slow small messages." + f" {views.MAY_SET_ITSELF}" * bool(view.job),
+        " slow small messages." + views.may_set_itself(view),
         verify="all_reduce_perf's bus bandwidth at large sizes rises, or the job's step time falls.",
     )
 

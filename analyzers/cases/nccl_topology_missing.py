@@ -74,7 +74,7 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
         window,
         view.job,
         f"{who} does not see the host's topology file {offered.value}",
-        f"{_mount(offered.value)} {views.MAY_SET_ITSELF}",
+        _mount(offered.value) + views.may_set_itself(view),
         fact("on the host", offered.value, "", offered.source),
         fact("for the job", "no NCCL_TOPO_FILE, and no file at the default path", "", view.inside.source),
     )

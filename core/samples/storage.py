@@ -93,6 +93,8 @@ class IoLimit(Record, frozen=True):
 class IoLimits(Sample, frozen=True):
     limits: tuple[IoLimit, ...] = ()
     unreadable_jobs: tuple[str, ...] = ()
+    weighted: bool = False
+    """A job waits for a disk while io.cost or io.latency is on. Neither has a fixed limit to hold its use against."""
 
 
 class Smart(Record, frozen=True):

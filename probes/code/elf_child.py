@@ -55,7 +55,8 @@ def readable(name: bytes) -> str:
 
 def answer(file: elf.Elf, offsets: list[int] | None) -> dict[str, Any]:
     if offsets is None:
-        return {"python": interpreters.identify(file)}
+        environ = file.defined(("environ",)).get("environ")
+        return {"python": interpreters.identify(file), "environ": environ and environ - file.code_shift}
     return {"functions": [(start, end, readable(name)) for start, end, name in map(file.function_at, offsets)]}
 
 

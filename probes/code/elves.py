@@ -40,12 +40,15 @@ class Python(msgspec.Struct, frozen=True):
 class _Reply(msgspec.Struct):
     functions: list[tuple[int, int, str]] | None = None
     python: Python | None = None
+    environ: int | None = None
 
 
 @dataclass
 class File:
     functions: list[tuple[int, int, str]] = field(default_factory=list)
     python: Python | None = None
+    environ: int | None = None
+    """The offset of that variable, if the file defines it; counted as `Python.runtime` is."""
     identified: bool = False
     failures: int = 0
 
@@ -159,7 +162,7 @@ class _Asker:
                 with suppress(OSError):  # a FUSE server can fail even this
                     os.close(fd)
         if offsets is None:
-            file.python, file.identified = reply.python, fd is not None
+            file.python, file.environ, file.identified = reply.python, reply.environ, fd is not None
         elif reply.functions is None:
             file.failures += 1
         else:

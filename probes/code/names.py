@@ -20,6 +20,7 @@ KEEP_GONE_S = 5.0
 MAX_READS = 16
 MAX_IMAGES = 1024
 MAX_NAMED, NAMED_FOR_S = 4096, 60.0
+_LIBC = re.compile(r"libc[.-]|ld-musl-")
 _LIBPYTHON = re.compile(r"libpython\d\.\d")
 
 
@@ -127,6 +128,21 @@ class Code:
             if symbol is not None and place[1]:
                 self._named[place] = natives[place]
         return natives
+
+    def environ_address(self, pid: int) -> int | None:
+        """Returns where a process keeps its environment. A program that uses `environ` has its own copy of that."""
+        stat, mappings = read_stat(self._host, pid), read_mappings(self._host, pid)
+        program = mapping_at(mappings, stat.image.start_code) if stat and stat.image else None
+        files = [one for one in (program, next((one for one in mappings if _LIBC.match(one.name)), None)) if one]
+        for mapping in files:
+            if not self._elves.file(mapping).identified:
+                self._elves.ask(pid, mapping)
+        self._elves.wait()
+        for mapping in files:
+            file = self._elves.file(mapping)
+            if file.environ or not file.identified:
+                return file.environ and mapping.start - mapping.offset + file.environ
+        return None
 
     def close(self) -> None:
         self._elves.close()

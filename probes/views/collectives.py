@@ -65,6 +65,7 @@ def _nccl(process: RankProcess, view: Collectives) -> Collectives:
         verbs_devices=any(name.startswith("uverbs") for name in root.names("/dev/infiniband")),
         verbs_open=any(target.startswith("/dev/infiniband/uverbs") for target in process.open_files),
         plugin=_plugin(process, settings),
+        as_started=process.as_started,
     )
     named = settings.get("NCCL_TOPO_FILE")
     if named is None and root.exists(DEFAULT_TOPOLOGY):  # an empty name also keeps NCCL from the default

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from stallwatch.probes.code.names import shared_code
 from stallwatch.probes.host import Host
 from stallwatch.probes.isolation import leave_descriptors
 from stallwatch.probes.probe import Context, Probe, Repeats, Unavailable
@@ -41,11 +42,11 @@ class _Look:
     thread: threading.Thread | None = None
     found: _Found | None = None
 
-    def take(self, host: Host, job: Job) -> None:
+    def take(self, host: Host, job: Job, environ_address: int | None) -> None:
         if host.live:
             leave_descriptors()
         try:
-            process = RankProcess(host, self.pid)
+            process = RankProcess(host, self.pid, environ_address)
             if process.readable:
                 self.found = _as_unicode((collectives.describe(process, job), direct_storage.describe(process, job)))
         except Exception:  # one job's files must not blind us to the others'
@@ -88,6 +89,10 @@ class ViewsProbe(Probe):
         )
         return sample if self._repeats.is_news(sample) else None
 
+    def _reads_memory(self, job: Job) -> bool:
+        """The reader of symbols is a child process, which is started for this only where a job has accelerators."""
+        return self.host.live and bool(self.context.code or job.gpus)
+
     def _look(self, job: Job) -> _Look:
         look = self._looks.get(job.id)
         if look is None or (look.pid not in job.pids and not (look.thread and look.thread.is_alive())):
@@ -101,7 +106,10 @@ class ViewsProbe(Probe):
                 self._ticks + look.pause,
                 min(2 * look.pause, LONGEST_PAUSE_TICKS),
             )
-            look.thread = threading.Thread(target=look.take, args=(self.host, job), name="job view", daemon=True)
+            address = shared_code(self.context).environ_address(look.pid) if self._reads_memory(job) else None
+            look.thread = threading.Thread(
+                target=look.take, args=(self.host, job, address), name="job view", daemon=True
+            )
             look.thread.start()
             look.thread.join(PATIENCE_S / (1 + len(self._threads)) if self.host.live else None)
             self._threads.append(look.thread)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from stallwatch.probes.code.mappings import read_mappings
 from stallwatch.probes.host import Host
+from stallwatch.probes.views.environment import present_environment
 from stallwatch.probes.views.job_root import JobRoot
 from stallwatch.views import Seen
 
@@ -33,11 +34,15 @@ _WORLDS = (("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ("OMPI_COMM_WORLD_SIZE", "OMPI_CO
 
 
 class RankProcess:
-    def __init__(self, host: Host, pid: int) -> None:
+    def __init__(self, host: Host, pid: int, environ_address: int | None = None) -> None:
         self.host, self.pid, self.source = host, pid, f"/proc/{pid}/environ"
         block = host.data(self.source)
         self.readable = block is not None
-        self._block = b"\0" + (block or b"")
+        present = present_environment(pid, environ_address) if environ_address else None
+        self.as_started = not present
+        """Whether what it has set since its start is unseen."""
+        self._block = b"\0" + (present or block or b"")
+        self.source = f"the environment of PID {pid}" if present else self.source
 
     def variable(self, name: str) -> str | None:
         match = re.search(b"\0" + name.encode() + b"=([^\0]*)", self._block)

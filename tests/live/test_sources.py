@@ -68,11 +68,15 @@ print(statistics.read())
 
 @needs_ebpf
 @needs("unshare")
+@needs("gcc")
 def test_a_process_that_opens_an_accelerator_is_found_and_its_forks_are_no_ranks(stage):
-    # The device file is a stand-in, in a mount namespace of its own.
+    # The device file is a stand-in, in a mount namespace of its own, and so is CUDA's library.
+    cuda = stage.public / "libcuda.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", cuda, Path(WORKLOADS).with_name("cuda.c")], check=True)
     stage.daemon("--config", stage.config("interval_s = 0.3"))
-    hold = 'mount -t tmpfs none /dev && exec "$@" 9>/dev/nvidia3'
-    job = stage.workload("workers", "any", prefix=["unshare", "--mount", "sh", "-c", hold, "sh"])
+    holding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev && exec "$@" 9>/dev/nvidia3', "sh"]
+    job = stage.workload("workers", "any", prefix=[*holding, "env", f"LD_PRELOAD={cuda}"])
+    stage.workload("half_busy", name="monitor", prefix=holding)
     jobs = answer("check", "--socket", stage.socket, "--duration", 2)["signals"]["jobs"]
     (found,) = [entry for entry in jobs if entry["origin"] == "accelerator"]
     assert (found["id"], found["processes"]) == (f"pid:{job.pid}", 2)
@@ -114,3 +118,18 @@ def test_a_full_map_counts_what_it_drops(stage, monkeypatch):
     stage.workload("workers", "any", "any")
     wait_for(lambda: threads.read() and threads.dropped)
     assert len(threads.read().threads) <= 1
+
+
+@needs_ebpf
+@pytest.mark.parametrize("python", [sys.executable, "/usr/bin/python3"])
+def test_a_setting_that_a_job_makes_after_its_start_is_seen(stage, python):
+    if not os.path.exists(python):
+        pytest.skip(f"needs {python}")
+    script = (
+        "import os; os.environ['NCCL_ALGO'] = 'Tree'; del os.environ['NCCL_PROTO']; print(flush=True)\nwhile 1: pass"
+    )
+    job = stage.start(python, "-c", script, env={"NCCL_PROTO": "LL"}, stdout=subprocess.PIPE)
+    with job.stdout:
+        job.stdout.readline()
+    settings = answer("check", "--pid", job.pid, "--duration", 2)["configuration"]["nccl_settings"]
+    assert "NCCL_ALGO=Tree" in settings and "NCCL_PROTO" not in settings

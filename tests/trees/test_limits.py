@@ -58,6 +58,20 @@ def test_an_io_limit_that_is_used_up_or_not(tmp_path):
     assert "io-throttle" in unchecked(check(tmp_path / "c", *parts, io_limit(499), arguments=NAMED, snapshots=1))
 
 
+@pytest.mark.parametrize(
+    ("files", "is_on"),
+    [
+        ({"sys/fs/cgroup/io.cost.qos": "259:0 enable=1 ctrl=auto"}, True),
+        ({f"{GROUP}/io.latency": "", "sys/fs/cgroup/database/io.latency": "259:0 target=100"}, True),
+        ({"sys/fs/cgroup/io.cost.qos": "259:0 enable=0 ctrl=auto", f"{GROUP}/io.latency": ""}, False),
+    ],
+)
+def test_a_controller_with_no_fixed_limit_is_never_ruled_out(tmp_path, files, is_on):
+    job = process(70, running=0.1, cgroup="0::/train"), lambda step: {"proc/70/io": f"read_bytes: {step << 30}"}
+    result = check(tmp_path, V2, *job, files, arguments=NAMED)
+    assert ("io-throttle" in unchecked(result), "io-throttle" in result["ruled_out"]) == (is_on, not is_on)
+
+
 @pytest.mark.parametrize(("cgroup", "raised"), [("/train", True), ("/train/step", False)])
 def test_under_version_1_an_io_limit_does_not_reach_the_cgroups_below(tmp_path, cgroup, raised):
     def files(step):

@@ -13,14 +13,17 @@ SCAN = Path("/sys/kernel/debug/sched/numa_balancing")
 
 
 def on_a_gpu(rig):
+    """The driver's files are stand-ins, and an empty library has CUDA's name."""
     rig.run(f"""
         mount -t tmpfs none /proc/driver
         mkdir -p /proc/driver/nvidia/gpus/{ADDRESS}
         echo 'Device Minor: 0' > /proc/driver/nvidia/gpus/{ADDRESS}/information
         touch /dev/nvidia0
+        cp /usr/lib/*/libdl.so.2 {rig.folder}/libcuda.so.1
     """)
     rig.callback(rig.run, "umount -l /proc/driver; rm /dev/nvidia0")
     hold = ["sh", "-c", 'exec "$@" 9</dev/nvidia0', "sh", "numactl", "--localalloc"]
+    hold += ["env", f"LD_PRELOAD={rig.folder}/libcuda.so.1"]
     return rig.job("touch_memory", rig.draw("mib", 100, 200), prefix=hold)
 
 

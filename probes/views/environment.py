@@ -1,0 +1,27 @@
+"""Reads a process's environment as it is now, from its memory.
+
+`/proc/PID/environ` shows only what the process started with, and scripts often set NCCL's variables themselves.
+"""
+
+import os
+import struct
+from contextlib import suppress
+from itertools import takewhile
+
+MAX_VARIABLES = 2048
+MAX_VARIABLE_BYTES = 8192
+
+
+def present_environment(pid: int, address: int) -> bytes | None:
+    """Returns the variables in the form of `/proc/PID/environ`, given the address of the C library's `environ`."""
+    with suppress(OSError, OverflowError, struct.error):
+        memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
+        try:
+            (table,) = struct.unpack("=Q", os.pread(memory, 8, address))
+            pointers = takewhile(
+                bool, (one for (one,) in struct.iter_unpack("=Q", os.pread(memory, 8 * MAX_VARIABLES, table)))
+            )
+            return b"\0".join(os.pread(memory, MAX_VARIABLE_BYTES, one).partition(b"\0")[0] for one in pointers)
+        finally:
+            os.close(memory)
+    return None
