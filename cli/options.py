@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stallwatch.durations import DURATION_FORMS, Ambiguous, parse_duration
 from stallwatch.text import unknown_name
-from stallwatch.times import FORMS, Range, parse_duration, parse_time
+from stallwatch.times import FORMS, Range, parse_time
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -19,17 +20,31 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 
 MAX_DURATION_S = 366 * 86400
-# Both complete as paths, and leave it to the reader to say what is wrong with one.
-FILE = click.Path(path_type=Path, readable=False)
-NAME = click.Path(readable=False)
+
+
+class _UncheckedPath(click.Path):
+    """Completes as a path, and leaves it to the reader to say what is wrong with one.
+
+    Click's own check ignores capabilities, and would hang on a dead mount before `run` could start its job.
+    """
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self.coerce_path_result(value)
+
+
+FILE = _UncheckedPath(path_type=Path)
+NAME = _UncheckedPath()
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
     if value is None:
         return None
-    seconds = parse_duration(value) or 0.0
+    try:
+        seconds = parse_duration(value) or 0.0
+    except Ambiguous as error:
+        raise click.BadParameter(str(error)) from None
     if not 0 < seconds <= MAX_DURATION_S:
-        raise click.BadParameter(f"'{value}' is not a time above zero and within a year, such as 30, 90s, 10m or 2h")
+        raise click.BadParameter(f"'{value}' is not a time above zero and within a year, such as {DURATION_FORMS}")
     return seconds
 
 
@@ -100,7 +115,7 @@ socket_option = click.option(
     help="The daemon's socket, if it is not the usual one.",
 )
 config_option = click.option(
-    "--config", metavar="FILE", type=click.Path(path_type=Path), help="Settings for the probes that this command runs."
+    "--config", metavar="FILE", type=FILE, help="Settings for the probes that this command runs."
 )
 metrics_option = click.option(
     "--metrics",

@@ -2,66 +2,72 @@
 
 import re
 from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import datetime
 
-_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_PART = r"(\d+\.?\d*|\.\d+) *(ms|min|[smhdw]|$)"
-_DAY = r"today|yesterday|\d{4}-\d\d-\d\d"
-_MOMENT = re.compile(
-    rf"(?P<day>{_DAY})?[ t]*"
-    r"(?:(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?P<fraction>[.,]\d+)?)?)? *"
-    r"(?P<zone>z|utc|gmt|(?:utc)?(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>[0-5]\d)?)?"
-)
+from stallwatch.durations import MAX_CHARS, Ambiguous, parse_duration
+
 MAX_AGO_S = 20 * 366 * 86400
 FORMS = "10m, 01:47, 'yesterday 23:00' or 2026-12-25T01:47:00Z"
+_UNIX_TIME = re.compile(r"(?:@\d{1,11}|\d{10})(?:\.\d+)?", re.ASCII)
 
 
-def parse_duration(text: str) -> float | None:
-    text = text.strip().lower()
-    if len(text) > 64 or not re.fullmatch(f"(?:{_PART} *)+", text):
+def _refuse_bare_number(text: str) -> None:
+    """Refuses a number that is as likely to be a clock time, a date or a Unix time as a count of seconds."""
+    clock = re.fullmatch(r"([01]?\d|2[0-3])[.,]([0-5]\d)", text) or re.fullmatch(r"(0?\d|1\d|2[0-3])([0-5]\d)", text)
+    if re.fullmatch(r"0\d+|\d{4,}", text):
+        forms = [f"{int(text)}s"]
+        if clock:
+            forms.append(f"{clock[1]:0>2}:{clock[2]}")
+        elif day := re.fullmatch(r"(20\d\d)([01]\d)([0-3]\d)", text):
+            forms = ["-".join(day.groups())]
+        elif len(text) == 13:  # milliseconds, as in Grafana's links
+            forms = [f"@{text[:10]}"]
+        raise Ambiguous(text, *forms)
+    if clock and not text.isdecimal():
+        raise Ambiguous(text, f"{clock[1]:0>2}:{clock[2]}", f"{int(clock[1])}.{clock[2]}s")
+
+
+def ago_s(text: str) -> float | None:
+    """Returns how long ago the text says, or None if it gives a date or a clock time. Raises `Ambiguous`."""
+    text = text.strip()
+    if text.lower() == "now":
+        return 0.0
+    if len(text) > MAX_CHARS or _UNIX_TIME.fullmatch(text):
         return None
-    return sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(_PART, text))
-
-
-def _ago_s(text: str) -> float | None:
-    text = text.strip().lower()
-    if re.fullmatch(r"0\d+|\d{4,}", text):  # more likely a clock time or a date than seconds
-        return None
-    return 0.0 if text == "now" else parse_duration(text.removesuffix("ago").removeprefix("-"))
-
-
-def _written(match: re.Match[str], now: float, after: float | None) -> float:
-    offset = timedelta(hours=int(match["hours"] or 0), minutes=int(match["minutes"] or 0))
-    zone = timezone(-offset if match["sign"] == "-" else offset) if match["zone"] else None
-    clock = time(int(match["hour"] or 0), int(match["minute"] or 0), int(match["second"] or 0))
-    fraction = float("0." + (match["fraction"] or ".0")[1:])
-
-    def on(*days: date) -> list[float]:
-        """A time comes twice in the night in which clocks go back."""
-        moments = (datetime.combine(day, clock.replace(fold=fold), zone) for day in days for fold in (0, 1))
-        return sorted(moment.timestamp() + fraction for moment in moments)
-
-    today, day = datetime.fromtimestamp(now, zone).date(), timedelta(days=1)
-    if match["day"]:
-        return on({"today": today, "yesterday": today - day}.get(match["day"]) or date.fromisoformat(match["day"]))[0]
-    if after is not None:
-        first = datetime.fromtimestamp(after, zone).date()
-        return next(moment for moment in on(first, first + day) if moment >= after)
-    return [moment for moment in on(today - day, today) if moment <= now][-1]
-
-
-def parse_time(text: str, now: float, after: float | None = None) -> float:
-    """A time of day is the latest such one up to `now`, or else the first from `after` on. Raises `ValueError`."""
+    length = re.sub(r"^(?:now ?)?-|ago$", "", text, flags=re.IGNORECASE).strip()
+    if length == text:
+        _refuse_bare_number(text)
+        if re.search(r":|\d-\d", text):  # with no "ago", 00:10:00 is a clock time
+            return None
     try:
-        if re.fullmatch(r"@?\d{10}(\.\d+)?", text):
-            return float(text.removeprefix("@"))
-        if (ago_s := _ago_s(text)) is not None and ago_s <= MAX_AGO_S:
-            return now - ago_s
-        if (match := _MOMENT.fullmatch(text.strip().lower())) and (match["day"] or match["hour"]):
-            moment = _written(match, now, after)
-            local_time(moment)  # the first and last years of the calendar cannot be shown
-            return moment
-    except (ValueError, OverflowError, OSError) as error:
+        return parse_duration(length)
+    except Ambiguous as error:
+        clock = re.fullmatch(r"([01]?\d|2[0-3])h([0-5]\d)", text.lower())
+        raise Ambiguous(text, *error.forms, *([f"{clock[1]:0>2}:{clock[2]}"] if clock else [])) from None
+
+
+def parse_time(text: str, now: float, after: float | None = None, *, end_of_day: bool = False) -> float:
+    """Returns the Unix time that the text means. Raises `ValueError` with a message for the user.
+
+    A time of day, or a date with no year, is the latest such one up to `now`, or else the first from `after` on.
+    A day alone is its start, unless `end_of_day`.
+    """
+    try:
+        if _UNIX_TIME.fullmatch(text.strip()):
+            return float(text.strip().removeprefix("@"))
+        if (seconds := ago_s(text)) is not None:
+            if seconds <= MAX_AGO_S:
+                return now - seconds
+        elif len(text) <= MAX_CHARS:
+            from stallwatch.moments import read_moment
+
+            if moment := read_moment(text):
+                when = moment.timestamp(now, after, end_of_day=end_of_day)
+                local_time(when)  # the first and last years of the calendar cannot be shown
+                return when
+    except Ambiguous:
+        raise
+    except (ValueError, ArithmeticError, OSError) as error:
         raise ValueError(f"'{text}' is no time: {error}") from None
     raise ValueError(f"'{text}' is not a time such as {FORMS}")
 
@@ -100,13 +106,8 @@ class Range:
 
     def at(self, now: float) -> tuple[float, float]:
         since = -float("inf") if self.since is None else parse_time(self.since, now)
-        after = since if self.since is not None and _ago_s(self.since) is None else None
-        whole_day = re.fullmatch(_DAY, (self.until or "").strip().lower())
-        until = (
-            float("inf")
-            if self.until is None
-            else parse_time(self.until.strip() + " 23:59:59" * bool(whole_day), now, after)
-        )
+        after = since if self.since is not None and ago_s(self.since) is None else None
+        until = float("inf") if self.until is None else parse_time(self.until, now, after, end_of_day=True)
         if until < since:
             raise ValueError(f"the range ends at {time_text(until)}, before it begins at {time_text(since)}")
         # Times are shown to the second, so one that is copied from our output takes in all of that second.

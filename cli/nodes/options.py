@@ -13,12 +13,26 @@ from stallwatch.cli.options import Command, duration_option
 from stallwatch.cli.progress import reading
 from stallwatch.errors import StallwatchError
 from stallwatch.text import some_of
-from stallwatch.times import Range
+from stallwatch.times import Range, ago_s
 
 if TYPE_CHECKING:
     from stallwatch.analyzers.cluster.roll import Roll
 
 DEFAULT_TIMEOUT_S = 45.0
+
+
+def _range_flags(within: Range) -> dict[str, str]:
+    """Returns `--since` and `--until` in a form that means the same on every node, whatever its zone and version."""
+    try:
+        bounds = within.at(time.time())
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    flags = {}
+    for flag, text, moment in zip(("--since", "--until"), (within.since, within.until), bounds, strict=True):
+        if text is not None:
+            seconds = ago_s(text)
+            flags[flag] = f"@{moment:.3f}" if seconds is None else f"{seconds:.3f}s"
+    return flags
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Reach:
         if self.nodes:
             from stallwatch.cli.nodes.shell import Asking, ask
 
-            flags = {"--duration": duration_s and f"{duration_s:g}", "--since": within.since, "--until": within.until}
+            flags = {"--duration": duration_s and f"{duration_s:.10g}", **_range_flags(within)}
             words = shlex.join(f"{flag}={value}" for flag, value in flags.items() if value)
             timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S + (duration_s or 0)
             asking = Asking(f"{self.command} check --json {words}", timeout_s, self.fanout, self.ssh_options)
