@@ -1,13 +1,14 @@
 """The TOML configuration. `docs/configuration.md` describes each key."""
 
-import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from stallwatch.config_values import read_value
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.resources import parse_amount
 from stallwatch.text import size, unknown_name
@@ -103,40 +104,82 @@ S = TypeVar("S", bound=Section)
 
 
 def read_section(kind: type[S], table: object, path: str = "") -> S:
-    """Checks a parsed table against its type. `path` is the table's dotted name."""
-    if isinstance(table, dict):
-        types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-        for key, value in table.items():
-            dotted = f"{path}.{key}".lstrip(".")
-            if key not in types:
-                raise ConfigError(unknown_name("key", key, types).replace(f"'{key}'", f"'{dotted}'", 1))
-            if isinstance(value, float) and not math.isfinite(value):
-                raise ConfigError(f"{dotted}: expected a finite number")
-            if isinstance(types[key], type) and issubclass(types[key], Section):
-                read_section(types[key], value, dotted)
-            elif kind is Config and key == "probes" and isinstance(value, dict):
-                for name, entry in value.items():
-                    read_section(ProbeConfig, entry, f"probes.{name}")
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `$")
-        problem = re.sub(r"\bobject\b", "table", problem.replace("`", ""))
-        raise ConfigError(f"{(path + where.rstrip('`')).lstrip('.')}: {problem[0].lower()}{problem[1:]}") from None
+    """Checks a parsed table against its type, and returns it as that type. `path` is the table's dotted name."""
+    if not isinstance(table, dict):
+        raise ConfigError(f"{path}: expected a table; write a line [{path}], with its keys below it")
+    fields, values = {field.name: field for field in msgspec.structs.fields(kind)}, dict[str, object]()
+    for key, value in table.items():
+        dotted = f"{path}.{key}".lstrip(".")
+        if key not in fields:
+            raise ConfigError(_unknown_key(dotted, key, fields))
+        field = fields[key]
+        if isinstance(field.type, type) and issubclass(field.type, Section):
+            values[key] = read_section(field.type, value, dotted)
+        elif kind is Config and key in ("probes", "cases"):
+            values[key] = _read_subtables(key, value)
+        else:
+            try:
+                values[key] = read_value(field, value)
+            except ValueError as error:
+                raise ConfigError(f"{dotted}: {error}") from None
+    return kind(**values)
+
+
+def _read_subtables(key: str, tables: object) -> dict[str, Any]:
+    """Reads `[probes.NAME]` or `[cases.NAME]`. The keys of a case are left to the analyzers."""
+    if not isinstance(tables, dict):
+        raise ConfigError(f"{key}: expected tables; write a line [{key}.NAME] for each, with its keys below it")
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise ConfigError(f"{key}.{name}: expected a table; write a line [{key}.NAME], with its keys below it")
+    if key == "cases":
+        return tables
+    return {name: read_section(ProbeConfig, table, f"probes.{name}") for name, table in tables.items()}
+
+
+def _unknown_key(dotted: str, key: str, known: Iterable[str]) -> str:
+    """Returns the message for a key that is misspelt, or that stands under the wrong table."""
+    if key in Config.__struct_fields__:
+        return f"unknown key '{dotted}'; write {key} at the top of the file, before any table"
+    for table in msgspec.structs.fields(Config):
+        if key in getattr(table.type, "__struct_fields__", ()):
+            return f"unknown key '{dotted}'; write {key} below a line [{table.name}]"
+    return unknown_name("key", key, known).replace(f"'{key}'", f"'{dotted}'", 1)
+
+
+def _syntax_hint(text: str, error: Exception) -> str:
+    """Returns the valid form of the line that the TOML parser has refused."""
+    lines, place = text.split("\n"), re.search(r"at line (\d+)", str(error))
+    line = lines[int(place[1]) - 1] if place else lines[-1]
+    setting = re.fullmatch(r"""\s*([\w.-]+)\s*[=:]\s*["'\u201c]?([^"'\u201d#=\[\]]+?)["'\u201d;]?\s*(?:#.*)?""", line)
+    if "twice" in str(error) or "overwrite" in str(error):
+        return "give each key and each table once"
+    if re.search(r"[^\S \t]", line.removesuffix("\r")):
+        return "it has a no-break space or another unusual one; write plain spaces and line ends"
+    if not setting:
+        return 'a line is a [table], a key = "value" or a # comment'
+    key, value = setting[1], re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", setting[2])
+    if re.fullmatch(r"true|false|\d+(\.\d+)?", value.lower()):
+        return f"write {key} = {value.lower()}"
+    return f'write {key} = "{value}"'
 
 
 def read_config(path: Path) -> Config:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        # The parser's time and memory go with the square of a dotted key's length.
-        if len(data) > MAX_BYTES or max(map(len, data.split(b"\n"))) > MAX_LINE_BYTES:
-            raise ConfigError(f"it is over {size(MAX_BYTES)}, or has a line over {size(MAX_LINE_BYTES)}")
-        table = msgspec.toml.decode(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
-        raise ConfigError(reason(error)) from None
+        raise ConfigError(reason(error)) from error
+    # The parser's time and memory go with the square of a dotted key's length.
+    if len(data) > MAX_BYTES or max(map(len, data.split(b"\n"))) > MAX_LINE_BYTES:
+        raise ConfigError(f"it is over {size(MAX_BYTES)}, or has a line over {size(MAX_LINE_BYTES)}")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = msgspec.toml.decode(text)
+    except UnicodeError as error:
+        raise ConfigError(f"not valid TOML: {error}; save it as UTF-8") from None
     except RecursionError:
         raise ConfigError("not valid TOML: it is nested too deeply") from None
     except (ValueError, msgspec.DecodeError) as error:
-        raise ConfigError(f"not valid TOML: {error}") from None
+        raise ConfigError(f"not valid TOML: {error}; {_syntax_hint(text, error)}") from None
     return read_section(Config, table)

@@ -60,6 +60,12 @@ def parse_amount(dimension: str, text: str) -> float:
     return float(float(number) * step ** " kmgtp".index(prefix.lower() or " ") / (8 if bits and is_rate else 1))
 
 
+def refuse_unsure_rate(dimension: str, text: str) -> None:
+    """Raises `ValueError` for a network's rate such as `200G`: cards are rated in bits, and traffic is in bytes."""
+    if dimension == "net" and (match := re.fullmatch(r"([\d.]+ *[kmgtp])(?:/s|ps)?", text.strip(), re.IGNORECASE)):
+        raise ValueError(f"net: '{text}' is ambiguous; write {match[1]}b/s for bits or {match[1]}B/s for bytes")
+
+
 def parse_amounts(text: str) -> Amounts:
     """`gpus=8,ram=64GiB`."""
     amounts: Amounts = {}
@@ -70,6 +76,7 @@ def parse_amounts(text: str) -> Amounts:
             raise ValueError(unknown_name("dimension", given, UNITS))
         if not sign or name in amounts:
             raise ValueError(f"{name} is given twice" if sign else f"{name} has no amount; write it as in ram=64GiB")
+        refuse_unsure_rate(name, value)
         amounts[name] = parse_amount(name, value)
     if not amounts:
         raise ValueError("it names nothing; write it as in gpus=8,ram=64GiB")
