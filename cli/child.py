@@ -3,26 +3,23 @@
 import errno
 import os
 import resource
-import shutil
 import signal
+import stat
 import subprocess
-import sys
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
-from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.processes import status_field
+from stallwatch.cli import hangup
+from stallwatch.cli.signal_relay import CATCHABLE, SignalRelay
 
-FORWARDED = {
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT),
-}
+ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+# Python ignores these from its start.
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def _first_environment() -> dict[bytes, bytes]:
-    """As we were given it: Python adds LC_CTYPE under the C locale."""
+    """Returns the environment as we were given it. Python adds LC_CTYPE under the C locale."""
     try:
         with open("/proc/self/environ", "rb") as file:
             pairs = (entry.partition(b"=") for entry in file.read().split(b"\0"))
@@ -31,96 +28,111 @@ def _first_environment() -> dict[bytes, bytes]:
         return dict(os.environb)
 
 
-class _Witness:
-    """An idle process of our group, with our signals blocked. Nothing in a signal says who else it was sent to."""
-
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._start()
-
-    def got(self, number: int) -> bool:
-        time.sleep(0.02)  # a sender that goes through a cgroup reaches one process after the other
-        status = Host().text(f"/proc/{self._process.pid}/status") if self._process else None
-        pending = int(status_field(status, "ShdPnd") or "0", 16)
-        self._seen |= {other for other in FORWARDED if pending >> (other - 1) & 1}
-        if pending:  # only a new process has none pending
-            self.end()
-            self._start()
-        was_seen = number in self._seen
-        self._seen.discard(number)
-        return was_seen
-
-    def end(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-
-    def _start(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        with suppress(OSError):  # without it, every signal is passed on
-            null = subprocess.DEVNULL
-            self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=null, stderr=null)
-
-
 class Child:
     def __init__(self, command: Sequence[str]) -> None:
         """Make it before any thread: each must inherit the blocked signals, for `wait` to get them all."""
         self._command = list(command)
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
+        self._environment = _first_environment()
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are thrown away
+        self._dispositions = dict.fromkeys(IGNORED_BY_PYTHON, signal.SIG_DFL)
+        if signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN:  # which throws exit statuses away
+            self._dispositions[signal.SIGCHLD] = signal.SIG_IGN
+        self.signalled = False
+        """Whether somebody has asked the command to end."""
 
-    def found(self) -> bool:
+    def unblock_signals(self) -> None:
+        """Lets signals act on this process again, once no more commands are to be run."""
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def path(self) -> str | None:
+        """Returns the command's file, or None if there is none. Whether it may be run is left to `start`."""
         name = self._command[0]
-        return os.path.exists(name) if "/" in name else shutil.which(name, os.F_OK) is not None
+        if "/" in name:
+            try:
+                os.stat(name)
+            except OSError as error:
+                return None if error.errno in (errno.ENOENT, errno.ENOTDIR) else name
+            return name
+        files = []
+        for folder in os.get_exec_path():
+            with suppress(OSError):
+                if not stat.S_ISDIR(os.stat(file := os.path.join(folder, name)).st_mode):
+                    files.append(file)
+                    if os.access(file, os.X_OK, effective_ids=True):
+                        return file
+        return files[0] if files else None
 
     def start(self, streams: tuple[IO[bytes], IO[bytes]] | tuple[None, None] = (None, None)) -> int:
-        """`streams` take the place of its output and its errors."""
+        """Starts the command and returns its PID. `streams` take the place of its output and its errors."""
         self._streams = streams
         try:
             self._process = self._spawn(self._command)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            script = shutil.which(self._command[0]) or self._command[0]  # with no #! line, as a shell would run it
+            script = self.path() or self._command[0]  # with no #! line, as a shell would run it
             self._process = self._spawn(["/bin/sh", script, *self._command[1:]])
+        self._relay = SignalRelay(self._process.pid)
         return self._process.pid
 
-    def wait(self) -> int:
-        """Returns its exit status, or the negative of its signal."""
-        witness, self.signalled = _Witness(), False
-        while True:
-            number = signal.sigwait({*FORWARDED, signal.SIGCHLD})
-            if number != signal.SIGCHLD:
-                self.signalled |= number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-                # What went to the whole process group, as from a terminal or `timeout`, the command has got itself.
-                if not (witness.got(number) and os.getpgid(self._process.pid) == os.getpgrp()):
-                    os.kill(self._process.pid, number)
-            elif (status := self._process.poll()) is not None:
-                witness.end()
-                return status
+    def wait(self) -> int | None:
+        """Passes signals on until the command ends, and returns its exit status or the negative of its signal.
 
-    def exit_as_it_did(self) -> int:
-        """Dies of the command's signal, so that a shell sees the same; else returns its exit status."""
-        status = self._process.wait()
-        if status >= 0:
+        Returns None if our terminal hangs up first.
+        """
+        try:
+            while (status := self._poll()) is None:
+                if hangup.hung_up.is_set() and not signal.sigpending():
+                    return None
+                received = signal.sigwaitinfo(CATCHABLE)
+                if self._relay.is_for_child(received):
+                    self.signalled |= received.si_signo in ENDING_SIGNALS
+                    self._relay.pass_on(received)
+            self.signalled |= bool(ENDING_SIGNALS & signal.sigpending())
             return status
-        number = -status
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with suppress(OSError):
-            sys.stderr.flush()
-        with suppress(OSError, ValueError):  # SIGKILL cannot be set, and need not be
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
-        os.kill(os.getpid(), number)
-        return 128 + number
+        finally:
+            self._relay.close()
+
+    def wait_at_most(self, seconds: float) -> int | None:
+        """Returns the status as `wait` does, or None if the command is still running after this time."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+    def kill_with_descendants(self) -> None:
+        """Asks the command and all that it started to end, and kills what is left a second later."""
+        import psutil
+
+        processes = [top := psutil.Process(self._process.pid), *top.children(recursive=True)]
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            processes = psutil.wait_procs(processes, timeout=1.0 if number == signal.SIGTERM else 0.2)[1]
+
+    def _poll(self) -> int | None:
+        with suppress(ChildProcessError):  # raised for one that has ended, since that is not asked for
+            if stopped := os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG):
+                self._relay.stop_as_child_did(stopped.si_status)
+        return self._process.poll()
 
     def _spawn(self, command: list[str]) -> "subprocess.Popen[bytes]":
         def undo_our_changes() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            for number, disposition in self._dispositions.items():
+                signal.signal(number, disposition)
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
         out, errors = self._streams
         return subprocess.Popen(
-            command, env=_first_environment(), close_fds=False, preexec_fn=undo_our_changes, stdout=out, stderr=errors
+            command, env=self._environment, close_fds=False, preexec_fn=undo_our_changes, stdout=out, stderr=errors
         )
+
+
+def exit_as(status: int) -> int:
+    """Dies of the command's signal, so that a shell sees the same; else returns its exit status."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        hangup.die_of(-status)
+    return status

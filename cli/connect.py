@@ -10,6 +10,7 @@ import click
 from msgspec.structs import replace
 
 from stallwatch import wire
+from stallwatch.cli.hangup import scratch_folder
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress import warn
 from stallwatch.client import Client
@@ -29,17 +30,33 @@ def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "stallwatch"
 
 
-def load_config(path: Path | None) -> Config:
+def is_absent(path: str | Path) -> bool:
+    """Returns whether there is certainly no such file. One in a folder that we may not enter may well be there."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def load_config(path: Path | None, *, must_be_readable: bool = False) -> Config:
+    """Reads the given config, or else the node's if it has one.
+
+    A user who may not read the node's config gets a warning and the defaults, unless it `must_be_readable`.
+    """
     from stallwatch.analyzers.registry import read_limits
     from stallwatch.probes.registry import check_probe_names
 
-    if path is None and not os.access(DEFAULT_PATH, os.R_OK):
+    if path is None and is_absent(DEFAULT_PATH):
         return Config()
     try:
         config = read_config(path or DEFAULT_PATH)
         read_limits(config)
         check_probe_names(config)
     except ConfigError as error:
+        if path is None and not must_be_readable and isinstance(error.__cause__, PermissionError):
+            warn(f"cannot read {DEFAULT_PATH}: {error}; using the default settings")
+            return Config()
         raise StallwatchError(f"{path or DEFAULT_PATH}: {error}") from None
     return config
 
@@ -70,7 +87,7 @@ def attach(scope: Scope, own_probes: bool = False) -> Client | None:
         if scope.config or own_probes:
             raise click.UsageError("--config and --record are for probes that the command runs itself; drop --socket")
         return Client(scope.socket)
-    if scope.config or own_probes or not os.path.lexists(wire.DEFAULT_SOCKET):
+    if scope.config or own_probes or is_absent(wire.DEFAULT_SOCKET):
         return None
     try:
         return Client(timeout_s=10)
@@ -87,18 +104,18 @@ def open_daemon(
     record: Path | None = None,
     find_jobs: bool = True,
     history: bool = False,
+    waits_for: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Daemon]:
     """`look_s` says that an embedded daemon lives for only so long, and should look closely.
 
-    With `history`, it keeps one in a temporary folder.
+    With `history`, it keeps one in a temporary folder. `waits_for` is told of each thing that could hang the start.
     """
+    waits_for(f"the daemon at {scope.socket or wire.DEFAULT_SOCKET}")
     if client := attach(scope, own_probes=record is not None):
         path = scope.socket or wire.DEFAULT_SOCKET
         with _named(client, scope):
             yield Daemon(client, lambda: _named(Client(path), scope), path)
         return
-
-    import tempfile
 
     from stallwatch.daemon.history.storefile import STORE_NAME
     from stallwatch.daemon.service import embedded
@@ -106,14 +123,16 @@ def open_daemon(
     from stallwatch.probes.jobs.targets import resolve_targets
     from stallwatch.probes.probe import Context
 
+    waits_for(str(scope.config or DEFAULT_PATH))
     config, host = load_config(scope.config), Host()
+    waits_for("the probes")
     if look_s:
         intervals = max(MIN_INTERVALS, config.tracker.confirm_intervals + 2, round(look_s / config.interval_s))
         config = replace(config, interval_s=max(SHORTEST_INTERVAL_S, look_s / intervals))
     targets = resolve_targets(host, scope.pids, scope.cgroups)
     with ExitStack() as stack:
         if history:
-            record = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stallwatch-")), STORE_NAME)
+            record = stack.enter_context(scratch_folder()) / STORE_NAME
             config = replace(config, store=replace(config.store, max_mib=min(SCRATCH_MIB, config.store.max_mib)))
         context = Context(host, config, targets, find_jobs and not targets)
         service = stack.enter_context(embedded(context, record, prune=history))

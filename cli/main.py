@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import click
 
+from stallwatch.cli.hangup import end_with_terminal
 from stallwatch.cli.progress import warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.version import VERSION
@@ -57,8 +58,12 @@ class Commands(click.Group):
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="stallwatch")
-def stallwatch() -> None:
+@click.pass_context
+def stallwatch(ctx: click.Context) -> None:
     """Tells why the GPUs on this node are waiting: the cause, its measured cost and the fix."""
+    if ctx.invoked_subcommand not in ("run", "daemon"):  # these two handle their signals and a hangup themselves
+        # `watch` never ends, and on a quiet node it writes nothing that could fail.
+        ctx.with_resource(end_with_terminal(also_pipe=ctx.invoked_subcommand == "watch"))
 
 
 class _OneLine(logging.Handler):
@@ -93,4 +98,6 @@ def main() -> NoReturn:
     except Exception as error:
         if debug:
             raise
+        if isinstance(error, OSError) and error.filename:
+            _fail(f"{error.filename}: {reason(error)}", 1)
         _fail(f"failed: {type(error).__name__}: {reason(error)} (STALLWATCH_DEBUG=1 shows where)", 1)

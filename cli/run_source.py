@@ -1,14 +1,13 @@
 """Gathers the runs that `accept` judges."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stallwatch.cli.connect import open_daemon
+from stallwatch.cli.hangup import scratch_folder
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress import reading, watching
 from stallwatch.config import Config
@@ -39,8 +38,8 @@ class RunSource:
         from stallwatch.daemon.results import Runs, read_runs
 
         if self.command:
-            with tempfile.TemporaryDirectory(prefix="stallwatch-") as folder:
-                paths, seen = run_trials(self.command, self.repeats, self.scope, Path(folder))
+            with scratch_folder() as folder:
+                paths, seen = run_trials(self.command, self.repeats, self.scope, folder)
                 runs = read_runs(paths, config, log, f"the output of {self.command[0]}")
         else:
             with reading(*self.paths):

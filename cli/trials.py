@@ -5,7 +5,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -73,9 +73,11 @@ def _of_all(answers: Sequence[Answer]) -> Answer:
 def run_trials(command: Sequence[str], repeats: int, scope: Scope, folder: Path) -> tuple[list[str], Answer]:
     """Returns the files with each run's output, and what was seen."""
     child, paths, answers = Child(command), [], []
-    if not child.found():
+    if not child.path():
         raise StallwatchError(f"{command[0]}: command not found")
-    with open_daemon(scope, find_jobs=False) as daemon:
+    with ExitStack() as stack:
+        stack.callback(child.unblock_signals)
+        daemon = stack.enter_context(open_daemon(scope, find_jobs=False))
         daemon.client.status()  # the probes are open once it answers
         for number in range(1, repeats + 1):
             if on_terminal():  # the command's own output follows, so there is no line to redraw
@@ -90,8 +92,9 @@ def run_trials(command: Sequence[str], repeats: int, scope: Scope, folder: Path)
                     with suppress(StallwatchError):  # it may be over already
                         daemon.client.track(pids=[pid])
                     daemon.client.begin([f"pid:{pid}"])
-                    status = child.wait()
-                if child.signalled:
+                    if (status := child.wait()) is None:  # the terminal is gone, and nobody would get the result
+                        child.kill_with_descendants()
+                if status is None or child.signalled:
                     raise KeyboardInterrupt
                 if status:
                     how = f"exit status {status}" if status > 0 else f"signal {-status}"

@@ -1,5 +1,6 @@
 """`stallwatch daemon`."""
 
+import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from stallwatch import wire
+from stallwatch.cli import hangup
 from stallwatch.cli.connect import default_state_dir, load_config
 from stallwatch.cli.options import FILE, Scope, metrics_option, scope_options
 from stallwatch.verdicts import Verdict
@@ -52,7 +54,8 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
     from stallwatch.probes.probe import Context
 
     host, socket, folder = Host(), Path(scope.socket or wire.DEFAULT_SOCKET), state_dir or default_state_dir()
-    context = Context(host, load_config(scope.config))
+    has_terminal = os.isatty(hangup.STDOUT) and os.isatty(hangup.STDERR)  # its log goes to the second
+    context = Context(host, load_config(scope.config, must_be_readable=True))
     footprint.prepare()
     raise_file_limit()
     give_up_admin(context)
@@ -77,6 +80,8 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, lambda *_: service.stop())
+        if has_terminal:
+            hangup.on_hangup(lambda: hangup.stop_within_grace(service.stop))
         service.run(on_frame)
         systemd.notify("STOPPING=1")
         if endpoint:

@@ -52,7 +52,7 @@ while True:
 """
     run = stage.start(STALLWATCH, "run", sys.executable, "-c", script, stdout=subprocess.PIPE, text=True)
     run.stdout.readline()
-    wait_for(lambda: len(psutil.Process(run.pid).children()) == 2)
+    wait_for(lambda: len(psutil.Process(run.pid).children()) == 3)  # the job, the watcher and the witness
     for _ in range(3):
         os.killpg(run.pid, signal.SIGUSR1)
         assert run.stdout.readline() == "SIGUSR1\n"
@@ -67,15 +67,10 @@ def test_it_dies_of_the_commands_signal_after_it_has_answered(stage, number):
     assert json.loads(out.read_text())["schema"] == 1
 
 
-def test_what_cannot_work_is_refused_before_the_command_starts(stage):
-    notes, mark = stage.folder / "notes", ("touch", stage.folder / "ran")
-    notes.write_text("mine")
+def test_a_command_that_cannot_be_run_has_a_shells_exit_status(stage):
+    (notes := stage.folder / "notes").write_text("mine")
     assert_one_line(stallwatch("run", "no-such-command"), 127, "not found")
     assert_one_line(stallwatch("run", notes), 126, "permission denied")
-    assert_one_line(stallwatch("run", "--json-out", stage.folder / "no/x", *mark), 1, "no folder")
-    assert_one_line(stallwatch("run", "--record", notes, *mark), 1, "not a recording")
-    assert_one_line(stallwatch("run", "--socket", stage.socket, *mark), 1, "no daemon")
-    assert notes.read_text() == "mine" and not mark[1].exists()
 
 
 @needs_ebpf

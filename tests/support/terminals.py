@@ -13,7 +13,7 @@ from support.command import wait_for
 class Pty:
     def __init__(self, stage):
         self._ours, self.theirs = os.openpty()
-        stage.callback(os.close, self._ours)
+        stage.callback(self.hang_up)
         stage.callback(os.close, self.theirs)
         self._stage, self._output = stage, b""
         fcntl.ioctl(self.theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
@@ -22,6 +22,12 @@ class Pty:
         """With this as its controlling terminal."""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs)
         return self._stage.start(*command, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY), **streams, **options)
+
+    def hang_up(self):
+        """Closes our end, as a dropped ssh connection does."""
+        ours, self._ours = self._ours, None
+        if ours is not None:
+            os.close(ours)
 
     def text(self):
         while select.select([self._ours], [], [], 0)[0]:

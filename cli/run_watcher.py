@@ -1,0 +1,204 @@
+"""Watches the job of `stallwatch run` from a process of its own.
+
+All that can hang, fail or crash happens there: the config, the output files, the daemon and the probes. The job's
+parent waits for that process only up to a deadline, so the job always starts and its exit status always comes through.
+"""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import click
+
+from stallwatch.cli.options import Scope
+from stallwatch.cli.progress import warn
+from stallwatch.errors import StallwatchError, reason
+
+if TYPE_CHECKING:
+    from stallwatch.client import Client
+
+# With the start of Python, the job starts within 5 s.
+START_PATIENCE_S = 3.5
+# For the answer once the job has ended. Probes of our own take longer, since they have a recording to close.
+DAEMON_PATIENCE_S, OWN_PROBES_PATIENCE_S = 3.0, 10.0
+NOT_WATCHED = "the job is not watched"
+_PR_SET_PDEATHSIG = 1
+
+Report = tuple[Literal["waits for", "ready", "answer", "done"], str]
+"""From the watcher to the job's parent. With "ready" comes the daemon's socket, if one is asked."""
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    scope: Scope
+    record: Path | None
+    json_out: Path | None
+    as_json: bool
+
+
+class Watcher:
+    """The end that the job's parent holds. No method raises, and none waits past its deadline."""
+
+    def __init__(self, options: WatchOptions) -> None:
+        """Forks the watcher. Make it before any thread."""
+        self._pid: int | None = None
+        self._waits_for = "stallwatch's own code"
+        self._is_ready = False
+        self._socket = ""
+        parent = os.getpid()
+        try:
+            self._connection, theirs = Pipe()
+            self._pid = os.fork()
+        except OSError as error:
+            warn(f"{NOT_WATCHED}: cannot start a process for that: {reason(error)}")
+            return
+        if self._pid == 0:
+            try:
+                self._connection.close()
+                _watcher_main(parent, theirs, options)
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        """Returns when the probes are open, or with a warning when they cannot be or take too long."""
+        for _ in self._reports(START_PATIENCE_S):
+            if self._is_ready:
+                return
+        if self._pid:
+            warn(f"{NOT_WATCHED} for now: still waiting for {self._waits_for} after {START_PATIENCE_S:g} s")
+
+    def watch(self, pid: int) -> None:
+        self._send(pid)
+
+    def finish(self, patience_s: float | None = None) -> None:
+        """Prints the answer and has the files written, if the job was watched. Then ends the watcher."""
+        reports = list(self._reports(0))
+        if self._is_ready:
+            self._send(None)
+            patience_s = patience_s or (DAEMON_PATIENCE_S if self._socket else OWN_PROBES_PATIENCE_S)
+            reports += self._reports(patience_s)
+            if self._pid:
+                warn(f"gave up waiting for {self._waits_for} after {patience_s:g} s")
+        self.kill()
+        for kind, text in reports:
+            if kind == "answer":
+                with suppress(OSError):
+                    click.echo(text, err=True)
+
+    def kill(self) -> None:
+        """Ends the watcher. One that is stuck in the kernel is left behind after half a second."""
+        pid, self._pid = self._pid, None
+        if pid:
+            os.kill(pid, signal.SIGKILL)
+            deadline = time.monotonic() + 0.5
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+    def _send(self, message: int | None) -> None:
+        if self._pid:
+            with suppress(OSError):
+                self._connection.send(message)
+
+    def _reports(self, patience_s: float) -> Iterator[Report]:
+        """Yields what the watcher reports within this time, and notes its state."""
+        deadline = time.monotonic() + patience_s
+        while self._pid and self._connection.poll(max(0.0, deadline - time.monotonic())):
+            try:
+                kind, text = self._connection.recv()
+            except (EOFError, OSError):
+                warn(f"{NOT_WATCHED}: the process that was to watch it has crashed or was killed")
+                kind, text = "done", ""
+            if kind == "waits for":
+                self._waits_for = text
+            elif kind == "ready":
+                self._is_ready, self._socket = True, text
+            elif kind == "done":
+                self.kill()
+            yield kind, text
+
+
+def _watcher_main(parent: int, connection: Connection, options: WatchOptions) -> None:
+    """Runs in the watcher. Signals stay blocked, so that one sent to a whole cgroup does not cost the answer."""
+    os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        return
+    try:
+        _watch(connection, options)
+    except (StallwatchError, OSError) as error:
+        warn(f"{NOT_WATCHED}: {reason(error)}")
+    except Exception as error:
+        if os.environ.get("STALLWATCH_DEBUG"):
+            import traceback
+
+            traceback.print_exc()
+        warn(f"{NOT_WATCHED}: stallwatch failed: {type(error).__name__}: {reason(error)}")
+    connection.send(("done", ""))
+
+
+def _watch(connection: Connection, options: WatchOptions) -> None:
+    from stallwatch.cli.connect import open_daemon
+    from stallwatch.cli.output import check_writable, write_file
+    from stallwatch.cli.render import answer_text, to_json
+
+    def waits_for(what: object) -> None:
+        connection.send(("waits for", str(what)))
+
+    scope, record, json_out = options.scope, options.record, options.json_out
+    for path in filter(None, (json_out, record)):
+        waits_for(path)
+        check_writable(path)
+    if record and json_out and record.resolve() == json_out.resolve():
+        raise StallwatchError("--record and --json-out name the same file")
+    if record:
+        _make_room(record)
+    with open_daemon(scope, record=record, find_jobs=False, waits_for=waits_for) as daemon:
+        daemon.client.status()  # the probes are open once it answers
+        connection.send(("ready", daemon.socket or ""))
+        _begin(daemon.client, connection.recv())
+        connection.recv()  # the job has ended
+        daemon.freeze()
+        answer = daemon.client.end()
+        connection.send(("answer", to_json(answer) if options.as_json else "\n" + answer_text(answer)))
+        if json_out:
+            waits_for(json_out)
+            try:
+                write_file(json_out, to_json(answer) + "\n")
+            except StallwatchError as error:
+                warn(str(error))
+        waits_for(record or "the probes")
+
+
+def _begin(client: "Client", pid: int) -> None:
+    """Starts the period that the answer covers. A job that is over already gets the answer on the node alone."""
+    from stallwatch.probes.host import Host
+    from stallwatch.probes.jobs.processes import read_stat
+
+    try:
+        client.track(pids=[pid])
+    except StallwatchError:
+        if (stat := read_stat(Host(), pid)) and not stat.exited:
+            raise
+    client.begin([f"pid:{pid}"])
+
+
+def _make_room(record: Path) -> None:
+    """Keeps an earlier recording as FILE.old, and refuses to replace any other file."""
+    from stallwatch.daemon.history.storefile import explained, is_ours
+
+    with explained(record):
+        if record.exists() and not (record.is_file() and record.stat().st_size == 0):
+            if not record.is_file() or not is_ours(record):
+                raise StallwatchError(f"{record} exists and is not a recording; choose another name")
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{record}.old{suffix}").unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    Path(f"{record}{suffix}").rename(f"{record}.old{suffix}")
