@@ -1,26 +1,49 @@
 """Output files: refused before the work if they cannot be written, and never left half written."""
 
+import errno
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
 
+from stallwatch.cli.hangup import scratch_folder
 from stallwatch.errors import StallwatchError, reason
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Raises an error if `path` is one of the inputs, or cannot be written.
+
+    It finds that out by opening, since `os.access` ignores capabilities and gives no reason.
+    """
     for given in (file for one in inputs for file in (one, one / "stallwatch.db")):
-        if os.path.exists(given) and os.path.exists(path) and given.samefile(path):
-            raise click.UsageError(f"the output would replace {given}")
-    if path.is_dir():
-        raise StallwatchError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise StallwatchError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise StallwatchError(f"cannot write {path}: permission denied")
+        with suppress(OSError):  # whoever reads the input reports that
+            if given.samefile(path):
+                raise click.UsageError(f"the output would replace {given}")
+    try:
+        mode = _mode(path)
+        if mode is None:
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        elif stat.S_ISDIR(mode):
+            raise StallwatchError(f"cannot write {path}: it is a folder")
+        elif stat.S_ISREG(mode):  # to open a pipe and close it would end its reader
+            os.close(os.open(path, os.O_WRONLY))
+    except (FileNotFoundError, NotADirectoryError):
+        raise StallwatchError(f"cannot write {path}: there is no folder {path.parent}") from None
+    except OSError as error:
+        raise StallwatchError(f"cannot write {path}: {reason(error)}") from None
+
+
+def _mode(path: Path) -> int | None:
+    """Returns the file's mode, or None if there is no such file."""
+    try:
+        return path.stat().st_mode
+    except FileNotFoundError:
+        return None
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -29,12 +52,22 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def make_file(path: Path, make: Callable[[Path], object]) -> None:
-    """`make` writes a new file of the name that it is given."""
-    special = path.is_symlink() or (path.exists() and not (path.is_file() and os.access(path.parent, os.W_OK)))
+    """Has `make` write a draft under the name that it is given, and then puts the draft in place.
+
+    A link, a device and a file in a folder that cannot be written are written through, and not replaced.
+    """
     try:
-        with tempfile.TemporaryDirectory(prefix=".stallwatch-", dir=None if special else path.parent) as folder:
-            make(draft := Path(folder, "draft"))
-            if not special:
+        with ExitStack() as stack:
+            mode, beside = _mode(path), None
+            if not path.is_symlink() and (mode is None or stat.S_ISREG(mode)):
+                try:
+                    beside = stack.enter_context(scratch_folder(path.parent))
+                except OSError as error:
+                    # On a full disk, writing through would lose the earlier file.
+                    if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                        raise
+            make(draft := (beside or stack.enter_context(scratch_folder())) / "draft")
+            if beside:
                 draft.replace(path)
                 return
             with draft.open("rb") as made, path.open("wb") as out:  # such as /dev/stdout

@@ -1,6 +1,5 @@
 """Finds this node's history, for the commands that look back."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from stallwatch.cli.connect import SYSTEM_STATE_DIR, attach, default_state_dir, open_daemon
+from stallwatch.cli.connect import SYSTEM_STATE_DIR, attach, default_state_dir, is_absent, open_daemon
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress import warn, watching
 from stallwatch.client import Client
@@ -29,22 +28,34 @@ class Past:
     """A daemon is still writing it."""
 
 
+def _readable(store: Path) -> Path:
+    """Returns the store if it can be opened, and else says why not."""
+    try:
+        store.open("rb").close()
+    except OSError as failure:
+        hint = "; join the group stallwatch" * isinstance(failure, PermissionError)
+        raise StallwatchError(f"cannot read the daemon's history at {store}: {reason(failure)}{hint}") from None
+    return store
+
+
 def _flushed(client: Client) -> Path:
     store, error = client.flush()
     if error:
         warn(f"the history lacks the latest samples: {error}")
-    try:
-        open(store, "rb").close()
-    except OSError as failure:
-        hint = "; join the group stallwatch" * isinstance(failure, PermissionError)
-        raise StallwatchError(f"cannot read the daemon's history at {store}: {reason(failure)}{hint}") from None
-    return Path(store)
+    return _readable(Path(store))
 
 
 def _left_behind() -> Path:
+    """Returns the store of a daemon that is no longer running: the user's own, or else the service's."""
+    failures = []
     for store in (folder / STORE_NAME for folder in (default_state_dir(), SYSTEM_STATE_DIR)):
-        if os.access(store, os.R_OK):
-            return store
+        if not is_absent(store):
+            try:
+                return _readable(store)
+            except StallwatchError as failure:
+                failures.append(failure)
+    if failures:
+        raise failures[-1]
     raise StallwatchError(
         f"no history: no daemon is running, and there is no store to read in {default_state_dir()};"
         " give another state folder or a recording to analyze, report, flame or top"

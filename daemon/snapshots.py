@@ -10,7 +10,7 @@ from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.review import Review
 from stallwatch.config import Config
 from stallwatch.daemon.slot import Slot
-from stallwatch.errors import StallwatchError
+from stallwatch.errors import StallwatchError, reason
 from stallwatch.probes import identity
 from stallwatch.probes.files.procstat import parse_cpu_ticks
 from stallwatch.probes.host import Tree
@@ -24,10 +24,14 @@ from stallwatch.verdicts import Answer
 
 def _open_tree(root: str) -> Tree:
     tree = Tree(root)
-    if not os.path.isdir(root):
-        raise StallwatchError(
-            f"{root}: {'not a folder; unpack it, or give it to analyze' if os.path.exists(root) else 'no such folder'}"
-        )
+    try:
+        os.scandir(root).close()
+    except OSError as error:
+        causes = {
+            FileNotFoundError: "no such folder",
+            NotADirectoryError: "not a folder; unpack it, or give it to analyze",
+        }
+        raise StallwatchError(f"{root}: {causes.get(type(error), reason(error))}") from None
     if not (tree.names("/proc") or tree.names("/sys")):
         raise StallwatchError(f"{root}: holds no proc or sys folder that can be read")
     return tree

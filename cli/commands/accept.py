@@ -44,6 +44,7 @@ def _save(path: Path, source: RunSource, config: Config, log: "type[TrainingLog]
     from stallwatch.daemon.results import saved_reference
 
     if path.is_file() and path.stat().st_size and not saved_reference(str(path)):
+        path.open("rb").close()  # that it cannot be read is the better reason
         raise StallwatchError(f"{path} exists and is no reference; choose another name")
     runs = source.runs(config, log)
     reference = runs.as_reference(runs.seen.host if source.command or source.here or source.node else None)

@@ -22,14 +22,17 @@ _NAMELESS = ("stallwatch", "check", "answer", "stdout", "stderr")
 
 
 def files_in(paths: Sequence[str]) -> Iterator[str]:
+    """Yields the files, and those below the folders. A folder that cannot be listed is yielded itself."""
+    unlisted: list[OSError] = []
     for path in paths:
         if not os.path.isdir(path):
             yield path
             continue
-        for folder, folders, files in os.walk(path):
+        for folder, folders, files in os.walk(path, onerror=unlisted.append):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             kept = (name for name in sorted(files) if not name.startswith(".") and not name.endswith(("-wal", "-shm")))
             yield from (os.path.join(folder, name) for name in kept)
+    yield from (error.filename for error in unlisted)
 
 
 def _stem(path: str) -> str:
@@ -56,7 +59,10 @@ def is_of_a_node(path: str) -> bool:
 
 
 def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
-    if not stat.S_ISREG(os.stat(path).st_mode):
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        os.scandir(path).close()  # that it cannot be listed is the better reason
+    if not stat.S_ISREG(mode):
         raise NoAnswer("it is not a regular file")
     with open(path, "rb") as file:
         head = file.read(len(_SQLITE))
