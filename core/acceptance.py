@@ -22,6 +22,8 @@ class Measure(Struct, frozen=True, kw_only=True):
     """One for each run."""
     seconds: float = 0.0
     """That the runs took, where they tell it."""
+    scale: float | None = None
+    """For the user's own pattern: what the first number was multiplied by for its unit, as 0.001 for `250ms`."""
 
 
 class Reference(Struct, frozen=True, kw_only=True):

@@ -2,13 +2,15 @@
 
 from stallwatch.analyzers.case import Case, Limits, NotApplicable, Outcome, Page
 from stallwatch.analyzers.window import Window
-from stallwatch.config import Share
+from stallwatch.config import Positive, Share
 
 
 class ReferenceLimits(Limits, frozen=True):
     min_share: Share = 0.95
     # Runs that scatter more than this excuse nothing, and prove nothing.
     max_noise: Share = 0.2
+    # A node that seems more times faster than this has run something else, or logs in another unit.
+    max_speedup: Positive = 3.0
 
 
 def judge(window: Window, limits: ReferenceLimits) -> Outcome:
@@ -24,7 +26,7 @@ CASE = Case(
         raised="By `stallwatch accept` alone: nccl-tests' bus bandwidth at the largest size, fio's bandwidth, or a"
         " training run's steady speed is under 95% of the reference's.",
         quiet="A low average over nccl-tests' small sizes; a slow first step or a lone checkpoint; a gap within the"
-        " noise of repeated runs. Unlike runs are refused.",
+        " noise of repeated runs. Unlike runs are refused, as is a node that seems over three times as fast.",
         cost="The gap to the reference. It holds the other verdicts' shares, and says how much they leave unexplained.",
         fix="Mend the causes that were seen, and the settings that differ from the reference's.",
         proof="real file",

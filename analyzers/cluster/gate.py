@@ -76,7 +76,10 @@ def _pairs(reference: Sequence[Measure], results: Sequence[Measure]) -> Iterator
         strays = [own for own in named if all(_unlike(one, own) for one in wanted)]
         if strays or not like:
             raise StallwatchError(f"unlike runs of {good.name}: {'; '.join(_unlike(good, (strays or named)[0]))}")
-        yield good, replace(like[0], values=tuple(value for own in like for value in own.values))
+        # A reference with no `scale` holds the numbers of the user's pattern as they were printed.
+        scales = [own.scale if own.scale and good.scale is None else 1.0 for own in like]
+        values = (value / scale for own, scale in zip(like, scales, strict=True) for value in own.values)
+        yield good, replace(like[0], values=tuple(values))
 
 
 def _noise(good: Sequence[float], own: Sequence[float]) -> float | None:
@@ -92,10 +95,22 @@ def _noise(good: Sequence[float], own: Sequence[float]) -> float | None:
     )
 
 
+def _refuse_if_far_faster(good: Measure, own: Measure, limits: ReferenceLimits) -> None:
+    """Compares the fastest runs, so that one in another unit cannot hide among its repeats."""
+    usual, measured = (min(one.values) if good.is_time else max(one.values) for one in (good, own))
+    speedup = usual / (measured or math.inf) if good.is_time else measured / usual
+    if speedup > limits.max_speedup:
+        raise StallwatchError(
+            f"unlike runs of {good.name}: {f'{figure(measured)} {good.unit}'.strip()} against {figure(usual)} would be"
+            f" {figure(speedup)} times the reference's speed; check that both ran the same work and log the same unit"
+        )
+
+
 def _outcome(good: Measure, own: Measure, limits: ReferenceLimits) -> Outcome:
     usual, measured = fmean(good.values), fmean(own.values)
     if not usual:
         raise StallwatchError(f"the reference's {good.name} is 0, so nothing can be measured against it")
+    _refuse_if_far_faster(good, own, limits)
     ratio, noise = usual / (measured or math.inf) if good.is_time else measured / usual, _noise(good.values, own.values)
     within = noise is not None and 1 - ratio <= noise
     # Erratic runs do not excuse a node whose best one is under the bar of the reference's worst.

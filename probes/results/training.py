@@ -1,42 +1,63 @@
 """Step times and throughput from a training log: Megatron, NeMo, torchtitan, DeepSpeed, Keras, tqdm and their like."""
 
 import re
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from statistics import fmean, median
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import ClassVar
 
 from stallwatch.acceptance import Measure
 from stallwatch.probes.files.reader import Block, Reader
+from stallwatch.probes.results.quantities import (
+    DIGITS,
+    GAP,
+    MULTIPLE,
+    MULTIPLES,
+    PER,
+    STEP,
+    THINGS,
+    TIME_UNIT,
+    Figure,
+    Unreadable,
+    has_joined_word,
+    read_rate,
+    read_time,
+    seconds_in,
+)
 from stallwatch.probes.results.reading import Results
+from stallwatch.probes.results.series import Series, steady_time
 
-MAX_VALUES, MAX_SERIES = 1_000_000, 64
-WARM_UP_SHARE, PAUSE_SHARE = 0.1, 0.001
+MAX_SERIES = 64
+MAX_FIGURE_CHARS, MAX_CITED_CHARS = 120, 120
 
-_NUMBER = r"(?P<number>(?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,15})(?:\.\d+)?(?:e[+-]?\d\d?)?)(?![\d:]|\.\d|-\d)"
-_BARE = rf"(?<![\w.,:]){_NUMBER}"
+Key = tuple[str, str, str]
+"""A series: its pattern, its unit and its progress bar."""
+
+# The group `figure` marks where a figure starts. `quantities` reads it from there, with what follows it.
+_FIGURE = r"(?=(?P<figure>\.?\d))"
+_BARE = r"(?<![\w.,:])(?=\.?\d)"
 _IS = r"[\"']?[ \t]*(?:[:=][ \t]*)?[\"']?"
-_UNIT = r"(?:ms|us|msec|s|secs?|seconds)"
-_AFTER = rf"(?:[ \t]?(?P<after>{_UNIT})\b)?"
-_STEP = r"(?:step|iter(?:ation)?|it|batch)"
-_THINGS = r"(?P<things>tok(?:ens)?|samples|im(?:ages|gs?)|seq(?:uence)?s?|examples|frames|words)"
-_PER_S = r"(?:[ _]?per[ _]?|[ \t]?/[ \t]?)s(?:ec(?:ond)?)?(?![a-z])"
+_ASSIGNED = r"[\"']?[ \t]*[:=][ \t]*[\"']?"
+_IS_NO_KEY = r"(?![\"']?[ \t]*[:=])"
+# In `step_time_min`, min is the minimum.
+_KEY_UNIT = rf"(?:(?:_(?!min\b)|_in_| in | ?[(\[])(?P<unit>{TIME_UNIT})[)\]]?)?"
+_RATE = rf"(?P<things>{THINGS}){PER}(?P<per>{TIME_UNIT})"
+# Keras prints `25s 250ms/step`, where the first part is the epoch's time.
+_LARGER_PARTS = r"(?:\d{1,4} ?(?:h|hr|m|min) ?|\d{1,4}s(?=\d)){0,3}"
 # The likeliest to mean a training step come first. Those with "time" in their name give seconds a step.
 _PATTERNS = {
-    "step time": rf"(?:time[ _]per[ _]{_STEP}|(?<![a-z]){_STEP}[ _-]?(?:time|timing|duration))"
-    rf"(?:(?:_| in | ?[(\[])(?P<unit>{_UNIT})\b[)\]]?)?{_IS}{_NUMBER}{_AFTER}",
-    "rate": rf"{_THINGS}{_PER_S}(?:(?:/|[ _]per[ _])(?:gpu|device))?\)?"
-    rf"[\"']?[ \t]*[:=][ \t]*[\"']?{_NUMBER}(?P<scale>[km]\b)?",
-    "rate and unit": rf"{_BARE}(?P<scale>[km])?[ \t]?{_THINGS}{_PER_S}(?![\"']?[ \t]*[:=])",
-    "throughput": rf"\b(?P<things>tps|wps|throughput)\b(?:[^:=\n|,]{{0,30}}[:=]|[ \t])[ \t]*{_NUMBER}",
-    "named rate": rf"{_THINGS}{_PER_S}[ \t]+{_NUMBER}(?P<scale>[km]\b)?",
-    "time and unit": rf"(?:\d/(?P<bar>\d{{1,9}}) \[[^\]\n]{{0,40}}?)?{_BARE}[ \t]?"
-    rf"(?:(?P<after>{_UNIT})/{_STEP}\b|(?P<inverse>{_STEP}s?{_PER_S}))",
-    "time in a step's line": rf"(?:\b{_STEP}\b|\[ *\d+/\d+\])[^\n]{{0,160}}?(?<![\w-])(?:time|dt|took)"
-    rf"{_IS}{_NUMBER}{_AFTER}",
-    "time after a step's number": rf"\b{_STEP}[ =]+[\d/]+[ :,|(]+{_NUMBER}[ \t]?(?P<after>{_UNIT})\b",
+    "step time": rf"(?:time[ _]per[ _]{STEP}|(?<![a-z]){STEP}[ _-]?(?:time|timing|duration)){_KEY_UNIT}{_IS}{_FIGURE}",
+    "rate": rf"{_RATE}(?:(?:/|[ _]per[ _])(?:gpu|device))?\)?{_ASSIGNED}{_FIGURE}",
+    "rate and unit": rf"{_BARE}(?P<figure>{DIGITS})(?:{GAP}(?:{MULTIPLE}|b))?{GAP}{_RATE}{_IS_NO_KEY}",
+    "throughput": rf"\b(?P<things>tps|wps|throughput)\b(?:(?P<key>[^:=\n|,]{{0,30}})[:=]|[ \t])[ \t]*{_FIGURE}",
+    "named rate": rf"{_RATE}[ \t]+{_FIGURE}",
+    "time and unit": rf"(?:\d/(?P<bar>\d{{1,9}}) \[[^\]\n]{{0,40}}?)?{_BARE}(?P<figure>{_LARGER_PARTS}{DIGITS}){GAP}"
+    rf"(?:{TIME_UNIT}{PER}{STEP}\b(?![ \t]*=| ?: ?\.?\d)|{MULTIPLE}? ?{STEP}(?:e?s)?{PER}{TIME_UNIT}{_IS_NO_KEY})",
+    "time in a step's line": rf"(?:\b{STEP}\b|\[ *\d+/\d+\])[^\n]{{0,160}}?(?<![\w-])(?P<key>time|dt|took)"
+    rf"{_KEY_UNIT}{_IS}{_FIGURE}",
+    "time after a step's number": rf"\b{STEP}[ =]+[\d/]+[ :,|(]+(?P<figure>{DIGITS}){GAP}"
+    rf"(?![mhd]\b){TIME_UNIT}",
+    "time by its unit": rf"(?<![a-z])(?:(?P<unit>{TIME_UNIT}){PER}{STEP}|(?:it|iter|step)s?{PER}(?P<per>{TIME_UNIT}))"
+    rf"{_ASSIGNED}{_FIGURE}",
 }
 _COMPILED = {name: re.compile(pattern) for name, pattern in _PATTERNS.items()}
 _NO_TRAINING = re.compile(
@@ -45,21 +66,117 @@ _NO_TRAINING = re.compile(
 _OF_A_PART = re.compile(
     r"(data|load|avg|average|mean|total|elapsed|remaining|wall|max|min|optim\w*|fwd|bwd|forward|backward|eta)[ _/-]?$"
 )
+_COUNT = r"[ .:=\"']{1,60}(\d{1,3}(?:[,_]\d{3}){1,2}|\d{1,9})(k?)\b"
 _SHAPE = {
-    "ranks": re.compile(r"(?<![a-z_])world[ _]size\b[ .:=\"']{1,60}(\d{1,7})\b"),
-    "global batch size": re.compile(r"(?<![a-z_])global[ _]batch[ _]size\b[ .:=\"']{1,60}(\d{1,9})\b"),
-    "sequence length": re.compile(r"(?<![a-z_])seq(?:uence)?[ _]len(?:gth)?\b[ .:=\"']{1,60}(\d{1,9})\b"),
+    "ranks": re.compile(rf"(?<![a-z_])world[ _]size\b{_COUNT}"),
+    "global batch size": re.compile(rf"(?<![a-z_])global[ _]batch[ _]size\b{_COUNT}"),
+    "sequence length": re.compile(rf"(?<![a-z_])seq(?:uence)?[ _]len(?:gth)?\b{_COUNT}"),
 }
-_SCALES = {"ms": 1e-3, "msec": 1e-3, "us": 1e-6, "k": 1e3, "m": 1e6}
+# What stands before `5 900 tokens/s` tells whether the 5 is a part of the figure.
+_ENDS_IN_COUNTER = re.compile(rf"(?:\b(?:{STEP}|epoch|rank|gpu|loss|of)[ \t:=#]*|[/#-])$")
+_ENDS_IN_BREAK = re.compile(r"(?:[|,;(\[\]]|[ \t]-|\d|\b(?:speed|throughput|rate|perf|at)[ \t]*[:=]?)[ \t]*$")
+_ENDS_IN_MULTIPLE = re.compile(rf"(?:(?<![a-z\d])({MULTIPLE})_?|\(({MULTIPLE})s? )$")
+_WHOLE_NUMBER = re.compile(DIGITS)
 
 
-def steady_time(times: Sequence[float]) -> float:
-    """The mean without the warm-up and the rare pauses. A median would hide a stall that keeps returning."""
-    usual = median(times)
-    slow_start = min(len(list(takewhile(lambda one: one > 1.5 * usual, times))), max(3, len(times) // 5))
-    kept = sorted(times[max(slow_start, round(WARM_UP_SHARE * len(times)), len(times) > 2) :])
-    pauses = min((len(kept) >= 8) + int(PAUSE_SHARE * len(kept)), sum(one > 3 * usual for one in kept))
-    return fmean(kept[: len(kept) - pauses])
+def _line_before(text: str, offset: int) -> str:
+    near = max(0, offset - 120)
+    return text[max(near, text.rfind("\n", near, offset) + 1) : offset]
+
+
+def _line_from(text: str, offset: int) -> str:
+    return text[offset : offset + MAX_FIGURE_CHARS].partition("\n")[0]
+
+
+def _cite(text: str, first_line: int, offset: int) -> str:
+    """Returns the number of the line at this offset, and its text around the offset."""
+    half = MAX_CITED_CHARS // 2
+    shown = (_line_before(text, offset)[-half:] + _line_from(text, offset)[:half]).strip()
+    number = first_line + text.count("\n", 0, offset)
+    return f"line {number}, '{shown}'"
+
+
+def _is_of_training(name: str, match: re.Match[str]) -> bool:
+    """Returns False for the figures of an evaluation or a download, and for the times of a step's parts."""
+    text = match.string
+    before = _line_before(text, match.start()).rpartition("]  ")[2]
+    if _NO_TRAINING.search(before[-12:]) or (_NO_TRAINING.search(before[:48]) and "train" not in before):
+        return False
+    key_at = match.start("key") if name == "time in a step's line" else match.start()
+    if name == "time in a step's line" and match["key"] != "time":
+        return True
+    return "time per" in match[0] or not _OF_A_PART.search(text, max(0, key_at - 12), key_at)
+
+
+def _without_counter(before: str, text: str) -> str:
+    """Returns the text of a figure that has no key, less a step's number that only seems to be its first digits."""
+    if not (match := re.match(r"\d+([ ,])(?=\d)", text)) or not (digits := _WHOLE_NUMBER.match(text)):
+        return text
+    if match.end() > digits.end():
+        return text
+    if match[1] == " " and _ENDS_IN_COUNTER.search(before):
+        return text[match.end() :]
+    if _ENDS_IN_COUNTER.search(before) or (match[1] == " " and not _ENDS_IN_BREAK.search(before)):
+        raise Unreadable(f"'{digits[0]}' could be one number or two")
+    return text
+
+
+def _read_figure(name: str, match: re.Match[str]) -> Figure | None:
+    """Reads the figure that a known pattern has found. Returns None if it is none, such as a time of day."""
+    found, start = match.groupdict(), match.start("figure")
+    text = _line_from(match.string, start)
+    if name.endswith("and unit"):
+        text = _without_counter(_line_before(match.string, start), match.string[start : match.end()])
+    if "time" not in name:
+        return _read_throughput(name, match, text)
+    if found.get("per"):
+        digits = _WHOLE_NUMBER.match(text)
+        return read_time(f"{digits[0]} it/{found['per']}") if digits else None
+    if found.get("key") == "time" and re.match(r"\d+:", text):
+        return None
+    figure = read_time(text, found.get("unit"))
+    if figure and figure.unit:
+        raise Unreadable(f"'{figure.unit}' is no known unit of time")
+    return figure
+
+
+def _read_throughput(name: str, match: re.Match[str], text: str) -> Figure | None:
+    if not (figure := read_rate(text)):
+        return None
+    if name == "throughput":  # its key does not say what it counts
+        in_key = re.search(r"[(\[](.+)[)\]]", match["key"] or "")
+        return figure._replace(unit=in_key[1]) if in_key else figure
+    if name == "rate and unit":
+        return figure._replace(unit="")
+    if has_joined_word(text):
+        raise Unreadable(f"'{figure.unit}' is no known multiple, such as k or M")
+    multiple = _ENDS_IN_MULTIPLE.search(_line_before(match.string, match.start())[-12:])
+    factor = MULTIPLES[multiple[1] or multiple[2]] if multiple else 1.0
+    return figure.times(factor / seconds_in(match["per"]))._replace(unit="")
+
+
+def _continues_number(before: str, text: str) -> bool:
+    """Returns whether `text` starts in the middle of a number, as it does after the `12,` or `12 ` of 12 900."""
+    if re.search(r"\d[,._']$", before):
+        return True
+    first_group = re.search(r"(?<![\w.,:])\d{1,3} $", before)
+    return bool(first_group and re.match(r"\d{3}(?!\d)", text) and _ENDS_IN_BREAK.search(before[: first_group.start()]))
+
+
+def _read_own_figure(match: re.Match[str], is_time: bool) -> Figure | None:
+    """Reads the figure in the group of the user's pattern, with the unit in it or after it."""
+    text, (start, end) = match.string, match.span(1)
+    group = match[1].strip()
+    start += match[1].index(group)
+    rest, before = _line_from(text, start).lower(), _line_before(text, start).lower()
+    if not (digits := _WHOLE_NUMBER.match(rest)) or digits.end() > len(group):
+        if match.end() > end:  # the pattern says what follows the figure
+            rest = group.lower()
+        elif digits or re.match(r"[:-]\d", rest[len(group) :]):
+            raise Unreadable(f"the pattern takes only '{group}' of the number")
+    if match.start() == start and _continues_number(before, rest):
+        raise Unreadable(f"the pattern takes only '{group}' of the number")
+    return read_time(rest) if is_time else read_rate(rest)
 
 
 class TrainingLog(Reader):
@@ -69,9 +186,7 @@ class TrainingLog(Reader):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._series: defaultdict[tuple[str, str, str], array[float]] = defaultdict(lambda: array("d"))
-        """By pattern, unit and progress bar."""
-        self._zeros: Counter[tuple[str, str, str]] = Counter()
+        self._series: dict[Key, Series] = {}
         self._shape: dict[str, str] = {}
         self._crashed = False
 
@@ -83,73 +198,72 @@ class TrainingLog(Reader):
         self._crashed |= "traceback (most recent call last)" in text and "exception ignored" not in text
         for name, pattern in _SHAPE.items():
             if name not in self._shape and (match := pattern.search(text)):
-                self._shape[name] = match[1]
-        for key, value in self._own_values(block.text) if self.own else self._values(text):
-            if not value and key in self._series:  # at the start, it only has no figure yet
-                self._zeros[key] += 1
-            elif 0 < value < 1e15 and (key in self._series or len(self._series) < MAX_SERIES):
-                self._series[key].extend([value] * (len(self._series[key]) < MAX_VALUES))
+                self._shape[name] = re.sub("[,_]", "", match[1]) + match[2]
+        for key, match, read in self._own_matches(block.text) if self.own else self._matches(text):
+            if key in self._series or len(self._series) < MAX_SERIES:
+                series = self._series[key] if key in self._series else self._series.setdefault(key, Series())
+                cite = partial(_cite, match.string, block.first_line, match.end())
+                try:
+                    if figure := read():
+                        series.add(figure, cite)
+                except Unreadable as error:
+                    series.add_unreadable(error, cite)
 
-    def _own_values(self, text: str) -> Iterator[tuple[tuple[str, str, str], float]]:
+    def _own_matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
         assert self.own
-        for match in self.own[0].finditer(text):
-            if number := re.fullmatch(_NUMBER, (match[1] or "").strip().lower()):
-                yield ("step time" if self.own[1] else "throughput", "", ""), float(number[0].replace(",", ""))
+        pattern, is_time = self.own
+        for match in pattern.finditer(text):
+            if match[1]:
+                key = "step time" if is_time else "throughput", "", ""
+                yield key, match, partial(_read_own_figure, match, is_time)
 
-    def _values(self, text: str) -> Iterator[tuple[tuple[str, str, str], float]]:
+    def _matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
+        """Yields each figure's series and match, with the function that reads it."""
         for name, pattern in _COMPILED.items():
             for match in pattern.finditer(text):
-                near = max(0, match.start() - 120)
-                before = text[max(near, text.rfind("\n", near, match.start()) + 1) : match.start()].rpartition("]  ")[2]
-                if _NO_TRAINING.search(before[-12:]) or (_NO_TRAINING.search(before[:48]) and "train" not in before):
-                    continue
-                key_at = (
-                    match.start() if name != "time in a step's line" else text.rfind("time", match.start(), match.end())
-                )
-                if _OF_A_PART.search(text, max(0, key_at - 12), max(0, key_at)) and "time per" not in match[0]:
-                    continue
-                found, value = match.groupdict(), float(match["number"].replace(",", ""))
-                value *= _SCALES.get(found.get("after") or found.get("unit") or found.get("scale") or "", 1.0)
-                things = found.get("things") or ""
-                unit = (
-                    "s"
-                    if not things
-                    else ""
-                    if things == "throughput"
-                    else things
-                    if things in ("tps", "wps")
-                    else f"{things}/s"
-                )
-                yield (name, unit, found.get("bar") or ""), 1 / value if found.get("inverse") and value else value
+                if _is_of_training(name, match):
+                    found = match.groupdict()
+                    things = found.get("things")
+                    unit = {None: "s", "throughput": "", "tps": "tps", "wps": "wps"}.get(things, f"{things}/s")
+                    yield (name, unit, found.get("bar") or ""), match, partial(_read_figure, name, match)
+
+    def _best_key(self, is_time: bool) -> Key | None:
+        """Returns the series of the first pattern that finds a fair part of what the most fruitful one does."""
+        sizes = {key: len(series) for key, series in self._series.items() if series and ("time" in key[0]) == is_time}
+        fair = [key for key, size in sizes.items() if 20 * size >= max(sizes.values())]
+        return min(fair, key=lambda key: (list(_PATTERNS).index(key[0]), -sizes[key]), default=None)
+
+    def _measure(self, key: Key) -> Measure:
+        series, is_time = self._series[key], "time" in key[0]
+        values = series.values()
+        if is_time:
+            value = steady_time(values)
+        else:
+            value = len(values) / (len(values) + series.zeros) / steady_time([1 / one for one in values])
+        return Measure(
+            kind="training",
+            name="step time" if is_time else "throughput",
+            unit=key[1],
+            is_time=is_time,
+            shape=self._shape | ({"unit": series.unit} if series.unit else {}),
+            values=(value,),
+            seconds=sum(values) * is_time,
+            scale=series.scale if self.own else None,
+        )
 
     def finish(self) -> Results | None:
-        """Of each kind of figure, the first pattern that finds a fair part of what the most fruitful one does."""
-        measures, order = [], list(_PATTERNS)
-        for label in ("step time", "throughput"):
-            keys = sorted(
-                (key for key in self._series if ("time" in key[0]) == (label == "step time")),
-                key=lambda key: (order.index(key[0]), -len(self._series[key])),
-            )
-            if keys:
-                most = max(len(self._series[key]) for key in keys)
-                key = next(key for key in keys if 20 * len(self._series[key]) >= most)
-                values, is_time = self._series[key], label == "step time"
-                value = steady_time(values) if is_time else 1 / steady_time([1 / one for one in values])
-                value *= 1 if is_time else len(values) / (len(values) + self._zeros[key])
-                measure = Measure(
-                    kind="training",
-                    name=label,
-                    unit=key[1],
-                    is_time=is_time,
-                    shape=self._shape,
-                    values=(value,),
-                    seconds=sum(values) * is_time,
-                )
-                measures.append((len(values), measure))
-        most = max((number for number, _ in measures), default=0)
-        kept = [one for number, one in measures if 20 * number >= most]
-        failures = ["the run crashed: its log has a traceback"] * self._crashed
-        return Results({"steps": most}, measures=kept, failures=failures) if kept else None
+        """Returns the step time and the throughput, but not one that has far fewer figures than the other."""
+        keys = [key for is_time in (True, False) if (key := self._best_key(is_time))]
+        if not keys:
+            return None
+        most = max(len(self._series[key]) for key in keys)
+        results = Results({"steps": most}, failures=["the run crashed: its log has a traceback"] * self._crashed)
+        try:
+            results.measures = [self._measure(key) for key in keys if 20 * len(self._series[key]) >= most]
+        except Unreadable as error:
+            hint = "" if self.own else "; --pattern or --time-pattern can name the figure"
+            results.failures.append(f"{error}{hint}")
+        return results
 
 
 def with_pattern(pattern: re.Pattern[str], is_time: bool) -> type[TrainingLog]:

@@ -12,7 +12,7 @@ from stallwatch.analyzers.cluster.gate import accept
 from stallwatch.config import Config
 from stallwatch.daemon.results import read_runs, saved_reference
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.results.training import steady_time
+from stallwatch.probes.results.series import steady_time
 from stallwatch.verdicts import Answer
 from support.cluster import node, ranks, save
 from support.command import PROJECT, answer, assert_one_line, only, shared, stallwatch

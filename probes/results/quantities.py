@@ -1,0 +1,170 @@
+"""Reads one figure of a log with its unit: `1m10s`, `900µs`, `1,10 s`, `12 900` or `1.2M`.
+
+All text is in lower case. Times come out in seconds, and rates per second.
+"""
+
+import re
+from typing import NamedTuple
+
+_SECONDS_BY_SPELLING = {
+    r"ns|nsecs?|nanos|nanosec(?:ond)?s?": 1e-9,
+    r"[uµμ]s|[uµμ]secs?|micros|microsec(?:ond)?s?": 1e-6,
+    r"ms|msecs?|millis|millisec(?:ond)?s?": 1e-3,
+    r"s|secs?|seconds?": 1.0,
+    r"m|mins?|minutes?": 60.0,
+    r"h|hrs?|hours?": 3600.0,
+    r"d|days?": 86400.0,
+}
+MULTIPLES = {"k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "g": 1e9, "b": 1e9, "billion": 1e9}
+_GROUP_MARKS = " _'\u2019\u00a0\u2009\u202f"
+
+GAP = r"[ \t\u00a0\u2009\u202f]{0,2}"
+LETTER = r"[^\W\d_]"
+DIGITS = (
+    rf"(?:\d{{1,3}}(?:[{_GROUP_MARKS}]\d{{3}}){{1,4}}(?![\d:/%])(?:[.,]\d{{1,40}})?"
+    r"|\d{1,15}(?:[.,_]\d{1,40}){0,5}|\.\d{1,40})(?:e[+-]?\d\d?)?(?![\d:]|[.,_-]\d)"
+)
+TIME_UNIT = rf"(?:{'|'.join(_SECONDS_BY_SPELLING)})(?!{LETTER})"
+MULTIPLE = r"(?:thousand|million|billion|[kmg])"
+STEP = r"(?:step|iter(?:ation)?|it|batch)"
+THINGS = r"(?:tok(?:ens)?|samples|im(?:ages|gs?)|seq(?:uence)?s?|examples|frames|words)"
+PER = r"(?:[ _]?per[ _]?|[ \t]?/[ \t]?)"
+
+_IS_KEY = r"[\"']?[ \t]*[:=]"
+_ENDS_FIELD = r"[ \t]*(?:$|[,;|)\]\"'])"
+_DIGITS = re.compile(DIGITS)
+_CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d\d?):(\d\d(?:[.,]\d{1,9})?)(?![\d:])")
+# In `0.25 min: 0.2` and `0.25 min 0.2 max 0.3`, min is the next key.
+_TIME_UNIT = re.compile(rf"(?![ \t]+(?:min|[mhd])(?:{_IS_KEY}| [\d.]+,? (?:max|avg|mean)))({GAP}[(\[]?)({TIME_UNIT})")
+_FURTHER_PART = re.compile(rf"(?:,? |, and | and )?({DIGITS}){GAP}({TIME_UNIT})")
+_STEPS_PER_TIME = re.compile(rf"{GAP}({MULTIPLE})? ?{STEP}(?:e?s)?{PER}({TIME_UNIT})(?!{_IS_KEY})")
+_TIME_PER_STEP = re.compile(rf"{GAP}{TIME_UNIT}{PER}{STEP}\b")
+_MULTIPLE = re.compile(rf"(?:{GAP}({MULTIPLE})|(b)(?!/))(?:(?={THINGS})|(?!\w|{_IS_KEY}))")
+_THINGS_PER_TIME = re.compile(rf"{GAP}({THINGS}|{STEP}(?:e?s)?)?{PER}({TIME_UNIT})(?!{_IS_KEY})")
+_JOINED_WORD = re.compile(rf"(?:{LETTER}|\ufffd|\\[ux])[\w/]{{0,30}}")
+# A word that stands apart is a unit if nothing follows it that could be its value, or if it looks like one.
+_LOOSE_WORD = re.compile(
+    rf"{GAP}((?:{LETTER}|\ufffd){{1,30}}(?={_ENDS_FIELD})|(?:milli|mi[ck]ro|nano|se[ckg][ou]nd|minut|stund|heure|hora"
+    rf"|\w{{1,20}}/(?:s|sec)\b|\w{{0,3}}(?:bps|flops?|iops)\b)[\w/]{{0,20}}(?![\w/]|{_IS_KEY}))"
+)
+_WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
+
+
+class Unreadable(ValueError):
+    """A figure is garbled or ambiguous, or its unit is unknown."""
+
+
+class Figure(NamedTuple):
+    """A figure under both ways to write numbers. `1,100` has two values, `1,10` has one, and `1100` the same twice."""
+
+    with_point: float | None
+    """If a point is the decimal mark, and commas group digits."""
+    with_comma: float | None
+    """If it is the other way round."""
+    unit: str = ""
+    """What the log gives it in, where that is more than a time or a count per time."""
+    scale: float = 1.0
+    """What the printed number was multiplied by."""
+    is_unsure: bool = False
+    """Its two values are about equally likely."""
+
+    def times(self, factor: float) -> "Figure":
+        with_point, with_comma = (None if value is None else value * factor for value in self[:2])
+        return Figure(with_point, with_comma, self.unit, self.scale * factor, self.is_unsure)
+
+    def plus(self, amount: float) -> "Figure":
+        with_point, with_comma = (None if value is None else value + amount for value in self[:2])
+        return self._replace(with_point=with_point, with_comma=with_comma)
+
+    def inverted(self) -> "Figure":
+        with_point, with_comma = (1 / value if value else value for value in self[:2])
+        return self._replace(with_point=with_point, with_comma=with_comma)
+
+
+_UNIT_SECONDS: dict[str, float] = {}
+
+
+def seconds_in(unit: str) -> float:
+    """Returns the length of a unit that `TIME_UNIT` has matched."""
+    if unit not in _UNIT_SECONDS:
+        _UNIT_SECONDS[unit] = next(s for spelling, s in _SECONDS_BY_SPELLING.items() if re.fullmatch(spelling, unit))
+    return _UNIT_SECONDS[unit]
+
+
+_WITHOUT_GROUP_MARKS, _SWAPPED_MARKS = str.maketrans("", "", _GROUP_MARKS), str.maketrans(".,", ",.")
+
+
+def read_number(digits: str) -> Figure:
+    """Reads what `DIGITS` has matched."""
+    plain = digits.translate(_WITHOUT_GROUP_MARKS)
+    with_point, with_comma = (
+        float(text.replace(",", "")) if _WITH_POINT.fullmatch(text) else None
+        for text in (plain, plain.translate(_SWAPPED_MARKS))
+    )
+    if with_point is None and with_comma is None:
+        raise Unreadable(f"'{digits}' is not one number")
+    return Figure(with_point, with_comma)
+
+
+def unknown_unit(rest: str) -> str:
+    """Returns the word at the start of `rest` if it seems to be the unit of the number before it, or else nothing."""
+    if joined := _JOINED_WORD.match(rest):
+        return joined[0]
+    loose = _LOOSE_WORD.match(rest)
+    return loose[1] if loose else ""
+
+
+def read_time(text: str, key_unit: str | None = None) -> Figure | None:
+    """Reads the time of a step at the start of `text`, or returns None if there is no number.
+
+    `key_unit` is the unit that its key names. With none at all, it is seconds. An unknown one is left in `unit`.
+    """
+    if clock := _CLOCK.match(text):
+        seconds = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        return Figure(seconds, seconds)
+    if not (digits := _DIGITS.match(text)):
+        return None
+    figure, rest = read_number(digits[0]), text[digits.end() :]
+    is_unsure = "," in digits[0]
+    if rate := _STEPS_PER_TIME.match(rest):
+        per_s = figure.times(MULTIPLES.get(rate[1], 1.0) / seconds_in(rate[2]))
+        return per_s.inverted()._replace(is_unsure=is_unsure, scale=1.0)
+    unit = _TIME_UNIT.match(rest)
+    unit_s = seconds_in(unit[2] if unit else key_unit or "s")
+    if " " in digits[0] and unit_s >= 1:
+        raise Unreadable(f"'{digits[0]}' could be one number or two")
+    figure = figure.times(unit_s)._replace(is_unsure=is_unsure and unit_s >= 1)
+    if not unit:
+        return figure._replace(unit=unknown_unit(rest) if not key_unit or _JOINED_WORD.match(rest) else "")
+    end = unit.end()
+    while (part := _FURTHER_PART.match(rest, end)) and seconds_in(part[2]) < unit_s:
+        unit_s, number = seconds_in(part[2]), read_number(part[1])
+        decimal = number.with_comma if "," in part[1] else number.with_point
+        figure, end = figure.plus((decimal or 0.0) * unit_s), part.end()
+    if rest[end : end + 1].isdecimal():
+        raise Unreadable(f"the last part of '{text.split()[0]}' has no unit, or one that is out of order")
+    return figure
+
+
+def read_rate(text: str) -> Figure | None:
+    """Reads the throughput at the start of `text`, with a multiple such as k or M.
+
+    Returns None if there is no number. What it counts, if the text says so, is left in `unit`.
+    """
+    if not (digits := _DIGITS.match(text)):
+        return None
+    figure, rest = read_number(digits[0]), text[digits.end() :]
+    if _TIME_PER_STEP.match(rest) and (step := read_time(text)):  # as tqdm gives a rate that is under one
+        return step.inverted()._replace(scale=1.0)
+    if multiple := _MULTIPLE.match(rest):
+        figure, rest = figure.times(MULTIPLES[multiple[1] or multiple[2]]), rest[multiple.end() :]
+    if per := _THINGS_PER_TIME.match(rest):
+        things = per[1] if per[1] and re.fullmatch(THINGS, per[1]) else ""
+        return figure.times(1 / seconds_in(per[2]))._replace(unit=things and f"{things}/s")
+    return figure._replace(unit=unknown_unit(rest))
+
+
+def has_joined_word(text: str) -> bool:
+    """Returns whether letters that are no multiple follow the number at the start of `text` with no space."""
+    rest = text[digits.end() :] if (digits := _DIGITS.match(text)) else ""
+    return bool(_JOINED_WORD.match(rest)) and not _MULTIPLE.match(rest) and not _THINGS_PER_TIME.match(rest)
