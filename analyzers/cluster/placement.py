@@ -131,9 +131,10 @@ def _reason(free: Amounts, left: Amounts, futures: Sequence[Future], anchor: str
             else f"has no free {unit}s to strand"
         )
     before, after = (packing.stranded(amounts, futures, anchor) for amounts in (free, left))
-    rest, name = f"{amount_text(anchor, left[anchor])} {unit}s left", packing.scarcest(left, futures)
+    amount, name = amount_text(anchor, left[anchor]), packing.scarcest(left, futures)
+    rest = f"1 {unit} left" if amount == "1" else f"{amount} {unit}s left"
     if after < 0.05:
-        return f"future jobs can use all {rest}"
+        return f"future jobs can use {'the' if amount == '1' else 'all'} {rest}"
     why = "as they come in larger sizes" if name == anchor else f"for want of {name}"
     return f"future jobs cannot use {after:.1f} of the {rest} ({before:.1f} now), {why}"
 

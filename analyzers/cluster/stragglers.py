@@ -30,7 +30,7 @@ class _Sign:
 
 
 def find_job(answer: Answer, wanted: str) -> JobSignal | None:
-    """By its id or number, the name of its program, or the start of its pods' names."""
+    """By its id or number, the name of its script or program, or the start of its pods' names."""
     jobs = answer.signals.jobs or ()
     tests: tuple[Callable[[JobSignal], object], ...] = (
         lambda job: wanted in (job.id, job.id.partition(":")[2]),
@@ -39,6 +39,7 @@ def find_job(answer: Answer, wanted: str) -> JobSignal | None:
             job.pod and any(f"{name}-".startswith(f"{wanted}-") for name in (job.pod, f"{job.namespace}/{job.pod}"))
         ),
         lambda job: job.name == wanted,
+        lambda job: any(rank.name == wanted for rank in job.ranks),
     )
     return next((job for test in tests for job in jobs if test(job)), None)
 

@@ -8,7 +8,7 @@ from rich.text import Text
 from stallwatch.cli.top.panels import RED, YELLOW, Panel, View, fit, scaled, share_cell
 from stallwatch.devices import SPEEDS_GTS
 from stallwatch.signals import GpuSignal, NeighbourSignal, PciSignal
-from stallwatch.text import link_text, printable, size
+from stallwatch.text import count, link_text, printable, size
 
 _HARMLESS = ("idle", "power cap")
 _ROLES = {"gpu": "GPU", "nic": "NIC", "nvme": "NVMe", "bridge": "bridge"}
@@ -59,7 +59,7 @@ def _details(gpu: GpuSignal) -> Iterator[str]:
     yield ", ".join(filter(None, parts))
     rates = {"PCIe": gpu.pcie_bytes_per_s, "NVLink": gpu.nvlink_bytes_per_s}
     parts = [f"{name} {scaled(rate)}B/s" for name, rate in rates.items() if rate is not None]
-    parts += [f"{gpu.nvlinks} NVLinks up"] if gpu.nvlinks is not None else []
+    parts += [f"{count(gpu.nvlinks, 'NVLink')} up"] if gpu.nvlinks is not None else []
     parts += [*(gpu.reasons or ()), *(f"PID {pid}" for pid in gpu.pids or ())]
     if parts:
         yield ", ".join(parts)

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from stallwatch.cli.render import ledger_lines
 from stallwatch.cli.top.history import History, bar, held_up, latency_ms
-from stallwatch.signals import CpuSignal, DiskSignal, LedgerShares, Signals
-from stallwatch.text import figure, printable
+from stallwatch.signals import CpuSignal, DiskSignal, JobSignal, LedgerShares, RankSignal, Signals
+from stallwatch.text import count, figure, printable
 
 GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"
 TEAL, ORANGE, PINK, DARK = "#3fbfb0", "#f09a3e", "#f08fc0", "#4a515b"
@@ -25,8 +25,10 @@ LEDGER_COLUMNS = {
     "asleep": ("sleep", GREY),
     "other": ("", DARK),
 }
-BAR_CELLS = 12
-LEDGER_WIDTH = sum(len(heading) + 1 for heading, _ in LEDGER_COLUMNS.values()) + BAR_CELLS
+# The bar shrinks where the jobs' names need the room.
+BAR_CELLS, MIN_BAR_CELLS = 12, 5
+FIGURES_WIDTH = sum(len(heading) + 1 for heading, _ in LEDGER_COLUMNS.values())
+MIN_LABEL_WIDTH = 19
 SPARK = "#4a86b5"
 
 
@@ -78,9 +80,9 @@ def _ms(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}" if value < 1 else figure(value)
 
 
-def _ledger(ledger: LedgerShares | None) -> Text:
+def _ledger(ledger: LedgerShares | None, bar_cells: int) -> Text:
     if ledger is None:
-        return Text(f"{'not measured yet':>{LEDGER_WIDTH}}", "italic dim")
+        return Text(f"{'not measured yet':>{FIGURES_WIDTH + bar_cells}}", "italic dim")
     line, stacked, reached, drawn = Text(), Text(), 0.0, 0
     for part, (heading, colour) in LEDGER_COLUMNS.items():
         share = getattr(ledger, part)
@@ -90,15 +92,34 @@ def _ledger(ledger: LedgerShares | None) -> Text:
                 colour if share and share >= 0.05 else "",
             )
         reached += share or 0
-        cells = min(BAR_CELLS, round(BAR_CELLS * reached)) - drawn
+        cells = min(bar_cells, round(bar_cells * reached)) - drawn
         stacked.append("▆" * cells, colour)
         drawn += cells
-    stacked.pad_right(BAR_CELLS - drawn)
+    stacked.pad_right(bar_cells - drawn)
     return Text.assemble(line, " ", stacked)
 
 
+def _job_label(job: JobSignal) -> str:
+    return f"{job.id} {job.name} ({job.user})" if job.user else f"{job.id} {job.name}"
+
+
+def _rank_label(rank: RankSignal) -> str:
+    return f"  {rank.pid} {rank.name}" if rank.rank is None else f"  {rank.pid} rank {rank.rank} {rank.name}"
+
+
 def _job_width(view: View) -> int:
-    return max(19, min(44, view.width - LEDGER_WIDTH - 20))
+    """Returns the width of the labels: what a wide screen has to spare, or else what the longest one needs."""
+    jobs = view.signals.jobs or ()
+    labels = [*map(_job_label, jobs), *(_rank_label(rank) for job in jobs for rank in job.ranks if view.whole)]
+    needed = min(max(map(len, labels), default=0), view.width - FIGURES_WIDTH - MIN_BAR_CELLS - 1)
+    return max(MIN_LABEL_WIDTH, needed, min(44, view.width - FIGURES_WIDTH - BAR_CELLS - 20))
+
+
+def _fitted_job_label(job: JobSignal, width: int) -> str:
+    """Cuts a long id, such as a pod's, before it cuts the job's name and user."""
+    label = _job_label(job)
+    id_width = max(len("pid:4194304"), len(job.id) - (len(label) - width))
+    return fit(fit(job.id, id_width).rstrip() + label.removeprefix(job.id), width)
 
 
 def _job_columns(view: View) -> str:
@@ -107,12 +128,16 @@ def _job_columns(view: View) -> str:
 
 def _jobs(view: View) -> Iterator[Text]:
     jobs, width = view.signals.jobs, _job_width(view)
+    bar_cells = max(MIN_BAR_CELLS, min(BAR_CELLS, view.width - width - FIGURES_WIDTH - 1))
     if not jobs:
         yield view.missing("jobs", "missing") if jobs is None else Text("none is running", "dim")
     for job in sorted(jobs or (), key=lambda job: -held_up(job.ledger) if job.ledger else 1):
-        yield view.row(Text.assemble(fit(f"{job.id} {job.name}", width), _ledger(job.ledger)), ("job", job.id), 1.0)
+        figures = Text.assemble(_fitted_job_label(job, width), _ledger(job.ledger, bar_cells))
+        yield view.row(figures, ("job", job.id), 1.0)
+        if view.whole and len(_job_label(job)) > width:
+            yield Text(f"  {printable(_job_label(job))}", "dim")
         for rank in job.ranks if view.whole else ():
-            yield Text.assemble(fit(f"  {rank.pid} {rank.name}", width), _ledger(rank.ledger))
+            yield Text.assemble(fit(_rank_label(rank), width), _ledger(rank.ledger, bar_cells))
             places = [f"CPUs {rank.allowed_cpus}", *rank.accelerators]
             places += [f"{scaled(size, 1024)}B on node {node}" for node, size in (rank.bytes_by_node or {}).items()]
             lines = ledger_lines(rank.ledger, rank.details) if rank.ledger else ()
@@ -150,7 +175,7 @@ def _cpus(view: View) -> Iterator[Text]:
         text = f"{clocks.busy_mhz}{peak} MHz" if clocks.busy_mhz else "clock: none is busy"
         yield view.row(f"{text:<19}", ("cpu", "mhz"), clocks.max_mhz)
     if cpu and not view.whole:
-        name = f"{len(cpu.cpus)} CPUs "
+        name = f"{count(len(cpu.cpus), 'CPU')} "
         yield Text.assemble(name, _cpu_strip(cpu, view.width - len(name)))
     if not view.whole:
         return
@@ -214,7 +239,7 @@ def _disks(view: View) -> Iterator[Text]:
     for disk in sorted(disks or (), key=_disk_order):
         yield view.row(_disk_row(disk), ("disk", disk.name))
         for issuer in disk.issuers if view.whole else ():
-            issued = f"{issuer.requests} requests, {scaled(issuer.size_bytes)}B"
+            issued = f"{count(issuer.requests, 'request')}, {scaled(issuer.size_bytes)}B"
             yield Text(f"    {printable(issuer.name)} (PID {issuer.pid}): {issued}", "dim")
     if view.whole and arrays is None:
         yield view.missing("raid", "RAID")

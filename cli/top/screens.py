@@ -15,6 +15,7 @@ from stallwatch.cli.render import headline
 from stallwatch.cli.top import devices, pages, panels
 from stallwatch.cli.top.panels import Panel, panel_lines
 from stallwatch.cli.top.state import State
+from stallwatch.text import count
 from stallwatch.verdicts import Answer, Verdict
 
 CSS = """
@@ -139,7 +140,8 @@ class Overview(Live):
 
     def _coverage_text(self, answer: Answer) -> Text:
         verdicts = f"{len(answer.verdicts)} verdicts, " if len(answer.verdicts) > 1 else ""
-        counts = f" {verdicts}{len(answer.ruled_out)} cases ruled out, {len(answer.not_applicable)} not applicable, "
+        ruled_out = count(len(answer.ruled_out), "case")
+        counts = f" {verdicts}{ruled_out} ruled out, {len(answer.not_applicable)} not applicable, "
         text = Text.assemble(
             (counts, "dim"), (f"{len(answer.unchecked)} unchecked (u)", "yellow" if answer.unchecked else "dim")
         )
