@@ -62,6 +62,8 @@ def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
         )
         if failures := [why for reading in readings for why in reading.failures]:
             raise StallwatchError(f"{name}: {failures[0]}")
+        if readings and readings[0].unreadable:
+            raise StallwatchError(f"{name}: {readings[0].unreadable}")
         measures += (
             readings[0].measures if readings else []
         )  # a benchmark's own figures go before what looks like steps

@@ -69,6 +69,8 @@ class Figure(NamedTuple):
     """Its two values are about equally likely."""
 
     def times(self, factor: float) -> "Figure":
+        if factor == 1:
+            return self
         with_point, with_comma = (None if value is None else value * factor for value in self[:2])
         return Figure(with_point, with_comma, self.unit, self.scale * factor, self.is_unsure)
 

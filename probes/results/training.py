@@ -262,7 +262,7 @@ class TrainingLog(Reader):
             results.measures = [self._measure(key) for key in keys if 20 * len(self._series[key]) >= most]
         except Unreadable as error:
             hint = "" if self.own else "; --pattern or --time-pattern can name the figure"
-            results.failures.append(f"{error}{hint}")
+            results.unreadable = f"{error}{hint}"
         return results
 
 

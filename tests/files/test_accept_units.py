@@ -162,6 +162,12 @@ def test_one_torn_line_is_passed_over(tmp_path):
     assert read_runs([str(path)], Config()).measures[0].values == (0.25,)
 
 
+def test_stray_figures_do_not_spoil_a_benchmarks_result(tmp_path):
+    table = "# size  count  type  redop  time  algbw  busbw  error\n  8  2  float  sum  9.0  1.0  1.75  N/A\n"
+    (path := tmp_path / "log").write_text("step_time: 3 fortnights\n" + table)
+    assert [one.values for one in read_runs([str(path)], Config()).measures] == [(1.75,)]
+
+
 def test_other_units_and_shapes_are_unlike(read):
     with pytest.raises(StallwatchError, match="unit is mb/s, and gb/s in the reference"):
         gate(read("throughput: 1.2 GB/s"), read("throughput: 2.5 MB/s"))
