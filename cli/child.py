@@ -12,10 +12,13 @@ from typing import IO
 
 from stallwatch.cli import hangup
 from stallwatch.cli.signal_relay import CATCHABLE, SignalRelay
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.processes import status_field
 
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
-# Python ignores these from its start.
+# Python ignores these before any code of ours runs, and keeps no record of whether they were ignored already.
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+POSIX_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
 def _first_environment() -> dict[bytes, bytes]:
@@ -28,6 +31,14 @@ def _first_environment() -> dict[bytes, bytes]:
         return dict(os.environb)
 
 
+def _ignored_by_parent_shell() -> int:
+    """Returns the mask of the signals that our parent ignores if it is a shell, which passes them on, or else 0."""
+    host, parent = Host(), f"/proc/{os.getppid()}"
+    if os.path.basename(host.link(f"{parent}/exe") or "") not in POSIX_SHELLS:
+        return 0
+    return int(status_field(host.text(f"{parent}/status"), "SigIgn") or "0", 16)
+
+
 class Child:
     def __init__(self, command: Sequence[str]) -> None:
         """Make it before any thread: each must inherit the blocked signals, for `wait` to get them all."""
@@ -35,7 +46,10 @@ class Child:
         self._environment = _first_environment()
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._dispositions = dict.fromkeys(IGNORED_BY_PYTHON, signal.SIG_DFL)
+        ignored = _ignored_by_parent_shell()
+        self._dispositions = {
+            number: signal.SIG_IGN if ignored >> (number - 1) & 1 else signal.SIG_DFL for number in IGNORED_BY_PYTHON
+        }
         if signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN:  # which throws exit statuses away
             self._dispositions[signal.SIGCHLD] = signal.SIG_IGN
         self.signalled = False

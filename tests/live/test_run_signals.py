@@ -60,6 +60,12 @@ def test_dispositions_and_the_mask_are_inherited(name):
     assert stallwatch("run", *command, preexec_fn=prepare).stdout == alone.stdout
 
 
+@pytest.mark.parametrize("trap", ["trap '' PIPE", "trap '' XFSZ", ":"])
+def test_what_python_ignores_is_inherited_from_a_shell(trap):
+    shell, command = ("sh", "-c", f'{trap}; "$@"; exit', "sh"), ("grep", "SigIgn", "/proc/self/status")
+    assert stallwatch("run", *command, prefix=shell).stdout == subprocess.check_output([*shell, *command], text=True)
+
+
 def test_open_and_closed_descriptors_and_odd_variables_are_inherited(stage):
     environment = {"PATH": os.environ["PATH"], "BASH_FUNC_module%%": "() { :; }", "a.b": "\udcff"}
     assert stallwatch("run", "env", "-0", env=environment, errors="surrogateescape").stdout.split("\0")[:-1] == [
