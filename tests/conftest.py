@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from support.stage import Stage
@@ -7,6 +9,16 @@ from support.stage import Stage
 def stage(tmp_path):
     with Stage(tmp_path) as stage:
         yield stage
+
+
+@pytest.fixture
+def berlin(monkeypatch):
+    """Makes the local zone one that has summer time."""
+    monkeypatch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()
 
 
 @pytest.fixture(autouse=True)

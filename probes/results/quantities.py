@@ -31,21 +31,23 @@ THINGS = r"(?:tok(?:ens)?|samples|im(?:ages|gs?)|seq(?:uence)?s?|examples|frames
 PER = r"(?:[ _]?per[ _]?|[ \t]?/[ \t]?)"
 
 _IS_KEY = r"[\"']?[ \t]*[:=]"
+_HAS_VALUE = rf"{_IS_KEY}|[ \t]+\d"
 _ENDS_FIELD = r"[ \t]*(?:$|[,;|)\]\"'])"
 _DIGITS = re.compile(DIGITS)
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d\d?):(\d\d(?:[.,]\d{1,9})?)(?![\d:])")
 # In `0.25 min: 0.2` and `0.25 min 0.2 max 0.3`, min is the next key.
 _TIME_UNIT = re.compile(rf"(?![ \t]+(?:min|[mhd])(?:{_IS_KEY}| [\d.]+,? (?:max|avg|mean)))({GAP}[(\[]?)({TIME_UNIT})")
 _FURTHER_PART = re.compile(rf"(?:,? |, and | and )?({DIGITS}){GAP}({TIME_UNIT})")
-_STEPS_PER_TIME = re.compile(rf"{GAP}({MULTIPLE})? ?{STEP}(?:e?s)?{PER}({TIME_UNIT})(?!{_IS_KEY})")
+_STEPS_PER_TIME = re.compile(rf"{GAP}({MULTIPLE})? ?{STEP}(?:e?s)?{PER}({TIME_UNIT})(?!{_HAS_VALUE})")
 _TIME_PER_STEP = re.compile(rf"{GAP}{TIME_UNIT}{PER}{STEP}\b")
 _MULTIPLE = re.compile(rf"(?:{GAP}({MULTIPLE})|(b)(?!/))(?:(?={THINGS})|(?!\w|{_IS_KEY}))")
-_THINGS_PER_TIME = re.compile(rf"{GAP}({THINGS}|{STEP}(?:e?s)?)?{PER}({TIME_UNIT})(?!{_IS_KEY})")
+_THINGS_PER_TIME = re.compile(rf"{GAP}({THINGS}|{STEP}(?:e?s)?)?{PER}({TIME_UNIT})(?!{_HAS_VALUE})")
 _JOINED_WORD = re.compile(rf"(?:{LETTER}|\ufffd|\\[ux])[\w/]{{0,30}}")
 # A word that stands apart is a unit if nothing follows it that could be its value, or if it looks like one.
 _LOOSE_WORD = re.compile(
-    rf"{GAP}((?:{LETTER}|\ufffd){{1,30}}(?={_ENDS_FIELD})|(?:milli|mi[ck]ro|nano|se[ckg][ou]nd|minut|stund|heure|hora"
-    rf"|\w{{1,20}}/(?:s|sec)\b|\w{{0,3}}(?:bps|flops?|iops)\b)[\w/]{{0,20}}(?![\w/]|{_IS_KEY}))"
+    rf"{GAP}((?:{LETTER}|\ufffd){{1,30}}(?={_ENDS_FIELD})"
+    rf"|(?:(?:milli|mi[ck]ro|nano)?se[ckg][ou]nd|minut|stund|heure|hora){LETTER}{{0,4}}(?![\w/]|{_IS_KEY})"
+    rf"|(?:\w{{1,20}}/(?:s|sec)|\w{{0,3}}(?:bps|flops?|iops))\b[\w/]{{0,20}}(?![\w/]|{_HAS_VALUE}))"
 )
 _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
 

@@ -108,6 +108,14 @@ def _is_of_training(name: str, match: re.Match[str]) -> bool:
     return "time per" in match[0] or not _OF_A_PART.search(text, max(0, key_at - 12), key_at)
 
 
+def _is_value_of_other_key(name: str, match: re.Match[str]) -> bool:
+    """Returns whether the match is like the `2.1 tokens/s` in `loss 2.1 tokens/s 1200`, where keys precede values."""
+    if not name.endswith("and unit") or not re.match(rf"[ \t]+{DIGITS}(?![%/])", _line_from(match.string, match.end())):
+        return False
+    before = _line_before(match.string, match.start())
+    return bool(re.search(r"[a-z][ \t]+$", before)) and not _ENDS_IN_BREAK.search(before)
+
+
 def _without_counter(before: str, text: str) -> str:
     """Returns the text of a figure that has no key, less a step's number that only seems to be its first digits."""
     if not (match := re.match(r"\d+([ ,])(?=\d)", text)) or not (digits := _WHOLE_NUMBER.match(text)):
@@ -221,7 +229,7 @@ class TrainingLog(Reader):
         """Yields each figure's series and match, with the function that reads it."""
         for name, pattern in _COMPILED.items():
             for match in pattern.finditer(text):
-                if _is_of_training(name, match):
+                if _is_of_training(name, match) and not _is_value_of_other_key(name, match):
                     found = match.groupdict()
                     things = found.get("things")
                     unit = {None: "s", "throughput": "", "tps": "tps", "wps": "wps"}.get(things, f"{things}/s")

@@ -131,6 +131,11 @@ def test_a_slower_node_fails(read, good, slow, ratio):
     assert not result.passed and all(one.ratio == pytest.approx(ratio, abs=1e-3) for one in result.outcomes)
 
 
+def test_the_next_key_is_no_unit(read):
+    found = read("step_time 0.25 tokens/s 1200 micro batch 2", "step_time 0.25 it/s 4")
+    assert [one.values for one in found] == [(0.25,), (pytest.approx(1200),)]
+
+
 def test_other_lines_tell_what_a_mark_means(read):
     assert read("step_time: 0,900 s", "step_time: 1,100 s")[0].values == (pytest.approx(1.0),)
     assert read("step_time: 900.5 s", "step_time: 1,100 s")[0].values == (pytest.approx(1000.25),)

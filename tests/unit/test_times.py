@@ -1,22 +1,12 @@
 """Times as people type them, in a zone that has summer time."""
 
-import time
-
 import pytest
 
 from stallwatch.times import Range, parse_time, span_text
 from stallwatch.verdicts import iso_time, unix_time
 
 NOW = unix_time("2026-10-25T08:00:00Z")  # 09:00 in Berlin, after the night in which its clocks went back
-
-
-@pytest.fixture(autouse=True)
-def berlin(monkeypatch):
-    monkeypatch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-    time.tzset()
-    yield
-    monkeypatch.undo()
-    time.tzset()
+pytestmark = pytest.mark.usefixtures("berlin")
 
 
 @pytest.mark.parametrize(

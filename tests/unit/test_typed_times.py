@@ -1,7 +1,5 @@
 """Times and lengths of time as people type and paste them, and the refusal of those that are ambiguous."""
 
-import time
-
 import pytest
 
 from stallwatch.cli.options import _seconds
@@ -10,15 +8,7 @@ from stallwatch.verdicts import iso_time, unix_time
 from support.command import assert_one_line, stallwatch
 
 NOW = unix_time("2027-01-05T08:00:00Z")  # a Tuesday, 09:00 in Berlin
-
-
-@pytest.fixture(autouse=True)
-def berlin(monkeypatch):
-    monkeypatch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-    time.tzset()
-    yield
-    monkeypatch.undo()
-    time.tzset()
+pytestmark = pytest.mark.usefixtures("berlin")
 
 
 @pytest.mark.parametrize(
