@@ -1,12 +1,14 @@
-"""Compiles the BPF programs into the package. Everything else is in pyproject.toml."""
+"""Compiles the BPF programs and the command's launcher. Everything else is in pyproject.toml."""
 
 import os
+import platform
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Command, setup
 from setuptools.command.build_py import build_py
 
 BPF_DIR = Path("probes/bpf")
@@ -24,24 +26,63 @@ FLAGS = [
 ]
 
 
-def compile_bpf(source: Path) -> None:
-    target = source.with_suffix(".o")
-    inputs = [source, Path(__file__), *BPF_DIR.glob("*.h")]
+LAUNCHER_SOURCE, LAUNCHER = Path("cli/launcher.c"), Path("build/launcher/stallwatch")
+LAUNCHER_FLAGS = ["-Os", "-s", "-target", f"{platform.machine()}-linux-gnu.2.17", "-Wall", "-Werror"]
+# A wheel for any machine has no launcher: its command is the Python script itself.
+HAS_LAUNCHER = (
+    platform.libc_ver()[0] == "glibc"
+    and platform.machine() in ("x86_64", "aarch64")
+    and not os.environ.get("STALLWATCH_PORTABLE")
+)
+
+
+def compile_c(source: Path, target: Path, flags: list[str]) -> None:
+    inputs = [source, Path(__file__), *source.parent.glob("*.h")]
     if target.exists() and all(target.stat().st_mtime > path.stat().st_mtime for path in inputs):
         return
+    target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
         env = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-        command = [sys.executable, "-m", "ziglang", "cc", *FLAGS, "-c", str(source), "-o", str(target)]
+        command = [sys.executable, "-m", "ziglang", "cc", *flags, str(source), "-o", str(target)]
         subprocess.run(command, check=True, env=env)
 
 
 class BuildWithBpf(build_py):
     def run(self) -> None:
         for source in sorted(BPF_DIR.glob("*.bpf.c")):
-            compile_bpf(source)
+            compile_c(source, source.with_suffix(".o"), [*FLAGS, "-c"])
         # The list of package data may have been made before the objects existed.
         self.__dict__.pop("data_files", None)
         super().run()
 
 
-setup(cmdclass={"build_py": BuildWithBpf})
+class BuildLauncher(Command):
+    """Takes the place of `build_scripts`, which would copy the source as it is."""
+
+    def initialize_options(self) -> None:
+        self.build_dir: str | None = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_scripts", "build_dir"))
+
+    def get_source_files(self) -> list[str]:
+        return [str(LAUNCHER_SOURCE)]
+
+    def run(self) -> None:
+        compile_c(LAUNCHER_SOURCE, LAUNCHER, LAUNCHER_FLAGS)
+        self.mkpath(str(self.build_dir))
+        self.copy_file(str(LAUNCHER), str(self.build_dir))
+
+
+if HAS_LAUNCHER:
+    setup(
+        cmdclass={"build_py": BuildWithBpf, "build_scripts": BuildLauncher},
+        entry_points={"console_scripts": [".stallwatch-python = stallwatch.cli.launch:main"]},
+        scripts=[str(LAUNCHER_SOURCE)],
+        options={"bdist_wheel": {"plat_name": sysconfig.get_platform()}},
+    )
+else:
+    setup(
+        cmdclass={"build_py": BuildWithBpf},
+        entry_points={"console_scripts": ["stallwatch = stallwatch.cli.main:main"]},
+    )

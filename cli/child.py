@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import IO
 
 from stallwatch.cli import hangup
+from stallwatch.cli.launch import IGNORED_VARIABLE
 from stallwatch.cli.signal_relay import CATCHABLE, SignalRelay
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.processes import status_field
@@ -46,7 +47,8 @@ class Child:
         self._environment = _first_environment()
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        ignored = _ignored_by_parent_shell()
+        from_launcher = self._environment.pop(IGNORED_VARIABLE.encode(), None)
+        ignored = int(from_launcher, 16) if from_launcher else _ignored_by_parent_shell()
         self._dispositions = {
             number: signal.SIG_IGN if ignored >> (number - 1) & 1 else signal.SIG_DFL for number in IGNORED_BY_PYTHON
         }

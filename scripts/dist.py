@@ -85,10 +85,12 @@ def glibc_needed(carried: list[Library]) -> int:
     return max(OLDEST_GLIBC, *minors, 36 * (b"\0GLIBC_ABI_DT_RELR" in contents))
 
 
-def with_libraries(plain: Path, carried: list[Library], tag: str) -> Path:
-    """The plain wheel, with the distribution's files added unchanged."""
-    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(plain) as wheel:
+def with_libraries(native: Path, carried: list[Library], tag: str) -> Path:
+    """Returns the wheel that has this machine's launcher, with the distribution's files added unchanged."""
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(native) as wheel:
         wheel.extractall(scratch)
+        for launcher in Path(scratch).glob("*.data/scripts/*"):
+            launcher.chmod(0o755)  # zipfile does not keep modes
         (info,), bundle, notices = Path(scratch).glob("*.dist-info"), Path(scratch, BUNDLE), ""
         bundle.mkdir()
         for library in carried:
@@ -104,7 +106,7 @@ def with_libraries(plain: Path, carried: list[Library], tag: str) -> Path:
         _rewrite(info / "WHEEL", "Root-Is-Purelib: true", "Root-Is-Purelib: false")
         _rewrite(info / "WHEEL", "Tag: .*", f"Tag: py3-none-{tag}")
         run_module("wheel", "pack", "--dest-dir", DIST, scratch)
-    return DIST / plain.name.replace("-any.whl", f"-{tag}.whl")
+    return DIST / f"{native.name.rpartition('-')[0]}-{tag}.whl"
 
 
 def _rewrite(path: Path, pattern: str, replacement: str) -> None:
@@ -145,9 +147,11 @@ def main() -> None:
     carried = libraries()
     glibc = glibc_needed(carried)
     shutil.rmtree(DIST, ignore_errors=True)
-    run_module("build", "--outdir", DIST, PROJECT)
-    (plain,) = DIST.glob("*.whl")
-    fill_offline(with_libraries(plain, carried, f"manylinux_2_{glibc}_{platform.machine()}"), glibc)
+    output_of("env", "STALLWATCH_PORTABLE=1", sys.executable, "-m", "build", "--outdir", DIST, PROJECT)
+    with tempfile.TemporaryDirectory() as scratch:
+        run_module("build", "--outdir", scratch, PROJECT)
+        (native,) = Path(scratch).glob("*.whl")
+        fill_offline(with_libraries(native, carried, f"manylinux_2_{glibc}_{platform.machine()}"), glibc)
     for path in sorted(DIST.iterdir()):
         size_bytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
         print(f"{path.relative_to(PROJECT)}  {size_bytes / 2**20:.1f} MiB")

@@ -49,7 +49,7 @@ def test_queued_signals_to_the_group_arrive_once_each(echoing):
     assert lines == [[str(int(signal.SIGRTMIN))]] * 3 + [[str(int(signal.SIGRTMAX))]]
 
 
-@pytest.mark.parametrize("name", ["SIGCHLD", "SIGHUP", "SIGINT", "SIGTTOU", "SIGURG"])
+@pytest.mark.parametrize("name", ["SIGPIPE", "SIGXFSZ", "SIGCHLD", "SIGHUP", "SIGINT", "SIGTTOU", "SIGURG"])
 def test_dispositions_and_the_mask_are_inherited(name):
     def prepare():
         signal.signal(getattr(signal, name), signal.SIG_IGN)
