@@ -15,7 +15,7 @@ from stallwatch.times import Range
 @click.command()
 @click.argument("path", required=False, type=FILE)
 @click.option("-o", "--output", metavar="FILE", type=FILE, required=True, help="The recording to write.")
-@click.option("--redact", is_flag=True, help="Replace the names of hosts, users, jobs, processes and paths.")
+@click.option("--redact", is_flag=True, help="Replace the names of hosts, users, jobs, paths and the jobs' code.")
 @range_options
 @duration_option("--duration", help="Watch for this long, and export that.")
 @scope_options

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from stallwatch.analyzers.tracker import Entry
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History, Part, open_history
 from stallwatch.daemon.history.redact import Redactor
+from stallwatch.daemon.history.redact_fields import Text
 from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack, to_text
 from stallwatch.errors import StallwatchError
 from stallwatch.times import Range
@@ -34,7 +35,11 @@ def _redactor(history: History, within: Range) -> Redactor:
         except Damaged:
             continue
         if found_part and found_part.digest:
-            redactor.learn({**found_part.digest.names, found_part.run.host: "host"})
+            redactor.study(found_part.run)
+            redactor.study(found_part.digest)
+            with suppress(Damaged):
+                for tick in history.ticks(segment) if segment.detail_bytes else ():
+                    redactor.study(tick)
     return redactor
 
 
@@ -97,7 +102,7 @@ def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> 
                     if not kept or kept[-1].run != segment.run:
                         out.execute("REPLACE INTO runs VALUES (?, ?)", (segment.run, pack(hide(part.run))))
                     kept.append(
-                        segment._replace(boot=redactor.alias("boot", segment.boot))
+                        segment._replace(boot=redactor.alias(Text.BOOT, segment.boot))
                         if redactor and segment.boot
                         else segment
                     )

@@ -1,230 +1,193 @@
-"""Replaces the names of hosts, users, jobs, processes and paths, each always by the same alias.
+"""Makes stored records fit to be sent out, by the rule that `redact_fields.py` gives for each text field."""
 
-Every string of a stored type is searched unless its field is known to hold no name, so a new field is safe by default.
-"""
-
-import hashlib
-import ipaddress
 import re
-import secrets
-import sys
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
 
-from stallwatch.history import NameKind
-from stallwatch.samples import OWN_THREADS
+from stallwatch.daemon.history.aliases import Aliases, split_pid
+from stallwatch.daemon.history.public_code import is_public_frame
+from stallwatch.daemon.history.redact_fields import FIELDS, SETTINGS, Rule, Text
+from stallwatch.daemon.history.redact_sentences import Sentences, private_functions
+from stallwatch.daemon.history.vocabulary import is_own_word
+from stallwatch.history import Digest, NameKind
 from stallwatch.text import printable
+from stallwatch.verdicts import Verdict
 
 T = TypeVar("T")
+Change = Callable[[Text, str], str]
 
-# Fields, as `Type.field` or by their name alone, that hold only our own words, the kernel's or a maker's.
-_OURS = {
-    *("case", "unit", "frames", "symbol", "function", "part", "since", "until", "time", "version", "config"),
-    *("address", "parent", "accelerators", "cpus", "allowed_cpus", "busy_cpus", "system", "level", "action"),
-    *("ruled_out", "not_applicable", "events", "link_events", "pauses", "softirqs", "some", "pressure", "groups"),
-    *(
-        "Missing.kind",
-        "Series.name",
-        "Silence.id",
-        "Digest.sight",
-        "Digest.names",
-        "origin",
-        "reasons",
-        "driver",
-        "Answer.configuration",
-        "Run.configuration",
-        "currency",
-        "lowered_by",
-    ),
-    *("GpuSignal.name", "Gpu.name", "Disk.name", "Disk.model", "DiskSignal.name", "PciSignal.role"),
-}
-_FREE_SETTINGS = ("kernel_arguments", "nccl_settings", "system")
-_PROCESSES = {f"{kind}.name" for kind in ("Rank", "Job", "Stack", "RankSignal", "JobSignal", "IssuerSignal", "Writer")}
-_OF_PODS = ("Job", "JobSignal", "Verdict")
-_KERNEL_THREAD = re.compile(
-    r"(kworker/(u?\d+:|R-)|(ksoftirqd|migration|cpuhp|rcuo?[cgp]|irq|swapper)/\d+)[\w/:+.-]*|swapper|rcu_(sched|preempt)"
-    r"|k(swapd|compactd)\d+|khugepaged|md\d+_(resync|reshape|raid\d+)|loop\d+|\[(other processes|unknown)\]"
-)
-# Programs that everybody has, and words that tell of nobody and that our own sentences are made of.
-_PROGRAM = re.compile(
-    r"python[\d.]*t?|pt_(main_thread|data_worker)|stallwatch|systemd|bash|[A-Za-z]{1,2}|sleep|time|env|top|run|check|watch"
-    r"|status|flame|job|node|disk|read|write|wait|cat|echo|find|less|more|set|test|limit|loader|thread|rank|host|kernel"
-    r"|memory|mount|sync|taskset|numactl|nice|ionice|srun|mpirun|sudo|main|file|share|queue|busy|idle|the|for|and|its"
-)
-_LIBRARY = re.compile(
-    r"(lib(c|m|dl|rt|z|pthread|gomp|stdc\+\+|gcc_s|python[\d.]*t?|c10|(torch|c10)_\w+|cud\w+|cublas\w*|cufile|nccl"
-    r"|rccl|hcl|Synapse|hsa-runtime64|ibverbs|mlx5|nvidia-ml)|ld-linux[\w-]*)(-[\d.]+)?\.so[\d.]*|\[?vdso\]?"
-)
-# The steps of a Python file's path that stay, beside those of the standard library.
-_MODULES = re.compile(
-    r"python3[\d.]*t?|<[\w .]+>|futures|torch|data|_utils|loops|serialization|evaluation_loop|dataloader"
-)
-_CGROUPS = re.compile(r"/sys/fs/cgroup(?:/(?:cpu|cpuacct|cpu,cpuacct|cpuset|memory|blkio|unified)(?=/|$))?")
-_CONTROL_FILE = re.compile(r"(cpu|cpuset|memory|io|blkio|cgroup)\.[a-z_.]+")
-_SYSTEM = re.compile(
-    r"/(sys|proc)(/.*)?|/dev(/(accel|infiniband|nvidia-caps|cpu/\d+))?(/[^/]+)?|/GDRDMA"
-    r"|/etc/(nccl\.conf|cufile\.json|default/grub|fstab|(sysctl|modprobe)\.d/?|stallwatch(/config\.toml)?)"
-    r"|/(var/)?run/(udev|nvidia-topologyd(/virtualTopology\.xml)?|stallwatch(-devices)?(/[\w.-]+)?)"
-)
-_LUSTRE_NAME = re.compile(r"(/lustre/\w+/)([^/]+)")
-_IN_A_PROCESS = re.compile(r"/proc/\d+/(root|cwd)(?=/)")
-# ODD stands for the known paths that hold spaces or the like.
-_SHAPES = (
-    r"(?P<frame>(?<= \()(?:[^()\n]|\([^()\n]*\))+?(?=:\d+\)))"
-    r"|(?P<path>(?:(?<![\w/.)\]>*%])~?|(?<=\w:))(?:ODD|/(?:[^\s/`'\",;:()]|[,:](?=[^\s/]))+)+(?<!\.))"
-    r"|(?P<uuid>\b(?:GPU-|MIG-)?[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}\b)"
-    r"|(?P<ip>(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w-]|\.\d)|(?<![\w:)>])[0-9a-f]{0,4}(?::[0-9a-f.]{0,15}){2,8}(?![\w:]))"
-    r"|(?P<mac>\b(?:enx|wlx)[0-9a-f]{12}\b)"
-)
+_PYTHON_FRAME = re.compile(r"(.*?) \((.*):(\d+)\)", re.DOTALL)
+# The kinds of names that a case may put into a sentence, where no shape gives them away.
+_CITED = (Text.JOB, Text.HOST, Text.PROCESS, Text.USER, Text.POD, Text.PATH, Text.SERIAL, Text.LIBRARY, Text.UNKNOWN)
 
 
-def _is_words(kind: object) -> bool:
-    """Whether a field's type admits only fixed words."""
-    parts = [part for part in get_args(kind) if part not in (type(None), ...)]
-    return get_origin(kind) is Literal or (bool(parts) and all(map(_is_words, parts)))
+def _holds_no_text(kind: object) -> bool:
+    """Tells whether a field's type admits only numbers and fixed words."""
+    if kind in (int, float, bool, type(None), ...) or get_origin(kind) is Literal:
+        return True
+    return bool(get_args(kind)) and all(map(_holds_no_text, get_args(kind)))
 
 
 @cache
-def _fields(kind: type[Struct]) -> list[tuple[str, str]]:
-    named = ((field.name, f"{kind.__name__}.{field.name}", field.type) for field in msgspec.structs.fields(kind))
-    return [(name, full) for name, full, held in named if not ({name, full} & _OURS or _is_words(held))]
+def rules_of(kind: type[Struct]) -> dict[str, Rule]:
+    """Returns the rule for each field that may hold text, itself or in the structs inside it."""
+    tables = (FIELDS.get(base, {}) for base in kind.__mro__)
+    listed = {name: rule for table in tables for rule, names in table.items() for name in names.split()}
+    fields = (field for field in msgspec.structs.fields(kind) if not _holds_no_text(field.type))
+    return {field.name: listed.get(field.name, Text.UNKNOWN) for field in fields}
 
 
 class Redactor:
-    def __init__(self) -> None:
-        self._aliases: dict[tuple[str, str], str] = {}
-        self._counts: Counter[str] = Counter()
-        self._known: dict[str, str] = {}
-        self._secret = secrets.token_bytes(16)
-        self._pattern: re.Pattern[str] | None = None
-        self._text = lru_cache(maxsize=1 << 16)(self._search)
-        self._rules: dict[str, Callable[[str], str]] = {
-            **dict.fromkeys(_PROCESSES, self._process),
-            **dict.fromkeys(("Verdict.id", "Spell.id", "Entry.key", "Tick.lost_s", "Tick.backdated"), self._id),
-            **{f"{kind}.{name}": partial(self.alias, name) for kind in _OF_PODS for name in ("namespace", "pod")},
-            "Stack.library": self._library,
-            "Frame.boot_id": lambda name: self.alias("boot", name),
-            "Silence.reason": lambda _: "redacted",
-            "Mount.source": lambda source: self._text(source) if source.startswith("/proc/") else "redacted",
-        }
+    """All that an export will hold is first shown to `study`, so that `of` knows the names in its sentences."""
 
-    def alias(self, kind: str, name: str) -> str:
-        if (kind, name) not in self._aliases:
-            self._counts[kind] += 1
-            self._aliases[kind, name] = f"{kind}-{self._counts[kind]}"
-        return self._aliases[kind, name]
+    def __init__(self) -> None:
+        self._aliases = Aliases()
+        self._seen: defaultdict[Text, dict[str, None]] = defaultdict(dict)
+        self._pods: dict[str, None] = {}
+        self._hide = lru_cache(maxsize=1 << 16)(self._hidden)
+
+    def study(self, value: object) -> None:
+        """Takes note of the names in a stored record."""
+        if isinstance(value, Digest):
+            self.learn(value.names)
+        self._walk(value, Text.SENTENCE, self._note)
 
     def learn(self, names: Mapping[str, NameKind]) -> None:
-        """Names that stand in sentences, where no shape gives them away. All come before the first `of`."""
+        """Takes note of names whose samples may be gone."""
         for name, kind in names.items():
-            for real, alias in self._forms(name, kind).items():
-                if real != alias and real.strip("/ "):
-                    self._known.setdefault(real, alias)
-                    self._known.setdefault(printable(real), alias)
-
-    def _forms(self, name: str, kind: NameKind) -> dict[str, str]:
-        if kind == "job":
-            scheme, _, rest = name.partition(":")
-            hidden = rest if scheme == "pid" else self._path(rest) if scheme == "cgroup" else self.alias("job", rest)
-            said = {f"{word} {rest}": f"{word} {hidden}" for word in ("Job", "job")}
-            return {name: f"{scheme}:{hidden}", **said, **({rest: hidden} if scheme == "pod" else {})}
-        if kind == "pod":
-            namespace, _, pod = name.partition("/")
-            return {name: f"{self.alias('namespace', namespace)}/{self.alias('pod', pod)}"}
-        if kind == "host":
-            alias = self.alias("host", name)
-            return {name: alias} if name[:1].isdigit() else {name: alias, name.partition(".")[0]: alias}
-        if kind == "path":  # others are found by their shape
-            return {name: self._path(name)} if re.search(r"^[^/]|[\s`'\",;:()]", name) else {}
-        return {name: self._process(name) if kind == "process" else self.alias(kind, name)}
+            if kind == "pod":
+                self._pods[name] = None
+            else:
+                self._note(Text(kind), name)
 
     def of(self, value: T) -> T:
-        hidden: T = self._walk(value, self._text)
+        """Returns a redacted copy of a stored record, or of a sentence."""
+        hidden: T = self._walk(value, Text.SENTENCE, self._hide)
         return hidden
 
-    def _walk(self, value: Any, rule: Callable[[str], str]) -> Any:
+    def _note(self, kind: Text, text: str) -> str:
+        if kind not in (Text.SENTENCE, Text.DROPPED, Text.VERDICT_ID):
+            self._seen[kind][text] = None
+        return text
+
+    def _walk(self, value: Any, kind: Text, change: Change) -> Any:
         if isinstance(value, str):
-            return rule(value) if value else value
-        if isinstance(value, tuple):
-            return value if value and isinstance(value[0], int) else tuple(self._walk(one, rule) for one in value)
+            return change(kind, value) if value else value
+        if isinstance(value, Struct):
+            return self._walk_struct(value, change)
+        if isinstance(value, tuple | list | set | frozenset):
+            items = [self._walk(one, kind, change) for one in value]
+            return tuple(items) if isinstance(value, tuple) else type(value)(items)
         if isinstance(value, dict):
-            ids = rule == self._id
-            return {
-                self._walk(key, rule) if ids or ":" in str(key) else key: self._walk(one, rule)
-                for key, one in value.items()
-            }
-        if not isinstance(value, Struct):
+            items = [(self._walk(key, kind, change), self._walk(one, kind, change)) for key, one in value.items()]
+            return {} if kind is Text.DROPPED else dict(items)
+        if value is None or isinstance(value, int | float):
             return value
-        changed = {
-            name: self._walk(held, self._rules.get(full, self._text))
-            for name, full in _fields(type(value))
-            if (held := getattr(value, name)) and not isinstance(held, int | float)
-        }
-        if hasattr(value, "names"):
-            changed["names"] = {}
-        if settings := getattr(value, "configuration", None):  # a version may look like an address
-            changed["configuration"] = settings | {k: self._text(v) for k, v in settings.items() if k in _FREE_SETTINGS}
+        return b"" if isinstance(value, bytes) else None
+
+    def _walk_struct(self, value: Struct, change: Change) -> Struct:
+        if isinstance(value, Verdict) and change is self._hide:
+            change = partial(self._hide, functions=self._functions_of(value))
+        changed = {}
+        for name, rule in rules_of(type(value)).items():
+            if not (held := getattr(value, name)):
+                continue
+            kind = rule if isinstance(rule, Text) else rule(value)
+            if name == "configuration" and kind is Text.SENTENCE:
+                changed[name] = dict(self._settings(held, change))
+            else:
+                changed[name] = self._walk(held, kind, change)
         return msgspec.structs.replace(value, **changed)
 
-    def _id(self, name: str) -> str:
-        """A verdict's id is a hash of names, against which a guess could be tried."""
-        return hashlib.blake2s(name.encode(), digest_size=6, key=self._secret).hexdigest()
+    def _settings(self, settings: Mapping[str, str], change: Change) -> Iterator[tuple[str, str]]:
+        for name, value in settings.items():
+            shown = name if all(map(is_own_word, re.split(r"[._]", name))) else change(Text.SENTENCE, name)
+            yield shown, self._walk(value, SETTINGS.get(name, Text.SENTENCE), change)
 
-    def _process(self, name: str) -> str:
-        common = _KERNEL_THREAD.fullmatch(name) or _PROGRAM.fullmatch(name) or name == OWN_THREADS
-        return name if common else self.alias("process", name)
+    def _functions_of(self, verdict: Verdict) -> frozenset[str]:
+        """Returns the words of the job's functions that a verdict is about. Its remedy may use them with no file."""
+        functions = list(private_functions((verdict.summary, verdict.remedy, *(one.name for one in verdict.evidence))))
+        if verdict.culprit in self._functions:
+            functions.append(verdict.culprit)
+        return frozenset(word for function in functions for word in function.split("."))
 
-    def _library(self, name: str) -> str:
-        return name if _LIBRARY.fullmatch(name) or _PROGRAM.fullmatch(name) else self.alias("path", name)
+    def _hidden(self, kind: Text, text: str, functions: frozenset[str] = frozenset()) -> str:
+        sentences = self._sentences  # first, so that aliases are numbered in the order in which names were met
+        match kind:
+            case Text.PUBLIC:
+                return text
+            case Text.SYSTEM:
+                return sentences.of_the_system(text)
+            case Text.SENTENCE:
+                return sentences.of_ours(text, functions)
+            case Text.PYTHON_FRAME:
+                frame = _PYTHON_FRAME.fullmatch(text)
+                if frame:
+                    return self._aliases.python_frame(*frame.groups())
+                return sentences.of_ours(text) if text.startswith("[") else self._aliases.function(text)
+        return self.alias(kind, text)
 
-    def _steps(self, path: str) -> str:
-        return "/".join(step if step in ("", ".", "..", "~") else self.alias("path", step) for step in path.split("/"))
+    def alias(self, kind: Text, name: str) -> str:
+        """Returns what stands for a name of this kind. That is the name itself, if it is public."""
+        special: dict[Text, Callable[[str], str]] = {
+            Text.VERDICT_ID: self._aliases.verdict_id,
+            Text.JOB: self._aliases.job,
+            Text.PROCESS: self._aliases.process,
+            Text.PATH: self._aliases.path,
+            Text.FUNCTION: self._aliases.function,
+            Text.LIBRARY: self._aliases.library,
+            Text.DROPPED: lambda _: Text.DROPPED.value,
+        }
+        return special[kind](name) if kind in special else self._aliases.alias(kind.value, name)
 
-    def _path(self, path: str) -> str:
-        if match := _CGROUPS.match(path):
-            folder, _, last = path[match.end() :].rpartition("/")
-            is_file = _CONTROL_FILE.fullmatch(last) and not last.endswith((".slice", ".scope", ".service"))
-            return match[0] + (f"{self._steps(folder)}/{last}" if is_file else self._steps(path[match.end() :]))
-        if match := _IN_A_PROCESS.match(path):
-            return match[0] + self._path(path[match.end() :])
-        if _SYSTEM.fullmatch(path):
-            return _LUSTRE_NAME.sub(lambda found: found[1] + self.alias("path", found[2]), path)
-        return self._steps(path)
+    def _frames(self, *, public: bool) -> Iterator[re.Match[str]]:
+        frames = filter(None, map(_PYTHON_FRAME.fullmatch, self._seen[Text.PYTHON_FRAME]))
+        return (frame for frame in frames if is_public_frame(frame[1], frame[2]) == public)
 
-    def _python_file(self, path: str) -> str:
-        stem = path.removesuffix(".py")
-        known = (step in sys.stdlib_module_names or _MODULES.fullmatch(step) for step in stem.split("/"))
-        steps = (
-            step if stays else self.alias("path", step) for step, stays in zip(stem.split("/"), known, strict=True)
-        )
-        return "/".join(steps) + path[len(stem) :]
+    @cached_property
+    def _functions(self) -> set[str]:
+        return {*self._seen[Text.FUNCTION], *(frame[1] for frame in self._frames(public=False))}
 
-    def _replace(self, match: re.Match[str]) -> str:
-        found = match[0]
-        if match.lastgroup == "known":
-            return self._known[found]
-        if match.lastgroup == "frame":
-            return self._python_file(found)
-        if match.lastgroup == "path":
-            return self._path(found)
-        if match.lastgroup != "ip":
-            return self.alias("serial", found)
-        try:
-            ipaddress.ip_address(found)
-        except ValueError:
-            return found
-        return self.alias("host", found) if found.strip(":") else found
+    @cached_property
+    def _sentences(self) -> Sentences:
+        self._aliases.system_names.update(self._seen[Text.SYSTEM])
+        names: dict[str, str] = {}
+        public = [*self._seen[Text.PUBLIC], *self._seen[Text.SYSTEM], *(one[0] for one in self._frames(public=True))]
+        for real, alias in self._cited_names():
+            if real == alias:
+                public.append(real)
+            elif real.strip("/ "):
+                names.setdefault(real, alias)
+                names.setdefault(printable(real), alias)
+        return Sentences(self._aliases, names, self._functions, public)
 
-    def _search(self, text: str) -> str:
-        if self._pattern is None:
-            names = sorted(self._known, key=len, reverse=True)
-            words = "|".join(re.escape(name) for name in names if name[0] != "/") or "(?!)"
-            odd = "|".join(re.escape(name) for name in names if name[0] == "/") or "(?!)"
-            shapes = _SHAPES.replace("ODD", odd)
-            self._pattern = re.compile(rf"(?P<known>(?<![\w-])(?:{words})(?![\w-]))|{shapes}")
-        return self._pattern.sub(self._replace, text)
+    def _cited_names(self) -> Iterator[tuple[str, str]]:
+        """Yields each form in which a sentence may hold a name that was met, with its alias."""
+        for kind in _CITED:
+            for name in self._seen[kind]:
+                yield from self._forms(kind, name)
+        for name in self._pods:
+            namespace, _, pod = name.partition("/")
+            yield name, f"{self.alias(Text.NAMESPACE, namespace)}/{self.alias(Text.POD, pod)}"
+
+    def _forms(self, kind: Text, name: str) -> Iterator[tuple[str, str]]:
+        if kind is Text.PROCESS:
+            name = split_pid(name)[0]
+        if kind is Text.PATH and not re.search(r"^[^/]|[\s`'\",;:()]", name):
+            return  # it is found by its shape
+        if kind is Text.UNKNOWN and all(word.isalpha() and is_own_word(word) for word in name.split()):
+            return  # it names nobody, and our own words would be replaced with it
+        alias = self.alias(kind, name)
+        if kind is Text.JOB and ":" in name:
+            (scheme, _, number), hidden = name.partition(":"), alias.partition(":")[2]
+            yield from ((f"{word} {number}", f"{word} {hidden}") for word in ("Job", "job"))
+            if scheme == "pod":
+                yield number, hidden
+        elif kind is Text.HOST and not name[:1].isdigit():
+            yield name.partition(".")[0], alias
+        yield name, alias
