@@ -14,7 +14,7 @@ from stallwatch.history import Digest
 from stallwatch.profiles import Folded
 from stallwatch.signals import LEDGER_PARTS, JobSignal, LedgerShares
 from stallwatch.text import count, figure, percent, some_of
-from stallwatch.verdicts import Answer, Verdict
+from stallwatch.verdicts import Answer, Verdict, without_share
 
 UNCHANGED = "By verdicts and configuration, the host is unchanged; look at the workload"
 LEAST_SHARE = 0.05
@@ -137,7 +137,8 @@ def _of_verdicts(a: Compared, b: Compared) -> Iterator[Change]:
         verdict = (worse.verdicts(case) or b.verdicts(case) or a.verdicts(case))[0]
         states = a.state(case), b.state(case)
         told = "another risk" if states[0] == states[1] else states[1]
-        yield Change("verdict", case, *states, f"{case}: {states[0]} in A, {told} in B. In {label}: {verdict.summary}")
+        cause = without_share(verdict.summary)
+        yield Change("verdict", case, *states, f"{case}: {states[0]} in A, {told} in B. In {label}: {cause}")
 
 
 def _items(text: str) -> dict[str, str]:

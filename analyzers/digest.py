@@ -86,7 +86,7 @@ def digest_of(
     for tick in ticks:
         review.note(playback.step(tick))
         charges += playback.charges.latest
-    answer = review.answer(playback, configuration, KEEP_S)
+    answer = review.answer(playback, configuration, KEEP_S, repeats=True)
     samples = [sample for tick in ticks for sample in tick.frame.samples]
     of_jobs = [sample for sample in samples if isinstance(sample, Jobs)]
     members: defaultdict[str, set[int]] = defaultdict(set)

@@ -30,7 +30,7 @@ def _is_told(verdict: Verdict, job: str) -> bool:
 
 
 def _verdict(verdict: Verdict, job: str) -> Verdict:
-    verdict = replace(verdict, silenced=None, drain=False)
+    verdict = replace(verdict, silenced=None, drain=False, overlaps=())
     if _is_discreet(verdict, job):
         return verdict
     page, lost = CASES[verdict.case].page, verdict.lost
@@ -54,7 +54,7 @@ def _details(details: tuple[LedgerDetail, ...]) -> tuple[LedgerDetail, ...]:
 
 def _job(job: JobSignal) -> JobSignal:
     ranks = tuple(replace(rank, details=_details(rank.details)) for rank in job.ranks)
-    return replace(job, details=_details(job.details), ranks=ranks)
+    return replace(job, details=_details(job.details), ranks=ranks, overlaps=())
 
 
 def for_owner(answer: Answer, job: str) -> Answer:

@@ -6,7 +6,9 @@ from functools import partial
 from stallwatch.analyzers.case import CannotTell, Outcome
 from stallwatch.analyzers.charges import Charges
 from stallwatch.analyzers.failures import Failures, check_outcome
+from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
+from stallwatch.analyzers.repeats import overlaps_among
 from stallwatch.analyzers.shares import share_out
 from stallwatch.analyzers.symptoms import fold_symptoms, trace_causes
 from stallwatch.analyzers.tracker import Entry, Tracker
@@ -39,7 +41,8 @@ class Engine:
             for combine in (fold_symptoms, partial(share_out, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
-            return self.tracker.update(frame, self.outcomes, silences, self._give_up)
+            overlaps = overlaps_among(current_jobs(self.window))
+            return self.tracker.update(frame, self.outcomes, silences, overlaps, self._give_up)
         except Exception as error:
             self.outcomes = dict.fromkeys(CASES, self._failed("judging a tick", error))
             return []

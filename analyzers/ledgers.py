@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stallwatch.analyzers.charges import Charge
+from stallwatch.analyzers.repeats import overlaps_among
 from stallwatch.analyzers.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.usage import Means, card_figures, usage_of
 from stallwatch.analyzers.window import Window
@@ -161,6 +162,7 @@ class _Totals:
     gpu_s: float = 0.0
     lost_s: float = 0.0
     lost_gpu_s: float = 0.0
+    overlaps: tuple[str, ...] = ()
 
 
 def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float, price: PriceConfig) -> JobSignal:
@@ -190,12 +192,14 @@ class Books:
         if sample is self._last:
             return self
         self._last = sample
+        overlaps = overlaps_among(sample.jobs)
         for job in (job for job in sample.jobs if not self._wanted or job.id in self._wanted):
             known_as = self._latest.pop(job.id, job)
             self._latest[job.id] = job if job.ranks else known_as
             accounts, ranks = self._accounts[job.id], self._ranks[job.id]
             totals = self._totals.setdefault(job.id, _Totals(sample.clock))
             totals.first_clock = min(totals.first_clock, sample.clock)  # in a recording, a reboot sets the clock back
+            totals.overlaps = overlaps.get(job.id, totals.overlaps)
             for rank in job.ranks:
                 ranks[rank.pid] = rank
                 if ledger := rank.ledger:
@@ -263,5 +267,6 @@ class Books:
             pod=job.pod,
             usage=whole.means.values(),
             user=job.user,
+            overlaps=totals.overlaps,
         )
         return with_cost(signal, totals.gpu_s / 3600, totals.lost_s, totals.lost_gpu_s, price)

@@ -11,6 +11,7 @@ from stallwatch.analyzers.headroom import headroom_of
 from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.ledgers import Books
 from stallwatch.analyzers.registry import CASES
+from stallwatch.analyzers.repeats import without_repeats
 from stallwatch.analyzers.signals import signals_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
@@ -89,8 +90,11 @@ class Review:
         if isinstance(outcome, CannotTell) or self.sight[case] >= 0:
             self._outcomes[case] = outcome
 
-    def answer(self, engine: Judge, configuration: Mapping[str, str], signal_s: float) -> Answer:
-        """The signals cover the last `signal_s`."""
+    def answer(
+        self, engine: Judge, configuration: Mapping[str, str], signal_s: float, *, repeats: bool = False
+    ) -> Answer:
+        """The signals cover the last `signal_s`. With `repeats`, jobs of the same processes each keep their verdict."""
+        verdicts = self._verdicts.values() if repeats else without_repeats(self._verdicts.values(), self._jobs)
         raised = {verdict.case for verdict in self._verdicts.values()}
         explained = explained_cases(self._symptoms, raised)
         listed = {*raised, *explained}
@@ -102,7 +106,7 @@ class Review:
         return Answer(
             host=engine.host,
             time=iso_time(engine.time),
-            verdicts=worst_first(self._verdicts.values()),
+            verdicts=worst_first(verdicts),
             ruled_out=tuple(case for case, outcome in rest.items() if isinstance(outcome, list)),
             not_applicable=tuple(case for case, outcome in rest.items() if isinstance(outcome, NotApplicable)),
             unchecked=(*unjudged, *explained.values()),

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from stallwatch.analyzers.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
+from stallwatch.analyzers.repeats import without_repeats
 from stallwatch.analyzers.review import concerns, explained_cases
 from stallwatch.analyzers.usage import Means
 from stallwatch.config import PriceConfig
@@ -25,6 +26,15 @@ def spells_of(digests: Iterable[Digest]) -> dict[str, Spell]:
             lost_s, lost_gpu_s = earlier.lost_s + one.lost_s, earlier.lost_gpu_s + one.lost_gpu_s
             one = replace(one, first_time=earlier.first_time, lost_s=lost_s, lost_gpu_s=lost_gpu_s)
         spells[one.id] = one
+    return spells
+
+
+def spells_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[Spell]]:
+    spells: defaultdict[str | None, list[Spell]] = defaultdict(list)
+    for digest in digests:
+        job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
+        for spell in digest.spells:
+            spells[spell.job or job_of.get(spell.id)].append(spell)
     return spells
 
 
@@ -78,6 +88,7 @@ def _job(parts: Sequence[JobSignal], spells: Sequence[Spell], price: PriceConfig
         usage=Means((part.watched_s, part.usage) for part in parts).values(),
         watched_s=round(watched_s, 1),
         gpus=max(part.gpus for part in parts),
+        overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),
     )
     return with_cost(whole, hours, sum(one.lost_s for one in spells), sum(one.lost_gpu_s for one in spells), price)
 
@@ -89,11 +100,7 @@ def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig
     for job in (job for digest in digests for job in digest.answer.signals.jobs or ()):
         if not wanted or job.id in wanted:
             parts[job.id].append(job)
-    spells: defaultdict[str | None, list[Spell]] = defaultdict(list)
-    for digest in digests:
-        job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
-        for spell in digest.spells:
-            spells[spell.job or job_of.get(spell.id)].append(spell)
+    spells = spells_by_job(digests)
     return tuple(_job(of, spells[name], price) for name, of in parts.items())
 
 
@@ -120,7 +127,8 @@ def answer_of(
     digests: Sequence[Digest], verdicts: Iterable[Verdict], jobs: Collection[str], price: PriceConfig
 ) -> Answer:
     """The jobs' figures cover all of it; the other signals and the configuration are those of its end."""
-    last, listed = digests[-1].answer, worst_first(verdict for verdict in verdicts if concerns(verdict, jobs))
+    last = digests[-1].answer
+    listed = worst_first(without_repeats([verdict for verdict in verdicts if concerns(verdict, jobs)], jobs))
     raised = {verdict.case for verdict in listed}
     symptoms = ((one.case, one.explained_by or "") for digest in digests for one in digest.answer.explained)
     explained = explained_cases(symptoms, raised)

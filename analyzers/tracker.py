@@ -54,8 +54,9 @@ class _Live:
 
 
 def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Silence | None:
+    jobs = [name for job in (verdict.job or "", *verdict.overlaps) for name in (job, job.partition(":")[2])]
     for silence in silences:
-        job_matches = silence.job is None or silence.job in (verdict.job, (verdict.job or "").partition(":")[2])
+        job_matches = silence.job is None or silence.job in jobs
         matches = job_matches and silence.case in (None, verdict.case) and silence.subject in (None, verdict.subject)
         if matches and silence.until > now:
             return silence
@@ -85,6 +86,7 @@ class Tracker:
         frame: Frame,
         outcomes: Mapping[str, Outcome],
         silences: Sequence[Silence],
+        overlaps: Mapping[str, tuple[str, ...]],
         on_failure: Callable[[str, Exception], None],
     ) -> list[Verdict]:
         """Takes each case's outcome, and returns the verdicts that opened, changed or closed.
@@ -98,7 +100,7 @@ class Tracker:
         for case, outcome in outcomes.items():
             if isinstance(outcome, list):
                 try:
-                    opened.update(self._see(frame, case, finding) for finding in outcome)
+                    opened.update(self._see(frame, case, finding, overlaps) for finding in outcome)
                 except Exception as error:
                     on_failure(case, error)
                     self._note_blindness(case, frame.clock, tick_s)
@@ -154,7 +156,7 @@ class Tracker:
         )
         return next((live for live in forms if live.entry.verdict.state == "open"), None)
 
-    def _see(self, frame: Frame, case: str, finding: Finding) -> str | None:
+    def _see(self, frame: Frame, case: str, finding: Finding, overlaps: Mapping[str, tuple[str, ...]]) -> str | None:
         """Returns the key if the verdict opens."""
         job = finding.job.id if finding.job else None
         cause = f"{case}|{finding.subject if finding.key is None else finding.key}|"
@@ -188,6 +190,7 @@ class Tracker:
             culprit=finding.culprit,
             ranks=finding.ranks or late_numbers,
             hosts=finding.hosts,
+            overlaps=overlaps.get(job, ()) if job else (),
             summary=finding.what,
             evidence=finding.evidence,
             remedy=finding.remedy,

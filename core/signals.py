@@ -86,6 +86,8 @@ class JobSignal(Struct, frozen=True):
     usage: dict[str, float] = {}
     """By dimension: the most of memory and GPUs, and the mean of the rest."""
     user: str | None = None
+    overlaps: tuple[str, ...] = ()
+    """For a job that a user named, the other jobs that hold its processes too."""
 
 
 class SymbolSignal(Struct, frozen=True):

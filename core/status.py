@@ -36,3 +36,5 @@ class Status(Struct, frozen=True, kw_only=True):
     """What the daemon leaves out to keep to its budget."""
     failures: dict[str, str] = {}
     """By part of the daemon, the last error that a bug has caused in it since the start. The other parts go on."""
+    damaged_stores: tuple[str, ...] = ()
+    """The files of stores that were found damaged and set aside, until somebody deletes them."""

@@ -1,5 +1,6 @@
 """Verdicts and the answer that holds them. These are the public JSON: fields are only ever added."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Literal
@@ -93,6 +94,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """The global ranks at fault, never those that only wait. Empty where none can be blamed."""
     hosts: tuple[str, ...] = ()
     """The hosts that it is about, where the input names hosts."""
+    overlaps: tuple[str, ...] = ()
+    """For a job that a user named, the other jobs that hold its processes too. The same fault shows in them."""
 
     @property
     def alarming(self) -> bool:
@@ -190,6 +193,12 @@ class Answer(Struct, frozen=True, kw_only=True):
         if alarms:
             return 4 if any(verdict.drain for verdict in alarms) else 3
         return 5 if {entry.case for entry in self.unjudged} & set(require) else 0
+
+
+def without_share(summary: str) -> str:
+    """Returns a verdict's summary with no share of the job's time in it, for a line that gives a share of its own."""
+    summary = re.sub(r" loses [\d.]+% of its time ", " loses time ", summary, count=1)
+    return re.sub(r"[;,] lately [\d.]+%$", "", summary)  # a stored verdict may end so
 
 
 def brief(answer: Answer) -> str:

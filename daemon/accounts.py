@@ -1,4 +1,8 @@
-"""Keeps each Slurm job's account from start to end, so that its epilog has nothing to read or add up."""
+"""Keeps each Slurm job's account from start to end, so that its epilog has little to read or add up."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -6,29 +10,88 @@ from stallwatch.analyzers.discretion import for_owner
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.jobs import current_jobs
 from stallwatch.analyzers.review import Review
-from stallwatch.verdicts import Answer, Period, iso_time
+from stallwatch.daemon.history.past_jobs import SLURM, joined, past_slurm_jobs
+from stallwatch.daemon.history.store import Store
+from stallwatch.history import Digest, Spell
+from stallwatch.verdicts import Answer, Break, Period, iso_time
 
 MAX_JOBS = 64
 
 
+@dataclass
+class _Account:
+    """What this run of the daemon has seen of a job."""
+
+    review: Review
+    first_time: float
+    last_time: float
+
+    def digest(self, engine: Engine) -> Digest:
+        answer, first, last = self.review.answer(engine, {}, 0), self.first_time, self.last_time
+        jobs = answer.signals.jobs or ()
+        spells = (
+            Spell(
+                id="",
+                first_time=first,
+                last_time=last,
+                lost_s=job.lost_s,
+                lost_gpu_s=3600 * (job.lost_gpu_hours or 0.0),
+                job=job.id,
+            )
+            for job in jobs
+        )
+        return Digest(
+            first_time=first,
+            last_time=last,
+            watched_s=sum(job.watched_s for job in jobs),
+            answer=answer,
+            sight=dict(self.review.sight),
+            spells=tuple(spells),
+        )
+
+
 class Accounts:
-    def __init__(self) -> None:
-        self._reviews: dict[str, tuple[Review, float, float]] = {}
-        """With the first and last time that the job was seen; the latest seen is last."""
+    def __init__(self, store: Store | None = None) -> None:
+        """The `store` has the jobs' time before this run of the daemon."""
+        self._store = store
+        self._accounts: dict[str, _Account] = {}
+        """The job that was seen latest is last."""
+        self._past: Future[dict[str, list[Digest]]] | None = None
 
     def note(self, engine: Engine) -> None:
-        present = [job.id for job in current_jobs(engine.window) if job.id.startswith("slurm:")]
+        present = [job.id for job in current_jobs(engine.window) if job.id.startswith(SLURM)]
         for job in present:
-            review, first, _ = self._reviews.pop(job, None) or (Review((job,), whole=True), engine.time, 0)
-            self._reviews[job] = review.note(engine), first, engine.time
-        for job in list(self._reviews)[: -max(MAX_JOBS, len(present))]:
-            del self._reviews[job]
+            account = self._accounts.pop(job, None) or _Account(Review((job,), whole=True), engine.time, engine.time)
+            self._accounts[job], account.last_time = account, engine.time
+            account.review.note(engine)
+        for job in list(self._accounts)[: -max(MAX_JOBS, len(present))]:
+            del self._accounts[job]
+        if present:
+            self.recall(engine)
+
+    def recall(self, engine: Engine) -> "Future[dict[str, list[Digest]]] | None":
+        """Starts to read the history, once, and returns that reading. A node with no Slurm job never does it."""
+        if self._store and not self._past:
+            read = partial(past_slurm_jobs, own_runs=self._store.own_runs, most_jobs=MAX_JOBS, price=engine.price)
+            self._past = self._store.read(read)
+        return self._past
 
     def answer(self, engine: Engine, job: str) -> Answer | None:
-        if job not in self._reviews:
+        """Returns a job's whole account as its owner may see it. The caller first waits for `recall` to be done."""
+        is_read = self._past and self._past.done() and not self._past.exception()
+        past = self._past.result().get(job, []) if self._past and is_read else []
+        present = [self._accounts[job].digest(engine)] if job in self._accounts else []
+        if not (past or present):
             return None
-        review, first, last = self._reviews[job]
-        answer = for_owner(review.answer(engine, {}, 0), job)
+        whole = joined([*past, *present], job, engine.price) if past else present[0]
+        answer = for_owner(whole.answer, job)
         watched_s = sum(one.watched_s for one in answer.signals.jobs or ())
-        period = Period(since=iso_time(first), until=iso_time(last), watched_s=watched_s, detailed_s=watched_s)
+        restart = [Break("gap", iso_time(past[-1].last_time), iso_time(one.first_time)) for one in present if past]
+        period = Period(
+            since=iso_time(whole.first_time),
+            until=iso_time(whole.last_time),
+            watched_s=watched_s,
+            detailed_s=watched_s,
+            breaks=tuple(restart),
+        )
         return replace(answer, period=period)

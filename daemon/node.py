@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -12,8 +12,10 @@ from stallwatch.analyzers.case import CannotTell
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.playback import Minutes
 from stallwatch.analyzers.registry import read_limits
+from stallwatch.analyzers.repeats import News
 from stallwatch.analyzers.review import Review
 from stallwatch.daemon.accounts import Accounts
+from stallwatch.daemon.history.controls import Pause
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.daemon.silences import Silences
@@ -40,7 +42,11 @@ class Node:
         self.guard = self.engine.failures.guard
         self._minutes = Minutes([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
-        self.accounts = Accounts()
+        self.accounts = Accounts(self.store)
+        self.news = News()
+        if self.store and self.store.pause:  # before any probe is opened
+            boot = identity.boot_id(context.host)
+            context.gpu_paused_until = self.store.pause.end_on_clock(boot, time.monotonic(), time.time())
         self.frames = 0
         self.shedding: str | None = None
         self._started = time.monotonic()
@@ -65,6 +71,25 @@ class Node:
             self.burst(profile.burst_s)
         self.context.burst = frame.clock < self._burst_until
         return changes
+
+    def news_among(self, changes: Sequence[Verdict]) -> list[Verdict]:
+        """Returns the latest step's changes with each fault only once. Call it once after each step."""
+        entries = self.engine.tracker.entries()
+        seen = {entry.verdict.id for entry in entries if entry.last_seen_time == self.engine.time}
+        return self.news.of(changes, self.engine.open_verdicts(), seen)
+
+    def pause_gpus(self, duration_s: float) -> None:
+        """Keeps the GPU probe closed for so long from now, also over a restart. A duration of 0 ends a pause."""
+        context, now = self.context, time.monotonic()
+        context.gpu_paused_until = now + duration_s if duration_s else min(context.gpu_paused_until, now)
+        if self.store and context.gpu_paused_until:
+            pause = Pause(
+                boot=identity.boot_id(context.host),
+                until_clock=context.gpu_paused_until,
+                until_time=time.time() + duration_s,
+                duration_s=duration_s,
+            )
+            self.store.save_pause(pause)
 
     def burst(self, seconds: float) -> None:
         self._burst_until = max(self._burst_until, time.monotonic() + seconds)
@@ -116,6 +141,7 @@ class Node:
             clients=clients,
             store=str(self.store.path) if self.store else None,
             store_error=self.store.error if self.store else None,
+            damaged_stores=self.store.damaged_files if self.store else (),
             probes=tuple(slot.status() for slot in slots),
             shedding=self.shedding,
             failures=dict(self.engine.failures.latest),

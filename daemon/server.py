@@ -7,7 +7,7 @@ import selectors
 import socket
 import struct
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -23,6 +23,8 @@ MAX_CLIENTS = 256
 MAX_QUEUED_BYTES, MAX_ALL_QUEUED_BYTES = 1 << 20, 16 << 20
 # Clients are served in turns. A rest after each leaves the ticks their time, and the node its CPU.
 TURN_S, REST_FACTOR, MAX_REST_S = 0.05, 3, 0.25
+# A client that there is no room for gets this long to say hello, and so to come to read why it was turned away.
+LINGER_S = 5.0
 _LENGTH_BYTES = 4
 _REQUESTS: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
 
@@ -70,6 +72,15 @@ class Connection:
 
     def refuse(self, why: str) -> None:
         self.send(wire.Refused(why))
+        self.close()
+
+    def turn_away(self, why: str) -> None:
+        """Refuses a client that may not have sent its hello yet. On a closed socket, that would be a broken pipe."""
+        self.send(wire.Refused(why))
+        if not self.closed:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+                self._server.linger(self._socket.dup())
         self.close()
 
     def close(self) -> None:
@@ -142,6 +153,7 @@ class Server:
         self._most_clients = min(MAX_CLIENTS, os.sysconf("SC_OPEN_MAX") // 4)  # the probes need descriptors too
         self._served_at: dict[int, float] = {}
         self._rest_until = 0.0
+        self._lingering: deque[tuple[float, socket.socket]] = deque()
         self._arrivals: SimpleQueue[socket.socket] = SimpleQueue()
         self._bell, self._ear = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.selector.register(self._ear, selectors.EVENT_READ, self._on_bell)
@@ -164,7 +176,15 @@ class Server:
         self.wake()
         return theirs
 
+    def linger(self, sock: socket.socket) -> None:
+        """Keeps a socket open for a moment, and reads nothing from it."""
+        self._lingering.append((time.monotonic() + LINGER_S, sock))
+        if len(self._lingering) > 1 + self._most_clients // 4:
+            self._lingering.popleft()[1].close()
+
     def serve(self, timeout_s: float) -> None:
+        while self._lingering and self._lingering[0][0] < time.monotonic():
+            self._lingering.popleft()[1].close()
         if (rest_s := self._rest_until - time.monotonic()) > 0:
             if self._only_bell.poll(1000 * min(rest_s, timeout_s)):
                 self._on_bell()
@@ -190,6 +210,8 @@ class Server:
     def close(self) -> None:
         for connection in list(self.connections):
             connection.close()
+        for _, sock in self._lingering:
+            sock.close()
         self.selector.close()
         self._bell.close()
         self._ear.close()
@@ -218,7 +240,10 @@ class Server:
                 self._rest_until = time.monotonic() + MAX_REST_S
                 return
             if len(self.connections) > self._most_clients:
-                self._least_deserving().refuse(f"the daemon already has {self._most_clients} clients")
+                why = (
+                    f"the daemon already has {self._most_clients} clients, which is its limit; close one, or try later"
+                )
+                self._least_deserving().turn_away(why)
 
     def _least_deserving(self) -> Connection:
         """Of the user who has the most: the oldest that has not greeted, or else the newest."""

@@ -57,7 +57,7 @@ class Service:
         endpoint.start(self._server.wake)
 
     def run(self, on_frame: Callable[[Sequence[Verdict]], None] | None = None) -> None:
-        """Until `stop`. `on_frame` gets the verdicts that changed, after every tick."""
+        """Until `stop`. `on_frame` gets the verdicts that changed, one for each fault, after every tick."""
         try:
             while not self._stopping:
                 if frame := self._scheduler.poll() if self.sampling else None:
@@ -81,19 +81,21 @@ class Service:
     def _take(self, frame: Frame, on_frame: Callable[[Sequence[Verdict]], None] | None) -> None:
         """Hands a frame to each of its consumers. One that fails costs the others nothing."""
         changes: list[Verdict] = []
+        news: list[Verdict] = []
         guard = self.node.guard
         with guard("judging a tick"):
-            changes = self.node.step(frame)
+            changes = news = self.node.step(frame)
+            news = self.node.news_among(changes)
         with guard("setting the pace"):
             self._keep_to_budget(frame.clock)
             self._pace.review(self.node.engine, changes, sum(slot.dropped for slot in self._scheduler.slots))
         if on_frame:
             with guard("writing the journal and the health file"):
-                on_frame(changes)
+                on_frame(news)
         self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
         for session in self._sessions.values():
             with guard("serving a client"):
-                session.on_frame(changes)
+                session.on_frame(changes, news)
 
     def _keep_to_budget(self, clock: float) -> None:
         if (budget := self._budget) and budget.is_due(clock):

@@ -13,6 +13,7 @@ from stallwatch import wire
 from stallwatch.analyzers.case import CannotTell, lacks
 from stallwatch.analyzers.review import Review, concerns
 from stallwatch.analyzers.window import KEEP_S
+from stallwatch.daemon.accounts import MAX_JOBS
 from stallwatch.daemon.history import pins
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.node import Node
@@ -36,11 +37,23 @@ MAX_FRAMES_FOR_PYTHON = 5
 SIGNAL_S = 5.0
 # The loop waits for the store for a moment, and after that looks once a tick.
 STORE_GLANCE_S, STORE_PATIENCE_S = 0.02, 10.0
+# An epilog may not have the time to wait for the next tick.
+HISTORY_GLANCE_S = 0.2
 
 T = TypeVar("T")
 
 Task: TypeAlias = Generator[None, None, wire.Message | None]
 """A request that takes time. It yields to wait for the next frame, and returns its reply."""
+
+
+def _wait_for(future: futures.Future[T], glance_s: float, complaint: str) -> Generator[None, None, None]:
+    """Holds the loop for `glance_s`, and after that looks once a tick."""
+    deadline = time.monotonic() + STORE_PATIENCE_S
+    futures.wait([future], glance_s)
+    while not future.done():
+        if time.monotonic() > deadline:
+            raise StallwatchError(f"{complaint} in {STORE_PATIENCE_S:.0f} s")
+        yield
 
 
 class Session:
@@ -65,14 +78,15 @@ class Session:
             self.greeted = True
             self._connection.send(wire.Hello(min(request.protocol, wire.PROTOCOL), VERSION))
 
-    def on_frame(self, changes: Sequence[Verdict]) -> None:
+    def on_frame(self, changes: Sequence[Verdict], news: Sequence[Verdict]) -> None:
+        """Takes a tick's changes. The `news` have each fault once, for a client that watches the whole node."""
         with self._connection.guarded():
             if self._period:
                 self._period.note(self._node.engine)
             if self._task:
                 self._advance()
             elif isinstance(stream := self._stream, wire.Watch):
-                self._tell(changes, stream.jobs)
+                self._tell(changes if stream.jobs else news, stream.jobs)
             elif stream and not self._connection.unread_bytes:  # a slow reader skips answers
                 self._connection.send_in_turn(lambda: wire.Answered(self._node.answer(stream.jobs, 0)))
 
@@ -118,9 +132,7 @@ class Session:
             case wire.AddPin() | wire.RemovePin() | wire.ListPins():
                 return wire.Pins((yield from self._pins(request)))
             case wire.GetAccount():
-                if answer := node.accounts.answer(node.engine, request.job):
-                    return wire.Answered(answer)
-                raise StallwatchError(f"{request.job} has not been watched since the daemon started")
+                return (yield from self._account(request.job))
             case wire.ListSilences():
                 return wire.Silences(node.silences.active())
         while not node.frames:
@@ -131,17 +143,13 @@ class Session:
             case wire.Flame():
                 return (yield from self._flame(request))
             case wire.Flush():
-                store, error = self._store(), None
-                try:
-                    yield from self._in_store(lambda _: None)
-                except StallwatchError as failure:
-                    error = str(failure)
-                return wire.Flushed(str(store.path), store.error or error)
+                return wire.Flushed(str(self._store().path), (yield from self._write_out()))
             case wire.GetStatus():
                 return wire.StatusReport(self._status())
             case wire.Watch():
                 self._stream = request
-                self._tell(worst_first(node.engine.open_verdicts()), request.jobs)
+                told = (one for one in node.engine.open_verdicts() if request.jobs or not node.news.is_held(one))
+                self._tell(worst_first(told), request.jobs)
                 return None
             case wire.Follow():
                 self._stream = request
@@ -183,15 +191,28 @@ class Session:
         return self._node.store
 
     def _in_store(self, request: Callable[[sqlite3.Connection], T]) -> Generator[None, None, T]:
-        store, deadline = self._store(), time.monotonic() + STORE_PATIENCE_S
+        store = self._store()
         store.flush(self._node.engine.tracker.entries())
         future = store.ask(request)
-        futures.wait([future], STORE_GLANCE_S)
-        while not future.done():
-            if time.monotonic() > deadline:
-                raise StallwatchError(f"the disk of {store.path} has not answered in {STORE_PATIENCE_S:.0f} s")
-            yield
+        yield from _wait_for(future, STORE_GLANCE_S, f"the disk of {store.path} has not answered")
         return future.result()
+
+    def _write_out(self) -> Generator[None, None, str | None]:
+        """Has all samples written to the store. Returns why they could not be, if so."""
+        store = self._store()
+        try:
+            yield from self._in_store(lambda _: None)
+        except StallwatchError as failure:
+            return store.error or str(failure)
+        return store.error
+
+    def _account(self, job: str) -> Task:
+        node = self._node
+        if reading := node.accounts.recall(node.engine):
+            yield from _wait_for(reading, HISTORY_GLANCE_S, "the history from before the restart has not been read")
+        if answer := node.accounts.answer(node.engine, job):
+            return wire.Answered(answer)
+        raise StallwatchError(f"{job} has not been watched on this node, or is not among its last {MAX_JOBS} jobs")
 
     def _pins(self, request: wire.AddPin | wire.RemovePin | wire.ListPins) -> Generator[None, None, tuple[Pin, ...]]:
         if isinstance(request, wire.ListPins):
@@ -199,7 +220,9 @@ class Session:
         self._require_root("pin or unpin")
         if isinstance(request, wire.RemovePin):
             return (yield from self._in_store(lambda database: pins.remove_pin(database, request.id)))
-        budget = self._node.context.config.store
+        store, budget = self._store(), self._node.context.config.store
+        if error := (yield from self._write_out()):  # the pin would lack the minutes that are only in memory
+            raise StallwatchError(f"cannot pin while {store.path} cannot be written: {error}")
         return (yield from self._in_store(lambda database: pins.add_pin(database, request, budget)))
 
     def _pause(self, request: wire.Pause) -> Task:
@@ -207,10 +230,10 @@ class Session:
         if request.probe != "gpu":
             raise StallwatchError("only the gpu probe can be paused")
         context, now = self._node.context, time.monotonic()
+        self._node.pause_gpus(request.duration_s)
         if not request.duration_s:
-            context.gpu_paused_until = min(context.gpu_paused_until, now)
             return wire.Paused(request.probe, None)
-        context.gpu_paused_until, until = now + request.duration_s, iso_time(time.time() + request.duration_s)
+        until = iso_time(time.time() + request.duration_s)
         if child := context.gpu_child:
             child.kill()  # at once, however seldom the probe is read
         for frames in itertools.count():

@@ -20,10 +20,9 @@ class Silences:
         self._added = dict(store.silences) if store else {}
 
     def active(self) -> tuple[Silence, ...]:
-        if self._added:
-            now = iso_time(time.time())
-            self._added = {silence: added for silence, added in self._added.items() if silence.until > now}
-        return tuple(self._added)
+        """Returns those that hold now. One that has run out is not forgotten, since the clock may be set back."""
+        now = iso_time(time.time()) if self._added else ""
+        return tuple(silence for silence in self._added if silence.until > now)
 
     def add(self, request: wire.AddSilence) -> Silence:
         if not (request.case or request.subject or request.job):
@@ -44,6 +43,8 @@ class Silences:
             job=request.job or None,
         )
         self._added[silence] = now
+        for ended in sorted(self._added, key=lambda one: one.until)[: -2 * MAX_SILENCES]:
+            del self._added[ended]
         if self._store:
             self._store.save_silence(silence, now, unix_time(silence.until))
         return silence

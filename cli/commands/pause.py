@@ -4,6 +4,7 @@ import click
 
 from stallwatch import wire
 from stallwatch.cli.options import duration_option, json_option, socket_option
+from stallwatch.cli.progress import warn
 from stallwatch.cli.render import to_json
 from stallwatch.client import Client
 
@@ -23,5 +24,7 @@ def pause(probe: str, duration: float | None, end: bool, socket: str | None, as_
         raise click.UsageError("give either --for TIME or --end")
     with Client(socket or wire.DEFAULT_SOCKET) as client:
         until = client.pause(probe, duration or 0.0)
+        if until and (error := client.status().store_error):
+            warn(f"a restart of the daemon may end this pause, since its state folder cannot be written: {error}")
     words = f"stallwatch has let go of the GPUs until {until}." if until else "stallwatch reads the GPUs again."
     click.echo(to_json({"probe": probe, "until": until}) if as_json else words)

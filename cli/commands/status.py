@@ -47,6 +47,12 @@ def _text(report: Status, socket: str | None) -> str:
         lines.append(
             f"Store: {report.store}" + (f" (NOT BEING WRITTEN: {report.store_error})" if report.store_error else "")
         )
+    for file in report.damaged_stores:
+        told = (
+            f"{file} is an earlier store that was found damaged. What could be read of it was carried over."
+            " Delete it once you no longer need it."
+        )
+        lines.append(click.style(paragraph("Damaged", told, 12), fg="yellow"))
     for part, error in report.failures.items():
         told = f"{part} has failed ({error}). The log has the traceback; please report it."
         lines.append(click.style(paragraph("Bug", told, 12), fg="red"))

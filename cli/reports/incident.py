@@ -17,7 +17,7 @@ from stallwatch.profiles import NO_WAITS, Folded
 from stallwatch.signals import JobSignal
 from stallwatch.text import count, duration, figure, percent, some_of
 from stallwatch.times import span_text, time_text
-from stallwatch.verdicts import Verdict, unix_time
+from stallwatch.verdicts import Verdict, unix_time, without_share
 
 MOST_JOBS = 16
 
@@ -51,7 +51,15 @@ class Incident:
 
     @property
     def sentence(self) -> str:
-        return f"{self.alarms[0].summary}." if self.alarms else headline(self.answer)
+        if not self.alarms:
+            return headline(self.answer)
+        first = self.alarms[0]
+        return f"{first.summary if self._share_of_period(first) is None else without_share(first.summary)}."
+
+    def _share_of_period(self, verdict: Verdict) -> float | None:
+        """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
+        spell, job = self._part_of(verdict), next((job for job in self.all_jobs if job.id == verdict.job), None)
+        return min(1.0, spell.lost_s / job.watched_s) if spell and job and job.watched_s else None
 
     @property
     def lead(self) -> str:
@@ -63,12 +71,8 @@ class Incident:
         first, others = self.alarms[0], len(self.alarms) - 1
         when = "" if self._is_timeless(first) else f", {remarks(first)[0]}"
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
-        spell, job = self._part_of(first), next((job for job in self.all_jobs if job.id == first.job), None)
-        part = (
-            f" In this period it cost {percent(spell.lost_s / job.watched_s)} of the job's time."
-            if spell and job and job.watched_s
-            else ""
-        )
+        share = self._share_of_period(first)
+        part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
         return f"The case is {first.case}{when}.{part}" + more * bool(others)
 
     @property
@@ -100,7 +104,8 @@ class Incident:
 
     def totals(self) -> Iterator[tuple[str, str]]:
         """The few figures for the top of the page, each with its label."""
-        jobs = self.all_jobs
+        listed = {job.id for job in self.all_jobs}
+        jobs = [job for job in self.all_jobs if listed.isdisjoint(job.overlaps)]  # the same processes count once
         hours = [job.lost_gpu_hours for job in jobs if job.lost_gpu_hours is not None]
         if jobs:
             yield duration(sum(job.lost_s for job in jobs)), "lost by the job" if len(jobs) == 1 else "lost by all jobs"

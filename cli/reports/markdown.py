@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from stallwatch.cli.render import (
     evidence_value,
     explained_lines,
@@ -20,7 +22,7 @@ from stallwatch.cli.reports.incident import Flame, Incident
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
 from stallwatch.fleets import Fleet
 from stallwatch.text import percent, printable
-from stallwatch.verdicts import Verdict
+from stallwatch.verdicts import Verdict, without_share
 from stallwatch.version import VERSION
 
 MOST_IN_FULL, MOST_LISTED, MOST_STACKS = 8, 20, 5
@@ -162,7 +164,10 @@ def _of_fleet(fleet: Fleet) -> Iterator[str]:
     yield "## Findings and fixes" * bool(fleet.groups)
     for group in fleet.groups[:MOST_IN_FULL]:
         remarks = f"on {group.worst}; {words.group_remarks(group)}"
-        yield from _verdict(group.verdict, remarks, where=f" on {group.nodeset}")
+        worst = replace(
+            group.verdict, summary=without_share(group.verdict.summary)
+        )  # the remarks have the nodes' shares
+        yield from _verdict(worst, remarks, where=f" on {group.nodeset}")
     yield _list(f"{one.case} on {words.nodes_text(one)}: {one.verdict.summary}" for one in fleet.groups[MOST_IN_FULL:])
     for label, lines in words.sections(fleet).items():
         yield from (f"## {label}", _list(lines))

@@ -8,7 +8,7 @@ from collections import Counter
 from stallwatch.daemon.history.public_code import is_public_frame, is_public_library
 
 _KERNEL_THREAD = re.compile(
-    r"(kworker/(u?\d+:|R-)|(ksoftirqd|migration|cpuhp|rcuo?[cgp]|irq|swapper)/\d+)[\w/:+.-]*|swapper|rcu_(sched|preempt)"
+    r"(kworker/(u?\d+:|R-)|(ksoftirqd|migration|cpuhp|rcuo?[cgp]|irq|swapper)/\d+)[\w/:+.-]*|swapper|interrupts|rcu_(sched|preempt)"
     r"|k(swapd|compactd)\d+|khugepaged|md\d+_(resync|reshape|raid\d+)|loop\d+|\[(other processes|unknown)\]"
 )
 _EVERYDAY_PROGRAM = re.compile(

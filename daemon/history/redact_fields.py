@@ -127,7 +127,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     samples.NvmeQueue: {PUBLIC: "disk scheduler"},
     samples.Mount: {Text.PATH: "path", PUBLIC: "system", _mount_source: "source", Text.HOST: "server"},
     # The network. An interface's name may hold its MAC address.
-    samples.RdmaPort: {SYSTEM: "name netdevs kind", PUBLIC: "events link_events", SENTENCE: "source"},
+    samples.RdmaPort: {SYSTEM: "name netdevs kind", PUBLIC: "events link_events parent", SENTENCE: "source"},
     samples.Nic: {SYSTEM: "name", PUBLIC: "pauses link_events", SENTENCE: "source"},
     samples.Link: {SYSTEM: "name"},
     # Accelerators and PCI
@@ -159,7 +159,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
         **_OF_A_POD,
         Text.VERDICT_ID: "id",
         PUBLIC: "case since until",
-        Text.JOB: "job",
+        Text.JOB: "job overlaps",
         Text.HOST: "hosts",
         SENTENCE: "subject culprit summary remedy verify",
     },
@@ -176,7 +176,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     verdicts.Break: {PUBLIC: "since until"},
     resources.Room: {PUBLIC: "lowered_by"},
     signals.Signals: {PUBLIC: "pressure idle_states", SENTENCE: "missing"},
-    signals.JobSignal: {**_OF_A_JOB, **_OF_A_POD, PUBLIC: "origin currency usage"},
+    signals.JobSignal: {**_OF_A_JOB, Text.JOB: "id part_of overlaps", **_OF_A_POD, PUBLIC: "origin currency usage"},
     signals.RankSignal: {Text.PROCESS: "name", PUBLIC: "allowed_cpus accelerators"},
     signals.LedgerDetail: {PUBLIC: "part", SENTENCE: "name"},
     signals.SymbolSignal: {PUBLIC: "symbol"},

@@ -1,10 +1,12 @@
 """Cuts ticks into segments, and has them written from a thread of its own: the disk may be the thing that is stuck."""
 
 import logging
+import os
 import sqlite3
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,12 +17,15 @@ from msgspec.structs import replace
 from stallwatch.analyzers.playback import Carry
 from stallwatch.analyzers.tracker import Entry
 from stallwatch.config import StoreConfig
-from stallwatch.daemon.history.storefile import Damaged, Run, TickPacker, explained, open_to_read
-from stallwatch.daemon.history.writer import Draft, Piece, Writer, recall, set_aside
+from stallwatch.daemon.history import salvage
+from stallwatch.daemon.history.controls import Controls, Pause, SilenceRow, read_controls, write_controls
+from stallwatch.daemon.history.reader import History
+from stallwatch.daemon.history.storefile import Damaged, Run, TickPacker, connect_to_read, explained
+from stallwatch.daemon.history.writer import Draft, Piece, Writer, may_go_on, recall
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.history import Tick
 from stallwatch.samples import Frame
-from stallwatch.verdicts import Silence, Verdict, unix_time
+from stallwatch.verdicts import Silence, Verdict, iso_time, unix_time
 
 log = logging.getLogger("stallwatch")
 
@@ -30,6 +35,8 @@ MAX_SEGMENT_BYTES = 8 << 20
 CLOCK_STEP_S = 2.0
 # What waits for a full or stuck disk. After that the oldest is dropped.
 MAX_BACKLOG_BYTES, MAX_BACKLOG = 8 << 20, 120
+# Each salvage copies the history. Damage that keeps returning must not fill the disk with copies.
+MAX_WHOLE_SALVAGES = 2
 _PASSING = ("is locked", "is full", "no space", "quota exceeded", "disk I/O error", "too large", "read-only file")
 
 T = TypeVar("T")
@@ -42,11 +49,23 @@ class Store:
         self.error: str | None = None
         self.earlier: list[Entry] = []
         self.silences: dict[Silence, float] = {}
+        """Those of earlier runs that nobody removed, with when each was added. Some may have run out."""
+        self.damaged_files: tuple[str, ...] = ()
+        self.own_runs: set[int] = set()
+        """The ids under which this run has written."""
+        self._controls = read_controls(self.path)
+        """As they are in their file."""
+        self.pause = self._controls.pause
+        self._damage: Damaged | None = None
+        """What was found and is still to be mended."""
+        self._salvages = 0
+        self._is_old = os.path.exists(self.path)
+        """Whoever deleted the store meant to start with no silences too."""
         self._writer: Writer | None = None
         self._drafts: list[Draft] = []
-        self._unsaved: dict[str, tuple[Silence, float, float]] = {}
+        self._unsaved: dict[str, SilenceRow] = {}
         self._requests: deque[tuple[Callable[[sqlite3.Connection], Any], Future[Any]]] = deque()
-        self._saved: dict[str, tuple[Silence, float, float]] = {}
+        self._saved: dict[str, SilenceRow] = {}
         self._lock, self._work = threading.Lock(), threading.Event()
         self._open()
         self._carry, self._ticks = Carry(), list[Tick]()
@@ -57,6 +76,8 @@ class Store:
         self._closing = False
         self._thread = threading.Thread(target=self._write_until_closed, name="store", daemon=True)
         self._thread.start()
+        if self._damage:
+            self._work.set()
 
     def add(self, tick: Tick, entries: Sequence[Entry], *, urgent: bool) -> None:
         """`urgent` writes at once, for when a verdict has changed."""
@@ -90,7 +111,11 @@ class Store:
 
     def save_silence(self, silence: Silence, added: float, ends: float) -> None:
         with self._lock:
-            self._unsaved[silence.id] = (silence, added, ends)
+            self._unsaved[silence.id] = SilenceRow(silence, added, ends)
+        self._work.set()
+
+    def save_pause(self, pause: Pause) -> None:
+        self.pause = pause
         self._work.set()
 
     def ask(self, request: Callable[[sqlite3.Connection], T]) -> "Future[T]":
@@ -98,6 +123,24 @@ class Store:
         future: Future[T] = Future()
         self._requests.append((request, future))
         self._work.set()
+        return future
+
+    def read(self, request: Callable[[History], T]) -> "Future[T]":
+        """Runs a long reading on a thread of its own, so that the writing goes on beside it."""
+        future: Future[T] = Future()
+        mended = self.ask(lambda _: None)
+
+        def run() -> None:
+            mended.exception()
+            try:
+                with explained(self.path), closing(connect_to_read(self.path)) as database:
+                    future.set_result(request(History(self.path, database)))
+            except Exception as error:
+                if not isinstance(error, StallwatchError):  # as for a history with no samples yet
+                    log.exception("reading the history failed")
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="history", daemon=True).start()
         return future
 
     def close(self, entries: Sequence[Entry]) -> None:
@@ -129,12 +172,21 @@ class Store:
                 heir[0] = replace(heir[0], entries=[*entries.values(), *heir[0].entries][-1000:])
 
     def _connect(self) -> Writer:
-        self._writer = self._writer or Writer(self.path, self._run, self.budget)
+        self._writer = self._writer or Writer(self.path, self._run, self.budget, self.own_runs)
         return self._writer
 
     def _start_anew(self, damage: Damaged) -> None:
-        set_aside(self.path, damage)  # first, or closing would write its log into it
+        """Puts a new store, with what can be read of the damaged one, in its place."""
+        self._damage = damage
+        with self._lock:
+            rewritten = {draft.row.id for draft in self._drafts if draft.row}
+        new = salvage.salvage(self.path, self._run, rewritten if self._salvages < MAX_WHOLE_SALVAGES else None)
+        salvage.set_aside(self.path, damage)  # first, or closing would write its log into it
         self._let_go()
+        with explained(self.path):
+            new.rename(self.path)
+            self.damaged_files = salvage.damaged_files(self.path)
+        self._damage, self._salvages = None, self._salvages + 1
 
     def _let_go(self) -> None:
         if self._writer:
@@ -147,25 +199,40 @@ class Store:
 
     def _open(self) -> None:
         """A daemon starts on a full or read-only disk too, or while the file is being read, and writes once it can."""
+        with suppress(OSError):
+            self.damaged_files = salvage.damaged_files(self.path)
         try:
-            try:
-                self._begin()
-            except Damaged as damage:
-                self._start_anew(damage)
-                self._begin()
+            with explained(self.path):
+                self._remember(*recall(self._connect().database, self._run))
+                self._connect().begin()
+        except Damaged as damage:
+            self._damage = damage  # to copy a large store takes a while, which is the writing thread's to spend
+            self._remember_what_is_left()
         except StallwatchError as error:
             if not (self.budget and any(words in str(error) for words in _PASSING)):
                 raise
             self._fail(error)
             if not self._writer:  # silences and ids hold all the same
-                with suppress(StallwatchError), explained(self.path), closing(open_to_read(self.path)) as database:
-                    self.earlier, self.silences = recall(database, self._run)
-        self._saved = {one.id: (one, added, unix_time(one.until)) for one, added in self.silences.items()}
+                self._remember_what_is_left()
 
-    def _begin(self) -> None:
-        with explained(self.path):
-            self.earlier, self.silences = recall(self._connect().database, self._run)
-            self._connect().begin()
+    def _remember_what_is_left(self) -> None:
+        with closing(salvage.DamagedStore(self.path)) as source:
+            by_age = sorted(source.verdicts(), key=lambda row: (row[2], row[0].last_seen_time))
+            entries = [entry for entry, _, _ in by_age if may_go_on(entry, self._run)]
+            self._remember(entries, source.silences().values())
+
+    def _remember(self, entries: list[Entry], stored: Iterable[SilenceRow]) -> None:
+        """Takes over what earlier runs left. The file of controls may have silences that the store has lost."""
+        in_store = {row.silence.id: row for row in stored}
+        rows = dict(in_store)
+        for row in self._controls.silences if self._is_old else ():
+            rows[row.silence.id] = min(row, rows.get(row.silence.id, row), key=lambda one: one.ends)
+        self._unsaved = {name: row for name, row in rows.items() if in_store.get(name) != row}
+        kept = sorted(
+            (row for row in rows.values() if row.ends >= unix_time(row.silence.until)), key=lambda one: one.added
+        )
+        self._saved = {row.silence.id: row for row in kept}
+        self.earlier, self.silences = entries, {row.silence: row.added for row in kept}
 
     def _fail(self, error: Exception) -> None:
         if self.error is None:
@@ -180,10 +247,9 @@ class Store:
             last, asked = self._closing, len(self._requests)
             try:
                 try:
-                    self._write()
-                except Damaged as damage:
-                    self._start_anew(damage)
-                    self._write()
+                    self._write_controls()
+                finally:  # the store may have room in it on a disk that has none
+                    self._mend_and_write()
                 self.error = None
             except Exception as error:  # a thread that died would leave `status` saying that all is well
                 self._fail(error)
@@ -192,16 +258,38 @@ class Store:
         if self._writer:
             self._writer.close(tidily=True)
 
+    def _mend_and_write(self) -> None:
+        if self._damage:
+            self._start_anew(self._damage)
+        try:
+            self._write()
+        except Damaged as damage:
+            self._start_anew(damage)
+            self._write()
+
+    def _write_controls(self) -> None:
+        now = iso_time(time.time())
+        with self._lock:
+            rows = (self._saved | self._unsaved).values()
+        controls = Controls(tuple(row for row in rows if row.silence.until > now), self.pause)
+        if controls != self._controls:
+            with explained(self.path):
+                write_controls(self.path, controls)
+            self._controls = controls
+
     def _write(self) -> None:
         with explained(self.path):
+            if self.damaged_files:
+                self.damaged_files = salvage.damaged_files(self.path)
             if self.budget and self._writer and self._writer.is_removed():
                 log.warning("%s was removed, and a new store begins", self.path)
                 self._let_go()
+                self._controls = read_controls(self.path)
             with self._lock:
                 drafts, unsaved = list(self._drafts), dict(self._unsaved)
             writer, unfinished = self._connect(), None
             for name, row in unsaved.items():
-                writer.save_silence(*row)
+                writer.save_silence(row)
                 with self._lock:
                     if self._unsaved[name] is row:
                         self._saved[name] = self._unsaved.pop(name)
@@ -218,5 +306,9 @@ class Store:
         try:
             with explained(self.path):
                 future.set_result(request(self._connect().database))
+        except Damaged as damage:
+            self._damage = damage
+            self._work.set()
+            future.set_exception(damage)
         except Exception as error:
             future.set_exception(error if isinstance(error, StallwatchError) else StallwatchError(reason(error)))

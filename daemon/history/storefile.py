@@ -1,6 +1,8 @@
 """The format of the store and of recordings: one SQLite file. `docs/architecture.md` describes the tables."""
 
 import os
+import re
+import shutil
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +15,7 @@ import zstandard
 
 from stallwatch.analyzers.tracker import Entry
 from stallwatch.config import Config
+from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.history import Digest, Tick
 from stallwatch.verdicts import Verdict, unix_time
@@ -101,7 +104,7 @@ def pack(value: object) -> bytes:
     return zstandard.ZstdCompressor(level=6, write_checksum=True).compress(_ENCODER.encode(value))
 
 
-def _inflate(blob: object) -> bytes:
+def inflate(blob: object) -> bytes:
     if not isinstance(blob, bytes):
         raise zstandard.ZstdError("a part of it is no longer a blob")
     # A little at a time, since a few bytes can unpack to a whole block. The library's own reader stops short of the end
@@ -125,7 +128,7 @@ def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
 
 
 def unpack(blob: object, kind: type[T]) -> T:
-    value = msgspec.json.decode(_inflate(blob), type=kind)
+    value = msgspec.json.decode(inflate(blob), type=kind)
     if isinstance(value, Entry):
         _check_times((), [value.verdict])
     elif isinstance(value, Digest):
@@ -160,7 +163,7 @@ def details_of(database: sqlite3.Connection, segment: int) -> bytes:
 
 
 def unpack_ticks(blob: bytes) -> list[Tick]:
-    if not (ticks := msgspec.json.Decoder(Tick).decode_lines(_inflate(blob))):
+    if not (ticks := msgspec.json.Decoder(Tick).decode_lines(inflate(blob))):
         raise zstandard.ZstdError("a segment has no ticks")
     _check_times((tick.frame.time for tick in ticks), (verdict for tick in ticks for verdict in tick.verdicts))
     return ticks
@@ -168,6 +171,12 @@ def unpack_ticks(blob: bytes) -> list[Tick]:
 
 def put_segment(database: sqlite3.Connection, segment: Segment) -> None:
     database.execute(f"REPLACE INTO segments VALUES ({'?, ' * len(segment)}?)", (*segment, segment.checksum))
+
+
+def put_silence(database: sqlite3.Connection, row: SilenceRow) -> None:
+    database.execute(
+        "REPLACE INTO silences VALUES (?, ?, ?, ?)", (row.silence.id, row.added, row.ends, to_text(row.silence))
+    )
 
 
 def put_whole(database: sqlite3.Connection, segment: Segment, details: bytes, digest: bytes) -> None:
@@ -179,7 +188,8 @@ def put_whole(database: sqlite3.Connection, segment: Segment, details: bytes, di
     put_segment(database, segment._replace(detail_bytes=len(details), digest_bytes=len(digest)))
 
 
-def _checked(row: Sequence[object]) -> Segment | None:
+def checked(row: Sequence[object]) -> Segment | None:
+    """Returns a row of `segments`, or None if it fails its checksum."""
     with suppress(msgspec.ValidationError):
         if (segment := msgspec.convert(row[:-1], Segment)).checksum == row[-1]:
             return segment
@@ -190,7 +200,7 @@ def segments_where(
     database: sqlite3.Connection, condition: str, *values: object, skip_damaged: bool = False
 ) -> list[Segment]:
     """In the order in which they came, whatever the clock said."""
-    found = list(map(_checked, database.execute(f"SELECT * FROM segments WHERE {condition} ORDER BY id", values)))
+    found = list(map(checked, database.execute(f"SELECT * FROM segments WHERE {condition} ORDER BY id", values)))
     if None in found and not skip_damaged:
         raise sqlite3.DatabaseError("a segment's times fail their checksum")
     return [segment for segment in found if segment]
@@ -205,6 +215,12 @@ def run_of(database: sqlite3.Connection, run: int) -> Run:
     return unpack(row[0] if row else b"", Run)
 
 
+def _is_disk_full(path: Path) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(path.parent).free < 64 << 10
+    return False
+
+
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turns what goes wrong with a file into one line that names it."""
@@ -215,7 +231,8 @@ def explained(path: Path) -> Iterator[None]:
     except sqlite3.OperationalError as error:
         if any(words in str(error) for words in ("no such", "unsupported file format", "decode to UTF-8")):
             raise Damaged(f"{path}: damaged ({error})") from None
-        raise StallwatchError(f"{path}: {error}") from None
+        is_full = "disk I/O error" in str(error) and _is_disk_full(path)  # as when its log cannot be made
+        raise StallwatchError(f"{path}: {'the disk is full' if is_full else error}") from None
     except (sqlite3.DatabaseError, zstandard.ZstdError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Damaged(f"{path}: damaged or cut short ({error})") from None
 
@@ -235,6 +252,21 @@ def check_format(database: sqlite3.Connection, path: Path) -> None:
         raise TooNew(f"{path}: has format {found}, and this version reads up to {FORMAT}; upgrade stallwatch")
 
 
+def connect_to_read(path: Path) -> sqlite3.Connection:
+    """Connects with no checks. The daemon reads its own store so, since to close the file would drop its locks."""
+    address = f"{path.resolve().as_uri()}?mode=ro"
+    database = sqlite3.connect(address, uri=True)
+    try:
+        pragma(database, "user_version")
+    except sqlite3.DatabaseError as error:
+        database.close()
+        # SQLite could not make its log in this folder. With no log beside it the file is whole, and needs none.
+        if not re.search("unable to open|readonly", str(error)) or Path(f"{path.resolve()}-wal").exists():
+            raise
+        return sqlite3.connect(f"{address}&immutable=1", uri=True)
+    return database
+
+
 def open_to_read(path: Path) -> sqlite3.Connection:
     if path.is_dir():
         raise StallwatchError(f"{path}: a folder with no store in it; for a copied /proc and /sys, use check --root")
@@ -245,9 +277,7 @@ def open_to_read(path: Path) -> sqlite3.Connection:
         is_stub = size_bytes < 100 and path.read_bytes().startswith(b"SQLite")
         why = "cut short" if is_stub else "not a stallwatch recording" if size_bytes else "the file is empty"
         raise StallwatchError(f"{path}: {why}")
-    # With no log beside it the file is whole, and can be read where SQLite could not make its shared memory file.
-    whole = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    database = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro{'&immutable=1' * whole}", uri=True)
+    database = connect_to_read(path)
     try:
         check_format(database, path)
         database.execute("BEGIN")  # one view of a store that a daemon is still writing

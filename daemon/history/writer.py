@@ -15,12 +15,15 @@ from stallwatch.analyzers.digest import digest_of
 from stallwatch.analyzers.tracker import Entry
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import retention, storefile
-from stallwatch.daemon.history.storefile import Run, Segment, explained, to_text
+from stallwatch.daemon.history.controls import SilenceRow
+from stallwatch.daemon.history.storefile import Run, Segment
 from stallwatch.history import Tick
 from stallwatch.samples import Frame
 from stallwatch.verdicts import Silence
 
 log = logging.getLogger("stallwatch")
+
+RECALLED_SILENCES = 2000
 
 _PUT_VERDICT = """
 INSERT INTO verdicts VALUES (?1, ?2, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE
@@ -56,27 +59,30 @@ class Draft:
         return cls(frame.time, frame.clock, frame.boot_id, frame.tick_s)
 
 
-def set_aside(path: Path, damage: Exception) -> None:
-    aside = f"{path}.damaged-{time.time_ns()}"
-    with explained(path):
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(FileNotFoundError):
-                Path(f"{path}{suffix}").rename(aside + suffix)
-    log.warning("%s; it is now %s, and a new store begins", damage, aside)
+def may_go_on(entry: Entry, run: Run) -> bool:
+    """Tells whether a verdict of an earlier run is still open, or closed so lately that its cause may reopen it."""
+    return (
+        entry.verdict.state == "open" or -1 <= time.time() - entry.last_seen_time <= run.config.tracker.reopen_within_s
+    )
 
 
-def recall(database: sqlite3.Connection, run: Run) -> tuple[list[Entry], dict[Silence, float]]:
-    """The verdicts that may go on, and the silences with when each was added."""
+def recall(database: sqlite3.Connection, run: Run) -> tuple[list[Entry], list[SilenceRow]]:
+    """Returns the verdicts that may go on, and the silences that end last."""
     now = time.time()
     query = "SELECT entry FROM verdicts WHERE open OR last_seen BETWEEN ? AND ? ORDER BY last_segment, last_seen"
     rows = database.execute(query, (now - run.config.tracker.reopen_within_s, now + 1))
     entries = [storefile.unpack(entry, Entry) for (entry,) in rows]
-    rows = database.execute("SELECT silence, added FROM silences WHERE ends > ? ORDER BY added", (now,))
-    return entries, {msgspec.json.decode(text, type=Silence): float(added) for text, added in rows}
+    rows = database.execute(
+        "SELECT silence, added, ends FROM silences ORDER BY ends DESC LIMIT ?", (RECALLED_SILENCES,)
+    )
+    written = msgspec.convert(rows.fetchall(), list[tuple[str, float, float]])
+    return entries, [SilenceRow(msgspec.json.decode(text, type=Silence), added, ends) for text, added, ends in written]
 
 
 class Writer:
-    def __init__(self, path: Path, run: Run, budget: StoreConfig | None) -> None:
+    def __init__(self, path: Path, run: Run, budget: StoreConfig | None, own_runs: set[int]) -> None:
+        """The id that the run gets is added to `own_runs`."""
+        self._own_runs = own_runs
         self.database = storefile.open_to_write(path)
         self._run, self._budget = run, budget
         self._path, self._inode = path, path.stat().st_ino
@@ -102,6 +108,7 @@ class Writer:
             with self.database:
                 added = self.database.execute("INSERT INTO runs VALUES (NULL, ?)", (storefile.pack(self._run),))
             self._run_id = added.lastrowid or 0
+            self._own_runs.add(self._run_id)
         return self._run_id
 
     def write(self, draft: Draft) -> None:
@@ -135,11 +142,10 @@ class Writer:
         times = (draft.first_time, draft.first_time, draft.first_clock, draft.first_clock)
         return Segment(last + 1, run, draft.boot, *times, age_s + (draft.first_tick_s or self._run.config.interval_s))
 
-    def save_silence(self, silence: Silence, added: float, ends: float) -> None:
+    def save_silence(self, row: SilenceRow) -> None:
         self.begin()
         with self.database:
-            row = (silence.id, added, ends, to_text(silence))
-            self.database.execute("REPLACE INTO silences VALUES (?, ?, ?, ?)", row)
+            storefile.put_silence(self.database, row)
 
     def tidy(self, unfinished: Segment | None) -> None:
         """Gives a digest to each segment that has ended, or that a crash cut off, and keeps to the budget."""

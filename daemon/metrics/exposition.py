@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.headroom import headroom_of
 from stallwatch.analyzers.playback import sight_of
+from stallwatch.analyzers.repeats import overlaps_among, without_repeats
 from stallwatch.analyzers.signals import clock_signal
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
 from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, word
@@ -35,7 +36,7 @@ _OF_GPUS = {
 
 
 def of_the_node(engine: Engine) -> Iterator[Value]:
-    window, verdicts = engine.window, engine.open_verdicts()
+    window, verdicts = engine.window, without_repeats(engine.open_verdicts())
     yield ("last_tick_timestamp_seconds",), engine.time or None
     yield from Counter(
         ("verdicts_open", v.case, v.kind, v.owner, word(v.drain), word(v.silenced)) for v in verdicts
@@ -44,7 +45,7 @@ def of_the_node(engine: Engine) -> Iterator[Value]:
         sight = sight_of(outcome)
         yield ("case_state", case, "checked" if sight.explained_by else sight.state), 1
     if jobs := window.latest(Jobs):
-        yield ("jobs",), len(jobs.jobs)
+        yield ("jobs",), len(jobs.jobs) - len(overlaps_among(jobs.jobs))
     if (clocks := clock_signal(window.latest(Clocks), window.latest(CpuLoad))) and clocks.busy_mhz:
         yield ("busy_cpu_hertz",), 1e6 * clocks.busy_mhz
     for gpu in cards.gpus[:MAX_DEVICES] if (cards := window.latest(Gpus)) else ():

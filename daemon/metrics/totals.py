@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from stallwatch.analyzers.engine import Engine
 from stallwatch.analyzers.ledgers import rank_seconds
+from stallwatch.analyzers.repeats import DistinctCharges, overlaps_among
 from stallwatch.histogram import STEPS
 from stallwatch.samples import CpuLoad, Disk, Disks, Frame, Jobs, Nic, Nics, Pressure, Rdma, RdmaPort
 
@@ -13,6 +14,7 @@ Series = tuple[str, ...]
 
 MAX_DEVICES = 32
 OTHER = "other"
+_LOST = ("lost_seconds_total", "lost_gpu_seconds_total")
 # As powers of two in nanoseconds, so that the kernel's buckets never straddle one: 33 µs to 4.3 s.
 DOUBLINGS = (*range(15, 28), 28, 30, 32)
 
@@ -28,6 +30,8 @@ class Totals:
         """Requests by the doubling that their latency lies in."""
         self.latency_sums: defaultdict[Series, float] = defaultdict(float)
         self._names: defaultdict[str, set[str]] = defaultdict(set)
+        self._distinct = DistinctCharges()
+        self._start_at_zero(engine)
 
     def note(self, engine: Engine, frame: Frame) -> None:
         self._of_verdicts(engine)
@@ -52,19 +56,22 @@ class Totals:
             known.add(name)
         return name if name in known else OTHER
 
-    def _of_verdicts(self, engine: Engine) -> None:
-        names = ("lost_seconds_total", "lost_gpu_seconds_total")
+    def _start_at_zero(self, engine: Engine) -> None:
+        """Makes the counters of each case that can be checked, since a rise from nothing would not count in a rate."""
         for case in (case for case, outcome in engine.outcomes.items() if isinstance(outcome, list)):
-            for name in names:  # a rise from nothing would not count in a rate
+            for name in _LOST:
                 self.counters.setdefault((name, case, "false"), 0.0)
-        verdicts = {verdict.id: verdict for verdict in engine.verdicts()}
-        for charge in engine.charges.latest:
-            labels = verdicts[charge.verdict].case, word(verdicts[charge.verdict].silenced)
-            for name, seconds in zip(names, (charge.lost_s, charge.lost_s * charge.gpus), strict=True):
+
+    def _of_verdicts(self, engine: Engine) -> None:
+        self._start_at_zero(engine)
+        for charge, verdict in self._distinct.of(engine.charges.latest, engine.verdicts()):
+            labels = verdict.case, word(verdict.silenced)
+            for name, seconds in zip(_LOST, (charge.lost_s, charge.lost_s * charge.gpus), strict=True):
                 self.counters[(name, *labels)] += seconds
 
     def _of_jobs(self, engine: Engine, sample: Jobs, span_s: float) -> None:
-        jobs = [job for job in sample.jobs if job.ranks]
+        overlaps = overlaps_among(sample.jobs)
+        jobs = [job for job in sample.jobs if job.ranks and job.id not in overlaps]
         self.counters["job_seconds_total",] += span_s * len(jobs)
         self.counters["job_gpu_seconds_total",] += span_s * sum(job.gpus for job in jobs)
         for rank in (rank for job in jobs for rank in job.ranks):

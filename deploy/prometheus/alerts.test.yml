@@ -10,6 +10,11 @@ tests:
       - {series: 'stallwatch_lost_seconds_total{instance="silenced",case="cpu-quota",silenced="true"}', values: 0+18x30}
       - {series: 'stallwatch_lost_seconds_total{instance="just",case="cpu-quota",silenced="false"}', values: 0+18x19 342x10}
       - {series: 'stallwatch_verdicts_open{instance="just",case="cpu-quota",silenced="true"}', values: _x20 1x10}
+      - {series: 'stallwatch_job_seconds_total{instance="lasting"}', values: 0+60x30}
+      - {series: 'stallwatch_job_seconds_total{instance="small"}', values: 0+60x30}
+      - {series: 'stallwatch_job_seconds_total{instance="short"}', values: 0+60x30}
+      - {series: 'stallwatch_job_seconds_total{instance="silenced"}', values: 0+60x30}
+      - {series: 'stallwatch_job_seconds_total{instance="just"}', values: 0+60x30}
     alert_rule_test:
       - {alertname: StallwatchLastingLoss, eval_time: 9m, exp_alerts: []}
       - alertname: StallwatchLastingLoss
@@ -17,6 +22,23 @@ tests:
         exp_alerts:
           - exp_labels: {instance: lasting, case: cpu-quota, silenced: "false", severity: warning}
             exp_annotations: {summary: Jobs on lasting lose 30% of their time to cpu-quota}
+
+  - name: eight jobs that each lose 30% lose 30%, and three that each lose 6% do not fire
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_lost_seconds_total{instance="eight",case="cpu-quota",silenced="false"}', values: 0+144x30}
+      - {series: 'stallwatch_lost_seconds_total{instance="eight",case="python-gc",silenced="false"}', values: 0+24x30}
+      - {series: 'stallwatch_job_seconds_total{instance="eight"}', values: 0+480x30}
+      - {series: 'stallwatch_lost_seconds_total{instance="three",case="cpu-quota",silenced="false"}', values: 0+10.8x30}
+      - {series: 'stallwatch_job_seconds_total{instance="three"}', values: 0+180x30}
+      - {series: 'stallwatch_lost_seconds_total{instance="idle",case="cpu-quota",silenced="false"}', values: 50x30}
+      - {series: 'stallwatch_job_seconds_total{instance="idle"}', values: 100x30}
+    alert_rule_test:
+      - alertname: StallwatchLastingLoss
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: eight, case: cpu-quota, silenced: "false", severity: warning}
+            exp_annotations: {summary: Jobs on eight lose 30% of their time to cpu-quota}
 
   - name: only an unsilenced fault that warrants a drain fires
     interval: 1m

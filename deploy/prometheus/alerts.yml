@@ -2,9 +2,12 @@ groups:
   - name: stallwatch
     rules:
       - alert: StallwatchLastingLoss
+        # Lost time is summed over a node's jobs, so it is divided by the sum of their time.
         # The second part ends the alert as soon as its verdicts are silenced, where the rate would take minutes.
         expr: |
-          rate(stallwatch_lost_seconds_total{silenced="false"}[5m]) > 0.1
+          rate(stallwatch_lost_seconds_total{silenced="false"}[5m])
+            / ignoring (case, silenced) group_left () (rate(stallwatch_job_seconds_total[5m]) > 0)
+            > 0.1
           unless on (instance, case) (
             stallwatch_verdicts_open{silenced="true"}
             unless on (instance, case) stallwatch_verdicts_open{silenced="false"}

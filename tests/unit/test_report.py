@@ -159,7 +159,28 @@ def test_a_stall_that_grew_is_a_change_and_a_report_gives_its_share_of_the_range
         recorder.play(100, job(rank(running=0.85, quota=0.15))).play(100, job(rank(running=0.2, quota=0.8)))
     (change, *_) = answer("diff", f"{path}@{at(11)}..{at(90)}", f"{path}@{at(111)}..{at(190)}")["changes"]
     assert (change["a"], change["b"]) == ("stall of 15%", "stall of 80%")
-    assert "In this period it cost 15%" in stallwatch("report", path, "--since", at(11), "--until", at(90)).stdout
+    assert re.findall(r"\d+%", change["summary"]) == ["15%", "80%"]
+    report = stallwatch("report", path, "--since", at(11), "--until", at(90)).stdout
+    (lead,) = (line for line in report.splitlines() if "In this period it cost 15%" in line)
+    assert lead.count("%") == 1 and "Job 8812 loses time" in lead
+
+
+def test_a_line_on_a_verdict_gives_one_share(tmp_path):
+    with Recorder(path := tmp_path / "a") as recorder:
+        recorder.play(50, CALM).play(50, job(rank(running=0.9, quota=0.1))).play(10, job(rank(running=0.2, quota=0.8)))
+    difference = answer("diff", f"{path}@{at(1)}..{at(40)}", f"{path}@{at(41)}..{at(110)}")
+    assert re.findall(r"[\d.]+%", difference["summary"]) == ["19%"]
+    assert [line.count("%") for line in stallwatch("report", path).stdout.splitlines() if "loses" in line] == [1, 1]
+
+
+def test_reports_give_each_ranks_number_and_the_jobs_user(tmp_path):
+    ranks = (rank(4711, rank=8), rank(4712, rank=9), rank(4713))
+    with Recorder(path := tmp_path / "a") as recorder:
+        recorder.play(10, job(*ranks, user="alice"))
+    stallwatch("report", path, "-o", page := tmp_path / "report.html")
+    for text in (stallwatch("analyze", path).stdout, stallwatch("report", path).stdout, page.read_text()):
+        assert "slurm:8812 (python, alice)" in text and "rank 9 (PID 4712)" in text
+    assert "rank PID 4713" in page.read_text()
 
 
 def test_a_wait_that_no_case_could_check_is_not_put_down_to_the_workload(tmp_path):

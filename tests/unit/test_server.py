@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from stallwatch import wire
+from stallwatch import Client, StallwatchError, wire
 from stallwatch.daemon import server as serving
 from stallwatch.daemon.server import MAX_ALL_QUEUED_BYTES, Server
 
@@ -75,6 +75,13 @@ def test_the_user_with_the_most_clients_makes_room(bench):
     assert b"already has" in heard(bench.connect(1000))
     answered = [b"hello" in heard(bench.connect(2000)) for _ in range(MOST)]
     assert answered == [True] * (MOST // 2) + [False] * (MOST // 2) and len(bench.server.connections) == MOST
+
+
+def test_a_client_that_is_turned_away_before_its_hello_reads_why(bench):
+    for _ in range(MOST):
+        bench.connect(1000)
+    with pytest.raises(StallwatchError, match=f"already has {MOST} clients"):
+        Client(bench.connect(1000, b""))
 
 
 def test_one_users_flood_keeps_no_other_waiting(bench, monkeypatch):

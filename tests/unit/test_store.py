@@ -160,11 +160,10 @@ def test_files_that_are_no_recording_get_one_line(tmp_path):
     assert os.listdir(tmp_path) == [path.name]
 
 
-@pytest.mark.parametrize("spoil", [lambda data: b"damaged", lambda data: data[:20_000] + bytes(9000) + data[29_000:]])
-def test_a_damaged_store_is_set_aside(path, spoil):
+def test_a_file_that_is_no_store_is_set_aside(path):
     with Recorder(path) as recorder:
         recorder.play(100, CALM, bulk)
-    path.write_bytes(damaged := spoil(path.read_bytes()))
+    path.write_bytes(damaged := b"damaged")
     with Recorder(path) as recorder:
         recorder.play(5, CALM)
     assert [aside.read_bytes() for aside in path.parent.glob("*.damaged-*")] == [damaged]
