@@ -1,12 +1,15 @@
 """What the cases ask about a job's NCCL, HCCL and cuFile."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, NotApplicable, Outcome, fact, lacks
 from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.devices import Gpus
 from stallwatch.samples import Job, Rdma, RdmaPort
+from stallwatch.text import some_of
 from stallwatch.verdicts import Evidence
 from stallwatch.views import Collectives, Seen, Views, nccl_number
 
@@ -47,15 +50,37 @@ def nobody(window: Window, views: Views, library: str) -> CannotTell | NotApplic
     return NotApplicable() if no_gpus or any(job.origin != "busiest" for job in current_jobs(window)) else NO_JOB
 
 
+def _with_all_hosts(views: Views, alike: list[Finding]) -> Finding:
+    """Returns the first of the findings for the hosts of them all. It names these if the job has others."""
+    first, hosts = alike[0], tuple(sorted({host for finding in alike for host in finding.hosts}))
+    all_hosts = {view.host for view in views.collectives if view.host}
+    if not hosts or len(all_hosts) < 2:
+        return replace(first, hosts=hosts)
+    evidence = (*first.evidence, fact("hosts", some_of(hosts), "", ""))
+    where = f" (on {some_of(hosts)}, of {len(all_hosts)} hosts in the log)" * (len(hosts) < len(all_hosts))
+    return replace(first, hosts=hosts, evidence=evidence, what=first.what + where, key=f"{first.subject} {hosts[0]}")
+
+
+def _distinct(views: Views, findings: list[Finding]) -> list[Finding]:
+    """Returns one finding for each job and subject, unless hosts have it for different reasons."""
+    alike: defaultdict[tuple[str | None, str, str], list[Finding]] = defaultdict(list)
+    first_reason: dict[tuple[str | None, str, str | None], str] = {}
+    # A host's first reason stands, an alarm before a note. Lines that name no host go with any.
+    for finding in sorted(findings, key=lambda finding: (finding.advice, not finding.hosts)):
+        job = finding.job.id if finding.job else None
+        any_reason = first_reason.setdefault((job, finding.subject, None), finding.what)
+        reason = any_reason
+        if finding.hosts:
+            reason = first_reason.setdefault((job, finding.subject, finding.hosts[0]), finding.what)
+        alike[job, finding.subject, reason].append(finding)
+    return [_with_all_hosts(views, some) for some in alike.values()]
+
+
 def together(views: Views, judgements: Iterable[Judgement]) -> Outcome:
     """The logs of a job's ranks tell of one fault."""
     ends = list(judgements)
-    findings = {
-        (end.job and end.job.id, end.subject, end.advice): end for end in ends[::-1] if isinstance(end, Finding)
-    }
-    if findings:
-        alarms = {key[:2] for key in findings if not key[2]}
-        return [finding for key, finding in findings.items() if not (key[2] and key[:2] in alarms)]
+    if findings := [end for end in ends if isinstance(end, Finding)]:
+        return _distinct(views, findings)
     if unsure := next((end for end in ends if isinstance(end, CannotTell)), None):
         return unsure
     if views.unread_jobs:
@@ -70,7 +95,17 @@ def each_job(window: Window, judge: Callable[[Views, Collectives], Judgement], *
     users = [view for view in views.collectives if view.library in libraries]
     if not users:
         return NotApplicable() if views.collectives else nobody(window, views, "NCCL")
-    return together(views, (judge(views, view) for view in users))
+    ends = [(view, judge(views, view)) for view in users]
+    # A log seldom has every line of every host. What it shows of some settles the case.
+    settled = {view.source for view, end in ends if not view.job and not isinstance(end, CannotTell)}
+    return together(
+        views,
+        (
+            replace(end, hosts=(view.host,)) if isinstance(end, Finding) and view.host else end
+            for view, end in ends
+            if not (isinstance(end, CannotTell) and view.source in settled)
+        ),
+    )
 
 
 def fabric_ports(window: Window) -> list[RdmaPort]:

@@ -63,7 +63,7 @@ class Inside(Record, frozen=True):
 
 
 class Collectives(Record, frozen=True):
-    """One job's NCCL or HCCL."""
+    """One job's NCCL or HCCL, on one host."""
 
     library: Literal["nccl", "hccl"]
     source: str
@@ -91,6 +91,8 @@ class Collectives(Record, frozen=True):
     """A port that cannot reach the accelerator's memory at all."""
     can_direct: Seen | None = None
     too_far: Seen | None = None
+    host: str | None = None
+    """As a log names it."""
 
     def setting(self, name: str) -> str | None:
         return self.settings[name].value if name in self.settings else None

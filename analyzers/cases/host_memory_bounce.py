@@ -1,5 +1,8 @@
 """Between nodes, an accelerator's data goes through the host's memory."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from stallwatch.analyzers import views
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.window import Window
@@ -13,7 +16,15 @@ _PEERMEM = (
     "Load the module on every node: `sudo modprobe nvidia-peermem`, which needs NVIDIA's OFED. Or use dma-buf, which"
     " needs NVIDIA's open module and Linux 5.12."
 )
-_LOOK_CLOSER = "If that is in place, NCCL_DEBUG_SUBSYS=INIT,NET,GRAPH shows why NCCL does not use it."
+_LOOK_CLOSER = (
+    "If that is in place, NCCL_DEBUG_SUBSYS=INIT,NET shows whether the NICs can reach GPU memory, and"
+    " `nvidia-smi topo -m` how far they are from the GPUs."
+)
+_CLOSER_NIC = (
+    "Give each GPU a NIC behind its own switch, and a guest its topology file. NCCL_NET_GDR_LEVEL=SYS forces the direct"
+    " path, which can be slower across sockets: measure it."
+)
+_SEE_DISTANCE = "`nvidia-smi topo -m` has PHB, NODE or SYS between a GPU and a NIC that are too far apart."
 _GAUDI_DIRECT = (
     "It needs libfabric 1.20 or newer but not 2.0, with a verbs or EFA provider, Linux 5.12, and ACS off; on EFA also"
     " FI_EFA_USE_DEVICE_RDMA=1."
@@ -21,12 +32,15 @@ _GAUDI_DIRECT = (
 
 
 class BounceLimits(Limits, frozen=True):
-    # Of a log's channels between nodes. A line or two may only be torn.
+    # Of one host's channels between nodes. A line or two may only be torn.
     min_channels: Count = 2
     min_channel_share: Share = 0.02
 
 
 def judge(window: Window, limits: BounceLimits) -> Outcome:
+    sample = window.latest(Views)
+    bouncing = _bouncing_hosts(sample.collectives if sample else (), limits)
+
     def of_job(sample: Views, view: Collectives) -> views.Judgement:
         if view.many_nodes is False:
             return None
@@ -34,7 +48,9 @@ def judge(window: Window, limits: BounceLimits) -> Outcome:
             return _gaudi(window, view)
         if views.uses_sockets(view):
             return CannotTell("the job uses TCP, which always goes through the host's memory")
-        return _running(window, view, sample.host) if view.job and sample.host else _logged(window, view, limits)
+        if view.job and sample.host:
+            return _running(window, view, sample.host)
+        return _logged(window, view, (view.source, view.host) in bouncing)
 
     return views.each_job(window, of_job, "nccl", "hccl")
 
@@ -46,32 +62,55 @@ def _turned_off(window: Window, view: Collectives, *evidence: Evidence) -> Findi
     return _finding(window, view, f"{LEVEL} turns GPUDirect RDMA off", f"Unset {LEVEL}.", *setting, *evidence)
 
 
-def _logged(window: Window, view: Collectives, limits: BounceLimits) -> views.Judgement:
+def _bouncing_hosts(logs: Sequence[Collectives], limits: BounceLimits) -> set[tuple[str, str | None]]:
+    """Returns the logs and hosts that have enough channels through host memory.
+
+    One such host slows the whole job, however large that is. If there is none, a log's hosts are taken together.
+    """
+
+    def are_enough(hosts: Sequence[Collectives]) -> bool:
+        bounced = sum(view.bounced.lines for view in hosts if view.bounced)
+        direct = sum(view.direct.lines for view in hosts if view.direct)
+        return bounced >= max(limits.min_channels, limits.min_channel_share * (bounced + direct))
+
+    by_log: defaultdict[str, list[Collectives]] = defaultdict(list)
+    for view in logs:
+        by_log[view.source].append(view)
+    found = []
+    for hosts in by_log.values():
+        alone = [view for view in hosts if are_enough([view])]
+        if are_enough(hosts):
+            alone += [view for view in hosts if view.bounced and not (alone and view.direct)]
+        found += alone
+    return {(view.source, view.host) for view in found}
+
+
+def _logged(window: Window, view: Collectives, enough: bool) -> views.Judgement:
     bounced, direct = view.bounced, view.direct.lines if view.direct else 0
     lines = bounced.lines if bounced else 0
-    enough = lines >= max(limits.min_channels, limits.min_channel_share * (lines + direct))
     # With no channel in the log, the ports' capability or NCCL's own summary has to do.
     unable = not view.direct and ((view.no_direct and not view.can_direct) or (bounced and not lines))
     if not (enough or unable):
         return None if view.direct else CannotTell("the log shows no channels between nodes", views.NCCL_LOG)
     if view.many_nodes is None:
         return views.UNKNOWN_SPREAD
-    evidence = (
-        [fact(f"of {lines + direct} channels, without GDRDMA", lines, "", bounced.source)] if bounced and lines else []
-    )
+    channels = f"of {lines + direct} channels" + (f" on {view.host}" if view.host else "")
+    evidence = [fact(f"{channels}, without GDRDMA", lines, "", bounced.source)] if bounced and lines else []
     evidence += [fact("rings with GDR", "none", "", bounced.source)] if bounced and not lines else []
     if turned_off := _turned_off(window, view, *evidence):
         return turned_off
     if view.too_far and not view.no_direct:
-        remedy = (
-            "Give each GPU a NIC behind its own switch, and a guest its topology file. NCCL_NET_GDR_LEVEL=SYS forces"
-            " the direct path, which can be slower across sockets: measure it."
-        )
         evidence += views.cited("NCCL says", view.too_far)
-        return _finding(window, view, "GPU and NIC are too far apart", remedy, *evidence, advice=True)
+        return _finding(window, view, "GPU and NIC are too far apart", _CLOSER_NIC, *evidence, advice=True)
+    if view.can_direct and not view.no_direct:  # from 2.30 on, NCCL does not log the distance
+        why = "the NICs can reach GPU memory, so GPU and NIC are likely too far apart"
+        evidence += views.cited("NCCL says", view.can_direct)
+        return _finding(window, view, why, f"{_SEE_DISTANCE} {_CLOSER_NIC}", *evidence, advice=True)
     why = "the NICs cannot reach GPU memory" if view.no_direct else "GPUDirect RDMA is not in use"
     why = "GPUDirect RDMA is in use on only some channels" if direct else why
-    remedy = _PEERMEM if view.no_direct else f"{_PEERMEM} {_LOOK_CLOSER}"
+    # Where some channels are direct, the host has the module that it needs.
+    unexplained = f"{_SEE_DISTANCE} {_CLOSER_NIC}" if direct else f"{_PEERMEM} {_LOOK_CLOSER}"
+    remedy = _PEERMEM if view.no_direct else unexplained
     return _finding(window, view, why, remedy, *evidence, *views.cited("NCCL says", view.no_direct))
 
 
@@ -138,11 +177,12 @@ CASE = Case(
     judge,
     Page(
         title="Data between nodes goes through host memory",
-        raised="A job spans nodes, and its log shows RDMA channels without GDRDMA; or a setting turns GPUDirect RDMA"
-        " off; or the host has neither peermem nor what dma-buf needs; or Gaudi uses host NICs without Gaudi Direct.",
+        raised="A job spans nodes, and its log shows RDMA channels without GDRDMA on any one host; or a setting turns"
+        " GPUDirect RDMA off; or the host has neither peermem nor what dma-buf needs; or Gaudi uses host NICs without"
+        " Gaudi Direct.",
         quiet="One node; a torn line; sending from host memory while receiving directly. A log that says GPU and NIC"
-        " are too far apart is a note. A running job with dma-buf and no peermem is unchecked, since only its log can"
-        " tell.",
+        " are too far apart is a note, and so is one whose NICs can reach GPU memory, since NCCL 2.30 no longer logs"
+        " the distance. A running job with dma-buf and no peermem is unchecked, since only its log can tell.",
         cost="A risk.",
         fix="The missing piece, which the verdict names.",
         proof="real file",

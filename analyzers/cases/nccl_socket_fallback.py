@@ -19,13 +19,13 @@ def _rdma(window: Window, sample: Views, view: Collectives) -> Seen | None:
     """A sign that the host has it. Another rank's log may give one."""
     if ports := views.fabric_ports(window):
         return Seen(value=some_of(port.name for port in ports), source=ports[0].source or RDMA_FOLDER)
-    return next((one.ports for one in (view, *sample.collectives) if one.ports and one.job == view.job), None)
+    return view.ports or next((one.ports for one in sample.collectives if one.ports and one.job == view.job), None)
 
 
 def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement:
     if view.many_nodes is False:
         return None
-    rdma = _rdma(window, sample, view)
+    rdma = _rdma(window, sample, view) if view.job or views.uses_sockets(view) else None
     if view.job and not rdma:
         return NotApplicable() if window.latest(Rdma) else lacks(window, Rdma)
     cause = views.kept_from_verbs(view)

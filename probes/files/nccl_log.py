@@ -1,14 +1,22 @@
 """What NCCL logs with `NCCL_DEBUG=INFO`, among a job's other output."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import lru_cache
+from itertools import starmap
 
+from msgspec.structs import replace
+
+from stallwatch.probes.files.nccl_hosts import HostLog, by_host
 from stallwatch.probes.files.reader import Block, Reader, Reading, known
-from stallwatch.views import Collectives, Count, Seen, TopologyFile, Views
+from stallwatch.views import Seen, Views
 
-MAX_NAMES = 4096
+MAX_NAMES, MAX_HOSTS, MAX_SETTINGS = 4096, 50_000, 256
+# What stands between the host's name and a message. Another writer can tear a line anywhere.
+_AFTER_HOST = r":\d{1,8}:\d{1,8} \[\d{1,3}\] "
+_HOST = re.compile(rf"(?s:.*)(?<![\w.-])([\w.-]{{1,253}}){_AFTER_HOST}")
 _CHANNEL = re.compile(r"\] via NET/(?<=(.)\] via NET/)([^\n]{1,80}\n?)")
-# Another writer can tear a line anywhere, so only one that ends well can show that GDRDMA is lacking.
+# Only a line that ends well can show that GDRDMA is lacking.
 _ROUTE = re.compile(r"([\w -]+)/\d+(?:\(\d+\))?(?:(/GDRDMA)|(?:/Shared)?[ \t]*(?:\n|\\n|\"|\[repeated ))")
 _TCP_PLUGIN = re.compile(r".Socket|TCP")
 _NODES = re.compile(r" nRanks (\d{1,7}) nNodes (\d{1,7}) ")
@@ -30,7 +38,8 @@ _FIRSTS = {
     "no device": ("No device found", r"NET/IB : No device found"),
     "no direct": ("RDMA Disabled for HCA", r"GPU Direct RDMA Disabled for HCA \d+ '[^'\n]{1,64}'"),
     "can direct": ("RDMA Enabled for ", r"GPU Direct RDMA Enabled for [^\n]{1,60}"),
-    "too far": ("(distance ", r"GPU Direct RDMA Disabled for GPU [^\n]{1,40}\(distance \d+ > \d+\)"),
+    # 2.29 has a slash after GPU, and may name a PXN hop. From 2.30 on, only trace builds log this line.
+    "too far": ("RDMA Disabled for GPU", r"GPU Direct RDMA Disabled for GPU[ /][^\n]{1,120}?distance \d+ >=? \d+\)"),
     "rings bounce": ("GDR 0", r"use ring PXN \d GDR 0"),
     "rings direct": ("GDR 1", r"use ring PXN \d GDR 1"),
     "wide": (" speed=800000", r"(\w{1,32})(?::uverbs[^\n]{1,60}) speed=800000"),
@@ -39,6 +48,22 @@ _FIRSTS = {
     "unparsed": ("XML Parse", r"NCCL WARN (XML Parse)"),
 }
 _PATTERNS = {name: (words, re.compile(pattern)) for name, (words, pattern) in _FIRSTS.items()}
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_channel(side: str, route: str) -> str:
+    """`side` is the last letter of `send` or `receive`."""
+    match = _ROUTE.match(route)
+    if not match or (not match[2] and _TCP_PLUGIN.search(match[1])):
+        return "other"
+    bounced = "bounced send" if side == "d" else "bounced receive"
+    return "direct" if match[2] else "sockets" if match[1] == "Socket" else bounced
+
+
+@lru_cache(maxsize=1 << 14)
+def _host_in(line_start: str) -> str:
+    match = _HOST.match(line_start)
+    return match[1] if match else ""
 
 
 class NcclLog(Reader):
@@ -52,13 +77,14 @@ class NcclLog(Reader):
         " set by ",
         *(words for words, _ in _FIRSTS.values()),
     )
+    start = re.compile(rf"(?<![\w.-])[\w.-]{{1,253}}{_AFTER_HOST}")
+    needs_line_starts = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self._logs: defaultdict[str, HostLog] = defaultdict(HostLog)
         self._seen: dict[str, Seen] = {}
-        self._settings: dict[str, Seen] = {}
-        self._channels: Counter[str] = Counter()
-        self._first_channel: dict[str, str] = {}
+        """What tells of the job as a whole."""
         self._nodes = self._ranks = 0
         self._hosts: set[str] = set()
         self._known_ranks: set[str] = set()
@@ -66,21 +92,51 @@ class NcclLog(Reader):
     def _at(self, block: Block, match: re.Match[str], value: str) -> Seen:
         return Seen(value=value, source=self.cite(block.line_at(match.start())))
 
+    def _log(self, line_start: str, lines: int = 1) -> HostLog:
+        """Returns the log of the host that this text names last."""
+        host = _host_in(line_start[-400:])
+        log = self._logs[host if host in self._logs or len(self._logs) < MAX_HOSTS else ""]
+        log.lines += lines
+        return log
+
+    def _log_at(self, block: Block, offset: int) -> HostLog:
+        before = block.before(offset)
+        return self._log(before[: before.rfind(" NCCL ") + 1] or before)
+
+    def _note_firsts(self, block: Block) -> None:
+        text = block.text
+        for name, (words, pattern) in _PATTERNS.items():
+            at = text.find(words) if block.has(words) else -1
+            while at >= 0:
+                end = text.find("\n", at) + 1 or len(text)
+                log = self._log_at(block, at)
+                if name not in log.seen and (match := pattern.search(text, at - len(block.before(at)), end)):
+                    log.seen[name] = self._at(block, match, match[match.lastindex or 0])
+                at = text.find(words, end)
+
+    def _note_channels(self, block: Block) -> None:
+        text = block.text
+        matches = list(_CHANNEL.finditer(text))
+        offsets = list(map(re.Match.start, matches))
+        # Each line's start up to the host's name, without the numbers of its process and thread.
+        starts = (
+            text[text.rfind("\n", at - 400 if at > 400 else 0, at) + 1 or max(0, at - 400) : at] for at in offsets
+        )
+        speakers = [start.rpartition(" NCCL INFO ")[0].rsplit(":", 2)[0] for start in starts]
+        channels = list(zip(speakers, starmap(_kind_of_channel, map(re.Match.groups, matches)), strict=True))
+        first_offsets = dict(zip(reversed(channels), reversed(offsets), strict=True))
+        for (speaker, kind), count in Counter(channels).items():
+            log = self._log(f"{speaker}:0:0 [0] ", count)
+            log.channels[kind] += count
+            log.channels["all"] += count
+            if kind not in log.first_channel and kind != "other":
+                log.first_channel[kind] = self.cite(block.line_at(first_offsets[speaker, kind]))
+
     def feed(self, block: Block) -> None:
         text, self.claimed = block.text, True
-        for name, (words, pattern) in _PATTERNS.items():
-            if name not in self._seen and block.has(words):
-                at = text.find(words)
-                at -= len(block.before(at))
-                if match := pattern.search(text, at):
-                    self._seen[name] = self._at(block, match, match[match.lastindex or 0])
-        for (side, route), lines in Counter(_CHANNEL.findall(text) if block.has("] via NET/") else ()).items():
-            if (match := _ROUTE.match(route)) and (match[2] or not _TCP_PLUGIN.search(match[1])):
-                kind = "direct" if match[2] else "sockets" if match[1] == "Socket" else f"bounced {side}"
-                self._channels[kind] += lines
-                if kind not in self._first_channel:
-                    self._first_channel[kind] = self.cite(block.line_at(text.find(f"{side}] via NET/{route}")))
-            self._channels["all"] += lines
+        self._note_firsts(block)
+        if block.has("] via NET/"):
+            self._note_channels(block)
         for ranks, nodes in set(_NODES.findall(text) if block.has(" nNodes ") else ()):
             self._ranks = max(self._ranks, int(ranks))
             if int(nodes) > self._nodes:
@@ -89,8 +145,9 @@ class NcclLog(Reader):
         for match in _RANK.finditer(text) if block.has("Init COMPLETE") else ():
             self._note_rank(block, match)
         for match in _SETTING.finditer(text) if block.has(" set to ", " set by ") else ():
-            if match[1] not in self._settings and len(self._settings) < MAX_NAMES:
-                self._settings[match[1]] = self._at(block, match, match[2])
+            settings = self._log_at(block, match.start()).settings
+            if match[1] not in settings and len(settings) < MAX_SETTINGS:
+                settings[match[1]] = self._at(block, match, match[2])
 
     def _note_rank(self, block: Block, match: re.Match[str]) -> None:
         """Old versions do not say how many nodes there are."""
@@ -110,75 +167,37 @@ class NcclLog(Reader):
         hosts = self._hosts
         return sum(not any(name[cut:] in hosts for cut in range(1, len(name))) for name in hosts)
 
-    def _spread(self) -> tuple[bool | None, Seen | None]:
-        hosts, over_network = self._host_count(), next(iter(self._first_channel.values()), None)
-        if "nvlink fabric" in self._seen and not self._channels["all"]:  # its nodes are one NVLink domain
+    def _spread(self, job: HostLog) -> tuple[bool | None, Seen | None]:
+        hosts, over_network = self._host_count(), next(iter(job.first_channel.values()), None)
+        if "nvlink fabric" in job.seen and not job.channels["all"]:  # its nodes are one NVLink domain
             return False, None
         if self._nodes:
             return self._nodes > 1, self._seen["nodes"]
         if hosts > 1:
             return True, Seen(value=str(hosts), source=self._seen["host"].source)
-        if over_network and not {"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"} & self._settings.keys():
+        if over_network and not {"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"} & job.settings.keys():
             return True, Seen(value="more than one", source=over_network)
         if hosts and len(self._known_ranks) >= self._ranks:
             return False, Seen(value="1", source=self._seen["host"].source)
         return None, None
 
-    def _count(self, *kinds: str) -> Count | None:
-        found = [kind for kind in kinds if self._channels[kind]]
-        lines = sum(self._channels[kind] for kind in found)
-        return Count(lines=lines, source=self._first_channel[found[0]]) if found else None
-
-    def _topology(self) -> TopologyFile | None:
-        seen, named = self._seen, self._settings.get("NCCL_TOPO_FILE")
-        if failed := seen.get("unloaded"):
-            path, _, why = failed.value.partition(" : ")
-            return TopologyFile(path=path, source=failed.source, problem=f"cannot be opened: {why.strip()}")
-        if not (named := seen.get("loaded") or named):
-            return None
-        if failed := seen.get("unparsed"):
-            return TopologyFile(path=named.value, source=failed.source, problem="is not XML that NCCL can read")
-        return TopologyFile(path=named.value, source=named.source, loaded="loaded" in seen)
-
     def finish(self) -> Reading | None:
         if not self.claimed:
             return None
-        seen, (many_nodes, nodes), direct = self._seen, self._spread(), self._count("direct")
-        # Without NVLink, NCCL sends from host memory by choice, and only receives directly. One rank may only send.
-        sends_count = not direct and (self._channels["bounced e"] or "no direct" in seen)
-        bounced = None if "tcp provider" in seen else self._count("bounced e", *["bounced d"] * bool(sends_count))
-        network, ports = seen.get("socket network") or seen.get("network"), seen.get("ports")
-        if not self._channels["all"] and many_nodes and network and network.value != "Socket":
-            rings = [
-                Count(lines=0, source=seen[n].source) if n in seen else None for n in ("rings bounce", "rings direct")
-            ]
-            bounced, direct = rings[0], None if rings[0] else rings[1]
-        bonded = ports and re.search(r"\w*_bond_\w*", ports.value)
-        view = Collectives(
-            library="nccl",
-            source=self.name,
-            many_nodes=many_nodes,
-            nodes=nodes,
-            settings=self._settings,
-            topology=self._topology(),
-            network=network,
-            direct=direct,
-            bounced=bounced,
-            sockets=self._count("sockets"),
-            ports=ports or seen.get("unopened") or seen.get("socket on ib") or seen.get("bootstrap on ib"),
-            wide_port=Seen(value=bonded[0], source=ports.source) if ports and bonded else seen.get("wide"),
-            no_verbs=seen.get("no verbs") or seen.get("unopened") or seen.get("no device"),
-            no_direct=seen.get("no direct"),
-            can_direct=seen.get("can direct"),
-            too_far=seen.get("too far"),
+        logs, job = by_host(self._logs) or {"": HostLog()}, HostLog()
+        for log in logs.values():
+            job.add(log)
+        (many_nodes, nodes), topology = self._spread(job), job.topology()
+        views = tuple(
+            replace(log.view(self.name, job, many_nodes), nodes=nodes, host=host or None) for host, log in logs.items()
         )
         facts = known(
-            version=seen["version"].value if "version" in seen else None,
+            version=job.seen["version"].value if "version" in job.seen else None,
             nodes=self._nodes or self._host_count() or None,
             ranks=self._ranks or None,
-            network=network.value if network else None,
-            network_channels=self._channels["all"],
-            direct_channels=self._channels["direct"],
-            topology_file=view.topology.path if view.topology else None,
+            network=job.network.value if job.network else None,
+            network_channels=job.channels["all"],
+            direct_channels=job.channels["direct"],
+            topology_file=topology.path if topology else None,
         )
-        return Reading(facts, [Views(source=self.name, collectives=(view,))])
+        return Reading(facts, [Views(source=self.name, collectives=views)])
