@@ -27,7 +27,7 @@ def _of_tree(tree: Topology) -> Outcome:
         pairs = []
         for gpu, peer in ((gpu, peer) for gpu in gpus for peer in tree.having(*roles) if peer is not gpu):
             ports = [port for port in tree.between(gpu, peer) or () if port.port != "upstream"]
-            unknown |= any(port.redirects is None and not port.port for port in ports)
+            unknown |= any(port.redirects is None for port in ports)
             if found := {port.address: port for port in ports if port.redirects}:
                 redirecting |= found
                 pairs.append((gpu, peer))

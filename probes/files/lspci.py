@@ -69,6 +69,9 @@ class _Function:
     config: bytearray = field(default_factory=bytearray)
     section: str = ""
     next_bar: int = 0
+    lists_extended: bool = False
+    """The text lists capabilities beyond the first 256 bytes, where that of ACS would be."""
+    lists_acs: bool = False
 
 
 class Lspci(Dump):
@@ -76,7 +79,7 @@ class Lspci(Dump):
     marks = ("LnkSta:", *(f".0 {name}" for name in _CLASSES))
     shape = re.compile(r":[01][0-9a-f]\.[0-7] (?:[\w /-]{0,40}(?:bridge|controller)[: ]|(?:Class )?[0-9a-f]{4}: )")
     start = re.compile(
-        rf"(?<![\w:.-]){_ADDRESS} +(?:[\w /-]{{0,40}}(?:[Bb]ridge|controller|accelerators|device|peripheral)"
+        rf"(?<![\w.]){_ADDRESS} +(?:[\w /-]{{0,40}}(?:[Bb]ridge|controller|accelerators|device|peripheral)"
         r"(?: \[[0-9a-f]{4}\])?: |(?:Class )?[0-9a-f]{4}: (?:Device )?[0-9a-f]{4}:)"
     )
 
@@ -127,6 +130,8 @@ class Lspci(Dump):
                 function.config += bytes.fromhex(row[2])
         elif line.startswith("Capabilities:"):
             function.section = line
+            function.lists_extended |= bool(re.match(r"Capabilities:\s+\[[0-9a-f]{3}\b", line))
+            function.lists_acs |= "Access Control Services" in line
             if kind := re.search(r"Express \(v\d\) (\w+) Port", line):
                 fields["port"] = _PORTS.get(kind[1])
         elif line.startswith(("LnkCap:", "LnkSta:")):
@@ -170,6 +175,8 @@ class Lspci(Dump):
         if len(function.config) >= 64:
             _decode(function)
         fields = function.fields
+        if fields.get("port") and function.lists_extended and not function.lists_acs:
+            fields.setdefault("redirects", False)
         return PciDevice(
             **fields,
             role=identity.role_of(fields["address"], function.pci_class, fields["vendor"]),
