@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,28 +12,20 @@ from msgspec.structs import replace
 from stallwatch.config import Config
 from stallwatch.daemon import collected, snapshots
 from stallwatch.daemon.collected import TREE
+from stallwatch.daemon.file_nodes import Node, sort_by_node
+from stallwatch.daemon.hints import without_requests_for
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import ALL
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.errors import StallwatchError
 from stallwatch.probes import identity
-from stallwatch.probes.files.reader import Reading
+from stallwatch.probes.files.reader import known
 from stallwatch.probes.intake.walk import CopiedTree, Found, Recording, Text, walk
 from stallwatch.probes.jobs.targets import resolve_targets
 from stallwatch.samples import Frame, Missing
 from stallwatch.text import printable, some_of
 from stallwatch.times import Range
 from stallwatch.verdicts import Answer, Input, Skipped, Verdict
-
-
-@dataclass
-class _Node:
-    name: str
-    frames: list[Frame] = field(default_factory=list)
-    """Of its trees."""
-    tree: str = ""
-    configuration: dict[str, str] = field(default_factory=dict)
-    readings: list[tuple[str, Reading]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Questi
     if (question.within or question.jobs) and not any(isinstance(one, Recording) for one in found):
         raise StallwatchError("--since, --until and --job choose from a recording, and there is none")
     skipped, texts = [one for one in found if isinstance(one, Skipped)], [one for one in found if isinstance(one, Text)]
-    inputs, answers = [Input(one.name, kind, reading.facts) for one in texts for kind, reading in one.readings], []
+    inputs, answers = _inputs(texts), []
     jobs = question.job_ids
     for recording in (one for one in found if isinstance(one, Recording)):
         try:
@@ -83,12 +75,14 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Questi
             skipped.append(Skipped(where, "its /proc and /sys hold nothing that a case reads"))
             continue
         inputs += [Input(names[id(tree)], TREE) for tree in trees]
-        nodes.append(_Node(identity.host_name(last) or where, frames, where, identity.configuration(last)))
+        host = identity.host_name(last)
+        nodes.append(Node(host or where, frames, where, identity.configuration(last), host=host))
     if not inputs:
         raise StallwatchError(_why_nothing(paths, skipped))
     if jobs and not (answers or nodes):
         raise StallwatchError("--pid and --cgroup name jobs in a recording or a copied /proc, and there is none")
-    answers += [_judge(node, config) for node in _sort_by_node(texts, nodes, paths)]
+    nodes = sort_by_node(texts, nodes, paths)
+    answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers)
     unclear = not any(verdict.alarming for verdict in answer.verdicts) and (texts or nodes)
     wanted = collected.most_helpful(inputs) if unclear else None
@@ -101,6 +95,16 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Questi
     )
 
 
+def _inputs(texts: Sequence[Text]) -> list[Input]:
+    """Lists what was read. Where a file has the lines of several hosts, each entry says whose it is."""
+    parts = Counter(text.name for text in texts)
+    return [
+        Input(text.name, kind, (known(host=text.host, of=text.label) if parts[text.name] > 1 else {}) | reading.facts)
+        for text in texts
+        for kind, reading in text.readings
+    ]
+
+
 def _shows_any(frames: Iterable[Frame]) -> bool:
     return any(isinstance(sample, Missing) and sample.absent for frame in frames for sample in frame.samples)
 
@@ -110,33 +114,32 @@ def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:
     return reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
 
 
-def _sort_by_node(texts: Sequence[Text], nodes: list[_Node], paths: Sequence[str]) -> list[_Node]:
-    """Files are of the tree that they lie in, or else of their folder. Places that repeat no kind are of one node."""
-    loose: defaultdict[str, list[tuple[str, Reading]]] = defaultdict(list)
-    for text in texts:
-        around = (node for node in nodes if node.tree == "." or text.name.startswith(f"{node.tree}/"))
-        node = max(around, key=lambda node: len(node.tree), default=None)
-        # A report that holds a node's GPUs and more is a place by itself.
-        is_report = len(text.readings) > 2 and any(kind == "nvidia-smi -q" for kind, _ in text.readings)
-        (node.readings if node else loose[text.name if is_report else text.place]).extend(text.readings)
-    everyone = [*nodes, *(_Node(place or some_of(paths), readings=readings) for place, readings in loose.items())]
-    kinds = Counter(kind for node in everyone for kind in {*dict(node.readings), *[TREE] * bool(node.frames)})
-    if len(everyone) < 2 or max(kinds.values()) > 1:
-        return everyone
-    first = everyone[0] if nodes else _Node(some_of(paths))
-    first.readings = [reading for node in everyone for reading in node.readings]
-    return [first]
-
-
-def _judge(node: _Node, config: Config) -> Answer:
+def _judge_texts(node: Node, texts: Sequence[Text], config: Config) -> Answer:
     *earlier, last = node.frames or [Frame(time=time.time(), clock=1.0, samples=())]
-    name = printable(node.name if node.frames else os.path.basename(node.name.rstrip("/")) or node.name)
-    answers = [
-        snapshots.judge_frames([*earlier, replace(last, samples=samples)], config, name, node.configuration)
-        for samples in collected.rounds(last, [reading for _, reading in node.readings])
-    ]
-    answer = collected.of_one_node(answers)
-    return replace(answer, verdicts=tuple(_cited(verdict, node.tree) for verdict in answer.verdicts))
+    name = printable(node.name if node.frames or node.label else os.path.basename(node.name.rstrip("/")) or node.name)
+    return collected.of_one_node(
+        [
+            snapshots.judge_frames([*earlier, replace(last, samples=samples)], config, name, node.configuration)
+            for samples in collected.rounds(last, [reading for text in texts for _, reading in text.readings])
+        ]
+    )
+
+
+def _judge(node: Node, config: Config, *, is_one_of_several: bool) -> Answer:
+    answer = _judge_texts(node, node.texts, config)
+    if len(whole := [text for text in node.texts if not text.is_wrapped]) < len(node.texts):
+        answer = collected.settled_only_by(_judge_texts(node, whole, config), answer)
+    verdicts = (_placed(_cited(verdict, node.tree), node, is_one_of_several) for verdict in answer.verdicts)
+    return without_requests_for(node.kinds, replace(answer, verdicts=tuple(verdicts)))
+
+
+def _placed(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:
+    """Returns the verdict with its node's hosts, unless a job's log has named some. Among several, it says so first."""
+    if verdict.hosts:
+        return verdict
+    where = node.host or node.label
+    summary = f"{printable(where)}: {verdict.summary}" if where and is_one_of_several else verdict.summary
+    return replace(verdict, hosts=node.hosts, summary=summary)
 
 
 def _cited(verdict: Verdict, tree: str) -> Verdict:

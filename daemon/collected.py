@@ -14,7 +14,7 @@ from stallwatch.probes.files.reader import Reading
 from stallwatch.probes.registry import PROBES
 from stallwatch.samples import AnySample, Frame, Missing
 from stallwatch.text import some_of
-from stallwatch.verdicts import NO_FILE, Answer, Input, Verdict, worst_first
+from stallwatch.verdicts import NO_FILE, Answer, Input, Unchecked, Verdict, worst_first
 from stallwatch.views import Views
 
 TREE = "copied /proc and /sys"
@@ -26,6 +26,9 @@ LSPCI = "`sudo lspci -vvv`"
 NCCL = "the job, run with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH`"
 PERF = "`sudo perf record -ag sleep 10; sudo perf script`"
 TURBOSTAT = "`sudo turbostat sleep 10`, while the job runs"
+WRAPPED = "the lines of its file are wrapped"
+# A job's log tells of all its nodes.
+OF_JOBS = ("host-memory-bounce", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing")
 # By sample, the command whose output has it.
 SOURCES = {
     "Gpus": SMI,
@@ -152,8 +155,30 @@ def of_one_node(answers: Sequence[Answer]) -> Answer:
     return _merged(answers, list(verdicts.values()), ruled_out, set(answers[0].not_applicable))
 
 
+def settled_only_by(trusted: Answer, answer: Answer) -> Answer:
+    """Returns the answer, with a case unchecked where it takes a wrapped file to rule it out.
+
+    `trusted` is the answer without such files.
+    """
+    settled = {*trusted.ruled_out, *trusted.not_applicable}
+    doubted = [case for case in (*answer.ruled_out, *answer.not_applicable) if case not in settled]
+    wrapped = (Unchecked(case, WRAPPED, "save it with its lines unbroken") for case in doubted)
+    return replace(
+        answer,
+        ruled_out=tuple(case for case in answer.ruled_out if case in settled),
+        not_applicable=tuple(case for case in answer.not_applicable if case in settled),
+        unchecked=(*answer.unchecked, *wrapped),
+    )
+
+
 def of_nodes(answers: Sequence[Answer]) -> Answer:
-    """A case that is unchecked on any of them is unchecked."""
+    """A case that is unchecked on any of them is unchecked, but a job's log need not be among each node's files."""
+    unseen = [{entry.case for entry in answer.unchecked if entry.reason == NO_FILE} for answer in answers]
+    seen_by_some = set(OF_JOBS) - set.intersection(*unseen)
+    answers = [
+        replace(answer, unchecked=tuple(one for one in answer.unchecked if one.case not in cases & seen_by_some))
+        for answer, cases in zip(answers, unseen, strict=True)
+    ]
     unchecked = {entry.case for answer in answers for entry in answer.unchecked}
     ruled_out = {case for answer in answers for case in answer.ruled_out} - unchecked
     absent = {case for answer in answers for case in answer.not_applicable} - unchecked

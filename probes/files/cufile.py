@@ -20,6 +20,8 @@ class CufileLog(Reader):
     marks = (" compatible ",)
     words = tuple(phrase for phrases in _PHRASES.values() for phrase in phrases)
     shape = re.compile(r"\[pid=\d+ tid=\d+\] +[A-Z]{4,6} ")
+    start = re.compile(r" ?\d\d-\d\d-\d{4} [\d:]{12} \[pid=")
+    of_node = True
 
     def __init__(self, name: str, pids: set[int] | None = None) -> None:
         """With `pids`, the lines of other processes do not count: runs append to one file."""

@@ -50,7 +50,7 @@ class EthtoolReading(Reading):
 class Ethtool(Dump):
     kind = "ethtool -S"
     marks = ("NIC statistics:", "_pause_ctrl_phy: ")
-    start = re.compile(r"^[^\n]{0,200}ethtool +(?:-S|--statistics) |NIC statistics:|\b[rt]x_\w+: \d+\n", re.MULTILINE)
+    start = re.compile(r"ethtool +(?:-S|--statistics) |NIC statistics:|\b[rt]x_\w+: \d+ *\n")
 
     def parse(self) -> Reading | None:
         readings: list[Statistics] = []

@@ -15,6 +15,8 @@ _LINE = re.compile(r"^([^\s;][^\n;]{0,64};[^\n]+) (\d{1,18})(?:\.\d+)?$", re.MUL
 class Folded(Reader):
     kind = "folded stacks"
     shape = re.compile(r"\A(?:[^\n;]*\n){0,5}?(?:[^\s;][^\n;]{0,64};[^\s;][^\n]* \d+\n){2}")
+    start = re.compile(r"(?<![\w.,/-])\w[\w./-]{0,63};[^\s;][^\n]{0,20000} \d+[ \t]*\n")
+    of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -17,6 +17,8 @@ class HclLog(Reader):
     marks = ("Scale-Out provider - ", "Gaudi-direct is ")
     words = ("ofi selected", "nics selected", "Attempting to use gaudi")
     shape = re.compile(r"\[HCL(?:_\w+)? *\]|ofi selected|gaudi nics selected")
+    start = re.compile(r"\[[\d:. -]{8,30}\]\[HCL")
+    of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

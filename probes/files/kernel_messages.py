@@ -57,11 +57,18 @@ class KernelMessages(Reader):
     marks = ("NVRM:", "Xid (", "pci 0000:", ": BAR ", "PCIe Bus Error")
     words = ("Linux version ", "journalctl -", "NVRM: loading", *_NVRM_WORDS, *_PCI_WORDS, *_CMDQV, *_GUEST)
     shape = re.compile(
-        r"\[ {0,5}\d{1,9}\.\d{6}\] ?[\[A-Za-z]| kernel: |^\d{1,3},\d+,\d+,[-c+][;,]"
+        r"\[ {0,5}\d{1,9}\.\d{6}\] ?[\[A-Za-z]|(?:^| )kernel(?::| - -) |^\d{1,3},\d+,\d+,[-c+][;,]"
         r"|T\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d "
         r"|^\[[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}\] ",
         re.MULTILINE,
     )
+    start = re.compile(
+        r"(?:kern  :[a-z ]{6}: |<\d>)?(?:\[ {0,5}\d{1,9}\.\d{6}\](?! \S+ kernel:)"
+        r"|\[\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}\]|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-])"
+        r"|\b\d{1,3},\d+,\d+,[-c+][;,]|\bkernel(?::| - -) "
+        r"|NVRM: |nvidia-nvswitch\d|Linux version \d|\b(?:pci|pcieport|nvidia) [0-9a-f]{4}:"
+    )
+    of_node = True
 
     def __init__(self, name: str, *, numbered: bool = True) -> None:
         super().__init__(name)
@@ -98,7 +105,7 @@ class KernelMessages(Reader):
         self._read(start, len(text), pci=True)
 
     def _restart(self, match: re.Match[str]) -> None:
-        time, self.changes = time_of(self._block.before(match.start())), self.changes + 1
+        time, self.changes = time_of(self._block.dated(match.start())), self.changes + 1
         self._restart_time = self._restart_time if is_later(self._restart_time, time) else time
         if match.re is _BOOT:
             self._kernel, self._driver, self._cmdqv, self._pci = match[1], "", None, boot_pci.BootPci()
@@ -167,14 +174,14 @@ class KernelMessages(Reader):
     def _is_older(self, match: re.Match[str], key: Key) -> bool:
         """Than the event's message before it, as in `journalctl -r`."""
         last = self._last[key].prefix if key in self._last else ""
-        last = self._block.before(self._offsets[key]) if key in self._offsets else last
-        return is_later(time_of(last), time_of(self._block.before(match.start())))
+        last = self._block.dated(self._offsets[key]) if key in self._offsets else last
+        return is_later(time_of(last), time_of(self._block.dated(match.start())))
 
     def _date_events(self) -> None:
         for key, offset in self._offsets.items():
             # A card that is gone when the driver looks for it is logged before the driver's own start.
             ahead = self._block.text.startswith("NVRM: The NVIDIA GPU", offset)
-            moment = _Moment(self._boots, self._loads + ahead, self._block.before(offset))
+            moment = _Moment(self._boots, self._loads + ahead, self._block.dated(offset))
             self._last[key] = self._last.get(key, moment._replace(boots=-1)) if self._of_earlier_boot else moment
         self._offsets.clear()
 

@@ -1,16 +1,20 @@
 """The wall time before a log's line. Syslog gives no year, so times are seconds into an unknown one."""
 
 import re
+import time
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 MONTH = f"(?:{'|'.join(_MONTHS)})"
+WEEKDAY = "(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
+_UNIX_TIME = re.compile(r"(?<![\d.])(1\d{9})\.\d{3}")
 _TIME = re.compile(rf"(?:({MONTH}) +|\d{{4}}-(\d\d)-)(\d\d?)[ T](\d\d):(\d\d):(\d\d)")
 _YEAR_S = 12 * 31 * 86400
 
 
 def time_of(prefix: str) -> int | None:
     if not (match := _TIME.search(prefix)):
-        return None
+        unix = _UNIX_TIME.search(prefix)
+        return time_of(time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(int(unix[1])))) if unix else None
     month = _MONTHS.index(match[1]) if match[1] else int(match[2]) - 1
     day, hour, minute, second = map(int, match.groups()[2:])
     return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
-from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known, prefix_pattern
+from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known
 
 MAX_RUNS, MAX_ROWS, MAX_HOSTS = 64, 1024, 4096
 _STARTS = re.compile(r"# (?:nThread \d+ nGpus |Collective test starting: (\w{1,64}))")
 _SIZES = re.compile(r"minBytes (\d{1,18}) maxBytes \d+ step: (\d{1,18}\(\w{1,8}\))")
 _RANK = re.compile(r"Rank +(\d{1,7}) .* on +(\S{1,64}) device ")
-_HEADER = re.compile(r"(.*?)# +(size +count .* busbw .*)")
+_HEADER = re.compile(r"# +(size +count .* busbw .*)")
 _AVERAGE = re.compile(r"# Avg bus bandwidth +: (\d{1,9}(?:\.\d+)?(?:e[+-]?\d\d?)?)\s")
 _FIGURE = re.compile(r"\d{1,9}(\.\d+)?")
 
@@ -35,11 +35,11 @@ class Run:
 class NcclTests(Reader):
     kind = "nccl-tests"
     marks = ("# nThread ", " busbw ")
+    start = re.compile(r"# (?:nThread | +size +count )")
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.runs: list[Run] = []
-        self._prefix: re.Pattern[str] | None = None
         self._piece = ""
 
     def wants(self, block: Block) -> bool:
@@ -51,7 +51,7 @@ class NcclTests(Reader):
             if len(line) > MAX_LINE_CHARS:
                 continue
             if " NCCL " in line:
-                if "  " in (before := line.partition(" NCCL ")[0]):  # which no prefix has, and every row
+                if "  " in (before := line.partition(" NCCL ")[0]):  # which every row has
                     self._keep_piece(before)
             elif "#" in line:
                 self._note_comment(line)
@@ -62,13 +62,10 @@ class NcclTests(Reader):
         hosts = self.runs[-1].hosts if self.runs else ()
         cut = max((before.rfind(f"{host}:") for host in hosts), default=-1)
         if cut > 0:
-            self._piece = f"{self._piece} {self._bare(before[:cut])}"[-MAX_LINE_CHARS:]
-
-    def _bare(self, line: str) -> str:
-        return self._prefix.sub(" ", line) if self._prefix else line
+            self._piece = f"{self._piece} {before[:cut]}"[-MAX_LINE_CHARS:]
 
     def _note_comment(self, line: str) -> None:
-        start, header = _STARTS.search(line), _HEADER.match(line)
+        start, header = _STARTS.search(line), _HEADER.search(line)
         if (start or header) and (not self.runs or self.runs[-1].columns):
             self.runs.append(Run())
         if not self.runs:
@@ -79,7 +76,7 @@ class NcclTests(Reader):
         elif start and start[1]:
             run.name = start[1].removesuffix("_perf")
         elif header:
-            words, self._piece, self._prefix = header[2].split(), "", prefix_pattern(header[1])
+            words, self._piece = header[1].split(), ""
             end = len(words) - words[::-1].index("busbw") + 1  # the count of errors follows it
             run.columns, run.further = words[:end], len(words[end:])
         elif (rank := _RANK.search(line)) and len(run.hosts) < MAX_HOSTS:
@@ -91,7 +88,7 @@ class NcclTests(Reader):
             run.wrong = True
 
     def _note_row(self, line: str) -> None:
-        run, cells = self.runs[-1], self._bare(line).split()
+        run, cells = self.runs[-1], line.split()
         fits = (len(run.columns), len(run.columns) - ("redop" in run.columns))  # that cell may be empty
         if len(cells) < fits[1]:
             cells = self._piece.split() + cells

@@ -35,12 +35,12 @@ class NvmeSmart(Dump):
         return "\n".join(line for _, line in self.lines(whole=True)) + "\n" * (self.cut_line is None)
 
     def parse(self) -> Reading | None:
-        text, first_line = self._text(), next(self.lines())[0]
+        text, numbers = self._text(), [number for number, _ in self.lines()]
         text = _BITS.sub(lambda match: match[0].replace("{", " ").replace("}", " "), text)
         logs: list[dict[str, int]] = []
         for found in islice(_FLAT_OBJECT.finditer(text), MAX_OBJECTS):
             if (at := found[0].find('"critical_warning"')) >= 0 and len(logs) < MAX_DRIVES:
-                logs.append({"line": first_line + text.count("\n", 0, found.start() + at)})
+                logs.append({"line": numbers[text.count("\n", 0, found.start() + at)]})
                 for key, quoted, bare in _PAIR.findall(found[0]):
                     if key in _NUMBERS and (value := (quoted or bare).replace(",", "")).isdecimal():
                         logs[-1].setdefault(_NUMBERS[key], min(int(value), 2**63 - 1))

@@ -51,7 +51,7 @@ class PerfReport(Dump):
     marks = ("  [k] ", "# Overhead ", "# Children ")
     shape = re.compile(rf"{_SHARE}\s[^\n]{{0,120}}\[[k.]\] ")
     start = re.compile(
-        rf"(?:# )?Samples: \d|# (?:Overhead|Children) |(?:[+-] +)?(?<![\d.]){_SHARE}\s[^\n]{{0,120}}\[[k.]\] "
+        rf"(?:# )?(?<!Lost )Samples: \d|# (?:Overhead|Children) |(?<![\d.]){_SHARE}\s[^\n]{{0,120}}\[[k.]\] "
     )
 
     def parse(self) -> Reading | None:
@@ -67,7 +67,7 @@ class PerfReport(Dump):
                 table.with_children |= bool(entry[2])
                 own = float((entry[2] or entry[1]).replace(",", "."))
                 table.entries.append(_Entry(number, own, entry[5], entry[4] in "kg", "swapper" in entry[3]))
-            elif table.entries and line.startswith((" ", "|")) and (node := _NODE.match(line)):
+            elif table.entries and line.startswith((" ", "\t", "|")) and (node := _NODE.match(line)):
                 share = float(node[1].replace(",", ".")) if node[1] else None
                 table.entries[-1].nodes.append((node.start(1) - 2 if node[1] else node.start(2), share, node[2]))
         if not (tables := [table for table in tables if table.entries]):

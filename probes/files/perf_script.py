@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from stallwatch.probes.files.reader import HEAD_CHARS, Block, Reader, Reading, prefix_pattern
+from stallwatch.probes.files.reader import Block, Reader, Reading
 from stallwatch.probes.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
 
@@ -18,10 +18,15 @@ _EVENT = r"[\w/-]{0,40}(?:cycles|CYCLES|cpu-clock|task-clock)[\w/:=,-]{0,40}:"
 # `re` is faster at `(?:x|)` than at `(?:x)?`.
 _SAMPLE = re.compile(
     r"^[ \t]*\S[^\n]{0,30}? +(-?\d+)(?:/-?\d+|) +(?:\[\d+\] +|)(?:\d+\.\d+: +|)(?:\d+ +|)"
-    rf"{_EVENT}(?:[ \t]*\n((?:[ \t].+\n)*)|([^\n]+\n))",
+    rf"{_EVENT}(?:[ \t]*\n((?:[ \t].+\n|[0-9a-f]{6, 16} .+\n)*)|([^\n]+\n))",
     re.MULTILINE | re.ASCII,
 )
 _KERNEL_FRAME = re.compile(r"ff[0-9a-f]{14} ([^ \n+]+)")
+# A frame, or a sample's first line from the last word of the program's name on.
+LINE_START = re.compile(
+    r"(?<![ \t])[ \t]{1,40}[0-9a-f]{6,16} [^\s\d][^\n]{0,2000} \([/\[][^\n]{1,300}\)[ \t]*\n"
+    r"|(?<![\w./-])[\w./-]{1,32} +\d+(?:/\d+)? +(?:\[\d+\] +)?\d+\.\d{6,9}: "
+)
 _UNSEEN = "\n"
 
 
@@ -46,25 +51,24 @@ def why_partial(stacks: Iterable[Stack]) -> str | None:
 
 class PerfScript(Reader):
     kind = "perf script"
-    shape = re.compile(rf"\d\]?:? +(?:\d+ +)?{_EVENT}(?: *\n([^\n]{{0,60}}?)[ \t]+| +)[0-9a-f]{{3,16}} ")
+    shape = re.compile(rf"\d\]?:? +(?:\d+ +)?{_EVENT}\s+[0-9a-f]{{3,16}} ")
+    start = LINE_START
+    of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._last, self._rest = Block("", 1), ""
-        self._prefix: re.Pattern[str] | None = None
+        self._rest = Block("", 1)
         self._frames: dict[str, str] = {}
         self._cached_chars = self._idle = 0
         self._stacks: dict[str, list[int]] = {}
         """By the kernel's frames, innermost first and as one string: the count and the first line."""
 
     def feed(self, block: Block) -> None:
-        if block.first_line == 1 and self.shape and (match := self.shape.search(block.text, 0, HEAD_CHARS)):
-            self._prefix = prefix_pattern(match[1] or "")
-        text = self._prefix.sub("", block.text) if self._prefix else block.text
-        whole = Block(self._rest + text, block.first_line - self._rest.count("\n"))
+        numbers = [*self._rest.numbers[:-1], *block.numbers]
+        whole = Block(self._rest.text + block.text, numbers[0], numbers=numbers)
         end = whole.text.rfind("\n\n", -MAX_SAMPLE_CHARS) + 1 or len(whole.text)  # the last sample may go on
         self._read(whole, end)
-        self._last, self._rest = whole, whole.text[end:]
+        self._rest = whole.since(end)
 
     def _read(self, block: Block, end: int) -> None:
         stacks, cache, missed, names_in = self._stacks, self._frames, 0, _KERNEL_FRAME.findall
@@ -90,7 +94,7 @@ class PerfScript(Reader):
                 stacks[key] = [1, block.line_at(match.start())]
 
     def finish(self) -> Reading | None:
-        self._read(Block(self._rest, self._last.line_at(len(self._last.text) - len(self._rest))), len(self._rest))
+        self._read(self._rest, len(self._rest.text))
         busy = tuple(
             Stack(pid=0, tid=0, name="", frames=_frames(key), count=count, line=line)
             for key, (count, line) in self._stacks.items()

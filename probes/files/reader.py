@@ -2,41 +2,62 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import ClassVar
 
-from stallwatch.probes.files.log_times import MONTH
 from stallwatch.samples import AnySample
 
 HEAD_CHARS = 1 << 16
 MAX_DUMP_CHARS, MAX_DUMP_LINES = 32 << 20, 1_000_000
 MAX_LINE_CHARS = 2000
 MAX_REPEATS = 4096
-_HOST = re.compile(r"[A-Za-z][\w.-]{0,63}:")  # as pdsh and clush put it
 
 
 class Block:
     """Whole lines of clean text. Only a file's last line can lack its newline."""
 
-    def __init__(self, text: str, first_line: int, found: Container[str] | None = None) -> None:
-        """`found` has those of the readers' marks and words that the text holds, if it has been searched for them."""
+    def __init__(
+        self,
+        text: str,
+        first_line: int,
+        found: Container[str] | None = None,
+        numbers: Sequence[int] | None = None,
+        times: Sequence[str | None] | None = None,
+    ) -> None:
+        """`found` has those of the readers' marks and words that the text holds, if it has been searched for them.
+
+        `numbers` has the place of each line in the file, and `times` the timestamp that was removed from it.
+        """
         self.text, self.first_line = text, first_line
-        self._at, self._line, self._found = 0, first_line, text if found is None else found
+        self.numbers = numbers or range(first_line, first_line + text.count("\n") + 1)
+        self._found, self._times = text if found is None else found, times
+        self._offset = self._row = 0
 
     def has(self, *words: str) -> bool:
         """Any of these, which a reader has to list among its marks or words."""
-        return any(word in self._found for word in words)
+        return any(map(self._found.__contains__, words))
+
+    def _row_at(self, offset: int) -> int:
+        if offset < self._offset:
+            self._row -= self.text.count("\n", offset, self._offset)
+        else:
+            self._row += self.text.count("\n", self._offset, offset)
+        self._offset = offset
+        return self._row
 
     def line_at(self, offset: int) -> int:
-        if offset < self._at:
-            self._line -= self.text.count("\n", offset, self._at)
-        else:
-            self._line += self.text.count("\n", self._at, offset)
-        self._at = offset
-        return self._line
+        return self.numbers[self._row_at(offset)]
+
+    def since(self, offset: int) -> "Block":
+        """Returns the text from an offset on, with its line numbers."""
+        numbers = self.numbers[self._row_at(offset) :]
+        return Block(self.text[offset:], numbers[0], numbers=numbers)
+
+    def dated(self, offset: int) -> str:
+        """Returns the start of the line, followed by any timestamp that was removed from it."""
+        removed = self._times[self._row_at(offset)] if self._times else None
+        return f"{self.before(offset)} {removed}" if removed else self.before(offset)
 
     def before(self, offset: int) -> str:
         """The start of the line."""
@@ -59,15 +80,6 @@ def known(**facts: float | str | None) -> dict[str, float | str]:
     return {name: value for name, value in facts.items() if value is not None and value != ""}
 
 
-def prefix_pattern(prefix: str) -> re.Pattern[str] | None:
-    """For what a launcher or a log puts before each line. Its times and ranks differ from line to line."""
-    if _HOST.fullmatch(prefix.strip()):
-        return re.compile(rf"^({_HOST.pattern}) ?", re.MULTILINE)
-    general = re.sub(r"(?:\\[ \t])*\d+", r" *\\d+", re.escape(prefix.strip()))
-    general = re.sub(MONTH, MONTH, general)
-    return re.compile(rf"^[ \t]*{general} ?", re.MULTILINE) if general else None
-
-
 class Reader(ABC):
     """For a log: it keeps a summary of bounded size, and leaves the scanning of a block to `str` and `re`."""
 
@@ -78,14 +90,26 @@ class Reader(ABC):
     """What else it asks blocks for. One pass finds those of all readers."""
     shape: ClassVar[re.Pattern[str] | None] = None
     """A file that has this near its start is fed whole."""
+    start: ClassVar[re.Pattern[str] | None] = None
+    """Matches where one of the program's own lines begins. What stands before it is removed from every line."""
+    needs_line_starts: ClassVar[bool] = True
+    """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
+    of_node: ClassVar[bool] = False
+    """It tells of one node, so each host in a file gets a reader of its own."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.claimed = False
+        self.claimed = self._has_seen_head = False
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether it wants the next block, even one with none of its marks."""
+        return self.claimed
 
     def wants(self, block: Block) -> bool:
-        if block.first_line == 1 and self.shape and self.shape.search(block.text, 0, HEAD_CHARS):
+        if not self._has_seen_head and self.shape and self.shape.search(block.text, 0, HEAD_CHARS):
             self.claimed = True
+        self._has_seen_head = True
         return self.claimed or block.has(*self.marks)
 
     def cite(self, line: int) -> str:
@@ -103,17 +127,24 @@ class Dump(Reader):
     """For a command's output, which is small but may lie anywhere in a large report."""
 
     start: ClassVar[re.Pattern[str]]
-    """Matches from where the command's own first line begins. What stands before it there is a prefix."""
+    """Matches where the command's own first line begins."""
+    of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._parts: list[tuple[int, str]] = []
-        self._prefix: re.Pattern[str] | None = None
+        self._parts: list[Block] = []
         self._chars, self._lines, self._goes_on = 0, 0, False
+        self.is_cut_short = False
+        """The file has more of it than is read."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._goes_on
 
     def wants(self, block: Block) -> bool:
         has_room = self._chars < MAX_DUMP_CHARS and self._lines < MAX_DUMP_LINES
         goes_on, self._goes_on = self._goes_on, has_room and super().wants(block)
+        self.is_cut_short |= not (has_room or goes_on) and super().wants(block)
         return self._goes_on or goes_on
 
     def feed(self, block: Block) -> None:
@@ -121,30 +152,22 @@ class Dump(Reader):
         if not self._parts:
             if not (match := self.start.search(block.text)):
                 return
-            prefix = block.before(match.start())
-            begin, self._prefix = match.start() - len(prefix), prefix_pattern(prefix)
-        self._parts.append((block.line_at(begin), block.text[begin:]))
-        self._chars += len(block.text) - begin
-        self._lines += block.text.count("\n", begin)
+            begin = match.start()
+        self._parts.append(part := block.since(begin))
+        self._chars += len(part.text)
+        self._lines += len(part.numbers)
 
     @property
     def cut_line(self) -> int | None:
         """The number of a last line that has no newline, and so may lack more."""
-        first, text = self._parts[-1]
-        return None if text.endswith("\n") else first + text.count("\n")
+        last = self._parts[-1]
+        return None if last.text.endswith("\n") else last.numbers[-1]
 
     def lines(self, *, whole: bool = False) -> Iterator[tuple[int, str]]:
-        """Long ones are cut, unless the format may stand on one line. Those of each host come together."""
-        by_host: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
-        for first, text in self._parts:
-            for number, line in enumerate(text.removesuffix("\n").split("\n"), first):
-                match = self._prefix.match(line) if self._prefix else None
-                bare = number, line[match.end() if match else 0 : None if whole else MAX_LINE_CHARS].rstrip()
-                if match and match.lastindex:
-                    by_host[match[1]].append(bare)
-                else:
-                    yield bare
-        yield from chain.from_iterable(by_host.values())
+        """Yields each line with its number. Long ones are cut, unless the format may stand on one line."""
+        for part in self._parts:
+            for number, line in zip(part.numbers, part.text.removesuffix("\n").split("\n"), strict=False):
+                yield number, line[: None if whole else MAX_LINE_CHARS].rstrip()
 
     def finish(self) -> Reading | None:
         return self.parse() if self._parts else None

@@ -46,4 +46,5 @@ READERS: tuple[type[Reader], ...] = (
     unjudged.LustreStats,
     unjudged.SmiTopology,
     unjudged.SmiTable,
+    unjudged.BugReport,
 )

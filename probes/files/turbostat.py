@@ -20,7 +20,8 @@ class Turbostat(Dump):
     kind = "turbostat"
     marks = ("Bzy_MHz",)
     start = re.compile(
-        r"turbostat version |\b\d+ \* [\d.]+ = [\d.]+ MHz max turbo|(?<![\w%])(?:[\w%]+[ \t]+){0,12}Bzy_MHz"
+        r"turbostat version |\b\d+ \* [\d.]+ = [\d.]+ MHz max turbo"
+        r"|(?<![\w%])(?:[A-Z%u][\w%]{0,30}[ \t]+){0,20}Bzy_MHz"
     )
 
     def parse(self) -> Reading | None:
@@ -38,7 +39,7 @@ class Turbostat(Dump):
             elif columns and len(cells) <= len(columns) and len(rows) < MAX_CPUS:
                 row = dict(zip(columns, cells[:-1] if number == cut_line else cells, strict=False))
                 cpu = row.get("CPU", "-")
-                if all(_FIGURE.fullmatch(row.get(name, "")) for name in ("Busy%", "Bzy_MHz")):
+                if _is_whole(row):
                     for name, cell in row.items():
                         if _FIGURE.fullmatch(cell):
                             rows[int(cpu[:6]) if cpu.isdecimal() else None][name].append(float(cell))
@@ -54,6 +55,12 @@ class Turbostat(Dump):
         )
         by_cpu = {cpu: row for cpu, row in means.items() if cpu is not None} or {0: means[None]}
         return Reading(facts, _samples(by_cpu, source, peak, turbo_off))
+
+
+def _is_whole(row: dict[str, str]) -> bool:
+    """Returns whether the cells stand under their columns, as those of a torn or wrapped row do not."""
+    busy, mhz = row.get("Busy%", ""), row.get("Bzy_MHz", "")
+    return bool(_FIGURE.fullmatch(busy) and _FIGURE.fullmatch(mhz)) and "." in busy and float(busy) < 110
 
 
 def _samples(

@@ -3,7 +3,7 @@
 import re
 
 from stallwatch.probes.files.mountstats import parse_llite
-from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.files.reader import Block, Dump, Reader, Reading
 
 
 class Iostat(Dump):
@@ -59,3 +59,18 @@ class SmiTable(Dump):
     def parse(self) -> Reading | None:
         rows = (re.match(r"\s*\|[^|]+\| +([0-9A-F]{4,8}:[0-9A-F:.]{7}) ", line) for _, line in self.lines())
         return Reading({"gpus": len({row[1] for row in rows if row})})
+
+
+class BugReport(Reader):
+    """The frame of nvidia-bug-report.log, whose sections have readers of their own."""
+
+    kind = "nvidia-bug-report"
+    marks = ("Start of NVIDIA bug report", "nvidia-bug-report.sh Version:")
+    start = re.compile("|".join(marks))
+    of_node = True
+
+    def feed(self, block: Block) -> None:
+        pass
+
+    def finish(self) -> Reading | None:
+        return Reading()

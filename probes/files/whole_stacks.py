@@ -7,7 +7,9 @@ import re
 from collections import Counter
 from functools import lru_cache
 
-from stallwatch.probes.files.reader import HEAD_CHARS, Block, Reader, Reading, prefix_pattern
+from stallwatch.probes.files.folded import Folded
+from stallwatch.probes.files.perf_script import PerfScript
+from stallwatch.probes.files.reader import Block, Reader, Reading
 
 MAX_CHARS = 256 << 20
 MAX_DEPTH = 1024
@@ -52,6 +54,7 @@ def _event_of(name: str) -> str:
 
 class _Whole(Reader):
     kind = "whole stacks"
+    of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -74,20 +77,18 @@ class PerfStacks(_Whole):
 
     shape = re.compile(
         r"(?:\d\]?:? +(?:\d+ +)?[A-Za-z]\S{0,99}:|\d\.\d{6,9}:(?: +\d+)?(?= *\n| +[0-9a-f]{6,16} \D[^\n:]*\n))"
-        r"(?: +[0-9a-f]{6,16} [^\n]+\) *\n|[^\n]{0,300}\n([^\n]{0,60}?)[ \t]+[0-9a-f]{3,16} [^\n]+\n)"
+        r"(?: +[0-9a-f]{6,16} [^\n]+\) *\n|[^\n]{0,300}\n[ \t]*[0-9a-f]{3,16} [^\n]+\n)"
     )
+    start = PerfScript.start
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._prefix: re.Pattern[str] | None = None
         self._event: str | None = None
         self._header: re.Match[str] | None = None
         self._frames: list[str] = []
 
     def feed(self, block: Block) -> None:
-        if block.first_line == 1 and self.shape and (match := self.shape.search(block.text, 0, HEAD_CHARS)):
-            self._prefix = prefix_pattern(match[1] or "")
-        for line in (self._prefix.sub("", block.text) if self._prefix else block.text).splitlines():
+        for line in block.text.splitlines():
             if ": " in f"{line} " and line[0] != "#" and (header := _HEADER.match(line, 0, 2000)):
                 self._end_sample()
                 self._header = header
@@ -122,6 +123,7 @@ class PerfStacks(_Whole):
 
 class FoldedStacks(_Whole):
     shape = re.compile(r"\A(?:[^\n;]*\n){0,5}?[^\s;][^\n;]{0,64};[^\s;][^\n]* \d+ *\n(?:[^\n]+ \d+ *\n|\s*\Z)")
+    start = Folded.start
 
     def feed(self, block: Block) -> None:
         for stack, _, weight in (line.rstrip().rpartition(" ") for line in block.text.splitlines()):

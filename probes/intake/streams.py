@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -27,6 +28,8 @@ MAX_RATIO, RATIO_FROM_BYTES = 1000, 256 << 20
 MAX_WINDOW_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 13
 _XZ = b"\xfd7zXZ\0"
+# A frame, or a skippable frame, with which pzstd begins.
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError, zipfile.BadZipFile)
 
@@ -138,7 +141,7 @@ def decompressed(stream: Stream) -> Stream | None:
         return Stream(bz2.BZ2File(source).read1)
     if head == _XZ:
         return Stream(_Lzma(stream).read)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
+    if _ZSTD.match(head):
         return Stream(zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True).read1)
     return None
 

@@ -29,6 +29,12 @@ class Text:
     place: str
     """The folder or archive that it lies in. What lies together is taken to be of one node."""
     readings: list[tuple[str, Reading]]
+    host: str | None = None
+    """The host or set of hosts that its lines name. A file gives one `Text` for each."""
+    label: str | None = None
+    """The rank, pod or file that its lines are marked with, where the file has several."""
+    is_wrapped: bool = False
+    """Its lines are wrapped, and could not all be put together again."""
 
 
 @dataclass(frozen=True)
@@ -141,10 +147,21 @@ def _content(
         yield Skipped(name, why)
         return
     else:
-        readings = text.read_text(name, stream, readers)
-        yield Text(name, place, readings) if readings else Skipped(name, UNKNOWN)
+        yield from _texts(name, place, text.read_text(name, stream, readers))
     if stream.damage:
         yield Skipped(name, f"the rest of it cannot be read: {stream.damage}")
+
+
+def _texts(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
+    for part in contents.parts:
+        yield Text(name, place, part.readings, part.host, part.label, contents.is_doubtful)
+    wrapped = f"its lines are wrapped at about column {contents.wrapped_at}"
+    if not contents.parts:
+        yield Skipped(name, f"{UNKNOWN}, perhaps because {wrapped}" if contents.wrapped_at else UNKNOWN)
+    elif contents.is_doubtful:
+        yield Skipped(name, f"{wrapped}, so some of them may be misread; give it as the program wrote it")
+    if contents.unread and contents.parts:
+        yield Skipped(name, contents.unread)
 
 
 def _archive(

@@ -59,7 +59,7 @@ from stallwatch.probes.results.training import TrainingLog
 from stallwatch.resources import amounts_text, parse_amounts
 from stallwatch.times import Range, time_text
 from stallwatch.verdicts import Answer, Pin, iso_time
-from support import cluster, files
+from support import cluster, files, wrappers
 from support.archives import tar, zipped
 from support.command import PROJECT
 from support.samples import START, Player
@@ -91,7 +91,7 @@ def _corpus():
 
 
 def known_to(readers, pool):
-    return [data for data in pool if read_text("", Stream(io.BytesIO(data).read), readers)]
+    return [data for data in pool if read_text("", Stream(io.BytesIO(data).read), readers).parts]
 
 
 def of_kinds(*readers):
@@ -111,6 +111,11 @@ def _encodings():
     forms = (("utf-16", "\r\n"), ("utf-16-le", "\n"), ("utf-8-sig", "\r"), ("latin-1", " \x1b[0m\xa0\n"))
     text = files.FAULTS["dmesg"][1] + files.lspci(gpus=0) + files.smi(bus="10")
     return [text.replace("\n", end).encode(encoding) for encoding, end in forms]
+
+
+def _wrapped():
+    text = files.FAULTS["dmesg"][1] + files.MDSTAT + files.nccl(*files.channels("IB/0"))
+    return [wrap(text).encode() for wrap in (wrappers.PREFIXES | wrappers.FINISHES | wrappers.WRAPS).values()]
 
 
 def _archives():
@@ -345,6 +350,7 @@ TARGETS = {
     **{reader.__name__: Target(_result, of_kinds(reader)) for reader in (NcclResults, Fio, TrainingLog)},
     **{f"tree-{name}": Target(_tree, _these(seed)) for name, seed in trees.seeds().items()},
     "encodings": Target(_analyze, _encodings),
+    "wrappers": Target(_analyze, cache(_wrapped)),
     "archives": Target(_unpack, _archives),
     "config-space": Target(
         _config_space, _these(config_space(4, acs=0x1D)[:288], config_space(resizable=(8, 15))[:288])

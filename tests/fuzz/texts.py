@@ -80,6 +80,7 @@ OTHERS = [
     NCCL_TESTS.partition("\n")[2],
     TRAINING,
     FIO,
+    "Start of NVIDIA bug report log file.\nuname: Linux gpu1 6.8.0\n" + _BOOT,
     MOUNTSTATS,
     LLITE,
     "Driver Version : 550.54.15\nAttached GPUs : 2\n" + files.smi(more=_SMI) + files.smi("11", dram=1, watts=90),

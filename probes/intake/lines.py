@@ -1,0 +1,97 @@
+"""A piece of a file on its way to the readers, with what is known of each of its lines."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from operator import itemgetter
+from typing import NamedTuple, Protocol
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from stallwatch.probes.files.reader import Block
+from stallwatch.probes.files.registry import READERS
+
+# How `cat -v`, rsyslog and web pages spell an escape, a carriage return, a tab and an angle bracket.
+SPELLED = ("^[[", "#033[", "\u241b[", "^M\n", "#011", "#015", "&gt;", "&lt;")
+PADDED = (" \n", "  \n", "\t \n", "\t\n")
+
+
+@cache
+def _searcher() -> tuple[list[str], BytesAhoCorasick]:
+    words = sorted({*SPELLED, *PADDED, *(word for reader in READERS for word in (*reader.marks, *reader.words))})
+    return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
+
+
+class Labels(NamedTuple):
+    """Who wrote each line, according to one wrapper. A line that it does not label has None."""
+
+    are_hosts: bool
+    """Otherwise they are ranks, pods or files."""
+    names: Sequence[str | None]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Text, and sequences that have one item for each of its `rows`."""
+
+    text: str
+    numbers: Sequence[int]
+    """The line of the file on which each row begins."""
+    labels: tuple[Labels, ...] = ()
+    """The outermost wrapper's come first."""
+    times: Sequence[str | None] | None = None
+    """The timestamps that have been removed."""
+    is_bare: bool = False
+    """It is known to have no further wrapper."""
+
+    @cached_property
+    def rows(self) -> list[str]:
+        """The last one is empty, unless the text ends in the middle of a line."""
+        return self.text.split("\n")
+
+    @cached_property
+    def words(self) -> set[str]:
+        """Those of the readers' marks and words, and of `SPELLED` and `PADDED`, that the text holds."""
+        words, searcher = _searcher()
+        matches = searcher.find_matches_as_indexes(self.text.encode(), overlapping=True)
+        return {words[index] for index in set(map(itemgetter(0), matches))}
+
+    def shortened(self, text: str) -> "Lines":
+        """Returns the same lines with less at their ends, which need not be searched for words again."""
+        shorter = replace(self, text=text)
+        vars(shorter)["words"] = self.words - set(PADDED)
+        return shorter
+
+    def rearranged(self, origins: Sequence[int], rows: Iterable[str]) -> "Lines":
+        """Returns other rows, each with the number, labels and time of the row at its index in `origins`."""
+        return Lines(
+            "\n".join(rows),
+            [self.numbers[at] for at in origins],
+            tuple(Labels(are_hosts, [names[at] for at in origins]) for are_hosts, names in self.labels),
+            self.times and [self.times[at] for at in origins],
+        )
+
+    def joined(self, rows: Sequence[str], continued: Sequence[bool]) -> "Lines":
+        """Returns `rows` in place of its own, with no line break after those that are `continued`."""
+        origins = [at for at in range(len(rows)) if not (at and continued[at - 1])]
+        ends = [*origins[1:], len(rows)]
+        return self.rearranged(origins, ("".join(rows[at:end]) for at, end in zip(origins, ends, strict=True)))
+
+    def with_labels(self, are_hosts: bool, names: Sequence[str | None]) -> "Lines":
+        return replace(self, labels=(*self.labels, Labels(are_hosts, names)))
+
+    def with_times(self, times: Sequence[str | None]) -> "Lines":
+        """Adds an inner wrapper's timestamps, which are nearer to the events than an outer one's."""
+        if self.times:
+            times = [inner or outer for inner, outer in zip(times, self.times, strict=True)]
+        return replace(self, times=times)
+
+    def block(self) -> Block:
+        return Block(self.text, self.numbers[0], self.words, self.numbers, self.times)
+
+
+class Wrapper(Protocol):
+    """Something that was done to a program's output on its way into the file."""
+
+    def remove(self, lines: Lines) -> Lines:
+        """Undoes it. Lines that it was not done to stay as they are."""
