@@ -102,10 +102,17 @@ _SYSLOGS = (
     # RFC 5424
     Prefix(rf"(?:<\d+>)?1 (?P<time>{_ISO_TIME}) (?P<host>{_NAME}) (?:(?=kernel )|\S+ \S+ \S+ (?:-|(?:\[.*?\])+) ?)"),
 )
-_PDSH = Prefix(rf"{_NO_HOST}(?P<host>{_HOSTS}):{_NO_HEX_ROW}(?: |$)")
+# The first leaves `rx_packets: 5` and `State: Active` alone, in other output that the same file may hold.
+_PDSHS = tuple(
+    Prefix(rf"{letters}{_NO_HOST}(?P<host>{_HOSTS}):{_NO_HEX_ROW}(?: |$)", indented=False)
+    for letters in (r"(?=[a-z\d.,\[\]-]{1,2000}:)", "")
+)
 _SRUN = Prefix(rf"(?P<source>\d{{1,7}}):{_NO_HEX_ROW}(?: |$)")
 # Of `grep -n`, `cat -n`, and `less -N` or `cat -n` with its tab expanded.
-_LINE_NUMBERS = tuple(Prefix(rf"(\d{{1,9}}){mark}") for mark in ("[:-]", r"(?:\t|$)", r"(?: {1,2}|$)"))
+_LINE_NUMBERS = tuple(
+    Prefix(rf"(?!\d\d:[01][0-9a-f]\.[0-7] |\d{{4}}-\d\d-\d\d)([1-9]\d{{0,8}}){mark}")
+    for mark in (f"[:-]{_NO_HEX_ROW}", r"(?:\t|$)", r"(?: {1,2}|$)")
+)
 _CRI = Prefix(rf"(?P<time>{_ISO_TIME}) std(?:out|err) (?:F|(?P<partial>P))(?: |$)")
 _OTHERS = (
     Prefix(r"> ?"),
@@ -119,7 +126,7 @@ _OTHERS = (
     Prefix(
         r"(?P<source>(?:[\w.-]{0,99}/){1,20}[\w.-]{1,99}|[\w.-]{1,99}\.(?:log|txt|out|err)[\w.-]{0,20}):"
     ),  # grep -H
-    _PDSH,
+    *_PDSHS,
 )
 # Where a prefix of an unknown kind is followed by a host's name, a task's number or a rank.
 _INNER_LABEL = re.compile(r"\s+(?=(?:[a-z][a-z-]*\d[\w.-]*|\d+):(?:\s|$)|\[(?:rank|default)\d)")
@@ -129,11 +136,12 @@ def _counts_lines(prefix: Prefix, example: Example) -> bool:
     """Returns whether the numbers before the lines rise, as line numbers do and tasks' numbers seldom do."""
     matches = map(prefix.regex.match, (*example.before, example.line, *example.after))
     numbers = [int(match[1]) for match in matches if match]
-    is_srun = len(numbers) < 3 and numbers != [1, 2] and _SRUN.regex.match(example.line)
+    has_task_0 = any(re.match(r" *0: ", line) for line in (*example.before, *example.after))
+    is_srun = (has_task_0 or (len(numbers) < 3 and numbers != [1, 2])) and _SRUN.regex.match(example.line)
     steps = [other - one for one, other in pairwise(numbers)]
     # Only grep leaves lines out. The first column of a table may rise too.
     is_complete = prefix is _LINE_NUMBERS[0] or 2 * steps.count(1) >= len(steps)
-    return not is_srun and is_complete and 0 not in numbers and all(step > 0 for step in steps)
+    return not is_srun and is_complete and all(step > 0 for step in steps)
 
 
 def _is_repeated(prefix: Prefix, example: Example) -> bool:

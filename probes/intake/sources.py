@@ -21,7 +21,7 @@ class Source:
 
 
 class Sources:
-    """A line that lacks a label goes with the last one that had it, so the file of one host stays in one piece."""
+    """In the file of one source, lines with no label are that source's too. Among several, they are nobody's."""
 
     def __init__(self) -> None:
         self._hosts = HostNames()
@@ -38,9 +38,15 @@ class Sources:
             runs = [(names, len(list(run))) for names, run in groupby(zip(*columns, strict=True))]
         paths = self._paths(lines, [names for names, _ in runs])
         rows_of, at = defaultdict[Source | None, list[range]](list), 0
+        are_several = len(self._all) > 1 or len(set(filter(None, paths.values()))) > 1
         for names, length in runs:
-            rows_of[self._source(paths[names])].append(range(at, at + length))
-            at += length
+            end = own_end = at + length
+            if are_several and not paths[names]:  # only blank and indented lines go on with the last source
+                own_end = next((row for row in range(at, end) if lines.rows[row][:1].strip()), end)
+            for path, rows_in_run in ((paths[names], range(at, own_end)), ((ELSEWHERE,), range(own_end, end))):
+                if rows_in_run:
+                    rows_of[self._source(path)].append(rows_in_run)
+            at = end
         self.are_too_many |= None in rows_of
         for source, ranges in rows_of.items():
             if source and len(rows_of) == 1:
@@ -65,11 +71,9 @@ class Sources:
         is_one_host = len(self._hosts) < 2
         return {
             names: tuple(
-                dict.fromkeys(
-                    hosts.get(name, name) if is_host else name
-                    for name, is_host in some
-                    if not (is_host and is_default_name(name) and (is_one_host or len(some) > 1))
-                )
+                hosts.get(name, name) if is_host else name
+                for name, is_host in some
+                if not (is_host and is_default_name(name) and (is_one_host or len(some) > 1))
             )
             for names, some in named.items()
         }

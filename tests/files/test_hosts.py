@@ -34,6 +34,7 @@ FORMS = {
     "pdsh of dmesg -t": "{host}: {message}",
     "pdsh of clones": "{host}: Dec 25 01:{minute}:03 image-1 kernel: {message}",
     "pdsh of a log server": "logs: Dec 25 01:{minute}:03 {host} kernel: {message}",
+    "pdsh of one of them": "gpu17: Dec 25 01:{minute}:03 {host} kernel: {message}",
     "srun of journalctl": "{minute}: Dec 25 01:{minute}:03 {host} kernel: {message}",
     "quoted": "> Dec 25 01:{minute}:03 {host} kernel: {message}",
     "grep -rn": "hosts/{host}/kern.log:{minute}:Dec 25 01:{minute}:03 {host} kernel: {message}",
@@ -164,3 +165,18 @@ def test_the_command_drains_the_right_host():
     result = answer("analyze", "-", input=text)
     assert (result["status"], [verdict["hosts"] for verdict in result["verdicts"]]) == (4, [["gpu17"]])
     assert "what   gpu17: GPU" in stallwatch("analyze", "-", input=text).stdout
+
+
+@pytest.mark.parametrize("prefix", ["gpu17: ", "3: ", "{n}:", "[rank3]: "])
+@pytest.mark.parametrize("kind", ["lspci", "ethtool", "smi", "perf script"])
+def test_a_prefix_in_one_part_of_a_ticket_leaves_the_other_parts_alone(tmp_path, prefix, kind):
+    case, text = FAULTS[kind]
+    result = of_texts(tmp_path, prefixed(prefix)(dmesg("eth0: up", "eth1: up", LOST)) + text)
+    assert files.raised(result) == {"gpu-fault", case}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_output_that_names_no_host_is_not_blamed_on_one_of_several(tmp_path, order):
+    parts = [log(("gpu17", LOST), ("gpu18", BOOT), form="pdsh"), lspci(acs="+")]
+    verdicts = of_texts(tmp_path, "".join(parts[::order])).verdicts
+    assert [(verdict.case, verdict.hosts) for verdict in verdicts] == [("gpu-fault", ("gpu17",)), ("pcie-acs", ())]
