@@ -10,6 +10,7 @@ from stallwatch.analyzers.configuration import configuration_of
 from stallwatch.analyzers.headroom import headroom_of
 from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.ledgers import Books
+from stallwatch.analyzers.neighbours import without_neighbours
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.repeats import without_repeats
 from stallwatch.analyzers.signals import signals_of
@@ -103,7 +104,7 @@ class Review:
             Unchecked(case, one.reason, one.enable) for case, one in rest.items() if isinstance(one, CannotTell)
         ]
         books = self._books or self._latest_books(engine, signal_s)
-        return Answer(
+        answer = Answer(
             host=engine.host,
             time=iso_time(engine.time),
             verdicts=worst_first(verdicts),
@@ -115,6 +116,7 @@ class Review:
             headroom=headroom_of(engine.window, engine.verdicts()),
             version=VERSION,
         )
+        return answer if repeats else without_neighbours(answer, self._jobs)
 
     def _latest_books(self, engine: Judge, seconds: float) -> Books:
         books = Books(self._jobs)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from stallwatch.analyzers.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
+from stallwatch.analyzers.neighbours import without_neighbours
 from stallwatch.analyzers.repeats import without_repeats
 from stallwatch.analyzers.review import concerns, explained_cases
 from stallwatch.analyzers.usage import Means
@@ -134,7 +135,7 @@ def answer_of(
     explained = explained_cases(symptoms, raised)
     ends = {case: end for case, end in (_ends(digests) | explained).items() if case not in raised}
     configuration = {name: value for digest in digests for name, value in digest.answer.configuration.items()}
-    return replace(
+    answer = replace(
         last,
         verdicts=listed,
         ruled_out=tuple(case for case, end in ends.items() if end is True),
@@ -143,6 +144,7 @@ def answer_of(
         signals=replace(last.signals, jobs=_jobs(digests, jobs, price)),
         configuration=configuration,
     )
+    return without_neighbours(answer, jobs)
 
 
 def matching_jobs(members: Mapping[str, Collection[int]], wanted: str) -> list[str]:

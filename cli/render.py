@@ -58,6 +58,7 @@ def remarks(verdict: Verdict) -> list[str]:
     return [
         period,
         *([f"{figure(lost.seconds)} s lost{cost_text(lost.gpu_hours, lost.money, lost.currency)}"] if lost else []),
+        *([f"on {printable(some_of(verdict.hosts))}"] if verdict.hosts else []),
         f"owner: {verdict.owner}",
         *(["warrants a drain"] if verdict.drain else []),
         *([f"silenced until {silenced.until}: {printable(silenced.reason)}"] if silenced else []),

@@ -161,6 +161,9 @@ class Client:
         except UnicodeEncodeError:
             raise StallwatchError("the request holds text that is not valid UTF-8") from None
         except OSError as error:
+            if isinstance(error, BrokenPipeError):  # a daemon that turns a client away first says why
+                with suppress(DaemonUnreachable):
+                    self._receive(wire.Refused, 1.0)
             raise DaemonUnreachable(f"lost {self._name}: {reason(error)}") from None
 
     def _receive(self, kind: type[R], timeout_s: float | None) -> R:

@@ -110,7 +110,7 @@ class CuFile(Record, frozen=True):
     no_driver: Seen | None = None
     unsupported: Seen | None = None
     direct: Seen | None = None
-    """A sign of a direct path: nvidia-fs at work, or P2PDMA."""
+    """For a job, direct I/O that was seen; from a file, only that the path is on offer."""
 
 
 class DirectHost(Record, frozen=True):

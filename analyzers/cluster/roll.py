@@ -49,7 +49,7 @@ class Roll:
         usual_sources = median_high(list(map(_sources, answers.values())) or [0])
         most_see_gpus = 2 * sum("gpu-fault" in one.ruled_out for one in answers.values()) > len(answers)
         for node, answer in answers.items():
-            time, blind = self._times.get(node, usual), {one.case: one.reason for one in answer.unchecked}
+            time, blind = self._times.get(node, usual), {one.case: one.reason for one in answer.unjudged}
             if usual - time > LATE_S:
                 doubts[node] = f"its answer is late: {duration(usual - time)} older than the others'"
             elif time >= self.now + LATE_S:

@@ -1,13 +1,12 @@
 """`stallwatch diff`."""
 
-import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from stallwatch.cli.connect import load_config
+from stallwatch.cli.connect import is_absent, load_config
 from stallwatch.cli.options import FILE, NAME, Scope, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress import HISTORY, progress, reading
@@ -21,10 +20,10 @@ if TYPE_CHECKING:
 
 def _split(side: str) -> tuple[str | None, Range]:
     """Into a path and a range."""
-    if os.path.lexists(side) or ".." not in side:
+    if not is_absent(side) or ".." not in side:
         return side, Range()
     marks = (index for index, char in enumerate(side) if char == "@" and index)
-    mark = max((index for index in marks if os.path.lexists(side[:index])), default=-1)
+    mark = max((index for index in marks if not is_absent(side[:index])), default=-1)
     since, _, until = side[mark + 1 :].partition("..")
     try:
         for text in filter(None, (since, until)):

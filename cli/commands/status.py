@@ -68,7 +68,7 @@ def _probe_lines(probe: ProbeStatus) -> list[str]:
     notes = [
         probe.reason,
         probe.enable and f"To enable: {probe.enable}",
-        probe.dropped and f"{probe.dropped} events dropped",
+        probe.dropped and f"{count(probe.dropped, 'event')} dropped",
     ]
     row = f"{probe.name:<12}{state}{probe.interval_s:>4g} s{cost:>9}  {probe.loader or '-'}"
     return [row, *(paragraph("", note, 12) for note in notes if note)]

@@ -26,7 +26,7 @@ def side_line(side: Side) -> str:
 
 def sections(difference: Difference) -> dict[str, list[str]]:
     found = {label: [c.summary for c in difference.changes if c.kind == kind] for kind, label in HEADINGS.items()}
-    found["Compared"] = [f"{len(difference.compared)} cases and settings"]
+    found["Compared"] = [f"cases and settings: {len(difference.compared)}"]
     if difference.not_compared:
         found["Not compared"] = [f"seen on one side only: {some_of(difference.not_compared, 24)}"]
     return {label: lines for label, lines in found.items() if lines}

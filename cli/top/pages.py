@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.cli.render import evidence_value, remarks, unchecked_lines
+from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
 from stallwatch.cli.top.devices import GPUS, TOPOLOGY
 from stallwatch.cli.top.panels import BLUE, CPUS, DISKS, FABRIC, GREY, JOBS, KERNEL, NUMA, RED, YELLOW
 from stallwatch.text import percent, printable
@@ -83,6 +83,11 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
 def coverage_page(answer: Answer) -> RenderableType:
     return _grid(
         ("Unchecked", Text("\n\n".join(map(printable, unchecked_lines(answer))) or "none")),
+        *(
+            [("Explained by another case", Text("\n".join(explained)))]
+            if (explained := explained_lines(answer))
+            else []
+        ),
         ("Ruled out", Text(", ".join(answer.ruled_out) or "none")),
         ("Not applicable", Text(", ".join(answer.not_applicable) or "none")),
         first=15,

@@ -143,7 +143,7 @@ class Overview(Live):
         ruled_out = count(len(answer.ruled_out), "case")
         counts = f" {verdicts}{ruled_out} ruled out, {len(answer.not_applicable)} not applicable, "
         text = Text.assemble(
-            (counts, "dim"), (f"{len(answer.unchecked)} unchecked (u)", "yellow" if answer.unchecked else "dim")
+            (counts, "dim"), (f"{len(answer.unjudged)} unchecked (u)", "yellow" if answer.unjudged else "dim")
         )
         if any(verdict.alarming for verdict in answer.verdicts):
             return text

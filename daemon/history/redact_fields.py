@@ -148,7 +148,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     devices.DeviceEvent: {PUBLIC: "address", SYSTEM: "text", SENTENCE: "source"},
     # What a job's libraries see
     views.Views: {Text.JOB: "unread_jobs"},
-    views.Collectives: {Text.JOB: "job", SENTENCE: "source settings"},
+    views.Collectives: {Text.JOB: "job", Text.HOST: "host", SENTENCE: "source settings"},
     views.Seen: {SENTENCE: "value source"},
     views.Inside: {SENTENCE: "source", Text.LIBRARY: "plugin"},
     views.TopologyFile: {Text.PATH: "path", SENTENCE: "source problem gpus"},

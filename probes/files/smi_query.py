@@ -59,6 +59,18 @@ _BEYOND_REPAIR = {
     "unrepairable_memory": "the driver calls it unrepairable",
 }
 _PENDING = ("remapped_row_pending", "channel_repair_pending", "pending_page_blacklist", "pending_blacklist")
+# The fabric's health, by key and value.
+_FABRIC_HEALTH = {
+    ("summary", "Unhealthy"): "unhealthy",
+    ("summary", "Limited Capacity"): "degraded",
+    ("bandwidth", "Degraded"): "degraded",
+    **{
+        (key, "True"): "degraded"
+        for key in ("route_recovery_in_progress", "route_unhealthy", "access_timeout_recovery")
+    },
+}
+# The errors with which a GPU refuses its handle for a hardware reason, and NVML's numbers for them.
+_REFUSALS = {"Insufficient External Power": 8, "Interrupt Request Issue": 11}
 _RECOVERY = re.compile(r"(?:GPU |Node |Bus |System )?(?:Reset|Reboot)|Drain .{1,30}|Recover IMEX(?: Domain)?")
 _LOST = re.compile(
     r"Unable to determine the device handle for (?:GPU|gpu) ?(?:\d+: )?([0-9A-Fa-f:.]+): +([^\n.]{1,60})"
@@ -109,8 +121,14 @@ class _Card:
             self._set("beyond_repair", _BEYOND_REPAIR[key], number)
         elif value == "Yes" and (key in _PENDING or (section, key) == ("remapped_rows", "pending")):
             self._set("remap_pending", True, number)
-        elif section == "health" and (key, value) in (("summary", "Unhealthy"), ("bandwidth", "Degraded")):
-            self._set("fabric", value.lower(), number)
+        elif section == "health" and (key, value) in _FABRIC_HEALTH:
+            if fields.get("fabric", "ready") == "ready":  # a state or an error says more
+                self._set("fabric", _FABRIC_HEALTH[key, value], number)
+        elif key == "gpu_recovery_action" and value == "None":
+            fields.setdefault("recovery", "")
+        elif key == "handle" and value in _REFUSALS:
+            self._set("lost", value, number)
+            fields["lost_code"] = _REFUSALS[value]
         elif key == "gpu_recovery_action" and _RECOVERY.fullmatch(value):
             self._set("recovery", value.lower(), number)
         elif key in ("reset_required", "drain_and_reset_recommended") and value == "Yes":

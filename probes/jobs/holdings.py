@@ -14,6 +14,7 @@ CARETAKERS = (
     *("nv-hostengine", "nv-fabricmanage", "dcgm", "gpu-feature-dis", "nvtop", "nvitop", "hl-smi", "Xorg", "stallwatch"),
     STEP,  # with GPU accounting
 )
+CUDA_LIBRARIES = ("libcuda.so", "libcudart", "libcublas", "libcufile", "libnccl", "libtorch_cuda")
 # Listing descriptors is slow, so a working process is looked at after twice as many ticks each time.
 LONGEST_PAUSE_TICKS, WITH_NO_DEVICES = 16, 64
 DEVICES_EVERY_TICKS = 60
@@ -24,7 +25,7 @@ def _computes(host: Host, pid: int, devices: frozenset[str]) -> bool:
     if not any(device.startswith("/dev/nvidia") for device in devices):
         return True
     mappings = read_mappings(host, pid)
-    return not mappings or any(mapping.name.startswith("libcuda.so") for mapping in mappings)
+    return not mappings or any(mapping.name.startswith(CUDA_LIBRARIES) for mapping in mappings)
 
 
 class Holdings:

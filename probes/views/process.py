@@ -3,9 +3,9 @@
 import re
 from functools import cached_property
 
+from stallwatch.probes.code.environment import present_environment
 from stallwatch.probes.code.mappings import read_mappings
 from stallwatch.probes.host import Host
-from stallwatch.probes.views.environment import present_environment
 from stallwatch.probes.views.job_root import JobRoot
 from stallwatch.views import Seen
 

@@ -68,3 +68,29 @@ def test_nvidia_smi_alone_shows_no_xids(tmp_path):
 def test_the_remedy_for_a_bug_report_does_not_ask_for_one():
     verdict = only(analyzed(shared("field/support-b.txt")))
     assert verdict.drain and "power-cycle" in verdict.remedy and "nvidia-bug-report" not in verdict.remedy
+
+
+@pytest.mark.parametrize(("action", "drains"), [("None", False), ("N/A", True), ("Reset", True)])
+def test_a_memory_error_can_wait_only_where_the_driver_needs_no_recovery(tmp_path, action, drains):
+    more = f"    GPU Recovery Action : {action}\n    ECC Errors\n        Volatile\n            DRAM Uncorrectable : 1"
+    assert only(of_texts(tmp_path, smi("3B", more=more), dmesg(xid(94)))).drain == drains
+
+
+@pytest.mark.parametrize("error", ["Insufficient External Power", "Interrupt Request Issue"])
+def test_a_refused_handle_names_its_error(tmp_path, error):
+    verdict = only(of_texts(tmp_path, f"Unable to determine the device handle for GPU0000:3B:00.0: {error}\n"))
+    assert verdict.drain and error in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("status", "health", "end"),
+    [
+        ("Success", "Summary : Limited Capacity", "risk"),
+        ("Success", "Route Unhealthy : True", "risk"),
+        ("Success", "Summary : N/A", "unchecked"),
+        ("Timeout", "Summary : Unhealthy", "drain"),
+    ],
+)
+def test_the_fabrics_health_is_a_risk_and_hides_no_error(tmp_path, status, health, end):
+    more = f"    Fabric\n        State : Completed\n        Status : {status}\n        Health\n            {health}"
+    assert ends(of_texts(tmp_path, smi(more=more)))["gpu-fault"] == end

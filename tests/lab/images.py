@@ -147,7 +147,7 @@ def _wheel():
     with _scratch() as source:  # a build in place would reuse files that have since been removed
         skipped = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
         shutil.copytree(PROJECT, source, ignore=skipped, dirs_exist_ok=True)
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, source)
+        call("env", "STALLWATCH_PORTABLE=1", sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, source)
     return next(folder.glob("*.whl"))
 
 

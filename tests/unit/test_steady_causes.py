@@ -5,7 +5,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.samples import DATA_WORKER, Connection, Holder, Memory, Missing, Numa, NumaNode, Quota, Wait
+from stallwatch.analyzers.review import Review
+from stallwatch.samples import DATA_WORKER, Connection, Holder, Jobs, Memory, Missing, Numa, NumaNode, Quota, Wait
 from support.samples import Player, cpu_load, fed, job, loader, outcome, profile, rank
 
 FAULT = "asm_exc_page_fault;handle_mm_fault;clear_page_erms"
@@ -134,3 +135,19 @@ def test_the_same_bytes_give_the_same_verdict_whatever_the_page_size(page_bytes)
     assert outcome("numa-misplacement", Numa(nodes=nodes, page_bytes=page_bytes)).subject == "node 0"
     refaults = Memory(events={"pgscan": 1, "workingset_refault": (4 << 20) // page_bytes}, page_bytes=page_bytes)
     assert "memory is short" in outcome("memory-pressure", job(rank()), refaults)
+
+
+def test_a_neighbour_that_was_busy_before_the_job_is_no_victim_in_an_answer_on_both():
+    def held(pid, name, origin):
+        behind = (Holder(pid=99, name="sha256sum", wait_s=0.6),)
+        (one,) = job(rank(pid, running=0.4, cpu_wait=0.6, holders=behind)).jobs
+        return Jobs(jobs=(replace(one, id=f"pid:{pid}", name=name, origin=origin),))
+
+    player, review = Player(), Review(whole=True)
+    for sample in [held(90, "sha256sum", "busiest")] * 10:
+        review.note(player.play(1, sample).engine)
+    assert [one.job for one in review.answer(player.engine, {}, 5).verdicts] == ["pid:90"]
+    for sample in [held(70, "train.py", "framework")] * 5:
+        review.note(player.play(1, sample).engine)
+    answer = review.answer(player.engine, {}, 5)
+    assert [one.job for one in answer.verdicts] == [one.id for one in answer.signals.jobs] == ["pid:70"]
