@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
 from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
 from stallwatch.analyzers.window import Window
+from stallwatch.cpulist import parse_cpulist
 from stallwatch.samples import Job, Jobs, Rank
 
 NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
@@ -58,6 +59,11 @@ def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
     """Whether something held of the job in each of the intervals that confirm a state."""
     recent = recent_turns(window, job)
     return bool(recent) and all(holds(turns[0].job) for turns in recent)
+
+
+def cpus_of(job: Job) -> int:
+    """Counts the CPUs that a job's ranks may run on."""
+    return len({cpu for rank in job.ranks for cpu in parse_cpulist(rank.allowed_cpus)})
 
 
 def span_of(job: Job) -> float:

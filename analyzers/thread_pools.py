@@ -2,10 +2,9 @@
 
 from stallwatch.analyzers.case import CannotTell, Finding, fact, lacks
 from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import ledger_source
+from stallwatch.analyzers.jobs import cpus_of, ledger_source
 from stallwatch.analyzers.loss import Interval, Loss, Turn, measure_job, recent_turns
 from stallwatch.analyzers.window import Window
-from stallwatch.cpulist import parse_cpulist
 from stallwatch.samples import Job, Profile, Stack
 from stallwatch.text import count
 
@@ -41,15 +40,11 @@ def _behind_ranks_s(turn: Turn) -> float:
     return turn.rank.own_wait_s - sum(holder.wait_s for holder in turn.rank.behind_loaders)
 
 
-def _cpus(job: Job) -> int:
-    return len({cpu for rank in job.ranks for cpu in parse_cpulist(rank.allowed_cpus)})
-
-
 def _is_crowded(turns: list[Turn], least_share: float) -> bool:
     if sum(map(_behind_ranks_s, turns)) < least_share * sum(turn.ledger.wall_s for turn in turns):
         return False
     threads = [turn.rank.busy_threads for turn in turns]
-    return max(threads) > 1 and sum(threads) > _cpus(turns[0].job)
+    return max(threads) > 1 and sum(threads) > cpus_of(turns[0].job)
 
 
 def _waits_for_its_pool(stack: Stack) -> bool:
@@ -67,7 +62,7 @@ def _spun(window: Window, turn: Turn) -> tuple[int, int]:
 
 def _finding(window: Window, job: Job, loss: Loss) -> Finding:
     then, source = loss.turns[-1].job, ledger_source(window)
-    cpus, threads = _cpus(then), sum(rank.busy_threads for rank in then.ranks)
+    cpus, threads = cpus_of(then), sum(rank.busy_threads for rank in then.ranks)
     each = max(1, cpus // len(then.ranks))
     profile = window.latest(Profile)
     return Finding(

@@ -13,7 +13,7 @@ from stallwatch.analyzers.input_findings import (
     own_loading_finding,
     waiting_finding,
 )
-from stallwatch.analyzers.jobs import measured_jobs, unexplained_s
+from stallwatch.analyzers.jobs import cpus_of, measured_jobs, unexplained_s
 from stallwatch.analyzers.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
 from stallwatch.analyzers.loss import Loss, Turn, measure, of_rank, recent_turns
 from stallwatch.analyzers.spinning import unless_spinning, working_share
@@ -106,7 +106,10 @@ def _why_loading_is_unseen(window: Window, job: Job) -> CannotTell | None:
 
 
 def _behind_loaders_s(window: Window, turn: Turn) -> float:
-    return unless_spinning(window, turn, crowded_s(turn.rank))
+    """Where the ranks' threads would each have a CPU, they also wait behind each other only because of the loaders."""
+    fits = sum(rank.busy_threads for rank in turn.job.ranks) <= cpus_of(turn.job)
+    behind_s = crowded_s(turn.rank)
+    return unless_spinning(window, turn, turn.rank.own_wait_s if fits and behind_s else behind_s)
 
 
 def _is_crowded(window: Window, job: Job, limits: InputLimits, is_open: bool) -> bool:

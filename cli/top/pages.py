@@ -83,11 +83,7 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
 def coverage_page(answer: Answer) -> RenderableType:
     return _grid(
         ("Unchecked", Text("\n\n".join(map(printable, unchecked_lines(answer))) or "none")),
-        *(
-            [("Explained by another case", Text("\n".join(explained)))]
-            if (explained := explained_lines(answer))
-            else []
-        ),
+        *([("Explained", Text("\n".join(explained)))] if (explained := explained_lines(answer)) else []),
         ("Ruled out", Text(", ".join(answer.ruled_out) or "none")),
         ("Not applicable", Text(", ".join(answer.not_applicable) or "none")),
         first=15,

@@ -48,7 +48,9 @@ _PATTERNS = {
     "step time": rf"(?:time[ _]per[ _]{STEP}|(?<![a-z]){STEP}[ _-]?(?:time|timing|duration)){_KEY_UNIT}{_IS}{_FIGURE}",
     "rate": rf"{_RATE}(?:(?:/|[ _]per[ _])(?:gpu|device))?\)?{_ASSIGNED}{_FIGURE}",
     "rate and unit": rf"{_BARE}(?P<figure>{DIGITS})(?:{GAP}(?:{MULTIPLE}|b))?{GAP}{_RATE}{_IS_NO_KEY}",
-    "throughput": rf"\b(?P<things>tps|wps|throughput)\b(?:(?P<key>[^:=\n|,]{{0,30}})[:=]|[ \t])[ \t]*{_FIGURE}",
+    # nvidia-smi's Tx and Rx throughput is that of a PCIe link.
+    "throughput": rf"\b(?<![tr]x )(?P<things>tps|wps|throughput)\b"
+    rf"(?:(?P<key>[^:=\n|,]{{0,30}})[:=]|[ \t])[ \t]*{_FIGURE}",
     "named rate": rf"{_RATE}[ \t]+{_FIGURE}",
     "time and unit": rf"(?:\d/(?P<bar>\d{{1,9}}) \[[^\]\n]{{0,40}}?)?{_BARE}(?P<figure>{_LARGER_PARTS}{DIGITS}){GAP}"
     rf"(?:{TIME_UNIT}{PER}{STEP}\b(?![ \t]*=| ?: ?\.?\d)|{MULTIPLE}? ?{STEP}(?:e?s)?{PER}{TIME_UNIT}{_IS_NO_KEY})",

@@ -212,3 +212,10 @@ def test_a_node_that_seems_many_times_faster_is_unlike(read, tmp_path):
         (tmp_path / name).write_text(f"step_time: {figure}\n" * 20)
     done = stallwatch("accept", "--reference", tmp_path / "good", tmp_path / "new")
     assert_one_line(done, 1, "unlike runs", "500 times")
+
+
+def test_the_throughput_of_a_pcie_link_is_no_result(tmp_path):
+    path = tmp_path / "smi.txt"
+    path.write_text("        Tx Throughput   : 571 KB/s\n        Rx Throughput   : 636 KB/s\n" * 8)
+    done = stallwatch("accept", "--reference", path, path)
+    assert done.returncode == 1 and "no result" in done.stderr

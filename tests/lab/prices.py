@@ -71,7 +71,7 @@ FAULTS = {
         "kernel-hotspot",
         torch("python"),
         knob("mapped_from_bytes"),
-        (7_000_000, 3_000_000, 131_072),
+        (3_000_000, 1_000_000, 131_072),
     ),
 }
 # Where the fault is in the job's own CPU time, the truth is this time of the job's, as a share of its wall time.

@@ -23,7 +23,7 @@ def slow_transform(rig):
 
 def slowed_rank(rig):
     rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.5)
-    return f"rank 1 (PID {int(rig.panel.last_rank_pid)})", "log_metrics"
+    return "rank 1 (PID", "log_metrics"
 
 
 def fresh_tensors(rig):
