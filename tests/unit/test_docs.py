@@ -21,7 +21,7 @@ from stallwatch.cli.pages import markdown
 from stallwatch.config import Config, read_section
 from stallwatch.probes.registry import PROBES, check_probe_names
 from stallwatch.verdicts import Answer, Verdict
-from support.command import PROJECT, STALLWATCH, stallwatch
+from support.command import PROJECT, STALLWATCH, answer, stallwatch
 from support.examples import DEMO, write_examples
 from support.history import CALM, THROTTLED, Recorder
 from support.marks import needs, needs_ebpf
@@ -30,7 +30,7 @@ from support.samples import START
 DOCS = PROJECT / "docs"
 PAGES = {
     page: MarkdownIt("commonmark").enable("table").parse(page.read_text())
-    for page in (PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md")))
+    for page in (PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", PROJECT / "CHANGELOG.md", *sorted(DOCS.glob("*.md")))
 }
 # These need other nodes or a terminal, never end, or change the machine.
 ONLY_PARSED = re.compile(r"stallwatch (top|watch|daemon|service)| -w ")
@@ -115,6 +115,20 @@ def test_the_output_that_is_shown_is_the_demos():
         blocks("text", PROJECT / "README.md", DOCS / "walkthrough.md"),
     )
     assert len(shown) > 3 and [block for block in shown if block not in printed and block not in without_ids] == []
+
+
+def test_the_demos_remedies_are_todays():
+    def remedies(*options):
+        verdicts = answer("analyze", DEMO, *options)["verdicts"]
+        return {one["case"]: re.sub(r"[\d.]+", "N", one["remedy"]) for one in verdicts if one["kind"] == "stall"}
+
+    assert remedies() == remedies("--rejudge") != {}
+
+
+def test_the_readme_gives_the_worst_slowdown_that_was_measured():
+    table = (DOCS / "performance.md").read_text().partition("## Slowdown")[2].partition("\n## ")[0]
+    worst = max(re.findall(r"^\|[^|]+\| \d+ \| ([\d.]+)% \|", table, re.MULTILINE), key=float)
+    assert f"by {worst}%" in " ".join((PROJECT / "README.md").read_text().split())
 
 
 def last_night(folder):
