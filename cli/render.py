@@ -110,9 +110,10 @@ def rank_title(rank: RankSignal) -> str:
 
 
 def ranks_line(job: JobSignal) -> str:
-    """Lists the ranks of a job whose global numbers are known. It is empty for any other job."""
+    """Lists the ranks of a job whose global numbers are known. It is empty for any other, and for a lone rank 0."""
     numbered = sorted((rank for rank in job.ranks if rank.rank is not None), key=lambda rank: rank.rank or 0)
-    return some_of(map(rank_title, numbered), MAX_RANKS)
+    is_alone = [rank.rank for rank in job.ranks] == [0]
+    return "" if is_alone else some_of(map(rank_title, numbered), MAX_RANKS)
 
 
 def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:

@@ -107,10 +107,15 @@ def _rank_label(rank: RankSignal) -> str:
     return f"  {rank.pid} {rank.name}" if rank.rank is None else f"  {rank.pid} rank {rank.rank} {rank.name}"
 
 
+def _shown_ranks(view: View, job: JobSignal) -> tuple[RankSignal, ...]:
+    """The overview has room for the ranks only where the node has one job."""
+    return job.ranks if view.whole or (len(view.signals.jobs or ()) == 1 and len(job.ranks) > 1) else ()
+
+
 def _job_width(view: View) -> int:
     """Returns the width of the labels: what a wide screen has to spare, or else what the longest one needs."""
     jobs = view.signals.jobs or ()
-    labels = [*map(_job_label, jobs), *(_rank_label(rank) for job in jobs for rank in job.ranks if view.whole)]
+    labels = [*map(_job_label, jobs), *(_rank_label(rank) for job in jobs for rank in _shown_ranks(view, job))]
     needed = min(max(map(len, labels), default=0), view.width - FIGURES_WIDTH - MIN_BAR_CELLS - 1)
     return max(MIN_LABEL_WIDTH, needed, min(44, view.width - FIGURES_WIDTH - BAR_CELLS - 20))
 
@@ -136,8 +141,10 @@ def _jobs(view: View) -> Iterator[Text]:
         yield view.row(figures, ("job", job.id), 1.0)
         if view.whole and len(_job_label(job)) > width:
             yield Text(f"  {printable(_job_label(job))}", "dim")
-        for rank in job.ranks if view.whole else ():
+        for rank in _shown_ranks(view, job):
             yield Text.assemble(fit(_rank_label(rank), width), _ledger(rank.ledger, bar_cells))
+            if not view.whole:
+                continue
             places = [f"CPUs {rank.allowed_cpus}", *rank.accelerators]
             places += [f"{scaled(size, 1024)}B on node {node}" for node, size in (rank.bytes_by_node or {}).items()]
             lines = ledger_lines(rank.ledger, rank.details) if rank.ledger else ()

@@ -41,3 +41,9 @@ def test_one_of_a_kind_is_singular():
     one_case = replace(answer(), ruled_out=("cpu-quota",))
     assert " 1 case ruled out" in Overview(State("test"))._coverage_text(one_case).plain
     assert panel_lines(CPUS, View(one_case.signals, History(), 80))[-1].plain.startswith("1 CPU ")
+
+
+def test_the_overview_shows_the_ranks_of_a_nodes_only_job():
+    signals = Player().play(5, job(rank(70, rank=0), rank(80, rank=1))).answer().signals
+    _, _, *ranks = (line.plain for line in panel_lines(JOBS, View(signals, History(), 80)))
+    assert [line.split()[:3] for line in ranks] == [["70", "rank", "0"], ["80", "rank", "1"]]
