@@ -77,7 +77,7 @@ class BuildLauncher(Command):
 if HAS_LAUNCHER:
     setup(
         cmdclass={"build_py": BuildWithBpf, "build_scripts": BuildLauncher},
-        entry_points={"console_scripts": [".stallwatch-python = stallwatch.cli.launch:main"]},
+        entry_points={"console_scripts": [".python-stallwatch = stallwatch.cli.launch:main"]},
         scripts=[str(LAUNCHER_SOURCE)],
         options={"bdist_wheel": {"plat_name": sysconfig.get_platform()}},
     )

@@ -23,6 +23,8 @@ GRACE_S = 3.0
 WAKE_SIGNAL = signal.SIGURG
 
 hung_up = threading.Event()
+_lost_reader = threading.Event()
+"""The hangup was that of a pipe or a socket."""
 _scratch_folders: set[str] = set()
 
 
@@ -45,6 +47,8 @@ def on_hangup(act: Callable[[], object], *, watch_output: bool = True, signal_pi
                     poller.unregister(descriptor)
                 else:
                     _discard_output(terminals)
+                    if STDOUT not in terminals:
+                        _lost_reader.set()
                     hung_up.set()
         act()
 
@@ -102,6 +106,8 @@ def end_with_terminal(*, also_pipe: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
+        if _lost_reader.is_set():
+            raise SystemExit(1)  # as for a write to a broken pipe
         if hung_up.is_set():
             die_of(signal.SIGHUP)
 

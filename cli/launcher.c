@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* setup.py has the first name too, and cli/launch.py the second. */
-static const char SCRIPT[] = ".stallwatch-python";
+static const char SCRIPT[] = ".python-stallwatch";
 static const char IGNORED_VARIABLE[] = "STALLWATCH_IGNORED_SIGNALS";
 
 /* Returns the signal's bit, as in SigIgn of /proc/PID/status, if it is ignored, and else 0. */

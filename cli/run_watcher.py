@@ -158,6 +158,8 @@ def _watch(connection: Connection, options: WatchOptions) -> None:
         check_writable(path)
     if record and json_out and record.resolve() == json_out.resolve():
         raise StallwatchError("--record and --json-out name the same file")
+    if json_out and json_out.is_file() and not json_out.is_symlink():
+        json_out.unlink()  # if the job is not watched, an earlier job's answer must not pass for this one's
     if record:
         _make_room(record)
     with open_daemon(scope, record=record, find_jobs=False, waits_for=waits_for) as daemon:

@@ -4,6 +4,7 @@ import click
 
 from stallwatch import wire
 from stallwatch.cli.options import complete_case, duration_option, json_option, known_case, socket_option
+from stallwatch.cli.progress import warn
 from stallwatch.cli.render import to_json
 from stallwatch.client import Client
 from stallwatch.text import printable
@@ -50,6 +51,8 @@ def silence(
     with Client(socket or wire.DEFAULT_SOCKET) as client:
         if reason and duration:
             added = client.silence(reason=reason, duration_s=duration, case=case, subject=subject, job=job)
+            if error := client.status().store_error:
+                warn(f"a restart of the daemon may end this silence, since its state folder cannot be written: {error}")
             click.echo(to_json(added) if as_json else _line(added))
             return
         if remove:

@@ -84,6 +84,8 @@ def test_it_starts_and_answers_on_a_full_disk_and_writes_once_there_is_room(stag
         wait_for(lambda: stallwatch("check", "--since", "1h", *socket) and answer("status", *socket)["store_error"])
         assert answer("check", "--duration", 1, *socket)["ruled_out"]
         assert_one_line(stallwatch("pin", "--since", "1m", *socket), 1, "cannot pin", "disk is full")
+        silenced = stallwatch("silence", "cpu-quota", "--for", "1h", "--reason", "known", *socket)
+        assert silenced.returncode == 0 and "a restart of the daemon may end this silence" in silenced.stderr
         os.unlink(state / "filler")
         period = answer("check", "--since", began, *socket)["period"]
         assert (period["since"], period["breaks"], answer("status", *socket)["store_error"]) == (began, [], None)

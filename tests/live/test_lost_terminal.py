@@ -137,7 +137,7 @@ def test_watch_ends_when_its_reader_has_gone(stage):
     stage.daemon()
     process = stage.start(STALLWATCH, "watch", "--socket", stage.socket, stdout=subprocess.PIPE)
     process.stdout.close()
-    assert process.wait(30) != 0
+    assert process.wait(30) == 1
 
 
 def test_what_does_not_write_to_the_terminal_goes_on(stage, scratch):

@@ -64,6 +64,12 @@ def test_output_files_that_cannot_be_written(stage):
     assert done.returncode == 7 and "no space left" in done.stderr and "Unchecked" in done.stderr
 
 
+def test_an_earlier_answer_does_not_pass_for_that_of_a_job_that_was_not_watched(stage):
+    (earlier := stage.folder / "answer.json").write_text("{}")
+    assert_runs_unwatched(stage, "--socket", stage.socket, "--json-out", earlier, cause=stage.socket)
+    assert not earlier.exists()
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("time.sleep(600)", "the probes"), ("os.abort()", "crashed")])
 def test_a_probe_that_hangs_or_crashes_as_it_opens(stage, fault, cause):
     (stage.folder / "sitecustomize.py").write_text(
