@@ -250,8 +250,9 @@ class Books:
 
         whole, totals = self._accounts[job.id].get(None) or _Account(), self._totals[job.id]
         watched_s = totals.watched_s
-        # A launcher that outlives its ranks takes their place for a moment.
+        # A launcher takes the place of its ranks before they start, and for a moment after they end.
         past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
+        past = [rank for rank in past if rank.pid not in job.pids or len(job.ranks) < 2]
         signal = JobSignal(
             id=job.id,
             name=job.name,

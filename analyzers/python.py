@@ -63,7 +63,9 @@ def is_read(window: Window) -> bool:
 def how_to_read(window: Window) -> str:
     """Returns what would let Python frames be read."""
     missing = window.missing(Spied)
-    return missing.enable if missing and missing.enable else "look with eBPF, as root"
+    if missing and missing.enable:
+        return missing.enable
+    return "look with eBPF, as root, or with py-spy: `stallwatch check --pid PID` with no daemon"
 
 
 def source_of_frames(window: Window) -> str:

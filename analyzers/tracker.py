@@ -173,7 +173,9 @@ class Tracker:
             finding = _after(finding, finding.loss, self._counted_until[key])
         first = finding.loss.intervals[0] if finding.loss else None
         late_rank = _late_rank(finding)
-        late_numbers = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
+        late_numbers: tuple[int, ...] = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
+        if old and finding.loss and {turn.top.rank for turn in finding.loss.turns} == set(old.ranks):
+            late_numbers = old.ranks  # the others may wait too little for a moment, as at the job's end
         since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
         verdict = Verdict(
             id=old.id if old else id_of(self._host, key, since),

@@ -100,7 +100,7 @@ def _by_own_loading(window: Window, job: Job, limits: InputLimits) -> Finding | 
 
 def _why_loading_is_unseen(window: Window, job: Job) -> CannotTell | None:
     """With no Python frames, a loop with no workers may spend any part of its time on loading."""
-    if not job.has_framework or len(job.pids) > len(job.ranks) + 1 or python.is_read(window):
+    if not job.has_framework or all(rank.workers for rank in job.ranks) or python.is_read(window):
         return None
     return CannotTell("what the loop computes is unknown", python.how_to_read(window))
 

@@ -117,6 +117,8 @@ class Describer:
         described = self._writes.with_writes(described, span_s)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         lockstep, collective = self._coupling(members, ranks, described)
+        if len(ranks) > 1 and not (starts or lockstep):  # the order of unrelated processes is no rank
+            described = tuple(structs.replace(rank, rank=None) for rank in described)
         scheduled = members.scheduled
         return Job(
             id=members.id,

@@ -27,7 +27,7 @@ class _Home(NamedTuple):
     id: str
     root: Process
     """The job has this process and its descendants."""
-    is_final: bool = True
+    is_settled: bool = True
     """False for a lone worker, which may yet turn out to be a launcher or a rank."""
     scheduled: Scheduled | None = None
     cgroup: Cgroup | None = None
@@ -50,7 +50,7 @@ class Grouping:
         homes: dict[str, _Home] = {}
         tops: dict[Process, str] = {}
         # Of two jobs with one root, the launch gets it.
-        for worker, home in sorted(self._homes.items(), key=lambda item: item[1].is_final):
+        for worker, home in sorted(self._homes.items(), key=lambda item: item[1].is_settled):
             homes[home.id] = home
             tops |= dict.fromkeys((worker, home.root) if home.root.alive else (worker,), home.id)
         jobs = {}
@@ -65,8 +65,8 @@ class Grouping:
         launches = self._homes_of_launches(starts)
         for worker in sorted(workers, key=lambda one: (one.stat.started, one.pid)):
             known = self._homes.get(worker)
-            if known and known.is_final:
-                continue
+            if known and known.is_settled and (known.scheduled or not known.root.alive):
+                continue  # a job keeps its id when its launcher has gone
             launch = next((launches[one] for one in (worker, *worker.ancestors()) if one in launches), None)
             self._homes[worker] = self._scheduled_home(worker) or launch or known or self._lone_home(worker)
 
@@ -83,7 +83,7 @@ class Grouping:
             program, known = self._programs.of(rank), self._homes.get(rank)
             meeting = (launcher, program.variables.get("MASTER_PORT"), program.name)
             seats_taken[(*meeting, program.seat)] += bool(program.seat)
-            job_id = known.id if known and known.is_final else f"pid:{child.pid}"
+            job_id = known.id if known and known.is_settled else f"pid:{child.pid}"
             homes[child] = _Home(ids.setdefault((*meeting, seats_taken[(*meeting, program.seat)]), job_id), child)
         return homes
 
@@ -112,7 +112,7 @@ class Grouping:
         if self._origin == "accelerator":
             parent = worker.parent
             root = self._places.top_of_group(parent if parent and not self._supervises(parent) else worker)
-        return _Home(f"pid:{root.pid}", root, is_final=False)
+        return _Home(f"pid:{root.pid}", root, is_settled=False)
 
 
 def _subtrees(roots: Iterable[Process], tops: Container[Process]) -> dict[int, Process]:

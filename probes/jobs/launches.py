@@ -12,6 +12,8 @@ from typing import NamedTuple
 from stallwatch.probes.jobs.processes import Process
 from stallwatch.probes.jobs.programs import NODE_VARIABLES, RANK_VARIABLES, Programs
 
+LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "mpirun", "srun")
+
 
 class Start(NamedTuple):
     """How a rank was started."""
@@ -34,20 +36,39 @@ def find_starts(programs: Programs, workers: Collection[Process]) -> dict[Proces
         if _is_first_of_its_seat(rank, start, numbered)
         and (programs.of(rank).has_peers or programs.of(rank).in_group or len(seats[start.launcher]) > 1)
     }
+    peers = {rank for rank, start in starts.items() if _is_a_copy(programs, rank, start.launcher)}
+    first_ranks = {starts[rank].launcher for rank in peers} - {
+        start.launcher for rank, start in starts.items() if rank not in peers and _is_first_local(programs, rank, start)
+    }
+    # What else a rank starts inherits the variables that the rank has set for itself.
+    starts = {
+        rank: start
+        for rank, start in starts.items()
+        if rank in peers or not (start.launcher in first_ranks or _helps(programs, rank, start.launcher))
+    }
     launchers = {start.launcher for start in starts.values()}
     # A launcher may have a number of its own, as torchrun has under srun, and so may the parent of spawned ranks.
     starts |= _spawned(programs, [one for one in workers if one not in launchers and programs.of(one).in_group])
-    children: defaultdict[Process, list[Process]] = defaultdict(list)
-    for rank, start in starts.items():
-        children[start.launcher].append(rank)
-    for launcher in children:
-        for above in (launcher, *launcher.ancestors()):
-            if not programs.of(above).in_group:
-                starts.pop(above, None)
-    for launcher, ranks in children.items():
-        if launcher in workers and _trains_too(programs, launcher, ranks):
-            starts[launcher] = Start(launcher, launcher)
-    return starts
+    for above in {one for start in starts.values() for one in (start.launcher, *start.launcher.ancestors())}:
+        if not programs.of(above).in_group:
+            starts.pop(above, None)
+    return starts | {rank: Start(rank, rank) for rank in first_ranks if rank in workers}
+
+
+def _is_a_copy(programs: Programs, rank: Process, launcher: Process) -> bool:
+    """Whether a launcher has started its own program again, as a local rank other than the first."""
+    own = programs.of(rank)
+    return own.name == programs.of(launcher).name and own.variables.get("LOCAL_RANK", 0) > 0
+
+
+def _is_first_local(programs: Programs, rank: Process, start: Start) -> bool:
+    """Whether a launcher has started its own program for the first local rank too, and so does not train itself."""
+    own, launcher = programs.of(rank), programs.of(start.launcher)
+    return own.name == launcher.name and not launcher.in_group
+
+
+def _helps(programs: Programs, process: Process, parent: Process) -> bool:
+    return programs.of(parent).in_group and not programs.of(process).in_group
 
 
 def _start_by_variables(programs: Programs, worker: Process) -> Start | None:
@@ -79,14 +100,10 @@ def _spawned(programs: Programs, in_groups: Iterable[Process]) -> dict[Process, 
     }
 
 
-def _trains_too(programs: Programs, launcher: Process, ranks: Sequence[Process]) -> bool:
-    """Whether a launcher has started its own program again for every local rank but the first."""
-    own, theirs = programs.of(launcher), [programs.of(rank) for rank in ranks]
-    return all(one.name == own.name and one.variables.get("LOCAL_RANK", 0) > 0 for one in theirs)
-
-
 def global_ranks(programs: Programs, ranks: Sequence[Process]) -> list[int | None]:
     """Returns the number of each of one launcher's ranks, which are given in the order of their start."""
+    if len(ranks) == 1 and programs.of(ranks[0]).name in LAUNCHERS:
+        return [None]  # it stands in for ranks that have yet to start, or have ended
     variables = [programs.of(rank).variables for rank in ranks]
     for name in RANK_VARIABLES:
         numbers = [one.get(name) for one in variables]
@@ -97,6 +114,10 @@ def global_ranks(programs: Programs, ranks: Sequence[Process]) -> list[int | Non
     if len(ranks) == 1 and last.in_group and not last.seat:
         return [None]  # it is one of a group whose other ranks are out of sight
     if len(set(local)) < len(ranks):
+        # Rank 0 runs the rendezvous. If it was not started first, the order tells nothing.
+        first = next((at for at, rank in enumerate(ranks) if programs.of(rank).hosts_store), 0)
+        if first:
+            return [0 if at == first else 1 if len(ranks) == 2 else None for at in range(len(ranks))]
         local = list(range(len(ranks)))
     # A number that all of them have inherited is that of their node.
     node = last.first_of((*NODE_VARIABLES, *RANK_VARIABLES)) or 0

@@ -22,6 +22,7 @@ RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLUR
 # Launchers set these only for ranks that work together. Slurm's count of tasks says nothing of that.
 WORLD_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK")
+_SEAT = (*RANK_VARIABLES, "LOCAL_RANK")
 _KEPT = (*RANK_VARIABLES, *WORLD_VARIABLES, *NODE_VARIABLES, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 _VARIABLE = re.compile(rf"\0({'|'.join(_KEPT)})=([0-9]{{1,9}})(?=\0)".encode())
 
@@ -67,7 +68,7 @@ class Program:
     @property
     def seat(self) -> tuple[tuple[str, int], ...]:
         """The variables that tell it from the other ranks. Its own children inherit them."""
-        return tuple((name, self.variables[name]) for name in (*RANK_VARIABLES, "LOCAL_RANK") if name in self.variables)
+        return tuple((name, self.variables[name]) for name in _SEAT if name in self.variables)
 
     @property
     def has_peers(self) -> bool:
@@ -109,11 +110,15 @@ def read_program(host: Host, process: Process, parent: Program | None) -> Progra
     if script and (_PYTHON.fullmatch(name) or script.startswith(name)):
         name = script[:MAX_NAME]
     environment = b"\0" + (host.data(f"{folder}/environ") or b"") + b"\0"
+    variables = {variable.decode(): int(value) for variable, value in _VARIABLE.findall(environment)}
+    if by_multiprocessing and parent:
+        # It has what its parent has set for itself since its start, which would make a loader look like a new rank.
+        variables = {name: value for name, value in variables.items() if name not in _SEAT} | dict(parent.seat)
     is_helper = bool(_OUR_HELPER.search(target)) or (name == "py-spy" and parent is not None and parent.is_ours)
     return Program(
         name=name,
         uid=to_int(status_field(host.text(f"{folder}/status"), "Uid")),
-        variables={variable.decode(): int(value) for variable, value in _VARIABLE.findall(environment)},
+        variables=variables,
         is_ours=name == "stallwatch" or is_helper,
         is_shell=executable in SHELLS,
         is_forkserver=bool(by_multiprocessing and by_multiprocessing[1] == "forkserver"),

@@ -137,6 +137,7 @@ def plain(rank=None):
     rank = next((int(os.environ[name]) for name in names), None) if rank is None else rank
     model = network()
     if rank is not None:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")  # as many scripts do
         distributed.init_process_group("gloo", rank=rank, world_size=2)
         model = nn.parallel.DistributedDataParallel(model)
     train(model, torch.optim.SGD(model.parameters(), lr=0.01), batches())

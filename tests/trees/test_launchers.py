@@ -100,6 +100,37 @@ def test_spawned_ranks_are_numbered_by_their_order_and_their_parent_is_none(tmp_
     ]
 
 
+@pytest.mark.parametrize("command", [SPAWNED, "python compile_worker.py"])
+def test_what_a_rank_starts_is_no_rank_for_the_variables_that_the_rank_set_for_itself(tmp_path, command):
+    def helper(pid, parent, number):
+        return program(pid, command, parent=parent, variables={"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": 2})
+
+    spawned = [program(pid, SPAWNED, parent=60, threads=["pt_gloo_runloop"]) for pid in (61, 62)]
+    parts = program(60, running=0), *spawned, helper(63, 61, 0), helper(64, 62, 1)
+    assert jobs(tmp_path / "spawn", *parts) == {"pid:60": {61: 0, 62: 1}}
+    second = program(61, parent=60, variables={"LOCAL_RANK": 1, "WORLD_SIZE": 2})
+    assert jobs(tmp_path / "lightning", program(60), second, helper(63, 60, 0)) == {"pid:60": {60: 0, 61: 1}}
+
+
+def test_a_script_that_starts_itself_for_every_rank_is_only_their_launcher(tmp_path):
+    ranks = [program(61 + local, parent=60, variables={"LOCAL_RANK": local, "WORLD_SIZE": 2}) for local in (0, 1)]
+    assert jobs(tmp_path, program(60), *ranks) == {"pid:60": {61: 0, 62: 1}}
+
+
+def test_the_rank_that_runs_the_rendezvous_is_rank_0_whenever_it_was_started(tmp_path):
+    ranks = (
+        program(60, parent=50, threads=["gloo_tcp_loop"]),
+        program(61, parent=50, threads=["gloo_tcp_loop", "pt_tcpstore_uv"]),
+    )
+    assert jobs(tmp_path, shell(50), *ranks) == {"pid:60": {60: 1, 61: 0}}
+
+
+def test_a_launcher_with_no_ranks_and_the_trials_of_a_sweep_get_no_numbers(tmp_path):
+    assert jobs(tmp_path / "a", program(60, "python /venv/bin/torchrun")) == {"pid:60": {60: None}}
+    sweep = program(60, "python sweep.py", running=0), program(61, parent=60), program(62, parent=60)
+    assert jobs(tmp_path / "b", *sweep) == {"pid:60": {61: None, 62: None}}
+
+
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"])
 def test_mpiruns_ranks_are_found_below_their_wrapper_scripts(tmp_path, variable):
     parts = [program(60, "mpirun", maps="", running=0)]

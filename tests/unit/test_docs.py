@@ -30,7 +30,12 @@ from support.samples import START
 DOCS = PROJECT / "docs"
 PAGES = {
     page: MarkdownIt("commonmark").enable("table").parse(page.read_text())
-    for page in (PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", PROJECT / "CHANGELOG.md", *sorted(DOCS.glob("*.md")))
+    for page in (
+        PROJECT / "README.md",
+        PROJECT / "CONTRIBUTING.md",
+        PROJECT / "CHANGELOG.md",
+        *sorted(DOCS.glob("*.md")),
+    )
 }
 # These need other nodes or a terminal, never end, or change the machine.
 ONLY_PARSED = re.compile(r"stallwatch (top|watch|daemon|service)| -w ")
