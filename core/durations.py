@@ -5,6 +5,7 @@ import re
 DURATION_FORMS = "30, 90s, 10m, 1h30m, '2 hours' or 00:10:00"
 MAX_CHARS = 64
 NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_PART = rf"(?>{NUMBER} ?[a-z]+)"
 _NEXT_SMALLER_UNIT = {"w": "d", "d": "h", "h": "m", "m": "s"}
 
 
@@ -53,5 +54,7 @@ def parse_duration(text: str) -> float | None:
 
     import pytimeparse2
 
-    seconds = pytimeparse2.parse(words)
-    return None if seconds is None else float(seconds)
+    # The library wants the largest unit first, and each only once.
+    parts = re.findall(_PART, words) if re.fullmatch(f"(?:{_PART},? ?)+", words) else [words]
+    seconds = [one for one in map(pytimeparse2.parse, parts) if isinstance(one, int | float)]
+    return float(sum(seconds)) if len(seconds) == len(parts) else None

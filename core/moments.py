@@ -118,6 +118,10 @@ def read_moment(text: str) -> Moment | None:
     has_date = has_month and has_day
     if (one.hour == other.hour) != has_clock or (has_year or has_month or has_day) != has_date:
         return None
+    if not has_clock and one.time() != time():  # dateutil takes 30s for a part of a clock time
+        return None
+    if not (has_clock or has_date):
+        return None
     if days_from_today is not None and (has_date or weekday is not None):
         return None
     if has_date:

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("berlin")
         *(("30", 30), ("1.25", 1.25), ("90s", 90), ("500ms", 0.5), (".5h", 1800), ("1h30m", 5400), ("7d", 604800)),
         *(("1w", 604800), ("1H30M", 5400), ("10 min", 600), ("2 hours", 7200), ("1hr", 3600), ("30sec", 30)),
         *(("1 hour and 30 minutes", 5400), ("an hour", 3600), ("1,5h", 5400), ("00:10:00", 600)),
+        *(("30s1m", 90), ("30m1h", 5400), ("30 min, 1 hour", 5400), ("1h1h", 7200), ("500ms 1s", 1.5)),
         *(("2-12:00:00", 216000), ("1-06:30", 109800), ("48:00:00", 172800)),
     ],
 )
@@ -48,6 +49,7 @@ def test_a_length_that_is_unsure_is_refused_with_the_forms(text, offers):
     ("text", "expected"),
     [
         ("900", "2027-01-05T07:45:00Z"),
+        ("30s1m", "2027-01-05T07:58:30Z"),
         ("-10m", "2027-01-05T07:50:00Z"),
         ("now-1h", "2027-01-05T07:00:00Z"),
         ("10 minutes ago", "2027-01-05T07:50:00Z"),
@@ -138,3 +140,9 @@ def test_other_nodes_are_asked_for_the_same_moment_whatever_their_zone(monkeypat
     monkeypatch.setattr(shell, "ask", ask)
     with pytest.raises(InterruptedError, match=r"--since=@1767315600\.000 --until=600\.000s"):
         options.Reach("gpu1").roll((), Range("2026-01-02 02:00", "10 minutes ago"))
+
+
+@pytest.mark.parametrize("text", ["yesterday 30s", "30s1m utc", "Dec 25 10m"])
+def test_a_length_beside_a_day_is_not_taken_for_midnight(text):
+    with pytest.raises(ValueError, match="is not a time"):
+        parse_time(text, NOW)
