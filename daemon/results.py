@@ -29,6 +29,7 @@ from stallwatch.verdicts import Answer, Skipped, iso_time
 from stallwatch.version import VERSION
 
 NO_RESULT = "it has no result of nccl-tests, no JSON of fio, and no step times or throughput; --pattern can name them"
+WRAPPED = "its lines are wrapped, so its figures may be cut; give it as the program wrote it"
 
 
 class _Format(msgspec.Struct):
@@ -60,6 +61,8 @@ def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
         readings = (
             [reading for _, reading in one.readings if isinstance(reading, Results)] if isinstance(one, Text) else []
         )
+        if isinstance(one, Text) and one.is_wrapped and readings:
+            raise StallwatchError(f"{name}: {WRAPPED}")
         if failures := [why for reading in readings for why in reading.failures]:
             raise StallwatchError(f"{name}: {failures[0]}")
         if readings and readings[0].unreadable:

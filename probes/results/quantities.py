@@ -40,6 +40,8 @@ _TIME_UNIT = re.compile(rf"(?![ \t]+(?:min|[mhd])(?:{_IS_KEY}| [\d.]+,? (?:max|a
 _FURTHER_PART = re.compile(rf"(?:,? |, and | and )?({DIGITS}){GAP}({TIME_UNIT})")
 _STEPS_PER_TIME = re.compile(rf"{GAP}({MULTIPLE})? ?{STEP}(?:e?s)?{PER}({TIME_UNIT})(?!{_HAS_VALUE})")
 _TIME_PER_STEP = re.compile(rf"{GAP}{TIME_UNIT}{PER}{STEP}\b")
+_PER_STEP = re.compile(rf"[)\]]?{PER}{STEP}\b")
+_PER_DEVICE = re.compile(rf"{PER}(?:gpu|device|rank|node|chip)\b")
 _MULTIPLE = re.compile(rf"(?:{GAP}({MULTIPLE})|(b)(?!/))(?:(?={THINGS})|(?!\w|{_IS_KEY}))")
 _THINGS_PER_TIME = re.compile(rf"{GAP}({THINGS}|{STEP}(?:e?s)?)?{PER}({TIME_UNIT})(?!{_HAS_VALUE})")
 _JOINED_WORD = re.compile(rf"(?:{LETTER}|\ufffd|\\[ux])[\w/]{{0,30}}")
@@ -48,6 +50,18 @@ _LOOSE_WORD = re.compile(
     rf"{GAP}((?:{LETTER}|\ufffd){{1,30}}(?={_ENDS_FIELD})"
     rf"|(?:(?:milli|mi[ck]ro|nano)?se[ckg][ou]nd|minut|stund|heure|hora){LETTER}{{0,4}}(?![\w/]|{_IS_KEY})"
     rf"|(?:\w{{1,20}}/(?:s|sec)|\w{{0,3}}(?:bps|flops?|iops))\b[\w/]{{0,20}}(?![\w/]|{_HAS_VALUE}))"
+)
+# A running mean or a spread, which may stand between a figure and its unit.
+_COMPANION = re.compile(r" ?\( ?(?:± ?)?\d+\.\d+ ?\)|/\d+\.\d+(?![\d.])| ?(?:±|\+/?-) ?\d+(?:[.,]\d+)?")
+# What may touch a figure or its unit: a blank, a separator, a bracket, a full stop, or a spelled-out line break.
+_ENDS_FIGURE = re.compile(r"$|[\s,;|()\[\]{}<>&\x08\u2502\u3001\u3002\uff0c]|[.:!](?!\d)|\\[nrt]")
+_ARITHMETIC = re.compile(
+    rf"{GAP}(?:(?:[\u00d7\u00b7\u22c5*^]{{1,2}} ?|x ?(?=10)|e[+-]?)-?\d|[\u00bc-\u00be]|1/[234]\b)"
+)
+# After a figure with no unit: a sign, a word in brackets, or a word of another script, with no value of its own.
+_LOOSE_MARK = re.compile(
+    rf"{GAP}(?:[^\w\s,;|()\[\]{{}}<>.:!\\\x08\u2502-]{{1,3}}(?={_ENDS_FIELD})|['\u2032\u2033%](?=\s)"
+    rf"|[(\[]{LETTER}{{1,30}}[)\]]|{LETTER}{{1,30}}\.(?:\s|$)|(?![a-z]){LETTER}{{1,30}}+(?!{_HAS_VALUE}))"
 )
 _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
 
@@ -69,12 +83,16 @@ class Figure(NamedTuple):
     """What the printed number was multiplied by."""
     is_unsure: bool = False
     """Its two values are about equally likely."""
+    rest: str = ""
+    """What follows the part of its text that was understood."""
+    is_bare: bool = False
+    """Neither it nor its key has a unit."""
 
     def times(self, factor: float) -> "Figure":
         if factor == 1:
             return self
         with_point, with_comma = (None if value is None else value * factor for value in self[:2])
-        return Figure(with_point, with_comma, self.unit, self.scale * factor, self.is_unsure)
+        return self._replace(with_point=with_point, with_comma=with_comma, scale=self.scale * factor)
 
     def plus(self, amount: float) -> "Figure":
         with_point, with_comma = (None if value is None else value + amount for value in self[:2])
@@ -118,6 +136,28 @@ def unknown_unit(rest: str) -> str:
     return loose[1] if loose else ""
 
 
+def refuse_unknown_ending(figure: Figure, before: str) -> None:
+    """Raises `Unreadable` if something follows the figure that could change its meaning.
+
+    `before` is the start of its line, which tells a closing quote from the sign for minutes or seconds.
+    """
+    rest = figure.rest
+    if rest[:1] in ("'", '"') and before.count(rest[:1]) % 2 and not rest[1:2].isalnum():
+        return
+    if not _ENDS_FIGURE.match(rest) or _ARITHMETIC.match(rest) or (figure.is_bare and _LOOSE_MARK.match(rest)):
+        raise Unreadable(f"'{rest.split()[0][:20]}' after the figure is not understood")
+
+
+def _after_number(text: str, end: int) -> str:
+    companion = _COMPANION.match(text, end)
+    return text[companion.end() if companion else end :]
+
+
+def _with_unknown_unit(figure: Figure, rest: str) -> Figure:
+    unit = unknown_unit(rest)
+    return figure._replace(unit=unit, rest=rest.partition(unit)[2] if unit else rest, is_bare=not unit)
+
+
 def read_time(text: str, key_unit: str | None = None) -> Figure | None:
     """Reads the time of a step at the start of `text`, or returns None if there is no number.
 
@@ -125,21 +165,22 @@ def read_time(text: str, key_unit: str | None = None) -> Figure | None:
     """
     if clock := _CLOCK.match(text):
         seconds = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-        return Figure(seconds, seconds)
+        return Figure(seconds, seconds, rest=text[clock.end() :], is_bare=True)
     if not (digits := _DIGITS.match(text)):
         return None
-    figure, rest = read_number(digits[0]), text[digits.end() :]
+    figure, rest = read_number(digits[0]), _after_number(text, digits.end())
     is_unsure = "," in digits[0]
     if rate := _STEPS_PER_TIME.match(rest):
         per_s = figure.times(MULTIPLES.get(rate[1], 1.0) / seconds_in(rate[2]))
-        return per_s.inverted()._replace(is_unsure=is_unsure, scale=1.0)
+        return per_s.inverted()._replace(is_unsure=is_unsure, scale=1.0, rest=rest[rate.end() :])
     unit = _TIME_UNIT.match(rest)
     unit_s = seconds_in(unit[2] if unit else key_unit or "s")
     if " " in digits[0] and unit_s >= 1:
         raise Unreadable(f"'{digits[0]}' could be one number or two")
     figure = figure.times(unit_s)._replace(is_unsure=is_unsure and unit_s >= 1)
     if not unit:
-        return figure._replace(unit=unknown_unit(rest) if not key_unit or _JOINED_WORD.match(rest) else "")
+        is_in_key = key_unit and not _JOINED_WORD.match(rest)
+        return figure._replace(rest=rest) if is_in_key else _with_unknown_unit(figure, rest)
     end = unit.end()
     while (part := _FURTHER_PART.match(rest, end)) and seconds_in(part[2]) < unit_s:
         unit_s, number = seconds_in(part[2]), read_number(part[1])
@@ -147,7 +188,8 @@ def read_time(text: str, key_unit: str | None = None) -> Figure | None:
         figure, end = figure.plus((decimal or 0.0) * unit_s), part.end()
     if rest[end : end + 1].isdecimal():
         raise Unreadable(f"the last part of '{text.split()[0]}' has no unit, or one that is out of order")
-    return figure
+    per_step = _PER_STEP.match(rest, end)
+    return figure._replace(rest=rest[per_step.end() if per_step else end :])
 
 
 def read_rate(text: str) -> Figure | None:
@@ -157,15 +199,16 @@ def read_rate(text: str) -> Figure | None:
     """
     if not (digits := _DIGITS.match(text)):
         return None
-    figure, rest = read_number(digits[0]), text[digits.end() :]
+    figure, rest = read_number(digits[0]), _after_number(text, digits.end())
     if _TIME_PER_STEP.match(rest) and (step := read_time(text)):  # as tqdm gives a rate that is under one
         return step.inverted()._replace(scale=1.0)
     if multiple := _MULTIPLE.match(rest):
         figure, rest = figure.times(MULTIPLES[multiple[1] or multiple[2]]), rest[multiple.end() :]
     if per := _THINGS_PER_TIME.match(rest):
         things = per[1] if per[1] and re.fullmatch(THINGS, per[1]) else ""
-        return figure.times(1 / seconds_in(per[2]))._replace(unit=things and f"{things}/s")
-    return figure._replace(unit=unknown_unit(rest))
+        end = (_PER_DEVICE.match(rest, per.end()) or per).end()
+        return figure.times(1 / seconds_in(per[2]))._replace(unit=things and f"{things}/s", rest=rest[end:])
+    return _with_unknown_unit(figure, rest)
 
 
 def has_joined_word(text: str) -> bool:

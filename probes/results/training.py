@@ -21,6 +21,7 @@ from stallwatch.probes.results.quantities import (
     has_joined_word,
     read_rate,
     read_time,
+    refuse_unknown_ending,
     seconds_in,
 )
 from stallwatch.probes.results.reading import Results
@@ -78,6 +79,7 @@ _SHAPE = {
 _ENDS_IN_COUNTER = re.compile(rf"(?:\b(?:{STEP}|epoch|rank|gpu|loss|of)[ \t:=#]*|[/#-])$")
 _ENDS_IN_BREAK = re.compile(r"(?:[|,;(\[\]]|[ \t]-|\d|\b(?:speed|throughput|rate|perf|at)[ \t]*[:=]?)[ \t]*$")
 _ENDS_IN_MULTIPLE = re.compile(rf"(?:(?<![a-z\d])({MULTIPLE})_?|\(({MULTIPLE})s? )$")
+_ENDS_IN_OPERATOR = re.compile(r"\d(?: ?[\u00d7\u00b7\u22c5*^]{1,2} ?-?| x |e[+-])$")
 _WHOLE_NUMBER = re.compile(DIGITS)
 
 
@@ -133,6 +135,15 @@ def _without_counter(before: str, text: str) -> str:
 
 def _read_figure(name: str, match: re.Match[str]) -> Figure | None:
     """Reads the figure that a known pattern has found. Returns None if it is none, such as a time of day."""
+    before = _line_before(match.string, match.start("figure"))
+    if _ENDS_IN_OPERATOR.search(before[-8:]):
+        raise Unreadable("the figure is a part of a product or a power")
+    if figure := _read_value(name, match):
+        refuse_unknown_ending(figure, before)
+    return figure
+
+
+def _read_value(name: str, match: re.Match[str]) -> Figure | None:
     found, start = match.groupdict(), match.start("figure")
     text = _line_from(match.string, start)
     if name.endswith("and unit"):
@@ -158,7 +169,7 @@ def _read_throughput(name: str, match: re.Match[str], text: str) -> Figure | Non
         return figure._replace(unit=in_key[1]) if in_key else figure
     if name == "rate and unit":
         return figure._replace(unit="")
-    if has_joined_word(text):
+    if has_joined_word(text) or (figure.unit and not re.match(THINGS, figure.unit)):
         raise Unreadable(f"'{figure.unit}' is no known multiple, such as k or M")
     multiple = _ENDS_IN_MULTIPLE.search(_line_before(match.string, match.start())[-12:])
     factor = MULTIPLES[multiple[1] or multiple[2]] if multiple else 1.0
@@ -167,7 +178,7 @@ def _read_throughput(name: str, match: re.Match[str], text: str) -> Figure | Non
 
 def _continues_number(before: str, text: str) -> bool:
     """Returns whether `text` starts in the middle of a number, as it does after the `12,` or `12 ` of 12 900."""
-    if re.search(r"\d[,._']$", before):
+    if re.search(r"\d[,._']$", before) or _ENDS_IN_OPERATOR.search(before[-8:]):
         return True
     first_group = re.search(r"(?<![\w.,:])\d{1,3} $", before)
     return bool(first_group and re.match(r"\d{3}(?!\d)", text) and _ENDS_IN_BREAK.search(before[: first_group.start()]))
@@ -186,7 +197,10 @@ def _read_own_figure(match: re.Match[str], is_time: bool) -> Figure | None:
             raise Unreadable(f"the pattern takes only '{group}' of the number")
     if match.start() == start and _continues_number(before, rest):
         raise Unreadable(f"the pattern takes only '{group}' of the number")
-    return read_time(rest) if is_time else read_rate(rest)
+    figure = read_time(rest) if is_time else read_rate(rest)
+    if figure and match.end() == end:  # or else the pattern says what follows the figure
+        refuse_unknown_ending(figure, before)
+    return figure
 
 
 class TrainingLog(Reader):

@@ -14,6 +14,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.probes.results.training import TrainingLog, with_pattern
 from stallwatch.verdicts import Answer
 from support.command import assert_one_line, stallwatch
+from support.wrappers import fold
 
 
 @pytest.fixture
@@ -65,6 +66,13 @@ def gate(good, own):
         ("step_time 0.25 min 0.2 max 0.3", 0.25),
         ("step_time=0.25 loss 2.1", 0.25),
         ("step_time=0.25s 12s elapsed", 0.25),
+        ("step_time: 0.25 (0.30) loss 2.1 (2.2)", 0.25),
+        ("step_time: 250 \u00b1 3 ms", 0.25),
+        ("step_time: 0.25/0.30 min", 15),
+        ('{"note": "step_time: 0.25"}', 0.25),
+        ("{'step_time': '0.25'}", 0.25),
+        ("step_time: 0.25s.", 0.25),
+        ("step_time: 0.25 - loss: 2.1", 0.25),
         ("step 5 took 1m10s", 70),
         ("step 5: 1m10s", 70),
         ("step 5 | time (ms): 250", 0.25),
@@ -152,6 +160,21 @@ def test_other_lines_tell_what_a_mark_means(read):
         ("step_time: 1m10", "has no unit"),
         ("step_time: 1 100", "one number or two"),
         ("step_time: 1,2,3", "not one number"),
+        ("step_time: 1.5\u00d710^3 ms", "not understood"),
+        ("step_time: 1.5 x 10^3 ms", "not understood"),
+        ("step_time: 1.5s * 60", "not understood"),
+        ("step_time: 40'", "not understood"),
+        ("step_time: 1'30\"", "not understood"),
+        ("step_time: 40 %", "not understood"),
+        ("step_time: 40 (ticks)", "not understood"),
+        ("step_time: 40 \u043c\u0438\u043d loss 2.1", "not understood"),
+        ("step_time: 55 s/epoch", "not understood"),
+        ("step_time: 1 1/2 s", "not understood"),
+        ("step_time_ms: 1.5*10^3", "not understood"),
+        ("tokens/s: 1.5\u00d710^3", "not understood"),
+        ("tokens/s: 12.9 lakh", "no known multiple"),
+        ("step 5 | 1.5\u00d710^3 ms/step", "a product or a power"),
+        ("step 5 | 1.5\u00d710^3 tokens/s", "a product or a power"),
         ("tokens/s: 12.9x", "no known multiple"),
         ("node 5 900 tokens/s", "one number or two"),
         ("step 5,900 tokens/s", "one number or two"),
@@ -219,3 +242,18 @@ def test_the_throughput_of_a_pcie_link_is_no_result(tmp_path):
     path.write_text("        Tx Throughput   : 571 KB/s\n        Rx Throughput   : 636 KB/s\n" * 8)
     done = stallwatch("accept", "--reference", path, path)
     assert done.returncode == 1 and "no result" in done.stderr
+
+
+def test_an_unknown_ending_is_refused_under_the_users_pattern_unless_that_names_it(read):
+    with pytest.raises(StallwatchError, match="not understood"):
+        read("lap 40'", pattern=r"lap (\d+)", is_time=True)
+    assert read("lap 40'", pattern=r"lap (\d+)'", is_time=True)[0].values == (40,)
+
+
+def test_a_log_whose_wrapped_lines_cannot_be_joined_is_refused(tmp_path):
+    line = "2026-12-25 01:47:03 INFO epoch 1 step {} loss 2.3456 lr 0.0003 step_time: 1.5 min grad_norm 0.91\n"
+    others = ("the checkpoint of this epoch has been written to the shared file system in full\n" * 2).replace
+    text = "".join(line.format(step) + others("this", word) for step, word in enumerate(("one", "another", "a third")))
+    (path := tmp_path / "log").write_text(fold("-s", "-w72")(text * 10))
+    with pytest.raises(StallwatchError, match="its lines are wrapped"):
+        read_runs([str(path)], Config())
