@@ -21,6 +21,10 @@ Judgement = Finding | CannotTell | NotApplicable | None
 """Of one job; None rules the case out for it."""
 
 
+class NotLogged(CannotTell):
+    """A host's part of a log lacks the lines that would tell, and shows nothing suspect. Other hosts may settle it."""
+
+
 def job_of(window: Window, job_id: str | None) -> Job | None:
     return next((job for job in current_jobs(window) if job.id == job_id), None)
 
@@ -103,7 +107,7 @@ def each_job(window: Window, judge: Callable[[Views, Collectives], Judgement], *
         (
             replace(end, hosts=(view.host,)) if isinstance(end, Finding) and view.host else end
             for view, end in ends
-            if not (isinstance(end, CannotTell) and view.source in settled)
+            if not (isinstance(end, NotLogged) and view.source in settled)
         ),
     )
 

@@ -93,6 +93,8 @@ class Collectives(Record, frozen=True):
     too_far: Seen | None = None
     host: str | None = None
     """As a log names it."""
+    bounced_by_whole_ranks: int = 0
+    """How many of the bounced channels are of ranks that have no direct one."""
 
     def setting(self, name: str) -> str | None:
         return self.settings[name].value if name in self.settings else None

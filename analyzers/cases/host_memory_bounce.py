@@ -25,6 +25,8 @@ _CLOSER_NIC = (
     " path, which can be slower across sockets: measure it."
 )
 _SEE_DISTANCE = "`nvidia-smi topo -m` has PHB, NODE or SYS between a GPU and a NIC that are too far apart."
+# The share is taken of no more than this, since containers on many machines may go by one host name.
+_MOST_CHANNELS_OF_A_HOST = 1000
 _GAUDI_DIRECT = (
     "It needs libfabric 1.20 or newer but not 2.0, with a verbs or EFA provider, Linux 5.12, and ACS off; on EFA also"
     " FI_EFA_USE_DEVICE_RDMA=1."
@@ -71,7 +73,10 @@ def _bouncing_hosts(logs: Sequence[Collectives], limits: BounceLimits) -> set[tu
     def are_enough(hosts: Sequence[Collectives]) -> bool:
         bounced = sum(view.bounced.lines for view in hosts if view.bounced)
         direct = sum(view.direct.lines for view in hosts if view.direct)
-        return bounced >= max(limits.min_channels, limits.min_channel_share * (bounced + direct))
+        if len(hosts) == 1 and hosts[0].bounced_by_whole_ranks >= limits.min_channels:
+            return True
+        channels = min(bounced + direct, _MOST_CHANNELS_OF_A_HOST * len(hosts))
+        return bounced >= max(limits.min_channels, limits.min_channel_share * channels)
 
     by_log: defaultdict[str, list[Collectives]] = defaultdict(list)
     for view in logs:
@@ -91,7 +96,7 @@ def _logged(window: Window, view: Collectives, enough: bool) -> views.Judgement:
     # With no channel in the log, the ports' capability or NCCL's own summary has to do.
     unable = not view.direct and ((view.no_direct and not view.can_direct) or (bounced and not lines))
     if not (enough or unable):
-        return None if view.direct else CannotTell("the log shows no channels between nodes", views.NCCL_LOG)
+        return None if view.direct else views.NotLogged("the log shows no channels between nodes", views.NCCL_LOG)
     if view.many_nodes is None:
         return views.UNKNOWN_SPREAD
     channels = f"of {lines + direct} channels" + (f" on {view.host}" if view.host else "")
@@ -108,8 +113,9 @@ def _logged(window: Window, view: Collectives, enough: bool) -> views.Judgement:
         return _finding(window, view, why, f"{_SEE_DISTANCE} {_CLOSER_NIC}", *evidence, advice=True)
     why = "the NICs cannot reach GPU memory" if view.no_direct else "GPUDirect RDMA is not in use"
     why = "GPUDirect RDMA is in use on only some channels" if direct else why
-    # Where some channels are direct, the host has the module that it needs.
-    unexplained = f"{_SEE_DISTANCE} {_CLOSER_NIC}" if direct else f"{_PEERMEM} {_LOOK_CLOSER}"
+    # Where a rank has some direct channels, its machine has the module that it needs.
+    has_module = direct and not view.bounced_by_whole_ranks
+    unexplained = f"{_SEE_DISTANCE} {_CLOSER_NIC}" if has_module else f"{_PEERMEM} {_LOOK_CLOSER}"
     remedy = _PEERMEM if view.no_direct else unexplained
     return _finding(window, view, why, remedy, *evidence, *views.cited("NCCL says", view.no_direct))
 

@@ -1,7 +1,7 @@
 """A job has one queue pair to a connection, on ports that one cannot fill."""
 
 from stallwatch.analyzers import views
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.evidence import RDMA_FOLDER
 from stallwatch.analyzers.gpus import is_loaded, lately_seen
 from stallwatch.analyzers.window import Window
@@ -45,7 +45,7 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> views
     if seen is None:
         if ports or view.job:
             return None if window.latest(Rdma) else lacks(window, Rdma)
-        return CannotTell("the log does not show what kind its ports are", "add the output of `ibstat`")
+        return views.NotLogged("the log does not show what kind its ports are", "add the output of `ibstat`")
     if view.many_nodes is None:
         return views.UNKNOWN_SPREAD
     symptom = _uneven(window, wide, limits) or _underused(window, view, wide, limits)

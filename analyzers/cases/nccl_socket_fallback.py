@@ -22,6 +22,16 @@ def _rdma(window: Window, sample: Views, view: Collectives) -> Seen | None:
     return view.ports or next((one.ports for one in sample.collectives if one.ports and one.job == view.job), None)
 
 
+def _rdma_in_use(sample: Views) -> Seen | None:
+    """Returns a line of the job's log in which some rank uses RDMA."""
+    for view in (view for view in sample.collectives if view.library == "nccl" and not view.job):
+        if view.network and view.network.value.startswith("IB"):
+            return view.network
+        if view.direct:
+            return Seen(value="channels with GDRDMA", source=view.direct.source)
+    return None
+
+
 def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement:
     if view.many_nodes is False:
         return None
@@ -35,10 +45,11 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
         if view.job:
             return None if view.inside else views.UNSEEN
         used = view.network or view.direct or view.bounced
-        return None if used else CannotTell("the log does not name its network", views.NCCL_LOG)
+        return None if used else views.NotLogged("the log does not name its network", views.NCCL_LOG)
     if view.many_nodes is None:
         return views.UNKNOWN_SPREAD
-    if not rdma:
+    where = "on a host with RDMA" if rdma else "though other ranks use RDMA"
+    if not (rdma := rdma or _rdma_in_use(sample)):
         return CannotTell("the job uses TCP, and whether its hosts have RDMA is unknown", "add the output of `ibstat`")
     why, remedy, seen = cause or ("", UNKNOWN_CAUSE, None)
     sockets = view.sockets
@@ -47,7 +58,7 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
         owner="job",
         job=views.job_of(window, view.job),
         culprit=why or None,
-        what=f"{views.who(window, view.job)} uses TCP between nodes, on a host with RDMA" + (f": {why}" if why else ""),
+        what=f"{views.who(window, view.job)} uses TCP between nodes, {where}" + (f": {why}" if why else ""),
         evidence=(
             *views.cited("network", view.network),
             *([fact("channels over TCP", sockets.lines, "", sockets.source)] if sockets else []),
@@ -67,7 +78,8 @@ CASE = Case(
     Page(
         title="NCCL falls back to TCP",
         raised="A job spans nodes on a host with an active RDMA port, and its log shows the Socket network, or a"
-        " setting turns RDMA off, or its container lacks the verbs library or the devices.",
+        " setting turns RDMA off, or its container lacks the verbs library or the devices. In a log, it is enough that"
+        " other ranks use RDMA.",
         quiet="One node; bootstrap over Ethernet; a network plugin; a host with no RDMA.",
         cost="A risk.",
         fix="The missing piece, which the verdict names.",

@@ -58,10 +58,10 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
             window, view.job, f"{who} names the topology file {file.path}, which {file.problem}", remedy, evidence
         )
     if file:
-        unsure = CannotTell("whether its topology file loads is unknown", "add GRAPH to NCCL_DEBUG_SUBSYS")
+        unsure = views.NotLogged("whether its topology file loads is unknown", "add GRAPH to NCCL_DEBUG_SUBSYS")
         return _mismatch(window, view.job, file) or (None if file.loaded else unsure)
     if not view.job:
-        return CannotTell(
+        return views.NotLogged(
             "a log does not show whether the host has a topology file", "run `stallwatch check` beside the job"
         )
     if not offered:

@@ -72,6 +72,7 @@ class HostLog:
             network=network,
             direct=direct,
             bounced=bounced,
+            bounced_by_whole_ranks=self.channels["bounced by a whole rank"] if bounced else 0,
             sockets=self._count("sockets"),
             ports=ports or seen.get("unopened") or seen.get("socket on ib") or seen.get("bootstrap on ib"),
             wide_port=Seen(value=bonded[0], source=ports.source) if ports and bonded else seen.get("wide"),

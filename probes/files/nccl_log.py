@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import starmap
 
@@ -18,6 +19,7 @@ _HOST = re.compile(rf"(?s:.*)(?<![\w.-])([\w.-]{{1,253}}){_AFTER_HOST}")
 _CHANNEL = re.compile(r"\] via NET/(?<=(.)\] via NET/)([^\n]{1,80}\n?)")
 # Only a line that ends well can show that GDRDMA is lacking.
 _ROUTE = re.compile(r"([\w -]+)/\d+(?:\(\d+\))?(?:(/GDRDMA)|(?:/Shared)?[ \t]*(?:\n|\\n|\"|\[repeated ))")
+_RECEIVER = re.compile(r"-> (\d{1,7})\[")
 _TCP_PLUGIN = re.compile(r".Socket|TCP")
 _NODES = re.compile(r" nRanks (\d{1,7}) nNodes (\d{1,7}) ")
 _RANK = re.compile(r" nranks (?<=\d nranks )(\d{1,7}) cudaDev [^\n]{0,100}Init COMPLETE")
@@ -125,12 +127,34 @@ class NcclLog(Reader):
         speakers = [start.rpartition(" NCCL INFO ")[0].rsplit(":", 2)[0] for start in starts]
         channels = list(zip(speakers, starmap(_kind_of_channel, map(re.Match.groups, matches)), strict=True))
         first_offsets = dict(zip(reversed(channels), reversed(offsets), strict=True))
-        for (speaker, kind), count in Counter(channels).items():
+        counts = Counter(channels)
+        for (speaker, kind), count in counts.items():
             log = self._log(f"{speaker}:0:0 [0] ", count)
             log.channels[kind] += count
             log.channels["all"] += count
             if kind not in log.first_channel and kind != "other":
                 log.first_channel[kind] = self.cite(block.line_at(first_offsets[speaker, kind]))
+        bouncing = {speaker for speaker, kind in first_offsets if kind == "bounced receive"}
+        mixed = {speaker for speaker in bouncing if (speaker, "direct") in first_offsets}
+        for speaker in bouncing - mixed:
+            self._log(f"{speaker}:0:0 [0] ", 0).channels["bounced by a whole rank"] += counts[
+                speaker, "bounced receive"
+            ]
+        if mixed:
+            self._note_ranks_that_bounce(
+                block, (one for one in zip(offsets, channels, strict=True) if one[1][0] in mixed)
+            )
+
+    def _note_ranks_that_bounce(self, block: Block, channels: Iterable[tuple[int, tuple[str, str]]]) -> None:
+        """Counts the channels of the ranks that receive nothing directly. Each has its offset, speaker and kind."""
+        kinds_of_rank: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for offset, (speaker, kind) in channels:
+            start = block.before(offset)[-60:]
+            if start.endswith("[receive") and (receiver := _RECEIVER.search(start)):
+                kinds_of_rank[speaker, receiver[1]][kind] += 1
+        for (speaker, _), kinds in kinds_of_rank.items():
+            if not kinds["direct"]:
+                self._log(f"{speaker}:0:0 [0] ", 0).channels["bounced by a whole rank"] += kinds["bounced receive"]
 
     def feed(self, block: Block) -> None:
         text, self.claimed = block.text, True

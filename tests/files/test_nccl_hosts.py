@@ -82,3 +82,38 @@ def test_with_capable_nics_and_no_logged_distance_that_is_the_likely_cause(tmp_p
 def test_a_host_with_some_direct_channels_is_not_told_to_load_peermem(tmp_path):
     (verdict,) = of_texts(tmp_path, nccl(*channels("IB/0/GDRDMA"), *channels("IB/1"))).verdicts
     assert verdict.kind == "risk" and "peermem" not in verdict.remedy
+
+
+@pytest.mark.parametrize("usual", [["Using network IB"], channels("IB/0/GDRDMA")], ids=["network", "channels"])
+def test_a_host_on_tcp_among_hosts_that_use_rdma_and_list_no_ports(tmp_path, usual):
+    odd = ["Using network Socket", *channels("Socket/0")]
+    result = of_texts(tmp_path, "".join(job(64, odd, usual).values()))
+    assert [(v.case, v.kind, v.hosts) for v in result.verdicts] == [("nccl-socket-fallback", "risk", ("gpu001",))]
+    assert ends(result)["host-memory-bounce"] == "unchecked"
+
+
+def test_a_host_whose_lines_are_missing_leaves_the_cases_to_the_others(tmp_path):
+    found = ends(of_texts(tmp_path, "".join(job(4, ["NCCL version 2.27.3"]).values())))
+    assert (found["nccl-socket-fallback"], found["host-memory-bounce"]) == ("ruled out", "ruled out")
+
+
+def of_one_name(nodes, routes_of_rank):
+    lines = (
+        f"Channel 00/0 : {rank + 8}[0] -> {rank}[0] [receive] via NET/{route}"
+        for rank in range(8 * nodes)
+        for route in routes_of_rank(rank)
+    )
+    return nccl(*lines, nodes=nodes, host="trainer")
+
+
+@pytest.mark.parametrize("nodes", [26, 500])
+@pytest.mark.parametrize("odd", [["IB/0"], ["IB/0/GDRDMA"] * 4 + ["IB/1"] * 4], ids=["no module", "one NIC"])
+def test_containers_with_one_host_name_do_not_hide_a_machine(tmp_path, nodes, odd):
+    log = of_one_name(nodes, lambda rank: odd if rank < 8 else ["IB/0/GDRDMA"] * len(odd))
+    (verdict,) = of_texts(tmp_path, log).verdicts
+    assert (verdict.case, verdict.kind, "peermem" in verdict.remedy) == ("host-memory-bounce", "risk", len(odd) == 1)
+
+
+def test_a_few_torn_lines_under_one_host_name_raise_nothing(tmp_path):
+    log = of_one_name(26, lambda rank: ["IB/0/GDRDMA"] * 4 + ["IB/0"] * (rank < 3))
+    assert ends(of_texts(tmp_path, log))["host-memory-bounce"] == "ruled out"
