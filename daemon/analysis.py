@@ -82,6 +82,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Questi
     if jobs and not (answers or nodes):
         raise StallwatchError("--pid and --cgroup name jobs in a recording or a copied /proc, and there is none")
     nodes = sort_by_node(texts, nodes, paths)
+    nodes = [node for node in nodes if not node.may_be_early_boot or _judge_texts(node, node.texts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers)
     unclear = not any(verdict.alarming for verdict in answer.verdicts) and (texts or nodes)
@@ -129,8 +130,18 @@ def _judge(node: Node, config: Config, *, is_one_of_several: bool) -> Answer:
     answer = _judge_texts(node, node.texts, config)
     if len(whole := [text for text in node.texts if not text.is_wrapped]) < len(node.texts):
         answer = collected.settled_only_by(_judge_texts(node, whole, config), answer)
-    verdicts = (_placed(_cited(verdict, node.tree), node, is_one_of_several) for verdict in answer.verdicts)
+    verdicts = [_cited(verdict, node.tree) for verdict in answer.verdicts]
+    of_host = verdicts
+    if verdicts and len(named := [text for text in node.texts if not text.is_host_presumed]) < len(node.texts):
+        of_host = list(_judge_texts(node, named, config).verdicts)
+    verdicts = [_placed(one, node, is_one_of_several) if _is_among(one, of_host) else one for one in verdicts]
     return without_requests_for(node.kinds, replace(answer, verdicts=tuple(verdicts)))
+
+
+def _is_among(verdict: Verdict, others: Iterable[Verdict]) -> bool:
+    """Returns whether one of the others tells of the same fault, and takes it to be at least as bad."""
+    alike = (other for other in others if (other.case, other.subject) == (verdict.case, verdict.subject))
+    return any((other.drain, other.alarming) >= (verdict.drain, verdict.alarming) for other in alike)
 
 
 def _placed(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:

@@ -9,6 +9,7 @@ from stallwatch.analyzers.registry import CASES
 from stallwatch.devices import DeviceEvent, Gpus, KernelLog
 from stallwatch.ids import id_of
 from stallwatch.probes.files import ethtool
+from stallwatch.probes.files.kernel_messages import KernelReading
 from stallwatch.probes.files.log_times import is_later
 from stallwatch.probes.files.reader import Reading
 from stallwatch.probes.registry import PROBES
@@ -101,14 +102,21 @@ def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
     return replace(log, events=tuple(replace(event, before_restart=is_old(event)) for event in log.events))
 
 
+def _samples_of(reading: Reading, readings: Sequence[Reading]) -> list[AnySample]:
+    """Returns the reading's samples. A kernel log is dated by those others whose lines are labelled like its own."""
+    if not isinstance(reading, KernelReading) or reading.label is None:
+        return reading.samples
+    alike = (other for other in readings if isinstance(other, KernelReading) and other.label == reading.label)
+    logs = [sample for other in alike for sample in other.samples if isinstance(sample, KernelLog)]
+    return [_dated(one, logs) if isinstance(one, KernelLog) else one for one in reading.samples]
+
+
 def rounds(tree: Frame, readings: Sequence[Reading]) -> Iterator[tuple[AnySample, ...]]:
     """A case sees one sample of each type. So the fullest of each are judged together, and then each other in turn."""
     statistics = [
         one for reading in readings if isinstance(reading, ethtool.EthtoolReading) for one in reading.statistics
     ]
-    of_files = [samples for reading in readings for samples in (reading.samples, *reading.repeats)]
-    logs = [sample for samples in of_files for sample in samples if isinstance(sample, KernelLog) and sample.has_boot]
-    of_files = [[_dated(one, logs) if isinstance(one, KernelLog) else one for one in samples] for samples in of_files]
+    of_files = [samples for reading in readings for samples in (_samples_of(reading, readings), *reading.repeats)]
     of_files.append(ethtool.compare(statistics))
     sets = _joined(
         [

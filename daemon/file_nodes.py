@@ -5,10 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from stallwatch.daemon.collected import TREE
+from stallwatch.daemon.file_names import host_in, own_words, series_of
 from stallwatch.probes.files.host_names import Host, HostNames, is_default_name
 from stallwatch.probes.files.ibstat import Ibstat
+from stallwatch.probes.files.kernel_messages import KernelMessages
 from stallwatch.probes.files.nccl_log import NcclLog
 from stallwatch.probes.intake.sources import MAX_SOURCES
 from stallwatch.probes.intake.walk import Text
@@ -28,6 +31,8 @@ class Node:
     """The host that its files name, or a set of hosts whose output was the same."""
     label: str | None = None
     """With no host, the rank, pod or file that its lines are marked with."""
+    may_be_early_boot: bool = False
+    """It goes by a name such as `localhost`, which the one host beside it may have had while it booted."""
 
     @property
     def kinds(self) -> set[str]:
@@ -67,12 +72,20 @@ def sort_by_node(texts: Sequence[Text], trees: Sequence[Node], paths: Sequence[s
         return [node for some in nodes for node in some]
     # Places that repeat no kind of file are parts of one collection.
     first = places[0] if trees else Node(some_of(paths))
-    texts = [replace(text, host=node.host) for some in nodes for node in some for text in _own_texts(node)]
+    texts = [replace(text, host=node.host or text.host) for some in nodes for node in some for text in _own_texts(node)]
     return _by_host(replace(first, texts=texts), names)
 
 
 def _own_texts(node: Node) -> list[Text]:
-    return node.texts if node.host else [text for text in node.texts if not text.host]
+    return node.texts if node.host else [text for text in node.texts if not _has_host(text)]
+
+
+def _has_host(text: Text) -> bool:
+    return bool(text.host and not is_default_name(text.host))
+
+
+def _is_kernel_log(text: Text) -> bool:
+    return any(kind == KernelMessages.kind for kind, _ in text.readings)
 
 
 def _by_place(texts: Sequence[Text], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
@@ -87,34 +100,102 @@ def _by_place(texts: Sequence[Text], trees: Sequence[Node], paths: Sequence[str]
     return [*trees, *(Node(place or some_of(paths), texts=some) for place, some in loose.items())]
 
 
+class _Unnamed(NamedTuple):
+    """A machine that can be told from the others, though nothing names its host for certain."""
+
+    label: str = ""
+    """From the name of its file, or the rank or pod that its lines are marked with."""
+    default_name: str = ""
+    """Such as `localhost`."""
+    part_of: str = ""
+    """The file in which its lines stand among those of another kernel log."""
+
+
+class _Machines:
+    """Tells which machine each text of a place is from."""
+
+    def __init__(self, place: Node, names: HostNames) -> None:
+        self._names, self._is_tree = names, bool(place.frames)
+        self.own = names.host(place.host) if place.host and not is_default_name(place.host) else None
+        self.hosts = {names.host(text.host or "") for text in place.texts if _has_host(text)}
+        self.hosts |= {self.own} if self.own else set()
+        short_names = {host: host.name.partition(".")[0].lower() for host in self.hosts}
+        self._by_short_name = {name: host for host, name in short_names.items() if not host.has_namesake}
+        logs = [text for text in place.texts if _is_kernel_log(text)]
+        self._logs_in_file = Counter(text.name for text in logs)
+        self._log_names = set() if self._is_tree else {own_words(text.name) for text in logs if not _has_host(text)}
+        numbered = (name for name in (*short_names.values(), *self._log_names) if re.fullmatch(r"[a-z].*\d", name))
+        self._series = set(map(series_of, numbered))
+        self._files_name_hosts = any(own_words(text.name) in self._by_short_name for text in logs)
+
+    def of(self, text: Text) -> Host | _Unnamed | None:
+        """Returns None if nothing tells the text from those beside it."""
+        if _has_host(text):
+            return self._names.host(text.host or "")
+        default_name = "" if self._is_tree and not self.own else (text.host or "").partition(".")[0].lower()
+        if text.label:
+            return _Unnamed(text.label, default_name)
+        if _is_kernel_log(text) and self._logs_in_file[text.name] > 1 and not default_name:
+            return _Unnamed(part_of=text.name)
+        in_name = (
+            host_in(text.name, self._by_short_name, self._series)
+            or self._telling_words(text)
+            or host_in(text.name.rpartition("/")[0], self._by_short_name, self._series)
+        )
+        if in_name in self._by_short_name and not default_name:
+            return self._by_short_name[in_name]
+        return _Unnamed(in_name, default_name) if in_name or default_name else None
+
+    def _telling_words(self, text: Text) -> str:
+        """Returns the words of a file's name, if they may tell its machine from another."""
+        words = own_words(text.name)
+        if self._is_tree:
+            return ""
+        if words.isdecimal():  # it numbers the hosts, or else the files
+            are_numbered = len(self._log_names) > 1 or any(re.search(r"\d", name) for name in self._by_short_name)
+            return words if are_numbered and _is_kernel_log(text) else ""
+        # A boot can make a fault seem over, and so can a query that lists the GPU.
+        is_query = any(kind.startswith("nvidia-smi") for kind, _ in text.readings)
+        can_end_fault = _is_kernel_log(text) or (is_query and self._files_name_hosts)
+        return words if can_end_fault or words in self._log_names else ""
+
+
 def _by_host(place: Node, names: HostNames) -> list[Node]:
-    """Splits a place whose files name several hosts or ranks. A file that names none goes by its own name."""
-    own = names.host(place.host) if place.host and not is_default_name(place.host) else None
-    hosts = {names.host(text.host) for text in place.texts if text.host} | ({own} if own else set())
-    if len(hosts) < 2 and not any(text.label and not text.host for text in place.texts):
-        return [replace(place, host=hosts.pop().name if hosts else None)]
-    by_short_name = {host.name.partition(".")[0].lower(): host for host in hosts if not host.has_namesake}
-    texts_of: defaultdict[Host | str | None, list[Text]] = defaultdict(list, {own: []} if place.frames else {})
-    for text in place.texts:
-        source = names.host(text.host) if text.host else text.label or _host_in_file_name(text, by_short_name)
-        texts_of[source or own or (next(iter(hosts)) if len(hosts) == 1 else None)].append(text)
-    rest = replace(place, texts=texts_of.pop(own, []), host=own.name if own else None)
-    others = [
-        Node(source.name, texts=some, host=source.name)
-        if isinstance(source, Host)
-        else Node(str(source), texts=some, label=source)
-        for source, some in texts_of.items()
+    """Splits a place whose files tell of several machines.
+
+    A file that tells of none goes with the place's tree or its only host. It then explains that host's files, but
+    what it shows by itself is not laid to that host.
+    """
+    machines = _Machines(place, names)
+    own, sources = machines.own, list(map(machines.of, place.texts))
+    only_host = own or (next(iter(machines.hosts)) if len(machines.hosts) == 1 else None)
+    texts = [
+        replace(text, is_host_presumed=True) if only_host and not (source or own) else text
+        for text, source in zip(place.texts, sources, strict=True)
     ]
+    # A kernel log under its usual name is another machine's than one that is named after something.
+    has_plain_log = any(not source and _is_kernel_log(text) for text, source in zip(texts, sources, strict=True))
+    has_other_log = any(isinstance(source, _Unnamed) and (source.label or source.part_of) for source in sources)
+    distinct: set[Host | _Unnamed | None] = {source for source in sources if source}
+    if place.frames or (has_plain_log and has_other_log):
+        distinct.add(only_host)
+    if len(distinct) < 2 and not any(text.label and not text.host for text in texts):
+        return [replace(place, texts=texts, host=only_host.name if only_host else None)]
+    texts_of: defaultdict[Host | _Unnamed | None, list[Text]] = defaultdict(list)
+    for text, source in zip(texts, sources, strict=True):
+        texts_of[source or only_host].append(text)
+    rest = replace(place, texts=texts_of.pop(own, []), host=own.name if own else None)
+    others = [_node_of(source, some, bool(only_host)) for source, some in texts_of.items() if source]
     if NcclLog.kind in rest.kinds:  # whether the job's hosts have RDMA is shown by any of them
         rest.texts += [text for node in others for text in node.texts if set(dict(text.readings)) == {Ibstat.kind}][:1]
     return [rest, *others] if rest.texts or rest.frames else others
 
 
-def _host_in_file_name(text: Text, by_short_name: dict[str, Host]) -> Host | None:
-    """Returns the host whose name is a part of the file's, as in `dmesg-gpu-17.txt`."""
-    words = re.split(r"([\W_])", text.name.rpartition("/")[2].lower())[:64]
-    parts = (
-        "".join(words[first : last + 1]) for first in range(0, len(words), 2) for last in range(first, len(words), 2)
-    )
-    longest = max((part for part in parts if part in by_short_name), key=len, default=None)
-    return by_short_name[longest] if longest else None
+def _node_of(source: Host | _Unnamed, texts: list[Text], is_beside_one_host: bool) -> Node:
+    if isinstance(source, Host):
+        return Node(source.name, texts=texts, host=source.name)
+    # A file's name is shown whole, so that nobody takes a word of it for a host.
+    file_name = texts[0].name.rpartition("/")[2] if source.label else ""
+    label = texts[0].label or " in ".join(filter(None, (source.default_name, file_name))) or None
+    may_be_early_boot = is_beside_one_host and bool(source.default_name) and all(map(_is_kernel_log, texts))
+    return Node(label or texts[0].name, texts=texts, label=label, may_be_early_boot=may_be_early_boot)

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass
+from itertools import starmap
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from stallwatch.devices import Cmdqv, DeviceEvent, EventKind, KernelLog
 from stallwatch.probes.files import boot_pci
 from stallwatch.probes.files.log_times import is_later, time_of
+from stallwatch.probes.files.origins import Origin, Origins
 from stallwatch.probes.files.reader import Block, Reader, Reading, known
 from stallwatch.probes.pci.identity import full_address
 
@@ -16,6 +19,8 @@ Key = tuple[EventKind, str, int | None, bool]
 """With the address, the code, and whether the message calls itself harmless."""
 
 MAX_EVENTS = 512
+# An event that has more is taken to be current.
+MAX_ORIGINS = 64
 MAX_TEXT = 160
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
 _XID = re.compile(rf"Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): (\d{{1,6}}),([^\n]{{0,400}})")
@@ -45,11 +50,29 @@ _SAY_IF_FATAL = range(144, 151)
 _PCI_WORDS = (": BAR ", ": reg 0x", "PCI bridge to", "] type 0", "root bus resource")
 
 
+_ONE_MACHINE, _FURTHER_MACHINES = Origin("", 0), Origin("", -1)
+
+
+class _Restarts(NamedTuple):
+    """Of one origin, so far."""
+
+    boots: int = 0
+    loads: int = 0
+    """Of the driver."""
+    time: int | None = None
+    """Of the latest."""
+
+
 class _Moment(NamedTuple):
     boots: int
     loads: int
-    """Of the driver."""
     prefix: str
+
+
+@dataclass
+class KernelReading(Reading):
+    label: str | None = None
+    """The words around its messages that could name a machine. None if these may be of several machines."""
 
 
 class KernelMessages(Reader):
@@ -76,13 +99,14 @@ class KernelMessages(Reader):
         self._numbered = numbered
         self._events: dict[Key, DeviceEvent] = {}
         self._counts: Counter[Key] = Counter()
-        self._last: dict[Key, _Moment] = {}
-        self._offsets: dict[Key, int] = {}
-        """Of each event's latest message in the text at hand."""
+        self._origins = Origins()
+        self._last: dict[Key, dict[Origin, _Moment]] = {}
+        """Each event's latest message from each origin. The latest of all comes last."""
+        self._offsets: dict[Key, dict[Origin, int]] = {}
+        """Likewise, in the text at hand."""
+        self._restarts: dict[Origin, _Restarts] = {}
         self._pci, self._virtual = boot_pci.BootPci(), False
-        self._boots = self._loads = 0
         self._boot_time: int | None = None
-        self._restart_time: int | None = None
         self._of_earlier_boot = False
         self._kernel = self._driver = ""
         self._cmdqv: Cmdqv | None = None
@@ -90,6 +114,7 @@ class KernelMessages(Reader):
     def feed(self, block: Block) -> None:
         text, start = block.text, 0
         self._block = block
+        self._origins.begin(block)
         found = _BOOT.finditer(text) if block.has("Linux version ") else ()
         boots = [one for one in found if "/proc/version" not in text[max(0, one.start() - 200) : one.start()]]
         loads = _DRIVER.finditer(text) if block.has("NVRM: loading") else ()
@@ -104,14 +129,22 @@ class KernelMessages(Reader):
                 self._restart(match)
         self._read(start, len(text), pci=True)
 
+    def _origin(self, match: re.Match[str], *, is_fault: bool) -> Origin:
+        """Only a file, whose lines are numbered, can hold the messages of several machines."""
+        return self._origins.at(match.start(), is_fault=is_fault) if self._numbered else _ONE_MACHINE
+
     def _restart(self, match: re.Match[str]) -> None:
         time, self.changes = time_of(self._block.dated(match.start())), self.changes + 1
-        self._restart_time = self._restart_time if is_later(self._restart_time, time) else time
-        if match.re is _BOOT:
+        origin, is_boot = self._origin(match, is_fault=False), match.re is _BOOT
+        boots, loads, latest = self._restarts.get(origin, _Restarts())
+        if origin in self._restarts or len(self._restarts) < MAX_EVENTS:
+            latest = latest if is_later(latest, time) else time
+            self._restarts[origin] = _Restarts(boots + is_boot, loads + (not is_boot), latest)
+        if is_boot:
             self._kernel, self._driver, self._cmdqv, self._pci = match[1], "", None, boot_pci.BootPci()
-            self._boots, self._boot_time = self._boots + 1, time
+            self._boot_time = time
         else:
-            self._driver, self._loads = match[1], self._loads + 1
+            self._driver = match[1]
 
     def _cite(self, match: re.Match[str]) -> str:
         return self.cite(self._block.line_at(match.start())) if self._numbered else self.name
@@ -131,8 +164,9 @@ class KernelMessages(Reader):
             )
             self._note(match, (kind, match[1], code, harmless), rest)
             if code == 154 and harmless:  # the recovery has been made
+                origin = self._origin(match, is_fault=False)
                 for table in (self._last, self._offsets):
-                    table.pop((kind, match[1], code, False), None)
+                    table.get((kind, match[1], code, False), {}).pop(origin, None)
         for match in _NVRM.finditer(text, start, end) if any(map(has, _NVRM_WORDS)) else ():
             if match[4]:
                 self._pci.refused(full_address(match[5]) or match[5], int(match[4]), self._cite(match))
@@ -168,37 +202,53 @@ class KernelMessages(Reader):
                 nonfatal=nonfatal,
             )
         self._counts[key] += 1
-        self._offsets[key] = match.start()
+        offsets, origin = self._offsets.setdefault(key, {}), self._origin(match, is_fault=True)
+        offsets.pop(origin, None)
+        offsets[origin] = match.start()
         self.changes += 1
 
     def _is_older(self, match: re.Match[str], key: Key) -> bool:
         """Than the event's message before it, as in `journalctl -r`."""
-        last = self._last[key].prefix if key in self._last else ""
-        last = self._block.dated(self._offsets[key]) if key in self._offsets else last
+        if offsets := self._offsets.get(key):
+            last = self._block.dated(next(reversed(offsets.values())))
+        else:
+            last = next((moment.prefix for moment in reversed(self._last.get(key, {}).values())), "")
         return is_later(time_of(last), time_of(self._block.dated(match.start())))
 
     def _date_events(self) -> None:
-        for key, offset in self._offsets.items():
-            # A card that is gone when the driver looks for it is logged before the driver's own start.
-            ahead = self._block.text.startswith("NVRM: The NVIDIA GPU", offset)
-            moment = _Moment(self._boots, self._loads + ahead, self._block.dated(offset))
-            self._last[key] = self._last.get(key, moment._replace(boots=-1)) if self._of_earlier_boot else moment
+        for key, offsets in self._offsets.items():
+            moments = self._last.setdefault(key, {})
+            for origin, offset in offsets.items():
+                # A card that is gone when the driver looks for it is logged before the driver's own start.
+                ahead = self._block.text.startswith("NVRM: The NVIDIA GPU", offset)
+                boots, loads, _ = self._restarts.get(origin, _Restarts())
+                moment = _Moment(boots, loads + ahead, self._block.dated(offset))
+                if not self._of_earlier_boot:
+                    moments.pop(origin, None)
+                    moments[origin if len(moments) < MAX_ORIGINS else _FURTHER_MACHINES] = moment
+                elif not moments:
+                    moments[origin] = moment._replace(boots=-1)
         self._offsets.clear()
 
-    def _event(self, key: Key, moment: _Moment, uptime_s: float | None) -> DeviceEvent:
-        record, time = _KMSG.match(moment.prefix), time_of(moment.prefix)
-        followed = moment.boots < self._boots or moment.loads < self._loads
+    def _is_before_restart(self, origin: Origin, moment: _Moment) -> bool:
+        boots, loads, time = self._restarts.get(origin, _Restarts())
+        is_followed = moment.boots < boots or moment.loads < loads
+        return is_followed and not is_later(time_of(moment.prefix), time)  # as from `journalctl -r`
+
+    def _event(self, key: Key, moments: dict[Origin, _Moment], uptime_s: float | None) -> DeviceEvent:
+        prefix = next(reversed(moments.values())).prefix
+        record, time = _KMSG.match(prefix), time_of(prefix)
         return replace(
             self._events[key],
             count=self._counts[key],
             age_s=round(max(0.0, uptime_s - int(record[1]) / 1e6)) if uptime_s and record else None,
-            before_restart=followed and not is_later(time, self._restart_time),  # as from `journalctl -r`
+            before_restart=all(starmap(self._is_before_restart, moments.items())),
             time=time,
         )
 
     def sample(self, uptime_s: float | None = None) -> KernelLog:
         devices, emulated = self._pci.devices(self.name)
-        events = tuple(self._event(key, moment, uptime_s) for key, moment in self._last.items())
+        events = tuple(self._event(key, moments, uptime_s) for key, moments in self._last.items() if moments)
         return KernelLog(
             source=self.name,
             events=events,
@@ -218,4 +268,6 @@ class KernelMessages(Reader):
         for event in sample.events:
             xids[event.code or 0] += event.count * (event.kind == "xid")
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
-        return Reading(known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts), [sample])
+        facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
+        origins = {*self._restarts, *(origin for moments in self._last.values() for origin in moments)}
+        return KernelReading(facts, [sample], label=origins.pop().label if len(origins) == 1 else None)

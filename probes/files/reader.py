@@ -24,14 +24,22 @@ class Block:
         found: Container[str] | None = None,
         numbers: Sequence[int] | None = None,
         times: Sequence[str | None] | None = None,
+        unknown_prefixes: Sequence[str | None] | None = None,
+        *,
+        names_host: bool = False,
+        has_syslog_headers: bool = False,
     ) -> None:
         """`found` has those of the readers' marks and words that the text holds, if it has been searched for them.
 
-        `numbers` has the place of each line in the file, and `times` the timestamp that was removed from it.
+        `numbers` has the place of each line in the file, `times` the timestamp that was removed from it, and
+        `unknown_prefixes` what was removed without being understood. With `names_host`, all lines are labelled with
+        one host's name. With `has_syslog_headers`, they still begin with the header that has it.
         """
         self.text, self.first_line = text, first_line
         self.numbers = numbers or range(first_line, first_line + text.count("\n") + 1)
         self._found, self._times = text if found is None else found, times
+        self._unknown_prefixes = unknown_prefixes
+        self.names_host, self.has_syslog_headers = names_host, has_syslog_headers
         self._offset = self._row = 0
 
     def has(self, *words: str) -> bool:
@@ -54,9 +62,15 @@ class Block:
         numbers = self.numbers[self._row_at(offset) :]
         return Block(self.text[offset:], numbers[0], numbers=numbers)
 
+    def removed_time(self, offset: int) -> str:
+        return (self._times[self._row_at(offset)] or "") if self._times else ""
+
+    def unknown_prefix(self, offset: int) -> str:
+        return (self._unknown_prefixes[self._row_at(offset)] or "") if self._unknown_prefixes else ""
+
     def dated(self, offset: int) -> str:
-        """Returns the start of the line, followed by any timestamp that was removed from it."""
-        removed = self._times[self._row_at(offset)] if self._times else None
+        """Returns the start of the line, followed by what was removed from it that may hold a timestamp."""
+        removed = self.removed_time(offset) or self.unknown_prefix(offset)
         return f"{self.before(offset)} {removed}" if removed else self.before(offset)
 
     def before(self, offset: int) -> str:

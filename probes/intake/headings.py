@@ -6,6 +6,7 @@ from stallwatch.probes.intake.lines import Lines
 
 _HOSTS = r"[A-Za-z0-9][\w.,\[\]-]{0,2000}"
 _COMMAND = r"(?:sudo )?(?:dmesg|journalctl|lspci|nvidia-smi|ethtool|ibstat|turbostat|smartctl|nvme|cat /proc/)"
+_SHOWS_ANY_FILE = r"(?:z?cat|tail|head|less|z?grep)(?![^\n]{0,200} /(?:proc/|sys/|var/log/(?:kern|syslog|messages)))"
 _HEADING = re.compile(
     r"\n[ \t]{0,80}(?:"
     rf"-{{15,16}}\n[ \t]*(?=[\w.-]*[\d\[]|[a-z][\w.,-]* ?[(\n])({_HOSTS})(?: \(\d+\))?\n[ \t]*-{{15,16}}(?=\n)"
@@ -15,9 +16,10 @@ _HEADING = re.compile(
     # A prompt names the host only before a command that looks at that host, and not in a container.
     r"|(?:\([\w.-]{1,40}\) )?\[?[\w.-]{1,32}@(?:"
     rf"(?![0-9a-f]{{12}}\b)([\w.-]{{1,253}})[: ][^\n$#]{{0,200}}[$#] {_COMMAND}"
-    r"|[\w.-]{1,253}[: ][^\n$#]{0,200}[$#] (?:sudo )?(?:ssh|pdsh|clush|srun|kubectl|ansible|pssh|exit)\b))"
+    r"|[\w.-]{1,253}[: ][^\n$#]{0,200}[$#] (?:sudo )?"
+    rf"(?:ssh|pdsh|clush|srun|kubectl|ansible|pssh|salt|for|exit|{_SHOWS_ANY_FILE})\b))"
 )
-# The label of what follows a command that was run somewhere else.
+# The label of what follows a command that was run somewhere else, or that shows a file which may be another host's.
 ELSEWHERE = "?"
 
 

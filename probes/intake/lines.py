@@ -41,8 +41,10 @@ class Lines:
     """The outermost wrapper's come first."""
     times: Sequence[str | None] | None = None
     """The timestamps that have been removed."""
-    is_bare: bool = False
-    """It is known to have no further wrapper."""
+    unknown_prefixes: Sequence[str | None] | None = None
+    """What has been removed without being understood, and so may have named a host."""
+    has_syslog_headers: bool = False
+    """It is one host's kernel log with its headers left in place, and has no further wrapper."""
 
     @cached_property
     def rows(self) -> list[str]:
@@ -69,6 +71,7 @@ class Lines:
             [self.numbers[at] for at in origins],
             tuple(Labels(are_hosts, [names[at] for at in origins]) for are_hosts, names in self.labels),
             self.times and [self.times[at] for at in origins],
+            self.unknown_prefixes and [self.unknown_prefixes[at] for at in origins],
         )
 
     def joined(self, rows: Sequence[str], continued: Sequence[bool]) -> "Lines":
@@ -86,8 +89,25 @@ class Lines:
             times = [inner or outer for inner, outer in zip(times, self.times, strict=True)]
         return replace(self, times=times)
 
-    def block(self) -> Block:
-        return Block(self.text, self.numbers[0], self.words, self.numbers, self.times)
+    def with_unknown_prefixes(self, prefixes: Sequence[str | None]) -> "Lines":
+        if not any(prefixes):
+            return self
+        if self.unknown_prefixes:
+            pairs = zip(self.unknown_prefixes, prefixes, strict=True)
+            prefixes = [f"{outer or ''} {inner or ''}" for outer, inner in pairs]
+        return replace(self, unknown_prefixes=prefixes)
+
+    def block(self, *, names_host: bool = False) -> Block:
+        return Block(
+            self.text,
+            self.numbers[0],
+            self.words,
+            self.numbers,
+            self.times,
+            self.unknown_prefixes,
+            names_host=names_host,
+            has_syslog_headers=self.has_syslog_headers,
+        )
 
 
 class Wrapper(Protocol):

@@ -32,7 +32,11 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Prefix:
-    """One kind of prefix. Its pattern may have the groups `host`, `source` (a rank, a pod or a file) and `time`."""
+    """One kind of prefix.
+
+    Its pattern may have the groups `host`, `source` (a rank, a pod or a file), `time` and `unknown` (any other text
+    that could tell one machine from another).
+    """
 
     pattern: str
     indented: bool = True
@@ -58,6 +62,8 @@ class Prefix:
         lines = replace(lines, text="\n".join(rows))
         if "time" in groups:
             lines = lines.with_times(groups["time"])
+        if "unknown" in groups:
+            lines = lines.with_unknown_prefixes(groups["unknown"])
         if "host" in groups or "source" in groups:
             lines = lines.with_labels("host" in groups, groups.get("host") or groups["source"])
         return lines.joined(rows, list(map(bool, groups["partial"]))) if any(groups.get("partial", ())) else lines
@@ -69,10 +75,25 @@ class Syslog(Prefix):
     def remove(self, lines: Lines) -> Lines:
         # One host's kernel log can be very long, and its reader needs nothing removed.
         first, rows = self.regex.match(lines.text), len(lines.numbers)
-        is_alone = not (lines.labels or lines.times or lines.numbers[0] == 1)
+        is_alone = not (lines.labels or lines.times or lines.numbers[0] == 1) and lines.text.endswith("\n")
         if first and is_alone and lines.text.count(f" {first['host']} kernel: ") == rows - 1:
-            return replace(lines.with_labels(True, [first["host"]] * rows), is_bare=True)
-        return super().remove(lines)
+            return replace(lines.with_labels(True, [first["host"]] * rows), has_syslog_headers=True)
+        return _without_other_headers(super().remove(lines))
+
+
+def _without_other_headers(lines: Lines) -> Lines:
+    """Removes the headers of the kernel's lines that have another format than the log's first, as on a log server."""
+    if lines.labels[-1].names.count(None) <= lines.text.endswith("\n"):
+        return lines
+    hosts = list(lines.labels[-1].names)
+    rows, times = lines.rows.copy(), list[str | None]([None] * len(hosts))
+    for at in (at for at, host in enumerate(hosts) if host is None and " kernel" in rows[at]):
+        header = next(filter(None, (kind.regex.match(rows[at]) for kind in _SYSLOGS)), None)
+        if header and rows[at].startswith("kernel", header.end()):
+            hosts[at], times[at], rows[at] = header["host"], header["time"], rows[at][header.end() :]
+    if not any(times):
+        return lines
+    return replace(lines, text="\n".join(rows), labels=lines.labels[:-1]).with_labels(True, hosts).with_times(times)
 
 
 _CLOCK = r"\d\d:\d\d:\d{2,9}(?:[.,]\d{1,9})?"
@@ -88,6 +109,9 @@ _UPTIME = r"\[ *\d+\.\d{6}(?: <[ \d.]+>)? ?\]"
 _LEVEL = "(?:trace|debug|info|notice|warn|warning|error|fatal|critical)"
 _NO_HOST = rf"(?!(?i:{_LEVEL}|kernel|nvrm|stdout|stderr|dmesg|output|note|log|message|srun|slurmstepd)[: \]])"
 _NAME = r"[A-Za-z0-9][\w.-]{0,252}"
+_IPV6 = r"[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){1,6}:[0-9a-f]{1,4}"
+# syslog-ng may put the name of its source before the host's, and the sender's address after it.
+_SENDER = rf"(?:\w{{1,32}}+@)?(?P<host>{_NAME}|(?=\S* kernel:){_IPV6})(?P<unknown>/[\d.]+)?"
 # A name or an address, or a set of them such as gpu[01-04,07].
 _HOSTS = r"(?:[A-Za-z]|\d{1,3}\.\d{1,3}\.\d)(?:[\w.,-]|\[[\d,-]{1,2000}\]){0,252}"
 _NO_HEX_ROW = r"(?!(?: [0-9a-f]{2}){16})"
@@ -96,11 +120,11 @@ _TAG = r"(?:(?=kernel:)|[\w./@()-]{1,64}(?:\[\d+\])?:(?: |$))"
 
 _SYSLOGS = (
     *(
-        Syslog(rf"(?:<\d+>)?(?P<time>{time}) {_FACILITY}{_NO_HOST}(?P<host>{_NAME})(?:/[\d.]+)? {_FACILITY}{_TAG}")
+        Syslog(rf"(?:<\d+>)?(?P<time>{time}) {_FACILITY}{_NO_HOST}{_SENDER} {_FACILITY}{_TAG}")
         for time in (*_WALL_TIMES, _UPTIME)
     ),
     # RFC 5424
-    Prefix(rf"(?:<\d+>)?1 (?P<time>{_ISO_TIME}) (?P<host>{_NAME}) (?:(?=kernel )|\S+ \S+ \S+ (?:-|(?:\[.*?\])+) ?)"),
+    Syslog(rf"(?:<\d+>)?1 (?P<time>{_ISO_TIME}) (?P<host>{_NAME}) (?:(?=kernel )|\S+ \S+ \S+ (?:-|(?:\[.*?\])+) ?)"),
 )
 # The first leaves `rx_packets: 5` and `State: Active` alone, in other output that the same file may hold.
 _PDSHS = tuple(
@@ -114,6 +138,7 @@ _LINE_NUMBERS = tuple(
     for mark in (f"[:-]{_NO_HEX_ROW}", r"(?:\t|$)", r"(?: {1,2}|$)")
 )
 _CRI = Prefix(rf"(?P<time>{_ISO_TIME}) std(?:out|err) (?:F|(?P<partial>P))(?: |$)")
+_LOGFMT_FIELD = r'[\w.@]{1,32}=(?:"[^"\n]{0,100}"|[^\s"]{0,100})'
 _OTHERS = (
     Prefix(r"> ?"),
     *(Prefix(rf"(?:<\d+>)?\[?(?P<time>{time})\]?:?(?:[ \t]|$|(?=\[))") for time in (*_WALL_TIMES, _CLOCK)),
@@ -121,7 +146,8 @@ _OTHERS = (
     Prefix(rf"\[{_NO_HOST}(?P<source>[A-Za-z][\w./ -]{{0,400}}|\d{{1,7}})\]:? ?"),  # torchrun, kubectl, MPICH
     Prefix(r"\((?P<source>[^()\n]{0,100}pid=\d+[^()\n]{0,60})\) ?"),  # Ray
     Prefix(rf"{_NO_HOST}(?P<source>[A-Za-z][\w.-]{{0,100}}) +\|(?: |$)"),  # docker compose
-    Prefix(rf"[^\t\n]{{1,100}}\t[^\t\n]{{1,100}}\t(?={_ISO_TIME})"),  # gh run view --log
+    Prefix(rf"(?P<unknown>[^\t\n]{{1,100}}\t[^\t\n]{{1,100}})\t(?={_ISO_TIME})"),  # gh run view --log
+    Prefix(rf'(?P<unknown>(?:{_LOGFMT_FIELD} ){{0,8}}?)(?:host|hostname|node)="?(?P<host>(?!\d+\b[^.]){_NAME})"? '),
     Prefix(r"(?P<host>[a-z][a-z.-]{0,63}\d[a-z\d.-]{0,190})(?:\t| {2,8}|$)"),  # parallel --tag
     Prefix(
         r"(?P<source>(?:[\w.-]{0,99}/){1,20}[\w.-]{1,99}|[\w.-]{1,99}\.(?:log|txt|out|err)[\w.-]{0,20}):"
@@ -130,6 +156,11 @@ _OTHERS = (
 )
 # Where a prefix of an unknown kind is followed by a host's name, a task's number or a rank.
 _INNER_LABEL = re.compile(r"\s+(?=(?:[a-z][a-z-]*\d[\w.-]*|\d+):(?:\s|$)|\[(?:rank|default)\d)")
+
+
+def has_log_header(row: str) -> bool:
+    """Returns whether the row begins with syslog's header or the kernel's uptime."""
+    return bool(re.match(_UPTIME, row)) or any(kind.regex.match(row) for kind in _SYSLOGS)
 
 
 def _counts_lines(prefix: Prefix, example: Example) -> bool:
@@ -154,7 +185,8 @@ def _like(text: str) -> Prefix:
     pattern = re.sub(r"(?:\\[ \t])*\d+", r"[ \\t]{0,9}\\d{1,20}", re.escape(text))
     for names in (MONTH, WEEKDAY):
         pattern = re.sub(names, names, pattern)
-    return Prefix(re.sub(rf"\b{_LEVEL.upper()}\b(?:\\ )*", f"{_LEVEL.upper()} *", pattern) + " ?")
+    pattern = re.sub(rf"\b{_LEVEL.upper()}\b(?:\\ )*", f"{_LEVEL.upper()} *", pattern)
+    return Prefix(f"(?P<unknown>{pattern}) ?")
 
 
 def _candidates(example: Example) -> Iterator[Prefix]:

@@ -10,8 +10,9 @@ import msgspec
 from stallwatch.probes.intake.lines import Lines, Wrapper
 
 _MESSAGE_KEYS = ("MESSAGE", "log", "message", "msg", "textPayload", "line")
-_HOST_KEYS = ("_HOSTNAME", "hostname", "host")
+_HOST_KEYS = ("_HOSTNAME", "hostname", "host", "host.name", "node", "nodename", "node_name")
 _TIME_KEYS = ("time", "timestamp", "@timestamp")
+_KEYS_OF_NO_HOST = frozenset((*_MESSAGE_KEYS, *_TIME_KEYS, "stream", "level", "severity", "priority", "PRIORITY"))
 _SAMPLED_ROWS = 50
 # Where a record of Docker's or the journal's begins, which may itself have a prefix.
 RECORD_START = re.compile(r'\{ ?"(?:log" ?:|(?=[^\n]{0,4000}"(?:__REALTIME_TIMESTAMP|__CURSOR|_HOSTNAME)" ?:))')
@@ -24,6 +25,8 @@ class _Entry(NamedTuple):
     message: str
     host: str | None = None
     time: str | None = None
+    other_fields: str | None = None
+    """Of a record with no known key for its host."""
 
 
 def _decoded(text: str) -> Any:
@@ -42,6 +45,12 @@ def _first_text(fields: Mapping[str, Any], keys: Sequence[str]) -> str | None:
     return next((fields[key] for key in keys if isinstance(fields.get(key), str)), None)
 
 
+def _host(fields: Mapping[str, Any]) -> str | None:
+    if isinstance(host := fields.get("host"), dict):  # the Elastic Common Schema
+        return _first_text(host, ("name", "hostname"))
+    return _first_text(fields, _HOST_KEYS)
+
+
 def _entry(row: int, fields: Mapping[str, Any]) -> _Entry | None:
     message = _first_text(fields, _MESSAGE_KEYS)
     if isinstance(fields.get("MESSAGE"), list):  # the journal gives a message with control characters as its bytes
@@ -53,7 +62,12 @@ def _entry(row: int, fields: Mapping[str, Any]) -> _Entry | None:
         message = f"kernel: {message}"
     microseconds = str(fields.get("__REALTIME_TIMESTAMP", ""))
     time = f"{microseconds[:-6]}.{microseconds[-6:]}" if microseconds else _first_text(fields, _TIME_KEYS)
-    return _Entry(row, message, _first_text(fields, _HOST_KEYS), time)
+    if fields.keys() <= _KEYS_OF_NO_HOST:
+        return _Entry(row, message, None, time)
+    if host := _host(fields):
+        return _Entry(row, message, host, time)
+    others = {key: value for key, value in fields.items() if key not in _KEYS_OF_NO_HOST and not key.startswith("__")}
+    return _Entry(row, message, None, time, msgspec.json.encode(others).decode())
 
 
 def _as_lines(lines: Lines, entries: Sequence[_Entry]) -> Lines:
@@ -61,6 +75,7 @@ def _as_lines(lines: Lines, entries: Sequence[_Entry]) -> Lines:
     if entries[-1].message:
         rows += [(_Entry(len(lines.rows) - 1, ""), "")] * (entries[-1].message != lines.rows[-1])
     messages = lines.rearranged([entry.row for entry, _ in rows], (row for _, row in rows))
+    messages = messages.with_unknown_prefixes([entry.other_fields for entry, _ in rows])
     return messages.with_labels(True, [entry.host for entry, _ in rows]).with_times([entry.time for entry, _ in rows])
 
 

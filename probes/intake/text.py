@@ -131,9 +131,12 @@ def read_text(name: str, stream: Stream, kinds: Sequence[type[Reader]]) -> Conte
             for source, own in sources.split(lines):
                 if source not in of_source:
                     of_source[source] = _Readers(name, node_kinds)
-                held_chars += of_source[source].feed(own.block(), with_dumps=held_chars < MAX_HELD_CHARS)
+                block = own.block(names_host=source.names_host)
+                held_chars += of_source[source].feed(block, with_dumps=held_chars < MAX_HELD_CHARS)
     names = sources.names()
     parts = [Part(readers.finish(), *names[source]) for source, readers in of_source.items()]
+    if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
+        parts = read
     if len(parts) == 1:
         order = [kind.kind for kind in kinds]
         readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: order.index(reading[0]))

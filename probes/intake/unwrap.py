@@ -7,8 +7,9 @@ from statistics import median
 from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, Dump, Reader
 from stallwatch.probes.intake.headings import Headings
 from stallwatch.probes.intake.lines import Lines, Wrapper
-from stallwatch.probes.intake.prefixes import Example, Prefix, find_prefix
+from stallwatch.probes.intake.prefixes import Example, Prefix, find_prefix, has_log_header
 from stallwatch.probes.intake.records import RECORD_START, find_records
+from stallwatch.probes.intake.spacing import DoubleSpacing
 from stallwatch.probes.intake.terminal import CONTROL, Controls, without_padding
 from stallwatch.probes.intake.wrapping import Wrapping, find_wrapping
 
@@ -44,6 +45,7 @@ class Unwrapper:
 
     def __init__(self, readers: Sequence[type[Reader]]) -> None:
         self._readers = readers
+        self._dump_starts = [kind.start for kind in readers if issubclass(kind, Dump)]
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None
         self._is_first, self._needs_line_starts = True, False
@@ -55,7 +57,7 @@ class Unwrapper:
     def unwrap(self, lines: Lines) -> Lines:
         for wrapper in self._wrappers:
             lines = wrapper.remove(lines)
-        while len(self._wrappers) < MAX_WRAPPERS and not lines.is_bare and (found := self._outermost(lines)):
+        while len(self._wrappers) < MAX_WRAPPERS and (found := self._outermost(lines)):
             self._wrappers.append(found)
             lines = found.remove(lines)
         lines = without_padding(lines)
@@ -71,6 +73,10 @@ class Unwrapper:
         return replace(headed, labels=(*headed.labels, *lines.labels))
 
     def _outermost(self, lines: Lines) -> Wrapper | None:
+        if lines.has_syslog_headers:
+            return None
+        if self._is_first and DoubleSpacing.is_in(lines):
+            return DoubleSpacing()
         examples = list(self._examples(lines))
         has_controls = Controls.are_in(lines) and Controls().remove(lines) is not lines
         prefix = find_prefix([one for one in examples if not (has_controls and CONTROL.search(one.line, 0, one.start))])
@@ -87,7 +93,8 @@ class Unwrapper:
         return records or prefix or (Controls() if has_controls else None)
 
     def _begins_line(self, row: str) -> bool:
-        return any(issubclass(kind, Dump) and kind.start.match(f"{row}\n") for kind in self._readers)
+        line = f"{row}\n"
+        return has_log_header(row) or any(start.match(line) for start in self._dump_starts)
 
     def _examples(self, lines: Lines) -> Iterator[Example]:
         """Yields the first line that each reader knows, after the first record of a structured log."""

@@ -35,6 +35,8 @@ class Text:
     """The rank, pod or file that its lines are marked with, where the file has several."""
     is_wrapped: bool = False
     """Its lines are wrapped, and could not all be put together again."""
+    is_host_presumed: bool = False
+    """Only the files beside it say which host it is from."""
 
 
 @dataclass(frozen=True)

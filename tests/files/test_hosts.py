@@ -24,6 +24,10 @@ FORMS = {
     "with a facility": "Dec 25 01:{minute}:03 {host} kern.warn kernel: {message}",
     "in French": "déc. 25 01:{minute}:03 {host} kernel: {message}",
     "rsyslog": "2026-12-25T01:{minute}:03.123456+01:00 {host} kernel: {message}",
+    "syslog-ng": "Dec 25 01:{minute}:03 src@{host} kernel: {message}",
+    "logfmt": 'time=2026-12-25T01:{minute}:03Z host={host} msg="{message}"',
+    "JSON with a node": '{{"time": "2026-12-25T01:{minute}:03Z", "node": "{host}", "message": "{message}"}}',
+    "JSON with host.name": '{{"host": {{"name": "{host}"}}, "message": "{message}"}}',
     "RFC 5424": "<4>1 2026-12-25T01:{minute}:03.123Z {host} kernel - - - {message}",
     "short-iso": "2026-12-25T01:{minute}:03+0000 {host} kernel: {message}",
     "short-precise": "Dec 25 01:{minute}:03.123456 {host} kernel: {message}",
@@ -82,9 +86,10 @@ def test_a_hosts_own_boot_does(tmp_path, form):
     [
         ("gpu17", "gpu17.example.org", (("gpu17",), False)),
         ("GPU17.example.org", "gpu17", (("gpu17",), False)),
-        ("gpu17", "localhost", (("gpu17",), False)),
+        ("gpu17", "localhost", (("gpu17",), True)),
         ("gpu17", "gpu170", (("gpu17",), True)),
         ("gpu17.east.example", "gpu17.west.example", (("gpu17.east.example",), True)),
+        ("fd00::17", "fd00::18", (("fd00::17",), True)),
         ("10.0.0.1", "10.0.0.2", (("10.0.0.1",), True)),
     ],
 )

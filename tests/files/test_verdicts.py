@@ -6,6 +6,7 @@ import pytest
 
 from support import files
 from support.files import channels, dmesg, ends, lspci, lspci_bridge, lspci_card, nccl, of_texts, smi, xid
+from support.trees import write
 
 BOOT = "Linux version 6.8.0 (builder)"
 DRIVER = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.95.05"
@@ -250,7 +251,8 @@ def test_a_case_on_files(tmp_path, case, end, texts):
 
 
 def test_two_files_with_faults_at_one_address_lose_neither(tmp_path):
-    verdicts = of_texts(tmp_path, dmesg(xid(79)), dmesg(xid(48)), dmesg(xid(48))).verdicts
+    logs = {"dmesg": dmesg(xid(79)), "dmesg.0": dmesg(xid(48)), "dmesg.1": dmesg(xid(48))}
+    verdicts = files.analyzed(write(tmp_path, logs)).verdicts
     assert sorted(len(verdict.evidence) for verdict in verdicts) == [1, 2] and verdicts[0].id != verdicts[1].id
 
 

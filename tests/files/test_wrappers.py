@@ -93,6 +93,7 @@ def test_a_faulty_file_of_each_kind_under_each_wrapper(tmp_path, kind):
         ("corpus/gds/cufile-compat-mode.log", "mail", "gds-fallback"),
         ("corpus/perf-script/arm64-smmu-strict.perf.txt", "indented", "iommu-contention"),
         ("corpus/perf-script/arm64-smmu-strict.perf.txt", "Docker's json-file", "iommu-contention"),
+        ("corpus/perf-script/arm64-smmu-strict.perf.txt", "double spaced", "iommu-contention"),
         ("reports/perf-report-a.txt", "pdsh", "iommu-contention"),
         ("corpus/lspci/fiji-small-bar.txt", "grep -n", "small-bar"),
     ],
@@ -125,7 +126,7 @@ def test_a_verdict_cites_the_line_of_the_file_as_it_was_given(tmp_path, name, li
     assert read(tmp_path, WRAPPERS[name](log)).verdicts[0].evidence[0].source == f"{tmp_path}/input:{line}"
 
 
-@pytest.mark.parametrize("name", ["pdsh", "cat -n", "containerd", "journalctl -o json", "syslog"])
+@pytest.mark.parametrize("name", ["pdsh", "cat -n", "containerd", "journalctl -o json", "syslog", "double spaced"])
 def test_wrappers_are_removed_from_every_piece_of_a_long_file(tmp_path, monkeypatch, name):
     text = FAULTS["perf script"][1] + "Some other output.\n" * 500 + lspci(acs="+")
     clean = read(tmp_path, text)

@@ -94,6 +94,7 @@ PREFIXES = {
     "grep -H": prefixed("logs/node.log:"),
     "cat -n": prefixed("{n:6}\t"),
     "diff": prefixed("+"),
+    "double spaced": each_line(lambda line, _: f"{line}\n"),
     "containerd": each_line(containerd),
     "Docker's json-file": each_line(docker),
     "journalctl -o json": each_line(lambda line, number: json.dumps(journal_fields(line, number))),
