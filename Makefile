@@ -20,13 +20,15 @@ install: $(LISTING)
 dev: .venv/dev .venv/speedscope
 	@scripts/system-packages test
 
-# The tests on the real kernel need the CPUs to themselves.
+# The tests on the real kernel need the CPUs to themselves, but for these, which judge no job.
+SIDE_BY_SIDE := $(foreach name,file_access kubernetes lost_terminal run_signals run_unwatched,tests/live/test_$(name).py)
 test: dev $(FRAMEWORKS)/installed
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest --numprocesses auto tests/unit tests/trees tests/files $(wildcard tests/fuzz)
-	$(BIN)/pytest tests/live tests/lab
+	$(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --dist worksteal tests/unit tests/trees tests/files tests/fuzz
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SIDE_BY_SIDE)
+	$(BIN)/pytest tests/live tests/lab $(SIDE_BY_SIDE:%=--ignore=%)
 endif
 
 # Installs from each file of dist/ and from git, on the oldest and the newest Python.

@@ -1,6 +1,6 @@
 """One of a node's ranks is behind its like, and the others wait or spin for it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice, takewhile
 from math import sqrt
 
@@ -12,7 +12,7 @@ from stallwatch.analyzers.slack import Slack
 from stallwatch.analyzers.spinning import COLLECTIVE_LIBRARIES
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
-from stallwatch.samples import Job, Jobs, Profile
+from stallwatch.samples import Job, Jobs, Profile, Rank
 from stallwatch.signals import rank_label
 
 LOOK_BACK_S = 10.0
@@ -21,6 +21,10 @@ LOOK_BACK_S = 10.0
 POOLS_S = (6.0, 12.0, 25.0, KEEP_S)
 MIN_STANDARD_ERRORS = 4.0
 ENOUGH_SAMPLES = 100
+# A function is named if the late rank's extra samples in it are so many standard errors.
+MIN_FUNCTION_ERRORS = 2.5
+# With no profiler only waits are known, and those are timed. They count as samples at this rate.
+EXACT_HZ = 100.0
 # A rank that computes for this long with no backward pass, and writes and evaluates nothing, is simply late.
 NO_STEPS_INTERVALS = 10
 
@@ -86,7 +90,8 @@ def _confirm(window: Window, ranks: Slack, loss: Loss, limits: StragglerLimits) 
     if loss.mean_share(_held_up_s) >= loss.share / 2 and not ranks.loss(limits.waiting_intervals):
         enough_s = (limits.waiting_intervals + 2) * window.interval_s
         return CannotTell("a rank is late from waiting, perhaps by chance", f"watch for {enough_s:.0f} s")
-    return _finding(window, ranks, loss)
+    late_s = window.ticks_s(sum(clock > late.clock - LOOK_BACK_S for clock in late_at))
+    return _finding(window, ranks, loss, max(late_s, loss.span_s))
 
 
 def _held_up_s(turn: Turn) -> float:
@@ -131,19 +136,27 @@ def _has_their_role(window: Window, turn: Turn) -> bool:
 
 
 def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
-    """Where it spends the most time that the others do not."""
+    """Returns the function in which a rank is most clearly seen more often than the others, if chance is no reason."""
     others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid and rank.launcher == turn.rank.launcher]
-    extra: Counter[str] = Counter()
-    for rank, weight in ((turn.rank, len(others)), *((rank, -1) for rank in others)):
-        for path, spent in _paths(window, rank.tid, seconds).items():
-            extra[python.own_frames(path)[-1]] += weight * spent
-    return next((frame for frame, spent in extra.most_common(1) if spent > 0), None)
+    samples_per_us = (python.sampling_hz(window, turn.clock) or EXACT_HZ) / 1e6
+
+    def samples_of(ranks: list[Rank]) -> defaultdict[str, float]:
+        samples: defaultdict[str, float] = defaultdict(float)
+        for rank in ranks:
+            for path, spent_us in _paths(window, rank.tid, seconds).items():
+                samples[python.own_frames(path)[-1]] += spent_us * samples_per_us / len(ranks)
+        return samples
+
+    own, theirs = samples_of([turn.rank]), samples_of(others)
+    scores = {frame: (count - theirs[frame]) / sqrt(count + theirs[frame]) for frame, count in own.items() if count}
+    best = max(scores, key=lambda frame: scores[frame], default=None)
+    return best if best and scores[best] >= MIN_FUNCTION_ERRORS else None
 
 
-def _finding(window: Window, ranks: Slack, loss: Loss) -> Finding:
+def _finding(window: Window, ranks: Slack, loss: Loss, late_s: float) -> Finding:
     turn, source = loss.turns[-1], ledger_source(window)
     rank, own = turn.rank, loss.mean_share(ranks.slack_s)
-    function = _extra_function(window, turn, loss.span_s)
+    function = _extra_function(window, turn, late_s)
     who = rank_label(rank.rank, rank.pid) + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(
         key=str(ranks.launcher or ""),

@@ -3,9 +3,10 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch.devices import Gpu, Gpus
-from stallwatch.samples import Holder, Missing, Profile, Stack
+from stallwatch.samples import Holder, Missing, Profile, Stack, Wait
 from support.samples import Player, fed, job, loader, outcome, profile, rank
 
 A, B = "0000:18:00.0", "0000:2a:00.0"
@@ -88,6 +89,18 @@ def test_a_straggler_is_found_when_the_others_spin_on_their_backward_thread():
     ranks = job(waits, rank(80, rank=5), lockstep=True, collective=True, waiting=())
     verdict = outcome("straggler", ranks, stacks)
     assert (verdict.ranks, verdict.lost.share) == ((5,), 0.5)
+
+
+@pytest.mark.parametrize(("logging", "named"), [(4, "log"), (1, None)])
+def test_a_function_that_a_straggler_only_happens_to_be_seen_in_more_is_not_named(logging, named):
+    def inside(pid, function, count):
+        return count, "", {"pid": pid, "tid": pid, "python": ("train (app/train.py:1)", f"{function} (app/train.py:9)")}
+
+    waits = rank(running=0.7, waits=(Wait(kind="rank", wait_s=0.3, whom="80"),))
+    stacks = inside(70, "conv", 9), inside(70, "relu", 4), inside(80, "conv", 14), inside(80, "log", logging)
+    ranks = job(waits, rank(80), lockstep=True, collective=True, waiting=())
+    summary = outcome("straggler", ranks, replace(profile(*stacks, sees_python=True), hz=19), seconds=3).summary
+    assert f"extra time is in {named} " in summary if named else "extra time" not in summary
 
 
 def on_a_wide_node(seconds, spin_of, seed):
