@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from itertools import islice, takewhile
 from math import sqrt
+from typing import NamedTuple
 
 from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
@@ -32,8 +33,16 @@ NO_STEPS_INTERVALS = 10
 class StragglerLimits(Limits, frozen=True):
     # How much more of their time the others wait than it does. Equal ranks differ by a few percent.
     min_share: Share = 0.12
-    # A rank that is late from waiting must be so for this many intervals: ranks that share a slow disk take turns.
+    # Ranks that share a slow disk take turns at being late, and so do equal ranks on cores whose speed varies. So a
+    # rank must be late for this many intervals, unless it has work that the others lack or is late by `plain_share`.
     waiting_intervals: Count = 10
+    plain_share: Share = 0.35
+
+
+class _Extra(NamedTuple):
+    frame: str
+    is_its_own: bool
+    """The other ranks spend little or no time in it."""
 
 
 def judge(window: Window, limits: StragglerLimits) -> Outcome:
@@ -87,11 +96,14 @@ def _confirm(window: Window, ranks: Slack, loss: Loss, limits: StragglerLimits) 
         return None
     if not _exchanges_data(window, late.job):
         return CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
-    if loss.mean_share(_held_up_s) >= loss.share / 2 and not ranks.loss(limits.waiting_intervals):
-        enough_s = (limits.waiting_intervals + 2) * window.interval_s
-        return CannotTell("a rank is late from waiting, perhaps by chance", f"watch for {enough_s:.0f} s")
     late_s = window.ticks_s(sum(clock > late.clock - LOOK_BACK_S for clock in late_at))
-    return _finding(window, ranks, loss, max(late_s, loss.span_s))
+    extra = _extra_function(window, late, max(late_s, loss.span_s))
+    is_plain = loss.share >= limits.plain_share or (extra is not None and extra.is_its_own)
+    may_pass = loss.mean_share(_held_up_s) >= loss.share / 2 or not is_plain
+    if may_pass and not ranks.is_blamed(late) and not ranks.loss(limits.waiting_intervals):
+        enough_s = (limits.waiting_intervals + 2) * window.interval_s
+        return CannotTell("a rank is late, perhaps by chance", f"watch for {enough_s:.0f} s", look_closer=True)
+    return _finding(window, ranks, loss, extra.frame if extra else None)
 
 
 def _held_up_s(turn: Turn) -> float:
@@ -135,7 +147,7 @@ def _has_their_role(window: Window, turn: Turn) -> bool:
     return False
 
 
-def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
+def _extra_function(window: Window, turn: Turn, seconds: float) -> _Extra | None:
     """Returns the function in which a rank is most clearly seen more often than the others, if chance is no reason."""
     others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid and rank.launcher == turn.rank.launcher]
     samples_per_us = (python.sampling_hz(window, turn.clock) or EXACT_HZ) / 1e6
@@ -150,16 +162,14 @@ def _extra_function(window: Window, turn: Turn, seconds: float) -> str | None:
     own, theirs = samples_of([turn.rank]), samples_of(others)
     scores = {frame: (count - theirs[frame]) / sqrt(count + theirs[frame]) for frame, count in own.items() if count}
     best = max(scores, key=lambda frame: scores[frame], default=None)
-    return best if best and scores[best] >= MIN_FUNCTION_ERRORS else None
+    return _Extra(best, own[best] >= 3 * theirs[best]) if best and scores[best] >= MIN_FUNCTION_ERRORS else None
 
 
-def _finding(window: Window, ranks: Slack, loss: Loss, late_s: float) -> Finding:
+def _finding(window: Window, ranks: Slack, loss: Loss, function: str | None) -> Finding:
     turn, source = loss.turns[-1], ledger_source(window)
     rank, own = turn.rank, loss.mean_share(ranks.slack_s)
-    function = _extra_function(window, turn, late_s)
     who = rank_label(rank.rank, rank.pid) + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(
-        key=str(ranks.launcher or ""),
         subject=f"PID {rank.pid}",
         owner="job",
         job=ranks.job,
@@ -188,7 +198,8 @@ CASE = Case(
         raised="Among a node's ranks in lockstep, the same one keeps arriving last or hangs, while the others wait or"
         " spin. The verdict names it, and the Python function that takes its extra time. Where another case explains"
         " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for.",
-        quiet="Ranks that are equally slow, or take turns at being last; ranks of another program, or in another"
+        quiet="Ranks that are equally slow, or take turns at being last; a rank that does the same work a little more"
+        " slowly for under 10 s; ranks of another program, or in another"
         " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
         " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"
         " takes up to a minute on a wide node. A slower GPU of the same node is not compared.",

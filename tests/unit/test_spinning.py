@@ -91,16 +91,34 @@ def test_a_straggler_is_found_when_the_others_spin_on_their_backward_thread():
     assert (verdict.ranks, verdict.lost.share) == ((5,), 0.5)
 
 
-@pytest.mark.parametrize(("logging", "named"), [(4, "log"), (1, None)])
-def test_a_function_that_a_straggler_only_happens_to_be_seen_in_more_is_not_named(logging, named):
+def with_a_late_rank(late, **samples):
+    """`samples` are those of the late rank in each second, by function. The other has 9 and 4 in the first two."""
+
     def inside(pid, function, count):
         return count, "", {"pid": pid, "tid": pid, "python": ("train (app/train.py:1)", f"{function} (app/train.py:9)")}
 
-    waits = rank(running=0.7, waits=(Wait(kind="rank", wait_s=0.3, whom="80"),))
-    stacks = inside(70, "conv", 9), inside(70, "relu", 4), inside(80, "conv", 14), inside(80, "log", logging)
-    ranks = job(waits, rank(80), lockstep=True, collective=True, waiting=())
-    summary = outcome("straggler", ranks, replace(profile(*stacks, sees_python=True), hz=19), seconds=3).summary
-    assert f"extra time is in {named} " in summary if named else "extra time" not in summary
+    other = 150 - late
+    waits = rank(other, running=0.75, waits=(Wait(kind="rank", wait_s=0.25, whom=str(late)),))
+    stacks = inside(other, "conv", 9), inside(other, "relu", 4), *(inside(late, *row) for row in samples.items())
+    ranks = job(waits, rank(late), lockstep=True, collective=True, waiting=())
+    return ranks, replace(profile(*stacks, sees_python=True), hz=19)
+
+
+def test_a_rank_with_work_of_its_own_is_named_at_once_and_not_for_what_it_is_seen_in_by_chance():
+    verdict = outcome("straggler", *with_a_late_rank(80, conv=14, log=4), seconds=3)
+    assert "extra time is in log " in verdict.summary
+
+
+def test_a_rank_that_does_the_same_work_more_slowly_must_do_so_for_long():
+    player = Player().play(8, *with_a_late_rank(80, conv=12, relu=6))
+    assert "by chance" in player.outcome("straggler")
+    assert player.play(3, *with_a_late_rank(80, conv=12, relu=6)).outcome("straggler").lost.share == 0.25
+
+
+def test_another_late_rank_is_another_verdict():
+    player = Player().play(5, *with_a_late_rank(80, conv=9, log=6)).play(12, *with_a_late_rank(70, conv=9, log=6))
+    (first, second) = player.engine.verdicts()
+    assert (first.subject, first.state, second.subject, second.state) == ("PID 80", "closed", "PID 70", "open")
 
 
 def on_a_wide_node(seconds, spin_of, seed):
