@@ -19,6 +19,8 @@ WARM_UP_STEPS = 10
 ENVIRONMENT = {"PYTHONWARNINGS": "ignore", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
 RENDEZVOUS = ["env", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+# `spawn` gives its semaphores names, which a job that is killed would leave behind.
+OWN_SHM = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
 # The command before the script, and the script's `api`. Each starts two ranks, but the first.
 LAUNCHERS = {
     "python": ([PYTHON], "plain"),
@@ -26,7 +28,7 @@ LAUNCHERS = {
     "lightning": ([PYTHON], "lightning"),
     # With no GPU, --multi_gpu still starts the ranks as it does on GPUs, and the script asks for the CPU.
     "accelerate": ([BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2"], "accelerate"),
-    "spawn": ([*RENDEZVOUS, PYTHON], "spawn"),
+    "spawn": ([*OWN_SHM, *RENDEZVOUS, PYTHON], "spawn"),
     "mpirun": ([*RENDEZVOUS, *MPIRUN, PYTHON], "plain"),
     "srun": ([*RENDEZVOUS, "srun", "--ntasks=2", PYTHON], "plain"),
 }
@@ -76,7 +78,7 @@ def launch(stage, launcher, *, container=False, prefix=(), **options):
             stdout=file,
             stderr=file,
             cwd=stage.public,
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | ENVIRONMENT | {"TMPDIR": str(stage.public)},
         )
     stage.callback(cgroup.kill)  # torchrun gives each rank a session of its own
     return Launched(process, panel, cgroup, log)
