@@ -4,8 +4,8 @@ import re
 
 DURATION_FORMS = "30, 90s, 10m, 1h30m, '2 hours' or 00:10:00"
 MAX_CHARS = 64
-NUMBER = r"(?:\d+\.?\d*|\.\d+)"
-_PART = rf"(?>{NUMBER} ?[a-z]+)"
+NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_PART = rf"{NUMBER} ?[a-z]+"
 _NEXT_SMALLER_UNIT = {"w": "d", "d": "h", "h": "m", "m": "s"}
 
 

@@ -65,9 +65,8 @@ class Totals:
     def _of_verdicts(self, engine: Engine) -> None:
         self._start_at_zero(engine)
         for charge, verdict in self._distinct.of(engine.charges.latest, engine.verdicts()):
-            labels = verdict.case, word(verdict.silenced)
             for name, seconds in zip(_LOST, (charge.lost_s, charge.lost_s * charge.gpus), strict=True):
-                self.counters[(name, *labels)] += seconds
+                self.counters[name, verdict.case, word(verdict.silenced)] += seconds
 
     def _of_jobs(self, engine: Engine, sample: Jobs, span_s: float) -> None:
         overlaps = overlaps_among(sample.jobs)

@@ -111,7 +111,7 @@ _NO_HOST = rf"(?!(?i:{_LEVEL}|kernel|nvrm|stdout|stderr|dmesg|output|note|log|me
 _NAME = r"[A-Za-z0-9][\w.-]{0,252}"
 _IPV6 = r"[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){1,6}:[0-9a-f]{1,4}"
 # syslog-ng may put the name of its source before the host's, and the sender's address after it.
-_SENDER = rf"(?:\w{{1,32}}+@)?(?P<host>{_NAME}|(?=\S* kernel:){_IPV6})(?P<unknown>/[\d.]+)?"
+_SENDER = rf"(?:\w{{1,32}}@)?(?P<host>{_NAME}|(?=\S* kernel:){_IPV6})(?P<unknown>/[\d.]+)?"
 # A name or an address, or a set of them such as gpu[01-04,07].
 _HOSTS = r"(?:[A-Za-z]|\d{1,3}\.\d{1,3}\.\d)(?:[\w.,-]|\[[\d,-]{1,2000}\]){0,252}"
 _NO_HEX_ROW = r"(?!(?: [0-9a-f]{2}){16})"

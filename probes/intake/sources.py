@@ -19,7 +19,7 @@ _Path = tuple[Host | str, ...]
 _OWN_MESSAGE = r".{0,200}(?:\d\.\d{6}\]|\d:\d\d:\d\d|Xid \(|NVRM: [A-Zl]|Linux version)"
 _IS_OWN_MESSAGE = re.compile(_OWN_MESSAGE)
 # The further lines of a long message are indented, or go on with the driver's sentence.
-_GOES_ON = re.compile(rf"[ \t]++(?!{_OWN_MESSAGE})\S|NVRM: [^A-Zl]")
+_GOES_ON = re.compile(rf"[ \t]+(?=\S)(?!{_OWN_MESSAGE})|NVRM: [^A-Zl]")
 
 
 @dataclass(eq=False)

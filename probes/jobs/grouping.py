@@ -82,9 +82,10 @@ class Grouping:
             # Ranks that were started by hand are one job if they meet at one port.
             program, known = self._programs.of(rank), self._homes.get(rank)
             meeting = (launcher, program.variables.get("MASTER_PORT"), program.name)
-            seats_taken[(*meeting, program.seat)] += bool(program.seat)
+            seat = (*meeting, program.seat)
+            seats_taken[seat] += bool(program.seat)
             job_id = known.id if known and known.is_settled else f"pid:{child.pid}"
-            homes[child] = _Home(ids.setdefault((*meeting, seats_taken[(*meeting, program.seat)]), job_id), child)
+            homes[child] = _Home(ids.setdefault((*meeting, seats_taken[seat]), job_id), child)
         return homes
 
     def _is_shared(self, launcher: Process) -> bool:

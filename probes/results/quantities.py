@@ -61,7 +61,8 @@ _ARITHMETIC = re.compile(
 # After a figure with no unit: a sign, a word in brackets, or a word of another script, with no value of its own.
 _LOOSE_MARK = re.compile(
     rf"{GAP}(?:[^\w\s,;|()\[\]{{}}<>.:!\\\x08\u2502-]{{1,3}}(?={_ENDS_FIELD})|['\u2032\u2033%](?=\s)"
-    rf"|[(\[]{LETTER}{{1,30}}[)\]]|{LETTER}{{1,30}}\.(?:\s|$)|(?![a-z]){LETTER}{{1,30}}+(?!{_HAS_VALUE}))"
+    rf"|[(\[]{LETTER}{{1,30}}[)\]]|{LETTER}{{1,30}}\.(?:\s|$)"
+    rf"|(?![a-z])(?:{LETTER}{{30}}|{LETTER}{{1,29}}(?!{LETTER}))(?!{_HAS_VALUE}))"
 )
 _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+)?")
 
