@@ -9,7 +9,7 @@ COMPILE := $(BIN)/python -m compileall -q build/__editable__*
 # PyTorch and the launchers that the tests run, apart from the product's environment.
 FRAMEWORKS := .lab/frameworks
 
-.PHONY: run install dev test test-install lab fuzz lint bench dist docs clean
+.PHONY: run install dev test test-fast test-install lab fuzz lint bench dist docs golden clean
 
 run: install
 	$(BIN)/stallwatch top
@@ -73,6 +73,9 @@ dist: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python -m stallwatch.cli.pages > docs/cases.md
+
+golden: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m support.surface
 
 clean:
 	rm -rf .venv .lab build dist *.egg-info probes/bpf/*.o
