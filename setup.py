@@ -1,4 +1,4 @@
-"""Compiles the BPF programs and the command's launcher. Everything else is in pyproject.toml."""
+"""Lists the packages, and compiles the BPF programs and the command's launcher. The rest is in pyproject.toml."""
 
 import os
 import platform
@@ -8,9 +8,13 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from setuptools import Command, setup
+from setuptools import Command, find_packages, setup
 from setuptools.command.build_py import build_py
 
+FOLDERS = {"stallwatch": "core"} | {
+    f"stallwatch.{folder}": folder for folder in ("probes", "analyzers", "daemon", "cli", "systemd")
+}
+PACKAGES = [*FOLDERS, *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder))]
 BPF_DIR = Path("probes/bpf")
 FLAGS = [
     "-O2",
@@ -76,6 +80,8 @@ class BuildLauncher(Command):
 
 if HAS_LAUNCHER:
     setup(
+        packages=PACKAGES,
+        package_dir=FOLDERS,
         cmdclass={"build_py": BuildWithBpf, "build_scripts": BuildLauncher},
         entry_points={"console_scripts": [".python-stallwatch = stallwatch.cli.launch:main"]},
         scripts=[str(LAUNCHER_SOURCE)],
@@ -83,6 +89,8 @@ if HAS_LAUNCHER:
     )
 else:
     setup(
+        packages=PACKAGES,
+        package_dir=FOLDERS,
         cmdclass={"build_py": BuildWithBpf},
         entry_points={"console_scripts": ["stallwatch = stallwatch.cli.main:main"]},
     )

@@ -7,9 +7,9 @@ from typing import Generic, Literal, TypeVar
 from stallwatch.analyzers.loss import Loss
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Section
-from stallwatch.records import Sample
 from stallwatch.samples import Job
-from stallwatch.verdicts import Evidence, Kind, Owner
+from stallwatch.samples.records import Sample
+from stallwatch.schema.verdicts import Evidence, Kind, Owner
 
 
 @dataclass(frozen=True, kw_only=True)

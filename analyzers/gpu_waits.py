@@ -1,6 +1,6 @@
 """Tells a GPU that works from one that reads busy while a collective on it only waits."""
 
-from stallwatch.devices import Gpu
+from stallwatch.samples.devices import Gpu
 
 BUSY_SHARE = 0.8
 # A collective that waits holds up to a quarter of the SMs, moves nothing and draws little.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from stallwatch.analyzers.gpu_waits import only_waits
 from stallwatch.analyzers.window import Window
-from stallwatch.devices import Gpu, Gpus
 from stallwatch.samples import Job, Jobs, Ledger, Loader, Rank
+from stallwatch.samples.devices import Gpu, Gpus
 
 
 class Turn(NamedTuple):

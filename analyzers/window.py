@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any, TypeVar, cast
 
 from stallwatch.config import Config
-from stallwatch.records import Sample
 from stallwatch.samples import Frame, Missing, Profile, Stack
+from stallwatch.samples.records import Sample
 
 KEEP_S = 60.0
 INDEX_S = 15.0

@@ -22,8 +22,8 @@ from harness import STALLWATCH, daemon, running
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run, pack, put_whole
-from stallwatch.history import Tick
 from stallwatch.samples import Profile, Stack
+from stallwatch.schema.history import Tick
 
 HOUR = 3600
 

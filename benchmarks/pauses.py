@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.page_poll import poll_pages
+from stallwatch.probes.memory.page_poll import poll_pages
 
 READS = 21
 # It has 4 GiB in small pages, 600 threads and 4,000 mappings. On each line that it reads, it prints its longest round

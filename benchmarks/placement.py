@@ -13,7 +13,7 @@ from statistics import fmean
 
 from stallwatch.analyzers.cluster import packing
 from stallwatch.analyzers.cluster.placement import futures_of
-from stallwatch.resources import Amounts
+from stallwatch.schema.resources import Amounts
 
 NODES, JOBS, LOOK_AHEAD, LOAD, REBUILDING = 24, 2000, 8, 0.9, 0.125
 FIVE = ("gpus", "cpu", "ram", "hbm", "net")

@@ -14,7 +14,7 @@ from stallwatch.cli import hangup
 from stallwatch.cli.launch import IGNORED_VARIABLE
 from stallwatch.cli.signal_relay import CATCHABLE, SignalRelay
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.processes import status_field
+from stallwatch.probes.processes.table import status_field
 
 ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 # Python ignores these before any code of ours runs, and keeps no record of whether they were ignored already.

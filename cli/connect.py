@@ -120,8 +120,8 @@ def open_daemon(
     from stallwatch.daemon.history.storefile import STORE_NAME
     from stallwatch.daemon.service import embedded
     from stallwatch.probes.host import Host
-    from stallwatch.probes.jobs.targets import resolve_targets
     from stallwatch.probes.probe import Context
+    from stallwatch.probes.processes.targets import resolve_targets
 
     waits_for(str(scope.config or DEFAULT_PATH))
     config, host = load_config(scope.config), Host()

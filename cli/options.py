@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stallwatch.durations import DURATION_FORMS, Ambiguous, parse_duration
 from stallwatch.text import unknown_name
-from stallwatch.times import FORMS, Range, parse_time
+from stallwatch.util.durations import DURATION_FORMS, Ambiguous, parse_duration
+from stallwatch.util.times import FORMS, Range, parse_time
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

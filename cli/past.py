@@ -14,7 +14,7 @@ from stallwatch.cli.progress import warn, watching
 from stallwatch.client import Client
 from stallwatch.daemon.history.storefile import STORE_NAME
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.times import Range
+from stallwatch.util.times import Range
 
 DEFAULT_RANGE = Range("1h")
 DEFAULT_DURATION_S = 10.0

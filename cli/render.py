@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import click
 import msgspec
 
-from stallwatch.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
+from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
+from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
-from stallwatch.times import span_text, time_text
-from stallwatch.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
+from stallwatch.util.times import span_text, time_text
 
 COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
 INDENT = 9

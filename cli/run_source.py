@@ -12,12 +12,12 @@ from stallwatch.cli.options import Scope
 from stallwatch.cli.progress import reading, watching
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.times import Range
-from stallwatch.verdicts import Answer, worst_first
+from stallwatch.schema.verdicts import Answer, worst_first
+from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
-    from stallwatch.daemon.results import Runs
-    from stallwatch.probes.results.training import TrainingLog
+    from stallwatch.cli.offline.results import Runs
+    from stallwatch.probes.files.results.training import TrainingLog
 
 LOOK_S = 2.0
 
@@ -34,8 +34,8 @@ class RunSource:
     scope: Scope
 
     def runs(self, config: Config, log: "type[TrainingLog]") -> "Runs":
+        from stallwatch.cli.offline.results import Runs, read_runs
         from stallwatch.cli.trials import run_trials
-        from stallwatch.daemon.results import Runs, read_runs
 
         if self.command:
             with scratch_folder() as folder:

@@ -182,7 +182,7 @@ def _watch(connection: Connection, options: WatchOptions) -> None:
 def _begin(client: "Client", pid: int) -> None:
     """Starts the period that the answer covers. A job that is over already gets the answer on the node alone."""
     from stallwatch.probes.host import Host
-    from stallwatch.probes.jobs.processes import read_stat
+    from stallwatch.probes.processes.table import read_stat
 
     try:
         client.track(pids=[pid])

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.processes import status_field
+from stallwatch.probes.processes.table import status_field
 
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 STOP_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}

@@ -16,7 +16,7 @@ from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress import on_terminal, warn
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.verdicts import Answer, worst_first
+from stallwatch.schema.verdicts import Answer, worst_first
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from stallwatch.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stallwatch.client import Client
-    from stallwatch.status import ProbeStatus, Status
-    from stallwatch.verdicts import (
+    from stallwatch.schema.status import ProbeStatus, Status
+    from stallwatch.schema.verdicts import (
         Answer,
         Break,
         Evidence,
@@ -46,14 +46,14 @@ __all__ = [
     "__version__",
 ]
 
-_MODULES = {"Client": "client", "ProbeStatus": "status", "Status": "status"}
+_MODULES = {"Client": "client", "ProbeStatus": "schema.status", "Status": "schema.status"}
 
 if not TYPE_CHECKING:
     # Importing any submodule runs this file. `--help` and the daemon's children need none of these types.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"stallwatch.{_MODULES.get(name, 'verdicts')}"), name)
+        return getattr(importlib.import_module(f"stallwatch.{_MODULES.get(name, 'schema.verdicts')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,8 +10,8 @@ import msgspec
 
 from stallwatch import wire
 from stallwatch.errors import DaemonUnreachable, StallwatchError, reason
-from stallwatch.status import Status
-from stallwatch.verdicts import Answer, Pin, Silence, Verdict
+from stallwatch.schema.status import Status
+from stallwatch.schema.verdicts import Answer, Pin, Silence, Verdict
 from stallwatch.version import VERSION
 
 R = TypeVar("R", bound=wire.Message)

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from stallwatch.config_values import read_value
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.resources import parse_amount
+from stallwatch.schema.resources import parse_amount
 from stallwatch.text import size, unknown_name
 
 DEFAULT_PATH = Path("/etc/stallwatch/config.toml")

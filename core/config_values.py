@@ -11,8 +11,8 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import FieldInfo
 
-from stallwatch.durations import parse_duration
-from stallwatch.resources import parse_amount, refuse_unsure_rate
+from stallwatch.schema.resources import parse_amount, refuse_unsure_rate
+from stallwatch.util.durations import parse_duration
 
 # By the last word of a key: the unit's name, and its size in seconds or in bytes.
 _TIME_UNITS = {

@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from stallwatch.status import Status
-from stallwatch.verdicts import Answer, Pin, Silence, Verdict
+from stallwatch.schema.status import Status
+from stallwatch.schema.verdicts import Answer, Pin, Silence, Verdict
 
 PROTOCOL = 1
 DEFAULT_SOCKET = "/run/stallwatch/stallwatch.sock"

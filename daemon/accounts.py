@@ -6,14 +6,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.discretion import for_owner
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.jobs import current_jobs
-from stallwatch.analyzers.review import Review
+from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.tenant_view import for_owner
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.daemon.history.past_jobs import SLURM, joined, past_slurm_jobs
 from stallwatch.daemon.history.store import Store
-from stallwatch.history import Digest, Spell
-from stallwatch.verdicts import Answer, Break, Period, iso_time
+from stallwatch.schema.history import Digest, Spell
+from stallwatch.schema.verdicts import Answer, Break, Period, iso_time
 
 MAX_JOBS = 64
 

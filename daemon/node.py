@@ -8,25 +8,25 @@ from pathlib import Path
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from stallwatch.analyzers.answer.builder import Review
 from stallwatch.analyzers.case import CannotTell
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.playback import Minutes
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.engine.repeats import News
+from stallwatch.analyzers.history.playback import Minutes
 from stallwatch.analyzers.registry import read_limits
-from stallwatch.analyzers.repeats import News
-from stallwatch.analyzers.review import Review
 from stallwatch.daemon.accounts import Accounts
 from stallwatch.daemon.history.controls import Pause
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
+from stallwatch.daemon.sampling.probe_runner import Slot
 from stallwatch.daemon.silences import Silences
-from stallwatch.daemon.slot import Slot
-from stallwatch.devices import Gpus
-from stallwatch.probes import identity
-from stallwatch.probes.jobs.targets import Target
 from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.targets import Target
+from stallwatch.probes.system import identity
 from stallwatch.samples import Frame, Jobs
-from stallwatch.status import Status
-from stallwatch.verdicts import Answer, Verdict
+from stallwatch.samples.devices import Gpus
+from stallwatch.schema.status import Status
+from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.version import VERSION
 
 

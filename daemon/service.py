@@ -9,17 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stallwatch.daemon.budget import Budget, own_cpu_s
 from stallwatch.daemon.node import Node
-from stallwatch.daemon.pace import Pace
-from stallwatch.daemon.scheduler import Scheduler
+from stallwatch.daemon.sampling.budget import Budget, own_cpu_s
+from stallwatch.daemon.sampling.interval import Pace
+from stallwatch.daemon.sampling.scheduler import Scheduler
 from stallwatch.daemon.server import Connection, Server
 from stallwatch.daemon.session import Session
 from stallwatch.probes.probe import Context
 from stallwatch.probes.registry import PROBES
 from stallwatch.samples import Frame
-from stallwatch.status import Status
-from stallwatch.verdicts import Verdict
+from stallwatch.schema.status import Status
+from stallwatch.schema.verdicts import Verdict
 
 if TYPE_CHECKING:
     from stallwatch.daemon.metrics.endpoint import Endpoint

@@ -10,8 +10,8 @@ from concurrent import futures
 from typing import TypeAlias, TypeVar
 
 from stallwatch import wire
+from stallwatch.analyzers.answer.builder import Review, concerns
 from stallwatch.analyzers.case import CannotTell, lacks
-from stallwatch.analyzers.review import Review, concerns
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.accounts import MAX_JOBS
 from stallwatch.daemon.history import pins
@@ -19,11 +19,11 @@ from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.jobs.targets import Target, belongs_to, resolve_targets
-from stallwatch.profiles import NO_WAITS, Folded, fold_jobs
+from stallwatch.probes.processes.targets import Target, belongs_to, resolve_targets
 from stallwatch.samples import Jobs, Profile, Spied
-from stallwatch.status import Status
-from stallwatch.verdicts import Pin, Verdict, iso_time, worst_first
+from stallwatch.schema.status import Status
+from stallwatch.schema.verdicts import Pin, Verdict, iso_time, worst_first
+from stallwatch.util.profiles import NO_WAITS, Folded, fold_jobs
 from stallwatch.version import VERSION
 
 MAX_TARGETS, MAX_TARGETS_OF_USER = 64, 256

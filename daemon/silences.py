@@ -7,9 +7,9 @@ from stallwatch import wire
 from stallwatch.analyzers.registry import CASES
 from stallwatch.daemon.history.store import Store
 from stallwatch.errors import StallwatchError
-from stallwatch.ids import random_id
+from stallwatch.schema.verdicts import Silence, iso_time, unix_time
 from stallwatch.text import printable, unknown_name
-from stallwatch.verdicts import Silence, iso_time, unix_time
+from stallwatch.util.ids import random_id
 
 MAX_SILENCES = 1000
 

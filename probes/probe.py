@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 from stallwatch.config import Config
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.targets import Target
-from stallwatch.records import Sample
+from stallwatch.probes.processes.targets import Target
 from stallwatch.samples import AnySample, CpuLoad, Job, Numa
+from stallwatch.samples.records import Sample
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
-    from stallwatch.probes.code.names import Code
+    from stallwatch.probes.symbols.cache import Code
 
 AS_ROOT = "run as root, or have root run `stallwatch service install`"
 

@@ -1,6 +1,6 @@
-"""Writes `daemon/history/public_functions.py`: the functions of public packages whose names `export --redact` keeps.
+"""Writes the list of the functions of public packages, whose names `export --redact` keeps.
 
-    python scripts/public_functions.py SITE_PACKAGES... > daemon/history/public_functions.py
+    python scripts/public_functions.py SITE_PACKAGES... > daemon/history/redaction/public_functions.py
 
 It reads the packages' sources in the given folders, and imports none of them. The files are those that a training
 job's stacks pass through. The code of models is left out, since a model's name is what a user may want to hide.

@@ -1,15 +1,15 @@
 """The job's busy workers queue on one or two CPUs while others idle."""
 
-from stallwatch.analyzers import thread_pools
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.input_findings import CROWDED
-from stallwatch.analyzers.jobs import label, ledger_source, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.findings import thread_pools
+from stallwatch.analyzers.findings.input_bound import CROWDED
 from stallwatch.analyzers.loss import Loss, Turn, recent_turns
-from stallwatch.analyzers.spinning import measure_work
+from stallwatch.analyzers.queries.jobs import label, ledger_source, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
-from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import CpuLoad, Crowd, Job, MaskSource
+from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 SOURCES: dict[MaskSource, str] = {
     "cpuset": "the job's cpuset (--cpus-per-task, --cpuset-cpus, AllowedCPUs=)",

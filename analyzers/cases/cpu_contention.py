@@ -3,17 +3,17 @@
 from collections import defaultdict
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
-from stallwatch.analyzers.disks import leads_the_io
-from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of
-from stallwatch.analyzers.kernel_threads import duty_of
+from stallwatch.analyzers.findings.thread_pools import judge_thread_pools
 from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.spinning import measure_work
-from stallwatch.analyzers.thread_pools import judge_thread_pools
+from stallwatch.analyzers.queries.disks import leads_the_io
+from stallwatch.analyzers.queries.evidence import time_spent
+from stallwatch.analyzers.queries.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of
+from stallwatch.analyzers.queries.kernel_threads import duty_of
+from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import CpuLoad, Holder, Job, Raid, Rdma
+from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 NAMED_HOLDERS = 3
 SOFTWARE_RDMA = ("rxe", "siw")

@@ -8,14 +8,14 @@ from operator import le
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import current_jobs, losers
 from stallwatch.analyzers.loss import Turn
-from stallwatch.analyzers.spinning import unless_spinning
+from stallwatch.analyzers.queries.jobs import current_jobs, losers
+from stallwatch.analyzers.queries.spinning import unless_spinning
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
-from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import ClockLimits, Clocks, CpuLoad, IdleStates
-from stallwatch.verdicts import Evidence
+from stallwatch.schema.verdicts import Evidence
+from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 CPU = "/sys/devices/system/cpu"
 # C1 and C1E wake within this time, and free no power for the busy cores.

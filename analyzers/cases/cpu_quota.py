@@ -4,8 +4,9 @@ import math
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import (
+from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.queries.evidence import time_spent
+from stallwatch.analyzers.queries.jobs import (
     current_jobs,
     label,
     lately,
@@ -15,8 +16,7 @@ from stallwatch.analyzers.jobs import (
     sees_disk_waits,
     span_of,
 )
-from stallwatch.analyzers.loss import Loss
-from stallwatch.analyzers.spinning import measure_work
+from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Job, Jobs, Quota

@@ -1,9 +1,9 @@
 """A job uses cuFile, and its I/O bounces through the host's memory."""
 
-from stallwatch.analyzers import views
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, lacks
+from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.window import Window
-from stallwatch.views import CuFile, Views
+from stallwatch.samples.environment import CuFile, Views
 
 _CHECK = "`/usr/local/cuda/gds/tools/gdscheck -p`"
 _DRIVER = (
@@ -22,11 +22,11 @@ def judge(window: Window, limits: Limits) -> Outcome:
     if sample is None:
         return lacks(window, Views)
     if not sample.cufile:
-        return views.nobody(window, sample, "cuFile")
-    return views.together(sample, (_of_user(window, view) for view in sample.cufile))
+        return environment.nobody(window, sample, "cuFile")
+    return environment.together(sample, (_of_user(window, view) for view in sample.cufile))
 
 
-def _of_user(window: Window, view: CuFile) -> views.Judgement:
+def _of_user(window: Window, view: CuFile) -> environment.Judgement:
     if view.forced:
         why, remedy = f"{view.forced.value.partition(':')[0]} forces it", "Turn that setting off."
     elif view.no_driver:
@@ -44,15 +44,15 @@ def _of_user(window: Window, view: CuFile) -> views.Judgement:
     return Finding(
         subject="cuFile",
         owner="job" if view.forced else "node",
-        job=views.job_of(window, view.job),
+        job=environment.job_of(window, view.job),
         culprit=why,
-        what=(f"{views.who(window, view.job)} has its" if view.job else "Jobs have their")
+        what=(f"{environment.who(window, view.job)} has its" if view.job else "Jobs have their")
         + f" cuFile I/O bounced through host memory: {why}",
         evidence=(
-            *views.cited("its log", view.compatible),
-            *views.cited("forced by", view.forced),
-            *views.cited("the driver", view.no_driver),
-            *views.cited("gdscheck", view.unsupported),
+            *environment.cited("its log", view.compatible),
+            *environment.cited("forced by", view.forced),
+            *environment.cited("the driver", view.no_driver),
+            *environment.cited("gdscheck", view.unsupported),
         ),
         remedy=remedy,
         verify="With allow_compat_mode set to false, the job still reads its files.",

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stallwatch.analyzers import xids
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpu_signs import Sign, signs_of_state
-from stallwatch.analyzers.gpus import gpu_at, selector, title
+from stallwatch.analyzers.findings.gpu_signs import Sign, signs_of_state
+from stallwatch.analyzers.findings.xid_signs import signs_of_events
+from stallwatch.analyzers.queries import xids
+from stallwatch.analyzers.queries.gpus import gpu_at, selector, title
+from stallwatch.analyzers.queries.xids import Action
 from stallwatch.analyzers.window import Window
-from stallwatch.analyzers.xid_signs import signs_of_events
-from stallwatch.analyzers.xids import Action
 from stallwatch.config import Positive
-from stallwatch.devices import Gpu, Gpus, KernelLog, Pci
+from stallwatch.samples.devices import Gpu, Gpus, KernelLog, Pci
 from stallwatch.text import count
 
 # A GPU takes seconds to start where persistence mode is off, so such a call gets this many times as long.

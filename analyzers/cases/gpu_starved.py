@@ -6,19 +6,19 @@ from statistics import mean
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
-from stallwatch.analyzers.gpus import current_gpus, gpu_at, is_loaded, title
-from stallwatch.analyzers.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
 from stallwatch.analyzers.loss import Interval, Turn, history, measure_job
-from stallwatch.analyzers.spinning import why_spin_is_unknown, working_share
+from stallwatch.analyzers.queries import phases, python
+from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
+from stallwatch.analyzers.queries.spinning import why_spin_is_unknown, working_share
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
-from stallwatch.devices import Gpu, Gpus, Slice
 from stallwatch.samples import Job, Jobs
+from stallwatch.samples.devices import Gpu, Gpus, Slice
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import some_of
-from stallwatch.verdicts import Evidence
 
 # Under this share of its memory, no model has been loaded.
 LOADED_MEMORY_SHARE = 0.05

@@ -3,11 +3,11 @@
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpus import current_gpus, gpu_at, is_loaded, lately_seen, selector, title
+from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, lately_seen, selector, title
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
-from stallwatch.devices import Gpu, Gpus, Reason
-from stallwatch.verdicts import Evidence
+from stallwatch.samples.devices import Gpu, Gpus, Reason
+from stallwatch.schema.verdicts import Evidence
 
 _COOLING = "Have its cooling looked at: fans or coolant flow, the heat sink's seating, the inlet temperature."
 _POWER = "Have the power supplies and cables looked at; `sudo ipmitool sel elist` shows a failed one."

@@ -4,12 +4,12 @@ from itertools import pairwise
 from statistics import mean
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpus import current_gpus, gpu_at, is_loaded, title
-from stallwatch.analyzers.jobs import current_jobs
+from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
+from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.devices import Gpu, Gpus, KernelLog
-from stallwatch.verdicts import Evidence
+from stallwatch.samples.devices import Gpu, Gpus, KernelLog
+from stallwatch.schema.verdicts import Evidence
 
 RECENT_S = 60.0
 MIN_READINGS = 3

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stallwatch.analyzers import views
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Rdma
-from stallwatch.verdicts import Evidence
-from stallwatch.views import Collectives, DirectHost, Views, nccl_number
+from stallwatch.samples.environment import Collectives, DirectHost, Views, nccl_number
+from stallwatch.schema.verdicts import Evidence
 
 LEVEL = "NCCL_NET_GDR_LEVEL"
 _PEERMEM = (
@@ -43,24 +43,24 @@ def judge(window: Window, limits: BounceLimits) -> Outcome:
     sample = window.latest(Views)
     bouncing = _bouncing_hosts(sample.collectives if sample else (), limits)
 
-    def of_job(sample: Views, view: Collectives) -> views.Judgement:
+    def of_job(sample: Views, view: Collectives) -> environment.Judgement:
         if view.many_nodes is False:
             return None
         if view.library == "hccl":
             return _gaudi(window, view)
-        if views.uses_sockets(view):
+        if environment.uses_sockets(view):
             return CannotTell("the job uses TCP, which always goes through the host's memory")
         if view.job and sample.host:
             return _running(window, view, sample.host)
         return _logged(window, view, (view.source, view.host) in bouncing)
 
-    return views.each_job(window, of_job, "nccl", "hccl")
+    return environment.each_job(window, of_job, "nccl", "hccl")
 
 
 def _turned_off(window: Window, view: Collectives, *evidence: Evidence) -> Finding | None:
     if view.setting(LEVEL) not in ("0", "LOC"):
         return None
-    setting = views.cited(LEVEL, view.settings[LEVEL])
+    setting = environment.cited(LEVEL, view.settings[LEVEL])
     return _finding(window, view, f"{LEVEL} turns GPUDirect RDMA off", f"Unset {LEVEL}.", *setting, *evidence)
 
 
@@ -90,26 +90,30 @@ def _bouncing_hosts(logs: Sequence[Collectives], limits: BounceLimits) -> set[tu
     return {(view.source, view.host) for view in found}
 
 
-def _logged(window: Window, view: Collectives, enough: bool) -> views.Judgement:
+def _logged(window: Window, view: Collectives, enough: bool) -> environment.Judgement:
     bounced, direct = view.bounced, view.direct.lines if view.direct else 0
     lines = bounced.lines if bounced else 0
     # With no channel in the log, the ports' capability or NCCL's own summary has to do.
     unable = not view.direct and ((view.no_direct and not view.can_direct) or (bounced and not lines))
     if not (enough or unable):
-        return None if view.direct else views.NotLogged("the log shows no channels between nodes", views.NCCL_LOG)
+        return (
+            None
+            if view.direct
+            else environment.NotLogged("the log shows no channels between nodes", environment.NCCL_LOG)
+        )
     if view.many_nodes is None:
-        return views.UNKNOWN_SPREAD
+        return environment.UNKNOWN_SPREAD
     channels = f"of {lines + direct} channels" + (f" on {view.host}" if view.host else "")
     evidence = [fact(f"{channels}, without GDRDMA", lines, "", bounced.source)] if bounced and lines else []
     evidence += [fact("rings with GDR", "none", "", bounced.source)] if bounced and not lines else []
     if turned_off := _turned_off(window, view, *evidence):
         return turned_off
     if view.too_far and not view.no_direct:
-        evidence += views.cited("NCCL says", view.too_far)
+        evidence += environment.cited("NCCL says", view.too_far)
         return _finding(window, view, "GPU and NIC are too far apart", _CLOSER_NIC, *evidence, advice=True)
     if view.can_direct and not view.no_direct:  # from 2.30 on, NCCL does not log the distance
         why = "the NICs can reach GPU memory, so GPU and NIC are likely too far apart"
-        evidence += views.cited("NCCL says", view.can_direct)
+        evidence += environment.cited("NCCL says", view.can_direct)
         return _finding(window, view, why, f"{_SEE_DISTANCE} {_CLOSER_NIC}", *evidence, advice=True)
     why = "the NICs cannot reach GPU memory" if view.no_direct else "GPUDirect RDMA is not in use"
     why = "GPUDirect RDMA is in use on only some channels" if direct else why
@@ -117,46 +121,46 @@ def _logged(window: Window, view: Collectives, enough: bool) -> views.Judgement:
     has_module = direct and not view.bounced_by_whole_ranks
     unexplained = f"{_SEE_DISTANCE} {_CLOSER_NIC}" if has_module else f"{_PEERMEM} {_LOOK_CLOSER}"
     remedy = _PEERMEM if view.no_direct else unexplained
-    return _finding(window, view, why, remedy, *evidence, *views.cited("NCCL says", view.no_direct))
+    return _finding(window, view, why, remedy, *evidence, *environment.cited("NCCL says", view.no_direct))
 
 
-def _running(window: Window, view: Collectives, host: DirectHost) -> views.Judgement:
-    if not views.fabric_ports(window):
+def _running(window: Window, view: Collectives, host: DirectHost) -> environment.Judgement:
+    if not environment.fabric_ports(window):
         return NotApplicable() if window.latest(Rdma) else lacks(window, Rdma)
     if view.many_nodes is None:
-        return views.UNKNOWN_SPREAD
+        return environment.UNKNOWN_SPREAD
     if turned_off := _turned_off(window, view):
         return turned_off
     if host.peermem:
         return None
     refused = view.settings["NCCL_DMABUF_ENABLE"] if not nccl_number(view.settings, "NCCL_DMABUF_ENABLE", 1) else None
     if (view.inside and view.inside.plugin) or not (refused or host.no_dma_buf):
-        return CannotTell("without peermem, only the job's log shows whether its path is direct", views.NCCL_LOG)
+        return CannotTell("without peermem, only the job's log shows whether its path is direct", environment.NCCL_LOG)
     why = "nvidia-peermem is not loaded, and " + (
         host.no_dma_buf.value if host.no_dma_buf else "NCCL_DMABUF_ENABLE is 0"
     )
     evidence = (
         fact("nvidia-peermem", "not loaded", "", "/sys/module"),
-        *views.cited("dma-buf", host.no_dma_buf or refused),
+        *environment.cited("dma-buf", host.no_dma_buf or refused),
     )
     return _finding(window, view, why, _PEERMEM, *evidence)
 
 
-def _gaudi(window: Window, view: Collectives) -> views.Judgement:
-    over_ofi = view.settings["HCCL_OVER_OFI"] if views.is_on(view.setting("HCCL_OVER_OFI")) else None
+def _gaudi(window: Window, view: Collectives) -> environment.Judgement:
+    over_ofi = view.settings["HCCL_OVER_OFI"] if environment.is_on(view.setting("HCCL_OVER_OFI")) else None
     asked = [view.setting(name) for name in ("HCCL_GAUDI_DIRECT", "HCCL_PEER_DIRECT")]
-    if view.direct or (not view.bounced and any(map(views.is_on, asked))):  # asked for, it works or the job ends
+    if view.direct or (not view.bounced and any(map(environment.is_on, asked))):  # asked for, it works or the job ends
         return None
     if not (view.bounced or over_ofi):
         return CannotTell("only hcl.log shows whether the path is direct", "set LOG_LEVEL_ALL_HCL=2")
     if view.job and view.many_nodes is None:
-        return views.UNKNOWN_SPREAD
+        return environment.UNKNOWN_SPREAD
     evidence = [fact("scale-out", "host NICs, not direct", "", view.bounced.source)] if view.bounced else []
     if view.no_direct:
         return _finding(window, view, "Gaudi Direct was tried and failed", _GAUDI_DIRECT, *evidence)
     remedy = f"Set HCCL_GAUDI_DIRECT=1 beside HCCL_OVER_OFI=1, or set neither. {_GAUDI_DIRECT}"
     why = "it uses host NICs without HCCL_GAUDI_DIRECT"
-    return _finding(window, view, why, remedy, *evidence, *views.cited("HCCL_OVER_OFI", over_ofi))
+    return _finding(window, view, why, remedy, *evidence, *environment.cited("HCCL_OVER_OFI", over_ofi))
 
 
 def _finding(
@@ -167,11 +171,11 @@ def _finding(
     return Finding(
         subject=view.library.upper(),
         owner="job" if "CCL_" in why else "node",
-        job=views.job_of(window, view.job),
+        job=environment.job_of(window, view.job),
         culprit=why,
         advice=advice,
-        what=f"{views.who(window, view.job)} sends its data between nodes through host memory: {why}",
-        evidence=(*evidence, *views.cited("nodes", view.nodes)),
+        what=f"{environment.who(window, view.job)} sends its data between nodes through host memory: {why}",
+        evidence=(*evidence, *environment.cited("nodes", view.nodes)),
         remedy=remedy,
         verify=f"With {level}, {proof}.",
     )

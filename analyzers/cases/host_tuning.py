@@ -7,8 +7,8 @@ from stallwatch.analyzers.case import Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Link, Settings, Volumes
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import MIB, size
-from stallwatch.verdicts import Evidence
 
 HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 MEASURE = "Measure the job before and after."

@@ -3,9 +3,8 @@
 import re
 from functools import partial
 
-from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page
-from stallwatch.analyzers.input_findings import (
+from stallwatch.analyzers.findings.input_bound import (
     CROWDED,
     LOADERS,
     OWN_LOADING,
@@ -13,11 +12,12 @@ from stallwatch.analyzers.input_findings import (
     own_loading_finding,
     waiting_finding,
 )
-from stallwatch.analyzers.jobs import cpus_of, measured_jobs, unexplained_s
-from stallwatch.analyzers.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
 from stallwatch.analyzers.loss import Loss, Turn, measure, of_rank, recent_turns
-from stallwatch.analyzers.spinning import unless_spinning, working_share
-from stallwatch.analyzers.steady import measure_steady
+from stallwatch.analyzers.queries import phases, python
+from stallwatch.analyzers.queries.jobs import cpus_of, measured_jobs, unexplained_s
+from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
+from stallwatch.analyzers.queries.spinning import unless_spinning, working_share
+from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack

@@ -3,10 +3,10 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import waits_of
-from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label, lately, mostly_sleeps, sees_disk_waits
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queries.disks import waits_of
+from stallwatch.analyzers.queries.evidence import time_spent
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label, lately, mostly_sleeps, sees_disk_waits
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, IoLimit, IoLimits, Job

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import losers
 from stallwatch.analyzers.loss import Turn
-from stallwatch.analyzers.stacks import IOMMU_INVALIDATION, Frames, first_match, sample_count, time_in
+from stallwatch.analyzers.queries.jobs import losers
+from stallwatch.analyzers.queries.stacks import IOMMU_INVALIDATION, Frames, first_match, sample_count, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.devices import Cmdqv, KernelLog
 from stallwatch.samples import Burst, Invalidations, Iommu, Profile
+from stallwatch.samples.devices import Cmdqv, KernelLog
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import percent
-from stallwatch.verdicts import Evidence
 
 LOOK_BACK_S = 5.0
 MIN_BURSTS = 3

@@ -6,16 +6,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import leads_the_io
-from stallwatch.analyzers.jobs import current_jobs, label, ledger_source, measured_jobs
-from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
-from stallwatch.analyzers.spinning import unless_spinning
-from stallwatch.analyzers.stacks import INTERRUPT, IOMMU_INVALIDATION, Frames, first_match, time_in
+from stallwatch.analyzers.queries.disks import leads_the_io
+from stallwatch.analyzers.queries.jobs import current_jobs, label, ledger_source, measured_jobs
+from stallwatch.analyzers.queries.kernel_threads import holders_for
+from stallwatch.analyzers.queries.spinning import unless_spinning
+from stallwatch.analyzers.queries.stacks import INTERRUPT, IOMMU_INVALIDATION, Frames, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import CpuLoad, Holder, Interrupts, IrqCpu, Job, Profile, Rank
+from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 # In a second. A line or a softirq with fewer is not what fills a CPU.
 MIN_RATE = 100

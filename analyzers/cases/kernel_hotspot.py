@@ -5,9 +5,9 @@ from collections import Counter
 from functools import lru_cache, partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, history, measure
-from stallwatch.analyzers.stacks import (
+from stallwatch.analyzers.queries.jobs import measured_jobs
+from stallwatch.analyzers.queries.stacks import (
     BALANCING,
     COMPACTION,
     FAULT,
@@ -22,7 +22,7 @@ from stallwatch.analyzers.stacks import (
     sample_count,
     time_in,
 )
-from stallwatch.analyzers.steady import measure_steady
+from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
 from stallwatch.samples import Job, Profile

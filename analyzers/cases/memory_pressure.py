@@ -3,11 +3,11 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import current_jobs, label, lately, measured_jobs, mostly_sleeps
-from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY, first_match, time_in
+from stallwatch.analyzers.queries.evidence import time_spent
+from stallwatch.analyzers.queries.jobs import current_jobs, label, lately, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.queries.kernel_threads import holders_for
+from stallwatch.analyzers.queries.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, Job, Memory, MemoryLimit, Pressure, Profile

@@ -1,14 +1,14 @@
 """A job has one queue pair to a connection, on ports that one cannot fill."""
 
-from stallwatch.analyzers import views
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import RDMA_FOLDER
-from stallwatch.analyzers.gpus import is_loaded, lately_seen
+from stallwatch.analyzers.queries import environment
+from stallwatch.analyzers.queries.evidence import RDMA_FOLDER
+from stallwatch.analyzers.queries.gpus import is_loaded, lately_seen
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Nics, Rdma, RdmaPort
-from stallwatch.verdicts import Evidence
-from stallwatch.views import Collectives, Seen, nccl_number
+from stallwatch.samples.environment import Collectives, Seen, nccl_number
+from stallwatch.schema.verdicts import Evidence
 
 SETTING = "NCCL_IB_QPS_PER_CONNECTION"
 WIDE_DEVICES, WIDE_GBPS = (0x1023, 0x1025), 800  # ConnectX-8 and -9
@@ -24,7 +24,7 @@ class QueuePairLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: QueuePairLimits) -> Outcome:
-    return views.each_job(window, lambda _, view: _of_job(window, view, limits), "nccl")
+    return environment.each_job(window, lambda _, view: _of_job(window, view, limits), "nccl")
 
 
 def _is_wide(port: RdmaPort) -> bool:
@@ -32,12 +32,12 @@ def _is_wide(port: RdmaPort) -> bool:
     return bonded or port.device_id in WIDE_DEVICES or (port.rate_gbps or 0) >= WIDE_GBPS
 
 
-def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> views.Judgement:
+def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> environment.Judgement:
     if view.many_nodes is False or nccl_number(view.settings, SETTING, 1) != 1:
         return None
-    if views.uses_sockets(view) or (view.inside and view.inside.plugin):
+    if environment.uses_sockets(view) or (view.inside and view.inside.plugin):
         return NotApplicable()
-    ports = views.fabric_ports(window)
+    ports = environment.fabric_ports(window)
     # A bond beside faster ports is the node's front end, which NCCL passes over.
     fastest = max((port.rate_gbps or 0 for port in ports), default=0)
     wide = [port for port in ports if _is_wide(port) and (port.rate_gbps or 0) >= fastest]
@@ -45,24 +45,24 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> views
     if seen is None:
         if ports or view.job:
             return None if window.latest(Rdma) else lacks(window, Rdma)
-        return views.NotLogged("the log does not show what kind its ports are", "add the output of `ibstat`")
+        return environment.NotLogged("the log does not show what kind its ports are", "add the output of `ibstat`")
     if view.many_nodes is None:
-        return views.UNKNOWN_SPREAD
+        return environment.UNKNOWN_SPREAD
     symptom = _uneven(window, wide, limits) or _underused(window, view, wide, limits)
     return Finding(
         subject="NCCL",
         owner="job",
-        job=views.job_of(window, view.job),
+        job=environment.job_of(window, view.job),
         advice=symptom is None,
-        what=f"{views.who(window, view.job)} has one queue pair to a connection on {seen.value}"
+        what=f"{environment.who(window, view.job)} has one queue pair to a connection on {seen.value}"
         + (f", and its ports are {symptom[0]}" if symptom else ", which may not fill it"),
         evidence=(
-            *views.cited(SETTING, view.settings.get(SETTING) or Seen(value="1, the default", source=view.source)),
-            *views.cited("a bonded or 800 Gb/s port", seen),
+            *environment.cited(SETTING, view.settings.get(SETTING) or Seen(value="1, the default", source=view.source)),
+            *environment.cited("a bonded or 800 Gb/s port", seen),
             *(symptom[1:] if symptom else ()),
         ),
         remedy=f"Try `{SETTING}=4`, and measure: more queue pairs spread over more paths, but cost CPU time and can"
-        " slow small messages." + views.may_set_itself(view),
+        " slow small messages." + environment.may_set_itself(view),
         verify="all_reduce_perf's bus bandwidth at large sizes rises, or the job's step time falls.",
     )
 
@@ -94,7 +94,7 @@ def _underused(
     window: Window, view: Collectives, ports: list[RdmaPort], limits: QueuePairLimits
 ) -> tuple[str, Evidence] | None:
     """Low traffic alone may be all that the job has to send."""
-    job, shares = views.job_of(window, view.job), [_shares(sample, ports) for sample in window.recent(Rdma)]
+    job, shares = environment.job_of(window, view.job), [_shares(sample, ports) for sample in window.recent(Rdma)]
     if not (job and shares and all(shares)) or max(map(max, shares)) >= limits.underused_share:
         return None
     readings = [gpu for rank in job.ranks for address in rank.accelerators for gpu in lately_seen(window, address)]

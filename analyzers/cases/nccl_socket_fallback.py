@@ -1,23 +1,23 @@
 """A job that spans nodes uses TCP on a host that has RDMA."""
 
-from stallwatch.analyzers import views
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import RDMA_FOLDER
+from stallwatch.analyzers.queries import environment
+from stallwatch.analyzers.queries.evidence import RDMA_FOLDER
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Rdma
+from stallwatch.samples.environment import Collectives, Seen, Views
 from stallwatch.text import some_of
-from stallwatch.views import Collectives, Seen, Views
 
 UNKNOWN_CAUSE = "Look above that line in the log for why NET/IB was not used, and at NCCL_IB_HCA"
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    return views.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
+    return environment.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
 
 
 def _rdma(window: Window, sample: Views, view: Collectives) -> Seen | None:
     """A sign that the host has it. Another rank's log may give one."""
-    if ports := views.fabric_ports(window):
+    if ports := environment.fabric_ports(window):
         return Seen(value=some_of(port.name for port in ports), source=ports[0].source or RDMA_FOLDER)
     return view.ports or next((one.ports for one in sample.collectives if one.ports and one.job == view.job), None)
 
@@ -32,22 +32,22 @@ def _rdma_in_use(sample: Views) -> Seen | None:
     return None
 
 
-def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement:
+def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
     if view.many_nodes is False:
         return None
-    rdma = _rdma(window, sample, view) if view.job or views.uses_sockets(view) else None
+    rdma = _rdma(window, sample, view) if view.job or environment.uses_sockets(view) else None
     if view.job and not rdma:
         return NotApplicable() if window.latest(Rdma) else lacks(window, Rdma)
-    cause = views.kept_from_verbs(view)
-    if not views.uses_sockets(view) and not (view.job and cause):
+    cause = environment.kept_from_verbs(view)
+    if not environment.uses_sockets(view) and not (view.job and cause):
         if view.inside and view.inside.plugin and not view.inside.verbs_open:
-            return CannotTell("the job has a network plugin, and no RDMA device open", views.NCCL_LOG)
+            return CannotTell("the job has a network plugin, and no RDMA device open", environment.NCCL_LOG)
         if view.job:
-            return None if view.inside else views.UNSEEN
+            return None if view.inside else environment.UNSEEN
         used = view.network or view.direct or view.bounced
-        return None if used else views.NotLogged("the log does not name its network", views.NCCL_LOG)
+        return None if used else environment.NotLogged("the log does not name its network", environment.NCCL_LOG)
     if view.many_nodes is None:
-        return views.UNKNOWN_SPREAD
+        return environment.UNKNOWN_SPREAD
     where = "on a host with RDMA" if rdma else "though other ranks use RDMA"
     if not (rdma := rdma or _rdma_in_use(sample)):
         return CannotTell("the job uses TCP, and whether its hosts have RDMA is unknown", "add the output of `ibstat`")
@@ -56,15 +56,15 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
     return Finding(
         subject="NCCL",
         owner="job",
-        job=views.job_of(window, view.job),
+        job=environment.job_of(window, view.job),
         culprit=why or None,
-        what=f"{views.who(window, view.job)} uses TCP between nodes, {where}" + (f": {why}" if why else ""),
+        what=f"{environment.who(window, view.job)} uses TCP between nodes, {where}" + (f": {why}" if why else ""),
         evidence=(
-            *views.cited("network", view.network),
+            *environment.cited("network", view.network),
             *([fact("channels over TCP", sockets.lines, "", sockets.source)] if sockets else []),
-            *views.cited(why.partition(" is ")[0] if why.startswith("NCCL_") else "cause", seen),
-            *views.cited("nodes", view.nodes),
-            *views.cited("RDMA", rdma),
+            *environment.cited(why.partition(" is ")[0] if why.startswith("NCCL_") else "cause", seen),
+            *environment.cited("nodes", view.nodes),
+            *environment.cited("RDMA", rdma),
         ),
         remedy=f"{remedy}. Then start the job again.",
         verify="With NCCL_DEBUG=INFO, its channels read `via NET/IB`.",

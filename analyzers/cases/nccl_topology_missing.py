@@ -1,16 +1,16 @@
 """A job cannot see the host's topology file, or names one that does not load or is another machine's."""
 
-from stallwatch.analyzers import views
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.window import Window
-from stallwatch.devices import Gpus, Pci
+from stallwatch.samples.devices import Gpus, Pci
+from stallwatch.samples.environment import Collectives, TopologyFile, Views
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import some_of
-from stallwatch.verdicts import Evidence
-from stallwatch.views import Collectives, TopologyFile, Views
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    outcome = views.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
+    outcome = environment.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
     sample = window.latest(Views)
     given = [file for file in sample.topologies if file.gpus] if sample else []
     if not given or (isinstance(outcome, list) and outcome):
@@ -49,8 +49,8 @@ def _mount(path: str) -> str:
     return f"Mount it and name it: `-v {path}:{path}:ro -e NCCL_TOPO_FILE={path}`."
 
 
-def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement:
-    file, offered, who = view.topology, sample.host and sample.host.topology, views.who(window, view.job)
+def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
+    file, offered, who = view.topology, sample.host and sample.host.topology, environment.who(window, view.job)
     if file and file.problem:
         remedy = _mount(offered.value) if offered else "Mount the file at that path, mend it, or unset NCCL_TOPO_FILE."
         evidence = fact("NCCL_TOPO_FILE", file.path, "", file.source)
@@ -58,23 +58,23 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> views.Judgement
             window, view.job, f"{who} names the topology file {file.path}, which {file.problem}", remedy, evidence
         )
     if file:
-        unsure = views.NotLogged("whether its topology file loads is unknown", "add GRAPH to NCCL_DEBUG_SUBSYS")
+        unsure = environment.NotLogged("whether its topology file loads is unknown", "add GRAPH to NCCL_DEBUG_SUBSYS")
         return _mismatch(window, view.job, file) or (None if file.loaded else unsure)
     if not view.job:
-        return views.NotLogged(
+        return environment.NotLogged(
             "a log does not show whether the host has a topology file", "run `stallwatch check` beside the job"
         )
     if not offered:
         return None
     if not view.inside:
-        return views.UNSEEN
+        return environment.UNSEEN
     if view.inside.plugin:
-        return CannotTell("the job's network plugin may set a topology file", views.NCCL_LOG)
+        return CannotTell("the job's network plugin may set a topology file", environment.NCCL_LOG)
     return _finding(
         window,
         view.job,
         f"{who} does not see the host's topology file {offered.value}",
-        _mount(offered.value) + views.may_set_itself(view),
+        _mount(offered.value) + environment.may_set_itself(view),
         fact("on the host", offered.value, "", offered.source),
         fact("for the job", "no NCCL_TOPO_FILE, and no file at the default path", "", view.inside.source),
     )
@@ -84,7 +84,7 @@ def _finding(window: Window, job_id: str | None, what: str, remedy: str, *eviden
     return Finding(
         subject="NCCL topology",
         owner="job",
-        job=views.job_of(window, job_id),
+        job=environment.job_of(window, job_id),
         what=what,
         evidence=evidence,
         remedy=remedy,

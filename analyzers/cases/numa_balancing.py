@@ -3,9 +3,9 @@
 from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.stacks import BALANCING, SYMPTOMS_OF_MEMORY, first_match, hinting_s, time_in
+from stallwatch.analyzers.queries.jobs import measured_jobs
+from stallwatch.analyzers.queries.stacks import BALANCING, SYMPTOMS_OF_MEMORY, first_match, hinting_s, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Memory, Numa, Profile

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import NO_JOB, current_jobs, label
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.cpulist import format_cpulist, name_cpus, parse_cpulist
 from stallwatch.samples import FAR_DISTANCE, Job, Numa, NumaNode, Placement, Rank
 from stallwatch.text import MIB, percent
+from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 
 class NumaLimits(Limits, frozen=True):

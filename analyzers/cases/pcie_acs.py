@@ -1,9 +1,9 @@
 """ACS sends the traffic between a GPU and its peer behind the same switch up to the root complex."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.topology import Topology, name_of, topology_of
+from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
-from stallwatch.devices import Pci, PciDevice
+from stallwatch.samples.devices import Pci, PciDevice
 from stallwatch.text import count, some_of
 
 MAX_EVIDENCE = 4

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpus import gpu_at, is_loaded, lately_seen, title
-from stallwatch.analyzers.topology import Topology, name_of, topology_of
+from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, lately_seen, title
+from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
-from stallwatch.devices import Gpu, Gpus, KernelLog, Pci, PciDevice, PcieLink
+from stallwatch.samples.devices import Gpu, Gpus, KernelLog, Pci, PciDevice, PcieLink
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import link_text, some_of
-from stallwatch.verdicts import Evidence
 
 # On these the GPU's path to the host is NVLink-C2C, and PCIe only serves its management.
 C2C_NAMES, C2C_DEVICES = ("GH200", "GB200", "GB300", "GB10"), (0x2342, 0x2348, 0x2941, 0x31C2, 0x2E12)

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import grown_bytes_per_s, measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queries import phases, python
+from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, measured_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Profile

@@ -3,10 +3,10 @@
 from functools import partial
 
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
-from stallwatch.analyzers.jobs import current_jobs
-from stallwatch.analyzers.kernel_threads import holders_for
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queries.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
+from stallwatch.analyzers.queries.jobs import current_jobs
+from stallwatch.analyzers.queries.kernel_threads import holders_for
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples import Disk, DiskClass, Disks, Job, Raid, RaidArray, Transfers

@@ -5,11 +5,11 @@ from math import inf
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import port_source
+from stallwatch.analyzers.queries.evidence import port_source
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
 from stallwatch.samples import Nics, Rdma, RdmaPort
-from stallwatch.verdicts import Evidence, Owner
+from stallwatch.schema.verdicts import Evidence, Owner
 
 LOSS = (
     *("packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "roce_adp_retrans", "port_xmit_discards"),

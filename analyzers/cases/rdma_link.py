@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.evidence import port_source
+from stallwatch.analyzers.queries.evidence import port_source
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Nics, Rdma, RdmaPort

@@ -2,15 +2,15 @@
 
 from shlex import quote
 
-from stallwatch.analyzers import phases
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.jobs import grown_bytes_per_s, ledger_source, measured_jobs, unexplained_s
 from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queries import phases
+from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, ledger_source, measured_jobs, unexplained_s
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
 from stallwatch.samples import Job, Jobs, Mount, Mounts, Wait
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import MIB, figure
-from stallwatch.verdicts import Evidence
 
 OBJECT_STORE = "TCP"
 # A store answers small requests with much data. Ranks send each other as much as they get, and a poll gets little.

@@ -5,10 +5,10 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.gpus import gpu_at
-from stallwatch.analyzers.topology import Topology
+from stallwatch.analyzers.queries.gpus import gpu_at
+from stallwatch.analyzers.queries.topology import Topology
 from stallwatch.analyzers.window import Window
-from stallwatch.devices import Bar, Gpus, KernelLog, Pci, PciDevice
+from stallwatch.samples.devices import Bar, Gpus, KernelLog, Pci, PciDevice
 from stallwatch.text import size, some_of
 
 NVIDIA = 0x10DE

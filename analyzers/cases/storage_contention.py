@@ -1,10 +1,10 @@
 """Other processes fill the queue of the job's device."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
-from stallwatch.analyzers.jobs import label, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.queues import Crowding, crowding
+from stallwatch.analyzers.queries.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
+from stallwatch.analyzers.queries.jobs import label, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.queries.queues import Crowding, crowding
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples import Disks, Job

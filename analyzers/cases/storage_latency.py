@@ -5,7 +5,8 @@ from statistics import median
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.disks import (
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.queries.disks import (
     GOOD_OVER_POOR,
     RATINGS,
     allowed_s,
@@ -14,16 +15,15 @@ from stallwatch.analyzers.disks import (
     may_feed_a_job,
     waits_of,
 )
-from stallwatch.analyzers.evidence import time_spent
-from stallwatch.analyzers.jobs import current_jobs, measured_jobs, sees_disk_waits
-from stallwatch.analyzers.loss import Loss, Turn, measure
-from stallwatch.analyzers.queues import crowding
+from stallwatch.analyzers.queries.evidence import time_spent
+from stallwatch.analyzers.queries.jobs import current_jobs, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.queries.queues import crowding
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
-from stallwatch.histogram import quantile_s
 from stallwatch.samples import Disk, Disks, Job
+from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import figure
-from stallwatch.verdicts import Evidence
+from stallwatch.util.histogram import quantile_s
 
 MIN_REQUESTS = 10
 

@@ -5,16 +5,16 @@ from itertools import islice, takewhile
 from math import sqrt
 from typing import NamedTuple
 
-from stallwatch.analyzers import phases, python
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
-from stallwatch.analyzers.jobs import ledger_source, measured_jobs
 from stallwatch.analyzers.loss import Loss, Turn, by_launch, history
-from stallwatch.analyzers.slack import Slack
-from stallwatch.analyzers.spinning import COLLECTIVE_LIBRARIES
+from stallwatch.analyzers.queries import phases, python
+from stallwatch.analyzers.queries.jobs import ledger_source, measured_jobs
+from stallwatch.analyzers.queries.slack import Slack
+from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile, Rank
-from stallwatch.signals import rank_label
+from stallwatch.schema.signals import rank_label
 
 LOOK_BACK_S = 10.0
 # Spins are known from samples, and a wide node has few. They are pooled over ever longer times, until a gap between

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 
+from stallwatch.analyzers.answer.builder import concerns
+from stallwatch.analyzers.cluster.node_answers import Roll
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
-from stallwatch.analyzers.cluster.roll import Roll
 from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
-from stallwatch.analyzers.comparison import without_particulars
-from stallwatch.analyzers.review import concerns
+from stallwatch.analyzers.history.comparison import without_particulars
 from stallwatch.errors import StallwatchError
-from stallwatch.fleets import Fleet, Group, Nodes, named, remarks_of
-from stallwatch.signals import JobSignal
+from stallwatch.schema.fleets import Fleet, Group, Nodes, named, remarks_of
+from stallwatch.schema.signals import JobSignal
+from stallwatch.schema.verdicts import Answer, Verdict, iso_time, worst_first
 from stallwatch.text import count, some_of
-from stallwatch.verdicts import Answer, Verdict, iso_time, worst_first
 
 
 def _share(verdict: Verdict) -> float:

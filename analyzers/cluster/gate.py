@@ -6,15 +6,15 @@ from statistics import fmean, stdev
 
 from msgspec.structs import asdict, replace
 
-from stallwatch.acceptance import Acceptance, Accepted, Measure, Outcome, Reference
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases.below_reference import CASE, ReferenceLimits
-from stallwatch.analyzers.comparison import setting_changes
-from stallwatch.differences import Change
+from stallwatch.analyzers.history.comparison import setting_changes
 from stallwatch.errors import StallwatchError
-from stallwatch.ids import id_of
+from stallwatch.schema.acceptance import Acceptance, Accepted, Measure, Outcome, Reference
+from stallwatch.schema.differences import Change
+from stallwatch.schema.verdicts import Answer, Lost, Unchecked, Verdict, worst_first
 from stallwatch.text import figure, some_of
-from stallwatch.verdicts import Answer, Lost, Unchecked, Verdict, worst_first
+from stallwatch.util.ids import id_of
 
 # Of these, the reference's having one and the node's not is a missing device, and no blind spot.
 _INVENTORY = ("gpus", "rdma_ports", "nic_mbit_per_s", "nvme_firmware")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from stallwatch.resources import Amounts
+from stallwatch.schema.resources import Amounts
 
 SLACK = 1e-9
 # From benchmarks/placement.py, on seeds 1 to 8: much more scatters the jobs, and large ones wait.

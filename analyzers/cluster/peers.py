@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.analyzers.comparison import TOLERANCES, setting_changes, telling_order
-from stallwatch.fleets import Odd, named
-from stallwatch.signals import LEDGER_PARTS, Signals
+from stallwatch.analyzers.history.comparison import TOLERANCES, setting_changes, telling_order
+from stallwatch.schema.fleets import Odd, named
+from stallwatch.schema.signals import LEDGER_PARTS, Signals
+from stallwatch.schema.verdicts import Answer
 from stallwatch.text import figure, percent
-from stallwatch.verdicts import Answer
 
 LEAST_PEERS = 3
 # Among 10,000 nodes, chance alone reaches four standard deviations.

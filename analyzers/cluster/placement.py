@@ -4,17 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from stallwatch.analyzers.answer.headroom import shares_lost
+from stallwatch.analyzers.answer.usage import HELD
 from stallwatch.analyzers.cluster import packing
+from stallwatch.analyzers.cluster.node_answers import Roll
 from stallwatch.analyzers.cluster.packing import Future
-from stallwatch.analyzers.cluster.roll import Roll
-from stallwatch.analyzers.headroom import shares_lost
-from stallwatch.analyzers.usage import HELD
-from stallwatch.fleets import fold, remarks_of
-from stallwatch.placements import Choice, Placement, Refusal
-from stallwatch.resources import Amounts, Room, amount_text, amounts_text
-from stallwatch.signals import JobSignal
+from stallwatch.schema.fleets import fold, remarks_of
+from stallwatch.schema.placements import Choice, Placement, Refusal
+from stallwatch.schema.resources import Amounts, Room, amount_text, amounts_text
+from stallwatch.schema.signals import JobSignal
+from stallwatch.schema.verdicts import Answer, iso_time
 from stallwatch.text import count, figure, some_of
-from stallwatch.verdicts import Answer, iso_time
 
 MOST_FUTURES = 24
 # With no job to go by, a future one is taken to want this much of a GPU's even share of the node.

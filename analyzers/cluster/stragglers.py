@@ -7,11 +7,11 @@ from statistics import median, median_high
 
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cluster.peers import BUSY_SHARE, LEAST_PEERS, beyond
-from stallwatch.fleets import FleetJob, JobNode, fold
-from stallwatch.ids import id_of
-from stallwatch.signals import JobSignal, LedgerDetail, LedgerShares
+from stallwatch.schema.fleets import FleetJob, JobNode, fold
+from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares
+from stallwatch.schema.verdicts import Answer, Evidence, Lost, Verdict
 from stallwatch.text import count, percent
-from stallwatch.verdicts import Answer, Evidence, Lost, Verdict
+from stallwatch.util.ids import id_of
 
 # As among a node's ranks: equal ones differ by a few percent.
 LEAST_GAP = 0.12

@@ -18,7 +18,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.text import count, figure, printable
 
 if TYPE_CHECKING:
-    from stallwatch.probes.results.training import TrainingLog
+    from stallwatch.probes.files.results.training import TrainingLog
 
 
 class _WithCommand(click.Command):
@@ -41,7 +41,7 @@ def _pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> r
 
 
 def _save(path: Path, source: RunSource, config: Config, log: "type[TrainingLog]", as_json: bool) -> None:
-    from stallwatch.daemon.results import saved_reference
+    from stallwatch.cli.offline.results import saved_reference
 
     if path.is_file() and path.stat().st_size and not saved_reference(str(path)):
         path.open("rb").close()  # that it cannot be read is the better reason
@@ -106,9 +106,9 @@ def accept(
     from stallwatch.analyzers.cases.below_reference import CASE, ReferenceLimits
     from stallwatch.analyzers.cluster import gate
     from stallwatch.analyzers.registry import read_limits
+    from stallwatch.cli.offline.results import read_runs, saved_reference
     from stallwatch.cli.reports import acceptance
-    from stallwatch.daemon.results import read_runs, saved_reference
-    from stallwatch.probes.results.training import TrainingLog, with_pattern
+    from stallwatch.probes.files.results.training import TrainingLog, with_pattern
 
     source = RunSource(results, click.get_current_context().meta["command"], repeat, here, node, Scope(socket, config))
     for wrong, why in (

@@ -9,7 +9,7 @@ from stallwatch.cli.connect import load_config
 from stallwatch.cli.options import NAME, config_option, job_options, json_option, range_options, require_option
 from stallwatch.cli.progress import reading
 from stallwatch.cli.render import show_answer
-from stallwatch.times import Range
+from stallwatch.util.times import Range
 
 
 @click.command()
@@ -36,7 +36,7 @@ def analyze(
     logs, dmesg, lspci -vvv, nvidia-smi -q, perf script, copies of /proc and /sys, sosreports and more. A recording
     gives the verdicts of its time. The exit status is that of `check`.
     """
-    from stallwatch.daemon.analysis import Question, analyze_paths
+    from stallwatch.cli.offline.analysis import Question, analyze_paths
 
     if not paths and sys.stdin.isatty():
         raise click.UsageError("name a file, or pipe one in")

@@ -15,8 +15,8 @@ from stallwatch.cli.options import (
 )
 from stallwatch.cli.progress import HISTORY, progress, watching
 from stallwatch.cli.render import show_answer
-from stallwatch.times import Range
-from stallwatch.verdicts import Answer, brief
+from stallwatch.schema.verdicts import Answer, brief
+from stallwatch.util.times import Range
 
 DEFAULT_DURATION_S = 5.0
 
@@ -69,7 +69,7 @@ def check(
             raise click.UsageError("--since and --until do not go with --root or --duration")
         answer = _of_the_past(scope, within)
     elif roots:
-        from stallwatch.daemon.snapshots import check_trees
+        from stallwatch.cli.offline.snapshots import check_trees
 
         scope.refuse_socket("--root")
         answer = check_trees(roots, load_config(scope.config), scope.pids, scope.cgroups, duration)

@@ -12,7 +12,7 @@ from stallwatch import wire
 from stallwatch.cli import hangup
 from stallwatch.cli.connect import default_state_dir, load_config
 from stallwatch.cli.options import FILE, Scope, metrics_option, scope_options
-from stallwatch.verdicts import Verdict
+from stallwatch.schema.verdicts import Verdict
 
 if TYPE_CHECKING:
     from stallwatch.daemon.metrics.endpoint import Endpoint
@@ -43,15 +43,15 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
 
     It keeps samples and verdicts in the store, logs verdicts, and answers on the socket. SIGTERM ends it.
     """
-    from stallwatch.daemon import footprint, systemd
-    from stallwatch.daemon.claims import claim_socket, claim_state_dir
-    from stallwatch.daemon.health_file import HealthFile
     from stallwatch.daemon.history.storefile import STORE_NAME
-    from stallwatch.daemon.privileges import give_up_admin
+    from stallwatch.daemon.process import footprint, systemd
+    from stallwatch.daemon.process.health_file import HealthFile
+    from stallwatch.daemon.process.locks import claim_socket, claim_state_dir
+    from stallwatch.daemon.process.privileges import give_up_admin
     from stallwatch.daemon.service import Service, raise_file_limit
     from stallwatch.probes.host import Host
-    from stallwatch.probes.jobs.targets import resolve_targets
     from stallwatch.probes.probe import Context
+    from stallwatch.probes.processes.targets import resolve_targets
 
     host, socket, folder = Host(), Path(scope.socket or wire.DEFAULT_SOCKET), state_dir or default_state_dir()
     has_terminal = os.isatty(hangup.STDOUT) and os.isatty(hangup.STDERR)  # its log goes to the second

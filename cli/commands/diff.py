@@ -12,7 +12,7 @@ from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress import HISTORY, progress, reading
 from stallwatch.cli.render import to_json
 from stallwatch.errors import StallwatchError
-from stallwatch.times import Range, parse_time
+from stallwatch.util.times import Range, parse_time
 
 if TYPE_CHECKING:
     from stallwatch.daemon.history.excerpt import Excerpt
@@ -36,10 +36,10 @@ def _split(side: str) -> tuple[str | None, Range]:
 
 
 def _read(side: str, socket: str | None) -> "Excerpt":
+    from stallwatch.cli.offline.analysis import Question
+    from stallwatch.cli.offline.inputs import read_inputs
     from stallwatch.cli.past import node_history
-    from stallwatch.daemon.analysis import Question
     from stallwatch.daemon.history.excerpt import read_excerpt
-    from stallwatch.daemon.inputs import read_inputs
 
     path, within = _split(side)
     if path is not None:
@@ -65,7 +65,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
     Each is a recording, the output of `check --json`, or whatever `analyze` reads; a range of this node's history,
     as in 01:00..01:30 or 10m..now; or a range of a recording, as in node.rec@01:00..01:30.
     """
-    from stallwatch.analyzers.comparison import Compared, compare
+    from stallwatch.analyzers.history.comparison import Compared, compare
     from stallwatch.cli.reports.changes import changes_text
 
     if output:

@@ -9,7 +9,7 @@ from stallwatch.cli.options import FILE, Scope, duration_option, range_options, 
 from stallwatch.cli.output import check_writable, make_file
 from stallwatch.cli.progress import progress
 from stallwatch.text import count, printable, size
-from stallwatch.times import Range
+from stallwatch.util.times import Range
 
 
 @click.command()

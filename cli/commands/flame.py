@@ -10,8 +10,8 @@ from stallwatch.cli.options import FILE, Scope, duration_option, job_option, ran
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress import HISTORY, progress, reading, watching
 from stallwatch.errors import StallwatchError
-from stallwatch.profiles import MICROSECONDS, Folded
-from stallwatch.times import Range, span_text
+from stallwatch.util.profiles import MICROSECONDS, Folded
+from stallwatch.util.times import Range, span_text
 
 DEFAULT_DURATION_S = 5.0
 SUFFIXES = {".folded": "folded", ".txt": "folded", ".json": "speedscope", ".speedscope": "speedscope"}
@@ -38,7 +38,7 @@ def _read(
         named = (*scope.for_recording(), *jobs)
         if is_history(path):
             return _of_history(path, within, named, off_cpu)
-        from stallwatch.daemon.inputs import read_stacks
+        from stallwatch.cli.offline.inputs import read_stacks
 
         with reading(path):
             found = read_stacks(str(path), scope.pids)

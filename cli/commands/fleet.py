@@ -6,7 +6,7 @@ from stallwatch.cli.nodes.options import Reach, reach_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
 from stallwatch.cli.progress import progress
 from stallwatch.cli.render import to_json
-from stallwatch.times import Range
+from stallwatch.util.times import Range
 
 JOB_DURATION_S = 10.0
 

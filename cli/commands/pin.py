@@ -9,9 +9,9 @@ from stallwatch import wire
 from stallwatch.cli.options import json_option, range_options, socket_option
 from stallwatch.cli.render import to_json
 from stallwatch.client import Client
+from stallwatch.schema.verdicts import Pin, unix_time
 from stallwatch.text import printable, size
-from stallwatch.times import Range, span_text
-from stallwatch.verdicts import Pin, unix_time
+from stallwatch.util.times import Range, span_text
 
 
 def _line(one: Pin) -> str:

@@ -10,13 +10,13 @@ from stallwatch.cli.options import NAME, duration_option, json_option, range_opt
 from stallwatch.cli.progress import warn
 from stallwatch.cli.render import labelled, paragraph, table, to_json
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.fleets import remarks_of
-from stallwatch.placements import Placement
-from stallwatch.resources import UNITS, Amounts, amount_text, parse_amounts
+from stallwatch.schema.fleets import remarks_of
+from stallwatch.schema.placements import Placement
+from stallwatch.schema.resources import UNITS, Amounts, amount_text, parse_amounts
+from stallwatch.schema.verdicts import unix_time
 from stallwatch.text import duration as duration_text
 from stallwatch.text import some_of
-from stallwatch.times import Range
-from stallwatch.verdicts import unix_time
+from stallwatch.util.times import Range
 
 MOST_LISTED = 12
 FRESH_S = 900.0

@@ -14,10 +14,10 @@ from stallwatch.cli.nodes.options import Reach, reach_options
 from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress import HISTORY, progress, reading
-from stallwatch.times import Range
+from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
-    from stallwatch.analyzers.cluster.roll import Roll
+    from stallwatch.analyzers.cluster.node_answers import Roll
     from stallwatch.daemon.history.excerpt import Excerpt
 
 SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".txt": "markdown"}
@@ -59,8 +59,8 @@ def _excerpt(
     paths: Sequence[str], within: Range, duration: float | None, jobs: Sequence[str], scope: Scope
 ) -> "Excerpt":
     if paths:
-        from stallwatch.daemon.analysis import Question
-        from stallwatch.daemon.inputs import read_inputs
+        from stallwatch.cli.offline.analysis import Question
+        from stallwatch.cli.offline.inputs import read_inputs
 
         scope.refuse_socket("files")
         if duration:

@@ -73,8 +73,9 @@ def install(root: Path, metrics: tuple[str, int] | None) -> None:
 @service.command("save-devices", hidden=True)
 def save_devices() -> None:
     """Save SMART logs and PCI capabilities for the daemon. stallwatch-devices.timer runs this."""
-    from stallwatch.probes import saved, smart
+    from stallwatch.probes import saved
     from stallwatch.probes.pci.probe import save_capabilities
+    from stallwatch.probes.storage import smart
 
     failures = []
     try:

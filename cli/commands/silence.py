@@ -7,8 +7,8 @@ from stallwatch.cli.options import complete_case, duration_option, json_option, 
 from stallwatch.cli.progress import warn
 from stallwatch.cli.render import to_json
 from stallwatch.client import Client
+from stallwatch.schema.verdicts import Silence
 from stallwatch.text import printable
-from stallwatch.verdicts import Silence
 
 
 @click.command()

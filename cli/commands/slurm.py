@@ -14,8 +14,8 @@ from stallwatch.cli.options import FILE, json_option, socket_option
 from stallwatch.cli.render import explained_lines, job_lines, labelled, paragraph, to_json
 from stallwatch.client import Client
 from stallwatch.errors import StallwatchError, reason
+from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import duration, figure, percent, printable
-from stallwatch.verdicts import Answer, Verdict
 
 ASK_S = 1.2
 

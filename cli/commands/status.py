@@ -7,7 +7,7 @@ import click
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import Scope, config_option, json_option, socket_option
 from stallwatch.cli.render import paragraph, to_json
-from stallwatch.status import ProbeStatus, Status
+from stallwatch.schema.status import ProbeStatus, Status
 from stallwatch.text import count, duration, printable
 
 COLOURS = {"ok": "green", "limited": "yellow", "unavailable": "yellow", "failed": "red", "hung": "red"}

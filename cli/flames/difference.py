@@ -4,7 +4,7 @@ from collections import Counter
 
 from stallwatch.cli.flames.svg import Graph
 from stallwatch.cli.flames.tree import Node, build_tree
-from stallwatch.profiles import Folded
+from stallwatch.util.profiles import Folded
 
 WHOLE = 10**7
 # The deepest colour takes at least this change, so that noise stays pale.

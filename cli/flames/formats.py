@@ -4,8 +4,8 @@ import gzip
 import json
 import re
 
-from stallwatch.profiles import MICROSECONDS, Folded
 from stallwatch.text import printable
+from stallwatch.util.profiles import MICROSECONDS, Folded
 from stallwatch.version import VERSION
 
 _PYTHON_FRAME = re.compile(r"(.+) \(([^()]+):(\d{1,9})\)")

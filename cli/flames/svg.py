@@ -7,8 +7,8 @@ from html import escape
 from importlib import resources
 
 from stallwatch.cli.flames.tree import Node, build_tree
-from stallwatch.profiles import MICROSECONDS, Folded
 from stallwatch.text import duration, printable
+from stallwatch.util.profiles import MICROSECONDS, Folded
 
 WIDTH, MARGIN, ROW, FOOTER = 1200, 10, 17, 24
 CHAR_WIDTH = 7.25

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.cluster.roll import Roll
-from stallwatch.daemon.answers import MAX_BYTES, Garbled, NoAnswer, decode_answer
+from stallwatch.analyzers.cluster.node_answers import Roll
+from stallwatch.cli.offline.answers import MAX_BYTES, Garbled, NoAnswer, decode_answer
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.times import Range
-from stallwatch.verdicts import Answer
+from stallwatch.schema.verdicts import Answer
+from stallwatch.util.times import Range
 
 _SQLITE = b"SQLite format 3\0"
 _SUFFIXES = (".json", ".rec", ".db", ".txt", ".out", ".err", ".log")

@@ -13,10 +13,10 @@ from stallwatch.cli.options import Command, duration_option
 from stallwatch.cli.progress import reading
 from stallwatch.errors import StallwatchError
 from stallwatch.text import some_of
-from stallwatch.times import Range, ago_s
+from stallwatch.util.times import Range, ago_s
 
 if TYPE_CHECKING:
-    from stallwatch.analyzers.cluster.roll import Roll
+    from stallwatch.analyzers.cluster.node_answers import Roll
 
 DEFAULT_TIMEOUT_S = 45.0
 
@@ -66,7 +66,7 @@ class Reach:
                 roll, sources = read_files(paths, within)
         roll.now = time.time()
         if not roll.answers:
-            from stallwatch.fleets import remarks_of
+            from stallwatch.schema.fleets import remarks_of
 
             reasons = [f"{one.nodeset}: {one.reason}" for one in remarks_of(roll.unanswered)]
             raise StallwatchError(

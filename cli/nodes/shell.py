@@ -15,10 +15,10 @@ from ClusterShell.NodeUtils import GroupResolverError, GroupSourceError
 from ClusterShell.RangeSet import RangeSetException
 from ClusterShell.Task import task_self
 
-from stallwatch.analyzers.cluster.roll import Roll
+from stallwatch.analyzers.cluster.node_answers import Roll
 from stallwatch.cli.nodes.files import slim
+from stallwatch.cli.offline.answers import Garbled, NoAnswer, decode_answer
 from stallwatch.cli.progress import bar, progress
-from stallwatch.daemon.answers import Garbled, NoAnswer, decode_answer
 from stallwatch.text import count
 
 MAX_NODES = 100_000

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import click
 
-from stallwatch.acceptance import Accepted, Outcome
 from stallwatch.analyzers.cluster.gate import outcome_text
 from stallwatch.cli.render import labelled, paragraph, table, verdict_text
+from stallwatch.schema.acceptance import Accepted, Outcome
 from stallwatch.text import figure, percent, printable
 
 

@@ -3,7 +3,7 @@
 import click
 
 from stallwatch.cli.render import labelled, period_lines
-from stallwatch.differences import Difference, Side
+from stallwatch.schema.differences import Difference, Side
 from stallwatch.text import printable, some_of
 
 HEADINGS = {

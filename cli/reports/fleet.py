@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import click
 
 from stallwatch.cli.render import labelled, paragraph, table, verdict_block, verdict_text
-from stallwatch.fleets import Fleet, FleetJob, Group, JobNode, Nodes
-from stallwatch.resources import amount_text
+from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes
+from stallwatch.schema.resources import amount_text
+from stallwatch.schema.verdicts import unix_time
 from stallwatch.text import count, percent
-from stallwatch.times import time_text
-from stallwatch.verdicts import unix_time
+from stallwatch.util.times import time_text
 
 MOST_NODES, MOST_LINES = 12, 30
 JOB_COLUMNS = ("node", "waits", "running", "SM activity", "SM clock", "traffic", "fullest port")

@@ -15,8 +15,8 @@ from stallwatch.cli.reports import changes, fleet
 from stallwatch.cli.reports.incident import Incident
 from stallwatch.cli.reports.timeline import Track
 from stallwatch.daemon.history.excerpt import Excerpt
-from stallwatch.differences import Difference
-from stallwatch.fleets import Fleet
+from stallwatch.schema.differences import Difference
+from stallwatch.schema.fleets import Fleet
 from stallwatch.text import percent, printable
 from stallwatch.version import VERSION
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from stallwatch.analyzers.guilt import blamed_by
-from stallwatch.analyzers.summary import spells_of
+from stallwatch.analyzers.history.attribution import blamed_by
+from stallwatch.analyzers.history.summary import spells_of
 from stallwatch.cli.flames.svg import Graph, graph_of
+from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, period_lines, remarks
 from stallwatch.cli.reports.timeline import Timeline
-from stallwatch.daemon.collected import TREE
 from stallwatch.daemon.history.excerpt import Excerpt
-from stallwatch.history import Spell
-from stallwatch.profiles import NO_WAITS, Folded
-from stallwatch.signals import JobSignal
+from stallwatch.schema.history import Spell
+from stallwatch.schema.signals import JobSignal
+from stallwatch.schema.verdicts import Verdict, unix_time, without_share
 from stallwatch.text import count, duration, figure, percent, some_of
-from stallwatch.times import span_text, time_text
-from stallwatch.verdicts import Verdict, unix_time, without_share
+from stallwatch.util.profiles import NO_WAITS, Folded
+from stallwatch.util.times import span_text, time_text
 
 MOST_JOBS = 16
 

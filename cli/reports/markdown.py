@@ -20,9 +20,9 @@ from stallwatch.cli.render import (
 from stallwatch.cli.reports import fleet as words
 from stallwatch.cli.reports.incident import Flame, Incident
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
-from stallwatch.fleets import Fleet
+from stallwatch.schema.fleets import Fleet
+from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
-from stallwatch.verdicts import Verdict, without_share
 from stallwatch.version import VERSION
 
 MOST_IN_FULL, MOST_LISTED, MOST_STACKS = 8, 20, 5

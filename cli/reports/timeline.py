@@ -12,12 +12,12 @@ from datetime import datetime
 from statistics import fmean
 
 from stallwatch.cli.render import job_title
-from stallwatch.daemon.budget import LONGEST_TICK_S
-from stallwatch.history import Digest
-from stallwatch.signals import JobSignal
+from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
+from stallwatch.schema.history import Digest
+from stallwatch.schema.signals import JobSignal
+from stallwatch.schema.verdicts import Verdict, unix_time
 from stallwatch.text import figure, percent
-from stallwatch.times import local_time, zone_name
-from stallwatch.verdicts import Verdict, unix_time
+from stallwatch.util.times import local_time, zone_name
 
 COLUMNS = 400
 MOST_VERDICTS, MOST_SUBJECTS = 24, 3

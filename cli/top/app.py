@@ -12,15 +12,15 @@ from textual.message import Message
 from textual.screen import Screen
 
 from stallwatch.cli.top import pages
+from stallwatch.cli.top.cursor import Moment, Stop
 from stallwatch.cli.top.feeds import Feed
 from stallwatch.cli.top.flame import FlameScreen
 from stallwatch.cli.top.pages import PANELS
 from stallwatch.cli.top.panels import panel_lines
 from stallwatch.cli.top.screens import CSS, AskTime, Live, Overview, Page, clipped
 from stallwatch.cli.top.state import State
-from stallwatch.cli.top.travel import Moment, Stop
 from stallwatch.errors import reason
-from stallwatch.verdicts import Answer, unix_time
+from stallwatch.schema.verdicts import Answer, unix_time
 
 MAX_WAITING_MOVES = 8
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from stallwatch.cli.top.panels import RED, YELLOW, Panel, View, fit, scaled, share_cell
-from stallwatch.devices import SPEEDS_GTS
-from stallwatch.signals import GpuSignal, NeighbourSignal, PciSignal
+from stallwatch.samples.devices import SPEEDS_GTS
+from stallwatch.schema.signals import GpuSignal, NeighbourSignal, PciSignal
 from stallwatch.text import count, link_text, printable, size
 
 _HARMLESS = ("idle", "power cap")

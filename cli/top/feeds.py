@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from stallwatch.cli.connect import Daemon
-from stallwatch.cli.top.travel import Stop, Travel
+from stallwatch.cli.top.cursor import Stop, Travel
 from stallwatch.client import Client
 from stallwatch.errors import DaemonUnreachable, StallwatchError
-from stallwatch.profiles import Folded
-from stallwatch.verdicts import Answer
+from stallwatch.schema.verdicts import Answer
+from stallwatch.util.profiles import Folded
 
 RECONNECT_S = 1.0
 

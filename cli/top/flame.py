@@ -15,8 +15,8 @@ from textual.widgets import Static
 from stallwatch.cli.flames.svg import colour
 from stallwatch.cli.flames.tree import Node, build_tree
 from stallwatch.errors import StallwatchError
-from stallwatch.profiles import Folded
 from stallwatch.text import printable
+from stallwatch.util.profiles import Folded
 
 
 class Loaded(Message):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from stallwatch.signals import DiskSignal, LedgerShares, Signals
+from stallwatch.schema.signals import DiskSignal, LedgerShares, Signals
 
 HISTORY = 60
 BARS = "▁▂▃▄▅▆"  # the taller ones would run into the line above

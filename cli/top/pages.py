@@ -7,8 +7,8 @@ from rich.text import Text
 from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
 from stallwatch.cli.top.devices import GPUS, TOPOLOGY
 from stallwatch.cli.top.panels import BLUE, CPUS, DISKS, FABRIC, GREY, JOBS, KERNEL, NUMA, RED, YELLOW
+from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import percent, printable
-from stallwatch.verdicts import Answer, Verdict
 
 PANELS = (JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
 BADGES = {"stall": RED, "risk": YELLOW, "note": BLUE}

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from stallwatch.cli.render import ledger_lines
 from stallwatch.cli.top.history import History, bar, held_up, latency_ms
-from stallwatch.signals import CpuSignal, DiskSignal, JobSignal, LedgerShares, RankSignal, Signals
+from stallwatch.schema.signals import CpuSignal, DiskSignal, JobSignal, LedgerShares, RankSignal, Signals
 from stallwatch.text import count, figure, printable
 
 GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"

@@ -15,8 +15,8 @@ from stallwatch.cli.render import headline
 from stallwatch.cli.top import devices, pages, panels
 from stallwatch.cli.top.panels import Panel, panel_lines
 from stallwatch.cli.top.state import State
+from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import count
-from stallwatch.verdicts import Answer, Verdict
 
 CSS = """
 Screen { overflow: hidden; }

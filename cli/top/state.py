@@ -3,12 +3,12 @@
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
+from stallwatch.cli.top.cursor import Stop
 from stallwatch.cli.top.history import History
 from stallwatch.cli.top.panels import View
-from stallwatch.cli.top.travel import Stop
+from stallwatch.schema.verdicts import Answer, unix_time
 from stallwatch.text import printable
-from stallwatch.times import local_time, time_text, zone_name
-from stallwatch.verdicts import Answer, unix_time
+from stallwatch.util.times import local_time, time_text, zone_name
 
 
 class State:

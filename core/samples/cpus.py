@@ -1,6 +1,6 @@
 """The load, interrupts and clocks of CPUs. Tuples run parallel to `cpus`."""
 
-from stallwatch.records import Record, Sample
+from stallwatch.samples.records import Record, Sample
 
 
 class CpuLoad(Sample, frozen=True):

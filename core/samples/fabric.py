@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwatch.records import Record, Sample
+from stallwatch.samples.records import Record, Sample
 
 DownReason = Literal["released", "parent unseen", "set down", "no subnet manager"]
 """`released` is a virtual function that is down while its physical function's port is up, as after its pod."""

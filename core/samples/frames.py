@@ -1,15 +1,15 @@
 """The samples of one tick, and the mark of one that cannot be had."""
 
-from stallwatch.devices import Gpus, KernelLog, Pci
-from stallwatch.records import Record, Sample
 from stallwatch.samples.cpus import Clocks, CpuLoad, IdleStates, Interrupts, Pressure
+from stallwatch.samples.devices import Gpus, KernelLog, Pci
+from stallwatch.samples.environment import Views
 from stallwatch.samples.fabric import Nics, Rdma
 from stallwatch.samples.jobs import Jobs
 from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
+from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
 from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
-from stallwatch.views import Views
 
 
 class Missing(Sample, frozen=True):

@@ -1,6 +1,6 @@
 """Memory, its limits, and its NUMA nodes."""
 
-from stallwatch.records import Record, Sample
+from stallwatch.samples.records import Record, Sample
 
 
 class MemoryLimit(Record, frozen=True):

@@ -1,8 +1,8 @@
 """Sampled stacks, and the IOMMU, whose cost shows in them."""
 
-from stallwatch.devices import Cmdqv
-from stallwatch.records import Record, Sample
+from stallwatch.samples.devices import Cmdqv
 from stallwatch.samples.jobs import Stack
+from stallwatch.samples.records import Record, Sample
 
 
 class Profile(Sample, frozen=True):

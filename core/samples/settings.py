@@ -1,6 +1,6 @@
 """How the host is tuned."""
 
-from stallwatch.records import Record, Sample
+from stallwatch.samples.records import Record, Sample
 
 
 class NvmeQueue(Record, frozen=True):

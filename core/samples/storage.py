@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwatch.records import Record, Sample
+from stallwatch.samples.records import Record, Sample
 
 
 class Transfers(Record, frozen=True):

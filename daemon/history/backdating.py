@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.history.reader import History, Part
 from stallwatch.daemon.history.storefile import Damaged
-from stallwatch.history import Backdated, Digest, Spell
+from stallwatch.schema.history import Backdated, Digest, Spell
 
 
 def settled(history: History, parts: Sequence[Part]) -> list[Part]:

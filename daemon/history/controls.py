@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from stallwatch.errors import reason
-from stallwatch.verdicts import Silence
+from stallwatch.schema.verdicts import Silence
 
 log = logging.getLogger("stallwatch")
 

@@ -10,17 +10,17 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.summary import add_profile, answer_of, matching_jobs, spells_of
+from stallwatch.analyzers.history.summary import add_profile, answer_of, matching_jobs, spells_of
 from stallwatch.daemon.history.backdating import settled
 from stallwatch.daemon.history.reader import ALL, History, Part, open_history
 from stallwatch.daemon.history.store import CLOCK_STEP_S, FLUSH_S
 from stallwatch.errors import StallwatchError
-from stallwatch.history import Digest
-from stallwatch.profiles import MICROSECONDS, NO_WAITS, Folded
-from stallwatch.signals import Signals
+from stallwatch.schema.history import Digest
+from stallwatch.schema.signals import Signals
+from stallwatch.schema.verdicts import Answer, Break, Period, Verdict, iso_time, unix_time
 from stallwatch.text import printable, some_of
-from stallwatch.times import Range
-from stallwatch.verdicts import Answer, Break, Period, Verdict, iso_time, unix_time
+from stallwatch.util.profiles import MICROSECONDS, NO_WAITS, Folded
+from stallwatch.util.times import Range
 
 # Up to this length, a range is summed up from its samples where they are kept.
 FINE_UP_TO_S = 600.0

@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History, Part, open_history
-from stallwatch.daemon.history.redact import Redactor
-from stallwatch.daemon.history.redact_fields import Text
+from stallwatch.daemon.history.redaction.fields import Text
+from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack, to_text
 from stallwatch.errors import StallwatchError
-from stallwatch.times import Range
-from stallwatch.verdicts import Silence, Verdict
+from stallwatch.schema.verdicts import Silence, Verdict
+from stallwatch.util.times import Range
 
 
 def _redactor(history: History, within: Range) -> Redactor:

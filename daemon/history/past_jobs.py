@@ -7,14 +7,14 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.summary import answer_of, spells_by_job
+from stallwatch.analyzers.history.summary import answer_of, spells_by_job
 from stallwatch.config import PriceConfig
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History
 from stallwatch.daemon.history.storefile import Damaged, Segment, explained
-from stallwatch.history import Digest, Spell
-from stallwatch.signals import Signals
-from stallwatch.verdicts import Answer
+from stallwatch.schema.history import Digest, Spell
+from stallwatch.schema.signals import Signals
+from stallwatch.schema.verdicts import Answer
 
 SLURM = "slurm:"
 # A week has ten thousand digests, so they are joined in batches as they are read.

@@ -7,9 +7,9 @@ from stallwatch.config import StoreConfig
 from stallwatch.daemon.history.retention import lead_of, pinned_bytes
 from stallwatch.daemon.history.storefile import Segment, segments_where
 from stallwatch.errors import StallwatchError
-from stallwatch.ids import random_id
+from stallwatch.schema.verdicts import Pin, iso_time
 from stallwatch.text import printable, size
-from stallwatch.verdicts import Pin, iso_time
+from stallwatch.util.ids import random_id
 
 MAX_PINS = 200
 

@@ -8,16 +8,16 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.analyzers.digest import digest_of
-from stallwatch.analyzers.playback import Carry
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
+from stallwatch.analyzers.history.digest import digest_of
+from stallwatch.analyzers.history.playback import Carry
 from stallwatch.config import Config
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.storefile import STORE_NAME, Damaged, Run, Segment, explained
 from stallwatch.errors import StallwatchError
-from stallwatch.history import Digest, Tick
-from stallwatch.times import Range, span_text, time_text
-from stallwatch.verdicts import Verdict
+from stallwatch.schema.history import Digest, Tick
+from stallwatch.schema.verdicts import Verdict
+from stallwatch.util.times import Range, span_text, time_text
 
 ALL = Range()
 _UNKNOWN_RUN = Run(host="", version="", config=Config())

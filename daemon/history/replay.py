@@ -5,15 +5,15 @@ from pathlib import Path
 
 import msgspec
 
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.playback import lacking
-from stallwatch.analyzers.review import Review
+from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.history.playback import lacking
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config, ConfigError
 from stallwatch.daemon.history.reader import ALL, open_history
 from stallwatch.errors import StallwatchError
-from stallwatch.times import Range
-from stallwatch.verdicts import Answer, Silence
+from stallwatch.schema.verdicts import Answer, Silence
+from stallwatch.util.times import Range
 
 
 def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config: Config | None = None) -> Answer:

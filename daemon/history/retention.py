@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history.storefile import Segment, last_segment, pragma
-from stallwatch.history import Tick
-from stallwatch.verdicts import unix_time
+from stallwatch.schema.history import Tick
+from stallwatch.schema.verdicts import unix_time
 
 OPENING_S = 180.0
 # A minute before the cause, which may have begun up to a minute before its verdict opened.

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 import zstandard
 
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.daemon.history.storefile import Run, Segment, explained
-from stallwatch.verdicts import Silence, unix_time
+from stallwatch.schema.verdicts import Silence, unix_time
 
 log = logging.getLogger("stallwatch")
 

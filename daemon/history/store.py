@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.playback import Carry
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
+from stallwatch.analyzers.history.playback import Carry
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import salvage
 from stallwatch.daemon.history.controls import Controls, Pause, SilenceRow, read_controls, write_controls
@@ -23,9 +23,9 @@ from stallwatch.daemon.history.reader import History
 from stallwatch.daemon.history.storefile import Damaged, Run, TickPacker, connect_to_read, explained
 from stallwatch.daemon.history.writer import Draft, Piece, Writer, may_go_on, recall
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.history import Tick
 from stallwatch.samples import Frame
-from stallwatch.verdicts import Silence, Verdict, iso_time, unix_time
+from stallwatch.schema.history import Tick
+from stallwatch.schema.verdicts import Silence, Verdict, iso_time, unix_time
 
 log = logging.getLogger("stallwatch")
 

@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import zstandard
 
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.config import Config
 from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.history import Digest, Tick
-from stallwatch.verdicts import Verdict, unix_time
+from stallwatch.schema.history import Digest, Tick
+from stallwatch.schema.verdicts import Verdict, unix_time
 
 FORMAT = 1
 APPLICATION_ID = 0x5357_4348

@@ -11,15 +11,15 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from stallwatch.analyzers.digest import digest_of
-from stallwatch.analyzers.tracker import Entry
+from stallwatch.analyzers.engine.tracker import Entry
+from stallwatch.analyzers.history.digest import digest_of
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import retention, storefile
 from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.daemon.history.storefile import Run, Segment
-from stallwatch.history import Tick
 from stallwatch.samples import Frame
-from stallwatch.verdicts import Silence
+from stallwatch.schema.history import Tick
+from stallwatch.schema.verdicts import Silence
 
 log = logging.getLogger("stallwatch")
 

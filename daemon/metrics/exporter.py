@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection
 
-from stallwatch.analyzers.engine import Engine
+from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.daemon.metrics.endpoint import Endpoint
 from stallwatch.daemon.metrics.exposition import exposition, of_the_daemon, of_the_node
 from stallwatch.daemon.metrics.totals import Totals
-from stallwatch.daemon.slot import Slot
+from stallwatch.daemon.sampling.probe_runner import Slot
 from stallwatch.samples import Frame
-from stallwatch.status import Status
+from stallwatch.schema.status import Status
 
 
 class Exporter:

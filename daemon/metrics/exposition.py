@@ -8,17 +8,17 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.headroom import headroom_of
-from stallwatch.analyzers.playback import sight_of
-from stallwatch.analyzers.repeats import overlaps_among, without_repeats
-from stallwatch.analyzers.signals import clock_signal
+from stallwatch.analyzers.answer.headroom import headroom_of
+from stallwatch.analyzers.answer.signals import clock_signal
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.engine.repeats import overlaps_among, without_repeats
+from stallwatch.analyzers.history.playback import sight_of
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
 from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, word
-from stallwatch.daemon.slot import Slot
-from stallwatch.devices import Gpus
+from stallwatch.daemon.sampling.probe_runner import Slot
 from stallwatch.samples import Clocks, CpuLoad, Jobs
-from stallwatch.status import Status
+from stallwatch.samples.devices import Gpus
+from stallwatch.schema.status import Status
 from stallwatch.text import printable
 
 Value = tuple[Series, float | None]

@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.ledgers import rank_seconds
-from stallwatch.analyzers.repeats import DistinctCharges, overlaps_among
-from stallwatch.histogram import STEPS
+from stallwatch.analyzers.answer.ledgers import rank_seconds
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.engine.repeats import DistinctCharges, overlaps_among
 from stallwatch.samples import CpuLoad, Disk, Disks, Frame, Jobs, Nic, Nics, Pressure, Rdma, RdmaPort
+from stallwatch.util.histogram import STEPS
 
 Series = tuple[str, ...]
 """A metric's name, then its labels' values."""

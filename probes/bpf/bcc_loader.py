@@ -15,8 +15,8 @@ from contextlib import closing
 from pathlib import Path
 
 from stallwatch.probes.bpf.program import Program
-from stallwatch.probes.isolation import Lifeline
 from stallwatch.probes.probe import Unavailable
+from stallwatch.probes.sandbox.isolation import Lifeline
 
 PYTHON = "/usr/bin/python3"
 DEADLINE_S = 300

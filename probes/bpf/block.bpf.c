@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Latency histograms for each disk, and who issued the requests. probes/disk_latency.py reads the maps.
+// Latency histograms for each disk, and who issued the requests. probes/storage/disk_latency.py reads the maps.
 #ifdef BCC
 #include <linux/blk-mq.h>
 #include <linux/blkdev.h>
@@ -80,7 +80,7 @@ INLINE u32 doublings(u64 number)
 	return found;
 }
 
-// Eight buckets to each doubling, as in core/histogram.py.
+// Eight buckets to each doubling, as in core/util/histogram.py.
 INLINE u32 bucket_index(u64 ns)
 {
 	u32 doubling;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Splits each user thread's wall time by state, and counts who held the CPU that it waited for.
-// probes/jobs/bpf_threads.py reads the maps, and must agree with their layout.
+// probes/jobs/accounting/bpf_threads.py reads the maps, and must agree with their layout.
 #include "waits.h"
 
 #define TASK_DEAD 0x80

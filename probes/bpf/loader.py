@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from stallwatch.probes.bpf import kernel, libbpf
 from stallwatch.probes.bpf.program import Program
-from stallwatch.probes.jobs.processes import status_field
 from stallwatch.probes.probe import AS_ROOT, Context, Unavailable
+from stallwatch.probes.processes.table import status_field
 
 CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
@@ -41,7 +41,7 @@ def load(context: Context, name: str, sizes: Mapping[str, int]) -> Program:
             if context.config.loader == "libbpf":
                 raise
             first = Unavailable(why.reason, why.enable)
-    from stallwatch.probes.bpf import bcc_loader  # most nodes never need it, nor what it imports
+    from stallwatch.probes.bpf import bcc_loader
 
     try:
         return bcc_loader.load(name, sizes)

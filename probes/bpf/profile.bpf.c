@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Counts stacks by thread on each perf event. probes/samplers.py reads the maps.
+// Counts stacks by thread on each perf event. probes/profiling/samplers.py reads the maps.
 #include "stacks.h"
 #ifndef BCC
 #include "python.h"

@@ -5,8 +5,7 @@ import os
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from stallwatch.probes import perf
-from stallwatch.probes.bpf import kernel
+from stallwatch.probes.bpf import kernel, perf
 from stallwatch.probes.probe import Unavailable
 
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Walks the frames of the current thread in an unmodified CPython. Whatever it reads is a job's, and may be anything.
-// probes/code/interpreters.py works out the layouts, and probes/stack_maps.py reads the maps.
+// probes/symbols/interpreters.py works out the layouts, and probes/bpf/stack_maps.py reads the maps.
 #pragma once
 #include "stacks.h"
 #include "task.h"

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Takes kernel stacks, and the innermost user address. probes/stack_maps.py reads the map.
+// Takes kernel stacks, and the innermost user address. probes/bpf/stack_maps.py reads the map.
 #pragma once
 #include "common.h"
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Times one kernel function, for code that timer samples cannot see. probes/function_timer.py reads the maps.
+// Times one kernel function, for code that timer samples cannot see. probes/bpf/function_timer.py reads the maps.
 #include "common.h"
 
 #define DEPTH 32

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Tells where the threads of jobs wait, and who ends each wait. probes/jobs/bpf_waits.py reads the maps.
+// Tells where the threads of jobs wait, and who ends each wait. probes/jobs/accounting/bpf_waits.py reads the maps.
 #pragma once
 #include "python.h"
 

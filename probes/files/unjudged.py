@@ -2,7 +2,7 @@
 
 import re
 
-from stallwatch.probes.files.mountstats import parse_llite
+from stallwatch.probes.files.procfs.mountstats import parse_llite
 from stallwatch.probes.files.reader import Block, Dump, Reader, Reading
 
 

@@ -4,9 +4,9 @@ import os
 
 from msgspec.structs import replace
 
-from stallwatch.devices import Gpu
+from stallwatch.probes.devices.pci_identity import HABANA
 from stallwatch.probes.host import Host, natural_order
-from stallwatch.probes.pci.identity import HABANA
+from stallwatch.samples.devices import Gpu
 
 # Each clock takes a message to the card's firmware.
 WHOLE_EVERY_READS = 10

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from stallwatch.devices import Hang
-from stallwatch.probes.isolation import Lifeline
 from stallwatch.probes.probe import Context
+from stallwatch.probes.sandbox.isolation import Lifeline
+from stallwatch.samples.devices import Hang
 
 EXIT_PATIENCE_S = 0.3
 # The child's own start is no call into the driver: its Python may lie on a slow or dead mount.

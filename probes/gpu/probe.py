@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from stallwatch.devices import Gpu, Gpus, Hang, speed_of
-from stallwatch.probes.accelerators import NVIDIA, PCI, nvidia_gpus
 from stallwatch.probes.counters import Counters
+from stallwatch.probes.devices.accelerators import NVIDIA, PCI, nvidia_gpus
+from stallwatch.probes.devices.pci_identity import full_address
 from stallwatch.probes.gpu.gaudi import Gaudi, gaudi_folders
 from stallwatch.probes.gpu.helper import Helper, Reply, has_left
 from stallwatch.probes.gpu.tracking import Durations, XidHistory
 from stallwatch.probes.host import Host
-from stallwatch.probes.pci.identity import full_address
 from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
+from stallwatch.samples.devices import Gpu, Gpus, Hang, speed_of
 
 LIBRARY = "libnvidia-ml.so.1"
 PATIENCE_S = 0.25

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from stallwatch.devices import DeviceEvent
+from stallwatch.samples.devices import DeviceEvent
 
 
 class Durations:

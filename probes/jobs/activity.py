@@ -5,8 +5,8 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from stallwatch.probes.jobs.processes import Process
 from stallwatch.probes.jobs.reasons import Reason
+from stallwatch.probes.processes.table import Process
 from stallwatch.samples import Connection, Stack
 
 

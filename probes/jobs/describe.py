@@ -8,25 +8,25 @@ from itertools import islice
 
 from msgspec import structs
 
-from stallwatch.cpulist import format_cpulist, format_mask
+from stallwatch.probes.jobs.accounting.affinity import allowed_cpus, mask_source
+from stallwatch.probes.jobs.accounting.blame import Blame, share_waits
+from stallwatch.probes.jobs.accounting.chains import Chains
+from stallwatch.probes.jobs.accounting.quotas import Quotas, split_quota_waits
+from stallwatch.probes.jobs.accounting.thread_samples import Scribe, ThreadStats, change, with_growth
+from stallwatch.probes.jobs.accounting.writes import Writes
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
-from stallwatch.probes.jobs.affinity import allowed_cpus, mask_source
-from stallwatch.probes.jobs.blame import Blame, share_waits
-from stallwatch.probes.jobs.cgroups import Hierarchies
-from stallwatch.probes.jobs.chains import Chains
-from stallwatch.probes.jobs.holdings import Holdings
-from stallwatch.probes.jobs.launches import Start, find_starts
-from stallwatch.probes.jobs.members import Members
-from stallwatch.probes.jobs.numbering import Numbering, Seat
-from stallwatch.probes.jobs.processes import PF_FORKNOEXEC, Process, ProcessTable, Stat
-from stallwatch.probes.jobs.programs import Programs
-from stallwatch.probes.jobs.quotas import Quotas, split_quota_waits
-from stallwatch.probes.jobs.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
-from stallwatch.probes.jobs.scribe import Scribe, ThreadStats, change, with_growth
-from stallwatch.probes.jobs.writes import Writes
-from stallwatch.probes.pages import page_bytes
+from stallwatch.probes.jobs.discovery.gpu_users import Holdings
+from stallwatch.probes.jobs.discovery.launches import Start, find_starts
+from stallwatch.probes.jobs.discovery.members import Members
+from stallwatch.probes.jobs.discovery.numbering import Numbering, Seat
+from stallwatch.probes.jobs.discovery.programs import Programs
+from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
+from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.cgroups import Hierarchies
+from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, Stat
 from stallwatch.samples import DATA_WORKER, Crowd, Job, Quota, Rank
+from stallwatch.util.cpulist import format_cpulist, format_mask
 
 BUSY_SHARE = 0.1
 # A thread that waited for less than this share of the time is not looked into.

@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 
+from stallwatch.probes.jobs.accounting.bpf_threads import BpfThreads
+from stallwatch.probes.jobs.accounting.proc_threads import ProcThreads
 from stallwatch.probes.jobs.activity import ThreadSource
-from stallwatch.probes.jobs.bpf_threads import BpfThreads
-from stallwatch.probes.jobs.cgroups import Hierarchies
 from stallwatch.probes.jobs.describe import Describer
-from stallwatch.probes.jobs.discovery import Discovery
-from stallwatch.probes.jobs.holdings import Holdings
-from stallwatch.probes.jobs.proc_threads import ProcThreads
-from stallwatch.probes.jobs.processes import ProcessTable
-from stallwatch.probes.jobs.programs import Programs
-from stallwatch.probes.pages import page_bytes
+from stallwatch.probes.jobs.discovery.finder import Discovery
+from stallwatch.probes.jobs.discovery.gpu_users import Holdings
+from stallwatch.probes.jobs.discovery.programs import Programs
+from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.probes.processes.cgroups import Hierarchies
+from stallwatch.probes.processes.table import ProcessTable
 from stallwatch.samples import Jobs
 
 # A process that wants this share of a core may have opened an accelerator.

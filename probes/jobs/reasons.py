@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from stallwatch.probes.kallsyms import UNKNOWN
-from stallwatch.probes.stack_maps import Frames
+from stallwatch.probes.bpf.stack_maps import Frames
+from stallwatch.probes.symbols.kallsyms import UNKNOWN
 
 Reason = Literal["accelerator", "child", "disk", "file system", "network", "sleep", "thread", "timeout", "unknown"]
 

@@ -3,16 +3,16 @@
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.devices import Bar, Pci, PciDevice
 from stallwatch.probes import saved
-from stallwatch.probes.accelerators import PCI
 from stallwatch.probes.counters import Counters
+from stallwatch.probes.devices.accelerators import PCI
+from stallwatch.probes.devices.pci_config import Capabilities
+from stallwatch.probes.devices.pci_identity import is_emulated, pruned
 from stallwatch.probes.host import Host
 from stallwatch.probes.pacing import FIRST_READS, spread
 from stallwatch.probes.pci import sysfs
-from stallwatch.probes.pci.config_space import Capabilities
-from stallwatch.probes.pci.identity import is_emulated, pruned
 from stallwatch.probes.probe import Context, Probe, Repeats, Unavailable
+from stallwatch.samples.devices import Bar, Pci, PciDevice
 
 LIST_EVERY_READS = 30
 # Devices that are in order take turns. The others are read each time.

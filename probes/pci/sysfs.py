@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from stallwatch.devices import Bar, PciDevice, PcieLink
-from stallwatch.probes.accelerators import PCI
+from stallwatch.probes.devices.accelerators import PCI
+from stallwatch.probes.devices.pci_config import Capabilities, capabilities
+from stallwatch.probes.devices.pci_identity import role_of
 from stallwatch.probes.host import Host
-from stallwatch.probes.pci.config_space import Capabilities, capabilities
-from stallwatch.probes.pci.identity import role_of
+from stallwatch.samples.devices import Bar, PciDevice, PcieLink
 
 _FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _MEMORY, _PREFETCHABLE, _UNSET = 0x200, 0x2000, 0x20000000

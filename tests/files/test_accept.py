@@ -6,14 +6,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from stallwatch.acceptance import Measure, Reference
 from stallwatch.analyzers.cases.below_reference import ReferenceLimits
 from stallwatch.analyzers.cluster.gate import accept
+from stallwatch.cli.offline.results import read_runs, saved_reference
 from stallwatch.config import Config
-from stallwatch.daemon.results import read_runs, saved_reference
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.results.series import steady_time
-from stallwatch.verdicts import Answer
+from stallwatch.probes.files.results.series import steady_time
+from stallwatch.schema.acceptance import Measure, Reference
+from stallwatch.schema.verdicts import Answer
 from support.cluster import node, ranks, save
 from support.command import PROJECT, answer, assert_one_line, only, shared, stallwatch
 

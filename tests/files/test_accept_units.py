@@ -5,14 +5,14 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.acceptance import Measure, Reference
 from stallwatch.analyzers.cases.below_reference import ReferenceLimits
 from stallwatch.analyzers.cluster.gate import accept
+from stallwatch.cli.offline.results import read_runs
 from stallwatch.config import Config
-from stallwatch.daemon.results import read_runs
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.results.training import TrainingLog, with_pattern
-from stallwatch.verdicts import Answer
+from stallwatch.probes.files.results.training import TrainingLog, with_pattern
+from stallwatch.schema.acceptance import Measure, Reference
+from stallwatch.schema.verdicts import Answer
 from support.command import assert_one_line, stallwatch
 from support.wrappers import fold
 

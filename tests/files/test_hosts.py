@@ -5,8 +5,8 @@ from itertools import chain, zip_longest
 
 import pytest
 
-from stallwatch.probes.intake import sources
-from stallwatch.probes.intake import text as intake
+from stallwatch.probes.files.intake import sources
+from stallwatch.probes.files.intake import text as intake
 from support import files
 from support.command import answer, stallwatch
 from support.files import FAULTS, analyzed, dmesg, ends, lspci, of_texts, smi, xid

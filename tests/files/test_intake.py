@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from stallwatch import StallwatchError
-from stallwatch.probes.intake import streams
+from stallwatch.probes.files.intake import streams
 from support.archives import tar, zipped
 from support.command import answer, assert_one_line, stallwatch
 from support.files import FAULTS, MDSTAT, analyzed, channels, dmesg, ends, lspci, nccl, of_texts, raised, smi, xid

@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch import StallwatchError
 from stallwatch.probes.files import reader
-from stallwatch.probes.intake import text as intake
+from stallwatch.probes.files.intake import text as intake
 from support.command import shared
 from support.files import analyzed, dmesg, ends, lspci, nccl, of_texts, perf_script, raised, smi
 

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from stallwatch.probes.intake import text as intake
+from stallwatch.probes.files.intake import text as intake
 from support.files import analyzed, dmesg, ends, lspci, of_texts, smi, xid
 from support.trees import write
 

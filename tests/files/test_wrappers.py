@@ -7,8 +7,8 @@ import pytest
 import zstandard
 
 from stallwatch import StallwatchError
-from stallwatch.daemon.inputs import read_stacks
-from stallwatch.probes.intake import text as intake
+from stallwatch.cli.offline.inputs import read_stacks
+from stallwatch.probes.files.intake import text as intake
 from support import files
 from support.archives import tar
 from support.command import shared, stallwatch

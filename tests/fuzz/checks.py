@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from stallwatch import StallwatchError
+from stallwatch.cli.offline.answers import decode_answer
 from stallwatch.cli.render import answer_text, to_json
-from stallwatch.daemon.answers import decode_answer
 
 
 class _Contained(logging.Handler):

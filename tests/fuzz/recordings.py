@@ -7,7 +7,7 @@ from pathlib import Path
 
 import zstandard
 
-from stallwatch.devices import Gpus
+from stallwatch.samples.devices import Gpus
 from support.cluster import gpus
 from support.history import CROWDED, THROTTLED, Recorder
 from support.samples import cpu_load, profile

@@ -25,40 +25,40 @@ import zstandard
 from fuzz import recordings, texts, trees
 from fuzz.checks import answered, no_fault, printed
 from stallwatch import Client, wire
-from stallwatch.acceptance import Reference
 from stallwatch.analyzers.cases.below_reference import ReferenceLimits
 from stallwatch.analyzers.cluster import fleet, gate, placement
-from stallwatch.analyzers.comparison import Compared, compare
+from stallwatch.analyzers.history.comparison import Compared, compare
 from stallwatch.analyzers.registry import read_limits
 from stallwatch.cli.connect import load_config
 from stallwatch.cli.flames import formats, svg
 from stallwatch.cli.nodes.files import read_files
+from stallwatch.cli.offline.analysis import Question, analyze_found, analyze_paths
+from stallwatch.cli.offline.inputs import read_stacks
+from stallwatch.cli.offline.results import read_runs, saved_reference
 from stallwatch.cli.reports import acceptance, markdown
 from stallwatch.cli.reports.changes import changes_text
 from stallwatch.cli.reports.fleet import fleet_text
 from stallwatch.cli.reports.incident import Incident
 from stallwatch.config import Config
-from stallwatch.cpulist import format_cpulist, parse_cpulist
-from stallwatch.daemon.analysis import Question, analyze_found, analyze_paths
 from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
 from stallwatch.daemon.history.replay import rejudge
-from stallwatch.daemon.inputs import read_stacks
-from stallwatch.daemon.results import read_runs, saved_reference
 from stallwatch.daemon.server import Server
-from stallwatch.probes.code.elf import Elf
-from stallwatch.probes.code.elf_child import answer as elf_answer
+from stallwatch.probes.devices.pci_config import capabilities
+from stallwatch.probes.files.intake.streams import Stream
+from stallwatch.probes.files.intake.text import read_text
+from stallwatch.probes.files.intake.walk import CopiedTree, walk
+from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
 from stallwatch.probes.files.registry import READERS
-from stallwatch.probes.files.whole_stacks import STACK_READERS
-from stallwatch.probes.intake.streams import Stream
-from stallwatch.probes.intake.text import read_text
-from stallwatch.probes.intake.walk import CopiedTree, walk
-from stallwatch.probes.pci.config_space import capabilities
-from stallwatch.probes.results.fio import Fio
-from stallwatch.probes.results.nccl import NcclResults
-from stallwatch.probes.results.training import TrainingLog
-from stallwatch.resources import amounts_text, parse_amounts
-from stallwatch.times import Range, time_text
-from stallwatch.verdicts import Answer, Pin, iso_time
+from stallwatch.probes.files.results.fio import Fio
+from stallwatch.probes.files.results.nccl import NcclResults
+from stallwatch.probes.files.results.training import TrainingLog
+from stallwatch.probes.symbols.elf import Elf
+from stallwatch.probes.symbols.elf_child import answer as elf_answer
+from stallwatch.schema.acceptance import Reference
+from stallwatch.schema.resources import amounts_text, parse_amounts
+from stallwatch.schema.verdicts import Answer, Pin, iso_time
+from stallwatch.util.cpulist import format_cpulist, parse_cpulist
+from stallwatch.util.times import Range, time_text
 from support import cluster, files, wrappers
 from support.archives import tar, zipped
 from support.command import PROJECT

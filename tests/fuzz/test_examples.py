@@ -13,11 +13,11 @@ from fuzz import recordings, texts, trees
 from fuzz.cpu_cap import cpu_cap
 from fuzz.targets import CONFIG, TARGETS, saved
 from stallwatch import StallwatchError
-from stallwatch.cpulist import parse_cpulist
-from stallwatch.daemon.analysis import Question, analyze_found
+from stallwatch.cli.offline.analysis import Question, analyze_found
 from stallwatch.daemon.history.replay import rejudge
-from stallwatch.probes.intake.walk import CopiedTree
-from stallwatch.resources import parse_amounts
+from stallwatch.probes.files.intake.walk import CopiedTree
+from stallwatch.schema.resources import parse_amounts
+from stallwatch.util.cpulist import parse_cpulist
 from support import files
 from support.archives import tar, zipped
 from support.files import MDSTAT, ends, of_texts, raised

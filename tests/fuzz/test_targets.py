@@ -39,8 +39,10 @@ def test_every_file_of_parsers_is_run_by_some_target(tmp_path):
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    folders = (Path(probes.__file__).with_name(name) for name in ("files", "intake", "results", "views"))
-    parsers = {str(path) for folder in folders for path in folder.glob("*.py") if "def " in path.read_text()}
+    root = Path(probes.__file__).parent
+    sources = [*root.glob("files/**/*.py"), *root.glob("jobs/environment/*.py")]
+    sources += [root / "sandbox/job_root.py", root / "sandbox/topology_xml.py"]
+    parsers = {str(path) for path in sources if "def " in path.read_text()}
     assert parsers and parsers - ran == set()
 
 

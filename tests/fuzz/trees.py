@@ -3,7 +3,7 @@
 import re
 
 from fuzz.texts import LLITE, MOUNTSTATS
-from stallwatch.probes.intake.memory_tree import MemoryTree
+from stallwatch.probes.files.intake.memory_tree import MemoryTree
 from support.files import FAULTS, MDSTAT
 from support.trees import CPU, NODE, config_space, load, pci_function, process, resources
 

@@ -14,9 +14,9 @@ import pytest
 from stallwatch import Client, StallwatchError
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.storefile import STORE_NAME
-from stallwatch.probes.disk_floods import FLOOD_PER_S
 from stallwatch.probes.host import Host
-from stallwatch.probes.page_poll import poll_pages
+from stallwatch.probes.memory.page_poll import poll_pages
+from stallwatch.probes.storage.duty_cycle import FLOOD_PER_S
 from support.command import stallwatch, wait_for
 from support.faults import Witness
 from support.marks import needs, needs_ebpf

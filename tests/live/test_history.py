@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from stallwatch import Client
-from stallwatch.verdicts import iso_time, unix_time
+from stallwatch.schema.verdicts import iso_time, unix_time
 from support.command import answer, assert_one_line, only, stallwatch, wait_for
 from support.marks import needs, needs_ebpf, needs_root
 from support.stage import as_nobody

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from stallwatch.config import Config
-from stallwatch.probes import perf
+from stallwatch.probes.bpf import perf
 from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs import bpf_threads
-from stallwatch.probes.jobs.bpf_threads import BpfThreads
-from stallwatch.probes.jobs.processes import ProcessTable
+from stallwatch.probes.jobs.accounting import bpf_threads
+from stallwatch.probes.jobs.accounting.bpf_threads import BpfThreads
 from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.table import ProcessTable
 from support.command import answer, stallwatch, wait_for
 from support.marks import needs, needs_ebpf, needs_root
 from support.stage import WORKLOADS
@@ -42,9 +42,9 @@ def test_driver_statistics_are_found_again_when_their_number_changes():
     script = """
 import os
 from stallwatch.config import Config
-from stallwatch.probes.driver_statistics import DriverStatistics
+from stallwatch.probes.network.driver_statistics import DriverStatistics
 from stallwatch.probes.host import Host
-from stallwatch.probes.nic import NicProbe
+from stallwatch.probes.network.nic import NicProbe
 from stallwatch.probes.probe import Context
 
 os.makedirs("/sys/class/infiniband/rxe0/ports/1/gid_attrs/ndevs")

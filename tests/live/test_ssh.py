@@ -3,7 +3,7 @@
 import json
 import time
 
-from stallwatch.verdicts import iso_time
+from stallwatch.schema.verdicts import iso_time
 from support.cluster import node, save
 from support.command import STALLWATCH, answer, assert_one_line, stallwatch
 from support.marks import needs, needs_ebpf

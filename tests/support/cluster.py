@@ -7,8 +7,7 @@ import random
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.review import Review
-from stallwatch.devices import Gpu, Gpus, Pci, PciDevice, PcieLink
+from stallwatch.analyzers.answer.builder import Review
 from stallwatch.samples import (
     Clocks,
     CpuLoad,
@@ -26,6 +25,7 @@ from stallwatch.samples import (
     Transfers,
     Wait,
 )
+from stallwatch.samples.devices import Gpu, Gpus, Pci, PciDevice, PcieLink
 from support.samples import Player, job, rank
 
 GIB = 1 << 30

@@ -1,7 +1,7 @@
 """Simulated output of the tools that `analyze` reads, and a way to have it judged with no process of its own."""
 
+from stallwatch.cli.offline.analysis import Question, analyze_paths
 from stallwatch.config import Config
-from stallwatch.daemon.analysis import Question, analyze_paths
 
 
 def analyzed(*paths):

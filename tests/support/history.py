@@ -4,14 +4,14 @@ import sqlite3
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.playback import Minutes
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.history.playback import Minutes
 from stallwatch.config import Config
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.samples import Holder
-from stallwatch.verdicts import iso_time
+from stallwatch.schema.verdicts import iso_time
 from support.samples import START, frame, job, rank
 
 CALM = job(rank())

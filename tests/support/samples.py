@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.engine import Engine
-from stallwatch.analyzers.review import Review
+from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.config import Config
 from stallwatch.samples import OWN_THREADS, CpuLoad, Frame, Job, Jobs, Ledger, Loader, Profile, Rank, Stack, Wait
 

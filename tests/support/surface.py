@@ -13,21 +13,21 @@ from msgspec import inspect as types
 
 import stallwatch
 from stallwatch import wire
-from stallwatch.acceptance import Accepted, Reference
+from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.analyzers.registry import CASES
-from stallwatch.analyzers.tracker import Entry
 from stallwatch.cli import main
 from stallwatch.cli.pages import page_json
 from stallwatch.config import Config
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.controls import Controls
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
-from stallwatch.differences import Difference
-from stallwatch.fleets import Fleet
-from stallwatch.history import Digest, Tick
-from stallwatch.placements import Placement
 from stallwatch.probes.registry import PROBES
 from stallwatch.samples import OWN_THREADS
+from stallwatch.schema.acceptance import Accepted, Reference
+from stallwatch.schema.differences import Difference
+from stallwatch.schema.fleets import Fleet
+from stallwatch.schema.history import Digest, Tick
+from stallwatch.schema.placements import Placement
 from support.command import PROJECT
 
 GOLDEN = PROJECT / "tests/golden"

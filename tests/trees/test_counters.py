@@ -4,10 +4,10 @@ import pytest
 from msgspec import to_builtins
 
 from stallwatch.config import Config
-from stallwatch.daemon.slot import Slot
+from stallwatch.daemon.sampling.probe_runner import Slot
 from stallwatch.probes.host import Tree
-from stallwatch.probes.jobs.targets import resolve_targets
 from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.registry import PROBES
 from support.trees import CPU, NODE, process, write
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from stallwatch import Client, wire
-from stallwatch.verdicts import unix_time
+from stallwatch.schema.verdicts import unix_time
 from support.command import STALLWATCH, wait_for
 from support.faults import TWO_NODES, Witness, hostile, is_gone
 from support.marks import needs, needs_root

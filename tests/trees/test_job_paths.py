@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import pytest
 
-from stallwatch.probes.code.mappings import Mapping, open_mapped
 from stallwatch.probes.host import Host
-from stallwatch.probes.views.job_root import MAX_BYTES, MAX_LINES, JobRoot, Unreadable
+from stallwatch.probes.sandbox.job_root import MAX_BYTES, MAX_LINES, JobRoot, Unreadable
+from stallwatch.probes.symbols.mappings import Mapping, open_mapped
 from support.command import wait_for
 from support.marks import needs_root
 from support.stage import NOBODY

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stallwatch.probes.jobs.programs import python_target
+from stallwatch.probes.jobs.discovery.programs import python_target
 from support.trees import check, load, process
 
 TORCH = "7f0000000000-7f0000001000 r-xp 00000000 08:01 42 /venv/lib/torch/lib/libtorch_cpu.so"
@@ -171,7 +171,7 @@ def test_other_busy_programs_are_jobs_only_where_there_is_no_real_one(tmp_path):
 
 def test_stallwatch_is_no_job_and_no_rank(tmp_path):
     ours = program(62, "python /venv/bin/stallwatch check", name="stallwatch", maps="", parent=60)
-    helper = program(63, "python -I -S /venv/stallwatch/probes/code/elf_child.py", maps="", parent=62)
+    helper = program(63, "python -I -S /venv/stallwatch/probes/symbols/elf_child.py", maps="", parent=62)
     parts = shell(60, "bash run.sh"), program(61, maps="", parent=60), ours, helper
     assert jobs(tmp_path / "a", *parts, arguments=["--pid", 60]) == {"pid:60": {61: 0}}
     assert jobs(tmp_path / "b", *parts).keys() == {"pid:61"}

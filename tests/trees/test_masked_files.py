@@ -4,7 +4,7 @@ import pytest
 
 from stallwatch.config import Config
 from stallwatch.probes.host import Tree
-from stallwatch.probes.iommu import IommuProbe
+from stallwatch.probes.pci.iommu import IommuProbe
 from stallwatch.probes.probe import Context
 from support.command import evidence, only, unchecked
 from support.trees import CPU, check, load, process, write

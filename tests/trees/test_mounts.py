@@ -2,7 +2,7 @@
 
 import pytest
 
-from stallwatch.probes.files.mountstats import parse_llite, parse_mountstats
+from stallwatch.probes.files.procfs.mountstats import parse_llite, parse_mountstats
 from support.command import answer, evidence, only, shared, unchecked
 
 LLITE = "sys/kernel/debug/lustre/llite/scratch-ffff8801/stats"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stallwatch.probes.placement import is_suspect
+from stallwatch.probes.memory.numa_locality import is_suspect
 from stallwatch.samples import Numa, NumaNode, Rank
 from support.command import alarms, only, unchecked
 from support.trees import NODE, check, process

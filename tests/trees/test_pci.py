@@ -2,10 +2,10 @@
 
 import pytest
 
+from stallwatch.cli.offline.snapshots import check_trees
 from stallwatch.config import Config
-from stallwatch.daemon.snapshots import check_trees
 from stallwatch.probes.host import Tree
-from stallwatch.probes.iommu import IommuProbe
+from stallwatch.probes.pci.iommu import IommuProbe
 from stallwatch.probes.probe import Context
 from support.files import ends
 from support.trees import config_space, pci_switch, resources, write

@@ -5,14 +5,14 @@ from collections import Counter
 import pytest
 
 from stallwatch.config import Config
-from stallwatch.probes import smart
-from stallwatch.probes.clocks import ClocksProbe
-from stallwatch.probes.drives import DrivesProbe
+from stallwatch.probes.cpu.clocks import ClocksProbe
+from stallwatch.probes.cpu.idle import IdleProbe
 from stallwatch.probes.host import Tree
-from stallwatch.probes.idle import IdleProbe
+from stallwatch.probes.network.rdma import RdmaProbe
 from stallwatch.probes.pci.probe import PciProbe
 from stallwatch.probes.probe import Context
-from stallwatch.probes.rdma import RdmaProbe
+from stallwatch.probes.storage import smart
+from stallwatch.probes.storage.drives import DrivesProbe
 from support.samples import cpu_load, job, rank
 from support.trees import CPU, config_space, pci_switch, write
 

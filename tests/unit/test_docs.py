@@ -20,7 +20,7 @@ from stallwatch.cli import main
 from stallwatch.cli.pages import markdown
 from stallwatch.config import Config, read_section
 from stallwatch.probes.registry import PROBES, check_probe_names
-from stallwatch.verdicts import Answer, Verdict
+from stallwatch.schema.verdicts import Answer, Verdict
 from support.command import PROJECT, STALLWATCH, answer, stallwatch
 from support.examples import DEMO, write_examples
 from support.history import CALM, THROTTLED, Recorder

@@ -1,0 +1,273 @@
+"""Sums the critical threads' ledgers over a period, for the public signals."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.answer.usage import Means, card_figures, usage_of
+from stallwatch.analyzers.engine.charges import Charge
+from stallwatch.analyzers.engine.repeats import overlaps_among
+from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
+from stallwatch.analyzers.window import Window
+from stallwatch.config import PriceConfig
+from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank
+from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
+
+Part = tuple[str, str, bool]
+"""A field of `LedgerShares`; what in it, which may be empty; and whether that names no process outside the job."""
+
+_OWN_THREADS: Part = ("thread", OWN_THREADS, True)
+
+MAX_DETAILS = 12
+LEAST_DETAIL_SHARE = 0.005
+MAX_NAMES = 256
+MAX_JOBS = 32
+MAX_PAST_RANKS = 64
+_PARTS = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
+_PARTS |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
+_DOING = {
+    "running": "running",
+    "cpu_wait": "waiting for a CPU",
+    "quota": "under a quota",
+    "disk": "waiting for",
+    "memory": "waiting for memory",
+    "network": "waiting for",
+    "accelerator": "waiting for the accelerator",
+    "thread": "waiting for",
+    "asleep": "asleep",
+}
+
+
+def _split(
+    window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None
+) -> defaultdict[Part, float]:
+    """A spin is a wait, although it runs."""
+    parts: defaultdict[Part, float] = defaultdict(float)
+    profile, disks = window.at(Profile, clock), window.at(Disks, clock) if ledger.disk_s else None
+    stacks = window.stacks_of(profile, rank.tid) if profile else ()
+    each_s = ledger.running_s / max(1, sum(stack.count for stack in stacks))
+    spins = list(spun_samples(window, profile, rank.tid, utilisation)) if profile else []
+    for stack, samples in spins:
+        spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
+        parts[spun_for, "spinning", True] += each_s * samples
+    running_s = max(0.0, ledger.running_s - sum(parts.values()))
+    if ledger.kernel_s is None:
+        parts["running", "", True] = running_s
+    else:
+        spun_s = each_s * sum(samples for stack, samples in spins if stack.frames)
+        kernel_s = min(running_s, max(0.0, ledger.kernel_s - spun_s))
+        parts["running", "kernel", True] = kernel_s
+        parts["running", "own code", True] = running_s - kernel_s
+    parts["cpu_wait", "", True] = ledger.cpu_wait_s
+    parts["quota", "", True] = ledger.quota_s
+    parts["memory", "", True] = ledger.memory_s or 0
+    used = {
+        d.name: one.latency_s
+        for d in (disks.disks if disks else ())
+        for one in d.issuers
+        if one.pid == rank.pid and one.latency_s
+    }
+    for name, latency_s in (used or {"": 1.0}).items():
+        parts["disk", name, True] = (ledger.disk_s or 0.0) * latency_s / (sum(used.values()) or 1.0)
+    for wait in rank.waits:
+        name = rank_label(None, wait.whom) if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
+        parts[_PARTS[wait.kind], name, wait.kind != "thread" or wait.whom == OWN_THREADS] += wait.wait_s
+    return parts
+
+
+def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
+    utilisation = utilisation_of(window, rank, clock)
+    parts = _split(window, clock, rank, ledger, utilisation)
+    for loader in rank.loaders:
+        theirs = _split(window, clock, loader.thread, loader.thread.ledger, utilisation) if loader.thread.ledger else {}
+        busy = {part: seconds for part, seconds in theirs.items() if part != _OWN_THREADS and seconds > 0}
+        moved_s = min(loader.waited_s, parts[_OWN_THREADS]) if busy else 0.0
+        parts[_OWN_THREADS] -= moved_s
+        for (part, name, own), seconds in busy.items():
+            doing = f"{_DOING[part]} {name or 'a ' + part}" if _DOING[part] == "waiting for" else _DOING[part]
+            where = ("accelerator", name, own) if part == "accelerator" else ("thread", f"one that is {doing}", own)
+            parts[where] += moved_s * seconds / sum(busy.values())
+    return parts
+
+
+def _known(sample: Jobs, ledger: Ledger) -> list[str]:
+    """The parts that can be seen, beside those that always can."""
+    known = ["disk"] * (ledger.disk_s is not None) + ["memory"] * (ledger.memory_s is not None)
+    return known + ["accelerator", "network", "thread", "asleep"] * (sample.waiting is not None)
+
+
+def rank_seconds(window: Window, sample: Jobs, rank: Rank) -> dict[str, float]:
+    """One tick of a rank's ledger, by part."""
+    if not (ledger := rank.ledger):
+        return {}
+    parts = dict.fromkeys(("running", "cpu_wait", "quota", *_known(sample, ledger)), 0.0)
+    for (part, _, _), seconds in _with_loaders(window, sample.clock, rank, ledger).items():
+        if seconds > 0:
+            parts[part] = parts.get(part, 0.0) + seconds
+    return parts | {"other": max(0.0, ledger.wall_s - sum(parts.values()))}
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.wall_s = 0.0
+        self.parts: defaultdict[Part, float] = defaultdict(float)
+        self.known: set[str] = set()
+        self.means = Means()
+        """A job's usage, or the figures of a rank's accelerators."""
+
+    def add(self, wall_s: float, parts: Iterable[tuple[Part, float]], known: Iterable[str]) -> None:
+        self.wall_s += wall_s
+        self.known.update(known)
+        for part, seconds in parts:
+            has_room = part in self.parts or len(self.parts) < MAX_NAMES
+            self.parts[part if has_room else (part[0], "", True)] += seconds
+
+    def shares(self) -> LedgerShares | None:
+        if not self.wall_s:
+            return None
+        totals: defaultdict[str, float] = defaultdict(float)
+        for (part, _, _), seconds in self.parts.items():
+            totals[part] += seconds / self.wall_s
+        seen = {part: round(totals[part], 3) if totals[part] > 0 or part in self.known else None for part in _DOING}
+        return LedgerShares(
+            running=seen["running"] or 0.0,
+            cpu_wait=seen["cpu_wait"] or 0.0,
+            quota=seen["quota"] or 0.0,
+            disk=seen["disk"],
+            other=round(max(0.0, 1 - sum(filter(None, seen.values()))), 3),
+            memory=seen["memory"],
+            accelerator=seen["accelerator"],
+            network=seen["network"],
+            thread=seen["thread"],
+            asleep=seen["asleep"],
+        )
+
+    def details(self) -> tuple[LedgerDetail, ...]:
+        named = Counter({part: round(1000 * s / self.wall_s) for part, s in self.parts.items() if part[1]})
+        rows = ((part, thousandths / 1000) for part, thousandths in named.most_common(MAX_DETAILS))
+        return tuple(
+            LedgerDetail(part, name, share, own) for (part, name, own), share in rows if share >= LEAST_DETAIL_SHARE
+        )
+
+
+@dataclass
+class _Totals:
+    """A job's time in the period, and what it lost of that."""
+
+    first_clock: float
+    gpus: int = 0
+    watched_s: float = 0.0
+    gpu_s: float = 0.0
+    lost_s: float = 0.0
+    lost_gpu_s: float = 0.0
+    overlaps: tuple[str, ...] = ()
+
+
+def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float, price: PriceConfig) -> JobSignal:
+    """Fills in what a job lost in its `watched_s`, during which it held `gpu_hours`."""
+    lost_hours = min(gpu_hours, max(0.0, lost_gpu_s) / 3600) if gpu_hours else None
+    return replace(
+        job,
+        lost_s=min(job.watched_s, round(max(0.0, lost_s), 1)),
+        productive_gpu_hours=None if lost_hours is None else round(gpu_hours - lost_hours, 6),
+        lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
+        lost_money=price.of(lost_hours),
+        currency=price.currency if price.gpu_hour else None,
+    )
+
+
+class Books:
+    def __init__(self, jobs: Collection[str] = ()) -> None:
+        self._wanted = jobs
+        self._latest: dict[str, Job] = {}
+        self._accounts: defaultdict[str, dict[int | None, _Account]] = defaultdict(dict)
+        """By job, then by rank; None has them all."""
+        self._ranks: defaultdict[str, dict[int, Rank]] = defaultdict(dict)
+        self._totals: dict[str, _Totals] = {}
+        self._last: Jobs | None = None
+
+    def add(self, window: Window, sample: Jobs) -> "Books":
+        if sample is self._last:
+            return self
+        self._last = sample
+        overlaps = overlaps_among(sample.jobs)
+        for job in (job for job in sample.jobs if not self._wanted or job.id in self._wanted):
+            known_as = self._latest.pop(job.id, job)
+            self._latest[job.id] = job if job.ranks else known_as
+            accounts, ranks = self._accounts[job.id], self._ranks[job.id]
+            totals = self._totals.setdefault(job.id, _Totals(sample.clock))
+            totals.first_clock = min(totals.first_clock, sample.clock)  # in a recording, a reboot sets the clock back
+            totals.overlaps = overlaps.get(job.id, totals.overlaps)
+            for rank in job.ranks:
+                ranks[rank.pid] = rank
+                if ledger := rank.ledger:
+                    parts = _with_loaders(window, sample.clock, rank, ledger).items()
+                    for key in (rank.pid, None):
+                        accounts.setdefault(key, _Account()).add(ledger.wall_s, parts, _known(sample, ledger))
+                    accounts[rank.pid].means.add(ledger.wall_s, card_figures(window, rank))
+            for pid in self._past_ranks(job)[MAX_PAST_RANKS:]:
+                del ranks[pid]
+                accounts.pop(pid, None)
+            if job.ranks:
+                accounts.setdefault(None, _Account()).means.add(sample.span_s or 0.0, usage_of(window, sample, job))
+                totals.watched_s += sample.span_s or 0.0
+                totals.gpu_s += (sample.span_s or 0.0) * job.gpus
+                totals.gpus = max(totals.gpus, job.gpus)
+        for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
+            for table in (self._latest, self._accounts, self._ranks, self._totals):
+                table.pop(gone, None)
+        return self
+
+    def charge(self, charges: Iterable[Charge]) -> None:
+        """Adds the losses of the ticks whose samples were added. Those of earlier ticks are not of this period."""
+        for charge in charges:
+            if (totals := self._totals.get(charge.job)) and charge.clock >= totals.first_clock:
+                totals.lost_s += charge.lost_s
+                totals.lost_gpu_s += charge.lost_s * charge.gpus
+
+    def _rank_s(self, job: Job, pid: int) -> float:
+        return (self._accounts[job.id].get(pid) or _Account()).wall_s
+
+    def _past_ranks(self, job: Job) -> list[int]:
+        """Those that were ranks for longest come first."""
+        return sorted(
+            self._ranks[job.id].keys() - {rank.pid for rank in job.ranks}, key=lambda pid: -self._rank_s(job, pid)
+        )
+
+    def signals(self, window: Window, price: PriceConfig) -> tuple[JobSignal, ...] | None:
+        placement = window.latest(Placement)
+        pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
+        return tuple(self._job(job, pages, price) for job in self._latest.values()) if self._last else None
+
+    def _job(self, job: Job, pages: dict[int, dict[int, int]], price: PriceConfig) -> JobSignal:
+        def rank_signal(rank: Rank) -> RankSignal:
+            account = self._accounts[job.id].get(rank.pid) or _Account()
+            who = rank.pid, rank.tid, rank.name, rank.allowed_cpus, rank.accelerators
+            signal = RankSignal(*who, account.shares(), pages.get(rank.pid), account.details())
+            return replace(signal, rank=rank.rank, **account.means.values())
+
+        whole, totals = self._accounts[job.id].get(None) or _Account(), self._totals[job.id]
+        watched_s = totals.watched_s
+        # A launcher takes the place of its ranks before they start, and for a moment after they end.
+        past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
+        past = [rank for rank in past if rank.pid not in job.pids or len(job.ranks) < 2]
+        signal = JobSignal(
+            id=job.id,
+            name=job.name,
+            origin=job.origin,
+            processes=len(job.pids),
+            ledger=whole.shares(),
+            ranks=tuple(map(rank_signal, (*past, *job.ranks))),
+            details=whole.details(),
+            watched_s=round(watched_s, 1),
+            gpus=totals.gpus,
+            part_of=job.part_of,
+            namespace=job.namespace,
+            pod=job.pod,
+            usage=whole.means.values(),
+            user=job.user,
+            overlaps=totals.overlaps,
+        )
+        return with_cost(signal, totals.gpu_s / 3600, totals.lost_s, totals.lost_gpu_s, price)

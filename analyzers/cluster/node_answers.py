@@ -1,0 +1,69 @@
+"""Who answered, and whose answer can be gone by."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median_high
+
+from msgspec.structs import astuple
+
+from stallwatch.schema.verdicts import Answer, unix_time
+from stallwatch.text import duration
+
+LATE_S = 3600.0
+
+
+def _sources(answer: Answer) -> int:
+    """How much it can see. The cases that it rules out would not tell, since an idle node rules out few."""
+    return sum(value is not None for value in astuple(answer.signals))
+
+
+@dataclass
+class Roll:
+    answers: dict[str, Answer] = field(default_factory=dict)
+    unanswered: list[tuple[str, str]] = field(default_factory=list)
+    """Nodes and reasons."""
+    remarks: list[tuple[str, str]] = field(default_factory=list)
+    now: float = math.inf
+
+    @cached_property
+    def _times(self) -> dict[str, float]:
+        times = {}
+        for node, answer in self.answers.items():
+            with suppress(ValueError, OverflowError):
+                times[node] = unix_time(answer.time)
+        return times
+
+    @property
+    def time(self) -> float | None:
+        """Of the median answer."""
+        past = [time for time in self._times.values() if time < self.now + LATE_S]
+        return median_high(past) if past else None
+
+    def doubts(self) -> dict[str, str]:
+        """By node, why its answer does not show that it is healthy now."""
+        answers, usual, doubts = self.answers, self.time or 0.0, {}
+        usual_sources = median_high(list(map(_sources, answers.values())) or [0])
+        most_see_gpus = 2 * sum("gpu-fault" in one.ruled_out for one in answers.values()) > len(answers)
+        for node, answer in answers.items():
+            time, blind = self._times.get(node, usual), {one.case: one.reason for one in answer.unjudged}
+            if usual - time > LATE_S:
+                doubts[node] = f"its answer is late: {duration(usual - time)} older than the others'"
+            elif time >= self.now + LATE_S:
+                doubts[node] = "its answer is dated in the future"
+            elif not answer.verdicts and (not answer.ruled_out or 2 * _sources(answer) < usual_sources):
+                doubts[node] = f"it could check {'too little' if answer.ruled_out else 'nothing'}"
+            elif most_see_gpus and "gpu-fault" in blind:
+                doubts[node] = f"unlike its peers, it cannot see its GPUs: {blind['gpu-fault']}"
+        return doubts
+
+    def other_versions(self) -> Iterator[tuple[str, str]]:
+        versions = Counter(answer.version for answer in self.answers.values() if answer.version)
+        usual = max(versions, key=versions.__getitem__, default=None)
+        for node, answer in self.answers.items():
+            if answer.version != usual:
+                which = f"stallwatch {answer.version}" if answer.version else "an older version of stallwatch"
+                yield node, f"its answer is from {which}, and most are from {usual}"

@@ -1,0 +1,1 @@
+"""Runs the cases on each tick, and turns their findings into verdicts."""

@@ -1,0 +1,78 @@
+"""Runs every case on each frame. The daemon, `check --root` and a replay all go through here."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from stallwatch.analyzers.case import CannotTell, Outcome
+from stallwatch.analyzers.engine.apportion import share_out
+from stallwatch.analyzers.engine.charges import Charges
+from stallwatch.analyzers.engine.failures import Failures, check_outcome
+from stallwatch.analyzers.engine.repeats import overlaps_among
+from stallwatch.analyzers.engine.symptoms import fold_symptoms, trace_causes
+from stallwatch.analyzers.engine.tracker import Entry, Tracker
+from stallwatch.analyzers.queries.jobs import current_jobs
+from stallwatch.analyzers.registry import CASES, read_limits
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Config
+from stallwatch.samples import Frame
+from stallwatch.schema.verdicts import Silence, Verdict
+
+
+class Engine:
+    def __init__(self, config: Config, host: str, earlier: Iterable[Entry] = (), *, snapshots: bool = False) -> None:
+        self.host = host
+        self.window = Window(config, snapshots=snapshots)
+        self.charges = Charges()
+        self.tracker = Tracker(config.tracker, host, earlier, config.price, self.charges)
+        self.price = config.price
+        self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
+        self.time = 0.0
+        self._limits = read_limits(config)
+        self.failures = Failures()
+
+    def step(self, frame: Frame, silences: Sequence[Silence] = ()) -> list[Verdict]:
+        """Returns the verdicts that opened, changed or closed. It never raises: a case that fails is unchecked."""
+        self.time = frame.time
+        self.charges.begin_step(frame.clock)
+        try:
+            self.window.add(frame)
+            self.window.open_stalls = [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost]
+            self.outcomes = {name: self._judge(name) for name in CASES}
+            for combine in (fold_symptoms, partial(share_out, self.window), trace_causes):
+                with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
+                    self.outcomes = combine(self.outcomes)
+            overlaps = overlaps_among(current_jobs(self.window))
+            return self.tracker.update(frame, self.outcomes, silences, overlaps, self._give_up)
+        except Exception as error:
+            self.outcomes = dict.fromkeys(CASES, self._failed("judging a tick", error))
+            return []
+
+    def verdicts(self) -> Sequence[Verdict]:
+        """The open ones, and the closed ones that may yet return."""
+        return [entry.verdict for entry in self.tracker.entries()]
+
+    def open_verdicts(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts() if verdict.state == "open"]
+
+    def suspicious(self) -> bool:
+        """Whether a closer look at the kernel could help."""
+        return any(isinstance(outcome, CannotTell) and outcome.look_closer for outcome in self.outcomes.values())
+
+    def _judge(self, name: str) -> Outcome:
+        if not self._limits[name].enabled:
+            return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
+        try:
+            outcome = CASES[name].judge(self.window, self._limits[name])
+            check_outcome(outcome)
+        except Exception as error:
+            return self._failed(f"the case {name}", error)
+        return outcome
+
+    def _give_up(self, case: str, error: Exception) -> None:
+        self.outcomes = trace_causes(self.outcomes | {case: self._failed(f"the case {case}", error)})
+
+    def _failed(self, part: str, error: Exception) -> CannotTell:
+        """Our own failure is no sign that a fault has gone, so it holds open verdicts as a hung probe does."""
+        self.failures.note(part, error)
+        reason = f"stallwatch failed on it ({type(error).__name__}: {error})"
+        return CannotTell(reason, "please report this", blinded=True)

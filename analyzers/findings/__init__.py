@@ -1,0 +1,1 @@
+"""Parts of the cases that are too large for one file. Each module builds the findings of one kind."""

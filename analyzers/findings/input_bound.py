@@ -1,0 +1,103 @@
+"""Words the three findings of `input-bound`."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from stallwatch.analyzers.case import Finding, fact
+from stallwatch.analyzers.findings.workers import advice_on_workers
+from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.queries import python
+from stallwatch.analyzers.queries.jobs import ledger_source
+from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s, sleeps
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job, Rank, Spied
+from stallwatch.schema.verdicts import Evidence
+from stallwatch.text import count
+
+# The subjects.
+LOADERS, CROWDED, OWN_LOADING = "loaders", "loaders on its CPUs", "loading in the loop"
+
+
+def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    rank, source = loss.turns[-1].top, ledger_source(window)
+    awaited = [one for turn in loss.turns if turn.top.pid == rank.pid for one in turn.top.loaders]
+    busy = [one.thread for one in awaited if one.waited_s >= one.busy_s / 20 >= 0.01 * window.interval_s]
+    busy = busy or [loss.turns[-1].rank]
+    loaders = rank.workers or len(_loaders_of(rank, busy))
+    hot = _hot_functions(window, {thread.tid for thread in busy}, loss)
+    waiting = loss.mean_share(lambda turn: sum(one.waited_s for one in turn.top.loaders))
+    evidence = (
+        fact("critical thread waiting for loaders", 100 * waiting, "%", source),
+        fact("loader running", 100 * loss.mean_share(lambda turn: turn.ledger.running_s), "%", source),
+    )
+    what = f"waiting for {count(loaders, 'loader')}, busy {f'in {hot[0].frame}' if hot else 'computing'}"
+    advice = advice_on_workers(window, loss, loaders, asleep=asleep_s(busy[-1]) > loss.turns[-1].ledger.running_s)
+    return _finding(window, job, loss, LOADERS, what, evidence, hot, advice)
+
+
+def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    pids = {holder.pid for holder in loss.turns[-1].top.behind_loaders if holder.pid}
+    hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda turn: crowded_s(turn.top))
+    what = f"to its own loaders, which take its CPUs{f', busy in {hot[0].frame}' if hot else ''}"
+    evidence = (
+        fact("critical thread waiting for a CPU behind loaders", 100 * share, "%", ledger_source(window)),
+        fact("loaders that take its CPU", len(pids), "", ledger_source(window)),
+        fact("allowed CPUs", loss.turns[-1].top.allowed_cpus, "", f"/proc/{loss.turns[-1].top.pid}/status"),
+    )
+    advice = "The workers and the loop share these CPUs, so more workers would not help: the job needs more CPUs."
+    return _finding(window, job, loss, CROWDED, what, evidence, hot, advice)
+
+
+def own_loading_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    tid, seconds = loss.turns[-1].rank.tid, loss.span_s + (2 if window.latest(Spied) else 0)
+    naps = (row for row in python.waiting(window, tid, seconds) if sleeps(row[0]))
+    hot = python.hottest(row for row in (*python.running(window, tid, seconds), *naps) if loads_a_batch(row[0].python))
+    share = loss.mean_share(partial(own_loading_s, window))
+    evidence = (fact("critical thread inside the DataLoader", 100 * share, "%", python.source_of_frames(window)),)
+    what = f"loading data in the training loop, with no workers{f', in {hot[0].frame}' if hot else ''}"
+    advice = advice_on_workers(window, loss, 0, asleep=2 * loss.mean_share(lambda one: asleep_s(one.rank)) > share)
+    return _finding(window, job, loss, OWN_LOADING, what, evidence, hot, advice)
+
+
+def _loaders_of(rank: Rank, threads: Iterable[Rank]) -> set[int]:
+    """Returns an id for each loader. The threads of a worker process are one loader."""
+    return {thread.tid if thread.pid == rank.pid else thread.pid for thread in threads}
+
+
+def _hot_functions(window: Window, tids: Iterable[int], loss: Loss) -> list[python.Hot]:
+    seconds = loss.span_s + (2 if window.latest(Spied) else 0)
+    return python.hottest(stack for tid in tids for stack in python.running(window, tid, seconds))
+
+
+def _finding(
+    window: Window,
+    job: Job,
+    loss: Loss,
+    subject: str,
+    what: str,
+    evidence: tuple[Evidence, ...],
+    hot: list[python.Hot],
+    advice: str,
+) -> Finding:
+    function = python.name_of(hot[0].frame) if hot else None
+    if function or python.is_read(window):
+        look = f"`stallwatch flame --pid {loss.turns[-1].top.pid} -o job.svg` shows all that the loading does."
+    else:
+        look = f"To have the function named, {python.how_to_read(window)}."
+    return Finding(
+        key=subject if subject == OWN_LOADING else "",
+        subject=subject,
+        owner="job",
+        job=job,
+        loss=loss,
+        rest_of="loaders",
+        culprit=function,
+        what=what,
+        evidence=(
+            *evidence,
+            *(fact(f"of that in {one.frame}", 100 * one.share, "%", python.source_of_frames(window)) for one in hot),
+        ),
+        remedy=f"Make {function or 'the loading'} cheaper, do it once ahead of training, or move it to the GPU."
+        f" {advice} {look}",
+        verify="`stallwatch check` rules out input-bound.",
+    )

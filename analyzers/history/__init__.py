@@ -1,0 +1,1 @@
+"""Builds what the store keeps of each tick, and summarises or compares stored periods."""

@@ -1,0 +1,110 @@
+"""Sums ticks up into a digest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.engine.charges import Charge
+from stallwatch.analyzers.history.figures import figures_of
+from stallwatch.analyzers.history.names import names_in
+from stallwatch.analyzers.history.playback import Playback
+from stallwatch.analyzers.window import KEEP_S
+from stallwatch.config import Config
+from stallwatch.samples import Jobs, Stack
+from stallwatch.schema.history import Backdated, Digest, Series, Spell, Tick
+from stallwatch.util.profiles import sum_stacks
+
+STEP_S = 10.0
+MOST_ON_CPU, MOST_OFF_CPU = 400, 150
+RARE = "[rarer stacks]"
+
+
+def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tuple[Series, ...]]:
+    ends: dict[int, float] = {}
+    values: defaultdict[tuple[str, str], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for index, tick in enumerate(ticks):
+        step = int((tick.frame.clock - ticks[0].frame.clock) / step_s + 0.01) if step_s else index
+        ends[step] = tick.frame.time
+        for name, subject, value in figures_of(tick.frame):
+            values[name, subject][step].append(value)
+    return tuple(round(end, 1) for end in ends.values()), tuple(
+        Series(
+            name=name, subject=subject, values=tuple(float(f"{fmean(of[s]):.3g}") if s in of else None for s in ends)
+        )
+        for (name, subject), of in values.items()
+    )
+
+
+def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[Spell, ...]:
+    """Returns one for each verdict that was open, and one more each time that it passed to another job."""
+    times: defaultdict[tuple[str, str | None], list[float]] = defaultdict(list)
+    for tick in ticks:
+        for verdict in tick.verdicts:
+            if verdict.state == "open":
+                times[verdict.id, verdict.job].append(tick.frame.time)
+    charged: defaultdict[tuple[str, str | None], list[Charge]] = defaultdict(list)
+    for charge in charges:
+        charged[charge.verdict, charge.job].append(charge)
+    return tuple(
+        Spell(
+            id=name,
+            first_time=open_at[0],
+            last_time=open_at[-1],
+            lost_s=round(sum(one.lost_s for one in charged[name, job]), 3),
+            lost_gpu_s=round(sum(one.lost_s * one.gpus for one in charged[name, job]), 3),
+            job=job,
+            backdated=tuple(
+                Backdated(clock=one.clock, lost_s=one.lost_s)
+                for one in charged[name, job]
+                if one.clock < ticks[0].frame.clock
+            ),
+        )
+        for (name, job), open_at in times.items()
+    )
+
+
+def _heaviest(stacks: Sequence[Stack], most: int | None) -> tuple[Stack, ...]:
+    """The rest keep their process and their time."""
+    ranked = sorted(stacks, key=lambda stack: -stack.count)
+    rest: Counter[tuple[int, str]] = Counter()
+    for stack in ranked[most:] if most else ():
+        rest[stack.pid, stack.name] += stack.count
+    processes = dict(rest.most_common(most))
+    if others := rest.total() - sum(processes.values()):
+        processes[0, "[other processes]"] = others
+    rare = (Stack(pid=pid, tid=0, name=name, frames=(RARE,), count=us) for (pid, name), us in processes.items())
+    return (*ranked[:most], *rare)
+
+
+def digest_of(
+    ticks: Sequence[Tick], config: Config, host: str, configuration: Mapping[str, str], *, fine: bool = False
+) -> Digest:
+    """The first tick has to stand alone. A `fine` digest has every tick's figures, and every stack."""
+    playback, review = Playback(config, host), Review(whole=True)
+    charges: list[Charge] = []
+    for tick in ticks:
+        review.note(playback.step(tick))
+        charges += playback.charges.latest
+    answer = review.answer(playback, configuration, KEEP_S, repeats=True)
+    samples = [sample for tick in ticks for sample in tick.frame.samples]
+    of_jobs = [sample for sample in samples if isinstance(sample, Jobs)]
+    members: defaultdict[str, set[int]] = defaultdict(set)
+    for job in (job for sample in of_jobs for job in sample.jobs):
+        members[job.id].update(job.pids)
+    times, series = _series(ticks, 0 if fine else STEP_S)
+    traced = any(sample.waiting is not None for sample in of_jobs)
+    return Digest(
+        first_time=ticks[0].frame.time,
+        last_time=ticks[-1].frame.time,
+        watched_s=round(ticks[-1].frame.clock - ticks[0].frame.clock + (ticks[0].frame.tick_s or config.interval_s), 3),
+        answer=answer,
+        sight=dict(review.sight),
+        spells=_spells(ticks, charges),
+        times=times,
+        series=series,
+        on_cpu=_heaviest(sum_stacks(samples), None if fine else MOST_ON_CPU),
+        off_cpu=_heaviest(sum_stacks(of_jobs, off_cpu=True), None if fine else MOST_OFF_CPU) if traced else None,
+        members={job: tuple(sorted(pids)) for job, pids in members.items()},
+        names={name: kind for sample in (*ticks[0].carried, *samples) for name, kind in names_in(sample) if name},
+    )

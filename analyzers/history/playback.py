@@ -1,0 +1,136 @@
+"""Turns what the engine said into ticks for the store, and plays ticks back without judging them again."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome
+from stallwatch.analyzers.engine.charges import Charge, Charges
+from stallwatch.analyzers.engine.engine import Engine
+from stallwatch.analyzers.queries.jobs import current_jobs
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Config
+from stallwatch.samples import AnySample, Frame, Missing
+from stallwatch.schema.history import Backdated, Sight, Tick
+from stallwatch.schema.verdicts import Verdict
+
+_CHECKED, _ABSENT = Sight(state="checked"), Sight(state="not applicable")
+
+
+def sight_of(outcome: Outcome) -> Sight:
+    if isinstance(outcome, CannotTell):
+        return Sight(
+            state="idle" if outcome.idle else "unchecked",
+            reason=outcome.reason,
+            enable=outcome.enable,
+            explained_by=outcome.explained_by,
+        )
+    return _CHECKED if isinstance(outcome, list) else _ABSENT
+
+
+def _outcome(sight: Sight) -> Outcome:
+    if sight.state in ("idle", "unchecked"):
+        return CannotTell(sight.reason, sight.enable, idle=sight.state == "idle", explained_by=sight.explained_by)
+    return [] if sight.state == "checked" else NotApplicable()
+
+
+class Minutes:
+    """Takes down each step of one engine."""
+
+    def __init__(self, earlier: Sequence[Verdict] = ()) -> None:
+        self._sight: dict[str, Sight] = {}
+        self._totals = {verdict.id: (verdict.job, verdict.lost.seconds) for verdict in earlier if verdict.lost}
+        """By verdict, the job that it last stalled, and that job's loss so far."""
+
+    def take(self, engine: Engine, frame: Frame, changes: Sequence[Verdict]) -> Tick:
+        before, self._sight = self._sight, {case: sight_of(outcome) for case, outcome in engine.outcomes.items()}
+        backdated: defaultdict[str, tuple[Backdated, ...]] = defaultdict(tuple)
+        for charge in engine.charges.latest:
+            if charge.clock < frame.clock:
+                backdated[charge.verdict] += (Backdated(clock=charge.clock, lost_s=round(charge.lost_s, 3)),)
+        return Tick(
+            frame=frame,
+            verdicts=(*engine.open_verdicts(), *(v for v in changes if v.state == "closed")),
+            lost_s=self._added_s(engine),
+            sight={case: sight for case, sight in self._sight.items() if sight != before.get(case)},
+            backdated=dict(backdated),
+        )
+
+    def _added_s(self, engine: Engine) -> dict[str, float]:
+        """Returns what the step added to each verdict. Differences of rounded totals add up with no rounding error."""
+        entries = {entry.verdict.id: entry for entry in engine.tracker.entries()}
+        added = {}
+        for name, job in dict.fromkeys((charge.verdict, charge.job) for charge in engine.charges.latest):
+            last_job, last_total_s = self._totals.get(name, (job, 0.0))
+            total_s = round(entries[name].lost_s, 3)
+            added[name] = round(total_s - (last_total_s if job == last_job else 0.0), 3)
+            self._totals[name] = job, total_s
+        self._totals = {name: total for name, total in self._totals.items() if name in entries}
+        return added
+
+
+def _kind(sample: AnySample) -> str:
+    return sample.kind if isinstance(sample, Missing) else type(sample).__name__
+
+
+class Carry:
+    """What a tick needs of those before it."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, AnySample] = {}
+        self._sight: dict[str, Sight] = {}
+
+    def note(self, tick: Tick) -> None:
+        self._samples.update((_kind(sample), sample) for sample in (*tick.carried, *tick.frame.samples))
+        self._sight.update(tick.sight)
+
+    def standing_alone(self, tick: Tick) -> Tick:
+        """For the tick that was noted last."""
+        fresh = set(map(_kind, tick.frame.samples))
+        carried = tuple(sample for kind, sample in self._samples.items() if kind not in fresh)
+        return replace(tick, sight=dict(self._sight), carried=carried)
+
+
+def lacking(window: Window, tick: Tick) -> Frame:
+    """The carried samples that a window has not seen."""
+
+    def is_new(sample: AnySample) -> bool:
+        latest = window.latest(type(sample))
+        return latest is None or latest.clock < sample.clock
+
+    return replace(tick.frame, samples=tuple(filter(is_new, tick.carried)))
+
+
+class Playback:
+    """Stands where an engine would."""
+
+    def __init__(self, config: Config, host: str) -> None:
+        self.host, self.price, self.window = host, config.price, Window(config)
+        self.outcomes: dict[str, Outcome] = {}
+        self.charges = Charges()
+        self.time = 0.0
+        self._verdicts: tuple[Verdict, ...] = ()
+
+    def step(self, tick: Tick) -> "Playback":
+        if tick.carried:
+            self.window.add(lacking(self.window, tick))
+        self.window.add(tick.frame)
+        self.outcomes.update((case, _outcome(sight)) for case, sight in tick.sight.items())
+        self.time, self._verdicts = tick.frame.time, tick.verdicts
+        self.charges.begin_step(tick.frame.clock)
+        for charge in self._charges_of(tick):
+            self.charges.add(charge)
+        return self
+
+    def _charges_of(self, tick: Tick) -> Iterator[Charge]:
+        gpus = {job.id: job.gpus for job in current_jobs(self.window)} if tick.lost_s else {}
+        for verdict in tick.verdicts:
+            if verdict.job and verdict.id in tick.lost_s:
+                parts = [(one.clock, one.lost_s) for one in tick.backdated.get(verdict.id, ())]
+                parts.append((tick.frame.clock, tick.lost_s[verdict.id] - sum(lost_s for _, lost_s in parts)))
+                for clock, lost_s in parts:
+                    yield Charge(verdict.id, verdict.job, clock, lost_s, gpus.get(verdict.job, 0))
+
+    def verdicts(self) -> Sequence[Verdict]:
+        return self._verdicts

@@ -1,0 +1,1 @@
+"""Questions about a window of samples that several cases ask."""

@@ -1,0 +1,45 @@
+"""What the cases ask about accelerators."""
+
+from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.devices import Gpu, Gpus
+
+LOADED_SHARE = 0.5
+
+
+def current_gpus(window: Window) -> list[Gpu] | CannotTell | NotApplicable:
+    """Those that answer."""
+    latest = window.latest(Gpus)
+    if latest is None:
+        return lacks(window, Gpus)
+    if latest.hang:
+        return CannotTell("the driver does not answer", "see dmesg", blinded=True)
+    return [gpu for gpu in latest.gpus if not gpu.lost] or CannotTell("no GPU answers")
+
+
+def gpu_at(sample: Gpus | None, address: str) -> Gpu | None:
+    return next((gpu for gpu in sample.gpus if gpu.address == address), None) if sample else None
+
+
+def lately_seen(window: Window, address: str) -> list[Gpu]:
+    """Its readings in the intervals that confirm a state; none until there are enough."""
+    readings = [gpu_at(sample, address) for sample in window.recent(Gpus)]
+    return [gpu for gpu in readings if gpu] if all(readings) else []
+
+
+def is_loaded(gpu: Gpu) -> bool:
+    activity = [gpu.utilisation, gpu.sm_active, *(part.sm_active for part in gpu.slices or ())]
+    return max(share or 0.0 for share in activity) >= LOADED_SHARE
+
+
+def title(gpu: Gpu) -> str:
+    """`GPU 3 (0000:5d:00.0)`."""
+    if gpu.address.startswith("GPU"):
+        return gpu.address if gpu.index is not None else "A GPU"
+    kind = "Gaudi" if gpu.make == "gaudi" else "GPU"
+    return f"{kind} {gpu.address}" if gpu.index is None else f"{kind} {gpu.index} ({gpu.address})"
+
+
+def selector(address: str) -> str:
+    """For `nvidia-smi -i`."""
+    return address.removeprefix("GPU ")

@@ -1,0 +1,112 @@
+"""What the cases ask about jobs."""
+
+from collections.abc import Callable, Collection
+
+from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
+from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job, Jobs, Rank
+from stallwatch.util.cpulist import parse_cpulist
+
+NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
+IDLE_JOB = CannotTell("the job only sleeps", "look again under load", idle=True)
+AT_WORK_SHARE = 0.005
+
+
+def current_jobs(window: Window) -> tuple[Job, ...]:
+    latest = window.latest(Jobs)
+    return latest.jobs if latest else ()
+
+
+def ledger_source(window: Window) -> str:
+    latest = window.latest(Jobs)
+    return latest.source if latest else ""
+
+
+def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
+    """The jobs whose ledgers are long enough to judge, or why there are none."""
+    return window.once(("measured", *only), lambda: _measured_jobs(window, only))
+
+
+def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotTell | NotApplicable:
+    latest, needed = window.latest(Jobs), window.confirm_intervals
+    if latest is None:
+        return lacks(window, Jobs)
+    wanted = [job for job in latest.jobs if not only or job.id in only]
+    if measured := [(job, intervals) for job in wanted if (intervals := recent_turns(window, job))]:
+        return [job for job, intervals in measured if any(map(_is_at_work, intervals))] or IDLE_JOB
+    if not any(job.ranks for job in wanted):
+        return NO_JOB
+    earlier = window.last(Jobs, window.ticks_s(needed + 2))
+    ledgers = [rank.ledger for sample in earlier for job in sample.jobs for rank in job.ranks]
+    if latest.span_s and not any(ledgers) and (window.snapshots or all(sample.jobs for sample in earlier)):
+        return CannotTell("the job's scheduler times are unknown", "use eBPF, or a /proc that has PID/task/*/schedstat")
+    if window.snapshots and len(window.series(Jobs)) > 1:
+        return CannotTell("the time between the snapshots is unknown", "copy /proc/uptime, or give --duration")
+    return lacks(window, Jobs)
+
+
+def _is_at_work(turns: list[Turn]) -> bool:
+    awake = any(turn.ledger.other_s <= (1 - AT_WORK_SHARE) * turn.ledger.wall_s for turn in turns)
+    # To wait for storage, or for another rank, is no rest.
+    for thread in turns[0].job.threads:
+        awake |= bool(thread.ledger and (thread.ledger.disk_s or 0) > AT_WORK_SHARE * thread.ledger.wall_s)
+        awake |= any(wait.kind in ("file system", "rank") or wait.connection for wait in thread.waits)
+    return awake or bool(turns[0].job.busy_threads or turns[0].job.io_bytes)
+
+
+def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
+    """Whether something held of the job in each of the intervals that confirm a state."""
+    recent = recent_turns(window, job)
+    return bool(recent) and all(holds(turns[0].job) for turns in recent)
+
+
+def cpus_of(job: Job) -> int:
+    """Counts the CPUs that a job's ranks may run on."""
+    return len({cpu for rank in job.ranks for cpu in parse_cpulist(rank.allowed_cpus)})
+
+
+def span_of(job: Job) -> float:
+    return max((rank.ledger.wall_s for rank in job.ranks if rank.ledger), default=0.0)
+
+
+def unexplained_s(rank: Rank) -> float:
+    """The time that it slept, and may have waited for loaders that could not be followed."""
+    if rank.ledger is None:
+        return 0.0
+    traced = rank.ledger.disk_s is not None
+    known = (wait for wait in rank.waits if traced or wait.kind in ("sleep", "file system"))
+    followed_s = 0.0 if traced else sum(one.waited_s for one in rank.loaders if not one.guessed)
+    return max(0.0, rank.ledger.other_s - sum(wait.wait_s for wait in known) - followed_s)
+
+
+def mostly_sleeps(job: Job) -> bool:
+    """Then a fault that hits only its other threads may stall it, at a cost that is unknown."""
+    return any(rank.ledger and unexplained_s(rank) > rank.ledger.wall_s / 2 for rank in job.ranks)
+
+
+def sees_disk_waits(job: Job) -> bool:
+    return any(rank.ledger and rank.ledger.disk_s is not None for rank in job.ranks)
+
+
+def label(job: Job) -> str:
+    """`Job 8812`, `Pod team/trainer-0`, `Job 4711 (train.py, alice)` or `Job 4711 (train.py, alice, in job 8812)`."""
+    (kind, _, number), pod = job.id.partition(":"), f"{job.namespace}/{job.pod}" if job.pod else None
+    if kind == "slurm" or (kind == "pod" and pod):
+        return f"Pod {pod}" if pod else f"Job {number}"
+    within = f"in pod {pod}" if pod else job.part_of and f"in job {job.part_of.partition(':')[2]}"
+    return (
+        f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, job.user, within)))) else f"Job {number}"
+    )
+
+
+def grown_bytes_per_s(window: Window, turn: Turn) -> float:
+    """Returns how fast the resident memory of a thread's rank grew; less than 0 if it shrank."""
+    sample = window.latest(Jobs)
+    return (turn.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / turn.ledger.wall_s
+
+
+def losers(window: Window, lost_s: Callable[[Turn], float]) -> list[tuple[Job | None, Loss | None]]:
+    """For a fault of the node: each job that it stalls, or else one empty pair, for it to be raised as a risk."""
+    losses = ((job, measure(window, job, lost_s)) for job in current_jobs(window))
+    return [(job, loss) for job, loss in losses if loss] or [(None, None)]

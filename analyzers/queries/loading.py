@@ -1,0 +1,42 @@
+"""Measures the parts of a thread's time that go to the loading of data."""
+
+import re
+from functools import lru_cache
+
+from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.queries import python
+from stallwatch.analyzers.queries.stacks import Frames
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Rank, Stack
+
+# With workers, these frames are theirs. In the loop's own stack, they show a DataLoader with none.
+_LOADS_A_BATCH = re.compile(r"\(_utils/fetch\.py:")
+
+
+@lru_cache(maxsize=4096)
+def loads_a_batch(frames: Frames) -> bool:
+    return any(map(_LOADS_A_BATCH.search, frames))
+
+
+def sleeps(stack: Stack) -> bool:
+    return any("nanosleep" in frame for frame in stack.frames)
+
+
+def asleep_s(thread: Rank) -> float:
+    return sum(wait.wait_s for wait in thread.waits if wait.kind == "sleep")
+
+
+def crowded_s(thread: Rank) -> float:
+    """Returns a thread's wait for a CPU behind the processes that the job's ranks have started."""
+    return sum(holder.wait_s for holder in thread.behind_loaders)
+
+
+def own_loading_s(window: Window, turn: Turn) -> float:
+    """Returns a critical thread's time inside a DataLoader with no workers. Its waits for storage go to other cases."""
+    if turn.feeds:
+        return 0.0
+    stacks = python.running_at(window, turn.rank.tid, turn.clock)
+    loading_s = sum(seconds for stack, seconds in stacks if loads_a_batch(stack.python))
+    running_s = turn.ledger.running_s * loading_s / sum(seconds for _, seconds in stacks) if loading_s else 0.0
+    waits = python.waiting_at(window, turn.rank.tid, turn.clock) if asleep_s(turn.rank) else ()
+    return running_s + sum(seconds for stack, seconds in waits if sleeps(stack) and loads_a_batch(stack.python))

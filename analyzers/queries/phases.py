@@ -1,0 +1,158 @@
+"""Tells whether a rank trains, or is in a phase in which waiting is no fault: start-up, evaluation or a checkpoint.
+
+What the rank does counts first: a backward pass is training, forward passes with none are evaluation, and large
+writes are a checkpoint. The names of its functions are a hint.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import pairwise, takewhile
+
+from stallwatch.analyzers.case import CannotTell
+from stallwatch.analyzers.loss import Loss, Turn, history
+from stallwatch.analyzers.queries import python
+from stallwatch.analyzers.queries.stacks import Frames
+from stallwatch.analyzers.window import KEEP_S, Window
+from stallwatch.samples import Stack
+from stallwatch.text import MIB
+
+START_UP, EVALUATION, CHECKPOINT = "start-up", "evaluation", "a checkpoint"
+NO_STEPS = "a phase with no backward pass"
+# A named phase has to hold this much of an interval's stacks.
+PHASE_SHARE = 0.3
+# With fewer samples of forward passes, a backward pass may have been missed by chance.
+MIN_FORWARD_SAMPLES = 4
+# A backward pass within this time shows that a wait is one of training.
+TRAINS_WITHIN_S = 20.0
+# A program that was never seen to train, and has only run forward for this long, does inference.
+INFERENCE_AFTER_S = 45.0
+CHECKPOINT_BYTES_PER_S = MIB
+# A loop that works for this share of its time takes steps, whatever its loaders write.
+STEPPING_SHARE = 0.1
+MAX_TRAINING_FRAMES = 256
+
+# The names that PyTorch, Lightning, Transformers, DeepSpeed, Megatron, Keras and most scripts give these phases.
+# A bare `checkpoint` is left out: it also means recomputing activations, which is training.
+_PHASES = {
+    START_UP: re.compile(
+        r"_find_and_load|from_pretrained|_?load_(state_dict|\w*checkpoint|weights|model)(_(from|into|and)_\w+)?"
+    ),
+    EVALUATION: re.compile(
+        r"_?((run|do)_)?(eval|evaluate|evaluation|val|valid|validate|validation)"
+        r"(_(step|loop|model|fn|(one_)?epoch|and_\w+))?"
+    ),
+    CHECKPOINT: re.compile(
+        r"_?(save|write)_(state_dict|\w*(checkpoint|ckpt)s?|weights|model|pretrained)(_(to|and|if|on)_\w+)?"
+    ),
+}
+_SAVING = re.compile(r"\bsave \(torch/serialization\.py|\(safetensors/\w+\.py|\(checkpoint/state_dict_saver\.py")
+_BACKWARD = re.compile(r"\b(backward|_engine_run_backward) \((autograd/\w+|torch/_tensor)\.py:|\(optim/optimizer\.py:")
+_FORWARD = re.compile(r"\b_call_impl \(modules/module\.py:")
+
+
+@lru_cache(maxsize=4096)
+def _pass_of(frames: Frames) -> str | None:
+    """Returns whether a stack is in PyTorch's `backward` pass or optimizer, or in a model's `forward` pass."""
+    if any(map(_BACKWARD.search, frames)):
+        return "backward"
+    return "forward" if any(map(_FORWARD.search, frames)) else None
+
+
+@lru_cache(maxsize=4096)
+def _phase_named_by(frame: str) -> str | None:
+    name = python.name_of(frame).rpartition(".")[2]
+    if _SAVING.search(frame):
+        return START_UP if "load" in name else CHECKPOINT
+    if "(loops/evaluation_loop.py" in frame:  # Lightning fetches its batches outside the step
+        return EVALUATION
+    return next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None)
+
+
+def _training_frames(window: Window, turn: Turn) -> set[str]:
+    """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
+    tid = turn.top.tid
+    frames: set[str] = window.kept(("trains", turn.job.id, tid), set)
+
+    def learn() -> None:
+        for stack, _ in (*python.running(window, tid, KEEP_S), *python.waiting(window, tid, KEEP_S)):
+            if _pass_of(stack.python) == "backward" and len(frames) < MAX_TRAINING_FRAMES:
+                frames.update(stack.python)
+
+    if not frames:
+        window.once(("learn training", tid), learn)
+    return frames
+
+
+def _stacks(window: Window, turn: Turn) -> Iterator[tuple[Stack, float]]:
+    yield from python.running_at(window, turn.top.tid, turn.clock)
+    yield from python.waiting_at(window, turn.top.tid, turn.clock)
+
+
+def runs_backward(window: Window, turn: Turn) -> bool:
+    return any(_pass_of(stack.python) == "backward" for stack, _ in _stacks(window, turn))
+
+
+def named_phase(window: Window, turn: Turn) -> str | None:
+    """Returns the phase that a rank's functions name in one interval. One under which it also trains names none."""
+    weights: Counter[str | None] = Counter()
+    for stack, seconds in _stacks(window, turn):
+        named = ((frame, phase) for frame in stack.python if (phase := _phase_named_by(frame)))
+        phase = next((phase for frame, phase in named if frame not in _training_frames(window, turn)), None)
+        weights[phase] += round(1e6 * seconds) if stack.python else 0
+    least = PHASE_SHARE * weights.total()
+    return next((phase for phase, weight in weights.items() if phase and weight >= least > 0), None)
+
+
+def named_phase_during(window: Window, loss: Loss) -> str | None:
+    return next(filter(None, (named_phase(window, turn) for turn in loss.turns)), None)
+
+
+def writes_a_checkpoint(turn: Turn) -> bool:
+    """Whether the rank writes much to files, or waits for helpers that do."""
+    rank, least = turn.top, CHECKPOINT_BYTES_PER_S * turn.ledger.wall_s
+    if (rank.written_bytes or 0) >= least:
+        return True
+    steps = rank.ledger is not None and rank.ledger.running_s >= STEPPING_SHARE * rank.ledger.wall_s
+    return not steps and any((loader.thread.written_bytes or 0) >= least for loader in rank.loaders)
+
+
+def _stalled_run(window: Window, loss: Loss, is_stalled: Callable[[Turn], bool]) -> list[Turn]:
+    """Returns the intervals since the rank was last well, latest first."""
+    last = loss.turns[-1]
+    own = (next((turn for turn in turns if turn.rank.pid == last.top.pid), None) for turns in history(window, last.job))
+    return [turn for turn in takewhile(lambda turn: turn and is_stalled(turn), own) if turn]
+
+
+def phase_during(window: Window, loss: Loss, is_stalled: Callable[[Turn], bool], *, is_open: bool) -> str | None:
+    """Returns the phase in which a loss came, `NO_STEPS` if that is not yet clear, or None if the rank trains.
+
+    `is_stalled` tells whether the rank had the loss in an interval, and `is_open` that the loss is a verdict already.
+    """
+    if named := named_phase_during(window, loss):
+        return named
+    if all(runs_backward(window, turn) for turn in loss.turns):
+        return None
+    run = _stalled_run(window, loss, is_stalled)
+    # Training may end within the run's first interval, and begin again in its last two.
+    inner = (turn for turn in run[2:-1] if turn.clock > run[0].clock - TRAINS_WITHIN_S)
+    if any(runs_backward(window, turn) for turn in inner):
+        return None
+    silent = {turn.clock: turn for turn in (*loss.turns, *run) if not runs_backward(window, turn)}.values()
+    if any(map(writes_a_checkpoint, silent)):
+        return CHECKPOINT
+    stacks = {id(stack): stack for turn in silent for stack, _ in python.running_at(window, turn.top.tid, turn.clock)}
+    forward_samples = sum(stack.count for stack in stacks.values() if _pass_of(stack.python) == "forward")
+    has_trained = bool(_training_frames(window, loss.turns[-1]))
+    if not has_trained and (not forward_samples or sum(turn.ledger.wall_s for turn in run) >= INFERENCE_AFTER_S):
+        return None
+    if forward_samples >= MIN_FORWARD_SAMPLES:
+        return EVALUATION
+    has_returned = len(run) == 1 and any(b.clock - a.clock > 1.5 * b.ledger.wall_s for a, b in pairwise(loss.turns))
+    return None if is_open or (has_returned and not forward_samples) else NO_STEPS
+
+
+def in_phase(what: str, phase: str) -> CannotTell:
+    """Returns the outcome for a loss that is left unjudged because of its phase."""
+    return CannotTell(f"{what}, but in {phase}", "look again while it trains", look_closer=phase == NO_STEPS)

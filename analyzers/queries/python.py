@@ -1,0 +1,113 @@
+"""Gives a thread's Python stacks, and the function that takes its time."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from stallwatch.analyzers.queries.stacks import Frames
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Jobs, Profile, Rank, Spied, Stack
+
+# py-spy reports once in two or three seconds.
+SPY_ROUND_S = 3.0
+_LIBRARY = re.compile(r"\((<frozen |python3[\d.]*t?/|(multiprocessing|futures|json|re|collections|asyncio|importlib)/)")
+
+
+def name_of(frame: str) -> str:
+    return frame.rpartition(" (")[0]
+
+
+def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
+    """A thread's stacks on a CPU, each with its seconds; from py-spy where the profile has no Python."""
+    profiles = [one for one in window.last(Profile, seconds) if one.sees_python]
+    for profile in profiles:
+        yield from ((stack, stack.count / profile.hz) for stack in window.stacks_of(profile, tid))
+    for spied in () if profiles else window.last(Spied, seconds):
+        yield from ((stack, stack.count / spied.hz) for stack in spied.stacks if stack.tid == tid)
+
+
+def waiting(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
+    for sample in window.last(Jobs, seconds):
+        yield from ((stack, stack.count / 1e6) for stack in sample.waiting or () if stack.tid == tid)
+
+
+def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
+    """None where frames are not read."""
+    stacks = [stack for stack, _ in (*running(window, rank.tid, seconds), *waiting(window, rank.tid, seconds))]
+    return any(stack.python for stack in stacks) if stacks else None
+
+
+def running_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
+    """Returns a thread's stacks on a CPU in one interval. py-spy's are not timed so well: its last round stands in."""
+    profile = window.at(Profile, clock)
+    if profile and profile.sees_python:
+        return [(stack, stack.count / profile.hz) for stack in window.stacks_of(profile, tid)]
+    rounds = window.last(Spied, window.ticks_s(1) + SPY_ROUND_S)
+    return [(stack, stack.count / one.hz) for one in rounds for stack in one.stacks if stack.tid == tid]
+
+
+def waiting_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
+    """Returns where a thread was blocked in one interval."""
+    sample = window.at(Jobs, clock)
+    return [(stack, stack.count / 1e6) for stack in (sample and sample.waiting) or () if stack.tid == tid]
+
+
+def is_read(window: Window) -> bool:
+    """Whether Python frames are being read, by BPF or by py-spy."""
+    profile = window.latest(Profile)
+    return bool(profile and profile.sees_python) or any(one.stacks for one in window.last(Spied, 3 * SPY_ROUND_S))
+
+
+def how_to_read(window: Window) -> str:
+    """Returns what would let Python frames be read."""
+    missing = window.missing(Spied)
+    if missing and missing.enable:
+        return missing.enable
+    return "look with eBPF, as root, or with py-spy: `stallwatch check --pid PID` with no daemon"
+
+
+def source_of_frames(window: Window) -> str:
+    profile = window.latest(Profile)
+    return profile.source if profile and profile.sees_python else "py-spy"
+
+
+def sampling_hz(window: Window, clock: float) -> float:
+    """Returns how many samples a second a running thread got in one interval."""
+    sample = window.at(Profile, clock) or window.latest(Spied)
+    return sample.hz if sample else 0.0
+
+
+@lru_cache(maxsize=4096)
+def own_frames(python: Frames) -> Frames:
+    """Time in the standard library, or in a comprehension, is its caller's."""
+    frames = tuple(frame for frame in python if not frame.startswith("["))
+    while len(frames) > 1 and (_LIBRARY.search(frames[-1]) or name_of(frames[-1]).endswith(("comp>", "<genexpr>"))):
+        frames = frames[:-1]
+    return frames
+
+
+class Hot(NamedTuple):
+    frame: str
+    share: float
+
+
+def hottest(stacks: Iterable[tuple[Stack, float]]) -> list[Hot]:
+    """The functions that hold the time, most first.
+
+    Where no function has half of it to itself, the innermost one that has half with its callees comes first.
+    """
+    own: Counter[str] = Counter()
+    paths: Counter[Frames] = Counter()
+    for stack, seconds in stacks:
+        frames = own_frames(stack.python)
+        if frames and (weight := round(1e6 * seconds)):
+            own[frames[-1]] += weight
+            paths.update({frames[: depth + 1]: weight for depth in range(len(frames))})
+    whole = own.total()
+    found = [Hot(frame, weight / whole) for frame, weight in own.most_common(3)]
+    if found and found[0].share < 0.5 and (most := [path for path, weight in paths.items() if weight >= whole / 2]):
+        deepest = max(most, key=len)
+        found = [Hot(deepest[-1], paths[deepest] / whole), *(one for one in found if one.frame != deepest[-1])]
+    return found[:3]

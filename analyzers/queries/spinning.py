@@ -1,0 +1,138 @@
+"""Tells a thread's work from its spin-waits, by where its samples fall. To delay a spin costs nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from stallwatch.analyzers.case import CannotTell, lacks
+from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job, Profile, Rank, Stack
+from stallwatch.samples.devices import Gpus
+
+# These also launch the accelerator's work. The libraries of collectives do little else than wait.
+DRIVER_LIBRARIES = ("libcuda.so", "libSynapse.so", "libhsa-runtime64.so")
+COLLECTIVE_LIBRARIES = ("libnccl.so", "libhcl.so", "librccl.so")
+SPIN_WINDOW_S = 10.0
+# A thread that should have had this many samples, and has none, runs on CPUs that are not sampled.
+EXPECTED_SAMPLES = 20
+# A GPU that is busier than this has work, so its rank is no idle server.
+RESTING_UTILISATION = 0.1
+
+
+class Spin(NamedTuple):
+    share: float
+    """Of the thread's CPU time."""
+    samples: int
+
+
+def _reads_the_clock(stack: Stack) -> bool:
+    return stack.library == "vdso" or "clock_gettime" in (stack.symbol or "")
+
+
+def _yields(stack: Stack) -> bool:
+    if stack.frames:
+        return any("sched_yield" in frame for frame in stack.frames)
+    return stack.symbol in ("sched_yield", "__sched_yield")
+
+
+def _spin_library(window: Window, tid: int) -> str:
+    """Returns the spin library that has most of a thread's samples lately, or nothing."""
+
+    def find() -> str:
+        counts: dict[str, int] = {}
+        for profile in window.last(Profile, SPIN_WINDOW_S):
+            for stack in window.stacks_of(profile, tid):
+                if stack.library and stack.library.startswith(DRIVER_LIBRARIES + COLLECTIVE_LIBRARIES):
+                    counts[stack.library] = counts.get(stack.library, 0) + stack.count
+        return max(counts, key=lambda library: counts[library], default="")
+
+    return window.once(("spin library", tid), find)
+
+
+def utilisation_of(window: Window, rank: Rank, clock: float) -> float | None:
+    """Returns how busy the busiest of a rank's accelerators was, if that is known of all."""
+    sample = window.at(Gpus, clock) if rank.accelerators else None
+    by_address = {gpu.address: gpu.utilisation for gpu in sample.gpus} if sample else {}
+    known = [share for address in rank.accelerators if (share := by_address.get(address)) is not None]
+    return max(known) if known and len(known) == len(rank.accelerators) else None
+
+
+def spun_samples(
+    window: Window, profile: Profile, tid: int, utilisation: float | None = None
+) -> Iterator[tuple[Stack, float]]:
+    """Yields a thread's stacks that spin, each with how many of its samples do.
+
+    Time in the driver is a wait only as far as the accelerator was busy; the rest launches kernels. A spin polls the
+    clock, and callers are not sampled, so reading the clock counts as the spin library that the thread uses.
+    """
+    for stack in window.stacks_of(profile, tid):
+        library = "" if stack.frames else stack.library or ""
+        if _reads_the_clock(stack):
+            library = _spin_library(window, tid)
+        if library.startswith(COLLECTIVE_LIBRARIES) or _yields(stack):
+            yield stack, stack.count
+        elif library.startswith(DRIVER_LIBRARIES):
+            yield stack, stack.count * (1.0 if utilisation is None else utilisation)
+
+
+def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | None = None) -> Spin:
+    """Returns how much a thread spins. With its `rank`, launches are told from waits by that rank's accelerators."""
+
+    def count(profile: Profile) -> tuple[int, float]:
+        utilisation = utilisation_of(window, rank, profile.clock) if rank else None
+        spun = sum(spun for _, spun in spun_samples(window, profile, tid, utilisation))
+        return sum(stack.count for stack in window.stacks_of(profile, tid)), spun
+
+    total_s, spun_s, samples, key = 0.0, 0.0, 0, ("spin", tid, rank is None)
+    for profile in profiles:
+        taken, spun = window.of_sample(profile, key, partial(count, profile))
+        samples, total_s, spun_s = samples + taken, total_s + taken / profile.hz, spun_s + spun / profile.hz
+    return Spin(spun_s / total_s if total_s else 0.0, samples)
+
+
+def _recent_spin(window: Window, turn: Turn) -> Spin:
+    tid = turn.rank.tid
+    return window.once(("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, turn.top))
+
+
+def working_share(window: Window, turn: Turn) -> float:
+    """Returns the part of a thread's CPU time that is not a spin-wait, as far as samples show one."""
+    return 1 - _recent_spin(window, turn).share
+
+
+def why_spin_is_unknown(window: Window, turn: Turn) -> CannotTell | None:
+    """Returns why work cannot be told from spinning, for a thread that drives an accelerator and has no samples."""
+    if not turn.rank.accelerators or window.snapshots:
+        return None
+    if window.missing(Profile):
+        why = lacks(window, Profile)
+        return why if isinstance(why, CannotTell) else None
+    profiles = window.last(Profile, SPIN_WINDOW_S)
+    expected = turn.ledger.running_s / turn.ledger.wall_s * sum(one.hz * (one.span_s or 0.0) for one in profiles)
+    if expected >= EXPECTED_SAMPLES and not _recent_spin(window, turn).samples:
+        return CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
+    return None
+
+
+def unless_spinning(window: Window, turn: Turn, lost_s: float) -> float:
+    """Returns a loss of CPU time, less the part that would only have been spun away; 0 if that may be all of it."""
+    if lost_s < 0.01 * turn.ledger.wall_s:
+        return lost_s
+    if why_spin_is_unknown(window, turn) is None:
+        return lost_s * working_share(window, turn)
+    # A rank spins only while its GPU is busy, so a GPU that works and also waits shows that the rank does not.
+    utilisation = utilisation_of(window, turn.rank, turn.clock)
+    if utilisation is None or utilisation <= RESTING_UTILISATION:
+        return 0.0
+    return lost_s if lost_s * (1 - utilisation) >= window.min_loss_share * turn.ledger.wall_s else 0.0
+
+
+def measure_work(window: Window, job: Job, lost_s: Callable[[Turn], float]) -> Loss | CannotTell | None:
+    """Measures a loss of CPU time that would have gone to work, or returns why that cannot be told from spinning."""
+    if loss := measure(window, job, lambda turn: unless_spinning(window, turn, lost_s(turn))):
+        return loss
+    if not job.gpus:
+        return None
+    doubtful = measure(window, job, lambda turn: lost_s(turn) if why_spin_is_unknown(window, turn) else 0.0)
+    return why_spin_is_unknown(window, doubtful.turns[-1]) if doubtful else None

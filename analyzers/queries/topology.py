@@ -1,0 +1,76 @@
+"""Paths through the PCI tree."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.devices import Pci, PciDevice
+from stallwatch.text import printable
+
+PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
+"""Nearest first: through one switch, several, one host bridge, one NUMA node, or between nodes."""
+_KINDS = {"gpu": "GPU", "nic": "NIC", "nvme": "NVMe drive"}
+
+
+class Topology:
+    def __init__(self, devices: Iterable[PciDevice]) -> None:
+        self.by_address = {device.address: device for device in devices}
+        self._chains: dict[str, list[PciDevice]] = {}
+
+    def having(self, *roles: str) -> list[PciDevice]:
+        return [device for device in self.by_address.values() if device.role in roles]
+
+    def chain(self, device: PciDevice) -> list[PciDevice]:
+        """From the root port down to the device itself."""
+        if device.address not in self._chains:
+            chain = [device]
+            while (parent := self.by_address.get(chain[-1].parent or "")) and len(chain) < 64:
+                chain.append(parent)
+            self._chains[device.address] = chain[::-1]
+        return self._chains[device.address]
+
+    def hops(self, device: PciDevice) -> Iterator[tuple[PciDevice, PciDevice]]:
+        """The links above it, as port and far end. A switch's two sides take turns, and no link lies between them."""
+        pairs = list(pairwise(self.chain(device)))
+        for depth, (port, far) in enumerate(pairs):
+            faces_down = port.port in ("root", "downstream") if port.port else (len(pairs) - depth) % 2 == 1
+            if faces_down and far.port != "downstream":
+                yield port, far
+
+    def between(self, one: PciDevice, other: PciDevice) -> list[PciDevice] | None:
+        """The bridges that their traffic enters. None if it has to go through the root complex."""
+        ours, theirs = self.chain(one)[:-1], self.chain(other)[:-1]
+        shared = sum(a is b for a, b in zip(ours, theirs, strict=False))
+        return [*ours[shared:], *theirs[shared:]] if shared else None
+
+    def path(self, one: PciDevice, other: PciDevice) -> str:
+        if (bridges := self.between(one, other)) is not None:
+            return "PIX" if len(bridges) <= 2 else "PXB"
+        if self.root_bus(one) == self.root_bus(other):
+            return "PHB"
+        return "NODE" if one.numa_node == other.numa_node else "SYS"
+
+    def nearest(self, device: PciDevice, role: str) -> tuple[PciDevice, str] | None:
+        """Of equally near ones, that with the widest link: a node also has slow NICs for its management."""
+
+        def distance(other: PciDevice) -> tuple[int, float]:
+            link = other.link
+            return PATHS.index(self.path(device, other)), -(link.max_speed_gts or 0) * (
+                link.max_width or 0
+            ) if link else 0
+
+        found = min(self.having(role), key=distance, default=None)
+        return (found, self.path(device, found)) if found else None
+
+    def root_bus(self, device: PciDevice) -> str:
+        return self.chain(device)[0].address[:-5]
+
+
+def topology_of(window: Window, sample: Pci) -> Topology:
+    return window.derived(sample, "topology", lambda: Topology(sample.devices))
+
+
+def name_of(device: PciDevice) -> str:
+    """`NIC 0000:1a:00.0 (mlx5_0)`."""
+    short = f" ({printable(device.name)})" if device.name and " " not in device.name else ""
+    return f"{_KINDS.get(device.role, 'bridge')} {device.address}{short}"

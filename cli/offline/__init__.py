@@ -1,0 +1,1 @@
+"""Analyses collected files with no daemon, for `analyze`, `report`, `diff` and `accept`."""

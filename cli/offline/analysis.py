@@ -1,0 +1,162 @@
+"""`analyze`: sorts what was found by node, has each judged, and makes one answer."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stallwatch.cli.offline import collected, snapshots
+from stallwatch.cli.offline.collected import TREE
+from stallwatch.cli.offline.file_nodes import Node, sort_by_node
+from stallwatch.cli.offline.hints import without_requests_for
+from stallwatch.config import Config
+from stallwatch.daemon.history.excerpt import read_excerpt
+from stallwatch.daemon.history.reader import ALL
+from stallwatch.daemon.history.replay import rejudge
+from stallwatch.errors import StallwatchError
+from stallwatch.probes.files.intake.walk import CopiedTree, Found, Recording, Text, walk
+from stallwatch.probes.files.reader import known
+from stallwatch.probes.processes.targets import resolve_targets
+from stallwatch.probes.system import identity
+from stallwatch.samples import Frame, Missing
+from stallwatch.schema.verdicts import Answer, Input, Skipped, Verdict
+from stallwatch.text import printable, some_of
+from stallwatch.util.times import Range
+
+
+@dataclass(frozen=True)
+class Question:
+    config: Config
+    pids: Sequence[int] = ()
+    cgroups: Sequence[str] = ()
+    within: Range = ALL
+    rejudge: bool = False
+    own_config: bool = False
+    """The user gave the config, so it also goes before a recording's."""
+    jobs: Sequence[str] = ()
+
+    @property
+    def job_ids(self) -> tuple[str, ...]:
+        return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups), *self.jobs)
+
+
+def analyze_paths(paths: Sequence[str], question: Question) -> Answer:
+    return analyze_found(paths, list(walk(paths)), question)
+
+
+def _of_recording(path: Path, jobs: tuple[str, ...], question: Question) -> Answer:
+    if question.rejudge:
+        return rejudge(path, question.within, jobs, question.config if question.own_config else None)
+    return read_excerpt(path, question.within, jobs).answer
+
+
+def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Question) -> Answer:
+    config, pids, cgroups = question.config, question.pids, question.cgroups
+    if (question.within or question.jobs) and not any(isinstance(one, Recording) for one in found):
+        raise StallwatchError("--since, --until and --job choose from a recording, and there is none")
+    skipped, texts = [one for one in found if isinstance(one, Skipped)], [one for one in found if isinstance(one, Text)]
+    inputs, answers = _inputs(texts), []
+    jobs = question.job_ids
+    for recording in (one for one in found if isinstance(one, Recording)):
+        try:
+            answers.append(_of_recording(Path(recording.name), jobs, question))
+            inputs.append(Input(recording.name, "recording"))
+        except StallwatchError as error:
+            skipped.append(Skipped(recording.name, str(error).removeprefix(f"{recording.name}: ")))
+    nodes, names = [], {id(one.tree): one.name for one in found if isinstance(one, CopiedTree)}
+    for trees in snapshots.by_boot(one.tree for one in found if isinstance(one, CopiedTree)):
+        last, where = trees[-1], names[id(trees[-1])]
+        frames = snapshots.read_trees(trees, config, resolve_targets(last, pids, cgroups))
+        if all(isinstance(sample, Missing) for frame in frames for sample in frame.samples) and not _shows_any(frames):
+            skipped.append(Skipped(where, "its /proc and /sys hold nothing that a case reads"))
+            continue
+        inputs += [Input(names[id(tree)], TREE) for tree in trees]
+        host = identity.host_name(last)
+        nodes.append(Node(host or where, frames, where, identity.configuration(last), host=host))
+    if not inputs:
+        raise StallwatchError(_why_nothing(paths, skipped))
+    if jobs and not (answers or nodes):
+        raise StallwatchError("--pid and --cgroup name jobs in a recording or a copied /proc, and there is none")
+    nodes = sort_by_node(texts, nodes, paths)
+    nodes = [node for node in nodes if not node.may_be_early_boot or _judge_texts(node, node.texts, config).verdicts]
+    answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
+    answer = collected.of_nodes(answers)
+    unclear = not any(verdict.alarming for verdict in answer.verdicts) and (texts or nodes)
+    wanted = collected.most_helpful(inputs) if unclear else None
+    return replace(
+        answer,
+        inputs=tuple(inputs),
+        skipped=tuple(skipped),
+        collect=wanted,
+        period=answer.period if len(answers) == 1 else None,
+    )
+
+
+def _inputs(texts: Sequence[Text]) -> list[Input]:
+    """Lists what was read. Where a file has the lines of several hosts, each entry says whose it is."""
+    parts = Counter(text.name for text in texts)
+    return [
+        Input(text.name, kind, (known(host=text.host, of=text.label) if parts[text.name] > 1 else {}) | reading.facts)
+        for text in texts
+        for kind, reading in text.readings
+    ]
+
+
+def _shows_any(frames: Iterable[Frame]) -> bool:
+    return any(isinstance(sample, Missing) and sample.absent for frame in frames for sample in frame.samples)
+
+
+def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:
+    reasons = some_of((f"{one.path}: {one.reason}" for one in skipped), 3)
+    return reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
+
+
+def _judge_texts(node: Node, texts: Sequence[Text], config: Config) -> Answer:
+    *earlier, last = node.frames or [Frame(time=time.time(), clock=1.0, samples=())]
+    name = printable(node.name if node.frames or node.label else os.path.basename(node.name.rstrip("/")) or node.name)
+    return collected.of_one_node(
+        [
+            snapshots.judge_frames([*earlier, replace(last, samples=samples)], config, name, node.configuration)
+            for samples in collected.rounds(last, [reading for text in texts for _, reading in text.readings])
+        ]
+    )
+
+
+def _judge(node: Node, config: Config, *, is_one_of_several: bool) -> Answer:
+    answer = _judge_texts(node, node.texts, config)
+    if len(whole := [text for text in node.texts if not text.is_wrapped]) < len(node.texts):
+        answer = collected.settled_only_by(_judge_texts(node, whole, config), answer)
+    verdicts = [_cited(verdict, node.tree) for verdict in answer.verdicts]
+    of_host = verdicts
+    if verdicts and len(named := [text for text in node.texts if not text.is_host_presumed]) < len(node.texts):
+        of_host = list(_judge_texts(node, named, config).verdicts)
+    verdicts = [_placed(one, node, is_one_of_several) if _is_among(one, of_host) else one for one in verdicts]
+    return without_requests_for(node.kinds, replace(answer, verdicts=tuple(verdicts)))
+
+
+def _is_among(verdict: Verdict, others: Iterable[Verdict]) -> bool:
+    """Returns whether one of the others tells of the same fault, and takes it to be at least as bad."""
+    alike = (other for other in others if (other.case, other.subject) == (verdict.case, verdict.subject))
+    return any((other.drain, other.alarming) >= (verdict.drain, verdict.alarming) for other in alike)
+
+
+def _placed(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:
+    """Returns the verdict with its node's hosts, unless a job's log has named some. Among several, it says so first."""
+    if verdict.hosts:
+        return verdict
+    where = node.host or node.label
+    summary = f"{printable(where)}: {verdict.summary}" if where and is_one_of_several else verdict.summary
+    return replace(verdict, hosts=node.hosts, summary=summary)
+
+
+def _cited(verdict: Verdict, tree: str) -> Verdict:
+    """The probes name a file as it was on the node."""
+    inside = ("/proc/", "/sys/") if tree.strip("/") else ()
+    evidence = (
+        replace(one, source=tree + one.source) if one.source.startswith(inside) else one for one in verdict.evidence
+    )
+    return replace(verdict, evidence=tuple(evidence))

@@ -1,0 +1,77 @@
+"""What `report`, `diff` and `flame` read: a recording, a saved answer, or the files that `analyze` knows."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from stallwatch.cli.offline.analysis import Question, analyze_found
+from stallwatch.cli.offline.answers import MAX_BYTES, Garbled, NoAnswer, decode_answer
+from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
+from stallwatch.daemon.history.reader import is_history
+from stallwatch.errors import StallwatchError
+from stallwatch.probes.files.intake.walk import UNKNOWN, Found, Text, walk
+from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS, PerfStacks
+from stallwatch.probes.files.reader import Reading
+from stallwatch.probes.files.registry import READERS
+from stallwatch.schema.verdicts import Answer, Skipped
+from stallwatch.util.profiles import Folded
+
+
+def _profile(found: Sequence[Found], pids: Collection[int] = ()) -> tuple[Folded, str] | None:
+    """Of the files whose unit is the first one's."""
+    texts = (one for one in found if isinstance(one, Text))
+    readings: list[Reading] = [reading for one in texts for kind, reading in one.readings if kind == PerfStacks.kind]
+    if not readings:
+        return None
+    unit, folded = readings[0].facts["unit"], Counter[str]()
+    for reading in (reading for reading in readings if reading.facts["unit"] == unit):
+        for (pid, tid, stack), weight in reading.stacks.items():
+            if not pids or pid in pids or tid in pids:
+                folded[stack] += weight
+    return dict(folded), str(unit)
+
+
+def read_stacks(path: str, pids: Collection[int] = ()) -> tuple[Folded, str]:
+    """From `perf script` text or folded stacks; with the unit of their weights."""
+    found = list(walk([path], STACK_READERS))
+    if profile := _profile(found, pids):
+        if pids and not profile[0]:
+            raise StallwatchError(f"{path}: no sample has such a PID; folded stacks have none at all")
+        return profile
+    why = next((one.reason for one in found if isinstance(one, Skipped) and one.reason != UNKNOWN), None)
+    why = why or "it is no stallwatch recording, folded stacks, or perf script text with comm, pid, time, ip and sym"
+    raise StallwatchError(f"{path}: {why}")
+
+
+def _saved_answer(path: str) -> Answer | None:
+    with suppress(OSError, NoAnswer):
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:
+            try:
+                return decode_answer(Path(path).read_bytes())[0]
+            except Garbled as error:
+                raise StallwatchError(f"{path}: {error}") from None
+    return None
+
+
+def _without_stacks(one: Found) -> Found:
+    if not isinstance(one, Text):
+        return one
+    readings = [(kind, reading) for kind, reading in one.readings if kind != PerfStacks.kind]
+    return replace(one, readings=readings) if readings else Skipped(one.name, "no case judges the samples of its event")
+
+
+def read_inputs(paths: Sequence[str], question: Question) -> Excerpt:
+    jobs = question.job_ids
+    if len(paths) == 1 and is_history(Path(paths[0])):
+        return read_excerpt(Path(paths[0]), question.within, jobs, profiles=True)
+    if len(paths) == 1 and (answer := _saved_answer(paths[0])):
+        if question.within or jobs:
+            raise StallwatchError(f"{paths[0]}: a saved answer has no times or jobs to choose from")
+        return Excerpt(answer)
+    found = list(walk(paths, (*READERS, *STACK_READERS)))
+    answer = analyze_found(paths, list(map(_without_stacks, found)), question)
+    profile = _profile(found)
+    return Excerpt(answer, on_cpu=profile[0], unit=profile[1]) if profile else Excerpt(answer)

@@ -1,0 +1,133 @@
+"""What a job's libraries for collectives and for direct storage see, and what they logged.
+
+A running job tells its settings and what lies in its container; a log tells what came of them. The rules of
+`samples` hold.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from stallwatch.samples.records import Record, Sample
+
+_C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]{1,99})|(0[0-7]{0,99})|([0-9]{1,99}))", re.ASCII)
+
+
+class Seen(Record, frozen=True):
+    """A value, and where it stands."""
+
+    value: str
+    source: str
+
+
+def nccl_number(settings: Mapping[str, Seen], name: str, default: int = 0) -> int:
+    """As NCCL reads one, by `strtoll` with base 0: a word such as `true` is 0, and what follows the digits is lost."""
+    if name not in settings or not (text := settings[name].value):
+        return default
+    if not (match := _C_INTEGER.match(text)):
+        return 0
+    sign, hexadecimal, octal, decimal = match.groups()
+    number = int(sign + (hexadecimal or octal or decimal), 16 if hexadecimal else 8 if octal else 10)
+    return number if -(2**63) <= number < 2**63 else default
+
+
+class Count(Record, frozen=True):
+    """Lines of one kind, and where the first stands."""
+
+    lines: int
+    source: str
+
+
+class TopologyFile(Record, frozen=True):
+    path: str
+    source: str
+    problem: str | None = None
+    """Why it does not load. It holds nothing of the file's content."""
+    gpus: tuple[str, ...] = ()
+    """PCI addresses."""
+    loaded: bool = False
+    """It is known to load."""
+
+
+class Inside(Record, frozen=True):
+    """A running job's container, or the host if it has none."""
+
+    source: str
+    verbs_library: bool
+    verbs_devices: bool
+    verbs_open: bool = False
+    plugin: str | None = None
+    """A network plugin that needs no verbs, and may set a topology file."""
+    as_started: bool = True
+    """Only the environment that the job started with could be read."""
+
+
+class Collectives(Record, frozen=True):
+    """One job's NCCL or HCCL, on one host."""
+
+    library: Literal["nccl", "hccl"]
+    source: str
+    job: str | None = None
+    many_nodes: bool | None = None
+    nodes: Seen | None = None
+    """What shows that."""
+    settings: dict[str, Seen] = {}
+    """Those in force, by their full names. What a program sets for itself is seen only in its log."""
+    inside: Inside | None = None
+    topology: TopologyFile | None = None
+    network: Seen | None = None
+    direct: Count | None = None
+    """Channels between nodes that reach the accelerator's memory,"""
+    bounced: Count | None = None
+    """that go through the host's,"""
+    sockets: Count | None = None
+    """and that use TCP."""
+    ports: Seen | None = None
+    """The RDMA ports that it uses, or another sign that the host has some."""
+    wide_port: Seen | None = None
+    """One that is bonded, or of 800 Gb/s."""
+    no_verbs: Seen | None = None
+    no_direct: Seen | None = None
+    """A port that cannot reach the accelerator's memory at all."""
+    can_direct: Seen | None = None
+    too_far: Seen | None = None
+    host: str | None = None
+    """As a log names it."""
+    bounced_by_whole_ranks: int = 0
+    """How many of the bounced channels are of ranks that have no direct one."""
+
+    def setting(self, name: str) -> str | None:
+        return self.settings[name].value if name in self.settings else None
+
+
+class CuFile(Record, frozen=True):
+    """One user of GPUDirect Storage, or what every user would get."""
+
+    source: str
+    job: str | None = None
+    forced: Seen | None = None
+    """The setting that forces the compatible mode."""
+    compatible: Seen | None = None
+    """The log's word that it runs in that mode."""
+    no_driver: Seen | None = None
+    unsupported: Seen | None = None
+    direct: Seen | None = None
+    """For a job, direct I/O that was seen; from a file, only that the path is on offer."""
+
+
+class DirectHost(Record, frozen=True):
+    """What the host offers to all jobs."""
+
+    peermem: bool
+    no_dma_buf: Seen | None = None
+    """Why dma-buf cannot stand in for peermem."""
+    topology: Seen | None = None
+
+
+class Views(Sample, frozen=True):
+    collectives: tuple[Collectives, ...] = ()
+    cufile: tuple[CuFile, ...] = ()
+    topologies: tuple[TopologyFile, ...] = ()
+    """Files that were given by themselves."""
+    host: DirectHost | None = None
+    unread_jobs: tuple[str, ...] = ()

@@ -1,0 +1,38 @@
+"""The JSON of `diff`: fields are only ever added."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stallwatch.schema.verdicts import Period
+
+
+class Side(Struct, frozen=True):
+    name: str
+    host: str
+    time: str
+    period: Period | None
+    job: str | None
+    """The one whose ledger is compared."""
+
+
+class Change(Struct, frozen=True):
+    kind: Literal["verdict", "configuration", "signal", "ledger", "frame"]
+    name: str
+    a: str | float | None
+    b: str | float | None
+    summary: str
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    a: Side
+    b: Side
+    summary: str
+    host_changed: bool | None
+    """Null if what was checked cannot tell."""
+    changes: tuple[Change, ...] = ()
+    """The most telling first."""
+    compared: tuple[str, ...] = ()
+    not_compared: tuple[str, ...] = ()
+    """Cases and settings that only one side shows."""

@@ -1,0 +1,132 @@
+"""The JSON of `fleet`: fields are only ever added."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Literal, TypedDict
+
+from msgspec import Struct
+
+from stallwatch.schema.signals import LedgerShares
+from stallwatch.schema.verdicts import Verdict
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})(\.\D.*|\D*)")
+
+
+def _ranges(numbers: list[str]) -> Iterable[str]:
+    """Each keeps one width, so that 09 and 10 join, and 9 and 10, but not 9 and 010."""
+    padded = {len(text) for text in numbers if text[0] == "0" and len(text) > 1}
+    ordered = sorted((len(text) if len(text) in padded else 0, int(text), text) for text in numbers)
+    for _, run in groupby(enumerate(ordered), key=lambda row: (row[1][0], row[1][1] - row[0])):
+        texts = [text for _, (_, _, text) in run]
+        yield texts[0] if len(texts) == 1 else f"{texts[0]}-{texts[-1]}"
+
+
+def fold(names: Iterable[str], *, suffixes: bool = True) -> str:
+    """`gpu[001-003,007]`. ClusterShell's own folding takes quadratic time on names with two numbers.
+
+    Slurm before 23.11 takes nothing after a bracket.
+    """
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name in set(names):
+        if (match := _NUMBERED.fullmatch(name)) and (suffixes or not match[3]):
+            groups.setdefault((match[1], match[3]), []).append(match[2])
+        else:
+            groups[name, "\0"] = []
+    return ",".join(
+        start + (f"[{','.join(_ranges(numbers))}]" if len(numbers) > 1 else "".join(numbers)) + end.strip("\0")
+        for (start, end), numbers in sorted(groups.items())
+    )
+
+
+class Nodes(Struct, frozen=True, kw_only=True):
+    nodeset: str
+    nodes: tuple[str, ...]
+
+
+class Group(Nodes, frozen=True, kw_only=True):
+    """Nodes with the same finding."""
+
+    case: str
+    worst: str
+    """The node that `verdict` is of."""
+    verdict: Verdict
+    least_share: float | None
+
+
+class Odd(Nodes, frozen=True, kw_only=True):
+    kind: Literal["configuration", "signal"]
+    name: str
+    value: str | float | None
+    usual: str | float | None
+    summary: str
+
+
+class Remark(Nodes, frozen=True, kw_only=True):
+    reason: str
+
+
+class JobNode(Struct, frozen=True, kw_only=True):
+    node: str
+    ledger: LedgerShares | None
+    waits: float | None
+    """For the other nodes or its accelerator, in the rank that waits least."""
+    sm_active: float | None
+    """Of its busiest accelerator."""
+    sm_mhz: float | None
+    """Of its slowest one."""
+    bytes_per_s: float | None
+    link_share: float | None
+    """Of the rate of its fullest RDMA port."""
+
+
+class FleetJob(Struct, frozen=True, kw_only=True):
+    id: str
+    summary: str
+    straggler: Verdict | None
+    """Its subject is the node, or a node set."""
+    straggler_nodes: tuple[str, ...]
+    settled: bool
+    """False if no straggler is named, and none can be ruled out."""
+    nodes: tuple[JobNode, ...]
+
+
+class Fleet(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    summary: str
+    time: str | None
+    """Of the median answer."""
+    answered: int
+    healthy: Nodes
+    """They answered in time, with no stall or risk, and stand out in nothing."""
+    groups: tuple[Group, ...]
+    odd: tuple[Odd, ...]
+    unanswered: tuple[Remark, ...]
+    remarks: tuple[Remark, ...]
+    job: FleetJob | None
+
+    def exit_status(self) -> int:
+        """That of `check`, where 5 is for nodes whose state is unknown."""
+        alarms = [group.verdict for group in self.groups if group.verdict.alarming]
+        if alarms or (self.job and self.job.straggler):
+            return 4 if any(verdict.drain for verdict in alarms) else 3
+        return 5 if self.unanswered or (self.job and not self.job.settled) else 0
+
+
+class Named(TypedDict):
+    nodeset: str
+    nodes: tuple[str, ...]
+
+
+def named(names: Iterable[str]) -> Named:
+    """The fields of `Nodes`."""
+    nodes = tuple(sorted(set(names)))
+    return {"nodeset": fold(nodes), "nodes": nodes}
+
+
+def remarks_of(reasons: Iterable[tuple[str, str]]) -> tuple[Remark, ...]:
+    """Of pairs of a node and a reason."""
+    by_reason: dict[str, list[str]] = {}
+    for node, reason in reasons:
+        by_reason.setdefault(reason, []).append(node)
+    return tuple(Remark(**named(nodes), reason=reason) for reason, nodes in by_reason.items())

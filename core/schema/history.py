@@ -1,0 +1,87 @@
+"""What the store keeps beside the samples. As with those, a field is only ever added, with a default."""
+
+from typing import Literal
+
+from stallwatch.samples import AnySample, Frame, Stack
+from stallwatch.samples.records import Record
+from stallwatch.schema.verdicts import Answer, Verdict
+
+
+class Sight(Record, frozen=True):
+    """How far a case could be judged."""
+
+    state: Literal["checked", "not applicable", "idle", "unchecked"]
+    reason: str = ""
+    enable: str | None = None
+    explained_by: str | None = None
+
+
+class Backdated(Record, frozen=True):
+    """A part of a loss that fell in an earlier tick than the one that found it, as when a verdict opens."""
+
+    clock: float
+    """Of the earlier tick's frame."""
+    lost_s: float
+
+
+class Tick(Record, frozen=True):
+    """A frame, and what was said of it at the time."""
+
+    frame: Frame
+    verdicts: tuple[Verdict, ...] = ()
+    """The open ones, and those that have just closed."""
+    lost_s: dict[str, float] = {}
+    """By verdict, what this tick added to its cost."""
+    sight: dict[str, Sight] = {}
+    """By case, where it differs from the tick before. A segment's first tick has them all."""
+    carried: tuple[AnySample, ...] = ()
+    """In a segment's first tick, the earlier samples that still hold, so that it can be read by itself."""
+    backdated: dict[str, tuple[Backdated, ...]] = {}
+    """By verdict, the parts of `lost_s` that belong to earlier ticks."""
+
+
+class Spell(Record, frozen=True):
+    """A verdict's part in a stretch of time."""
+
+    id: str
+    first_time: float
+    last_time: float
+    lost_s: float = 0.0
+    lost_gpu_s: float = 0.0
+    job: str | None = None
+    """The job that lost the time. If it is absent, that is the job of the verdict in the same digest."""
+    backdated: tuple[Backdated, ...] = ()
+    """The parts of `lost_s` that belong to ticks before the stretch."""
+
+
+class Series(Record, frozen=True):
+    """One figure's means. The values run parallel to the digest's `times`."""
+
+    name: str
+    subject: str
+    values: tuple[float | None, ...]
+
+
+NameKind = Literal["host", "job", "pod", "process", "path", "serial"]
+
+
+class Digest(Record, frozen=True):
+    """A stretch of ticks in brief. It is all that stays of calm times, and all that a long report reads."""
+
+    first_time: float
+    last_time: float
+    watched_s: float
+    answer: Answer
+    sight: dict[str, int] = {}
+    """By case, the ticks in which it could be judged, less those in which it could not. Idle ticks count as neither."""
+    spells: tuple[Spell, ...] = ()
+    times: tuple[float, ...] = ()
+    """Where each step of the series ends."""
+    series: tuple[Series, ...] = ()
+    on_cpu: tuple[Stack, ...] = ()
+    """By process, counted in microseconds."""
+    off_cpu: tuple[Stack, ...] | None = None
+    members: dict[str, tuple[int, ...]] = {}
+    """Each job's processes."""
+    names: dict[str, NameKind] = {}
+    """Those that the answer's sentences may hold, for `export --redact`."""

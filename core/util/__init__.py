@@ -1,0 +1,1 @@
+"""Small helpers that every layer uses: CPU lists, histograms, ids, profiles, times and durations."""

@@ -1,0 +1,68 @@
+"""Profiles as folded stacks."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+
+from stallwatch.samples import Jobs, Profile, Spied, Stack
+from stallwatch.samples.records import Sample
+
+Folded = dict[str, int]
+"""`process;Python frames;[library] symbol;kernel frames` to microseconds, so that different rates add up."""
+
+MICROSECONDS = "microseconds"
+COLLECTING = "[garbage collection]"
+NO_WAITS = "waits are traced only with eBPF, as root, on a kernel with BTF"
+
+
+def line_of(stack: Stack) -> str:
+    native = [f"[{stack.library or 'user'}]"] if stack.library or not (stack.frames or stack.python) else []
+    native = [f"{native[0]} {stack.symbol}"] if stack.symbol else native
+    return ";".join(frame.replace(";", ":") for frame in (stack.name, *stack.python, *native, *stack.frames))
+
+
+def _timed(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
+    """Stacks, and the microseconds of one count."""
+    samples = list(samples)
+    # py-spy sees the same time as a profile does, so it counts only where there is none.
+    kind = Profile if any(isinstance(sample, Profile) for sample in samples) else Spied
+    for sample in samples:
+        if off_cpu and isinstance(sample, Jobs):
+            yield sample.waiting or (), 1
+        elif not off_cpu and isinstance(sample, Profile | Spied) and isinstance(sample, kind):
+            yield sample.stacks, round(1e6 / sample.hz)
+
+
+def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stack]:
+    """By process, counted in microseconds."""
+    sums: Counter[tuple[int, str, tuple[str, ...], str | None, str | None, tuple[str, ...]]] = Counter()
+    for stacks, weight_us in _timed(samples, off_cpu):
+        for one in stacks:
+            python = (*one.python, COLLECTING) if one.collection else one.python
+            sums[one.pid, one.name, one.frames, one.library, one.symbol, python] += one.count * weight_us
+    return [
+        Stack(pid=pid, tid=0, name=name, frames=frames, library=library, symbol=symbol, python=python, count=us)
+        for (pid, name, frames, library, symbol, python), us in sums.items()
+    ]
+
+
+def fold(samples: Iterable[Sample], pids: Container[int] | None = None, *, off_cpu: bool = False) -> Folded:
+    """Time on a CPU, or with `off_cpu` the time that the threads of jobs were blocked."""
+    folded: Counter[str] = Counter()
+    for stack in sum_stacks(samples, off_cpu=off_cpu):
+        if pids is None or stack.pid in pids:
+            folded[line_of(stack)] += stack.count
+    return dict(folded)
+
+
+def pids_of(wanted: Iterable[str]) -> set[int]:
+    return {int(job[4:]) for job in wanted if job.startswith("pid:") and job[4:].isdecimal() and len(job) < 16}
+
+
+def fold_jobs(samples: Collection[Sample], wanted: Collection[str], *, off_cpu: bool = False) -> Folded:
+    """Of the processes that the samples show in the `wanted` jobs; of all, if none is wanted.
+
+    An id `pid:N` also picks that process if it was no job.
+    """
+    jobs = (job for sample in samples if isinstance(sample, Jobs) for job in sample.jobs if job.id in wanted)
+    pids = {pid for job in jobs for pid in job.pids} | pids_of(wanted)
+    return fold(samples, pids if wanted else None, off_cpu=off_cpu)

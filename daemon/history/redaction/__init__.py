@@ -1,0 +1,1 @@
+"""Removes private names from a recording, for `export --redact`."""

@@ -1,0 +1,90 @@
+"""Replaces what is private in a sentence: known names, then paths and addresses, then every word that is not ours."""
+
+import ipaddress
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+
+from stallwatch.daemon.history.redaction.aliases import Aliases
+from stallwatch.daemon.history.redaction.public_code import is_public_frame
+from stallwatch.daemon.history.redaction.vocabulary import WORD, is_own_word
+
+# A user or a program of such a name is replaced only where a sentence names one, or our own words would be too.
+_PLAIN_NAME = re.compile(
+    r"\d+|[A-Za-z]{1,2}|root|user|run|check|status|flame|job|node|disk|read|write|wait|set|test|limit|loader|thread|rank"
+    r"|host|kernel|memory|main|file|share|queue|busy|idle|the|for|and|its"
+)
+_FRAME = r"(?P<function>[\w.<>]+) \((?P<file>(?:[^()\n]|\([^()\n]*\))+?(?:\.pyx?|>)):(?P<line>\d+)\)"
+# ODD stands for the known paths that hold spaces or the like.
+_SHAPES = (
+    r"(?P<path>(?:(?<![\w/.)\]>*%])~?|(?<=\w:))(?:ODD|/(?:[^\s/`'\",;:()]|[,:](?=[^\s/]))+)+(?<!\.))"
+    r"|(?P<uuid>\b(?:GPU-|MIG-)?[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}\b)"
+    r"|(?P<ip>(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w-]|\.\d)|(?<![\w:)>])[0-9a-f]{0,4}(?::[0-9a-f.]{0,15}){2,8}(?![\w:]))"
+    r"|(?P<mac>\b(?:enx|wlx)[0-9a-f]{12}\b)"
+)
+
+
+def private_functions(texts: Iterable[str]) -> Iterator[str]:
+    """Yields the job's own functions that the texts cite as frames."""
+    for text in texts:
+        for frame in re.finditer(_FRAME, text):
+            if not is_public_frame(frame["function"], frame["file"]):
+                yield frame["function"]
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
+
+class Sentences:
+    def __init__(
+        self, aliases: Aliases, names: Mapping[str, str], functions: Collection[str], public: Iterable[str]
+    ) -> None:
+        """`names` are private ones with their aliases, `functions` the job's own, and `public` texts that may stay."""
+        self._aliases, self._names = aliases, names
+        self._function_words = {word for function in functions for word in function.split(".")}
+        self._public_words = {word for text in public for word in WORD.findall(text)}
+        # A case may name a system call by the end of the kernel's function for it.
+        self._public_words |= {word.rpartition("sys_")[2] for word in self._public_words}
+        plain = set(filter(_PLAIN_NAME.fullmatch, names))
+        paths = {name for name in names if name.startswith("/")}
+        self._pattern = re.compile(
+            rf"(?P<frame>(?<![\w.<>]){_FRAME})"
+            rf"|(?P<name>(?<![\w-])(?:{_any_of(names.keys() - plain - paths)})(?![\w-])"
+            rf"|(?:(?<=\()|(?<=, ))(?:{_any_of(plain)})(?=[,)])|\b(?:{_any_of(plain)})(?= \(PID))"
+            rf"|{_SHAPES.replace('ODD', _any_of(paths))}|(?P<word>\w+)"
+        )
+
+    def of_ours(self, text: str, functions: Collection[str] = ()) -> str:
+        """Redacts a text that stallwatch wrote. The `functions` are replaced even where they are plain words."""
+        if text in self._names and not text.isdecimal():
+            return self._names[text]
+        return self._pattern.sub(partial(self._replace, functions), text)
+
+    def of_the_system(self, text: str) -> str:
+        """Redacts a text of the kernel or a driver, whose words we do not know."""
+        return self._pattern.sub(lambda found: found["word"] or self._replace((), found), text)
+
+    def _replace(self, functions: Collection[str], match: re.Match[str]) -> str:
+        found = match[0]
+        if match["frame"]:
+            return self._aliases.python_frame(match["function"], match["file"], match["line"])
+        if match["name"]:
+            return self._names[found]
+        if match["word"]:
+            return self._aliases.function(found) if found in functions else self._word(found)
+        if match["path"]:
+            return self._aliases.path(found)
+        return self._address(found) if match["ip"] else self._aliases.alias("serial", found)
+
+    def _word(self, word: str) -> str:
+        if word in self._public_words or is_own_word(word):
+            return word
+        return self._aliases.alias("function" if word in self._function_words else "word", word)
+
+    def _address(self, text: str) -> str:
+        try:
+            ipaddress.ip_address(text)
+        except ValueError:
+            return text
+        return self._aliases.alias("host", text) if text.strip(":") else text

@@ -1,0 +1,46 @@
+"""The words that stallwatch's own messages are made of. Any other word in a stored sentence came from the node."""
+
+import ast
+import errno
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import stallwatch
+from stallwatch.schema.signals import Signals
+
+WORD = re.compile(r"\w+")
+
+
+def _literals(source: Path) -> Iterator[str]:
+    """Yields a module's string literals, but not its docstrings."""
+    nodes = list(ast.walk(ast.parse(source.read_bytes())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield node.value
+
+
+@cache
+def own_words() -> frozenset[str]:
+    """Returns, in lower case, the words of the code that writes into a history, and of the system's error messages.
+
+    They are read from the installed sources, so that a new message needs no entry anywhere.
+    """
+    package = Path(stallwatch.__file__).parent
+    left_out = (package / "cli", package / "daemon/history", package / "daemon/metrics")
+    sources = [source for source in package.rglob("*.py") if not any(map(source.is_relative_to, left_out))]
+    texts = [text for source in sources for text in _literals(source)]
+    texts += (*map(os.strerror, errno.errorcode), *Signals.__struct_fields__)
+    return frozenset(WORD.findall(" ".join(texts).lower()))
+
+
+def is_own_word(word: str) -> bool:
+    """Tells whether a word is ours, also as a plural or with numbers in it, as in `nvme0n1` or `0x3b`."""
+    word, known = word.lower(), own_words()
+    if word in known or re.fullmatch(r"(0x)?[0-9a-f]{1,4}|0x[0-9a-f]+", word):
+        return True
+    pieces = (piece.strip("_") for piece in re.split(r"\d+", word))
+    return all(len(piece) < 2 or piece in known or piece.removesuffix("s") in known for piece in pieces)

@@ -1,0 +1,127 @@
+"""One probe's life: opening it, reading it, and what becomes of its errors."""
+
+import logging
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from stallwatch.config import ProbeConfig
+from stallwatch.errors import reason
+from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
+from stallwatch.samples import AnySample, Missing
+from stallwatch.schema.status import ProbeState, ProbeStatus
+
+log = logging.getLogger("stallwatch")
+
+# Looking for hardware is cheap, and an array or a port may appear at any time. Loading BPF in vain is not cheap.
+RETRY_ABSENT_S = 3.0
+RETRY_S = 60.0
+
+
+class Slot:
+    def __init__(self, kind: type[Probe], context: Context) -> None:
+        config = context.config.probes.get(kind.name, ProbeConfig())
+        self.kind, self._context = kind, context
+        self.interval_s = config.interval_s or kind.ticks * context.config.interval_s
+        self.deadline_s = config.deadline_s or kind.deadline_s
+        self.due = 0.0
+        self.running = False
+        self._enabled = config.enabled
+        self._probe: Probe | None = None
+        self._state: ProbeState = "starting"
+        self._why: Unavailable | None = None
+        self._read_at: float | None = None
+        self._told_at = self._retry_s = self.cpu_s = 0.0
+        self._born = time.monotonic()
+
+    def run(self, clock: float, *, read: bool = True, timed: bool = True) -> AnySample | None:
+        """Opens the probe if need be, and reads it. Never raises."""
+        if not self._enabled:
+            why = Unavailable("turned off in the config", f"set probes.{self.kind.name}.enabled = true")
+            return self._lose("off", why, clock, RETRY_S)
+        try:
+            if self._probe is None:
+                self._probe, self._read_at = self.kind(self._context), None
+                clock = time.monotonic() if self._context.host.live else clock
+            return self._read(self._probe, clock, timed) if read else None
+        except Absent as why:
+            return self._lose("absent", why, clock, max(RETRY_ABSENT_S, self.interval_s, why.retry_s))
+        except Unavailable as why:
+            return self._lose("unavailable", why, clock, why.retry_s or RETRY_S)
+        except Exception as error:
+            if not self._retry_s:
+                log.warning("the %s probe failed", self.kind.name, exc_info=True)
+            self._retry_s = min(RETRY_S, 2 * self._retry_s or self._context.config.interval_s)
+            return self._lose(
+                "failed", Unavailable(f"the {self.kind.name} probe failed: {reason(error)}"), clock, self._retry_s
+            )
+
+    def overran(self, clock: float, deadline_s: float) -> Missing:
+        """For the scheduler to call while `run` is stuck."""
+        why = Unavailable(
+            f"the {self.kind.name} probe has not answered in {deadline_s:g} s", "see what it reads, and dmesg"
+        )
+        self._state, self._why = "hung", why
+        return self._missing(why, clock)
+
+    def close(self) -> None:
+        probe, self._probe = self._probe, None
+        if probe:
+            with suppress(Exception):
+                probe.close()
+
+    @property
+    def paused(self) -> bool:
+        return isinstance(self._why, Paused)
+
+    @property
+    def dropped(self) -> int:
+        return probe.dropped if (probe := self._probe) else 0
+
+    def status(self) -> ProbeStatus:
+        probe, why = self._probe, self._why
+        return ProbeStatus(
+            name=self.kind.name,
+            state=self._state,
+            loader=probe.loader if probe else None,
+            interval_s=self.interval_s,
+            cpu_share=round(self.cpu_s / (time.monotonic() - self._born), 6) if probe else None,
+            dropped=self.dropped,
+            reason=why.reason if why else None,
+            enable=why.enable if why else None,
+        )
+
+    def _read(self, probe: Probe, clock: float, timed: bool) -> AnySample | None:
+        span_s = round(clock - self._read_at, 6) if timed and self._read_at is not None else None
+        began = time.thread_time()
+        sample = probe.read(span_s)
+        if self._read_at is not None:  # a first reading also finds out what there is to read
+            self.cpu_s += time.thread_time() - began
+            self._retry_s = 0.0
+        self._read_at, self.due = clock, clock + self.interval_s
+        self._state, self._why = "limited" if probe.limit else "ok", probe.limit
+        return replace(sample, clock=round(clock, 6), span_s=sample.span_s or span_s) if sample else None
+
+    def _lose(self, state: ProbeState, why: Unavailable, clock: float, retry_s: float) -> Missing | None:
+        self.close()
+        self.due = clock + retry_s
+        # It is told again now and then, for a store whose start has been pruned.
+        known = (state, why.reason) == (self._state, self._why and self._why.reason) and clock < self._told_at + RETRY_S
+        self._state, self._why = state, type(why)(why.reason, why.enable)  # the original's traceback holds the probe
+        if known:
+            return None
+        self._told_at = clock
+        return self._missing(why, clock)
+
+    def _missing(self, why: Unavailable, clock: float) -> Missing:
+        kind = self.kind.yields.__name__
+        return Missing(
+            clock=clock,
+            kind=kind,
+            reason=why.reason,
+            enable=why.enable,
+            absent=isinstance(why, Absent),
+            planned=isinstance(why, Paused),
+            passing=self._state in ("hung", "failed"),
+        )

@@ -1,0 +1,87 @@
+"""Times every call of one kernel function, for a moment, with `timing.bpf.c`."""
+
+import ctypes
+import os
+import select
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from stallwatch.errors import reason
+from stallwatch.probes.bpf import perf
+from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.probe import Context, Unavailable
+
+# It does next to nothing, and one poll() can call it many times over, with warm caches, as a batch of unmaps has.
+EMPTY_FUNCTION = "eventfd_poll"
+CALIBRATION_CALLS = 200
+CALIBRATION_ROUNDS = 10
+
+
+class FunctionTimer:
+    def __init__(self, context: Context, function: str, kind: str) -> None:
+        """`kind` is `kprobe` or `fentry`."""
+        self._context, self.function, self.kind = context, function, kind
+        if kind == "kprobe":
+            self._program = load_with_btf(context, "timing", {}, ("on_kprobe", "on_kretprobe"))
+        else:
+            self._program = load_with_btf(context, "timing", {}, ("on_fentry", "on_fexit"), function)
+        self._calls = self._program.map("totals", "Q", "QQ")
+        self._callers = self._program.map("callers", "I", "16x32Q")
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        try:
+            if self.kind == "kprobe":
+                for name, on_return in (("on_kretprobe", True), ("on_kprobe", False)):
+                    fd = perf.open_kprobe(self._context, self.function, on_return=on_return)
+                    self._program.attach_perf_event(name, fd)
+            else:
+                self._program.attach("on_fexit")
+                self._program.attach("on_fentry")
+            yield
+        except OSError as error:
+            enable = "set kernel.perf_event_paranoid to 2, outside of lockdown mode"
+            raise Unavailable(f"the kernel refused a kprobe: {reason(error)}", enable) from None
+        finally:
+            self._program.detach()
+
+    def drain(self) -> dict[int, tuple[int, float]]:
+        """The calls since the last time, and their seconds, by thread."""
+        rows = self._calls.items(drain=True)
+        return {ids & 0xFFFFFFFF: (calls, spent_ns / 1e9) for (ids,), (calls, spent_ns) in rows}
+
+    def caller(self) -> list[int]:
+        """The stack of one recent call, innermost first."""
+        stacks = [addresses for _, addresses in self._callers.items(drain=True)]
+        return [address for address in stacks[0] if address] if stacks else []
+
+    def close(self) -> None:
+        self._program.close()
+
+
+def calibrate(context: Context) -> tuple[str, float]:
+    """The kind of probe that works here, and what it adds to each time that it measures."""
+    try:
+        return "kprobe", _overhead_s(context, "kprobe")
+    except Unavailable:
+        with suppress(Unavailable):
+            return "fentry", _overhead_s(context, "fentry")
+        raise
+
+
+def _overhead_s(context: Context, kind: str) -> float:
+    timer, rounds = FunctionTimer(context, EMPTY_FUNCTION, kind), []
+    libc, fd = ctypes.CDLL(None), os.eventfd(0)
+    polled = ctypes.create_string_buffer(struct.pack("=ihh", fd, select.POLLIN, 0) * CALIBRATION_CALLS)
+    try:
+        with timer.attached():
+            for _ in range(CALIBRATION_ROUNDS):
+                libc.poll(polled, ctypes.c_ulong(CALIBRATION_CALLS), 0)
+                rounds += [spent_s / calls for calls, spent_s in timer.drain().values() if calls >= CALIBRATION_CALLS]
+    finally:
+        timer.close()
+        os.close(fd)
+    if not rounds:
+        raise Unavailable(f"{kind} programs attach, but do not run")
+    return min(rounds)

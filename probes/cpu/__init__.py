@@ -1,0 +1,1 @@
+"""Probes of the CPUs: their load, clocks, idle states, interrupts and pressure."""

@@ -1,0 +1,87 @@
+"""A function's configuration space, from sysfs or from a hex dump."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from stallwatch.samples.devices import PcieLink, Port, speed_of
+
+Read = Callable[[int, int], bytes]
+"""Takes an offset and a size. It gives fewer bytes beyond what can be read."""
+
+PORTS: dict[int, Port] = {4: "root", 5: "upstream", 6: "downstream", 7: "legacy", 8: "legacy"}
+_EXPRESS, _ACS, _RESIZABLE_BAR = 0x10, 0x0D, 0x15
+_REDIRECTS = 0x04 | 0x08 | 0x20  # requests, completions, egress control
+_WITHOUT_LINK = (9, 10)  # parts of the root complex
+_MAX_CAPABILITIES = 128
+
+
+class Capabilities(Struct, frozen=True):
+    """What lies beyond the first 64 bytes, and takes CAP_SYS_ADMIN to read."""
+
+    port: Port | None = None
+    link: PcieLink | None = None
+    redirects: bool | None = None
+    resizable: dict[int, tuple[int, int]] = {}
+    """By BAR, its present and its largest size."""
+
+
+def word(read: Read, offset: int, size: int = 4) -> int | None:
+    data = read(offset, size)
+    return int.from_bytes(data, "little") if len(data) == size else None
+
+
+def _classic(read: Read) -> Iterator[tuple[int, int]]:
+    offset = (word(read, 0x34, 1) or 0) & 0xFC
+    for _ in range(_MAX_CAPABILITIES):
+        if offset < 0x40 or (head := word(read, offset, 2)) is None:
+            return
+        yield head & 0xFF, offset
+        offset = head >> 8 & 0xFC
+
+
+def _extended(read: Read) -> tuple[dict[int, int], bool]:
+    """Their offsets, and whether the list could be read to its end."""
+    found: dict[int, int] = {}
+    offset = 0x100
+    for _ in range(_MAX_CAPABILITIES):
+        if (head := word(read, offset)) is None or head == 0xFFFFFFFF:
+            break
+        found[head & 0xFFFF] = offset
+        if (offset := head >> 20 & 0xFFC) < 0x100:
+            return found, True
+    return found, False
+
+
+def _link(read: Read, at: int) -> PcieLink | None:
+    most, now = word(read, at + 0x0C), word(read, at + 0x12, 2)
+    if most is None or now is None:
+        return None
+    return PcieLink(
+        speed_gts=speed_of(now & 15),
+        width=now >> 4 & 63 or None,
+        max_speed_gts=speed_of(most & 15),
+        max_width=most >> 4 & 63 or None,
+    )
+
+
+def _resizable(read: Read, at: int) -> dict[int, tuple[int, int]]:
+    sizes = {}
+    for entry in range((word(read, at + 8) or 0) >> 5 & 7):
+        supported, control = word(read, at + 4 + 8 * entry), word(read, at + 8 + 8 * entry)
+        if supported and supported >> 4 and control is not None:
+            sizes[control & 7] = 1 << 20 + (control >> 8 & 63), 1 << 19 + (supported >> 4).bit_length()
+    return sizes
+
+
+def capabilities(read: Read) -> Capabilities:
+    express = next((offset for number, offset in _classic(read) if number == _EXPRESS), None)
+    kind = (word(read, express + 2, 2) or 0) >> 4 & 15 if express else None
+    extended, whole = _extended(read)
+    control = word(read, extended[_ACS] + 6, 2) if _ACS in extended else 0 if whole else None
+    return Capabilities(
+        port=PORTS.get(kind or 0),
+        link=_link(read, express) if express and kind not in _WITHOUT_LINK else None,
+        redirects=None if control is None else bool(control & _REDIRECTS),
+        resizable=_resizable(read, extended[_RESIZABLE_BAR]) if _RESIZABLE_BAR in extended else {},
+    )

@@ -1,0 +1,1 @@
+"""Reads the logs, topology files and benchmark tables of NCCL and HCL."""

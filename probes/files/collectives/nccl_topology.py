@@ -1,0 +1,24 @@
+"""NCCL's topology XML, as a file by itself."""
+
+import re
+
+from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.sandbox.topology_xml import outline
+from stallwatch.samples.environment import TopologyFile, Views
+
+
+class NcclTopology(Dump):
+    kind = "NCCL topology"
+    marks = ("<system version=",)
+    start = re.compile(r'<system version="')
+
+    def parse(self) -> Reading | None:
+        lines = list(self.lines(whole=True))
+        text = "\n".join(line for _, line in lines)
+        # A copy that was cut off is no sign that the original does not load, and it may lack GPUs.
+        found = outline("".join(text.partition("</system>")[:2]).encode(errors="replace"))
+        gpus = () if found["problem"] else tuple(found["gpus"])
+        topology = TopologyFile(path=self.name, source=self.cite(lines[0][0]), gpus=gpus)
+        facts = {"gpus": len(found["gpus"]), "nics": found["nics"], "numa_nodes": found["numa_nodes"]}
+        facts |= {"problem": found["problem"]} if found["problem"] else {}
+        return Reading(facts, [Views(source=self.name, topologies=(topology,))])

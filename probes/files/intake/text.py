@@ -1,0 +1,155 @@
+"""Turns a file as people save it into clean blocks of lines, and shows those of each host to the readers."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stallwatch.probes.files.intake.lines import Lines
+from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
+from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
+from stallwatch.probes.files.intake.terminal import Controls
+from stallwatch.probes.files.intake.unwrap import Unwrapper
+from stallwatch.probes.files.reader import MAX_DUMP_CHARS, Block, Dump, Reader, Reading
+from stallwatch.text import size, some_of
+
+SNIFF_BYTES = 4096
+# Of the command output that is kept for all the hosts of a file together.
+MAX_HELD_CHARS = 256 << 20
+_CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
+_BINARIES = {
+    b"PERFILE2": "it is perf's binary data; give the output of `perf script`",
+    b"LPKSHHRH": "it is a binary journal; give the output of `journalctl -k`",
+    b"SQLite format 3\0": "it is a database; a recording has to be given as a file of its own",
+    b"7z\xbc\xaf": "7z archives are not read; unpack it first",
+    b"Rar!\x1a": "rar archives are not read; unpack it first",
+}
+
+
+def why_not_text(stream: Stream) -> str | None:
+    head = stream.peek(SNIFF_BYTES)
+    if not head:
+        return f"it cannot be read: {stream.damage}" if stream.damage else "it is empty"
+    if known := next((why for magic, why in _BINARIES.items() if head.startswith(magic)), None):
+        return known
+    if len(head) - len(head.translate(None, _CONTROL)) > len(head) / 20:
+        return "it is not text"
+    return None if head.strip(b"\0") or stream.peek(CHUNK_BYTES).strip(b"\0") else "it is not text"
+
+
+def _plain(text: str) -> str:
+    """Returns the text with ordinary line endings and spaces."""
+    if "\0" in text:  # also UTF-16 with no mark
+        text = text.replace("\0", "")
+    if "\r" in text:
+        text = re.sub(r"\r{1,9}\n", "\n", text)
+        # Among few lines it is a line ending itself; among many, it redraws a progress bar.
+        text = text if text.count("\n") > 1 else text.replace("\r", "\n")
+    return text if text.isascii() else text.replace("\xa0", " ").replace("\ufeff", "")
+
+
+def _pieces(stream: Stream) -> Iterator[Lines]:
+    wide = stream.peek(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    decoder, rest, line = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("replace"), "", 1
+    while True:
+        data = stream.read(CHUNK_BYTES)
+        text, last = rest + decoder.decode(data), not stream.peek(1)
+        end = len(text) if last else text.rfind("\n") + 1 or len(text)
+        text, rest = _plain(text[:end]), text[end:]
+        next_line = line + text.count("\n")
+        yield Lines(text, range(line, next_line + 1))
+        if last:
+            return
+        line = next_line
+
+
+def blocks(stream: Stream) -> Iterator[Block]:
+    """Yields the text without its control characters, but with any prefixes."""
+    return (Controls().remove(lines).block() for lines in _pieces(stream))
+
+
+@dataclass
+class Part:
+    """What the readers made of the lines of one host, or of a whole file."""
+
+    readings: list[tuple[str, Reading]]
+    """With the kind of each."""
+    host: str | None = None
+    label: str | None = None
+    """The rank, pod or file that its lines are marked with."""
+
+
+@dataclass
+class Contents:
+    parts: list[Part] = field(default_factory=list)
+    wrapped_at: int | None = None
+    """The column at which its lines were wrapped."""
+    is_doubtful: bool = False
+    """They could not all be put together again for certain."""
+    unread: str | None = None
+    """What was left out, and why."""
+
+
+class _Readers:
+    """One reader of each kind."""
+
+    def __init__(self, name: str, kinds: Sequence[type[Reader]]) -> None:
+        self._readers, self._fed = [kind(name) for kind in kinds], set[Reader]()
+
+    @property
+    def are_under_way(self) -> bool:
+        return any(reader.is_under_way for reader in self._fed)
+
+    def feed(self, block: Block, *, with_dumps: bool = True) -> int:
+        """Returns how many characters of the block are kept in memory."""
+        wanting = [one for one in self._readers if (with_dumps or not isinstance(one, Dump)) and one.wants(block)]
+        for reader in wanting:
+            reader.feed(block)
+        self._fed.update(wanting)
+        return len(block.text) * any(isinstance(reader, Dump) for reader in wanting)
+
+    @property
+    def cut_short(self) -> list[str]:
+        """The kinds of which the file has more than is read."""
+        return [reader.kind for reader in self._readers if isinstance(reader, Dump) and reader.is_cut_short]
+
+    def finish(self) -> list[tuple[str, Reading]]:
+        return [(one.kind, reading) for one in self._readers if one in self._fed and (reading := one.finish())]
+
+
+def read_text(name: str, stream: Stream, kinds: Sequence[type[Reader]]) -> Contents:
+    """Reads a file with readers of these kinds. Those that tell of a node see each host's lines by themselves."""
+    unwrapper, sources = Unwrapper(kinds), Sources()
+    node_kinds = [kind for kind in kinds if kind.of_node]
+    node_marks = {mark for kind in node_kinds for mark in kind.marks}
+    of_file = _Readers(name, [kind for kind in kinds if not kind.of_node])
+    of_source: dict[Source, _Readers] = {}
+    held_chars = 0
+    for lines in map(unwrapper.unwrap, _pieces(stream)):
+        of_file.feed(lines.block())
+        if not of_source or lines.words & node_marks or any(one.are_under_way for one in of_source.values()):
+            for source, own in sources.split(lines):
+                if source not in of_source:
+                    of_source[source] = _Readers(name, node_kinds)
+                block = own.block(names_host=source.names_host)
+                held_chars += of_source[source].feed(block, with_dumps=held_chars < MAX_HELD_CHARS)
+    names = sources.names()
+    parts = [Part(readers.finish(), *names[source]) for source, readers in of_source.items()]
+    if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
+        parts = read
+    if len(parts) == 1:
+        order = [kind.kind for kind in kinds]
+        readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: order.index(reading[0]))
+        parts = [Part(readings, parts[0].host if parts[0].readings else None)]
+    else:
+        parts.insert(0, Part(of_file.finish()))
+    contents = Contents([part for part in parts if part.readings])
+    if wrapping := unwrapper.wrapping:
+        contents.wrapped_at, contents.is_doubtful = wrapping.width, wrapping.is_doubtful
+    if sources.are_too_many:
+        contents.unread = f"only the lines of its first {MAX_SOURCES:,} hosts or ranks were read"
+    elif held_chars >= MAX_HELD_CHARS:
+        contents.unread = f"only the first {size(MAX_HELD_CHARS)} of its hosts' command output were read"
+    elif cut_short := {kind for readers in of_source.values() for kind in readers.cut_short}:
+        contents.unread = f"only the first {size(MAX_DUMP_CHARS)} or million lines were read of: {some_of(cut_short)}"
+    return contents

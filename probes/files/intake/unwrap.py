@@ -1,0 +1,112 @@
+"""Finds the wrappers of a file, and removes them from the outside in, so that readers see a program's own lines."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from stallwatch.probes.files.intake.headings import Headings
+from stallwatch.probes.files.intake.lines import Lines, Wrapper
+from stallwatch.probes.files.intake.prefixes import Example, Prefix, find_prefix, has_log_header
+from stallwatch.probes.files.intake.records import RECORD_START, find_records
+from stallwatch.probes.files.intake.spacing import DoubleSpacing
+from stallwatch.probes.files.intake.terminal import CONTROL, Controls, without_padding
+from stallwatch.probes.files.intake.wrapping import Wrapping, find_wrapping
+from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, Dump, Reader
+
+MAX_WRAPPERS = 16
+_NEAR_CHARS, _NEAR_ROWS = 4096, 20
+
+
+class Padding:
+    """Blanks at the ends of the lines, which hide where these were wrapped."""
+
+    def remove(self, lines: Lines) -> Lines:
+        return without_padding(lines)
+
+
+def _only_adds_text(wrapper: Wrapper) -> bool:
+    return isinstance(wrapper, Controls) or (isinstance(wrapper, Prefix) and not wrapper.splits_lines)
+
+
+def _most(answers: Iterable[object]) -> bool:
+    return median(map(bool, answers)) > 0.5
+
+
+def _example(text: str, offset: int) -> Example:
+    begin = text.rfind("\n", 0, offset) + 1
+    line, *after = text[begin : begin + _NEAR_CHARS + MAX_LINE_CHARS].split("\n")
+    before = text[max(0, begin - _NEAR_CHARS) : begin].split("\n")[begin > _NEAR_CHARS :]
+    before, after = ([row for row in rows if row.strip()] for rows in (before, after))
+    return Example(line, offset - begin, before[-_NEAR_ROWS:], after[:_NEAR_ROWS])
+
+
+class Unwrapper:
+    """Takes the pieces of one file in their order. A wrapper that one piece shows is removed from all that follow."""
+
+    def __init__(self, readers: Sequence[type[Reader]]) -> None:
+        self._readers = readers
+        self._dump_starts = [kind.start for kind in readers if issubclass(kind, Dump)]
+        self._wrappers: list[Wrapper] = []
+        self._headings: Headings | None = None
+        self._is_first, self._needs_line_starts = True, False
+
+    @property
+    def wrapping(self) -> Wrapping | None:
+        return next((wrapper for wrapper in self._wrappers if isinstance(wrapper, Wrapping)), None)
+
+    def unwrap(self, lines: Lines) -> Lines:
+        for wrapper in self._wrappers:
+            lines = wrapper.remove(lines)
+        while len(self._wrappers) < MAX_WRAPPERS and (found := self._outermost(lines)):
+            self._wrappers.append(found)
+            lines = found.remove(lines)
+        lines = without_padding(lines)
+        if self._is_first and Headings.are_in(lines):
+            self._headings = Headings()
+        # A job's log can be very long. Its prefixes were removed only to see what lies under them.
+        if not self._needs_line_starts and all(map(_only_adds_text, self._wrappers)):
+            self._wrappers.clear()
+        self._is_first = False
+        if not self._headings:
+            return lines
+        headed = self._headings.remove(replace(lines, labels=()))
+        return replace(headed, labels=(*headed.labels, *lines.labels))
+
+    def _outermost(self, lines: Lines) -> Wrapper | None:
+        if lines.has_syslog_headers:
+            return None
+        if self._is_first and DoubleSpacing.is_in(lines):
+            return DoubleSpacing()
+        examples = list(self._examples(lines))
+        has_controls = Controls.are_in(lines) and Controls().remove(lines) is not lines
+        prefix = find_prefix([one for one in examples if not (has_controls and CONTROL.search(one.line, 0, one.start))])
+        if self._is_first and not self.wrapping:
+            if 2 * lines.text.count("  \n") > len(lines.numbers):
+                return Padding()
+            if wrapping := find_wrapping(lines, self._begins_line):
+                # What was done after the wrapping was done to the rests of lines too.
+                if prefix and _most(map(prefix.regex.match, wrapping.rests)):
+                    return prefix
+                return Controls() if has_controls and _most(map(CONTROL.match, wrapping.rests)) else wrapping
+        head = lines.text[:HEAD_CHARS].split("\n") if self._is_first else []
+        records = find_records(head, [example.line for example in examples])
+        return records or prefix or (Controls() if has_controls else None)
+
+    def _begins_line(self, row: str) -> bool:
+        line = f"{row}\n"
+        return has_log_header(row) or any(start.match(line) for start in self._dump_starts)
+
+    def _examples(self, lines: Lines) -> Iterator[Example]:
+        """Yields the first line that each reader knows, after the first record of a structured log."""
+        text = lines.text
+        if self._is_first and (record := RECORD_START.search(text, 0, _NEAR_CHARS)):
+            yield _example(text, record.start())
+        for kind in self._readers:
+            if kind.start is None or not (kind.needs_line_starts or self._is_first):
+                continue
+            marks = [text.find(mark) for mark in kind.marks if mark in lines.words]
+            if marks or (self._is_first and (kind.shape or not kind.marks)):
+                near = text.rfind("\n", 0, max(0, min(marks, default=0) - _NEAR_CHARS)) + 1
+                if match := kind.start.search(text, near, near + HEAD_CHARS):
+                    self._needs_line_starts |= kind.needs_line_starts
+                    yield _example(text, match.start())._replace(may_be_torn=not kind.needs_line_starts)

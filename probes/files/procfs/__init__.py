@@ -1,0 +1,1 @@
+"""Parses the files of `/proc`, for the live probes and for `analyze`."""

@@ -1,0 +1,1 @@
+"""Reads profiles: folded stacks, `perf script` and `perf report`."""

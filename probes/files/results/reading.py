@@ -1,0 +1,15 @@
+"""What a reader of results gives."""
+
+from dataclasses import dataclass, field
+
+from stallwatch.probes.files.reader import Reading
+from stallwatch.schema.acceptance import Measure
+
+
+@dataclass
+class Results(Reading):
+    measures: list[Measure] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Why the run's figures cannot be gone by."""
+    unreadable: str | None = None
+    """Why this reader has no measures. It does not matter in a file that another reader has a result of."""

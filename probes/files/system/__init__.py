@@ -1,0 +1,1 @@
+"""Reads kernel logs, and the output of `lspci` and `turbostat`."""

@@ -1,0 +1,160 @@
+"""Reads the maps of `ledger.bpf.c`. A new thread in them is also how we learn of a new process."""
+
+import time
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.bpf.program import c_text
+from stallwatch.probes.host import to_int
+from stallwatch.probes.jobs.accounting.bpf_waits import ASLEEP, ON_DISK, BpfWaits, Sleeper
+from stallwatch.probes.jobs.activity import Activity, ThreadTime
+from stallwatch.probes.probe import Context, Unavailable
+from stallwatch.probes.processes.table import Process, ProcessTable, Stat, read_stat
+from stallwatch.samples import Stack
+from stallwatch.util.cpulist import parse_cpulist
+
+DEAD = 6
+# A reading goes through all of a map, however empty. Entries for each CPU, the fewest, and the most.
+SIZES = {"threads": (256, 8192, 32768), "held": (64, 2048, 16384), "waits": (128, 2048, 8192), "links": (16, 256, 1024)}
+MAX_CPUS = 1023
+# An event can be booked a little after the time that it carries.
+LATE_NS = 20_000_000
+# A thread that has slept for longer is one of an idle pool, unless it is a main thread or has fed another.
+# Where more than MAX_RESTING have slept for RESTING_NS, that is long enough. It leaves the map until it wakes.
+IDLE_AFTER_NS, RESTING_NS, MAX_RESTING = 60 * 10**9, 3 * 10**9, 256
+# After a missed switch, timers look for more of them for this long.
+WARY_NS = 600 * 10**9
+_UNSEEN = (0, 0, 0, 0, 0, 0)
+
+
+class BpfThreads:
+    source = "sched_switch"
+    dropped = 0
+    limit: Unavailable | None = None
+
+    def __init__(self, context: Context, table: ProcessTable) -> None:
+        self._host, self._table = context.host, table
+        threads_now = to_int((self._host.text("/proc/loadavg") or "").partition("/")[2]) or 0
+        cpus = 1 + max(parse_cpulist(self._host.text("/sys/devices/system/cpu/possible") or ""), default=MAX_CPUS)
+        sizes = {name: min(most, max(fewest, each * cpus)) for name, (each, fewest, most) in SIZES.items()}
+        sizes |= {"threads": max(sizes["threads"], 2 * threads_now), "cpus": cpus}
+        self._program = load_with_btf(context, "ledger", sizes)
+        self._threads = self._program.map("threads", "I", "QII5QQIIQ16s24x40s40x")
+        self._missed_at = self._program.map("missed_at", "I", "Q")
+        self._held = self._program.map("held", "II", "Q")
+        for function in ("on_switch", "on_wakeup", "on_first_wakeup", "on_exec"):
+            self._program.attach(function)
+        self._waits: BpfWaits | None = None
+        try:
+            self._waits = BpfWaits(context, self._program, table)
+            self._program.attach("on_waking")
+            self._program.attach("on_tcp_read")
+        except Unavailable as why:
+            self._waits, self.limit = None, Unavailable(f"waits are not followed: {why.reason}", why.enable)
+        self._sleepers: list[Sleeper] = []
+        self._program.iterate("seed")
+        table.scan(self._host)
+        self._totals: dict[int, tuple[int, ...]] = {}
+        """When each thread was first seen, and its time in each state."""
+        self._read_ns = self._events_dropped = 0
+        self._wary_until_ns = time.monotonic_ns() + IDLE_AFTER_NS
+
+    def read(self) -> Activity:
+        previous_ns, now_ns = self._read_ns, time.monotonic_ns()
+        self._read_ns, late_ns, resting_ns = now_ns, previous_ns - LATE_NS, now_ns - RESTING_NS
+        if self._waits:
+            self._waits.begin(now_ns)
+        activity, self._sleepers, resting = Activity(), [], []
+        changed: dict[int, Stat] = {}
+        for (tid,), entry in self._threads.items():
+            since_ns, state, pid = entry[:3]
+            if ON_DISK <= state <= ASLEEP:
+                if since_ns < now_ns:
+                    self._sleepers.append((tid, pid, state, entry[13], now_ns - max(since_ns, previous_ns)))
+                if state == ASLEEP and since_ns < late_ns:
+                    if since_ns < resting_ns and tid != pid:
+                        resting.append((tid, since_ns))
+                    continue
+            is_new = self._count(tid, entry, activity)
+            if state == DEAD:
+                self._forget(tid)
+            news = (is_new and tid == pid) or state == DEAD or entry[11] > late_ns or pid not in self._table.by_pid
+            if news and (tid == pid or pid not in changed):
+                changed[pid] = Stat(c_text(entry[12]), entry[10], exited=True)
+        self._learn(changed)
+        self._let_rest(resting)
+        for (waiter, holder), (wait_ns,) in self._held.items(drain=True):
+            activity.held.setdefault(waiter, {})[holder] = wait_ns / 1e9
+        if missed_ns := (self._missed_at.get(0) or (0,))[0]:
+            self._wary_until_ns = missed_ns + WARY_NS
+        self._program.keep_attached("on_timer", now_ns < self._wary_until_ns)
+        dropped = self._program.dropped()
+        if dropped != self._events_dropped:
+            self._events_dropped = dropped
+            self._table.scan(self._host)
+        self.dropped = dropped + (self._waits.dropped if self._waits else 0)
+        return activity
+
+    def _count(self, tid: int, entry: tuple[Any, ...], activity: Activity) -> bool:
+        """Notes what a thread did since the last reading. Returns whether it is new."""
+        since_ns, state, pid, *totals, first_seen_ns, cpu = entry[:10]
+        if state < ASLEEP and since_ns < self._read_ns:
+            totals[state] += self._read_ns - since_ns
+        before = self._totals.get(tid, _UNSEEN)
+        is_new = before[0] != first_seen_ns
+        _, ran, queued, throttled, on_disk, on_memory = _UNSEEN if is_new else before
+        # A wait that was counted while it lasted may be booked under another state when it ends.
+        after = self._totals[tid] = (
+            first_seen_ns,
+            *map(max, totals, (ran, queued, throttled, on_disk, on_memory)),
+        )
+        if after[1:] != (ran, queued, throttled, on_disk, on_memory):
+            activity.threads[tid] = ThreadTime(
+                pid,
+                cpu,
+                (after[1] - ran) / 1e9,
+                (after[2] - queued) / 1e9,
+                (after[3] - throttled) / 1e9,
+                (after[4] - on_disk) / 1e9,
+                (after[5] - on_memory) / 1e9,
+            )
+        return bool(is_new)
+
+    def _let_rest(self, resting: list[tuple[int, int]]) -> None:
+        before_ns = self._read_ns - (RESTING_NS if len(resting) > MAX_RESTING else IDLE_AFTER_NS)
+        idle = [(tid, since_ns) for tid, since_ns in resting if since_ns < before_ns]
+        feeders = self._waits.wakers() if idle and self._waits else ()
+        for tid, since_ns in idle:
+            if tid not in feeders and (self._threads.get(tid) or (0,))[0] == since_ns:
+                self._forget(tid)
+
+    def _forget(self, tid: int) -> None:
+        self._threads.delete(tid)
+        self._totals.pop(tid, None)
+        if self._waits:
+            self._waits.forget(tid)
+
+    def _learn(self, changed: dict[int, Stat]) -> None:
+        """`changed` holds what BPF knows of each process, which serves for one that is already gone."""
+        stats = {}
+        for pid, traced in changed.items():
+            stat, known = read_stat(self._host, pid), self._table.by_pid.get(pid)
+            if stat:
+                stats[pid] = stat._replace(parent=traced.parent)  # it may have been orphaned since
+            else:
+                stats[pid] = known.stat._replace(exited=True) if known else traced
+        self._table.add(stats)
+
+    def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
+        if self._waits is None:
+            return
+        self._waits.follow()
+        pids = {pid for processes in jobs for pid in processes}
+        self._waits.read(activity, self._sleepers if span_s else (), pids)
+
+    def waiting(self, described: Container[int]) -> tuple[Stack, ...] | None:
+        return self._waits.stacks(described) if self._waits else None
+
+    def close(self) -> None:
+        self._program.close()

@@ -1,0 +1,241 @@
+"""Reads the maps of `waits.h`: what the threads of jobs waited for, and where."""
+
+import socket
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.bpf.stack_maps import KernelFrames, PythonFrames, kernel_addresses, own_frames
+from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
+from stallwatch.probes.jobs.reasons import why
+from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.table import ProcessTable
+from stallwatch.probes.symbols.cache import shared_code
+from stallwatch.samples import GIL, Connection, Stack
+
+ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
+# Stacks that one thread may have taken in a second.
+STACK_HZ, BURST_STACK_HZ = 250, 2500
+# A wait that times out is for whoever last ended one at that spot, if that was so recently.
+TIMEOUT_MEMORY_NS = 10 * 10**9
+MAX_SPOTS, MAX_SPOTS_OF_THREAD = 1024, 64
+MAX_STACKS = 256
+THE_GIL = 1
+# By `BY_THREAD` and `BY_TIMER`.
+KNOWN_WAKERS = {1: ("futex_wake",), 2: ("hrtimer_wakeup",)}
+REST = "[shorter waits]"
+
+
+class Spot(NamedTuple):
+    """`struct spot`. The maps give it as bytes, which are looked up faster than they are unpacked."""
+
+    kernel_stack: int
+    key: tuple[int, ...]
+    """Empty if no stack was taken."""
+    drawn: tuple[int, int, int, bool]
+    """What a stack shows beside its kernel frames: Python's, the image, the address, and whether it is the GIL."""
+
+    @property
+    def is_gil(self) -> bool:
+        return self.drawn[3]
+
+    @classmethod
+    def of(cls, raw: bytes) -> "Spot":
+        kernel_stack, python_stack, user_address, start_stack, futex = struct.unpack("=5Q", raw)
+        # A condition variable takes turns between two words.
+        key = (kernel_stack, python_stack, futex >> 4) if start_stack else ()
+        return cls(kernel_stack, key, (python_stack, start_stack, user_address, futex == THE_GIL))
+
+
+# A thread that is blocked at the time of reading: its id, its process, its state, its spot, and for how long.
+Sleeper = tuple[int, int, int, bytes, int]
+# A process, a thread, a kernel stack, and the rest of the stack.
+_Drawn = tuple[int, int, int, tuple[int, int, int, bool]]
+
+
+class _Last(NamedTuple):
+    """The wait that last ended at a spot."""
+
+    ended_ns: int
+    cause: Cause
+    kernel_stack: int
+    link: Link | None = None
+
+
+_SLEEP = Cause("sleep")
+
+
+class BpfWaits:
+    def __init__(self, context: Context, program: Program, table: ProcessTable) -> None:
+        self._context, self._table, self._code = context, table, shared_code(context)
+        self._kernel, self._python = KernelFrames(context.host, kernel_addresses(program)), PythonFrames(program)
+        self._settings = program.map("settings", "I", "QQ")
+        self._waits = program.map("waits", "40s2Q4I", "QQ")
+        self._links = program.map("links", "I2sH16s", "4Q4I")
+        self._last: defaultdict[int, dict[tuple[int, ...], _Last]] = defaultdict(dict)
+        """By thread and spot."""
+        self._spot = lru_cache(MAX_SPOTS)(Spot.of)
+        self._causes: dict[tuple[int, ...], Cause] = {}
+        self._spots: dict[_Drawn, int] = {}
+        self._gone: list[int] = []
+        self._gone_before: list[int] = []
+
+    @property
+    def dropped(self) -> int:
+        return self._kernel.missed + self._code.dropped
+
+    def begin(self, now_ns: int) -> None:
+        """What is waited from now on is the next interval's."""
+        self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.burst else STACK_HZ))
+        self._ended, self._now_ns = self._waits.items(drain=True), now_ns
+
+    def follow(self) -> None:
+        self._python.follow(self._code.layouts)
+
+    def wakers(self) -> set[int]:
+        """The threads that last ended a wait, which the next one at its spot is taken to be for."""
+        return {last.cause.waker_tid for spots in self._last.values() for last in spots.values()}
+
+    def forget(self, tid: int) -> None:
+        self._gone.append(tid)
+
+    def read(self, activity: Activity, sleepers: Iterable[Sleeper], pids: Container[int]) -> None:
+        if self._kernel.refresh() or len(self._causes) > MAX_SPOTS:
+            self._causes = {}
+        activity.links, timeouts = self._read_links(), []
+        spots: defaultdict[_Drawn, int] = defaultdict(int)
+        for (raw, waker_stack, waker, tid, pid, device, state), (wait_ns, count) in self._ended:
+            if pid not in pids:
+                continue
+            spot = self._spot(raw)
+            spots[pid, tid, spot.kernel_stack, spot.drawn] += wait_ns
+            cause = self._cause(spot.kernel_stack, state, waker_stack, waker, device)
+            if cause.reason == "timeout" and spot.is_gil and (holder := _gil_holder(activity, pid, tid)):
+                cause, count = Cause("thread", pid, holder), 0
+            if cause.reason == "timeout":
+                timeouts.append((tid, spot, wait_ns))
+                continue
+            link = self._lone_link(spot, activity.links.get(tid, [])) if cause.reason == "network" else None
+            self._remember(tid, spot, _Last(self._now_ns, cause, spot.kernel_stack, link))
+            activity.add_wait(tid, cause, wait_ns / 1e9, count)
+        for tid, spot, wait_ns in timeouts:
+            last = self._last[tid].get(spot.key)
+            if not (spot.key and last and self._now_ns - last.ended_ns <= TIMEOUT_MEMORY_NS):
+                self._remember(tid, spot, last := _Last(0, _SLEEP, spot.kernel_stack))
+            activity.add_wait(tid, last.cause, wait_ns / 1e9)
+        for tid, pid, state, raw, wait_ns in sleepers:
+            if pid not in pids:
+                continue
+            spot = self._spot(raw)
+            last = self._last[tid].get(spot.key)
+            if last is None or last.cause.blocked != (state != ASLEEP):
+                last = _Last(0, self._cause(spot.kernel_stack, state), spot.kernel_stack)
+            spots[pid, tid, last.kernel_stack, spot.drawn] += wait_ns
+            activity.add_wait(tid, last.cause, wait_ns / 1e9)
+            if last.link:
+                activity.links.setdefault(tid, []).append(last.link._replace(waited=Waited(wait_ns / 1e9)))
+        self._spots, self._ended = spots, []
+        # A thread's last wait may be read a tick after its end.
+        for tid in (*self._gone, *self._gone_before):
+            self._last.pop(tid, None)
+        self._gone, self._gone_before = [], self._gone
+
+    def _remember(self, tid: int, spot: Spot, last: _Last) -> None:
+        known = self._last[tid]
+        if len(known) >= MAX_SPOTS_OF_THREAD and spot.key not in known:
+            del known[min(known, key=lambda key: known[key].ended_ns)]
+        known[spot.key] = last
+
+    def _lone_link(self, spot: Spot, links: list[Link]) -> Link | None:
+        """The peer of the next wait at this spot. An event loop waits for every peer at the same one."""
+        in_event_loop = any("epoll" in frame for frame in self._kernel.of(spot.kernel_stack))
+        return links[0] if spot.key and len(links) == 1 and not in_event_loop else None
+
+    def _cause(self, kernel_stack: int, state: int, waker_stack: int = 0, waker: int = 0, device: int = 0) -> Cause:
+        key = kernel_stack, state, waker_stack, waker, device
+        if (cause := self._causes.get(key)) is None:
+            missed, cause = self._kernel.missed, self._find_cause(*key)
+            if missed == self._kernel.missed:
+                self._causes[key] = cause
+        return cause
+
+    def _find_cause(self, kernel_stack: int, state: int, waker_stack: int, waker: int, device: int) -> Cause:
+        found = why(self._kernel.of(kernel_stack), KNOWN_WAKERS.get(waker_stack) or self._kernel.of(waker_stack))
+        waker, blocked = waker if found.by_waker else 0, state != ASLEEP
+        if found.reason == "file system" and state != ON_MEMORY:
+            return Cause("file system", waker >> 32, 0, found.system, device, found.writing, blocked)
+        if blocked or found.reason == "disk":
+            return Cause("unknown", blocked=blocked)
+        return Cause(found.reason, waker >> 32, waker & 0xFFFFFFFF)
+
+    def _read_links(self) -> dict[int, list[Link]]:
+        links: defaultdict[int, list[Link]] = defaultdict(list)
+        for (tid, port, family, address), row in self._links.items(drain=True):
+            wait_ns, count, received, sent, round_trip_us, retransmits, out_of_order, accepted = row
+            connection = Connection(
+                accepted=bool(accepted),
+                received_bytes=received,
+                sent_bytes=sent,
+                round_trip_s=round_trip_us / 1e6,
+                retransmits=retransmits,
+                out_of_order=out_of_order,
+            )
+            peer = _host(family, address) + ("" if accepted else f":{int.from_bytes(port, 'big')}")
+            links[tid].append(Link(peer, Waited(wait_ns / 1e9, count), connection))
+        return dict(links)
+
+    def stacks(self, described: Container[int]) -> tuple[Stack, ...]:
+        """Of the last `read`. A thread that is neither main nor `described` counts as thread 0, which comes last."""
+        spots: defaultdict[_Drawn, int] = defaultdict(int)
+        for (pid, tid, kernel_stack, drawn), wait_ns in self._spots.items():
+            spots[pid, tid if tid == pid or tid in described else 0, kernel_stack, drawn] += wait_ns
+        kept, rest_ns = list(spots), Counter[int]()
+        if len(kept) > (most := MAX_STACKS // self._context.fewer_stacks):
+            kept.sort(key=lambda key: (not key[1], -spots[key]))
+            for key in kept[most:]:
+                rest_ns[key[0]] += spots[key]
+            del kept[most:]
+        places = [(pid, drawn[1], drawn[2]) for pid, _, _, drawn in kept]
+        stacks = [
+            Stack(pid=pid, tid=0, name=self._name(pid), frames=(REST,), count=wait_ns // 1000)
+            for pid, wait_ns in rest_ns.items()
+        ]
+        for key, native in zip(kept, self._code.name(places), strict=True):
+            pid, tid, kernel_stack, (python_stack, _, _, in_gil) = key
+            stacks.append(
+                Stack(
+                    pid=pid,
+                    tid=tid,
+                    name=self._name(pid),
+                    frames=own_frames(self._kernel.of(kernel_stack)),
+                    count=spots[key] // 1000,
+                    library=native.library,
+                    symbol=GIL if in_gil else native.symbol,
+                    python=self._python.of(python_stack) or self._code.remark(pid),
+                )
+            )
+        return tuple(stack for stack in stacks if stack.count)
+
+    def _name(self, pid: int) -> str:
+        process = self._table.by_pid.get(pid)
+        return process.name if process else "an exited process"
+
+
+def _gil_holder(activity: Activity, pid: int, tid: int) -> int | None:
+    """Returns the thread that likely held the interpreter's lock: the process's main thread, or else its busiest.
+
+    A wait for that lock ends in a timeout, upon which the holder is asked to let go, so no waker names the holder.
+    """
+    if tid != pid and pid in activity.threads:
+        return pid
+    others = {other: one.running_s for other, one in activity.threads.items() if one.pid == pid and other != tid}
+    return max(others, key=lambda other: others[other], default=None)
+
+
+def _host(family: int, address: bytes) -> str:
+    if family == socket.AF_INET or address.startswith(bytes(10) + b"\xff\xff"):
+        return socket.inet_ntoa(address[:4] if family == socket.AF_INET else address[12:])
+    return f"[{socket.inet_ntop(socket.AF_INET6, address)}]"

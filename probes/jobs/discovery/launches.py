@@ -1,0 +1,125 @@
+"""Tells which processes a launcher started as ranks, and which launcher that was.
+
+torchrun, accelerate, mpirun and srun give each rank its number in a variable. Lightning does too, but its rank 0 is the
+launcher and has none. `torch.multiprocessing.spawn` sets nothing: its ranks are siblings that have joined a group.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from stallwatch.probes.jobs.discovery.programs import NODE_VARIABLES, RANK_VARIABLES, Programs
+from stallwatch.probes.processes.table import Process
+
+LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "mpirun", "srun")
+
+
+class Start(NamedTuple):
+    """How a rank was started."""
+
+    launcher: Process
+    child: Process
+    """The process that the launcher made: the rank, a wrapper script above it, or the launcher where that is a rank."""
+
+
+def find_starts(programs: Programs, workers: Collection[Process]) -> dict[Process, Start]:
+    """Returns the ranks among `workers`, which are the processes that hold an accelerator or have a framework."""
+    numbered = {worker: start for worker in workers if (start := _start_by_variables(programs, worker))}
+    seats: defaultdict[Process, set[object]] = defaultdict(set)
+    for worker, start in numbered.items():
+        seats[start.launcher].add(programs.of(worker).seat)
+    # Slurm gives a number also to a batch script, and so to all that it runs.
+    starts = {
+        rank: start
+        for rank, start in numbered.items()
+        if _is_first_of_its_seat(rank, start, numbered)
+        and (programs.of(rank).has_peers or programs.of(rank).in_group or len(seats[start.launcher]) > 1)
+    }
+    peers = {rank for rank, start in starts.items() if _is_a_copy(programs, rank, start.launcher)}
+    first_ranks = {starts[rank].launcher for rank in peers} - {
+        start.launcher for rank, start in starts.items() if rank not in peers and _is_first_local(programs, rank, start)
+    }
+    # What else a rank starts inherits the variables that the rank has set for itself.
+    starts = {
+        rank: start
+        for rank, start in starts.items()
+        if rank in peers or not (start.launcher in first_ranks or _helps(programs, rank, start.launcher))
+    }
+    launchers = {start.launcher for start in starts.values()}
+    # A launcher may have a number of its own, as torchrun has under srun, and so may the parent of spawned ranks.
+    starts |= _spawned(programs, [one for one in workers if one not in launchers and programs.of(one).in_group])
+    for above in {one for start in starts.values() for one in (start.launcher, *start.launcher.ancestors())}:
+        if not programs.of(above).in_group:
+            starts.pop(above, None)
+    return starts | {rank: Start(rank, rank) for rank in first_ranks if rank in workers}
+
+
+def _is_a_copy(programs: Programs, rank: Process, launcher: Process) -> bool:
+    """Whether a launcher has started its own program again, as a local rank other than the first."""
+    own = programs.of(rank)
+    return own.name == programs.of(launcher).name and own.variables.get("LOCAL_RANK", 0) > 0
+
+
+def _is_first_local(programs: Programs, rank: Process, start: Start) -> bool:
+    """Whether a launcher has started its own program for the first local rank too, and so does not train itself."""
+    own, launcher = programs.of(rank), programs.of(start.launcher)
+    return own.name == launcher.name and not launcher.in_group
+
+
+def _helps(programs: Programs, process: Process, parent: Process) -> bool:
+    return programs.of(parent).in_group and not programs.of(process).in_group
+
+
+def _start_by_variables(programs: Programs, worker: Process) -> Start | None:
+    if not (seat := programs.of(worker).seat):
+        return None
+    *_, child = takewhile(lambda one: programs.of(one).seat == seat, (worker, *worker.ancestors()))
+    return Start(child.parent, child) if child.parent else None
+
+
+def _is_first_of_its_seat(worker: Process, start: Start, numbered: Mapping[Process, Start]) -> bool:
+    """A rank's data loaders and other helpers inherit its variables."""
+    return not any(numbered.get(ancestor) == start for ancestor in worker.ancestors())
+
+
+def _spawned(programs: Programs, in_groups: Iterable[Process]) -> dict[Process, Start]:
+    """Returns the members of a process group that got no number of their own from their common parent."""
+    siblings: defaultdict[tuple[Process, object], list[Start]] = defaultdict(list)
+    for member in in_groups:
+        program = programs.of(member)
+        launcher = next((one for one in member.ancestors() if not programs.of(one).is_forkserver), None)
+        if launcher and programs.of(launcher).seat == program.seat:
+            siblings[launcher, program.name].append(Start(launcher, member))
+    return {
+        start.child: start
+        for starts in siblings.values()
+        # Siblings that each run a rendezvous are separate jobs.
+        if len(starts) > 1 and sum(programs.of(start.child).hosts_store for start in starts) <= 1
+        for start in starts
+    }
+
+
+def global_ranks(programs: Programs, ranks: Sequence[Process]) -> list[int | None]:
+    """Returns the number of each of one launcher's ranks, which are given in the order of their start."""
+    if len(ranks) == 1 and programs.of(ranks[0]).name in LAUNCHERS:
+        return [None]  # it stands in for ranks that have yet to start, or have ended
+    variables = [programs.of(rank).variables for rank in ranks]
+    for name in RANK_VARIABLES:
+        numbers = [one.get(name) for one in variables]
+        if None not in numbers and len(set(numbers)) == len(ranks):
+            return numbers
+    local = [one.get("LOCAL_RANK", 0) for one in variables]
+    last = programs.of(ranks[-1])
+    if len(ranks) == 1 and last.in_group and not last.seat:
+        return [None]  # it is one of a group whose other ranks are out of sight
+    if len(set(local)) < len(ranks):
+        # Rank 0 runs the rendezvous. If it was not started first, the order tells nothing.
+        first = next((at for at, rank in enumerate(ranks) if programs.of(rank).hosts_store), 0)
+        if first:
+            return [0 if at == first else 1 if len(ranks) == 2 else None for at in range(len(ranks))]
+        local = list(range(len(ranks)))
+    # A number that all of them have inherited is that of their node.
+    node = last.first_of((*NODE_VARIABLES, *RANK_VARIABLES)) or 0
+    per_node = last.variables.get("LOCAL_WORLD_SIZE", max(local) + 1)
+    return [node * per_node + number for number in local]

@@ -1,0 +1,52 @@
+"""Tells where a process runs: in which Slurm job or pod, cgroup and process group."""
+
+import os
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.discovery.schedulers import Scheduled, scheduled_as
+from stallwatch.probes.processes.cgroups import Cgroup, processes_in
+from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
+
+
+class Places:
+    def __init__(self, host: Host, table: ProcessTable) -> None:
+        self._host, self._table = host, table
+        self._scheduled: dict[Process, Scheduled | None] = {}
+        self.own: Process | None = None
+        self.own_lineage: set[Process] = set()
+        """stallwatch, and the shell or harness that started it."""
+
+    def next_tick(self) -> None:
+        self._scheduled = {process: known for process, known in self._scheduled.items() if process.alive}
+        own = self.own = self._table.by_pid.get(os.getpid()) if self._host.live else None
+        self.own_lineage = {own, *own.ancestors()} if own else set()
+
+    def scheduled(self, process: Process) -> Scheduled | None:
+        """Returns its Slurm job or pod."""
+        if process not in self._scheduled:
+            self._scheduled[process] = scheduled_as(self._host, process)
+        return self._scheduled[process]
+
+    def scheduled_elsewhere(self, process: Process) -> Scheduled | None:
+        """Returns its Slurm job or pod, unless we run in that too: then it holds all that there is to tell apart."""
+        found, ours = self.scheduled(process), self.scheduled(self.own) if self.own else None
+        return None if found and ours and found.id == ours.id else found
+
+    def in_cgroup(self, cgroup: Cgroup) -> dict[int, Process]:
+        host, table = self._host, self._table
+        listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, cgroup))
+        members = {process.pid: process for process in listed if process}
+        # Those that came and went within the interval were never listed.
+        return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
+
+    def top_of_group(self, process: Process) -> Process:
+        """Returns the top of its process group, which is what a shell or a service manager calls one job."""
+        group = process.stat.group
+        for ancestor in process.ancestors():
+            if ancestor.pid == 1 or ancestor in self.own_lineage or not ancestor.alive or not group:
+                break
+            self._table.refresh(self._host, ancestor.pid)
+            if ancestor.stat.group != group:
+                break
+            process = ancestor
+        return process

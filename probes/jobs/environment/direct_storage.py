@@ -1,0 +1,107 @@
+"""What a rank's cuFile has to work with, and whether its I/O is seen to take the direct path."""
+
+import re
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.files.devices.cufile import CufileLog, switches
+from stallwatch.probes.files.reader import Block
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.environment.process import MAX_VALUE, RankProcess
+from stallwatch.samples import Job
+from stallwatch.samples.environment import CuFile, Seen
+
+DRIVER = "/proc/driver/nvidia-fs"
+_ALWAYS_LINK = ("libtorch", "libcudf", "libkvikio", "libdali")
+SYSTEM_CONF = "/etc/cufile.json"
+STATS = f"{DRIVER}/stats"
+# A job may read in bursts, so direct I/O that was seen counts for this long.
+DIRECT_FOR_S = 300.0
+# The totals are there only while the driver's parameter rw_stats_enabled is set. What is in flight always is.
+_TOTAL = re.compile(r"^(Reads|Writes|Batches)\s*: n=\d+ ok=(\d+)", re.MULTILINE)
+_IN_FLIGHT = re.compile(r"^Ops\s*:.*=[1-9]", re.MULTILINE)
+
+
+class DirectIo:
+    """Watches nvidia-fs for I/O. To have the driver open proves nothing, as cuFile falls back for each file."""
+
+    def __init__(self) -> None:
+        self._forget(None)
+
+    def confirm(self, host: Host, views: Sequence[CuFile]) -> tuple[CuFile, ...]:
+        """Returns the views of `describe`, with `direct` left only where the job is seen to do direct I/O."""
+        users = [view.job for view in views if view.direct]
+        user = users[0] if len(users) == 1 else None  # the counters are the whole node's
+        if user != self._user:
+            self._forget(user)
+        if user and self._is_at_work(host):
+            self._direct_until = time.monotonic() + DIRECT_FOR_S
+        seen = Seen(value="nvidia-fs does I/O", source=STATS) if time.monotonic() < self._direct_until else None
+        return tuple(replace(view, direct=seen if view.direct else None) for view in views)
+
+    def _forget(self, next_user: str | None) -> None:
+        self._user, self._direct_until = next_user, 0.0
+        self._totals: Counters[str] = Counters()
+
+    def _is_at_work(self, host: Host) -> bool:
+        stats = host.text(STATS) or ""
+        rises = self._totals.advance({name: int(total) for name, total in _TOTAL.findall(stats)})
+        return any(rises.values()) or bool(_IN_FLIGHT.search(stats))
+
+
+def describe(process: RankProcess, job: Job) -> CuFile | None:
+    """Returns a job's view of cuFile, or None if it is not seen to call it. `direct` is its open nvidia-fs device."""
+    linked = process.mapped("libcufile")
+    if not (linked or process.sets_any("CUFILE_")):
+        return None
+    log_name = (process.variable("CUFILE_LOGFILE_PATH") or "cufile.log").rpartition("/")[2]
+    opened = (
+        one for one in process.open_files if one.endswith(f"/{log_name}") or re.search(r"/cufile_\d+.*\.log$", one)
+    )
+    log_path = next(opened, None)
+    device = next((one for one in process.open_files if one.startswith("/dev/nvidia-fs")), None)
+    if not (log_path or device or (linked and not process.mapped(*_ALWAYS_LINK))):
+        return None
+
+    path = process.root.from_outside(log_path) if log_path else process.variable("CUFILE_LOGFILE_PATH") or log_name
+    log = CufileLog(path[:MAX_VALUE], _own_pids(process))
+    log.feed(Block(process.root.text(path, tail=True), 1))
+    logged = log.view()
+    forced = _switch(process, "CUFILE_FORCE_COMPAT_MODE", "force_compat_mode")
+    peer = _switch(process, "CUFILE_USE_PCIP2PDMA", "use_pci_p2pdma")
+    has_a_path = logged.direct or device or peer
+    return CuFile(
+        source=f"/proc/{process.pid}",
+        job=job.id,
+        forced=forced,
+        compatible=logged.compatible,
+        no_driver=logged.no_driver if has_a_path else _no_driver(process) or logged.no_driver,
+        direct=Seen(value=device, source=f"/proc/{process.pid}/fd") if device else None,
+    )
+
+
+def _own_pids(process: RankProcess) -> set[int]:
+    """It logs the one in its own namespace."""
+    match = re.search(r"^NSpid:(.*)", process.host.text(f"/proc/{process.pid}/status") or "", re.MULTILINE)
+    return {int(match[1].split()[-1])} if match and match[1].split() else {process.pid}
+
+
+def _switch(process: RankProcess, variable: str, key: str) -> Seen | None:
+    """Where it is turned on. The environment comes before the file."""
+    if (value := process.variable(variable)) is not None:
+        return Seen(value=variable, source=process.source) if value.lower() in ("true", "1") else None
+    path = process.variable("CUFILE_ENV_PATH_JSON") or SYSTEM_CONF
+    on, line = switches(list(enumerate(process.root.text(path).split("\n"), 1))).get(key, (False, 0))
+    return Seen(value=key, source=f"{path[:MAX_VALUE]}:{line}") if on else None
+
+
+def _no_driver(process: RankProcess) -> Seen | None:
+    host, root = process.host, process.root
+    if not (host.exists(DRIVER) or host.exists("/sys/module/nvidia_fs")):
+        return Seen(value="nvidia-fs is not loaded", source=DRIVER) if host.live or host.exists("/sys/module") else None
+    if host.live and root.visible and not any(name.startswith("nvidia-fs") for name in root.names("/dev")):
+        return Seen(value="its container has no /dev/nvidia-fs*", source=f"{root.path}/dev")
+    return None

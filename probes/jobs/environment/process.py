@@ -1,0 +1,113 @@
+"""One rank from the inside: its environment, its libraries and its open files."""
+
+import re
+from functools import cached_property
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.sandbox.job_root import JobRoot
+from stallwatch.probes.symbols.environment import present_environment
+from stallwatch.probes.symbols.mappings import read_mappings
+from stallwatch.samples.environment import Seen
+
+# The only names whose values are kept, beside those that a caller asks for by name.
+KEPT = (
+    *("NCCL_IB_DISABLE", "NCCL_IBEXT_DISABLE", "NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_NET_GDR_LEVEL"),
+    "NCCL_DMABUF_ENABLE",
+    *("NCCL_IB_QPS_PER_CONNECTION", "NCCL_TOPO_FILE", "NCCL_IB_HCA", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"),
+    # No case reads these, and `diff` compares them.
+    *("NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_LEVEL", "NCCL_CROSS_NIC", "NCCL_SOCKET_IFNAME", "NCCL_BUFFSIZE"),
+    *("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_ENABLE", "NCCL_PXN_DISABLE", "NCCL_COLLNET_ENABLE"),
+    *("NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_GID_INDEX", "NCCL_IB_TIMEOUT", "NCCL_IB_ADAPTIVE_ROUTING"),
+    *("NCCL_IB_PCI_RELAXED_ORDERING", "NCCL_IB_SPLIT_DATA_ON_QPS", "NCCL_NET_GDR_READ", "NCCL_IGNORE_CPU_AFFINITY"),
+    *("HCCL_OVER_OFI", "HCCL_GAUDI_DIRECT", "HCCL_PEER_DIRECT"),
+)
+MAX_VALUE = 1024
+MAX_FOLDERS = 64
+_LIBRARY_FOLDERS = (
+    *("/usr/lib64", "/usr/lib", "/lib64", "/lib", "/usr/local/lib"),
+    *(f"{top}/{machine}-linux-gnu" for top in ("/usr/lib", "/lib") for machine in ("x86_64", "aarch64")),
+)
+# Tried only where a path starts, or a job's file of slashes would hold up the whole daemon.
+_CACHED_LIBRARY = re.compile(r"(?<![\w./+-])/[\w./+-]{0,200}/lib(?:ibverbs|nccl-net)[\w.-]{0,40}")
+_NODES = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "PET_NNODES", "NNODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+_WORLDS = (("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+
+
+class RankProcess:
+    def __init__(self, host: Host, pid: int, environ_address: int | None = None) -> None:
+        self.host, self.pid, self.source = host, pid, f"/proc/{pid}/environ"
+        block = host.data(self.source)
+        self.readable = block is not None
+        present = present_environment(pid, environ_address) if environ_address else None
+        self.as_started = not present
+        """Whether what it has set since its start is unseen."""
+        self._block = b"\0" + (present or block or b"")
+        self.source = f"the environment of PID {pid}" if present else self.source
+
+    def variable(self, name: str) -> str | None:
+        match = re.search(b"\0" + name.encode() + b"=([^\0]*)", self._block)
+        return match[1].decode(errors="replace") if match else None
+
+    def sets_any(self, prefix: str) -> bool:
+        """NVIDIA's images set NCCL_VERSION for every program in them."""
+        return bool(re.search(b"\0" + prefix.encode() + b"(?!VERSION=)", self._block))
+
+    def settings(self) -> dict[str, Seen]:
+        values = ((name, self.variable(name)) for name in KEPT)
+        return {name: Seen(value=value[:MAX_VALUE], source=self.source) for name, value in values if value is not None}
+
+    def number(self, name: str) -> int | None:
+        value = self.variable(name) or ""
+        return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else None
+
+    def nodes(self, local_ranks: int) -> tuple[bool | None, Seen | None]:
+        """Whether it spans nodes. The launcher knows best, since a step may use one node of many."""
+        for world_name, local_name in _WORLDS:
+            if (world := self.number(world_name)) and (local := self.number(local_name)):
+                return world > local, Seen(value=str(-(-world // local)), source=self.source)
+        for name in _NODES:
+            if nodes := self.number(name):
+                return nodes > 1, Seen(value=str(nodes), source=self.source)
+        if world := self.number("WORLD_SIZE"):
+            if world <= local_ranks or self.variable("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+                return False, Seen(value="1", source=self.source)
+            if world > 16:  # more than any one node has
+                return True, Seen(value="more than one", source=self.source)
+        return None, None
+
+    @cached_property
+    def root(self) -> JobRoot:
+        return JobRoot(self.host, self.pid)
+
+    @cached_property
+    def libraries(self) -> dict[str, str]:
+        """The paths of the mapped ones, by name."""
+        return {mapping.name: mapping.path for mapping in read_mappings(self.host, self.pid)}
+
+    def mapped(self, *prefixes: str) -> str | None:
+        return next((path for name, path in self.libraries.items() if name.startswith(prefixes)), None)
+
+    @cached_property
+    def open_files(self) -> list[str]:
+        folder = f"/proc/{self.pid}/fd"
+        return [target for fd in self.host.names(folder) if (target := self.host.link(f"{folder}/{fd}"))]
+
+    @cached_property
+    def _cached_libraries(self) -> list[str]:
+        return _CACHED_LIBRARY.findall(self.root.text("/etc/ld.so.cache"))
+
+    def finds(self, *names: str) -> str | None:
+        """Where the dynamic loader would find a library. A program's own search path is guessed from what it maps."""
+        listed = (self.variable("LD_LIBRARY_PATH") or "").split(":")[:MAX_FOLDERS]
+        beside = (path.rpartition("/")[0] for path in map(self.mapped, ("libnccl.", "libstdc++", "libz.")) if path)
+        paths = [f"{folder}/{name}" for folder in (*listed, *beside, *_LIBRARY_FOLDERS) if folder for name in names]
+        paths += [path for path in self._cached_libraries[:MAX_FOLDERS] if path.rpartition("/")[2] in names]
+        return next(filter(self.root.is_file, paths), None)
+
+    def homes(self) -> list[str]:
+        """NCCL asks the password file, and from 2.30 on takes HOME."""
+        uid = re.search(r"^Uid:\s+(\d+)", self.host.text(f"/proc/{self.pid}/status") or "", re.MULTILINE)
+        entry = uid and re.search(
+            rf"^[^:\n]*:[^:\n]*:{uid[1]}:(?:[^:\n]*:){{2}}([^:\n]+)", self.root.text("/etc/passwd"), re.M
+        )
+        return [home for home in (entry and entry[1], self.variable("HOME")) if home]

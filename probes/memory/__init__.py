@@ -1,0 +1,1 @@
+"""Probes of memory: reclaim and limits, NUMA nodes, and where the pages of each rank lie."""

@@ -1,0 +1,79 @@
+"""NUMA nodes: their allocation misses, and the node of each accelerator."""
+
+import re
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.devices.accelerators import device_addresses
+from stallwatch.probes.page_size import page_bytes
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.samples import Numa, NumaNode
+
+NODES = "/sys/devices/system/node"
+# Nothing can be misplaced on it, so its figures are only shown.
+LONE_NODE_EVERY_READS = 5
+LAYOUT_EVERY_READS = 30
+
+
+class NumaProbe(Probe):
+    name = "numa"
+    yields = Numa
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pages: Counters[tuple[int, str]] = Counters()
+        self._reads = 0
+
+    def read(self, span_s: float | None) -> Numa | None:
+        if self._reads % LAYOUT_EVERY_READS == 0 or not self.host.live:
+            self._read_layout()
+        self._reads += 1
+        if len(self._cpus) == 1 and self.host.live and self._reads % LONE_NODE_EVERY_READS != 1:
+            return None
+        totals = {
+            (node, name): pages
+            for node in self._cpus
+            for name, pages in self.host.table(f"{NODES}/node{node}/numastat", hot=True).items()
+        }
+        rises = self._pages.advance(totals)
+        nodes = []
+        for node, cpus in self._cpus.items():
+            meminfo = self.host.text(f"{NODES}/node{node}/meminfo", hot=True) or ""
+            size = {name: int(kib) << 10 for name, kib in re.findall(r"Mem(Total|Free):\s*(\d{1,18})", meminfo)}
+            nodes.append(
+                NumaNode(
+                    node=node,
+                    cpus=cpus,
+                    total_bytes=size.get("Total"),
+                    free_bytes=size.get("Free"),
+                    hit_pages=rises.get((node, "numa_hit")),
+                    miss_pages=rises.get((node, "numa_miss")),
+                    foreign_pages=rises.get((node, "numa_foreign")),
+                    distances=self._distances[node],
+                )
+            )
+        self.context.numa = Numa(
+            source=NODES,
+            nodes=tuple(nodes),
+            accelerator_nodes=self._accelerator_nodes,
+            page_bytes=page_bytes(self.host),
+        )
+        return self.context.numa
+
+    def _read_layout(self) -> None:
+        host = self.host
+        nodes = host.numbered(NODES, "node")
+        if not nodes:
+            raise self.lacking("NUMA nodes", NODES)
+        cpus = {node: host.text(f"{NODES}/node{node}/cpulist") for node in nodes}
+        if all(text is None for text in cpus.values()):
+            raise Unavailable("the NUMA nodes' CPUs are unknown", f"copy {NODES}/node*/cpulist")
+        self._cpus = {node: text or "" for node, text in cpus.items()}
+        self._distances = {}
+        for node in nodes:
+            row = re.findall(r"\d{1,9}", host.text(f"{NODES}/node{node}/distance") or "")
+            self._distances[node] = dict(zip(nodes, map(int, row), strict=True)) if len(row) == len(nodes) else {}
+        self._accelerator_nodes = {
+            address: home
+            for address in device_addresses(host).values()
+            if (home := host.number(f"/sys/bus/pci/devices/{address}/numa_node")) is not None and home >= 0
+        }

@@ -1,0 +1,125 @@
+"""Reclaim, compaction, swap and NUMA hinting on the node, and the memory limits that jobs have used up."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.host import chosen, to_int
+from stallwatch.probes.page_size import page_bytes
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies
+from stallwatch.samples import Job, Memory, MemoryLimit, Ram
+
+RECLAIM = ("pgscan", "allocstall", "workingset_refault", "pswpin", "pswpout", "compact_stall")
+FULL_SHARE = 0.9
+NO_LIMIT = 1 << 60
+SETTING_EVERY_READS = 5
+_COUNTER = re.compile(
+    r"\n(pgscan(?=_anon|_file)|allocstall|workingset_refault|pswpin|pswpout|compact_stall|pgfault|pgmajfault"
+    r"|numa_hint_faults(?!_)|numa_pte_updates|numa_pages_migrated)\w*[ \t]+(\d{1,20})"
+)
+_SIZE = re.compile(r"Mem(Total|Available):\s*(\d{1,18})")
+_LIMIT_FILES = {
+    "memory.max": "memory.current",
+    "memory.high": "memory.current",
+    "memory.limit_in_bytes": "memory.usage_in_bytes",
+}
+
+
+class MemoryProbe(Probe):
+    name = "memory"
+    yields = Memory
+    loader = "procfs"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._hierarchies = Hierarchies(self.host)
+        self._events: Counters[str] = Counters()
+        self._cgroups: dict[Cgroup, Counters[str]] = {}
+        self._balancing: int | None = None
+        self._ram: Ram | None = None
+        self._reads = 0
+
+    def read(self, span_s: float | None) -> Memory:
+        host, totals = self.host, Counter[str]()
+        for name, total in _COUNTER.findall("\n" + (host.text("/proc/vmstat", hot=True) or "")):
+            totals[name] += int(total)
+        if not totals:
+            raise Unavailable("no counters in /proc/vmstat", "mount or copy /proc/vmstat")
+        rises = self._events.advance(totals)
+        if self._reads % SETTING_EVERY_READS == 0 or rises.get("numa_hint_faults") or not host.live:
+            self._balancing = host.number("/proc/sys/kernel/numa_balancing")
+        if self._reads % SETTING_EVERY_READS == 0 or not host.live:
+            kib = dict(_SIZE.findall(host.text("/proc/meminfo", hot=True) or ""))
+            sizes = [int(kib[name]) >> 10 << 20 for name in ("Total", "Available") if name in kib]
+            self._ram = Ram(total_bytes=sizes[0], available_bytes=sizes[1]) if len(sizes) == 2 else None
+        self._reads += 1
+        events = {name: rise for name, rise in rises.items() if rise} if rises else None
+        # memory.stat makes the kernel gather every CPU's counts, so cgroups are left alone while all is calm.
+        if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_is_held, self.context.jobs)):
+            self._cgroups = {}
+            return Memory(
+                source="/proc/vmstat",
+                ram=self._ram,
+                events=events,
+                page_bytes=page_bytes(host),
+                numa_balancing=self._balancing,
+            )
+        available_kib = host.table("/proc/meminfo").get("MemAvailable")
+        return Memory(
+            source="/proc/vmstat",
+            ram=self._ram,
+            events=events,
+            page_bytes=page_bytes(host),
+            numa_balancing=self._balancing,
+            available_bytes=None if available_kib is None else available_kib << 10,
+            huge_page_defrag=chosen(host.text("/sys/kernel/mm/transparent_hugepage/defrag")),
+            limits=tuple(self._limits()),
+        )
+
+    def _limits(self) -> Iterator[MemoryLimit]:
+        host, earlier, self._cgroups = self.host, self._cgroups, {}
+        rises: dict[Cgroup, dict[str, int]] = {}
+        for job in self.context.jobs:
+            for cgroup in self._hierarchies.above(host, {one.pid for one in job.threads}, "memory"):
+                limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _LIMIT_FILES)
+                limit, file = min(limits, key=lambda pair: pair[0])
+                if limit >= NO_LIMIT:
+                    continue
+                used = host.number(f"{cgroup.folder}/{_LIMIT_FILES[file]}") or 0
+                if used < FULL_SHARE * limit and host.live:
+                    continue
+                if cgroup not in rises:
+                    self._cgroups[cgroup] = earlier.get(cgroup) or Counters()
+                    rises[cgroup] = self._cgroups[cgroup].advance(self._totals(cgroup))
+                refaults, stalled_us = rises[cgroup].get("refaults"), rises[cgroup].get("stalled_us")
+                if used >= FULL_SHARE * limit:
+                    yield MemoryLimit(
+                        job=job.id,
+                        cgroup=cgroup.path,
+                        limit_file=f"{cgroup.folder}/{file}",
+                        limit_bytes=limit,
+                        used_bytes=used,
+                        refault_bytes=None if refaults is None else refaults * page_bytes(host),
+                        stalled_s=None if stalled_us is None else stalled_us / 1e6,
+                    )
+
+    def _totals(self, cgroup: Cgroup) -> dict[str, int | None]:
+        stat = self.host.table(f"{cgroup.folder}/memory.stat")
+        # Version 1 gives the counts with the descendants' as total_NAME.
+        refaults = [
+            [pages for name, pages in stat.items() if name.startswith(f"{prefix}workingset_refault")]
+            for prefix in ("total_", "")
+        ]
+        pressure = self.host.text(f"{cgroup.folder}/memory.pressure") or ""
+        return {
+            "refaults": next((sum(pages) for pages in refaults if pages), None),
+            "stalled_us": to_int(pressure.partition("total=")[2]),
+        }
+
+
+def _is_held(job: Job) -> bool:
+    """Over memory.high with nothing to reclaim, a job is put to sleep, and no counter of the node moves."""
+    ledgers = [one.ledger for one in job.threads if one.ledger]
+    return any(one.memory_s or (one.memory_s is None and one.other_s > one.wall_s / 2) for one in ledgers)

@@ -1,0 +1,1 @@
+"""Probes of the network: interfaces and RDMA ports."""

@@ -1,0 +1,44 @@
+"""The IOMMU's groups, by translation mode."""
+
+from collections import Counter
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.masked import read_interrupts
+from stallwatch.probes.probe import Probe
+from stallwatch.samples import Iommu
+from stallwatch.samples.devices import Cmdqv
+
+GROUPS = "/sys/kernel/iommu_groups"
+SMMU = "/sys/module/arm_smmu_v3/parameters"
+ACPI = "/sys/bus/acpi/devices"
+
+
+def group_types(host: Host) -> Counter[str]:
+    return Counter(host.text(f"{GROUPS}/{group}/type") or "unknown" for group in host.names(GROUPS))
+
+
+def _cmdqv(host: Host) -> Cmdqv | None:
+    """No file says that the queues are in use, and their interrupt is optional."""
+    if any(host.text(f"{SMMU}/{name}") in ("Y", "1") for name in ("disable_cmdqv", "bypass_vcmdq")):
+        return "off"
+    interrupts = read_interrupts(host) if host.exists(SMMU) or not host.live else None
+    if "tegra241-cmdqv" in (interrupts or ""):
+        return "in use"
+    if any(name.startswith("NVDA200C") for name in host.names(ACPI)):
+        if not host.exists(f"{SMMU}/disable_cmdqv"):  # the kernel has no driver for it
+            return "off"
+        return "present, use unseen" if interrupts == "" else "present"
+    on_arm = any(name.startswith("smmu3") for name in host.names("/sys/class/iommu"))
+    return "absent" if on_arm and (host.live or host.exists(ACPI)) else None
+
+
+class IommuProbe(Probe):
+    name = "iommu"
+    yields = Iommu
+    ticks = 60
+
+    def read(self, span_s: float | None) -> Iommu:
+        types = group_types(self.host)
+        if not types:
+            raise self.lacking("IOMMU", GROUPS)
+        return Iommu(source=GROUPS, groups=dict(sorted(types.items())), cmdqv=_cmdqv(self.host))

@@ -1,0 +1,1 @@
+"""Reads processes and cgroups from `/proc` and `/sys`, for every probe that needs them."""

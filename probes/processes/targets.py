@@ -1,0 +1,53 @@
+"""Jobs that a user named, by PID or by cgroup."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from stallwatch.errors import StallwatchError
+from stallwatch.probes.host import Host, to_int
+from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies, processes_in
+from stallwatch.probes.processes.table import PF_KTHREAD, read_stat, status_field
+from stallwatch.text import printable
+
+
+@dataclass(frozen=True)
+class Target:
+    id: str
+    pid: int | None = None
+    started: int = 0
+    cgroup: Cgroup | None = None
+    lasting: bool = False
+    """Named at the daemon's start and not by a passing client, so it takes the place of what would be found."""
+
+
+def _by_pid(host: Host, pid: int, lasting: bool) -> Target:
+    pid = to_int(status_field(host.text(f"/proc/{pid}/status"), "Tgid")) or pid  # a thread stands for its process
+    stat = read_stat(host, pid)
+    if stat is None:
+        raise StallwatchError(f"no process with PID {pid}")
+    if stat.exited:
+        raise StallwatchError(f"process {pid} has exited")
+    if stat.flags & PF_KTHREAD:
+        raise StallwatchError(f"PID {pid} is a kernel thread, not a job")
+    return Target(f"pid:{pid}", pid, stat.started, lasting=lasting)
+
+
+def _by_cgroup(host: Host, name: str, lasting: bool) -> Target:
+    cgroup = Hierarchies(host).named(host, name) if name and "\0" not in name else None
+    if cgroup is None:
+        raise StallwatchError(f"no cgroup '{printable(name)}'")
+    return Target(f"cgroup:{cgroup.path}", cgroup=cgroup, lasting=lasting)
+
+
+def resolve_targets(
+    host: Host, pids: Iterable[int], cgroups: Iterable[str], *, lasting: bool = False
+) -> tuple[Target, ...]:
+    targets = [_by_pid(host, pid, lasting) for pid in pids] + [_by_cgroup(host, name, lasting) for name in cgroups]
+    return tuple(dict.fromkeys(targets))
+
+
+def belongs_to(host: Host, target: Target, uid: int) -> bool:
+    """Whether the user started the process, or every process in the cgroup."""
+    pids = processes_in(host, target.cgroup) if target.cgroup else {target.pid}
+    owners = (to_int(status_field(host.text(f"/proc/{pid}/status"), "Uid")) for pid in pids)
+    return {owner for owner in owners if owner is not None} == {uid}

@@ -1,0 +1,1 @@
+"""Probes that sample stacks: on perf events, or through py-spy."""

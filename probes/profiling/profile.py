@@ -1,0 +1,149 @@
+"""Where the CPUs spend their time, sampled on perf events: kernel frames, and for jobs the native and Python ones."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+
+from stallwatch.errors import reason
+from stallwatch.probes.bpf import perf
+from stallwatch.probes.bpf.stack_maps import Frames, KernelFrames
+from stallwatch.probes.probe import AS_ROOT, Context, Probe, Unavailable
+from stallwatch.probes.profiling.samplers import BpfSampler, RingSampler, Sampler
+from stallwatch.probes.symbols.cache import UNNAMED, Native, shared_code
+from stallwatch.probes.symbols.kallsyms import is_idle
+from stallwatch.samples import Profile, Stack
+
+# Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
+FULL_RATE_CPUS = 32
+ASSUMED_KHZ = 3_000_000
+
+
+class ProfileProbe(Probe):
+    name = "profile"
+    yields = Profile
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sampler = self._choose_sampler()
+        self._lesser, self._code = self.limit, shared_code(context)
+        self._cpus: frozenset[int] = frozenset()
+        self._events: list[int] = []
+        self._cycles_hz = 0
+        self._hz = 0.0
+        try:
+            self._tune()
+            self._kernel = KernelFrames(self.host, self._sampler.addresses)
+        except Exception:
+            self.close()
+            raise
+        context.sees_python = bool(self._sampler.python)
+
+    def _choose_sampler(self) -> Sampler:
+        try:
+            return BpfSampler(self.context)
+        except Unavailable as why:
+            sampler = None
+            with suppress(Unavailable):
+                sampler = RingSampler(self.context)
+            if sampler is None:
+                raise
+            self.limit = Unavailable(f"each sample is copied out of the kernel: {why.reason}", why.enable)
+            return sampler
+
+    def read(self, span_s: float | None) -> Profile | None:
+        counts, hz = self._sampler.drain(), self._hz
+        self._tune()
+        self.dropped = self._sampler.dropped + self._kernel.missed
+        if self._sampler.python:
+            self._sampler.python.follow(self._code.layouts)
+        if span_s is None:
+            return None
+        self._kernel.refresh()
+        job_pids = {pid for job in self.context.jobs for pid in job.pids}
+        places = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
+        natives = iter(self._code.name([place for place in places if place[0] in job_pids]))
+        totals: defaultdict[tuple[int, str, Frames, Native, Frames, int], int] = defaultdict(int)
+        for stack, _, ids, name, samples, python, collection, _ in counts:
+            frames, pid = self._kernel.of(stack), ids >> 32
+            native = next(natives) if pid in job_pids else UNNAMED
+            if pid or not is_idle(frames):
+                totals[ids, name if pid else "interrupts", frames, native, python, collection] += samples
+        stacks = (
+            Stack(
+                pid=ids >> 32,
+                tid=ids & 0xFFFFFFFF,
+                name=name,
+                frames=frames,
+                count=count,
+                library=native.library,
+                symbol=native.symbol,
+                python=python or self._code.remark(ids >> 32),
+                collection=collection,
+            )
+            for (ids, name, frames, native, python, collection), count in totals.items()
+        )
+        unread = sorted({remark.strip("[]") for pid in job_pids for remark in self._code.remark(pid)})
+        self.limit = self._lesser or (Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None)
+        if file := self._code.stuck_on:
+            self.limit = Unavailable(f"no new symbols: {file} cannot be read", "look for a hung mount")
+        return Profile(
+            source="perf cycles" if self._cycles_hz else "perf cpu-clock",
+            hz=hz,
+            stacks=tuple(stacks),
+            sees_masked_code=bool(self._cycles_hz) and os.uname().machine == "x86_64",
+            sees_python=bool(self._sampler.python),
+        )
+
+    def close(self) -> None:
+        self.context.sees_python = False
+        self._sampler.close()
+
+    def _tune(self) -> None:
+        """Follows the wanted rate, and CPUs that come and go."""
+        config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
+        if not cpus:
+            raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
+        # A long tick takes no more samples than the maps hold of a short one.
+        full_rate_cpus = FULL_RATE_CPUS / max(1.0, self.context.tick_s / self.context.config.interval_s)
+        hz = (config.burst_hz if self.context.burst else config.hz) * min(1.0, full_rate_cpus / len(cpus))
+        hz /= self.context.fewer_stacks
+        changed, self._hz = hz != self._hz, hz
+        if cpus != self._cpus:
+            self._open_events(cpus)
+        elif changed:
+            for fd in self._events:
+                perf.set_period(fd, self._period())
+
+    def _period(self) -> int:
+        return round((self._cycles_hz or 1e9) / self._hz)
+
+    def _open_events(self, cpus: frozenset[int]) -> None:
+        top_khz = self.host.number(f"/sys/devices/system/cpu/cpu{min(cpus)}/cpufreq/cpuinfo_max_freq")
+        self._cpus, self._cycles_hz = cpus, 1000 * (top_khz or ASSUMED_KHZ)
+        with suppress(OSError):
+            return self._attach(perf.HARDWARE_CYCLES, "cycles")
+        self._cycles_hz = 0
+        try:
+            return self._attach(perf.CPU_CLOCK, "cpu-clock")
+        except PermissionError:
+            raise Unavailable(
+                "perf events are forbidden", f"{AS_ROOT}; in a container, allow perf_event_open"
+            ) from None
+        except OSError as error:
+            raise Unavailable(
+                f"no perf events: {reason(error)}", "boot a kernel built with CONFIG_PERF_EVENTS"
+            ) from None
+
+    def _attach(self, event: tuple[int, int], clock: str) -> None:
+        self._sampler.detach()
+        self._events, self.loader, reserved = [], f"{self._sampler.loader}, {clock}", self.context.reserved_events
+        for cpu in sorted(self._cpus):
+            if (event, cpu) in reserved:
+                fd = os.dup(reserved[event, cpu])
+                perf.set_period(fd, self._period())
+            elif reserved and event == perf.CPU_CLOCK:
+                continue  # it came online after we lost the right to open events
+            else:
+                fd = perf.open_event(event, cpu, period=self._period())
+            self._sampler.attach(fd)
+            self._events.append(fd)

@@ -1,0 +1,140 @@
+"""Two ways to turn perf events into counted stacks: in BPF, or from the kernel's ring buffers where BPF is refused."""
+
+import mmap
+import os
+import struct
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from stallwatch.probes.bpf import perf
+from stallwatch.probes.bpf.loader import load
+from stallwatch.probes.bpf.program import c_text
+from stallwatch.probes.bpf.stack_maps import PythonFrames, kernel_addresses
+from stallwatch.probes.probe import Context
+
+
+class Tally(NamedTuple):
+    stack: int
+    """A key for `addresses`; 0 in user code."""
+    user_address: int
+    pid_tgid: int
+    name: str
+    samples: int
+    python: tuple[str, ...] = ()
+    collection: int = 0
+    start_stack: int = 0
+
+
+class Sampler(Protocol):
+    loader: str
+    dropped: int
+    python: PythonFrames | None
+
+    def attach(self, fd: int) -> None:
+        """Takes over a sampling event, and starts it."""
+
+    def detach(self) -> None: ...
+
+    def drain(self) -> list[Tally]: ...
+
+    def addresses(self, stack: int) -> Sequence[int]:
+        """Of a stack from the last `drain`, innermost first."""
+
+    def close(self) -> None: ...
+
+
+class BpfSampler:
+    dropped = 0
+
+    def __init__(self, context: Context) -> None:
+        self._program = load(context, "profile", {"counts": max(1024, 128 * min(os.cpu_count() or 1, 64))})
+        self._counts = self._program.map("counts", "5QI4x", "Q16s")
+        self._addresses = kernel_addresses(self._program)
+        self.python = PythonFrames(self._program) if "images" in self._program.maps else None
+        self.loader = self._program.loader
+
+    def attach(self, fd: int) -> None:
+        self._program.attach_perf_event("on_sample", fd)
+
+    def detach(self) -> None:
+        self._program.detach()
+
+    def drain(self) -> list[Tally]:
+        self.dropped = self._program.dropped()
+        return [
+            Tally(stack, address, ids, c_text(comm), samples, self.python.of(frames) if self.python else (), gc, image)
+            for (stack, frames, address, ids, image, gc), (samples, comm) in self._counts.items(drain=True)
+        ]
+
+    def addresses(self, stack: int) -> Sequence[int]:
+        return self._addresses(stack)
+
+    def close(self) -> None:
+        self._program.close()
+
+
+RING_BYTES = 1 << 17  # a second of the deepest stacks at the burst rate
+_HEAD, _TAIL = 1024, 1032
+_RECORD_LOST, _RECORD_SAMPLE = 2, 9
+_USER_CONTEXT = struct.pack("=q", -512)
+
+
+class RingSampler:
+    loader = "perf"
+    python: PythonFrames | None = None
+    dropped = 0
+
+    def __init__(self, context: Context) -> None:
+        context.require_loader("perf")
+        self._context = context
+        self._rings: list[tuple[int, mmap.mmap]] = []
+        self._stacks: dict[int, bytes] = {}
+
+    def attach(self, fd: int) -> None:
+        try:
+            self._rings.append((fd, mmap.mmap(fd, mmap.PAGESIZE + RING_BYTES)))
+        except OSError:
+            os.close(fd)
+            raise
+        perf.enable(fd)
+
+    def detach(self) -> None:
+        while self._rings:
+            fd, ring = self._rings.pop()
+            ring.close()
+            os.close(fd)
+
+    close = detach
+
+    def drain(self) -> list[Tally]:
+        counts: Counter[tuple[int, int, int]] = Counter()
+        self._stacks = {}
+        for record in (record for _, ring in self._rings for record in self._samples(ring)):
+            pid, tid = struct.unpack_from("=II", record)
+            # The chain is a marker and the kernel's addresses, then a marker and the user's. Either may be missing.
+            in_kernel, _, in_user = record[16:].partition(_USER_CONTEXT)
+            stack = hash(in_kernel) if in_kernel[8:] else 0
+            self._stacks[stack] = in_kernel[8:]
+            counts[stack, int.from_bytes(in_user[:8], "little"), pid << 32 | tid] += 1
+        paths = {ids: f"/proc/{ids >> 32}/task/{ids & 0xFFFFFFFF}/comm" for _, _, ids in counts if ids}
+        names = {ids: self._context.host.text(path) for ids, path in paths.items()}
+        return [Tally(*key, names.get(key[2]) or "an exited process", samples) for key, samples in counts.items()]
+
+    def addresses(self, stack: int) -> Sequence[int]:
+        return memoryview(self._stacks[stack]).cast("Q")
+
+    def _samples(self, ring: mmap.mmap) -> Iterator[bytes]:
+        head, tail = struct.unpack_from("=QQ", ring, _HEAD)
+        start, size = mmap.PAGESIZE + tail % RING_BYTES, head - tail
+        data = ring[start : start + size]
+        data += ring[mmap.PAGESIZE : mmap.PAGESIZE + size - len(data)]
+        struct.pack_into("=Q", ring, _TAIL, head)
+        at = 0
+        while at + 8 <= len(data):
+            kind, length = struct.unpack_from("=I2xH", data, at)
+            if kind == _RECORD_SAMPLE:
+                yield data[at + 8 : at + length]
+            elif kind == _RECORD_LOST:
+                self.dropped += struct.unpack_from("=Q", data, at + 16)[0]
+            at += max(8, length)

@@ -1,0 +1,141 @@
+"""Python stacks from py-spy, for a command that watches named jobs where BPF cannot read them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections import Counter
+from contextlib import suppress
+
+from stallwatch.probes.bpf.stack_maps import python_frame
+from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
+from stallwatch.probes.sandbox.isolation import Lifeline
+from stallwatch.samples import Spied, Stack
+
+HZ, WAITING_HZ = 50, 20
+# py-spy writes only when it ends, so it is run again and again.
+ROUND_S = 2
+# A damaged interpreter can lead it in a circle.
+ROUND_DEADLINE_S = 30.0
+MAX_SPIES = 8
+MAX_OUTPUT_BYTES = 16 << 20
+# Of a rank's time, for it to be looked at while it waits too.
+WAITING_SHARE = 0.05
+
+# The names in its output are the job's, and may pose as any other part of it.
+MAX_NAME = 124
+_PROCESS = re.compile(r'process ([0-9]{1,9}):"')
+_THREAD = re.compile(r'(?:^|";|;)thread \((?:([0-9]{1,9})|\w+)\)[^;]*;')
+_PLACE = re.compile(r"(.*?)(?::([0-9]{1,9}))?\)")
+
+
+def parse_raw(text: str, pid: int) -> Counter[tuple[int, int, tuple[str, ...]]]:
+    """Samples by process, thread and frames. The command lines in py-spy's output are not kept."""
+    counts: Counter[tuple[int, int, tuple[str, ...]]] = Counter()
+    for line in text.splitlines():
+        stack, _, samples = line.rpartition(" ")
+        if not (thread := _THREAD.search(stack)) or not samples.isdecimal() or len(samples) > 9:
+            continue
+        owner = int([pid, *_PROCESS.findall(stack[: thread.end()])][-1])
+        frames = tuple(filter(None, map(_frame, stack[thread.end() :].split(";"))))
+        counts[owner, int(thread[1] or owner), frames] += int(samples)
+    return counts
+
+
+def _frame(text: str) -> str | None:
+    name, bracket, rest = text.rpartition(" (")
+    place = _PLACE.fullmatch(rest) if bracket else None
+    return python_frame(name[-MAX_NAME:], place[1][-MAX_NAME:], int(place[2] or 0)) if place else None
+
+
+class _Round:
+    def __init__(self, program: str, pid: int, waiting: bool) -> None:
+        self.pid, self.waiting, self._output = pid, waiting, os.memfd_create("py-spy")
+        command = [program, "record", f"--pid={pid}", f"--duration={ROUND_S}", f"--output=/proc/self/fd/{self._output}"]
+        command += ["--format=raw", "--nonblocking", "--threads", "--function", "--full-filenames"]
+        command += ["--idle", f"--rate={WAITING_HZ}"] if waiting else ["--subprocesses", f"--rate={HZ}"]
+        null = subprocess.DEVNULL
+        self._lifeline, self._deadline = Lifeline(), time.monotonic() + ROUND_DEADLINE_S
+        try:
+            self.process = self._lifeline.start(
+                command, stdin=null, stdout=null, stderr=self._output, pass_fds=[self._output]
+            )
+        except OSError:
+            self._lifeline.close()
+            os.close(self._output)
+            raise
+
+    @property
+    def over(self) -> bool:
+        return self.process.poll() is not None or time.monotonic() > self._deadline
+
+    def finish(self) -> str:
+        self.process.kill()
+        self._lifeline.close()
+        self.process.wait()
+        try:
+            return os.pread(self._output, MAX_OUTPUT_BYTES, 0).decode(errors="replace")
+        finally:
+            os.close(self._output)
+
+
+class SpyProbe(Probe):
+    name = "py-spy"
+    yields = Spied
+    loader = "py-spy"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.find_jobs or not self.host.live:
+            raise Absent("only for a command that watches a named job by itself", retry_s=3600)
+        if context.sees_python:
+            raise Absent("BPF reads the Python frames", retry_s=60)
+        # shutil.which does not count the capabilities by which a user may enter a private folder.
+        ours = os.path.join(sysconfig.get_path("scripts"), "py-spy")
+        program = ours if os.access(ours, os.X_OK, effective_ids=True) else shutil.which("py-spy")
+        if program is None:
+            raise Unavailable(
+                "py-spy is not installed", "install py-spy, as by pip install '.[py-spy]' in stallwatch's folder"
+            )
+        self._program = program
+        self._rounds: list[_Round] = []
+
+    def read(self, span_s: float | None) -> Spied:
+        stacks: dict[bool, list[Stack]] = {False: [], True: []}
+        for done in [one for one in self._rounds if one.over]:
+            text = self._end(done)
+            for (pid, tid, frames), count in parse_raw(text, done.pid).items():
+                name = self.host.text(f"/proc/{pid}/comm") or "an exited process"
+                stacks[done.waiting].append(Stack(pid=pid, tid=tid, name=name, frames=(), python=frames, count=count))
+            if re.search("Permission Denied|Operation not permitted", text, re.IGNORECASE):
+                self.limit = Unavailable(
+                    "py-spy may not read the job", "set kernel.yama.ptrace_scope to 0, or add CAP_SYS_PTRACE"
+                )
+        running = {(one.pid, one.waiting) for one in self._rounds}
+        for pid, waiting in self._wanted():
+            if (pid, waiting) not in running and len(self._rounds) < MAX_SPIES:
+                self._rounds.append(_Round(self._program, pid, waiting))
+                self.context.helpers |= {self._rounds[-1].process.pid}
+        return Spied(source="py-spy", hz=HZ, stacks=tuple(stacks[False]), anywhere=tuple(stacks[True]))
+
+    def close(self) -> None:
+        for one in self._rounds[:]:
+            with suppress(OSError):
+                self._end(one)
+
+    def _wanted(self) -> list[tuple[int, bool]]:
+        ranks = [rank for job in self.context.jobs for rank in job.ranks]
+        unsure = [
+            rank
+            for rank in ranks
+            if rank.ledger
+            and sum(one.waited_s for one in rank.loaders if one.guessed) >= WAITING_SHARE * rank.ledger.wall_s
+        ]
+        return [(rank.pid, False) for rank in ranks] + [(rank.pid, True) for rank in unsure]
+
+    def _end(self, one: _Round) -> str:
+        self._rounds.remove(one)
+        self.context.helpers -= {one.process.pid}
+        return one.finish()

@@ -1,0 +1,117 @@
+"""Block devices: their throughput from `/proc/diskstats`, and histograms and issuers from BPF."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from operator import sub
+
+from stallwatch.probes.devices.disk_names import describe, namespace_of, takes_requests
+from stallwatch.probes.files.procfs.diskstats import DiskTotals, parse_diskstats
+from stallwatch.probes.host import natural_order
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.probes.storage.disk_issuers import Issuers
+from stallwatch.probes.storage.disk_latency import DiskLatency, Traced
+from stallwatch.probes.storage.duty_cycle import GLIMPSE_SHARE, Floods
+from stallwatch.probes.storage.latency_baseline import DiskPast
+from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Transfers
+
+SECTOR_BYTES = 512
+_GLIMPSING = Unavailable(f"a flood of fast requests: histograms and issuers come from {GLIMPSE_SHARE:.0%} of them")
+_NO_TRANSFERS = Transfers()
+
+
+def _transfers(requests: int, sectors: int, latency_ms: int, histogram: dict[int, int]) -> Transfers:
+    if not (requests or sectors or latency_ms or histogram):
+        return _NO_TRANSFERS
+    return Transfers(
+        requests=requests, size_bytes=sectors * SECTOR_BYTES, latency_s=latency_ms / 1000, histogram=histogram
+    )
+
+
+class BlockProbe(Probe):
+    name = "block"
+    yields = Disks
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._last: dict[str, DiskTotals] | None = None
+        self._devices: tuple[str, ...] = ()
+        self._members: dict[str, list[str]] = {}
+        self._known: dict[str, tuple[DiskClass, str, DiskPast]] = {}
+        self._issuers, self._floods = Issuers(context), Floods()
+        self._latency: DiskLatency | None = None
+        try:
+            self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
+            self.loader = self._latency.program.loader
+        except Unavailable as why:
+            self.loader, self.limit = "procfs", Unavailable(f"no histograms or issuers: {why.reason}", why.enable)
+
+    def read(self, span_s: float | None) -> Disks | None:
+        text = self.host.text("/proc/diskstats", hot=True)
+        now = parse_diskstats(text or "")
+        if text is None or (text and not now):
+            raise Unavailable("no disks in /proc/diskstats", "mount or copy /proc/diskstats")
+        traced = self._latency.drain() if self._latency else {}
+        self.dropped = self._latency.program.dropped() if self._latency else 0
+        last, self._last = self._last, now
+        if last is None:
+            return None
+        if tuple(now) != self._devices:
+            self._list_disks(now)
+        disks, idle = [], []
+        for name, members in self._members.items():
+            found = [tuple(map(sub, now[one], last[one])) for one in members if last.get(one, now[one]) != now[one]]
+            if not found:
+                idle += [name] * any(now[one].reads or now[one].writes for one in members if one in last)
+                continue
+            rises = found[0] if len(found) == 1 else tuple(map(sum, zip(*found, strict=True)))
+            if min(rises) >= 0:  # else a counter wrapped
+                disks.append(self._disk(name, rises, traced.get(name) or Traced({}, {}, []), span_s))
+        source = "block_rq_complete" if self._latency else "/proc/diskstats"
+        writers = self._issuers.writers(disks)
+        if self._latency and span_s:
+            self._floods.review(disks, self.context.jobs, span_s)
+            self._latency.trace(GLIMPSE_SHARE * span_s if self._floods.glimpsing else None)
+            self.limit = _GLIMPSING if self._floods.glimpsing else None
+        return Disks(source=source, disks=tuple(disks), idle=tuple(idle), traced=bool(self._latency), writers=writers)
+
+    def close(self) -> None:
+        if self._latency:
+            self._latency.close()
+
+    def _list_disks(self, totals: Mapping[str, DiskTotals]) -> None:
+        members: defaultdict[str, list[str]] = defaultdict(list)
+        for name in sorted(filter(takes_requests, totals), key=natural_order):
+            members[namespace_of(name)].append(name)
+        # A multipath namespace may count the same requests as its paths do.
+        self._members = {name: [path for path in found if path != name] or found for name, found in members.items()}
+        self._known = {name: known for name, known in self._known.items() if name in members}
+        self._devices = tuple(totals)
+
+    def _disk(self, name: str, rises: Sequence[int], traced: Traced, span_s: float | None) -> Disk:
+        if name not in self._known:
+            self._known[name] = (*describe(self.host, name), DiskPast())
+        kind, model, past = self._known[name]
+        traced = traced.scaled(rises[0], rises[3]) if self._floods.glimpsing else traced
+        reads = _transfers(rises[0], rises[1], rises[2], traced.reads)
+        writes = _transfers(rises[3], rises[4], rises[5], traced.writes)
+        return Disk(
+            name=name,
+            kind=kind,
+            model=model,
+            reads=reads,
+            writes=writes,
+            busy_s=rises[6] / 1000,
+            issuers=tuple(
+                Issuer(
+                    pid=pid,
+                    name=comm,
+                    requests=requests,
+                    size_bytes=size_bytes,
+                    latency_s=round(latency_ns / 1e9, 6),
+                    in_kernel=self._issuers.in_kernel(pid, comm),
+                    alone_s=past.alone_s(size_bytes // requests),
+                )
+                for pid, comm, requests, size_bytes, latency_ns in traced.issuers
+            ),
+            usual_read_s=past.learn(reads, writes, span_s),
+        )

@@ -1,0 +1,45 @@
+"""Who is behind the requests that the kernel issues in its own name."""
+
+from collections.abc import Iterable
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.table import PF_KTHREAD, read_stat
+from stallwatch.samples import Disk, Writer
+
+# In a tick. Logs and journals write less.
+WRITE_BACK_BYTES = 1 << 20
+LOOK_TICKS = 30
+MAX_KNOWN = 4096
+
+
+class Issuers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._in_kernel: dict[tuple[int, str], bool] = {}
+        self._written: Counters[int] = Counters()
+        self._ticks_left = 0
+
+    def in_kernel(self, pid: int, name: str) -> bool:
+        """PID 0 is an interrupt on an idle CPU."""
+        key = pid, name
+        if key not in self._in_kernel:
+            if len(self._in_kernel) >= MAX_KNOWN:
+                self._in_kernel.clear()
+            stat = read_stat(self._context.host, pid)
+            self._in_kernel[key] = bool(stat.flags & PF_KTHREAD) if stat else not pid
+        return self._in_kernel[key]
+
+    def writers(self, disks: Iterable[Disk]) -> tuple[Writer, ...]:
+        host = self._context.host
+        by_kernel = (
+            min(one.size_bytes, disk.writes.size_bytes) for disk in disks for one in disk.issuers if one.in_kernel
+        )
+        self._ticks_left = LOOK_TICKS if sum(by_kernel) >= WRITE_BACK_BYTES else max(0, self._ticks_left - 1)
+        pids = self._context.working if self._ticks_left else ()
+        rises = self._written.advance({pid: host.table(f"/proc/{pid}/io").get("write_bytes") for pid in pids})
+        return tuple(
+            Writer(pid=pid, name=host.text(f"/proc/{pid}/comm") or "an exited process", size_bytes=rise)
+            for pid, rise in rises.items()
+            if rise
+        )

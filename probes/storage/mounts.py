@@ -1,0 +1,73 @@
+"""The counters of NFS and Lustre clients. Reading them never touches the mount, so a dead server cannot hang it."""
+
+from collections.abc import Iterator
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.files.procfs.mountstats import Totals, parse_llite, parse_mountstats
+from stallwatch.probes.probe import Context, Probe, Unavailable
+from stallwatch.samples import Mount, Mounts
+
+LLITE = ("/sys/kernel/debug/lustre/llite", "/proc/fs/lustre/llite", "/sys/fs/lustre/llite")
+MAX_VIEWS = 8
+
+
+class MountsProbe(Probe):
+    name = "mounts"
+    yields = Mounts
+    loader = "procfs"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._counters = Counters[tuple[str, str, str, str]]()
+
+    def read(self, span_s: float | None) -> Mounts:
+        found = {(mount.system, mount.path, mount.server): (mount, totals) for mount, totals in self._totals()}
+        rises = self._counters.advance(
+            {(*key, name): total for key, (_, totals) in found.items() for name, total in totals._asdict().items()}
+        )
+        mounts = []
+        for key, (mount, _) in found.items():
+            rise = {name: rises.get((*key, name)) for name in Totals._fields}
+            if rise["requests"]:
+                mounts.append(
+                    Mount(
+                        path=mount.path,
+                        system=mount.system,
+                        source=mount.source,
+                        server=mount.server,
+                        requests=rise["requests"],
+                        latency_s=None if rise["latency_us"] is None else rise["latency_us"] / 1e6,
+                        write_latency_s=(rise["write_latency_us"] or 0) / 1e6,
+                        read_bytes=rise["read_bytes"] or 0,
+                        retransmits=rise["retransmits"],
+                    )
+                )
+        return Mounts(mounts=tuple(mounts))
+
+    def _totals(self) -> Iterator[tuple[Mount, Totals]]:
+        host = self.host
+        ranks = [rank for job in self.context.jobs for rank in job.ranks]
+        threads = (one for job in self.context.jobs for one in job.threads)
+        waiting = {one.pid for one in threads if any(wait.system in ("NFS", "Lustre") for wait in one.waits)}
+        if host.live and not waiting:
+            return
+        # Each mount namespace has a list of its own.
+        views = sorted(waiting)[:MAX_VIEWS] if host.live else ["self", "1", *(rank.pid for rank in ranks[:MAX_VIEWS])]
+        texts = {path: text for view in views if (text := host.text(path := f"/proc/{view}/mountstats"))}
+        texts |= {path: text for path in ["/proc/mountstats"] if not host.live and (text := host.text(path))}
+        for source, text in texts.items():
+            for (path, server), totals in parse_mountstats(text).items():
+                yield Mount(path=path, system="NFS", source=source, server=server), totals
+        clients = {
+            name: f"{folder}/{name}/stats"
+            for folder in LLITE
+            for name in host.names(folder)
+            if host.exists(f"{folder}/{name}/stats")
+        }
+        for name, source in clients.items():
+            if llite := parse_llite(host.text(source) or ""):
+                yield Mount(path=name.rpartition("-")[0] or name, system="Lustre", source=source, server=name), llite
+        if not (host.live or texts or clients):
+            raise Unavailable(
+                "no counters of mounts in sight", "copy /proc/self/mountstats, and Lustre's llite/*/stats"
+            )

@@ -1,0 +1,92 @@
+"""The child of `elves.py`: parses the files of jobs with no privileges. It imports little, to stay small."""
+
+import ctypes
+import json
+import os
+import re
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stallwatch.probes.sandbox import unprivileged
+    from stallwatch.probes.symbols import elf, interpreters
+else:  # its neighbours, without the rest of the package
+    sys.path += [os.path.dirname(__file__), os.path.join(os.path.dirname(__file__), "..", "sandbox")]
+    import elf
+    import interpreters
+    import unprivileged
+
+MAX_NAME, MAX_DEMANGLED = 120, 1 << 17
+# An open file keeps its mount busy, so it is let go soon after its last use.
+KEEP_S = 20.0
+NOT_WHAT_IT_CLAIMS = (ValueError, IndexError, OverflowError, OSError, struct.error)
+
+_libc = ctypes.CDLL(None)
+
+
+@cache
+def _demangler() -> Any:
+    with suppress(OSError):
+        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+        function.restype = ctypes.c_void_p
+        return function
+    return None
+
+
+def readable(name: bytes) -> str:
+    """A C++ name loses its parameters and template arguments."""
+    pointer = _demangler()(name, None, None, None) if name.startswith(b"_Z") and _demangler() else None
+    if not pointer:
+        return name.decode(errors="replace")[:MAX_NAME]
+    text = ctypes.string_at(pointer).decode(errors="replace").replace("(anonymous namespace)::", "")
+    _libc.free(ctypes.c_void_p(pointer))
+    if len(text) > MAX_DEMANGLED:  # each few bytes of a name can double it
+        return name.decode(errors="replace")[:MAX_NAME]
+    text, found = re.sub(r"(?<=operator)[<>]+", lambda sign: sign[0].translate({60: 1, 62: 2}), text), 1
+    while found:
+        text, found = re.subn(r"<[^<>]*>", "", text)
+    text = re.split(r"(?<!operator)\(", text)[0].translate({1: "<", 2: ">"}).strip()
+    return (text if "operator" in text else text.rpartition(" ")[2])[-MAX_NAME:]
+
+
+def answer(file: elf.Elf, offsets: list[int] | None) -> dict[str, Any]:
+    if offsets is None:
+        environ = file.defined(("environ",)).get("environ")
+        return {"python": interpreters.identify(file), "environ": environ and environ - file.code_shift}
+    return {"functions": [(start, end, readable(name)) for start, end, name in map(file.function_at, offsets)]}
+
+
+def serve(channel: socket.socket) -> None:
+    """Running out of memory ends it, and the next starts with none of the tables that it held."""
+    files: dict[str, tuple[float, elf.Elf]] = {}
+    channel.settimeout(KEEP_S)
+    while True:
+        for key in [key for key, (used, _) in files.items() if time.monotonic() - used > KEEP_S]:
+            os.close(files.pop(key)[1].fd)
+        try:
+            message, fds, _, _ = socket.recv_fds(channel, 1 << 16, 1)
+        except TimeoutError:
+            continue
+        if not message:
+            return
+        key, offsets = json.loads(message)
+        try:
+            file = files[key][1] if key in files else elf.Elf(fds[0])
+            files[key] = time.monotonic(), file
+            fds = [fd for fd in fds if fd != file.fd]
+            reply = answer(file, offsets)
+        except NOT_WHAT_IT_CLAIMS:
+            reply = {}
+        for fd in fds:
+            os.close(fd)
+        channel.send(json.dumps(reply).encode())
+
+
+if __name__ == "__main__":
+    unprivileged.give_up_privileges()
+    serve(socket.socket(fileno=0))

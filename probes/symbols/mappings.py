@@ -1,0 +1,65 @@
+"""The files that a process has mapped as code."""
+
+import os
+import re
+from bisect import bisect_right
+from contextlib import suppress
+from typing import NamedTuple
+
+from stallwatch.probes.host import Host
+from stallwatch.probes.sandbox.job_paths import User, is_plain, open_to_read, reach
+
+_CODE = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ..x. ([0-9a-f]+) (\S+) (\d+) *(.*)$", re.MULTILINE)
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    offset: int
+    device: str
+    inode: int
+    path: str
+
+    @property
+    def name(self) -> str:
+        return self.path.removesuffix(" (deleted)").rpartition("/")[2].strip("[]")
+
+    @property
+    def file(self) -> str:
+        """The same for each process that maps it. The size of its code guards against a reused inode."""
+        return f"{self.device} {self.inode} {self.offset} {self.end - self.start} {self.name}"
+
+
+def read_mappings(host: Host, pid: int) -> list[Mapping]:
+    rows = _CODE.findall(host.text(f"/proc/{pid}/maps") or "")
+    return [Mapping(int(a, 16), int(b, 16), int(at, 16), dev, int(inode), path) for a, b, at, dev, inode, path in rows]
+
+
+def mapping_at(mappings: list[Mapping], address: int) -> Mapping | None:
+    index = bisect_right(mappings, address, key=lambda mapping: mapping.start) - 1
+    return mappings[index] if index >= 0 and address < mappings[index].end else None
+
+
+def open_mapped(host: Host, pid: int, mapping: Mapping) -> int | None:
+    """The job controls the path, so nothing is opened until it is known to be the very file that is mapped.
+
+    Overlayfs and btrfs give a file another device than its mapping, and the job can make up an inode's number.
+    So a file that is known only by that has to be one that the job's user may read.
+    """
+    direct, root = f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}", f"/proc/{pid}/root"
+    for top, path in (("", direct), (root, mapping.path), ("/", mapping.path)):
+        with suppress(OSError, ValueError):
+            handle = os.open(top + path, os.O_PATH)
+            try:
+                found = os.fstat(handle)
+                if found.st_ino != mapping.inode or not is_plain(handle):
+                    continue
+                if not top or f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}" == mapping.device:
+                    return open_to_read(handle)
+                with reach(top, path, user := User.of(host, pid)) as reached:
+                    user.require(reached, os.R_OK)
+                    if os.path.sameopenfile(reached, handle):
+                        return open_to_read(handle)
+            finally:
+                os.close(handle)
+    return None

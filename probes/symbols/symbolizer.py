@@ -1,0 +1,198 @@
+"""Asks `elf_child.py` about mapped files. A thread does the asking, since a file on a dead mount never opens."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from bisect import bisect_right, insort
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import msgspec
+
+from stallwatch.probes.probe import Context
+from stallwatch.probes.sandbox.isolation import Lifeline, leave_descriptors
+from stallwatch.probes.symbols.mappings import Mapping, open_mapped
+
+PATIENCE_S = 0.2
+CHILD_DEADLINE_S = 30.0
+STUCK_AFTER_S = CHILD_DEADLINE_S + 1
+MAX_STUCK = 8
+MAX_OFFSETS = 128
+MAX_PENDING = 64
+MAX_FILES = 1024
+MAX_FUNCTIONS = 4096  # of one file
+MAX_FAILURES = 3
+
+
+class Python(msgspec.Struct, frozen=True):
+    version: str
+    runtime: int = 0
+    """Its offset from where the file's code would start at offset 0."""
+    layout: tuple[int, ...] = ()
+    """Empty if its frames cannot be read."""
+
+
+class _Reply(msgspec.Struct):
+    functions: list[tuple[int, int, str]] | None = None
+    python: Python | None = None
+    environ: int | None = None
+
+
+@dataclass
+class File:
+    functions: list[tuple[int, int, str]] = field(default_factory=list)
+    python: Python | None = None
+    environ: int | None = None
+    """The offset of that variable, if the file defines it; counted as `Python.runtime` is."""
+    identified: bool = False
+    failures: int = 0
+
+    def function_at(self, offset: int) -> str | None:
+        """Empty where it has no symbol; None if that is not known yet."""
+        index = bisect_right(self.functions, offset, key=lambda function: function[0]) - 1
+        return self.functions[index][2] if index >= 0 and offset < self.functions[index][1] else None
+
+
+class Elves:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._files: dict[str, File] = {}
+        self._asker = _Asker(context)
+        self._stuck: list[_Asker] = []
+        self._asked = False
+        self._caught_up = threading.Event()
+        self._caught_up.set()
+
+    @property
+    def stuck_on(self) -> str | None:
+        return next((mapping.name for mapping in self._unreadable()), None)
+
+    @property
+    def idle(self) -> bool:
+        return self._caught_up.is_set()
+
+    def file(self, mapping: Mapping) -> File:
+        key = mapping.file
+        if key not in self._files and len(self._files) >= MAX_FILES:
+            self._files = {}
+        return self._files.get(key) or self._files.setdefault(key, File())
+
+    def ask(self, pid: int, mapping: Mapping, offsets: Collection[int] | None = None) -> None:
+        """For the functions at these offsets; with none, whether it is a Python."""
+        self._replace_if_stuck()
+        file, todo = self.file(mapping), self._asker.todo
+        on_dead_mount = any(one.device == mapping.device for one in self._unreadable())
+        if mapping.inode and not on_dead_mount and file.failures < MAX_FAILURES and todo.qsize() < MAX_PENDING:
+            self._asked = True
+            todo.put((pid, mapping, file, None if offsets is None else sorted(offsets)[:MAX_OFFSETS]))
+
+    def wait(self) -> None:
+        """A moment for the answers, unless earlier ones are still out."""
+        if self._asked and self._caught_up.is_set():
+            self._asked, self._caught_up = False, threading.Event()
+            self._asker.todo.put(self._caught_up)
+            self._caught_up.wait(PATIENCE_S)
+
+    def close(self) -> None:
+        self._asker.close()
+
+    def _unreadable(self) -> list[Mapping]:
+        return [mapping for asker in (self._asker, *self._stuck) if (mapping := asker.stuck_on)]
+
+    def _replace_if_stuck(self) -> None:
+        """So a dead mount costs only the symbols of its own files."""
+        self._stuck = [asker for asker in self._stuck if asker.stuck_on]
+        if self._asker.stuck_on and len(self._stuck) < MAX_STUCK:
+            self._asker.close()
+            self._stuck.append(self._asker)
+            self._asker = _Asker(self._context)
+            self._caught_up.set()
+
+
+class _Asker:
+    """A thread, and its child."""
+
+    def __init__(self, context: Context) -> None:
+        self.todo: SimpleQueue[tuple[int, Mapping, File, list[int] | None] | threading.Event | None] = SimpleQueue()
+        self._context, self._lifeline, self._closed = context, Lifeline(), False
+        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._reading: tuple[Mapping, float] | None = None
+        threading.Thread(target=self._work, name="symbols", daemon=True).start()
+
+    @property
+    def stuck_on(self) -> Mapping | None:
+        mapping, since = self._reading or (None, 0.0)
+        return mapping if time.monotonic() > since + STUCK_AFTER_S else None
+
+    def close(self) -> None:
+        self._closed = True
+        self._lifeline.close()
+        self.todo.put(None)
+
+    def _work(self) -> None:
+        leave_descriptors()
+        try:
+            while (task := self.todo.get()) and not self._closed:
+                if isinstance(task, threading.Event):
+                    task.set()
+                else:
+                    self._reading = task[1], time.monotonic()
+                    self._learn(*task)
+                    self._reading = None
+        finally:
+            self._end_child()
+
+    def _learn(self, pid: int, mapping: Mapping, file: File, offsets: list[int] | None) -> None:
+        fd = open_mapped(self._context.host, pid, mapping)
+        try:
+            channel = self._channel()
+            socket.send_fds(channel, [msgspec.json.encode((mapping.file, offsets))], [] if fd is None else [fd])
+            reply = msgspec.json.decode(channel.recv(1 << 18), type=_Reply)
+        except (OSError, msgspec.DecodeError):
+            self._end_child()
+            file.failures += 1
+            return
+        finally:
+            if fd is not None:
+                with suppress(OSError):  # a FUSE server can fail even this
+                    os.close(fd)
+        if offsets is None:
+            file.python, file.environ, file.identified = reply.python, reply.environ, fd is not None
+        elif reply.functions is None:
+            file.failures += 1
+        else:
+            functions = file.functions[:] if len(file.functions) < MAX_FUNCTIONS else []
+            for function in set(reply.functions).difference(functions):
+                insort(functions, function)
+            file.functions = functions
+
+    def _channel(self) -> socket.socket:
+        if self._child is None:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "elf_child.py")]
+            null = subprocess.DEVNULL
+            try:
+                child = self._lifeline.start(command, stdin=theirs.fileno(), stdout=null, stderr=null, cwd="/")
+            except OSError:
+                ours.close()
+                raise
+            finally:
+                theirs.close()
+            ours.settimeout(CHILD_DEADLINE_S)
+            self._child = child, ours
+            self._context.helpers |= {child.pid}
+        return self._child[1]
+
+    def _end_child(self) -> None:
+        if self._child:
+            (child, channel), self._child = self._child, None
+            channel.close()
+            with suppress(OSError):
+                child.kill()
+            child.wait()
+            self._context.helpers -= {child.pid}

@@ -1,0 +1,55 @@
+"""The kernel's messages on accelerators and on the PCI bus, from its start on."""
+
+import os
+import time
+
+from stallwatch.errors import reason
+from stallwatch.probes.files.reader import Block
+from stallwatch.probes.files.system.kernel_messages import KernelMessages
+from stallwatch.probes.probe import AS_ROOT, Context, Probe, Repeats, Unavailable
+from stallwatch.samples.devices import KernelLog
+
+KMSG = "/dev/kmsg"
+RECORD_BYTES = 8192
+# A flood is caught up with over several ticks.
+MAX_RECORDS, MAX_FIRST_RECORDS = 2000, 200_000
+
+
+class KernelLogProbe(Probe):
+    name = "kernel-log"
+    yields = KernelLog
+    loader = "kmsg"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if not self.host.live:
+            raise Unavailable("a copied tree has no kernel messages", "give `stallwatch analyze` the output of `dmesg`")
+        try:
+            self._fd = os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        except OSError as error:
+            raise Unavailable(f"cannot read {KMSG}: {reason(error)}", AS_ROOT) from None
+        self._messages, self._repeats = KernelMessages("dmesg", numbered=False), Repeats(self.host)
+        self._catch_up(MAX_FIRST_RECORDS)
+
+    def read(self, span_s: float | None) -> KernelLog | None:
+        self._catch_up(MAX_RECORDS)
+        return self._messages.sample(time.monotonic()) if self._repeats.is_news(self._messages.changes) else None
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _catch_up(self, most: int) -> None:
+        records = []
+        for _ in range(most):
+            try:
+                record = os.read(self._fd, RECORD_BYTES)
+            except BrokenPipeError:  # the ring has overtaken us
+                self.dropped += 1
+                continue
+            except BlockingIOError:
+                break
+            if not record:
+                break
+            records.append(record)
+        if records:
+            self._messages.feed(Block(b"".join(records).decode(errors="replace").replace("\\x0a", "\n"), 1))

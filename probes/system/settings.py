@@ -1,0 +1,55 @@
+"""The settings that `host-tuning` gives advice on."""
+
+import re
+from collections.abc import Iterator
+
+from stallwatch.probes.host import chosen, natural_order
+from stallwatch.probes.network.rdma import netdevs_of, port_folders
+from stallwatch.probes.probe import Probe, Unavailable
+from stallwatch.samples import Link, NvmeQueue, Settings
+
+SOCKET_BUFFERS = ("net.core.rmem_max", "net.core.wmem_max")
+
+
+class SettingsProbe(Probe):
+    name = "settings"
+    yields = Settings
+    ticks = 60
+
+    def read(self, span_s: float | None) -> Settings:
+        host = self.host
+        buffers = {name: host.number(f"/proc/sys/{name.replace('.', '/')}") for name in SOCKET_BUFFERS}
+        settings = Settings(
+            queues=tuple(queue for queue in self._queues() if queue.scheduler or queue.requests),
+            links=tuple(self._links()),
+            socket_buffers={name: size for name, size in buffers.items() if size},
+            huge_pages=chosen(host.text("/sys/kernel/mm/transparent_hugepage/enabled")),
+            reserved_huge_pages=host.number("/proc/sys/vm/nr_hugepages"),
+        )
+        if not (settings.queues or settings.links or settings.huge_pages):
+            raise Unavailable("no settings in sight", "mount or copy /sys/block, /sys/class/net and /sys/kernel/mm")
+        return settings
+
+    def _queues(self) -> Iterator[NvmeQueue]:
+        for disk in sorted(self.host.names("/sys/block"), key=natural_order):
+            folder = f"/sys/block/{disk}/queue"
+            # With multipath the namespace has no queue of its own, and its paths have.
+            queued = self.host.exists(f"/sys/block/{disk}/mq") or not self.host.live
+            if queued and re.fullmatch(r"nvme\d+(c\d+)?n\d+", disk):
+                yield NvmeQueue(
+                    disk=disk,
+                    scheduler=chosen(self.host.text(f"{folder}/scheduler")),
+                    requests=self.host.number(f"{folder}/nr_requests"),
+                    tags=self.host.number(f"/sys/block/{disk}/mq/0/nr_tags"),
+                )
+
+    def _links(self) -> Iterator[Link]:
+        host = self.host
+        rdma = {name for folder in port_folders(host).values() for name in netdevs_of(host, folder)}
+        for name in sorted(host.names("/sys/class/net"), key=natural_order):
+            folder = f"/sys/class/net/{name}"
+            if name not in rdma and not host.exists(f"{folder}/device"):
+                continue
+            if host.text(f"{folder}/operstate") in ("up", None) and (mtu := host.number(f"{folder}/mtu")):
+                speed = host.number(f"{folder}/speed") or 0
+                yield Link(name=name, mtu=mtu, speed_mbps=speed if speed > 0 else None, rdma=name in rdma)

@@ -1,0 +1,183 @@
+"""`export --redact` keeps only what it was told is public: of the jobs' code, their users, and fields yet to come."""
+
+import sqlite3
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from stallwatch.daemon.history.reader import open_history
+from stallwatch.daemon.history.redaction.redactor import Redactor
+from stallwatch.samples import Job, Jobs, Stack
+from stallwatch.samples.records import Record
+from stallwatch.schema.verdicts import Evidence
+from support.command import PROJECT, answer, only, stallwatch
+from support.history import THROTTLED, Recorder
+from support.samples import Player, fed, job, loader, profile
+
+
+def everything_in(path):
+    with open_history(path) as history:
+        ticks = [history.ticks(one) for one in history.segments if one.detail_bytes]
+        parts = [(part.run, part.digest) for part in history.parts()]
+        return msgspec.json.encode([ticks, parts, history.verdicts()]).decode()
+
+
+def redacted(**fields):
+    return Redactor().of(Stack(pid=1, tid=1, name="python", frames=("tcp_recvmsg",), count=1, **fields))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "Queue.get (python3.11/queue.py:154)",
+        "Connection._recv (multiprocessing/connection.py:390)",
+        "result (futures/_base.py:428)",
+        "_find_and_load (<frozen importlib._bootstrap>:1165)",
+        "_BaseDataLoaderIter.__next__ (data/dataloader.py:630)",
+        "_MapDatasetFetcher.fetch.<locals>.<listcomp> (_utils/fetch.py:51)",
+        "_call_impl (modules/module.py:1750)",
+        "forward (modules/linear.py:124)",
+        "Subset.__getitem__ (data/dataset.py:400)",
+        "backward (torch/_tensor.py:570)",
+        "resize (PIL/Image.py:2200)",
+        "_EvaluationLoop.run (loops/evaluation_loop.py:120)",
+        "[outer frames not read]",
+    ],
+)
+def test_a_frame_of_the_standard_library_or_a_known_package_stays(frame):
+    assert redacted(python=(frame,)).python == (frame,)
+
+
+@pytest.mark.parametrize(
+    ("function", "file"),
+    [
+        ("route_experts", "moonshot/moe.py"),
+        ("load", "utils/data.py"),
+        ("forward", "models/resnet.py"),
+        ("ResNet.forward", "models/resnet.py"),
+        ("__getitem__", "data/dataset.py"),
+        ("ProteinLoader.__iter__", "data/dataloader.py"),
+        ("fold_protein", "torch/serialization.py"),
+        ("fold_protein", "json/decoder.py"),
+        ("get", "moonshot/queue.py"),
+        ("größe", "daten/modell.py"),
+        ("cell", "notebooks/moonshot.ipynb"),
+    ],
+)
+def test_a_jobs_own_frame_gets_aliases_also_in_a_file_with_a_public_name(function, file):
+    (frame,) = redacted(python=(f"{function} ({file}:7)",)).python
+    words = (*function.split("."), *file.removesuffix(".py").split("/"))
+    assert frame.endswith(":7)") and [word for word in words if word in frame] == []
+
+
+@pytest.mark.parametrize(
+    ("library", "stays"),
+    [
+        ("libc.so.6", True),
+        ("libtorch_cpu.so", True),
+        ("libgomp-a34b3233.so.1", True),
+        ("_json.cpython-311-x86_64-linux-gnu.so", True),
+        ("python3.11", True),
+        ("libtorch_moonshot.so", False),
+        ("libcuda_moonshot.so", False),
+        ("moonshot.cpython-311-x86_64-linux-gnu.so", False),
+        ("main", False),
+    ],
+)
+def test_a_native_function_stays_only_with_its_library(library, stays):
+    stack = redacted(library=library, symbol="some_function")
+    assert (stack.library == library, stack.symbol == "some_function") == (stays, stays)
+    assert stack.frames == ("tcp_recvmsg",)
+
+
+@pytest.mark.parametrize("only_digests", [False, True])
+@pytest.mark.parametrize("function", ["Folder.fold_protein", "transform"])
+def test_an_export_holds_no_name_of_the_code_or_the_user_and_each_has_one_alias(tmp_path, function, only_digests):
+    frames = ("_worker_loop (_utils/worker.py:228)", f"{function} (moonshot/amino.py:7)")
+    busy = {"pid": 71, "tid": 71, "python": frames, "library": "libacme.so", "symbol": "acme_kernel"}
+    (waiting,) = job(fed(loader(0.5), name="pretrain.py", accelerators=("0000:18:00.0",))).jobs
+    named = replace(waiting, id="pid:70", name="pretrain.py", user="alice")
+    with Recorder(source := tmp_path / "a.rec") as recorder:
+        recorder.play(30, Jobs(jobs=(named,), waiting=()), profile((99, "", busy), sees_python=True))
+    if only_digests:
+        sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
+    stallwatch("export", source, "--redact", "-o", hidden := tmp_path / "b.rec")
+
+    secrets = (*function.split("."), "moonshot", "amino", "acme", "pretrain", "alice")
+    assert [word for word in secrets if word not in everything_in(source)] == []
+    text = everything_in(hidden)
+    assert [word for word in secrets if word in text] == [] and "word-" not in text
+    result = answer("analyze", hidden)
+    verdict, (signal,) = only(result, "input-bound"), result["signals"]["jobs"]
+    assert verdict["summary"].startswith(f"Job 70 ({signal['name']}, {signal['user']}) loses 50%")
+    assert f"{frames[0]};{verdict['culprit']} (" in stallwatch("flame", hidden, "--format", "folded").stdout
+    assert verdict["culprit"] in verdict["summary"] and verdict["culprit"] in verdict["remedy"]
+    if not only_digests:
+        assert only(answer("analyze", hidden, "--rejudge"), "input-bound")["summary"] == verdict["summary"]
+
+
+def test_a_user_whose_name_is_a_word_of_ours_is_replaced_only_as_a_user():
+    redactor = Redactor()
+    redactor.study(Job(id="pid:7", name="main", origin="named", user="root"))
+    assert redactor.of("Job 7 (main, root) waits; run as root") == "Job 7 (process-1, user-1) waits; run as root"
+
+
+class Inner(Record, frozen=True):
+    name: str
+
+
+class LaterJob(Job, frozen=True):
+    """As a later version may have it."""
+
+    command: str = ""
+    cpus: str | None = None
+    arguments: tuple[tuple[int, str], ...] = ()
+    counts: dict[str, int] = {}  # noqa: RUF012
+    by_rank: dict[int, list[str]] = {}  # noqa: RUF012
+    inner: tuple[Inner, ...] = ()
+    raw: bytes = b""
+    steps: int = 0
+
+
+def test_every_string_of_a_field_that_nobody_decided_on_is_replaced():
+    later = LaterJob(
+        id="pid:7",
+        name="python",
+        origin="named",
+        steps=5,
+        raw=b"secret",
+        command="secret command",
+        cpus="secret",
+        arguments=((1, "secret"),),
+        counts={"secret": 2},
+        by_rank={0: ["secret"]},
+        inner=(Inner(name="secret"),),
+    )
+    hidden = Redactor().of(later)
+    assert "secret" not in repr(hidden) and (hidden.id, hidden.origin, hidden.steps) == ("pid:7", "named", 5)
+    assert msgspec.json.decode(msgspec.json.encode(hidden), type=LaterJob) == hidden
+
+
+def test_a_name_in_a_sentence_is_replaced_whether_or_not_a_sample_shows_it():
+    redactor, verdict = Redactor(), Player().play(5, THROTTLED).outcome("cpu-quota")
+    redactor.study(LaterJob(id="pid:7", name="python", origin="named", command="rank-7"))
+    told = replace(
+        verdict, summary="It waits for moonshot_v2 and rank-7", evidence=(Evidence("of Zürich", "acme", "", ""),)
+    )
+    hidden = redactor.of(replace(told, hosts=("gpu-17",)))
+    assert (hidden.summary, hidden.hosts) == ("It waits for word-1 and text-1", ("host-1",))
+    assert hidden.evidence == (Evidence("of word-2", "word-3", "", ""),)
+
+
+def test_each_rule_is_for_a_field_that_exists():
+    from stallwatch.daemon.history.redaction.fields import FIELDS
+
+    named = ((kind, name) for kind, rules in FIELDS.items() for names in rules.values() for name in names.split())
+    assert [(kind, name) for kind, name in named if name not in kind.__struct_fields__] == []
+
+
+def test_a_recording_of_a_real_node_keeps_all_of_our_own_words(tmp_path):
+    stallwatch("export", PROJECT / "tests/recordings/format-1.rec", "--redact", "-o", hidden := tmp_path / "b.rec")
+    text = everything_in(hidden)
+    assert "word-" not in text and "trainer" not in text and "which is rebuilding" in text
