@@ -53,7 +53,7 @@ class CannotTell:
     enable: str | None = None
     idle: bool = False
     """The sources work, but there is no load to judge by, or not yet."""
-    blinded: bool = False
+    probe_down: bool = False
     """A probe is out for the moment, so not to see a fault is no sign that it is gone."""
     look_closer: bool = False
     """Something showed, and more samples of the kernel would settle it."""
@@ -78,7 +78,9 @@ def lacks(window: Window, kind: type[Sample]) -> CannotTell | NotApplicable:
     """The outcome for a case that has too few samples of this kind."""
     if missing := window.missing(kind):
         return (
-            NotApplicable() if missing.absent else CannotTell(missing.reason, missing.enable, blinded=missing.passing)
+            NotApplicable()
+            if missing.absent
+            else CannotTell(missing.reason, missing.enable, probe_down=missing.passing)
         )
     if window.snapshots:
         return CannotTell("one snapshot shows no rates", "give a later snapshot too, as with a second --root")

@@ -14,7 +14,7 @@ from stallwatch.samples import Job, Jobs, Ledger, Loader, Rank
 from stallwatch.samples.devices import Gpu, Gpus
 
 
-class Turn(NamedTuple):
+class ThreadInterval(NamedTuple):
     """One thread in one interval: a rank's critical thread, or one of its loaders."""
 
     clock: float
@@ -28,9 +28,11 @@ class Turn(NamedTuple):
     def top(self) -> Rank:
         return self.feeds or self.rank
 
-    def of(self, loader: Loader) -> "Turn | None":
+    def of(self, loader: Loader) -> "ThreadInterval | None":
         return (
-            Turn(self.clock, self.job, loader.thread, loader.thread.ledger, self.rank) if loader.thread.ledger else None
+            ThreadInterval(self.clock, self.job, loader.thread, loader.thread.ledger, self.rank)
+            if loader.thread.ledger
+            else None
         )
 
 
@@ -48,7 +50,7 @@ class Interval(NamedTuple):
 class Loss:
     intervals: tuple[Interval, ...]
     """Oldest first."""
-    turns: tuple[Turn, ...]
+    turns: tuple[ThreadInterval, ...]
     """The worst thread of each interval with a loss: where a case looks for its evidence."""
 
     @property
@@ -63,21 +65,25 @@ class Loss:
     def thread(self) -> str:
         return "loader" if self.turns[-1].feeds else "critical thread"
 
-    def mean_share(self, part_s: Callable[[Turn], float]) -> float:
+    def mean_share(self, part_s: Callable[[ThreadInterval], float]) -> float:
         return sum(map(part_s, self.turns)) / sum(turn.ledger.wall_s for turn in self.turns)
 
 
-def history(window: Window, job: Job) -> Iterator[list[Turn]]:
+def history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
     """The job's measured intervals, latest first."""
     for sample in reversed(window.series(Jobs)):
         then = next((other for other in sample.jobs if other.id == job.id), None)
-        turns = [Turn(sample.clock, then, rank, rank.ledger) for rank in then.ranks if rank.ledger] if then else []
+        turns = (
+            [ThreadInterval(sample.clock, then, rank, rank.ledger) for rank in then.ranks if rank.ledger]
+            if then
+            else []
+        )
         if not turns:
             return
         yield turns
 
 
-def recent_turns(window: Window, job: Job) -> list[list[Turn]]:
+def recent_turns(window: Window, job: Job) -> list[list[ThreadInterval]]:
     """The intervals that confirm a state, latest first; none until there are enough."""
     recent = window.once(("recent", job.id), lambda: list(islice(history(window, job), window.confirm_intervals)))
     return recent if len(recent) == window.confirm_intervals else []
@@ -87,7 +93,9 @@ def waiting_for_ranks_s(rank: Rank) -> float:
     return sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
 
 
-def of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool = False) -> tuple[Interval, Turn]:
+def of_rank(
+    turn: ThreadInterval, lost_s: Callable[[ThreadInterval], float], guesses: bool = False
+) -> tuple[Interval, ThreadInterval]:
     """Returns what a rank loses in one interval, by itself and through its loaders, and the thread that loses most.
 
     Loaders work beside the loop, so a cause that takes 30% of their time can be all of a 30% wait for them.
@@ -114,15 +122,17 @@ def of_rank(turn: Turn, lost_s: Callable[[Turn], float], guesses: bool = False) 
     return Interval(turn.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
 
 
-def by_launch(turns: list[Turn]) -> list[list[Turn]]:
+def by_launch(turns: list[ThreadInterval]) -> list[list[ThreadInterval]]:
     """Splits a job's ranks into those that work together. A Slurm job or a pod may hold several launches."""
-    launches: dict[int | None, list[Turn]] = {}
+    launches: dict[int | None, list[ThreadInterval]] = {}
     for turn in turns:
         launches.setdefault(turn.rank.launcher, []).append(turn)
     return list(launches.values())
 
 
-def _of_job(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
+def _of_job(
+    turns: list[ThreadInterval], lost_s: Callable[[ThreadInterval], float], guesses: bool
+) -> tuple[Interval, ThreadInterval]:
     groups = by_launch(turns) if turns[0].job.lockstep else [[turn] for turn in turns]
     parts = [_in_lockstep(group, lost_s, guesses) for group in groups]
     worst, turn = max(parts, key=lambda part: part[0].lost_s)
@@ -134,7 +144,9 @@ def _of_job(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -
     ), turn
 
 
-def _in_lockstep(turns: list[Turn], lost_s: Callable[[Turn], float], guesses: bool) -> tuple[Interval, Turn]:
+def _in_lockstep(
+    turns: list[ThreadInterval], lost_s: Callable[[ThreadInterval], float], guesses: bool
+) -> tuple[Interval, ThreadInterval]:
     parts = [of_rank(turn, lost_s, guesses) for turn in turns]
     if len(turns) == 1 or not any(part.lost_s for part, _ in parts):
         return parts[0]
@@ -156,7 +168,7 @@ def _activity(gpu: Gpu | None, job: Job) -> float | None:
     return max((share for share in (gpu.utilisation, gpu.sm_active) if share is not None), default=None)
 
 
-def most_to_lose_s(window: Window, turn: Turn) -> float:
+def most_to_lose_s(window: Window, turn: ThreadInterval) -> float:
     """Returns the time in which the job's GPUs had nothing to do. Their work is queued: the host costs no more."""
     sample = window.at(Gpus, turn.clock)
     by_address = {gpu.address: gpu for gpu in sample.gpus} if sample else {}
@@ -169,7 +181,7 @@ def most_to_lose_s(window: Window, turn: Turn) -> float:
 
 
 def measure(
-    window: Window, job: Job, lost_s: Callable[[Turn], float], *, intervals: int = 0, guesses: bool = False
+    window: Window, job: Job, lost_s: Callable[[ThreadInterval], float], *, intervals: int = 0, guesses: bool = False
 ) -> Loss | None:
     """The loss, if it goes on now, has come in enough intervals, and reaches the least share over their whole stretch.
 
@@ -181,7 +193,7 @@ def measure(
     return measure_job(window, job, lambda turns: _of_job(turns, lost_s, guesses), intervals)
 
 
-def _latest_turns(window: Window, job: Job) -> list[tuple[Turn, float, list[tuple[Turn, float]]]]:
+def _latest_turns(window: Window, job: Job) -> list[tuple[ThreadInterval, float, list[tuple[ThreadInterval, float]]]]:
     """Each rank, with its wait for loaders, and these with their busy time."""
     return [
         (
@@ -193,7 +205,7 @@ def _latest_turns(window: Window, job: Job) -> list[tuple[Turn, float, list[tupl
     ]
 
 
-def _may_lose_now(window: Window, job: Job, lost_s: Callable[[Turn], float]) -> bool:
+def _may_lose_now(window: Window, job: Job, lost_s: Callable[[ThreadInterval], float]) -> bool:
     """A quick upper bound, since on a healthy node every case asks this of every rank."""
     for turn, waited_s, loaders in window.once(("latest", job.id), lambda: _latest_turns(window, job)):
         wall_s = turn.ledger.wall_s
@@ -208,12 +220,15 @@ def _may_lose_now(window: Window, job: Job, lost_s: Callable[[Turn], float]) -> 
 
 
 def measure_job(
-    window: Window, job: Job, price: Callable[[list[Turn]], tuple[Interval, Turn]], intervals: int = 0
+    window: Window,
+    job: Job,
+    price: Callable[[list[ThreadInterval]], tuple[Interval, ThreadInterval]],
+    intervals: int = 0,
 ) -> Loss | None:
     """For a case that prices all ranks of an interval at once."""
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
-    worst: list[Turn] = []
+    worst: list[ThreadInterval] = []
     for turns in history(window, job):
         interval, turn = price(turns)
         if interval.lost_s and interval.lost_s > (most_s := most_to_lose_s(window, turns[0])):

@@ -21,7 +21,7 @@ DEFAULT_DURATION_S = 10.0
 
 
 @dataclass(frozen=True)
-class Past:
+class HistorySource:
     path: Path
     within: Range
     is_live: bool = True
@@ -63,16 +63,16 @@ def _left_behind() -> Path:
 
 
 @contextmanager
-def node_history(scope: Scope, within: Range, duration_s: float | None = None) -> Iterator[Past]:
+def node_history(scope: Scope, within: Range, duration_s: float | None = None) -> Iterator[HistorySource]:
     """With no range: the coming `duration_s`, or else the daemon's last hour, or else a short look of our own."""
     if within and (duration_s or scope.config):
         raise click.UsageError("--since and --until do not go with --duration or --config")
     if client := None if duration_s else attach(scope):
         with client:
             store = _flushed(client)
-        yield Past(store, within or DEFAULT_RANGE)
+        yield HistorySource(store, within or DEFAULT_RANGE)
     elif within:
-        yield Past(_left_behind(), within, is_live=False)
+        yield HistorySource(_left_behind(), within, is_live=False)
     else:
         look_s = duration_s or DEFAULT_DURATION_S
         with open_daemon(scope, look_s=min(look_s, 60), history=True) as daemon:
@@ -80,4 +80,4 @@ def node_history(scope: Scope, within: Range, duration_s: float | None = None) -
             with watching(look_s):
                 daemon.client.check(look_s)
             daemon.freeze()
-            yield Past(_flushed(daemon.client), Range(f"@{began:.3f}"))
+            yield HistorySource(_flushed(daemon.client), Range(f"@{began:.3f}"))

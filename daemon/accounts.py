@@ -6,13 +6,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.answer.tenant_view import for_owner
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.daemon.history.past_jobs import SLURM, joined, past_slurm_jobs
 from stallwatch.daemon.history.store import Store
-from stallwatch.schema.history import Digest, Spell
+from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.verdicts import Answer, Break, Period, iso_time
 
 MAX_JOBS = 64
@@ -22,7 +22,7 @@ MAX_JOBS = 64
 class _Account:
     """What this run of the daemon has seen of a job."""
 
-    review: Review
+    review: AnswerBuilder
     first_time: float
     last_time: float
 
@@ -30,7 +30,7 @@ class _Account:
         answer, first, last = self.review.answer(engine, {}, 0), self.first_time, self.last_time
         jobs = answer.signals.jobs or ()
         spells = (
-            Spell(
+            VerdictSpan(
                 id="",
                 first_time=first,
                 last_time=last,
@@ -61,9 +61,11 @@ class Accounts:
     def note(self, engine: Engine) -> None:
         present = [job.id for job in current_jobs(engine.window) if job.id.startswith(SLURM)]
         for job in present:
-            account = self._accounts.pop(job, None) or _Account(Review((job,), whole=True), engine.time, engine.time)
+            account = self._accounts.pop(job, None) or _Account(
+                AnswerBuilder((job,), whole=True), engine.time, engine.time
+            )
             self._accounts[job], account.last_time = account, engine.time
-            account.review.note(engine)
+            account.review.add(engine)
         for job in list(self._accounts)[: -max(MAX_JOBS, len(present))]:
             del self._accounts[job]
         if present:

@@ -8,17 +8,17 @@ from pathlib import Path
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.case import CannotTell
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import News
-from stallwatch.analyzers.history.playback import Minutes
+from stallwatch.analyzers.history.playback import TickBuilder
 from stallwatch.analyzers.registry import read_limits
 from stallwatch.daemon.accounts import Accounts
 from stallwatch.daemon.history.controls import Pause
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.daemon.silences import Silences
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.targets import Target
@@ -40,7 +40,7 @@ class Node:
         self.store = Store(store_path, run, config.store if prune else None) if store_path else None
         self.engine = Engine(config, name, self.store.earlier if self.store else ())
         self.guard = self.engine.failures.guard
-        self._minutes = Minutes([entry.verdict for entry in self.store.earlier] if self.store else ())
+        self._minutes = TickBuilder([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
         self.accounts = Accounts(self.store)
         self.news = News()
@@ -123,12 +123,12 @@ class Node:
         return sum(spans) < (window.confirm_intervals - 0.5) * window.interval_s
 
     def answer(self, jobs: Collection[str], signal_s: float) -> Answer:
-        return self.answer_of(Review(jobs).note(self.engine), signal_s)
+        return self.answer_of(AnswerBuilder(jobs).add(self.engine), signal_s)
 
-    def answer_of(self, review: Review, signal_s: float) -> Answer:
+    def answer_of(self, review: AnswerBuilder, signal_s: float) -> Answer:
         return replace(review.answer(self.engine, self.configuration, signal_s), shedding=self.shedding)
 
-    def status(self, slots: Collection[Slot], clients: int) -> Status:
+    def status(self, slots: Collection[ProbeRunner], clients: int) -> Status:
         uptime_s = time.monotonic() - self._started
         pages = (self.context.host.text("/proc/self/statm") or "").split()[1:2]
         return Status(

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallwatch.daemon.node import Node
-from stallwatch.daemon.sampling.budget import Budget, own_cpu_s
-from stallwatch.daemon.sampling.interval import Pace
+from stallwatch.daemon.sampling.budget import CpuBudget, own_cpu_s
+from stallwatch.daemon.sampling.interval import AdaptiveInterval
 from stallwatch.daemon.sampling.scheduler import Scheduler
 from stallwatch.daemon.server import Connection, Server
 from stallwatch.daemon.session import Session
@@ -44,8 +44,8 @@ class Service:
         self._server = Server(self._open_session, listener)
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
         # An embedded one shares its process with a command, so its own cost cannot be told.
-        self._budget = Budget(context.config.budget, context.config.interval_s) if listener else None
-        self._pace = Pace(context.config)
+        self._budget = CpuBudget(context.config.budget, context.config.interval_s) if listener else None
+        self._pace = AdaptiveInterval(context.config)
         self._stopping = False
         self._export: Callable[[Frame | None], None] = lambda _: None
         self.connect = self._server.connect
@@ -105,7 +105,7 @@ class Service:
 
     def _set_pace(self) -> None:
         if self._budget is None or self._server.connections:  # an embedded one is always watched
-            self._pace.stir()
+            self._pace.speed_up()
         tick_s = self.node.context.tick_s = max(self._pace.tick_s, self._budget.tick_s if self._budget else 0.0)
         self._scheduler.set_tick(tick_s)
         if store := self.node.store:

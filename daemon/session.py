@@ -10,7 +10,7 @@ from concurrent import futures
 from typing import TypeAlias, TypeVar
 
 from stallwatch import wire
-from stallwatch.analyzers.answer.builder import Review, concerns
+from stallwatch.analyzers.answer.builder import AnswerBuilder, concerns
 from stallwatch.analyzers.case import CannotTell, lacks
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.accounts import MAX_JOBS
@@ -63,7 +63,7 @@ class Session:
         self._targets: list[Target] = []
         self._task: Task | None = None
         self._stream: wire.Watch | wire.Follow | None = None
-        self._period: Review | None = None
+        self._period: AnswerBuilder | None = None
 
     def handle(self, request: wire.Request) -> None:
         if self.greeted:
@@ -82,7 +82,7 @@ class Session:
         """Takes a tick's changes. The `news` have each fault once, for a client that watches the whole node."""
         with self._connection.guarded():
             if self._period:
-                self._period.note(self._node.engine)
+                self._period.add(self._node.engine)
             if self._task:
                 self._advance()
             elif isinstance(stream := self._stream, wire.Watch):
@@ -112,7 +112,7 @@ class Session:
             case wire.Track():
                 return self._track(request)
             case wire.Begin():
-                self._period = Review(request.jobs, whole=True).note(node.engine)
+                self._period = AnswerBuilder(request.jobs, whole=True).add(node.engine)
                 return None
             case wire.End() if self._period:
                 period, self._period = self._period, None
@@ -251,10 +251,10 @@ class Session:
     def _check(self, request: wire.Check) -> Task:
         node, deadline = self._node, self._deadline(request.duration_s)
         settled = node.frames + node.frames_to_settle(request.jobs)
-        review = Review(request.jobs).note(node.engine)
+        review = AnswerBuilder(request.jobs).add(node.engine)
         while node.frames < settled or time.monotonic() < deadline + GPU_PATIENCE_S * node.awaits_gpus():
             yield
-            review.note(node.engine)
+            review.add(node.engine)
         signal_s = request.duration_s or SIGNAL_S
         self._connection.send_in_turn(lambda: wire.Answered(node.answer_of(review, signal_s)))
         return None

@@ -14,7 +14,7 @@ from stallwatch.samples.records import Sample
 if TYPE_CHECKING:
     from subprocess import Popen
 
-    from stallwatch.probes.symbols.cache import Code
+    from stallwatch.probes.symbols.cache import SymbolCache
 
 AS_ROOT = "run as root, or have root run `stallwatch service install`"
 
@@ -55,7 +55,7 @@ class Context:
     """The latest that the `numa` probe saw."""
     helpers: frozenset[int] = field(default=frozenset(), init=False)
     """Our own child processes, which are no part of a job and no neighbours of one."""
-    code: "Code | None" = field(default=None, init=False)
+    code: "SymbolCache | None" = field(default=None, init=False)
     """From `shared_code`."""
     sees_python: bool = field(default=False, init=False)
     """The profile has Python frames."""
@@ -91,7 +91,7 @@ class Context:
             raise Unavailable(f"the config forces the {self.config.loader} loader", 'set loader = "auto"')
 
 
-class Repeats:
+class ChangeFilter:
     """For a large sample that seldom changes. It is still repeated, for a store whose start has been pruned."""
 
     EVERY_S = 60.0
@@ -100,7 +100,7 @@ class Repeats:
         self._live, self._told_at = host.live, 0.0
         self._last: object = None
 
-    def is_news(self, state: object) -> bool:
+    def changed(self, state: object) -> bool:
         now = time.monotonic()
         if self._live and state == self._last and now < self._told_at + self.EVERY_S:
             return False

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from stallwatch.analyzers.answer.configuration import configuration_of
 from stallwatch.analyzers.answer.headroom import headroom_of
-from stallwatch.analyzers.answer.ledgers import Books
+from stallwatch.analyzers.answer.ledgers import JobTotals
 from stallwatch.analyzers.answer.signals import signals_of
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome, symptom_of
 from stallwatch.analyzers.engine.charges import Charges
@@ -52,18 +52,18 @@ def explained_cases(symptoms: Iterable[tuple[str, str]], raised: Collection[str]
     }
 
 
-class Review:
+class AnswerBuilder:
     def __init__(self, jobs: Collection[str] = (), *, whole: bool = False) -> None:
         """With `whole`, the ledgers cover every step that is noted, however many."""
         self._jobs = jobs
-        self._books = Books(jobs) if whole else None
+        self._books = JobTotals(jobs) if whole else None
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._symptoms: dict[tuple[str, str], None] = {}
         self.sight: Counter[str] = Counter()
         """For each case, the ticks in which it could be judged, less those in which it could not."""
 
-    def note(self, engine: Judge) -> "Review":
+    def add(self, engine: Judge) -> "AnswerBuilder":
         """Takes in the latest step. Call it once after each."""
         for verdict in engine.verdicts():
             if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
@@ -118,8 +118,8 @@ class Review:
         )
         return answer if repeats else without_neighbours(answer, self._jobs)
 
-    def _latest_books(self, engine: Judge, seconds: float) -> Books:
-        books = Books(self._jobs)
+    def _latest_books(self, engine: Judge, seconds: float) -> JobTotals:
+        books = JobTotals(self._jobs)
         for sample in engine.window.last(Jobs, seconds):
             books.add(engine.window, sample)
         books.charge(engine.charges)

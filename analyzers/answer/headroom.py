@@ -10,7 +10,7 @@ from stallwatch.analyzers.answer.usage import traffic, usage_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.samples import CpuLoad, Disks, Jobs, Memory, Raid, RaidArray, Rdma, Settings
 from stallwatch.samples.devices import Gpus, Pci, PcieLink
-from stallwatch.schema.resources import Room, parse_amount
+from stallwatch.schema.resources import Headroom, parse_amount
 from stallwatch.schema.signals import RaidSignal
 from stallwatch.schema.verdicts import Verdict
 
@@ -45,10 +45,10 @@ class _Supply:
     cuts: dict[str, float] = field(default_factory=dict)
     """By case."""
 
-    def room(self) -> Room:
+    def room(self) -> Headroom:
         """Two faults mostly take the same capacity, so the larger counts."""
         capacity = max(0.0, self.capacity - max(self.cuts.values(), default=0.0))
-        return Room(
+        return Headroom(
             capacity=round(capacity, 2),
             used=round(self.used, 2),
             free=round(max(0.0, capacity - self.used), 2),
@@ -147,7 +147,7 @@ def _pent_up(window: Window, verdicts: Iterable[Verdict], dimension: str) -> Ite
                 yield verdict.case, used * share / (1 - share)
 
 
-def headroom_of(window: Window, verdicts: Collection[Verdict]) -> dict[str, Room]:
+def headroom_of(window: Window, verdicts: Collection[Verdict]) -> dict[str, Headroom]:
     supplies, raid = _supplies(window), window.latest(Raid)
     for name, supply in supplies.items():
         shares = shares_lost(verdicts, raid.arrays if raid else (), name)

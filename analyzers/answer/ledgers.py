@@ -178,7 +178,7 @@ def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float
     )
 
 
-class Books:
+class JobTotals:
     def __init__(self, jobs: Collection[str] = ()) -> None:
         self._wanted = jobs
         self._latest: dict[str, Job] = {}
@@ -188,7 +188,7 @@ class Books:
         self._totals: dict[str, _Totals] = {}
         self._last: Jobs | None = None
 
-    def add(self, window: Window, sample: Jobs) -> "Books":
+    def add(self, window: Window, sample: Jobs) -> "JobTotals":
         if sample is self._last:
             return self
         self._last = sample

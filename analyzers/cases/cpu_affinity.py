@@ -3,7 +3,7 @@
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.findings.input_bound import CROWDED
-from stallwatch.analyzers.loss import Loss, Turn, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, recent_turns
 from stallwatch.analyzers.queries.jobs import label, ledger_source, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
@@ -34,14 +34,14 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     if window.latest(CpuLoad) is None:
         return lacks(window, CpuLoad)
 
-    def crowds(turn: Turn) -> list[Crowd]:
+    def crowds(turn: ThreadInterval) -> list[Crowd]:
         narrow = (crowd for crowd in turn.job.crowds if len(parse_cpulist(crowd.cpus)) <= limits.max_cpus)
         return [crowd for crowd in narrow if _idle_cpus(window, turn, crowd) >= limits.min_idle_cpus]
 
-    def own_crowd(turn: Turn) -> Crowd | None:
+    def own_crowd(turn: ThreadInterval) -> Crowd | None:
         return next((crowd for crowd in crowds(turn) if crowd.cpus == turn.rank.allowed_cpus), None)
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         if not (crowd := own_crowd(turn)):
             return 0.0
         # The crowd can gain no more than is idle elsewhere. Of its waits, this part would go away.
@@ -49,7 +49,7 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
         curable = gain_s / (crowd.running_s + gain_s) * (crowd.running_s + crowd.wait_s) / crowd.wait_s
         return turn.rank.own_wait_s * curable
 
-    def loader_crowd(turns: list[Turn]) -> Crowd | None:
+    def loader_crowd(turns: list[ThreadInterval]) -> Crowd | None:
         masks = {turn.rank.allowed_cpus for turn in turns if turn.rank.own_wait_s > turn.ledger.other_s}
         if not mostly_sleeps(turns[0].job):
             return None
@@ -72,7 +72,7 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     return findings or unsure or []
 
 
-def _idle_cpus(window: Window, turn: Turn, crowd: Crowd) -> float:
+def _idle_cpus(window: Window, turn: ThreadInterval, crowd: Crowd) -> float:
     if (load := window.at(CpuLoad, turn.clock)) is None:
         return 0.0
     busy, idle = window.once(
@@ -82,7 +82,7 @@ def _idle_cpus(window: Window, turn: Turn, crowd: Crowd) -> float:
     return idle - sum(1 - busy[cpu] for cpu in parse_cpulist(crowd.cpus) if cpu in busy)
 
 
-def _finding(window: Window, turn: Turn, crowd: Crowd, loss: Loss | None) -> Finding:
+def _finding(window: Window, turn: ThreadInterval, crowd: Crowd, loss: Loss | None) -> Finding:
     job: Job = turn.job
     where, source, load = name_cpus(crowd.cpus), ledger_source(window), window.latest(CpuLoad)
     everywhere = format_cpulist(load.cpus if load else ())

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.findings.thread_pools import judge_thread_pools
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of
@@ -34,7 +34,7 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
     if not isinstance(jobs, list):
         return jobs
 
-    def stolen_s(turn: Turn) -> float:
+    def stolen_s(turn: ThreadInterval) -> float:
         share = _steal_share(window, turn)
         return share * turn.ledger.running_s if share >= limits.min_steal_share else 0
 
@@ -63,7 +63,7 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
     return findings or unsure or []
 
 
-def _rivals(window: Window, turn: Turn) -> tuple[Holder, ...]:
+def _rivals(window: Window, turn: ThreadInterval) -> tuple[Holder, ...]:
     """The holders, less the kernel threads that another case answers for, and those that do the job's own I/O."""
     if not any(holder.in_kernel for holder in turn.rank.holders):
         return turn.rank.holders
@@ -78,7 +78,7 @@ def _rivals(window: Window, turn: Turn) -> tuple[Holder, ...]:
     return tuple(holder for holder in turn.rank.holders if duty_of(holder) not in excused)
 
 
-def _held_s(window: Window, turn: Turn) -> float:
+def _held_s(window: Window, turn: ThreadInterval) -> float:
     """A hidden holder is believed only if the rank's CPUs were full. A quota that we cannot see leaves them idle."""
     holders = _rivals(window, turn)
     if any(holder.guessed for holder in holders):
@@ -89,7 +89,7 @@ def _held_s(window: Window, turn: Turn) -> float:
     return sum(holder.wait_s for holder in holders)
 
 
-def _steal_share(window: Window, turn: Turn) -> float:
+def _steal_share(window: Window, turn: ThreadInterval) -> float:
     """Of the time in which the rank's CPU had work."""
     load = window.at(CpuLoad, turn.clock)
     if load is None or turn.rank.cpu not in load.cpus:

@@ -8,7 +8,7 @@ from operator import le
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries.jobs import current_jobs, losers
 from stallwatch.analyzers.queries.spinning import unless_spinning
 from stallwatch.analyzers.window import Window
@@ -227,7 +227,7 @@ def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]
     """A loss is priced only against a clock that comes from the CPU's ratings."""
     where, mhz = name_cpus(format_cpulist(slow)), round(median(slow.values()))
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         clock = slow.get(-1 if turn.rank.cpu is None else turn.rank.cpu, cause.expected_mhz)
         return unless_spinning(window, turn, turn.ledger.running_s * (1 - clock / cause.expected_mhz))
 

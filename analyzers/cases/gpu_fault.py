@@ -75,14 +75,14 @@ def _without_a_fault(window: Window) -> Outcome:
     """Rules the case out if all that could show a fault was seen, and else says what was not."""
     gpus, log = window.latest(Gpus), window.latest(KernelLog)
     if gpus and gpus.hang:
-        return CannotTell("the driver has not answered yet", "watch for longer", blinded=True)
+        return CannotTell("the driver has not answered yet", "watch for longer", probe_down=True)
     if gpus and (unseen := gpus.unlisted or _unlisted(gpus, window.latest(Pci))):
         return CannotTell(f"{count(unseen, 'GPU')} of the node cannot be seen", "run `nvidia-smi -q` on the host")
     if gpus and all(gpu.status is not None or gpu.reasons is not None or gpu.memory_bytes for gpu in gpus.gpus):
         no_log = window.missing(KernelLog)
         if no_log and not gpus.sees_xids and any(gpu.make == "nvidia" for gpu in gpus.gpus):
             reason = "the GPUs report no fault, but their Xids cannot be seen"
-            return CannotTell(reason, no_log.enable, blinded=no_log.passing)
+            return CannotTell(reason, no_log.enable, probe_down=no_log.passing)
         return []
     if window.snapshots and log and log.has_driver_start:
         return []

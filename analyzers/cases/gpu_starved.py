@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
-from stallwatch.analyzers.loss import Interval, Turn, history, measure_job
+from stallwatch.analyzers.loss import Interval, ThreadInterval, history, measure_job
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
@@ -75,7 +75,7 @@ def _starves(gpu: Gpu | None, limits: StarvedLimits) -> bool:
     return (activity is not None and activity <= limits.idle_share) or _only_waits(gpu, limits)
 
 
-def _cards(window: Window, turn: Turn) -> list[Gpu | None]:
+def _cards(window: Window, turn: ThreadInterval) -> list[Gpu | None]:
     sample, addresses = window.at(Gpus, turn.clock), {one for rank in turn.job.ranks for one in rank.accelerators}
     return [(gpu := gpu_at(sample, address)) and _own_part(gpu, turn.job) for address in sorted(addresses)]
 
@@ -113,7 +113,7 @@ def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Cannot
         unknown = next(filter(None, (why_spin_is_unknown(window, turn) for turn in running)), None)
         return unknown or CannotTell("the job and its GPUs rest", "look again under load", idle=True)
 
-    def price(turns: list[Turn]) -> tuple[Interval, Turn]:
+    def price(turns: list[ThreadInterval]) -> tuple[Interval, ThreadInterval]:
         cards, wall_s = _cards(window, turns[0]), turns[0].ledger.wall_s
         # Utilisation is an upper bound for the SMs' activity.
         active = [(gpu.utilisation if gpu.sm_active is None else gpu.sm_active) or 0.0 for gpu in cards if gpu]
@@ -145,7 +145,7 @@ def _polls(frame: str) -> bool:
     return bool(_SERVING.search(python.name_of(frame).rpartition(".")[2]))
 
 
-def _is_at_work(window: Window, turn: Turn) -> bool:
+def _is_at_work(window: Window, turn: ThreadInterval) -> bool:
     ledger, stacks = turn.ledger, list(python.running(window, turn.rank.tid, window.ticks_s(3)))
     serving_s = sum(seconds for stack, seconds in stacks if any(map(_polls, stack.python)))
     steps = any(one.handovers for one in turn.rank.loaders) or phases.runs_backward(window, turn)
@@ -157,7 +157,7 @@ def _is_at_work(window: Window, turn: Turn) -> bool:
     return working_s + fetching_s + fed_s >= AT_WORK_SHARE * ledger.wall_s
 
 
-def _phase(window: Window, turns: list[Turn], cards: list[Gpu], waiting: bool) -> str | None:
+def _phase(window: Window, turns: list[ThreadInterval], cards: list[Gpu], waiting: bool) -> str | None:
     if named := next(filter(None, (phases.named_phase(window, turn) for turn in turns)), None):
         return named
     if any(map(phases.writes_a_checkpoint, turns)) and not any(phases.runs_backward(window, turn) for turn in turns):

@@ -12,7 +12,7 @@ from stallwatch.analyzers.findings.input_bound import (
     own_loading_finding,
     waiting_finding,
 )
-from stallwatch.analyzers.loss import Loss, Turn, measure, of_rank, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, of_rank, recent_turns
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import cpus_of, measured_jobs, unexplained_s
 from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
@@ -61,12 +61,12 @@ def _by_loaders(window: Window, job: Job, limits: InputLimits) -> Finding | Cann
     is_open = window.is_open(CASE.id, job.id, LOADERS, CROWDED)
     crowded = _is_crowded(window, job, limits, is_open)
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         if turn.feeds and (computing_s := _computing_s(window, turn, limits)):
             return computing_s
         return _behind_loaders_s(window, turn) if crowded and turn.rank.pid == turn.top.pid else 0.0
 
-    def is_stalled(turn: Turn) -> bool:
+    def is_stalled(turn: ThreadInterval) -> bool:
         return of_rank(turn, lost_s, guesses=True)[0].lost_s >= window.min_loss_share * turn.ledger.wall_s
 
     loss = measure(window, job, lost_s, guesses=True)
@@ -105,7 +105,7 @@ def _why_loading_is_unseen(window: Window, job: Job) -> CannotTell | None:
     return CannotTell("what the loop computes is unknown", python.how_to_read(window))
 
 
-def _behind_loaders_s(window: Window, turn: Turn) -> float:
+def _behind_loaders_s(window: Window, turn: ThreadInterval) -> float:
     """Where the ranks' threads would each have a CPU, they also wait behind each other only because of the loaders."""
     fits = sum(rank.busy_threads for rank in turn.job.ranks) <= cpus_of(turn.job)
     behind_s = crowded_s(turn.rank)
@@ -137,7 +137,7 @@ def _are_loaders(window: Window, rank: Rank) -> bool:
     return 2 * loading_s > crowded_s(rank)
 
 
-def _may_poll(turn: Turn) -> bool:
+def _may_poll(turn: ThreadInterval) -> bool:
     """Whether a loop keeps taking short sleeps while another thread of its job never rests. No waker shows whom for."""
     naps = [wait for wait in turn.rank.waits if wait.kind == "sleep" and wait.wait_s <= POLL_S * wait.count]
     if sum(wait.wait_s for wait in naps) < 0.1 * turn.ledger.wall_s:
@@ -146,7 +146,7 @@ def _may_poll(turn: Turn) -> bool:
     return others_s >= SATURATED_SHARE * turn.ledger.wall_s
 
 
-def _computing_s(window: Window, turn: Turn, limits: InputLimits) -> float:
+def _computing_s(window: Window, turn: ThreadInterval, limits: InputLimits) -> float:
     """Returns the time that a loader spends on its batches, unless it mostly waits for something else."""
     loader = next((one for one in turn.top.loaders if one.thread is turn.rank), None)
     computing_s = turn.ledger.running_s + turn.rank.own_wait_s
@@ -161,7 +161,7 @@ def _computing_s(window: Window, turn: Turn, limits: InputLimits) -> float:
     return computing_s if working_share(window, turn) > 0.9 else 0.0  # else it drives an accelerator
 
 
-def _is_python_thread(window: Window, turn: Turn) -> bool:
+def _is_python_thread(window: Window, turn: ThreadInterval) -> bool:
     """A rank's other threads do the step itself: OpenMP's, the backward pass, collectives."""
     roots = (stack.python[0] for stack, _ in python.running(window, turn.rank.tid, LOOK_BACK_S) if stack.python)
     return any("/threading.py:" in root for root in roots)
@@ -172,7 +172,7 @@ def _waits_on_a_queue(window: Window, tid: int) -> bool:
     return any(_TAKES_A_BATCH.search(frame) for stack in stacks for frame in stack.python)
 
 
-def _unseen_s(window: Window, turn: Turn) -> float:
+def _unseen_s(window: Window, turn: ThreadInterval) -> float:
     """What may be a wait for loaders, with nothing to tell by."""
     if turn.feeds is None:
         return (
@@ -204,7 +204,7 @@ def _fetches(window: Window, loss: Loss) -> bool:
     return not waits or fetching_s >= max(window.min_loss_share, loss.share / 5) * seconds
 
 
-def _steps(window: Window, turn: Turn) -> bool:
+def _steps(window: Window, turn: ThreadInterval) -> bool:
     samples = window.last(Jobs, STEPS_WITHIN_S)
     past = [rank for one in samples for job in one.jobs for rank in job.ranks if rank.tid == turn.top.tid]
     ledgers = [rank.ledger for rank in past if rank.ledger]

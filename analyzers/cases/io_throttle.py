@@ -3,7 +3,7 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import waits_of
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label, lately, mostly_sleeps, sees_disk_waits
@@ -60,7 +60,7 @@ def _in(sample: IoLimits | None, limit: IoLimit) -> IoLimit | None:
     return next((one for one in others if (one.job, one.limit_file, one.number, one.unit) == same), None)
 
 
-def _device_s(window: Window, turn: Turn, limit: IoLimit) -> float:
+def _device_s(window: Window, turn: ThreadInterval, limit: IoLimit) -> float:
     """How long devices took over the rank's requests. Those that the limit held are issued by a kernel thread."""
     waits, sample = waits_of(window, turn), window.at(Disks, turn.clock)
     disk = (
@@ -75,7 +75,7 @@ def _of_limit(window: Window, job: Job, limit: IoLimit, limits: IoThrottleLimits
         then = _in(sample, limit)
         return bool(then and sample.span_s and _needed_s(then) >= limits.min_used_share * sample.span_s)
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         sample = window.at(IoLimits, turn.clock)
         if not sample or not turn.ledger.disk_s or not (then := _in(sample, limit)):
             return 0.0

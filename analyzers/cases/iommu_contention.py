@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries.jobs import losers
 from stallwatch.analyzers.queries.stacks import IOMMU_INVALIDATION, Frames, first_match, sample_count, time_in
 from stallwatch.analyzers.window import Window
@@ -135,7 +135,7 @@ def _from_samples(window: Window, profile: Profile, hits: Counter[Frames], total
 
 
 def _from_bursts(window: Window, bursts: Sequence[Burst], source: str) -> list[Finding]:
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         then = window.at(Invalidations, turn.clock)
         share = sum(burst.by_thread_s.get(turn.rank.tid, 0.0) for burst in bursts) / sum(one.span_s for one in bursts)
         return min(turn.ledger.running_s, share * turn.ledger.wall_s) if then and then.loaded else 0.0
@@ -153,7 +153,12 @@ def _cmdqv(iommu: Iommu | None, log: KernelLog | None) -> tuple[Cmdqv | None, st
 
 
 def _findings(
-    window: Window, symbol: str, share: float, stacks: Counter[Frames], seen: Evidence, lost_s: Callable[[Turn], float]
+    window: Window,
+    symbol: str,
+    share: float,
+    stacks: Counter[Frames],
+    seen: Evidence,
+    lost_s: Callable[[ThreadInterval], float],
 ) -> list[Finding]:
     drivers: Counter[tuple[str, str]] = Counter()
     for frames, weight in stacks.items():

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_turns
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.jobs import current_jobs, label, ledger_source, measured_jobs
 from stallwatch.analyzers.queries.kernel_threads import holders_for
@@ -65,14 +65,14 @@ def _by_counters(window: Window, load: CpuLoad, limits: IrqLimits) -> list[Findi
     return [_finding(window, job, rank, None) for job, rank in worst if _shares(load, rank)[0] >= 2 * limits.min_share]
 
 
-def _lost_s(window: Window, turn: Turn, limits: IrqLimits) -> float:
+def _lost_s(window: Window, turn: ThreadInterval, limits: IrqLimits) -> float:
     behind_s, wall_s = _behind_s(window, turn), turn.ledger.wall_s
     taken_s = _interrupted_s(window, turn, limits) + behind_s
     enough = taken_s >= limits.min_share * wall_s or behind_s >= window.min_loss_share * wall_s
     return unless_spinning(window, turn, taken_s) if enough else 0.0
 
 
-def _is_unexplained(window: Window, turn: Turn, limits: IrqLimits) -> bool:
+def _is_unexplained(window: Window, turn: ThreadInterval, limits: IrqLimits) -> bool:
     irq_s = _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] * turn.ledger.running_s
     least_s = limits.min_share * turn.ledger.wall_s
     return irq_s >= least_s and irq_s - time_in(window, turn, lambda f: first_match(f, INTERRUPT)) >= least_s
@@ -101,7 +101,7 @@ def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
     return not own_disk_io or (len(inner) > 1 and not first_match(inner, _DISK_FRAMES))
 
 
-def _interrupted_s(window: Window, turn: Turn, limits: IrqLimits) -> float:
+def _interrupted_s(window: Window, turn: ThreadInterval, limits: IrqLimits) -> float:
     irq, system = _shares(window.at(CpuLoad, turn.clock), turn.rank)
     profile = window.at(Profile, turn.clock)
     # Where the kernel counts by the tick, only NMIs see into a hard interrupt. Else the count bounds the noise.
@@ -122,7 +122,7 @@ def _irqs_of(window: Window, clock: float, rank: Rank) -> tuple[IrqCpu, float]:
     return found or IrqCpu(cpu=rank.cpu or 0), MIN_RATE * ((sample and sample.span_s) or 1)
 
 
-def _threads(window: Window, turn: Turn) -> list[Holder]:
+def _threads(window: Window, turn: ThreadInterval) -> list[Holder]:
     threads = holders_for(turn, "interrupts")
     if not threads or not leads_the_io(window, turn):
         return threads
@@ -131,7 +131,7 @@ def _threads(window: Window, turn: Turn) -> list[Holder]:
     return [one for one in threads if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
 
 
-def _behind_s(window: Window, turn: Turn) -> float:
+def _behind_s(window: Window, turn: ThreadInterval) -> float:
     return sum(one.wait_s for one in _threads(window, turn))
 
 

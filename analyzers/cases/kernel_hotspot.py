@@ -5,7 +5,7 @@ from collections import Counter
 from functools import lru_cache, partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, history, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, history, measure
 from stallwatch.analyzers.queries.jobs import measured_jobs
 from stallwatch.analyzers.queries.stacks import (
     BALANCING,
@@ -108,7 +108,7 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
 
 
 def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLimits) -> Loss | CannotTell | None:
-    def spent_s(turn: Turn) -> float:
+    def spent_s(turn: ThreadInterval) -> float:
         if paths != FRESH_MEMORY:
             return time_in(window, turn, lambda frames: path_of(frames) in paths)
         if _is_filling_memory(turn):
@@ -116,7 +116,7 @@ def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLi
         return max(0.0, time_in(window, turn, lambda frames: path_of(frames) in paths) - hinting_s(window, turn))
 
     def hot(least_share: float, intervals: int = 0) -> Loss | None:
-        def when_hot_s(turn: Turn) -> float:
+        def when_hot_s(turn: ThreadInterval) -> float:
             return seconds if (seconds := spent_s(turn)) >= least_share * turn.ledger.wall_s else 0.0
 
         loss = measure(window, job, when_hot_s, intervals=intervals)
@@ -182,13 +182,13 @@ def _of_a_file(profile: Profile, limits: HotspotLimits) -> Outcome:
     return findings or (CannotTell(profile.partial, "record it with `sudo perf record -ag`") if profile.partial else [])
 
 
-def _is_unseen(window: Window, turn: Turn) -> bool:
+def _is_unseen(window: Window, turn: ThreadInterval) -> bool:
     profiles = window.last(Profile, window.ticks_s(window.confirm_intervals))
     expected = turn.ledger.running_s * profiles[-1].hz
     return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, turn.rank.tid) for one in profiles)
 
 
-def _is_filling_memory(turn: Turn) -> bool:
+def _is_filling_memory(turn: ThreadInterval) -> bool:
     """A job that keeps the pages it touches is starting up, and one that gives them up is ending a phase."""
     faults, grown = turn.rank.faults, turn.rank.grown_pages
     return faults is not None and grown is not None and abs(grown) * 2 > faults

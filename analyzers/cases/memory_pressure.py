@@ -3,7 +3,7 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, label, lately, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.kernel_threads import holders_for
@@ -76,11 +76,11 @@ def _has_room(sample: Memory, limit: MemoryLimit) -> bool:
     return (sample.available_bytes or 0) >= limit.limit_bytes
 
 
-def _compacting_s(window: Window, turn: Turn) -> float:
+def _compacting_s(window: Window, turn: ThreadInterval) -> float:
     return time_in(window, turn, lambda frames: first_match(frames, COMPACTION))
 
 
-def _lost_s(window: Window, turn: Turn) -> float:
+def _lost_s(window: Window, turn: ThreadInterval) -> float:
     sample, lost_s = window.at(Memory, turn.clock), sum(holder.wait_s for holder in holders_for(turn, "memory"))
     if sample is None or sample.available_bytes is None:
         return lost_s
@@ -93,7 +93,7 @@ def _lost_s(window: Window, turn: Turn) -> float:
     return lost_s + _refault_s(window, turn, limit) if limit and _has_room(sample, limit) else lost_s
 
 
-def _refault_s(window: Window, turn: Turn, limit: MemoryLimit) -> float:
+def _refault_s(window: Window, turn: ThreadInterval, limit: MemoryLimit) -> float:
     """Read-ahead can hide the wait for the disk, but not the work of filling the cache again."""
     disks = window.at(Disks, turn.clock)
     issuers = (one for disk in disks.disks for one in disk.issuers) if disks else ()

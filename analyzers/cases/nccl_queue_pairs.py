@@ -7,7 +7,7 @@ from stallwatch.analyzers.queries.gpus import is_loaded, lately_seen
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Nics, Rdma, RdmaPort
-from stallwatch.samples.environment import Collectives, Seen, nccl_number
+from stallwatch.samples.environment import Collectives, SourcedValue, nccl_number
 from stallwatch.schema.verdicts import Evidence
 
 SETTING = "NCCL_IB_QPS_PER_CONNECTION"
@@ -41,7 +41,7 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> envir
     # A bond beside faster ports is the node's front end, which NCCL passes over.
     fastest = max((port.rate_gbps or 0 for port in ports), default=0)
     wide = [port for port in ports if _is_wide(port) and (port.rate_gbps or 0) >= fastest]
-    seen = view.wide_port or (Seen(value=wide[0].name, source=wide[0].source or RDMA_FOLDER) if wide else None)
+    seen = view.wide_port or (SourcedValue(value=wide[0].name, source=wide[0].source or RDMA_FOLDER) if wide else None)
     if seen is None:
         if ports or view.job:
             return None if window.latest(Rdma) else lacks(window, Rdma)
@@ -57,7 +57,9 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> envir
         what=f"{environment.who(window, view.job)} has one queue pair to a connection on {seen.value}"
         + (f", and its ports are {symptom[0]}" if symptom else ", which may not fill it"),
         evidence=(
-            *environment.cited(SETTING, view.settings.get(SETTING) or Seen(value="1, the default", source=view.source)),
+            *environment.cited(
+                SETTING, view.settings.get(SETTING) or SourcedValue(value="1, the default", source=view.source)
+            ),
             *environment.cited("a bonded or 800 Gb/s port", seen),
             *(symptom[1:] if symptom else ()),
         ),

@@ -5,7 +5,7 @@ from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.queries.evidence import RDMA_FOLDER
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Rdma
-from stallwatch.samples.environment import Collectives, Seen, Views
+from stallwatch.samples.environment import Collectives, SourcedValue, Views
 from stallwatch.text import some_of
 
 UNKNOWN_CAUSE = "Look above that line in the log for why NET/IB was not used, and at NCCL_IB_HCA"
@@ -15,20 +15,20 @@ def judge(window: Window, limits: Limits) -> Outcome:
     return environment.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
 
 
-def _rdma(window: Window, sample: Views, view: Collectives) -> Seen | None:
+def _rdma(window: Window, sample: Views, view: Collectives) -> SourcedValue | None:
     """A sign that the host has it. Another rank's log may give one."""
     if ports := environment.fabric_ports(window):
-        return Seen(value=some_of(port.name for port in ports), source=ports[0].source or RDMA_FOLDER)
+        return SourcedValue(value=some_of(port.name for port in ports), source=ports[0].source or RDMA_FOLDER)
     return view.ports or next((one.ports for one in sample.collectives if one.ports and one.job == view.job), None)
 
 
-def _rdma_in_use(sample: Views) -> Seen | None:
+def _rdma_in_use(sample: Views) -> SourcedValue | None:
     """Returns a line of the job's log in which some rank uses RDMA."""
     for view in (view for view in sample.collectives if view.library == "nccl" and not view.job):
         if view.network and view.network.value.startswith("IB"):
             return view.network
         if view.direct:
-            return Seen(value="channels with GDRDMA", source=view.direct.source)
+            return SourcedValue(value="channels with GDRDMA", source=view.direct.source)
     return None
 
 

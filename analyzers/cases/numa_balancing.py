@@ -3,7 +3,7 @@
 from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.jobs import measured_jobs
 from stallwatch.analyzers.queries.stacks import BALANCING, SYMPTOMS_OF_MEMORY, first_match, hinting_s, time_in
 from stallwatch.analyzers.window import Window
@@ -62,7 +62,7 @@ def _is_cheap(sample: Memory) -> bool:
     )
 
 
-def _lost_s(window: Window, turn: Turn) -> float:
+def _lost_s(window: Window, turn: ThreadInterval) -> float:
     """The counts are the whole node's, so they are believed only for a thread that has been seen in the balancer."""
     lost_s, entering_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING)), hinting_s(window, turn)
     stacks = (stack for one in window.last(Profile, LOOK_BACK_S) for stack in window.stacks_of(one, turn.rank.tid))

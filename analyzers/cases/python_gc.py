@@ -3,7 +3,7 @@
 from collections import Counter
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, measured_jobs
 from stallwatch.analyzers.window import Window
@@ -45,7 +45,7 @@ def judge(window: Window, limits: GcLimits) -> Outcome:
     return findings or unsure or []
 
 
-def _long_passes(window: Window, turn: Turn) -> Counter[int]:
+def _long_passes(window: Window, turn: ThreadInterval) -> Counter[int]:
     """The samples of each pass that took every generation, or lasted from one sample to the next."""
     profile, passes = window.at(Profile, turn.clock), Counter[int]()
     for stack in window.stacks_of(profile, turn.rank.tid) if profile else ():
@@ -54,7 +54,7 @@ def _long_passes(window: Window, turn: Turn) -> Counter[int]:
     return Counter({one: samples for one, samples in passes.items() if one & 1 or samples > 1})
 
 
-def _paused_s(window: Window, turn: Turn) -> float:
+def _paused_s(window: Window, turn: ThreadInterval) -> float:
     profile, paused = window.at(Profile, turn.clock), _long_passes(window, turn).total()
     growing = grown_bytes_per_s(window, turn) >= GROWING_BYTES_PER_S
     if not (profile and paused) or growing or phases.named_phase(window, turn):

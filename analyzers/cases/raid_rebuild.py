@@ -3,7 +3,7 @@
 from functools import partial
 
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.queries.kernel_threads import holders_for
@@ -39,7 +39,7 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
     return findings
 
 
-def _lost_s(window: Window, array: RaidArray, limits: RaidLimits, turn: Turn) -> float:
+def _lost_s(window: Window, array: RaidArray, limits: RaidLimits, turn: ThreadInterval) -> float:
     def excess(kind: DiskClass, done: Wait | Transfers) -> float:
         idle_s = done.requests * RATINGS[kind].good_s + done.size_bytes / RATINGS[kind].poor_bytes_per_s
         return 1 - idle_s / done.latency_s if done.latency_s > limits.min_slowdown * idle_s else 0.0

@@ -3,7 +3,7 @@
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries import phases
 from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, ledger_source, measured_jobs, unexplained_s
 from stallwatch.analyzers.window import Window
@@ -43,7 +43,7 @@ def judge(window: Window, limits: RemoteLimits) -> Outcome:
     for job in jobs:
         for place in sorted({place for one in job.threads for wait in one.waits if (place := _place(wait))}):
 
-            def lost_s(turn: Turn, place: tuple[str, str] = place) -> float:
+            def lost_s(turn: ThreadInterval, place: tuple[str, str] = place) -> float:
                 return sum(wait.wait_s for wait in turn.rank.waits if _place(wait) == place)
 
             loss = measure(window, job, lost_s)
@@ -102,7 +102,7 @@ def _phase(window: Window, loss: Loss, place: tuple[str, str]) -> str | None:
     return phases.named_phase_during(window, loss)
 
 
-def _unseen_s(window: Window, turn: Turn) -> float:
+def _unseen_s(window: Window, turn: ThreadInterval) -> float:
     """Without BPF, a connection has no name, and a wait for a page may be for any file system."""
     sample = window.latest(Jobs)
     if sample and sample.waiting is not None:

@@ -29,7 +29,7 @@ def judge(window: Window, limits: Limits) -> Outcome:
     missing = window.missing(Gpus)
     if not (window.snapshots or listed) and (missing is None or missing.planned or missing.passing):
         # A BAR that covers the memory is large enough.
-        return CannotTell("the GPUs' memory is not known yet", idle=True, blinded=True)
+        return CannotTell("the GPUs' memory is not known yet", idle=True, probe_down=True)
     if pci is None and log is None:
         return _without_pci(window, gpus)
     return window.derived(

@@ -1,7 +1,7 @@
 """Other processes fill the queue of the job's device."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
 from stallwatch.analyzers.queries.jobs import label, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.queries.queues import Crowding, crowding
@@ -42,7 +42,7 @@ def _of_disk(window: Window, job: Job, name: str, limits: QueueLimits) -> Findin
         disk = next((disk for disk in sample.disks if disk.name == name), None) if sample else None
         return crowding(sample, disk, then.pids, limits.min_slowdown) if sample and disk else None
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         wait = waits_of(window, turn).get(name)
         crowd = crowd_in(window.at(Disks, turn.clock), turn.job) if wait else None
         return wait.wait_s * crowd.share if wait and crowd else 0.0

@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import (
     GOOD_OVER_POOR,
     RATINGS,
@@ -75,7 +75,7 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
 def _quiet(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples: Sequence[Disks]) -> Outcome:
     """No slow disk was seen. That rules the case out only if one could have been."""
 
-    def unexplained_s(turn: Turn) -> float:
+    def unexplained_s(turn: ThreadInterval) -> float:
         return 0.0 if waits_of(window, turn) else turn.ledger.disk_s or 0.0
 
     if not window.snapshots:
@@ -126,7 +126,7 @@ def _stalls(
 ) -> list[Finding]:
     """With `lasting`, slow writes must have outlasted a checkpoint."""
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         wait, sample = waits_of(window, turn).get(disk.name), window.at(Disks, turn.clock)
         then = _slowness(sample, wait.disk, limits) if wait and sample else None
         if wait and sample and _is_only_crowded(sample, wait.disk, turn.job):

@@ -6,7 +6,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
-from stallwatch.analyzers.loss import Loss, Turn, by_launch, history
+from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, history
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, measured_jobs
 from stallwatch.analyzers.queries.slack import Slack
@@ -59,7 +59,7 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
     return [end for end in ends if isinstance(end, Finding)] or unsure or []
 
 
-def _launches(window: Window, job: Job) -> list[list[Turn]]:
+def _launches(window: Window, job: Job) -> list[list[ThreadInterval]]:
     return [turns for turns in by_launch(next(history(window, job))) if len(turns) > 1 and job.lockstep]
 
 
@@ -106,7 +106,7 @@ def _confirm(window: Window, ranks: Slack, loss: Loss, limits: StragglerLimits) 
     return _finding(window, ranks, loss, extra.frame if extra else None)
 
 
-def _held_up_s(turn: Turn) -> float:
+def _held_up_s(turn: ThreadInterval) -> float:
     """Its waits for what the ranks may share."""
     ledger, rank = turn.ledger, turn.rank
     for_data_s = sum(one.waited_s for one in rank.loaders) + (ledger.disk_s or 0.0)
@@ -134,7 +134,7 @@ def _common_start(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(frames[0] for frames in takewhile(lambda frames: len(set(frames)) == 1, zip(*paths, strict=False)))
 
 
-def _has_their_role(window: Window, turn: Turn) -> bool:
+def _has_their_role(window: Window, turn: ThreadInterval) -> bool:
     """Whether it runs in the function that holds all the work of another rank. With no Python, the program decides."""
     own = _paths(window, turn.rank.tid, LOOK_BACK_S)
     for rank in turn.job.ranks:
@@ -147,7 +147,7 @@ def _has_their_role(window: Window, turn: Turn) -> bool:
     return False
 
 
-def _extra_function(window: Window, turn: Turn, seconds: float) -> _Extra | None:
+def _extra_function(window: Window, turn: ThreadInterval, seconds: float) -> _Extra | None:
     """Returns the function in which a rank is most clearly seen more often than the others, if chance is no reason."""
     others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid and rank.launcher == turn.rank.launcher]
     samples_per_us = (python.sampling_hz(window, turn.clock) or EXACT_HZ) / 1e6

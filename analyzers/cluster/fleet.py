@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from stallwatch.analyzers.answer.builder import concerns
-from stallwatch.analyzers.cluster.node_answers import Roll
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
 from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
 from stallwatch.analyzers.history.comparison import without_particulars
@@ -52,7 +52,7 @@ def _weight(group: Group) -> tuple[object, ...]:
     )
 
 
-def survey(roll: Roll, wanted: str | None = None) -> Fleet:
+def survey(roll: NodeAnswers, wanted: str | None = None) -> Fleet:
     doubts, jobs = roll.doubts(), _jobs(roll.answers, wanted) if wanted else {}
     if wanted:
         doubts |= {node: "its jobs are unknown" for node, one in roll.answers.items() if one.signals.jobs is None}

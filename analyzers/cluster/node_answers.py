@@ -22,7 +22,7 @@ def _sources(answer: Answer) -> int:
 
 
 @dataclass
-class Roll:
+class NodeAnswers:
     answers: dict[str, Answer] = field(default_factory=dict)
     unanswered: list[tuple[str, str]] = field(default_factory=list)
     """Nodes and reasons."""

@@ -7,11 +7,11 @@ from statistics import fmean
 from stallwatch.analyzers.answer.headroom import shares_lost
 from stallwatch.analyzers.answer.usage import HELD
 from stallwatch.analyzers.cluster import packing
-from stallwatch.analyzers.cluster.node_answers import Roll
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.packing import Future
 from stallwatch.schema.fleets import fold, remarks_of
 from stallwatch.schema.placements import Choice, Placement, Refusal
-from stallwatch.schema.resources import Amounts, Room, amount_text, amounts_text
+from stallwatch.schema.resources import Amounts, Headroom, amount_text, amounts_text
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Answer, iso_time
 from stallwatch.text import count, figure, some_of
@@ -30,7 +30,7 @@ def need_of(job: JobSignal) -> Amounts:
     return need | ({"sm": min(need["sm"], need["gpus"])} if "sm" in need and "gpus" in need else {})
 
 
-def _taking(need: Amounts, rooms: Mapping[str, Room]) -> Amounts:
+def _taking(need: Amounts, rooms: Mapping[str, Headroom]) -> Amounts:
     """A whole GPU is taken with all its SMs and its memory."""
     if not (gpus := need.get("gpus")) or not ("gpus" in rooms and rooms["gpus"].capacity):
         return need
@@ -39,7 +39,7 @@ def _taking(need: Amounts, rooms: Mapping[str, Room]) -> Amounts:
     }
 
 
-def futures_of(needs: Sequence[Amounts], rooms: Mapping[str, Room], anchor: str) -> list[Future]:
+def futures_of(needs: Sequence[Amounts], rooms: Mapping[str, Headroom], anchor: str) -> list[Future]:
     """Each kind is the mean of the jobs of one size whose needs are about alike, and weighs by what they hold."""
     kinds: dict[object, list[Amounts]] = {}
     left_out = _OF_GPUS[1:] if anchor == "gpus" else ()
@@ -58,7 +58,7 @@ def futures_of(needs: Sequence[Amounts], rooms: Mapping[str, Room], anchor: str)
     ]
 
 
-def _rooms(answer: Answer, capacities: Amounts) -> dict[str, Room]:
+def _rooms(answer: Answer, capacities: Amounts) -> dict[str, Headroom]:
     """`capacities` stand in for those that the node does not know."""
     signals, rooms = answer.signals, dict(answer.headroom)
     used = {
@@ -73,7 +73,7 @@ def _rooms(answer: Answer, capacities: Amounts) -> dict[str, Room]:
             shares = shares_lost(answer.verdicts, signals.raid or (), name)
             cut, cases = max(shares.values(), default=0.0), tuple(shares)
             taken, left = rooms[name].used if name in rooms else used.get(name, 0.0), capacity * (1 - cut)
-            rooms[name] = Room(
+            rooms[name] = Headroom(
                 capacity=left, used=taken, free=max(0.0, left - taken), basis="configured", lowered_by=cases
             )
     return rooms
@@ -94,11 +94,13 @@ def _fits_a_card(answer: Answer, need: Amounts) -> str | None:
     return "hbm" if not roomy else "sm" if min(loads) + sm > 1.02 else None
 
 
-def _lowered(room: Room) -> str:
+def _lowered(room: Headroom) -> str:
     return f", lowered by {' and '.join(room.lowered_by)}" if room.lowered_by else ""
 
 
-def _refusal(node: str, answer: Answer, rooms: Mapping[str, Room], need: Amounts, stranded: float) -> Refusal | None:
+def _refusal(
+    node: str, answer: Answer, rooms: Mapping[str, Headroom], need: Amounts, stranded: float
+) -> Refusal | None:
     if drain := next((one for one in answer.verdicts if one.drain and one.alarming), None):
         return Refusal(node=node, dimension=None, reason=f"its {drain.case} warrants a drain")
     free = {name: room.free for name, room in rooms.items()}
@@ -139,7 +141,7 @@ def _reason(free: Amounts, left: Amounts, futures: Sequence[Future], anchor: str
     return f"future jobs cannot use {after:.1f} of the {rest} ({before:.1f} now), {why}"
 
 
-def _troubles(answer: Answer, rooms: Mapping[str, Room], need: Amounts) -> list[str]:
+def _troubles(answer: Answer, rooms: Mapping[str, Headroom], need: Amounts) -> list[str]:
     """A need of 0 says that the job does not mind; one that is not given says nothing."""
     told = [f"{name}{_lowered(room)[1:]}" for name, room in rooms.items() if room.lowered_by and need.get(name, 1)]
     faults = {one.case for one in answer.verdicts if one.alarming and one.state == "open" and one.owner != "job"}
@@ -153,7 +155,7 @@ def _nodelist(nodes: Sequence[str]) -> str:
     return fold(short if len(short) == len(nodes) else nodes, suffixes=False)
 
 
-def place(roll: Roll, need: Amounts, wanted: int, expected: Sequence[Amounts], capacities: Amounts) -> Placement:
+def place(roll: NodeAnswers, need: Amounts, wanted: int, expected: Sequence[Amounts], capacities: Amounts) -> Placement:
     doubts = roll.doubts()
     answers = {node: answer for node, answer in roll.answers.items() if node not in doubts}
     all_rooms = {node: _rooms(answer, capacities) for node, answer in answers.items()}

@@ -12,7 +12,7 @@ from stallwatch.analyzers.window import Window
 MIN_REST_SHARE, MIN_REST_OF_CLAIM = 0.1, 0.25
 
 
-def share_out(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     by_job: defaultdict[str, list[tuple[str, Finding, Loss]]] = defaultdict(list)
     for case, outcome in outcomes.items():
         for finding in outcome if isinstance(outcome, list) else ():

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Outcome
-from stallwatch.analyzers.engine.apportion import share_out
+from stallwatch.analyzers.engine.apportion import apportion_loss
 from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
 from stallwatch.analyzers.engine.repeats import overlaps_among
-from stallwatch.analyzers.engine.symptoms import fold_symptoms, trace_causes
+from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
@@ -38,7 +38,7 @@ class Engine:
             self.window.add(frame)
             self.window.open_stalls = [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost]
             self.outcomes = {name: self._judge(name) for name in CASES}
-            for combine in (fold_symptoms, partial(share_out, self.window), trace_causes):
+            for combine in (suppress_symptoms, partial(apportion_loss, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))
@@ -53,6 +53,11 @@ class Engine:
 
     def open_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts() if verdict.state == "open"]
+
+    @property
+    def shows_loss(self) -> bool:
+        """Whether the latest tick shows a loss, even one that is no stall yet."""
+        return self.window.shows_loss
 
     def suspicious(self) -> bool:
         """Whether a closer look at the kernel could help."""
@@ -75,4 +80,4 @@ class Engine:
         """Our own failure is no sign that a fault has gone, so it holds open verdicts as a hung probe does."""
         self.failures.note(part, error)
         reason = f"stallwatch failed on it ({type(error).__name__}: {error})"
-        return CannotTell(reason, "please report this", blinded=True)
+        return CannotTell(reason, "please report this", probe_down=True)

@@ -12,7 +12,7 @@ IDLING_RISKS = (
 )
 
 
-def fold_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
     found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
     causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.folds]

@@ -104,7 +104,7 @@ class Tracker:
                 except Exception as error:
                     on_failure(case, error)
                     self._note_blindness(case, frame.clock, tick_s)
-            elif isinstance(outcome, CannotTell) and outcome.blinded:
+            elif isinstance(outcome, CannotTell) and outcome.probe_down:
                 self._note_blindness(case, frame.clock, tick_s)
         changes = []
         for key, live in list(self._live.items()):

@@ -1,7 +1,7 @@
 """Finds ranks whose thread pools are larger than their CPUs, so that threads spin while they wait for each other."""
 
 from stallwatch.analyzers.case import CannotTell, Finding, fact, lacks
-from stallwatch.analyzers.loss import Interval, Loss, Turn, measure_job, recent_turns
+from stallwatch.analyzers.loss import Interval, Loss, ThreadInterval, measure_job, recent_turns
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import cpus_of, ledger_source
 from stallwatch.analyzers.window import Window
@@ -23,7 +23,7 @@ def judge_thread_pools(window: Window, job: Job, min_wait_share: float) -> Findi
     if window.latest(Profile) is None:
         return why if isinstance(why := lacks(window, Profile), CannotTell) else None
 
-    def price(turns: list[Turn]) -> tuple[Interval, Turn]:
+    def price(turns: list[ThreadInterval]) -> tuple[Interval, ThreadInterval]:
         spun, samples = _spun(window, turns[0]) if _is_crowded(turns, least_share) else (0, 0)
         wall_s = turns[0].ledger.wall_s
         return Interval(turns[0].clock, wall_s, wall_s * spun / max(1, samples)), max(turns, key=_behind_ranks_s)
@@ -36,11 +36,11 @@ def judge_thread_pools(window: Window, job: Job, min_wait_share: float) -> Findi
     return _finding(window, job, loss)
 
 
-def _behind_ranks_s(turn: Turn) -> float:
+def _behind_ranks_s(turn: ThreadInterval) -> float:
     return turn.rank.own_wait_s - sum(holder.wait_s for holder in turn.rank.behind_loaders)
 
 
-def _is_crowded(turns: list[Turn], least_share: float) -> bool:
+def _is_crowded(turns: list[ThreadInterval], least_share: float) -> bool:
     if sum(map(_behind_ranks_s, turns)) < least_share * sum(turn.ledger.wall_s for turn in turns):
         return False
     threads = [turn.rank.busy_threads for turn in turns]
@@ -53,7 +53,7 @@ def _waits_for_its_pool(stack: Stack) -> bool:
     return in_openmp or "sched_yield" in (stack.symbol or "")
 
 
-def _spun(window: Window, turn: Turn) -> tuple[int, int]:
+def _spun(window: Window, turn: ThreadInterval) -> tuple[int, int]:
     """Returns how many of the job's samples in an interval wait for a pool, and how many it has."""
     profile, pids = window.at(Profile, turn.clock), set(turn.job.pids)
     stacks = [stack for stack in profile.stacks if stack.pid in pids] if profile else []

@@ -34,7 +34,7 @@ _BLAMES_A_PROCESS = ("cpu-contention", "storage-contention", "raid-rebuild")
 _BLAMES_A_FUNCTION = ("input-bound", "kernel-hotspot", "iommu-contention")
 
 
-def _is_guilty(verdict: Verdict, frame: str, is_process: bool, off_cpu: bool) -> bool:
+def _matches(verdict: Verdict, frame: str, is_process: bool, off_cpu: bool) -> bool:
     if is_process:
         return (
             not off_cpu
@@ -50,4 +50,4 @@ def _is_guilty(verdict: Verdict, frame: str, is_process: bool, off_cpu: bool) ->
 
 def blamed_by(verdicts: Iterable[Verdict], frame: str, *, is_process: bool, off_cpu: bool) -> str | None:
     """The case. Some have no frames, such as a quota."""
-    return next((v.case for v in verdicts if v.kind != "note" and _is_guilty(v, frame, is_process, off_cpu)), None)
+    return next((v.case for v in verdicts if v.kind != "note" and _matches(v, frame, is_process, off_cpu)), None)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.history.figures import figures_of
 from stallwatch.analyzers.history.names import names_in
@@ -12,7 +12,7 @@ from stallwatch.analyzers.history.playback import Playback
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config
 from stallwatch.samples import Jobs, Stack
-from stallwatch.schema.history import Backdated, Digest, Series, Spell, Tick
+from stallwatch.schema.history import Backdated, Digest, Series, Tick, VerdictSpan
 from stallwatch.util.profiles import sum_stacks
 
 STEP_S = 10.0
@@ -36,7 +36,7 @@ def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tu
     )
 
 
-def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[Spell, ...]:
+def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[VerdictSpan, ...]:
     """Returns one for each verdict that was open, and one more each time that it passed to another job."""
     times: defaultdict[tuple[str, str | None], list[float]] = defaultdict(list)
     for tick in ticks:
@@ -47,7 +47,7 @@ def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[Spell, ..
     for charge in charges:
         charged[charge.verdict, charge.job].append(charge)
     return tuple(
-        Spell(
+        VerdictSpan(
             id=name,
             first_time=open_at[0],
             last_time=open_at[-1],
@@ -81,10 +81,10 @@ def digest_of(
     ticks: Sequence[Tick], config: Config, host: str, configuration: Mapping[str, str], *, fine: bool = False
 ) -> Digest:
     """The first tick has to stand alone. A `fine` digest has every tick's figures, and every stack."""
-    playback, review = Playback(config, host), Review(whole=True)
+    playback, review = Playback(config, host), AnswerBuilder(whole=True)
     charges: list[Charge] = []
     for tick in ticks:
-        review.note(playback.step(tick))
+        review.add(playback.step(tick))
         charges += playback.charges.latest
     answer = review.answer(playback, configuration, KEEP_S, repeats=True)
     samples = [sample for tick in ticks for sample in tick.frame.samples]

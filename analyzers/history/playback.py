@@ -12,15 +12,15 @@ from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.samples import AnySample, Frame, Missing
-from stallwatch.schema.history import Backdated, Sight, Tick
+from stallwatch.schema.history import Backdated, Coverage, Tick
 from stallwatch.schema.verdicts import Verdict
 
-_CHECKED, _ABSENT = Sight(state="checked"), Sight(state="not applicable")
+_CHECKED, _ABSENT = Coverage(state="checked"), Coverage(state="not applicable")
 
 
-def sight_of(outcome: Outcome) -> Sight:
+def sight_of(outcome: Outcome) -> Coverage:
     if isinstance(outcome, CannotTell):
-        return Sight(
+        return Coverage(
             state="idle" if outcome.idle else "unchecked",
             reason=outcome.reason,
             enable=outcome.enable,
@@ -29,17 +29,17 @@ def sight_of(outcome: Outcome) -> Sight:
     return _CHECKED if isinstance(outcome, list) else _ABSENT
 
 
-def _outcome(sight: Sight) -> Outcome:
+def _outcome(sight: Coverage) -> Outcome:
     if sight.state in ("idle", "unchecked"):
         return CannotTell(sight.reason, sight.enable, idle=sight.state == "idle", explained_by=sight.explained_by)
     return [] if sight.state == "checked" else NotApplicable()
 
 
-class Minutes:
+class TickBuilder:
     """Takes down each step of one engine."""
 
     def __init__(self, earlier: Sequence[Verdict] = ()) -> None:
-        self._sight: dict[str, Sight] = {}
+        self._sight: dict[str, Coverage] = {}
         self._totals = {verdict.id: (verdict.job, verdict.lost.seconds) for verdict in earlier if verdict.lost}
         """By verdict, the job that it last stalled, and that job's loss so far."""
 
@@ -74,12 +74,12 @@ def _kind(sample: AnySample) -> str:
     return sample.kind if isinstance(sample, Missing) else type(sample).__name__
 
 
-class Carry:
+class KeyframeBuilder:
     """What a tick needs of those before it."""
 
     def __init__(self) -> None:
         self._samples: dict[str, AnySample] = {}
-        self._sight: dict[str, Sight] = {}
+        self._sight: dict[str, Coverage] = {}
 
     def note(self, tick: Tick) -> None:
         self._samples.update((_kind(sample), sample) for sample in (*tick.carried, *tick.frame.samples))

@@ -11,7 +11,7 @@ from stallwatch.analyzers.answer.usage import Means
 from stallwatch.analyzers.engine.neighbours import without_neighbours
 from stallwatch.analyzers.engine.repeats import without_repeats
 from stallwatch.config import PriceConfig
-from stallwatch.schema.history import Digest, Spell
+from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict, worst_first
 from stallwatch.util.profiles import line_of, pids_of
@@ -19,9 +19,9 @@ from stallwatch.util.profiles import line_of, pids_of
 Weighed = Sequence[tuple[float, JobSignal | RankSignal]]
 
 
-def spells_of(digests: Iterable[Digest]) -> dict[str, Spell]:
+def spells_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
     """By verdict, over all of them."""
-    spells: dict[str, Spell] = {}
+    spells: dict[str, VerdictSpan] = {}
     for one in (spell for digest in digests for spell in digest.spells):
         if earlier := spells.get(one.id):
             lost_s, lost_gpu_s = earlier.lost_s + one.lost_s, earlier.lost_gpu_s + one.lost_gpu_s
@@ -30,8 +30,8 @@ def spells_of(digests: Iterable[Digest]) -> dict[str, Spell]:
     return spells
 
 
-def spells_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[Spell]]:
-    spells: defaultdict[str | None, list[Spell]] = defaultdict(list)
+def spells_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[VerdictSpan]]:
+    spells: defaultdict[str | None, list[VerdictSpan]] = defaultdict(list)
     for digest in digests:
         job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
         for spell in digest.spells:
@@ -73,7 +73,7 @@ def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
     return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), **means.values())
 
 
-def _job(parts: Sequence[JobSignal], spells: Sequence[Spell], price: PriceConfig) -> JobSignal:
+def _job(parts: Sequence[JobSignal], spells: Sequence[VerdictSpan], price: PriceConfig) -> JobSignal:
     by_rank: defaultdict[int, list[tuple[float, RankSignal]]] = defaultdict(list)
     for part in parts:
         for rank in part.ranks:
@@ -106,7 +106,7 @@ def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig
 
 
 def _ends(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
-    """By case, why it is unchecked, or else whether it applies. The rule is that of `Review`, a digest at a time."""
+    """By case, why it is unchecked, or else whether it applies. The rule is that of `AnswerBuilder`."""
     ends: dict[str, Unchecked | bool] = {}
     sight: Counter[str] = Counter()
     for digest in digests:

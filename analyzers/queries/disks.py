@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries.jobs import current_jobs, mostly_sleeps, sees_disk_waits
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Disk, DiskClass, Disks
@@ -66,7 +66,7 @@ class Wait(NamedTuple):
     latency_s: float
 
 
-def waits_of(window: Window, turn: Turn) -> dict[str, Wait]:
+def waits_of(window: Window, turn: ThreadInterval) -> dict[str, Wait]:
     """Shares the ledger's disk wait among the disks, by the latency of the requests that the rank issued to each."""
     sample = window.at(Disks, turn.clock) if turn.ledger.disk_s else None
     if sample is None:
@@ -104,7 +104,7 @@ def may_be_crowded(window: Window, sample: Disks, disk: Disk, own_share: float =
     return waiting or any(0 < (job.io_bytes or 0) < own_share * disk.size_bytes for job in jobs)
 
 
-def leads_the_io(window: Window, turn: Turn) -> bool:
+def leads_the_io(window: Window, turn: ThreadInterval) -> bool:
     """Whether the node's disk I/O is mostly the job's, and enough to keep the kernel's helpers busy."""
     sample = window.at(Disks, turn.clock)
     disks = sample.disks if sample else ()

@@ -9,7 +9,7 @@ from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Rdma, RdmaPort
 from stallwatch.samples.devices import Gpus
-from stallwatch.samples.environment import Collectives, Seen, Views, nccl_number
+from stallwatch.samples.environment import Collectives, SourcedValue, Views, nccl_number
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import some_of
 
@@ -40,7 +40,7 @@ def may_set_itself(view: Collectives) -> str:
     return " If the program sets this itself, its log with NCCL_DEBUG=INFO will show it." if unseen else ""
 
 
-def cited(name: str, seen: Seen | None) -> tuple[Evidence, ...]:
+def cited(name: str, seen: SourcedValue | None) -> tuple[Evidence, ...]:
     return (fact(name, seen.value, "", seen.source),) if seen else ()
 
 
@@ -122,7 +122,7 @@ def is_on(value: str | None) -> bool:
     return (value or "").strip().lower() not in ("", "0", "false", "no")
 
 
-def kept_from_verbs(view: Collectives) -> tuple[str, str, Seen] | None:
+def kept_from_verbs(view: Collectives) -> tuple[str, str, SourcedValue] | None:
     """Why it cannot use RDMA, what mends that, and the evidence."""
     settings, inside = view.settings, view.inside
     if (view.setting("NCCL_NET") or "").lower() == "socket":
@@ -142,9 +142,17 @@ def kept_from_verbs(view: Collectives) -> tuple[str, str, Seen] | None:
         return why, no_library if lacks_library else no_devices, view.no_verbs
     if inside and not inside.verbs_open and not inside.verbs_library:
         also = "" if inside.verbs_devices else f". {no_devices}"
-        return "it sees no libibverbs", no_library + also, Seen(value="no libibverbs.so.1", source=inside.source)
+        return (
+            "it sees no libibverbs",
+            no_library + also,
+            SourcedValue(value="no libibverbs.so.1", source=inside.source),
+        )
     if inside and not inside.verbs_open and not inside.verbs_devices:
-        return "it sees no RDMA device", no_devices, Seen(value="no /dev/infiniband/uverbs*", source=inside.source)
+        return (
+            "it sees no RDMA device",
+            no_devices,
+            SourcedValue(value="no /dev/infiniband/uverbs*", source=inside.source),
+        )
     return None
 
 

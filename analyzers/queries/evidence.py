@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stallwatch.analyzers.case import fact
-from stallwatch.analyzers.loss import Loss, Turn
+from stallwatch.analyzers.loss import Loss, ThreadInterval
 from stallwatch.analyzers.queries.jobs import ledger_source
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import RdmaPort
@@ -12,7 +12,7 @@ from stallwatch.schema.verdicts import Evidence
 RDMA_FOLDER = "/sys/class/infiniband"
 
 
-def time_spent(window: Window, loss: Loss, state: str, part_s: Callable[[Turn], float | None]) -> Evidence:
+def time_spent(window: Window, loss: Loss, state: str, part_s: Callable[[ThreadInterval], float | None]) -> Evidence:
     """The share of its time that the thread which loses spends in a state."""
     share = loss.mean_share(lambda turn: part_s(turn) or 0.0)
     return fact(f"{loss.thread} {state}", 100 * share, "%", ledger_source(window))

@@ -13,7 +13,7 @@ def current_gpus(window: Window) -> list[Gpu] | CannotTell | NotApplicable:
     if latest is None:
         return lacks(window, Gpus)
     if latest.hang:
-        return CannotTell("the driver does not answer", "see dmesg", blinded=True)
+        return CannotTell("the driver does not answer", "see dmesg", probe_down=True)
     return [gpu for gpu in latest.gpus if not gpu.lost] or CannotTell("no GPU answers")
 
 

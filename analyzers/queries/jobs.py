@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_turns
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Rank
 from stallwatch.util.cpulist import parse_cpulist
@@ -46,7 +46,7 @@ def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotT
     return lacks(window, Jobs)
 
 
-def _is_at_work(turns: list[Turn]) -> bool:
+def _is_at_work(turns: list[ThreadInterval]) -> bool:
     awake = any(turn.ledger.other_s <= (1 - AT_WORK_SHARE) * turn.ledger.wall_s for turn in turns)
     # To wait for storage, or for another rank, is no rest.
     for thread in turns[0].job.threads:
@@ -100,13 +100,13 @@ def label(job: Job) -> str:
     )
 
 
-def grown_bytes_per_s(window: Window, turn: Turn) -> float:
+def grown_bytes_per_s(window: Window, turn: ThreadInterval) -> float:
     """Returns how fast the resident memory of a thread's rank grew; less than 0 if it shrank."""
     sample = window.latest(Jobs)
     return (turn.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / turn.ledger.wall_s
 
 
-def losers(window: Window, lost_s: Callable[[Turn], float]) -> list[tuple[Job | None, Loss | None]]:
+def losers(window: Window, lost_s: Callable[[ThreadInterval], float]) -> list[tuple[Job | None, Loss | None]]:
     """For a fault of the node: each job that it stalls, or else one empty pair, for it to be raised as a risk."""
     losses = ((job, measure(window, job, lost_s)) for job in current_jobs(window))
     return [(job, loss) for job, loss in losses if loss] or [(None, None)]

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.samples import Holder
 
 Duty = Literal["interrupts", "memory", "raid", "deferred work"]
@@ -21,5 +21,5 @@ def duty_of(holder: Holder) -> Duty | None:
     return next((duty for duty, name in _NAMES.items() if name.match(holder.name)), None) if holder.in_kernel else None
 
 
-def holders_for(turn: Turn, duty: Duty) -> list[Holder]:
+def holders_for(turn: ThreadInterval, duty: Duty) -> list[Holder]:
     return [holder for holder in turn.rank.holders if duty_of(holder) == duty]

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import Window
@@ -31,7 +31,7 @@ def crowded_s(thread: Rank) -> float:
     return sum(holder.wait_s for holder in thread.behind_loaders)
 
 
-def own_loading_s(window: Window, turn: Turn) -> float:
+def own_loading_s(window: Window, turn: ThreadInterval) -> float:
     """Returns a critical thread's time inside a DataLoader with no workers. Its waits for storage go to other cases."""
     if turn.feeds:
         return 0.0

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import pairwise, takewhile
 
 from stallwatch.analyzers.case import CannotTell
-from stallwatch.analyzers.loss import Loss, Turn, history
+from stallwatch.analyzers.loss import Loss, ThreadInterval, history
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import KEEP_S, Window
@@ -70,7 +70,7 @@ def _phase_named_by(frame: str) -> str | None:
     return next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None)
 
 
-def _training_frames(window: Window, turn: Turn) -> set[str]:
+def _training_frames(window: Window, turn: ThreadInterval) -> set[str]:
     """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
     tid = turn.top.tid
     frames: set[str] = window.kept(("trains", turn.job.id, tid), set)
@@ -85,16 +85,16 @@ def _training_frames(window: Window, turn: Turn) -> set[str]:
     return frames
 
 
-def _stacks(window: Window, turn: Turn) -> Iterator[tuple[Stack, float]]:
+def _stacks(window: Window, turn: ThreadInterval) -> Iterator[tuple[Stack, float]]:
     yield from python.running_at(window, turn.top.tid, turn.clock)
     yield from python.waiting_at(window, turn.top.tid, turn.clock)
 
 
-def runs_backward(window: Window, turn: Turn) -> bool:
+def runs_backward(window: Window, turn: ThreadInterval) -> bool:
     return any(_pass_of(stack.python) == "backward" for stack, _ in _stacks(window, turn))
 
 
-def named_phase(window: Window, turn: Turn) -> str | None:
+def named_phase(window: Window, turn: ThreadInterval) -> str | None:
     """Returns the phase that a rank's functions name in one interval. One under which it also trains names none."""
     weights: Counter[str | None] = Counter()
     for stack, seconds in _stacks(window, turn):
@@ -109,7 +109,7 @@ def named_phase_during(window: Window, loss: Loss) -> str | None:
     return next(filter(None, (named_phase(window, turn) for turn in loss.turns)), None)
 
 
-def writes_a_checkpoint(turn: Turn) -> bool:
+def writes_a_checkpoint(turn: ThreadInterval) -> bool:
     """Whether the rank writes much to files, or waits for helpers that do."""
     rank, least = turn.top, CHECKPOINT_BYTES_PER_S * turn.ledger.wall_s
     if (rank.written_bytes or 0) >= least:
@@ -118,14 +118,16 @@ def writes_a_checkpoint(turn: Turn) -> bool:
     return not steps and any((loader.thread.written_bytes or 0) >= least for loader in rank.loaders)
 
 
-def _stalled_run(window: Window, loss: Loss, is_stalled: Callable[[Turn], bool]) -> list[Turn]:
+def _stalled_run(window: Window, loss: Loss, is_stalled: Callable[[ThreadInterval], bool]) -> list[ThreadInterval]:
     """Returns the intervals since the rank was last well, latest first."""
     last = loss.turns[-1]
     own = (next((turn for turn in turns if turn.rank.pid == last.top.pid), None) for turns in history(window, last.job))
     return [turn for turn in takewhile(lambda turn: turn and is_stalled(turn), own) if turn]
 
 
-def phase_during(window: Window, loss: Loss, is_stalled: Callable[[Turn], bool], *, is_open: bool) -> str | None:
+def phase_during(
+    window: Window, loss: Loss, is_stalled: Callable[[ThreadInterval], bool], *, is_open: bool
+) -> str | None:
     """Returns the phase in which a loss came, `NO_STEPS` if that is not yet clear, or None if the rank trains.
 
     `is_stalled` tells whether the rank had the loss in an interval, and `is_open` that the loss is a verdict already.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from stallwatch.analyzers.loss import Interval, Loss, Turn, history, measure_job, waiting_for_ranks_s
+from stallwatch.analyzers.loss import Interval, Loss, ThreadInterval, history, measure_job, waiting_for_ranks_s
 from stallwatch.analyzers.queries.spinning import Spin, spin_of
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile
@@ -20,14 +20,14 @@ class Slack:
     """The least gap between the latest rank and the next. Half of it keeps a verdict open."""
     pool_s: float
 
-    def among(self, turns: list[Turn]) -> list[Turn]:
+    def among(self, turns: list[ThreadInterval]) -> list[ThreadInterval]:
         return [turn for turn in turns if turn.rank.launcher == self.launcher]
 
     def spin(self, tid: int) -> Spin:
         window, pool_s = self.window, self.pool_s
         return window.once(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
 
-    def spinners(self, turn: Turn) -> list[tuple[float, Spin]]:
+    def spinners(self, turn: ThreadInterval) -> list[tuple[float, Spin]]:
         """Returns the time for which a rank runs, and for which it waits for each thread that runs, with their spins.
 
         On a GPU, PyTorch's backward pass runs and spins on a thread of its own, while the critical thread sleeps.
@@ -39,15 +39,15 @@ class Slack:
                 rows.append((loader.waited_s * runnable, self.spin(loader.thread.tid)))
         return rows
 
-    def accelerator_slack_s(self, turn: Turn) -> float:
+    def accelerator_slack_s(self, turn: ThreadInterval) -> float:
         asleep_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind == "accelerator")
         return asleep_s + sum(seconds * spin.share for seconds, spin in self.spinners(turn))
 
-    def slack_s(self, turn: Turn) -> float:
+    def slack_s(self, turn: ThreadInterval) -> float:
         """Returns a rank's wait for the others. Where they meet on the accelerator, its wait for that is part of it."""
         return waiting_for_ranks_s(turn.rank) + self.accelerator_slack_s(turn)
 
-    def price(self, turns: list[Turn]) -> tuple[Interval, Turn]:
+    def price(self, turns: list[ThreadInterval]) -> tuple[Interval, ThreadInterval]:
         """Were the latest rank mended, the one with the next least slack would set the pace."""
         slacks = sorted(((self.slack_s(turn), turn) for turn in self.among(turns) or turns[:1]), key=lambda row: row[0])
         (own_s, turn), wall_s = slacks[0], turns[0].ledger.wall_s
@@ -66,7 +66,7 @@ class Slack:
         is_open = self.is_blamed(loss.turns[-1])
         return loss if is_open or loss.share >= self.min_share else None
 
-    def is_blamed(self, turn: Turn) -> bool:
+    def is_blamed(self, turn: ThreadInterval) -> bool:
         return self.window.is_open("straggler", self.job.id, f"PID {turn.rank.pid}")
 
     def standard_error(self) -> float:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, lacks
-from stallwatch.analyzers.loss import Loss, Turn, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile, Rank, Stack
 from stallwatch.samples.devices import Gpus
@@ -91,17 +91,17 @@ def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | 
     return Spin(spun_s / total_s if total_s else 0.0, samples)
 
 
-def _recent_spin(window: Window, turn: Turn) -> Spin:
+def _recent_spin(window: Window, turn: ThreadInterval) -> Spin:
     tid = turn.rank.tid
     return window.once(("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, turn.top))
 
 
-def working_share(window: Window, turn: Turn) -> float:
+def working_share(window: Window, turn: ThreadInterval) -> float:
     """Returns the part of a thread's CPU time that is not a spin-wait, as far as samples show one."""
     return 1 - _recent_spin(window, turn).share
 
 
-def why_spin_is_unknown(window: Window, turn: Turn) -> CannotTell | None:
+def why_spin_is_unknown(window: Window, turn: ThreadInterval) -> CannotTell | None:
     """Returns why work cannot be told from spinning, for a thread that drives an accelerator and has no samples."""
     if not turn.rank.accelerators or window.snapshots:
         return None
@@ -115,7 +115,7 @@ def why_spin_is_unknown(window: Window, turn: Turn) -> CannotTell | None:
     return None
 
 
-def unless_spinning(window: Window, turn: Turn, lost_s: float) -> float:
+def unless_spinning(window: Window, turn: ThreadInterval, lost_s: float) -> float:
     """Returns a loss of CPU time, less the part that would only have been spun away; 0 if that may be all of it."""
     if lost_s < 0.01 * turn.ledger.wall_s:
         return lost_s
@@ -128,7 +128,7 @@ def unless_spinning(window: Window, turn: Turn, lost_s: float) -> float:
     return lost_s if lost_s * (1 - utilisation) >= window.min_loss_share * turn.ledger.wall_s else 0.0
 
 
-def measure_work(window: Window, job: Job, lost_s: Callable[[Turn], float]) -> Loss | CannotTell | None:
+def measure_work(window: Window, job: Job, lost_s: Callable[[ThreadInterval], float]) -> Loss | CannotTell | None:
     """Measures a loss of CPU time that would have gone to work, or returns why that cannot be told from spinning."""
     if loss := measure(window, job, lambda turn: unless_spinning(window, turn, lost_s(turn))):
         return loss

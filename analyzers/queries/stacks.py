@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stallwatch.analyzers.case import fact
-from stallwatch.analyzers.loss import Turn
+from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Memory, Profile
 from stallwatch.schema.verdicts import Evidence
@@ -57,7 +57,7 @@ def sample_count(profile: Profile, total: int, matches: Callable[[Frames], objec
     return fact("samples", "not given" if profile.in_shares else total, "", source)
 
 
-def time_in(window: Window, turn: Turn, matches: Callable[[Frames], object]) -> float:
+def time_in(window: Window, turn: ThreadInterval, matches: Callable[[Frames], object]) -> float:
     """The part of a critical thread's running time whose samples match."""
     profile = window.at(Profile, turn.clock)
     stacks = window.stacks_of(profile, turn.rank.tid) if profile else ()
@@ -65,7 +65,7 @@ def time_in(window: Window, turn: Turn, matches: Callable[[Frames], object]) -> 
     return turn.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
 
 
-def hinting_s(window: Window, turn: Turn) -> float:
+def hinting_s(window: Window, turn: ThreadInterval) -> float:
     """Much of a page fault is spent before the kernel knows its kind. This is NUMA balancing's part, by the counts."""
     sample = window.at(Memory, turn.clock)
     events = (sample.events if sample else None) or {}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import sqrt
 
 from stallwatch.analyzers.case import CannotTell
-from stallwatch.analyzers.loss import Loss, Turn, history, measure, of_rank
+from stallwatch.analyzers.loss import Loss, ThreadInterval, history, measure, of_rank
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job
@@ -22,7 +22,13 @@ KEEP_OPEN_FACTOR = 2 / 3
 
 
 def measure_steady(
-    window: Window, job: Job, spent_s: Callable[[Turn], float], *, least_share: float, lasts_s: float, is_open: bool
+    window: Window,
+    job: Job,
+    spent_s: Callable[[ThreadInterval], float],
+    *,
+    least_share: float,
+    lasts_s: float,
+    is_open: bool,
 ) -> Loss | CannotTell | None:
     """Returns the loss if it has held `least_share` of a rank's time for `lasts_s`, or less while `is_open`."""
     if not any(of_rank(turn, spent_s)[0].lost_s for turn in next(history(window, job), [])):
@@ -55,7 +61,7 @@ def measure_steady(
                 "too few samples to judge a cost near its threshold", "watch for longer", look_closer=True
             )
 
-    def lost_s(turn: Turn) -> float:
+    def lost_s(turn: ThreadInterval) -> float:
         # In lockstep each interval's worst rank counts, and the worst of several noisy shares is too high.
         return spent_s(turn) if turn.top.pid == worst or not turn.job.lockstep else 0.0
 

@@ -36,11 +36,14 @@ def analyze(
     logs, dmesg, lspci -vvv, nvidia-smi -q, perf script, copies of /proc and /sys, sosreports and more. A recording
     gives the verdicts of its time. The exit status is that of `check`.
     """
-    from stallwatch.cli.offline.analysis import Question, analyze_paths
+    from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_paths
 
     if not paths and sys.stdin.isatty():
         raise click.UsageError("name a file, or pipe one in")
-    paths, question = paths or ("-",), Question(load_config(config), pids, cgroups, within, rejudge, config is not None)
+    paths, question = (
+        paths or ("-",),
+        AnalyzeOptions(load_config(config), pids, cgroups, within, rejudge, config is not None),
+    )
     with reading(*paths):
         answer = analyze_paths(paths, question)
     show_answer(answer, as_json)

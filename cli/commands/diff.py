@@ -36,14 +36,14 @@ def _split(side: str) -> tuple[str | None, Range]:
 
 
 def _read(side: str, socket: str | None) -> "Excerpt":
-    from stallwatch.cli.offline.analysis import Question
+    from stallwatch.cli.offline.analysis import AnalyzeOptions
     from stallwatch.cli.offline.inputs import read_inputs
     from stallwatch.cli.past import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
     path, within = _split(side)
     if path is not None:
-        question = Question(load_config(None), within=within)
+        question = AnalyzeOptions(load_config(None), within=within)
         with reading(path):
             return read_inputs([path], question)
     with node_history(Scope(socket), within) as past, progress(HISTORY):

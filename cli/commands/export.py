@@ -25,7 +25,7 @@ def export(path: Path | None, output: Path, redact: bool, within: Range, duratio
     It holds the daemon's last hour unless a range is given, or the recording or state folder at PATH. It always holds
     the whole node; --pid and --cgroup name jobs to watch during --duration.
     """
-    from stallwatch.cli.past import Past, node_history
+    from stallwatch.cli.past import HistorySource, node_history
     from stallwatch.cli.render import period_lines
     from stallwatch.daemon.history import export as recording
     from stallwatch.daemon.history.excerpt import read_excerpt
@@ -33,7 +33,7 @@ def export(path: Path | None, output: Path, redact: bool, within: Range, duratio
     if path and (duration or scope.for_recording()):
         raise click.UsageError("--duration, --pid and --cgroup do not go with a recording")
     check_writable(output, [path] if path else [])
-    with nullcontext(Past(path, within)) if path else node_history(scope, within, duration) as past:
+    with nullcontext(HistorySource(path, within)) if path else node_history(scope, within, duration) as past:
         check_writable(output, [past.path])
         told = []
 

@@ -2,7 +2,7 @@
 
 import click
 
-from stallwatch.cli.nodes.options import Reach, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, reach_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
 from stallwatch.cli.progress import progress
 from stallwatch.cli.render import to_json
@@ -21,7 +21,7 @@ JOB_DURATION_S = 10.0
 @range_options
 @json_option
 def fleet(
-    paths: tuple[str, ...], reach: Reach, job: str | None, duration: float | None, within: Range, as_json: bool
+    paths: tuple[str, ...], reach: RemoteOptions, job: str | None, duration: float | None, within: Range, as_json: bool
 ) -> int:
     """Group the findings of many nodes, and name the odd ones.
 

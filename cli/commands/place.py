@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from stallwatch.cli.nodes.options import Reach, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, reach_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
 from stallwatch.cli.progress import warn
 from stallwatch.cli.render import labelled, paragraph, table, to_json
@@ -128,7 +128,7 @@ def _blocks(found: Placement, wanted: int) -> Iterator[str]:
 @json_option
 def place(
     paths: tuple[str, ...],
-    reach: Reach,
+    reach: RemoteOptions,
     needs: list[Amounts],
     like: str | None,
     job: str | None,

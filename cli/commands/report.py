@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 from stallwatch.cli.connect import load_config
-from stallwatch.cli.nodes.options import Reach, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, reach_options
 from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress import HISTORY, progress, reading
 from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
-    from stallwatch.analyzers.cluster.node_answers import Roll
+    from stallwatch.analyzers.cluster.node_answers import NodeAnswers
     from stallwatch.daemon.history.excerpt import Excerpt
 
 SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".txt": "markdown"}
@@ -32,7 +32,7 @@ def _are_nodes(paths: Sequence[str]) -> bool:
     return sum(kinds) > 1 and 2 * sum(kinds) >= len(kinds)
 
 
-def _of_nodes(found: "tuple[Roll, dict[str, str]]", job: str | None, within: Range, form: str) -> str:
+def _of_nodes(found: "tuple[NodeAnswers, dict[str, str]]", job: str | None, within: Range, form: str) -> str:
     from stallwatch.analyzers.cluster.fleet import survey
     from stallwatch.cli.reports import html, markdown
     from stallwatch.cli.reports.incident import Incident
@@ -59,13 +59,13 @@ def _excerpt(
     paths: Sequence[str], within: Range, duration: float | None, jobs: Sequence[str], scope: Scope
 ) -> "Excerpt":
     if paths:
-        from stallwatch.cli.offline.analysis import Question
+        from stallwatch.cli.offline.analysis import AnalyzeOptions
         from stallwatch.cli.offline.inputs import read_inputs
 
         scope.refuse_socket("files")
         if duration:
             raise click.UsageError("--duration does not go with files")
-        question = Question(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
+        question = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
         with reading(*paths):
             return read_inputs(paths, question)
     from stallwatch.cli.past import node_history
@@ -103,7 +103,7 @@ def report(
     within: Range,
     duration: float | None,
     jobs: tuple[str, ...],
-    reach: Reach,
+    reach: RemoteOptions,
     scope: Scope,
 ) -> None:
     """Write one page on an incident, for people with no access to the node.

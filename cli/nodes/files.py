@@ -10,8 +10,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.cluster.node_answers import Roll
-from stallwatch.cli.offline.answers import MAX_BYTES, Garbled, NoAnswer, decode_answer
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
+from stallwatch.cli.offline.answers import MAX_BYTES, MalformedAnswer, NoAnswer, decode_answer
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer
 from stallwatch.util.times import Range
@@ -51,7 +51,7 @@ def is_of_a_node(path: str) -> bool:
     """Whether it begins as a recording or an answer."""
     with suppress(OSError, NoAnswer):
         if os.path.isfile(path):
-            with open(path, "rb") as file, suppress(Garbled):
+            with open(path, "rb") as file, suppress(MalformedAnswer):
                 if not (head := file.read(1 << 16)).startswith(_SQLITE):
                     decode_answer(head)
             return True
@@ -68,7 +68,7 @@ def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
         head = file.read(len(_SQLITE))
         if head != _SQLITE:
             if within:
-                raise Garbled("a saved answer has no times to choose from")
+                raise MalformedAnswer("a saved answer has no times to choose from")
             return decode_answer(head + file.read(min(MAX_BYTES, os.fstat(file.fileno()).st_size)))
     from stallwatch.daemon.history.excerpt import read_excerpt
 
@@ -88,16 +88,16 @@ def _drop_older(found: dict[str, tuple[Answer, list[str]]]) -> set[str]:
     return several
 
 
-def read_files(paths: Sequence[str], within: Range) -> tuple[Roll, dict[str, str]]:
+def read_files(paths: Sequence[str], within: Range) -> tuple[NodeAnswers, dict[str, str]]:
     """With each node's file. A node goes by the name in its answer, unless several files have the same."""
     found, failed = dict[str, tuple[Answer, list[str]]](), dict[str, tuple[str, bool]]()
     for path in dict.fromkeys(map(os.path.normpath, files_in(paths))):
         try:
             answer, unread = read_node(path, within)
             found[path] = slim(answer), unread
-        except (OSError, StallwatchError, NoAnswer, Garbled) as error:
+        except (OSError, StallwatchError, NoAnswer, MalformedAnswer) as error:
             failed[path] = reason(error).removeprefix(f"{path}: "), isinstance(error, NoAnswer)
-    roll, sources = Roll(), {}
+    roll, sources = NodeAnswers(), {}
     for host in _drop_older(found):
         roll.remarks.append((host, "it has several files, and the latest counts"))
     hosts, stems = Counter(answer.host for answer, _ in found.values()), Counter(map(_stem, found))

@@ -16,7 +16,7 @@ from stallwatch.text import some_of
 from stallwatch.util.times import Range, ago_s
 
 if TYPE_CHECKING:
-    from stallwatch.analyzers.cluster.node_answers import Roll
+    from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 
 DEFAULT_TIMEOUT_S = 45.0
 
@@ -36,7 +36,7 @@ def _range_flags(within: Range) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Reach:
+class RemoteOptions:
     nodes: str | None = None
     command: str = "stallwatch"
     timeout_s: float | None = None
@@ -45,7 +45,7 @@ class Reach:
 
     def roll(
         self, paths: Sequence[str], within: Range, duration_s: float | None = None
-    ) -> "tuple[Roll, dict[str, str]]":
+    ) -> "tuple[NodeAnswers, dict[str, str]]":
         """With the file of each node that has one. It is an error if none has answered."""
         if bool(paths) == bool(self.nodes):
             raise click.UsageError("give either files and folders, or -w NODES")
@@ -92,6 +92,6 @@ def reach_options(command: Command) -> Command:
         ssh_options: str | None,
         **rest: Any,
     ) -> Any:
-        return command(reach=Reach(",".join(nodeset) or None, remote, timeout, fanout, ssh_options), **rest)
+        return command(reach=RemoteOptions(",".join(nodeset) or None, remote, timeout, fanout, ssh_options), **rest)
 
     return with_reach

@@ -15,9 +15,9 @@ from ClusterShell.NodeUtils import GroupResolverError, GroupSourceError
 from ClusterShell.RangeSet import RangeSetException
 from ClusterShell.Task import task_self
 
-from stallwatch.analyzers.cluster.node_answers import Roll
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.cli.nodes.files import slim
-from stallwatch.cli.offline.answers import Garbled, NoAnswer, decode_answer
+from stallwatch.cli.offline.answers import MalformedAnswer, NoAnswer, decode_answer
 from stallwatch.cli.progress import bar, progress
 from stallwatch.text import count
 
@@ -50,7 +50,7 @@ def expand(nodes: str) -> Any:
 class _Replies(EventHandler):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.roll = Roll()
+        self.roll = NodeAnswers()
         self._output: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._last_error: dict[str, str] = {}
 
@@ -64,7 +64,7 @@ class _Replies(EventHandler):  # type: ignore[misc]
         said, error = bytes(self._output.pop(node, b"")), self._last_error.pop(node, "")
         try:
             answer, unread = decode_answer(said)
-        except (NoAnswer, Garbled) as why:
+        except (NoAnswer, MalformedAnswer) as why:
             # Without its own name, the same error of many nodes is one line.
             told = error.replace(node, "NODE") if error and isinstance(why, NoAnswer) else str(why)
             hint = "; give its path with --command" * told.endswith(("not found", "No such file or directory"))
@@ -81,7 +81,7 @@ def _clush_settings() -> dict[str, str]:
     return dict(parser["Main"]) if parser.has_section("Main") else {}
 
 
-def ask(nodes: str, asking: Asking) -> Roll:
+def ask(nodes: str, asking: Asking) -> NodeAnswers:
     wanted, task, settings, replies = expand(nodes), task_self(), _clush_settings(), _Replies()
     settings |= {"ssh_options": asking.ssh_options} if asking.ssh_options else {}
     for name in settings.keys() & {"ssh_user", "ssh_path", "ssh_options"}:

@@ -29,7 +29,7 @@ from stallwatch.util.times import Range
 
 
 @dataclass(frozen=True)
-class Question:
+class AnalyzeOptions:
     config: Config
     pids: Sequence[int] = ()
     cgroups: Sequence[str] = ()
@@ -44,17 +44,17 @@ class Question:
         return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups), *self.jobs)
 
 
-def analyze_paths(paths: Sequence[str], question: Question) -> Answer:
+def analyze_paths(paths: Sequence[str], question: AnalyzeOptions) -> Answer:
     return analyze_found(paths, list(walk(paths)), question)
 
 
-def _of_recording(path: Path, jobs: tuple[str, ...], question: Question) -> Answer:
+def _of_recording(path: Path, jobs: tuple[str, ...], question: AnalyzeOptions) -> Answer:
     if question.rejudge:
         return rejudge(path, question.within, jobs, question.config if question.own_config else None)
     return read_excerpt(path, question.within, jobs).answer
 
 
-def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Question) -> Answer:
+def analyze_found(paths: Sequence[str], found: Sequence[Found], question: AnalyzeOptions) -> Answer:
     config, pids, cgroups = question.config, question.pids, question.cgroups
     if (question.within or question.jobs) and not any(isinstance(one, Recording) for one in found):
         raise StallwatchError("--since, --until and --job choose from a recording, and there is none")

@@ -21,7 +21,7 @@ class NoAnswer(ValueError):
     """The text is of another kind."""
 
 
-class Garbled(ValueError):
+class MalformedAnswer(ValueError):
     """It begins as an answer, and cannot be read."""
 
 
@@ -52,7 +52,7 @@ def _lenient(body: bytes) -> tuple[Answer, list[str]]:
     if type(schema := fields.get("schema")) is not int:
         raise ValueError(f"its schema is {msgspec.json.encode(schema).decode()[:20]}, where the integer 1 belongs")
     if schema != 1:
-        raise Garbled(f"its answer has schema {str(schema)[:20]}, and this version reads 1")
+        raise MalformedAnswer(f"its answer has schema {str(schema)[:20]}, and this version reads 1")
     for verdict in (one for one in fields.get("verdicts") or () if isinstance(one, dict)):
         if isinstance(lost := verdict.get("lost"), dict):
             lost.setdefault("recent_share", lost.get("share"))
@@ -84,10 +84,10 @@ def decode_answer(data: bytes) -> tuple[Answer, list[str]]:
             raise ValueError("it has no verdicts field")
         for time in (answer.time, *(time for one in answer.verdicts for time in (one.since, one.until))):
             unix_time(time or "2000-01-01")
-    except Garbled:
+    except MalformedAnswer:
         raise
     except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-        raise Garbled(
+        raise MalformedAnswer(
             f"not a whole answer of `check --json` ({re.sub(r' .byte [0-9]+.', '', str(error))[:120]})"
         ) from None
     return answer, unread

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from stallwatch.cli.offline.analysis import Question, analyze_found
-from stallwatch.cli.offline.answers import MAX_BYTES, Garbled, NoAnswer, decode_answer
+from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_found
+from stallwatch.cli.offline.answers import MAX_BYTES, MalformedAnswer, NoAnswer, decode_answer
 from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
 from stallwatch.daemon.history.reader import is_history
 from stallwatch.errors import StallwatchError
@@ -51,7 +51,7 @@ def _saved_answer(path: str) -> Answer | None:
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:
             try:
                 return decode_answer(Path(path).read_bytes())[0]
-            except Garbled as error:
+            except MalformedAnswer as error:
                 raise StallwatchError(f"{path}: {error}") from None
     return None
 
@@ -63,7 +63,7 @@ def _without_stacks(one: Found) -> Found:
     return replace(one, readings=readings) if readings else Skipped(one.name, "no case judges the samples of its event")
 
 
-def read_inputs(paths: Sequence[str], question: Question) -> Excerpt:
+def read_inputs(paths: Sequence[str], question: AnalyzeOptions) -> Excerpt:
     jobs = question.job_ids
     if len(paths) == 1 and is_history(Path(paths[0])):
         return read_excerpt(Path(paths[0]), question.within, jobs, profiles=True)

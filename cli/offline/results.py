@@ -11,7 +11,7 @@ import msgspec
 
 from stallwatch.analyzers.cluster.gate import causes_of, merged
 from stallwatch.analyzers.history.comparison import Compared
-from stallwatch.cli.offline.analysis import Question, analyze_found
+from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_found
 from stallwatch.cli.offline.answers import MAX_BYTES
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
@@ -80,7 +80,7 @@ def read_runs(paths: Sequence[str], config: Config, log: type[TrainingLog] = Tra
     readers = (*(() if log.own else (NcclResults, Fio)), log, *(kind for kind in READERS if kind is not NcclTests))
     found = {path: list(walk([path], readers)) for path in paths}
     measures = tuple(one for path, of_path in found.items() for one in _measures(name or path, of_path))
-    seen = analyze_found(paths, [one for of_path in found.values() for one in of_path], Question(config))
+    seen = analyze_found(paths, [one for of_path in found.values() for one in of_path], AnalyzeOptions(config))
     return Runs(measures, msgspec.structs.replace(seen, configuration=Compared("", seen).configuration, collect=None))
 
 

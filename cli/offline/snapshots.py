@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.config import Config
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.probes.files.procfs.procstat import parse_cpu_ticks
 from stallwatch.probes.host import Tree
@@ -82,7 +82,7 @@ def read_trees(
 ) -> list[Frame]:
     """`apart_s` is the time between snapshots that do not show it themselves."""
     context = Context(trees[0], config, targets, find_jobs=not targets)
-    slots, frames, clock = [Slot(kind, context) for kind in PROBES], [], 0.0
+    slots, frames, clock = [ProbeRunner(kind, context) for kind in PROBES], [], 0.0
     for index, tree in enumerate(trees):
         seconds = (_seconds_between(trees[index - 1], tree) or apart_s) if index else None
         context.host, clock = tree, clock + (seconds or 1.0)
@@ -92,11 +92,11 @@ def read_trees(
 
 
 def judge_frames(frames: Sequence[Frame], config: Config, name: str, configuration: Mapping[str, str]) -> Answer:
-    engine, review = Engine(config, name, snapshots=True), Review()
+    engine, review = Engine(config, name, snapshots=True), AnswerBuilder()
     for index, frame in enumerate(frames):
         if index or len(frames) == 1:
             engine.step(frame)
-            review.note(engine)
+            review.add(engine)
         else:  # the first of several is only what the second is compared with
             engine.window.add(frame)
     return review.answer(engine, configuration, 0)

@@ -12,7 +12,7 @@ from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, period_lines, remarks
 from stallwatch.cli.reports.timeline import Timeline
 from stallwatch.daemon.history.excerpt import Excerpt
-from stallwatch.schema.history import Spell
+from stallwatch.schema.history import VerdictSpan
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time, without_share
 from stallwatch.text import count, duration, figure, percent, some_of
@@ -84,7 +84,7 @@ class Incident:
     def _is_timeless(self, verdict: Verdict) -> bool:
         return is_of_files(self.answer) and not (verdict.lost or verdict.until)
 
-    def _part_of(self, verdict: Verdict) -> Spell | None:
+    def _part_of(self, verdict: Verdict) -> VerdictSpan | None:
         """Of a stall that reaches beyond the period."""
         spell, lost = self.spells.get(verdict.id), verdict.lost
         return spell if spell and lost and lost.seconds - spell.lost_s >= max(1.0, 0.02 * lost.seconds) else None

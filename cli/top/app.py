@@ -12,7 +12,7 @@ from textual.message import Message
 from textual.screen import Screen
 
 from stallwatch.cli.top import pages
-from stallwatch.cli.top.cursor import Moment, Stop
+from stallwatch.cli.top.cursor import Moment, Position
 from stallwatch.cli.top.feeds import Feed
 from stallwatch.cli.top.flame import FlameScreen
 from stallwatch.cli.top.pages import PANELS
@@ -24,7 +24,7 @@ from stallwatch.schema.verdicts import Answer, unix_time
 
 MAX_WAITING_MOVES = 8
 
-Move = Callable[[Moment | float], Stop | None]
+Move = Callable[[Moment | float], Position | None]
 """From where `top` is to where it goes; None is the present."""
 
 
@@ -39,7 +39,7 @@ class News(Message):
 class Moved(Message):
     """From the thread that travels: where it came to, or why it could not."""
 
-    def __init__(self, result: Stop | str | None) -> None:
+    def __init__(self, result: Position | str | None) -> None:
         super().__init__()
         self.result = result
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review, concerns
+from stallwatch.analyzers.answer.builder import AnswerBuilder, concerns
 from stallwatch.analyzers.history.playback import Playback
 from stallwatch.analyzers.history.summary import matching_jobs
 from stallwatch.cli.top.history import HISTORY
@@ -37,7 +37,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Stop:
+class Position:
     moment: Moment
     trail: Sequence[Answer]
     """Up to and with its own, for the short histories."""
@@ -45,7 +45,7 @@ class Stop:
     remark: str = ""
 
 
-class Travel:
+class HistoryCursor:
     """It blocks, so `top` calls it from a thread. Each move opens the history anew: a daemon may be writing it."""
 
     def __init__(self, locate: Callable[[], Path], jobs: Sequence[str]) -> None:
@@ -79,7 +79,7 @@ class Travel:
             return [Moment(segment.id, 0, segment.last_time, answer, coarse=True, length=60)]
         playback, moments = Playback(part.run.config, part.run.host), []
         for index, tick in enumerate(part.ticks):
-            answer = Review(jobs).note(playback.step(tick)).answer(playback, part.run.configuration, 0)
+            answer = AnswerBuilder(jobs).add(playback.step(tick)).answer(playback, part.run.configuration, 0)
             length = playback.window.ticks_s(1) / playback.window.interval_s
             moments.append(Moment(segment.id, index, tick.frame.time, answer, length=max(1.0, length)))
         return moments
@@ -92,14 +92,14 @@ class Travel:
                     if segment.id != start.segment or (moment.index - start.index) * direction > 0:
                         yield moment
 
-    def _stop(self, history: History, moment: Moment, remark: str = "") -> Stop:
+    def _stop(self, history: History, moment: Moment, remark: str = "") -> Position:
         trail, oldest = [moment.answer], moment
         for before in () if moment.coarse else self._onwards(history, moment, -1):
             if len(trail) >= HISTORY or before.coarse or not 0 < oldest.time - before.time < 15:
                 break
             trail.append((oldest := before).answer)
         is_last = moment.segment == history.segments[-1].id and not next(self._onwards(history, moment, 1), None)
-        return Stop(moment, trail[::-1], is_last, remark)
+        return Position(moment, trail[::-1], is_last, remark)
 
     def _nearest(self, history: History, when: float) -> Moment:
         """Where the clock was set back, the later of the two."""
@@ -112,7 +112,7 @@ class Travel:
                 return min(moments, key=lambda moment: abs(moment.time - when))
         raise Damaged(f"{history.path}: damaged throughout")
 
-    def to_time(self, text: str) -> Stop:
+    def to_time(self, text: str) -> Position:
         with self._opened() as history:
             try:
                 last = history.segments[-1].last_time
@@ -125,14 +125,14 @@ class Travel:
             missed = abs(moment.time - when) > (60 if moment.coarse else 15)
             return self._stop(history, moment, f"nothing is kept of {time_text(when)}; this is the nearest" * missed)
 
-    def to_end(self, direction: int) -> Stop:
+    def to_end(self, direction: int) -> Position:
         with self._opened() as history:
             for segment in history.segments[::-direction]:
                 if moments := self._moments(history, segment):
                     return self._stop(history, moments[::-direction][0])
             raise Damaged(f"{history.path}: damaged throughout")
 
-    def step(self, start: Moment | float, ticks: int) -> Stop:
+    def step(self, start: Moment | float, ticks: int) -> Position:
         """A digest counts as a minute of them, and a long tick as several."""
         with self._opened() as history:
             moment = first = start if isinstance(start, Moment) else self._nearest(history, start)
@@ -156,7 +156,7 @@ class Travel:
         moments = self._moments(history, segment)
         return next((one for one in moments if any(shown.id == verdict.id for shown in one.answer.verdicts)), None)
 
-    def to_verdict(self, start: Moment | float, direction: int) -> Stop:
+    def to_verdict(self, start: Moment | float, direction: int) -> Position:
         with self._opened() as history:
             here = start if isinstance(start, Moment) else self._nearest(history, start)
             best: Moment | None = None
@@ -170,7 +170,7 @@ class Travel:
                 history, best or here, f"no {'later' if direction > 0 else 'earlier'} verdict" * (not best)
             )
 
-    def to_worst(self) -> Stop:
+    def to_worst(self) -> Position:
         """The last tick at which the costliest verdict was seen, or else the end."""
         with self._opened() as history:
             ids = {verdict.id for _, verdict in self._openings(history)}

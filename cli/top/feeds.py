@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from stallwatch.cli.connect import Daemon
-from stallwatch.cli.top.cursor import Stop, Travel
+from stallwatch.cli.top.cursor import HistoryCursor, Position
 from stallwatch.client import Client
 from stallwatch.errors import DaemonUnreachable, StallwatchError
 from stallwatch.schema.verdicts import Answer
@@ -17,8 +17,8 @@ RECONNECT_S = 1.0
 
 class Feed(Protocol):
     origin: str
-    travel: Travel
-    start: Stop | None
+    travel: HistoryCursor
+    start: Position | None
     """Where a recording opens. A daemon has the present instead."""
 
     def run(self, show: Callable[[Answer], None], lose: Callable[[str], None]) -> None:
@@ -32,8 +32,8 @@ class Feed(Protocol):
 class LiveFeed:
     def __init__(self, daemon: Daemon, jobs: tuple[str, ...]) -> None:
         self.origin = f"daemon at {daemon.socket}" if daemon.socket else "embedded daemon (no service found)"
-        self.travel = Travel(self._store, jobs)
-        self.start: Stop | None = None
+        self.travel = HistoryCursor(self._store, jobs)
+        self.start: Position | None = None
         self._daemon, self._client = daemon, daemon.client
         self._closed = threading.Event()
         self._path: Path | None = None
@@ -77,8 +77,8 @@ class LiveFeed:
 class RecordedFeed:
     def __init__(self, path: Path, jobs: tuple[str, ...], origin: str | None = None) -> None:
         self.origin = origin or f"recording {path.name}"
-        self.travel = Travel(lambda: path, jobs)
-        self.start: Stop | None = self.travel.to_worst()
+        self.travel = HistoryCursor(lambda: path, jobs)
+        self.start: Position | None = self.travel.to_worst()
 
     def run(self, show: Callable[[Answer], None], lose: Callable[[str], None]) -> None:
         pass

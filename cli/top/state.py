@@ -3,7 +3,7 @@
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from stallwatch.cli.top.cursor import Stop
+from stallwatch.cli.top.cursor import Position
 from stallwatch.cli.top.history import History
 from stallwatch.cli.top.panels import View
 from stallwatch.schema.verdicts import Answer, unix_time
@@ -17,7 +17,7 @@ class State:
         self.trouble: str | None = None
         self.remark = ""
         self.playing = False
-        self.stop: Stop | None = None
+        self.stop: Position | None = None
         self._present: Answer | None = None
         self._history, self._then = History(), History()
 
@@ -29,7 +29,7 @@ class State:
         self._present, self.trouble = answer, None
         self._history.add(answer.signals)
 
-    def go_to(self, stop: Stop | None) -> None:
+    def go_to(self, stop: Position | None) -> None:
         """None is the present."""
         self.stop, self.remark = stop, stop.remark if stop else ""
         self._then = History(answer.signals for answer in (stop.trail if stop else ()))

@@ -13,14 +13,14 @@ from stallwatch.samples.records import Record, Sample
 _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]{1,99})|(0[0-7]{0,99})|([0-9]{1,99}))", re.ASCII)
 
 
-class Seen(Record, frozen=True):
+class SourcedValue(Record, frozen=True):
     """A value, and where it stands."""
 
     value: str
     source: str
 
 
-def nccl_number(settings: Mapping[str, Seen], name: str, default: int = 0) -> int:
+def nccl_number(settings: Mapping[str, SourcedValue], name: str, default: int = 0) -> int:
     """As NCCL reads one, by `strtoll` with base 0: a word such as `true` is 0, and what follows the digits is lost."""
     if name not in settings or not (text := settings[name].value):
         return default
@@ -49,7 +49,7 @@ class TopologyFile(Record, frozen=True):
     """It is known to load."""
 
 
-class Inside(Record, frozen=True):
+class ContainerInfo(Record, frozen=True):
     """A running job's container, or the host if it has none."""
 
     source: str
@@ -69,28 +69,28 @@ class Collectives(Record, frozen=True):
     source: str
     job: str | None = None
     many_nodes: bool | None = None
-    nodes: Seen | None = None
+    nodes: SourcedValue | None = None
     """What shows that."""
-    settings: dict[str, Seen] = {}
+    settings: dict[str, SourcedValue] = {}
     """Those in force, by their full names. What a program sets for itself is seen only in its log."""
-    inside: Inside | None = None
+    inside: ContainerInfo | None = None
     topology: TopologyFile | None = None
-    network: Seen | None = None
+    network: SourcedValue | None = None
     direct: Count | None = None
     """Channels between nodes that reach the accelerator's memory,"""
     bounced: Count | None = None
     """that go through the host's,"""
     sockets: Count | None = None
     """and that use TCP."""
-    ports: Seen | None = None
+    ports: SourcedValue | None = None
     """The RDMA ports that it uses, or another sign that the host has some."""
-    wide_port: Seen | None = None
+    wide_port: SourcedValue | None = None
     """One that is bonded, or of 800 Gb/s."""
-    no_verbs: Seen | None = None
-    no_direct: Seen | None = None
+    no_verbs: SourcedValue | None = None
+    no_direct: SourcedValue | None = None
     """A port that cannot reach the accelerator's memory at all."""
-    can_direct: Seen | None = None
-    too_far: Seen | None = None
+    can_direct: SourcedValue | None = None
+    too_far: SourcedValue | None = None
     host: str | None = None
     """As a log names it."""
     bounced_by_whole_ranks: int = 0
@@ -105,13 +105,13 @@ class CuFile(Record, frozen=True):
 
     source: str
     job: str | None = None
-    forced: Seen | None = None
+    forced: SourcedValue | None = None
     """The setting that forces the compatible mode."""
-    compatible: Seen | None = None
+    compatible: SourcedValue | None = None
     """The log's word that it runs in that mode."""
-    no_driver: Seen | None = None
-    unsupported: Seen | None = None
-    direct: Seen | None = None
+    no_driver: SourcedValue | None = None
+    unsupported: SourcedValue | None = None
+    direct: SourcedValue | None = None
     """For a job, direct I/O that was seen; from a file, only that the path is on offer."""
 
 
@@ -119,9 +119,9 @@ class DirectHost(Record, frozen=True):
     """What the host offers to all jobs."""
 
     peermem: bool
-    no_dma_buf: Seen | None = None
+    no_dma_buf: SourcedValue | None = None
     """Why dma-buf cannot stand in for peermem."""
-    topology: Seen | None = None
+    topology: SourcedValue | None = None
 
 
 class Views(Sample, frozen=True):

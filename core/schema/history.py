@@ -7,7 +7,7 @@ from stallwatch.samples.records import Record
 from stallwatch.schema.verdicts import Answer, Verdict
 
 
-class Sight(Record, frozen=True):
+class Coverage(Record, frozen=True):
     """How far a case could be judged."""
 
     state: Literal["checked", "not applicable", "idle", "unchecked"]
@@ -32,7 +32,7 @@ class Tick(Record, frozen=True):
     """The open ones, and those that have just closed."""
     lost_s: dict[str, float] = {}
     """By verdict, what this tick added to its cost."""
-    sight: dict[str, Sight] = {}
+    sight: dict[str, Coverage] = {}
     """By case, where it differs from the tick before. A segment's first tick has them all."""
     carried: tuple[AnySample, ...] = ()
     """In a segment's first tick, the earlier samples that still hold, so that it can be read by itself."""
@@ -40,7 +40,7 @@ class Tick(Record, frozen=True):
     """By verdict, the parts of `lost_s` that belong to earlier ticks."""
 
 
-class Spell(Record, frozen=True):
+class VerdictSpan(Record, frozen=True):
     """A verdict's part in a stretch of time."""
 
     id: str
@@ -74,7 +74,7 @@ class Digest(Record, frozen=True):
     answer: Answer
     sight: dict[str, int] = {}
     """By case, the ticks in which it could be judged, less those in which it could not. Idle ticks count as neither."""
-    spells: tuple[Spell, ...] = ()
+    spells: tuple[VerdictSpan, ...] = ()
     times: tuple[float, ...] = ()
     """Where each step of the series ends."""
     series: tuple[Series, ...] = ()

@@ -27,7 +27,7 @@ _ALIASES |= {"network": "net", "disk": "storage", "storage_bw": "storage", "iocp
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\+?\d\d?)?|\.\d+) *(?:(%)|([kKmMgGtTpP]?)(i?)(B|bit|b)?(/s|ps)?)")
 
 
-class Room(Struct, frozen=True, kw_only=True):
+class Headroom(Struct, frozen=True, kw_only=True):
     capacity: float
     used: float
     free: float

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stallwatch.schema.resources import Room
+from stallwatch.schema.resources import Headroom
 from stallwatch.schema.signals import Signals
 from stallwatch.text import printable
 
@@ -170,7 +170,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     collect: str | None = None
     """Where the inputs show no cause, the output that would help most."""
     period: Period | None = None
-    headroom: dict[str, Room] = {}
+    headroom: dict[str, Headroom] = {}
     """By dimension. One that is unknown is absent."""
     version: str | None = None
     """Of the stallwatch that gave it."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.history.reader import History, Part
 from stallwatch.daemon.history.storefile import Damaged
-from stallwatch.schema.history import Backdated, Digest, Spell
+from stallwatch.schema.history import Backdated, Digest, VerdictSpan
 
 
 def settled(history: History, parts: Sequence[Part]) -> list[Part]:
@@ -47,16 +47,16 @@ def _following(history: History, last: Part) -> Iterator[Part]:
                     yield part
 
 
-def _scaled(spell: Spell, lost_s: float) -> Spell:
+def _scaled(spell: VerdictSpan, lost_s: float) -> VerdictSpan:
     gpus = spell.lost_gpu_s / spell.lost_s if spell.lost_s else 0.0
     return replace(spell, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
 
 
-def _without_backdated(spell: Spell) -> Spell:
+def _without_backdated(spell: VerdictSpan) -> VerdictSpan:
     return _scaled(spell, max(0.0, spell.lost_s - sum(loss.lost_s for loss in spell.backdated)))
 
 
-def _move(parts: list[Part], position: int, finder: Part, found: Digest, spell: Spell, loss: Backdated) -> None:
+def _move(parts: list[Part], position: int, finder: Part, found: Digest, spell: VerdictSpan, loss: Backdated) -> None:
     """Adds a loss to the part that holds its tick, if one before `position` does."""
     for index in reversed(range(min(position, len(parts)))):
         segment, digest = parts[index].segment, parts[index].digest

@@ -12,7 +12,7 @@ from stallwatch.config import PriceConfig
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History
 from stallwatch.daemon.history.storefile import Damaged, Segment, explained
-from stallwatch.schema.history import Digest, Spell
+from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.signals import Signals
 from stallwatch.schema.verdicts import Answer
 
@@ -31,7 +31,7 @@ class _Brief(msgspec.Struct):
     watched_s: float
     answer: Answer
     sight: dict[str, int] = {}
-    spells: tuple[Spell, ...] = ()
+    spells: tuple[VerdictSpan, ...] = ()
 
 
 def joined(digests: Sequence[Digest], job: str, price: PriceConfig) -> Digest:
@@ -48,7 +48,7 @@ def joined(digests: Sequence[Digest], job: str, price: PriceConfig) -> Digest:
         watched_s=sum(digest.watched_s for digest in digests),
         answer=answer_of(digests, verdicts.values(), (job,), price),
         sight=dict(sight),
-        spells=(Spell(id="", first_time=first, last_time=last, lost_s=lost_s, lost_gpu_s=lost_gpu_s, job=job),),
+        spells=(VerdictSpan(id="", first_time=first, last_time=last, lost_s=lost_s, lost_gpu_s=lost_gpu_s, job=job),),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.analyzers.history.digest import digest_of
-from stallwatch.analyzers.history.playback import Carry
+from stallwatch.analyzers.history.playback import KeyframeBuilder
 from stallwatch.config import Config
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.storefile import STORE_NAME, Damaged, Run, Segment, explained
@@ -145,7 +145,7 @@ class History:
             return self._of_ticks(segment, since, until, fine)
 
     def _of_ticks(self, segment: Segment, since: float, until: float, fine: bool) -> Part | None:
-        run, carry, ticks = self.run(segment), Carry(), list[Tick]()
+        run, carry, ticks = self.run(segment), KeyframeBuilder(), list[Tick]()
         for tick in self.ticks(segment):
             carry.note(tick)
             if ticks and tick.frame.time > until:

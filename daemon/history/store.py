@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from stallwatch.analyzers.engine.tracker import Entry
-from stallwatch.analyzers.history.playback import Carry
+from stallwatch.analyzers.history.playback import KeyframeBuilder
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import salvage
 from stallwatch.daemon.history.controls import Controls, Pause, SilenceRow, read_controls, write_controls
@@ -68,7 +68,7 @@ class Store:
         self._saved: dict[str, SilenceRow] = {}
         self._lock, self._work = threading.Lock(), threading.Event()
         self._open()
-        self._carry, self._ticks = Carry(), list[Tick]()
+        self._carry, self._ticks = KeyframeBuilder(), list[Tick]()
         self._open_draft: tuple[Draft, TickPacker] | None = None
         self._last: Frame | None = None
         self._flushed_at = 0.0

@@ -6,14 +6,14 @@ from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.daemon.metrics.endpoint import Endpoint
 from stallwatch.daemon.metrics.exposition import exposition, of_the_daemon, of_the_node
 from stallwatch.daemon.metrics.totals import Totals
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Frame
 from stallwatch.schema.status import Status
 
 
 class Exporter:
     def __init__(
-        self, endpoint: Endpoint, engine: Engine, slots: Collection[Slot], status: Callable[[], Status]
+        self, endpoint: Endpoint, engine: Engine, slots: Collection[ProbeRunner], status: Callable[[], Status]
     ) -> None:
         self._endpoint, self._engine, self._slots, self._status = endpoint, engine, slots, status
         self._totals = Totals(engine)

@@ -15,7 +15,7 @@ from stallwatch.analyzers.engine.repeats import overlaps_among, without_repeats
 from stallwatch.analyzers.history.playback import sight_of
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
 from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, word
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Clocks, CpuLoad, Jobs
 from stallwatch.samples.devices import Gpus
 from stallwatch.schema.status import Status
@@ -55,7 +55,7 @@ def of_the_node(engine: Engine) -> Iterator[Value]:
         yield ("headroom_ratio", dimension), room.free / room.capacity if room.capacity else None
 
 
-def of_the_daemon(status: Status, slots: Collection[Slot]) -> Iterator[Value]:
+def of_the_daemon(status: Status, slots: Collection[ProbeRunner]) -> Iterator[Value]:
     yield ("build_info", status.version), 1
     yield ("process_cpu_seconds_total",), time.process_time()
     yield ("resident_memory_bytes",), status.rss_bytes

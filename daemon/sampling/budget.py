@@ -39,7 +39,7 @@ def own_cpu_s(children: Iterable[int]) -> float:
     return total_s + ended.children_user + ended.children_system
 
 
-class Budget:
+class CpuBudget:
     def __init__(self, config: BudgetConfig, interval_s: float) -> None:
         self._config, self._interval_s = config, interval_s
         self._since: tuple[float, float] | None = None

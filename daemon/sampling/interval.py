@@ -12,7 +12,7 @@ from stallwatch.schema.verdicts import Verdict
 FIRST_TICKS = 10
 
 
-class Pace:
+class AdaptiveInterval:
     def __init__(self, config: Config) -> None:
         self._interval_s = config.interval_s
         self._calm_s = longer_tick_s(config.interval_s, config.budget.calm_factor)
@@ -25,15 +25,15 @@ class Pace:
     def tick_s(self) -> float:
         return self._interval_s if self._ticks_left else self._calm_s
 
-    def stir(self) -> None:
+    def speed_up(self) -> None:
         self._ticks_left = max(self._ticks_left, self._alert_ticks)
 
     def review(self, engine: Engine, changes: Sequence[Verdict], dropped: int) -> None:
         """After each tick. A risk that only stays open is calm: it may do so for months."""
         sample = engine.window.latest(Jobs)
         jobs = {job.id for job in sample.jobs} if sample else set()
-        is_news = bool(changes or jobs - self._jobs) or dropped > self._dropped
+        changed = bool(changes or jobs - self._jobs) or dropped > self._dropped
         self._jobs, self._dropped, self._ticks_left = jobs, dropped, max(0, self._ticks_left - 1)
         stalls = any(verdict.kind == "stall" for verdict in engine.open_verdicts())
-        if is_news or stalls or engine.window.shows_loss or engine.suspicious():
-            self.stir()
+        if changed or stalls or engine.shows_loss or engine.suspicious():
+            self.speed_up()

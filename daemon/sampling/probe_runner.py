@@ -19,7 +19,7 @@ RETRY_ABSENT_S = 3.0
 RETRY_S = 60.0
 
 
-class Slot:
+class ProbeRunner:
     def __init__(self, kind: type[Probe], context: Context) -> None:
         config = context.config.probes.get(kind.name, ProbeConfig())
         self.kind, self._context = kind, context

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.probes.probe import Context, Probe
 from stallwatch.probes.system.identity import boot_id
 from stallwatch.samples import AnySample, Frame
@@ -22,14 +22,14 @@ OPEN_DEADLINE_S = 20.0
 class Scheduler:
     def __init__(self, kinds: Iterable[type[Probe]], context: Context, wake: Callable[[], None]) -> None:
         """`wake` is called, from another thread, when `poll` has something to do."""
-        self.slots = [Slot(kind, context) for kind in kinds]
+        self.slots = [ProbeRunner(kind, context) for kind in kinds]
         self._interval_s = self._tick_s = self._longest_s = context.config.interval_s
         self._boot_id = boot_id(context.host)
         self._wake = wake
         self._lock = threading.Lock()
-        self._todo: SimpleQueue[Slot | None] = SimpleQueue()
+        self._todo: SimpleQueue[ProbeRunner | None] = SimpleQueue()
         self._worker: threading.Thread | None = None
-        self._current: tuple[Slot, float] | None = None
+        self._current: tuple[ProbeRunner, float] | None = None
         self._samples: list[AnySample] = []
         self._pending: int | None = None
         self._opening = True
@@ -63,7 +63,7 @@ class Scheduler:
                 if now - began > deadline_s and self._pending:
                     self._samples.append(slot.overran(now, deadline_s))
                     self._current, self._pending = None, self._pending - 1
-                    self._hire()
+                    self._start_worker()
             if self._pending != 0:
                 return None
             self._pending = None
@@ -94,9 +94,9 @@ class Scheduler:
         for slot in due:
             self._todo.put(slot)
         if self._worker is None:
-            self._hire()
+            self._start_worker()
 
-    def _hire(self) -> None:
+    def _start_worker(self) -> None:
         self._worker = threading.Thread(target=self._work, name="probes", daemon=True)
         self._worker.start()
 

@@ -137,7 +137,7 @@ class Reader(ABC):
         """None if the file held nothing of this kind after all."""
 
 
-class Dump(Reader):
+class CommandOutputReader(Reader):
     """For a command's output, which is small but may lie anywhere in a large report."""
 
     start: ClassVar[re.Pattern[str]]

@@ -3,10 +3,10 @@
 import re
 
 from stallwatch.probes.files.procfs.mountstats import parse_llite
-from stallwatch.probes.files.reader import Block, Dump, Reader, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Reader, Reading
 
 
-class Iostat(Dump):
+class Iostat(CommandOutputReader):
     kind = "iostat -x"
     marks = ("rrqm/s",)
     start = re.compile(r"Device:? +[^\n]{0,200}rrqm/s")
@@ -22,7 +22,7 @@ class Iostat(Dump):
         return Reading({"devices": len(devices)})
 
 
-class Mountstats(Dump):
+class Mountstats(CommandOutputReader):
     kind = "mountstats"
     marks = (" with fstype ",)
     start = re.compile(r"device \S+ mounted on \S+ with fstype ")
@@ -31,7 +31,7 @@ class Mountstats(Dump):
         return Reading({"nfs_mounts": sum(bool(re.search(r" fstype nfs4?\b", line)) for _, line in self.lines())})
 
 
-class LustreStats(Dump):
+class LustreStats(CommandOutputReader):
     kind = "Lustre statistics"
     marks = (" samples [bytes]",)
     start = re.compile(r"snapshot_time +\d|\b\w{1,64} +\d+ samples \[")
@@ -41,7 +41,7 @@ class LustreStats(Dump):
         return Reading({"read_bytes": totals.read_bytes} if totals else {})
 
 
-class SmiTopology(Dump):
+class SmiTopology(CommandOutputReader):
     kind = "nvidia-smi topo -m"
     marks = ("CPU Affinity",)
     start = re.compile(r"GPU0\s[^\n]{0,2000}CPU Affinity")
@@ -51,7 +51,7 @@ class SmiTopology(Dump):
         return Reading({"gpus": len({row[1] for row in rows if row})})
 
 
-class SmiTable(Dump):
+class SmiTable(CommandOutputReader):
     kind = "nvidia-smi's table"
     marks = ("| NVIDIA-SMI ",)
     start = re.compile(r"\| NVIDIA-SMI ")

@@ -12,10 +12,10 @@ from stallwatch.probes.jobs.accounting.affinity import allowed_cpus, mask_source
 from stallwatch.probes.jobs.accounting.blame import Blame, share_waits
 from stallwatch.probes.jobs.accounting.chains import Chains
 from stallwatch.probes.jobs.accounting.quotas import Quotas, split_quota_waits
-from stallwatch.probes.jobs.accounting.thread_samples import Scribe, ThreadStats, change, with_growth
+from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder, ThreadStats, change, with_growth
 from stallwatch.probes.jobs.accounting.writes import Writes
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
-from stallwatch.probes.jobs.discovery.gpu_users import Holdings
+from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.launches import Start, find_starts
 from stallwatch.probes.jobs.discovery.members import Members
 from stallwatch.probes.jobs.discovery.numbering import Numbering, Seat
@@ -50,7 +50,7 @@ class _Memory:
 class Describer:
     context: Context
     table: ProcessTable
-    holdings: Holdings
+    holdings: GpuUsers
     hierarchies: Hierarchies
     programs: Programs
     quotas: Quotas = field(default_factory=Quotas)
@@ -109,7 +109,7 @@ class Describer:
         ignored = {0, os.getpid(), *self.context.helpers} if self._host.live else {0}
         blames = share_waits(activity, masks, processes, ignored, span_s)
         chains = Chains(activity, processes, ranks, span_s)
-        scribe = Scribe(
+        scribe = ThreadSampleBuilder(
             self._host, self.table, self.programs, activity, blames, chains, self.stats, span_s if timed else 0.0
         )
         seats = self._numbering.seats(ranks, starts) if members.origin != "busiest" else {}
@@ -202,7 +202,7 @@ class Describer:
             self._now[process] = _Memory(process.stat)
         return before, self._now[process]
 
-    def _rank(self, process: Process, scribe: Scribe, seat: Seat) -> Rank:
+    def _rank(self, process: Process, scribe: ThreadSampleBuilder, seat: Seat) -> Rank:
         pid, accelerators = process.pid, self.holdings.accelerators(process)
         threads, loops = self._threads.get(pid, {}), process in self._loops
         tid = pid if loops else critical_thread(pid, threads, self._span_s, on_accelerator=bool(accelerators))

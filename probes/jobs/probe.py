@@ -7,7 +7,7 @@ from stallwatch.probes.jobs.accounting.proc_threads import ProcThreads
 from stallwatch.probes.jobs.activity import ThreadSource
 from stallwatch.probes.jobs.describe import Describer
 from stallwatch.probes.jobs.discovery.finder import Discovery
-from stallwatch.probes.jobs.discovery.gpu_users import Holdings
+from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.programs import Programs
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
@@ -27,7 +27,7 @@ class JobsProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._table, self._holdings = ProcessTable(), Holdings()
+        self._table, self._holdings = ProcessTable(), GpuUsers()
         hierarchies = Hierarchies(self.host)
         programs = Programs(self.host, self._table)
         self._discovery = Discovery(context, self._table, self._holdings, hierarchies, programs)

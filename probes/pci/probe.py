@@ -11,7 +11,7 @@ from stallwatch.probes.devices.pci_identity import is_emulated, pruned
 from stallwatch.probes.host import Host
 from stallwatch.probes.pacing import FIRST_READS, spread
 from stallwatch.probes.pci import sysfs
-from stallwatch.probes.probe import Context, Probe, Repeats, Unavailable
+from stallwatch.probes.probe import ChangeFilter, Context, Probe, Unavailable
 from stallwatch.samples.devices import Bar, Pci, PciDevice
 
 LIST_EVERY_READS = 30
@@ -46,7 +46,7 @@ class PciProbe(Probe):
         self._latest: dict[str, PciDevice] = {}
         self._silent: set[str] = set()
         self._suspects: set[str] = set()
-        self._repeats, self._reads = Repeats(self.host), 0
+        self._repeats, self._reads = ChangeFilter(self.host), 0
         self._list()
 
     def read(self, span_s: float | None) -> Pci | None:
@@ -66,7 +66,7 @@ class PciProbe(Probe):
         self._suspects = {one.address for one in due if self._is_suspect(self._latest[one.address])}
         devices = tuple(self._latest.values())
         rising = any(device.errors for device in devices)
-        news = self._repeats.is_news((devices, self._others)) or rising
+        news = self._repeats.changed((devices, self._others)) or rising
         return Pci(source=PCI, devices=devices, others=self._others, virtual=self._virtual) if news else None
 
     def _list(self) -> None:

@@ -10,8 +10,8 @@ from stallwatch.probes.host import natural_order
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.storage.disk_issuers import Issuers
 from stallwatch.probes.storage.disk_latency import DiskLatency, Traced
-from stallwatch.probes.storage.duty_cycle import GLIMPSE_SHARE, Floods
-from stallwatch.probes.storage.latency_baseline import DiskPast
+from stallwatch.probes.storage.duty_cycle import GLIMPSE_SHARE, DutyCycle
+from stallwatch.probes.storage.latency_baseline import LatencyBaseline
 from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Transfers
 
 SECTOR_BYTES = 512
@@ -36,8 +36,8 @@ class BlockProbe(Probe):
         self._last: dict[str, DiskTotals] | None = None
         self._devices: tuple[str, ...] = ()
         self._members: dict[str, list[str]] = {}
-        self._known: dict[str, tuple[DiskClass, str, DiskPast]] = {}
-        self._issuers, self._floods = Issuers(context), Floods()
+        self._known: dict[str, tuple[DiskClass, str, LatencyBaseline]] = {}
+        self._issuers, self._floods = Issuers(context), DutyCycle()
         self._latency: DiskLatency | None = None
         try:
             self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
@@ -89,7 +89,7 @@ class BlockProbe(Probe):
 
     def _disk(self, name: str, rises: Sequence[int], traced: Traced, span_s: float | None) -> Disk:
         if name not in self._known:
-            self._known[name] = (*describe(self.host, name), DiskPast())
+            self._known[name] = (*describe(self.host, name), LatencyBaseline())
         kind, model, past = self._known[name]
         traced = traced.scaled(rises[0], rises[3]) if self._floods.glimpsing else traced
         reads = _transfers(rises[0], rises[1], rises[2], traced.reads)

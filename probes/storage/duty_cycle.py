@@ -17,7 +17,7 @@ HEAD_START_S = 0.0001
 WHOLE_TICKS = 60
 
 
-class Floods:
+class DutyCycle:
     def __init__(self) -> None:
         self.glimpsing = False
         self._whole_ticks = 0

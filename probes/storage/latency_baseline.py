@@ -12,7 +12,7 @@ def _size_class(size_bytes: int) -> int:
     return size_bytes.bit_length() // 2
 
 
-class DiskPast:
+class LatencyBaseline:
     """Keeps a geometric mean over requests. A disk that turns slow completes few, so its past is slow to fade."""
 
     def __init__(self) -> None:

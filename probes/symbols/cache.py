@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import Image, Process, read_stat
 from stallwatch.probes.symbols.mappings import Mapping, mapping_at, read_mappings
-from stallwatch.probes.symbols.symbolizer import Elves, Python
+from stallwatch.probes.symbols.symbolizer import ElfSymbolizer, Python
 
 # Reading `maps` takes the process's mmap lock, so a miss alone is no reason to read it again at once.
 REREAD_AFTER_S = 5.0
@@ -50,9 +50,9 @@ class _Space:
     look_at: float = 0.0
 
 
-class Code:
+class SymbolCache:
     def __init__(self, context: Context) -> None:
-        self._host, self._elves = context.host, Elves(context)
+        self._host, self._elves = context.host, ElfSymbolizer(context)
         self._spaces: dict[Image, _Space] = {}
         self._of_pid: dict[int, _Space] = {}
         self._by_stack: dict[int, _Space] = {}
@@ -195,6 +195,6 @@ class Code:
                 space.look_at = now
 
 
-def shared_code(context: Context) -> Code:
-    context.code = context.code or Code(context)
+def shared_code(context: Context) -> SymbolCache:
+    context.code = context.code or SymbolCache(context)
     return context.code

@@ -58,12 +58,12 @@ class File:
         return self.functions[index][2] if index >= 0 and offset < self.functions[index][1] else None
 
 
-class Elves:
+class ElfSymbolizer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._files: dict[str, File] = {}
-        self._asker = _Asker(context)
-        self._stuck: list[_Asker] = []
+        self._asker = _Worker(context)
+        self._stuck: list[_Worker] = []
         self._asked = False
         self._caught_up = threading.Event()
         self._caught_up.set()
@@ -110,11 +110,11 @@ class Elves:
         if self._asker.stuck_on and len(self._stuck) < MAX_STUCK:
             self._asker.close()
             self._stuck.append(self._asker)
-            self._asker = _Asker(self._context)
+            self._asker = _Worker(self._context)
             self._caught_up.set()
 
 
-class _Asker:
+class _Worker:
     """A thread, and its child."""
 
     def __init__(self, context: Context) -> None:

@@ -6,7 +6,7 @@ import time
 from stallwatch.errors import reason
 from stallwatch.probes.files.reader import Block
 from stallwatch.probes.files.system.kernel_messages import KernelMessages
-from stallwatch.probes.probe import AS_ROOT, Context, Probe, Repeats, Unavailable
+from stallwatch.probes.probe import AS_ROOT, ChangeFilter, Context, Probe, Unavailable
 from stallwatch.samples.devices import KernelLog
 
 KMSG = "/dev/kmsg"
@@ -28,12 +28,12 @@ class KernelLogProbe(Probe):
             self._fd = os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         except OSError as error:
             raise Unavailable(f"cannot read {KMSG}: {reason(error)}", AS_ROOT) from None
-        self._messages, self._repeats = KernelMessages("dmesg", numbered=False), Repeats(self.host)
+        self._messages, self._repeats = KernelMessages("dmesg", numbered=False), ChangeFilter(self.host)
         self._catch_up(MAX_FIRST_RECORDS)
 
     def read(self, span_s: float | None) -> KernelLog | None:
         self._catch_up(MAX_RECORDS)
-        return self._messages.sample(time.monotonic()) if self._repeats.is_news(self._messages.changes) else None
+        return self._messages.sample(time.monotonic()) if self._repeats.changed(self._messages.changes) else None
 
     def close(self) -> None:
         os.close(self._fd)

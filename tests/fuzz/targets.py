@@ -32,7 +32,7 @@ from stallwatch.analyzers.registry import read_limits
 from stallwatch.cli.connect import load_config
 from stallwatch.cli.flames import formats, svg
 from stallwatch.cli.nodes.files import read_files
-from stallwatch.cli.offline.analysis import Question, analyze_found, analyze_paths
+from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_found, analyze_paths
 from stallwatch.cli.offline.inputs import read_stacks
 from stallwatch.cli.offline.results import read_runs, saved_reference
 from stallwatch.cli.reports import acceptance, markdown
@@ -100,11 +100,11 @@ def of_kinds(*readers):
 
 def _analyze_as(reader, data, folder):
     paths = [saved(data, folder)]
-    answered(analyze_found(paths, list(walk(paths, [reader])), Question(CONFIG)))
+    answered(analyze_found(paths, list(walk(paths, [reader])), AnalyzeOptions(CONFIG)))
 
 
 def _analyze(data, folder):
-    answered(analyze_paths([saved(data, folder)], Question(CONFIG)))
+    answered(analyze_paths([saved(data, folder)], AnalyzeOptions(CONFIG)))
 
 
 def _encodings():
@@ -142,7 +142,7 @@ def _unpack(data, folder):
 
 def _tree(data, _):
     found = [CopiedTree(tree.name, tree) for tree in trees.unpacked(data)]
-    answered(analyze_found(["tree"], found, Question(CONFIG)))
+    answered(analyze_found(["tree"], found, AnalyzeOptions(CONFIG)))
 
 
 def _flame(data, folder):

@@ -13,7 +13,7 @@ from fuzz import recordings, texts, trees
 from fuzz.cpu_cap import cpu_cap
 from fuzz.targets import CONFIG, TARGETS, saved
 from stallwatch import StallwatchError
-from stallwatch.cli.offline.analysis import Question, analyze_found
+from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_found
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.probes.files.intake.walk import CopiedTree
 from stallwatch.schema.resources import parse_amounts
@@ -38,7 +38,7 @@ def tree(name, *changes):
 
 def judged(data):
     found = [CopiedTree(one.name, one) for one in trees.unpacked(data)]
-    return ends(analyze_found(["tree"], found, Question(CONFIG)))
+    return ends(analyze_found(["tree"], found, AnalyzeOptions(CONFIG)))
 
 
 # Each gives a result. Those with a long piece would take minutes if a scan started over at each of its bytes.

@@ -7,7 +7,7 @@ import random
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.samples import (
     Clocks,
     CpuLoad,
@@ -119,7 +119,7 @@ def with_others(usual, *others):
 def node(*others, **load):
     """What `check --json` gives there. `others` take the place of the usual samples of their kinds."""
     engine = Player().play(6, *with_others(samples(**load), *others)).engine
-    return msgspec.json.decode(msgspec.json.encode(Review().note(engine).answer(engine, SETTINGS, 5)))
+    return msgspec.json.decode(msgspec.json.encode(AnswerBuilder().add(engine).answer(engine, SETTINGS, 5)))
 
 
 def jittered(answer, chance):

@@ -1,11 +1,11 @@
 """Simulated output of the tools that `analyze` reads, and a way to have it judged with no process of its own."""
 
-from stallwatch.cli.offline.analysis import Question, analyze_paths
+from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_paths
 from stallwatch.config import Config
 
 
 def analyzed(*paths):
-    result = analyze_paths(list(map(str, paths)), Question(Config()))
+    result = analyze_paths(list(map(str, paths)), AnalyzeOptions(Config()))
     assert not [entry for entry in result.unchecked if "failed" in entry.reason]
     return result
 

@@ -5,7 +5,7 @@ import sqlite3
 from msgspec.structs import replace
 
 from stallwatch.analyzers.engine.engine import Engine
-from stallwatch.analyzers.history.playback import Minutes
+from stallwatch.analyzers.history.playback import TickBuilder
 from stallwatch.config import Config
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.store import Store
@@ -30,7 +30,7 @@ class Recorder:
         config = config or Config()
         self.store = Store(path, Run(host=host, version="0", config=config, configuration=configuration or {}), budget)
         self.engine = Engine(config, host, self.store.earlier)
-        self.minutes = Minutes([entry.verdict for entry in self.store.earlier])
+        self.minutes = TickBuilder([entry.verdict for entry in self.store.earlier])
         self.second, self.offset_s, self.boot = second, 0, boot
         self.given = {}
 

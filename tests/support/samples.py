@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.config import Config
 from stallwatch.samples import OWN_THREADS, CpuLoad, Frame, Job, Jobs, Ledger, Loader, Profile, Rank, Stack, Wait
@@ -72,7 +72,7 @@ class Player:
         return self
 
     def answer(self):
-        return Review().note(self.engine).answer(self.engine, {}, 5)
+        return AnswerBuilder().add(self.engine).answer(self.engine, {}, 5)
 
     def outcome(self, case):
         """Its one verdict, `ruled out`, `not applicable`, or why it is unchecked."""

@@ -4,7 +4,7 @@ import pytest
 from msgspec import to_builtins
 
 from stallwatch.config import Config
-from stallwatch.daemon.sampling.probe_runner import Slot
+from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.probes.host import Tree
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.targets import resolve_targets
@@ -67,7 +67,7 @@ def numbers(value):
 def test_the_interval_of_a_fall_is_left_out_and_the_next_is_right(tmp_path, before):
     host, seen = Tree(str(write(tmp_path, node(before - RISE)))), []
     context = Context(host, Config(), resolve_targets(host, [70], []))
-    slots = [Slot(probe, context) for probe in PROBES if probe.name in COUNTING]
+    slots = [ProbeRunner(probe, context) for probe in PROBES if probe.name in COUNTING]
     for second, total in enumerate((before - RISE, before, 7, 7 + RISE)):
         write(tmp_path, node(total))
         samples = {slot.kind.name: to_builtins(slot.run(second)) for slot in slots}

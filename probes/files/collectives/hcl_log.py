@@ -3,7 +3,7 @@
 import re
 
 from stallwatch.probes.files.reader import Block, Reader, Reading, known
-from stallwatch.samples.environment import Collectives, Count, Seen, Views
+from stallwatch.samples.environment import Collectives, Count, SourcedValue, Views
 
 _LINE = re.compile(
     r"(?P<direct>Gaudi-direct is enabled)|(?P<disabled>Gaudi-direct is disabled)"
@@ -22,7 +22,7 @@ class HclLog(Reader):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._seen: dict[str, Seen] = {}
+        self._seen: dict[str, SourcedValue] = {}
 
     def feed(self, block: Block) -> None:
         text = block.text
@@ -31,7 +31,7 @@ class HclLog(Reader):
             while at >= 0:
                 match = _LINE.search(text, max(0, at - 12), at + 40)
                 if match and match.lastgroup and match.lastgroup not in self._seen:
-                    self._seen[match.lastgroup] = Seen(value=match[0], source=self.cite(block.line_at(at)))
+                    self._seen[match.lastgroup] = SourcedValue(value=match[0], source=self.cite(block.line_at(at)))
                 at = text.find(words, at + 1)
 
     def view(self) -> Collectives:
@@ -43,7 +43,7 @@ class HclLog(Reader):
         return Collectives(
             library="hccl",
             source=self.name,
-            network=host_nics and Seen(value="host NICs", source=host_nics.source),
+            network=host_nics and SourcedValue(value="host NICs", source=host_nics.source),
             direct=Count(lines=1, source=direct.source) if direct else None,
             bounced=Count(lines=1, source=settled.source) if settled and not direct else None,
             no_direct=None if direct else seen.get("attempt"),

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stallwatch.probes.files.host_names import Host, HostNames
-from stallwatch.samples.environment import Collectives, Count, Seen, TopologyFile
+from stallwatch.samples.environment import Collectives, Count, SourcedValue, TopologyFile
 
 # A name that a torn line has damaged is on fewer lines than this share of the whole name's.
 TORN_SHARE = 0.34
@@ -13,9 +13,9 @@ TORN_SHARE = 0.34
 
 @dataclass
 class HostLog:
-    seen: dict[str, Seen] = field(default_factory=dict)
+    seen: dict[str, SourcedValue] = field(default_factory=dict)
     """The first line of each kind."""
-    settings: dict[str, Seen] = field(default_factory=dict)
+    settings: dict[str, SourcedValue] = field(default_factory=dict)
     channels: Counter[str] = field(default_factory=Counter)
     first_channel: dict[str, str] = field(default_factory=dict)
     lines: int = 0
@@ -27,7 +27,7 @@ class HostLog:
         self.lines += other.lines
 
     @property
-    def network(self) -> Seen | None:
+    def network(self) -> SourcedValue | None:
         return self.seen.get("socket network") or self.seen.get("network")
 
     def _count(self, *kinds: str) -> Count | None:
@@ -75,7 +75,7 @@ class HostLog:
             bounced_by_whole_ranks=self.channels["bounced by a whole rank"] if bounced else 0,
             sockets=self._count("sockets"),
             ports=ports or seen.get("unopened") or seen.get("socket on ib") or seen.get("bootstrap on ib"),
-            wide_port=Seen(value=bonded[0], source=ports.source) if ports and bonded else seen.get("wide"),
+            wide_port=SourcedValue(value=bonded[0], source=ports.source) if ports and bonded else seen.get("wide"),
             no_verbs=seen.get("no verbs") or seen.get("unopened") or seen.get("no device"),
             no_direct=seen.get("no direct"),
             can_direct=seen.get("can direct"),

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stallwatch.probes.files.collectives.nccl_hosts import HostLog, by_host
 from stallwatch.probes.files.reader import Block, Reader, Reading, known
-from stallwatch.samples.environment import Seen, Views
+from stallwatch.samples.environment import SourcedValue, Views
 
 MAX_NAMES, MAX_HOSTS, MAX_SETTINGS = 4096, 50_000, 256
 # What stands between the host's name and a message. Another writer can tear a line anywhere.
@@ -85,14 +85,14 @@ class NcclLog(Reader):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._logs: defaultdict[str, HostLog] = defaultdict(HostLog)
-        self._seen: dict[str, Seen] = {}
+        self._seen: dict[str, SourcedValue] = {}
         """What tells of the job as a whole."""
         self._nodes = self._ranks = 0
         self._hosts: set[str] = set()
         self._known_ranks: set[str] = set()
 
-    def _at(self, block: Block, match: re.Match[str], value: str) -> Seen:
-        return Seen(value=value, source=self.cite(block.line_at(match.start())))
+    def _at(self, block: Block, match: re.Match[str], value: str) -> SourcedValue:
+        return SourcedValue(value=value, source=self.cite(block.line_at(match.start())))
 
     def _log(self, line_start: str, lines: int = 1) -> HostLog:
         """Returns the log of the host that this text names last."""
@@ -165,7 +165,7 @@ class NcclLog(Reader):
             self._ranks = max(self._ranks, int(ranks))
             if int(nodes) > self._nodes:
                 line = block.line_at(text.find(f" nRanks {ranks} nNodes {nodes} "))
-                self._nodes, self._seen["nodes"] = int(nodes), Seen(value=nodes, source=self.cite(line))
+                self._nodes, self._seen["nodes"] = int(nodes), SourcedValue(value=nodes, source=self.cite(line))
         for match in _RANK.finditer(text) if block.has("Init COMPLETE") else ():
             self._note_rank(block, match)
         for match in _SETTING.finditer(text) if block.has(" set to ", " set by ") else ():
@@ -191,18 +191,18 @@ class NcclLog(Reader):
         hosts = self._hosts
         return sum(not any(name[cut:] in hosts for cut in range(1, len(name))) for name in hosts)
 
-    def _spread(self, job: HostLog) -> tuple[bool | None, Seen | None]:
+    def _spread(self, job: HostLog) -> tuple[bool | None, SourcedValue | None]:
         hosts, over_network = self._host_count(), next(iter(job.first_channel.values()), None)
         if "nvlink fabric" in job.seen and not job.channels["all"]:  # its nodes are one NVLink domain
             return False, None
         if self._nodes:
             return self._nodes > 1, self._seen["nodes"]
         if hosts > 1:
-            return True, Seen(value=str(hosts), source=self._seen["host"].source)
+            return True, SourcedValue(value=str(hosts), source=self._seen["host"].source)
         if over_network and not {"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"} & job.settings.keys():
-            return True, Seen(value="more than one", source=over_network)
+            return True, SourcedValue(value="more than one", source=over_network)
         if hosts and len(self._known_ranks) >= self._ranks:
-            return False, Seen(value="1", source=self._seen["host"].source)
+            return False, SourcedValue(value="1", source=self._seen["host"].source)
         return None, None
 
     def finish(self) -> Reading | None:

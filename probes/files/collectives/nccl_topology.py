@@ -2,12 +2,12 @@
 
 import re
 
-from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.probes.sandbox.topology_xml import outline
 from stallwatch.samples.environment import TopologyFile, Views
 
 
-class NcclTopology(Dump):
+class NcclTopology(CommandOutputReader):
     kind = "NCCL topology"
     marks = ("<system version=",)
     start = re.compile(r'<system version="')

@@ -2,8 +2,8 @@
 
 import re
 
-from stallwatch.probes.files.reader import Block, Dump, Reader, Reading, known
-from stallwatch.samples.environment import CuFile, Seen, Views
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Reader, Reading, known
+from stallwatch.samples.environment import CuFile, SourcedValue, Views
 
 _PHRASES = {
     "compatible": ("running in compatible mode", "forcing cufile into compatible mode", "operating on compatible mode"),
@@ -27,14 +27,14 @@ class CufileLog(Reader):
         """With `pids`, the lines of other processes do not count: runs append to one file."""
         super().__init__(name)
         self._pids = pids
-        self._seen: dict[str, tuple[int, Seen]] = {}
+        self._seen: dict[str, tuple[int, SourcedValue]] = {}
 
     def feed(self, block: Block) -> None:
         for name, phrases in _PHRASES.items():
             at, phrase = max((self._last(block, phrase), phrase) for phrase in phrases)
             if at >= 0:
                 line = block.line_at(at)
-                self._seen[name] = line, Seen(value=phrase, source=self.cite(line))
+                self._seen[name] = line, SourcedValue(value=phrase, source=self.cite(line))
 
     def _last(self, block: Block, phrase: str) -> int:
         at = len(block.text) if block.has(phrase) else 0
@@ -75,7 +75,7 @@ def switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
     return found
 
 
-class CufileJson(Dump):
+class CufileJson(CommandOutputReader):
     kind = "cufile.json"
     marks = ('_compat_mode"', '"max_direct_io_size_kb"')
     start = re.compile(r'\{\s*\n|"\w+_compat_mode"|"max_direct_io_size_kb"')
@@ -84,24 +84,24 @@ class CufileJson(Dump):
         found = switches(list(self.lines(whole=True)))
         forced, line = found.get("force_compat_mode", (False, 0))
         view = CuFile(
-            source=self.name, forced=Seen(value="force_compat_mode", source=self.cite(line)) if forced else None
+            source=self.name, forced=SourcedValue(value="force_compat_mode", source=self.cite(line)) if forced else None
         )
         facts = known(**{name: str(value).lower() for name, (value, _) in found.items()})
         return Reading(facts, [Views(source=self.name, cufile=(view,))])
 
 
-class GdsCheck(Dump):
+class GdsCheck(CommandOutputReader):
     kind = "gdscheck"
     marks = ("DRIVER CONFIGURATION:", "GDS release version")
     start = re.compile(r"GDS release version|DRIVER CONFIGURATION:")
 
     def parse(self) -> Reading | None:
         facts: dict[str, float | str] = {}
-        paths: dict[str, Seen] = {}
+        paths: dict[str, SourcedValue] = {}
         forced = unsupported = None
         for number, line in self.lines():
             key, _, value = (part.strip() for part in line.partition(":"))
-            seen = Seen(value=f"{key}: {value}"[:80], source=self.cite(number))
+            seen = SourcedValue(value=f"{key}: {value}"[:80], source=self.cite(number))
             if key in ("GDS release version", "nvidia_fs version", "IOMMU") and value:
                 facts[key.split()[0].lower()] = value.split()[0][:32]
             elif re.match(r"Supported$|(?:\w+, ?)*(?:nvfs|p2pdma|dmabuf|nvidia_peermem)\b", value):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.samples import AnySample, Nic, Nics, Rdma, RdmaPort
 
 _PAUSE = re.compile(r"[rt]x_((prio\d|global)_pause_duration|pause_ctrl_phy|pause_frames|pause)")
@@ -47,7 +47,7 @@ class EthtoolReading(Reading):
     statistics: list[Statistics] = field(default_factory=list)
 
 
-class Ethtool(Dump):
+class Ethtool(CommandOutputReader):
     kind = "ethtool -S"
     marks = ("NIC statistics:", "_pause_ctrl_phy: ")
     start = re.compile(r"ethtool +(?:-S|--statistics) |NIC statistics:|\b[rt]x_\w+: \d+ *\n")

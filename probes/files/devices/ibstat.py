@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.samples import Rdma, RdmaPort
 
 _ADAPTERS = {"MT4131": 0x1023, "MT4133": 0x1025}
 
 
-class Ibstat(Dump):
+class Ibstat(CommandOutputReader):
     kind = "ibstat"
     marks = ("CA type: ",)
     start = re.compile(r"CA '\w+'")

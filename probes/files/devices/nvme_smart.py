@@ -6,7 +6,7 @@ The keys are picked out by themselves, since a JSON parser would refuse a prompt
 import re
 from itertools import islice
 
-from stallwatch.probes.files.reader import Dump, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
 from stallwatch.samples import Drive, Drives, Smart
 
 ZERO_C_IN_K = 273
@@ -26,7 +26,7 @@ _NUMBERS = {
 }
 
 
-class NvmeSmart(Dump):
+class NvmeSmart(CommandOutputReader):
     kind = "NVMe SMART log"
     marks = ('"critical_warning"',)
     start = re.compile(r'\{\s*"|"critical_warning"')

@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 
-from stallwatch.probes.files.reader import Dump, Reading
+from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.samples.devices import Gpu, Gpus
 
 _CARD = r"GPU (\d{1,3}): ([^\n]{1,100}?) \(UUID: (GPU-[\w-]+)\)"
 _LINK = re.compile(r"Link (\d{1,3}): (?:\d[\d.]* GB/s|(<inactive>))")
 
 
-class NvlinkStatus(Dump):
+class NvlinkStatus(CommandOutputReader):
     kind = "nvidia-smi nvlink --status"
     marks = ("(UUID: GPU-",)
     start = re.compile(_CARD)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from stallwatch.probes.devices.pci_identity import full_address
-from stallwatch.probes.files.reader import MAX_REPEATS, Dump, Reading, known
+from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Reading, known
 from stallwatch.samples.devices import Gpu, Gpus, speed_of
 from stallwatch.text import some_of
 
@@ -165,7 +165,7 @@ class _Card:
         return msgspec.convert(fields | {"link": link if line else None}, Gpu)
 
 
-class _Query(Dump):
+class _Query(CommandOutputReader):
     def _read(self, rows: Iterable[Row]) -> Reading | None:
         runs: list[dict[str, _Card]] = [{}]
         card, driver, attached = None, "", 0

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from stallwatch.errors import reason
-from stallwatch.probes.files.intake.streams import DAMAGE, Budget, Refused, Stream, decompressed, from_zip_lzma
+from stallwatch.probes.files.intake.streams import DAMAGE, ReadLimit, Refused, Stream, decompressed, from_zip_lzma
 from stallwatch.text import size
 
 # A zip has its index at the end, so one that cannot be sought in is held in memory.
@@ -65,11 +65,11 @@ class _ZipSource:
             raise Refused(f"its index is over {size(MAX_HELD_BYTES)}")
         data = self._file.read(count)
         if self.in_index:
-            Budget().admit(data.count(b"PK\1\2"))
+            ReadLimit().admit(data.count(b"PK\1\2"))
         return data
 
 
-def tar_members(stream: Stream, budget: Budget) -> Iterator[Member]:
+def tar_members(stream: Stream, budget: ReadLimit) -> Iterator[Member]:
     source: Any = _TarSource(stream)
     try:
         with tarfile.open(fileobj=source, mode="r|", errors="replace") as archive:
@@ -86,7 +86,7 @@ def tar_members(stream: Stream, budget: Budget) -> Iterator[Member]:
         stream.damage = stream.damage or ("it is cut off" if "unexpected end" in str(error) else reason(error))
 
 
-def zip_members(stream: Stream, budget: Budget, file: IO[bytes] | None) -> Iterator[Member]:
+def zip_members(stream: Stream, budget: ReadLimit, file: IO[bytes] | None) -> Iterator[Member]:
     held = b""
     if file is None or not file.seekable():
         file = io.BytesIO(held := stream.read(MAX_HELD_BYTES - budget.zip_bytes))

@@ -38,7 +38,7 @@ class Refused(Exception):
     """An input is past a limit. Nothing of it is used."""
 
 
-class Budget:
+class ReadLimit:
     """Of one file, with all that is nested in it."""
 
     def __init__(self, packed_bytes: Callable[[], int] = int) -> None:

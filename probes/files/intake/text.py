@@ -10,7 +10,7 @@ from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
 from stallwatch.probes.files.intake.terminal import Controls
 from stallwatch.probes.files.intake.unwrap import Unwrapper
-from stallwatch.probes.files.reader import MAX_DUMP_CHARS, Block, Dump, Reader, Reading
+from stallwatch.probes.files.reader import MAX_DUMP_CHARS, Block, CommandOutputReader, Reader, Reading
 from stallwatch.text import size, some_of
 
 SNIFF_BYTES = 4096
@@ -102,16 +102,22 @@ class _Readers:
 
     def feed(self, block: Block, *, with_dumps: bool = True) -> int:
         """Returns how many characters of the block are kept in memory."""
-        wanting = [one for one in self._readers if (with_dumps or not isinstance(one, Dump)) and one.wants(block)]
+        wanting = [
+            one
+            for one in self._readers
+            if (with_dumps or not isinstance(one, CommandOutputReader)) and one.wants(block)
+        ]
         for reader in wanting:
             reader.feed(block)
         self._fed.update(wanting)
-        return len(block.text) * any(isinstance(reader, Dump) for reader in wanting)
+        return len(block.text) * any(isinstance(reader, CommandOutputReader) for reader in wanting)
 
     @property
     def cut_short(self) -> list[str]:
         """The kinds of which the file has more than is read."""
-        return [reader.kind for reader in self._readers if isinstance(reader, Dump) and reader.is_cut_short]
+        return [
+            reader.kind for reader in self._readers if isinstance(reader, CommandOutputReader) and reader.is_cut_short
+        ]
 
     def finish(self) -> list[tuple[str, Reading]]:
         return [(one.kind, reading) for one in self._readers if one in self._fed and (reading := one.finish())]

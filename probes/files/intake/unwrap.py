@@ -11,7 +11,7 @@ from stallwatch.probes.files.intake.records import RECORD_START, find_records
 from stallwatch.probes.files.intake.spacing import DoubleSpacing
 from stallwatch.probes.files.intake.terminal import CONTROL, Controls, without_padding
 from stallwatch.probes.files.intake.wrapping import Wrapping, find_wrapping
-from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, Dump, Reader
+from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, CommandOutputReader, Reader
 
 MAX_WRAPPERS = 16
 _NEAR_CHARS, _NEAR_ROWS = 4096, 20
@@ -45,7 +45,7 @@ class Unwrapper:
 
     def __init__(self, readers: Sequence[type[Reader]]) -> None:
         self._readers = readers
-        self._dump_starts = [kind.start for kind in readers if issubclass(kind, Dump)]
+        self._dump_starts = [kind.start for kind in readers if issubclass(kind, CommandOutputReader)]
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None
         self._is_first, self._needs_line_starts = True, False

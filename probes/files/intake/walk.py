@@ -11,7 +11,7 @@ from typing import IO
 from stallwatch.errors import reason
 from stallwatch.probes.files.intake import archives, streams, text
 from stallwatch.probes.files.intake.memory_tree import MemoryTree, is_of_a_tree, tree_start
-from stallwatch.probes.files.intake.streams import Budget, Refused, Stream
+from stallwatch.probes.files.intake.streams import ReadLimit, Refused, Stream
 from stallwatch.probes.files.reader import Reader, Reading
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.host import MAX_FILE_BYTES, Tree
@@ -91,12 +91,12 @@ def _open(name: str, place: str, file: IO[bytes], readers: Readers, *, is_file: 
         yield Recording(name)
         return
     zip_bytes = os.fstat(file.fileno()).st_size if is_file and archives.is_zip(stream) else 0  # not read as a stream
-    budget = Budget(lambda: zip_bytes or stream.position)
+    budget = ReadLimit(lambda: zip_bytes or stream.position)
     yield from _content(_as_text(name), _as_text(place), stream, budget, readers, 0, file if is_file else None)
 
 
 def _folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
-    top, budget, roots = os.path.normpath(top), Budget(), list[str]()
+    top, budget, roots = os.path.normpath(top), ReadLimit(), list[str]()
 
     def refuse(error: OSError) -> None:
         unread.append(Skipped(error.filename, reason(error)))
@@ -133,7 +133,13 @@ def _why_not_read(path: str, seen: set[tuple[int, int]]) -> str | None:
 
 
 def _content(
-    name: str, place: str, stream: Stream, budget: Budget, readers: Readers, depth: int, file: IO[bytes] | None = None
+    name: str,
+    place: str,
+    stream: Stream,
+    budget: ReadLimit,
+    readers: Readers,
+    depth: int,
+    file: IO[bytes] | None = None,
 ) -> Iterator[Found]:
     if depth > streams.MAX_DEPTH:
         raise Refused(f"it is packed more than {streams.MAX_DEPTH} deep")
@@ -167,7 +173,7 @@ def _texts(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
 
 
 def _archive(
-    name: str, members: Iterator[archives.Member], budget: Budget, readers: Readers, depth: int
+    name: str, members: Iterator[archives.Member], budget: ReadLimit, readers: Readers, depth: int
 ) -> Iterator[Found]:
     trees: dict[str, MemoryTree] = {}
     for member in members:

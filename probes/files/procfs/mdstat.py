@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from stallwatch.probes.devices.disk_names import whole_disk
-from stallwatch.probes.files.reader import Block, Dump, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Reading
 from stallwatch.samples import Raid, RaidArray
 
 MAX_BODY = 1000
@@ -52,7 +52,7 @@ def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
     return None if torn and not any(one.missing or one.action != "idle" for one in arrays) else arrays
 
 
-class Mdstat(Dump):
+class Mdstat(CommandOutputReader):
     kind = "/proc/mdstat"
     marks = ("Personalities :", " : active ")
     start = re.compile(r"Personalities :|\bmd\w*[ \t]*:[ \t]*(?:active|inactive|broken) [^\n]{0,200}\[\d")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from stallwatch.probes.files.profiles.perf_script import why_partial
-from stallwatch.probes.files.reader import Dump, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
 
@@ -46,7 +46,7 @@ class _Table:
     entries: list[_Entry] = field(default_factory=list)
 
 
-class PerfReport(Dump):
+class PerfReport(CommandOutputReader):
     kind = "perf report"
     marks = ("  [k] ", "# Overhead ", "# Children ")
     shape = re.compile(rf"{_SHARE}\s[^\n]{{0,120}}\[[k.]\] ")

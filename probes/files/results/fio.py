@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from stallwatch.probes.files.reader import Block, Dump
+from stallwatch.probes.files.reader import Block, CommandOutputReader
 from stallwatch.probes.files.results.reading import Results
 from stallwatch.schema.acceptance import Measure
 
@@ -72,7 +72,7 @@ def _measures(run: _Run) -> Iterator[Measure]:
         )
 
 
-class Fio(Dump):
+class Fio(CommandOutputReader):
     kind = "fio JSON"
     shape = re.compile(r'"fio version"|"jobname"')
     start = re.compile(r"\{")

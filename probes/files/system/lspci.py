@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.probes.devices import pci_identity
 from stallwatch.probes.devices.pci_config import capabilities, word
-from stallwatch.probes.files.reader import MAX_REPEATS, Dump, Reading
+from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Reading
 from stallwatch.samples.devices import Bar, Pci, PciDevice, PcieLink, Port
 
 _CLASSES = {
@@ -74,7 +74,7 @@ class _Function:
     lists_acs: bool = False
 
 
-class Lspci(Dump):
+class Lspci(CommandOutputReader):
     kind = "lspci"
     marks = ("LnkSta:", *(f".0 {name}" for name in _CLASSES))
     shape = re.compile(r":[01][0-9a-f]\.[0-7] (?:[\w /-]{0,40}(?:bridge|controller)[: ]|(?:Class )?[0-9a-f]{4}: )")

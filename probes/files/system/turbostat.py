@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from statistics import mean
 
-from stallwatch.probes.files.reader import Dump, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
 from stallwatch.samples import AnySample, ClockLimits, Clocks, CpuLoad, IdleState, IdleStates
 from stallwatch.util.cpulist import format_cpulist
 
@@ -16,7 +16,7 @@ _STATE = re.compile(r"(POLL|C\d+\w*)%")
 SHALLOW_US, DEEP_US = 1, 100
 
 
-class Turbostat(Dump):
+class Turbostat(CommandOutputReader):
     kind = "turbostat"
     marks = ("Bzy_MHz",)
     start = re.compile(

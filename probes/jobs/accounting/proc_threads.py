@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Mapping, Sequence
 
-from stallwatch.probes.jobs.accounting.sleep_sampler import Peeks
+from stallwatch.probes.jobs.accounting.sleep_sampler import SleepSampler
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import Process, ProcessTable, parse_stat
@@ -23,7 +23,7 @@ class ProcThreads:
         self._cpu_ticks: dict[int, tuple[int, int]] = {}
         self._busy: set[int] = set()
         self._reads = 0
-        self._peeks = Peeks(context.host)
+        self._peeks = SleepSampler(context.host)
 
     def read(self) -> Activity:
         host, table = self._context.host, self._table

@@ -32,7 +32,7 @@ def peek(host: Host, pid: int, tid: int) -> Cause | None:
     return Cause(found.reason, system=found.system, on_lock="futex" in place)
 
 
-class Peeks:
+class SleepSampler:
     def __init__(self, host: Host) -> None:
         self._host, self._lock, self._over = host, threading.Lock(), threading.Event()
         self._watched: list[int] = []

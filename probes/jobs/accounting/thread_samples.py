@@ -65,7 +65,7 @@ def _kernel_share(before: Stat | None, now: Stat) -> float:
 
 
 @dataclass(frozen=True)
-class Scribe:
+class ThreadSampleBuilder:
     host: Host
     table: ProcessTable
     programs: Programs

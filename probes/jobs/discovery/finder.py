@@ -6,7 +6,7 @@ run a framework such as PyTorch, and while none of these is active, its busiest 
 
 from collections.abc import Mapping
 
-from stallwatch.probes.jobs.discovery.gpu_users import Holdings
+from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.grouping import Grouping
 from stallwatch.probes.jobs.discovery.members import Members
 from stallwatch.probes.jobs.discovery.places import Places
@@ -23,7 +23,7 @@ MAX_FRAMEWORK_JOBS = 32
 
 class Discovery:
     def __init__(
-        self, context: Context, table: ProcessTable, holdings: Holdings, hierarchies: Hierarchies, programs: Programs
+        self, context: Context, table: ProcessTable, holdings: GpuUsers, hierarchies: Hierarchies, programs: Programs
     ) -> None:
         self._context, self._table, self._holdings, self._programs = context, table, holdings, programs
         host = context.host

@@ -28,7 +28,7 @@ def _computes(host: Host, pid: int, devices: frozenset[str]) -> bool:
     return not mappings or any(mapping.name.startswith(CUDA_LIBRARIES) for mapping in mappings)
 
 
-class Holdings:
+class GpuUsers:
     def __init__(self) -> None:
         self.addresses: dict[str, str] = {}
         self.held: dict[Process, frozenset[str]] = {}

@@ -12,7 +12,7 @@ from stallwatch.probes.jobs.environment.process import KEPT, MAX_VALUE, RankProc
 from stallwatch.probes.sandbox import topology_xml
 from stallwatch.probes.sandbox.job_root import JobRoot, Unreadable
 from stallwatch.samples import Job
-from stallwatch.samples.environment import Collectives, Inside, Seen, TopologyFile, nccl_number
+from stallwatch.samples.environment import Collectives, ContainerInfo, SourcedValue, TopologyFile, nccl_number
 
 DEFAULT_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
 SYSTEM_CONF = "/etc/nccl.conf"
@@ -22,13 +22,13 @@ MAX_PLUGINS = 16
 _VERBS_PLUGIN = ("hpcx", "nccl_rdma_sharp")
 
 
-def parse_conf(text: str, source: str) -> dict[str, Seen]:
+def parse_conf(text: str, source: str) -> dict[str, SourcedValue]:
     """As NCCL reads it: nothing is trimmed or unquoted, and the first value counts."""
-    settings: dict[str, Seen] = {}
+    settings: dict[str, SourcedValue] = {}
     for number, line in enumerate(text.split("\n"), 1):
         name, equals, value = line.partition("=")
         if equals and name in KEPT:
-            settings.setdefault(name, Seen(value=value[:MAX_VALUE], source=f"{source}:{number}"))
+            settings.setdefault(name, SourcedValue(value=value[:MAX_VALUE], source=f"{source}:{number}"))
     return settings
 
 
@@ -59,7 +59,7 @@ def _nccl(process: RankProcess, view: Collectives) -> Collectives:
     in_homes = filter(root.is_file, (f"{home}/.nccl.conf" for home in process.homes()))
     for path in filter(None, (process.variable("NCCL_CONF_FILE") or next(in_homes, None), SYSTEM_CONF)):
         settings = parse_conf(root.text(path), path[:MAX_VALUE]) | settings
-    inside = Inside(
+    inside = ContainerInfo(
         source=root.path,
         verbs_library=bool(process.mapped("libibverbs") or process.finds("libibverbs.so.1", "libibverbs.so")),
         verbs_devices=any(name.startswith("uverbs") for name in root.names("/dev/infiniband")),
@@ -69,12 +69,12 @@ def _nccl(process: RankProcess, view: Collectives) -> Collectives:
     )
     named = settings.get("NCCL_TOPO_FILE")
     if named is None and root.exists(DEFAULT_TOPOLOGY):  # an empty name also keeps NCCL from the default
-        named = Seen(value=DEFAULT_TOPOLOGY, source=root.path)
+        named = SourcedValue(value=DEFAULT_TOPOLOGY, source=root.path)
     topology = _topology(root, named) if named and named.value else None
     return replace(view, settings=settings, inside=inside, topology=topology)
 
 
-def _plugin(process: RankProcess, settings: dict[str, Seen]) -> str | None:
+def _plugin(process: RankProcess, settings: dict[str, SourcedValue]) -> str | None:
     """One that may take the place of NCCL's own use of verbs."""
     asked = settings["NCCL_NET_PLUGIN"].value if "NCCL_NET_PLUGIN" in settings else ""
     if asked.lower() == "none":
@@ -89,7 +89,7 @@ def _plugin(process: RankProcess, settings: dict[str, Seen]) -> str | None:
     return found.rpartition("/")[2][:100]
 
 
-def _topology(root: JobRoot, named: Seen) -> TopologyFile:
+def _topology(root: JobRoot, named: SourcedValue) -> TopologyFile:
     topology = TopologyFile(path=named.value, source=named.source)
     command = [sys.executable, "-I", "-S", topology_xml.__file__]
     try:

@@ -12,7 +12,7 @@ from stallwatch.probes.files.reader import Block
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.environment.process import MAX_VALUE, RankProcess
 from stallwatch.samples import Job
-from stallwatch.samples.environment import CuFile, Seen
+from stallwatch.samples.environment import CuFile, SourcedValue
 
 DRIVER = "/proc/driver/nvidia-fs"
 _ALWAYS_LINK = ("libtorch", "libcudf", "libkvikio", "libdali")
@@ -39,7 +39,7 @@ class DirectIo:
             self._forget(user)
         if user and self._is_at_work(host):
             self._direct_until = time.monotonic() + DIRECT_FOR_S
-        seen = Seen(value="nvidia-fs does I/O", source=STATS) if time.monotonic() < self._direct_until else None
+        seen = SourcedValue(value="nvidia-fs does I/O", source=STATS) if time.monotonic() < self._direct_until else None
         return tuple(replace(view, direct=seen if view.direct else None) for view in views)
 
     def _forget(self, next_user: str | None) -> None:
@@ -79,7 +79,7 @@ def describe(process: RankProcess, job: Job) -> CuFile | None:
         forced=forced,
         compatible=logged.compatible,
         no_driver=logged.no_driver if has_a_path else _no_driver(process) or logged.no_driver,
-        direct=Seen(value=device, source=f"/proc/{process.pid}/fd") if device else None,
+        direct=SourcedValue(value=device, source=f"/proc/{process.pid}/fd") if device else None,
     )
 
 
@@ -89,19 +89,23 @@ def _own_pids(process: RankProcess) -> set[int]:
     return {int(match[1].split()[-1])} if match and match[1].split() else {process.pid}
 
 
-def _switch(process: RankProcess, variable: str, key: str) -> Seen | None:
+def _switch(process: RankProcess, variable: str, key: str) -> SourcedValue | None:
     """Where it is turned on. The environment comes before the file."""
     if (value := process.variable(variable)) is not None:
-        return Seen(value=variable, source=process.source) if value.lower() in ("true", "1") else None
+        return SourcedValue(value=variable, source=process.source) if value.lower() in ("true", "1") else None
     path = process.variable("CUFILE_ENV_PATH_JSON") or SYSTEM_CONF
     on, line = switches(list(enumerate(process.root.text(path).split("\n"), 1))).get(key, (False, 0))
-    return Seen(value=key, source=f"{path[:MAX_VALUE]}:{line}") if on else None
+    return SourcedValue(value=key, source=f"{path[:MAX_VALUE]}:{line}") if on else None
 
 
-def _no_driver(process: RankProcess) -> Seen | None:
+def _no_driver(process: RankProcess) -> SourcedValue | None:
     host, root = process.host, process.root
     if not (host.exists(DRIVER) or host.exists("/sys/module/nvidia_fs")):
-        return Seen(value="nvidia-fs is not loaded", source=DRIVER) if host.live or host.exists("/sys/module") else None
+        return (
+            SourcedValue(value="nvidia-fs is not loaded", source=DRIVER)
+            if host.live or host.exists("/sys/module")
+            else None
+        )
     if host.live and root.visible and not any(name.startswith("nvidia-fs") for name in root.names("/dev")):
-        return Seen(value="its container has no /dev/nvidia-fs*", source=f"{root.path}/dev")
+        return SourcedValue(value="its container has no /dev/nvidia-fs*", source=f"{root.path}/dev")
     return None

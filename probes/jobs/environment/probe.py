@@ -11,11 +11,11 @@ import msgspec
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.environment import collectives, direct_storage
 from stallwatch.probes.jobs.environment.process import RankProcess
-from stallwatch.probes.probe import Context, Probe, Repeats, Unavailable
+from stallwatch.probes.probe import ChangeFilter, Context, Probe, Unavailable
 from stallwatch.probes.sandbox.isolation import leave_descriptors
 from stallwatch.probes.symbols.cache import shared_code
 from stallwatch.samples import Job
-from stallwatch.samples.environment import Collectives, CuFile, DirectHost, Seen, Views
+from stallwatch.samples.environment import Collectives, CuFile, DirectHost, SourcedValue, Views
 
 log = logging.getLogger("stallwatch")
 
@@ -69,7 +69,7 @@ class ViewsProbe(Probe):
         super().__init__(context)
         self._looks: dict[str, _Look] = {}
         self._threads: list[threading.Thread] = []
-        self._repeats, self._ticks = Repeats(self.host), 0
+        self._repeats, self._ticks = ChangeFilter(self.host), 0
         self._offer = DirectHost(peermem=False)
         self._direct_io = direct_storage.DirectIo()
 
@@ -87,7 +87,7 @@ class ViewsProbe(Probe):
             host=self._offer,
             unread_jobs=tuple(name for name, look in self._looks.items() if not look.found),
         )
-        return sample if self._repeats.is_news(sample) else None
+        return sample if self._repeats.changed(sample) else None
 
     def _reads_memory(self, job: Job) -> bool:
         """The reader of symbols is a child process, which is started for this only where a job has accelerators."""
@@ -122,13 +122,15 @@ def _offer(host: Host) -> DirectHost:
     version, release = host.text(NVIDIA_VERSION), host.text("/proc/sys/kernel/osrelease") or ""
     no_dma_buf, numbers = None, re.match(r"(\d{1,3})\.(\d{1,3})", release)
     if version and "Open Kernel Module" not in version:
-        no_dma_buf = Seen(value="NVIDIA's proprietary module has no dma-buf", source=NVIDIA_VERSION)
+        no_dma_buf = SourcedValue(value="NVIDIA's proprietary module has no dma-buf", source=NVIDIA_VERSION)
     elif numbers and tuple(map(int, numbers.groups())) < FIRST_DMA_BUF_KERNEL and ".el" not in release:  # backports
-        no_dma_buf = Seen(value=f"Linux {numbers[0]} has no dma-buf for RDMA", source="/proc/sys/kernel/osrelease")
+        no_dma_buf = SourcedValue(
+            value=f"Linux {numbers[0]} has no dma-buf for RDMA", source="/proc/sys/kernel/osrelease"
+        )
     named = collectives.parse_conf(host.text(collectives.SYSTEM_CONF) or "", collectives.SYSTEM_CONF).get(
         "NCCL_TOPO_FILE"
     )
-    default = Seen(value=collectives.DEFAULT_TOPOLOGY, source="the host")
+    default = SourcedValue(value=collectives.DEFAULT_TOPOLOGY, source="the host")
     return DirectHost(
         peermem=any(map(host.exists, _PEERMEM)),
         no_dma_buf=no_dma_buf if host.exists("/sys/module") else None,

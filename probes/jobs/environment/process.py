@@ -7,7 +7,7 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.sandbox.job_root import JobRoot
 from stallwatch.probes.symbols.environment import present_environment
 from stallwatch.probes.symbols.mappings import read_mappings
-from stallwatch.samples.environment import Seen
+from stallwatch.samples.environment import SourcedValue
 
 # The only names whose values are kept, beside those that a caller asks for by name.
 KEPT = (
@@ -52,27 +52,31 @@ class RankProcess:
         """NVIDIA's images set NCCL_VERSION for every program in them."""
         return bool(re.search(b"\0" + prefix.encode() + b"(?!VERSION=)", self._block))
 
-    def settings(self) -> dict[str, Seen]:
+    def settings(self) -> dict[str, SourcedValue]:
         values = ((name, self.variable(name)) for name in KEPT)
-        return {name: Seen(value=value[:MAX_VALUE], source=self.source) for name, value in values if value is not None}
+        return {
+            name: SourcedValue(value=value[:MAX_VALUE], source=self.source)
+            for name, value in values
+            if value is not None
+        }
 
     def number(self, name: str) -> int | None:
         value = self.variable(name) or ""
         return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else None
 
-    def nodes(self, local_ranks: int) -> tuple[bool | None, Seen | None]:
+    def nodes(self, local_ranks: int) -> tuple[bool | None, SourcedValue | None]:
         """Whether it spans nodes. The launcher knows best, since a step may use one node of many."""
         for world_name, local_name in _WORLDS:
             if (world := self.number(world_name)) and (local := self.number(local_name)):
-                return world > local, Seen(value=str(-(-world // local)), source=self.source)
+                return world > local, SourcedValue(value=str(-(-world // local)), source=self.source)
         for name in _NODES:
             if nodes := self.number(name):
-                return nodes > 1, Seen(value=str(nodes), source=self.source)
+                return nodes > 1, SourcedValue(value=str(nodes), source=self.source)
         if world := self.number("WORLD_SIZE"):
             if world <= local_ranks or self.variable("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
-                return False, Seen(value="1", source=self.source)
+                return False, SourcedValue(value="1", source=self.source)
             if world > 16:  # more than any one node has
-                return True, Seen(value="more than one", source=self.source)
+                return True, SourcedValue(value="more than one", source=self.source)
         return None, None
 
     @cached_property

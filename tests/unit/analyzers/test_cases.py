@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.samples import (
     Crowd,
     Disk,
@@ -232,7 +232,7 @@ def test_a_stall_that_ended_while_its_probe_hung_turns_back_into_a_risk():
 
 def test_a_rebuild_that_stalls_one_job_is_shown_to_another():
     engine = Player().play(5, WAITING, disk(80, 10, other_mib=20), raid("recover", 1)).engine
-    assert [v.case for v in Review(["pid:5"]).note(engine).answer(engine, {}, 0).verdicts] == ["raid-rebuild"]
+    assert [v.case for v in AnswerBuilder(["pid:5"]).add(engine).answer(engine, {}, 0).verdicts] == ["raid-rebuild"]
 
 
 def test_a_scrub_that_hurts_nobody_is_ruled_out():

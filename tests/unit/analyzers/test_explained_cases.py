@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.answer.tenant_view import for_owner
 from stallwatch.cli.commands.slurm import summary_text
 from stallwatch.cli.render import answer_text, unchecked_lines
@@ -45,7 +45,7 @@ def test_a_required_case_that_is_explained_was_checked():
 def test_another_jobs_symptom_is_none_of_ours():
     ours = replace(job(rank(5)).jobs[0], id="pid:5")
     engine = Player().play(12, IDLE, Jobs(jobs=(*THROTTLED.jobs, ours))).engine
-    assert "gpu-starved" in Review(["pid:5"]).note(engine).answer(engine, {}, 5).ruled_out
+    assert "gpu-starved" in AnswerBuilder(["pid:5"]).add(engine).answer(engine, {}, 5).ruled_out
 
 
 def test_a_history_and_its_reports_keep_it_after_the_stall_is_over(tmp_path):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from stallwatch.samples import Holder, Missing, Nic, Nics, Rdma, RdmaPort
 from stallwatch.samples.devices import DeviceEvent, Gpu, Gpus, Hang, KernelLog, PcieLink, Slice
-from stallwatch.samples.environment import Collectives, DirectHost, Inside, Seen, Views
+from stallwatch.samples.environment import Collectives, ContainerInfo, DirectHost, SourcedValue, Views
 from support.samples import Player, job, outcome, profile, rank
 
 ADDRESS, GIB = "0000:18:00.0", 1 << 30
@@ -157,7 +157,7 @@ def test_a_link_that_is_slow_only_while_the_load_begins_and_replays_that_keep_co
 
 
 def test_one_queue_pair_is_a_risk_where_a_bond_is_uneven_or_underused():
-    inside = Inside(source="", verbs_library=True, verbs_devices=True)
+    inside = ContainerInfo(source="", verbs_library=True, verbs_devices=True)
     view = Collectives(library="nccl", source="", job="slurm:8812", many_nodes=True, inside=inside)
     bond = RdmaPort(name="mlx5_bond_0:1", active=True, rate_gbps=400, netdevs=("a", "b"), sent_bytes=20 * 10**9)
     samples = Views(collectives=(view,), host=DirectHost(peermem=True)), Rdma(ports=(bond,)), trainer()
@@ -178,11 +178,11 @@ def test_one_queue_pair_is_a_risk_where_a_bond_is_uneven_or_underused():
     ],
 )
 def test_ib_disable_is_a_number_as_strtoll_reads_it(values, disabled):
-    inside = Inside(source="", verbs_library=True, verbs_devices=True)
+    inside = ContainerInfo(source="", verbs_library=True, verbs_devices=True)
     view = Collectives(library="nccl", source="", job="slurm:8812", many_nodes=True, inside=inside)
     node = Rdma(ports=(RdmaPort(name="mlx5_0:1", active=True, rate_gbps=400),)), trainer()
     for value in values:
-        told = replace(view, settings={"NCCL_IB_DISABLE": Seen(value=value, source="")})
+        told = replace(view, settings={"NCCL_IB_DISABLE": SourcedValue(value=value, source="")})
         found = outcome("nccl-socket-fallback", Views(collectives=(told,), host=DirectHost(peermem=True)), *node)
         assert found.kind == "risk" if disabled else found == "ruled out", value
 

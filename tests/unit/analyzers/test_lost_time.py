@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config, PriceConfig, TrackerConfig
 from stallwatch.daemon.accounts import Accounts
@@ -41,11 +41,11 @@ def test_a_check_gives_the_loss_of_its_own_seconds(before, now, expected_s):
 
 @pytest.mark.parametrize(("begins_at", "expected_s"), [(5, 14.0), (12, 13.2), (13, 12.4), (21, 6.0)])
 def test_a_period_leaves_out_what_was_lost_before_it_began(begins_at, expected_s):
-    player, review = Player(), Review(whole=True)
+    player, review = Player(), AnswerBuilder(whole=True)
     for second, share in enumerate([0.0] * 10 + [0.8] * 10 + [0.2] * 30, 1):
         player.play(1, throttled(share))
         if second >= begins_at:
-            review.note(player.engine)
+            review.add(player.engine)
     assert lost_s(review.answer(player.engine, {}, 0)) == expected_s
 
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.config import Config
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.node import Node
@@ -69,7 +69,7 @@ def test_jobs_with_no_process_in_common_each_count():
 def test_each_client_gets_the_verdict_on_the_job_that_it_asked_for():
     engine = Player().play(10, BOTH).engine
     for wanted, told in (((), ["slurm:8812"]), (["pid:70"], ["pid:70"]), (["slurm:8812"], ["slurm:8812"])):
-        assert [one.job for one in Review(wanted).note(engine).answer(engine, {}, 5).verdicts] == told
+        assert [one.job for one in AnswerBuilder(wanted).add(engine).answer(engine, {}, 5).verdicts] == told
 
 
 def test_a_silence_of_the_job_holds_for_its_named_part():

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from stallwatch.analyzers.cluster.node_answers import Roll
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.placement import place
 from stallwatch.config import CapacityConfig, Config
 from stallwatch.samples import Pci, Raid, RaidArray
@@ -17,7 +17,7 @@ REBUILD = Raid(arrays=(RaidArray(name="md0", source="", level="raid1", action="r
 
 
 def placed(need, futures=(), capacities=None, wanted=1, **nodes):
-    roll = Roll({name: msgspec.convert(one, Answer) for name, one in nodes.items()})
+    roll = NodeAnswers({name: msgspec.convert(one, Answer) for name, one in nodes.items()})
     return place(roll, parse_amounts(need), wanted, list(map(parse_amounts, futures)), capacities or {})
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.samples import DATA_WORKER, Connection, Holder, Jobs, Memory, Missing, Numa, NumaNode, Quota, Wait
 from support.samples import Player, cpu_load, fed, job, loader, outcome, profile, rank
 
@@ -143,11 +143,11 @@ def test_a_neighbour_that_was_busy_before_the_job_is_no_victim_in_an_answer_on_b
         (one,) = job(rank(pid, running=0.4, cpu_wait=0.6, holders=behind)).jobs
         return Jobs(jobs=(replace(one, id=f"pid:{pid}", name=name, origin=origin),))
 
-    player, review = Player(), Review(whole=True)
+    player, review = Player(), AnswerBuilder(whole=True)
     for sample in [held(90, "sha256sum", "busiest")] * 10:
-        review.note(player.play(1, sample).engine)
+        review.add(player.play(1, sample).engine)
     assert [one.job for one in review.answer(player.engine, {}, 5).verdicts] == ["pid:90"]
     for sample in [held(70, "train.py", "framework")] * 5:
-        review.note(player.play(1, sample).engine)
+        review.add(player.play(1, sample).engine)
     answer = review.answer(player.engine, {}, 5)
     assert [one.job for one in answer.verdicts] == [one.id for one in answer.signals.jobs] == ["pid:70"]

@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch import Silence
-from stallwatch.analyzers.answer.builder import Review
+from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.registry import CASES
 from stallwatch.samples import Holder, Jobs, Missing
 from stallwatch.schema.verdicts import iso_time
@@ -115,15 +115,15 @@ def test_a_lost_probe_or_no_job_is_unchecked_and_never_ruled_out():
 def test_a_sleeping_job_or_somebody_elses_rules_nothing_out():
     assert Player().play(5, job(rank(running=0))).outcome("cpu-quota") == "the job only sleeps"
     engine = Player().play(5, HEALTHY).engine
-    assert Review(["pid:5"]).note(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 5
-    assert Review(["slurm:8812"]).note(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 0
+    assert AnswerBuilder(["pid:5"]).add(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 5
+    assert AnswerBuilder(["slurm:8812"]).add(engine).answer(engine, {}, 0).exit_status(["cpu-quota"]) == 0
 
 
 @pytest.mark.parametrize(("blind_s", "status"), [(2, 0), (60, 5)])
 def test_a_period_is_ruled_out_only_if_most_of_it_was_seen(blind_s, status):
-    player, review = Player(), Review()
+    player, review = Player(), AnswerBuilder()
     for sample in [Missing(kind="Jobs", reason="it hangs")] * blind_s + [HEALTHY] * 8 + [Jobs()] * 3:
-        review.note(player.play(1, sample).engine)
+        review.add(player.play(1, sample).engine)
     assert review.answer(player.engine, {}, 0).exit_status(["cpu-quota"]) == status
 
 

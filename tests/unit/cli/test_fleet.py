@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallwatch.analyzers.cluster.fleet import survey
-from stallwatch.cli.nodes.options import Reach
+from stallwatch.cli.nodes.options import RemoteOptions
 from stallwatch.samples import Missing, Rdma, RdmaPort
 from stallwatch.schema.fleets import fold
 from stallwatch.util.times import Range
@@ -23,7 +23,7 @@ USUAL = node()
 def surveyed(folder, job=None, count=12, usual=USUAL, **odd):
     chance = random.Random(1)
     save(folder, **{f"gpu{number:02}": jittered(usual, chance) for number in range(count)} | odd)
-    return survey(Reach().roll([str(folder)], Range())[0], job)
+    return survey(RemoteOptions().roll([str(folder)], Range())[0], job)
 
 
 def ports(rate_gbps=400, gb_per_s=8):

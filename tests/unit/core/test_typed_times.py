@@ -139,7 +139,7 @@ def test_other_nodes_are_asked_for_the_same_moment_whatever_their_zone(monkeypat
 
     monkeypatch.setattr(shell, "ask", ask)
     with pytest.raises(InterruptedError, match=r"--since=@1767315600\.000 --until=600\.000s"):
-        options.Reach("gpu1").roll((), Range("2026-01-02 02:00", "10 minutes ago"))
+        options.RemoteOptions("gpu1").roll((), Range("2026-01-02 02:00", "10 minutes ago"))
 
 
 @pytest.mark.parametrize("text", ["yesterday 30s", "30s1m utc", "Dec 25 10m"])

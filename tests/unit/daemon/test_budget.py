@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 from stallwatch.config import BudgetConfig
-from stallwatch.daemon.sampling.budget import Budget, own_cpu_s
+from stallwatch.daemon.sampling.budget import CpuBudget, own_cpu_s
 
 
 def levels(shares, interval_s=1.0):
-    budget, cpu_s, seen = Budget(BudgetConfig(cpu_share=0.02, period_s=10), interval_s), 0.0, []
+    budget, cpu_s, seen = CpuBudget(BudgetConfig(cpu_share=0.02, period_s=10), interval_s), 0.0, []
     budget.review(0.0, cpu_s)
     for period, share in enumerate(shares, 1):
         assert budget.is_due(10.0 * period) and not budget.is_due(10.0 * period - 1)

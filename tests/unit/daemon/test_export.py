@@ -9,7 +9,7 @@ import pytest
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.samples import Drive, Drives, Holder, Job, Jobs, Mount, Mounts, Quota, Wait
-from stallwatch.samples.environment import Collectives, Seen, Views
+from stallwatch.samples.environment import Collectives, SourcedValue, Views
 from support.command import PROJECT, answer, assert_one_line, only, stallwatch
 from support.history import CALM, CROWDED, THROTTLED, Recorder, at
 from support.samples import job, profile, rank
@@ -58,7 +58,7 @@ def test_redaction_leaves_no_name_and_changes_no_figure(tmp_path):
     )
     limit = Quota(cgroup=cgroup, limit_file=f"/sys/fs/cgroup{cgroup}/cpu.max", period_us=100_000, cpus=0.5)
     frames = {"name": "moonshot", "python": ("step (json/alice (copy).py:7)",), "library": "libacme.so", "symbol": "f"}
-    settings = {"NCCL_TOPO_FILE": Seen(value="./alice/topo.xml", source="/proc/70/root/home/alice/.nccl.conf")}
+    settings = {"NCCL_TOPO_FILE": SourcedValue(value="./alice/topo.xml", source="/proc/70/root/home/alice/.nccl.conf")}
     samples = (
         Jobs(jobs=(Job(id="slurm:8812", name="moonshot", origin="named", pids=(70,), ranks=(held,), quotas=(limit,)),)),
         profile((5, "", frames), (5, "tcp_recvmsg", {"name": "rsyncd", "pid": 9})),

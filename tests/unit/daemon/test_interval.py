@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.window import Window
 from stallwatch.config import BudgetConfig, Config
-from stallwatch.daemon.sampling.interval import FIRST_TICKS, Pace
+from stallwatch.daemon.sampling.interval import FIRST_TICKS, AdaptiveInterval
 from stallwatch.samples import Holder, Jobs, Ledger, Pressure
 from support.samples import frame, job, rank
 
@@ -16,7 +16,7 @@ class Node:
 
     def __init__(self, config=None):
         config = config or Config()
-        self.engine, self.pace, self.clock = Engine(config, "gpu-17"), Pace(config), 0
+        self.engine, self.pace, self.clock = Engine(config, "gpu-17"), AdaptiveInterval(config), 0
 
     def play(self, *shares, dropped=0, job_id="slurm:8812"):
         lengths = []

@@ -10,14 +10,14 @@ from stallwatch import Client
 from stallwatch.analyzers.case import Finding, fact
 from stallwatch.analyzers.engine import engine
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
-from stallwatch.analyzers.history.playback import Minutes
+from stallwatch.analyzers.history.playback import TickBuilder
 from stallwatch.analyzers.loss import Interval, Loss
 from stallwatch.analyzers.registry import CASES
 from stallwatch.config import Config
 from stallwatch.daemon.accounts import Accounts
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import pack, unpack
-from stallwatch.daemon.sampling.interval import Pace
+from stallwatch.daemon.sampling.interval import AdaptiveInterval
 from stallwatch.daemon.service import embedded
 from stallwatch.probes.host import Tree
 from stallwatch.probes.probe import Context
@@ -82,7 +82,14 @@ def test_nothing_is_ruled_out_while_the_tracker_fails(monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(engine.Engine, "step"), (Accounts, "note"), (Minutes, "take"), (Store, "add"), (Pace, "review"), (Pace, "stir")],
+    [
+        (engine.Engine, "step"),
+        (Accounts, "note"),
+        (TickBuilder, "take"),
+        (Store, "add"),
+        (AdaptiveInterval, "review"),
+        (AdaptiveInterval, "stir"),
+    ],
 )
 def test_the_loop_outlives_a_consumer_that_fails_and_status_names_it(monkeypatch, tmp_path, owner, method):
     monkeypatch.setattr(owner, method, fail)

@@ -96,7 +96,7 @@ def test_a_name_that_doubles_at_each_step_stays_mangled():
 @needs_root
 @needs("unshare")
 def test_a_dead_mount_costs_only_the_symbols_of_its_own_files(stage, monkeypatch):
-    job, reader = dead_mount(stage), symbolizer.Elves(Context(Host(), Config()))
+    job, reader = dead_mount(stage), symbolizer.ElfSymbolizer(Context(Host(), Config()))
     stage.callback(reader.close)
     (path := stage.folder / "sound.so").write_bytes(library())
     dead = Mapping(0, 4096, 0, "00:fe", 2, f"{job.folder}/dead.so")

@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch.probes.storage.disk_latency import Traced
-from stallwatch.probes.storage.duty_cycle import WHOLE_TICKS, Floods
+from stallwatch.probes.storage.duty_cycle import WHOLE_TICKS, DutyCycle
 from stallwatch.samples import Disk, Issuer, Transfers
 from support.samples import fed, job, loader, rank
 
@@ -36,13 +36,13 @@ FLOOD, WAITS = disk({9: 50_000}), job(rank(running=0.5, disk=0.5)).jobs
     ],
 )
 def test_a_glimpse_has_to_show_whatever_could_cause_a_verdict(disks, jobs, glimpsing):
-    floods = Floods()
+    floods = DutyCycle()
     floods.review(disks, jobs, 1.0)
     assert floods.glimpsing is glimpsing
 
 
 def test_a_job_that_reads_in_bursts_is_traced_whole_after_one_miss():
-    floods, seen, states = Floods(), disk({9: 50_000, 70: 2000}), []
+    floods, seen, states = DutyCycle(), disk({9: 50_000, 70: 2000}), []
     for _ in range(WHOLE_TICKS + 2):
         floods.review([FLOOD if floods.glimpsing else seen], WAITS, 1.0)
         states.append(floods.glimpsing)

@@ -10,7 +10,7 @@ from stallwatch.config import Config
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
 from stallwatch.probes.symbols.mappings import Mapping, open_mapped
-from stallwatch.probes.symbols.symbolizer import Elves
+from stallwatch.probes.symbols.symbolizer import ElfSymbolizer
 from support.command import wait_for
 from support.marks import needs
 
@@ -33,7 +33,7 @@ def library(tmp_path):
 @pytest.fixture
 def elves():
     context = Context(Host(), Config())
-    made = Elves(context)
+    made = ElfSymbolizer(context)
     made.context = context
     yield made
     made.close()

@@ -15,7 +15,7 @@ from stallwatch.probes.files.procfs.procstat import parse_cpu_ticks
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import ProcessTable, Stat, parse_stat, with_descendants
-from stallwatch.probes.storage.latency_baseline import DiskPast
+from stallwatch.probes.storage.latency_baseline import LatencyBaseline
 from stallwatch.probes.symbols.kallsyms import KernelSymbols
 from stallwatch.samples import Transfers
 from stallwatch.util import histogram
@@ -110,7 +110,7 @@ def test_a_disks_past_is_kept_by_load_and_outlasts_a_fault():
         reads = Transfers(requests=requests, size_bytes=requests * kib << 10, latency_s=requests * ms / 1000)
         return past.learn(reads, Transfers(), 1.0)
 
-    past = DiskPast()
+    past = LatencyBaseline()
     assert learn(9000, 4, 0.1) is None and learn(1000, 1024, 0.9) is None
     assert learn(9000, 4, 0.1) == pytest.approx(1e-4)
     assert [learn(50, 4, 20) for _ in range(60)][-1] < 3e-4
