@@ -17,7 +17,7 @@ from stallwatch.client import Client
 from stallwatch.config import DEFAULT_PATH, Config, ConfigError, read_config
 from stallwatch.errors import DaemonUnreachable, StallwatchError
 
-# A short look is cut into at least this many intervals, so that a stall can be confirmed within it.
+# A short check is cut into at least this many intervals, so that a stall can be confirmed within it.
 MIN_INTERVALS = 5
 SHORTEST_INTERVAL_S = 0.2
 SYSTEM_STATE_DIR = Path("/var/lib/stallwatch")
@@ -63,16 +63,19 @@ def load_config(path: Path | None, *, must_be_readable: bool = False) -> Config:
 
 @dataclass(frozen=True)
 class Daemon:
+    """Gives a command its connection to a daemon, which is either the node's or embedded in the command."""
+
     client: Client
     connect: Callable[[], Client]
     """Opens one more connection, with the same jobs named."""
     socket: str | None
-    """None if it is embedded."""
+    """The path of its socket, or None if it is embedded."""
     freeze: Callable[[], None] = lambda: None
     """Ends an embedded daemon's sampling, so that its recording holds no more than its answer."""
 
 
-def _named(client: Client, scope: Scope) -> Client:
+def _track_named_jobs(client: Client, scope: Scope) -> Client:
+    """Has the daemon track the jobs that the user named, and returns the client. Closes it on failure."""
     try:
         if scope.pids or scope.cgroups:
             client.track(pids=scope.pids, cgroups=scope.cgroups)
@@ -83,6 +86,7 @@ def _named(client: Client, scope: Scope) -> Client:
 
 
 def attach(scope: Scope, own_probes: bool = False) -> Client | None:
+    """Connects to a running daemon. Returns None if the command is to run the probes itself."""
     if scope.socket:
         if scope.config or own_probes:
             raise click.UsageError("--config and --record are for probes that the command runs itself; drop --socket")
@@ -106,15 +110,16 @@ def open_daemon(
     history: bool = False,
     waits_for: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Daemon]:
-    """`look_s` says that an embedded daemon lives for only so long, and should look closely.
+    """Connects to the node's daemon, or else starts an embedded one.
 
-    With `history`, it keeps one in a temporary folder. `waits_for` is told of each thing that could hang the start.
+    `look_s` says that an embedded daemon lives for only so long, so it uses short ticks and the burst rate.
+    With `history`, it keeps a store in a temporary folder. `waits_for` is told of each step that could hang the start.
     """
     waits_for(f"the daemon at {scope.socket or wire.DEFAULT_SOCKET}")
     if client := attach(scope, own_probes=record is not None):
         path = scope.socket or wire.DEFAULT_SOCKET
-        with _named(client, scope):
-            yield Daemon(client, lambda: _named(Client(path), scope), path)
+        with _track_named_jobs(client, scope):
+            yield Daemon(client, lambda: _track_named_jobs(Client(path), scope), path)
         return
 
     from stallwatch.daemon.history.storefile import STORE_NAME
@@ -137,13 +142,13 @@ def open_daemon(
         context = Context(host, config, targets, find_jobs and not targets)
         service = stack.enter_context(embedded(context, record, prune=history))
         if look_s:
-            service.node.burst(look_s + 60)
+            service.node.rate.burst(look_s + 60)
 
         def freeze() -> None:
             service.sampling = False
 
         def connect() -> Client:
-            return _named(Client(service.connect()), scope)
+            return _track_named_jobs(Client(service.connect()), scope)
 
         with connect() as client:
             yield Daemon(client, connect, None, freeze)

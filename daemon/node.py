@@ -1,4 +1,4 @@
-"""What the daemon knows of its node, and does with each frame."""
+"""Keeps the daemon's state for its node, and passes each tick's samples to the engine and the store."""
 
 import os
 import time
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.case import CannotTell
+from stallwatch.analyzers.cases import gpu_fault
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import News
 from stallwatch.analyzers.history.playback import TickBuilder
@@ -19,7 +20,9 @@ from stallwatch.daemon.history.controls import Pause
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
+from stallwatch.daemon.sampling.rate import RateController
 from stallwatch.daemon.silences import Silences
+from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.targets import Target
 from stallwatch.probes.system import identity
@@ -31,29 +34,31 @@ from stallwatch.version import VERSION
 
 
 class Node:
-    def __init__(self, context: Context, store_path: Path | None, *, prune: bool) -> None:
-        self.context = context
+    """Holds the engine, the store, the silences and the sampling rate, and answers clients from them."""
+
+    def __init__(self, context: Context, store_path: Path | None, *, prune: bool, embedded: bool = True) -> None:
+        self.context, self.gpu = context, context.shared(GpuState)
+        self.rate = RateController(context, embedded=embedded)
         config, name = context.config, identity.host_name(context.host) or os.uname().nodename
         self.configuration = identity.configuration(context.host)
-        written_out = replace(config, cases=to_builtins(read_limits(config)))
-        run = Run(host=name, version=VERSION, config=written_out, configuration=self.configuration)
+        full_config = replace(config, cases=to_builtins(read_limits(config)))
+        run = Run(host=name, version=VERSION, config=full_config, configuration=self.configuration)
         self.store = Store(store_path, run, config.store if prune else None) if store_path else None
         self.engine = Engine(config, name, self.store.earlier if self.store else ())
         self.guard = self.engine.failures.guard
-        self._minutes = TickBuilder([entry.verdict for entry in self.store.earlier] if self.store else ())
+        self._tick_builder = TickBuilder([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
         self.accounts = Accounts(self.store)
         self.news = News()
         if self.store and self.store.pause:  # before any probe is opened
             boot = identity.boot_id(context.host)
-            context.gpu_paused_until = self.store.pause.end_on_clock(boot, time.monotonic(), time.time())
+            self.gpu.paused_until = self.store.pause.end_on_clock(boot, time.monotonic(), time.time())
         self.frames = 0
-        self.shedding: str | None = None
         self._started = time.monotonic()
         self._cpu_s_at_start = 0.0
-        self._burst_until = self._next_burst = 0.0
 
     def step(self, frame: Frame) -> list[Verdict]:
+        """Judges and stores one tick. Returns the verdicts that changed."""
         if not self.frames:
             self._started, self._cpu_s_at_start = frame.clock, time.process_time()
         self.frames += 1
@@ -62,14 +67,8 @@ class Node:
             self.accounts.note(self.engine)
         if self.store:
             with self.guard("keeping the history"):
-                tick = self._minutes.take(self.engine, frame, changes)
+                tick = self._tick_builder.take(self.engine, frame, changes)
                 self.store.add(tick, self.engine.tracker.entries(), urgent=bool(changes))
-        profile = self.context.config.profile
-        wrong = self.engine.suspicious() or any(verdict.alarming and verdict.state == "open" for verdict in changes)
-        if wrong and frame.clock >= self._next_burst:
-            self._next_burst = frame.clock + profile.burst_every_s
-            self.burst(profile.burst_s)
-        self.context.burst = frame.clock < self._burst_until
         return changes
 
     def news_among(self, changes: Sequence[Verdict]) -> list[Verdict]:
@@ -80,41 +79,37 @@ class Node:
 
     def pause_gpus(self, duration_s: float) -> None:
         """Keeps the GPU probe closed for so long from now, also over a restart. A duration of 0 ends a pause."""
-        context, now = self.context, time.monotonic()
-        context.gpu_paused_until = now + duration_s if duration_s else min(context.gpu_paused_until, now)
-        if self.store and context.gpu_paused_until:
+        now = time.monotonic()
+        self.gpu.paused_until = now + duration_s if duration_s else min(self.gpu.paused_until, now)
+        if self.store and self.gpu.paused_until:
             pause = Pause(
-                boot=identity.boot_id(context.host),
-                until_clock=context.gpu_paused_until,
+                boot=identity.boot_id(self.context.host),
+                until_clock=self.gpu.paused_until,
                 until_time=time.time() + duration_s,
                 duration_s=duration_s,
             )
             self.store.save_pause(pause)
 
-    def burst(self, seconds: float) -> None:
-        self._burst_until = max(self._burst_until, time.monotonic() + seconds)
-        self.context.burst = True
-
     def track(self, targets: Collection[Target]) -> None:
         self.context.targets += tuple(targets)
 
     def untrack(self, targets: Collection[Target]) -> None:
-        """Two clients may have named the same job, so each takes away only its own mention."""
+        """Removes one mention of each target, since another client may have named the same job."""
         kept = list(self.context.targets)
         for target in targets:
             kept.remove(target)
         self.context.targets = tuple(kept)
 
     def frames_to_settle(self, jobs: Collection[str]) -> int:
-        """How many more frames it takes before a stall of these jobs could have shown."""
+        """Returns how many more ticks it takes before a stall of these jobs could have shown."""
         window = self.engine.window
         seen = (sum(any(job.id == name for job in sample.jobs) for sample in window.series(Jobs)) for name in jobs)
         # One frame to compare with, and one for the profile, which starts a tick after the ledger.
         return max(0, window.confirm_intervals + 2 - min([self.frames, *seen]))
 
     def awaits_gpus(self) -> bool:
-        """Whether NVML is still starting, or slow to answer. An answer given now would say nothing of the GPUs."""
-        window, outcome = self.engine.window, self.engine.outcomes["gpu-fault"]
+        """Returns whether NVML is still starting or is slow, so that an answer now would say nothing of the GPUs."""
+        window, outcome = self.engine.window, self.engine.outcomes[gpu_fault.CASE.id]
         if window.missing(Gpus):
             return False
         if (latest := window.latest(Gpus)) and latest.hang:
@@ -125,10 +120,10 @@ class Node:
     def answer(self, jobs: Collection[str], signal_s: float) -> Answer:
         return self.answer_of(AnswerBuilder(jobs).add(self.engine), signal_s)
 
-    def answer_of(self, review: AnswerBuilder, signal_s: float) -> Answer:
-        return replace(review.answer(self.engine, self.configuration, signal_s), shedding=self.shedding)
+    def answer_of(self, builder: AnswerBuilder, signal_s: float) -> Answer:
+        return replace(builder.answer(self.engine, self.configuration, signal_s), shedding=self.rate.shedding)
 
-    def status(self, slots: Collection[ProbeRunner], clients: int) -> Status:
+    def status(self, runners: Collection[ProbeRunner], clients: int) -> Status:
         uptime_s = time.monotonic() - self._started
         pages = (self.context.host.text("/proc/self/statm") or "").split()[1:2]
         return Status(
@@ -142,8 +137,8 @@ class Node:
             store=str(self.store.path) if self.store else None,
             store_error=self.store.error if self.store else None,
             damaged_stores=self.store.damaged_files if self.store else (),
-            probes=tuple(slot.status() for slot in slots),
-            shedding=self.shedding,
+            probes=tuple(runner.status() for runner in runners),
+            shedding=self.rate.shedding,
             failures=dict(self.engine.failures.latest),
         )
 

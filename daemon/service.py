@@ -1,4 +1,4 @@
-"""The daemon's loop. One thread polls the scheduler, steps the engine and serves the clients, so they share no lock."""
+"""Runs the daemon's loop. One thread polls the scheduler, steps the engine and serves clients, so they need no lock."""
 
 import resource
 import socket
@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallwatch.daemon.node import Node
-from stallwatch.daemon.sampling.budget import CpuBudget, own_cpu_s
-from stallwatch.daemon.sampling.interval import AdaptiveInterval
 from stallwatch.daemon.sampling.scheduler import Scheduler
 from stallwatch.daemon.server import Connection, Server
 from stallwatch.daemon.session import Session
@@ -35,17 +33,16 @@ def raise_file_limit() -> None:
 
 
 class Service:
+    """Joins the scheduler, the node and the socket server. With no `listener`, it is embedded in a command."""
+
     def __init__(
         self, context: Context, *, listener: socket.socket | None = None, store: Path | None = None, prune: bool = False
     ) -> None:
-        self.node = Node(context, store, prune=prune)
+        self.node = Node(context, store, prune=prune, embedded=listener is None)
         self.sampling = True
         self._sessions: dict[Connection, Session] = {}
         self._server = Server(self._open_session, listener)
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
-        # An embedded one shares its process with a command, so its own cost cannot be told.
-        self._budget = CpuBudget(context.config.budget, context.config.interval_s) if listener else None
-        self._pace = AdaptiveInterval(context.config)
         self._stopping = False
         self._export: Callable[[Frame | None], None] = lambda _: None
         self.connect = self._server.connect
@@ -53,19 +50,19 @@ class Service:
     def export(self, endpoint: "Endpoint") -> None:
         from stallwatch.daemon.metrics.exporter import Exporter
 
-        self._export = Exporter(endpoint, self.node.engine, self._scheduler.slots, self._status).step
+        self._export = Exporter(endpoint, self.node.engine, self._scheduler.runners, self._status).step
         endpoint.start(self._server.wake)
 
     def run(self, on_frame: Callable[[Sequence[Verdict]], None] | None = None) -> None:
-        """Until `stop`. `on_frame` gets the verdicts that changed, one for each fault, after every tick."""
+        """Runs until `stop`. After every tick, `on_frame` gets the verdicts that changed, one for each fault."""
         try:
             while not self._stopping:
                 if frame := self._scheduler.poll() if self.sampling else None:
-                    self._take(frame, on_frame)
+                    self._dispatch(frame, on_frame)
                 with self.node.guard("serving the metrics"):
                     self._export(frame)
                 with self.node.guard("setting the pace"):
-                    self._set_pace()
+                    self._set_tick()
                 self._server.serve(self._scheduler.wait_s() if self.sampling else 1.0)
         finally:
             self._server.close()
@@ -74,12 +71,12 @@ class Service:
             self.node.context.close()
 
     def stop(self) -> None:
-        """Any thread or signal handler may call it."""
+        """Makes `run` return. Any thread or signal handler may call it."""
         self._stopping = True
         self._server.wake()
 
-    def _take(self, frame: Frame, on_frame: Callable[[Sequence[Verdict]], None] | None) -> None:
-        """Hands a frame to each of its consumers. One that fails costs the others nothing."""
+    def _dispatch(self, frame: Frame, on_frame: Callable[[Sequence[Verdict]], None] | None) -> None:
+        """Hands a frame to each of its consumers. The failure of one does not stop the others."""
         changes: list[Verdict] = []
         news: list[Verdict] = []
         guard = self.node.guard
@@ -87,8 +84,8 @@ class Service:
             changes = news = self.node.step(frame)
             news = self.node.news_among(changes)
         with guard("setting the pace"):
-            self._keep_to_budget(frame.clock)
-            self._pace.review(self.node.engine, changes, sum(slot.dropped for slot in self._scheduler.slots))
+            dropped = sum(runner.dropped for runner in self._scheduler.runners)
+            self.node.rate.after_tick(frame.clock, self.node.engine, changes, dropped)
         if on_frame:
             with guard("writing the journal and the health file"):
                 on_frame(news)
@@ -97,17 +94,8 @@ class Service:
             with guard("serving a client"):
                 session.on_frame(changes, news)
 
-    def _keep_to_budget(self, clock: float) -> None:
-        if (budget := self._budget) and budget.is_due(clock):
-            context = self.node.context
-            budget.review(time.monotonic(), own_cpu_s(context.helpers))
-            context.fewer_stacks, self.node.shedding = budget.fewer_stacks, budget.shedding
-
-    def _set_pace(self) -> None:
-        if self._budget is None or self._server.connections:  # an embedded one is always watched
-            self._pace.speed_up()
-        tick_s = self.node.context.tick_s = max(self._pace.tick_s, self._budget.tick_s if self._budget else 0.0)
-        self._scheduler.set_tick(tick_s)
+    def _set_tick(self) -> None:
+        self._scheduler.set_tick(self.node.rate.choose_tick_s(has_clients=bool(self._server.connections)))
         if store := self.node.store:
             store.flush_before(time.monotonic() + self._scheduler.wait_s(), self.node.engine.tracker.entries())
 
@@ -116,12 +104,12 @@ class Service:
         return session
 
     def _status(self) -> Status:
-        return self.node.status(self._scheduler.slots, len(self._server.connections))
+        return self.node.status(self._scheduler.runners, len(self._server.connections))
 
 
 @contextmanager
 def embedded(context: Context, record: Path | None = None, *, prune: bool = False) -> Iterator[Service]:
-    """A daemon in a thread, for a command that has none to ask."""
+    """Runs a daemon in a thread, for a command that has none to ask."""
     raise_file_limit()
     service = Service(context, store=record, prune=prune)
     thread = threading.Thread(target=service.run, name="daemon", daemon=True)

@@ -1,4 +1,4 @@
-"""One client's requests, and what it is still owed."""
+"""Serves the requests of one client, including those that take several ticks and those that stream."""
 
 import itertools
 import os
@@ -20,6 +20,7 @@ from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.processes.targets import Target, belongs_to, resolve_targets
+from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import Jobs, Profile, Spied
 from stallwatch.schema.status import Status
 from stallwatch.schema.verdicts import Pin, Verdict, iso_time, worst_first
@@ -28,17 +29,17 @@ from stallwatch.version import VERSION
 
 MAX_TARGETS, MAX_TARGETS_OF_USER = 64, 256
 MAX_JOBS_ASKED = 256
-LET_GO_S = 10.0
-GPU_PATIENCE_S = 20.0
+DRIVER_RELEASE_TIMEOUT_S = 10.0
+GPU_TIMEOUT_S = 20.0
 MAX_FLAME_S = 600.0
 # On a busy node it takes a while to tell that a program is a Python, and samples lack its frames until then.
 MAX_FRAMES_FOR_PYTHON = 5
-# What the signals of an answer with no duration are summed over.
+# An answer with no duration sums its signals over this period.
 SIGNAL_S = 5.0
-# The loop waits for the store for a moment, and after that looks once a tick.
-STORE_GLANCE_S, STORE_PATIENCE_S = 0.02, 10.0
-# An epilog may not have the time to wait for the next tick.
-HISTORY_GLANCE_S = 0.2
+# The loop blocks on the store for the first of these, and then polls once a tick until the second has passed.
+STORE_BLOCK_S, STORE_TIMEOUT_S = 0.02, 10.0
+# The loop blocks longer for a job's history, since a Slurm epilog may not have the time to wait for the next tick.
+HISTORY_BLOCK_S = 0.2
 
 T = TypeVar("T")
 
@@ -46,17 +47,19 @@ Task: TypeAlias = Generator[None, None, wire.Message | None]
 """A request that takes time. It yields to wait for the next frame, and returns its reply."""
 
 
-def _wait_for(future: futures.Future[T], glance_s: float, complaint: str) -> Generator[None, None, None]:
-    """Holds the loop for `glance_s`, and after that looks once a tick."""
-    deadline = time.monotonic() + STORE_PATIENCE_S
-    futures.wait([future], glance_s)
+def _wait_for(future: futures.Future[T], block_s: float, timeout_message: str) -> Generator[None, None, None]:
+    """Waits for a future: blocks the loop for `block_s`, and then polls once a tick."""
+    deadline = time.monotonic() + STORE_TIMEOUT_S
+    futures.wait([future], block_s)
     while not future.done():
         if time.monotonic() > deadline:
-            raise StallwatchError(f"{complaint} in {STORE_PATIENCE_S:.0f} s")
+            raise StallwatchError(f"{timeout_message} in {STORE_TIMEOUT_S:.0f} s")
         yield
 
 
 class Session:
+    """Handles one connection's requests, one at a time, and tracks the jobs that its client has named."""
+
     def __init__(self, connection: Connection, node: Node, status: Callable[[], Status]) -> None:
         self._connection, self._node, self._status = connection, node, status
         self.greeted = False
@@ -86,7 +89,7 @@ class Session:
             if self._task:
                 self._advance()
             elif isinstance(stream := self._stream, wire.Watch):
-                self._tell(changes if stream.jobs else news, stream.jobs)
+                self._send_changes(changes if stream.jobs else news, stream.jobs)
             elif stream and not self._connection.unread_bytes:  # a slow reader skips answers
                 self._connection.send_in_turn(lambda: wire.Answered(self._node.answer(stream.jobs, 0)))
 
@@ -143,26 +146,26 @@ class Session:
             case wire.Flame():
                 return (yield from self._flame(request))
             case wire.Flush():
-                return wire.Flushed(str(self._store().path), (yield from self._write_out()))
+                return wire.Flushed(str(self._store().path), (yield from self._flush_store()))
             case wire.GetStatus():
                 return wire.StatusReport(self._status())
             case wire.Watch():
                 self._stream = request
-                told = (one for one in node.engine.open_verdicts() if request.jobs or not node.news.is_held(one))
-                self._tell(worst_first(told), request.jobs)
+                shown = (one for one in node.engine.open_verdicts() if request.jobs or not node.news.is_held(one))
+                self._send_changes(worst_first(shown), request.jobs)
                 return None
             case wire.Follow():
                 self._stream = request
                 return wire.Answered(node.answer(request.jobs, 0))
         raise StallwatchError(f"{type(request).__name__.lower()} is out of place here")
 
-    def _tell(self, verdicts: Sequence[Verdict], jobs: tuple[str, ...]) -> None:
+    def _send_changes(self, verdicts: Sequence[Verdict], jobs: tuple[str, ...]) -> None:
         for verdict in verdicts:
             if concerns(verdict, jobs):
                 self._connection.send(wire.Changed(verdict))
 
     def _is_root(self) -> bool:
-        """Or the daemon's own user, who could as well stop it."""
+        """Returns whether the client is root, or the daemon's own user, who could stop the daemon anyway."""
         return self._connection.uid in (0, os.geteuid())
 
     def _require_root(self, action: str) -> None:
@@ -194,11 +197,11 @@ class Session:
         store = self._store()
         store.flush(self._node.engine.tracker.entries())
         future = store.ask(request)
-        yield from _wait_for(future, STORE_GLANCE_S, f"the disk of {store.path} has not answered")
+        yield from _wait_for(future, STORE_BLOCK_S, f"the disk of {store.path} has not answered")
         return future.result()
 
-    def _write_out(self) -> Generator[None, None, str | None]:
-        """Has all samples written to the store. Returns why they could not be, if so."""
+    def _flush_store(self) -> Generator[None, None, str | None]:
+        """Writes all samples to the store. Returns the reason if that fails."""
         store = self._store()
         try:
             yield from self._in_store(lambda _: None)
@@ -209,7 +212,7 @@ class Session:
     def _account(self, job: str) -> Task:
         node = self._node
         if reading := node.accounts.recall(node.engine):
-            yield from _wait_for(reading, HISTORY_GLANCE_S, "the history from before the restart has not been read")
+            yield from _wait_for(reading, HISTORY_BLOCK_S, "the history from before the restart has not been read")
         if answer := node.accounts.answer(node.engine, job):
             return wire.Answered(answer)
         raise StallwatchError(f"{job} has not been watched on this node, or is not among its last {MAX_JOBS} jobs")
@@ -221,7 +224,7 @@ class Session:
         if isinstance(request, wire.RemovePin):
             return (yield from self._in_store(lambda database: pins.remove_pin(database, request.id)))
         store, budget = self._store(), self._node.context.config.store
-        if error := (yield from self._write_out()):  # the pin would lack the minutes that are only in memory
+        if error := (yield from self._flush_store()):  # the pin would lack the minutes that are only in memory
             raise StallwatchError(f"cannot pin while {store.path} cannot be written: {error}")
         return (yield from self._in_store(lambda database: pins.add_pin(database, request, budget)))
 
@@ -229,19 +232,19 @@ class Session:
         self._require_root("pause a probe")
         if request.probe != "gpu":
             raise StallwatchError("only the gpu probe can be paused")
-        context, now = self._node.context, time.monotonic()
+        gpu, now = self._node.gpu, time.monotonic()
         self._node.pause_gpus(request.duration_s)
         if not request.duration_s:
             return wire.Paused(request.probe, None)
         until = iso_time(time.time() + request.duration_s)
-        if child := context.gpu_child:
+        if child := gpu.child:
             child.kill()  # at once, however seldom the probe is read
         for frames in itertools.count():
-            if frames > 1 and (child is None or child.poll() is not None) and context.gpu_child in (child, None):
+            if frames > 1 and (child is None or child.poll() is not None) and gpu.child in (child, None):
                 break
-            if frames > 1 and time.monotonic() > now + LET_GO_S:
+            if frames > 1 and time.monotonic() > now + DRIVER_RELEASE_TIMEOUT_S:
                 raise StallwatchError("paused, but our process is stuck in the driver and still holds it; reboot")
-            child = context.gpu_child or child
+            child = gpu.child or child
             yield
         return wire.Paused(request.probe, until)
 
@@ -251,12 +254,12 @@ class Session:
     def _check(self, request: wire.Check) -> Task:
         node, deadline = self._node, self._deadline(request.duration_s)
         settled = node.frames + node.frames_to_settle(request.jobs)
-        review = AnswerBuilder(request.jobs).add(node.engine)
-        while node.frames < settled or time.monotonic() < deadline + GPU_PATIENCE_S * node.awaits_gpus():
+        builder = AnswerBuilder(request.jobs).add(node.engine)
+        while node.frames < settled or time.monotonic() < deadline + (GPU_TIMEOUT_S if node.awaits_gpus() else 0):
             yield
-            review.add(node.engine)
+            builder.add(node.engine)
         signal_s = request.duration_s or SIGNAL_S
-        self._connection.send_in_turn(lambda: wire.Answered(node.answer_of(review, signal_s)))
+        self._connection.send_in_turn(lambda: wire.Answered(node.answer_of(builder, signal_s)))
         return None
 
     def _flame(self, request: wire.Flame) -> Task:
@@ -266,10 +269,11 @@ class Session:
         jobs, why = window.latest(Jobs), lacks(window, Profile) if window.missing(Profile) else None
         if request.off_cpu and (jobs is None or jobs.waiting is None):
             raise StallwatchError(f"no off-CPU profile: {NO_WAITS}")
-        blind = isinstance(why, CannotTell) and not request.off_cpu
-        folded = {} if blind and not window.latest(Spied) else (yield from self._fold(request))
-        if blind and isinstance(why, CannotTell) and not folded:
-            raise StallwatchError(f"no kernel profile: {why.reason}" + (f"; {why.enable}" if why.enable else ""))
+        failure = why if isinstance(why, CannotTell) and not request.off_cpu else None
+        folded = {} if failure and not window.latest(Spied) else (yield from self._fold(request))
+        if failure and not folded:
+            advice = f"; {failure.enable}" if failure.enable else ""
+            raise StallwatchError(f"no kernel profile: {failure.reason}{advice}")
         return wire.Stacks(folded)
 
     def _fold(self, request: wire.Flame) -> Generator[None, None, Folded]:
@@ -277,13 +281,13 @@ class Session:
         for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
             yield  # until there is a profile, and the jobs' processes are known
         for _ in range(MAX_FRAMES_FOR_PYTHON if request.duration_s else 0):
-            if not node.context.code or node.context.code.settled:
+            if not (symbols := node.context.shared_if_made(SymbolCache)) or symbols.settled:
                 break
             yield
         if not request.duration_s:
             kept = [sample for kind in kinds for sample in window.series(kind)]
             return fold_jobs(kept, request.jobs, off_cpu=request.off_cpu)
-        node.burst(request.duration_s)
+        node.rate.burst(request.duration_s)
         deadline, last = self._deadline(request.duration_s), [window.latest(kind) for kind in kinds]
         folded: Counter[str] = Counter()
         while True:

@@ -7,11 +7,13 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Counters(Generic[K]):
+    """Remembers the last value of each counter, to tell by how much it has risen."""
+
     def __init__(self) -> None:
         self._last: Mapping[K, int | None] = {}
 
     def advance(self, totals: Mapping[K, int | None]) -> dict[K, int]:
-        """The rise of each total since the last call. One that is new, unknown, or was reset or wrapped is left out."""
+        """Returns each total's rise since the last call, but not of one that is new, unknown, reset or wrapped."""
         last, self._last = self._last, totals
         return {
             key: total - before

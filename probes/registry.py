@@ -1,4 +1,4 @@
-"""Every probe, in the order of a tick. `gpu`, `jobs` and `cpu` are first, since others read what they found."""
+"""Lists every probe. In a tick each runs after the probes that it `needs`, and otherwise in the order of the list."""
 
 from stallwatch.config import Config, ConfigError
 from stallwatch.probes.cpu.clocks import ClocksProbe
@@ -30,7 +30,18 @@ from stallwatch.probes.system.kernel_log import KernelLogProbe
 from stallwatch.probes.system.settings import SettingsProbe
 from stallwatch.text import unknown_name
 
-PROBES: tuple[type[Probe], ...] = (
+
+def in_tick_order(*probes: type[Probe]) -> tuple[type[Probe], ...]:
+    """Returns the probes in the given order, but with each moved ahead of the first one that needs it."""
+    by_sample = {probe.yields: probe for probe in probes}
+
+    def with_needs(probe: type[Probe]) -> list[type[Probe]]:
+        return [*(earlier for kind in probe.needs for earlier in with_needs(by_sample[kind])), probe]
+
+    return tuple(dict.fromkeys(one for probe in probes for one in with_needs(probe)))
+
+
+PROBES = in_tick_order(
     GpuProbe,
     JobsProbe,
     CpuProbe,

@@ -1,4 +1,4 @@
-"""`stallwatch daemon`."""
+"""Implements `stallwatch daemon`, which runs the service in the foreground."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stallwatch.daemon.metrics.endpoint import Endpoint
 
 
-def _listen(host: str, port: int) -> "Endpoint":
+def _open_metrics_endpoint(host: str, port: int) -> "Endpoint":
     from stallwatch.daemon.metrics.endpoint import Endpoint
 
     endpoint = Endpoint(host, port)
@@ -46,7 +46,7 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
     from stallwatch.daemon.history.storefile import STORE_NAME
     from stallwatch.daemon.process import footprint, systemd
     from stallwatch.daemon.process.health_file import HealthFile
-    from stallwatch.daemon.process.locks import claim_socket, claim_state_dir
+    from stallwatch.daemon.process.locks import lock_socket, lock_state_dir
     from stallwatch.daemon.process.privileges import give_up_admin
     from stallwatch.daemon.service import Service, raise_file_limit
     from stallwatch.probes.host import Host
@@ -54,14 +54,15 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
     from stallwatch.probes.processes.targets import resolve_targets
 
     host, socket, folder = Host(), Path(scope.socket or wire.DEFAULT_SOCKET), state_dir or default_state_dir()
-    has_terminal = os.isatty(hangup.STDOUT) and os.isatty(hangup.STDERR)  # its log goes to the second
+    has_terminal = os.isatty(hangup.STDOUT) and os.isatty(hangup.STDERR)  # its log goes to stderr
     context = Context(host, load_config(scope.config, must_be_readable=True))
     footprint.prepare()
     raise_file_limit()
     give_up_admin(context)
     context.targets = resolve_targets(host, scope.pids, scope.cgroups, lasting=True)
-    with claim_socket(socket) as listener, claim_state_dir(folder):
-        health, endpoint = HealthFile(health_file) if health_file else None, _listen(*metrics) if metrics else None
+    with lock_socket(socket) as listener, lock_state_dir(folder):
+        health = HealthFile(health_file) if health_file else None
+        endpoint = _open_metrics_endpoint(*metrics) if metrics else None
         service = Service(context, listener=listener, store=folder / STORE_NAME, prune=True)
         if endpoint:
             service.export(endpoint)
@@ -78,7 +79,9 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
                 health.write(service.node.answer((), 0))
 
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            if (
+                signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP
+            ):  # under nohup, SIGHUP stays ignored
                 signal.signal(number, lambda *_: service.stop())
         if has_terminal:
             hangup.on_hangup(lambda: hangup.stop_within_grace(service.stop))

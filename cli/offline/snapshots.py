@@ -65,7 +65,7 @@ def _taken_at(tree: Tree) -> float:
 
 
 def by_boot(trees: Iterable[Tree]) -> list[list[Tree]]:
-    """Sorts trees into series of snapshots. One that does not show its boot stands alone."""
+    """Groups trees by boot, each group oldest first. A tree that does not show its boot is a group of its own."""
     series: defaultdict[object, list[Tree]] = defaultdict(list)
     for tree in trees:
         boot = identity.boot_id(tree) or tree.table("/proc/stat").get("btime")
@@ -80,26 +80,26 @@ def by_boot(trees: Iterable[Tree]) -> list[list[Tree]]:
 def read_trees(
     trees: Sequence[Tree], config: Config, targets: tuple[Target, ...] = (), apart_s: float | None = None
 ) -> list[Frame]:
-    """`apart_s` is the time between snapshots that do not show it themselves."""
+    """Returns one frame for each tree. `apart_s` is the time between snapshots that do not show it themselves."""
     context = Context(trees[0], config, targets, find_jobs=not targets)
-    slots, frames, clock = [ProbeRunner(kind, context) for kind in PROBES], [], 0.0
+    runners, frames, clock = [ProbeRunner(kind, context) for kind in PROBES], [], 0.0
     for index, tree in enumerate(trees):
         seconds = (_seconds_between(trees[index - 1], tree) or apart_s) if index else None
         context.host, clock = tree, clock + (seconds or 1.0)
-        samples = tuple(filter(None, (slot.run(clock, timed=bool(seconds)) for slot in slots)))
+        samples = tuple(filter(None, (runner.run(clock, timed=bool(seconds)) for runner in runners)))
         frames.append(Frame(time=_taken_at(tree), clock=clock, samples=samples, boot_id=identity.boot_id(tree)))
     return frames
 
 
 def judge_frames(frames: Sequence[Frame], config: Config, name: str, configuration: Mapping[str, str]) -> Answer:
-    engine, review = Engine(config, name, snapshots=True), AnswerBuilder()
+    engine, builder = Engine(config, name, snapshots=True), AnswerBuilder()
     for index, frame in enumerate(frames):
         if index or len(frames) == 1:
             engine.step(frame)
-            review.add(engine)
+            builder.add(engine)
         else:  # the first of several is only what the second is compared with
             engine.window.add(frame)
-    return review.answer(engine, configuration, 0)
+    return builder.answer(engine, configuration, 0)
 
 
 def check_trees(

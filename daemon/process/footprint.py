@@ -1,4 +1,4 @@
-"""Keeps the daemon's resident memory near what it uses, and the garbage collector off what it will always use."""
+"""Keeps the daemon's resident memory close to what it uses, and the garbage collector away from lasting objects."""
 
 import ctypes
 import gc
@@ -10,7 +10,10 @@ COLLECT_AFTER_OBJECTS = 20_000
 
 
 def prepare() -> None:
-    """Before any thread starts. glibc would give each a heap, and keep large blocks there once one has been freed."""
+    """Limits malloc to one heap, and has it map large blocks separately. Call it before any thread starts.
+
+    glibc would give each thread a heap, and keep large blocks there once one has been freed.
+    """
     with suppress(AttributeError):  # another libc
         libc = ctypes.CDLL(None)
         libc.mallopt(_ARENA_MAX, 1)
@@ -18,7 +21,10 @@ def prepare() -> None:
 
 
 def settle() -> None:
-    """Once the probes are open. What is there by then stays, and ticks leave few cycles."""
+    """Freezes the existing objects, makes collections rare, and returns free memory to the kernel.
+
+    Call it once the probes are open: what exists by then stays, and ticks leave few reference cycles.
+    """
     gc.collect()
     gc.freeze()
     gc.set_threshold(COLLECT_AFTER_OBJECTS)

@@ -1,4 +1,4 @@
-"""One line on the node's health, for a checker in a container that has only a shell."""
+"""Writes one line on the node's health to a file, for a checker in a container that has only a shell."""
 
 import os
 import time
@@ -12,7 +12,7 @@ EVERY_S = 5.0
 
 
 class HealthFile:
-    """It holds the exit status of `check`, the Unix time, and what `check --brief` prints."""
+    """Keeps a file that holds the exit status of `check`, the Unix time, and what `check --brief` prints."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._draft, self._due = path, path.with_name(f".{path.name}.new"), 0.0
@@ -30,7 +30,7 @@ class HealthFile:
 
     def write(self, answer: Answer) -> None:
         self._due = time.monotonic() + EVERY_S
-        with suppress(OSError):  # its reader goes by the time in it
+        with suppress(OSError):  # its reader notices a failure by the stale time in it
             self._draft.write_text(f"{answer.exit_status()} {time.time():.0f} {brief(answer)}\n", errors="replace")
             self._draft.chmod(0o644)
             self._draft.replace(self._path)

@@ -1,4 +1,4 @@
-"""Claims the socket and the state folder for one daemon."""
+"""Locks the socket and the state folder, so that only one daemon uses each."""
 
 import errno
 import fcntl
@@ -16,7 +16,10 @@ GROUP = "stallwatch"
 
 
 def _open_lock(lock: Path) -> int:
-    """A disk that has turned read-only is a time to be watching. With no lock file there, the folder stands in."""
+    """Opens the lock file, also on a disk that has turned read-only, since the daemon is most needed then.
+
+    If such a disk has no lock file, its folder is opened instead.
+    """
     try:
         return os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
@@ -47,7 +50,7 @@ def _locked(lock: Path, what: Path, flag: str, folder_mode: int) -> Iterator[Non
 
 
 @contextmanager
-def claim_state_dir(folder: Path) -> Iterator[None]:
+def lock_state_dir(folder: Path) -> Iterator[None]:
     is_new = not os.path.exists(folder)
     with _locked(folder / "lock", folder, "--state-dir", 0o750):
         with suppress(KeyError, OSError):
@@ -58,7 +61,7 @@ def claim_state_dir(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claim_socket(path: Path) -> Iterator[socket.socket]:
+def lock_socket(path: Path) -> Iterator[socket.socket]:
     """Listens on `path`, in place of a socket that a dead daemon left there."""
     with _locked(Path(f"{path}.lock"), path, "--socket", 0o755), socket.socket(socket.AF_UNIX) as listener:
         try:

@@ -1,4 +1,4 @@
-"""Talks to systemd: readiness, the watchdog, and verdicts in the journal."""
+"""Tells systemd that the daemon is ready and alive, and logs verdicts to the journal."""
 
 import os
 import socket
@@ -31,29 +31,21 @@ def _stderr_is_journal() -> bool:
     return False
 
 
+def _priority(verdict: Verdict) -> int:
+    if verdict.state == "closed":
+        return _INFO
+    if not verdict.alarming:
+        return _NOTICE
+    return _ERROR if verdict.drain else _WARNING
+
+
 def log_verdict(verdict: Verdict) -> None:
-    """With fields that `journalctl` can match under systemd, and as a plain line elsewhere."""
+    """Logs a verdict with fields that `journalctl` can match under systemd, and as a plain line elsewhere."""
     state = "silenced" if verdict.silenced and verdict.state == "open" else verdict.state
     message = printable(f"{state} {verdict.kind} {verdict.case} [{verdict.id}]: {verdict.summary}")
-    priority = (
-        _INFO
-        if verdict.state == "closed"
-        else _NOTICE
-        if not verdict.alarming
-        else _ERROR
-        if verdict.drain
-        else _WARNING
-    )
-    own = {
-        **{
-            name: getattr(verdict, name)
-            for name in ("id", "case", "kind", "owner", "state", "subject", "job", "culprit", "remedy")
-        },
-        "namespace": verdict.namespace,
-        "pod": verdict.pod,
-        "lost_share": verdict.lost and verdict.lost.share,
-    }
-    fields = {"MESSAGE": message, "PRIORITY": priority, "SYSLOG_IDENTIFIER": "stallwatch"}
+    names = ("id", "case", "kind", "owner", "state", "subject", "job", "culprit", "remedy", "namespace", "pod")
+    own = {name: getattr(verdict, name) for name in names} | {"lost_share": verdict.lost and verdict.lost.share}
+    fields = {"MESSAGE": message, "PRIORITY": _priority(verdict), "SYSLOG_IDENTIFIER": "stallwatch"}
     fields |= {f"STALLWATCH_{name.upper()}": value for name, value in own.items() if value is not None}
     entry = "".join(f"{name}={printable(str(value))}\n" for name, value in fields.items())
     if not (_stderr_is_journal() and _send(JOURNAL_SOCKET, entry.encode())):

@@ -1,4 +1,4 @@
-"""Holds the daemon's own CPU time to a budget, by shedding detail in steps."""
+"""Keeps the daemon's CPU overhead within a budget, by shedding detail level by level."""
 
 import logging
 import os
@@ -11,27 +11,29 @@ from stallwatch.config import BudgetConfig
 
 log = logging.getLogger("stallwatch")
 
-# A step back may double the cost, so it takes this many periods in a row under this share of the budget.
-CALM_PERIODS, CALM_SHARE = 4, 0.4
-# Beyond this a crash would lose more of the history than is promised.
+# Going back one level may double the overhead, so that takes this many periods in a row under this share of the budget.
+LOW_PERIODS, LOW_SHARE = 4, 0.4
+# With a longer tick, a crash would lose more of the history than is promised.
 LONGEST_TICK_S = 4.0
 
 
-class Step(NamedTuple):
-    """All probes slow down together: the cases set their samples of one tick side by side."""
+class Level(NamedTuple):
+    """Says what one level sheds. All probes slow down together, start cases compare the samples of one tick."""
 
-    fewer_stacks: int
-    longer_ticks: int
+    stack_divisor: int
+    tick_factor: int
 
 
-STEPS = (Step(1, 1), Step(4, 1), Step(4, 2), Step(4, 4))
+LEVELS = (Level(1, 1), Level(4, 1), Level(4, 2), Level(4, 4))
 
 
 def longer_tick_s(interval_s: float, factor: float) -> float:
+    """Returns the interval times `factor`, up to `LONGEST_TICK_S`, and never less than the interval."""
     return max(interval_s, min(LONGEST_TICK_S, interval_s * factor))
 
 
 def own_cpu_s(children: Iterable[int]) -> float:
+    """Returns the CPU time of this process, of these running children, and of all children that have ended."""
     ended, total_s = os.times(), time.process_time()
     for pid in children:
         with suppress(OSError):
@@ -40,45 +42,48 @@ def own_cpu_s(children: Iterable[int]) -> float:
 
 
 class CpuBudget:
+    """Measures the overhead once a period, and chooses the level of shedding."""
+
     def __init__(self, config: BudgetConfig, interval_s: float) -> None:
         self._config, self._interval_s = config, interval_s
-        self._since: tuple[float, float] | None = None
-        self._calm = 0
-        self._passed_with = 0.0
+        self._period_start: tuple[float, float] | None = None
+        self._low_periods = 0
+        self._share_over_budget = 0.0
         self.level = 0
 
     @property
-    def fewer_stacks(self) -> int:
-        return STEPS[self.level].fewer_stacks
+    def stack_divisor(self) -> int:
+        return LEVELS[self.level].stack_divisor
 
     @property
     def tick_s(self) -> float:
-        return longer_tick_s(self._interval_s, STEPS[self.level].longer_ticks)
+        return longer_tick_s(self._interval_s, LEVELS[self.level].tick_factor)
 
     @property
     def shedding(self) -> str | None:
+        """Tells the user what is being shed and why, or is None at full detail."""
         if not self.level:
             return None
         slower = f", and probes are read every {self.tick_s:g} s" if self.tick_s > self._interval_s else ""
         return (
-            f"stallwatch took {self._passed_with:.2%} of a core, over its budget of {self._config.cpu_share:.2%}:"
+            f"stallwatch took {self._share_over_budget:.2%} of a core, over its budget of {self._config.cpu_share:.2%}:"
             f" stacks are sampled at a quarter of the rate{slower}"
         )
 
     def is_due(self, clock: float) -> bool:
-        return self._since is None or clock - self._since[0] >= self._config.period_s
+        return self._period_start is None or clock - self._period_start[0] >= self._config.period_s
 
-    def review(self, clock: float, cpu_s: float) -> None:
-        since, self._since = self._since, (clock, cpu_s)
-        if since is None:
+    def update(self, clock: float, cpu_s: float) -> None:
+        start, self._period_start = self._period_start, (clock, cpu_s)
+        if start is None:
             return
-        share = (cpu_s - since[1]) / (clock - since[0])
-        self._calm = self._calm + 1 if share < CALM_SHARE * self._config.cpu_share else 0
+        share = (cpu_s - start[1]) / (clock - start[0])
+        self._low_periods = self._low_periods + 1 if share < LOW_SHARE * self._config.cpu_share else 0
         if share > self._config.cpu_share:
-            self._passed_with = share
-            self._go_to(min(self.level + 1, len(STEPS) - 1))
-        elif self._calm >= CALM_PERIODS:
-            self._calm = 0
+            self._share_over_budget = share
+            self._go_to(min(self.level + 1, len(LEVELS) - 1))
+        elif self._low_periods >= LOW_PERIODS:
+            self._low_periods = 0
             self._go_to(max(0, self.level - 1))
 
     def _go_to(self, level: int) -> None:

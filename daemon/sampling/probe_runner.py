@@ -1,4 +1,4 @@
-"""One probe's life: opening it, reading it, and what becomes of its errors."""
+"""Opens and reads one probe, and turns its errors into `Missing` samples."""
 
 import logging
 import time
@@ -20,6 +20,8 @@ RETRY_S = 60.0
 
 
 class ProbeRunner:
+    """Runs one probe, retries it after a failure, and keeps its state and overhead for `stallwatch status`."""
+
     def __init__(self, kind: type[Probe], context: Context) -> None:
         config = context.config.probes.get(kind.name, ProbeConfig())
         self.kind, self._context = kind, context
@@ -32,33 +34,33 @@ class ProbeRunner:
         self._state: ProbeState = "starting"
         self._why: Unavailable | None = None
         self._read_at: float | None = None
-        self._told_at = self._retry_s = self.cpu_s = 0.0
-        self._born = time.monotonic()
+        self._reported_at = self._retry_s = self.cpu_s = 0.0
+        self._created_at = time.monotonic()
 
     def run(self, clock: float, *, read: bool = True, timed: bool = True) -> AnySample | None:
         """Opens the probe if need be, and reads it. Never raises."""
         if not self._enabled:
             why = Unavailable("turned off in the config", f"set probes.{self.kind.name}.enabled = true")
-            return self._lose("off", why, clock, RETRY_S)
+            return self._fail("off", why, clock, RETRY_S)
         try:
             if self._probe is None:
                 self._probe, self._read_at = self.kind(self._context), None
                 clock = time.monotonic() if self._context.host.live else clock
             return self._read(self._probe, clock, timed) if read else None
         except Absent as why:
-            return self._lose("absent", why, clock, max(RETRY_ABSENT_S, self.interval_s, why.retry_s))
+            return self._fail("absent", why, clock, max(RETRY_ABSENT_S, self.interval_s, why.retry_s))
         except Unavailable as why:
-            return self._lose("unavailable", why, clock, why.retry_s or RETRY_S)
+            return self._fail("unavailable", why, clock, why.retry_s or RETRY_S)
         except Exception as error:
             if not self._retry_s:
                 log.warning("the %s probe failed", self.kind.name, exc_info=True)
             self._retry_s = min(RETRY_S, 2 * self._retry_s or self._context.config.interval_s)
-            return self._lose(
+            return self._fail(
                 "failed", Unavailable(f"the {self.kind.name} probe failed: {reason(error)}"), clock, self._retry_s
             )
 
     def overran(self, clock: float, deadline_s: float) -> Missing:
-        """For the scheduler to call while `run` is stuck."""
+        """Marks the probe as hung, and returns the sample that says so. It is called while `run` is stuck."""
         why = Unavailable(
             f"the {self.kind.name} probe has not answered in {deadline_s:g} s", "see what it reads, and dmesg"
         )
@@ -86,7 +88,7 @@ class ProbeRunner:
             state=self._state,
             loader=probe.loader if probe else None,
             interval_s=self.interval_s,
-            cpu_share=round(self.cpu_s / (time.monotonic() - self._born), 6) if probe else None,
+            cpu_share=round(self.cpu_s / (time.monotonic() - self._created_at), 6) if probe else None,
             dropped=self.dropped,
             reason=why.reason if why else None,
             enable=why.enable if why else None,
@@ -101,24 +103,27 @@ class ProbeRunner:
             self._retry_s = 0.0
         self._read_at, self.due = clock, clock + self.interval_s
         self._state, self._why = "limited" if probe.limit else "ok", probe.limit
-        return replace(sample, clock=round(clock, 6), span_s=sample.span_s or span_s) if sample else None
+        if sample:
+            sample = replace(sample, clock=round(clock, 6), span_s=sample.span_s or span_s)
+            self._context.publish(sample)
+        return sample
 
-    def _lose(self, state: ProbeState, why: Unavailable, clock: float, retry_s: float) -> Missing | None:
+    def _fail(self, state: ProbeState, why: Unavailable, clock: float, retry_s: float) -> Missing | None:
+        """Closes the probe until its retry. Returns a `Missing` sample, unless the same one was given lately."""
         self.close()
         self.due = clock + retry_s
-        # It is told again now and then, for a store whose start has been pruned.
-        known = (state, why.reason) == (self._state, self._why and self._why.reason) and clock < self._told_at + RETRY_S
+        # It is repeated now and then, since retention may have dropped the earlier one from the store.
+        unchanged = (state, why.reason) == (self._state, self._why and self._why.reason)
         self._state, self._why = state, type(why)(why.reason, why.enable)  # the original's traceback holds the probe
-        if known:
+        if unchanged and clock < self._reported_at + RETRY_S:
             return None
-        self._told_at = clock
+        self._reported_at = clock
         return self._missing(why, clock)
 
     def _missing(self, why: Unavailable, clock: float) -> Missing:
-        kind = self.kind.yields.__name__
         return Missing(
             clock=clock,
-            kind=kind,
+            kind=self.kind.yields.__name__,
             reason=why.reason,
             enable=why.enable,
             absent=isinstance(why, Absent),

@@ -20,9 +20,11 @@ OPEN_DEADLINE_S = 20.0
 
 
 class Scheduler:
+    """Starts a round of the probes on each tick, and collects their samples into a `Frame`."""
+
     def __init__(self, kinds: Iterable[type[Probe]], context: Context, wake: Callable[[], None]) -> None:
         """`wake` is called, from another thread, when `poll` has something to do."""
-        self.slots = [ProbeRunner(kind, context) for kind in kinds]
+        self.runners = [ProbeRunner(kind, context) for kind in kinds]
         self._interval_s = self._tick_s = self._longest_s = context.config.interval_s
         self._boot_id = boot_id(context.host)
         self._wake = wake
@@ -42,32 +44,32 @@ class Scheduler:
         return self._started_at + self._tick_s
 
     def set_tick(self, tick_s: float) -> None:
-        """It holds for the tick that is under way."""
+        """Sets the length of a tick, starting with the one that is under way."""
         self._tick_s, self._longest_s = tick_s, max(tick_s, self._longest_s)
 
     def wait_s(self) -> float:
-        """How long `poll` can be put off, unless `wake` is called."""
+        """Returns how long `poll` can be put off, unless `wake` is called."""
         if self._pending is not None:
-            return min(slot.deadline_s for slot in self.slots) / 2
+            return min(runner.deadline_s for runner in self.runners) / 2
         return max(0.0, self._next_tick - time.monotonic())
 
     def poll(self) -> Frame | None:
-        """Never blocks. Returns a tick's frame once each of its probes has answered or overrun."""
+        """Returns a tick's frame once each of its probes has answered or overrun, and else None. Never blocks."""
         now = time.monotonic()
         with self._lock:
             if self._pending is None and now >= self._next_tick:
                 self._start_round(now)
             if self._current:
-                slot, began = self._current
-                deadline_s = OPEN_DEADLINE_S if self._opening else slot.deadline_s
+                runner, began = self._current
+                deadline_s = OPEN_DEADLINE_S if self._opening else runner.deadline_s
                 if now - began > deadline_s and self._pending:
-                    self._samples.append(slot.overran(now, deadline_s))
+                    self._samples.append(runner.overran(now, deadline_s))
                     self._current, self._pending = None, self._pending - 1
                     self._start_worker()
             if self._pending != 0:
                 return None
             self._pending = None
-            if self._opening:  # all are open before any is read, so that no interval holds our own start
+            if self._opening:  # all are open before any is read, so that no interval includes our own start-up
                 self._opening, self._started_at = False, -math.inf
                 return None
             samples, self._samples = tuple(self._samples), []
@@ -80,19 +82,19 @@ class Scheduler:
         self._todo.put(None)
         if worker:
             worker.join(1.0)
-        for slot in self.slots:
-            if not slot.running:
-                slot.close()
+        for runner in self.runners:
+            if not runner.running:
+                runner.close()
 
     def _start_round(self, now: float) -> None:
         on_time = now - self._next_tick < self._interval_s / 4
         before, self._started_at = self._started_at, self._next_tick if on_time else now
         planned_s, self._longest_s = self._longest_s, self._interval_s
         self._long_tick_s = round(min(planned_s, now - before), 2) if planned_s > self._interval_s else None
-        due = [slot for slot in self.slots if not slot.running and slot.due <= now + self._interval_s * 0.9]
+        due = [runner for runner in self.runners if not runner.running and runner.due <= now + self._interval_s * 0.9]
         self._pending = len(due)
-        for slot in due:
-            self._todo.put(slot)
+        for runner in due:
+            self._todo.put(runner)
         if self._worker is None:
             self._start_worker()
 
@@ -101,18 +103,19 @@ class Scheduler:
         self._worker.start()
 
     def _work(self) -> None:
-        me = threading.current_thread()
-        while slot := self._todo.get():
+        this_thread = threading.current_thread()
+        while runner := self._todo.get():
             now = time.monotonic()
             with self._lock:
-                if self._worker is not me:
+                if self._worker is not this_thread:
                     return
-                slot.running, self._current, opening = True, (slot, now), self._opening
-            sample = slot.run(now, read=not opening)
+                runner.running, self._current, opening = True, (runner, now), self._opening
+            sample = runner.run(now, read=not opening)
             with self._lock:
-                slot.running = False
-                self._samples += [sample] if sample else []
-                if self._worker is not me or not self._pending:
+                runner.running = False
+                if sample:
+                    self._samples.append(sample)
+                if self._worker is not this_thread or not self._pending:
                     return
                 self._current, self._pending = None, self._pending - 1
                 if not self._pending:

@@ -11,7 +11,7 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.cpu.clock_meters import CPU, MAX_CPUS, best_meter
 from stallwatch.probes.pacing import spread
 from stallwatch.probes.probe import Context, Probe, Unavailable
-from stallwatch.samples import ClockLimits, Clocks
+from stallwatch.samples import ClockLimits, Clocks, CpuLoad, Jobs
 from stallwatch.util.cpulist import format_cpulist, parse_cpulist
 
 # Settings are read less often than clocks: there are several files for each CPU.
@@ -25,6 +25,7 @@ BUSY_SHARE = 0.4
 class ClocksProbe(Probe):
     name = "clocks"
     yields = Clocks
+    needs = (Jobs, CpuLoad)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -63,7 +64,7 @@ class ClocksProbe(Probe):
 
     def _choose(self) -> Sequence[int]:
         """Of the busy CPUs: those of ranks, those that were read before, and a spread of the rest."""
-        load, jobs = self.context.load, self.context.jobs
+        load, jobs = self.latest(CpuLoad), self.jobs
         if load is None:
             return spread(self._cpus, MAX_CPUS)
         busy = {cpu for cpu, share in zip(load.cpus, load.busy, strict=True) if share >= BUSY_SHARE}

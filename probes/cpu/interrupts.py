@@ -5,7 +5,7 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.files.procfs.interrupts import parse_columns
 from stallwatch.probes.files.procfs.net_dev import parse_net_dev
 from stallwatch.probes.probe import Context, Probe
-from stallwatch.samples import Interrupts, IrqCpu, IrqLine
+from stallwatch.samples import CpuLoad, Interrupts, IrqCpu, IrqLine, Jobs
 
 # /proc/interrupts has megabytes on a wide node, so it is read only for a job's CPU that is above this share.
 SUSPECT_SHARE = 0.08
@@ -15,6 +15,7 @@ LINES = 3
 class InterruptsProbe(Probe):
     name = "interrupts"
     yields = Interrupts
+    needs = (Jobs, CpuLoad)
     loader = "procfs"
 
     def __init__(self, context: Context) -> None:
@@ -50,7 +51,7 @@ class InterruptsProbe(Probe):
         )
 
     def _suspects(self) -> set[int]:
-        load = self.context.load
-        used = {rank.cpu for job in self.context.jobs for rank in job.ranks}
+        load = self.latest(CpuLoad)
+        used = {rank.cpu for job in self.jobs for rank in job.ranks}
         shares = zip(load.cpus, load.irq, strict=True) if load else ()
         return {cpu for cpu, share in shares if share >= SUSPECT_SHARE and cpu in used}

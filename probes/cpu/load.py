@@ -37,6 +37,4 @@ class CpuProbe(Probe):
         if not rows:
             return None
         busy, steal, irq, system = zip(*rows.values(), strict=True)
-        load = CpuLoad(source="/proc/stat", cpus=tuple(rows), busy=busy, steal=steal, irq=irq, system=system)
-        self.context.load = load
-        return load
+        return CpuLoad(source="/proc/stat", cpus=tuple(rows), busy=busy, steal=steal, irq=irq, system=system)

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.probe import Context
 from stallwatch.probes.sandbox.isolation import Lifeline
 from stallwatch.samples.devices import Hang
@@ -32,13 +33,6 @@ class Reply(msgspec.Struct):
     code: int | None = None
 
 
-def has_left(context: Context) -> bool:
-    """Whether no child of ours holds the driver."""
-    if (child := context.gpu_child) and child.poll() is not None:
-        context.gpu_child, context.helpers = None, context.helpers - {child.pid}
-    return context.gpu_child is None
-
-
 class Helper:
     def __init__(self, context: Context, make: str) -> None:
         # Not isolated, since pyhlml often lies on the vendor's PYTHONPATH.
@@ -52,7 +46,7 @@ class Helper:
             raise
         assert self._child.stdin and self._child.stdout
         self._context, self._requests, self._replies = context, self._child.stdin, self._child.stdout
-        context.gpu_child, context.helpers = self._child, context.helpers | {self._child.pid}
+        context.shared(GpuState).add_child(self._child)
         self._buffer, self._asked = b"", False
         self._waited_s, self._looked_at = 0.0, time.monotonic()
         self._answered = self._slow = False
@@ -110,4 +104,4 @@ class Helper:
         self._lifeline.close()
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(EXIT_PATIENCE_S)
-        has_left(self._context)
+        self._context.shared(GpuState).reap_child()

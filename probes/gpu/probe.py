@@ -12,7 +12,8 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.devices.accelerators import NVIDIA, PCI, nvidia_gpus
 from stallwatch.probes.devices.pci_identity import full_address
 from stallwatch.probes.gpu.gaudi import Gaudi, gaudi_folders
-from stallwatch.probes.gpu.helper import Helper, Reply, has_left
+from stallwatch.probes.gpu.helper import Helper, Reply
+from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.gpu.tracking import Durations, XidHistory
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
@@ -63,6 +64,7 @@ class GpuProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._state = context.shared(GpuState)
         self._helper: Helper | None = None
         self._start_at: float | None = None
         """For a child that is still to be started."""
@@ -91,18 +93,18 @@ class GpuProbe(Probe):
 
     def _start(self, make: str, loader: str) -> None:
         self._make, self.loader, self._start_at = make, loader, time.monotonic()
-        if has_left(self.context):
+        if self._state.reap_child():
             self._helper, self._start_at = Helper(self.context, make), None
             self._helper.request()  # it starts while the other probes do
 
     def _refuse_if_paused(self) -> None:
-        if time.monotonic() < self.context.gpu_paused_until:
-            has_left(self.context)
+        if time.monotonic() < self._state.paused_until:
+            self._state.reap_child()
             raise Paused("paused by an operator", "`stallwatch pause gpu --end`", retry_s=0.01)
 
     def read(self, span_s: float | None) -> Gpus | None:
         self._refuse_if_paused()
-        if self._start_at and time.monotonic() >= self._start_at and has_left(self.context):
+        if self._start_at and time.monotonic() >= self._start_at and self._state.reap_child():
             self._start(self._make, self.loader)
         reply = self._helper.ask(PATIENCE_S) if self._helper else Reply()
         if self._start_at and not self._gaudis:  # an earlier child has been killed, and cannot leave the driver
@@ -113,18 +115,18 @@ class GpuProbe(Probe):
         return sample
 
     def close(self) -> None:
-        self.context.gpu_users = None
+        self._state.users = None
         helper, self._helper = self._helper, None
         if helper:
             helper.close()
 
     def _sample(self, reply: Reply | Hang) -> Gpus | None:
-        source, paused_until = "HLML" if self._gaudis else "NVML", self.context.gpu_paused_until
+        source, paused_until = "HLML" if self._gaudis else "NVML", self._state.paused_until
         resumed_s = round(time.monotonic() - paused_until, 1) if paused_until else None
         if isinstance(reply, Hang):
             self.limit = Unavailable(f"{source} has not answered for {reply.seconds:.0f} s", "see dmesg")
             if reply.seconds > USERS_HOLD_S:
-                self.context.gpu_users = None
+                self._state.users = None
             address = reply.address and (full_address(reply.address) or reply.address)
             hang = msgspec.structs.replace(reply, address=address)
             sample = Gpus(source=source, hang=hang, resumed_s=resumed_s, xids=self._xids.events())
@@ -152,7 +154,7 @@ class GpuProbe(Probe):
             self._gpu(address, {"source": source} | row, replays.get(address)) for address, row in rows.items()
         )
         complete = not reply.unlisted and all(map(_lists_processes, rows.values()))
-        self.context.gpu_users = _users(gpus) if complete else None
+        self._state.users = _users(gpus) if complete else None
         for address, row in rows.items():
             self._xids.add(address, row.get("xids", ()))
         return Gpus(

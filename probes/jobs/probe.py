@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.jobs.accounting.bpf_threads import BpfThreads
 from stallwatch.probes.jobs.accounting.proc_threads import ProcThreads
 from stallwatch.probes.jobs.activity import ThreadSource
@@ -13,7 +14,9 @@ from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import ProcessTable
+from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import Jobs
+from stallwatch.samples.devices import Gpus
 
 # A process that wants this share of a core may have opened an accelerator.
 WORKING_SHARE = 0.01
@@ -22,6 +25,7 @@ WORKING_SHARE = 0.01
 class JobsProbe(Probe):
     name = "jobs"
     yields = Jobs
+    needs = (Gpus,)
     loader = "ebpf, libbpf"
     deadline_s = 1.0
 
@@ -47,19 +51,17 @@ class JobsProbe(Probe):
         demand: defaultdict[int, float] = defaultdict(float)
         for thread in activity.threads.values() if span_s else ():
             demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
-        self.context.working = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
-        self._holdings.update(self.host, self._table, self.context.working, self.context.gpu_users)
+        self.context.working_pids = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
+        self._holdings.update(self.host, self._table, self.context.working_pids, self.context.shared(GpuState).users)
         members = self._discovery.jobs(demand)
-        if self.context.code:
-            self.context.code.follow(process for job in members for process in job.processes.values())
+        if symbols := self.context.shared_if_made(SymbolCache):
+            symbols.follow(process for job in members for process in job.processes.values())
         self._threads.explain(activity, [job.processes for job in members], span_s or 0.0)
-        self.context.jobs = self._describer.describe(members, activity, span_s)
-        waiting = self._threads.waiting({thread.tid for job in self.context.jobs for thread in job.threads})
+        jobs = self._describer.describe(members, activity, span_s)
+        waiting = self._threads.waiting({thread.tid for job in jobs for thread in job.threads})
         self._table.bury()
-        return Jobs(
-            source=self._threads.source, jobs=self.context.jobs, waiting=waiting, page_bytes=page_bytes(self.host)
-        )
+        return Jobs(source=self._threads.source, jobs=jobs, waiting=waiting, page_bytes=page_bytes(self.host))
 
     def close(self) -> None:
-        self.context.jobs = ()
+        self.context.publish(Jobs())  # other probes must not go on using jobs that may have ended
         self._threads.close()

@@ -51,13 +51,12 @@ class NumaProbe(Probe):
                     distances=self._distances[node],
                 )
             )
-        self.context.numa = Numa(
+        return Numa(
             source=NODES,
             nodes=tuple(nodes),
             accelerator_nodes=self._accelerator_nodes,
             page_bytes=page_bytes(self.host),
         )
-        return self.context.numa
 
     def _read_layout(self) -> None:
         host = self.host

@@ -9,7 +9,7 @@ from stallwatch.probes.files.procfs.numa_maps import parse_private_bytes
 from stallwatch.probes.memory.numa import NODES
 from stallwatch.probes.memory.page_poll import poll_pages
 from stallwatch.probes.probe import Context, Probe
-from stallwatch.samples import FAR_DISTANCE, Numa, Pages, Placement, Rank
+from stallwatch.samples import FAR_DISTANCE, Jobs, Numa, Pages, Placement, Rank
 from stallwatch.util.cpulist import parse_cpulist
 
 # A rank is looked at when it appears, then after four times as long each time, and for at most a thousandth of the
@@ -50,6 +50,7 @@ class _Plan:
 class PlacementProbe(Probe):
     name = "placement"
     yields = Placement
+    needs = (Jobs, Numa)
     loader = "procfs"
     deadline_s = 1.0
 
@@ -62,7 +63,7 @@ class PlacementProbe(Probe):
 
     def read(self, span_s: float | None) -> Placement:
         began = time.monotonic()
-        ranks = {rank.pid: rank for job in self.context.jobs for rank in job.ranks}
+        ranks = {rank.pid: rank for job in self.jobs for rank in job.ranks}
         self._plan = {pid: self._plan.get(pid) or _Plan() for pid in ranks}
         self._pages = {pid: pages for pid, pages in self._pages.items() if pid in ranks}
         for pid, plan in self._plan.items():
@@ -79,7 +80,7 @@ class PlacementProbe(Probe):
 
     def _bytes_by_node(self, rank: Rank) -> dict[int, int] | None:
         """Only numa_maps tells what was interleaved on purpose, but it holds up the rank while it walks its pages."""
-        numa, polled = self.context.numa, poll_pages(self.host, rank.pid) if self.host.live else None
+        numa, polled = self.latest(Numa), poll_pages(self.host, rank.pid) if self.host.live else None
         if polled and numa and not is_suspect(numa, rank, polled):
             return polled
         text = self.host.text(f"/proc/{rank.pid}/numa_maps")

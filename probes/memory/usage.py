@@ -9,7 +9,7 @@ from stallwatch.probes.host import chosen, to_int
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies
-from stallwatch.samples import Job, Memory, MemoryLimit, Ram
+from stallwatch.samples import Job, Jobs, Memory, MemoryLimit, Ram
 
 RECLAIM = ("pgscan", "allocstall", "workingset_refault", "pswpin", "pswpout", "compact_stall")
 FULL_SHARE = 0.9
@@ -30,6 +30,7 @@ _LIMIT_FILES = {
 class MemoryProbe(Probe):
     name = "memory"
     yields = Memory
+    needs = (Jobs,)
     loader = "procfs"
 
     def __init__(self, context: Context) -> None:
@@ -57,7 +58,7 @@ class MemoryProbe(Probe):
         self._reads += 1
         events = {name: rise for name, rise in rises.items() if rise} if rises else None
         # memory.stat makes the kernel gather every CPU's counts, so cgroups are left alone while all is calm.
-        if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_is_held, self.context.jobs)):
+        if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_is_held, self.jobs)):
             self._cgroups = {}
             return Memory(
                 source="/proc/vmstat",
@@ -81,7 +82,7 @@ class MemoryProbe(Probe):
     def _limits(self) -> Iterator[MemoryLimit]:
         host, earlier, self._cgroups = self.host, self._cgroups, {}
         rises: dict[Cgroup, dict[str, int]] = {}
-        for job in self.context.jobs:
+        for job in self.jobs:
             for cgroup in self._hierarchies.above(host, {one.pid for one in job.threads}, "memory"):
                 limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _LIMIT_FILES)
                 limit, file = min(limits, key=lambda pair: pair[0])

@@ -2,30 +2,42 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 
 from stallwatch.errors import reason
 from stallwatch.probes.bpf import perf
 from stallwatch.probes.bpf.stack_maps import Frames, KernelFrames
-from stallwatch.probes.probe import AS_ROOT, Context, Probe, Unavailable
+from stallwatch.probes.probe import AS_ROOT, Context, Probe, SharedState, Unavailable
 from stallwatch.probes.profiling.samplers import BpfSampler, RingSampler, Sampler
-from stallwatch.probes.symbols.cache import UNNAMED, Native, shared_code
+from stallwatch.probes.symbols.cache import UNNAMED, Native, SymbolCache
 from stallwatch.probes.symbols.kallsyms import is_idle
-from stallwatch.samples import Profile, Stack
+from stallwatch.samples import Jobs, Profile, Stack
 
 # Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
 FULL_RATE_CPUS = 32
 ASSUMED_KHZ = 3_000_000
 
 
+class ProfilerState(SharedState):
+    """Holds what others know of the profile probe, or prepare for it."""
+
+    sees_python = False
+    """Whether the profile has Python frames."""
+    reserved_events: Mapping[tuple[tuple[int, int], int], int] = {}
+    """The result of `perf.reserve_events`, if the daemon has given up the right to open perf events."""
+
+
 class ProfileProbe(Probe):
     name = "profile"
     yields = Profile
+    needs = (Jobs,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._state = context.shared(ProfilerState)
         self._sampler = self._choose_sampler()
-        self._lesser, self._code = self.limit, shared_code(context)
+        self._lesser, self._code = self.limit, context.shared(SymbolCache)
         self._cpus: frozenset[int] = frozenset()
         self._events: list[int] = []
         self._cycles_hz = 0
@@ -36,7 +48,7 @@ class ProfileProbe(Probe):
         except Exception:
             self.close()
             raise
-        context.sees_python = bool(self._sampler.python)
+        self._state.sees_python = bool(self._sampler.python)
 
     def _choose_sampler(self) -> Sampler:
         try:
@@ -59,7 +71,7 @@ class ProfileProbe(Probe):
         if span_s is None:
             return None
         self._kernel.refresh()
-        job_pids = {pid for job in self.context.jobs for pid in job.pids}
+        job_pids = {pid for job in self.jobs for pid in job.pids}
         places = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
         natives = iter(self._code.name([place for place in places if place[0] in job_pids]))
         totals: defaultdict[tuple[int, str, Frames, Native, Frames, int], int] = defaultdict(int)
@@ -95,7 +107,7 @@ class ProfileProbe(Probe):
         )
 
     def close(self) -> None:
-        self.context.sees_python = False
+        self._state.sees_python = False
         self._sampler.close()
 
     def _tune(self) -> None:
@@ -103,10 +115,11 @@ class ProfileProbe(Probe):
         config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
         if not cpus:
             raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
+        rates = self.context.rates
         # A long tick takes no more samples than the maps hold of a short one.
-        full_rate_cpus = FULL_RATE_CPUS / max(1.0, self.context.tick_s / self.context.config.interval_s)
-        hz = (config.burst_hz if self.context.burst else config.hz) * min(1.0, full_rate_cpus / len(cpus))
-        hz /= self.context.fewer_stacks
+        full_rate_cpus = FULL_RATE_CPUS / max(1.0, rates.tick_s / self.context.config.interval_s)
+        hz = (config.burst_hz if rates.burst else config.hz) * min(1.0, full_rate_cpus / len(cpus))
+        hz /= rates.stack_divisor
         changed, self._hz = hz != self._hz, hz
         if cpus != self._cpus:
             self._open_events(cpus)
@@ -136,7 +149,7 @@ class ProfileProbe(Probe):
 
     def _attach(self, event: tuple[int, int], clock: str) -> None:
         self._sampler.detach()
-        self._events, self.loader, reserved = [], f"{self._sampler.loader}, {clock}", self.context.reserved_events
+        self._events, self.loader, reserved = [], f"{self._sampler.loader}, {clock}", self._state.reserved_events
         for cpu in sorted(self._cpus):
             if (event, cpu) in reserved:
                 fd = os.dup(reserved[event, cpu])

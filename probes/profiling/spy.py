@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from stallwatch.probes.bpf.stack_maps import python_frame
 from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
+from stallwatch.probes.profiling.profile import ProfilerState
 from stallwatch.probes.sandbox.isolation import Lifeline
-from stallwatch.samples import Spied, Stack
+from stallwatch.samples import Jobs, Profile, Spied, Stack
 
 HZ, WAITING_HZ = 50, 20
 # py-spy writes only when it ends, so it is run again and again.
@@ -84,13 +85,14 @@ class _Round:
 class SpyProbe(Probe):
     name = "py-spy"
     yields = Spied
+    needs = (Jobs, Profile)
     loader = "py-spy"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if context.find_jobs or not self.host.live:
             raise Absent("only for a command that watches a named job by itself", retry_s=3600)
-        if context.sees_python:
+        if context.shared(ProfilerState).sees_python:
             raise Absent("BPF reads the Python frames", retry_s=60)
         # shutil.which does not count the capabilities by which a user may enter a private folder.
         ours = os.path.join(sysconfig.get_path("scripts"), "py-spy")
@@ -126,7 +128,7 @@ class SpyProbe(Probe):
                 self._end(one)
 
     def _wanted(self) -> list[tuple[int, bool]]:
-        ranks = [rank for job in self.context.jobs for rank in job.ranks]
+        ranks = [rank for job in self.jobs for rank in job.ranks]
         unsure = [
             rank
             for rank in ranks

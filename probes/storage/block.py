@@ -12,7 +12,7 @@ from stallwatch.probes.storage.disk_issuers import Issuers
 from stallwatch.probes.storage.disk_latency import DiskLatency, Traced
 from stallwatch.probes.storage.duty_cycle import GLIMPSE_SHARE, DutyCycle
 from stallwatch.probes.storage.latency_baseline import LatencyBaseline
-from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Transfers
+from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Jobs, Transfers
 
 SECTOR_BYTES = 512
 _GLIMPSING = Unavailable(f"a flood of fast requests: histograms and issuers come from {GLIMPSE_SHARE:.0%} of them")
@@ -30,6 +30,7 @@ def _transfers(requests: int, sectors: int, latency_ms: int, histogram: dict[int
 class BlockProbe(Probe):
     name = "block"
     yields = Disks
+    needs = (Jobs,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -69,7 +70,7 @@ class BlockProbe(Probe):
         source = "block_rq_complete" if self._latency else "/proc/diskstats"
         writers = self._issuers.writers(disks)
         if self._latency and span_s:
-            self._floods.review(disks, self.context.jobs, span_s)
+            self._floods.review(disks, self.jobs, span_s)
             self._latency.trace(GLIMPSE_SHARE * span_s if self._floods.glimpsing else None)
             self.limit = _GLIMPSING if self._floods.glimpsing else None
         return Disks(source=source, disks=tuple(disks), idle=tuple(idle), traced=bool(self._latency), writers=writers)

@@ -36,7 +36,7 @@ class Issuers:
             min(one.size_bytes, disk.writes.size_bytes) for disk in disks for one in disk.issuers if one.in_kernel
         )
         self._ticks_left = LOOK_TICKS if sum(by_kernel) >= WRITE_BACK_BYTES else max(0, self._ticks_left - 1)
-        pids = self._context.working if self._ticks_left else ()
+        pids = self._context.working_pids if self._ticks_left else ()
         rises = self._written.advance({pid: host.table(f"/proc/{pid}/io").get("write_bytes") for pid in pids})
         return tuple(
             Writer(pid=pid, name=host.text(f"/proc/{pid}/comm") or "an exited process", size_bytes=rise)

@@ -9,7 +9,7 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context, Probe
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies
-from stallwatch.samples import IoLimit, IoLimits, IoUnit, Job
+from stallwatch.samples import IoLimit, IoLimits, IoUnit, Job, Jobs
 
 # Limits are looked for this often, and on every tick for a job that waits for a disk for this share of its time.
 LOOK_EVERY_READS = 5
@@ -84,6 +84,7 @@ def _is_weighted(host: Host, cgroup: Cgroup) -> bool:
 class IoLimitsProbe(Probe):
     name = "io-limits"
     yields = IoLimits
+    needs = (Jobs,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -97,13 +98,11 @@ class IoLimitsProbe(Probe):
         host, due = self.host, self._reads % LOOK_EVERY_READS == 0 or not self.host.live
         self._reads += 1
         self._cgroups = {
-            job.id: (not due and self._cgroups.get(job.id)) or self._above(job)
-            for job in self.context.jobs
-            if job.ranks
+            job.id: (not due and self._cgroups.get(job.id)) or self._above(job) for job in self.jobs if job.ranks
         }
         self._rules = {
             job.id: self._look(job) if due or _waits(job) or self._rules.get(job.id) is None else self._rules[job.id]
-            for job in self.context.jobs
+            for job in self.jobs
             if job.ranks
         }
         cgroups = {rule.cgroup for rules in self._rules.values() for rule in rules or ()}
@@ -123,7 +122,7 @@ class IoLimitsProbe(Probe):
             for job, rules in self._rules.items()
             for rule in rules or ()
         )
-        waiting = {cgroup for job in self.context.jobs if job.ranks and _waits(job) for cgroup in self._cgroups[job.id]}
+        waiting = {cgroup for job in self.jobs if job.ranks and _waits(job) for cgroup in self._cgroups[job.id]}
         return IoLimits(
             limits=limits,
             unreadable_jobs=tuple(job for job, rules in self._rules.items() if rules is None),

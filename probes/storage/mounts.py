@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.files.procfs.mountstats import Totals, parse_llite, parse_mountstats
 from stallwatch.probes.probe import Context, Probe, Unavailable
-from stallwatch.samples import Mount, Mounts
+from stallwatch.samples import Jobs, Mount, Mounts
 
 LLITE = ("/sys/kernel/debug/lustre/llite", "/proc/fs/lustre/llite", "/sys/fs/lustre/llite")
 MAX_VIEWS = 8
@@ -14,6 +14,7 @@ MAX_VIEWS = 8
 class MountsProbe(Probe):
     name = "mounts"
     yields = Mounts
+    needs = (Jobs,)
     loader = "procfs"
 
     def __init__(self, context: Context) -> None:
@@ -46,8 +47,8 @@ class MountsProbe(Probe):
 
     def _totals(self) -> Iterator[tuple[Mount, Totals]]:
         host = self.host
-        ranks = [rank for job in self.context.jobs for rank in job.ranks]
-        threads = (one for job in self.context.jobs for one in job.threads)
+        ranks = [rank for job in self.jobs for rank in job.ranks]
+        threads = (one for job in self.jobs for one in job.threads)
         waiting = {one.pid for one in threads if any(wait.system in ("NFS", "Lustre") for wait in one.waits)}
         if host.live and not waiting:
             return

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stallwatch.probes.probe import Context
+from stallwatch.probes.probe import Context, SharedState
 from stallwatch.probes.processes.table import Image, Process, read_stat
 from stallwatch.probes.symbols.mappings import Mapping, mapping_at, read_mappings
 from stallwatch.probes.symbols.symbolizer import ElfSymbolizer, Python
@@ -50,8 +50,9 @@ class _Space:
     look_at: float = 0.0
 
 
-class SymbolCache:
+class SymbolCache(SharedState):
     def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._host, self._elves = context.host, ElfSymbolizer(context)
         self._spaces: dict[Image, _Space] = {}
         self._of_pid: dict[int, _Space] = {}
@@ -193,8 +194,3 @@ class SymbolCache:
                 space.python, space.runtime = python, mapping.start - mapping.offset + python.runtime
             elif not self.settled and now - space.born < REREAD_AFTER_S:
                 space.look_at = now
-
-
-def shared_code(context: Context) -> SymbolCache:
-    context.code = context.code or SymbolCache(context)
-    return context.code

@@ -67,13 +67,13 @@ def numbers(value):
 def test_the_interval_of_a_fall_is_left_out_and_the_next_is_right(tmp_path, before):
     host, seen = Tree(str(write(tmp_path, node(before - RISE)))), []
     context = Context(host, Config(), resolve_targets(host, [70], []))
-    slots = [ProbeRunner(probe, context) for probe in PROBES if probe.name in COUNTING]
+    runners = [ProbeRunner(probe, context) for probe in PROBES if probe.name in COUNTING]
     for second, total in enumerate((before - RISE, before, 7, 7 + RISE)):
         write(tmp_path, node(total))
-        samples = {slot.kind.name: to_builtins(slot.run(second)) for slot in slots}
+        samples = {runner.kind.name: to_builtins(runner.run(second)) for runner in runners}
         seen.append({name: sample and sample | {"clock": 0} for name, sample in samples.items()})
     _, rising, fallen, again = seen
-    assert len(slots) == len(COUNTING) and {slot.status().state for slot in slots} <= {"ok", "limited"}
+    assert len(runners) == len(COUNTING) and {runner.status().state for runner in runners} <= {"ok", "limited"}
     for name in COUNTING:
         assert again[name] == rising[name] != fallen[name], name
         assert all(0 <= number <= max(numbers(rising[name])) for number in numbers(fallen[name])), name

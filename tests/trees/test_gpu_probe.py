@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.config import Config
 from stallwatch.probes.gpu.probe import GpuProbe
+from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context, Unavailable
 from stallwatch.samples import Missing
@@ -80,11 +81,11 @@ def hang_of(probe):
 def test_the_users_of_the_gpus_are_known_only_while_every_gpu_lists_its_processes(driver, start, second_gpu, users):
     driver.set(1, **second_gpu)
     probe = start()
-    assert probe.context.gpu_users is None
+    assert probe.context.shared(GpuState).users is None
     reading(probe)
-    assert probe.context.gpu_users == users
+    assert probe.context.shared(GpuState).users == users
     probe.close()
-    assert probe.context.gpu_users is None
+    assert probe.context.shared(GpuState).users is None
 
 
 @pytest.mark.parametrize(("mhz", "drains"), [(1965, False), (900, True)])
@@ -212,7 +213,7 @@ def test_a_gpu_that_is_being_initialised_gets_longer_than_a_call_that_hangs_late
 def test_our_own_stopped_child_is_no_hung_driver(start):
     probe = start()
     reading(probe)
-    os.kill(probe.context.gpu_child.pid, signal.SIGSTOP)
+    os.kill(probe.context.shared(GpuState).child.pid, signal.SIGSTOP)
     with pytest.raises(Unavailable, match="was stopped"):
         hang_of(probe)
 

@@ -43,7 +43,8 @@ def cpufreq(**values):
 
 def test_clocks_are_read_for_some_busy_cpus_with_every_ranks_and_a_cap_on_all_is_seen(tmp_path):
     node = Node(tmp_path, cpufreq(scaling_cur_freq=3_000_000, scaling_max_freq=3_800_000))
-    node.context.load, node.context.jobs = cpu_load(*[0.0] * 28, *[1.0] * 100), job(rank(cpu=77)).jobs
+    node.context.publish(cpu_load(*[0.0] * 28, *[1.0] * 100))
+    node.context.publish(job(rank(cpu=77)))
     probe = ClocksProbe(node.context)
     node.read(probe)
     read = [cpu for cpu, mhz in enumerate(node.read(probe, times=3).mhz) if mhz]

@@ -13,7 +13,7 @@ from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
 from stallwatch.probes.jobs.reasons import why
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import ProcessTable
-from stallwatch.probes.symbols.cache import shared_code
+from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import GIL, Connection, Stack
 
 ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
@@ -70,7 +70,7 @@ _SLEEP = Cause("sleep")
 
 class BpfWaits:
     def __init__(self, context: Context, program: Program, table: ProcessTable) -> None:
-        self._context, self._table, self._code = context, table, shared_code(context)
+        self._context, self._table, self._code = context, table, context.shared(SymbolCache)
         self._kernel, self._python = KernelFrames(context.host, kernel_addresses(program)), PythonFrames(program)
         self._settings = program.map("settings", "I", "QQ")
         self._waits = program.map("waits", "40s2Q4I", "QQ")
@@ -89,7 +89,7 @@ class BpfWaits:
 
     def begin(self, now_ns: int) -> None:
         """What is waited from now on is the next interval's."""
-        self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.burst else STACK_HZ))
+        self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.rates.burst else STACK_HZ))
         self._ended, self._now_ns = self._waits.items(drain=True), now_ns
 
     def follow(self) -> None:
@@ -193,7 +193,7 @@ class BpfWaits:
         for (pid, tid, kernel_stack, drawn), wait_ns in self._spots.items():
             spots[pid, tid if tid == pid or tid in described else 0, kernel_stack, drawn] += wait_ns
         kept, rest_ns = list(spots), Counter[int]()
-        if len(kept) > (most := MAX_STACKS // self._context.fewer_stacks):
+        if len(kept) > (most := MAX_STACKS // self._context.rates.stack_divisor):
             kept.sort(key=lambda key: (not key[1], -spots[key]))
             for key in kept[most:]:
                 rest_ns[key[0]] += spots[key]

@@ -44,7 +44,7 @@ class Discovery:
         self._ticks += 1
         self._places.next_tick()
         self._programs.next_tick()
-        self._working = frozenset(self._context.working)
+        self._working = frozenset(self._context.working_pids)
         self._named = {target: self._members_of(target) for target in self._context.targets}
         jobs = {
             target.id: Members(target.id, "named", processes, target.cgroup, self._around(target, processes))

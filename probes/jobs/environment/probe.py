@@ -13,8 +13,8 @@ from stallwatch.probes.jobs.environment import collectives, direct_storage
 from stallwatch.probes.jobs.environment.process import RankProcess
 from stallwatch.probes.probe import ChangeFilter, Context, Probe, Unavailable
 from stallwatch.probes.sandbox.isolation import leave_descriptors
-from stallwatch.probes.symbols.cache import shared_code
-from stallwatch.samples import Job
+from stallwatch.probes.symbols.cache import SymbolCache
+from stallwatch.samples import Job, Jobs
 from stallwatch.samples.environment import Collectives, CuFile, DirectHost, SourcedValue, Views
 
 log = logging.getLogger("stallwatch")
@@ -62,6 +62,7 @@ def _as_unicode(found: _Found) -> _Found:
 class ViewsProbe(Probe):
     name = "job-view"
     yields = Views
+    needs = (Jobs,)
     loader = "procfs"
     deadline_s = 2.0
 
@@ -74,7 +75,7 @@ class ViewsProbe(Probe):
         self._direct_io = direct_storage.DirectIo()
 
     def read(self, span_s: float | None) -> Views | None:
-        jobs = [job for job in self.context.jobs if job.ranks and job.origin != "busiest"]
+        jobs = [job for job in self.jobs if job.ranks and job.origin != "busiest"]
         if not jobs and not self.host.live:
             raise Unavailable("the tree shows no job", "copy /proc/PID of its ranks, or give `analyze` its log")
         self._ticks += 1
@@ -91,7 +92,7 @@ class ViewsProbe(Probe):
 
     def _reads_memory(self, job: Job) -> bool:
         """The reader of symbols is a child process, which is started for this only where a job has accelerators."""
-        return self.host.live and bool(self.context.code or job.gpus)
+        return self.host.live and bool(self.context.shared_if_made(SymbolCache) or job.gpus)
 
     def _look(self, job: Job) -> _Look:
         look = self._looks.get(job.id)
@@ -106,7 +107,7 @@ class ViewsProbe(Probe):
                 self._ticks + look.pause,
                 min(2 * look.pause, LONGEST_PAUSE_TICKS),
             )
-            address = shared_code(self.context).environ_address(look.pid) if self._reads_memory(job) else None
+            address = self.context.shared(SymbolCache).environ_address(look.pid) if self._reads_memory(job) else None
             look.thread = threading.Thread(
                 target=look.take, args=(self.host, job, address), name="job view", daemon=True
             )

@@ -10,11 +10,11 @@ from stallwatch.daemon.sampling.budget import CpuBudget, own_cpu_s
 
 def levels(shares, interval_s=1.0):
     budget, cpu_s, seen = CpuBudget(BudgetConfig(cpu_share=0.02, period_s=10), interval_s), 0.0, []
-    budget.review(0.0, cpu_s)
+    budget.update(0.0, cpu_s)
     for period, share in enumerate(shares, 1):
         assert budget.is_due(10.0 * period) and not budget.is_due(10.0 * period - 1)
-        budget.review(10.0 * period, cpu_s := cpu_s + 10 * share)
-        seen.append((budget.fewer_stacks, budget.tick_s))
+        budget.update(10.0 * period, cpu_s := cpu_s + 10 * share)
+        seen.append((budget.stack_divisor, budget.tick_s))
     return seen, budget.shedding
 
 

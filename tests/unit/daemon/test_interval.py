@@ -16,18 +16,18 @@ class Node:
 
     def __init__(self, config=None):
         config = config or Config()
-        self.engine, self.pace, self.clock = Engine(config, "gpu-17"), AdaptiveInterval(config), 0
+        self.engine, self.interval, self.clock = Engine(config, "gpu-17"), AdaptiveInterval(config), 0
 
     def play(self, *shares, dropped=0, job_id="slurm:8812"):
         lengths = []
         for share in shares:
-            lengths.append(span_s := self.pace.tick_s)
+            lengths.append(span_s := self.interval.tick_s)
             self.clock += span_s
             ledger = Ledger(wall_s=span_s, running_s=span_s * (1 - share), cpu_wait_s=span_s * share, quota_s=0.0)
             holders = (Holder(pid=9, name="backup", wait_s=ledger.cpu_wait_s),)
             jobs = Jobs(jobs=(replace(job(rank(ledger=ledger, holders=holders)).jobs[0], id=job_id),))
             changes = self.engine.step(frame(self.clock, jobs, tick_s=span_s if span_s > 1 else None))
-            self.pace.review(self.engine, changes, dropped)
+            self.interval.update(self.engine, changes, dropped)
         return lengths
 
 

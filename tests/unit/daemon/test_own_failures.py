@@ -87,8 +87,8 @@ def test_nothing_is_ruled_out_while_the_tracker_fails(monkeypatch):
         (Accounts, "note"),
         (TickBuilder, "take"),
         (Store, "add"),
-        (AdaptiveInterval, "review"),
-        (AdaptiveInterval, "stir"),
+        (AdaptiveInterval, "update"),
+        (AdaptiveInterval, "speed_up"),
     ],
 )
 def test_the_loop_outlives_a_consumer_that_fails_and_status_names_it(monkeypatch, tmp_path, owner, method):

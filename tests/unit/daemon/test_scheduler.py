@@ -61,7 +61,7 @@ def test_a_hung_probe_costs_one_thread_and_comes_back(beside_steady):
     scheduler = beside_steady(read, deadline_s=0.05)
     (missing,) = of(Missing, collect(scheduler, lambda samples: len(of(Pressure, samples)) >= 6))
     assert (missing.kind, len(calls)) == ("Iommu", 1) and "has not answered" in missing.reason
-    assert [slot.status().state for slot in scheduler.slots] == ["hung", "ok"]
+    assert [runner.status().state for runner in scheduler.runners] == ["hung", "ok"]
     release.set()
     collect(scheduler, lambda samples: len(of(Iommu, samples)) >= 2)
 
@@ -86,7 +86,7 @@ def test_an_unavailable_probe_says_what_would_enable_it(beside_steady):
 
     scheduler = beside_steady(read)
     (missing,) = of(Missing, collect(scheduler, lambda samples: len(of(Pressure, samples)) >= 4))
-    assert (missing.enable, scheduler.slots[0].status().enable) == ("buy one", "buy one")
+    assert (missing.enable, scheduler.runners[0].status().enable) == ("buy one", "buy one")
 
 
 def test_each_probe_has_its_own_interval(beside_steady):
