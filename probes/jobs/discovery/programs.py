@@ -36,7 +36,7 @@ COLLECTIVE_THREADS = ("gloo_tcp_loop", "pt_gloo_", "pt_nccl_", "NCCL ")
 STORE_THREAD = "pt_tcpstore"
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish")
 _PYTHON = re.compile(r"(?:python|pypy)[\d.]*t?|pt_\w+")
-_OUR_HELPER = re.compile(r"(?:^|/)probes/(?:code/elf_child|gpu/child|views/topology_xml)\.py$")
+_OUR_HELPER = re.compile(r"/stallwatch/probes/[\w/]+\.py$")
 MAX_NAME = 64
 
 # Loading a framework adds at least 16 MiB to a process, so its libraries are read only when it has grown by that.
