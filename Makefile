@@ -31,6 +31,10 @@ else
 	$(BIN)/pytest tests/live tests/lab $(SIDE_BY_SIDE:%=--ignore=%)
 endif
 
+# Needs no root and no system package.
+test-fast: .venv/dev
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(or $(ARGS),tests/unit)
+
 # Installs from each file of dist/ and from git, on the oldest and the newest Python.
 test-install: dist
 	$(BIN)/pytest tests/install $(ARGS)
