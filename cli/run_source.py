@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.hangup import scratch_folder
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress import reading, watching
+from stallwatch.cli.progress_bar import reading, watching
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, worst_first

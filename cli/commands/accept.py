@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stallwatch.cli.connect import load_config
 from stallwatch.cli.options import FILE, NAME, Scope, config_option, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress import reading
+from stallwatch.cli.progress_bar import reading
 from stallwatch.cli.render import to_json
 from stallwatch.cli.run_source import RunSource
 from stallwatch.config import Config

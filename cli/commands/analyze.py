@@ -7,7 +7,7 @@ import click
 
 from stallwatch.cli.connect import load_config
 from stallwatch.cli.options import NAME, config_option, job_options, json_option, range_options, require_option
-from stallwatch.cli.progress import reading
+from stallwatch.cli.progress_bar import reading
 from stallwatch.cli.render import show_answer
 from stallwatch.util.times import Range
 

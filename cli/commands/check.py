@@ -13,7 +13,7 @@ from stallwatch.cli.options import (
     require_option,
     scope_options,
 )
-from stallwatch.cli.progress import HISTORY, progress, watching
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, watching
 from stallwatch.cli.render import show_answer
 from stallwatch.schema.verdicts import Answer, brief
 from stallwatch.util.times import Range
@@ -25,7 +25,7 @@ def _of_the_past(scope: Scope, within: Range) -> Answer:
     from stallwatch.cli.past import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    with node_history(scope, within) as past, progress(HISTORY):
+    with node_history(scope, within) as past, progress(READING_HISTORY):
         answer = read_excerpt(past.path, past.within, scope.jobs).answer
     if past.is_live:
         return answer

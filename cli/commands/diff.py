@@ -9,7 +9,7 @@ import click
 from stallwatch.cli.connect import is_absent, load_config
 from stallwatch.cli.options import FILE, NAME, Scope, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress import HISTORY, progress, reading
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
 from stallwatch.cli.render import to_json
 from stallwatch.errors import StallwatchError
 from stallwatch.util.times import Range, parse_time
@@ -46,7 +46,7 @@ def _read(side: str, socket: str | None) -> "Excerpt":
         question = AnalyzeOptions(load_config(None), within=within)
         with reading(path):
             return read_inputs([path], question)
-    with node_history(Scope(socket), within) as past, progress(HISTORY):
+    with node_history(Scope(socket), within) as past, progress(READING_HISTORY):
         return read_excerpt(past.path, past.within, profiles=True)
 
 

@@ -7,7 +7,7 @@ import click
 
 from stallwatch.cli.options import FILE, Scope, duration_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, make_file
-from stallwatch.cli.progress import progress
+from stallwatch.cli.progress_bar import progress
 from stallwatch.text import count, printable, size
 from stallwatch.util.times import Range
 

@@ -8,7 +8,7 @@ import click
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress import HISTORY, progress, reading, watching
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading, watching
 from stallwatch.errors import StallwatchError
 from stallwatch.util.profiles import MICROSECONDS, Folded
 from stallwatch.util.times import Range, span_text
@@ -21,7 +21,7 @@ SUFFIXES |= dict.fromkeys((".pprof", ".pb", ".gz", ".prof"), "pprof")
 def _of_history(path: Path, within: Range, jobs: tuple[str, ...], off_cpu: bool) -> tuple[Folded, str, str]:
     from stallwatch.daemon.history.excerpt import read_profile
 
-    with progress(HISTORY):
+    with progress(READING_HISTORY):
         folded, span = read_profile(path, within, jobs, off_cpu=off_cpu)
     return folded, MICROSECONDS, f", {span_text(*span)}"
 

@@ -4,7 +4,7 @@ import click
 
 from stallwatch.cli.nodes.options import RemoteOptions, reach_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
-from stallwatch.cli.progress import progress
+from stallwatch.cli.progress_bar import progress
 from stallwatch.cli.render import to_json
 from stallwatch.util.times import Range
 

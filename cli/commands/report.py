@@ -13,7 +13,7 @@ from stallwatch.cli.connect import load_config
 from stallwatch.cli.nodes.options import RemoteOptions, reach_options
 from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress import HISTORY, progress, reading
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
 from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _excerpt(
     from stallwatch.cli.past import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    with node_history(scope, within, duration) as past, progress(HISTORY):
+    with node_history(scope, within, duration) as past, progress(READING_HISTORY):
         return read_excerpt(past.path, past.within, (*scope.jobs, *jobs), profiles=True)
 
 

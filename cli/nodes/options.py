@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stallwatch.cli.options import Command, duration_option
-from stallwatch.cli.progress import reading
+from stallwatch.cli.progress_bar import reading
 from stallwatch.errors import StallwatchError
 from stallwatch.text import some_of
 from stallwatch.util.times import Range, ago_s

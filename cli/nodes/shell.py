@@ -18,7 +18,7 @@ from ClusterShell.Task import task_self
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.cli.nodes.files import slim
 from stallwatch.cli.offline.answers import MalformedAnswer, NoAnswer, decode_answer
-from stallwatch.cli.progress import bar, progress
+from stallwatch.cli.progress_bar import progress
 from stallwatch.text import count
 
 MAX_NODES = 100_000
@@ -94,9 +94,9 @@ def ask(nodes: str, asking: Asking) -> NodeAnswers:
     command = f"{asking.command} | tr -d '\\n'"
     task.shell(command, nodes=wanted, handler=replies, timeout=asking.timeout_s, stderr=True, stdin=False)
 
-    def meter(passed_s: float) -> str:
+    def meter(elapsed_s: float) -> tuple[float, str]:
         done = len(roll.answers) + len(roll.unanswered)
-        return f"{bar(done / total)} {done} of {count(total, 'node')}, {passed_s:.0f} s"
+        return done / total, f"{done} of {count(total, 'node')}, {elapsed_s:.0f} s"
 
     roll, total = replies.roll, len(wanted)
     try:
