@@ -1,1 +1,1 @@
-"""The `stallwatch` command."""
+"""Implements the `stallwatch` command. `main.py` lists its subcommands, and `commands/` has a module for each."""

@@ -1,4 +1,4 @@
-"""Runs a command as if nothing stood between it and its caller."""
+"""Runs a command with the environment, limits and signals that it would have if our caller had started it directly."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 POSIX_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
-def _first_environment() -> dict[bytes, bytes]:
+def _original_environment() -> dict[bytes, bytes]:
     """Returns the environment as we were given it. Python adds LC_CTYPE under the C locale."""
     try:
         with open("/proc/self/environ", "rb") as file:
@@ -41,10 +41,12 @@ def _ignored_by_parent_shell() -> int:
 
 
 class Child:
+    """Starts a command, forwards signals to it and waits for it. It can be started again once it has ended."""
+
     def __init__(self, command: Sequence[str]) -> None:
-        """Make it before any thread: each must inherit the blocked signals, for `wait` to get them all."""
+        """Blocks all signals. Call it before any thread starts: each must inherit the mask, or `wait` misses some."""
         self._command = list(command)
-        self._environment = _first_environment()
+        self._environment = _original_environment()
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         from_launcher = self._environment.pop(IGNORED_VARIABLE.encode(), None)
@@ -52,7 +54,7 @@ class Child:
         self._dispositions = {
             number: signal.SIG_IGN if ignored >> (number - 1) & 1 else signal.SIG_DFL for number in IGNORED_BY_PYTHON
         }
-        if signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN:  # which throws exit statuses away
+        if signal.signal(signal.SIGCHLD, signal.SIG_DFL) is signal.SIG_IGN:  # SIG_IGN would discard exit statuses
             self._dispositions[signal.SIGCHLD] = signal.SIG_IGN
         self.signalled = False
         """Whether somebody has asked the command to end."""
@@ -128,13 +130,13 @@ class Child:
             processes = psutil.wait_procs(processes, timeout=1.0 if number == signal.SIGTERM else 0.2)[1]
 
     def _poll(self) -> int | None:
-        with suppress(ChildProcessError):  # raised for one that has ended, since that is not asked for
+        with suppress(ChildProcessError):  # raised if the child has ended, since only stops are asked for
             if stopped := os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG):
                 self._relay.stop_as_child_did(stopped.si_status)
         return self._process.poll()
 
     def _spawn(self, command: list[str]) -> "subprocess.Popen[bytes]":
-        def undo_our_changes() -> None:
+        def restore_inherited_state() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
             for number, disposition in self._dispositions.items():
                 signal.signal(number, disposition)
@@ -142,12 +144,17 @@ class Child:
 
         out, errors = self._streams
         return subprocess.Popen(
-            command, env=self._environment, close_fds=False, preexec_fn=undo_our_changes, stdout=out, stderr=errors
+            command,
+            env=self._environment,
+            close_fds=False,
+            preexec_fn=restore_inherited_state,
+            stdout=out,
+            stderr=errors,
         )
 
 
 def exit_as(status: int) -> int:
-    """Dies of the command's signal, so that a shell sees the same; else returns its exit status."""
+    """Returns the command's exit status. If a signal ended it, dies of that signal, so that a shell sees the same."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         hangup.die_of(-status)

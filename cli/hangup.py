@@ -24,7 +24,7 @@ WAKE_SIGNAL = signal.SIGURG
 
 hung_up = threading.Event()
 _lost_reader = threading.Event()
-"""The hangup was that of a pipe or a socket."""
+"""Is set if what hung up was a pipe or a socket, and not a terminal."""
 _scratch_folders: set[str] = set()
 
 

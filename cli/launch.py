@@ -1,4 +1,4 @@
-"""The entry point behind `launcher.c`. An install that has no launcher starts at `main.main`."""
+"""Is the entry point that `launcher.c` executes. An install that has no launcher starts at `main.main`."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ IGNORED_VARIABLE = "STALLWATCH_IGNORED_SIGNALS"
 
 
 def main() -> NoReturn:
-    """Takes the command's own name, by which the daemon knows our processes, and runs the command."""
+    """Renames the process to `stallwatch`, by which the daemon recognises our processes, and runs the command."""
     sys.argv[0] = os.path.join(os.path.dirname(sys.argv[0]), "stallwatch")
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write("stallwatch")

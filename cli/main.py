@@ -1,4 +1,4 @@
-"""The entry point: finds the command, and turns every failure into one line and an exit status."""
+"""Finds and runs the subcommand, and turns every failure into one line and an exit status."""
 
 import importlib
 import io
@@ -15,7 +15,7 @@ from stallwatch.cli.progress import warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.version import VERSION
 
-# Each is in the module of its name. These lines stand here so that listing them imports none.
+# Each command is in the module of its name in `commands/`. The summaries are here so that `--help` imports none.
 COMMANDS = {
     "top": "Show the verdicts and the node, live.",
     "check": "Give one answer now, or on a range of the history.",
@@ -41,7 +41,9 @@ COMMANDS = {
 }
 
 
-class Commands(click.Group):
+class LazyCommands(click.Group):
+    """Imports a subcommand's module only when that subcommand is used."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -56,7 +58,7 @@ class Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="stallwatch")
 @click.pass_context
 def stallwatch(ctx: click.Context) -> None:
@@ -66,7 +68,9 @@ def stallwatch(ctx: click.Context) -> None:
         ctx.with_resource(end_with_terminal(also_pipe=ctx.invoked_subcommand == "watch"))
 
 
-class _OneLine(logging.Handler):
+class _WarningHandler(logging.Handler):
+    """Prints each log record as a one-line warning, without its traceback."""
+
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         warn(record.getMessage() + (f": {type(error).__name__}: {error}" if error else ""))
@@ -81,7 +85,7 @@ def main() -> NoReturn:
     debug = bool(os.environ.get("STALLWATCH_DEBUG"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("stallwatch").addHandler(logging.StreamHandler() if debug else _OneLine())
+    logging.getLogger("stallwatch").addHandler(logging.StreamHandler() if debug else _WarningHandler())
     try:
         sys.exit(stallwatch.main(prog_name="stallwatch", standalone_mode=False) or 0)
     except click.UsageError as error:

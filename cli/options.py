@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Defines the flags that several commands share."""
 
 import re
 import time
@@ -49,10 +49,11 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: str | None) -> f
 
 
 def duration_option(*names: str, help: str) -> Callable[[Command], Command]:
+    """Returns an option that takes a duration, such as `10m`, and passes it on in seconds."""
     return click.option(*names, metavar="TIME", callback=_seconds, help=help)
 
 
-def _moment(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+def _check_time(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     try:
         if value is not None:
             parse_time(value, time.time())
@@ -64,8 +65,8 @@ def _moment(ctx: click.Context, param: click.Parameter, value: str | None) -> st
 def range_options(command: Command) -> Command:
     """Adds `--since` and `--until`, and passes them on as `within`."""
 
-    @click.option("--since", metavar="WHEN", callback=_moment, help=f"Read the history from then on: {FORMS}.")
-    @click.option("--until", metavar="WHEN", callback=_moment, help="And up to then.")
+    @click.option("--since", metavar="WHEN", callback=_check_time, help=f"Read the history from then on: {FORMS}.")
+    @click.option("--until", metavar="WHEN", callback=_check_time, help="And up to then.")
     @wraps(command)
     def with_range(since: str | None, until: str | None, **rest: Any) -> Any:
         return command(within=Range(since, until), **rest)
@@ -73,7 +74,7 @@ def range_options(command: Command) -> Command:
     return with_range
 
 
-def _address(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[str, int] | None:
+def _parse_address(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[str, int] | None:
     if not value:
         return None
     match = re.fullmatch(r"(?:\[([\w:.]*)\]|([\w.-]*)):(\d{1,5})", value, re.ASCII)
@@ -83,6 +84,7 @@ def _address(ctx: click.Context, param: click.Parameter, value: str | None) -> t
 
 
 def known_case(name: str) -> str:
+    """Returns the name if it is a case's id, and raises a usage error if not."""
     from stallwatch.analyzers.registry import CASES
 
     if name not in CASES:
@@ -121,7 +123,7 @@ metrics_option = click.option(
     "--metrics",
     metavar="HOST:PORT",
     envvar="STALLWATCH_METRICS",
-    callback=_address,
+    callback=_parse_address,
     help="Serve Prometheus metrics there. With no HOST, on every IPv4 address.",
 )
 job_option = click.option(
@@ -142,7 +144,7 @@ _cgroup_option = click.option(
 
 @dataclass(frozen=True)
 class Scope:
-    """Whom to ask, and about which jobs."""
+    """Says which daemon or config a command uses, and which jobs it is about."""
 
     socket: str | None = None
     config: Path | None = None
@@ -150,7 +152,7 @@ class Scope:
     cgroups: tuple[str, ...] = ()
 
     def refuse_socket(self, source: str) -> None:
-        """The flag, that is; the environment variable may stand."""
+        """Raises a usage error if `--socket` was given along with `source`. STALLWATCH_SOCKET is no error."""
         if click.get_current_context().get_parameter_source("socket") is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError(f"--socket does not go with {source}")
 
@@ -159,7 +161,7 @@ class Scope:
         return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups))
 
     def for_recording(self) -> tuple[str, ...]:
-        """The ids of the named jobs, for a command that reads a file."""
+        """Returns the ids of the named jobs, and refuses the flags that do not go with reading a recording."""
         self.refuse_socket("a recording")
         if self.config:
             raise click.UsageError("--config does not go with a recording, which has its own settings")
@@ -167,6 +169,7 @@ class Scope:
 
 
 def job_options(command: Command) -> Command:
+    """Adds `--pid` and `--cgroup`."""
     return _pid_option(_cgroup_option(command))
 
 

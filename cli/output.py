@@ -1,4 +1,4 @@
-"""Output files: refused before the work if they cannot be written, and never left half written."""
+"""Writes output files: one that cannot be written is refused before the work, and none is left half written."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     It finds that out by opening, since `os.access` ignores capabilities and gives no reason.
     """
     for given in (file for one in inputs for file in (one, one / "stallwatch.db")):
-        with suppress(OSError):  # whoever reads the input reports that
+        with suppress(OSError):  # the input's reader reports a missing input
             if given.samefile(path):
                 raise click.UsageError(f"the output would replace {given}")
     try:
@@ -58,19 +58,19 @@ def make_file(path: Path, make: Callable[[Path], object]) -> None:
     """
     try:
         with ExitStack() as stack:
-            mode, beside = _mode(path), None
+            mode, draft_folder = _mode(path), None
             if not path.is_symlink() and (mode is None or stat.S_ISREG(mode)):
                 try:
-                    beside = stack.enter_context(scratch_folder(path.parent))
+                    draft_folder = stack.enter_context(scratch_folder(path.parent))
                 except OSError as error:
                     # On a full disk, writing through would lose the earlier file.
                     if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                         raise
-            make(draft := (beside or stack.enter_context(scratch_folder())) / "draft")
-            if beside:
+            make(draft := (draft_folder or stack.enter_context(scratch_folder())) / "draft")
+            if draft_folder:
                 draft.replace(path)
                 return
-            with draft.open("rb") as made, path.open("wb") as out:  # such as /dev/stdout
-                shutil.copyfileobj(made, out)
+            with draft.open("rb") as source, path.open("wb") as out:  # such as /dev/stdout
+                shutil.copyfileobj(source, out)
     except OSError as error:
         raise StallwatchError(f"cannot write {path}: {reason(error)}") from None

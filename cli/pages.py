@@ -1,4 +1,4 @@
-"""A case's page, for `explain` and for `docs/cases.md`. Run this module to print the latter."""
+"""Formats each case's page, for `explain` and for `docs/cases.md`. Run this module to print the latter."""
 
 import textwrap
 from typing import Any
@@ -23,6 +23,7 @@ def _thresholds(case: Case[Any]) -> dict[str, Any]:
 
 
 def sections(case: Case[Any]) -> list[tuple[str, str]]:
+    """Returns the label and the text of each section of a case's page."""
     page = case.page
     thresholds = (
         f"`{name}` (unset)" if value is None else f"`{name} = {value}`" for name, value in _thresholds(case).items()
@@ -43,6 +44,7 @@ def page_json(case: Case[Any]) -> dict[str, Any]:
 
 
 def markdown() -> str:
+    """Returns the text of `docs/cases.md`."""
     parts = [INTRODUCTION]
     for case in CASES.values():
         parts.append(f"## {case.id}\n\n{case.page.title}.\n")

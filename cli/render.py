@@ -1,4 +1,4 @@
-"""Verdicts and answers as text for people, and as JSON."""
+"""Formats verdicts and answers as text for people, and as JSON."""
 
 import shutil
 import textwrap
@@ -24,21 +24,22 @@ def to_json(value: object, *, compact: bool = False) -> str:
 
 
 def paragraph(label: str, text: str, indent: int = INDENT) -> str:
-    """A label and its wrapped text. What stands in backquotes is never broken, so that it can be pasted."""
+    """Returns a label and its wrapped text. Text in backquotes is never broken, so that it can be pasted."""
     parts = printable(text).split("`")
-    glued = "`".join(part.replace(" ", "\0") if index % 2 else part for index, part in enumerate(parts))
+    unbreakable = "`".join(part.replace(" ", "\0") if index % 2 else part for index, part in enumerate(parts))
     width = max(50, min(shutil.get_terminal_size((110, 24)).columns, 110))
-    lines = textwrap.wrap(glued, width - indent, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(unbreakable, width - indent, break_long_words=False, break_on_hyphens=False)
     return f"{label:<{indent}}" + f"\n{'':<{indent}}".join(lines).replace("\0", " ")
 
 
 def labelled(sections: Mapping[str, Iterable[str]], indent: int = INDENT) -> str:
-    """Each section's lines as paragraphs, with its label before the first."""
+    """Returns each section's lines as paragraphs, with the section's label before the first."""
     rows = ((label, index, line) for label, lines in sections.items() for index, line in enumerate(filter(None, lines)))
     return "\n".join(paragraph("" if index else label, line, indent) for label, index, line in rows)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns the rows in left-aligned columns."""
     cells = [list(map(printable, row)) for row in (head, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -49,7 +50,13 @@ def evidence_value(evidence: Evidence) -> str:
     return printable(f"{value}{'' if evidence.unit.startswith('%') else ' '}{evidence.unit}".strip())
 
 
+def is_timeless(verdict: Verdict) -> bool:
+    """Returns whether a verdict that was found in files has no known time. Its `since` then means nothing."""
+    return not (verdict.lost or verdict.until)
+
+
 def remarks(verdict: Verdict) -> list[str]:
+    """Returns the short facts that follow a verdict's title. The first is always its period."""
     since = unix_time(verdict.since)
     period = (
         f"from {span_text(since, unix_time(verdict.until))}, closed" if verdict.until else f"since {time_text(since)}"
@@ -65,25 +72,30 @@ def remarks(verdict: Verdict) -> list[str]:
     ]
 
 
-def verdict_block(verdict: Verdict, told: str, rows: Iterable[tuple[str, str]]) -> str:
-    """Its kind and case, what is `told` beside them, and a paragraph for each label and text."""
+def verdict_block(verdict: Verdict, notes: str, rows: Iterable[tuple[str, str]]) -> str:
+    """Returns a title with the verdict's kind, case and `notes`, and a paragraph for each label and text."""
     title = f"{verdict.kind.upper()} {printable(verdict.case)}"
-    head = f"{click.style(title, fg=COLOURS[verdict.kind], bold=verdict.alarming)}  {told}"
+    head = f"{click.style(title, fg=COLOURS[verdict.kind], bold=verdict.alarming)}  {notes}"
     return "\n".join([head, *(paragraph(f"  {label}", text) for label, text in rows)])
 
 
 def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False) -> str:
+    """Formats a verdict in full. `cited` is for one that was found in files, and adds where its evidence is."""
     why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in verdict.evidence)
     sources = dict.fromkeys(evidence.source for evidence in verdict.evidence if evidence.source)
     where = ", ".join(source for source in sources if not any(other.startswith(f"{source}:") for other in sources))
-    rows = [("what", verdict.summary), ("why", why), *[("from", where)] * cited]
+    rows = [("what", verdict.summary), ("why", why)]
+    if cited:
+        rows.append(("from", where))
     rows += [("next", verdict.remedy), ("verify", verdict.verify)]
-    told = remarks(verdict)[1 if cited and not (verdict.lost or verdict.until) else 0 :]  # a file tells no time
-    told += [f"id {printable(verdict.id)}"] * with_id
-    return verdict_block(verdict, ", ".join(told), rows)
+    notes = remarks(verdict)[1:] if cited and is_timeless(verdict) else remarks(verdict)
+    if with_id:
+        notes.append(f"id {printable(verdict.id)}")
+    return verdict_block(verdict, ", ".join(notes), rows)
 
 
 def ledger_parts(ledger: LedgerShares, details: Iterable[LedgerDetail]) -> Iterator[tuple[str, str]]:
+    """Yields the field name and the description of each part of a ledger that has at least 0.5%."""
     for part, words in LEDGER_PARTS.items():
         if (share := getattr(ledger, part)) and share >= 0.005:
             inside = ", ".join(f"{percent(one.share)} {one.name}" for one in details if one.part == part)
@@ -95,6 +107,7 @@ def ledger_lines(ledger: LedgerShares, details: Iterable[LedgerDetail]) -> Itera
 
 
 def cost_text(gpu_hours: float | None, money: float | None, currency: str | None) -> str:
+    """Returns the GPU-hours and the price in parentheses, or an empty string if they are unknown."""
     price = "" if money is None else f", {money:,.2f} {printable(currency or '')}"
     return "" if gpu_hours is None else f" ({figure(gpu_hours)} GPU-hours{price})"
 
@@ -117,6 +130,7 @@ def ranks_line(job: JobSignal) -> str:
 
 
 def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
+    """Yields, for each measured job, its totals, its ledger and its ranks."""
     for job in jobs:
         if job.ledger is None:
             continue
@@ -130,7 +144,7 @@ def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
 
 
 def unchecked_lines(answer: Answer) -> list[str]:
-    """Cases that share a reason share a line."""
+    """Returns a line for each reason why cases are unchecked, which names those cases."""
     by_reason: dict[tuple[str, str | None], list[str]] = {}
     for entry in answer.unjudged:
         by_reason.setdefault((entry.reason, None if entry.reason == NO_FILE else entry.enable), []).append(entry.case)
@@ -149,6 +163,7 @@ def explained_lines(answer: Answer) -> list[str]:
 
 
 def is_of_files(answer: Answer) -> bool:
+    """Returns whether the answer comes from logs or dumps, and not from a live node or a recording."""
     return any(entry.kind != "recording" for entry in answer.inputs)
 
 
@@ -160,7 +175,7 @@ def input_line(entry: Input) -> str:
     return f"{entry.path}: {entry.kind}" + (f" ({some_of(facts, MAX_LISTED)})" if entry.facts else "")
 
 
-def _first_few(lines: list[str], where: str = ", which --json lists") -> list[str]:
+def _truncated(lines: list[str], where: str = ", which --json lists") -> list[str]:
     rest = len(lines) - MAX_LISTED
     return lines if rest < 2 else [*lines[:MAX_LISTED], f"and {rest} more{where}"]
 
@@ -176,14 +191,15 @@ def _break_line(one: Break) -> str:
 
 
 def period_lines(period: Period) -> Iterator[str]:
+    """Yields the period that an answer covers, and then what is missing from it."""
     yield f"{span_text(unix_time(period.since), unix_time(period.until))}, {duration(period.watched_s)} watched"
     if (coarse_s := period.watched_s - period.detailed_s) >= 1:
         yield f"of {duration(coarse_s)}, only each minute's digest is kept"
-    yield from _first_few(list(map(_break_line, period.breaks)), " breaks")
+    yield from _truncated(list(map(_break_line, period.breaks)), " breaks")
 
 
 def headline(answer: Answer) -> str:
-    """For when no verdict alarms."""
+    """Returns the first sentence of an answer in which no verdict is alarming."""
     if any(verdict.kind != "note" for verdict in answer.verdicts):
         return f"No stall or risk on {printable(answer.host)}, silenced ones aside."
     if is_of_files(answer):
@@ -194,6 +210,7 @@ def headline(answer: Answer) -> str:
 
 
 def answer_text(answer: Answer) -> str:
+    """Formats a whole answer, as `check` prints it."""
     blocks = [
         verdict_text(verdict, cited=is_of_files(answer), with_id=bool(answer.period)) for verdict in answer.verdicts
     ]
@@ -203,8 +220,8 @@ def answer_text(answer: Answer) -> str:
         "Period": list(period_lines(answer.period)) if answer.period else [],
         "Over budget": [answer.shedding or ""],
         "Collect next": [answer.collect or ""],
-        "Read": _first_few(list(map(input_line, answer.inputs))) if is_of_files(answer) else [],
-        "Skipped": _first_few([f"{entry.path}: {entry.reason}" for entry in answer.skipped]),
+        "Read": _truncated(list(map(input_line, answer.inputs))) if is_of_files(answer) else [],
+        "Skipped": _truncated([f"{entry.path}: {entry.reason}" for entry in answer.skipped]),
         "Jobs": list(job_lines(answer.signals.jobs or ())),
         "Symptoms": explained_lines(answer),
         "Ruled out": [", ".join(answer.ruled_out)],

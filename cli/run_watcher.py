@@ -24,19 +24,21 @@ from stallwatch.errors import StallwatchError, reason
 if TYPE_CHECKING:
     from stallwatch.client import Client
 
-# With the start of Python, the job starts within 5 s.
-START_PATIENCE_S = 3.5
-# For the answer once the job has ended. Probes of our own take longer, since they have a recording to close.
-DAEMON_PATIENCE_S, OWN_PROBES_PATIENCE_S = 3.0, 10.0
+# Together with Python's own start-up, this lets the job start within 5 s.
+START_TIMEOUT_S = 3.5
+# How long to wait for the answer once the job has ended. An embedded daemon takes longer: it has a recording to close.
+DAEMON_TIMEOUT_S, EMBEDDED_TIMEOUT_S = 3.0, 10.0
 NOT_WATCHED = "the job is not watched"
 _PR_SET_PDEATHSIG = 1
 
 Report = tuple[Literal["waits for", "ready", "answer", "done"], str]
-"""From the watcher to the job's parent. With "ready" comes the daemon's socket, if one is asked."""
+"""A message from the watcher to the job's parent. "ready" carries the daemon's socket, unless it is embedded."""
 
 
 @dataclass(frozen=True)
 class WatchOptions:
+    """Holds the flags of `run` that the watcher process needs."""
+
     scope: Scope
     record: Path | None
     json_out: Path | None
@@ -44,17 +46,17 @@ class WatchOptions:
 
 
 class Watcher:
-    """The end that the job's parent holds. No method raises, and none waits past its deadline."""
+    """Controls the watcher process from the job's parent. No method raises, and none waits past its deadline."""
 
     def __init__(self, options: WatchOptions) -> None:
-        """Forks the watcher. Make it before any thread."""
+        """Forks the watcher. Call it before any thread starts."""
         self._pid: int | None = None
         self._waits_for = "stallwatch's own code"
         self._is_ready = False
         self._socket = ""
         parent = os.getpid()
         try:
-            self._connection, theirs = Pipe()
+            self._connection, watcher_end = Pipe()
             self._pid = os.fork()
         except OSError as error:
             warn(f"{NOT_WATCHED}: cannot start a process for that: {reason(error)}")
@@ -62,31 +64,31 @@ class Watcher:
         if self._pid == 0:
             try:
                 self._connection.close()
-                _watcher_main(parent, theirs, options)
+                _watcher_main(parent, watcher_end, options)
             finally:
                 os._exit(0)
-        theirs.close()
+        watcher_end.close()
 
     def wait_until_ready(self) -> None:
         """Returns when the probes are open, or with a warning when they cannot be or take too long."""
-        for _ in self._reports(START_PATIENCE_S):
+        for _ in self._reports(START_TIMEOUT_S):
             if self._is_ready:
                 return
         if self._pid:
-            warn(f"{NOT_WATCHED} for now: still waiting for {self._waits_for} after {START_PATIENCE_S:g} s")
+            warn(f"{NOT_WATCHED} for now: still waiting for {self._waits_for} after {START_TIMEOUT_S:g} s")
 
     def watch(self, pid: int) -> None:
         self._send(pid)
 
-    def finish(self, patience_s: float | None = None) -> None:
+    def finish(self, timeout_s: float | None = None) -> None:
         """Prints the answer and has the files written, if the job was watched. Then ends the watcher."""
         reports = list(self._reports(0))
         if self._is_ready:
             self._send(None)
-            patience_s = patience_s or (DAEMON_PATIENCE_S if self._socket else OWN_PROBES_PATIENCE_S)
-            reports += self._reports(patience_s)
+            timeout_s = timeout_s or (DAEMON_TIMEOUT_S if self._socket else EMBEDDED_TIMEOUT_S)
+            reports += self._reports(timeout_s)
             if self._pid:
-                warn(f"gave up waiting for {self._waits_for} after {patience_s:g} s")
+                warn(f"gave up waiting for {self._waits_for} after {timeout_s:g} s")
         self.kill()
         for kind, text in reports:
             if kind == "answer":
@@ -107,9 +109,9 @@ class Watcher:
             with suppress(OSError):
                 self._connection.send(message)
 
-    def _reports(self, patience_s: float) -> Iterator[Report]:
+    def _reports(self, timeout_s: float) -> Iterator[Report]:
         """Yields what the watcher reports within this time, and notes its state."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while self._pid and self._connection.poll(max(0.0, deadline - time.monotonic())):
             try:
                 kind, text = self._connection.recv()
@@ -145,6 +147,7 @@ def _watcher_main(parent: int, connection: Connection, options: WatchOptions) ->
 
 
 def _watch(connection: Connection, options: WatchOptions) -> None:
+    """Opens the daemon, watches the job whose PID the parent sends, and delivers the answer when it has ended."""
     from stallwatch.cli.connect import open_daemon
     from stallwatch.cli.output import check_writable, write_file
     from stallwatch.cli.render import answer_text, to_json
@@ -161,7 +164,7 @@ def _watch(connection: Connection, options: WatchOptions) -> None:
     if json_out and json_out.is_file() and not json_out.is_symlink():
         json_out.unlink()  # if the job is not watched, an earlier job's answer must not pass for this one's
     if record:
-        _make_room(record)
+        _move_old_recording(record)
     with open_daemon(scope, record=record, find_jobs=False, waits_for=waits_for) as daemon:
         daemon.client.status()  # the probes are open once it answers
         connection.send(("ready", daemon.socket or ""))
@@ -192,7 +195,7 @@ def _begin(client: "Client", pid: int) -> None:
     client.begin([f"pid:{pid}"])
 
 
-def _make_room(record: Path) -> None:
+def _move_old_recording(record: Path) -> None:
     """Keeps an earlier recording as FILE.old, and refuses to replace any other file."""
     from stallwatch.daemon.history.storefile import explained, is_ours
 

@@ -17,23 +17,23 @@ STOPPED_POLL_S = 0.1
 SI_USER, SI_QUEUE = 0, -1
 
 
-class _Witness:
-    """An idle process in our group, with all signals blocked.
+class _GroupSignalDetector:
+    """Tells whether a signal went to our whole process group, by keeping an idle process in it with all blocked.
 
-    Nothing in a signal says who else it was sent to. One that is pending here too went to the whole group.
+    Nothing in a signal says who else it was sent to. One that is pending in that process too went to the whole group.
     """
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
         self._start()
 
-    def got(self, number: int) -> bool:
-        """Returns whether this signal has reached the witness since it was last asked about."""
-        time.sleep(0.02)  # a sender that goes through a cgroup reaches one process after the other
+    def received_too(self, number: int) -> bool:
+        """Returns whether this signal has reached the idle process since it was last asked about."""
+        time.sleep(0.02)  # a sender that signals a whole cgroup reaches its processes one by one
         status = Host().text(f"/proc/{self._process.pid}/status") if self._process else None
         pending = int(status_field(status, "ShdPnd") or "0", 16)
         self._seen |= {other for other in CATCHABLE if pending >> (other - 1) & 1}
-        if pending:  # only a new process has none pending
+        if pending:  # pending signals cannot be cleared, so start a new process
             self.end()
             self._start()
         was_seen = number in self._seen
@@ -53,30 +53,30 @@ class _Witness:
 
 
 class SignalRelay:
-    """Stands between a child and whoever signals us. Every thread must have `CATCHABLE` blocked."""
+    """Forwards to a child the signals that are sent to us. Every thread must have `CATCHABLE` blocked."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._witness = _Witness()
+        self._detector = _GroupSignalDetector()
         self._waker: int | None = None
 
     def close(self) -> None:
-        self._witness.end()
+        self._detector.end()
 
     def is_for_child(self, received: signal.struct_siginfo) -> bool:
-        """Returns False for what concerns us alone: news of our children, and the signals that we caused."""
-        is_news_of_child = received.si_signo == signal.SIGCHLD and received.si_code > SI_USER
-        return not is_news_of_child and received.si_pid not in (os.getpid(), self._waker)
+        """Returns False for what concerns us alone: SIGCHLD from our children, and the signals that we caused."""
+        is_from_our_child = received.si_signo == signal.SIGCHLD and received.si_code > SI_USER
+        return not is_from_our_child and received.si_pid not in (os.getpid(), self._waker)
 
     def pass_on(self, received: signal.struct_siginfo) -> None:
         """Sends the signal to the child, unless it went to the whole process group and so has reached it already."""
         number = received.si_signo
-        if self._witness.got(number) and os.getpgid(self._pid) == os.getpgrp():
+        if self._detector.received_too(number) and os.getpgid(self._pid) == os.getpgrp():
             while number >= signal.SIGRTMIN and number in signal.sigpending():
-                signal.sigwait({number})  # these queue up, and the witness cannot count them
+                signal.sigwait({number})  # these queue up, and the detector cannot count them
             return
         opposites = STOP_SIGNALS if number == signal.SIGCONT else {signal.SIGCONT} if number in STOP_SIGNALS else set()
-        if opposites & signal.sigpending():  # it has been overruled meanwhile
+        if opposites & signal.sigpending():  # a later stop or continue has overruled it
             return
         if received.si_code == SI_QUEUE:  # its value lies where Python reads `si_status`
             ctypes.CDLL(None).sigqueue(self._pid, number, ctypes.c_long(received.si_status))

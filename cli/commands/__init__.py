@@ -1,1 +1,1 @@
-"""One module a command. Each is imported only when it is used."""
+"""Holds one module for each command. A module is imported only when its command is used."""

@@ -1,4 +1,4 @@
-"""`stallwatch accept`."""
+"""Implements `stallwatch accept`, which passes or fails a node by comparing its benchmark results with a reference."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from stallwatch.cli.options import FILE, NAME, Scope, config_option, json_option
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress_bar import reading
 from stallwatch.cli.render import to_json
-from stallwatch.cli.run_source import RunSource
+from stallwatch.cli.result_source import ResultSource
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
 from stallwatch.text import count, figure, printable
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from stallwatch.probes.files.results.training import TrainingLog
 
 
-class _WithCommand(click.Command):
-    """Click drops the `--`, which here tells a command from files."""
+class _CommandAfterDashes(click.Command):
+    """Keeps the arguments after `--` apart. Click would drop the `--`, which here tells a command from files."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -30,7 +30,7 @@ class _WithCommand(click.Command):
         return super().parse_args(ctx, args[:cut])
 
 
-def _pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> re.Pattern[str] | None:
+def _compile_pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> re.Pattern[str] | None:
     try:
         pattern = None if value is None else re.compile(value, re.MULTILINE)
     except re.error as error:
@@ -40,27 +40,27 @@ def _pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> r
     return pattern
 
 
-def _save(path: Path, source: RunSource, config: Config, log: "type[TrainingLog]", as_json: bool) -> None:
+def _save_reference(path: Path, source: ResultSource, config: Config, log: "type[TrainingLog]", as_json: bool) -> None:
+    """Saves the results as a reference, and keeps an earlier one as FILE.old."""
     from stallwatch.cli.offline.results import saved_reference
 
     if path.is_file() and path.stat().st_size and not saved_reference(str(path)):
-        path.open("rb").close()  # that it cannot be read is the better reason
+        path.open("rb").close()  # if it cannot be read, report that instead
         raise StallwatchError(f"{path} exists and is no reference; choose another name")
-    runs = source.runs(config, log)
+    runs = source.read(config, log)
     reference = runs.as_reference(runs.seen.host if source.command or source.here or source.node else None)
     if path.is_file() and path.stat().st_size:
         write_file(path.with_name(f"{path.name}.old"), path.read_bytes())
     write_file(path, to_json(reference) + "\n")
     lines = [f"Saved {path}, with {count(len(reference.configuration), 'setting')}:"]
     for one in reference.measures:
-        lines.append(
-            f"  {one.name}: {figure(sum(one.values) / len(one.values))} {one.unit}, {count(len(one.values), 'run')}"
-        )
+        mean = sum(one.values) / len(one.values)
+        lines.append(f"  {one.name}: {figure(mean)} {one.unit}, {count(len(one.values), 'run')}")
     lines += [f"This node is not flawless: {one.summary}" for one in runs.seen.verdicts if one.alarming]
     click.echo(to_json(reference) if as_json else "\n".join(map(printable, lines)))
 
 
-@click.command(cls=_WithCommand)
+@click.command(cls=_CommandAfterDashes)
 @click.argument("results", metavar="[RESULT]... [-- CMD]", nargs=-1, type=NAME)
 @click.option(
     "--reference",
@@ -77,8 +77,10 @@ def _save(path: Path, source: RunSource, config: Config, log: "type[TrainingLog]
 )
 @click.option("--here", is_flag=True, help="The files are of this node: take its configuration and faults.")
 @click.option("--node", metavar="FILE", type=NAME, help="Take them from this recording or output of `check --json`.")
-@click.option("--pattern", metavar="REGEX", callback=_pattern, help="Finds the throughput in a log, as its one group.")
-@click.option("--time-pattern", metavar="REGEX", callback=_pattern, help="Or the step time.")
+@click.option(
+    "--pattern", metavar="REGEX", callback=_compile_pattern, help="Finds the throughput in a log, as its one group."
+)
+@click.option("--time-pattern", metavar="REGEX", callback=_compile_pattern, help="Or the step time.")
 @click.option("--junit", metavar="FILE", type=FILE, help="Write JUnit XML there.")
 @socket_option
 @config_option
@@ -110,7 +112,9 @@ def accept(
     from stallwatch.cli.reports import acceptance
     from stallwatch.probes.files.results.training import TrainingLog, with_pattern
 
-    source = RunSource(results, click.get_current_context().meta["command"], repeat, here, node, Scope(socket, config))
+    source = ResultSource(
+        results, click.get_current_context().meta["command"], repeat, here, node, Scope(socket, config)
+    )
     for wrong, why in (
         (bool(references) == bool(save), "give either --reference or --save"),
         (bool(results) == bool(source.command), "give either the files of a result, or -- and a command"),
@@ -123,26 +127,21 @@ def accept(
             raise click.UsageError(why)
     for path in filter(None, (save, junit)):
         check_writable(path, map(Path, (*results, *references, *filter(None, [node]))))
-    own = pattern or time_pattern
-    settings, log = load_config(config), with_pattern(own, bool(time_pattern)) if own else TrainingLog
+    settings, custom = load_config(config), pattern or time_pattern
+    log = with_pattern(custom, bool(time_pattern)) if custom else TrainingLog
     if save:
-        _save(save, source, settings, log, as_json)
+        _save_reference(save, source, settings, log, as_json)
         return 0
     limits = cast(ReferenceLimits, read_limits(settings)[CASE.id])
     try:
         with reading(*references):
             saved = saved_reference(references[0]) if len(references) == 1 else None
             reference = saved or read_runs(references, settings, log).as_reference(None)
-        runs, drain = source.runs(settings, log), CASE.id in settings.tracker.drain_cases
-        answer = gate.accept(
-            reference,
-            runs.measures,
-            runs.seen,
-            replace(limits, min_share=least / 100) if least else limits,
-            drain=drain,
-        )
+        runs, drain = source.read(settings, log), CASE.id in settings.tracker.drain_cases
+        limits = replace(limits, min_share=least / 100) if least else limits
+        answer = gate.accept(reference, runs.measures, runs.seen, limits, drain=drain)
     except StallwatchError as error:
-        if junit:  # or a pipeline would read the last run's
+        if junit:  # otherwise a pipeline would read the previous run's file
             write_file(junit, acceptance.junit_error(str(error)))
         raise
     if junit:

@@ -1,4 +1,4 @@
-"""`stallwatch analyze`."""
+"""Implements `stallwatch analyze`, which gives the verdicts of logs, dumps and recordings."""
 
 import sys
 from pathlib import Path
@@ -40,11 +40,9 @@ def analyze(
 
     if not paths and sys.stdin.isatty():
         raise click.UsageError("name a file, or pipe one in")
-    paths, question = (
-        paths or ("-",),
-        AnalyzeOptions(load_config(config), pids, cgroups, within, rejudge, config is not None),
-    )
+    paths = paths or ("-",)
+    options = AnalyzeOptions(load_config(config), pids, cgroups, within, rejudge, config is not None)
     with reading(*paths):
-        answer = analyze_paths(paths, question)
+        answer = analyze_paths(paths, options)
     show_answer(answer, as_json)
     return answer.exit_status(require)

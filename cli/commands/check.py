@@ -1,4 +1,4 @@
-"""`stallwatch check`."""
+"""Implements `stallwatch check`, which gives one answer: on the node now, on its history, or on a copied tree."""
 
 import click
 from msgspec.structs import replace
@@ -21,13 +21,13 @@ from stallwatch.util.times import Range
 DEFAULT_DURATION_S = 5.0
 
 
-def _of_the_past(scope: Scope, within: Range) -> Answer:
-    from stallwatch.cli.past import node_history
+def _answer_from_history(scope: Scope, within: Range) -> Answer:
+    from stallwatch.cli.history_source import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    with node_history(scope, within) as past, progress(READING_HISTORY):
-        answer = read_excerpt(past.path, past.within, scope.jobs).answer
-    if past.is_live:
+    with node_history(scope, within) as source, progress(READING_HISTORY):
+        answer = read_excerpt(source.path, source.within, scope.jobs).answer
+    if source.is_live:
         return answer
     # With no daemon, nobody knows that an open verdict still holds.
     return replace(answer, verdicts=tuple(replace(verdict, drain=False) for verdict in answer.verdicts))
@@ -67,7 +67,7 @@ def check(
     if within:
         if roots or duration:
             raise click.UsageError("--since and --until do not go with --root or --duration")
-        answer = _of_the_past(scope, within)
+        answer = _answer_from_history(scope, within)
     elif roots:
         from stallwatch.cli.offline.snapshots import check_trees
 

@@ -1,4 +1,4 @@
-"""`stallwatch completion`."""
+"""Implements `stallwatch completion`, which prints a shell's completion script."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`stallwatch diff`."""
+"""Implements `stallwatch diff`, which compares two nodes or two ranges of time."""
 
 import time
 from pathlib import Path
@@ -18,36 +18,36 @@ if TYPE_CHECKING:
     from stallwatch.daemon.history.excerpt import Excerpt
 
 
-def _split(side: str) -> tuple[str | None, Range]:
-    """Into a path and a range."""
+def _parse_side(side: str) -> tuple[str | None, Range]:
+    """Splits `PATH`, `SINCE..UNTIL` or `PATH@SINCE..UNTIL` into a path and a range. No path means this node."""
     if not is_absent(side) or ".." not in side:
         return side, Range()
-    marks = (index for index, char in enumerate(side) if char == "@" and index)
-    mark = max((index for index in marks if not is_absent(side[:index])), default=-1)
-    since, _, until = side[mark + 1 :].partition("..")
+    at_signs = (index for index, char in enumerate(side) if char == "@" and index)
+    path_end = max((index for index in at_signs if not is_absent(side[:index])), default=-1)
+    since, _, until = side[path_end + 1 :].partition("..")
     try:
         for text in filter(None, (since, until)):
             parse_time(text, time.time())
     except ValueError as error:
-        if mark < 0 and ("/" in side or "@" in side):
+        if path_end < 0 and ("/" in side or "@" in side):
             raise StallwatchError(f"{side.rpartition('@')[0] or side}: no such file or directory") from None
         raise click.UsageError(f"{side} is no file, and no range: {error}") from None
-    return side[:mark] if mark > 0 else None, Range(since or None, until or "now")
+    return side[:path_end] if path_end > 0 else None, Range(since or None, until or "now")
 
 
-def _read(side: str, socket: str | None) -> "Excerpt":
+def _read_side(side: str, socket: str | None) -> "Excerpt":
+    from stallwatch.cli.history_source import node_history
     from stallwatch.cli.offline.analysis import AnalyzeOptions
     from stallwatch.cli.offline.inputs import read_inputs
-    from stallwatch.cli.past import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    path, within = _split(side)
+    path, within = _parse_side(side)
     if path is not None:
-        question = AnalyzeOptions(load_config(None), within=within)
+        options = AnalyzeOptions(load_config(None), within=within)
         with reading(path):
-            return read_inputs([path], question)
-    with node_history(Scope(socket), within) as past, progress(READING_HISTORY):
-        return read_excerpt(past.path, past.within, profiles=True)
+            return read_inputs([path], options)
+    with node_history(Scope(socket), within) as source, progress(READING_HISTORY):
+        return read_excerpt(source.path, source.within, profiles=True)
 
 
 @click.command()
@@ -72,7 +72,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
         if output.suffix.lower() not in (".svg", ".html", ".htm"):
             raise click.UsageError("end the output's name in .svg or .html")
         check_writable(output, (Path(a), Path(b)))
-    first, second = _read(a, socket), _read(b, socket)
+    first, second = _read_side(a, socket), _read_side(b, socket)
     difference = compare(
         *(Compared(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
     )
@@ -83,15 +83,10 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
         write_file(output, changes_page(difference, first, second))
     elif output:
         from stallwatch.cli.flames import svg
-        from stallwatch.cli.flames.difference import difference as graph_of
+        from stallwatch.cli.flames.difference import difference_graph
 
         before, after = (side.off_cpu if off_cpu else side.on_cpu for side in (first, second))
         if not (before and after):
             raise StallwatchError(f"no flame graph: {b if before else a} holds no {'waits' if off_cpu else 'profile'}")
-        write_file(
-            output,
-            svg.draw(
-                graph_of(before, after, (first.watched_s, second.watched_s)),
-                f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}",
-            ),
-        )
+        graph = difference_graph(before, after, (first.watched_s, second.watched_s))
+        write_file(output, svg.draw(graph, f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}"))

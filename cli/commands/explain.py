@@ -1,4 +1,4 @@
-"""`stallwatch explain`."""
+"""Implements `stallwatch explain`, which shows a case's page or lists the cases."""
 
 import click
 

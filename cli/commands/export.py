@@ -1,4 +1,4 @@
-"""`stallwatch export`."""
+"""Implements `stallwatch export`, which writes a range of the history as one recording."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -25,7 +25,7 @@ def export(path: Path | None, output: Path, redact: bool, within: Range, duratio
     It holds the daemon's last hour unless a range is given, or the recording or state folder at PATH. It always holds
     the whole node; --pid and --cgroup name jobs to watch during --duration.
     """
-    from stallwatch.cli.past import HistorySource, node_history
+    from stallwatch.cli.history_source import HistorySource, node_history
     from stallwatch.cli.render import period_lines
     from stallwatch.daemon.history import export as recording
     from stallwatch.daemon.history.excerpt import read_excerpt
@@ -33,16 +33,16 @@ def export(path: Path | None, output: Path, redact: bool, within: Range, duratio
     if path and (duration or scope.for_recording()):
         raise click.UsageError("--duration, --pid and --cgroup do not go with a recording")
     check_writable(output, [path] if path else [])
-    with nullcontext(HistorySource(path, within)) if path else node_history(scope, within, duration) as past:
-        check_writable(output, [past.path])
-        told = []
+    with nullcontext(HistorySource(path, within)) if path else node_history(scope, within, duration) as source:
+        check_writable(output, [source.path])
+        summary = []
 
-        def make(draft: Path) -> None:
-            recording.export(past.path, past.within, draft, redact=redact)
-            answer = read_excerpt(draft).answer  # which also shows that it opens
-            told.append(f"{output}: {size(draft.stat().st_size)}, {count(len(answer.verdicts), 'verdict')}")
-            told.extend(period_lines(answer.period) if answer.period else ())
+        def write_draft(draft: Path) -> None:
+            recording.export(source.path, source.within, draft, redact=redact)
+            answer = read_excerpt(draft).answer  # this also checks that the recording opens
+            summary.append(f"{output}: {size(draft.stat().st_size)}, {count(len(answer.verdicts), 'verdict')}")
+            summary.extend(period_lines(answer.period) if answer.period else ())
 
         with progress("Writing the recording,"):
-            make_file(output, make)
-    click.echo(printable("; ".join(told)), err=True)
+            make_file(output, write_draft)
+    click.echo(printable("; ".join(summary)), err=True)

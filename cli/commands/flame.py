@@ -1,4 +1,4 @@
-"""`stallwatch flame`."""
+"""Implements `stallwatch flame`, which draws or exports the stacks of the node, its history or a file."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ SUFFIXES = {".folded": "folded", ".txt": "folded", ".json": "speedscope", ".spee
 SUFFIXES |= dict.fromkeys((".pprof", ".pb", ".gz", ".prof"), "pprof")
 
 
-def _of_history(path: Path, within: Range, jobs: tuple[str, ...], off_cpu: bool) -> tuple[Folded, str, str]:
+def _stacks_from_history(path: Path, within: Range, jobs: tuple[str, ...], off_cpu: bool) -> tuple[Folded, str, str]:
     from stallwatch.daemon.history.excerpt import read_profile
 
     with progress(READING_HISTORY):
@@ -26,10 +26,10 @@ def _of_history(path: Path, within: Range, jobs: tuple[str, ...], off_cpu: bool)
     return folded, MICROSECONDS, f", {span_text(*span)}"
 
 
-def _read(
+def _load_stacks(
     path: Path | None, within: Range, jobs: tuple[str, ...], duration: float | None, off_cpu: bool, scope: Scope
 ) -> tuple[Folded, str, str]:
-    """The stacks, their unit, and the end of a title."""
+    """Returns the folded stacks, their unit, and the words that end the graph's title."""
     if path:
         from stallwatch.daemon.history.reader import is_history
 
@@ -37,7 +37,7 @@ def _read(
             raise click.UsageError("--duration does not go with a file")
         named = (*scope.for_recording(), *jobs)
         if is_history(path):
-            return _of_history(path, within, named, off_cpu)
+            return _stacks_from_history(path, within, named, off_cpu)
         from stallwatch.cli.offline.inputs import read_stacks
 
         with reading(path):
@@ -46,10 +46,10 @@ def _read(
             raise click.UsageError("of text, only --pid can choose; for a time, use `perf script --time`")
         return *found, f" in {path.name}"
     if within or jobs:
-        from stallwatch.cli.past import node_history
+        from stallwatch.cli.history_source import node_history
 
-        with node_history(scope, within or (Range() if duration else Range("1m")), duration) as past:
-            return _of_history(past.path, past.within, (*scope.jobs, *jobs), off_cpu)
+        with node_history(scope, within or (Range() if duration else Range("1m")), duration) as source:
+            return _stacks_from_history(source.path, source.within, (*scope.jobs, *jobs), off_cpu)
     look_s = duration or DEFAULT_DURATION_S
     with open_daemon(scope, look_s=look_s) as daemon:
         seconds = duration or (0.0 if daemon.socket else look_s)
@@ -57,7 +57,7 @@ def _read(
             return daemon.client.flame(seconds, off_cpu=off_cpu), MICROSECONDS, ""
 
 
-def _rendered(form: str, folded: Folded, unit: str, title: str, off_cpu: bool) -> str | bytes:
+def _render(form: str, folded: Folded, unit: str, title: str, off_cpu: bool) -> str | bytes:
     from stallwatch.cli.flames import formats, svg
 
     if form == "svg":
@@ -104,13 +104,13 @@ def flame(
         check_writable(output, [path] if path else [])
     elif form in ("svg", "pprof") and sys.stdout.isatty():
         raise click.UsageError("name a file with -o, or use --format folded")
-    folded, unit, where = _read(path, within, jobs, duration, off_cpu, scope)
+    folded, unit, title_suffix = _load_stacks(path, within, jobs, duration, off_cpu, scope)
     if not folded and off_cpu:
         raise StallwatchError("no waits: no thread of a job was blocked; name a job with --pid or --cgroup")
     if not folded:
         raise StallwatchError(f"no samples: {'the job' if scope.jobs or jobs else 'the node'} was not on a CPU")
     with progress("Drawing,"):
-        content = _rendered(form, folded, unit, f"{'Off' if off_cpu else 'On'}-CPU stacks{where}", off_cpu)
+        content = _render(form, folded, unit, f"{'Off' if off_cpu else 'On'}-CPU stacks{title_suffix}", off_cpu)
     if output:
         write_file(output, content)
     else:

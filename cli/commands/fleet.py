@@ -1,8 +1,8 @@
-"""`stallwatch fleet`."""
+"""Implements `stallwatch fleet`, which groups the findings of many nodes and names the outliers."""
 
 import click
 
-from stallwatch.cli.nodes.options import RemoteOptions, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
 from stallwatch.cli.progress_bar import progress
 from stallwatch.cli.render import to_json
@@ -13,7 +13,7 @@ JOB_DURATION_S = 10.0
 
 @click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=NAME)
-@reach_options
+@remote_options
 @click.option(
     "--job", metavar="ID", help="Find this job's straggler: 8812, a program, or the start of its pods' names."
 )
@@ -21,7 +21,7 @@ JOB_DURATION_S = 10.0
 @range_options
 @json_option
 def fleet(
-    paths: tuple[str, ...], reach: RemoteOptions, job: str | None, duration: float | None, within: Range, as_json: bool
+    paths: tuple[str, ...], remote: RemoteOptions, job: str | None, duration: float | None, within: Range, as_json: bool
 ) -> int:
     """Group the findings of many nodes, and name the odd ones.
 
@@ -31,10 +31,10 @@ def fleet(
     from stallwatch.analyzers.cluster.fleet import survey
     from stallwatch.cli.reports.fleet import fleet_text
 
-    if job and reach.nodes and not within:
+    if job and remote.nodes and not within:
         duration = duration or JOB_DURATION_S
-    roll = reach.roll(paths, within, duration)[0]
+    nodes = remote.collect_answers(paths, within, duration)[0]
     with progress("Comparing the nodes,"):
-        found = survey(roll, job)
+        found = survey(nodes, job)
     click.echo(to_json(found) if as_json else fleet_text(found))
     return found.exit_status()

@@ -1,4 +1,4 @@
-"""`stallwatch pause`."""
+"""Implements `stallwatch pause`, which has the daemon release the GPU driver for a time."""
 
 import click
 
@@ -26,5 +26,5 @@ def pause(probe: str, duration: float | None, end: bool, socket: str | None, as_
         until = client.pause(probe, duration or 0.0)
         if until and (error := client.status().store_error):
             warn(f"a restart of the daemon may end this pause, since its state folder cannot be written: {error}")
-    words = f"stallwatch has let go of the GPUs until {until}." if until else "stallwatch reads the GPUs again."
-    click.echo(to_json({"probe": probe, "until": until}) if as_json else words)
+    message = f"stallwatch has let go of the GPUs until {until}." if until else "stallwatch reads the GPUs again."
+    click.echo(to_json({"probe": probe, "until": until}) if as_json else message)

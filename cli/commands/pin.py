@@ -1,4 +1,4 @@
-"""`stallwatch pin`."""
+"""Implements `stallwatch pin`, which exempts a range of the history from the limits on retention."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from stallwatch.text import printable, size
 from stallwatch.util.times import Range, span_text
 
 
-def _line(one: Pin) -> str:
+def _pin_line(one: Pin) -> str:
     span = span_text(unix_time(one.since), unix_time(one.until))
     return printable(f"{one.id}  {span}  {size(one.size_bytes)}  {one.reason}".rstrip())
 
@@ -51,7 +51,7 @@ def pin(
             client.unpin(remove)
         if listing or remove:
             pins = client.pins()
-            click.echo(to_json(pins) if as_json else "\n".join(map(_line, pins)) or "Nothing is pinned.")
+            click.echo(to_json(pins) if as_json else "\n".join(map(_pin_line, pins)) or "Nothing is pinned.")
         else:
-            made = client.pin(verdict=verdict, since=since, until=until, reason=reason)
-            click.echo(to_json(made) if as_json else _line(made))
+            added = client.pin(verdict=verdict, since=since, until=until, reason=reason)
+            click.echo(to_json(added) if as_json else _pin_line(added))

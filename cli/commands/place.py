@@ -1,11 +1,11 @@
-"""`stallwatch place`."""
+"""Implements `stallwatch place`, which ranks nodes by how well the next job would fit on them."""
 
 import time
 from collections.abc import Iterator
 
 import click
 
-from stallwatch.cli.nodes.options import RemoteOptions, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
 from stallwatch.cli.progress import warn
 from stallwatch.cli.render import labelled, paragraph, table, to_json
@@ -18,11 +18,12 @@ from stallwatch.text import duration as duration_text
 from stallwatch.text import some_of
 from stallwatch.util.times import Range
 
-MOST_LISTED = 12
+MAX_LISTED = 12
 FRESH_S = 900.0
 
 
-def _amounts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[Amounts]:
+def _parse_amounts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[Amounts]:
+    """Parses each `--future` by itself, and merges the repeats of any other flag into one."""
     try:
         return list(map(parse_amounts, values if param.name == "futures" or not values else [",".join(values)]))
     except ValueError as error:
@@ -30,6 +31,7 @@ def _amounts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 
 
 def _recorded_need(path: str, wanted: str | None) -> Amounts:
+    """Returns the resources that a job used, from the recording or answer that `--like` names."""
     from stallwatch.analyzers.cluster.placement import need_of
     from stallwatch.analyzers.cluster.stragglers import find_job
     from stallwatch.cli.nodes.files import read_node
@@ -42,58 +44,50 @@ def _recorded_need(path: str, wanted: str | None) -> Amounts:
     job = find_job(answer, wanted) if wanted else jobs[0] if len(jobs) == 1 else None
     if not job or not job.usage:
         choices = f"; choose with --job from {some_of((one.id for one in jobs), 8)}" if jobs else ""
-        raise StallwatchError(
-            f"{path} shows what {f'no job {wanted}' if wanted else f'{len(jobs)} jobs'} took{choices}"
-        )
+        shown = f"no job {wanted}" if wanted else f"{len(jobs)} jobs"
+        raise StallwatchError(f"{path} shows what {shown} took{choices}")
     return need_of(job)
 
 
-def _blocks(found: Placement, wanted: int) -> Iterator[str]:
+def _text_blocks(found: Placement, wanted: int) -> Iterator[str]:
+    """Yields the paragraphs of the text output. An empty one is to be left out."""
     yield click.style(paragraph("", f"{found.summary}.", 0), bold=True)
-    if shown := found.ranking[: max(wanted, MOST_LISTED)]:
+    if shown := found.ranking[: max(wanted, MAX_LISTED)]:
         names = [name for name in UNITS if any(one.left.get(name) or found.need.get(name) for one in shown)]
         rows = (
             (one.node, *(amount_text(name, one.left[name]) if name in one.left else "-" for name in names), one.reason)
             for one in shown
         )
         rest = len(found.ranking) - len(shown)
-        yield (
-            "What each would have left, the best first:\n"
-            + table(("node", *names, "why"), rows)
-            + f"\nand {rest} more" * bool(rest)
-        )
+        more = f"\nand {rest} more" if rest else ""
+        yield "What each would have left, the best first:\n" + table(("node", *names, "why"), rows) + more
     by_dimension: dict[str | None, list[tuple[str, str]]] = {}
     for one in found.refused:
         by_dimension.setdefault(one.dimension, []).append((one.node, one.reason))
-    refusals = [
-        remark
-        for name, pairs in by_dimension.items()
-        for remark in remarks_of(
-            pairs
-            if len({why for _, why in pairs}) <= 4
-            else ((node, f"short of {name}" if name else "a fault warrants a drain") for node, _ in pairs)
-        )
-    ]
+    for name, pairs in by_dimension.items():
+        if len({why for _, why in pairs}) > 4:  # too many different reasons to list
+            pairs[:] = [(node, f"short of {name}" if name else "a fault warrants a drain") for node, _ in pairs]
+    refusals = [remark for pairs in by_dimension.values() for remark in remarks_of(pairs)]
     lines = {
         "Refused": [f"{one.nodeset}: {one.reason}" for one in refusals],
         "Unknown": [f"{one.nodeset}: {one.reason}" for one in found.unanswered],
         "Remarks": [f"{one.nodeset}: {one.reason}" for one in found.remarks],
-        "Stranded": [f"{found.stranded_gpus:.1f} free GPUs of these nodes, which future jobs cannot use as it is"]
-        * bool(found.stranded_gpus),
     }
+    if stranded := found.stranded_gpus:
+        lines["Stranded"] = [f"{stranded:.1f} free GPUs of these nodes, which future jobs cannot use as it is"]
     yield labelled(lines, 10)
     yield f"sbatch --nodes={wanted} --nodelist={found.nodelist}" if found.nodelist else ""
 
 
 @click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=NAME)
-@reach_options
+@remote_options
 @click.option(
     "--need",
     "needs",
     metavar="AMOUNTS",
     multiple=True,
-    callback=_amounts,
+    callback=_parse_amounts,
     help="On each node, as in gpus=4,cpu=32,ram=256GiB,hbm=300GiB,net=200Gb/s,storage=2GB/s,io_cpu=4; or sm=0.5.",
 )
 @click.option(
@@ -111,7 +105,7 @@ def _blocks(found: Placement, wanted: int) -> Iterator[str]:
     "futures",
     metavar="AMOUNTS",
     multiple=True,
-    callback=_amounts,
+    callback=_parse_amounts,
     help="A kind of job to leave room for. May repeat.",
 )
 @click.option(
@@ -119,7 +113,7 @@ def _blocks(found: Placement, wanted: int) -> Iterator[str]:
     "capacities",
     metavar="AMOUNTS",
     multiple=True,
-    callback=_amounts,
+    callback=_parse_amounts,
     help="For nodes that do not know theirs, as in storage=6GB/s.",
 )
 @click.option("--list", "only_list", is_flag=True, help="Print only the node list, for sbatch --nodelist.")
@@ -128,7 +122,7 @@ def _blocks(found: Placement, wanted: int) -> Iterator[str]:
 @json_option
 def place(
     paths: tuple[str, ...],
-    reach: RemoteOptions,
+    remote: RemoteOptions,
     needs: list[Amounts],
     like: str | None,
     job: str | None,
@@ -151,9 +145,8 @@ def place(
     if capacities and capacities[0].keys() - {"storage", "net", "io_cpu"}:
         raise click.UsageError("--capacity takes storage, net and io_cpu; the nodes count the rest")
     need = (_recorded_need(like, job) if like else {}) | (needs[0] if needs else {})
-    found = placement.place(
-        reach.roll(paths, within, duration)[0], need, wanted, futures, capacities[0] if capacities else {}
-    )
+    nodes = remote.collect_answers(paths, within, duration)[0]
+    found = placement.place(nodes, need, wanted, futures, capacities[0] if capacities else {})
     if found.time and (age_s := time.time() - unix_time(found.time)) > FRESH_S:
         warn(f"the nodes' answers are {duration_text(age_s)} old")
     if as_json:
@@ -161,5 +154,5 @@ def place(
     elif only_list:
         click.echo(found.nodelist or f"stallwatch: {found.summary}", err=not found.nodelist)
     else:
-        click.echo("\n\n".join(filter(None, _blocks(found, wanted))))
+        click.echo("\n\n".join(filter(None, _text_blocks(found, wanted))))
     return 0 if found.nodelist else 3

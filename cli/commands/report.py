@@ -1,4 +1,4 @@
-"""`stallwatch report`."""
+"""Implements `stallwatch report`, which writes an HTML or Markdown page on one node or on several."""
 
 import sys
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from stallwatch.cli.connect import load_config
-from stallwatch.cli.nodes.options import RemoteOptions, reach_options
+from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
@@ -21,41 +21,40 @@ if TYPE_CHECKING:
     from stallwatch.daemon.history.excerpt import Excerpt
 
 SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".txt": "markdown"}
-MOST_NODES_IN_FULL = 3
+MAX_NODES_IN_FULL = 3
 
 
-def _are_nodes(paths: Sequence[str]) -> bool:
-    """Whether they are several recordings or answers, and not mostly a node's logs."""
-    from stallwatch.cli.nodes.files import files_in, is_of_a_node
+def _are_several_nodes(paths: Sequence[str]) -> bool:
+    """Returns whether the paths hold several recordings or answers, and not mostly one node's logs."""
+    from stallwatch.cli.nodes.files import files_in, is_answer_or_recording
 
-    kinds = [is_of_a_node(path) for path in islice(files_in(paths), 64)]
-    return sum(kinds) > 1 and 2 * sum(kinds) >= len(kinds)
+    is_node = [is_answer_or_recording(path) for path in islice(files_in(paths), 64)]
+    return sum(is_node) > 1 and 2 * sum(is_node) >= len(is_node)
 
 
-def _of_nodes(found: "tuple[NodeAnswers, dict[str, str]]", job: str | None, within: Range, form: str) -> str:
+def _fleet_report(found: "tuple[NodeAnswers, dict[str, str]]", job: str | None, within: Range, form: str) -> str:
+    """Returns the page on several nodes. The HTML also shows the worst few nodes in full."""
     from stallwatch.analyzers.cluster.fleet import survey
     from stallwatch.cli.reports import html, markdown
     from stallwatch.cli.reports.incident import Incident
     from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
     from stallwatch.daemon.history.reader import is_history
 
-    (roll, files), fleet = found, survey(found[0], job)
+    (nodes, files), fleet = found, survey(found[0], job)
     if form != "html":
         return markdown.fleet_page(fleet)
-    worst = [
-        *(fleet.job.straggler_nodes[:1] if fleet.job else ()),
-        *(g.worst for g in fleet.groups if g.verdict.alarming),
-    ]
+    stragglers = fleet.job.straggler_nodes[:1] if fleet.job else ()
+    worst = [*stragglers, *(group.worst for group in fleet.groups if group.verdict.alarming)]
     excerpts = (
         read_excerpt(Path(files[node]), within, profiles=True)
         if node in files and is_history(Path(files[node]))
-        else Excerpt(roll.answers[node])
-        for node in list(dict.fromkeys(worst))[:MOST_NODES_IN_FULL]
+        else Excerpt(nodes.answers[node])
+        for node in list(dict.fromkeys(worst))[:MAX_NODES_IN_FULL]
     )
     return html.fleet_page(fleet, list(map(Incident, excerpts)))
 
 
-def _excerpt(
+def _load_excerpt(
     paths: Sequence[str], within: Range, duration: float | None, jobs: Sequence[str], scope: Scope
 ) -> "Excerpt":
     if paths:
@@ -65,17 +64,17 @@ def _excerpt(
         scope.refuse_socket("files")
         if duration:
             raise click.UsageError("--duration does not go with files")
-        question = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
+        options = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
         with reading(*paths):
-            return read_inputs(paths, question)
-    from stallwatch.cli.past import node_history
+            return read_inputs(paths, options)
+    from stallwatch.cli.history_source import node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    with node_history(scope, within, duration) as past, progress(READING_HISTORY):
-        return read_excerpt(past.path, past.within, (*scope.jobs, *jobs), profiles=True)
+    with node_history(scope, within, duration) as source, progress(READING_HISTORY):
+        return read_excerpt(source.path, source.within, (*scope.jobs, *jobs), profiles=True)
 
 
-def _of_one(excerpt: "Excerpt", form: str) -> str:
+def _node_report(excerpt: "Excerpt", form: str) -> str:
     from stallwatch.cli.reports.incident import Incident
 
     if form == "html":
@@ -94,7 +93,7 @@ def _of_one(excerpt: "Excerpt", form: str) -> str:
 @range_options
 @duration_option("--duration", help="Watch for this long, and report on that.")
 @job_option
-@reach_options
+@remote_options
 @scope_options
 def report(
     paths: tuple[str, ...],
@@ -103,7 +102,7 @@ def report(
     within: Range,
     duration: float | None,
     jobs: tuple[str, ...],
-    reach: RemoteOptions,
+    remote: RemoteOptions,
     scope: Scope,
 ) -> None:
     """Write one page on an incident, for people with no access to the node.
@@ -118,12 +117,14 @@ def report(
         raise click.UsageError("end the output's name in .html or .md, or give --format")
     if output:
         check_writable(output, map(Path, paths))
-    if reach.nodes or _are_nodes(paths):
+    if remote.nodes or _are_several_nodes(paths):
         if scope.pids or scope.cgroups or scope.config or len(jobs) > 1:
             raise click.UsageError("a report on several nodes takes one --job, and no --pid, --cgroup or --config")
-        draw = partial(_of_nodes, reach.roll(paths, within, duration), jobs[0] if jobs else None, within)
+        draw = partial(
+            _fleet_report, remote.collect_answers(paths, within, duration), jobs[0] if jobs else None, within
+        )
     else:
-        draw = partial(_of_one, _excerpt(paths, within, duration, jobs, scope))
+        draw = partial(_node_report, _load_excerpt(paths, within, duration, jobs, scope))
     with progress("Writing the page,"):
         page = draw(form)
     if output:

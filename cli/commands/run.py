@@ -1,4 +1,4 @@
-"""`stallwatch run`."""
+"""Implements `stallwatch run`, which starts a command, watches it, and gives the answer when it ends."""
 
 import os
 import signal
@@ -11,8 +11,8 @@ from stallwatch.cli.options import FILE, NAME, Scope, config_option, socket_opti
 from stallwatch.cli.progress import warn
 from stallwatch.errors import reason
 
-# After a hangup: how long a job that got its SIGHUP has to end of it, and how long the answer then has to be written.
-HANGUP_PATIENCE_S = 1.5
+# After a hangup: how long to wait for the job to end from its SIGHUP, and then how long to wait for the answer.
+HANGUP_TIMEOUT_S = 1.5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -58,8 +58,8 @@ def run(
     if has_terminal:
         hangup.on_hangup(hangup.wake_main_thread)
     if (status := child.wait()) is None:
-        status = child.wait_at_most(HANGUP_PATIENCE_S)
-    watcher.finish(HANGUP_PATIENCE_S if hangup.hung_up.is_set() else None)
+        status = child.wait_at_most(HANGUP_TIMEOUT_S)
+    watcher.finish(HANGUP_TIMEOUT_S if hangup.hung_up.is_set() else None)
     if status is None:  # the job has outlived the terminal, and goes on without us
         hangup.spare_process_group()
         hangup.die_of(signal.SIGHUP)

@@ -1,4 +1,4 @@
-"""`stallwatch service`."""
+"""Implements `stallwatch service`, which installs the systemd units and saves device data that takes root to read."""
 
 import os
 import shutil
@@ -59,9 +59,9 @@ def install(root: Path, metrics: tuple[str, int] | None) -> None:
         write_file(target, text)
         target.chmod(0o644)
         click.echo(f"Wrote {target}")
-    _call("systemd-sysusers", f"--root={root}", str(root / FILES["stallwatch.conf"] / "stallwatch.conf"))
+    _run_checked("systemd-sysusers", f"--root={root}", str(root / FILES["stallwatch.conf"] / "stallwatch.conf"))
     if live and Path("/run/systemd/system").is_dir():
-        _call("systemctl", "daemon-reload")
+        _run_checked("systemctl", "daemon-reload")
     if command.is_relative_to("/tmp") or command.is_relative_to("/var/tmp"):
         click.echo(f"Warning: the service has a /tmp of its own, and will not find {command}.", err=True)
     elif any(path.stat().st_uid for path in (command, *command.parents)):
@@ -92,11 +92,12 @@ def save_devices() -> None:
 
 
 def _quoted(path: Path) -> str:
+    """Returns the path as it must be written in a systemd unit."""
     text = str(path).replace("%", "%%")
     return f'"{text}"' if " " in text else text
 
 
-def _call(*command: str) -> None:
+def _run_checked(*command: str) -> None:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise StallwatchError(f"{command[0]} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")

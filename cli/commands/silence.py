@@ -1,4 +1,4 @@
-"""`stallwatch silence`."""
+"""Implements `stallwatch silence`, which adds, lists and removes the daemon's silences."""
 
 import click
 
@@ -53,15 +53,17 @@ def silence(
             added = client.silence(reason=reason, duration_s=duration, case=case, subject=subject, job=job)
             if error := client.status().store_error:
                 warn(f"a restart of the daemon may end this silence, since its state folder cannot be written: {error}")
-            click.echo(to_json(added) if as_json else _line(added))
+            click.echo(to_json(added) if as_json else _silence_line(added))
             return
         if remove:
             client.unsilence(remove)
         silences = client.silences()
-        click.echo(to_json({"silences": silences}) if as_json else "\n".join(map(_line, silences)) or "No silences.")
+        click.echo(
+            to_json({"silences": silences}) if as_json else "\n".join(map(_silence_line, silences)) or "No silences."
+        )
 
 
-def _line(entry: Silence) -> str:
+def _silence_line(entry: Silence) -> str:
     fields = {"case": entry.case, "subject": entry.subject, "job": entry.job}
     matches = ", ".join(f"{name} {value}" for name, value in fields.items() if value)
     return printable(f"{entry.id}  {matches}  until {entry.until}  {entry.reason}")

@@ -1,8 +1,8 @@
-"""`stallwatch slurm`."""
+"""Implements `stallwatch slurm`, which tells a Slurm job's owner what the job lost on this node."""
 
 import os
 import pwd
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import duration, figure, percent, printable
 
-ASK_S = 1.2
+TIMEOUT_S = 1.2
 
 
 @click.group()
@@ -25,25 +25,26 @@ def slurm() -> None:
     """Tell a Slurm job's owner what it lost."""
 
 
-def _cause(verdict: Verdict) -> str:
-    unpriced = "advice" if verdict.kind == "note" else "cost not measured"
-    cost = f"{figure(verdict.lost.seconds)} s lost" if verdict.lost else unpriced
+def _verdict_text(verdict: Verdict) -> str:
+    unmeasured = "advice" if verdict.kind == "note" else "cost not measured"
+    cost = f"{figure(verdict.lost.seconds)} s lost" if verdict.lost else unmeasured
     rows = (paragraph("  what", verdict.summary), paragraph("  next", verdict.remedy))
     return "\n".join((f"{verdict.kind.upper()} {verdict.case}  {cost}, owner: {verdict.owner}", *rows))
 
 
 def summary_text(answer: Answer, number: str) -> str:
+    """Formats the summary that the job's owner gets."""
     jobs = answer.signals.jobs or ()
     watched_s, lost_s = sum(job.watched_s for job in jobs), sum(job.lost_s for job in jobs)
     lost = f"lost {duration(lost_s)} ({percent(lost_s / watched_s)})" if lost_s else "had no stall"
     head = f"Job {number} on {printable(answer.host)} {lost} in the {duration(watched_s)} that stallwatch watched it."
-    unseen = ", ".join(one.case for one in answer.unjudged)
-    rest = labelled({"Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unseen]})
-    return "\n\n".join(filter(None, (head, *map(_cause, answer.verdicts), rest))) + "\n"
+    unchecked = ", ".join(one.case for one in answer.unjudged)
+    rest = labelled({"Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unchecked]})
+    return "\n\n".join(filter(None, (head, *map(_verdict_text, answer.verdicts), rest))) + "\n"
 
 
-def _account(number: str, socket: str | None) -> Answer:
-    with Client(socket or wire.DEFAULT_SOCKET, timeout_s=ASK_S) as client:
+def _fetch_account(number: str, socket: str | None) -> Answer:
+    with Client(socket or wire.DEFAULT_SOCKET, timeout_s=TIMEOUT_S) as client:
         return client.account(f"slurm:{number}")
 
 
@@ -53,12 +54,12 @@ def _account(number: str, socket: str | None) -> Answer:
 @json_option
 def summary(job: int, socket: str | None, as_json: bool) -> None:
     """Print what a running or lately ended job lost on this node, in words that name nobody else."""
-    answer = _account(str(job), socket)
+    answer = _fetch_account(str(job), socket)
     click.echo(to_json(answer) if as_json else summary_text(answer, str(job)).rstrip())
 
 
-def _become(uid: int, gid: int) -> str | None:
-    """For good, so that no link or folder of the user's can lead root anywhere. Returns their home."""
+def _switch_user(uid: int, gid: int) -> str | None:
+    """Becomes the user for good, so that no link or folder of theirs can misdirect root. Returns their home."""
     user = None
     with suppress(KeyError):
         user = pwd.getpwuid(uid)
@@ -72,7 +73,8 @@ def _become(uid: int, gid: int) -> str | None:
     return user.pw_dir if user else None
 
 
-def _leave(folder: Path, files: Sequence[tuple[str, bytes]]) -> None:
+def _write_files(folder: Path, files: Sequence[tuple[str, bytes]]) -> None:
+    """Writes the files into a folder that must be the current user's own, and follows no symbolic link."""
     with suppress(FileExistsError):
         folder.mkdir(0o700)
     opened = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -82,15 +84,6 @@ def _leave(folder: Path, files: Sequence[tuple[str, bytes]]) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(name, flags, 0o600, dir_fd=opened), "wb") as file:
             file.write(data)
-
-
-def _failures(places: Sequence[Path], name: str, files: Sequence[tuple[str, bytes]]) -> Iterator[str]:
-    """Of the places before the first that takes the files."""
-    for place in places:
-        try:
-            return _leave(place / name, files)
-        except OSError as error:
-            yield f"{place / name}: {reason(error)}"
 
 
 @slurm.command()
@@ -104,13 +97,18 @@ def epilog(job: int, uid: int, gid: int, folder: Path | None, socket: str | None
 
     Give Slurm deploy/slurm/epilog, which calls this and never fails.
     """
-    answer = _account(str(job), socket)
+    answer = _fetch_account(str(job), socket)
     node = os.path.basename(os.environ.get("SLURMD_NODENAME") or answer.host)
     answer = replace(answer, host=node)
     files = [
         (f"{node}.txt", summary_text(answer, str(job)).encode()),
         (f"{node}.json", f"{to_json(answer)}\n".encode()),
     ]
-    places = [Path(one) for one in (folder, os.environ.get("SLURM_JOB_WORK_DIR"), _become(uid, gid)) if one]
-    if len(failures := list(_failures(places, f"stallwatch-{job}", files))) == len(places):
-        raise StallwatchError(f"cannot leave the summary of job {job}: {'; '.join(failures) or 'give --dir'}")
+    places = [Path(one) for one in (folder, os.environ.get("SLURM_JOB_WORK_DIR"), _switch_user(uid, gid)) if one]
+    failures = []
+    for target in (place / f"stallwatch-{job}" for place in places):
+        try:
+            return _write_files(target, files)
+        except OSError as error:
+            failures.append(f"{target}: {reason(error)}")
+    raise StallwatchError(f"cannot leave the summary of job {job}: {'; '.join(failures) or 'give --dir'}")

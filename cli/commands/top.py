@@ -1,4 +1,4 @@
-"""`stallwatch top`."""
+"""Implements `stallwatch top`: chooses a live or a recorded feed, and starts the interface that is in `cli/top/`."""
 
 import sys
 from importlib import resources
@@ -25,9 +25,9 @@ def top(recording: Path | None, demo: bool, scope: Scope) -> int:
     def show(feed: Feed) -> int:
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise click.UsageError("top needs a terminal; for a script, use check or watch")
-        from stallwatch.cli.top.app import Top
+        from stallwatch.cli.top.app import TopApp
 
-        app = Top(feed)
+        app = TopApp(feed)
         try:
             app.run()
         finally:

@@ -1,4 +1,4 @@
-"""`stallwatch watch`."""
+"""Implements `stallwatch watch`, which prints verdicts as they open, change and close."""
 
 from contextlib import suppress
 
@@ -30,7 +30,7 @@ def watch(scope: Scope, as_json: bool) -> None:
                 open_ids.add(verdict.id)
                 click.echo(verdict_text(verdict) + "\n")
             else:
-                news = "closed" if verdict.state == "closed" else "silenced" if verdict.silenced else "changed"
-                click.echo(f"{news} {verdict.case}: {printable(verdict.summary)}\n")
+                change = "closed" if verdict.state == "closed" else "silenced" if verdict.silenced else "changed"
+                click.echo(f"{change} {verdict.case}: {printable(verdict.summary)}\n")
             if verdict.state == "closed":
                 open_ids.discard(verdict.id)

@@ -1,1 +1,1 @@
-"""Profiles in the formats that people and other tools read."""
+"""Turns folded stacks into flame graphs, and into the formats that other tools read."""

@@ -1,4 +1,4 @@
-"""Draws a flame graph as SVG. It reads without its script; with it, it zooms and searches."""
+"""Draws a flame graph as SVG. It is readable without its script, which adds zoom and search."""
 
 import zlib
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from stallwatch.util.profiles import MICROSECONDS, Folded
 
 WIDTH, MARGIN, ROW, FOOTER = 1200, 10, 17, 24
 CHAR_WIDTH = 7.25
-NARROWEST = 0.1
+MIN_FRAME_WIDTH = 0.1
 MAX_FRAMES = 4000
 MAX_NAME = 240
-LAYERS = "Yellow is Python, green native code, orange the kernel."
+LEGEND = "Yellow is Python, green native code, orange the kernel."
 
 STYLE = """
 .flame text { font: 12px monospace; fill: var(--ink, #1c1c1c) }
@@ -31,7 +31,7 @@ STYLE = """
 
 
 def colour(node: Node) -> str:
-    """A name always has the same shade."""
+    """Returns the colour of a frame's layer, in a shade that is always the same for the same name."""
     shade = zlib.crc32(node.name.encode()) % 64
     red, green, blue = {
         "process": (140 + shade // 2, 180, 225),
@@ -49,70 +49,74 @@ def _label(name: str, width: float) -> str:
 
 @dataclass(frozen=True)
 class Graph:
+    """Describes a flame graph: its tree, its caption, and how each frame is coloured and explained."""
+
     root: Node
     caption: str
-    paint: Callable[[Node], str]
-    tell: Callable[[Node], str]
-    """What follows a frame's name in its tooltip."""
+    fill: Callable[[Node], str]
+    tooltip: Callable[[Node], str]
+    """Returns what follows a frame's name in its tooltip."""
     blame: Callable[[Node], str | None] = lambda _: None
-    """The case that a frame is guilty in."""
+    """Returns the case whose verdict is attributed to a frame, if any."""
 
     def nodes(self) -> list[Node]:
-        nodes = list(self.root.walk(self.root.weight * NARROWEST / WIDTH))
+        """Returns the frames that are wide enough to draw, left to right, and at most the `MAX_FRAMES` heaviest."""
+        nodes = list(self.root.walk(self.root.weight * MIN_FRAME_WIDTH / WIDTH))
         kept = set(sorted(nodes, key=lambda node: (-node.weight, node.depth))[:MAX_FRAMES])
         return [node for node in nodes if node in kept]
 
 
 def graph_of(folded: Folded, unit: str = MICROSECONDS, *, off_cpu: bool = False) -> Graph:
-    root, ours = build_tree(folded), unit == MICROSECONDS
+    """Returns the graph of one profile, coloured by layer."""
+    root, is_time = build_tree(folded), unit == MICROSECONDS
 
-    def tell(node: Node) -> str:
-        return (
-            f"{f'{node.weight / 1000:,.0f} ms' if ours else f'{node.weight:,} {unit}'}, {node.weight / root.weight:.1%}"
-        )
+    def tooltip(node: Node) -> str:
+        amount = f"{node.weight / 1000:,.0f} ms" if is_time else f"{node.weight:,} {unit}"
+        return f"{amount}, {node.weight / root.weight:.1%}"
 
-    caption = f"{duration(root.weight / 1e6)} of {'waiting' if off_cpu else 'CPU time'}. {LAYERS}"
-    return Graph(root, caption if ours else f"Widths count {unit}: {root.weight:,} in all.", colour, tell)
+    caption = f"{duration(root.weight / 1e6)} of {'waiting' if off_cpu else 'CPU time'}. {LEGEND}"
+    return Graph(root, caption if is_time else f"Widths count {unit}: {root.weight:,} in all.", colour, tooltip)
 
 
 def script() -> str:
     return resources.files("stallwatch.cli.flames").joinpath("flame.js").read_text()
 
 
-def _frame(graph: Graph, node: Node, floor: int) -> str:
+def _frame(graph: Graph, node: Node, bottom: int) -> str:
     scale = (WIDTH - 2 * MARGIN) / graph.root.weight
-    x, y, width = MARGIN + node.start * scale, floor - ROW * (node.depth + 1), node.weight * scale
+    x, y, width = MARGIN + node.start * scale, bottom - ROW * (node.depth + 1), node.weight * scale
     name, case = escape(node.name[:MAX_NAME]), graph.blame(node)
-    told = escape(graph.tell(node) + (f"; blamed by {printable(case)}" if case else ""))
+    details = escape(graph.tooltip(node) + (f"; blamed by {printable(case)}" if case else ""))
     return (
-        f'<g class="frame{" guilty" * bool(case)}" data-name="{name}" data-start="{node.start}"'
-        f' data-weight="{node.weight}" data-depth="{node.depth}"><title>{name} ({told})</title>'
-        f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{ROW - 1}" rx="2" fill="{graph.paint(node)}"/>'
+        f'<g class="frame{" guilty" if case else ""}" data-name="{name}" data-start="{node.start}"'
+        f' data-weight="{node.weight}" data-depth="{node.depth}"><title>{name} ({details})</title>'
+        f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{ROW - 1}" rx="2" fill="{graph.fill(node)}"/>'
         f'<text x="{x + 3:.1f}" y="{y + 12}">{escape(_label(node.name, width))}</text></g>'
     )
 
 
 def _svg(graph: Graph, top: int, before: str = "", after: str = "") -> str:
     nodes = graph.nodes()
-    floor = top + ROW * (max(node.depth for node in nodes) + 1)
+    bottom = top + ROW * (max(node.depth for node in nodes) + 1)
     return "\n".join(
         [
-            f'<svg class="flame" xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{floor + FOOTER}"'
-            f' viewBox="0 0 {WIDTH} {floor + FOOTER}" data-margin="{MARGIN}" data-char-width="{CHAR_WIDTH}">{before}',
-            f'<text class="details" x="{MARGIN}" y="{floor + 16}"> </text>',
-            f'<text class="matched" x="{WIDTH - MARGIN}" y="{floor + 16}" text-anchor="end"> </text>',
-            *(_frame(graph, node, floor) for node in nodes),
+            f'<svg class="flame" xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + FOOTER}"'
+            f' viewBox="0 0 {WIDTH} {bottom + FOOTER}" data-margin="{MARGIN}" data-char-width="{CHAR_WIDTH}">{before}',
+            f'<text class="details" x="{MARGIN}" y="{bottom + 16}"> </text>',
+            f'<text class="matched" x="{WIDTH - MARGIN}" y="{bottom + 16}" text-anchor="end"> </text>',
+            *(_frame(graph, node, bottom) for node in nodes),
             f"{after}</svg>\n",
         ]
     )
 
 
 def inline(graph: Graph) -> str:
-    """For a page that has `STYLE` and `script`, and a search field in the same figure."""
+    """Returns the SVG for an HTML page that has `STYLE` and `script`, and a search field in the same figure."""
     return _svg(graph, 4).replace(' xmlns="http://www.w3.org/2000/svg"', "", 1)
 
 
 def draw(graph: Graph, title: str) -> str:
+    """Returns a standalone SVG file, with its title, style and script."""
     head = (
         f"<style>{STYLE}</style>",
         '<rect width="100%" height="100%" fill="#fbfaf7"/>',

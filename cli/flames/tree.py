@@ -1,4 +1,4 @@
-"""Folded stacks as a tree, for the SVG and for `top`."""
+"""Builds a call tree from folded stacks, for the SVG and for `top`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from stallwatch.text import printable
 
 @dataclass(eq=False)
 class Node:
+    """Is one frame of the call tree. Its weight includes that of its callees."""
+
     name: str
     parent: "Node | None" = None
     weight: int = 0
@@ -17,16 +19,16 @@ class Node:
     depth: int = 0
     children: dict[str, "Node"] = field(default_factory=dict)
 
-    def walk(self, least: float) -> Iterator["Node"]:
-        """Itself and its descendants, left to right, down to those that weigh `least`."""
+    def walk(self, min_weight: float) -> Iterator["Node"]:
+        """Yields this node and its descendants, left to right, leaving out those lighter than `min_weight`."""
         todo = [self]
         while todo:
             node = todo.pop()
             yield node
-            todo += (child for child in reversed(node.children.values()) if child.weight >= least)
+            todo += (child for child in reversed(node.children.values()) if child.weight >= min_weight)
 
     def find(self, other: "Node") -> "Node | None":
-        """From this root, the node that has the same stack as one of another tree."""
+        """Returns the node under this root that has the same stack as `other`, which is from another tree."""
         names, node = list[str](), other
         while node.parent:
             names, node = [node.name, *names], node.parent

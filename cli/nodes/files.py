@@ -18,7 +18,7 @@ from stallwatch.util.times import Range
 
 _SQLITE = b"SQLite format 3\0"
 _SUFFIXES = (".json", ".rec", ".db", ".txt", ".out", ".err", ".log")
-_NAMELESS = ("stallwatch", "check", "answer", "stdout", "stderr")
+_GENERIC_NAMES = ("stallwatch", "check", "answer", "stdout", "stderr")
 
 
 def files_in(paths: Sequence[str]) -> Iterator[str]:
@@ -35,20 +35,20 @@ def files_in(paths: Sequence[str]) -> Iterator[str]:
     yield from (error.filename for error in unlisted)
 
 
-def _stem(path: str) -> str:
-    """The node that a file is named for, or else its folder."""
+def _node_name(path: str) -> str:
+    """Returns the node that a file is named for, or its folder's name if the file has a generic one."""
     folder, name = os.path.split(os.fsencode(path).decode(errors="backslashreplace"))
     stem = name.rpartition(".")[0] if name.endswith(_SUFFIXES) else name
-    return os.path.basename(folder) or stem if stem in _NAMELESS else stem
+    return os.path.basename(folder) or stem if stem in _GENERIC_NAMES else stem
 
 
-def slim(answer: Answer) -> Answer:
-    """Without the largest part, which nothing here reads."""
+def without_pci(answer: Answer) -> Answer:
+    """Drops the PCI tree, which is an answer's largest part and is not used in comparing nodes."""
     return replace(answer, signals=replace(answer.signals, pci=None))
 
 
-def is_of_a_node(path: str) -> bool:
-    """Whether it begins as a recording or an answer."""
+def is_answer_or_recording(path: str) -> bool:
+    """Returns whether the file begins as a recording or as a saved answer does."""
     with suppress(OSError, NoAnswer):
         if os.path.isfile(path):
             with open(path, "rb") as file, suppress(MalformedAnswer):
@@ -59,9 +59,10 @@ def is_of_a_node(path: str) -> bool:
 
 
 def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
+    """Returns the answer in a recording or in saved JSON, and the names of the signals that could not be decoded."""
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):
-        os.scandir(path).close()  # that it cannot be listed is the better reason
+        os.scandir(path).close()  # if it cannot be listed, report that instead
     if not stat.S_ISREG(mode):
         raise NoAnswer("it is not a regular file")
     with open(path, "rb") as file:
@@ -76,11 +77,11 @@ def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
 
 
 def _drop_older(found: dict[str, tuple[Answer, list[str]]]) -> set[str]:
-    """Of the files that are both of a host and named for it. Returns those hosts."""
+    """Keeps only the latest of the files that are both from one host and named for it. Returns those hosts."""
     latest, several = dict[str, str](), set[str]()
     for path in sorted(found, key=lambda path: found[path][0].time):
         host = found[path][0].host
-        if re.search(rf"(?<![^\W_]){re.escape(host.partition('.')[0])}(?![^\W_])", _stem(path)):
+        if re.search(rf"(?<![^\W_]){re.escape(host.partition('.')[0])}(?![^\W_])", _node_name(path)):
             if host in latest:
                 del found[latest[host]]
                 several.add(host)
@@ -89,25 +90,30 @@ def _drop_older(found: dict[str, tuple[Answer, list[str]]]) -> set[str]:
 
 
 def read_files(paths: Sequence[str], within: Range) -> tuple[NodeAnswers, dict[str, str]]:
-    """With each node's file. A node goes by the name in its answer, unless several files have the same."""
+    """Returns the nodes' answers, and the file of each node.
+
+    A node goes by the host name in its answer, unless several files have the same one.
+    """
     found, failed = dict[str, tuple[Answer, list[str]]](), dict[str, tuple[str, bool]]()
     for path in dict.fromkeys(map(os.path.normpath, files_in(paths))):
         try:
             answer, unread = read_node(path, within)
-            found[path] = slim(answer), unread
+            found[path] = without_pci(answer), unread
         except (OSError, StallwatchError, NoAnswer, MalformedAnswer) as error:
             failed[path] = reason(error).removeprefix(f"{path}: "), isinstance(error, NoAnswer)
-    roll, sources = NodeAnswers(), {}
+    nodes, sources = NodeAnswers(), {}
     for host in _drop_older(found):
-        roll.remarks.append((host, "it has several files, and the latest counts"))
-    hosts, stems = Counter(answer.host for answer, _ in found.values()), Counter(map(_stem, found))
+        nodes.remarks.append((host, "it has several files, and the latest counts"))
+    hosts, names = Counter(answer.host for answer, _ in found.values()), Counter(map(_node_name, found))
     for path, (answer, unread) in found.items():
-        node = answer.host if hosts[answer.host] == 1 else _stem(path) if stems[_stem(path)] == 1 else path
-        node = path if node in roll.answers else node
-        roll.answers[node], sources[node] = answer, path
-        roll.remarks += [(node, f"named for its file, since several are of {answer.host}")] * (node != answer.host)
-        roll.remarks += [(node, f"its signals of {', '.join(unread)} cannot be read")] * bool(unread)
+        node = answer.host if hosts[answer.host] == 1 else _node_name(path) if names[_node_name(path)] == 1 else path
+        node = path if node in nodes.answers else node
+        nodes.answers[node], sources[node] = answer, path
+        if node != answer.host:
+            nodes.remarks.append((node, f"named for its file, since several are of {answer.host}"))
+        if unread:
+            nodes.remarks.append((node, f"its signals of {', '.join(unread)} cannot be read"))
     for path, (why, is_other_kind) in failed.items():
-        if not (is_other_kind and _stem(path) in stems):  # such as the epilog's text beside its JSON
-            roll.unanswered.append((path if _stem(path) in roll.answers else _stem(path), why))
-    return roll, sources
+        if not (is_other_kind and _node_name(path) in names):  # such as the epilog's text beside its JSON
+            nodes.unanswered.append((path if _node_name(path) in nodes.answers else _node_name(path), why))
+    return nodes, sources

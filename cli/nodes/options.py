@@ -1,4 +1,4 @@
-"""The flags that say which nodes, and how to reach them."""
+"""Defines the flags that say which nodes to ask and how to reach them, and collects those nodes' answers."""
 
 import shlex
 import time
@@ -37,61 +37,68 @@ def _range_flags(within: Range) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class RemoteOptions:
+    """Holds `-w` and the flags that say how to run stallwatch on those nodes."""
+
     nodes: str | None = None
     command: str = "stallwatch"
     timeout_s: float | None = None
     fanout: int | None = None
     ssh_options: str | None = None
 
-    def roll(
+    def collect_answers(
         self, paths: Sequence[str], within: Range, duration_s: float | None = None
     ) -> "tuple[NodeAnswers, dict[str, str]]":
-        """With the file of each node that has one. It is an error if none has answered."""
+        """Returns the answers of the nodes, from `paths` or over ssh, and the file of each node that has one.
+
+        It raises an error if no node has answered.
+        """
         if bool(paths) == bool(self.nodes):
             raise click.UsageError("give either files and folders, or -w NODES")
         if duration_s and (paths or within):
             raise click.UsageError("--duration goes with -w, and not with --since or --until")
         if self.nodes:
-            from stallwatch.cli.nodes.shell import Asking, ask
+            from stallwatch.cli.nodes.ssh import RemoteCommand, ask_nodes
 
             flags = {"--duration": duration_s and f"{duration_s:.10g}", **_range_flags(within)}
-            words = shlex.join(f"{flag}={value}" for flag, value in flags.items() if value)
+            arguments = shlex.join(f"{flag}={value}" for flag, value in flags.items() if value)
             timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S + (duration_s or 0)
-            asking = Asking(f"{self.command} check --json {words}", timeout_s, self.fanout, self.ssh_options)
-            roll, sources = ask(self.nodes, asking), dict[str, str]()
+            request = RemoteCommand(
+                f"{self.command} check --json {arguments}", timeout_s, self.fanout, self.ssh_options
+            )
+            collected, sources = ask_nodes(self.nodes, request), dict[str, str]()
         else:
             from stallwatch.cli.nodes.files import read_files
 
             with reading(*paths):
-                roll, sources = read_files(paths, within)
-        roll.now = time.time()
-        if not roll.answers:
+                collected, sources = read_files(paths, within)
+        collected.now = time.time()
+        if not collected.answers:
             from stallwatch.schema.fleets import remarks_of
 
-            reasons = [f"{one.nodeset}: {one.reason}" for one in remarks_of(roll.unanswered)]
+            reasons = [f"{one.nodeset}: {one.reason}" for one in remarks_of(collected.unanswered)]
             raise StallwatchError(
                 f"no node has answered; {some_of(reasons, 3)}" if reasons else f"no files in {some_of(paths)}"
             )
-        return roll, sources
+        return collected, sources
 
 
-def reach_options(command: Command) -> Command:
-    """Adds `-w` and its like, and passes them on as `reach`."""
+def remote_options(command: Command) -> Command:
+    """Adds `-w` and the flags that go with it, and passes them on as `remote`."""
 
     @click.option("-w", "nodeset", metavar="NODES", multiple=True, help="Ask these over ssh: gpu[001-512], @group.")
-    @click.option("--command", "remote", metavar="CMD", default="stallwatch", help="What starts stallwatch on a node.")
+    @click.option("--command", "program", metavar="CMD", default="stallwatch", help="What starts stallwatch on a node.")
     @duration_option("--timeout", help=f"Give a node this long; by default {DEFAULT_TIMEOUT_S:g} s and the duration.")
     @click.option("--fanout", metavar="N", type=click.IntRange(1), help="Ask this many at once.")
     @click.option("--ssh-options", metavar="TEXT", help="In place of those in clush.conf.")
     @wraps(command)
-    def with_reach(
+    def with_remote(
         nodeset: tuple[str, ...],
-        remote: str,
+        program: str,
         timeout: float | None,
         fanout: int | None,
         ssh_options: str | None,
         **rest: Any,
     ) -> Any:
-        return command(reach=RemoteOptions(",".join(nodeset) or None, remote, timeout, fanout, ssh_options), **rest)
+        return command(remote=RemoteOptions(",".join(nodeset) or None, program, timeout, fanout, ssh_options), **rest)
 
-    return with_reach
+    return with_remote

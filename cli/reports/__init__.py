@@ -1,1 +1,1 @@
-"""The incident page and the comparison, as HTML, Markdown and text."""
+"""Formats the results of `report`, `diff`, `fleet` and `accept` as text, Markdown, HTML or JUnit XML."""

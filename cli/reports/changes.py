@@ -1,4 +1,4 @@
-"""A comparison in words."""
+"""Formats the result of `diff` as text, and as the sections that its HTML page shows."""
 
 import click
 
@@ -16,15 +16,17 @@ HEADINGS = {
 
 
 def side_line(side: Side) -> str:
-    parts = [
-        side.name,
-        *[side.host] * (side.host not in side.name),
-        *(list(period_lines(side.period))[:1] if side.period else ()),
-    ]
-    return ", ".join([*parts, *[f"job {side.job}"] * bool(side.job)])
+    """Describes one side of the comparison: its name, host, period and job."""
+    parts = [side.name] if side.host in side.name else [side.name, side.host]
+    if side.period:
+        parts.append(next(period_lines(side.period)))
+    if side.job:
+        parts.append(f"job {side.job}")
+    return ", ".join(parts)
 
 
 def sections(difference: Difference) -> dict[str, list[str]]:
+    """Returns the lines under each heading that has any."""
     found = {label: [c.summary for c in difference.changes if c.kind == kind] for kind, label in HEADINGS.items()}
     found["Compared"] = [f"cases and settings: {len(difference.compared)}"]
     if difference.not_compared:

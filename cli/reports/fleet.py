@@ -1,4 +1,4 @@
-"""What is said of many nodes, whatever the form."""
+"""Formats the result of `fleet` as text, and provides the wording that its Markdown and HTML pages share."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,28 +11,31 @@ from stallwatch.schema.verdicts import unix_time
 from stallwatch.text import count, percent
 from stallwatch.util.times import time_text
 
-MOST_NODES, MOST_LINES = 12, 30
+MAX_NODES, MAX_LINES = 12, 30
 JOB_COLUMNS = ("node", "waits", "running", "SM activity", "SM clock", "traffic", "fullest port")
 
 
 def nodes_text(nodes: Nodes) -> str:
-    return nodes.nodeset + f" ({len(nodes.nodes)})" * (len(nodes.nodes) > 1)
+    return f"{nodes.nodeset} ({len(nodes.nodes)})" if len(nodes.nodes) > 1 else nodes.nodeset
 
 
 def group_remarks(group: Group) -> str:
+    """Returns the short facts on a finding that nodes share: how many, the range of their loss, and its owner."""
     verdict = group.verdict
     shares = (group.least_share or 0.0, verdict.lost.share) if verdict.lost else ()
-    told = [f"{' to '.join(dict.fromkeys(map(percent, shares)))} lost"] * bool(shares) + [f"owner: {verdict.owner}"]
+    lost = [f"{' to '.join(dict.fromkeys(map(percent, shares)))} lost"] if shares else []
     flags = {"warrants a drain": verdict.drain, "silenced": verdict.silenced, "closed": verdict.state == "closed"}
-    return ", ".join([count(len(group.nodes), "node"), *told, *(word for word, holds in flags.items() if holds)])
+    marks = (word for word, holds in flags.items() if holds)
+    return ", ".join([count(len(group.nodes), "node"), *lost, f"owner: {verdict.owner}", *marks])
 
 
-def job_nodes(job: FleetJob, most: int = MOST_NODES) -> list[JobNode]:
-    """The stragglers, then those that wait least."""
-    return sorted(job.nodes, key=lambda row: (row.node not in job.straggler_nodes, row.waits or 0.0))[:most]
+def job_nodes(job: FleetJob, limit: int = MAX_NODES) -> list[JobNode]:
+    """Returns the nodes to list for a job: the stragglers, then those that wait least."""
+    return sorted(job.nodes, key=lambda row: (row.node not in job.straggler_nodes, row.waits or 0.0))[:limit]
 
 
 def job_cells(row: JobNode) -> Sequence[str]:
+    """Returns a node's cell for each of `JOB_COLUMNS`."""
     shares = (row.waits, row.ledger.running if row.ledger else None, row.sm_active, row.link_share)
     waits, running, active, link = ("-" if share is None else percent(share) for share in shares)
     rate = "-" if row.bytes_per_s is None else amount_text("net", row.bytes_per_s)
@@ -40,12 +43,13 @@ def job_cells(row: JobNode) -> Sequence[str]:
 
 
 def sections(fleet: Fleet) -> dict[str, list[str]]:
+    """Returns the lines under each heading that has any."""
     found = {
         "Stand out": [f"{nodes_text(one)}: {one.summary}" for one in fleet.odd],
         "Unknown": [f"{nodes_text(one)}: {one.reason}" for one in fleet.unanswered],
         "Remarks": [f"{nodes_text(one)}: {one.reason}" for one in fleet.remarks],
         "As of": [time_text(unix_time(fleet.time))] if fleet.time else [],
-        "Healthy": [nodes_text(fleet.healthy)] * bool(fleet.healthy.nodes),
+        "Healthy": [nodes_text(fleet.healthy)] if fleet.healthy.nodes else [],
     }
     return {label: lines for label, lines in found.items() if lines}
 
@@ -56,19 +60,22 @@ def _group_text(group: Group) -> str:
     return verdict_block(verdict, group_remarks(group), rows)
 
 
-def _blocks(fleet: Fleet) -> Iterator[str]:
+def _rest_note(rest: int, what: str = "more") -> list[str]:
+    """Returns the line that says how many items are left out, or no line if none is."""
+    return [f"and {rest} {what}, which --json lists"] if rest > 0 else []
+
+
+def _text_blocks(fleet: Fleet) -> Iterator[str]:
     yield click.style(f"{fleet.summary}.", bold=True)
     if job := fleet.job:
         yield verdict_text(job.straggler) if job.straggler else paragraph("", f"{job.summary}.", 0)
-        rest = f"\nand {len(job.nodes) - MOST_NODES} more, which --json lists" * (len(job.nodes) > MOST_NODES)
-        yield table(JOB_COLUMNS, map(job_cells, job_nodes(job))) + rest
-    yield from map(_group_text, fleet.groups[:MOST_LINES])
-    yield f"and {len(fleet.groups) - MOST_LINES} more findings, which --json lists" * (len(fleet.groups) > MOST_LINES)
+        yield "\n".join([table(JOB_COLUMNS, map(job_cells, job_nodes(job))), *_rest_note(len(job.nodes) - MAX_NODES)])
+    yield from map(_group_text, fleet.groups[:MAX_LINES])
+    yield from _rest_note(len(fleet.groups) - MAX_LINES, "more findings")
     for label, lines in sections(fleet).items():
-        most = len(lines) if label == "Unknown" else MOST_LINES
-        shown = lines[:most] + [f"and {len(lines) - most} more, which --json lists"] * (len(lines) > most)
-        yield labelled({label: shown}, 11)
+        limit = len(lines) if label == "Unknown" else MAX_LINES
+        yield labelled({label: lines[:limit] + _rest_note(len(lines) - limit)}, 11)
 
 
 def fleet_text(fleet: Fleet) -> str:
-    return "\n\n".join(filter(None, _blocks(fleet)))
+    return "\n\n".join(filter(None, _text_blocks(fleet)))

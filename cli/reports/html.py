@@ -1,4 +1,4 @@
-"""Fills the templates. A page holds all that it needs, and its policy lets it load nothing."""
+"""Fills the HTML templates. A page holds all that it needs, and its content security policy lets it load nothing."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from stallwatch.cli import render
 from stallwatch.cli.flames import svg
-from stallwatch.cli.flames.difference import difference
+from stallwatch.cli.flames.difference import difference_graph
 from stallwatch.cli.reports import changes, fleet
 from stallwatch.cli.reports.incident import Incident
 from stallwatch.cli.reports.timeline import Track
@@ -20,10 +20,10 @@ from stallwatch.schema.fleets import Fleet
 from stallwatch.text import percent, printable
 from stallwatch.version import VERSION
 
-MOST_IN_FULL, MOST_LISTED = 30, 300
+MAX_IN_FULL, MAX_LISTED = 30, 300
 
 
-def _source(name: str) -> str:
+def _read_resource(name: str) -> str:
     return resources.files("stallwatch.cli.reports").joinpath(name).read_text(encoding="utf-8")
 
 
@@ -32,12 +32,13 @@ def _as_text(value: object) -> object:
 
 
 def _with_commands(text: str) -> Markup:
+    """Escapes the text, and turns what stands in backquotes into `<code>`."""
     parts = printable(text).split("`")
     return Markup("").join(Markup("<code>{}</code>").format(p) if index % 2 else p for index, p in enumerate(parts))
 
 
 def _outline(track: Track, *, filled: bool) -> str:
-    """An SVG path in a box of 1000 by 100."""
+    """Returns a track as an SVG path in a box of 1000 by 100: its line, or with `filled` the area under it."""
     parts = []
     for run in track.points:
         points = [f"{1000 * x:.1f} {98 - 94 * min(1.0, value / track.full):.0f}" for x, value in run]
@@ -46,9 +47,9 @@ def _outline(track: Track, *, filled: bool) -> str:
     return "".join(parts)
 
 
-def _page(template: str, **values: object) -> str:
+def _render_page(template: str, **values: object) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_source),
+        loader=jinja2.FunctionLoader(_read_resource),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
@@ -59,30 +60,30 @@ def _page(template: str, **values: object) -> str:
     environment.filters["svg"] = lambda graph: Markup(svg.inline(graph))
     script = svg.script()
     return environment.get_template(template).render(
-        style=Markup(_source("page.css") + svg.STYLE),
+        style=Markup(_read_resource("page.css") + svg.STYLE),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=VERSION,
         render=render,
-        most_in_full=MOST_IN_FULL,
-        most_listed=MOST_LISTED,
+        max_in_full=MAX_IN_FULL,
+        max_listed=MAX_LISTED,
         **values,
     )
 
 
 def incident_page(incident: Incident) -> str:
-    return _page("incident.html", incident=incident, answer=incident.answer)
+    return _render_page("incident.html", incident=incident, answer=incident.answer)
 
 
 def fleet_page(found: Fleet, incidents: Sequence[Incident]) -> str:
-    return _page("fleet.html", fleet=found, incidents=incidents, words=fleet)
+    return _render_page("fleet.html", fleet=found, incidents=incidents, wording=fleet)
 
 
 def changes_page(compared: Difference, a: Excerpt, b: Excerpt) -> str:
     pairs = {"On a CPU": (a.on_cpu, b.on_cpu), "Off the CPU: where the jobs waited": (a.off_cpu, b.off_cpu)}
     graphs = {
-        title: difference(before, after, (a.watched_s, b.watched_s))
+        title: difference_graph(before, after, (a.watched_s, b.watched_s))
         for title, (before, after) in pairs.items()
         if before and after
     }
-    return _page("changes.html", difference=compared, changes=changes, graphs=graphs)
+    return _render_page("changes.html", difference=compared, changes=changes, graphs=graphs)

@@ -1,4 +1,4 @@
-"""What a report says, whatever its form."""
+"""Works out what a report on one node says, for both the HTML and the Markdown page."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from stallwatch.analyzers.history.attribution import blamed_by
 from stallwatch.analyzers.history.summary import spells_of
 from stallwatch.cli.flames.svg import Graph, graph_of
 from stallwatch.cli.offline.collected import TREE
-from stallwatch.cli.render import cost_text, headline, is_of_files, period_lines, remarks
+from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
 from stallwatch.cli.reports.timeline import Timeline
 from stallwatch.daemon.history.excerpt import Excerpt
 from stallwatch.schema.history import VerdictSpan
@@ -19,11 +19,13 @@ from stallwatch.text import count, duration, figure, percent, some_of
 from stallwatch.util.profiles import NO_WAITS, Folded
 from stallwatch.util.times import span_text, time_text
 
-MOST_JOBS = 16
+MAX_JOBS = 16
 
 
 @dataclass(frozen=True)
-class Flame:
+class FlameSection:
+    """Holds one flame graph of a report, or the reason why there is none."""
+
     title: str
     folded: Folded
     graph: Graph | None
@@ -31,18 +33,20 @@ class Flame:
 
 
 class Incident:
+    """Provides the contents of a report on one node: its title, totals, verdicts, jobs, timeline and flame graphs."""
+
     def __init__(self, excerpt: Excerpt) -> None:
         self.excerpt, self.answer = excerpt, excerpt.answer
-        self.spells = spells_of(excerpt.digests)
-        self.verdicts = sorted(self.answer.verdicts, key=self._rank)
+        self.spans = spells_of(excerpt.digests)
+        self.verdicts = sorted(self.answer.verdicts, key=self._sort_key)
         jobs = (job for job in self.answer.signals.jobs or () if job.ledger)
         self.all_jobs = sorted(jobs, key=lambda job: (-job.lost_s, -job.gpus * job.watched_s, -job.watched_s))
-        self.jobs = self.all_jobs[:MOST_JOBS]
+        self.jobs = self.all_jobs[:MAX_JOBS]
 
-    def _rank(self, verdict: Verdict) -> tuple[object, ...]:
-        """By what each cost in the period. An open verdict is no worse for being open."""
-        spell = self.spells.get(verdict.id)
-        lost = (-spell.lost_gpu_s, -spell.lost_s) if spell else (0.0, 0.0)
+    def _sort_key(self, verdict: Verdict) -> tuple[object, ...]:
+        """Orders verdicts by severity, then by their cost in the period. Being still open makes none rank higher."""
+        span = self.spans.get(verdict.id)
+        lost = (-span.lost_gpu_s, -span.lost_s) if span else (0.0, 0.0)
         return not verdict.alarming, not verdict.drain, ("stall", "risk", "note").index(verdict.kind), lost
 
     @property
@@ -50,7 +54,8 @@ class Incident:
         return [verdict for verdict in self.verdicts if verdict.alarming]
 
     @property
-    def sentence(self) -> str:
+    def title(self) -> str:
+        """Returns the report's first sentence: the summary of the worst verdict, or that there is none."""
         if not self.alarms:
             return headline(self.answer)
         first = self.alarms[0]
@@ -58,12 +63,12 @@ class Incident:
 
     def _share_of_period(self, verdict: Verdict) -> float | None:
         """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
-        spell, job = self._part_of(verdict), next((job for job in self.all_jobs if job.id == verdict.job), None)
-        return min(1.0, spell.lost_s / job.watched_s) if spell and job and job.watched_s else None
+        span, job = self._partial_span(verdict), next((job for job in self.all_jobs if job.id == verdict.job), None)
+        return min(1.0, span.lost_s / job.watched_s) if span and job and job.watched_s else None
 
     @property
     def lead(self) -> str:
-        """What follows the sentence."""
+        """Returns the sentences that follow the title."""
         if not self.alarms:
             unjudged = len(self.answer.unjudged)
             unchecked = f"{count(unjudged, 'case')} could not be checked. " if unjudged else ""
@@ -73,37 +78,38 @@ class Incident:
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
         share = self._share_of_period(first)
         part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
-        return f"The case is {first.case}{when}.{part}" + more * bool(others)
+        return f"The case is {first.case}{when}.{part}{more if others else ''}"
 
     @property
     def when(self) -> list[str]:
+        """Returns the lines that say which time the report covers. Loose files have none."""
         if self.answer.period:
             return list(period_lines(self.answer.period))
         return [] if is_of_files(self.answer) else [time_text(unix_time(self.answer.time))]
 
     def _is_timeless(self, verdict: Verdict) -> bool:
-        return is_of_files(self.answer) and not (verdict.lost or verdict.until)
+        return is_of_files(self.answer) and is_timeless(verdict)
 
-    def _part_of(self, verdict: Verdict) -> VerdictSpan | None:
-        """Of a stall that reaches beyond the period."""
-        spell, lost = self.spells.get(verdict.id), verdict.lost
-        return spell if spell and lost and lost.seconds - spell.lost_s >= max(1.0, 0.02 * lost.seconds) else None
+    def _partial_span(self, verdict: Verdict) -> VerdictSpan | None:
+        """Returns the part within the period of a stall that reaches beyond it, and None for any other verdict."""
+        span, lost = self.spans.get(verdict.id), verdict.lost
+        return span if span and lost and lost.seconds - span.lost_s >= max(1.0, 0.02 * lost.seconds) else None
 
     @property
     def subject(self) -> str:
-        """Loose files do not name their node."""
+        """Returns what the report is on: the host, or the names of loose files, which do not name their node."""
         names = [entry.path for entry in self.answer.inputs]
         has_node = not names or any(entry.kind in ("recording", TREE) for entry in self.answer.inputs)
         return self.answer.host if has_node else some_of(dict.fromkeys(map(os.path.basename, names)), 3)
 
     def remarks(self, verdict: Verdict) -> str:
-        told = remarks(verdict)[self._is_timeless(verdict) :]
-        if spell := self._part_of(verdict):
-            told.insert(2, f"{figure(spell.lost_s)} s of that in this period")
-        return ", ".join([*told, *[f"id {verdict.id}"] * bool(self.answer.period)])
+        notes = remarks(verdict)[1:] if self._is_timeless(verdict) else remarks(verdict)
+        if span := self._partial_span(verdict):
+            notes.insert(2, f"{figure(span.lost_s)} s of that in this period")
+        return ", ".join([*notes, f"id {verdict.id}"] if self.answer.period else notes)
 
     def totals(self) -> Iterator[tuple[str, str]]:
-        """The few figures for the top of the page, each with its label."""
+        """Yields the few figures for the top of the page, each with its label."""
         listed = {job.id for job in self.all_jobs}
         jobs = [job for job in self.all_jobs if listed.isdisjoint(job.overlaps)]  # the same processes count once
         hours = [job.lost_gpu_hours for job in jobs if job.lost_gpu_hours is not None]
@@ -122,19 +128,20 @@ class Incident:
 
     @staticmethod
     def job_line(job: JobSignal) -> str:
-        ranks = [count(len(job.ranks), "rank")] * (len(job.ranks) > 1) + [count(job.gpus, "GPU")] * bool(job.gpus)
+        ranks = [count(len(job.ranks), "rank")] if len(job.ranks) > 1 else []
+        gpus = [count(job.gpus, "GPU")] if job.gpus else []
         lost = f"{duration(job.lost_s)} lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
-        return ", ".join([*ranks, f"watched for {duration(job.watched_s)}", lost if job.lost_s else "no stall"])
+        return ", ".join([*ranks, *gpus, f"watched for {duration(job.watched_s)}", lost if job.lost_s else "no stall"])
 
     @cached_property
     def timeline(self) -> Timeline | None:
         return Timeline(self.excerpt.stretches, self.verdicts, self.all_jobs) if self.excerpt.stretches else None
 
-    def span_of(self, verdict: Verdict) -> str:
+    def period_text(self, verdict: Verdict) -> str:
         since = unix_time(verdict.since)
         return span_text(since, unix_time(verdict.until)) if verdict.until else f"since {time_text(since)}, still open"
 
-    def flames(self) -> list[Flame]:
+    def flames(self) -> list[FlameSection]:
         answer, excerpt = self.answer, self.excerpt
         if not answer.period:
             return [self._flame("On a CPU", excerpt.on_cpu, "", off_cpu=False)] if excerpt.on_cpu else []
@@ -144,9 +151,9 @@ class Incident:
             self._flame("Off the CPU: where the jobs waited", excerpt.off_cpu, no_waits, off_cpu=True),
         ]
 
-    def _flame(self, title: str, folded: Folded | None, why_none: str, *, off_cpu: bool) -> Flame:
+    def _flame(self, title: str, folded: Folded | None, why_none: str, *, off_cpu: bool) -> FlameSection:
         if not folded:
-            return Flame(title, {}, None, why_none)
+            return FlameSection(title, {}, None, why_none)
         distinct = {(v.case, v.subject, v.culprit, v.kind): v for v in self.verdicts}.values()
 
         @cache
@@ -156,5 +163,5 @@ class Incident:
         graph = graph_of(folded, self.excerpt.unit, off_cpu=off_cpu)
         graph = replace(graph, blame=lambda node: case_of(node.name, node.depth == 1) if node.depth else None)
         cases = sorted({case for node in graph.nodes() if (case := graph.blame(node))})
-        told = f" Dark red frames are those of {', '.join(cases)}." if cases else ""
-        return Flame(title, folded, replace(graph, caption=graph.caption + told), why_none)
+        notes = f" Dark red frames are those of {', '.join(cases)}." if cases else ""
+        return FlameSection(title, folded, replace(graph, caption=graph.caption + notes), why_none)

@@ -1,4 +1,4 @@
-"""The report as Markdown, short enough for a ticket."""
+"""Formats a report as Markdown that is short enough for a ticket."""
 
 import re
 from collections import Counter
@@ -17,15 +17,15 @@ from stallwatch.cli.render import (
     ranks_line,
     unchecked_lines,
 )
-from stallwatch.cli.reports import fleet as words
-from stallwatch.cli.reports.incident import Flame, Incident
+from stallwatch.cli.reports import fleet as wording
+from stallwatch.cli.reports.incident import FlameSection, Incident
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
 from stallwatch.schema.fleets import Fleet
 from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
 from stallwatch.version import VERSION
 
-MOST_IN_FULL, MOST_LISTED, MOST_STACKS = 8, 20, 5
+MAX_IN_FULL, MAX_LISTED, MAX_STACKS = 8, 20, 5
 CELLS = 32
 BARS = "▁▂▃▄▅▆▇█"
 # A single underscore inside a word starts no emphasis. A bare address, `@name` or `#1` would become a link.
@@ -33,11 +33,13 @@ _SPECIAL = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|
 
 
 def plain(text: str) -> str:
+    """Escapes text so that Markdown shows it as it is."""
     escaped = _SPECIAL.sub(r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def _with_commands(text: str) -> str:
+    """Escapes text, but keeps what stands in paired backquotes as code."""
     parts = printable(text).split("`")
     if len(parts) % 2 == 0 or not all(part.strip() for part in parts[1:-1]):
         return plain(text)
@@ -50,11 +52,12 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _list(lines: Iterable[str]) -> str:
     every = [f"- {_with_commands(line)}" for line in lines]
-    return "\n".join(every[:MOST_LISTED] + [f"- and {len(every) - MOST_LISTED} more"] * (len(every) > MOST_LISTED))
+    rest = [f"- and {len(every) - MAX_LISTED} more"] if len(every) > MAX_LISTED else []
+    return "\n".join(every[:MAX_LISTED] + rest)
 
 
-def _verdict(verdict: Verdict, remarks: str, *, cited: bool = False, where: str = "") -> Iterator[str]:
-    why = "; ".join(f"{e.name}: {evidence_value(e)}" + f" ({e.source})" * cited for e in verdict.evidence)
+def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, where: str = "") -> Iterator[str]:
+    why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in verdict.evidence)
     yield f"### {verdict.kind.upper()} {plain(verdict.case + where)}"
     yield plain(f"{verdict.summary} ({remarks}).")
     rows = (("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify)))
@@ -62,15 +65,16 @@ def _verdict(verdict: Verdict, remarks: str, *, cited: bool = False, where: str 
 
 
 def _cell(place: float) -> int:
+    """Returns the character cell for a place on the timeline's axis."""
     return int(max(0, min(CELLS - 1, place * CELLS)))
 
 
 def _bar(spans: Sequence[Span]) -> str:
-    held = {cell for start, end in spans for cell in range(_cell(start), _cell(end) + 1)}
-    return "".join("█" if cell in held else "·" for cell in range(CELLS))
+    covered = {cell for start, end in spans for cell in range(_cell(start), _cell(end) + 1)}
+    return "".join("█" if cell in covered else "·" for cell in range(CELLS))
 
 
-def _spark(track: Track) -> str:
+def _sparkline(track: Track) -> str:
     cells: list[list[float]] = [[] for _ in range(CELLS)]
     for run in track.points:
         for (x, value), (before, _) in zip(run, (run[0], *run), strict=False):
@@ -82,57 +86,57 @@ def _spark(track: Track) -> str:
 
 def _timeline(incident: Incident, timeline: Timeline) -> str:
     rows = [
-        (plain(v.case), f"`{_bar(spans)}`", plain(incident.span_of(v))) for v, spans in timeline.bars[:MOST_IN_FULL]
+        (plain(v.case), f"`{_bar(spans)}`", plain(incident.period_text(v))) for v, spans in timeline.bars[:MAX_IN_FULL]
     ]
-    if left_out := len(timeline.bars[MOST_IN_FULL:]) + timeline.left_out:
+    if left_out := len(timeline.bars[MAX_IN_FULL:]) + timeline.left_out:
         rows.append((f"{left_out} lesser verdicts", "", ""))
     for track in timeline.tracks:
         spread = f"{track.text(min(track.values))} to {track.text(max(track.values))}"
-        rows.append((plain(track.label), f"`{_spark(track)}`", spread))
+        rows.append((plain(track.label), f"`{_sparkline(track)}`", spread))
     return _table(("what", "over the period", "range"), rows)
 
 
-def _short(stack: str) -> str:
-    """The process, its two innermost Python functions, and its innermost frame if that is the kernel's."""
+def _shorten_stack(stack: str) -> str:
+    """Keeps a stack's process, its two innermost Python functions, and its innermost frame if that is the kernel's."""
     process, *frames = stack.split(";")
     python = [frame for frame in frames if frame.endswith(")")][-2:]
     leaf = frames[-1:] if not python or not (frames[-1].startswith("[") or frames[-1] in python) else []
     return " → ".join(name[:80] for name in (process, *python, *leaf))
 
 
-def _heaviest(flame: Flame) -> Iterator[tuple[str, str]]:
+def _heaviest_stacks(flame: FlameSection) -> Iterator[tuple[str, str]]:
     weights: Counter[str] = Counter()
     for stack, weight in flame.folded.items():
-        weights[_short(stack)] += max(0, weight)
-    heaviest = (+weights).most_common(MOST_STACKS)
+        weights[_shorten_stack(stack)] += max(0, weight)
+    heaviest = (+weights).most_common(MAX_STACKS)
     return ((percent(weight / weights.total()), plain(stack)) for stack, weight in heaviest)
 
 
-def _blocks(incident: Incident) -> Iterator[str]:
+def _incident_blocks(incident: Incident) -> Iterator[str]:
     answer = incident.answer
     yield f"# stallwatch report: {plain(incident.subject)}"
-    yield f"**{plain(incident.sentence)}** {_with_commands(incident.lead)}"
+    yield f"**{plain(incident.title)}** {_with_commands(incident.lead)}"
     yield _list([*incident.when, "; ".join(f"{label}: {value}" for value, label in incident.totals())])
     if incident.verdicts:
         yield "## Verdicts and fixes"
-        for verdict in incident.verdicts[:MOST_IN_FULL]:
-            yield from _verdict(verdict, incident.remarks(verdict), cited=is_of_files(answer))
-        yield _list(f"{v.kind.upper()} {v.case}: {v.summary}" for v in incident.verdicts[MOST_IN_FULL:])
+        for verdict in incident.verdicts[:MAX_IN_FULL]:
+            yield from _verdict_blocks(verdict, incident.remarks(verdict), cited=is_of_files(answer))
+        yield _list(f"{v.kind.upper()} {v.case}: {v.summary}" for v in incident.verdicts[MAX_IN_FULL:])
     if incident.timeline:
         yield from ("## Timeline", _timeline(incident, incident.timeline))
     if incident.jobs:
         rows = (
             (job_title(job), incident.job_line(job), "; ".join(ledger_lines(job.ledger, job.details)))
-            for job in incident.jobs[:MOST_IN_FULL]
+            for job in incident.jobs[:MAX_IN_FULL]
             if job.ledger
         )
         yield from (
             "## Where the time went",
             _table(("job", "cost", "ledger"), (list(map(plain, row)) for row in rows)),
-            _list(f"{job.id}: {ranks}" for job in incident.jobs[:MOST_IN_FULL] if (ranks := ranks_line(job))),
+            _list(f"{job.id}: {ranks}" for job in incident.jobs[:MAX_IN_FULL] if (ranks := ranks_line(job))),
         )
     for flame in (flame for flame in incident.flames() if flame.folded):
-        yield from (f"## {flame.title}", _table(("share", "heaviest stacks, shortened"), _heaviest(flame)))
+        yield from (f"## {flame.title}", _table(("share", "heaviest stacks, shortened"), _heaviest_stacks(flame)))
     yield "## What was checked"
     for label, cases in (("Ruled out", answer.ruled_out), ("Not applicable", answer.not_applicable)):
         yield f"**{label}:** {plain(', '.join(cases)) or 'none'}"
@@ -150,29 +154,29 @@ def _blocks(incident: Incident) -> Iterator[str]:
 
 
 def incident_page(incident: Incident) -> str:
-    return "\n\n".join(filter(None, _blocks(incident))) + "\n"
+    return "\n\n".join(filter(None, _incident_blocks(incident))) + "\n"
 
 
-def _of_fleet(fleet: Fleet) -> Iterator[str]:
+def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
     yield from ("# stallwatch report on several nodes", f"**{plain(fleet.summary)}.**")
     if job := fleet.job:
         yield f"## Job {plain(job.id)}"
-        yield from (
-            _verdict(job.straggler, f"owner: {job.straggler.owner}") if job.straggler else [plain(f"{job.summary}.")]
-        )
-        yield _table(words.JOB_COLUMNS, (list(map(plain, words.job_cells(row))) for row in words.job_nodes(job)))
-    yield "## Findings and fixes" * bool(fleet.groups)
-    for group in fleet.groups[:MOST_IN_FULL]:
-        remarks = f"on {group.worst}; {words.group_remarks(group)}"
-        worst = replace(
-            group.verdict, summary=without_share(group.verdict.summary)
-        )  # the remarks have the nodes' shares
-        yield from _verdict(worst, remarks, where=f" on {group.nodeset}")
-    yield _list(f"{one.case} on {words.nodes_text(one)}: {one.verdict.summary}" for one in fleet.groups[MOST_IN_FULL:])
-    for label, lines in words.sections(fleet).items():
+        if job.straggler:
+            yield from _verdict_blocks(job.straggler, f"owner: {job.straggler.owner}")
+        else:
+            yield plain(f"{job.summary}.")
+        yield _table(wording.JOB_COLUMNS, (list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)))
+    if fleet.groups:
+        yield "## Findings and fixes"
+    for group in fleet.groups[:MAX_IN_FULL]:
+        remarks = f"on {group.worst}; {wording.group_remarks(group)}"
+        worst = replace(group.verdict, summary=without_share(group.verdict.summary))  # the remarks give the shares
+        yield from _verdict_blocks(worst, remarks, where=f" on {group.nodeset}")
+    yield _list(f"{one.case} on {wording.nodes_text(one)}: {one.verdict.summary}" for one in fleet.groups[MAX_IN_FULL:])
+    for label, lines in wording.sections(fleet).items():
         yield from (f"## {label}", _list(lines))
     yield f"Written by stallwatch {VERSION}."
 
 
 def fleet_page(fleet: Fleet) -> str:
-    return "\n\n".join(filter(None, _of_fleet(fleet))) + "\n"
+    return "\n\n".join(filter(None, _fleet_blocks(fleet))) + "\n"

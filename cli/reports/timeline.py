@@ -1,7 +1,7 @@
-"""Lays verdicts and figures out along one axis, from 0 to 1.
+"""Lays out a report's verdicts and figures along one time axis, from 0 to 1.
 
-Stretches follow each other in the order in which they came, and a break takes a fixed width. So neither a clock that
-was set back nor a week's gap bends the picture.
+A stretch is a run of the history with no break in it. Stretches follow each other in the order in which they were
+recorded, and a break takes a fixed width. So neither a clock that was set back nor a week's gap distorts the picture.
 """
 
 import math
@@ -20,11 +20,11 @@ from stallwatch.text import figure, percent
 from stallwatch.util.times import local_time, zone_name
 
 COLUMNS = 400
-MOST_VERDICTS, MOST_SUBJECTS = 24, 3
+MAX_VERDICTS, MAX_SUBJECTS = 24, 3
 BREAK_WIDTH = 0.012
 LABEL_WIDTH = 0.11
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
-# In the order in which they are drawn: the label, the unit, and the peak under which it is left out.
+# The figures, in the order in which they are drawn. Each has a label, a unit, and a peak below which it is left out.
 _FIGURES = {
     "held_up": ("held up", "%", 0.0),
     "running": ("running", "%", 0.0),
@@ -44,14 +44,19 @@ _FIGURES = {
 }
 
 Span = tuple[float, float]
+"""A start and an end on the axis."""
+SeriesKey = tuple[str, str]
+"""A figure's name, and its subject, such as a disk or a job."""
 
 
 @dataclass(frozen=True)
 class Track:
+    """Holds one figure over time, such as a disk's latency, as points on the axis."""
+
     label: str
     unit: str
     points: list[list[tuple[float, float]]]
-    """Runs with no unknown value or break in them."""
+    """Runs of (place, value). A run ends at an unknown value or a break."""
 
     @property
     def values(self) -> list[float]:
@@ -59,6 +64,7 @@ class Track:
 
     @property
     def full(self) -> float:
+        """Returns the value that is drawn at full height."""
         return 1.0 if self.unit == "%" else max(self.values) or 1.0
 
     def text(self, value: float) -> str:
@@ -67,6 +73,8 @@ class Track:
 
 @dataclass(frozen=True)
 class _Stretch:
+    """Maps the times of one unbroken run of digests to places on the axis."""
+
     digests: Sequence[Digest]
     left: float
     per_s: float
@@ -77,6 +85,8 @@ class _Stretch:
 
 
 class Timeline:
+    """Places a bar for each verdict, a track for each figure, and the breaks and time labels on the axis."""
+
     def __init__(
         self,
         stretches: Sequence[Sequence[Digest]],
@@ -93,20 +103,21 @@ class Timeline:
         self.breaks: list[Span] = [(one.left - gap, one.left) for one in self._stretches[1:]]
         self.zone = " and ".join(dict.fromkeys(zone_name(one[end].first_time) for one in stretches for end in (0, -1)))
         shown = [verdict for verdict in verdicts if verdict.kind != "note"]
-        self.left_out = max(0, len(shown) - MOST_VERDICTS)
-        self.bars = [(verdict, self._spans(verdict)) for verdict in shown[:MOST_VERDICTS]]
+        self.left_out = max(0, len(shown) - MAX_VERDICTS)
+        self.bars = [(verdict, self._spans(verdict)) for verdict in shown[:MAX_VERDICTS]]
         self.shaded = next((spans for verdict, spans in self.bars if verdict.alarming), [])
         self.tracks = list(self._tracks(verdicts, jobs))
 
     def _spans(self, verdict: Verdict) -> list[Span]:
-        """A verdict opens and closes some seconds late, and knows by how much."""
-        found = [(s, spell) for s in self._stretches for d in s.digests for spell in d.spells if spell.id == verdict.id]
+        """Returns where a verdict held. It opens and closes some seconds late, which its own times correct."""
+        stored = ((one, part) for one in self._stretches for digest in one.digests for part in digest.spells)
+        found = [(stretch, part) for stretch, part in stored if part.id == verdict.id]
         since, until = unix_time(verdict.since), unix_time(verdict.until) + 1 if verdict.until else math.inf
         spans: list[Span] = []
-        for stretch, spell in found:
-            first = since if not spans and 0 < spell.first_time - since < 120 else spell.first_time
-            last = min(spell.last_time, until) if spell.last_time - until < 120 else spell.last_time
-            if last < first:  # it was only still closing
+        for stretch, part in found:
+            first = since if not spans and 0 < part.first_time - since < 120 else part.first_time
+            last = min(part.last_time, until) if part.last_time - until < 120 else part.last_time
+            if last < first:  # the cause had ended, and the verdict was only waiting to close
                 continue
             start = stretch.x(first)
             if spans and start - spans[-1][1] <= max(1 / COLUMNS, (LONGEST_TICK_S + 1) * stretch.per_s):
@@ -114,12 +125,11 @@ class Timeline:
             spans.append((start, stretch.x(last)))
         return spans
 
-    def _points(self) -> dict[tuple[str, str], list[list[tuple[float, float]]]]:
-        tracks: defaultdict[tuple[str, str], list[list[tuple[float, float]]]] = defaultdict(list)
+    def _points(self) -> dict[SeriesKey, list[list[tuple[float, float]]]]:
+        """Returns each series as runs of points, with the values that fall in one column averaged."""
+        tracks: defaultdict[SeriesKey, list[list[tuple[float, float]]]] = defaultdict(list)
         for stretch in self._stretches:
-            columns: defaultdict[tuple[str, str], defaultdict[int, list[float]]] = defaultdict(
-                lambda: defaultdict(list)
-            )
+            columns: dict[SeriesKey, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
             used: set[int] = set()
             for digest in stretch.digests:
                 places = [round(COLUMNS * stretch.x(moment)) for moment in digest.times]
@@ -139,35 +149,36 @@ class Timeline:
         return tracks
 
     def _tracks(self, verdicts: Sequence[Verdict], jobs: Sequence[JobSignal]) -> Iterator[Track]:
-        first = sorted(jobs, key=lambda job: not (verdicts and job.id == verdicts[0].job))[:MOST_SUBJECTS]
+        """Yields the tracks worth drawing: for each figure, the subjects that verdicts mention, then the busiest."""
+        first = sorted(jobs, key=lambda job: not (verdicts and job.id == verdicts[0].job))[:MAX_SUBJECTS]
         points, named = self._points(), {job.id: job_title(job) for job in first}
-        mentioned = " ".join(f"{v.subject} {v.summary}" for v in verdicts[:MOST_VERDICTS] if v.kind != "note").split()
+        mentioned = " ".join(f"{v.subject} {v.summary}" for v in verdicts[:MAX_VERDICTS] if v.kind != "note").split()
         traffic = {subject: Track("", "", runs) for (name, subject), runs in points.items() if name == "disk_mb_per_s"}
-        for name, (label, unit, least) in _FIGURES.items():
+        for name, (label, unit, min_peak) in _FIGURES.items():
             tracks = {
                 subject: Track(f"{named.get(subject, subject)} {label}".strip(), unit, runs)
-                for (of, subject), runs in points.items()
-                if of == name and (subject in named or name not in ("held_up", "running"))
+                for (figure_name, subject), runs in points.items()
+                if figure_name == name and (subject in named or name not in ("held_up", "running"))
             }
             ranked = sorted(
                 (subject not in mentioned, -sum(traffic.get(subject, track).values), subject)
                 for subject, track in tracks.items()
                 if subject in mentioned
-                or max(traffic.get(subject, track).values) >= (0.05 if subject in traffic else least)
+                or max(traffic.get(subject, track).values) >= (0.05 if subject in traffic else min_peak)
             )
-            yield from (tracks[subject] for _, _, subject in ranked[:MOST_SUBJECTS])
+            yield from (tracks[subject] for _, _, subject in ranked[:MAX_SUBJECTS])
 
     def labels(self) -> Iterator[tuple[float, str]]:
-        """Round local times that do not run into each other."""
+        """Yields the place and the text of round local times that do not overlap."""
         step_s = next((step for step in _STEPS_S if step * self._stretches[0].per_s >= LABEL_WIDTH), 0)
         step_s = step_s or 86400 * math.ceil(LABEL_WIDTH / self._stretches[0].per_s / 86400)
         days = {local_time(one.digests[end].first_time, "%F") for one in self._stretches for end in (0, -1)}
-        form, reached = "%m-%d " * (len(days) > 1) + ("%H:%M:%S" if step_s < 60 else "%H:%M"), -1.0
+        form, last_x = ("%m-%d " if len(days) > 1 else "") + ("%H:%M:%S" if step_s < 60 else "%H:%M"), -1.0
         for stretch in self._stretches:
             first, last = stretch.digests[0].first_time, stretch.digests[-1].last_time
             offset = datetime.fromtimestamp(first).astimezone().utcoffset()
             start = int(first) - (int(first) + int(offset.total_seconds() if offset else 0)) % step_s + step_s
             for moment in range(start, int(last) + 1, step_s) or [int(first)]:
-                if reached + 0.95 * LABEL_WIDTH <= (x := stretch.x(moment)) < 1 - LABEL_WIDTH / 2:
-                    reached = x
+                if last_x + 0.95 * LABEL_WIDTH <= (x := stretch.x(moment)) < 1 - LABEL_WIDTH / 2:
+                    last_x = x
                     yield x, local_time(moment, form)

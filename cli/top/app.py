@@ -1,4 +1,4 @@
-"""The keys of `top`, and how answers reach its screens."""
+"""Binds the keys of `top`, and passes the answers of the feed and of the history cursor to its screens."""
 
 import threading
 from collections.abc import Callable
@@ -12,39 +12,42 @@ from textual.message import Message
 from textual.screen import Screen
 
 from stallwatch.cli.top import pages
-from stallwatch.cli.top.cursor import Moment, Position
+from stallwatch.cli.top.cursor import PastTick, Position
 from stallwatch.cli.top.feeds import Feed
 from stallwatch.cli.top.flame import FlameScreen
 from stallwatch.cli.top.pages import PANELS
 from stallwatch.cli.top.panels import panel_lines
-from stallwatch.cli.top.screens import CSS, AskTime, Live, Overview, Page, clipped
-from stallwatch.cli.top.state import State
+from stallwatch.cli.top.screens import CSS, FeedScreen, OverviewScreen, PageScreen, TimePrompt, clipped
+from stallwatch.cli.top.state import TopState
 from stallwatch.errors import reason
 from stallwatch.schema.verdicts import Answer, unix_time
+from stallwatch.util.profiles import Folded
 
 MAX_WAITING_MOVES = 8
 
-Move = Callable[[Moment | float], Position | None]
-"""From where `top` is to where it goes; None is the present."""
+Move = Callable[[PastTick | float], Position | None]
+"""Takes the tick or the time that is shown, and returns the position to show next. None means the present."""
 
 
-class News(Message):
-    """From the feed's thread: an answer, or why there is none."""
+class FeedUpdate(Message):
+    """Carries a new answer from the feed's thread, or the reason why there is none."""
 
-    def __init__(self, news: Answer | str) -> None:
+    def __init__(self, result: Answer | str) -> None:
         super().__init__()
-        self.news = news
+        self.result = result
 
 
-class Moved(Message):
-    """From the thread that travels: where it came to, or why it could not."""
+class CursorMoved(Message):
+    """Carries the new position from the cursor's thread (None for the present), or the reason why the move failed."""
 
     def __init__(self, result: Position | str | None) -> None:
         super().__init__()
         self.result = result
 
 
-class Top(App[None]):
+class TopApp(App[None]):
+    """Runs `top`. The feed and the history cursor both block, so each has a thread that posts messages here."""
+
     CSS = CSS
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -69,33 +72,33 @@ class Top(App[None]):
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
-        self._feed, self._state = feed, State(feed.origin)
+        self._feed, self._state = feed, TopState(feed.origin)
         self._moves: SimpleQueue[tuple[Move, float]] = SimpleQueue()
         self._state.go_to(feed.start)
 
-    def get_default_screen(self) -> Overview:
-        return Overview(self._state)
+    def get_default_screen(self) -> OverviewScreen:
+        return OverviewScreen(self._state)
 
     def on_mount(self) -> None:
-        def post(news: Answer | str) -> None:
-            self.post_message(News(news))
+        def post(result: Answer | str) -> None:
+            self.post_message(FeedUpdate(result))
 
         threading.Thread(target=self._feed.run, args=(post, post), name="feed", daemon=True).start()
-        threading.Thread(target=self._travel, name="travel", daemon=True).start()
+        threading.Thread(target=self._run_moves, name="cursor", daemon=True).start()
         self.set_interval(1.0, self._play)
 
-    def on_news(self, message: News) -> None:
-        if isinstance(message.news, str):
-            self._state.trouble = message.news
+    def on_feed_update(self, message: FeedUpdate) -> None:
+        if isinstance(message.result, str):
+            self._state.connection_error = message.result
         else:
-            self._state.add(message.news)
+            self._state.add(message.result)
         self._show()
 
-    def on_moved(self, message: Moved) -> None:
+    def on_cursor_moved(self, message: CursorMoved) -> None:
         state, result = self._state, message.result
         if isinstance(result, str):
-            state.remark, state.playing = result, False
-            self.set_timer(5.0, lambda: setattr(state, "remark", "") if state.remark is result else None)
+            state.notice, state.playing = result, False
+            self.set_timer(5.0, lambda: setattr(state, "remark", "") if state.notice is result else None)
         else:
             state.go_to(result)
             state.playing = state.playing and bool(result and not result.is_last)
@@ -104,76 +107,83 @@ class Top(App[None]):
         self._show()
 
     def _show(self) -> None:
-        if isinstance(self.screen, Live) and self.screen.is_mounted:
+        if isinstance(self.screen, FeedScreen) and self.screen.is_mounted:
             self.screen.show()
 
-    def _travel(self) -> None:
-        """Each move starts where the one before it ended, however fast the keys come."""
+    def _run_moves(self) -> None:
+        """Runs the queued moves in order, so that each starts where the last one ended, however fast keys come."""
         here = self._feed.start
         while True:
             move, shown = self._moves.get()
             try:
-                here = move(here.moment if here else shown)
-                self.post_message(Moved(here))
-            except Exception as error:  # or the keys would do nothing from now on
-                self.post_message(Moved(reason(error)))
+                here = move(here.tick if here else shown)
+                self.post_message(CursorMoved(here))
+            except Exception as error:  # if this thread died, the keys would do nothing from now on
+                self.post_message(CursorMoved(reason(error)))
 
-    def _move(self, move: Move) -> None:
+    def _queue_move(self, move: Move) -> None:
         answer = self._state.answer
         if answer and self._moves.qsize() < MAX_WAITING_MOVES:
             self._moves.put((move, unix_time(answer.time) + 0.5))
 
     def _play(self) -> None:
+        """Steps one tick forward while a recording is playing."""
         if self._state.playing and self._moves.empty():
-            self._move(lambda here: self._feed.travel.step(here, 1))
+            self._queue_move(lambda here: self._feed.cursor.step(here, 1))
 
     def action_pause(self) -> None:
-        """On a daemon, it goes back to the present. A recording plays."""
+        """Plays or pauses a recording. On a daemon, it freezes the present, or returns to it from the past."""
         if self._feed.start:
-            self._state.playing, self._state.remark = not self._state.playing, ""
+            self._state.playing, self._state.notice = not self._state.playing, ""
             self._show()
         else:
-            self._move(lambda here: None if isinstance(here, Moment) else self._feed.travel.step(here, 0))
+            self._queue_move(lambda here: None if isinstance(here, PastTick) else self._feed.cursor.step(here, 0))
 
     def action_step(self, ticks: int) -> None:
         self._state.playing = False
-        self._move(lambda here: self._feed.travel.step(here, ticks))
+        self._queue_move(lambda here: self._feed.cursor.step(here, ticks))
 
     def action_verdict(self, direction: int) -> None:
         self._state.playing = False
-        self._move(lambda here: self._feed.travel.to_verdict(here, direction))
+        self._queue_move(lambda here: self._feed.cursor.to_verdict(here, direction))
 
     def action_end(self, direction: int) -> None:
-        self._move(lambda _: self._feed.travel.to_end(direction) if self._feed.start or direction < 0 else None)
+        """Goes to the start of the history, or to its end, which on a daemon is the present."""
+        self._queue_move(lambda _: self._feed.cursor.to_end(direction) if self._feed.start or direction < 0 else None)
 
     def action_ask_time(self) -> None:
         def go(text: str | None) -> None:
             if text and text.strip():
-                self._move(lambda _: self._feed.travel.to_time(text))
+                self._queue_move(lambda _: self._feed.cursor.to_time(text))
 
         self._state.playing = False
-        self.push_screen(AskTime(), go)
+        self.push_screen(TimePrompt(), go)
 
     def action_overview(self) -> None:
         if len(self.screen_stack) > 1:
             self.pop_screen()
 
     def action_keys(self) -> None:
-        self._open(Page(self._state, lambda _: pages.help_page()))
+        self._open(PageScreen(self._state, lambda _: pages.help_page()))
 
     def action_coverage(self) -> None:
-        self._open(Page(self._state, lambda _: pages.coverage_page(self._state.answer) if self._state.answer else ""))
+        self._open(
+            PageScreen(self._state, lambda _: pages.coverage_page(self._state.answer) if self._state.answer else "")
+        )
 
     def action_flame(self) -> None:
-        feed, state = self._feed, self._state
-        self._open(FlameScreen(lambda: feed.travel.flame(stop.moment) if (stop := state.stop) else (feed.flame(), "")))
+        def read() -> tuple[Folded, str]:
+            position = self._state.position
+            return self._feed.cursor.flame(position.tick) if position else (self._feed.flame(), "")
+
+        self._open(FlameScreen(read))
 
     def action_panel(self, index: int) -> None:
         def page(width: int) -> RenderableType:
-            view = self._state.view(width, whole=True)
-            return clipped(panel_lines(PANELS[index], view), width) if view else ""
+            data = self._state.panel_data(width, full_screen=True)
+            return clipped(panel_lines(PANELS[index], data), width) if data else ""
 
-        self._open(Page(self._state, page))
+        self._open(PageScreen(self._state, page))
 
     def _open(self, screen: Screen[None]) -> None:
         self.action_overview()

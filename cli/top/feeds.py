@@ -1,4 +1,4 @@
-"""Where `top` gets its answers: a daemon, which may come and go, or a recording."""
+"""Supplies `top` with answers, from a daemon that may come and go, or from a recording."""
 
 import threading
 from collections.abc import Callable
@@ -16,13 +16,15 @@ RECONNECT_S = 1.0
 
 
 class Feed(Protocol):
-    origin: str
-    travel: HistoryCursor
-    start: Position | None
-    """Where a recording opens. A daemon has the present instead."""
+    """Gives `top` the current answers and stacks, and a cursor into the history."""
 
-    def run(self, show: Callable[[Answer], None], lose: Callable[[str], None]) -> None:
-        """Blocks for as long as there may be more answers."""
+    origin: str
+    cursor: HistoryCursor
+    start: Position | None
+    """The position at which a recording opens. It is None for a daemon, which opens at the present."""
+
+    def run(self, on_answer: Callable[[Answer], None], on_error: Callable[[str], None]) -> None:
+        """Calls `on_answer` for each answer and `on_error` for each lost connection, for as long as more may come."""
 
     def flame(self) -> Folded: ...
 
@@ -30,16 +32,18 @@ class Feed(Protocol):
 
 
 class LiveFeed:
+    """Follows a daemon, and reconnects whenever it goes away."""
+
     def __init__(self, daemon: Daemon, jobs: tuple[str, ...]) -> None:
         self.origin = f"daemon at {daemon.socket}" if daemon.socket else "embedded daemon (no service found)"
-        self.travel = HistoryCursor(self._store, jobs)
+        self.cursor = HistoryCursor(self._locate_store, jobs)
         self.start: Position | None = None
         self._daemon, self._client = daemon, daemon.client
         self._closed = threading.Event()
         self._path: Path | None = None
 
-    def _store(self) -> Path:
-        """Its history can still be read when the daemon has gone."""
+    def _locate_store(self) -> Path:
+        """Flushes the daemon's store and returns its path. Once known, it is still read after the daemon has gone."""
         try:
             with Client(self._daemon.socket) if self._daemon.socket else self._daemon.connect() as client:
                 self._path = Path(client.flush()[0])
@@ -48,7 +52,7 @@ class LiveFeed:
                 raise
         return self._path
 
-    def run(self, show: Callable[[Answer], None], lose: Callable[[str], None]) -> None:
+    def run(self, on_answer: Callable[[Answer], None], on_error: Callable[[str], None]) -> None:
         connected = True
         while True:
             try:
@@ -56,12 +60,12 @@ class LiveFeed:
                     self._client = self._daemon.connect()
                 with self._client:
                     for answer in self._client.follow():
-                        show(answer)
+                        on_answer(answer)
             except StallwatchError as error:
                 connected = False
                 if self._closed.is_set():
                     return
-                lose(str(error))
+                on_error(str(error))
                 if self._closed.wait(RECONNECT_S):
                     return
 
@@ -75,12 +79,14 @@ class LiveFeed:
 
 
 class RecordedFeed:
+    """Opens a recording at its costliest verdict. It has no present, so all answers come through the cursor."""
+
     def __init__(self, path: Path, jobs: tuple[str, ...], origin: str | None = None) -> None:
         self.origin = origin or f"recording {path.name}"
-        self.travel = HistoryCursor(lambda: path, jobs)
-        self.start: Position | None = self.travel.to_worst()
+        self.cursor = HistoryCursor(lambda: path, jobs)
+        self.start: Position | None = self.cursor.to_worst()
 
-    def run(self, show: Callable[[Answer], None], lose: Callable[[str], None]) -> None:
+    def run(self, on_answer: Callable[[Answer], None], on_error: Callable[[str], None]) -> None:
         pass
 
     def flame(self) -> Folded:

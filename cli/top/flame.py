@@ -1,4 +1,4 @@
-"""The flame view: callers above, callees below."""
+"""Draws the flame graph screen of `top`, with callers above and callees below."""
 
 import threading
 from collections.abc import Callable
@@ -19,13 +19,17 @@ from stallwatch.text import printable
 from stallwatch.util.profiles import Folded
 
 
-class Loaded(Message):
+class ProfileLoaded(Message):
+    """Carries the tree of stacks from the thread that read it, or the reason why it could not be read."""
+
     def __init__(self, result: Node | str) -> None:
         super().__init__()
         self.result = result
 
 
 class FlameScreen(Screen[None]):
+    """Shows a flame graph in which the arrow keys select a frame and Enter zooms."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "sideways(-1)"),
         Binding("right", "sideways(1)"),
@@ -36,11 +40,11 @@ class FlameScreen(Screen[None]):
     ]
 
     def __init__(self, read: Callable[[], tuple[Folded, str]]) -> None:
-        """`read` gives the stacks, and their time if that is past."""
+        """Takes `read`, which returns the stacks, and their period as text if that is in the past."""
         super().__init__()
-        self._read, self._when = read, ""
-        self._root = self._zoomed = self._chosen = Node("all")
-        self._note = "Loading..."
+        self._read, self._period = read, ""
+        self._root = self._zoomed = self._selected = Node("all")
+        self._placeholder = "Loading..."
 
     def compose(self) -> ComposeResult:
         yield Static(id="flame-title", classes="bar")
@@ -53,42 +57,42 @@ class FlameScreen(Screen[None]):
     def on_resize(self) -> None:
         self._draw()
 
-    def on_loaded(self, message: Loaded) -> None:
+    def on_profile_loaded(self, message: ProfileLoaded) -> None:
         if isinstance(message.result, str):
-            self._root, self._note = Node("all"), message.result
+            self._root, self._placeholder = Node("all"), message.result
         else:
-            self._root, self._note = message.result, "No samples yet. Press f to look again."
-        self._zoomed = self._chosen = self._root
+            self._root, self._placeholder = message.result, "No samples yet. Press f to look again."
+        self._zoomed = self._selected = self._root
         self._draw()
 
     def action_load(self) -> None:
         def load() -> None:
             try:
-                folded, self._when = self._read()
-                self.post_message(Loaded(build_tree(folded)))
+                folded, self._period = self._read()
+                self.post_message(ProfileLoaded(build_tree(folded)))
             except StallwatchError as error:
-                self.post_message(Loaded(str(error)))
+                self.post_message(ProfileLoaded(str(error)))
 
         threading.Thread(target=load, daemon=True).start()
 
     def action_sideways(self, step: int) -> None:
-        row = [node for node in self._visible() if node.depth == self._chosen.depth]
-        self._choose(row[(row.index(self._chosen) + step) % len(row)] if self._chosen in row else self._zoomed)
+        row = [node for node in self._visible() if node.depth == self._selected.depth]
+        self._select(row[(row.index(self._selected) + step) % len(row)] if self._selected in row else self._zoomed)
 
     def action_caller(self) -> None:
-        if self._chosen is self._zoomed:
+        if self._selected is self._zoomed:
             self._zoomed = self._zoomed.parent or self._zoomed
-        self._choose(self._chosen.parent or self._chosen)
+        self._select(self._selected.parent or self._selected)
 
     def action_callee(self) -> None:
-        self._choose(max(self._chosen.children.values(), key=lambda node: node.weight, default=self._chosen))
+        self._select(max(self._selected.children.values(), key=lambda node: node.weight, default=self._selected))
 
     def action_zoom(self) -> None:
-        self._zoomed = self._root if self._chosen is self._zoomed else self._chosen
+        self._zoomed = self._root if self._selected is self._zoomed else self._selected
         self._draw()
 
-    def _choose(self, node: Node) -> None:
-        self._chosen = node
+    def _select(self, node: Node) -> None:
+        self._selected = node
         if node not in self._visible():  # narrower than a cell
             self._zoomed = node.parent or node
         self._draw()
@@ -100,19 +104,21 @@ class FlameScreen(Screen[None]):
         title, graph = self.query_one("#flame-title", Static), self.query_one("#flame", Static)
         if not self._root.weight:
             title.update(" Flame graph")
-            graph.update(Text(printable(self._note), "italic"))
+            graph.update(Text(printable(self._placeholder), "italic"))
             return
-        chosen, zoomed = self._chosen, self._zoomed
+        selected, zoomed = self._selected, self._zoomed
         title.update(
-            Text(f" {chosen.weight / self._root.weight:.1%} of {self._root.weight / 1e6:.1f} s on CPU: {chosen.name}")
-            + Text(f"   {self._when}", "dim")
+            Text(
+                f" {selected.weight / self._root.weight:.1%} of {self._root.weight / 1e6:.1f} s on CPU: {selected.name}"
+            )
+            + Text(f"   {self._period}", "dim")
         )
         scale, rows = self.size.width / zoomed.weight, dict[int, Text]()
         for node in self._visible():
             row = rows.setdefault(node.depth, Text(no_wrap=True))
             left, right = (int((edge - zoomed.start) * scale) for edge in (node.start, node.start + node.weight))
-            style = "bold white on #1d4ed8" if node is chosen else f"#101010 on {colour(node)}"
+            style = "bold white on #1d4ed8" if node is selected else f"#101010 on {colour(node)}"
             row.append(" " * (left - row.cell_len))
             row.append(set_cell_size("▏" + node.name, right - left), style)
-        first = max(0, chosen.depth - zoomed.depth - (self.size.height - 2) + 3)
+        first = max(0, selected.depth - zoomed.depth - (self.size.height - 2) + 3)
         graph.update(Text("\n", no_wrap=True).join([rows[depth] for depth in sorted(rows)][first:]))

@@ -1,22 +1,22 @@
-"""The text of `top`'s full-screen pages, and of its list of verdicts."""
+"""Builds the text of `top`'s full-screen pages, and the rows of its list of verdicts."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
-from stallwatch.cli.top.devices import GPUS, TOPOLOGY
+from stallwatch.cli.top.device_panels import GPUS, TOPOLOGY
 from stallwatch.cli.top.panels import BLUE, CPUS, DISKS, FABRIC, GREY, JOBS, KERNEL, NUMA, RED, YELLOW
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import percent, printable
 
 PANELS = (JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
-BADGES = {"stall": RED, "risk": YELLOW, "note": BLUE}
+BADGE_COLOURS = {"stall": RED, "risk": YELLOW, "note": BLUE}
 
 
-def _grid(*rows: tuple[RenderableType, RenderableType], first: int = 9) -> Table:
+def _grid(*rows: tuple[RenderableType, RenderableType], label_width: int = 9) -> Table:
     grid = Table.grid(padding=(0, 1))
-    grid.add_column(style="bold", width=first)
+    grid.add_column(style="bold", width=label_width)
     grid.add_column(overflow="fold")
     for row in rows:
         grid.add_row(*row)
@@ -28,21 +28,19 @@ def _badge(verdict: Verdict) -> Text:
     live = verdict.state == "open" and not verdict.silenced
     share = f" {percent(verdict.lost.share) if verdict.lost else '':>4} "
     return Text.assemble(
-        (f" {verdict.kind.upper():<5} ", f"bold #101010 on {BADGES[verdict.kind] if live else GREY}"), (share, "bold")
+        (f" {verdict.kind.upper():<5} ", f"bold #101010 on {BADGE_COLOURS[verdict.kind] if live else GREY}"),
+        (share, "bold"),
     )
 
 
 def row_key(verdict: Verdict) -> tuple[object, ...]:
-    """All that `verdict_row` shows. Laying the list out again is costly, so it waits for this to change."""
+    """Returns all that `verdict_row` shows. Laying out the list is costly, so it is redone only if this changes."""
     return verdict.id, verdict.summary, verdict.drain, verdict.silenced, verdict.until
 
 
 def verdict_row(verdict: Verdict) -> Table:
-    marks = [
-        word
-        for word, holds in (("drain", verdict.drain), ("silenced", verdict.silenced), ("closed", verdict.until))
-        if holds
-    ]
+    flags = {"drain": verdict.drain, "silenced": verdict.silenced, "closed": verdict.until}
+    marks = [word for word, holds in flags.items() if holds]
     name = verdict.case + (f" ({', '.join(marks)})" if marks else "")
     row = Table.grid()
     row.add_column(width=13)
@@ -52,23 +50,23 @@ def verdict_row(verdict: Verdict) -> Table:
 
 
 def _with_commands(text: str) -> Text:
-    """Each command on a line of its own, to be copied."""
+    """Puts each command that stands in backquotes on a line of its own, so that it can be copied."""
     parts = printable(text).split("`")
     lines = (Text(part, f"bold {BLUE}") if index % 2 else Text(part.lstrip(".,; ")) for index, part in enumerate(parts))
     return Text("\n").join(line for line in lines if line.plain)
 
 
 def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
+    """Returns a verdict's evidence and fix. `gone` says that it is not open at the time shown."""
     evidence = [
         Text.assemble(
             printable(item.name), ": ", (evidence_value(item), "bold"), (f"  {printable(item.source)}", "dim")
         )
         for item in verdict.evidence
     ]
+    notice = "  It is not open at the time shown." if gone else ""
     return Group(
-        Text.assemble(
-            _badge(verdict), (verdict.case, "bold"), ("  It is not open at the time shown." * gone, "bold green")
-        ),
+        Text.assemble(_badge(verdict), (verdict.case, "bold"), (notice, "bold green")),
         Text(", ".join(remarks(verdict)) + "\n", "dim"),
         _grid(
             ("What", Text(printable(verdict.summary))),
@@ -81,12 +79,13 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
 
 
 def coverage_page(answer: Answer) -> RenderableType:
+    """Returns the page that lists which cases are unchecked, explained, ruled out or not applicable."""
     return _grid(
         ("Unchecked", Text("\n\n".join(map(printable, unchecked_lines(answer))) or "none")),
         *([("Explained", Text("\n".join(explained)))] if (explained := explained_lines(answer)) else []),
         ("Ruled out", Text(", ".join(answer.ruled_out) or "none")),
         ("Not applicable", Text(", ".join(answer.not_applicable) or "none")),
-        first=15,
+        label_width=15,
     )
 
 

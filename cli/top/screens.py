@@ -1,4 +1,4 @@
-"""The screens of `top`."""
+"""Lays out the screens of `top`: the overview, the full-screen pages and the prompt for a time."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,9 @@ from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from stallwatch.cli.render import headline
-from stallwatch.cli.top import devices, pages, panels
+from stallwatch.cli.top import device_panels, pages, panels
 from stallwatch.cli.top.panels import Panel, panel_lines
-from stallwatch.cli.top.state import State
+from stallwatch.cli.top.state import TopState
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import count
 
@@ -25,14 +25,14 @@ Screen { overflow: hidden; }
 #verdicts, #verdicts:focus { height: auto; max-height: 28%; border: none; padding: 0; background: transparent;
     background-tint: transparent; scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
 #verdicts > .option-list--option-highlighted { background: #333c4a; color: $foreground; text-style: none; }
-Horizontal, PanelView { height: 4fr; }
+Horizontal, PanelWidget { height: 4fr; }
 Horizontal.short { height: 3fr; }
-Horizontal > PanelView { width: 1fr; height: 100%; }
-Horizontal > PanelView:first-child { margin-right: 1; }
+Horizontal > PanelWidget { width: 1fr; height: 100%; }
+Horizontal > PanelWidget:first-child { margin-right: 1; }
 VerticalScroll { scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
 #gpus { display: none; }
-AskTime { background: transparent; }
-AskTime Input, AskTime Input:focus { dock: bottom; height: 1; border: none; background: #1f3a5f; }
+TimePrompt { background: transparent; }
+TimePrompt Input, TimePrompt Input:focus { dock: bottom; height: 1; border: none; background: #1f3a5f; }
 #flame { height: 1fr; }
 """
 KEYS = " Enter evidence  f flame  Space pause  ←→ step  [] verdict  ? keys  q quit"
@@ -44,20 +44,22 @@ def clipped(lines: list[Text], width: int) -> Text:
     return Text("\n", no_wrap=True).join(lines)
 
 
-class PanelView(Widget):
-    def __init__(self, state: State, panel: Panel, name: str | None = None) -> None:
+class PanelWidget(Widget):
+    """Draws one `Panel` in the room that the overview gives it."""
+
+    def __init__(self, state: TopState, panel: Panel, name: str | None = None) -> None:
         super().__init__(id=name)
         self._state, self._panel = state, panel
 
     def render(self) -> Text:
-        view = self._state.view(self.size.width)
-        return clipped(panel_lines(self._panel, view, self.size.height), view.width) if view else Text()
+        data = self._state.panel_data(self.size.width)
+        return clipped(panel_lines(self._panel, data, self.size.height), data.width) if data else Text()
 
 
-class Live(Screen[None]):
-    """A screen that follows the feed, under a bar that tells where it comes from."""
+class FeedScreen(Screen[None]):
+    """Is the base of the screens that follow the feed. Its top bar tells where the answers come from."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TopState) -> None:
         super().__init__()
         self.state = state
 
@@ -71,9 +73,11 @@ class Live(Screen[None]):
         self.call_after_refresh(self.show)
 
 
-class Page(Live):
-    def __init__(self, state: State, content: Callable[[int], RenderableType]) -> None:
-        """`content` is given the width."""
+class PageScreen(FeedScreen):
+    """Shows one scrolling page, such as a verdict, a panel in full or the help."""
+
+    def __init__(self, state: TopState, content: Callable[[int], RenderableType]) -> None:
+        """Takes `content`, which is called with the width whenever the page is redrawn."""
         super().__init__(state)
         self._content = content
 
@@ -87,8 +91,10 @@ class Page(Live):
         self.query_one("#page", Static).update(self._content(self.size.width - 1))
 
 
-class Overview(Live):
-    def __init__(self, state: State) -> None:
+class OverviewScreen(FeedScreen):
+    """Shows the list of verdicts above all the panels. It is the first screen."""
+
+    def __init__(self, state: TopState) -> None:
         super().__init__(state)
         self._listed: tuple[Verdict, ...] = ()
         self._coverage = Text()
@@ -98,27 +104,27 @@ class Overview(Live):
         yield Static(id="origin", classes="bar")
         yield OptionList(id="verdicts")
         yield Static(id="coverage")
-        yield PanelView(state, panels.JOBS)
-        yield PanelView(state, devices.GPUS, "gpus")
-        yield Horizontal(PanelView(state, panels.KERNEL), PanelView(state, panels.CPUS))
-        yield PanelView(state, panels.DISKS)
-        yield Horizontal(PanelView(state, panels.NUMA), PanelView(state, panels.FABRIC), classes="short")
+        yield PanelWidget(state, panels.JOBS)
+        yield PanelWidget(state, device_panels.GPUS, "gpus")
+        yield Horizontal(PanelWidget(state, panels.KERNEL), PanelWidget(state, panels.CPUS))
+        yield PanelWidget(state, panels.DISKS)
+        yield Horizontal(PanelWidget(state, panels.NUMA), PanelWidget(state, panels.FABRIC), classes="short")
         yield Static(Text(KEYS), classes="bar keys")
 
     def show(self) -> None:
         super().show()
         answer = self.state.answer
-        self._list(answer.verdicts if answer else ())
+        self._list_verdicts(answer.verdicts if answer else ())
         coverage = self._coverage_text(answer) if answer else Text(" Starting the probes...", "italic")
         if coverage != self._coverage:
             self._coverage = coverage
             self.query_one("#coverage", Static).update(coverage)
         self._fit_gpus(answer)
-        for panel in self.query(PanelView):
+        for panel in self.query(PanelWidget):
             panel.refresh()
 
     def _fit_gpus(self, answer: Answer | None) -> None:
-        """The panel takes room only where there are accelerators."""
+        """Sizes the GPU panel, and hides it where the node has no accelerators."""
         gpus, panel = answer.signals.gpus if answer else None, self.query_one("#gpus")
         known = gpus is not None or bool(answer and any(one.role == "gpu" for one in answer.signals.pci or ()))
         height = min(1 + max(1, len(gpus or ())), max(2, self.size.height // 5))
@@ -130,13 +136,12 @@ class Overview(Live):
 
         def page(_: int) -> RenderableType:
             nonlocal verdict
-            now = next(
-                (v for v in (self.state.answer.verdicts if self.state.answer else ()) if v.id == verdict.id), None
-            )
+            shown = self.state.answer.verdicts if self.state.answer else ()
+            now = next((one for one in shown if one.id == verdict.id), None)
             verdict = now or verdict
             return pages.verdict_page(verdict, gone=now is None)
 
-        self.app.push_screen(Page(self.state, page))
+        self.app.push_screen(PageScreen(self.state, page))
 
     def _coverage_text(self, answer: Answer) -> Text:
         verdicts = f"{len(answer.verdicts)} verdicts, " if len(answer.verdicts) > 1 else ""
@@ -147,21 +152,24 @@ class Overview(Live):
         )
         if any(verdict.alarming for verdict in answer.verdicts):
             return text
-        healthy = answer.ruled_out and not self.state.trouble
+        healthy = answer.ruled_out and not self.state.connection_error
         return Text.assemble((f" {headline(answer)}\n", "bold green" if healthy else "bold"), text)
 
-    def _list(self, verdicts: tuple[Verdict, ...]) -> None:
+    def _list_verdicts(self, verdicts: tuple[Verdict, ...]) -> None:
+        """Rebuilds the list if its rows have changed, and keeps the same verdict selected."""
         options = self.query_one(OptionList)
         options.display = bool(verdicts)
         before, self._listed = self._listed, verdicts
         if list(map(pages.row_key, verdicts)) != list(map(pages.row_key, before)):
-            chosen = before[options.highlighted].id if options.highlighted and before else None
+            selected = before[options.highlighted].id if options.highlighted and before else None
             options.set_options(Option(pages.verdict_row(verdict)) for verdict in verdicts)
-            options.highlighted = next((i for i, v in enumerate(verdicts) if v.id == chosen), 0 if verdicts else None)
+            options.highlighted = next((i for i, v in enumerate(verdicts) if v.id == selected), 0 if verdicts else None)
             options.focus()
 
 
-class AskTime(ModalScreen[str]):
+class TimePrompt(ModalScreen[str]):
+    """Asks for a time to go to."""
+
     def compose(self) -> ComposeResult:
         yield Input(placeholder="Go to a time, such as 01:47, 10m or yesterday 23:00. Enter goes, Esc stays.")
 

@@ -23,7 +23,7 @@ USUAL = node()
 def surveyed(folder, job=None, count=12, usual=USUAL, **odd):
     chance = random.Random(1)
     save(folder, **{f"gpu{number:02}": jittered(usual, chance) for number in range(count)} | odd)
-    return survey(RemoteOptions().roll([str(folder)], Range())[0], job)
+    return survey(RemoteOptions().collect_answers([str(folder)], Range())[0], job)
 
 
 def ports(rate_gbps=400, gb_per_s=8):

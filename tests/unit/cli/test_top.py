@@ -2,7 +2,7 @@
 
 import asyncio
 
-from stallwatch.cli.top.app import Top
+from stallwatch.cli.top.app import TopApp
 from stallwatch.cli.top.feeds import RecordedFeed
 from stallwatch.config import StoreConfig
 from stallwatch.errors import StallwatchError
@@ -32,8 +32,8 @@ def wide_node():
 class OneAnswer:
     origin, start = "test", None
 
-    def run(self, show, lose):
-        show(wide_node())
+    def run(self, on_answer, on_error):
+        on_answer(wide_node())
 
     def flame(self):
         return {"python;a;b": 60, "python;a;c": 30, "other;[user]": 10}
@@ -48,7 +48,7 @@ def screens(steps, feed=None, size=(80, 24), first="cpu-contention"):
     """Presses each step's keys, waits for its phrase, and gives the screen's lines."""
 
     async def drive():
-        app, seen = Top(feed or OneAnswer()), []
+        app, seen = TopApp(feed or OneAnswer()), []
         async with app.run_test(size=size) as pilot:
             for keys, phrase in [("", first), *steps]:
                 await pilot.press(*keys.split())
@@ -74,9 +74,9 @@ def test_the_overview_fits_with_the_worst_first():
 
 def test_idle_loop_devices_come_after_the_drives():
     class Idle(OneAnswer):
-        def run(self, show, lose):
+        def run(self, on_answer, on_error):
             disks = tuple(Disk(name=name, kind="other") for name in ("loop10", "loop2", "sda"))
-            show(Player().play(5, Disks(disks=disks)).answer())
+            on_answer(Player().play(5, Disks(disks=disks)).answer())
 
     (screen,) = screens([], Idle(), first="loop10")
     assert screen.index("sda") < screen.index("loop2") < screen.index("loop10")
@@ -108,7 +108,7 @@ def test_a_tiny_terminal_still_shows_the_worst_verdict():
 
 
 class WithGpus(OneAnswer):
-    def run(self, show, lose):
+    def run(self, on_answer, on_error):
         gpus = [Gpu(address=f"0000:1{n}:00.0", index=n, utilisation=1.0, sm_active=0.12, reasons=()) for n in range(8)]
         gpus.append(Gpu(address="0000:2a:00.0", index=8, reasons=("power brake",)))
         narrow = PcieLink(speed_gts=32, width=8, max_speed_gts=32, max_width=16)
@@ -118,7 +118,7 @@ class WithGpus(OneAnswer):
             PciDevice(address="0000:10:00.1", role="nic", parent="0000:00:01.0", name="mlx5_3", link=narrow),
         )
         held = rank(running=0.5, cpu_wait=0.5, holders=(Holder(pid=9, name="hog", wait_s=0.5),))
-        show(Player().play(5, job(held), Gpus(gpus=tuple(gpus)), Pci(devices=devices)).answer())
+        on_answer(Player().play(5, job(held), Gpus(gpus=tuple(gpus)), Pci(devices=devices)).answer())
 
 
 def test_gpus_show_the_troubled_one_first_and_the_topology_their_neighbours():

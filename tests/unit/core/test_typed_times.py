@@ -132,14 +132,14 @@ def test_the_options_say_so(stage):
 
 
 def test_other_nodes_are_asked_for_the_same_moment_whatever_their_zone(monkeypatch):
-    from stallwatch.cli.nodes import options, shell
+    from stallwatch.cli.nodes import options, ssh
 
-    def ask(nodes, asking):
-        raise InterruptedError(asking.command)
+    def ask(nodes, request):
+        raise InterruptedError(request.command)
 
-    monkeypatch.setattr(shell, "ask", ask)
+    monkeypatch.setattr(ssh, "ask_nodes", ask)
     with pytest.raises(InterruptedError, match=r"--since=@1767315600\.000 --until=600\.000s"):
-        options.RemoteOptions("gpu1").roll((), Range("2026-01-02 02:00", "10 minutes ago"))
+        options.RemoteOptions("gpu1").collect_answers((), Range("2026-01-02 02:00", "10 minutes ago"))
 
 
 @pytest.mark.parametrize("text", ["yesterday 30s", "30s1m utc", "Dec 25 10m"])

@@ -1,4 +1,4 @@
-"""Runs a benchmark for `accept`, and watches the node meanwhile."""
+"""Runs a benchmark command for `accept`, and watches the node meanwhile."""
 
 import os
 import shutil
@@ -20,8 +20,11 @@ from stallwatch.schema.verdicts import Answer, worst_first
 
 
 @contextmanager
-def _echoed(*files: IO[bytes]) -> Iterator[None]:
-    """Copies what is added to them to our standard error. A pipe would not end while a helper of the command lives."""
+def _echo_to_stderr(*files: IO[bytes]) -> Iterator[None]:
+    """Copies what is appended to the files to standard error while the block runs.
+
+    The command writes to files because a pipe would not end while one of its helper processes lives.
+    """
     done, offsets = threading.Event(), [0] * len(files)
 
     def follow() -> None:
@@ -44,21 +47,17 @@ def _echoed(*files: IO[bytes]) -> Iterator[None]:
         thread.join()
 
 
-def _of_all(answers: Sequence[Answer]) -> Answer:
-    """The last run's, with each cause's worst verdict, and its share as the mean over the runs."""
+def _merge_answers(answers: Sequence[Answer]) -> Answer:
+    """Returns the last run's answer, with each cause's worst verdict of all runs and its mean share over them."""
     from stallwatch.analyzers.cluster.gate import causes_of
 
     shares = [causes_of(answer) for answer in answers]
-    verdicts = {
-        (v.case, v.subject if not v.lost else ""): v
-        for v in reversed(worst_first(v for a in answers for v in a.verdicts))
-    }
+    every = [verdict for answer in answers for verdict in answer.verdicts]
+    verdicts = {(one.case, "" if one.lost else one.subject): one for one in reversed(worst_first(every))}
     for key, verdict in verdicts.items():
         if verdict.lost:
             share = round(sum(one.get(verdict.case, 0.0) for one in shares) / len(shares), 3)
-            seconds = sum(
-                v.lost.seconds for answer in answers for v in answer.verdicts if v.lost and v.case == verdict.case
-            )
+            seconds = sum(one.lost.seconds for one in every if one.lost and one.case == verdict.case)
             verdicts[key] = replace(verdict, lost=replace(verdict.lost, share=share, seconds=round(seconds, 1)))
     last, raised = answers[-1], {case for case, _ in verdicts}
     return replace(
@@ -70,8 +69,8 @@ def _of_all(answers: Sequence[Answer]) -> Answer:
     )
 
 
-def run_trials(command: Sequence[str], repeats: int, scope: Scope, folder: Path) -> tuple[list[str], Answer]:
-    """Returns the files with each run's output, and what was seen."""
+def run_benchmark(command: Sequence[str], repeats: int, scope: Scope, folder: Path) -> tuple[list[str], Answer]:
+    """Runs the command `repeats` times. Returns the files with each run's output, and one answer for all runs."""
     child, paths, answers = Child(command), [], []
     if not child.path():
         raise StallwatchError(f"{command[0]}: command not found")
@@ -80,11 +79,11 @@ def run_trials(command: Sequence[str], repeats: int, scope: Scope, folder: Path)
         daemon = stack.enter_context(open_daemon(scope, find_jobs=False))
         daemon.client.status()  # the probes are open once it answers
         for number in range(1, repeats + 1):
-            if on_terminal():  # the command's own output follows, so there is no line to redraw
+            if on_terminal():  # the command's own output follows, so a progress bar cannot be used
                 warn(f"run {number} of {repeats}")
             paths.append(str(folder / f"run {number}"))
             with open(paths[-1], "a+b") as out, open(folder / "errors", "w+b") as errors:
-                with _echoed(out, errors):
+                with _echo_to_stderr(out, errors):
                     try:
                         pid = child.start((out, errors))
                     except OSError as error:
@@ -103,4 +102,4 @@ def run_trials(command: Sequence[str], repeats: int, scope: Scope, folder: Path)
                 errors.seek(0)
                 out.write(b"\n")
                 shutil.copyfileobj(errors, out)
-    return paths, _of_all(answers)
+    return paths, _merge_answers(answers)

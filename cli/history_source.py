@@ -1,4 +1,4 @@
-"""Finds this node's history, for the commands that look back."""
+"""Finds this node's history store, for the commands that read a range of time."""
 
 import time
 from collections.abc import Iterator
@@ -23,30 +23,33 @@ DEFAULT_DURATION_S = 10.0
 
 @dataclass(frozen=True)
 class HistorySource:
+    """Names a store or recording, and the range of it to read."""
+
     path: Path
     within: Range
     is_live: bool = True
-    """A daemon is still writing it."""
+    """Whether a daemon is still writing the store."""
 
 
 def _readable(store: Path) -> Path:
-    """Returns the store if it can be opened, and else says why not."""
+    """Returns the store if it can be opened, and otherwise raises an error that says why not."""
     try:
         store.open("rb").close()
     except OSError as failure:
-        hint = "; join the group stallwatch" * isinstance(failure, PermissionError)
+        hint = "; join the group stallwatch" if isinstance(failure, PermissionError) else ""
         raise StallwatchError(f"cannot read the daemon's history at {store}: {reason(failure)}{hint}") from None
     return store
 
 
-def _flushed(client: Client) -> Path:
+def _flush_store(client: Client) -> Path:
+    """Has the daemon write its latest samples, and returns the path of its store."""
     store, error = client.flush()
     if error:
         warn(f"the history lacks the latest samples: {error}")
     return _readable(Path(store))
 
 
-def _left_behind() -> Path:
+def _store_of_stopped_daemon() -> Path:
     """Returns the store of a daemon that is no longer running: the user's own, or else the service's."""
     failures = []
     for store in (folder / STORE_NAME for folder in (default_state_dir(), SYSTEM_STATE_DIR)):
@@ -65,20 +68,24 @@ def _left_behind() -> Path:
 
 @contextmanager
 def node_history(scope: Scope, within: Range, duration_s: float | None = None) -> Iterator[HistorySource]:
-    """With no range: the coming `duration_s`, or else the daemon's last hour, or else a short look of our own."""
+    """Yields the store and the range that a command should read.
+
+    With no range given, it watches for `duration_s`. With no duration either, it takes the daemon's last hour, or
+    watches for `DEFAULT_DURATION_S` if there is no daemon.
+    """
     if within and (duration_s or scope.config):
         raise click.UsageError("--since and --until do not go with --duration or --config")
     if client := None if duration_s else attach(scope):
         with client:
-            store = _flushed(client)
+            store = _flush_store(client)
         yield HistorySource(store, within or DEFAULT_RANGE)
     elif within:
-        yield HistorySource(_left_behind(), within, is_live=False)
+        yield HistorySource(_store_of_stopped_daemon(), within, is_live=False)
     else:
-        look_s = duration_s or DEFAULT_DURATION_S
-        with open_daemon(scope, look_s=min(look_s, 60), history=True) as daemon:
+        watch_s = duration_s or DEFAULT_DURATION_S
+        with open_daemon(scope, look_s=min(watch_s, 60), history=True) as daemon:
             began = time.time()
-            with watching(look_s):
-                daemon.client.check(look_s)
+            with watching(watch_s):
+                daemon.client.check(watch_s)
             daemon.freeze()
-            yield HistorySource(_flushed(daemon.client), Range(f"@{began:.3f}"))
+            yield HistorySource(_flush_store(daemon.client), Range(f"@{began:.3f}"))

@@ -1,4 +1,4 @@
-"""Gathers the runs that `accept` judges."""
+"""Gathers the benchmark results that `accept` judges, and the state of the node that they came from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from stallwatch.cli.offline.results import Runs
     from stallwatch.probes.files.results.training import TrainingLog
 
-LOOK_S = 2.0
+WATCH_S = 2.0
 
 
 @dataclass(frozen=True)
-class RunSource:
-    """Where the results come from, and what tells of their node."""
+class ResultSource:
+    """Says where the results come from (files or a command), and where the answer on their node comes from."""
 
     paths: Sequence[str]
     command: Sequence[str]
@@ -33,56 +33,58 @@ class RunSource:
     node: str | None
     scope: Scope
 
-    def runs(self, config: Config, log: "type[TrainingLog]") -> "Runs":
+    def read(self, config: Config, log: "type[TrainingLog]") -> "Runs":
+        """Runs the command or reads the files, and returns the measures with the answer on the node."""
+        from stallwatch.cli.benchmark import run_benchmark
         from stallwatch.cli.offline.results import Runs, read_runs
-        from stallwatch.cli.trials import run_trials
 
         if self.command:
             with scratch_folder() as folder:
-                paths, seen = run_trials(self.command, self.repeats, self.scope, folder)
+                paths, seen = run_benchmark(self.command, self.repeats, self.scope, folder)
                 runs = read_runs(paths, config, log, f"the output of {self.command[0]}")
         else:
             with reading(*self.paths):
                 runs = read_runs(self.paths, config, log)
-            if not (known := self._node()):
+            if not (known := self._node_answer()):
                 return runs
             seen = known
-        return Runs(runs.measures, _with_logs(seen, runs.seen))
+        return Runs(runs.measures, _merge_log_verdicts(seen, runs.seen))
 
-    def _node(self) -> Answer | None:
+    def _node_answer(self) -> Answer | None:
+        """Returns the answer that `--here` or `--node` asks for, or None if neither was given."""
         from stallwatch.cli.nodes.files import read_node
 
         if self.here:
-            with open_daemon(self.scope, look_s=LOOK_S) as daemon:
-                seconds = 0.0 if daemon.socket else LOOK_S
+            with open_daemon(self.scope, look_s=WATCH_S) as daemon:
+                seconds = 0.0 if daemon.socket else WATCH_S
                 with watching(seconds):
-                    return _without_jobs(daemon.client.check(seconds))
+                    return _job_verdicts_as_notes(daemon.client.check(seconds))
         try:
-            return _of_one_job(read_node(self.node, Range())[0]) if self.node else None
+            return _demote_ambiguous_jobs(read_node(self.node, Range())[0]) if self.node else None
         except (OSError, ValueError) as error:
             raise StallwatchError(f"{self.node}: {reason(error)}") from None
 
 
-def _without_jobs(answer: Answer) -> Answer:
-    """What stalls other jobs did not slow this run."""
+def _job_verdicts_as_notes(answer: Answer) -> Answer:
+    """Turns verdicts on jobs into notes, unless they warrant a drain: other jobs' stalls did not slow this run."""
     notes = (replace(one, kind="note", lost=None) if one.job and not one.drain else one for one in answer.verdicts)
     return replace(answer, verdicts=tuple(notes))
 
 
-def _of_one_job(answer: Answer) -> Answer:
-    """Where it has several, nothing tells which was the run."""
+def _demote_ambiguous_jobs(answer: Answer) -> Answer:
+    """Turns verdicts on jobs into notes if there are several jobs, since nothing tells which was the benchmark."""
     jobs = {job.id for job in answer.signals.jobs or ()} | {one.job for one in answer.verdicts if one.job}
-    return answer if len(jobs) < 2 else _without_jobs(answer)
+    return answer if len(jobs) < 2 else _job_verdicts_as_notes(answer)
 
 
-def _with_logs(node: Answer, logs: Answer) -> Answer:
-    """NCCL's own lines may show what the node's probes do not."""
+def _merge_log_verdicts(node: Answer, logs: Answer) -> Answer:
+    """Adds the verdicts found in the benchmark's output, since NCCL's lines may show what the node's probes do not."""
     known = {verdict.case for verdict in node.verdicts}
-    more = [verdict for verdict in logs.verdicts if verdict.case not in known]
-    raised = {verdict.case for verdict in more}
+    added = [verdict for verdict in logs.verdicts if verdict.case not in known]
+    raised = {verdict.case for verdict in added}
     return replace(
         node,
-        verdicts=worst_first((*node.verdicts, *more)),
+        verdicts=worst_first((*node.verdicts, *added)),
         ruled_out=tuple(case for case in node.ruled_out if case not in raised),
         not_applicable=tuple(case for case in node.not_applicable if case not in raised),
         unchecked=tuple(one for one in node.unchecked if one.case not in raised),

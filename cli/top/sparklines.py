@@ -1,34 +1,36 @@
-"""The short histories beside the figures."""
+"""Keeps the last ticks of some figures, and draws them as the sparklines at the end of `top`'s rows."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 from stallwatch.schema.signals import DiskSignal, LedgerShares, Signals
 
-HISTORY = 60
+SPARKLINE_TICKS = 60
 BARS = "▁▂▃▄▅▆"  # the taller ones would run into the line above
 
 Key = tuple[str, object]
 
 
-def held_up(ledger: LedgerShares) -> float:
+def waiting_share(ledger: LedgerShares) -> float:
+    """Returns the share of time spent waiting for a CPU, a quota, a disk, the network, memory or another thread."""
     waits = (ledger.cpu_wait, ledger.quota, ledger.disk, ledger.network, ledger.memory, ledger.thread)
     return sum(filter(None, waits))
 
 
 def latency_ms(disk: DiskSignal) -> float | None:
-    """p99 where there is a histogram, else the mean; of reads or writes, whichever is worse."""
+    """Returns the worse of a disk's read and write latency: the p99 where there is a histogram, or else the mean."""
     return max((side.p99_ms or side.mean_ms for side in (disk.read, disk.write) if side), default=None)
 
 
-def bar(share: float) -> str:
+def bar_glyph(share: float) -> str:
     return BARS[max(0, min(len(BARS) - 1, int(share * len(BARS))))]
 
 
-def _values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
+def _plotted_values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
+    """Yields every figure that has a sparkline, under the key by which a panel asks for it."""
     for job in signals.jobs or ():
         if job.ledger:
-            yield ("job", job.id), held_up(job.ledger)
+            yield ("job", job.id), waiting_share(job.ledger)
     for gpu in signals.gpus or ():
         yield ("gpu", gpu.address), gpu.utilisation if gpu.sm_active is None else gpu.sm_active
     if signals.kernel:
@@ -46,15 +48,17 @@ def _values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
         yield ("port", port.name), port.sent_bytes_per_s
 
 
-class History:
+class Sparklines:
+    """Holds the plotted figures of the last `SPARKLINE_TICKS` ticks."""
+
     def __init__(self, earlier: Iterable[Signals] = ()) -> None:
-        self._ticks = deque((dict(_values(signals)) for signals in earlier), maxlen=HISTORY)
+        self._ticks = deque((dict(_plotted_values(signals)) for signals in earlier), maxlen=SPARKLINE_TICKS)
 
     def add(self, signals: Signals) -> None:
-        self._ticks.append(dict(_values(signals)))
+        self._ticks.append(dict(_plotted_values(signals)))
 
-    def spark(self, key: Key, width: int, full: float | None = None) -> str:
-        """The latest on the right, scaled to `full` or else to its own peak. An unknown value is a gap."""
+    def draw(self, key: Key, width: int, full: float | None = None) -> str:
+        """Draws a figure with the latest on the right, scaled to `full` or to its peak. An unknown value is a gap."""
         values = [tick.get(key) for tick in self._ticks][-width:] if width > 0 else []
         top = full or max(filter(None, values), default=1.0)
-        return "".join(" " if value is None else bar(value / top) for value in values).rjust(width)
+        return "".join(" " if value is None else bar_glyph(value / top) for value in values).rjust(width)
