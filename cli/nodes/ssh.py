@@ -1,0 +1,118 @@
+"""Asks nodes for their answers over ssh, through ClusterShell, with its groups and the settings of clush.conf."""
+
+import configparser
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from ClusterShell.Defaults import config_paths
+from ClusterShell.Event import EventHandler
+from ClusterShell.NodeSet import NodeSet, NodeSetException
+from ClusterShell.NodeUtils import GroupResolverError, GroupSourceError
+from ClusterShell.RangeSet import RangeSetException
+from ClusterShell.Task import task_self
+
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
+from stallwatch.cli.nodes.files import without_pci
+from stallwatch.cli.offline.answers import MalformedAnswer, NoAnswer, decode_answer
+from stallwatch.cli.progress_bar import progress
+from stallwatch.text import count
+
+MAX_NODES = 100_000
+MAX_BYTES = 8 << 20
+CONNECT_S = 10.0
+_NAME = re.compile(r"\w[\w.:-]*", re.ASCII)
+_NOT_FOUND = ("not found", "No such file or directory")
+
+
+@dataclass(frozen=True)
+class RemoteCommand:
+    """Says what to run on each node, and with which timeout, fanout and ssh options."""
+
+    command: str
+    timeout_s: float
+    fanout: int | None
+    ssh_options: str | None
+
+
+def _expand_node_set(nodes: str) -> Any:
+    try:
+        found = NodeSet(nodes)
+    except (NodeSetException, RangeSetException, GroupResolverError, GroupSourceError, ValueError) as error:
+        raise click.UsageError(f"-w {nodes} is no node set: {error}") from None
+    if not 0 < len(found) <= MAX_NODES:
+        raise click.UsageError(f"-w {nodes} names {len(found)} nodes, and 1 to {MAX_NODES} can be asked")
+    if invalid := next((name for name in found if not _NAME.fullmatch(name)), None):
+        raise click.UsageError(f"-w: '{invalid}' is no host name")
+    return found
+
+
+class _ReplyCollector(EventHandler):  # type: ignore[misc]
+    """Gathers each node's output, and decodes it as an answer when its command ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.collected = NodeAnswers()
+        self._output: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._last_error: dict[str, str] = {}
+
+    def ev_read(self, worker: Any, node: str, sname: str, msg: bytes) -> None:
+        if sname == "stderr" and msg.strip():
+            self._last_error[node] = msg.decode(errors="replace").strip()[:200]
+        elif len(self._output[node]) < MAX_BYTES:
+            self._output[node] += msg + b"\n"
+
+    def ev_hup(self, worker: Any, node: str, rc: int) -> None:
+        output, error = bytes(self._output.pop(node, b"")), self._last_error.pop(node, "")
+        try:
+            answer, unread = decode_answer(output)
+        except (NoAnswer, MalformedAnswer) as why:
+            # The node's name is masked, so that the same error from many nodes is grouped into one line.
+            message = error.replace(node, "NODE") if error and isinstance(why, NoAnswer) else str(why)
+            hint = "; give its path with --command" if message.endswith(_NOT_FOUND) else ""
+            self.collected.unanswered.append((node, f"{'unreachable: ' if rc == 255 else ''}{message}{hint}"))
+        else:
+            self.collected.answers[node] = without_pci(answer)
+            if unread:
+                self.collected.remarks.append((node, f"its signals of {', '.join(unread)} cannot be read"))
+
+
+def _clush_settings() -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None)
+    with suppress(configparser.Error, UnicodeError):
+        parser.read(config_paths("clush.conf"))
+    return dict(parser["Main"]) if parser.has_section("Main") else {}
+
+
+def ask_nodes(nodes: str, request: RemoteCommand) -> NodeAnswers:
+    """Runs the command on the nodes in parallel. Returns their answers, and why each of the others gave none."""
+    wanted, task, settings, replies = _expand_node_set(nodes), task_self(), _clush_settings(), _ReplyCollector()
+    settings |= {"ssh_options": request.ssh_options} if request.ssh_options else {}
+    for name in settings.keys() & {"ssh_user", "ssh_path", "ssh_options"}:
+        task.set_info(name, settings[name])
+    task.set_info("fanout", request.fanout or int(settings["fanout"] if settings.get("fanout", "").isdecimal() else 64))
+    task.set_info("connect_timeout", min(CONNECT_S, request.timeout_s))
+    for name in ("stdout_msgtree", "stderr_msgtree"):
+        task.set_default(name, False)
+    # The answer is joined into one line: ClusterShell calls us for each line, and an answer has thousands.
+    command = f"{request.command} | tr -d '\\n'"
+    task.shell(command, nodes=wanted, handler=replies, timeout=request.timeout_s, stderr=True, stdin=False)
+
+    def meter(elapsed_s: float) -> tuple[float, str]:
+        done = len(collected.answers) + len(collected.unanswered)
+        return done / total, f"{done} of {count(total, 'node')}, {elapsed_s:.0f} s"
+
+    collected, total = replies.collected, len(wanted)
+    try:
+        with progress("Asking", meter):
+            task.resume()
+    except KeyboardInterrupt:
+        task.abort(kill=True)
+        raise
+    replied = collected.answers.keys() | dict(collected.unanswered)
+    collected.unanswered += [(node, f"no answer in {request.timeout_s:g} s") for node in wanted if node not in replied]
+    collected.answers = dict(sorted(collected.answers.items()))
+    return collected
