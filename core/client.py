@@ -1,4 +1,4 @@
-"""A blocking client for the daemon's socket."""
+"""Provides a blocking client for the daemon's socket."""
 
 import os
 import socket
@@ -34,7 +34,9 @@ def _connect(path: str, timeout_s: float) -> socket.socket:
 
 
 class Client:
-    """One connection, for one thread. `watch` and `follow` take it over until it is closed.
+    """Talks to the daemon over one connection, from one thread.
+
+    `watch` and `follow` take the connection over until it is closed.
 
     Raises `DaemonUnreachable` when the daemon cannot be reached, and `StallwatchError` when it refuses a request.
     """
@@ -64,7 +66,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Also ends a call that another thread is blocked in."""
+        """Closes the connection. This also ends a call that another thread is blocked in."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
@@ -76,7 +78,10 @@ class Client:
         return jobs
 
     def check(self, duration_s: float = 0.0) -> Answer:
-        """The open verdicts, as soon as the daemon has seen enough; with a duration, all those of the coming time."""
+        """Returns the open verdicts, as soon as the daemon has seen enough.
+
+        With a duration, it waits that long and returns every verdict of that time.
+        """
         return self._ask(wire.Check(duration_s, self._jobs), wire.Answered, duration_s).answer
 
     def begin(self, jobs: Iterable[str] = ()) -> None:
@@ -84,33 +89,38 @@ class Client:
         self._send(wire.Begin(tuple(jobs) or self._jobs))
 
     def end(self) -> Answer:
-        """The verdicts since `begin`, closed ones included."""
+        """Returns the verdicts since `begin`, closed ones included."""
         return self._ask(wire.End(), wire.Answered).answer
 
     def watch(self) -> Iterator[Verdict]:
-        """The open verdicts, then each verdict as it opens, changes or closes."""
+        """Yields the open verdicts, then each verdict as it opens, changes or closes."""
         self._send(wire.Watch(self._jobs))
         while True:
             yield self._receive(wire.Changed, None).verdict
 
     def follow(self) -> Iterator[Answer]:
-        """An answer after each of the daemon's ticks."""
+        """Yields an answer after each of the daemon's ticks."""
         self._send(wire.Follow(self._jobs))
         while True:
             yield self._receive(wire.Answered, self._timeout_s).answer
 
     def flame(self, duration_s: float = 0.0, *, off_cpu: bool = False) -> dict[str, int]:
-        """Microseconds of CPU time by folded stack: of the last minute, or of the coming time at the higher rate.
+        """Returns microseconds of CPU time by folded stack, for the last minute.
 
-        With `off_cpu`, of the time that the threads of jobs were blocked.
+        With a duration, it samples the coming time at the higher rate. With `off_cpu`, it returns the time that the
+        threads of jobs were blocked.
         """
         return self._ask(wire.Flame(duration_s, self._jobs, off_cpu), wire.Stacks, duration_s).folded
 
     def account(self, job: str) -> Answer:
-        """On the whole time of a job such as `slurm:8812`, running or lately ended. It names nobody else."""
+        """Returns the answer on the whole time of a running or recently ended job, such as `slurm:8812`.
+
+        The answer names no other job or user.
+        """
         return self._ask(wire.GetAccount(job), wire.Answered).answer
 
     def status(self) -> Status:
+        """Returns the state of the daemon and of its probes."""
         return self._ask(wire.GetStatus(), wire.StatusReport).status
 
     def silence(
@@ -122,6 +132,7 @@ class Client:
         subject: str | None = None,
         job: str | None = None,
     ) -> Silence:
+        """Silences the verdicts that match every given one of `case`, `subject` and `job`, and returns the silence."""
         return self._ask(wire.AddSilence(reason, duration_s, case, subject, job), wire.Silences).silences[0]
 
     def unsilence(self, silence_id: str) -> None:
@@ -131,11 +142,11 @@ class Client:
         return self._ask(wire.ListSilences(), wire.Silences).silences
 
     def pause(self, probe: str, duration_s: float) -> str | None:
-        """Has the `gpu` probe let go of the driver, and returns until when. A duration of 0 ends the pause."""
+        """Makes the `gpu` probe release the driver, and returns when the pause ends. A duration of 0 ends it now."""
         return self._ask(wire.Pause(probe, duration_s), wire.Paused).until
 
     def flush(self) -> tuple[str, str | None]:
-        """Has the store brought up to date. Returns its path, and the error if it cannot be written."""
+        """Brings the store up to date. Returns its path, and the error if it cannot be written."""
         reply = self._ask(wire.Flush(), wire.Flushed)
         return reply.store, reply.error
 
@@ -169,7 +180,7 @@ class Client:
     def _receive(self, kind: type[R], timeout_s: float | None) -> R:
         try:
             self._socket.settimeout(timeout_s)
-            while (body := wire.take_frame(self._buffer, wire.MAX_REPLY_BYTES)) is None:
+            while (body := wire.take_message(self._buffer, wire.MAX_REPLY_BYTES)) is None:
                 data = self._socket.recv(1 << 16)
                 if not data:
                     raise DaemonUnreachable(f"lost {self._name}: it closed the connection")
@@ -180,7 +191,7 @@ class Client:
             raise DaemonUnreachable(f"{self._name} did not answer in {timeout_s:.0f} s") from None
         except OSError as error:
             raise DaemonUnreachable(f"lost {self._name}: {reason(error)}") from None
-        except (wire.BadFrame, msgspec.DecodeError) as error:
+        except (wire.BadMessage, msgspec.DecodeError) as error:
             raise DaemonUnreachable(f"{self._name} does not speak stallwatch's protocol: {error}") from None
         if isinstance(reply, wire.Refused):
             raise StallwatchError(reply.message)

@@ -35,7 +35,7 @@ def read_value(field: FieldInfo, value: object) -> object:
     kind = inspect.type_info(field.type)
     if isinstance(kind, inspect.UnionType):  # TOML has no null
         kind = next(one for one in kind.types if not isinstance(one, inspect.NoneType))
-    plain = _respelt(field.name, kind, value)
+    plain = _normalised(field.name, kind, value)
     if field.name in _RATE_EXAMPLES and isinstance(plain, str):
         _check_rate(field.name, plain)
     if not isinstance(plain, float) or math.isfinite(plain):
@@ -52,7 +52,7 @@ def _check_rate(key: str, text: str) -> None:
         raise ValueError(str(error).removeprefix(f"{key}: ")) from None
 
 
-def _respelt(key: str, kind: inspect.Type, value: object) -> object:
+def _normalised(key: str, kind: inspect.Type, value: object) -> object:
     """Returns what another spelling obviously stands for, or else the value as it is."""
     if isinstance(kind, inspect.BoolType):
         return _BOOLEANS.get(str(value).lower(), value)

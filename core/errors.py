@@ -1,4 +1,4 @@
-"""Failures that a user can act on. Their message is one line, and names the cause."""
+"""Defines the errors that a user can act on. Each message is one line, and names the cause."""
 
 
 class StallwatchError(Exception):
@@ -10,7 +10,7 @@ class DaemonUnreachable(StallwatchError):
 
 
 def reason(error: BaseException) -> str:
-    """The cause of an error in a few words, without Python's decoration."""
+    """Returns the cause of an error in a few words, without the errno or the file name that Python adds."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or type(error).__name__

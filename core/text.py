@@ -1,4 +1,4 @@
-"""Names and quantities as text for people."""
+"""Formats names and quantities as text for people."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ MIB = 1 << 20
 
 
 def printable(text: str) -> str:
-    """Text that a job chose, made safe for a terminal or a log: control characters are spelled out."""
+    """Escapes control characters, so that text that a job chose is safe for a terminal or a log."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -29,30 +29,31 @@ def duration(seconds: float) -> str:
 
 
 def size(size_bytes: int) -> str:
-    unit, scale = next(
-        ((u, s) for u, s in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", MIB)) if size_bytes >= s), ("KiB", 1 << 10)
-    )
+    units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", MIB))
+    unit, scale = next(((unit, scale) for unit, scale in units if size_bytes >= scale), ("KiB", 1 << 10))
     return f"{figure(size_bytes / scale)} {unit}"
 
 
 def link_text(speed_gts: float | None, width: int | None) -> str:
+    """Formats a PCIe link, as in `16 GT/s x8`. What is unknown is left out."""
     return f"{f'{speed_gts:g} GT/s' if speed_gts else ''} {f'x{width}' if width else ''}".strip()
 
 
 def some_of(names: Iterable[str], most: int = 4) -> str:
+    """Lists the first `most` names, and counts the rest."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 def figure(value: float) -> str:
-    """Three significant digits, never with an exponent."""
+    """Formats a number with three significant digits, never with an exponent."""
     if abs(value) >= 100 or value == int(value):
         return f"{value:.0f}"
     return f"{value:.3g}" if abs(value) >= 0.001 else f"{value:.6f}"
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    """The message for a misspelt name: the nearest known one, or else all of them."""
+    """Returns the message for a misspelt name. It offers the nearest known name, or else all of them."""
     names = sorted(known)
     close = difflib.get_close_matches(name, names, n=1)
     hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

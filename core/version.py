@@ -1,3 +1,3 @@
-"""The release number, read by the build and shown by `--version`."""
+"""Holds the release number, which the build reads and `--version` shows."""
 
 VERSION = "0.1.0"

@@ -1,4 +1,7 @@
-"""The socket's messages: a four-byte big-endian length, then a msgpack map with a `type`. See `docs/api.md`."""
+"""Defines the socket's messages: a four-byte big-endian length, then a msgpack map with a `type`.
+
+`docs/api.md` describes the protocol.
+"""
 
 from typing import Annotated
 
@@ -17,52 +20,56 @@ MAX_SILENCE_S = 366 * 86400
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SILENCE_S)]
 
 
-class Message(Struct, frozen=True, tag=str.lower):
-    """Base of requests and replies."""
+class Message(Struct, frozen=True):
+    """Is the base of requests and replies. Each one names its own `tag`, which is sent as its `type`."""
 
 
-class Hello(Message, frozen=True):
-    """The first message of each side."""
+class Hello(Message, frozen=True, tag="hello"):
+    """Opens a connection. It is the first message of each side."""
 
     protocol: int
     version: str = ""
 
 
-class Check(Message, frozen=True):
+class Check(Message, frozen=True, tag="check"):
+    """Asks for an answer: on the present, or on the coming `duration_s`."""
+
     duration_s: Seconds = 0.0
     jobs: tuple[str, ...] = ()
 
 
-class Begin(Message, frozen=True):
+class Begin(Message, frozen=True, tag="begin"):
     """Starts a period. Nothing is sent back."""
 
     jobs: tuple[str, ...] = ()
 
 
-class End(Message, frozen=True):
+class End(Message, frozen=True, tag="end"):
     """Asks for the answer on the period since `Begin`."""
 
 
-class Watch(Message, frozen=True):
+class Watch(Message, frozen=True, tag="watch"):
     """Asks for a `Changed` for each open verdict, then for each one that opens, changes or closes."""
 
     jobs: tuple[str, ...] = ()
 
 
-class Follow(Message, frozen=True):
+class Follow(Message, frozen=True, tag="follow"):
     """Asks for an `Answered` after every tick."""
 
     jobs: tuple[str, ...] = ()
 
 
-class Track(Message, frozen=True):
+class Track(Message, frozen=True, tag="track"):
     """Names jobs for as long as the connection lasts."""
 
     pids: tuple[int, ...] = ()
     cgroups: tuple[str, ...] = ()
 
 
-class Flame(Message, frozen=True):
+class Flame(Message, frozen=True, tag="flame"):
+    """Asks for folded stacks: of the last minute, or of the coming `duration_s`."""
+
     duration_s: Seconds = 0.0
     jobs: tuple[str, ...] = ()
     off_cpu: bool = False
@@ -75,10 +82,12 @@ class GetAccount(Message, frozen=True, tag="get_account"):
 
 
 class GetStatus(Message, frozen=True, tag="get_status"):
-    pass
+    """Asks for the daemon's status."""
 
 
 class AddSilence(Message, frozen=True, tag="add_silence"):
+    """Asks to silence the matching verdicts for a time."""
+
     reason: str
     duration_s: Seconds
     case: str | None = None
@@ -87,37 +96,43 @@ class AddSilence(Message, frozen=True, tag="add_silence"):
 
 
 class RemoveSilence(Message, frozen=True, tag="remove_silence"):
+    """Asks to end a silence."""
+
     id: str
 
 
 class ListSilences(Message, frozen=True, tag="list_silences"):
-    pass
+    """Asks for the silences that hold now."""
 
 
-class Pause(Message, frozen=True):
-    """Has a probe let go of its device; a duration of 0 ends that. The reply comes once it has."""
+class Pause(Message, frozen=True, tag="pause"):
+    """Asks a probe to release its device; a duration of 0 ends the pause. The reply comes once it has."""
 
     probe: str
     duration_s: Seconds
 
 
-class Paused(Message, frozen=True):
+class Paused(Message, frozen=True, tag="paused"):
+    """Replies to `Pause` with when the pause ends."""
+
     probe: str
     until: str | None
 
 
-class Flush(Message, frozen=True):
-    """Has all that was sampled written to the store, so that the client can read it there."""
+class Flush(Message, frozen=True, tag="flush"):
+    """Asks to write all that was sampled to the store, so that the client can read it there."""
 
 
-class Flushed(Message, frozen=True):
+class Flushed(Message, frozen=True, tag="flushed"):
+    """Replies to `Flush` with the store's path."""
+
     store: str
     error: str | None = None
     """Why the latest samples could not be written."""
 
 
 class AddPin(Message, frozen=True, tag="add_pin"):
-    """Of a verdict, or else of a range of Unix times."""
+    """Asks to retain the history of a verdict, or else of a range of Unix times."""
 
     reason: str = ""
     verdict: str | None = None
@@ -126,42 +141,60 @@ class AddPin(Message, frozen=True, tag="add_pin"):
 
 
 class RemovePin(Message, frozen=True, tag="remove_pin"):
+    """Asks to remove a pin."""
+
     id: str
 
 
 class ListPins(Message, frozen=True, tag="list_pins"):
-    pass
+    """Asks for all pins."""
 
 
-class Pins(Message, frozen=True):
+class Pins(Message, frozen=True, tag="pins"):
+    """Replies to a request on pins."""
+
     pins: tuple[Pin, ...]
 
 
 class Answered(Message, frozen=True, tag="answer"):
+    """Carries an answer."""
+
     answer: Answer
 
 
 class Changed(Message, frozen=True, tag="verdict"):
+    """Carries a verdict to a client that watches."""
+
     verdict: Verdict
 
 
-class Tracking(Message, frozen=True):
+class Tracking(Message, frozen=True, tag="tracking"):
+    """Replies to `Track` with the ids of the named jobs."""
+
     jobs: tuple[str, ...]
 
 
-class Stacks(Message, frozen=True):
+class Stacks(Message, frozen=True, tag="stacks"):
+    """Replies to `Flame` with microseconds by folded stack."""
+
     folded: dict[str, int]
 
 
 class StatusReport(Message, frozen=True, tag="status"):
+    """Replies to `GetStatus`."""
+
     status: Status
 
 
-class Silences(Message, frozen=True):
+class Silences(Message, frozen=True, tag="silences"):
+    """Replies to a request on silences."""
+
     silences: tuple[Silence, ...]
 
 
 class Refused(Message, frozen=True, tag="error"):
+    """Tells why a request or a client was refused."""
+
     message: str
 
 
@@ -170,22 +203,23 @@ Request = Hello | Check | Begin | End | Watch | Follow | Track | Flame | GetAcco
 Reply = Hello | Answered | Changed | Tracking | Stacks | StatusReport | Silences | Paused | Flushed | Pins | Refused
 
 
-class BadFrame(ValueError):
+class BadMessage(ValueError):
     """The peer does not speak this protocol."""
 
 
 def encode(message: Message) -> bytes:
+    """Returns a message as it is sent, with its length in front."""
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(4, "big") + body
 
 
-def take_frame(buffer: bytearray, max_bytes: int) -> bytes | None:
-    """Removes the first frame from `buffer` and returns its body; None while it is incomplete."""
+def take_message(buffer: bytearray, max_bytes: int) -> bytes | None:
+    """Removes the first message from `buffer` and returns its body, or returns None while it is incomplete."""
     if len(buffer) < 4:
         return None
     size = int.from_bytes(buffer[:4], "big")
     if size > max_bytes:
-        raise BadFrame(f"a frame of {size} bytes is over the limit of {max_bytes}")
+        raise BadMessage(f"a frame of {size} bytes is over the limit of {max_bytes}")
     if len(buffer) < 4 + size:
         return None
     body = bytes(buffer[4 : 4 + size])

@@ -10,7 +10,7 @@ from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.answer.tenant_view import for_owner
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.queries.jobs import current_jobs
-from stallwatch.daemon.history.past_jobs import SLURM, joined, past_slurm_jobs
+from stallwatch.daemon.history.past_jobs import SLURM, join_digests, past_slurm_jobs
 from stallwatch.daemon.history.store import Store
 from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.verdicts import Answer, Break, Period, iso_time
@@ -20,16 +20,16 @@ MAX_JOBS = 64
 
 @dataclass
 class _Account:
-    """What this run of the daemon has seen of a job."""
+    """Holds what this run of the daemon has seen of a job."""
 
-    review: AnswerBuilder
+    builder: AnswerBuilder
     first_time: float
     last_time: float
 
     def digest(self, engine: Engine) -> Digest:
-        answer, first, last = self.review.answer(engine, {}, 0), self.first_time, self.last_time
+        answer, first, last = self.builder.answer(engine, {}, 0), self.first_time, self.last_time
         jobs = answer.signals.jobs or ()
-        spells = (
+        spans = (
             VerdictSpan(
                 id="",
                 first_time=first,
@@ -45,12 +45,14 @@ class _Account:
             last_time=last,
             watched_s=sum(job.watched_s for job in jobs),
             answer=answer,
-            sight=dict(self.review.sight),
-            spells=tuple(spells),
+            sight=dict(self.builder.coverage),
+            spells=tuple(spans),
         )
 
 
 class Accounts:
+    """Adds up each Slurm job's time tick by tick, and joins it with what earlier runs stored."""
+
     def __init__(self, store: Store | None = None) -> None:
         """The `store` has the jobs' time before this run of the daemon."""
         self._store = store
@@ -59,13 +61,13 @@ class Accounts:
         self._past: Future[dict[str, list[Digest]]] | None = None
 
     def note(self, engine: Engine) -> None:
+        """Adds the engine's latest step to the account of each Slurm job that runs."""
         present = [job.id for job in current_jobs(engine.window) if job.id.startswith(SLURM)]
         for job in present:
-            account = self._accounts.pop(job, None) or _Account(
-                AnswerBuilder((job,), whole=True), engine.time, engine.time
-            )
+            account = self._accounts.pop(job, None)
+            account = account or _Account(AnswerBuilder((job,), whole=True), engine.time, engine.time)
             self._accounts[job], account.last_time = account, engine.time
-            account.review.add(engine)
+            account.builder.add(engine)
         for job in list(self._accounts)[: -max(MAX_JOBS, len(present))]:
             del self._accounts[job]
         if present:
@@ -85,7 +87,7 @@ class Accounts:
         present = [self._accounts[job].digest(engine)] if job in self._accounts else []
         if not (past or present):
             return None
-        whole = joined([*past, *present], job, engine.price) if past else present[0]
+        whole = join_digests([*past, *present], job, engine.price) if past else present[0]
         answer = for_owner(whole.answer, job)
         watched_s = sum(one.watched_s for one in answer.signals.jobs or ())
         restart = [Break("gap", iso_time(past[-1].last_time), iso_time(one.first_time)) for one in present if past]

@@ -1,4 +1,4 @@
-"""The findings that an operator has accepted for a time."""
+"""Manages silences: the findings that an operator has accepted for a time."""
 
 import math
 import time
@@ -15,6 +15,8 @@ MAX_SILENCES = 1000
 
 
 class Silences:
+    """Adds, lists and removes silences, and saves them in the store if there is one."""
+
     def __init__(self, store: Store | None) -> None:
         self._store = store
         self._added = dict(store.silences) if store else {}

@@ -21,8 +21,8 @@ from stallwatch.schema.verdicts import Answer, Unchecked, Verdict, iso_time, wor
 from stallwatch.version import VERSION
 
 
-class Judge(Protocol):
-    """An engine, or a playback of what one said."""
+class EngineState(Protocol):
+    """Gives the state after a step. Both the engine and a playback of stored ticks fit it."""
 
     host: str
     time: float
@@ -35,7 +35,7 @@ class Judge(Protocol):
 
 
 def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
-    """Whether somebody who named `jobs` wants to hear of it. The node's own verdicts concern all."""
+    """Tells whether a verdict matters to somebody who named `jobs`. The node's own verdicts concern all."""
     case = CASES.get(verdict.case)  # a recording may be from a later version
     return not jobs or verdict.job is None or verdict.job in jobs or case is None or case.of_node
 
@@ -53,48 +53,57 @@ def explained_cases(symptoms: Iterable[tuple[str, str]], raised: Collection[str]
 
 
 class AnswerBuilder:
+    """Collects verdicts and outcomes over the steps of a period, and builds one answer from them."""
+
     def __init__(self, jobs: Collection[str] = (), *, whole: bool = False) -> None:
-        """With `whole`, the ledgers cover every step that is noted, however many."""
+        """With `whole`, the ledgers cover every step that is added, however many."""
         self._jobs = jobs
-        self._books = JobTotals(jobs) if whole else None
+        self._totals = JobTotals(jobs) if whole else None
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._symptoms: dict[tuple[str, str], None] = {}
-        self.sight: Counter[str] = Counter()
+        self.coverage: Counter[str] = Counter()
         """For each case, the ticks in which it could be judged, less those in which it could not."""
 
-    def add(self, engine: Judge) -> "AnswerBuilder":
-        """Takes in the latest step. Call it once after each."""
+    def add(self, engine: EngineState) -> "AnswerBuilder":
+        """Adds the engine's latest step. Call it once after each step."""
         for verdict in engine.verdicts():
             if (verdict.state == "open" or verdict.id in self._verdicts) and concerns(verdict, self._jobs):
                 self._verdicts[verdict.id] = verdict
-        if self._books and (sample := engine.window.latest(Jobs)):
-            self._books.add(engine.window, sample).charge(engine.charges.latest)
+        if self._totals and (sample := engine.window.latest(Jobs)):
+            self._totals.add(engine.window, sample).charge(engine.charges.latest)
         named = measured_jobs(engine.window, self._jobs) if self._jobs and not engine.window.snapshots else []
         for case, outcome in engine.outcomes.items():
             if isinstance(outcome, CannotTell) and outcome.explained_by:
                 self._symptoms[case, outcome.explained_by] = None
                 outcome = []
-            of_their_work = self._jobs and case in CASES and CASES[case].needs_load and not CASES[case].of_node
-            if isinstance(outcome, list) and isinstance(named, CannotTell) and of_their_work:
+            is_about_jobs = self._jobs and case in CASES and CASES[case].needs_load and not CASES[case].of_node
+            if isinstance(outcome, list) and isinstance(named, CannotTell) and is_about_jobs:
                 outcome = named  # it was judged on other jobs
-            self._note_outcome(case, outcome)
+            self._add_outcome(case, outcome)
         return self
 
-    def _note_outcome(self, case: str, outcome: Outcome) -> None:
-        """Ruled out takes sight for most of the time under load, and holds when the load ends."""
+    def _add_outcome(self, case: str, outcome: Outcome) -> None:
+        """Keeps a case's outcome for the period.
+
+        A case is ruled out only if it could be checked in at least half of the ticks under load. Idle ticks do not
+        change the result.
+        """
         if isinstance(outcome, CannotTell) and outcome.idle:
-            if case not in self.sight:
+            if case not in self.coverage:
                 self._outcomes[case] = outcome
             return
-        self.sight[case] += -1 if isinstance(outcome, CannotTell) else 1
-        if isinstance(outcome, CannotTell) or self.sight[case] >= 0:
+        self.coverage[case] += -1 if isinstance(outcome, CannotTell) else 1
+        if isinstance(outcome, CannotTell) or self.coverage[case] >= 0:
             self._outcomes[case] = outcome
 
     def answer(
-        self, engine: Judge, configuration: Mapping[str, str], signal_s: float, *, repeats: bool = False
+        self, engine: EngineState, configuration: Mapping[str, str], signal_s: float, *, repeats: bool = False
     ) -> Answer:
-        """The signals cover the last `signal_s`. With `repeats`, jobs of the same processes each keep their verdict."""
+        """Returns the answer, with signals that cover the last `signal_s`.
+
+        With `repeats`, jobs that are made of the same processes each keep their verdict.
+        """
         verdicts = self._verdicts.values() if repeats else without_repeats(self._verdicts.values(), self._jobs)
         raised = {verdict.case for verdict in self._verdicts.values()}
         explained = explained_cases(self._symptoms, raised)
@@ -103,7 +112,7 @@ class AnswerBuilder:
         unjudged = [
             Unchecked(case, one.reason, one.enable) for case, one in rest.items() if isinstance(one, CannotTell)
         ]
-        books = self._books or self._latest_books(engine, signal_s)
+        totals = self._totals or self._latest_totals(engine, signal_s)
         answer = Answer(
             host=engine.host,
             time=iso_time(engine.time),
@@ -111,16 +120,16 @@ class AnswerBuilder:
             ruled_out=tuple(case for case, outcome in rest.items() if isinstance(outcome, list)),
             not_applicable=tuple(case for case, outcome in rest.items() if isinstance(outcome, NotApplicable)),
             unchecked=(*unjudged, *explained.values()),
-            signals=signals_of(engine.window, signal_s, books.signals(engine.window, engine.price)),
+            signals=signals_of(engine.window, signal_s, totals.signals(engine.window, engine.price)),
             configuration={**configuration, **configuration_of(engine.window)},
             headroom=headroom_of(engine.window, engine.verdicts()),
             version=VERSION,
         )
         return answer if repeats else without_neighbours(answer, self._jobs)
 
-    def _latest_books(self, engine: Judge, seconds: float) -> JobTotals:
-        books = JobTotals(self._jobs)
+    def _latest_totals(self, engine: EngineState, seconds: float) -> JobTotals:
+        totals = JobTotals(self._jobs)
         for sample in engine.window.last(Jobs, seconds):
-            books.add(engine.window, sample)
-        books.charge(engine.charges)
-        return books
+            totals.add(engine.window, sample)
+        totals.charge(engine.charges)
+        return totals

@@ -1,4 +1,4 @@
-"""The settings and the inventory that the samples show, in words that are the same on equal nodes.
+"""Describes the settings and the inventory that the samples show, in words that are the same on equal nodes.
 
 So nothing here holds an address, a serial number or an interface's name, nor what changes with the load.
 """
@@ -21,18 +21,19 @@ _IOMMU_MODES = {"DMA": "strict", "DMA-FQ": "lazy", "identity": "passthrough"}
 
 
 def tally(values: Iterable[object]) -> str | None:
-    """`x16 (7), x8 (1)`."""
+    """Counts equal values, as in `x16 (7), x8 (1)`. Returns None if there are none."""
     counts = Counter(str(value) for value in values if value not in (None, ""))
     return ", ".join(f"{value} ({number})" for value, number in sorted(counts.items())) or None
 
 
-def _kinds(values: Iterable[object]) -> str | None:
+def _distinct(values: Iterable[object]) -> str | None:
+    """Lists the distinct values, or returns None if there are none."""
     return ", ".join(sorted({str(value) for value in values if value not in (None, "")})) or None
 
 
 def _of_cpus(window: Window) -> Iterator[Entry]:
     if (clocks := window.latest(Clocks)) and clocks.limits:
-        yield "cpufreq_governor", _kinds(group.governor for group in clocks.limits)
+        yield "cpufreq_governor", _distinct(group.governor for group in clocks.limits)
         yield "cpu_max_mhz", max((group.max_mhz for group in clocks.limits if group.max_mhz), default=None)
         caps = [(group, group.cap_mhz) for group in clocks.limits if group.cap_mhz and group.max_mhz]
         capped = [cap for group, cap in caps if cap < (group.max_mhz or 0) for _ in parse_cpulist(group.cpus)]
@@ -45,7 +46,7 @@ def _of_cpus(window: Window) -> Iterator[Entry]:
 
 def _of_memory(window: Window) -> Iterator[Entry]:
     if iommu := window.latest(Iommu):  # groups that a driver has taken over come and go
-        yield "iommu_mode", _kinds(_IOMMU_MODES.get(kind) for kind in iommu.groups)
+        yield "iommu_mode", _distinct(_IOMMU_MODES.get(kind) for kind in iommu.groups)
         yield "cmdqv", iommu.cmdqv
     elif (missing := window.missing(Iommu)) and missing.absent:
         yield "iommu_mode", "off"
@@ -66,7 +67,7 @@ def _of_gpus(sample: Gpus) -> Iterator[Entry]:
 
 
 def _gpu_link(link: PcieLink) -> str:
-    """An idle GPU lowers its link's speed."""
+    """Describes a GPU's link by its highest speed, since an idle GPU lowers the current one."""
     return link_text(link.max_speed_gts, link.width)
 
 
@@ -75,10 +76,8 @@ def _of_pci(sample: Pci) -> Iterator[Entry]:
         devices = [device for device in sample.devices if device.role == role]
         links = [device.link for device in devices if device.link]
         yield f"pci_{role}s", len(devices)
-        yield (
-            f"pcie_{role}_links",
-            tally(_gpu_link(link) if role == "gpu" else link_text(link.speed_gts, link.width) for link in links),
-        )
+        texts = (_gpu_link(link) if role == "gpu" else link_text(link.speed_gts, link.width) for link in links)
+        yield f"pcie_{role}_links", tally(texts)
     if known := [device.redirects for device in sample.devices if device.redirects is not None]:
         yield "acs_redirecting_bridges", sum(known)
 
@@ -86,7 +85,7 @@ def _of_pci(sample: Pci) -> Iterator[Entry]:
 def _of_settings(sample: Settings) -> Iterator[Entry]:
     yield "transparent_hugepage", sample.huge_pages
     yield "reserved_huge_pages", sample.reserved_huge_pages
-    yield "nvme_scheduler", _kinds(queue.scheduler for queue in sample.queues)
+    yield "nvme_scheduler", _distinct(queue.scheduler for queue in sample.queues)
     yield "nic_mtu", tally(link.mtu for link in sample.links)
     yield "nic_mbit_per_s", tally(link.speed_mbps for link in sample.links)
     yield from sample.socket_buffers.items()
@@ -96,12 +95,13 @@ def _of_views(sample: Views) -> Iterator[Entry]:
     if sample.collectives:
         settings = {f"{name}={seen.value}" for view in sample.collectives for name, seen in view.settings.items()}
         yield "nccl_settings", shlex.join(sorted(one for one in settings if not _OF_ONE_RUN.match(one)))
-        yield "nccl_network", _kinds(view.network and view.network.value for view in sample.collectives)
+        yield "nccl_network", _distinct(view.network and view.network.value for view in sample.collectives)
     if sample.host:
         yield "nvidia_peermem", "loaded" if sample.host.peermem else "not loaded"
 
 
 def configuration_of(window: Window) -> dict[str, str]:
+    """Returns the `configuration` of an answer, from the latest samples."""
     entries = [*_of_cpus(window), *_of_memory(window)]
     if gpus := window.latest(Gpus):
         entries += _of_gpus(gpus)

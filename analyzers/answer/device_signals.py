@@ -1,4 +1,4 @@
-"""The public signals of accelerators and of the PCI tree."""
+"""Builds the public signals of accelerators and of the PCI tree."""
 
 from stallwatch.analyzers.queries.topology import Topology, topology_of
 from stallwatch.analyzers.window import Window
@@ -9,7 +9,7 @@ _COPIED = tuple(name for name in GpuSignal.__struct_fields__ if name not in ("sp
 
 
 def gpu_signals(window: Window) -> tuple[GpuSignal, ...] | None:
-    """None of them while the driver hangs."""
+    """Returns a signal for each accelerator. There are none while the driver hangs."""
     latest = window.latest(Gpus)
     return tuple(map(_gpu, latest.gpus)) if latest else None
 

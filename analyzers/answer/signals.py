@@ -6,6 +6,7 @@ from statistics import median
 
 from stallwatch import samples
 from stallwatch.analyzers.answer.device_signals import gpu_signals, pci_signals
+from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.case import CannotTell, lacks
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import Gpus, Pci
@@ -30,7 +31,6 @@ SYMBOLS = 20
 ISSUERS = 5
 # At the low rate, a second holds too few samples to rank symbols by.
 MIN_PROFILE_S = 10.0
-BUSY_SHARE = 0.5
 
 SOURCES: dict[str, type[Sample]] = {
     "jobs": samples.Jobs,
@@ -50,10 +50,13 @@ SOURCES: dict[str, type[Sample]] = {
 
 
 def signals_of(window: Window, seconds: float, jobs: tuple[JobSignal, ...] | None) -> Signals:
-    """Disks and the profile are summed over `seconds`; the rest is the latest."""
+    """Builds the signals. Disks and the profile are summed over `seconds`; the rest is the latest reading."""
     load, pressure = window.latest(samples.CpuLoad), window.latest(samples.Pressure)
     numa, raid = window.latest(samples.Numa), window.latest(samples.Raid)
     rdma, nics = window.latest(samples.Rdma), window.latest(samples.Nics)
+    arrays = (
+        tuple(RaidSignal(a.name, a.level, a.action, a.missing, a.done_share) for a in raid.arrays) if raid else None
+    )
     return Signals(
         span_s=round(_span_s(window.last(samples.Jobs, seconds)), 2) or None,
         jobs=jobs,
@@ -64,9 +67,7 @@ def signals_of(window: Window, seconds: float, jobs: tuple[JobSignal, ...] | Non
         idle_states=_idle_states(window.latest(samples.IdleStates)),
         numa=tuple(map(_node, numa.nodes)) if numa else None,
         disks=_disks(window.last(samples.Disks, seconds)),
-        raid=tuple(RaidSignal(a.name, a.level, a.action, a.missing, a.done_share) for a in raid.arrays)
-        if raid
-        else None,
+        raid=arrays,
         rdma=tuple(_port(p, p.active, p.rate_gbps, p.events, rdma.span_s) for p in rdma.ports) if rdma else None,
         nics=tuple(_port(nic, True, None, nic.pauses, nics.span_s) for nic in nics.nics) if nics else None,
         gpus=gpu_signals(window),
@@ -104,11 +105,17 @@ def _kernel(profiles: Sequence[samples.Profile]) -> KernelSignal | None:
     return KernelSignal(count, round(sum(leaves.values()) / busy_s, 4) if count else 0.0, symbols)
 
 
+def busy_cpu_mhz(clocks: samples.Clocks, load: samples.CpuLoad) -> list[int]:
+    """Returns the clocks of the busy CPUs, where they are known."""
+    busy = {cpu for cpu, share in zip(load.cpus, load.busy, strict=True) if share >= BUSY_SHARE}
+    return [mhz for cpu, mhz in zip(clocks.cpus, clocks.mhz, strict=True) if mhz and cpu in busy]
+
+
 def clock_signal(clocks: samples.Clocks | None, load: samples.CpuLoad | None) -> ClockSignal | None:
+    """Returns the CPUs' clocks, with the median clock of the busy ones."""
     if clocks is None:
         return None
-    busy = {cpu for cpu, share in zip(load.cpus, load.busy, strict=True) if share >= BUSY_SHARE} if load else set()
-    busy_mhz = [mhz for cpu, mhz in zip(clocks.cpus, clocks.mhz, strict=True) if mhz and cpu in busy]
+    busy_mhz = busy_cpu_mhz(clocks, load) if load else []
     peak = max((group.max_mhz for group in clocks.limits if group.max_mhz), default=None)
     return ClockSignal(clocks.cpus, clocks.mhz, round(median(busy_mhz)) if busy_mhz else None, peak, clocks.source)
 

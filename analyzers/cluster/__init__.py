@@ -1,1 +1,1 @@
-"""What follows from the answers of many nodes."""
+"""Draws conclusions from the answers of many nodes, for `fleet`, `place` and `accept`."""

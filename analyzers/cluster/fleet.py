@@ -19,13 +19,18 @@ def _share(verdict: Verdict) -> float:
 
 
 def _groups(answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal]) -> Iterator[Group]:
-    """Stalls of a case are one finding. Others are, where they read the same without their numbers and names."""
+    """Groups the nodes by finding.
+
+    All stalls of a case are one finding. Other verdicts are one where they read the same without their numbers and
+    names.
+    """
     found: dict[tuple[object, ...], dict[str, Verdict]] = {}
     for node, answer in answers.items():
-        for v in reversed(worst_first(answer.verdicts)):
-            if not jobs or concerns(v, [jobs[node].id]):
-                words = "" if v.lost or v.job else without_particulars(v.summary)
-                found.setdefault((v.case, v.kind, v.state, v.drain, v.alarming, words), {})[node] = v
+        for verdict in reversed(worst_first(answer.verdicts)):
+            if not jobs or concerns(verdict, [jobs[node].id]):
+                words = "" if verdict.lost or verdict.job else without_particulars(verdict.summary)
+                key = verdict.case, verdict.kind, verdict.state, verdict.drain, verdict.alarming, words
+                found.setdefault(key, {})[node] = verdict
     for verdicts in found.values():
         worst = max(verdicts, key=lambda node: _share(verdicts[node]))
         least = min(map(_share, verdicts.values())) if verdicts[worst].lost else None
@@ -41,49 +46,46 @@ def _jobs(answers: Mapping[str, Answer], wanted: str) -> dict[str, JobSignal]:
     raise StallwatchError(f"no node has job {wanted}" + (f"; they have {some_of(known, 8)}" if known else ""))
 
 
-def _weight(group: Group) -> tuple[object, ...]:
-    v = group.verdict
-    return (
-        not v.alarming,
-        not v.drain,
-        ("stall", "risk", "note").index(v.kind),
-        -len(group.nodes) * _share(v),
-        -len(group.nodes),
-    )
+def _severity(group: Group) -> tuple[object, ...]:
+    """Returns a sort key that puts the most serious group first."""
+    verdict, nodes = group.verdict, len(group.nodes)
+    kind = ("stall", "risk", "note").index(verdict.kind)
+    return not verdict.alarming, not verdict.drain, kind, -nodes * _share(verdict), -nodes
 
 
-def survey(roll: NodeAnswers, wanted: str | None = None) -> Fleet:
-    doubts, jobs = roll.doubts(), _jobs(roll.answers, wanted) if wanted else {}
+def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
+    """Builds the result of `fleet`. With a `wanted` job, it covers that job's nodes and looks for its straggler."""
+    doubts, jobs = gathered.doubts(), _jobs(gathered.answers, wanted) if wanted else {}
     if wanted:
-        doubts |= {node: "its jobs are unknown" for node, one in roll.answers.items() if one.signals.jobs is None}
-    answers = {node: answer for node, answer in roll.answers.items() if node in jobs or not wanted}
-    sound = {node: answer for node, answer in answers.items() if node not in doubts}
-    kinds, groups = kinds_of_hardware(sound), sorted(_groups(answers, jobs), key=_weight)
-    odd = tuple(odd_nodes(sound, kinds, of_one_job=bool(wanted)))
-    unanswered = [*roll.unanswered, *doubts.items()]
-    on_time = {node: job for node, job in jobs.items() if node in sound} or jobs
+        doubts |= {node: "its jobs are unknown" for node, one in gathered.answers.items() if one.signals.jobs is None}
+    answers = {node: answer for node, answer in gathered.answers.items() if node in jobs or not wanted}
+    trusted = {node: answer for node, answer in answers.items() if node not in doubts}
+    kinds, groups = kinds_of_hardware(trusted), sorted(_groups(answers, jobs), key=_severity)
+    odd = tuple(odd_nodes(trusted, kinds, of_one_job=bool(wanted)))
+    unanswered = [*gathered.unanswered, *doubts.items()]
+    on_time = {node: job for node, job in jobs.items() if node in trusted} or jobs
     job = judge_job(wanted, answers, on_time, len(unanswered)) if wanted else None
     alarmed = {node for group in groups if group.verdict.alarming for node in group.nodes}
     standing_out = {node for one in odd for node in one.nodes}
     slow = set(job.straggler_nodes if job else ())
-    healthy = sound.keys() - alarmed - standing_out - slow
+    healthy = trusted.keys() - alarmed - standing_out - slow
     counts = {
         "healthy": healthy,
         "with a stall or risk": alarmed | slow,
         "standing out": standing_out,
         "unknown": {node for node, _ in unanswered},
     }
-    told = ", ".join(f"{len(nodes)} {label}" for label, nodes in counts.items() if nodes or label == "healthy")
-    remarks = [*roll.remarks, *roll.other_versions()]
+    totals = ", ".join(f"{len(nodes)} {label}" for label, nodes in counts.items() if nodes or label == "healthy")
+    remarks = [*gathered.remarks, *gathered.other_versions()]
     remarks += [
-        (node, f"it does not run job {wanted}") for node in roll.answers.keys() - answers.keys() - doubts.keys()
+        (node, f"it does not run job {wanted}") for node in gathered.answers.keys() - answers.keys() - doubts.keys()
     ]
     for nodes in sorted(kinds, key=len)[:-1]:
-        remarks += [(node, f"another model, {hardware_of(sound[nodes[0]])}, compared among itself") for node in nodes]
+        remarks += [(node, f"another model, {hardware_of(trusted[nodes[0]])}, compared among itself") for node in nodes]
     return Fleet(
-        summary=f"{count(len(answers.keys() | counts['unknown']), 'node')}: {told}",
-        time=iso_time(roll.time) if roll.time else None,
-        answered=len(roll.answers),
+        summary=f"{count(len(answers.keys() | counts['unknown']), 'node')}: {totals}",
+        time=iso_time(gathered.time) if gathered.time else None,
+        answered=len(gathered.answers),
         healthy=Nodes(**named(healthy)),
         groups=tuple(groups),
         odd=odd,

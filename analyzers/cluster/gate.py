@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
+from typing import Literal
 
 from msgspec.structs import asdict, replace
 
@@ -16,12 +17,12 @@ from stallwatch.schema.verdicts import Answer, Lost, Unchecked, Verdict, worst_f
 from stallwatch.text import figure, some_of
 from stallwatch.util.ids import id_of
 
-# Of these, the reference's having one and the node's not is a missing device, and no blind spot.
+# If the reference has one of these settings and the node does not, a device is missing: it was not merely unread.
 _INVENTORY = ("gpus", "rdma_ports", "nic_mbit_per_s", "nvme_firmware")
 
 
 def merged(measures: Iterable[Measure]) -> tuple[Measure, ...]:
-    """Like runs are repeats."""
+    """Merges measures of the same kind, name, unit and shape into one, as repeated runs."""
     found: dict[object, Measure] = {}
     for one in measures:
         key = one.kind, one.name, one.unit, tuple(sorted(one.shape.items()))
@@ -33,25 +34,32 @@ def merged(measures: Iterable[Measure]) -> tuple[Measure, ...]:
 
 
 def causes_of(answer: Answer) -> dict[str, float]:
-    """By case, the share of the whole run that it took. The answer has to be on one job."""
+    """Returns, by case, the share of the whole run that it took. The answer has to be on one job."""
     watched, causes = {job.id: job.watched_s for job in answer.signals.jobs or ()}, dict[str, float]()
     for verdict in (one for one in answer.verdicts if one.kind != "note"):
         lost, watched_s = verdict.lost, watched.get(verdict.job or "")
-        share = min(lost.share, lost.seconds / watched_s) if lost and watched_s else lost.share if lost else 0.0
+        share = lost.share if lost else 0.0
+        if lost and watched_s:
+            share = min(share, lost.seconds / watched_s)
         causes[verdict.case] = round(min(1.0, causes.get(verdict.case, 0.0) + share), 3)
     return causes
 
 
-def _unlike(good: Measure, own: Measure) -> list[str]:
+def _mismatches(good: Measure, own: Measure) -> list[str]:
+    """Returns the reasons for which two measures cannot be compared."""
     differing = (name for name in good.shape if own.shape.get(name, good.shape[name]) != good.shape[name])
-    told = [f"{name} is {own.shape[name]}, and {good.shape[name]} in the reference" for name in differing]
-    return told + [f"it is in {own.unit or 'no unit'}, and the reference in {good.unit or 'none'}"] * (
-        own.unit != good.unit
-    )
+    reasons = [f"{name} is {own.shape[name]}, and {good.shape[name]} in the reference" for name in differing]
+    if own.unit != good.unit:
+        reasons.append(f"it is in {own.unit or 'no unit'}, and the reference in {good.unit or 'none'}")
+    return reasons
 
 
 def _pairs(reference: Sequence[Measure], results: Sequence[Measure]) -> Iterator[tuple[Measure, Measure]]:
-    """Of each kind that the results have, all that the reference has; of a training log, the figures of both."""
+    """Pairs the reference's measures with the node's, and raises if the runs are not alike.
+
+    For each kind that the results have, every measure of the reference needs its match. For a training log, only the
+    figures that both have are paired.
+    """
     if not (kinds := {one.kind for one in results} & {one.kind for one in reference}):
         raise StallwatchError(
             f"unlike runs: the result is of {results[0].kind}, and the reference of {reference[0].kind}"
@@ -72,10 +80,10 @@ def _pairs(reference: Sequence[Measure], results: Sequence[Measure]) -> Iterator
             raise StallwatchError(
                 f"unlike runs: the result has no {good.name}, only {some_of(one.name for one in of_kind)}"
             )
-        like = [own for own in named if not _unlike(good, own)]
-        strays = [own for own in named if all(_unlike(one, own) for one in wanted)]
+        like = [own for own in named if not _mismatches(good, own)]
+        strays = [own for own in named if all(_mismatches(one, own) for one in wanted)]
         if strays or not like:
-            raise StallwatchError(f"unlike runs of {good.name}: {'; '.join(_unlike(good, (strays or named)[0]))}")
+            raise StallwatchError(f"unlike runs of {good.name}: {'; '.join(_mismatches(good, (strays or named)[0]))}")
         # A reference with no `scale` holds the numbers of the user's pattern as they were printed.
         scales = [own.scale if own.scale and good.scale is None else 1.0 for own in like]
         values = (value / scale for own, scale in zip(like, scales, strict=True) for value in own.values)
@@ -83,20 +91,20 @@ def _pairs(reference: Sequence[Measure], results: Sequence[Measure]) -> Iterator
 
 
 def _noise(good: Sequence[float], own: Sequence[float]) -> float | None:
-    """Two standard errors of the ratio. A side with one run is taken to scatter as the other does."""
+    """Returns two standard errors of the ratio. A side with one run is taken to scatter as the other does."""
     scatters = [stdev(runs) / fmean(runs) if len(runs) > 1 and any(runs) else None for runs in (good, own)]
     if (known := next((one for one in scatters if one is not None), None)) is None:
         return None
-    return 2 * math.hypot(
-        *(
-            (known if one is None else one) / math.sqrt(len(runs))
-            for one, runs in zip(scatters, (good, own), strict=True)
-        )
-    )
+    sides = zip(scatters, (good, own), strict=True)
+    errors = ((known if scatter is None else scatter) / math.sqrt(len(runs)) for scatter, runs in sides)
+    return 2 * math.hypot(*errors)
 
 
 def _refuse_if_far_faster(good: Measure, own: Measure, limits: ReferenceLimits) -> None:
-    """Compares the fastest runs, so that one in another unit cannot hide among its repeats."""
+    """Raises if the node is implausibly faster than the reference.
+
+    It compares the fastest runs, so that one in another unit cannot hide among its repeats.
+    """
     usual, measured = (min(one.values) if good.is_time else max(one.values) for one in (good, own))
     speedup = usual / (measured or math.inf) if good.is_time else measured / usual
     if speedup > limits.max_speedup:
@@ -111,12 +119,18 @@ def _outcome(good: Measure, own: Measure, limits: ReferenceLimits) -> Outcome:
     if not usual:
         raise StallwatchError(f"the reference's {good.name} is 0, so nothing can be measured against it")
     _refuse_if_far_faster(good, own, limits)
-    ratio, noise = usual / (measured or math.inf) if good.is_time else measured / usual, _noise(good.values, own.values)
-    within = noise is not None and 1 - ratio <= noise
+    ratio = usual / (measured or math.inf) if good.is_time else measured / usual
+    noise = _noise(good.values, own.values)
     # Erratic runs do not excuse a node whose best one is under the bar of the reference's worst.
-    best = (
-        max(good.values) / (min(own.values) or math.inf) if good.is_time else max(own.values) / (min(good.values) or 1)
-    )
+    if good.is_time:
+        best = max(good.values) / (min(own.values) or math.inf)
+    else:
+        best = max(own.values) / (min(good.values) or 1)
+    result: Literal["passed", "within noise", "too noisy", "below"] = "below"
+    if ratio >= limits.min_share - 1e-9:
+        result = "passed"
+    elif noise is not None and 1 - ratio <= noise:
+        result = "too noisy" if noise > limits.max_noise or best < limits.min_share else "within noise"
     return Outcome(
         name=good.name,
         unit=good.unit,
@@ -126,17 +140,12 @@ def _outcome(good: Measure, own: Measure, limits: ReferenceLimits) -> Outcome:
         noise=noise and round(noise, 4),
         runs=len(own.values),
         reference_runs=len(good.values),
-        result="passed"
-        if ratio >= limits.min_share - 1e-9
-        else "below"
-        if not within
-        else "too noisy"
-        if (noise or 0) > limits.max_noise or best < limits.min_share
-        else "within noise",
+        result=result,
     )
 
 
 def _changes(reference: Reference, seen: Answer) -> tuple[Change, ...]:
+    """Returns the settings in which the node differs from the reference."""
     own = seen.configuration
     if reference.configuration and "kernel" in own:  # a whole node was looked at
         own = {name: "none" for name in _INVENTORY if name in reference.configuration} | own
@@ -148,17 +157,20 @@ def _changes(reference: Reference, seen: Answer) -> tuple[Change, ...]:
 
 
 def outcome_text(one: Outcome) -> str:
-    told = f"{one.name} is {figure(one.measured)} {one.unit}".strip()
+    text = f"{one.name} is {figure(one.measured)} {one.unit}".strip()
     ratio = math.floor(1000 * one.ratio + 1e-6) / 10  # so that what fails never reads as the bar itself
-    return f"{told} against {figure(one.reference)}: {ratio:g}% of the reference's speed"
+    return f"{text} against {figure(one.reference)}: {ratio:g}% of the reference's speed"
 
 
 def _verdict(seen: Answer, worst: Outcome, seconds: float, acceptance: Acceptance, drain: bool) -> Verdict:
+    """Builds the verdict for a node that is slower than the reference."""
     gap, rest = acceptance.gap or 0.0, acceptance.unexplained or 0.0
     causes = [one for one in seen.verdicts if one.kind != "note"]
-    leads = [f"mend {some_of(dict.fromkeys(one.case for one in causes))}"] * bool(causes)
-    leads += [f"set {some_of(one.name for one in acceptance.changes)} as on the reference"] * bool(acceptance.changes)
-    blind = "record both nodes with `stallwatch run --record FILE -- CMD`, and compare them with `stallwatch diff`"
+    steps = [f"mend {some_of(dict.fromkeys(one.case for one in causes))}"] if causes else []
+    if acceptance.changes:
+        steps.append(f"set {some_of(one.name for one in acceptance.changes)} as on the reference")
+    fallback = "record both nodes with `stallwatch run --record FILE -- CMD`, and compare them with `stallwatch diff`"
+    remedy = "; ".join(steps) or fallback
     return Verdict(
         id=id_of(seen.host, worst.name, seen.time),
         case=CASE.id,
@@ -175,7 +187,7 @@ def _verdict(seen: Answer, worst: Outcome, seconds: float, acceptance: Acceptanc
             *([fact("noise", 100 * worst.noise, "%", "the repeats")] if worst.noise is not None else []),
             fact("unexplained", 100 * rest, "%", "the gap, less the stalls"),
         ),
-        remedy=(text := "; ".join(leads) or blind)[0].upper() + text[1:] + ".",
+        remedy=f"{remedy[0].upper()}{remedy[1:]}.",
         verify="`stallwatch accept` passes.",
         drain=drain,
     )
@@ -184,7 +196,7 @@ def _verdict(seen: Answer, worst: Outcome, seconds: float, acceptance: Acceptanc
 def accept(
     reference: Reference, results: Sequence[Measure], seen: Answer, limits: ReferenceLimits, *, drain: bool = False
 ) -> Accepted:
-    """`seen` is what is known of the node during the runs."""
+    """Judges a node's results against the reference. `seen` is what is known of the node during the runs."""
     pairs = list(_pairs(reference.measures, merged(results)))
     outcomes = sorted((_outcome(good, own, limits) for good, own in pairs), key=lambda one: one.ratio)
     below, noisy = ([one for one in outcomes if one.result == result] for result in ("below", "too noisy"))
@@ -220,8 +232,8 @@ def accept(
             for one in seen.verdicts
         )
         if faults := [one.case for one in verdicts if one.alarming]:
-            told = f"Failed: the node has {some_of(dict.fromkeys(faults))}, though {outcome_text(first)}"
-            acceptance = replace(acceptance, summary=told, passed=False)
+            text = f"Failed: the node has {some_of(dict.fromkeys(faults))}, though {outcome_text(first)}"
+            acceptance = replace(acceptance, summary=text, passed=False)
     if acceptance.passed and acceptance.changes:
         differing = some_of(one.name for one in acceptance.changes)
         acceptance = replace(acceptance, summary=f"{acceptance.summary}; but it differs in {differing}")
@@ -229,7 +241,7 @@ def accept(
     return replace(
         Accepted(**asdict(seen), acceptance=acceptance),
         verdicts=verdicts,
-        ruled_out=(*[CASE.id] * (not below and not noisy), *seen.ruled_out),
+        ruled_out=seen.ruled_out if below or noisy else (CASE.id, *seen.ruled_out),
         not_applicable=tuple(case for case in seen.not_applicable if case != CASE.id),
-        unchecked=(*[why] * bool(noisy and not below), *seen.unchecked),
+        unchecked=(why, *seen.unchecked) if noisy and not below else seen.unchecked,
     )

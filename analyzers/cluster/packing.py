@@ -1,4 +1,7 @@
-"""Residual-aware packing: of the nodes where a job fits, prefer the one whose leftovers future jobs can use."""
+"""Scores nodes by residual-aware packing: where a job fits, it prefers the node whose leftovers future jobs can use.
+
+The `anchor` is the dimension whose waste is counted: GPUs, SMs or CPUs.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,14 +14,14 @@ STRANDED_WEIGHT = 2.0
 
 
 class Future(NamedTuple):
-    """A kind of job that is expected."""
+    """Describes a kind of job that is expected in the future."""
 
     need: Amounts
     weight: float
 
 
 def shortfalls(free: Mapping[str, float], need: Mapping[str, float]) -> list[str]:
-    """The worst first. A dimension that `free` lacks is not judged."""
+    """Returns the dimensions in which the need does not fit, worst first. One that `free` lacks is not judged."""
     short = (name for name, amount in need.items() if amount > free.get(name, amount) + SLACK)
     return sorted(short, key=lambda name: free[name] / need[name])
 
@@ -28,12 +31,12 @@ def leftovers(free: Mapping[str, float], need: Mapping[str, float]) -> Amounts:
 
 
 def _limit(free: Mapping[str, float], need: Mapping[str, float]) -> tuple[float, str]:
-    """How many such jobs fit, and what runs out first."""
+    """Returns how many such jobs fit, and the dimension that runs out first."""
     return min((free[name] / amount, name) for name, amount in need.items() if amount and name in free)
 
 
 def stranded(free: Mapping[str, float], futures: Sequence[Future], anchor: str) -> float:
-    """How much of `anchor` a kind of job cannot use, as a mean over the kinds.
+    """Returns how much of `anchor` future jobs cannot use, as a weighted mean over their kinds.
 
     That is all of it where not one fits, and else what another dimension does not reach for. What whole jobs leave
     over is no loss, since smaller ones fill it.
@@ -46,7 +49,7 @@ def stranded(free: Mapping[str, float], futures: Sequence[Future], anchor: str) 
 
 
 def scarcest(free: Mapping[str, float], futures: Iterable[Future]) -> str:
-    """What runs out first for most of the future jobs."""
+    """Returns the dimension that runs out first for most of the future jobs."""
     weights: dict[str, float] = {}
     for one in futures:
         name = _limit(free, one.need)[1]
@@ -55,7 +58,10 @@ def scarcest(free: Mapping[str, float], futures: Iterable[Future]) -> str:
 
 
 def cost(free: Mapping[str, float], need: Mapping[str, float], futures: Sequence[Future], anchor: str) -> float:
-    """Lower is better. What is left counts too, so that empty nodes stay whole for large jobs."""
+    """Scores a node for a job; lower is better.
+
+    What is left counts too, so that empty nodes stay whole for large jobs.
+    """
     left = leftovers(free, need)
     added = stranded(left, futures, anchor) - stranded(free, futures, anchor)
     return round(STRANDED_WEIGHT * added + left.get(anchor, 0.0), 2)

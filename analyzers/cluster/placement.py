@@ -16,7 +16,7 @@ from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Answer, iso_time
 from stallwatch.text import count, figure, some_of
 
-MOST_FUTURES = 24
+MAX_FUTURES = 24
 # With no job to go by, a future one is taken to want this much of a GPU's even share of the node.
 MODEST_SHARE = 0.5
 _OF_GPUS = ("gpus", "sm", "hbm")
@@ -24,43 +24,43 @@ _TO_KNOW = {"storage": "storage=6GB/s", "net": "net=100Gb/s"}
 
 
 def need_of(job: JobSignal) -> Amounts:
-    """What it took, with its rates as they would be without its stalls."""
-    pace = max(0.1, 1 - job.lost_s / job.watched_s) if job.watched_s else 1.0
-    need = {name: amount if name in HELD else round(amount / pace, 2) for name, amount in job.usage.items() if amount}
+    """Returns what a job needs: what it used, with its rates as they would be without its stalls."""
+    speed = max(0.1, 1 - job.lost_s / job.watched_s) if job.watched_s else 1.0
+    need = {name: amount if name in HELD else round(amount / speed, 2) for name, amount in job.usage.items() if amount}
     return need | ({"sm": min(need["sm"], need["gpus"])} if "sm" in need and "gpus" in need else {})
 
 
-def _taking(need: Amounts, rooms: Mapping[str, Headroom]) -> Amounts:
-    """A whole GPU is taken with all its SMs and its memory."""
-    if not (gpus := need.get("gpus")) or not ("gpus" in rooms and rooms["gpus"].capacity):
+def _taken_from(need: Amounts, headrooms: Mapping[str, Headroom]) -> Amounts:
+    """Returns what the job takes from a node. A whole GPU is taken with all its SMs and its memory."""
+    if not (gpus := need.get("gpus")) or not ("gpus" in headrooms and headrooms["gpus"].capacity):
         return need
-    return need | {
-        name: gpus * rooms[name].capacity / rooms["gpus"].capacity for name in ("sm", "hbm") if name in rooms
-    }
+    whole = headrooms["gpus"].capacity
+    return need | {name: gpus * headrooms[name].capacity / whole for name in ("sm", "hbm") if name in headrooms}
 
 
-def futures_of(needs: Sequence[Amounts], rooms: Mapping[str, Headroom], anchor: str) -> list[Future]:
-    """Each kind is the mean of the jobs of one size whose needs are about alike, and weighs by what they hold."""
+def futures_of(needs: Sequence[Amounts], headrooms: Mapping[str, Headroom], anchor: str) -> list[Future]:
+    """Returns the kinds of jobs to expect.
+
+    Each kind is the mean of the jobs of one size whose needs are about alike, and is weighted by what they hold.
+    """
     kinds: dict[object, list[Amounts]] = {}
     left_out = _OF_GPUS[1:] if anchor == "gpus" else ()
     for given in needs:
-        if (need := {name: amount for name, amount in given.items() if amount > 0 and name not in left_out}).get(
-            anchor
-        ):
+        need = {name: amount for name, amount in given.items() if amount > 0 and name not in left_out}
+        if need.get(anchor):
             sizes = tuple((name, round(math.log(amount / need[anchor], 4))) for name, amount in sorted(need.items()))
             kinds.setdefault((round(4 * math.log2(need[anchor])), sizes), []).append(need)
     means = (({name: fmean(one[name] for one in jobs) for name in jobs[0]}, len(jobs)) for jobs in kinds.values())
     if futures := [Future(need, jobs * need[anchor]) for need, jobs in means]:
-        return sorted(futures, key=lambda one: -one.weight)[:MOST_FUTURES]
-    each = MODEST_SHARE / (rooms[anchor].capacity or 1) if anchor in rooms else 0.0
-    return [
-        Future({name: each * room.capacity for name, room in rooms.items() if name not in _OF_GPUS} | {anchor: 1}, 1)
-    ]
+        return sorted(futures, key=lambda one: -one.weight)[:MAX_FUTURES]
+    each = MODEST_SHARE / (headrooms[anchor].capacity or 1) if anchor in headrooms else 0.0
+    need = {name: each * headroom.capacity for name, headroom in headrooms.items() if name not in _OF_GPUS}
+    return [Future(need | {anchor: 1}, 1)]
 
 
-def _rooms(answer: Answer, capacities: Amounts) -> dict[str, Headroom]:
-    """`capacities` stand in for those that the node does not know."""
-    signals, rooms = answer.signals, dict(answer.headroom)
+def _headrooms(answer: Answer, capacities: Amounts) -> dict[str, Headroom]:
+    """Returns a node's headroom by dimension. `capacities` stand in for those that the node does not know."""
+    signals, headrooms = answer.signals, dict(answer.headroom)
     used = {
         "storage": sum(disk.bytes_per_s or 0 for disk in signals.disks or ()),
         "net": sum(
@@ -69,18 +69,18 @@ def _rooms(answer: Answer, capacities: Amounts) -> dict[str, Headroom]:
         ),
     }
     for name, capacity in capacities.items():
-        if name not in rooms or rooms[name].basis in ("measured", "assumed"):
+        if name not in headrooms or headrooms[name].basis in ("measured", "assumed"):
             shares = shares_lost(answer.verdicts, signals.raid or (), name)
             cut, cases = max(shares.values(), default=0.0), tuple(shares)
-            taken, left = rooms[name].used if name in rooms else used.get(name, 0.0), capacity * (1 - cut)
-            rooms[name] = Headroom(
+            taken, left = headrooms[name].used if name in headrooms else used.get(name, 0.0), capacity * (1 - cut)
+            headrooms[name] = Headroom(
                 capacity=left, used=taken, free=max(0.0, left - taken), basis="configured", lowered_by=cases
             )
-    return rooms
+    return headrooms
 
 
-def _fits_a_card(answer: Answer, need: Amounts) -> str | None:
-    """Sums may hide that no one card has the room. Returns what lacks."""
+def _single_gpu_shortfall(answer: Answer, need: Amounts) -> str | None:
+    """Returns the dimension in which no single GPU has room for the job, if any. The node's sums may hide that."""
     gpus, sm, hbm = (need.get(name, 0.0) for name in _OF_GPUS)
     cards = [gpu for gpu in answer.signals.gpus or () if gpu.memory_bytes and not gpu.lost]
     if not cards or not (sm or hbm):
@@ -94,44 +94,44 @@ def _fits_a_card(answer: Answer, need: Amounts) -> str | None:
     return "hbm" if not roomy else "sm" if min(loads) + sm > 1.02 else None
 
 
-def _lowered(room: Headroom) -> str:
-    return f", lowered by {' and '.join(room.lowered_by)}" if room.lowered_by else ""
+def _lowered(headroom: Headroom) -> str:
+    return f", lowered by {' and '.join(headroom.lowered_by)}" if headroom.lowered_by else ""
 
 
 def _refusal(
-    node: str, answer: Answer, rooms: Mapping[str, Headroom], need: Amounts, stranded: float
+    node: str, answer: Answer, headrooms: Mapping[str, Headroom], need: Amounts, stranded: float
 ) -> Refusal | None:
+    """Returns why a node cannot take the job, or None if it can."""
     if drain := next((one for one in answer.verdicts if one.drain and one.alarming), None):
         return Refusal(node=node, dimension=None, reason=f"its {drain.case} warrants a drain")
-    free = {name: room.free for name, room in rooms.items()}
+    free = {name: headroom.free for name, headroom in headrooms.items()}
     if short := packing.shortfalls(free, need):
         first = short[0]
-        told = f"{first}: needs {amount_text(first, need[first])}, has {amount_text(first, free[first])}"
-        told += _lowered(rooms[first]) + f"; short of {' and '.join(short[1:])} too" * (len(short) > 1)
+        text = f"{first}: needs {amount_text(first, need[first])}, has {amount_text(first, free[first])}"
+        text += _lowered(headrooms[first])
+        if len(short) > 1:
+            text += f"; short of {' and '.join(short[1:])} too"
         amounts = {"need": need[first], "free": free[first], "stranded_gpus": stranded}
-        return Refusal(node=node, dimension=first, dimensions=tuple(short), reason=told, **amounts)
-    if unknown := [name for name, amount in need.items() if amount and name not in rooms]:
+        return Refusal(node=node, dimension=first, dimensions=tuple(short), reason=text, **amounts)
+    if unknown := [name for name, amount in need.items() if amount and name not in headrooms]:
         hint = f"; give it as in --capacity {_TO_KNOW[unknown[0]]}" if unknown[0] in _TO_KNOW else ""
-        told = f"{unknown[0]}: its headroom is unknown{hint}" if rooms else "its answer has no headroom"
-        return Refusal(node=node, dimension=unknown[0], dimensions=tuple(unknown), need=need[unknown[0]], reason=told)
-    if name := _fits_a_card(answer, need):
-        told = f"{name}: no single GPU has the room"
+        text = f"{unknown[0]}: its headroom is unknown{hint}" if headrooms else "its answer has no headroom"
+        return Refusal(node=node, dimension=unknown[0], dimensions=tuple(unknown), need=need[unknown[0]], reason=text)
+    if name := _single_gpu_shortfall(answer, need):
+        text = f"{name}: no single GPU has the room"
         return Refusal(
-            node=node, dimension=name, dimensions=(name,), need=need[name], reason=told, stranded_gpus=stranded
+            node=node, dimension=name, dimensions=(name,), need=need[name], reason=text, stranded_gpus=stranded
         )
     return None
 
 
 def _reason(free: Amounts, left: Amounts, futures: Sequence[Future], anchor: str) -> str:
+    """Explains a node's place in the ranking by what the job would leave to future jobs."""
     unit = "core" if anchor == "cpu" else "GPU"
+    if anchor not in free:
+        return f"its {unit}s are unknown"
     if not left.get(anchor):
-        return (
-            f"its {unit}s are unknown"
-            if anchor not in free
-            else f"takes its last {unit}s"
-            if free[anchor]
-            else f"has no free {unit}s to strand"
-        )
+        return f"takes its last {unit}s" if free[anchor] else f"has no free {unit}s to strand"
     before, after = (packing.stranded(amounts, futures, anchor) for amounts in (free, left))
     amount, name = amount_text(anchor, left[anchor]), packing.scarcest(left, futures)
     rest = f"1 {unit} left" if amount == "1" else f"{amount} {unit}s left"
@@ -141,61 +141,68 @@ def _reason(free: Amounts, left: Amounts, futures: Sequence[Future], anchor: str
     return f"future jobs cannot use {after:.1f} of the {rest} ({before:.1f} now), {why}"
 
 
-def _troubles(answer: Answer, rooms: Mapping[str, Headroom], need: Amounts) -> list[str]:
-    """A need of 0 says that the job does not mind; one that is not given says nothing."""
-    told = [f"{name}{_lowered(room)[1:]}" for name, room in rooms.items() if room.lowered_by and need.get(name, 1)]
+def _faults(answer: Answer, headrooms: Mapping[str, Headroom], need: Amounts) -> list[str]:
+    """Returns the node's faults that may slow the job.
+
+    A need of 0 says that the job does not mind that dimension; one that is not given says nothing.
+    """
+    lowered = [name for name, headroom in headrooms.items() if headroom.lowered_by and need.get(name, 1)]
+    remarks = [f"{name}{_lowered(headrooms[name])[1:]}" for name in lowered]
     faults = {one.case for one in answer.verdicts if one.alarming and one.state == "open" and one.owner != "job"}
-    faults -= {case for room in rooms.values() for case in room.lowered_by}
-    return told + [f"has {some_of(sorted(faults))}"] * bool(faults)
+    faults -= {case for headroom in headrooms.values() for case in headroom.lowered_by}
+    return [*remarks, f"has {some_of(sorted(faults))}"] if faults else remarks
 
 
 def _nodelist(nodes: Sequence[str]) -> str:
-    """Slurm knows a node by its short name, where that tells it from the others."""
+    """Returns the nodes as a list for Slurm, by their short names where those are distinct."""
     short = {node if node[:1].isdigit() else node.partition(".")[0] for node in nodes}
     return fold(short if len(short) == len(nodes) else nodes, suffixes=False)
 
 
-def place(roll: NodeAnswers, need: Amounts, wanted: int, expected: Sequence[Amounts], capacities: Amounts) -> Placement:
-    doubts = roll.doubts()
-    answers = {node: answer for node, answer in roll.answers.items() if node not in doubts}
-    all_rooms = {node: _rooms(answer, capacities) for node, answer in answers.items()}
-    has_gpus = any(rooms["gpus"].capacity for rooms in all_rooms.values() if "gpus" in rooms)
+def place(
+    gathered: NodeAnswers, need: Amounts, wanted: int, expected: Sequence[Amounts], capacities: Amounts
+) -> Placement:
+    """Builds the result of `place` for a job that needs `need` on each of `wanted` nodes."""
+    doubts = gathered.doubts()
+    answers = {node: answer for node, answer in gathered.answers.items() if node not in doubts}
+    by_node = {node: _headrooms(answer, capacities) for node, answer in answers.items()}
+    has_gpus = any(headrooms["gpus"].capacity for headrooms in by_node.values() if "gpus" in headrooms)
     anchor = "cpu" if not has_gpus else "sm" if need.get("sm") and not need.get("gpus") else "gpus"
     running = [need_of(job) for answer in answers.values() for job in answer.signals.jobs or ()]
-    largest = max(all_rooms.values(), key=lambda rooms: rooms[anchor].capacity if anchor in rooms else 0, default={})
+    largest = max(by_node.values(), key=lambda one: one[anchor].capacity if anchor in one else 0, default={})
     futures = futures_of(expected or [need, *running], largest, anchor)
 
     def stranded_gpus(amounts: Amounts) -> float:
         return round(packing.stranded(amounts, futures, anchor), 2) if has_gpus else 0.0
 
     scored, refused, total = [], [], 0.0
-    for node, rooms in all_rooms.items():
-        free, taking = {name: room.free for name, room in rooms.items()}, _taking(need, rooms)
+    for node, headrooms in by_node.items():
+        free, taken = {name: headroom.free for name, headroom in headrooms.items()}, _taken_from(need, headrooms)
         total += (before := stranded_gpus(free))
-        if refusal := _refusal(node, answers[node], rooms, need, before):
+        if refusal := _refusal(node, answers[node], headrooms, need, before):
             refused.append(refusal)
             continue
-        left, troubles = packing.leftovers(free, taking), _troubles(answers[node], rooms, need)
+        left, faults = packing.leftovers(free, taken), _faults(answers[node], headrooms, need)
         choice = Choice(
             node=node,
             left={name: round(amount, 2) for name, amount in left.items()},
             stranded_gpus=stranded_gpus(left),
             stranded_before=before,
-            reason="; ".join((_reason(free, left, futures, anchor), *troubles)),
+            reason="; ".join((_reason(free, left, futures, anchor), *faults)),
         )
-        cost = packing.cost(free, taking, futures, anchor)
-        scored.append(((bool(troubles), anchor not in free, cost, node), choice))
+        cost = packing.cost(free, taken, futures, anchor)
+        scored.append(((bool(faults), anchor not in free, cost, node), choice))
     ranking = tuple(choice for _, choice in sorted(scored, key=lambda row: row[0]))
-    fit = f"{len(ranking) or 'None'} of {count(len(all_rooms), 'node')} can take {amounts_text(need)}"
+    fit = f"{len(ranking) or 'None'} of {count(len(by_node), 'node')} can take {amounts_text(need)}"
     return Placement(
-        summary=fit + f", and {figure(wanted)} are wanted" * (0 < len(ranking) < wanted),
-        time=iso_time(roll.time) if roll.time else None,
+        summary=f"{fit}, and {figure(wanted)} are wanted" if 0 < len(ranking) < wanted else fit,
+        time=iso_time(gathered.time) if gathered.time else None,
         need=need,
         nodelist=_nodelist([one.node for one in ranking[:wanted]]) if len(ranking) >= wanted else None,
         ranking=ranking,
         refused=tuple(refused),
-        unanswered=remarks_of([*roll.unanswered, *doubts.items()]),
-        remarks=remarks_of(roll.remarks),
+        unanswered=remarks_of([*gathered.unanswered, *doubts.items()]),
+        remarks=remarks_of(gathered.remarks),
         stranded_gpus=round(total, 2),
         futures=tuple(one.need for one in futures),
     )

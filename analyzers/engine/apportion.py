@@ -1,4 +1,7 @@
-"""Each case prices its cause as if it were the only one. This makes the shares of one job fit into its time."""
+"""Scales the losses of one job so that together they fit into its time.
+
+Each case estimates its loss as if its cause were the only one.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,47 +11,51 @@ from stallwatch.analyzers.case import Finding, Outcome, symptom_of
 from stallwatch.analyzers.loss import Interval, Loss, most_to_lose_s
 from stallwatch.analyzers.window import Window
 
-# What is left of such a finding beside a cause must be this much of the time, and of what it claimed.
-MIN_REST_SHARE, MIN_REST_OF_CLAIM = 0.1, 0.25
+# A finding with `rest_of` is kept only if what the causes leave of it is this much of the time, and of its estimate.
+MIN_REST_SHARE, MIN_REST_OF_ESTIMATE = 0.1, 0.25
 
 
 def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Returns the outcomes with each job's losses fitted together. A case that has nothing left becomes a symptom."""
     by_job: defaultdict[str, list[tuple[str, Finding, Loss]]] = defaultdict(list)
     for case, outcome in outcomes.items():
         for finding in outcome if isinstance(outcome, list) else ():
             if finding.job and finding.loss:
                 by_job[finding.job.id].append((case, finding, finding.loss))
     shared = dict(outcomes)
-    for claims in by_job.values():
-        if len(claims) < 2:
+    for estimates in by_job.values():
+        if len(estimates) < 2:
             continue
-        claims.sort(key=lambda claim: (None, "loaders", "ranks").index(claim[1].rest_of))
-        fitted = _fit(window, [(finding, loss) for _, finding, loss in claims])
-        for (case, finding, _), loss in zip(claims, fitted, strict=True):
+        estimates.sort(key=lambda estimate: (None, "loaders", "ranks").index(estimate[1].rest_of))
+        fitted = _fit(window, [(finding, loss) for _, finding, loss in estimates])
+        for (case, finding, _), loss in zip(estimates, fitted, strict=True):
             outcome = shared[case]
             others = [one for one in outcome if one is not finding] if isinstance(outcome, list) else []
             kept = [*others, replace(finding, loss=loss)] if loss else others
-            shared[case] = kept or symptom_of(claims[0][0])
+            shared[case] = kept or symptom_of(estimates[0][0])
     return shared
 
 
-def _fit(window: Window, claims: list[tuple[Finding, Loss]]) -> list[Loss | None]:
-    causes = _scaled(window, [loss for finding, loss in claims if not finding.rest_of])
+def _fit(window: Window, estimates: list[tuple[Finding, Loss]]) -> list[Loss | None]:
+    """Fits the causes, then gives each `rest_of` finding what they leave, or None if they explain it."""
+    causes = _scaled(window, [loss for finding, loss in estimates if not finding.rest_of])
     fitted: list[Loss | None] = [*causes]
-    for finding, loss in claims[len(causes) :]:
+    for finding, loss in estimates[len(causes) :]:
         earlier = list(filter(None, fitted))
         rest = replace(loss, intervals=tuple(_rest(finding, one, earlier) for one in loss.intervals))
-        explained = rest.share < loss.share and rest.share < max(MIN_REST_SHARE, MIN_REST_OF_CLAIM * loss.share)
+        explained = rest.share < loss.share and rest.share < max(MIN_REST_SHARE, MIN_REST_OF_ESTIMATE * loss.share)
         fitted.append(None if explained else rest)
     return fitted
 
 
 def _at(losses: list[Loss], end: float) -> list[Interval]:
-    """A loss that does not reach back so far is taken to have been as it was at its start."""
+    """Returns each loss's interval nearest to `end`. A loss that starts later is taken to have been as at its start."""
     return [min(loss.intervals, key=lambda one: abs(one.end - end)) for loss in losses]
 
 
 def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
+    """Scales the losses down to fit first into the wait for data loaders, then into the most that the job can lose."""
+
     def fit(interval: Interval, most_share: float) -> Interval:
         others = _at(losses, interval.end)
         waited_s, fed_s = max(one.waited_s for one in others), sum(one.fed_s for one in others)
@@ -65,6 +72,7 @@ def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
 
 
 def _rest(finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval:
+    """Returns the part of an interval's loss that the `earlier` losses do not explain."""
     others = _at(earlier, interval.end)
     taken_s = interval.span_s * sum(one.lost_s / one.span_s for one in others if one.lost_s)
     if finding.rest_of == "loaders":

@@ -9,18 +9,18 @@ from stallwatch.analyzers.window import KEEP_S
 
 
 class Charge(NamedTuple):
-    """The time that one verdict's cause took from one job in one tick."""
+    """Holds the time that one verdict's cause took from one job in one tick."""
 
     verdict: str
     job: str
     clock: float
-    """Of the frame that ends the tick."""
+    """The clock of the frame that ends the tick."""
     lost_s: float
     gpus: int
 
 
 class Charges:
-    """The charges that were made in the last minute.
+    """Keeps the charges that were made in the last minute.
 
     A stall takes several ticks to confirm, so the step that opens a verdict also charges earlier ticks.
     """
@@ -45,7 +45,7 @@ class Charges:
 
     @property
     def latest(self) -> list[Charge]:
-        """Those that the latest step made."""
+        """Returns the charges that the latest step made."""
         return self._by_step[-1] if self._by_step else []
 
     def __iter__(self) -> Iterator[Charge]:

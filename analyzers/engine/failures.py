@@ -17,7 +17,7 @@ _VerdictFields = tuple[str, Owner, str, tuple[Evidence, ...], str, str, str | No
 
 
 class Failures:
-    """The parts that have raised. Each is logged once, since a bug tends to return on every tick."""
+    """Remembers which parts have raised. Each is logged once, since a bug tends to return on every tick."""
 
     def __init__(self) -> None:
         self.latest: dict[str, str] = {}
@@ -38,16 +38,16 @@ class Failures:
 
 
 def check_outcome(outcome: Outcome) -> None:
-    """Raises if a case returned something that could not be priced, stored or sent, so that this case is blamed."""
+    """Raises if a case returned something that could not be charged, stored or sent, so that this case is blamed."""
     if isinstance(outcome, list):
         for finding in outcome:
-            _check_words(finding)
+            _check_fields(finding)
             _check_loss(finding)
     elif not isinstance(outcome, CannotTell | NotApplicable):
         raise TypeError(f"it returned {type(outcome).__name__}, which is no outcome")
 
 
-def _check_words(finding: Finding) -> None:
+def _check_fields(finding: Finding) -> None:
     fields = (
         *(finding.subject, finding.owner, finding.what, finding.evidence, finding.remedy, finding.verify),
         *(finding.culprit, finding.ranks, finding.hosts),

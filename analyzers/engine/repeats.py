@@ -52,30 +52,33 @@ def without_repeats(verdicts: Collection[Verdict], wanted: Collection[str] = ())
 
 
 class News:
-    """Picks the changes for the journal. A fault's first verdict is told to its end, and a repeat is held back."""
+    """Picks the verdict changes for the journal.
+
+    A fault's first verdict is reported to its end, and a repeat of it on an overlapping job is held back.
+    """
 
     def __init__(self) -> None:
         self._held: set[str] = set()
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def is_held(self, verdict: Verdict) -> bool:
         return verdict.id in self._held
 
     def of(self, changes: Sequence[Verdict], open_verdicts: Sequence[Verdict], seen: Collection[str]) -> list[Verdict]:
-        """Takes one step's changes. `seen` are the ids of the verdicts whose cause showed in that step."""
+        """Returns the changes of one step to report. `seen` are the ids of the verdicts whose cause showed in it."""
         held_before, self._held = self._held, set()
-        told = [verdict for verdict in open_verdicts if verdict.id in self._told]
-        untold = (verdict for verdict in open_verdicts if verdict.id not in self._told)
+        reported = [verdict for verdict in open_verdicts if verdict.id in self._reported]
+        unreported = (verdict for verdict in open_verdicts if verdict.id not in self._reported)
         released = []
-        for verdict in sorted(untold, key=lambda one: len(one.overlaps)):
+        for verdict in sorted(unreported, key=lambda one: len(one.overlaps)):
             is_only_closing = verdict.id in held_before and verdict.id not in seen
-            if is_only_closing or any(_stands_for(one, verdict) for one in told):
+            if is_only_closing or any(_stands_for(one, verdict) for one in reported):
                 self._held.add(verdict.id)
             else:
-                told.append(verdict)
+                reported.append(verdict)
                 if verdict.id in held_before:
                     released.append(verdict)
-        self._told = {verdict.id for verdict in told}
+        self._reported = {verdict.id for verdict in reported}
         return [*(one for one in changes if one.id not in held_before and one.id not in self._held), *released]
 
 
@@ -84,9 +87,10 @@ class DistinctCharges:
 
     def __init__(self) -> None:
         self._charged: dict[float, list[Verdict]] = {}
-        """By tick."""
+        """By tick, the verdicts that have been charged for it."""
 
     def of(self, charges: Iterable[Charge], verdicts: Iterable[Verdict]) -> list[tuple[Charge, Verdict]]:
+        """Returns the charges that are no repeats, each with its verdict."""
         by_id = {verdict.id: verdict for verdict in verdicts}
         distinct = []
         for charge in sorted(charges, key=lambda one: len(by_id[one.verdict].overlaps)):

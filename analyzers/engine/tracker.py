@@ -1,4 +1,4 @@
-"""Makes verdicts of findings: opens them, keeps their cost, and closes them once they stay away."""
+"""Turns findings into verdicts: opens them, adds up their lost time, and closes them once the findings stop."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,14 +19,14 @@ from stallwatch.text import percent
 from stallwatch.util.ids import id_of
 
 # Watchers hear of an open verdict again when its share has moved this far.
-TELL_SHARE_STEP = 0.05
-# Two culprits that take turns must not fill the journal.
-TELL_NAMES_EVERY_S = 10.0
-MAX_BLIND_S = 120.0
+REPORT_SHARE_STEP = 0.05
+# A new subject or culprit is reported at most this often, so that two that alternate do not fill the journal.
+REPORT_NAMES_EVERY_S = 10.0
+MAX_PROBE_DOWN_S = 120.0
 
 
 class Entry(Struct, kw_only=True):
-    """A verdict and its running totals. The store keeps it, so that ids and costs survive a restart."""
+    """Holds a verdict and its running totals. The store keeps it, so that ids and costs survive a restart."""
 
     key: str
     verdict: Verdict
@@ -37,23 +37,24 @@ class Entry(Struct, kw_only=True):
 
 
 class _Live:
-    """An entry's places on the monotonic clock, which mean nothing to another run."""
+    """Holds an entry's state in this run. Its times are on the monotonic clock, so they are not stored."""
 
     def __init__(self, entry: Entry, seen: float) -> None:
         self.entry = entry
         self.seen = seen
         self.counted_until: float | None = None
-        self.blind_s = 0.0
-        """The time since then in which its case could not see. That is no part of its period."""
+        self.probe_down_s = 0.0
+        """The time since `counted_until` in which its case's probe was down. That is no part of its period."""
         self.stall: Verdict | None = None
         self.stalled_at = seen
-        self.told = entry.verdict
+        self.reported = entry.verdict
         self.quiet_until = seen
-        self.carried = False
-        """Open when the last run ended, and neither seen nor told closed since."""
+        self.restored = False
+        """It was open when the last run ended, and has been neither seen nor reported closed since."""
 
 
 def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Silence | None:
+    """Returns the first silence that matches the verdict and still holds, if any."""
     jobs = [name for job in (verdict.job or "", *verdict.overlaps) for name in (job, job.partition(":")[2])]
     for silence in silences:
         job_matches = silence.job is None or silence.job in jobs
@@ -64,21 +65,23 @@ def silence_for(verdict: Verdict, silences: Iterable[Silence], now: str) -> Sile
 
 
 class Tracker:
+    """Follows each verdict from tick to tick, and reports when it opens, changes or closes."""
+
     def __init__(
         self, config: TrackerConfig, host: str, earlier: Iterable[Entry], price: PriceConfig, charges: Charges
     ) -> None:
         self._config, self._host, self._price = config, host, price
         self.earlier = list(earlier)
-        """Those of the last run, until the first frame."""
+        """The entries of the last run, until the first frame restores them."""
         self._live: dict[str, _Live] = {}
-        self._blinded_at: dict[str, float] = {}
+        self._probe_down_at: dict[str, float] = {}
         self._counted_until: dict[str, float] = {}
         """By key, for verdicts that were forgotten while the window still holds the intervals that they counted."""
         self._last_clock: float | None = None
         self._charges = charges
 
     def entries(self) -> list[Entry]:
-        """The open verdicts, and the closed ones that may yet return."""
+        """Returns the open verdicts, and the closed ones that may yet return."""
         return [live.entry for live in self._live.values()]
 
     def update(
@@ -100,71 +103,77 @@ class Tracker:
         for case, outcome in outcomes.items():
             if isinstance(outcome, list):
                 try:
-                    opened.update(self._see(frame, case, finding, overlaps) for finding in outcome)
+                    opened.update(self._apply_finding(frame, case, finding, overlaps) for finding in outcome)
                 except Exception as error:
                     on_failure(case, error)
-                    self._note_blindness(case, frame.clock, tick_s)
+                    self._note_probe_down(case, frame.clock, tick_s)
             elif isinstance(outcome, CannotTell) and outcome.probe_down:
-                self._note_blindness(case, frame.clock, tick_s)
+                self._note_probe_down(case, frame.clock, tick_s)
         changes = []
         for key, live in list(self._live.items()):
             entry, unseen_s = live.entry, frame.clock - live.seen
             if entry.verdict.state == "closed":
-                if live.carried and unseen_s >= self._config.close_after_s:
-                    live.carried, live.told = False, entry.verdict
+                if live.restored and unseen_s >= self._config.close_after_s:
+                    live.restored, live.reported = False, entry.verdict
                     changes.append(entry.verdict)
-                elif not live.carried and unseen_s > self._config.reopen_within_s:
+                elif not live.restored and unseen_s > self._config.reopen_within_s:
                     self._forget(key, frame.clock)
                 continue
-            # Time without sight does not count as calm, but no verdict is held open on no evidence for ever.
-            calm_s = min(unseen_s, frame.clock - self._blinded_at.get(entry.verdict.case, live.seen))
-            if calm_s >= self._config.close_after_s or unseen_s >= max(MAX_BLIND_S, self._config.close_after_s):
+            # While the probe is down, keep the verdict open, for at most `MAX_PROBE_DOWN_S`.
+            healthy_s = min(unseen_s, frame.clock - self._probe_down_at.get(entry.verdict.case, live.seen))
+            if healthy_s >= self._config.close_after_s or unseen_s >= max(MAX_PROBE_DOWN_S, self._config.close_after_s):
                 entry.verdict = _closed(live.stall or entry.verdict, entry)
             if silences or entry.verdict.silenced:
                 entry.verdict = replace(
                     entry.verdict, silenced=silence_for(entry.verdict, silences, iso_time(frame.time))
                 )
-            renamed = (entry.verdict.subject, entry.verdict.culprit) != (live.told.subject, live.told.culprit)
-            if key in opened or _differs(entry.verdict, live.told) or (renamed and frame.clock >= live.quiet_until):
-                live.told, live.quiet_until = entry.verdict, frame.clock + TELL_NAMES_EVERY_S
+            renamed = (entry.verdict.subject, entry.verdict.culprit) != (live.reported.subject, live.reported.culprit)
+            if key in opened or _differs(entry.verdict, live.reported) or (renamed and frame.clock >= live.quiet_until):
+                live.reported, live.quiet_until = entry.verdict, frame.clock + REPORT_NAMES_EVERY_S
                 changes.append(entry.verdict)
         return changes
 
-    def _note_blindness(self, case: str, clock: float, tick_s: float) -> None:
-        self._blinded_at[case] = clock
+    def _note_probe_down(self, case: str, clock: float, tick_s: float) -> None:
+        self._probe_down_at[case] = clock
         for live in self._live.values():
             if live.entry.verdict.case == case:
-                live.blind_s += tick_s
+                live.probe_down_s += tick_s
 
     def _forget(self, key: str, clock: float) -> None:
         ends = self._counted_until | {key: self._live.pop(key).counted_until}
         self._counted_until = {name: end for name, end in ends.items() if end is not None and end >= clock - KEEP_S}
 
     def _restore(self, frame: Frame) -> None:
+        """Takes over the last run's entries on the first frame."""
         for entry in self.earlier:
             live = self._live[entry.key] = _Live(replace(entry), frame.clock)
             if entry.verdict.state == "open":  # nobody knows that it still is, until it is seen again
-                live.entry.verdict, live.carried = _closed(entry.verdict, entry), True
+                live.entry.verdict, live.restored = _closed(entry.verdict, entry), True
             else:
                 live.seen -= max(0.0, frame.time - entry.last_seen_time)
         self.earlier = []
 
     def _other_form(self, cause: str, job: str | None) -> _Live | None:
-        """A risk to the node and the stall of a job that it turns into, or back from, are one verdict."""
+        """Returns the open verdict on the same cause in its other form, if there is one.
+
+        A risk to the node and the stall of a job that it turns into, or back from, are one verdict.
+        """
         forms = (
             live for key, live in self._live.items() if key.startswith(cause) and bool(key[len(cause) :]) != bool(job)
         )
         return next((live for live in forms if live.entry.verdict.state == "open"), None)
 
-    def _see(self, frame: Frame, case: str, finding: Finding, overlaps: Mapping[str, tuple[str, ...]]) -> str | None:
-        """Returns the key if the verdict opens."""
+    def _apply_finding(
+        self, frame: Frame, case: str, finding: Finding, overlaps: Mapping[str, tuple[str, ...]]
+    ) -> str | None:
+        """Opens or updates the verdict for a finding. Returns its key if the verdict opens."""
         job = finding.job.id if finding.job else None
         cause = f"{case}|{finding.subject if finding.key is None else finding.key}|"
         key = cause + (job or "")
         live = self._live.get(key)
         if live is None or live.entry.verdict.state == "closed":
             live = self._other_form(cause, job) or live
-        old, carried = (live.entry.verdict, live.carried) if live else (None, False)
+        old, restored = (live.entry.verdict, live.restored) if live else (None, False)
         easing = old and old.state == "open" and old.lost and not finding.loss
         if live and easing and frame.clock - live.stalled_at < self._config.close_after_s:
             live.seen, live.entry.last_seen_time = frame.clock, frame.time
@@ -174,9 +183,10 @@ class Tracker:
         first = finding.loss.intervals[0] if finding.loss else None
         late_rank = _late_rank(finding)
         late_numbers: tuple[int, ...] = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
-        if old and finding.loss and {turn.top.rank for turn in finding.loss.turns} == set(old.ranks):
+        if old and finding.loss and {interval.top.rank for interval in finding.loss.turns} == set(old.ranks):
             late_numbers = old.ranks  # the others may wait too little for a moment, as at the job's end
         since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
+        is_node_fault = finding.owner == "node" and not (finding.advice or finding.inconclusive)
         verdict = Verdict(
             id=old.id if old else id_of(self._host, key, since),
             case=case,
@@ -184,7 +194,7 @@ class Tracker:
             owner=finding.owner,
             state="open",
             since=old.since if old else since,
-            count=old.count + (old.state == "closed" and not carried) if old else 1,
+            count=old.count + (old.state == "closed" and not restored) if old else 1,
             subject=finding.subject,
             job=job,
             namespace=finding.job.namespace if finding.job else None,
@@ -197,9 +207,7 @@ class Tracker:
             evidence=finding.evidence,
             remedy=finding.remedy,
             verify=finding.verify,
-            drain=case in self._config.drain_cases
-            and finding.owner == "node"
-            and not (finding.advice or finding.inconclusive),
+            drain=case in self._config.drain_cases and is_node_fault,
         )
         if live is None:
             live = self._live[key] = _Live(Entry(key=key, verdict=verdict, last_seen_time=frame.time), frame.clock)
@@ -214,21 +222,21 @@ class Tracker:
             summary = _summary(finding, lost, verdict.count, late_rank)
             verdict = live.stall = replace(verdict, lost=lost, summary=summary)
         live.entry.verdict, live.entry.last_seen_time, live.seen = verdict, frame.time, frame.clock
-        live.carried = False
+        live.restored = False
         return None if old and old.state == "open" else key
 
     def _charge(self, live: _Live, loss: Loss, job: Job) -> None:
-        """Adds the intervals that are new to a verdict's totals. The calm between two bouts is part of its period."""
+        """Adds the new intervals to a verdict's totals. The healthy time between two bouts is part of its period."""
         entry = live.entry
         for interval in loss.intervals:
             if live.counted_until is None:
                 entry.period_s += interval.span_s
             elif interval.end > live.counted_until:
                 passed_s = interval.end - live.counted_until
-                entry.period_s += max(passed_s - live.blind_s, min(passed_s, interval.span_s))
+                entry.period_s += max(passed_s - live.probe_down_s, min(passed_s, interval.span_s))
             else:
                 continue
-            live.counted_until, live.blind_s = interval.end, 0.0
+            live.counted_until, live.probe_down_s = interval.end, 0.0
             entry.lost_s += interval.lost_s
             entry.lost_gpu_s += interval.lost_s * job.gpus
             if interval.lost_s:
@@ -266,10 +274,10 @@ def _late_rank(finding: Finding) -> Rank | None:
     """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
     if not (loss := finding.loss):
         return None
-    pids, turn = {turn.top.pid for turn in loss.turns}, loss.turns[-1]
-    others_s = [waiting_for_ranks_s(rank) for rank in turn.job.ranks if rank.pid != turn.top.pid]
+    pids, last = {interval.top.pid for interval in loss.turns}, loss.turns[-1]
+    others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.top.pid]
     others_wait = min(others_s, default=0) > loss.intervals[-1].lost_s / 2
-    return turn.top if turn.job.lockstep and len(pids) == 1 and others_wait else None
+    return last.top if last.job.lockstep and len(pids) == 1 and others_wait else None
 
 
 def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -> str:
@@ -286,6 +294,7 @@ def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -
 
 
 def _differs(new: Verdict, old: Verdict) -> bool:
+    """Tells whether a verdict has changed enough to be reported again."""
     if (new.state, new.kind, new.drain, new.silenced) != (old.state, old.kind, old.drain, old.silenced):
         return True
-    return bool(new.lost and old.lost and abs(new.lost.share - old.lost.share) >= TELL_SHARE_STEP)
+    return bool(new.lost and old.lost and abs(new.lost.share - old.lost.share) >= REPORT_SHARE_STEP)

@@ -16,11 +16,12 @@ from stallwatch.schema.history import Backdated, Digest, Series, Tick, VerdictSp
 from stallwatch.util.profiles import sum_stacks
 
 STEP_S = 10.0
-MOST_ON_CPU, MOST_OFF_CPU = 400, 150
+MAX_ON_CPU_STACKS, MAX_OFF_CPU_STACKS = 400, 150
 RARE = "[rarer stacks]"
 
 
 def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tuple[Series, ...]]:
+    """Returns the end time of each step, and each figure's mean by step. With a `step_s` of 0, a step is one tick."""
     ends: dict[int, float] = {}
     values: defaultdict[tuple[str, str], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for index, tick in enumerate(ticks):
@@ -28,16 +29,15 @@ def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tu
         ends[step] = tick.frame.time
         for name, subject, value in figures_of(tick.frame):
             values[name, subject][step].append(value)
-    return tuple(round(end, 1) for end in ends.values()), tuple(
-        Series(
-            name=name, subject=subject, values=tuple(float(f"{fmean(of[s]):.3g}") if s in of else None for s in ends)
-        )
-        for (name, subject), of in values.items()
-    )
+    series = []
+    for (name, subject), by_step in values.items():
+        means = tuple(float(f"{fmean(by_step[step]):.3g}") if step in by_step else None for step in ends)
+        series.append(Series(name=name, subject=subject, values=means))
+    return tuple(round(end, 1) for end in ends.values()), tuple(series)
 
 
-def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[VerdictSpan, ...]:
-    """Returns one for each verdict that was open, and one more each time that it passed to another job."""
+def _verdict_spans(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[VerdictSpan, ...]:
+    """Returns a span for each verdict that was open, and one more each time that it passed to another job."""
     times: defaultdict[tuple[str, str | None], list[float]] = defaultdict(list)
     for tick in ticks:
         for verdict in tick.verdicts:
@@ -65,7 +65,7 @@ def _spells(ticks: Sequence[Tick], charges: Iterable[Charge]) -> tuple[VerdictSp
 
 
 def _heaviest(stacks: Sequence[Stack], most: int | None) -> tuple[Stack, ...]:
-    """The rest keep their process and their time."""
+    """Keeps the `most` heaviest stacks. The rest are merged by process, so that their time still counts."""
     ranked = sorted(stacks, key=lambda stack: -stack.count)
     rest: Counter[tuple[int, str]] = Counter()
     for stack in ranked[most:] if most else ():
@@ -80,13 +80,16 @@ def _heaviest(stacks: Sequence[Stack], most: int | None) -> tuple[Stack, ...]:
 def digest_of(
     ticks: Sequence[Tick], config: Config, host: str, configuration: Mapping[str, str], *, fine: bool = False
 ) -> Digest:
-    """The first tick has to stand alone. A `fine` digest has every tick's figures, and every stack."""
-    playback, review = Playback(config, host), AnswerBuilder(whole=True)
+    """Summarises ticks, of which the first must be a keyframe.
+
+    A `fine` digest has every tick's figures and every stack.
+    """
+    playback, builder = Playback(config, host), AnswerBuilder(whole=True)
     charges: list[Charge] = []
     for tick in ticks:
-        review.add(playback.step(tick))
+        builder.add(playback.step(tick))
         charges += playback.charges.latest
-    answer = review.answer(playback, configuration, KEEP_S, repeats=True)
+    answer = builder.answer(playback, configuration, KEEP_S, repeats=True)
     samples = [sample for tick in ticks for sample in tick.frame.samples]
     of_jobs = [sample for sample in samples if isinstance(sample, Jobs)]
     members: defaultdict[str, set[int]] = defaultdict(set)
@@ -99,12 +102,12 @@ def digest_of(
         last_time=ticks[-1].frame.time,
         watched_s=round(ticks[-1].frame.clock - ticks[0].frame.clock + (ticks[0].frame.tick_s or config.interval_s), 3),
         answer=answer,
-        sight=dict(review.sight),
-        spells=_spells(ticks, charges),
+        sight=dict(builder.coverage),
+        spells=_verdict_spans(ticks, charges),
         times=times,
         series=series,
-        on_cpu=_heaviest(sum_stacks(samples), None if fine else MOST_ON_CPU),
-        off_cpu=_heaviest(sum_stacks(of_jobs, off_cpu=True), None if fine else MOST_OFF_CPU) if traced else None,
+        on_cpu=_heaviest(sum_stacks(samples), None if fine else MAX_ON_CPU_STACKS),
+        off_cpu=_heaviest(sum_stacks(of_jobs, off_cpu=True), None if fine else MAX_OFF_CPU_STACKS) if traced else None,
         members={job: tuple(sorted(pids)) for job, pids in members.items()},
         names={name: kind for sample in (*ticks[0].carried, *samples) for name, kind in names_in(sample) if name},
     )

@@ -1,15 +1,15 @@
-"""The few figures of each tick that a timeline draws."""
+"""Extracts the few figures of each tick that a timeline draws."""
 
 from collections.abc import Iterator
 from statistics import fmean
 
+from stallwatch.analyzers.answer.signals import busy_cpu_mhz
+from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.samples import Clocks, CpuLoad, Disks, Frame, Jobs, Nics, Pressure, Profile, Raid, Rdma
 from stallwatch.samples.devices import Gpus
 
 Figure = tuple[str, str, float]
 """Its name, which is part of the stored format; its subject; its value."""
-
-BUSY_SHARE = 0.5
 
 
 def _of_jobs(sample: Jobs) -> Iterator[Figure]:
@@ -56,10 +56,8 @@ def figures_of(frame: Frame) -> Iterator[Figure]:
         elif isinstance(sample, CpuLoad) and sample.busy:
             yield "cpu_busy", "", fmean(sample.busy)
             yield "steal", "", fmean(sample.steal)
-        elif isinstance(sample, Clocks) and load:
-            busy = {cpu for cpu, share in zip(load.cpus, load.busy, strict=True) if share >= BUSY_SHARE}
-            if rates := [mhz for cpu, mhz in zip(sample.cpus, sample.mhz, strict=True) if mhz and cpu in busy]:
-                yield "cpu_mhz", "", fmean(rates)
+        elif isinstance(sample, Clocks) and load and (rates := busy_cpu_mhz(sample, load)):
+            yield "cpu_mhz", "", fmean(rates)
         elif isinstance(sample, Profile) and (total := sum(stack.count for stack in sample.stacks)):
             yield "kernel", "", sum(stack.count for stack in sample.stacks if stack.frames) / total
         elif isinstance(sample, Pressure) and "memory" in sample.some:

@@ -1,4 +1,4 @@
-"""The names in a sample that a case may put into a sentence, and that tell whose node or job it is."""
+"""Finds the names in a sample that a case may put into a sentence, and that tell whose node or job it is."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,7 @@ def _of_thread(thread: Rank) -> Iterator[Name]:
 
 
 def names_in(sample: AnySample) -> Iterator[Name]:
+    """Yields each private name in a sample with its kind, for redaction. A name may be empty."""
     if isinstance(sample, Jobs):
         for job in sample.jobs:
             yield from ((job.id, "job"), (job.name, "process"), (job.part_of or "", "job"))

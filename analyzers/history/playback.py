@@ -1,4 +1,4 @@
-"""Turns what the engine said into ticks for the store, and plays ticks back without judging them again."""
+"""Turns the engine's steps into ticks for the store, and plays ticks back without judging them again."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,8 @@ from stallwatch.schema.verdicts import Verdict
 _CHECKED, _ABSENT = Coverage(state="checked"), Coverage(state="not applicable")
 
 
-def sight_of(outcome: Outcome) -> Coverage:
+def coverage_of(outcome: Outcome) -> Coverage:
+    """Returns how far a case could be checked, given its outcome."""
     if isinstance(outcome, CannotTell):
         return Coverage(
             state="idle" if outcome.idle else "unchecked",
@@ -29,22 +30,27 @@ def sight_of(outcome: Outcome) -> Coverage:
     return _CHECKED if isinstance(outcome, list) else _ABSENT
 
 
-def _outcome(sight: Coverage) -> Outcome:
-    if sight.state in ("idle", "unchecked"):
-        return CannotTell(sight.reason, sight.enable, idle=sight.state == "idle", explained_by=sight.explained_by)
-    return [] if sight.state == "checked" else NotApplicable()
+def _outcome(coverage: Coverage) -> Outcome:
+    if coverage.state in ("idle", "unchecked"):
+        idle = coverage.state == "idle"
+        return CannotTell(coverage.reason, coverage.enable, idle=idle, explained_by=coverage.explained_by)
+    return [] if coverage.state == "checked" else NotApplicable()
 
 
 class TickBuilder:
-    """Takes down each step of one engine."""
+    """Builds the `Tick` that is stored after each engine step: samples, verdicts, and changes in lost time and
+    coverage.
+    """
 
     def __init__(self, earlier: Sequence[Verdict] = ()) -> None:
-        self._sight: dict[str, Coverage] = {}
+        self._coverage: dict[str, Coverage] = {}
         self._totals = {verdict.id: (verdict.job, verdict.lost.seconds) for verdict in earlier if verdict.lost}
         """By verdict, the job that it last stalled, and that job's loss so far."""
 
     def take(self, engine: Engine, frame: Frame, changes: Sequence[Verdict]) -> Tick:
-        before, self._sight = self._sight, {case: sight_of(outcome) for case, outcome in engine.outcomes.items()}
+        """Returns the tick for the step that the engine has just made on `frame`."""
+        before = self._coverage
+        self._coverage = {case: coverage_of(outcome) for case, outcome in engine.outcomes.items()}
         backdated: defaultdict[str, tuple[Backdated, ...]] = defaultdict(tuple)
         for charge in engine.charges.latest:
             if charge.clock < frame.clock:
@@ -53,7 +59,7 @@ class TickBuilder:
             frame=frame,
             verdicts=(*engine.open_verdicts(), *(v for v in changes if v.state == "closed")),
             lost_s=self._added_s(engine),
-            sight={case: sight for case, sight in self._sight.items() if sight != before.get(case)},
+            sight={case: coverage for case, coverage in self._coverage.items() if coverage != before.get(case)},
             backdated=dict(backdated),
         )
 
@@ -75,25 +81,25 @@ def _kind(sample: AnySample) -> str:
 
 
 class KeyframeBuilder:
-    """What a tick needs of those before it."""
+    """Remembers the latest samples and coverage, to make a keyframe: a tick that can be read without earlier ones."""
 
     def __init__(self) -> None:
         self._samples: dict[str, AnySample] = {}
-        self._sight: dict[str, Coverage] = {}
+        self._coverage: dict[str, Coverage] = {}
 
-    def note(self, tick: Tick) -> None:
+    def add(self, tick: Tick) -> None:
         self._samples.update((_kind(sample), sample) for sample in (*tick.carried, *tick.frame.samples))
-        self._sight.update(tick.sight)
+        self._coverage.update(tick.sight)
 
-    def standing_alone(self, tick: Tick) -> Tick:
-        """For the tick that was noted last."""
+    def keyframe(self, tick: Tick) -> Tick:
+        """Returns the tick that was added last as a keyframe."""
         fresh = set(map(_kind, tick.frame.samples))
         carried = tuple(sample for kind, sample in self._samples.items() if kind not in fresh)
-        return replace(tick, sight=dict(self._sight), carried=carried)
+        return replace(tick, sight=dict(self._coverage), carried=carried)
 
 
 def lacking(window: Window, tick: Tick) -> Frame:
-    """The carried samples that a window has not seen."""
+    """Returns a frame of the keyframe's carried samples that the window has not seen."""
 
     def is_new(sample: AnySample) -> bool:
         latest = window.latest(type(sample))
@@ -103,7 +109,7 @@ def lacking(window: Window, tick: Tick) -> Frame:
 
 
 class Playback:
-    """Stands where an engine would."""
+    """Replays stored ticks, and offers the same state as an engine, without running any case."""
 
     def __init__(self, config: Config, host: str) -> None:
         self.host, self.price, self.window = host, config.price, Window(config)
@@ -116,7 +122,7 @@ class Playback:
         if tick.carried:
             self.window.add(lacking(self.window, tick))
         self.window.add(tick.frame)
-        self.outcomes.update((case, _outcome(sight)) for case, sight in tick.sight.items())
+        self.outcomes.update((case, _outcome(coverage)) for case, coverage in tick.sight.items())
         self.time, self._verdicts = tick.frame.time, tick.verdicts
         self.charges.begin_step(tick.frame.clock)
         for charge in self._charges_of(tick):

@@ -1,4 +1,4 @@
-"""Makes one answer, and one profile, of the digests of a period."""
+"""Builds one answer, and one profile, from the digests of a period."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,30 +16,32 @@ from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, Ran
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict, worst_first
 from stallwatch.util.profiles import line_of, pids_of
 
-Weighed = Sequence[tuple[float, JobSignal | RankSignal]]
+Weighted = Sequence[tuple[float, JobSignal | RankSignal]]
 
 
 def spells_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
-    """By verdict, over all of them."""
-    spells: dict[str, VerdictSpan] = {}
-    for one in (spell for digest in digests for spell in digest.spells):
-        if earlier := spells.get(one.id):
+    """Merges the spans of all the digests into one for each verdict, by its id."""
+    spans: dict[str, VerdictSpan] = {}
+    for one in (span for digest in digests for span in digest.spells):
+        if earlier := spans.get(one.id):
             lost_s, lost_gpu_s = earlier.lost_s + one.lost_s, earlier.lost_gpu_s + one.lost_gpu_s
             one = replace(one, first_time=earlier.first_time, lost_s=lost_s, lost_gpu_s=lost_gpu_s)
-        spells[one.id] = one
-    return spells
+        spans[one.id] = one
+    return spans
 
 
-def spells_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[VerdictSpan]]:
-    spells: defaultdict[str | None, list[VerdictSpan]] = defaultdict(list)
+def spans_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[VerdictSpan]]:
+    """Groups the digests' verdict spans by the job that lost the time."""
+    spans: defaultdict[str | None, list[VerdictSpan]] = defaultdict(list)
     for digest in digests:
         job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
-        for spell in digest.spells:
-            spells[spell.job or job_of.get(spell.id)].append(spell)
-    return spells
+        for span in digest.spells:
+            spans[span.job or job_of.get(span.id)].append(span)
+    return spans
 
 
-def _ledger(parts: Weighed) -> LedgerShares | None:
+def _ledger(parts: Weighted) -> LedgerShares | None:
+    """Returns the time-weighted mean of the parts' ledgers."""
     known = [(seconds, one.ledger) for seconds, one in parts if one.ledger and seconds]
     if not known:
         return None
@@ -50,7 +52,7 @@ def _ledger(parts: Weighed) -> LedgerShares | None:
     return replace(known[0][1], **means)
 
 
-def _details(parts: Weighed) -> tuple[LedgerDetail, ...]:
+def _details(parts: Weighted) -> tuple[LedgerDetail, ...]:
     whole_s = sum(seconds for seconds, one in parts if one.ledger) or 1.0
     shares: defaultdict[tuple[str, str], float] = defaultdict(float)
     own = {(detail.part, detail.name) for _, one in parts for detail in one.details if detail.own}
@@ -73,25 +75,26 @@ def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
     return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), **means.values())
 
 
-def _job(parts: Sequence[JobSignal], spells: Sequence[VerdictSpan], price: PriceConfig) -> JobSignal:
+def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceConfig) -> JobSignal:
+    """Merges one job's signals from several digests."""
     by_rank: defaultdict[int, list[tuple[float, RankSignal]]] = defaultdict(list)
     for part in parts:
         for rank in part.ranks:
             by_rank[rank.pid].append((part.watched_s, rank))
     longest = set(sorted(by_rank, key=lambda pid: -sum(seconds for seconds, _ in by_rank[pid]))[:MAX_PAST_RANKS])
-    weighed, watched_s = [(part.watched_s, part) for part in parts], sum(part.watched_s for part in parts)
+    weighted, watched_s = [(part.watched_s, part) for part in parts], sum(part.watched_s for part in parts)
     hours = sum((part.productive_gpu_hours or 0) + (part.lost_gpu_hours or 0) for part in parts)
     whole = replace(
         next((part for part in reversed(parts) if part.ranks), parts[-1]),
-        ledger=_ledger(weighed),
-        details=_details(weighed),
-        ranks=tuple(_rank(of) for pid, of in by_rank.items() if pid in longest),
+        ledger=_ledger(weighted),
+        details=_details(weighted),
+        ranks=tuple(_rank(signals) for pid, signals in by_rank.items() if pid in longest),
         usage=Means((part.watched_s, part.usage) for part in parts).values(),
         watched_s=round(watched_s, 1),
         gpus=max(part.gpus for part in parts),
         overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),
     )
-    return with_cost(whole, hours, sum(one.lost_s for one in spells), sum(one.lost_gpu_s for one in spells), price)
+    return with_cost(whole, hours, sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans), price)
 
 
 def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig) -> tuple[JobSignal, ...] | None:
@@ -101,46 +104,49 @@ def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig
     for job in (job for digest in digests for job in digest.answer.signals.jobs or ()):
         if not wanted or job.id in wanted:
             parts[job.id].append(job)
-    spells = spells_by_job(digests)
-    return tuple(_job(of, spells[name], price) for name, of in parts.items())
+    spans = spans_by_job(digests)
+    return tuple(_job(signals, spans[name], price) for name, signals in parts.items())
 
 
-def _ends(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
-    """By case, why it is unchecked, or else whether it applies. The rule is that of `AnswerBuilder`."""
-    ends: dict[str, Unchecked | bool] = {}
-    sight: Counter[str] = Counter()
+def _case_results(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
+    """Returns, by case, why it is unchecked, or else whether it applies. The rule is that of `AnswerBuilder`."""
+    results: dict[str, Unchecked | bool] = {}
+    coverage: Counter[str] = Counter()
     for digest in digests:
         answer = digest.answer
         said: dict[str, Unchecked | bool] = dict.fromkeys((*answer.ruled_out, *(v.case for v in answer.verdicts)), True)
         said |= dict.fromkeys(answer.not_applicable, False) | {entry.case: entry for entry in answer.unjudged}
         said |= {entry.case: True for entry in answer.explained}
-        for case, end in said.items():
+        for case, result in said.items():
             if case in digest.sight:
-                sight[case] += digest.sight[case]
-            elif case in sight:
+                coverage[case] += digest.sight[case]
+            elif case in coverage:
                 continue
-            if isinstance(end, Unchecked) or sight[case] >= 0 or case not in ends:
-                ends[case] = end
-    return ends
+            if isinstance(result, Unchecked) or coverage[case] >= 0 or case not in results:
+                results[case] = result
+    return results
 
 
 def answer_of(
     digests: Sequence[Digest], verdicts: Iterable[Verdict], jobs: Collection[str], price: PriceConfig
 ) -> Answer:
-    """The jobs' figures cover all of it; the other signals and the configuration are those of its end."""
+    """Builds the answer on a period.
+
+    The jobs' figures cover all of it. The other signals and the configuration are those of its end.
+    """
     last = digests[-1].answer
     listed = worst_first(without_repeats([verdict for verdict in verdicts if concerns(verdict, jobs)], jobs))
     raised = {verdict.case for verdict in listed}
     symptoms = ((one.case, one.explained_by or "") for digest in digests for one in digest.answer.explained)
     explained = explained_cases(symptoms, raised)
-    ends = {case: end for case, end in (_ends(digests) | explained).items() if case not in raised}
+    results = {case: result for case, result in (_case_results(digests) | explained).items() if case not in raised}
     configuration = {name: value for digest in digests for name, value in digest.answer.configuration.items()}
     answer = replace(
         last,
         verdicts=listed,
-        ruled_out=tuple(case for case, end in ends.items() if end is True),
-        not_applicable=tuple(case for case, end in ends.items() if end is False),
-        unchecked=tuple(end for end in ends.values() if isinstance(end, Unchecked)),
+        ruled_out=tuple(case for case, result in results.items() if result is True),
+        not_applicable=tuple(case for case, result in results.items() if result is False),
+        unchecked=tuple(result for result in results.values() if isinstance(result, Unchecked)),
         signals=replace(last.signals, jobs=_jobs(digests, jobs, price)),
         configuration=configuration,
     )
@@ -148,7 +154,10 @@ def answer_of(
 
 
 def matching_jobs(members: Mapping[str, Collection[int]], wanted: str) -> list[str]:
-    """By its id, or what follows the colon in that; by its cgroup's folder; or else by one of its processes."""
+    """Returns the jobs that `wanted` names.
+
+    It may be a job's id, the part of that after the colon, its cgroup's folder, or else one of its processes.
+    """
     kind, _, rest = wanted.partition(":")
     if named := [job for job in members if wanted in (job, job.partition(":")[2])]:
         return named
@@ -159,7 +168,7 @@ def matching_jobs(members: Mapping[str, Collection[int]], wanted: str) -> list[s
 
 
 def add_profile(folded: Counter[str], digest: Digest, wanted: Collection[str], *, off_cpu: bool) -> None:
-    """Of the wanted jobs; `pid:N` picks one process, unless it is a job."""
+    """Adds a digest's stacks of the wanted jobs to `folded`. `pid:N` picks one process, unless it is a job."""
     named = [job for one in wanted for job in matching_jobs(digest.members, one) if job == one or one[:4] != "pid:"]
     pids = {pid for job in named for pid in digest.members[job]} | pids_of(wanted)
     for stack in (digest.off_cpu or ()) if off_cpu else digest.on_cpu:

@@ -1,1 +1,1 @@
-"""Questions about a window of samples that several cases ask."""
+"""Answers the questions about a window of samples that several cases ask."""

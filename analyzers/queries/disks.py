@@ -1,4 +1,4 @@
-"""What to expect of a disk, and which disks a rank waited for."""
+"""Tells what to expect of a disk, and which disks a rank waited for."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from stallwatch.samples import Disk, DiskClass, Disks
 
 
 class Rating(NamedTuple):
-    """The latency of a good device of a class, and what even a poor but healthy one manages."""
+    """Holds the latency of a good device of a class, and what even a poor but healthy one manages."""
 
     noun: str
     good_s: float
@@ -34,7 +34,7 @@ MIN_IO_BYTES = 1 << 18
 
 
 class Load(NamedTuple):
-    """A disk's requests in one interval."""
+    """Describes a disk's requests in one interval."""
 
     mean_s: float
     queue_s: float
@@ -43,6 +43,7 @@ class Load(NamedTuple):
 
 
 def load_of(disk: Disk, span_s: float | None) -> Load | None:
+    """Returns a disk's load in one interval, or None if it completed no timed request."""
     if not disk.requests or not disk.latency_s:
         return None
     rating, busy_s = RATINGS[disk.kind], disk.busy_s or span_s
@@ -52,12 +53,12 @@ def load_of(disk: Disk, span_s: float | None) -> Load | None:
 
 
 def allowed_s(disk: Disk, load: Load) -> float:
-    """The most that a healthy device of its class takes under this load."""
+    """Returns the highest latency of a healthy device of the disk's class under this load."""
     return RATINGS[disk.kind].poor_s * (WRITE_ALLOWANCE if load.writing else 1) + load.queue_s
 
 
 class Wait(NamedTuple):
-    """A rank's wait for one disk, and the requests behind it."""
+    """Holds a rank's wait for one disk, and the requests behind it."""
 
     disk: Disk
     wait_s: float
@@ -66,24 +67,24 @@ class Wait(NamedTuple):
     latency_s: float
 
 
-def waits_of(window: Window, turn: ThreadInterval) -> dict[str, Wait]:
+def waits_of(window: Window, interval: ThreadInterval) -> dict[str, Wait]:
     """Shares the ledger's disk wait among the disks, by the latency of the requests that the rank issued to each."""
-    sample = window.at(Disks, turn.clock) if turn.ledger.disk_s else None
+    sample = window.at(Disks, interval.clock) if interval.ledger.disk_s else None
     if sample is None:
         return {}
     totals = {
         disk.name: Wait(disk, 0.0, issuer.requests, issuer.size_bytes, issuer.latency_s)
         for disk in sample.disks
         for issuer in disk.issuers
-        if issuer.pid == turn.rank.pid and issuer.latency_s
+        if issuer.pid == interval.rank.pid and issuer.latency_s
     }
     whole_s = sum(wait.latency_s for wait in totals.values())
-    disk_s = turn.ledger.disk_s or 0.0
+    disk_s = interval.ledger.disk_s or 0.0
     return {name: wait._replace(wait_s=disk_s * wait.latency_s / whole_s) for name, wait in totals.items()}
 
 
 def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
-    """Whether a job may wait for this disk in a way that its ledger cannot show: for loaders, or with no eBPF."""
+    """Tells whether a job may wait for this disk unseen by its ledger: through data loaders, or with no eBPF."""
     least_s, jobs = MIN_USE_SHARE * (sample.span_s or 0), current_jobs(window)
     if not any(map(sees_disk_waits, jobs)):
         in_use = disk.latency_s >= least_s
@@ -96,7 +97,7 @@ def may_feed_a_job(window: Window, sample: Disks, disk: Disk) -> bool:
 
 
 def may_be_crowded(window: Window, sample: Disks, disk: Disk, own_share: float = 0.5) -> bool:
-    """With no issuers known: whether a job does I/O, but less than this share of a busy disk's."""
+    """Tells, where the issuers are unknown, whether a job does I/O, but less than `own_share` of a busy disk's."""
     jobs = current_jobs(window)
     if sample.traced or disk.latency_s < MIN_USE_SHARE * (sample.span_s or 0):
         return False
@@ -104,14 +105,14 @@ def may_be_crowded(window: Window, sample: Disks, disk: Disk, own_share: float =
     return waiting or any(0 < (job.io_bytes or 0) < own_share * disk.size_bytes for job in jobs)
 
 
-def leads_the_io(window: Window, turn: ThreadInterval) -> bool:
-    """Whether the node's disk I/O is mostly the job's, and enough to keep the kernel's helpers busy."""
-    sample = window.at(Disks, turn.clock)
+def leads_the_io(window: Window, interval: ThreadInterval) -> bool:
+    """Tells whether the node's disk I/O is mostly the job's, and enough to keep the kernel's helpers busy."""
+    sample = window.at(Disks, interval.clock)
     disks = sample.disks if sample else ()
     if not sample or not sample.traced:
-        own, others = turn.job.io_bytes or 0, max((disk.size_bytes for disk in disks), default=0) / 2
+        own, others = interval.job.io_bytes or 0, max((disk.size_bytes for disk in disks), default=0) / 2
         return own >= max(others, MIN_IO_BYTES)
     moved = [(one.pid, one.size_bytes) for disk in disks for one in disk.issuers if not one.in_kernel]
     moved += [(writer.pid, writer.size_bytes) for writer in sample.writers]
-    own = sum(size for pid, size in moved if pid in turn.job.pids)
+    own = sum(size for pid, size in moved if pid in interval.job.pids)
     return own >= max(sum(size for _, size in moved) / 2, MIN_IO_BYTES)

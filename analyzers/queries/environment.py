@@ -1,4 +1,4 @@
-"""What the cases ask about a job's NCCL, HCCL and cuFile."""
+"""Answers the cases' questions about a job's NCCL, HCCL and cuFile."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ UNKNOWN_SPREAD = CannotTell("whether the job spans nodes is unknown", NCCL_LOG)
 UNSEEN = CannotTell("the job's root cannot be seen", "run as root, or copy /proc/PID/root too")
 
 Judgement = Finding | CannotTell | NotApplicable | None
-"""Of one job; None rules the case out for it."""
+"""A case's result for one job. None rules the case out for it."""
 
 
 class NotLogged(CannotTell):
@@ -30,6 +30,7 @@ def job_of(window: Window, job_id: str | None) -> Job | None:
 
 
 def who(window: Window, job_id: str | None) -> str:
+    """Returns a job's label, to begin a sentence with."""
     job = job_of(window, job_id)
     return label(job) if job else "The job"
 
@@ -41,11 +42,12 @@ def may_set_itself(view: Collectives) -> str:
 
 
 def cited(name: str, seen: SourcedValue | None) -> tuple[Evidence, ...]:
+    """Returns a value as evidence, or nothing if it is absent."""
     return (fact(name, seen.value, "", seen.source),) if seen else ()
 
 
 def nobody(window: Window, views: Views, library: str) -> CannotTell | NotApplicable:
-    """The outcome where no job is seen to use a library."""
+    """Returns the outcome for when no job is seen to use a library."""
     if views.host is None:
         return CannotTell(f"no file shows {library}", f"add a job's {library} log")
     if views.unread_jobs:
@@ -61,7 +63,7 @@ def _with_all_hosts(views: Views, alike: list[Finding]) -> Finding:
     if not hosts or len(all_hosts) < 2:
         return replace(first, hosts=hosts)
     evidence = (*first.evidence, fact("hosts", some_of(hosts), "", ""))
-    where = f" (on {some_of(hosts)}, of {len(all_hosts)} hosts in the log)" * (len(hosts) < len(all_hosts))
+    where = f" (on {some_of(hosts)}, of {len(all_hosts)} hosts in the log)" if len(hosts) < len(all_hosts) else ""
     return replace(first, hosts=hosts, evidence=evidence, what=first.what + where, key=f"{first.subject} {hosts[0]}")
 
 
@@ -81,49 +83,46 @@ def _distinct(views: Views, findings: list[Finding]) -> list[Finding]:
 
 
 def together(views: Views, judgements: Iterable[Judgement]) -> Outcome:
-    """The logs of a job's ranks tell of one fault."""
-    ends = list(judgements)
-    if findings := [end for end in ends if isinstance(end, Finding)]:
+    """Combines the results for each job into one outcome. The logs of a job's ranks tell of one fault."""
+    results = list(judgements)
+    if findings := [result for result in results if isinstance(result, Finding)]:
         return _distinct(views, findings)
-    if unsure := next((end for end in ends if isinstance(end, CannotTell)), None):
+    if unsure := next((result for result in results if isinstance(result, CannotTell)), None):
         return unsure
     if views.unread_jobs:
         return CannotTell("a job's environment cannot be read", "run as root")
-    return [] if None in ends else NotApplicable()
+    return [] if None in results else NotApplicable()
 
 
 def each_job(window: Window, judge: Callable[[Views, Collectives], Judgement], *libraries: str) -> Outcome:
+    """Runs `judge` on each job that uses one of the libraries, and combines the results."""
     views = window.latest(Views)
     if views is None:
         return lacks(window, Views)
     users = [view for view in views.collectives if view.library in libraries]
     if not users:
         return NotApplicable() if views.collectives else nobody(window, views, "NCCL")
-    ends = [(view, judge(views, view)) for view in users]
+    results = [(view, judge(views, view)) for view in users]
     # A log seldom has every line of every host. What it shows of some settles the case.
-    settled = {view.source for view, end in ends if not view.job and not isinstance(end, CannotTell)}
-    return together(
-        views,
-        (
-            replace(end, hosts=(view.host,)) if isinstance(end, Finding) and view.host else end
-            for view, end in ends
-            if not (isinstance(end, NotLogged) and view.source in settled)
-        ),
-    )
+    settled = {view.source for view, result in results if not view.job and not isinstance(result, CannotTell)}
+    kept = ((view.host, one) for view, one in results if not (isinstance(one, NotLogged) and view.source in settled))
+    with_hosts = (replace(one, hosts=(host,)) if isinstance(one, Finding) and host else one for host, one in kept)
+    return together(views, with_hosts)
 
 
 def fabric_ports(window: Window) -> list[RdmaPort]:
+    """Returns the active RDMA ports."""
     rdma = window.latest(Rdma)
     return [port for port in rdma.ports if port.active] if rdma else []
 
 
 def is_on(value: str | None) -> bool:
-    """For HCCL's switches, which take words too."""
+    """Tells whether one of HCCL's switches is on. They take words as well as numbers."""
     return (value or "").strip().lower() not in ("", "0", "false", "no")
 
 
 def kept_from_verbs(view: Collectives) -> tuple[str, str, SourcedValue] | None:
-    """Why it cannot use RDMA, what mends that, and the evidence."""
+    """Returns why a job cannot use RDMA, the remedy and the evidence; or None if nothing is seen to prevent it."""
     settings, inside = view.settings, view.inside
     if (view.setting("NCCL_NET") or "").lower() == "socket":
         return "NCCL_NET is Socket", "Unset NCCL_NET", settings["NCCL_NET"]
@@ -142,21 +141,16 @@ def kept_from_verbs(view: Collectives) -> tuple[str, str, SourcedValue] | None:
         return why, no_library if lacks_library else no_devices, view.no_verbs
     if inside and not inside.verbs_open and not inside.verbs_library:
         also = "" if inside.verbs_devices else f". {no_devices}"
-        return (
-            "it sees no libibverbs",
-            no_library + also,
-            SourcedValue(value="no libibverbs.so.1", source=inside.source),
-        )
+        evidence = SourcedValue(value="no libibverbs.so.1", source=inside.source)
+        return "it sees no libibverbs", no_library + also, evidence
     if inside and not inside.verbs_open and not inside.verbs_devices:
-        return (
-            "it sees no RDMA device",
-            no_devices,
-            SourcedValue(value="no /dev/infiniband/uverbs*", source=inside.source),
-        )
+        evidence = SourcedValue(value="no /dev/infiniband/uverbs*", source=inside.source)
+        return "it sees no RDMA device", no_devices, evidence
     return None
 
 
 def uses_sockets(view: Collectives) -> bool:
+    """Tells whether a job's collectives go over TCP, by its log or else by its container."""
     if view.network or view.sockets:
         return bool(view.sockets) or (view.network is not None and view.network.value == "Socket")
     return view.inside is not None and kept_from_verbs(view) is not None

@@ -1,4 +1,4 @@
-"""Evidence that several cases give alike."""
+"""Builds the evidence that several cases give alike."""
 
 from collections.abc import Callable
 
@@ -13,8 +13,8 @@ RDMA_FOLDER = "/sys/class/infiniband"
 
 
 def time_spent(window: Window, loss: Loss, state: str, part_s: Callable[[ThreadInterval], float | None]) -> Evidence:
-    """The share of its time that the thread which loses spends in a state."""
-    share = loss.mean_share(lambda turn: part_s(turn) or 0.0)
+    """Returns, as evidence, the share of its time that the stalled thread spends in a state."""
+    share = loss.mean_share(lambda interval: part_s(interval) or 0.0)
     return fact(f"{loss.thread} {state}", 100 * share, "%", ledger_source(window))
 
 

@@ -1,4 +1,4 @@
-"""What the cases ask about accelerators."""
+"""Answers the cases' questions about accelerators."""
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
 from stallwatch.analyzers.window import Window
@@ -8,7 +8,7 @@ LOADED_SHARE = 0.5
 
 
 def current_gpus(window: Window) -> list[Gpu] | CannotTell | NotApplicable:
-    """Those that answer."""
+    """Returns the accelerators that answer, or why there are none."""
     latest = window.latest(Gpus)
     if latest is None:
         return lacks(window, Gpus)
@@ -22,7 +22,7 @@ def gpu_at(sample: Gpus | None, address: str) -> Gpu | None:
 
 
 def lately_seen(window: Window, address: str) -> list[Gpu]:
-    """Its readings in the intervals that confirm a state; none until there are enough."""
+    """Returns a GPU's readings in the intervals that confirm a state, or none until there are enough."""
     readings = [gpu_at(sample, address) for sample in window.recent(Gpus)]
     return [gpu for gpu in readings if gpu] if all(readings) else []
 
@@ -33,7 +33,7 @@ def is_loaded(gpu: Gpu) -> bool:
 
 
 def title(gpu: Gpu) -> str:
-    """`GPU 3 (0000:5d:00.0)`."""
+    """Names an accelerator for a sentence, as in `GPU 3 (0000:5d:00.0)`."""
     if gpu.address.startswith("GPU"):
         return gpu.address if gpu.index is not None else "A GPU"
     kind = "Gaudi" if gpu.make == "gaudi" else "GPU"
@@ -41,5 +41,5 @@ def title(gpu: Gpu) -> str:
 
 
 def selector(address: str) -> str:
-    """For `nvidia-smi -i`."""
+    """Returns the argument of `nvidia-smi -i` that selects a GPU."""
     return address.removeprefix("GPU ")

@@ -1,4 +1,4 @@
-"""What the cases ask about jobs."""
+"""Answers the cases' questions about jobs."""
 
 from collections.abc import Callable, Collection
 
@@ -24,7 +24,7 @@ def ledger_source(window: Window) -> str:
 
 
 def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
-    """The jobs whose ledgers are long enough to judge, or why there are none."""
+    """Returns the jobs whose ledgers are long enough to judge, or why there are none."""
     return window.once(("measured", *only), lambda: _measured_jobs(window, only))
 
 
@@ -46,19 +46,20 @@ def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotT
     return lacks(window, Jobs)
 
 
-def _is_at_work(turns: list[ThreadInterval]) -> bool:
-    awake = any(turn.ledger.other_s <= (1 - AT_WORK_SHARE) * turn.ledger.wall_s for turn in turns)
-    # To wait for storage, or for another rank, is no rest.
-    for thread in turns[0].job.threads:
+def _is_at_work(intervals: list[ThreadInterval]) -> bool:
+    """Tells whether a job did anything but sleep in one interval."""
+    awake = any(interval.ledger.other_s <= (1 - AT_WORK_SHARE) * interval.ledger.wall_s for interval in intervals)
+    # A thread that waits for storage, or for another rank, is not idle.
+    for thread in intervals[0].job.threads:
         awake |= bool(thread.ledger and (thread.ledger.disk_s or 0) > AT_WORK_SHARE * thread.ledger.wall_s)
         awake |= any(wait.kind in ("file system", "rank") or wait.connection for wait in thread.waits)
-    return awake or bool(turns[0].job.busy_threads or turns[0].job.io_bytes)
+    return awake or bool(intervals[0].job.busy_threads or intervals[0].job.io_bytes)
 
 
 def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
-    """Whether something held of the job in each of the intervals that confirm a state."""
+    """Tells whether `holds` is true of the job in each of the intervals that confirm a state."""
     recent = recent_turns(window, job)
-    return bool(recent) and all(holds(turns[0].job) for turns in recent)
+    return bool(recent) and all(holds(intervals[0].job) for intervals in recent)
 
 
 def cpus_of(job: Job) -> int:
@@ -67,11 +68,15 @@ def cpus_of(job: Job) -> int:
 
 
 def span_of(job: Job) -> float:
+    """Returns the length of the interval that a job's ledgers cover."""
     return max((rank.ledger.wall_s for rank in job.ranks if rank.ledger), default=0.0)
 
 
 def unexplained_s(rank: Rank) -> float:
-    """The time that it slept, and may have waited for loaders that could not be followed."""
+    """Returns the time that a rank slept for no known reason.
+
+    It may have waited for data loaders that were not traced.
+    """
     if rank.ledger is None:
         return 0.0
     traced = rank.ledger.disk_s is not None
@@ -81,7 +86,10 @@ def unexplained_s(rank: Rank) -> float:
 
 
 def mostly_sleeps(job: Job) -> bool:
-    """Then a fault that hits only its other threads may stall it, at a cost that is unknown."""
+    """Tells whether a rank of the job sleeps for no known reason for over half of its time.
+
+    A fault that hits only the job's other threads may then stall it, at a cost that is unknown.
+    """
     return any(rank.ledger and unexplained_s(rank) > rank.ledger.wall_s / 2 for rank in job.ranks)
 
 
@@ -90,23 +98,28 @@ def sees_disk_waits(job: Job) -> bool:
 
 
 def label(job: Job) -> str:
-    """`Job 8812`, `Pod team/trainer-0`, `Job 4711 (train.py, alice)` or `Job 4711 (train.py, alice, in job 8812)`."""
+    """Names a job for a sentence.
+
+    Examples: `Job 8812`, `Pod team/trainer-0`, `Job 4711 (train.py, alice)`, `Job 4711 (train.py, alice, in job 8812)`.
+    """
     (kind, _, number), pod = job.id.partition(":"), f"{job.namespace}/{job.pod}" if job.pod else None
     if kind == "slurm" or (kind == "pod" and pod):
         return f"Pod {pod}" if pod else f"Job {number}"
     within = f"in pod {pod}" if pod else job.part_of and f"in job {job.part_of.partition(':')[2]}"
-    return (
-        f"Job {number} ({told})" if (told := ", ".join(filter(None, (job.name, job.user, within)))) else f"Job {number}"
-    )
+    details = ", ".join(filter(None, (job.name, job.user, within)))
+    return f"Job {number} ({details})" if details else f"Job {number}"
 
 
-def grown_bytes_per_s(window: Window, turn: ThreadInterval) -> float:
+def grown_bytes_per_s(window: Window, interval: ThreadInterval) -> float:
     """Returns how fast the resident memory of a thread's rank grew; less than 0 if it shrank."""
     sample = window.latest(Jobs)
-    return (turn.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / turn.ledger.wall_s
+    return (interval.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / interval.ledger.wall_s
 
 
 def losers(window: Window, lost_s: Callable[[ThreadInterval], float]) -> list[tuple[Job | None, Loss | None]]:
-    """For a fault of the node: each job that it stalls, or else one empty pair, for it to be raised as a risk."""
+    """Returns each job that a fault of the node stalls, with its loss.
+
+    If it stalls none, the result is one empty pair, so that the fault is raised as a risk.
+    """
     losses = ((job, measure(window, job, lost_s)) for job in current_jobs(window))
     return [(job, loss) for job, loss in losses if loss] or [(None, None)]

@@ -1,4 +1,4 @@
-"""What a kernel thread that holds a job's CPU works for, which decides the case that answers for it."""
+"""Tells what kind of work a kernel thread does. That decides which case reports a job's wait behind it."""
 
 import re
 from typing import Literal
@@ -21,5 +21,6 @@ def duty_of(holder: Holder) -> Duty | None:
     return next((duty for duty, name in _NAMES.items() if name.match(holder.name)), None) if holder.in_kernel else None
 
 
-def holders_for(turn: ThreadInterval, duty: Duty) -> list[Holder]:
-    return [holder for holder in turn.rank.holders if duty_of(holder) == duty]
+def holders_for(interval: ThreadInterval, duty: Duty) -> list[Holder]:
+    """Returns the kernel threads of one duty that held the CPU while the thread waited."""
+    return [holder for holder in interval.rank.holders if duty_of(holder) == duty]

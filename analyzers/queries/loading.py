@@ -31,12 +31,12 @@ def crowded_s(thread: Rank) -> float:
     return sum(holder.wait_s for holder in thread.behind_loaders)
 
 
-def own_loading_s(window: Window, turn: ThreadInterval) -> float:
+def own_loading_s(window: Window, interval: ThreadInterval) -> float:
     """Returns a critical thread's time inside a DataLoader with no workers. Its waits for storage go to other cases."""
-    if turn.feeds:
+    if interval.feeds:
         return 0.0
-    stacks = python.running_at(window, turn.rank.tid, turn.clock)
+    stacks = python.running_at(window, interval.rank.tid, interval.clock)
     loading_s = sum(seconds for stack, seconds in stacks if loads_a_batch(stack.python))
-    running_s = turn.ledger.running_s * loading_s / sum(seconds for _, seconds in stacks) if loading_s else 0.0
-    waits = python.waiting_at(window, turn.rank.tid, turn.clock) if asleep_s(turn.rank) else ()
+    running_s = interval.ledger.running_s * loading_s / sum(seconds for _, seconds in stacks) if loading_s else 0.0
+    waits = python.waiting_at(window, interval.rank.tid, interval.clock) if asleep_s(interval.rank) else ()
     return running_s + sum(seconds for stack, seconds in waits if sleeps(stack) and loads_a_batch(stack.python))

@@ -70,10 +70,10 @@ def _phase_named_by(frame: str) -> str | None:
     return next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None)
 
 
-def _training_frames(window: Window, turn: ThreadInterval) -> set[str]:
+def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
     """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
-    tid = turn.top.tid
-    frames: set[str] = window.kept(("trains", turn.job.id, tid), set)
+    tid = interval.top.tid
+    frames: set[str] = window.kept(("trains", interval.job.id, tid), set)
 
     def learn() -> None:
         for stack, _ in (*python.running(window, tid, KEEP_S), *python.waiting(window, tid, KEEP_S)):
@@ -85,33 +85,34 @@ def _training_frames(window: Window, turn: ThreadInterval) -> set[str]:
     return frames
 
 
-def _stacks(window: Window, turn: ThreadInterval) -> Iterator[tuple[Stack, float]]:
-    yield from python.running_at(window, turn.top.tid, turn.clock)
-    yield from python.waiting_at(window, turn.top.tid, turn.clock)
+def _stacks(window: Window, interval: ThreadInterval) -> Iterator[tuple[Stack, float]]:
+    yield from python.running_at(window, interval.top.tid, interval.clock)
+    yield from python.waiting_at(window, interval.top.tid, interval.clock)
 
 
-def runs_backward(window: Window, turn: ThreadInterval) -> bool:
-    return any(_pass_of(stack.python) == "backward" for stack, _ in _stacks(window, turn))
+def runs_backward(window: Window, interval: ThreadInterval) -> bool:
+    """Tells whether the rank was seen in a backward pass or the optimizer in this interval."""
+    return any(_pass_of(stack.python) == "backward" for stack, _ in _stacks(window, interval))
 
 
-def named_phase(window: Window, turn: ThreadInterval) -> str | None:
+def named_phase(window: Window, interval: ThreadInterval) -> str | None:
     """Returns the phase that a rank's functions name in one interval. One under which it also trains names none."""
     weights: Counter[str | None] = Counter()
-    for stack, seconds in _stacks(window, turn):
+    for stack, seconds in _stacks(window, interval):
         named = ((frame, phase) for frame in stack.python if (phase := _phase_named_by(frame)))
-        phase = next((phase for frame, phase in named if frame not in _training_frames(window, turn)), None)
+        phase = next((phase for frame, phase in named if frame not in _training_frames(window, interval)), None)
         weights[phase] += round(1e6 * seconds) if stack.python else 0
     least = PHASE_SHARE * weights.total()
     return next((phase for phase, weight in weights.items() if phase and weight >= least > 0), None)
 
 
 def named_phase_during(window: Window, loss: Loss) -> str | None:
-    return next(filter(None, (named_phase(window, turn) for turn in loss.turns)), None)
+    return next(filter(None, (named_phase(window, interval) for interval in loss.turns)), None)
 
 
-def writes_a_checkpoint(turn: ThreadInterval) -> bool:
-    """Whether the rank writes much to files, or waits for helpers that do."""
-    rank, least = turn.top, CHECKPOINT_BYTES_PER_S * turn.ledger.wall_s
+def writes_a_checkpoint(interval: ThreadInterval) -> bool:
+    """Tells whether the rank writes much to files, or waits for helpers that do."""
+    rank, least = interval.top, CHECKPOINT_BYTES_PER_S * interval.ledger.wall_s
     if (rank.written_bytes or 0) >= least:
         return True
     steps = rank.ledger is not None and rank.ledger.running_s >= STEPPING_SHARE * rank.ledger.wall_s
@@ -119,10 +120,10 @@ def writes_a_checkpoint(turn: ThreadInterval) -> bool:
 
 
 def _stalled_run(window: Window, loss: Loss, is_stalled: Callable[[ThreadInterval], bool]) -> list[ThreadInterval]:
-    """Returns the intervals since the rank was last well, latest first."""
+    """Returns the intervals since the rank was last healthy, latest first."""
     last = loss.turns[-1]
-    own = (next((turn for turn in turns if turn.rank.pid == last.top.pid), None) for turns in history(window, last.job))
-    return [turn for turn in takewhile(lambda turn: turn and is_stalled(turn), own) if turn]
+    own = (next((one for one in tick if one.rank.pid == last.top.pid), None) for tick in history(window, last.job))
+    return [interval for interval in takewhile(lambda one: one and is_stalled(one), own) if interval]
 
 
 def phase_during(
@@ -134,20 +135,20 @@ def phase_during(
     """
     if named := named_phase_during(window, loss):
         return named
-    if all(runs_backward(window, turn) for turn in loss.turns):
+    if all(runs_backward(window, interval) for interval in loss.turns):
         return None
     run = _stalled_run(window, loss, is_stalled)
     # Training may end within the run's first interval, and begin again in its last two.
-    inner = (turn for turn in run[2:-1] if turn.clock > run[0].clock - TRAINS_WITHIN_S)
-    if any(runs_backward(window, turn) for turn in inner):
+    inner = (interval for interval in run[2:-1] if interval.clock > run[0].clock - TRAINS_WITHIN_S)
+    if any(runs_backward(window, interval) for interval in inner):
         return None
-    silent = {turn.clock: turn for turn in (*loss.turns, *run) if not runs_backward(window, turn)}.values()
-    if any(map(writes_a_checkpoint, silent)):
+    paused = {one.clock: one for one in (*loss.turns, *run) if not runs_backward(window, one)}.values()
+    if any(map(writes_a_checkpoint, paused)):
         return CHECKPOINT
-    stacks = {id(stack): stack for turn in silent for stack, _ in python.running_at(window, turn.top.tid, turn.clock)}
+    stacks = {id(stack): stack for one in paused for stack, _ in python.running_at(window, one.top.tid, one.clock)}
     forward_samples = sum(stack.count for stack in stacks.values() if _pass_of(stack.python) == "forward")
     has_trained = bool(_training_frames(window, loss.turns[-1]))
-    if not has_trained and (not forward_samples or sum(turn.ledger.wall_s for turn in run) >= INFERENCE_AFTER_S):
+    if not has_trained and (not forward_samples or sum(one.ledger.wall_s for one in run) >= INFERENCE_AFTER_S):
         return None
     if forward_samples >= MIN_FORWARD_SAMPLES:
         return EVALUATION

@@ -20,7 +20,7 @@ def name_of(frame: str) -> str:
 
 
 def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
-    """A thread's stacks on a CPU, each with its seconds; from py-spy where the profile has no Python."""
+    """Yields a thread's on-CPU stacks, each with its seconds. They come from py-spy if the profile has no Python."""
     profiles = [one for one in window.last(Profile, seconds) if one.sees_python]
     for profile in profiles:
         yield from ((stack, stack.count / profile.hz) for stack in window.stacks_of(profile, tid))
@@ -29,12 +29,13 @@ def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, f
 
 
 def waiting(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
+    """Yields the stacks in which a thread was blocked, each with its seconds."""
     for sample in window.last(Jobs, seconds):
         yield from ((stack, stack.count / 1e6) for stack in sample.waiting or () if stack.tid == tid)
 
 
 def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
-    """None where frames are not read."""
+    """Tells whether a rank runs Python, or returns None if no stack of it was read."""
     stacks = [stack for stack, _ in (*running(window, rank.tid, seconds), *waiting(window, rank.tid, seconds))]
     return any(stack.python for stack in stacks) if stacks else None
 
@@ -55,7 +56,7 @@ def waiting_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, floa
 
 
 def is_read(window: Window) -> bool:
-    """Whether Python frames are being read, by BPF or by py-spy."""
+    """Tells whether Python frames are being read, by BPF or by py-spy."""
     profile = window.latest(Profile)
     return bool(profile and profile.sees_python) or any(one.stacks for one in window.last(Spied, 3 * SPY_ROUND_S))
 
@@ -81,7 +82,7 @@ def sampling_hz(window: Window, clock: float) -> float:
 
 @lru_cache(maxsize=4096)
 def own_frames(python: Frames) -> Frames:
-    """Time in the standard library, or in a comprehension, is its caller's."""
+    """Drops the innermost frames of the standard library and of comprehensions, whose time counts as their caller's."""
     frames = tuple(frame for frame in python if not frame.startswith("["))
     while len(frames) > 1 and (_LIBRARY.search(frames[-1]) or name_of(frames[-1]).endswith(("comp>", "<genexpr>"))):
         frames = frames[:-1]
@@ -89,12 +90,14 @@ def own_frames(python: Frames) -> Frames:
 
 
 class Hot(NamedTuple):
+    """Holds a function's frame, and its share of a thread's time."""
+
     frame: str
     share: float
 
 
 def hottest(stacks: Iterable[tuple[Stack, float]]) -> list[Hot]:
-    """The functions that hold the time, most first.
+    """Returns up to three functions that take the most time, hottest first.
 
     Where no function has half of it to itself, the innermost one that has half with its callees comes first.
     """

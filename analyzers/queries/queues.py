@@ -1,4 +1,4 @@
-"""Whether a job's requests are slow because they queue behind those of others."""
+"""Tells whether a job's disk requests are slow because they queue behind those of others."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,6 +12,8 @@ MIN_WORK_SHARE = 0.6
 
 
 class Neighbour(NamedTuple):
+    """Describes another process that uses the same disk as the job."""
+
     pid: int
     name: str
     work_share: float
@@ -19,6 +21,8 @@ class Neighbour(NamedTuple):
 
 
 class Crowding(NamedTuple):
+    """Describes how other processes slow a job's requests to one disk."""
+
     neighbours: list[Neighbour]
     """The heaviest first."""
     mean_s: float
@@ -28,18 +32,21 @@ class Crowding(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the job's wait. A job with many requests in flight also queues behind itself."""
+        """Returns the share of the job's wait that they cause. A job with many requests also queues behind itself."""
         return min(1 - self.alone_s / self.mean_s, sum(one.work_share for one in self.neighbours))
 
 
 def _work_s(disk: Disk, issuers: Sequence[Issuer]) -> float:
-    """How long a poor device of the class would be busy with them."""
+    """Returns how long a poor device of the disk's class would be busy with the issuers' requests."""
     rating = RATINGS[disk.kind]
     return sum(one.requests / rating.poor_iops + one.size_bytes / rating.poor_bytes_per_s for one in issuers)
 
 
 def _neighbours(sample: Disks, disk: Disk, pids: Collection[int]) -> list[Neighbour]:
-    """The kernel writes dirty pages back in its own name, so those requests go to whoever dirties pages."""
+    """Returns the disk's users outside `pids`, heaviest first.
+
+    The kernel writes dirty pages back in its own name, so those requests go to whoever dirties pages.
+    """
     whole_s, span_s = _work_s(disk, disk.issuers), sample.span_s or 1
 
     def neighbour(pid: int, name: str, issuers: Sequence[Issuer], part: float = 1.0) -> Neighbour:
@@ -57,6 +64,7 @@ def _neighbours(sample: Disks, disk: Disk, pids: Collection[int]) -> list[Neighb
 
 
 def crowding(sample: Disks, disk: Disk, pids: Collection[int], min_slowdown: float = 3.0) -> Crowding | None:
+    """Returns how others slow the requests of `pids`, or None unless they do so by `min_slowdown` or more."""
     own = [one for one in disk.issuers if one.pid in pids]
     requests, rating = sum(one.requests for one in own), RATINGS[disk.kind]
     others = _neighbours(sample, disk, pids) if requests and len(own) < len(disk.issuers) else []
@@ -67,7 +75,7 @@ def crowding(sample: Disks, disk: Disk, pids: Collection[int], min_slowdown: flo
     served_s = disk.busy_s * each_s / _work_s(disk, disk.issuers)
     known_s = max((one.alone_s or 0.0 for one in own), default=0.0)
     alone_s = known_s or max(served_s, rating.good_s + each_s / GOOD_OVER_POOR)
-    # With no past to go by, a latency that is usual for the class proves nothing.
+    # With no baseline to go by, a latency that is usual for the class proves nothing.
     if mean_s < min_slowdown * alone_s or (not known_s and mean_s < rating.poor_s / 2):
         return None
     allowed_s = rating.poor_s * (WRITE_ALLOWANCE if disk.writes.latency_s > disk.reads.latency_s else 1) + each_s

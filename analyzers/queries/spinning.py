@@ -21,8 +21,9 @@ RESTING_UTILISATION = 0.1
 
 
 class Spin(NamedTuple):
+    """Tells how much of a thread's CPU time is busy-waiting, and on how many samples that rests."""
+
     share: float
-    """Of the thread's CPU time."""
     samples: int
 
 
@@ -91,48 +92,50 @@ def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | 
     return Spin(spun_s / total_s if total_s else 0.0, samples)
 
 
-def _recent_spin(window: Window, turn: ThreadInterval) -> Spin:
-    tid = turn.rank.tid
-    return window.once(("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, turn.top))
+def _recent_spin(window: Window, interval: ThreadInterval) -> Spin:
+    tid = interval.rank.tid
+    return window.once(("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, interval.top))
 
 
-def working_share(window: Window, turn: ThreadInterval) -> float:
+def working_share(window: Window, interval: ThreadInterval) -> float:
     """Returns the part of a thread's CPU time that is not a spin-wait, as far as samples show one."""
-    return 1 - _recent_spin(window, turn).share
+    return 1 - _recent_spin(window, interval).share
 
 
-def why_spin_is_unknown(window: Window, turn: ThreadInterval) -> CannotTell | None:
+def why_spin_is_unknown(window: Window, interval: ThreadInterval) -> CannotTell | None:
     """Returns why work cannot be told from spinning, for a thread that drives an accelerator and has no samples."""
-    if not turn.rank.accelerators or window.snapshots:
+    if not interval.rank.accelerators or window.snapshots:
         return None
     if window.missing(Profile):
         why = lacks(window, Profile)
         return why if isinstance(why, CannotTell) else None
     profiles = window.last(Profile, SPIN_WINDOW_S)
-    expected = turn.ledger.running_s / turn.ledger.wall_s * sum(one.hz * (one.span_s or 0.0) for one in profiles)
-    if expected >= EXPECTED_SAMPLES and not _recent_spin(window, turn).samples:
+    expected = (
+        interval.ledger.running_s / interval.ledger.wall_s * sum(one.hz * (one.span_s or 0.0) for one in profiles)
+    )
+    if expected >= EXPECTED_SAMPLES and not _recent_spin(window, interval).samples:
         return CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
     return None
 
 
-def unless_spinning(window: Window, turn: ThreadInterval, lost_s: float) -> float:
+def unless_spinning(window: Window, interval: ThreadInterval, lost_s: float) -> float:
     """Returns a loss of CPU time, less the part that would only have been spun away; 0 if that may be all of it."""
-    if lost_s < 0.01 * turn.ledger.wall_s:
+    if lost_s < 0.01 * interval.ledger.wall_s:
         return lost_s
-    if why_spin_is_unknown(window, turn) is None:
-        return lost_s * working_share(window, turn)
+    if why_spin_is_unknown(window, interval) is None:
+        return lost_s * working_share(window, interval)
     # A rank spins only while its GPU is busy, so a GPU that works and also waits shows that the rank does not.
-    utilisation = utilisation_of(window, turn.rank, turn.clock)
+    utilisation = utilisation_of(window, interval.rank, interval.clock)
     if utilisation is None or utilisation <= RESTING_UTILISATION:
         return 0.0
-    return lost_s if lost_s * (1 - utilisation) >= window.min_loss_share * turn.ledger.wall_s else 0.0
+    return lost_s if lost_s * (1 - utilisation) >= window.min_loss_share * interval.ledger.wall_s else 0.0
 
 
 def measure_work(window: Window, job: Job, lost_s: Callable[[ThreadInterval], float]) -> Loss | CannotTell | None:
     """Measures a loss of CPU time that would have gone to work, or returns why that cannot be told from spinning."""
-    if loss := measure(window, job, lambda turn: unless_spinning(window, turn, lost_s(turn))):
+    if loss := measure(window, job, lambda interval: unless_spinning(window, interval, lost_s(interval))):
         return loss
     if not job.gpus:
         return None
-    doubtful = measure(window, job, lambda turn: lost_s(turn) if why_spin_is_unknown(window, turn) else 0.0)
+    doubtful = measure(window, job, lambda interval: lost_s(interval) if why_spin_is_unknown(window, interval) else 0.0)
     return why_spin_is_unknown(window, doubtful.turns[-1]) if doubtful else None

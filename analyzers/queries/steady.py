@@ -1,7 +1,7 @@
 """Measures a cause that is known only from samples, and that every job has a little of.
 
 One interval has too few samples to hold against a threshold. So the samples are pooled to decide whether the cause
-is there, and each interval is then priced as it was sampled, which is right on average.
+is there, and each interval's loss is then taken as it was sampled, which is right on average.
 """
 
 from collections.abc import Callable
@@ -31,15 +31,16 @@ def measure_steady(
     is_open: bool,
 ) -> Loss | CannotTell | None:
     """Returns the loss if it has held `least_share` of a rank's time for `lasts_s`, or less while `is_open`."""
-    if not any(of_rank(turn, spent_s)[0].lost_s for turn in next(history(window, job), [])):
+    if not any(of_rank(interval, spent_s)[0].lost_s for interval in next(history(window, job), [])):
         return None
     pools: dict[int, list[tuple[float, float]]] = {}  # for each rank, its intervals' lengths and losses, latest first
     pooled_s, samples = 0.0, 0.0
-    for count, turns in enumerate(history(window, job), 1):
-        for turn in turns:
-            pools.setdefault(turn.rank.pid, []).append((turn.ledger.wall_s, of_rank(turn, spent_s)[0].lost_s))
-        pooled_s += turns[0].ledger.wall_s
-        samples += turns[0].ledger.wall_s * python.sampling_hz(window, turns[0].clock)
+    for count, intervals in enumerate(history(window, job), 1):
+        for interval in intervals:
+            own_loss_s = of_rank(interval, spent_s)[0].lost_s
+            pools.setdefault(interval.rank.pid, []).append((interval.ledger.wall_s, own_loss_s))
+        pooled_s += intervals[0].ledger.wall_s
+        samples += intervals[0].ledger.wall_s * python.sampling_hz(window, intervals[0].clock)
         lasted = pooled_s > lasts_s - window.interval_s / 2 and count >= window.confirm_intervals
         if lasted and samples >= WANTED_SAMPLES:
             break
@@ -61,9 +62,9 @@ def measure_steady(
                 "too few samples to judge a cost near its threshold", "watch for longer", look_closer=True
             )
 
-    def lost_s(turn: ThreadInterval) -> float:
+    def lost_s(interval: ThreadInterval) -> float:
         # In lockstep each interval's worst rank counts, and the worst of several noisy shares is too high.
-        return spent_s(turn) if turn.top.pid == worst or not turn.job.lockstep else 0.0
+        return spent_s(interval) if interval.top.pid == worst or not interval.job.lockstep else 0.0
 
     with_loss = sum(lost_s >= window.min_loss_share * wall_s for wall_s, lost_s in pool)
     return measure(window, job, lost_s, intervals=0 if is_open else with_loss)

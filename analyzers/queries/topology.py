@@ -1,4 +1,4 @@
-"""Paths through the PCI tree."""
+"""Finds paths through the PCI tree."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -13,6 +13,8 @@ _KINDS = {"gpu": "GPU", "nic": "NIC", "nvme": "NVMe drive"}
 
 
 class Topology:
+    """Holds the PCI tree, and answers how its devices are connected."""
+
     def __init__(self, devices: Iterable[PciDevice]) -> None:
         self.by_address = {device.address: device for device in devices}
         self._chains: dict[str, list[PciDevice]] = {}
@@ -21,7 +23,7 @@ class Topology:
         return [device for device in self.by_address.values() if device.role in roles]
 
     def chain(self, device: PciDevice) -> list[PciDevice]:
-        """From the root port down to the device itself."""
+        """Returns the devices from the root port down to this one."""
         if device.address not in self._chains:
             chain = [device]
             while (parent := self.by_address.get(chain[-1].parent or "")) and len(chain) < 64:
@@ -30,7 +32,10 @@ class Topology:
         return self._chains[device.address]
 
     def hops(self, device: PciDevice) -> Iterator[tuple[PciDevice, PciDevice]]:
-        """The links above it, as port and far end. A switch's two sides take turns, and no link lies between them."""
+        """Yields the links above a device, each as a port and its far end.
+
+        A switch's upstream and downstream ports alternate in the chain, and no link lies between them.
+        """
         pairs = list(pairwise(self.chain(device)))
         for depth, (port, far) in enumerate(pairs):
             faces_down = port.port in ("root", "downstream") if port.port else (len(pairs) - depth) % 2 == 1
@@ -38,12 +43,13 @@ class Topology:
                 yield port, far
 
     def between(self, one: PciDevice, other: PciDevice) -> list[PciDevice] | None:
-        """The bridges that their traffic enters. None if it has to go through the root complex."""
+        """Returns the bridges that two devices' traffic enters, or None if it has to go through the root complex."""
         ours, theirs = self.chain(one)[:-1], self.chain(other)[:-1]
         shared = sum(a is b for a, b in zip(ours, theirs, strict=False))
         return [*ours[shared:], *theirs[shared:]] if shared else None
 
     def path(self, one: PciDevice, other: PciDevice) -> str:
+        """Returns how far apart two devices are, as one of `PATHS`."""
         if (bridges := self.between(one, other)) is not None:
             return "PIX" if len(bridges) <= 2 else "PXB"
         if self.root_bus(one) == self.root_bus(other):
@@ -51,13 +57,15 @@ class Topology:
         return "NODE" if one.numa_node == other.numa_node else "SYS"
 
     def nearest(self, device: PciDevice, role: str) -> tuple[PciDevice, str] | None:
-        """Of equally near ones, that with the widest link: a node also has slow NICs for its management."""
+        """Returns the nearest device of a role, and the path to it.
+
+        Of equally near ones it picks that with the widest link, since a node also has slow NICs for its management.
+        """
 
         def distance(other: PciDevice) -> tuple[int, float]:
             link = other.link
-            return PATHS.index(self.path(device, other)), -(link.max_speed_gts or 0) * (
-                link.max_width or 0
-            ) if link else 0
+            bandwidth = (link.max_speed_gts or 0) * (link.max_width or 0) if link else 0
+            return PATHS.index(self.path(device, other)), -bandwidth
 
         found = min(self.having(role), key=distance, default=None)
         return (found, self.path(device, found)) if found else None
@@ -71,6 +79,6 @@ def topology_of(window: Window, sample: Pci) -> Topology:
 
 
 def name_of(device: PciDevice) -> str:
-    """`NIC 0000:1a:00.0 (mlx5_0)`."""
+    """Names a device for a sentence, as in `NIC 0000:1a:00.0 (mlx5_0)`."""
     short = f" ({printable(device.name)})" if device.name and " " not in device.name else ""
     return f"{_KINDS.get(device.role, 'bridge')} {device.address}{short}"

@@ -1,4 +1,4 @@
-"""What NVIDIA's Xids mean. The codes and what each calls for follow NVIDIA's Xid catalogue."""
+"""Explains NVIDIA's Xids. The codes and the action for each follow NVIDIA's Xid catalogue."""
 
 import re
 from typing import Literal, NamedTuple, get_args
@@ -26,10 +26,12 @@ NOTES: tuple[Action, ...] = ("look up", "watch", "debug the job", "none")
 
 
 class Meaning(NamedTuple):
+    """Tells what an Xid means, and what to do about it."""
+
     words: str
     action: Action
     remedy: str = ""
-    """Where the action's usual one does not fit."""
+    """A remedy for where the action's usual one does not fit."""
 
 
 FATAL_OR_NOT = range(144, 151)
@@ -132,5 +134,5 @@ def meaning(event: DeviceEvent) -> Meaning:
 
 
 def urgency(event: DeviceEvent) -> tuple[int, bool, bool]:
-    """Most urgent first. Xid 154 only follows another."""
+    """Returns a sort key that puts the most urgent event first. Xid 154 only follows another, so it goes after it."""
     return URGENCY.index(meaning(event).action), event.code == RECOVERY_CHANGED, event.code is None

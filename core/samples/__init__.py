@@ -1,4 +1,6 @@
-"""What probes, file readers and recordings yield, and all that analyzers may know; with `devices.py` and `views.py`.
+"""Defines the samples that probes, file readers and recordings yield. Analyzers know nothing else.
+
+Those of `devices.py` and `environment.py` are imported from their own modules.
 
 A sample tells a state, or what happened in the `span_s` before its `clock`: counters are turned into
 differences where they are read. `None` always means unknown. These types are the stored format, so a

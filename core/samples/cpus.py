@@ -1,9 +1,11 @@
-"""The load, interrupts and clocks of CPUs. Tuples run parallel to `cpus`."""
+"""Defines the samples of CPU load, interrupts and clocks. Tuples run parallel to `cpus`."""
 
 from stallwatch.samples.records import Record, Sample
 
 
 class CpuLoad(Sample, frozen=True):
+    """Holds the share of the interval that each CPU spent busy, stolen, in interrupts and in the kernel."""
+
     cpus: tuple[int, ...]
     busy: tuple[float, ...]
     steal: tuple[float, ...]
@@ -13,12 +15,16 @@ class CpuLoad(Sample, frozen=True):
 
 
 class IrqLine(Record, frozen=True):
+    """Counts the interrupts of one IRQ line on one CPU."""
+
     irq: int
     name: str
     count: int
 
 
 class IrqCpu(Record, frozen=True):
+    """Lists the interrupts and softirqs that one CPU handled."""
+
     cpu: int
     lines: tuple[IrqLine, ...] = ()
     """The busiest first."""
@@ -26,7 +32,7 @@ class IrqCpu(Record, frozen=True):
 
 
 class Interrupts(Sample, frozen=True):
-    """Where interrupts come from. Read only for the CPUs on which they take much time."""
+    """Tells where interrupts come from. It is read only for the CPUs on which they take much time."""
 
     cpus: tuple[IrqCpu, ...] = ()
     received_packets: dict[str, int] = {}
@@ -36,13 +42,13 @@ class Interrupts(Sample, frozen=True):
 
 
 class Pressure(Sample, frozen=True):
-    """Share of the time in which some task stalled on each resource."""
+    """Holds, for each resource, the share of the time in which some task stalled on it (PSI)."""
 
     some: dict[str, float]
 
 
 class ClockLimits(Record, frozen=True):
-    """Ratings and settings that a group of CPUs shares."""
+    """Holds the rated frequencies and the cpufreq settings that a group of CPUs shares."""
 
     cpus: str
     max_mhz: int | None = None
@@ -53,6 +59,8 @@ class ClockLimits(Record, frozen=True):
 
 
 class Clocks(Sample, frozen=True):
+    """Holds each CPU's frequency, and what limits it."""
+
     cpus: tuple[int, ...]
     mhz: tuple[int | None, ...]
     limits: tuple[ClockLimits, ...] = ()
@@ -66,6 +74,8 @@ class Clocks(Sample, frozen=True):
 
 
 class IdleState(Record, frozen=True):
+    """Describes one C-state."""
+
     name: str
     latency_us: int
     disabled_cpus: int = 0
@@ -74,6 +84,8 @@ class IdleState(Record, frozen=True):
 
 
 class IdleStates(Sample, frozen=True):
+    """Lists the CPUs' C-states, and what keeps cores out of the deep ones."""
+
     cpu_count: int
     states: tuple[IdleState, ...] = ()
     latency_limit_us: int | None = None

@@ -1,4 +1,7 @@
-"""The samples of accelerators, of the PCI tree and of the kernel's messages on them. The rules of `samples` hold."""
+"""Defines the samples of accelerators, the PCI tree, and the kernel's messages on them.
+
+The rules in the docstring of `stallwatch.samples` hold here too.
+"""
 
 from typing import Literal
 
@@ -9,10 +12,13 @@ SPEEDS_GTS = (2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0)
 
 
 def speed_of(generation: float | None) -> float | None:
+    """Returns the GT/s of a PCIe generation, or None for an unknown one."""
     return SPEEDS_GTS[int(generation) - 1] if generation and 1 <= generation <= len(SPEEDS_GTS) else None
 
 
 class PcieLink(Record, frozen=True):
+    """Holds a PCIe link's current and highest speed and width."""
+
     speed_gts: float | None = None
     width: int | None = None
     max_speed_gts: float | None = None
@@ -24,7 +30,7 @@ EventKind = Literal["xid", "switch xid", "lost", "start failed", "out of memory"
 
 
 class DeviceEvent(Record, frozen=True):
-    """Messages of one kind on one device. The text and source are the first one's."""
+    """Counts the messages of one kind on one device. The text and source are those of the first."""
 
     kind: EventKind
     address: str
@@ -33,13 +39,13 @@ class DeviceEvent(Record, frozen=True):
     count: int = 1
     text: str = ""
     nonfatal: bool = False
-    """It is of a kind that says when it is fatal, and does not."""
+    """This kind of message says when it is fatal, and this one does not say so."""
     age_s: float | None = None
-    """Of the latest one."""
+    """The age of the latest message."""
     before_restart: bool = False
     """The driver or the node has been started again since the latest one."""
     time: int | None = None
-    """Of the latest one in a file, as `log_times.py` counts."""
+    """The time of the latest message in a file, as `log_times.py` counts it."""
 
 
 # Accelerators
@@ -50,7 +56,7 @@ Reason = Literal[
 
 
 class Slice(Record, frozen=True):
-    """A MIG instance."""
+    """Describes one MIG instance."""
 
     name: str
     memory_bytes: int | None = None
@@ -60,7 +66,7 @@ class Slice(Record, frozen=True):
 
 
 class Gpu(Record, frozen=True):
-    """An accelerator of any make. Shares run from 0 to 1."""
+    """Holds one reading of an accelerator of any make. Shares run from 0 to 1."""
 
     address: str
     """Its PCI address; `GPU 3` where only its index is known."""
@@ -72,11 +78,11 @@ class Gpu(Record, frozen=True):
     uuid: str = ""
     make: Literal["nvidia", "gaudi"] = "nvidia"
     utilisation: float | None = None
-    """The time in which any kernel ran, be it one that only waits."""
+    """The share of the time in which any kernel ran, even one that only waits."""
     sm_active: float | None = None
     tensor_active: float | None = None
     memory_active: float | None = None
-    """Of the memory's bandwidth where that is known, or else of the time."""
+    """The share of the memory's bandwidth in use where that is known, or else the share of the time."""
     memory_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
@@ -97,13 +103,13 @@ class Gpu(Record, frozen=True):
     pcie_bytes_per_s: float | None = None
     nvlink_bytes_per_s: float | None = None
     nvlinks: int | None = None
-    """Those that are up."""
+    """The number of NVLinks that are up."""
     most_nvlinks: int | None = None
-    """That were up at any time since we began to watch."""
+    """The most NVLinks that were up at any time since we began to watch."""
     uncorrected_errors: int | None = None
-    """Of its memory, since the driver was loaded or the card reset."""
+    """Uncorrected memory errors since the driver was loaded or the card reset."""
     beyond_repair: str | None = None
-    """What its memory can no longer mend; empty if nothing."""
+    """The damage that its memory can no longer repair; empty if there is none."""
     remap_pending: bool | None = None
     fabric: str | None = None
     """`ready`, `not started` or `in progress`; or `error`, `degraded` or `unhealthy`, which details may follow."""
@@ -112,7 +118,7 @@ class Gpu(Record, frozen=True):
     recovery: str | None = None
     """What the driver asks to have done; empty where it says that nothing is needed."""
     status: str | None = None
-    """Gaudi's, where it is out of order; empty where it is in order."""
+    """The status of a Gaudi that is out of order; empty for a healthy one."""
     lost: str | None = None
     """The error with which it cannot be reached."""
     lost_code: int | None = None
@@ -122,11 +128,12 @@ class Gpu(Record, frozen=True):
     """None unless MIG is on."""
 
     def cite(self, field: str) -> str:
+        """Returns where a field was read: the source, with the line if that is known."""
         return f"{self.source}:{self.lines[field]}" if field in self.lines else self.source
 
 
 class Hang(Record, frozen=True):
-    """A call into the driver that has not returned."""
+    """Describes a call into the driver that has not returned."""
 
     seconds: float
     address: str | None = None
@@ -136,6 +143,8 @@ class Hang(Record, frozen=True):
 
 
 class Gpus(Sample, frozen=True):
+    """Holds one reading of all the node's accelerators."""
+
     gpus: tuple[Gpu, ...] = ()
     driver: str = ""
     hang: Hang | None = None
@@ -144,7 +153,7 @@ class Gpus(Sample, frozen=True):
     resumed_s: float | None = None
     """The time since an operator's pause ended."""
     xids: tuple[DeviceEvent, ...] = ()
-    """Those that NVML has delivered since we began to watch. They have no text."""
+    """The Xids that NVML has delivered since we began to watch. They have no text."""
     sees_xids: bool = False
     """NVML delivers the Xids of every GPU."""
 
@@ -156,18 +165,20 @@ Port = Literal["root", "upstream", "downstream", "legacy"]
 
 
 class Bar(Record, frozen=True):
-    """A memory BAR of the function itself: no ROM, and none of its virtual functions'."""
+    """Describes a memory BAR of a PCI function. ROMs and the BARs of its virtual functions are left out."""
 
     index: int
     size_bytes: int | None = None
     largest_bytes: int | None = None
-    """That it can be resized to."""
+    """The largest size that it can be resized to."""
     assigned: bool = True
     prefetchable: bool = True
     source: str = ""
 
 
 class PciDevice(Record, frozen=True):
+    """Describes one PCI function: its place in the tree, its link, its BARs and its errors."""
+
     address: str
     source: str = ""
     role: Role = "other"
@@ -178,7 +189,7 @@ class PciDevice(Record, frozen=True):
     driver: str = ""
     parent: str | None = None
     port: Port | None = None
-    """Of a bridge."""
+    """The kind of port, for a bridge."""
     numa_node: int | None = None
     link: PcieLink | None = None
     bars: tuple[Bar, ...] = ()
@@ -194,7 +205,10 @@ class PciDevice(Record, frozen=True):
 
 
 class Pci(Sample, frozen=True):
-    """Accelerators, NICs, NVMe drives and the bridges above them. A live one comes on a change, and once a minute."""
+    """Lists accelerators, NICs, NVMe drives and the bridges above them.
+
+    The live probe sends it on a change, and once a minute.
+    """
 
     devices: tuple[PciDevice, ...] = ()
     others: tuple[str, ...] = ()
@@ -208,11 +222,11 @@ Cmdqv = Literal["absent", "present", "present, use unseen", "off", "in use"]
 
 
 class KernelLog(Sample, frozen=True):
-    """What the messages so far add up to. A live one comes on a change, and once a minute."""
+    """Sums up the kernel's messages so far. The live probe sends it on a change, and once a minute."""
 
     events: tuple[DeviceEvent, ...] = ()
     devices: tuple[PciDevice, ...] = ()
-    """As the latest boot left them."""
+    """The devices as the latest boot left them."""
     host_windows: dict[str, int] = {}
     """By root bus, as `0000:00`, the bytes of its largest memory window."""
     virtual: bool = False

@@ -1,4 +1,4 @@
-"""What a job's libraries for collectives and for direct storage see, and what they logged.
+"""Defines the samples of what a job's NCCL, HCCL and cuFile libraries see, and of what they logged.
 
 A running job tells its settings and what lies in its container; a log tells what came of them. The rules of
 `samples` hold.
@@ -14,14 +14,17 @@ _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]{1,99})|(0[0-7]{0,99})|(
 
 
 class SourcedValue(Record, frozen=True):
-    """A value, and where it stands."""
+    """Holds a value, and where it was read."""
 
     value: str
     source: str
 
 
 def nccl_number(settings: Mapping[str, SourcedValue], name: str, default: int = 0) -> int:
-    """As NCCL reads one, by `strtoll` with base 0: a word such as `true` is 0, and what follows the digits is lost."""
+    """Parses a numeric setting as NCCL does, by `strtoll` with base 0.
+
+    So a word such as `true` is 0, and whatever follows the digits is ignored.
+    """
     if name not in settings or not (text := settings[name].value):
         return default
     if not (match := _C_INTEGER.match(text)):
@@ -32,13 +35,15 @@ def nccl_number(settings: Mapping[str, SourcedValue], name: str, default: int = 
 
 
 class Count(Record, frozen=True):
-    """Lines of one kind, and where the first stands."""
+    """Counts a log's lines of one kind, and tells where the first is."""
 
     lines: int
     source: str
 
 
 class TopologyFile(Record, frozen=True):
+    """Describes an NCCL topology file, and whether it loads."""
+
     path: str
     source: str
     problem: str | None = None
@@ -50,7 +55,7 @@ class TopologyFile(Record, frozen=True):
 
 
 class ContainerInfo(Record, frozen=True):
-    """A running job's container, or the host if it has none."""
+    """Tells which RDMA libraries and devices a running job sees, in its container or else on the host."""
 
     source: str
     verbs_library: bool
@@ -63,36 +68,36 @@ class ContainerInfo(Record, frozen=True):
 
 
 class Collectives(Record, frozen=True):
-    """One job's NCCL or HCCL, on one host."""
+    """Describes one job's NCCL or HCCL on one host: its settings, and the transports that it uses."""
 
     library: Literal["nccl", "hccl"]
     source: str
     job: str | None = None
     many_nodes: bool | None = None
     nodes: SourcedValue | None = None
-    """What shows that."""
+    """The evidence for `many_nodes`."""
     settings: dict[str, SourcedValue] = {}
-    """Those in force, by their full names. What a program sets for itself is seen only in its log."""
+    """The settings in force, by their full names. What a program sets for itself is seen only in its log."""
     inside: ContainerInfo | None = None
     topology: TopologyFile | None = None
     network: SourcedValue | None = None
     direct: Count | None = None
-    """Channels between nodes that reach the accelerator's memory,"""
+    """Channels between nodes that reach the accelerator's memory directly."""
     bounced: Count | None = None
-    """that go through the host's,"""
+    """Channels between nodes that go through the host's memory."""
     sockets: Count | None = None
-    """and that use TCP."""
+    """Channels between nodes that use TCP."""
     ports: SourcedValue | None = None
     """The RDMA ports that it uses, or another sign that the host has some."""
     wide_port: SourcedValue | None = None
-    """One that is bonded, or of 800 Gb/s."""
+    """A port that is bonded, or runs at 800 Gb/s."""
     no_verbs: SourcedValue | None = None
     no_direct: SourcedValue | None = None
     """A port that cannot reach the accelerator's memory at all."""
     can_direct: SourcedValue | None = None
     too_far: SourcedValue | None = None
     host: str | None = None
-    """As a log names it."""
+    """The host's name, as a log gives it."""
     bounced_by_whole_ranks: int = 0
     """How many of the bounced channels are of ranks that have no direct one."""
 
@@ -101,14 +106,14 @@ class Collectives(Record, frozen=True):
 
 
 class CuFile(Record, frozen=True):
-    """One user of GPUDirect Storage, or what every user would get."""
+    """Describes one user of GPUDirect Storage, or what every user would get."""
 
     source: str
     job: str | None = None
     forced: SourcedValue | None = None
     """The setting that forces the compatible mode."""
     compatible: SourcedValue | None = None
-    """The log's word that it runs in that mode."""
+    """The log's statement that it runs in the compatible mode."""
     no_driver: SourcedValue | None = None
     unsupported: SourcedValue | None = None
     direct: SourcedValue | None = None
@@ -116,7 +121,7 @@ class CuFile(Record, frozen=True):
 
 
 class DirectHost(Record, frozen=True):
-    """What the host offers to all jobs."""
+    """Tells what the host offers to all jobs for GPUDirect RDMA."""
 
     peermem: bool
     no_dma_buf: SourcedValue | None = None
@@ -125,6 +130,8 @@ class DirectHost(Record, frozen=True):
 
 
 class Views(Sample, frozen=True):
+    """Holds what each job's NCCL, HCCL and cuFile see."""
+
     collectives: tuple[Collectives, ...] = ()
     cufile: tuple[CuFile, ...] = ()
     topologies: tuple[TopologyFile, ...] = ()

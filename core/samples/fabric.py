@@ -1,4 +1,4 @@
-"""RDMA ports and network cards."""
+"""Defines the samples of RDMA ports and network cards."""
 
 from typing import Literal
 
@@ -9,6 +9,8 @@ DownReason = Literal["released", "parent unseen", "set down", "no subnet manager
 
 
 class RdmaPort(Record, frozen=True):
+    """Holds the state, traffic and error counters of one RDMA port."""
+
     name: str
     active: bool
     rate_gbps: float | None = None
@@ -26,7 +28,7 @@ class RdmaPort(Record, frozen=True):
     """Link layer and card. Ports of one kind are siblings."""
     device_id: int | None = None
     source: str = ""
-    """Where that is not sysfs."""
+    """Where it was read, if not from sysfs."""
     parent: str | None = None
     """For a virtual function, the PCI address of its physical function. A guest sees none."""
     down_because: DownReason | None = None
@@ -34,10 +36,14 @@ class RdmaPort(Record, frozen=True):
 
 
 class Rdma(Sample, frozen=True):
+    """Holds one reading of all RDMA ports."""
+
     ports: tuple[RdmaPort, ...] = ()
 
 
 class Nic(Record, frozen=True):
+    """Holds the traffic, drops and pauses of one network card."""
+
     name: str
     sent_bytes: int | None = None
     received_bytes: int | None = None
@@ -46,8 +52,10 @@ class Nic(Record, frozen=True):
     """Pause counters that rose, by their ethtool names; None if the NIC was not asked or has none."""
     link_events: dict[str, int] = {}
     source: str = ""
-    """A file."""
+    """The file that it was read from, if any."""
 
 
 class Nics(Sample, frozen=True):
+    """Holds one reading of all network cards."""
+
     nics: tuple[Nic, ...] = ()

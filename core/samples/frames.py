@@ -1,4 +1,4 @@
-"""The samples of one tick, and the mark of one that cannot be had."""
+"""Defines `Frame`, the batch of one tick's samples, and `Missing`, which stands for a sample that is unavailable."""
 
 from stallwatch.samples.cpus import Clocks, CpuLoad, IdleStates, Interrupts, Pressure
 from stallwatch.samples.devices import Gpus, KernelLog, Pci
@@ -13,7 +13,7 @@ from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Vo
 
 
 class Missing(Sample, frozen=True):
-    """Samples of type `kind` cannot be had, and the earlier ones no longer hold."""
+    """Says that samples of type `kind` are unavailable, and that the earlier ones no longer hold."""
 
     kind: str
     reason: str
@@ -58,7 +58,7 @@ AnySample = (
 
 
 class Frame(Record, frozen=True):
-    """The samples of one tick, or of one snapshot."""
+    """Holds the batch of samples of one tick, or of one snapshot."""
 
     time: float
     """Unix time. It only labels verdicts; every duration comes from `clock`."""

@@ -1,4 +1,4 @@
-"""Jobs, their ranks, and what their threads did and waited for."""
+"""Defines the samples of jobs, their ranks, and what their threads did and waited for."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from stallwatch.samples.records import Record, Sample
 
 
 class Ledger(Record, frozen=True):
-    """A thread's wall time, by what it did or waited for."""
+    """Splits a thread's wall time by what it did or waited for."""
 
     wall_s: float
     running_s: float = 0.0
@@ -20,12 +20,16 @@ class Ledger(Record, frozen=True):
 
     @property
     def other_s(self) -> float:
+        """Returns the wall time that no other field accounts for."""
         blocked_s = (self.disk_s or 0.0) + (self.memory_s or 0.0)
         return max(0.0, self.wall_s - self.running_s - self.cpu_wait_s - self.quota_s - blocked_s)
 
 
 class Holder(Record, frozen=True):
-    """A process outside the job that ran while a thread of the job waited. With no `pid`, it stands for several."""
+    """Names a process outside the job that held the CPU while a thread of the job waited for it.
+
+    With no `pid`, it stands for several processes.
+    """
 
     pid: int | None
     name: str
@@ -36,7 +40,7 @@ class Holder(Record, frozen=True):
 
 
 class Connection(Record, frozen=True):
-    """A TCP connection. The counts are of its whole life."""
+    """Describes a TCP connection. The counts cover its whole life."""
 
     accepted: bool
     received_bytes: int
@@ -57,7 +61,7 @@ WaitKind = Literal["accelerator", "disk", "file system", "network", "rank", "thr
 
 
 class Wait(Record, frozen=True):
-    """A part of the ledger's other time."""
+    """Explains a part of a ledger's `other_s`: what the thread waited for, and for how long."""
 
     kind: WaitKind
     wait_s: float
@@ -73,7 +77,7 @@ class Wait(Record, frozen=True):
 
 
 class Rank(Record, frozen=True):
-    """A rank, or one of its loaders."""
+    """Describes a rank, or one of its data loaders, in one interval."""
 
     pid: int
     name: str
@@ -100,15 +104,15 @@ class Rank(Record, frozen=True):
     behind_loaders: tuple[Holder, ...] = ()
     """The part of `own_wait_s` that was spent behind the processes that ranks have started, such as loaders."""
     busy_threads: int = 0
-    """Of its process."""
+    """The number of busy threads in its process."""
     workers: int = 0
     """The workers of its DataLoaders that ran."""
     written_bytes: int | None = None
-    """To files, by its process. It is read only if it holds an accelerator, or while others wait for it."""
+    """Bytes that its process wrote to files. Read only if it holds an accelerator, or while others wait for it."""
 
 
 class Loader(Record, frozen=True):
-    """A thread of the job that a critical thread waited for, directly or through others."""
+    """Describes a data loader: a thread of the job that a critical thread waited for, directly or through others."""
 
     thread: Rank
     waited_s: float
@@ -122,6 +126,8 @@ class Loader(Record, frozen=True):
 
 
 class Stack(Record, frozen=True):
+    """Holds one call stack of one thread, and how often it was seen."""
+
     pid: int
     tid: int
     name: str
@@ -134,7 +140,7 @@ class Stack(Record, frozen=True):
     python: tuple[str, ...] = ()
     """Outermost first, each as `name (folder/file.py:first line)`. A remark stands in square brackets."""
     line: int = 0
-    """Where it first stands in a file."""
+    """The line on which it first appears, if it was read from a file."""
     collection: int = 0
     """Tells the garbage collector's passes apart; 0 outside them, and odd for one over every generation."""
 
@@ -143,7 +149,7 @@ MaskSource = Literal["cpuset", "launcher", "job"]
 
 
 class Crowd(Record, frozen=True):
-    """Threads of one job that share an affinity mask and queue behind each other."""
+    """Describes threads of one job that share an affinity mask and queue behind each other."""
 
     cpus: str
     threads: int
@@ -154,7 +160,7 @@ class Crowd(Record, frozen=True):
 
 
 class Quota(Record, frozen=True):
-    """A CPU limit on a job's cgroup or on one of its ancestors."""
+    """Describes a CPU limit on a job's cgroup or on one of its ancestors."""
 
     cgroup: str
     limit_file: str
@@ -170,6 +176,8 @@ Origin = Literal["named", "accelerator", "framework", "busiest"]
 
 
 class Job(Record, frozen=True):
+    """Describes one job in one interval: its processes, ranks, limits and resource use."""
+
     id: str
     name: str
     """The script, module or program of its first rank."""
@@ -189,7 +197,7 @@ class Job(Record, frozen=True):
     io_bytes: int | None = None
     """Block I/O of its processes; read only where the ledger cannot see disk waits."""
     running_s: float | None = None
-    """Of all its threads."""
+    """The CPU time of all its threads."""
     resident_bytes: int | None = None
     part_of: str | None = None
     """For a named job, the id of the Slurm job or pod that it runs in."""
@@ -206,11 +214,13 @@ class Job(Record, frozen=True):
 
     @property
     def threads(self) -> list[Rank]:
-        """The critical threads and their loaders."""
+        """Returns the critical threads and their data loaders."""
         return [one for rank in self.ranks for one in (rank, *(loader.thread for loader in rank.loaders))]
 
 
 class Jobs(Sample, frozen=True):
+    """Holds all watched jobs in one interval."""
+
     jobs: tuple[Job, ...] = ()
     waiting: tuple[Stack, ...] | None = None
     """Where their threads were blocked, counted in microseconds. None if waits cannot be traced."""

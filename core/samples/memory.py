@@ -1,10 +1,10 @@
-"""Memory, its limits, and its NUMA nodes."""
+"""Defines the samples of memory, its limits, and its NUMA nodes."""
 
 from stallwatch.samples.records import Record, Sample
 
 
 class MemoryLimit(Record, frozen=True):
-    """A limit on a job's cgroup, or on an ancestor, that is used up."""
+    """Describes a memory limit that is used up, on a job's cgroup or on an ancestor."""
 
     job: str
     cgroup: str
@@ -12,17 +12,21 @@ class MemoryLimit(Record, frozen=True):
     limit_bytes: int
     used_bytes: int
     refault_bytes: int | None = None
-    """Read again after it was reclaimed, from files or from swap."""
+    """Bytes that were read again after they were reclaimed, from files or from swap."""
     stalled_s: float | None = None
     """The cgroup's own PSI."""
 
 
 class Ram(Record, frozen=True):
+    """Holds the node's total and available memory."""
+
     total_bytes: int
     available_bytes: int
 
 
 class Memory(Sample, frozen=True):
+    """Holds the node's memory use and reclaim activity."""
+
     ram: Ram | None = None
     """It may be a few ticks old."""
     events: dict[str, int] | None = None
@@ -40,6 +44,8 @@ FAR_DISTANCE = 20
 
 
 class NumaNode(Record, frozen=True):
+    """Holds one NUMA node's CPUs, memory and allocation counters."""
+
     node: int
     cpus: str = ""
     total_bytes: int | None = None
@@ -51,6 +57,8 @@ class NumaNode(Record, frozen=True):
 
 
 class Numa(Sample, frozen=True):
+    """Lists the NUMA nodes, and the node of each accelerator."""
+
     nodes: tuple[NumaNode, ...]
     accelerator_nodes: dict[str, int] = {}
     """By PCI address, for those whose node is known."""
@@ -58,10 +66,14 @@ class Numa(Sample, frozen=True):
 
 
 class Pages(Record, frozen=True):
+    """Tells on which NUMA nodes one process's memory lies."""
+
     pid: int
     bytes_by_node: dict[int, int]
     """Its private memory: an estimate, unless much of it lies far. Then it is exact, less what is interleaved."""
 
 
 class Placement(Sample, frozen=True):
+    """Holds the NUMA locality of each rank's memory."""
+
     ranks: tuple[Pages, ...] = ()

@@ -1,4 +1,4 @@
-"""Sampled stacks, and the IOMMU, whose cost shows in them."""
+"""Defines the samples of profilers, and of the IOMMU, whose overhead shows in profiles."""
 
 from stallwatch.samples.devices import Cmdqv
 from stallwatch.samples.jobs import Stack
@@ -6,7 +6,7 @@ from stallwatch.samples.records import Record, Sample
 
 
 class Profile(Sample, frozen=True):
-    """Samples of CPUs that were not idle."""
+    """Holds the stacks that were sampled on CPUs that were not idle."""
 
     hz: float
     stacks: tuple[Stack, ...] = ()
@@ -20,16 +20,18 @@ class Profile(Sample, frozen=True):
 
 
 class Spied(Sample, frozen=True):
-    """Python stacks from py-spy, for where the kernel cannot read them."""
+    """Holds Python stacks from py-spy, for where the kernel cannot read them."""
 
     hz: float
     stacks: tuple[Stack, ...] = ()
-    """Of running threads."""
+    """The stacks of running threads."""
     anywhere: tuple[Stack, ...] = ()
-    """Of ranks that wait for other threads, running or not."""
+    """The stacks of ranks that wait for other threads, running or not."""
 
 
 class Iommu(Sample, frozen=True):
+    """Tells how the IOMMU is configured."""
+
     groups: dict[str, int]
     """The number of groups of each type: `DMA` is strict, `DMA-FQ` lazy."""
     cmdqv: Cmdqv | None = None
@@ -37,21 +39,21 @@ class Iommu(Sample, frozen=True):
 
 
 class Burst(Record, frozen=True):
-    """A moment in which every call of one function was timed. The timing's own cost is taken off."""
+    """Holds a short window in which every call of one function was timed. The timing's overhead is subtracted."""
 
     function: str
     span_s: float
     busy_s: float
-    """Of all CPUs."""
+    """The busy time of all CPUs."""
     calls: int
     spent_s: float
     by_thread_s: dict[int, float] = {}
     frames: tuple[str, ...] = ()
-    """Of one call."""
+    """The stack of one of the calls."""
 
 
 class Invalidations(Sample, frozen=True):
-    """The latest bursts of timing the IOMMU's wait, under a load like the present one; none while devices idle."""
+    """Holds the latest timings of the IOMMU's wait under a load like the present one; none while devices idle."""
 
     bursts: tuple[Burst, ...] = ()
     loaded: bool = False

@@ -1,13 +1,15 @@
-"""The bases of the stored types."""
+"""Defines the base classes of the stored types."""
 
 from msgspec import Struct
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """Base of every stored type. They are frozen and make no cycles, so the garbage collector leaves them out."""
+    """Is the base of every stored type. Records are frozen and make no cycles, so the garbage collector skips them."""
 
 
 class Sample(Record, frozen=True, kw_only=True, tag=True):
+    """Is the base of every sample. The name of a subclass is stored as its tag, so it must never change."""
+
     source: str = ""
     """Where the figures come from: a tracepoint, a file."""
     clock: float = 0.0

@@ -1,18 +1,20 @@
-"""How the host is tuned."""
+"""Defines the sample of the host's tuning settings."""
 
 from stallwatch.samples.records import Record, Sample
 
 
 class NvmeQueue(Record, frozen=True):
+    """Holds the queue settings of one NVMe disk."""
+
     disk: str
     scheduler: str | None = None
     requests: int | None = None
     tags: int | None = None
-    """The most that the drive takes."""
+    """The most requests that the drive takes at once."""
 
 
 class Link(Record, frozen=True):
-    """A physical interface that is up."""
+    """Describes a physical network interface that is up."""
 
     name: str
     mtu: int
@@ -21,6 +23,8 @@ class Link(Record, frozen=True):
 
 
 class Settings(Sample, frozen=True):
+    """Holds the host's settings for NVMe queues, network links, socket buffers and huge pages."""
+
     queues: tuple[NvmeQueue, ...] = ()
     links: tuple[Link, ...] = ()
     socket_buffers: dict[str, int] = {}

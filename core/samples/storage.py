@@ -1,4 +1,4 @@
-"""Disks, their limits and health, file systems and arrays."""
+"""Defines the samples of disks, their limits and health, file systems and RAID arrays."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from stallwatch.samples.records import Record, Sample
 
 
 class Transfers(Record, frozen=True):
-    """Completed reads or writes."""
+    """Sums up completed reads, or completed writes."""
 
     requests: int = 0
     size_bytes: int = 0
@@ -16,6 +16,8 @@ class Transfers(Record, frozen=True):
 
 
 class Issuer(Record, frozen=True):
+    """Sums up the requests that one process issued to a disk."""
+
     pid: int
     name: str
     requests: int
@@ -27,6 +29,8 @@ class Issuer(Record, frozen=True):
 
 
 class Writer(Record, frozen=True):
+    """Tells how many bytes of the page cache one process dirtied."""
+
     pid: int
     name: str
     size_bytes: int
@@ -36,6 +40,8 @@ DiskClass = Literal["nvme", "ssd", "hdd", "virtual"]
 
 
 class Disk(Record, frozen=True):
+    """Holds one disk's requests in one interval."""
+
     name: str
     kind: DiskClass
     model: str = ""
@@ -45,7 +51,7 @@ class Disk(Record, frozen=True):
     """Time with a request in flight."""
     issuers: tuple[Issuer, ...] = ()
     usual_read_s: float | None = None
-    """Its read latency so far, under loads like this one."""
+    """Its baseline read latency, under loads like this one."""
 
     @property
     def requests(self) -> int:
@@ -61,7 +67,7 @@ class Disk(Record, frozen=True):
 
 
 class Disks(Sample, frozen=True):
-    """The disks that completed a request; stacked devices are seen through their members."""
+    """Lists the disks that completed a request. Stacked devices are seen through their members."""
 
     disks: tuple[Disk, ...] = ()
     idle: tuple[str, ...] = ()
@@ -75,7 +81,7 @@ IoUnit = Literal["riops", "wiops", "rbps", "wbps"]
 
 
 class IoLimit(Record, frozen=True):
-    """A limit on a job's cgroup, or on an ancestor, for one device."""
+    """Describes an I/O limit for one device, on a job's cgroup or on an ancestor."""
 
     job: str
     cgroup: str
@@ -91,6 +97,8 @@ class IoLimit(Record, frozen=True):
 
 
 class IoLimits(Sample, frozen=True):
+    """Lists the I/O limits that apply to jobs."""
+
     limits: tuple[IoLimit, ...] = ()
     unreadable_jobs: tuple[str, ...] = ()
     weighted: bool = False
@@ -98,6 +106,8 @@ class IoLimits(Sample, frozen=True):
 
 
 class Smart(Record, frozen=True):
+    """Holds figures from an NVMe drive's SMART log."""
+
     warnings: int
     """The bits of the log's critical warning."""
     used_pct: int
@@ -107,7 +117,7 @@ class Smart(Record, frozen=True):
 
 
 class Drive(Record, frozen=True):
-    """An NVMe controller."""
+    """Holds the temperature and health of an NVMe controller."""
 
     name: str
     source: str
@@ -120,11 +130,13 @@ class Drive(Record, frozen=True):
 
 
 class Drives(Sample, frozen=True):
+    """Lists the NVMe controllers."""
+
     drives: tuple[Drive, ...] = ()
 
 
 class Volume(Record, frozen=True):
-    """A writable file system on a local device, other than the system's own."""
+    """Describes a writable file system on a local device, other than the system's own."""
 
     mount: str
     device: str
@@ -134,11 +146,13 @@ class Volume(Record, frozen=True):
 
 
 class Volumes(Sample, frozen=True):
+    """Lists the local file systems."""
+
     volumes: tuple[Volume, ...] = ()
 
 
 class Mount(Record, frozen=True):
-    """The requests that an NFS or Lustre client completed."""
+    """Sums up the requests that an NFS or Lustre client completed on one mount."""
 
     path: str
     system: str
@@ -153,12 +167,14 @@ class Mount(Record, frozen=True):
 
 
 class Mounts(Sample, frozen=True):
-    """On a live node, read only while a job waits for one."""
+    """Lists the network mounts. On a live node, they are read only while a job waits for one."""
 
     mounts: tuple[Mount, ...] = ()
 
 
 class RaidArray(Record, frozen=True):
+    """Holds the state of one software RAID array, and the progress of its sync."""
+
     name: str
     source: str
     level: str = ""
@@ -178,4 +194,6 @@ class RaidArray(Record, frozen=True):
 
 
 class Raid(Sample, frozen=True):
+    """Lists the software RAID arrays."""
+
     arrays: tuple[RaidArray, ...] = ()

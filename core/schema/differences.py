@@ -1,4 +1,4 @@
-"""The JSON of `diff`: fields are only ever added."""
+"""Defines the JSON of `diff`. Fields are only ever added."""
 
 from typing import Literal
 
@@ -8,15 +8,19 @@ from stallwatch.schema.verdicts import Period
 
 
 class Side(Struct, frozen=True):
+    """Describes one of the two things that are compared."""
+
     name: str
     host: str
     time: str
     period: Period | None
     job: str | None
-    """The one whose ledger is compared."""
+    """The job whose ledger is compared."""
 
 
 class Change(Struct, frozen=True):
+    """Describes one difference between the two sides."""
+
     kind: Literal["verdict", "configuration", "signal", "ledger", "frame"]
     name: str
     a: str | float | None
@@ -25,6 +29,8 @@ class Change(Struct, frozen=True):
 
 
 class Difference(Struct, frozen=True, kw_only=True):
+    """Holds the whole result of `diff`."""
+
     schema: int = 1
     a: Side
     b: Side

@@ -1,4 +1,4 @@
-"""The JSON of `fleet`: fields are only ever added."""
+"""Defines the JSON of `fleet`, and writes node names as node sets. Fields are only ever added."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\.\D.*|\D*)")
 
 
 def _ranges(numbers: list[str]) -> Iterable[str]:
-    """Each keeps one width, so that 09 and 10 join, and 9 and 10, but not 9 and 010."""
+    """Yields runs of consecutive numbers. Each run keeps one width: 09 and 10 join, and 9 and 10, but not 9 and 010."""
     padded = {len(text) for text in numbers if text[0] == "0" and len(text) > 1}
     ordered = sorted((len(text) if len(text) in padded else 0, int(text), text) for text in numbers)
     for _, run in groupby(enumerate(ordered), key=lambda row: (row[1][0], row[1][1] - row[0])):
@@ -23,9 +23,10 @@ def _ranges(numbers: list[str]) -> Iterable[str]:
 
 
 def fold(names: Iterable[str], *, suffixes: bool = True) -> str:
-    """`gpu[001-003,007]`. ClusterShell's own folding takes quadratic time on names with two numbers.
+    """Returns the names as a node set, such as `gpu[001-003,007]`.
 
-    Slurm before 23.11 takes nothing after a bracket.
+    ClusterShell's own folding takes quadratic time on names with two numbers. Without `suffixes`, nothing follows a
+    bracket, as Slurm before 23.11 requires.
     """
     groups: dict[tuple[str, str], list[str]] = {}
     for name in set(names):
@@ -40,21 +41,25 @@ def fold(names: Iterable[str], *, suffixes: bool = True) -> str:
 
 
 class Nodes(Struct, frozen=True, kw_only=True):
+    """Holds a set of nodes, both folded and as a list."""
+
     nodeset: str
     nodes: tuple[str, ...]
 
 
 class Group(Nodes, frozen=True, kw_only=True):
-    """Nodes with the same finding."""
+    """Groups the nodes that have the same finding."""
 
     case: str
     worst: str
-    """The node that `verdict` is of."""
+    """The node that `verdict` comes from."""
     verdict: Verdict
     least_share: float | None
 
 
 class Odd(Nodes, frozen=True, kw_only=True):
+    """Groups the nodes that differ from their peers in one setting or signal."""
+
     kind: Literal["configuration", "signal"]
     name: str
     value: str | float | None
@@ -63,24 +68,30 @@ class Odd(Nodes, frozen=True, kw_only=True):
 
 
 class Remark(Nodes, frozen=True, kw_only=True):
+    """Groups the nodes to which one remark applies."""
+
     reason: str
 
 
 class JobNode(Struct, frozen=True, kw_only=True):
+    """Holds a job's figures on one of its nodes."""
+
     node: str
     ledger: LedgerShares | None
     waits: float | None
-    """For the other nodes or its accelerator, in the rank that waits least."""
+    """The share of the time spent waiting for other nodes or the accelerator, in the rank that waits least."""
     sm_active: float | None
-    """Of its busiest accelerator."""
+    """The SM activity of its busiest accelerator."""
     sm_mhz: float | None
-    """Of its slowest one."""
+    """The clock of its slowest accelerator."""
     bytes_per_s: float | None
     link_share: float | None
-    """Of the rate of its fullest RDMA port."""
+    """The share of the link's rate in use, on its fullest RDMA port."""
 
 
 class FleetJob(Struct, frozen=True, kw_only=True):
+    """Describes one job across its nodes, and names its straggler."""
+
     id: str
     summary: str
     straggler: Verdict | None
@@ -92,13 +103,15 @@ class FleetJob(Struct, frozen=True, kw_only=True):
 
 
 class Fleet(Struct, frozen=True, kw_only=True):
+    """Holds the whole result of `fleet`."""
+
     schema: int = 1
     summary: str
     time: str | None
-    """Of the median answer."""
+    """The time of the median answer."""
     answered: int
     healthy: Nodes
-    """They answered in time, with no stall or risk, and stand out in nothing."""
+    """The nodes that answered in time, with no stall or risk, and stand out in nothing."""
     groups: tuple[Group, ...]
     odd: tuple[Odd, ...]
     unanswered: tuple[Remark, ...]
@@ -106,26 +119,28 @@ class Fleet(Struct, frozen=True, kw_only=True):
     job: FleetJob | None
 
     def exit_status(self) -> int:
-        """That of `check`, where 5 is for nodes whose state is unknown."""
+        """Returns the exit status as `check` would, with 5 for nodes whose state is unknown."""
         alarms = [group.verdict for group in self.groups if group.verdict.alarming]
         if alarms or (self.job and self.job.straggler):
             return 4 if any(verdict.drain for verdict in alarms) else 3
         return 5 if self.unanswered or (self.job and not self.job.settled) else 0
 
 
-class Named(TypedDict):
+class NodesFields(TypedDict):
+    """Holds the fields of `Nodes`, to pass as keyword arguments."""
+
     nodeset: str
     nodes: tuple[str, ...]
 
 
-def named(names: Iterable[str]) -> Named:
-    """The fields of `Nodes`."""
+def named(names: Iterable[str]) -> NodesFields:
+    """Returns the fields of `Nodes` for these node names."""
     nodes = tuple(sorted(set(names)))
     return {"nodeset": fold(nodes), "nodes": nodes}
 
 
 def remarks_of(reasons: Iterable[tuple[str, str]]) -> tuple[Remark, ...]:
-    """Of pairs of a node and a reason."""
+    """Groups pairs of a node and a reason into one remark for each reason."""
     by_reason: dict[str, list[str]] = {}
     for node, reason in reasons:
         by_reason.setdefault(reason, []).append(node)

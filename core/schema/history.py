@@ -1,4 +1,4 @@
-"""What the store keeps beside the samples. As with those, a field is only ever added, with a default."""
+"""Defines what the store keeps beside the samples. A field is only ever added, with a default."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from stallwatch.schema.verdicts import Answer, Verdict
 
 
 class Coverage(Record, frozen=True):
-    """How far a case could be judged."""
+    """Tells how far a case could be checked."""
 
     state: Literal["checked", "not applicable", "idle", "unchecked"]
     reason: str = ""
@@ -17,23 +17,23 @@ class Coverage(Record, frozen=True):
 
 
 class Backdated(Record, frozen=True):
-    """A part of a loss that fell in an earlier tick than the one that found it, as when a verdict opens."""
+    """Holds a part of a loss that fell in an earlier tick than the one that found it, as when a verdict opens."""
 
     clock: float
-    """Of the earlier tick's frame."""
+    """The clock of the earlier tick's frame."""
     lost_s: float
 
 
 class Tick(Record, frozen=True):
-    """A frame, and what was said of it at the time."""
+    """Holds one tick's samples, with the verdicts and the coverage that were given at the time."""
 
     frame: Frame
     verdicts: tuple[Verdict, ...] = ()
-    """The open ones, and those that have just closed."""
+    """The open verdicts, and those that have just closed."""
     lost_s: dict[str, float] = {}
     """By verdict, what this tick added to its cost."""
     sight: dict[str, Coverage] = {}
-    """By case, where it differs from the tick before. A segment's first tick has them all."""
+    """The coverage by case, where it differs from the tick before. A segment's first tick has every case."""
     carried: tuple[AnySample, ...] = ()
     """In a segment's first tick, the earlier samples that still hold, so that it can be read by itself."""
     backdated: dict[str, tuple[Backdated, ...]] = {}
@@ -41,7 +41,7 @@ class Tick(Record, frozen=True):
 
 
 class VerdictSpan(Record, frozen=True):
-    """A verdict's part in a stretch of time."""
+    """Tells when a verdict was open within a stretch of time, and how much time was lost to it there."""
 
     id: str
     first_time: float
@@ -55,7 +55,7 @@ class VerdictSpan(Record, frozen=True):
 
 
 class Series(Record, frozen=True):
-    """One figure's means. The values run parallel to the digest's `times`."""
+    """Holds one figure's means over time. The values run parallel to the digest's `times`."""
 
     name: str
     subject: str
@@ -66,7 +66,10 @@ NameKind = Literal["host", "job", "pod", "process", "path", "serial"]
 
 
 class Digest(Record, frozen=True):
-    """A stretch of ticks in brief. It is all that stays of calm times, and all that a long report reads."""
+    """Summarises a stretch of ticks.
+
+    It is all that is retained of healthy periods, and all that a long report reads.
+    """
 
     first_time: float
     last_time: float
@@ -84,4 +87,4 @@ class Digest(Record, frozen=True):
     members: dict[str, tuple[int, ...]] = {}
     """Each job's processes."""
     names: dict[str, NameKind] = {}
-    """Those that the answer's sentences may hold, for `export --redact`."""
+    """The names that the answer's sentences may hold, for `export --redact`."""

@@ -1,4 +1,4 @@
-"""The JSON of `place`: fields are only ever added."""
+"""Defines the JSON of `place`. Fields are only ever added."""
 
 from msgspec import Struct
 
@@ -7,9 +7,11 @@ from stallwatch.schema.resources import Amounts
 
 
 class Choice(Struct, frozen=True, kw_only=True):
+    """Describes a node on which the job fits."""
+
     node: str
     left: Amounts
-    """Once the job runs there."""
+    """What is free once the job runs there."""
     stranded_gpus: float
     """Those of the free GPUs that future jobs could then not use, for want of something else."""
     stranded_before: float
@@ -17,6 +19,8 @@ class Choice(Struct, frozen=True, kw_only=True):
 
 
 class Refusal(Struct, frozen=True, kw_only=True):
+    """Tells why a node cannot take the job."""
+
     node: str
     dimension: str | None
     """Where it falls furthest short. Null for a node that is refused whatever the job."""
@@ -28,10 +32,12 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
 
 class Placement(Struct, frozen=True, kw_only=True):
+    """Holds the whole result of `place`."""
+
     schema: int = 1
     summary: str
     time: str | None
-    """Of the median answer."""
+    """The time of the median answer."""
     need: Amounts
     nodelist: str | None
     """For sbatch. Null if too few nodes fit."""

@@ -1,4 +1,7 @@
-"""What a node has room for, and what a job takes. Public JSON: fields are only ever added."""
+"""Defines a node's headroom and a job's needs, and parses and prints their amounts.
+
+The types are public JSON: fields are only ever added.
+"""
 
 import re
 from typing import Literal
@@ -28,17 +31,22 @@ _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\+?\d\d?)?|\.\d+) *(?:(%)|([kKmMgG
 
 
 class Headroom(Struct, frozen=True, kw_only=True):
+    """Holds a node's capacity in one dimension, and how much of it is used and free."""
+
     capacity: float
     used: float
     free: float
     basis: Literal["counted", "rated", "measured", "configured", "assumed"]
-    """Of the capacity."""
+    """How the capacity is known."""
     lowered_by: tuple[str, ...] = ()
-    """The cases for which the capacity is less than that."""
+    """The cases whose verdicts lower the capacity."""
 
 
 def parse_amount(dimension: str, text: str) -> float:
-    """Sizes go by 1024 unless they end in kB, MB and so on, as in Slurm; rates by 1000 unless they have an i."""
+    """Parses an amount into the dimension's unit. Raises `ValueError` with a message for the user.
+
+    Sizes go by 1024, as in Slurm, unless they end in kB, MB and so on. Rates go by 1000 unless they have an i.
+    """
     unit, match = UNITS[dimension], _AMOUNT.fullmatch(text.strip())
     number, percent, prefix, binary, base, per_s = match.groups("") if match else ("",) * 6
     if unit in ("cores", "GPUs"):
@@ -67,7 +75,7 @@ def refuse_unsure_rate(dimension: str, text: str) -> None:
 
 
 def parse_amounts(text: str) -> Amounts:
-    """`gpus=8,ram=64GiB`."""
+    """Parses a list of amounts such as `gpus=8,ram=64GiB`."""
     amounts: Amounts = {}
     for item in filter(None, map(str.strip, text.split(","))):
         given, sign, value = item.partition("=")
@@ -84,7 +92,7 @@ def parse_amounts(text: str) -> Amounts:
 
 
 def amount_text(dimension: str, amount: float) -> str:
-    """As `parse_amount` reads it."""
+    """Formats an amount so that `parse_amount` can read it back."""
     if UNITS[dimension] == "bytes":
         return size(round(amount)).replace(" ", "")
     if UNITS[dimension] == "bytes a second":

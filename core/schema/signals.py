@@ -1,4 +1,4 @@
-"""The key figures behind an answer, as `top` shows them and `check --json` carries them.
+"""Defines the key figures behind an answer, as `top` shows them and `check --json` carries them.
 
 These are public JSON, unlike the samples that they are made from: fields are only ever added.
 """
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class LedgerShares(Struct, frozen=True):
-    """Parts of the critical threads' wall time. They add up to 1; what is unknown is inside `other`."""
+    """Splits the critical threads' wall time into shares. They add up to 1; what is unknown is inside `other`."""
 
     running: float
     cpu_wait: float
@@ -36,7 +36,7 @@ LEDGER_PARTS = {
 
 
 class LedgerDetail(Struct, frozen=True):
-    """What lies inside one part of a ledger: a disk, a peer, the kernel, what the awaited threads do."""
+    """Breaks down one part of a ledger: by disk, by peer, the kernel, or what the awaited threads do."""
 
     part: str
     name: str
@@ -46,6 +46,8 @@ class LedgerDetail(Struct, frozen=True):
 
 
 class RankSignal(Struct, frozen=True):
+    """Holds the figures of one rank."""
+
     pid: int
     tid: int
     name: str
@@ -66,6 +68,8 @@ def rank_label(number: int | None, pid: int | str) -> str:
 
 
 class JobSignal(Struct, frozen=True):
+    """Holds the figures of one job: its ledger, its ranks, its lost time and its resource use."""
+
     id: str
     name: str
     origin: str
@@ -91,24 +95,32 @@ class JobSignal(Struct, frozen=True):
 
 
 class SymbolSignal(Struct, frozen=True):
+    """Tells how much CPU time one kernel function takes."""
+
     symbol: str
     share: float
-    """Of the samples of busy CPUs."""
+    """Its share of the samples of busy CPUs."""
 
 
 class KernelSignal(Struct, frozen=True):
+    """Holds the kernel's share of busy CPU time, and its hottest functions."""
+
     samples: int
     share: float
     symbols: tuple[SymbolSignal, ...]
 
 
 class CpuSignal(Struct, frozen=True):
+    """Holds each CPU's busy and stolen share of the time."""
+
     cpus: tuple[int, ...]
     busy: tuple[float, ...]
     steal: tuple[float, ...]
 
 
 class ClockSignal(Struct, frozen=True):
+    """Holds each CPU's frequency, and the median of the busy ones."""
+
     cpus: tuple[int, ...]
     mhz: tuple[int | None, ...]
     busy_mhz: int | None
@@ -117,6 +129,8 @@ class ClockSignal(Struct, frozen=True):
 
 
 class NumaSignal(Struct, frozen=True):
+    """Holds one NUMA node's memory, and the share of allocations that missed it."""
+
     node: int
     cpus: str
     total_bytes: int | None
@@ -125,6 +139,8 @@ class NumaSignal(Struct, frozen=True):
 
 
 class LatencySignal(Struct, frozen=True):
+    """Holds the count, size and latency of a disk's reads or writes."""
+
     requests: int
     size_bytes: int
     mean_ms: float
@@ -134,6 +150,8 @@ class LatencySignal(Struct, frozen=True):
 
 
 class IssuerSignal(Struct, frozen=True):
+    """Sums up one process's requests to a disk."""
+
     pid: int
     name: str
     requests: int
@@ -141,6 +159,8 @@ class IssuerSignal(Struct, frozen=True):
 
 
 class DiskSignal(Struct, frozen=True):
+    """Holds one disk's throughput, queue depth and latency."""
+
     name: str
     iops: float | None
     bytes_per_s: float | None
@@ -151,6 +171,8 @@ class DiskSignal(Struct, frozen=True):
 
 
 class RaidSignal(Struct, frozen=True):
+    """Holds the state of one RAID array."""
+
     name: str
     level: str
     action: str
@@ -159,6 +181,8 @@ class RaidSignal(Struct, frozen=True):
 
 
 class PortSignal(Struct, frozen=True):
+    """Holds the traffic and events of one RDMA port or NIC."""
+
     name: str
     active: bool
     rate_gbps: float | None
@@ -168,6 +192,8 @@ class PortSignal(Struct, frozen=True):
 
 
 class SliceSignal(Struct, frozen=True):
+    """Holds the figures of one MIG instance."""
+
     name: str
     memory_bytes: int | None
     used_bytes: int | None
@@ -176,6 +202,8 @@ class SliceSignal(Struct, frozen=True):
 
 
 class GpuSignal(Struct, frozen=True, kw_only=True):
+    """Holds the latest reading of one accelerator."""
+
     address: str
     index: int | None
     name: str
@@ -203,6 +231,8 @@ class GpuSignal(Struct, frozen=True, kw_only=True):
 
 
 class NeighbourSignal(Struct, frozen=True):
+    """Names the NIC or drive that is nearest to a GPU in the PCI tree."""
+
     address: str
     name: str
     path: str
@@ -210,6 +240,8 @@ class NeighbourSignal(Struct, frozen=True):
 
 
 class PciSignal(Struct, frozen=True, kw_only=True):
+    """Holds one PCI device's link and its place in the tree."""
+
     address: str
     role: str
     name: str
@@ -228,7 +260,10 @@ class PciSignal(Struct, frozen=True, kw_only=True):
 
 
 class Signals(Struct, frozen=True, kw_only=True):
-    """A source that cannot be read is null, and `missing` gives the reason under the same name."""
+    """Holds all the signals of an answer.
+
+    A source that cannot be read is null, and `missing` gives the reason under the same name.
+    """
 
     span_s: float | None = None
     jobs: tuple[JobSignal, ...] | None = None

@@ -1,4 +1,4 @@
-"""How the daemon and its probes are doing. Public JSON: fields are only ever added."""
+"""Defines the status of the daemon and its probes. It is public JSON: fields are only ever added."""
 
 from typing import Literal
 
@@ -8,12 +8,14 @@ ProbeState = Literal["starting", "ok", "limited", "absent", "unavailable", "fail
 
 
 class ProbeStatus(Struct, frozen=True, kw_only=True):
+    """Tells the state and the overhead of one probe."""
+
     name: str
     state: ProbeState
     loader: str | None = None
     interval_s: float
     cpu_share: float | None = None
-    """Of one core, spent reading it."""
+    """The share of one core that is spent reading it."""
     dropped: int = 0
     """Events that found a kernel map full."""
     reason: str | None = None
@@ -21,6 +23,8 @@ class ProbeStatus(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """Tells the state and the overhead of the daemon, with its store and its probes."""
+
     schema: int = 1
     host: str
     version: str

@@ -1,4 +1,4 @@
-"""Verdicts and the answer that holds them. These are the public JSON: fields are only ever added."""
+"""Defines verdicts and the answer that holds them. These are the public JSON: fields are only ever added."""
 
 import re
 from collections.abc import Iterable
@@ -26,6 +26,8 @@ def unix_time(iso: str) -> float:
 
 
 class Evidence(Struct, frozen=True):
+    """Holds one measured fact behind a verdict, and where it was read."""
+
     name: str
     value: float | str
     unit: str
@@ -33,7 +35,7 @@ class Evidence(Struct, frozen=True):
 
 
 class Lost(Struct, frozen=True):
-    """What the job would get back without the cause, over the verdict's whole period."""
+    """Tells what the job would get back without the cause, over the verdict's whole period."""
 
     share: float
     seconds: float
@@ -58,7 +60,7 @@ class Silence(Struct, frozen=True, kw_only=True):
 
 
 class Pin(Struct, frozen=True, kw_only=True):
-    """A part of the history that stays, whatever its age and the budget."""
+    """Marks a part of the history that is retained, whatever its age and the store's budget."""
 
     id: str
     reason: str
@@ -68,6 +70,8 @@ class Pin(Struct, frozen=True, kw_only=True):
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
+    """Reports one cause: what it affects, what it costs, the evidence and the remedy."""
+
     id: str
     case: str
     kind: Kind
@@ -99,20 +103,24 @@ class Verdict(Struct, frozen=True, kw_only=True):
 
     @property
     def alarming(self) -> bool:
-        """A stall or risk that nobody has accepted."""
+        """Tells whether it is a stall or a risk that nobody has silenced."""
         return self.kind != "note" and self.silenced is None
 
 
 def worst_first(verdicts: Iterable[Verdict]) -> tuple[Verdict, ...]:
-    def rank(verdict: Verdict) -> tuple[object, ...]:
+    """Sorts verdicts: alarming ones first, then open ones, drains, stalls before risks, and larger losses."""
+
+    def severity(verdict: Verdict) -> tuple[object, ...]:
         share = verdict.lost.share if verdict.lost else 0.0
         kind = ("stall", "risk", "note").index(verdict.kind)
         return (not verdict.alarming, verdict.state != "open", not verdict.drain, kind, -share, verdict.subject)
 
-    return tuple(sorted(verdicts, key=rank))
+    return tuple(sorted(verdicts, key=severity))
 
 
 class Unchecked(Struct, frozen=True):
+    """Tells why a case was neither confirmed nor ruled out."""
+
     case: str
     reason: str
     enable: str | None = None
@@ -122,7 +130,7 @@ class Unchecked(Struct, frozen=True):
 
 
 class Input(Struct, frozen=True):
-    """What `analyze` found in a file. One file may hold several kinds."""
+    """Tells what `analyze` found in a file. One file may hold several kinds."""
 
     path: str
     kind: str
@@ -130,12 +138,14 @@ class Input(Struct, frozen=True):
 
 
 class Skipped(Struct, frozen=True):
+    """Names a file that `analyze` did not read, and why."""
+
     path: str
     reason: str
 
 
 class Break(Struct, frozen=True):
-    """Where a history does not run on: from the last time before it to the first after, as the clock then read."""
+    """Marks a break in a history, from the last time before it to the first after, as the clock then read."""
 
     kind: Literal["gap", "reboot", "clock step", "damage"]
     since: str
@@ -143,7 +153,7 @@ class Break(Struct, frozen=True):
 
 
 class Period(Struct, frozen=True, kw_only=True):
-    """The part of a history that an answer is on."""
+    """Describes the part of a history that an answer covers."""
 
     since: str
     until: str
@@ -154,7 +164,7 @@ class Period(Struct, frozen=True, kw_only=True):
 
 
 class Answer(Struct, frozen=True, kw_only=True):
-    """Every case ends in one of the four lists."""
+    """Holds the verdicts and signals of one node. Every case is in one of the four lists."""
 
     schema: int = 1
     host: str
@@ -173,22 +183,22 @@ class Answer(Struct, frozen=True, kw_only=True):
     headroom: dict[str, Headroom] = {}
     """By dimension. One that is unknown is absent."""
     version: str | None = None
-    """Of the stallwatch that gave it."""
+    """The version of stallwatch that gave it."""
     shedding: str | None = None
     """What the daemon left out to keep to its budget."""
 
     @property
     def unjudged(self) -> tuple[Unchecked, ...]:
-        """The entries of `unchecked` that could not be judged."""
+        """Returns the entries of `unchecked` that could not be judged."""
         return tuple(entry for entry in self.unchecked if not entry.explained_by)
 
     @property
     def explained(self) -> tuple[Unchecked, ...]:
-        """The entries of `unchecked` that another case's verdict explains."""
+        """Returns the entries of `unchecked` that another case's verdict explains."""
         return tuple(entry for entry in self.unchecked if entry.explained_by)
 
     def exit_status(self, require: Iterable[str] = ()) -> int:
-        """0 healthy, 3 a stall or risk, 4 one that warrants a drain, 5 a required case is unchecked."""
+        """Returns 0 if healthy, 3 for a stall or risk, 4 if one warrants a drain, 5 if a required case is unchecked."""
         alarms = [verdict for verdict in self.verdicts if verdict.alarming]
         if alarms:
             return 4 if any(verdict.drain for verdict in alarms) else 3
@@ -202,11 +212,11 @@ def without_share(summary: str) -> str:
 
 
 def brief(answer: Answer) -> str:
-    """One short line, for a scheduler's reason field. Everybody can read that, so it names no job or process."""
+    """Returns one short line for a scheduler's reason field. Everybody can read that, so it names no job or process."""
     if not (alarms := [verdict for verdict in answer.verdicts if verdict.alarming]):
         return f"No stall or risk; {len(answer.ruled_out)} cases ruled out, {len(answer.unjudged)} unchecked"
     first = alarms[0]
     where = f" on {printable(first.subject)[:80]}" if first.drain else ""
     cost = f"costs {first.lost.share:.0%}" if first.lost else "risk"
-    more = f", and {len(alarms) - 1} more" * (len(alarms) > 1)
+    more = f", and {len(alarms) - 1} more" if len(alarms) > 1 else ""
     return f"{first.case}{where} ({cost}, verdict {first.id}){more}"

@@ -1,1 +1,1 @@
-"""Small helpers that every layer uses: CPU lists, histograms, ids, profiles, times and durations."""
+"""Holds the small helpers that every layer uses: CPU lists, histograms, ids, profiles, times and durations."""

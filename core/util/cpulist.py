@@ -1,4 +1,4 @@
-"""The kernel's list format for CPUs and NUMA nodes: `0-3,8`."""
+"""Parses and formats the kernel's lists of CPUs and NUMA nodes, such as `0-3,8`."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -8,7 +8,7 @@ MAX_CPUS = 1 << 16
 
 @lru_cache(maxsize=256)
 def parse_cpulist(text: str) -> frozenset[int]:
-    """The numbers in a list; empty for anything else, such as the kernel's `(null)`."""
+    """Returns the numbers in a list, or none for any other text, such as the kernel's `(null)`."""
     runs = []
     for part in text.strip().split(","):
         first, _, last = part.strip().partition("-")
@@ -29,9 +29,9 @@ def format_cpulist(cpus: Iterable[int]) -> str:
 
 
 format_mask = lru_cache(maxsize=256)(format_cpulist)
-"""For a frozenset that comes again and again."""
+"""A cached `format_cpulist`, for a frozenset that comes again and again."""
 
 
 def name_cpus(cpulist: str) -> str:
-    """`CPU 3` or `CPUs 0-3`, for a sentence."""
+    """Returns `CPU 3` or `CPUs 0-3`, for a sentence."""
     return f"CPU {cpulist}" if cpulist.isdecimal() else f"CPUs {cpulist}"

@@ -1,4 +1,4 @@
-"""Latency histograms, as `block.bpf.c` counts them: eight buckets to each doubling of nanoseconds.
+"""Works on latency histograms as `block.bpf.c` counts them: eight buckets to each doubling of nanoseconds.
 
 A histogram maps a bucket's index to its count. A bucket is at most an eighth as wide as its lower edge.
 """
@@ -22,7 +22,7 @@ def merge(histograms: Iterable[Mapping[int, int]]) -> dict[int, int]:
 
 
 def quantile_s(histogram: Mapping[int, int], share: float) -> float | None:
-    """The latency that `share` of the requests stayed under; None with no requests."""
+    """Returns the latency that `share` of the requests stayed under, or None with no requests."""
     remaining = share * sum(histogram.values())
     for bucket, requests in sorted(histogram.items()):
         if requests and remaining <= requests:

@@ -21,7 +21,7 @@ _YEARS_TO_TRY = 8
 
 @dataclass(frozen=True)
 class Moment:
-    """What a text says of a date and a time. What it leaves out is None."""
+    """Holds what a text says of a date and a time. What it leaves out is None."""
 
     time_of_day: time | None = None
     zone: tzinfo | None = None
@@ -38,7 +38,7 @@ class Moment:
         time_of_day = self.time_of_day or (time(23, 59, 59) if end_of_day else time())
 
         def on(days: list[date]) -> list[float]:
-            """A time comes twice in the night in which clocks go back."""
+            """Returns the Unix times of that time of day on the days. It comes twice when clocks go back."""
             times = [time_of_day.replace(fold=fold) for fold in (0, 1)]
             return sorted(datetime.combine(day, one, self.zone).timestamp() for day in days for one in times)
 

@@ -1,4 +1,4 @@
-"""Profiles as folded stacks."""
+"""Sums sampled stacks, and folds them into the lines of a flame graph."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
@@ -15,13 +15,14 @@ NO_WAITS = "waits are traced only with eBPF, as root, on a kernel with BTF"
 
 
 def line_of(stack: Stack) -> str:
+    """Returns a stack as one folded line, outermost frame first."""
     native = [f"[{stack.library or 'user'}]"] if stack.library or not (stack.frames or stack.python) else []
     native = [f"{native[0]} {stack.symbol}"] if stack.symbol else native
     return ";".join(frame.replace(";", ":") for frame in (stack.name, *stack.python, *native, *stack.frames))
 
 
-def _timed(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
-    """Stacks, and the microseconds of one count."""
+def _weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
+    """Yields each sample's stacks, with the microseconds that one count stands for."""
     samples = list(samples)
     # py-spy sees the same time as a profile does, so it counts only where there is none.
     kind = Profile if any(isinstance(sample, Profile) for sample in samples) else Spied
@@ -33,9 +34,9 @@ def _timed(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[
 
 
 def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stack]:
-    """By process, counted in microseconds."""
+    """Merges equal stacks of each process, and counts them in microseconds."""
     sums: Counter[tuple[int, str, tuple[str, ...], str | None, str | None, tuple[str, ...]]] = Counter()
-    for stacks, weight_us in _timed(samples, off_cpu):
+    for stacks, weight_us in _weighted_stacks(samples, off_cpu):
         for one in stacks:
             python = (*one.python, COLLECTING) if one.collection else one.python
             sums[one.pid, one.name, one.frames, one.library, one.symbol, python] += one.count * weight_us
@@ -46,7 +47,7 @@ def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stac
 
 
 def fold(samples: Iterable[Sample], pids: Container[int] | None = None, *, off_cpu: bool = False) -> Folded:
-    """Time on a CPU, or with `off_cpu` the time that the threads of jobs were blocked."""
+    """Returns the time on a CPU by folded stack, or with `off_cpu` the time that the threads of jobs were blocked."""
     folded: Counter[str] = Counter()
     for stack in sum_stacks(samples, off_cpu=off_cpu):
         if pids is None or stack.pid in pids:
@@ -55,11 +56,12 @@ def fold(samples: Iterable[Sample], pids: Container[int] | None = None, *, off_c
 
 
 def pids_of(wanted: Iterable[str]) -> set[int]:
+    """Returns the PIDs in the job ids of the form `pid:N`."""
     return {int(job[4:]) for job in wanted if job.startswith("pid:") and job[4:].isdecimal() and len(job) < 16}
 
 
 def fold_jobs(samples: Collection[Sample], wanted: Collection[str], *, off_cpu: bool = False) -> Folded:
-    """Of the processes that the samples show in the `wanted` jobs; of all, if none is wanted.
+    """Folds the stacks of the processes in the `wanted` jobs, or of all processes if none is wanted.
 
     An id `pid:N` also picks that process if it was no job.
     """

@@ -1,4 +1,4 @@
-"""Moments and ranges as people type and read them, in the local time zone."""
+"""Parses and formats times and ranges as people type and read them, in the local time zone."""
 
 import re
 from dataclasses import dataclass
@@ -73,11 +73,13 @@ def parse_time(text: str, now: float, after: float | None = None, *, end_of_day:
 
 
 def zone_name(moment: float) -> str:
-    """`UTC`, or `CET (UTC+01:00)`."""
+    """Returns the local zone at that time, as in `UTC` or `CET (UTC+01:00)`."""
     local = datetime.fromtimestamp(moment).astimezone()
     offset, name = local.strftime("%z"), local.tzname() or ""
     numeric = f"UTC{offset[:3]}:{offset[3:5]}"
-    return name if name == "UTC" and not local.utcoffset() else f"{name} ({numeric})" if name.isalpha() else numeric
+    if name == "UTC" and not local.utcoffset():
+        return name
+    return f"{name} ({numeric})" if name.isalpha() else numeric
 
 
 def local_time(moment: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -89,6 +91,7 @@ def time_text(moment: float) -> str:
 
 
 def span_text(since: float, until: float) -> str:
+    """Formats a range of Unix times. The date and the zone are given once where both ends share them."""
     if zone_name(since) != zone_name(until):
         return f"{time_text(since)} to {time_text(until)}"
     return f"{local_time(since)} to {time_text(until).removeprefix(local_time(since, '%Y-%m-%d '))}"
@@ -96,7 +99,10 @@ def span_text(since: float, until: float) -> str:
 
 @dataclass(frozen=True)
 class Range:
-    """As typed. What `10m` means depends on what is read: a recording's present is its end."""
+    """Holds a time range as it was typed.
+
+    It is parsed late, since what `10m` means depends on what is read: a recording's present is its end.
+    """
 
     since: str | None = None
     until: str | None = None
@@ -105,6 +111,7 @@ class Range:
         return self.since is not None or self.until is not None
 
     def at(self, now: float) -> tuple[float, float]:
+        """Returns both ends as Unix times, given the present. An open end is infinite."""
         since = -float("inf") if self.since is None else parse_time(self.since, now)
         after = since if self.since is not None and ago_s(self.since) is None else None
         until = float("inf") if self.until is None else parse_time(self.until, now, after, end_of_day=True)

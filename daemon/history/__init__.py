@@ -1,1 +1,1 @@
-"""The store and recordings: writing, thinning out, reading and exporting them."""
+"""Writes, prunes, reads and exports the store and recordings."""

@@ -16,19 +16,19 @@ from stallwatch.daemon.history.storefile import Damaged
 from stallwatch.schema.history import Backdated, Digest, VerdictSpan
 
 
-def settled(history: History, parts: Sequence[Part]) -> list[Part]:
-    """Returns the parts of a range, with spells that hold exactly what was lost in each part's own ticks."""
+def with_losses_backdated(history: History, parts: Sequence[Part]) -> list[Part]:
+    """Returns the parts of a range, with verdict spans that hold exactly what was lost in each part's own ticks."""
     result = list(parts)
     for position, part in enumerate((*parts, *_following(history, parts[-1]))):
         digest = part.digest
-        if not digest or not any(spell.backdated for spell in digest.spells):
+        if not digest or not any(span.backdated for span in digest.spells):
             continue
         if position < len(result):
             own = replace(digest, spells=tuple(map(_without_backdated, digest.spells)))
             result[position] = dataclasses.replace(part, digest=own)
-        for spell in digest.spells:
-            for loss in spell.backdated:
-                _move(result, position, part, digest, spell, loss)
+        for span in digest.spells:
+            for loss in span.backdated:
+                _move(result, position, part, digest, span, loss)
     return result
 
 
@@ -36,27 +36,25 @@ def _following(history: History, last: Part) -> Iterator[Part]:
     """Yields the minute after a range, which may have found losses inside it."""
     end = last.segment
     for segment in history.between(end.id, end.id + 3):
-        if (
-            segment.run == end.run
-            and end.last_clock < segment.last_clock
-            and segment.first_clock < end.last_clock + KEEP_S
-        ):
+        follows = end.last_clock < segment.last_clock and segment.first_clock < end.last_clock + KEEP_S
+        if segment.run == end.run and follows:
             since = end.last_time + 0.0005 if segment.id == end.id else segment.first_time
             with suppress(Damaged):  # it is not a part of the range
                 if part := history.part(segment, since):
                     yield part
 
 
-def _scaled(spell: VerdictSpan, lost_s: float) -> VerdictSpan:
-    gpus = spell.lost_gpu_s / spell.lost_s if spell.lost_s else 0.0
-    return replace(spell, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
+def _scaled(span: VerdictSpan, lost_s: float) -> VerdictSpan:
+    """Returns the span with another lost time, and its lost GPU time in proportion."""
+    gpus = span.lost_gpu_s / span.lost_s if span.lost_s else 0.0
+    return replace(span, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
 
 
-def _without_backdated(spell: VerdictSpan) -> VerdictSpan:
-    return _scaled(spell, max(0.0, spell.lost_s - sum(loss.lost_s for loss in spell.backdated)))
+def _without_backdated(span: VerdictSpan) -> VerdictSpan:
+    return _scaled(span, max(0.0, span.lost_s - sum(loss.lost_s for loss in span.backdated)))
 
 
-def _move(parts: list[Part], position: int, finder: Part, found: Digest, spell: VerdictSpan, loss: Backdated) -> None:
+def _move(parts: list[Part], position: int, finder: Part, found: Digest, span: VerdictSpan, loss: Backdated) -> None:
     """Adds a loss to the part that holds its tick, if one before `position` does."""
     for index in reversed(range(min(position, len(parts)))):
         segment, digest = parts[index].segment, parts[index].digest
@@ -64,8 +62,8 @@ def _move(parts: list[Part], position: int, finder: Part, found: Digest, spell: 
             return
         if digest and segment.first_clock <= loss.clock:
             moment = segment.first_time + loss.clock - segment.first_clock
-            moved = replace(_scaled(spell, loss.lost_s), first_time=moment, last_time=moment)
-            verdicts = {one.id: one for one in found.answer.verdicts if one.id == spell.id}
+            moved = replace(_scaled(span, loss.lost_s), first_time=moment, last_time=moment)
+            verdicts = {one.id: one for one in found.answer.verdicts if one.id == span.id}
             verdicts |= {one.id: one for one in digest.answer.verdicts}
             answer = replace(digest.answer, verdicts=tuple(verdicts.values()))
             digest = replace(digest, answer=answer, spells=(*digest.spells, moved))

@@ -17,7 +17,7 @@ log = logging.getLogger("stallwatch")
 
 
 class SilenceRow(NamedTuple):
-    """A silence and the Unix times between which it holds. One that was removed `ends` before its `until`."""
+    """Holds a silence and the Unix times between which it applies. One that was removed `ends` before its `until`."""
 
     silence: Silence
     added: float
@@ -25,7 +25,7 @@ class SilenceRow(NamedTuple):
 
 
 class Pause(msgspec.Struct, frozen=True, kw_only=True):
-    """The latest pause of the GPU probe, also if it is over."""
+    """Holds the latest pause of the GPU probe, even if it is over."""
 
     boot: str | None
     until_clock: float
@@ -41,6 +41,8 @@ class Pause(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Controls(msgspec.Struct, frozen=True):
+    """Holds the content of the controls file."""
+
     silences: tuple[SilenceRow, ...] = ()
     pause: Pause | None = None
 
@@ -50,6 +52,7 @@ def _beside(store: Path) -> Path:
 
 
 def read_controls(store: Path) -> Controls:
+    """Reads the controls file beside a store. One that is missing or unreadable counts as empty."""
     try:
         return msgspec.json.decode(_beside(store).read_bytes(), type=Controls)
     except FileNotFoundError:

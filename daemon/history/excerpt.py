@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from stallwatch.analyzers.history.summary import add_profile, answer_of, matching_jobs, spells_of
-from stallwatch.daemon.history.backdating import settled
+from stallwatch.daemon.history.backdating import with_losses_backdated
 from stallwatch.daemon.history.reader import ALL, History, Part, open_history
 from stallwatch.daemon.history.store import CLOCK_STEP_S, FLUSH_S
 from stallwatch.errors import StallwatchError
@@ -28,13 +28,15 @@ FINE_UP_TO_S = 600.0
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Holds the summary of a range of a history: its answer, its digests and its profiles."""
+
     answer: Answer
     stretches: Sequence[Sequence[Digest]] = ()
-    """Between the breaks. The digests have lost their profiles, and all but their jobs' signals."""
+    """The digests, split at the breaks. They have lost their profiles, and all but their jobs' signals."""
     on_cpu: Folded | None = None
     off_cpu: Folded | None = None
     unit: str = MICROSECONDS
-    """Of the profiles."""
+    """The unit of the profiles."""
 
     @property
     def watched_s(self) -> float:
@@ -61,6 +63,7 @@ def _break_between(before: Part, after: Part) -> Break | None:
 
 
 def _slim(part: Part) -> Part:
+    """Returns a part without its profiles and its node's signals, to save memory over a long range."""
     if not (digest := part.digest):
         return part
     answer = replace(digest.answer, signals=Signals(jobs=digest.answer.signals.jobs))
@@ -68,16 +71,17 @@ def _slim(part: Part) -> Part:
 
 
 def _verdicts(history: History, digests: Sequence[Digest], since: float, lag_s: float) -> Iterator[Verdict]:
-    """Each as it ended, or as it now is. One that was only still closing when the range began is left out."""
-    given, spells = {v.id: v for one in digests for v in one.answer.verdicts}, spells_of(digests)
+    """Yields each verdict as it ended, or as it now is. One that was only still closing at `since` is left out."""
+    given, spans = {v.id: v for one in digests for v in one.answer.verdicts}, spells_of(digests)
     for name, verdict in given.items():
         verdict = found[0].verdict if (found := history.entry(name)) else verdict
-        spell, ended = spells.get(name), unix_time(verdict.until) + 1 if verdict.until else math.inf
-        if spell and (spell.lost_s or not ended <= since <= spell.last_time <= ended + lag_s):
+        span, ended = spans.get(name), unix_time(verdict.until) + 1 if verdict.until else math.inf
+        if span and (span.lost_s or not ended <= since <= span.last_time <= ended + lag_s):
             yield verdict
 
 
 def _period(parts: Sequence[Part]) -> tuple[Period, list[list[Digest]]]:
+    """Returns the period that the parts cover, and their digests split at its breaks."""
     breaks, stretches = [], [[parts[0].digest] if parts[0].digest else []]
     for before, part in pairwise([parts[0], *parts]):
         found = None if part is before else _break_between(before, part)
@@ -111,6 +115,7 @@ def _not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
 
 
 def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), *, profiles: bool = False) -> Excerpt:
+    """Summarises a range of a history, for the `wanted` jobs or else for all."""
     on_cpu, off_cpu, traced, parts = Counter[str](), Counter[str](), False, list[Part]()
     jobs, watched = {one: set[str]() for one in wanted}, set[str]()
     with open_history(path) as history:
@@ -126,7 +131,7 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
                     add_profile(off_cpu, digest, wanted, off_cpu=True)
         if unknown := [one for one, found in jobs.items() if not found]:
             raise _not_watched(unknown[0], watched)
-        parts = settled(history, parts)
+        parts = with_losses_backdated(history, parts)
         *earlier, last = (part.digest for part in parts if part.digest)
         digests = [*earlier, replace(last, answer=replace(last.answer, signals=latest.answer.signals))]
         verdicts = list(_verdicts(history, digests, history.bounds(within)[0], config.tracker.close_after_s + 1))
@@ -138,7 +143,10 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
 def read_profile(
     path: Path, within: Range = ALL, wanted: Collection[str] = (), *, off_cpu: bool = False
 ) -> tuple[Folded, tuple[float, float]]:
-    """With every stack, where the samples are kept; and its first and last time."""
+    """Returns the profile of a range, and its first and last time.
+
+    It has every stack where the samples are retained.
+    """
     times: list[float] = []
     folded, why, watched, known = Counter[str](), list[str | None](), set[str](), set[str]()
     with open_history(path) as history:
@@ -147,8 +155,8 @@ def read_profile(
             times += (digest.first_time, digest.last_time)
             watched.update(digest.members)
             known.update(one for one in wanted if matching_jobs(digest.members, one))
-            blind = NO_WAITS if digest.off_cpu is None else None
-            why.append(blind if off_cpu else digest.answer.signals.missing.get("kernel"))
+            untraced = NO_WAITS if digest.off_cpu is None else None
+            why.append(untraced if off_cpu else digest.answer.signals.missing.get("kernel"))
     if not folded and all(why):
         raise StallwatchError(f"{path}: holds no {'off-CPU' if off_cpu else 'kernel'} profile: {why[-1]}")
     if not folded and (unknown := set(wanted) - known):

@@ -21,7 +21,10 @@ from stallwatch.util.times import Range
 
 
 def _redactor(history: History, within: Range) -> Redactor:
-    """A verdict's last words may be from after the range, so the names of that time are learnt too."""
+    """Returns a redactor that has learnt the names in a range.
+
+    A verdict's final text may be from after the range, so the names of that time are learnt too.
+    """
     redactor, verdicts, ids = Redactor(), set[str](), list[int]()
     for part in history.parts(within):
         if part.digest:
@@ -44,6 +47,7 @@ def _redactor(history: History, within: Range) -> Redactor:
 
 
 def _details(history: History, part: Part, redactor: Redactor | None) -> bytes:
+    """Returns a part's packed ticks for the export, or nothing if they are gone."""
     if not part.segment.detail_bytes:
         return b""
     try:
@@ -57,28 +61,30 @@ def _details(history: History, part: Part, redactor: Redactor | None) -> bytes:
     return TickPacker().piece([redactor.of(tick) for tick in ticks] if redactor else ticks, last=True)
 
 
-def _last_words(history: History, entry: Entry, last: int, as_in_range: Verdict) -> Entry:
-    """For redaction. Where the minute of its last words is gone, their names are unknown, so earlier words stand."""
+def _redactable_entry(history: History, entry: Entry, last: int, as_in_range: Verdict) -> Entry:
+    """Returns the entry with a text that can be redacted.
+
+    If the segment of its final text is gone, the names in that text are unknown, so the text from the range is used.
+    """
     if any(entry.last_seen_time <= one.last_time + 1 for one in history.between(last, last)):
         return entry
     verdict = entry.verdict
     return replace(entry, verdict=replace(as_in_range, state=verdict.state, until=verdict.until, drain=verdict.drain))
 
 
-def _copy_words(
+def _copy_verdicts_and_silences(
     history: History,
     out: sqlite3.Connection,
     verdicts: dict[str, list[tuple[int, Verdict]]],
     kept: Sequence[Segment],
     redactor: Redactor | None,
 ) -> None:
+    """Copies the verdicts that the range holds, and the silences that applied in it."""
     for name, given in verdicts.items():
         if found := history.entry(name):
             entry = replace(found[0], key=name)  # the key holds names, and only a daemon has a use for it
-            entry = redactor.of(_last_words(history, entry, found[1], given[-1][1])) if redactor else entry
-            state = entry.verdict.state == "open", entry.last_seen_time, pack(entry)
-            row = (entry.verdict.id, given[0][0], given[-1][0], *state)
-            out.execute("INSERT INTO verdicts VALUES (?, ?, ?, ?, ?, ?)", row)
+            entry = redactor.of(_redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
+            storefile.put_verdict(out, entry, given[0][0], given[-1][0])
     held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
     for *row_start, text in history.database.execute("SELECT * FROM silences WHERE added <= ? AND ends >= ?", held):
         silence = msgspec.json.decode(text, type=Silence)
@@ -87,7 +93,7 @@ def _copy_words(
 
 
 def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> None:
-    """`target` must not exist."""
+    """Writes a range of the history at `path` to the recording `target`, which must not exist."""
     with open_history(path) as history:
         redactor = _redactor(history, within) if redact else None
         hide: Callable[[Any], Any] = redactor.of if redactor else lambda value: value
@@ -101,15 +107,12 @@ def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> 
                     segment = part.segment
                     if not kept or kept[-1].run != segment.run:
                         out.execute("REPLACE INTO runs VALUES (?, ?)", (segment.run, pack(hide(part.run))))
-                    kept.append(
-                        segment._replace(boot=redactor.alias(Text.BOOT, segment.boot))
-                        if redactor and segment.boot
-                        else segment
-                    )
+                    boot = redactor.alias(Text.BOOT, segment.boot) if redactor and segment.boot else segment.boot
+                    kept.append(segment._replace(boot=boot))
                     storefile.put_whole(out, kept[-1], _details(history, part, redactor), pack(hide(part.digest)))
                     for verdict in part.digest.answer.verdicts:
                         verdicts.setdefault(verdict.id, []).append((segment.id, verdict))
-                _copy_words(history, out, verdicts, kept, redactor)
+                _copy_verdicts_and_silences(history, out, verdicts, kept, redactor)
                 out.commit()
         except sqlite3.OperationalError as error:
             raise StallwatchError(f"cannot write the recording: {error}") from None

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.history.summary import answer_of, spells_by_job
+from stallwatch.analyzers.history.summary import answer_of, spans_by_job
 from stallwatch.config import PriceConfig
 from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History
@@ -23,8 +23,11 @@ BATCH = 64
 LONGEST_GAP = 60
 
 
-class _Brief(msgspec.Struct):
-    """The fields of a digest that a summary needs. The stacks and series, which are most of it, are not decoded."""
+class _DigestHead(msgspec.Struct):
+    """Holds the fields of a digest that a summary needs.
+
+    The stacks and series, which are most of it, are not decoded.
+    """
 
     first_time: float
     last_time: float
@@ -34,20 +37,20 @@ class _Brief(msgspec.Struct):
     spells: tuple[VerdictSpan, ...] = ()
 
 
-def joined(digests: Sequence[Digest], job: str, price: PriceConfig) -> Digest:
+def join_digests(digests: Sequence[Digest], job: str, price: PriceConfig) -> Digest:
     """Returns one digest of a job for several, which are given oldest first."""
     verdicts = {verdict.id: verdict for digest in digests for verdict in digest.answer.verdicts}
-    sight: Counter[str] = Counter()
+    coverage: Counter[str] = Counter()
     for digest in digests:
-        sight.update(digest.sight)
-    spells, first, last = spells_by_job(digests)[job], digests[0].first_time, digests[-1].last_time
-    lost_s, lost_gpu_s = sum(one.lost_s for one in spells), sum(one.lost_gpu_s for one in spells)
+        coverage.update(digest.sight)
+    spans, first, last = spans_by_job(digests)[job], digests[0].first_time, digests[-1].last_time
+    lost_s, lost_gpu_s = sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans)
     return Digest(
         first_time=first,
         last_time=last,
         watched_s=sum(digest.watched_s for digest in digests),
         answer=answer_of(digests, verdicts.values(), (job,), price),
-        sight=dict(sight),
+        sight=dict(coverage),
         spells=(VerdictSpan(id="", first_time=first, last_time=last, lost_s=lost_s, lost_gpu_s=lost_gpu_s, job=job),),
     )
 
@@ -58,7 +61,7 @@ def _with_slurm_jobs(history: History, segment: Segment) -> Digest | None:
         text = storefile.inflate(history.packed_digest(segment))
         if f'"{SLURM}'.encode() not in text:
             return None
-        return Digest(**msgspec.structs.asdict(msgspec.json.decode(text, type=_Brief)))
+        return Digest(**msgspec.structs.asdict(msgspec.json.decode(text, type=_DigestHead)))
     with suppress(Damaged):  # it may have its samples all the same, as when a crash cut it off
         return part.digest if (part := history.part(segment)) else None
     return None
@@ -82,9 +85,9 @@ def past_slurm_jobs(
                 batch.insert(0, replace(digest, answer=answer))
                 batches.setdefault(job.id, [])
                 if len(batch) == BATCH:
-                    batches[job.id].insert(0, joined(unjoined.pop(job.id), job.id, price))
+                    batches[job.id].insert(0, join_digests(unjoined.pop(job.id), job.id, price))
         if gap > LONGEST_GAP and len(batches) == most_jobs:
             break
     for name, batch in unjoined.items():
-        batches[name].insert(0, joined(batch, name, price))
+        batches[name].insert(0, join_digests(batch, name, price))
     return batches

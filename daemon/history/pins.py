@@ -1,10 +1,10 @@
-"""Parts of the history that an operator wants kept."""
+"""Adds, lists and removes pins: the parts of the history that an operator wants retained."""
 
 import sqlite3
 
 from stallwatch import wire
 from stallwatch.config import StoreConfig
-from stallwatch.daemon.history.retention import lead_of, pinned_bytes
+from stallwatch.daemon.history.retention import lead_up_age_s, pinned_bytes
 from stallwatch.daemon.history.storefile import Segment, segments_where
 from stallwatch.errors import StallwatchError
 from stallwatch.schema.verdicts import Pin, iso_time
@@ -26,6 +26,7 @@ def list_pins(database: sqlite3.Connection) -> tuple[Pin, ...]:
 
 
 def _chosen(database: sqlite3.Connection, request: wire.AddPin) -> list[Segment]:
+    """Returns the segments that a request asks to pin. A verdict's include those that lead up to it."""
     if request.verdict is None:
         if request.since is None:
             raise StallwatchError("a pin needs a verdict, or the start of a range")
@@ -34,10 +35,11 @@ def _chosen(database: sqlite3.Connection, request: wire.AddPin) -> list[Segment]
     row = database.execute("SELECT first_segment, last_segment FROM verdicts WHERE id = ?", (request.verdict,))
     if not (ends := row.fetchone()) or not (own := segments_where(database, "id BETWEEN ? AND ?", *ends)):
         raise StallwatchError(f"the history has no verdict with the id '{printable(request.verdict)}'")
-    return segments_where(database, "age_s > ? AND id <= ?", lead_of(own[0]), own[-1].id + 1)
+    return segments_where(database, "age_s > ? AND id <= ?", lead_up_age_s(own[0]), own[-1].id + 1)
 
 
 def add_pin(database: sqlite3.Connection, request: wire.AddPin, budget: StoreConfig) -> tuple[Pin, ...]:
+    """Adds a pin and returns it. All pins together may hold half of the store's budget."""
     if not (segments := _chosen(database, request)):
         raise StallwatchError("the history holds nothing of that time")
     if len(list_pins(database)) >= MAX_PINS:
@@ -53,6 +55,7 @@ def add_pin(database: sqlite3.Connection, request: wire.AddPin, budget: StoreCon
 
 
 def remove_pin(database: sqlite3.Connection, name: str) -> tuple[Pin, ...]:
+    """Removes a pin, and returns those that are left."""
     with database:
         if not database.execute("DELETE FROM pins WHERE id = ?", (name,)).rowcount:
             raise StallwatchError(f"no pin with the id '{printable(name)}'")

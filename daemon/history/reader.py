@@ -25,18 +25,18 @@ _UNKNOWN_RUN = Run(host="", version="", config=Config())
 
 @dataclass(frozen=True)
 class Part:
-    """What a range has of one segment. Of one whose details are gone, that is all of it."""
+    """Holds what a range covers of one segment. If the segment's details are gone, that is all of it."""
 
     segment: Segment
     run: Run
     digest: Digest | None
     """None if it is damaged."""
     ticks: list[Tick] | None = None
-    """Only where they had to be read."""
+    """The ticks, only where they had to be read."""
 
 
 def store_in(path: Path) -> Path:
-    """A state folder stands for its store."""
+    """Returns the store in a state folder, or any other path as it is."""
     with explained(path):
         return path / STORE_NAME if (path / STORE_NAME).is_file() else path
 
@@ -57,6 +57,8 @@ def open_history(path: Path) -> Iterator["History"]:
 
 
 class History:
+    """Reads the segments, ticks and verdicts of an open store or recording."""
+
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self.path, self.database = path, database
         self.is_store = path.name == STORE_NAME
@@ -67,6 +69,7 @@ class History:
 
     @property
     def now(self) -> float:
+        """Returns the time that ranges are relative to: the present for a store, and the end for a recording."""
         return time.time() if self.is_store else self.segments[-1].last_time
 
     def run(self, segment: Segment) -> Run:
@@ -84,23 +87,25 @@ class History:
         return bytes((row.fetchone() or (b"",))[0])
 
     def _entries(self, condition: str, *values: object) -> Iterator[tuple[Entry, int, int]]:
-        """Of a store, the damaged ones are left out: the digests have them too."""
+        """Yields the matching verdict rows. In a store, damaged ones are skipped, since the digests have them too."""
         query = f"SELECT entry, first_segment + 0, last_segment + 0 FROM verdicts WHERE {condition}"
-        with suppress(*[Damaged] * self.is_store), explained(self.path):
+        ignored = (Damaged,) if self.is_store else ()
+        with suppress(*ignored), explained(self.path):
             for blob, first, last in self.database.execute(query, values):
-                with suppress(*[Damaged] * self.is_store), explained(self.path):
+                with suppress(*ignored), explained(self.path):
                     yield storefile.unpack(blob, Entry), first or 0, last or 0
 
     def entry(self, verdict_id: str) -> tuple[Entry, int] | None:
-        """The verdict as it was last given, and the last segment that it was open in."""
+        """Returns a verdict as it was last given, and the last segment that it was open in."""
         found = [(entry, last) for entry, _, last in self._entries("id = ?", verdict_id)]
         return found[0] if found else None
 
     def verdicts(self) -> list[tuple[Verdict, int, int]]:
-        """Each as it was last given, with the first and last segment that it was open in."""
+        """Returns each verdict as it was last given, with the first and last segment that it was open in."""
         return [(entry.verdict, first, last) for entry, first, last in self._entries("1")]
 
     def between(self, first: int, last: int) -> list[Segment]:
+        """Returns the segments with ids from `first` to `last`, both included."""
         start, end = (bisect_left(self.segments, number, key=lambda one: one.id) for number in (first, last + 1))
         return self.segments[start:end]
 
@@ -111,7 +116,10 @@ class History:
             raise StallwatchError(str(error)) from None
 
     def parts(self, within: Range = ALL, *, fine: bool = False) -> Iterator[Part]:
-        """In the order in which they came. Damage ends the reading of a recording; of a store, only that minute's."""
+        """Yields the parts of a range in the order in which they were written.
+
+        Damage ends the reading of a recording. In a store, it only costs that segment.
+        """
         (since, until), whole, damage = self.bounds(within), 0, None
         for segment in (one for one in self.segments if one.last_time >= since and one.first_time <= until):
             try:
@@ -127,7 +135,7 @@ class History:
             raise damage or StallwatchError(self._why_empty(since, until))
 
     def part(self, segment: Segment, since: float = -1e18, until: float = 1e18, *, fine: bool = False) -> Part | None:
-        """A segment is kept twice, so that either its ticks or its digest may be damaged."""
+        """Reads what a range covers of one segment. If its ticks or its digest are damaged, the other is used."""
         run, cut = self.run(segment), segment.first_time < since or segment.last_time > until
         if segment.detail_bytes and (fine or cut or not segment.digest_bytes):
             try:
@@ -145,13 +153,13 @@ class History:
             return self._of_ticks(segment, since, until, fine)
 
     def _of_ticks(self, segment: Segment, since: float, until: float, fine: bool) -> Part | None:
-        run, carry, ticks = self.run(segment), KeyframeBuilder(), list[Tick]()
+        run, keyframes, ticks = self.run(segment), KeyframeBuilder(), list[Tick]()
         for tick in self.ticks(segment):
-            carry.note(tick)
+            keyframes.add(tick)
             if ticks and tick.frame.time > until:
                 break
             if ticks or since <= tick.frame.time <= until:
-                ticks.append(tick if ticks else carry.standing_alone(tick))
+                ticks.append(tick if ticks else keyframes.keyframe(tick))
         if not ticks:
             return None
         first, last = ticks[0].frame, ticks[-1].frame
@@ -166,5 +174,5 @@ class History:
             asked = f"until {time_text(until)}" if abs(since) == float("inf") else f"since {time_text(since)}"
         else:
             asked = f"from {span_text(since, until)}"
-        inside = ", with a gap there" * (first < since and until < last)
+        inside = ", with a gap there" if first < since and until < last else ""
         return f"no data {asked}: {self.path} runs from {span_text(first, last)}{inside}"

@@ -17,8 +17,11 @@ from stallwatch.util.times import Range
 
 
 def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config: Config | None = None) -> Answer:
-    """By the recorded thresholds, or those of `config`. The engine starts anew wherever the samples break off."""
-    review, engine, last = AnswerBuilder(jobs, whole=True), None, None
+    """Runs the cases on a range again, with the recorded thresholds or those of `config`, and returns the answer.
+
+    The engine restarts wherever the samples break off.
+    """
+    builder, engine, last = AnswerBuilder(jobs, whole=True), None, None
     with open_history(path) as history:
         rows = history.database.execute("SELECT added, ends, silence FROM silences ORDER BY added")
         written = msgspec.convert(rows.fetchall(), list[tuple[float, float, str]])
@@ -35,7 +38,7 @@ def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config:
             for tick in part.ticks or ():
                 engine.window.add(lacking(engine.window, tick))
                 engine.step(tick.frame, [one for added, ends, one in silences if added <= tick.frame.time < ends])
-                review.add(engine)
+                builder.add(engine)
     if not engine:
         raise StallwatchError(f"{path}: only digests are left of that time, and they cannot be judged again")
-    return review.answer(engine, run.configuration, KEEP_S)
+    return builder.answer(engine, run.configuration, KEEP_S)

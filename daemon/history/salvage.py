@@ -25,7 +25,7 @@ LAST_ROWID = 2**62
 # A page holds fewer rows than this. After so many failures in a row, the steps over the damage grow.
 SINGLE_STEPS = 200
 SEGMENTS_AT_ONCE = 50
-_BESIDE = ("", "-wal", "-shm", "-journal")
+_FILE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 _BAD_VALUE = (zstandard.ZstdError, msgspec.DecodeError, ValueError, TypeError, RecursionError)
 # SQLite's message on a damaged schema may quote bytes that are no text.
 _BAD_PAGE = (sqlite3.Error, UnicodeError)
@@ -40,9 +40,10 @@ def damaged_files(store: Path) -> tuple[str, ...]:
 
 
 def set_aside(store: Path, damage: Exception) -> None:
+    """Renames a damaged store and its side files, so that a new store can take its place."""
     aside = f"{store}.damaged-{time.time_ns()}"
     with explained(store):
-        for suffix in _BESIDE:
+        for suffix in _FILE_SUFFIXES:
             with suppress(FileNotFoundError):
                 Path(f"{store}{suffix}").rename(aside + suffix)
     log.warning("%s; it is now %s, and a new store begins with what could be read of it", damage, aside)
@@ -52,7 +53,7 @@ class DamagedStore:
     """Reads around the damage. Each method leaves out what cannot be read, and none raises for that."""
 
     def __init__(self, path: Path) -> None:
-        self._has_leapt = False
+        self._has_skipped = False
         self._database = sqlite3.connect(":memory:")
         with suppress(*_BAD_PAGE):
             try:
@@ -68,7 +69,7 @@ class DamagedStore:
     def rows(self, table: str, columns: str = "*") -> list[Row]:
         """Returns a table's rows in their order. A plain query would end at the first bad page."""
         found = dict(self._walk(table, columns, 1))
-        if self._has_leapt:  # over good rows, perhaps, which are then met on the way back
+        if self._has_skipped:  # the walk may have skipped good rows, which are then met on the way back
             found.update(self._walk(table, columns, -1))
         return [found[rowid] for rowid in sorted(found)]
 
@@ -76,7 +77,7 @@ class DamagedStore:
         """Yields rows with their rowids, one query for each, and steps over those that fail."""
         beyond, order = (">=", "ASC") if direction > 0 else ("<=", "DESC")
         query = f"SELECT rowid, {columns} FROM {table} WHERE rowid {beyond} ? ORDER BY rowid {order} LIMIT 1"
-        position, failures, self._has_leapt = 0 if direction > 0 else LAST_ROWID, 0, False
+        position, failures, self._has_skipped = 0 if direction > 0 else LAST_ROWID, 0, False
         while 0 <= position <= LAST_ROWID:
             try:
                 row = self._database.execute(query, (position,)).fetchone()
@@ -84,7 +85,7 @@ class DamagedStore:
                 if "is locked" in str(error):  # each further try would wait for the lock again
                     return
                 failures += 1
-                self._has_leapt |= failures > SINGLE_STEPS
+                self._has_skipped |= failures > SINGLE_STEPS
                 position += direction * 2 ** max(0, failures - SINGLE_STEPS)
                 continue
             if row is None:
@@ -117,7 +118,7 @@ class DamagedStore:
                 found[silence.id] = SilenceRow(silence, float(added), min(float(ends), unix_time(silence.until)))
         return found
 
-    def claims(self) -> Iterator[Row]:
+    def holds(self) -> Iterator[Row]:
         with suppress(*_BAD_PAGE):
             yield from self._database.execute("SELECT segment, verdict, cause, opening FROM claims")
 
@@ -130,17 +131,14 @@ def salvage(store: Path, run: Run, left_out: Collection[int] | None) -> Path:
     """
     target = store.with_name(f"{store.name}.new")
     with explained(store), closing(DamagedStore(store)) as source:
-        for suffix in _BESIDE:
+        for suffix in _FILE_SUFFIXES:
             Path(f"{target}{suffix}").unlink(missing_ok=True)
         with closing(storefile.open_to_write(target)) as out:
             with out:
                 for row in source.silences().values():
                     storefile.put_silence(out, row)
                 for entry, first, last in source.verdicts():
-                    state = entry.verdict.state == "open", entry.last_seen_time, storefile.pack(entry)
-                    out.execute(
-                        "REPLACE INTO verdicts VALUES (?, ?, ?, ?, ?, ?)", (entry.verdict.id, first, last, *state)
-                    )
+                    storefile.put_verdict(out, entry, first, last)
             if left_out is not None:
                 try:
                     _copy_history(source, out, run, left_out, shutil.disk_usage(store.parent).free // 2)
@@ -157,9 +155,9 @@ def _copy_history(
     for row in source.rows("pins", "id, segment, reason"):
         with suppress(msgspec.ValidationError):
             pins[row[1]].append(msgspec.convert(row, tuple[str, int, str]))
-    claims: defaultdict[int, list[Row]] = defaultdict(list)
-    for row in source.claims():
-        claims[row[0]].append(row)
+    holds: defaultdict[int, list[Row]] = defaultdict(list)
+    for row in source.holds():
+        holds[row[0]].append(row)
     pieces: defaultdict[int, list[int]] = defaultdict(list)
     for piece, number in source.rows("details", "id, segment"):
         pieces[number].append(piece)
@@ -177,7 +175,7 @@ def _copy_history(
                     return
                 storefile.put_whole(out, segment, details, digest)
                 out.executemany("INSERT INTO pins VALUES (?, ?, ?)", pins[segment.id])
-                out.executemany("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?)", claims[segment.id])
+                out.executemany("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?)", holds[segment.id])
 
 
 def _copy_runs(source: DamagedStore, out: sqlite3.Connection, stand_in: Run, segments: Collection[Segment]) -> None:

@@ -1,4 +1,4 @@
-"""The format of the store and of recordings: one SQLite file. `docs/architecture.md` describes the tables."""
+"""Defines the format of the store and of recordings: one SQLite file. `docs/architecture.md` describes the tables."""
 
 import os
 import re
@@ -58,7 +58,7 @@ _ENCODER = msgspec.json.Encoder()
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
-    """One life of a daemon, or one recorded command."""
+    """Describes one run of a daemon, or one recorded command."""
 
     host: str
     version: str
@@ -68,7 +68,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Segment(NamedTuple):
-    """A row of `segments`: up to a minute of ticks, with no step of the clock inside it."""
+    """Holds a row of `segments`: up to a minute of ticks, with no step of the clock inside it."""
 
     id: int
     run: int
@@ -101,10 +101,12 @@ def to_text(value: object) -> str:
 
 
 def pack(value: object) -> bytes:
+    """Encodes a value as compressed JSON."""
     return zstandard.ZstdCompressor(level=6, write_checksum=True).compress(_ENCODER.encode(value))
 
 
 def inflate(blob: object) -> bytes:
+    """Decompresses a blob, up to `MAX_UNPACKED_BYTES`."""
     if not isinstance(blob, bytes):
         raise zstandard.ZstdError("a part of it is no longer a blob")
     # A little at a time, since a few bytes can unpack to a whole block. The library's own reader stops short of the end
@@ -119,7 +121,7 @@ def inflate(blob: object) -> bytes:
 
 
 def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
-    """A checksum shows only that they are as they were written, by whoever wrote them."""
+    """Raises if a time is out of range. A checksum shows only that the times are as somebody wrote them."""
     with suppress(ValueError, OverflowError):
         written = (unix_time(time) for one in verdicts for time in (one.since, one.until or one.since))
         if all(0 <= time < LAST_TIME for time in (*times, *written)):
@@ -128,17 +130,20 @@ def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
 
 
 def unpack(blob: object, kind: type[T]) -> T:
+    """Decodes and checks a blob that `pack` made."""
     value = msgspec.json.decode(inflate(blob), type=kind)
     if isinstance(value, Entry):
         _check_times((), [value.verdict])
     elif isinstance(value, Digest):
-        spells = (time for spell in value.spells for time in (spell.first_time, spell.last_time))
-        _check_times((value.first_time, value.last_time, *value.times[-1:], *spells), value.answer.verdicts)
+        span_times = (time for span in value.spells for time in (span.first_time, span.last_time))
+        _check_times((value.first_time, value.last_time, *value.times[-1:], *span_times), value.answer.verdicts)
     return value
 
 
 class TickPacker:
-    """One zstd stream of JSON lines. It can be read up to the end of any piece, and each gains from those before.
+    """Packs ticks into one zstd stream of JSON lines.
+
+    The stream can be read up to the end of any piece, and each piece compresses better for those before it.
 
     Rounded figures are far shorter as decimals than as the binary fractions of msgpack.
     """
@@ -173,14 +178,19 @@ def put_segment(database: sqlite3.Connection, segment: Segment) -> None:
     database.execute(f"REPLACE INTO segments VALUES ({'?, ' * len(segment)}?)", (*segment, segment.checksum))
 
 
+def put_verdict(database: sqlite3.Connection, entry: Entry, first_segment: int, last_segment: int) -> None:
+    state = entry.verdict.state == "open", entry.last_seen_time, pack(entry)
+    row = entry.verdict.id, first_segment, last_segment, *state
+    database.execute("REPLACE INTO verdicts VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
 def put_silence(database: sqlite3.Connection, row: SilenceRow) -> None:
-    database.execute(
-        "REPLACE INTO silences VALUES (?, ?, ?, ?)", (row.silence.id, row.added, row.ends, to_text(row.silence))
-    )
+    values = row.silence.id, row.added, row.ends, to_text(row.silence)
+    database.execute("REPLACE INTO silences VALUES (?, ?, ?, ?)", values)
 
 
 def put_whole(database: sqlite3.Connection, segment: Segment, details: bytes, digest: bytes) -> None:
-    """In place of its pieces, which waste much of their pages."""
+    """Writes a finished segment with its digest. One blob replaces its pieces, which waste much of their pages."""
     database.execute("DELETE FROM details WHERE segment = ?", (segment.id,))
     if details:
         database.execute("INSERT INTO details VALUES (NULL, ?, ?)", (segment.id, details))
@@ -199,7 +209,7 @@ def checked(row: Sequence[object]) -> Segment | None:
 def segments_where(
     database: sqlite3.Connection, condition: str, *values: object, skip_damaged: bool = False
 ) -> list[Segment]:
-    """In the order in which they came, whatever the clock said."""
+    """Returns the matching segments in the order in which they were written, whatever the clock said."""
     found = list(map(checked, database.execute(f"SELECT * FROM segments WHERE {condition} ORDER BY id", values)))
     if None in found and not skip_damaged:
         raise sqlite3.DatabaseError("a segment's times fail their checksum")
@@ -238,6 +248,7 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def is_ours(path: Path) -> bool:
+    """Tells by its header whether a file is a stallwatch store or recording."""
     with path.open("rb") as file:
         header = file.read(72)
     return header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID.to_bytes(4, "big")
@@ -268,6 +279,7 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
 
 
 def open_to_read(path: Path) -> sqlite3.Connection:
+    """Opens a store or recording read-only, after checking that it is one and is whole."""
     if path.is_dir():
         raise StallwatchError(f"{path}: a folder with no store in it; for a copied /proc and /sys, use check --root")
     if not path.is_file() and path.exists():
@@ -293,6 +305,7 @@ def open_to_read(path: Path) -> sqlite3.Connection:
 
 
 def open_to_write(path: Path) -> sqlite3.Connection:
+    """Opens a store for writing, and creates it if it is missing. Raises `Damaged` if it fails its checks."""
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o640))
     if path.stat().st_size and not is_ours(path):
         raise Damaged(f"{path}: not a stallwatch store")

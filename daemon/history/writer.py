@@ -1,4 +1,4 @@
-"""The store's one connection that writes. It blocks, so `store.py` calls it from a thread."""
+"""Writes segments to the store, over its only writing connection. It blocks, so `store.py` calls it from a thread."""
 
 import logging
 import sqlite3
@@ -23,7 +23,7 @@ from stallwatch.schema.verdicts import Silence
 
 log = logging.getLogger("stallwatch")
 
-RECALLED_SILENCES = 2000
+MAX_RESTORED_SILENCES = 2000
 
 _PUT_VERDICT = """
 INSERT INTO verdicts VALUES (?1, ?2, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE
@@ -32,17 +32,22 @@ SET last_segment = CASE WHEN open OR ?3 THEN ?2 ELSE last_segment END, open = ?3
 
 
 class Piece(msgspec.Struct, frozen=True):
+    """Holds the packed ticks of one flush."""
+
     data: bytes
     last_time: float
     last_clock: float
     entries: Sequence[Entry]
-    """Those that have changed."""
+    """The entries that have changed since the last flush."""
     ends: bool
 
 
 @dataclass(eq=False)
-class Draft:
-    """A segment on its way to the disk. The daemon's loop only appends pieces, and the writer alone sets the rest."""
+class PendingSegment:
+    """Holds a segment on its way to the disk.
+
+    The daemon's loop only appends pieces, and the writer alone sets the rest.
+    """
 
     first_time: float
     first_clock: float
@@ -52,34 +57,36 @@ class Draft:
     written: int = 0
     row: Segment | None = None
     ticks: list[Tick] = field(default_factory=list)
-    """Saves unpacking them for the digest, at several times their size. It is emptied if the draft has to wait."""
+    """Kept so that the digest need not unpack them, though they are several times larger. Emptied in a backlog."""
 
     @classmethod
-    def at(cls, frame: Frame) -> "Draft":
+    def at(cls, frame: Frame) -> "PendingSegment":
         return cls(frame.time, frame.clock, frame.boot_id, frame.tick_s)
 
 
-def may_go_on(entry: Entry, run: Run) -> bool:
+def may_continue(entry: Entry, run: Run) -> bool:
     """Tells whether a verdict of an earlier run is still open, or closed so lately that its cause may reopen it."""
     return (
         entry.verdict.state == "open" or -1 <= time.time() - entry.last_seen_time <= run.config.tracker.reopen_within_s
     )
 
 
-def recall(database: sqlite3.Connection, run: Run) -> tuple[list[Entry], list[SilenceRow]]:
+def read_earlier_state(database: sqlite3.Connection, run: Run) -> tuple[list[Entry], list[SilenceRow]]:
     """Returns the verdicts that may go on, and the silences that end last."""
     now = time.time()
     query = "SELECT entry FROM verdicts WHERE open OR last_seen BETWEEN ? AND ? ORDER BY last_segment, last_seen"
     rows = database.execute(query, (now - run.config.tracker.reopen_within_s, now + 1))
     entries = [storefile.unpack(entry, Entry) for (entry,) in rows]
     rows = database.execute(
-        "SELECT silence, added, ends FROM silences ORDER BY ends DESC LIMIT ?", (RECALLED_SILENCES,)
+        "SELECT silence, added, ends FROM silences ORDER BY ends DESC LIMIT ?", (MAX_RESTORED_SILENCES,)
     )
     written = msgspec.convert(rows.fetchall(), list[tuple[str, float, float]])
     return entries, [SilenceRow(msgspec.json.decode(text, type=Silence), added, ends) for text, added, ends in written]
 
 
 class Writer:
+    """Writes segments, verdicts and silences to the database, and applies the retention policy."""
+
     def __init__(self, path: Path, run: Run, budget: StoreConfig | None, own_runs: set[int]) -> None:
         """The id that the run gets is added to `own_runs`."""
         self._own_runs = own_runs
@@ -87,18 +94,18 @@ class Writer:
         self._run, self._budget = run, budget
         self._path, self._inode = path, path.stat().st_ino
         self._run_id: int | None = None
-        self._untidy = True
+        self._needs_maintenance = True
         self._ended: dict[int, list[Tick]] = {}
 
     def is_removed(self) -> bool:
-        """Then what it writes goes nowhere."""
+        """Tells whether the file was deleted or replaced, so that writes would go nowhere."""
         try:
             return self._path.stat().st_ino != self._inode
         except FileNotFoundError:
             return True
 
     def begin(self) -> int:
-        """The first write, which a full disk may put off."""
+        """Writes the run's row, once, and returns its id. This is the first write, which a full disk may put off."""
         if self._run_id is None:
             self.database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
@@ -111,11 +118,12 @@ class Writer:
             self._own_runs.add(self._run_id)
         return self._run_id
 
-    def write(self, draft: Draft) -> None:
-        pieces, database = draft.pieces[draft.written :], self.database
+    def write(self, pending: PendingSegment) -> None:
+        """Writes the segment's pieces that are not on the disk yet."""
+        pieces, database = pending.pieces[pending.written :], self.database
         if not pieces:
             return
-        row, last = draft.row or self._new_row(draft), pieces[-1]
+        row, last = pending.row or self._new_row(pending), pieces[-1]
         row = row._replace(
             last_time=last.last_time,
             last_clock=last.last_clock,
@@ -126,38 +134,39 @@ class Writer:
             storefile.put_segment(database, row)
             database.execute("INSERT INTO details VALUES (NULL, ?, ?)", (row.id, data))
             for one in (entry for piece in pieces for entry in piece.entries):
-                is_open = one.verdict.state == "open"
-                database.execute(
-                    _PUT_VERDICT, (one.verdict.id, row.id, is_open, one.last_seen_time, storefile.pack(one))
-                )
-        draft.row, draft.written = row, draft.written + len(pieces)
-        self._untidy |= last.ends
+                values = one.verdict.id, row.id, one.verdict.state == "open", one.last_seen_time, storefile.pack(one)
+                database.execute(_PUT_VERDICT, values)
+        pending.row, pending.written = row, pending.written + len(pieces)
+        self._needs_maintenance |= last.ends
         if last.ends:
-            self._ended = {row.id: draft.ticks[:]}
+            self._ended = {row.id: pending.ticks[:]}
 
-    def _new_row(self, draft: Draft) -> Segment:
+    def _new_row(self, pending: PendingSegment) -> Segment:
         run = self.begin()
         before = storefile.last_segment(self.database)
         last, age_s = (before.id, before.age_s) if before else (0, 0.0)
-        times = (draft.first_time, draft.first_time, draft.first_clock, draft.first_clock)
-        return Segment(last + 1, run, draft.boot, *times, age_s + (draft.first_tick_s or self._run.config.interval_s))
+        times = (pending.first_time, pending.first_time, pending.first_clock, pending.first_clock)
+        return Segment(
+            last + 1, run, pending.boot, *times, age_s + (pending.first_tick_s or self._run.config.interval_s)
+        )
 
     def save_silence(self, row: SilenceRow) -> None:
         self.begin()
         with self.database:
             storefile.put_silence(self.database, row)
 
-    def tidy(self, unfinished: Segment | None) -> None:
+    def maintain(self, unfinished: Segment | None) -> None:
         """Gives a digest to each segment that has ended, or that a crash cut off, and keeps to the budget."""
-        if self._untidy:
+        if self._needs_maintenance:
             for segment in storefile.segments_where(self.database, "NOT digest_bytes"):
                 if not unfinished or segment.id != unfinished.id:
                     self._seal(segment)
-        if self._budget and (self._untidy or retention.is_over(self.database, self._budget)):
+        if self._budget and (self._needs_maintenance or retention.is_over_budget(self.database, self._budget)):
             retention.prune(self.database, self._budget)
-        self._untidy = False
+        self._needs_maintenance = False
 
     def _seal(self, segment: Segment) -> None:
+        """Finishes a segment: joins its pieces, and adds its digest and its retention holds."""
         database = self.database
         details = storefile.details_of(database, segment.id)
         try:
@@ -172,10 +181,10 @@ class Writer:
             digest, ticks = b"?", []
         with database:
             storefile.put_whole(database, segment, details, digest)
-            retention.claim(database, segment, ticks)
+            retention.add_holds(database, segment, ticks)
 
-    def close(self, *, tidily: bool) -> None:
+    def close(self, *, cleanly: bool) -> None:
         with suppress(sqlite3.Error):
-            if tidily:  # leaves one file, which can be copied
+            if cleanly:  # leaves one file, which can be copied
                 self.database.executescript("PRAGMA incremental_vacuum(20000); PRAGMA journal_mode = DELETE")
         self.database.close()

@@ -1,1 +1,1 @@
-"""Prometheus metrics. Only a daemon with `--metrics` imports this."""
+"""Serves Prometheus metrics. Only a daemon with `--metrics` imports this."""

@@ -1,9 +1,11 @@
-"""Every metric. Names, types and labels are public: they are only ever added."""
+"""Lists every metric. Names, types and labels are public: they are only ever added."""
 
 from typing import Literal, NamedTuple
 
 
 class Metric(NamedTuple):
+    """Describes one metric: its type, its labels and its help text."""
+
     kind: Literal["counter", "gauge", "histogram"]
     labels: tuple[str, ...]
     help: str

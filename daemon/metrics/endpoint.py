@@ -14,13 +14,13 @@ from typing import Any
 from stallwatch.errors import StallwatchError, reason
 
 MAX_CLIENTS = 16
-PATIENCE_S = 5.0
+TIMEOUT_S = 5.0
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: "Endpoint"
-    timeout = PATIENCE_S
+    timeout = TIMEOUT_S
     server_version, sys_version = "stallwatch", ""
 
     def do_GET(self) -> None:
@@ -38,14 +38,16 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A scrape is no news."""
+        """Logs nothing, since scrapes are routine."""
 
 
 class Endpoint(ThreadingHTTPServer):
+    """Serves `/metrics` over HTTP, with pages that the daemon's loop makes on request."""
+
     request_queue_size = 128
 
     def __init__(self, host: str, port: int) -> None:
-        """It listens from now on, and answers from `start` on."""
+        """Listens at once, but answers only after `start`."""
         self._asked: SimpleQueue[futures.Future[bytes]] = SimpleQueue()
         self._clients: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
@@ -56,7 +58,7 @@ class Endpoint(ThreadingHTTPServer):
             raise StallwatchError(f"cannot serve metrics on {host}:{port}: {reason(error)}") from None
 
     def server_bind(self) -> None:
-        """Without the base class's lookup of our own name, which can take long."""
+        """Binds without the base class's lookup of our own name, which can take long."""
         TCPServer.server_bind(self)
 
     def start(self, wake: Callable[[], None]) -> None:
@@ -70,18 +72,19 @@ class Endpoint(ThreadingHTTPServer):
         self.server_close()
 
     def page(self) -> bytes:
+        """Asks the daemon's loop for a page, and waits for it."""
         self._asked.put(future := futures.Future[bytes]())
         self._wake()
-        return future.result(PATIENCE_S)
+        return future.result(TIMEOUT_S)
 
     def answer(self, make_page: Callable[[], bytes]) -> None:
-        """For the loop to call."""
+        """Gives one page to all the scrapes that wait. The daemon's loop calls it."""
         page = None
         while not self._asked.empty():
             self._asked.get().set_result(page := page or make_page())
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """The oldest client makes room, so that those that never speak cannot keep a scrape out."""
+        """Accepts a client and drops the oldest beyond the limit, so that silent ones cannot keep a scrape out."""
         with self._lock:
             self._clients[request] = None
             for oldest in list(self._clients)[:-MAX_CLIENTS]:
@@ -96,4 +99,4 @@ class Endpoint(ThreadingHTTPServer):
             request.close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that goes away is its own affair."""
+        """Ignores the error, since a client that goes away is no fault of the daemon."""

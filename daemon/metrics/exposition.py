@@ -1,4 +1,4 @@
-"""Makes a scrape of the totals and of the latest state."""
+"""Renders the metrics page from the counters and the latest state."""
 
 import time
 from collections import Counter
@@ -12,9 +12,9 @@ from stallwatch.analyzers.answer.headroom import headroom_of
 from stallwatch.analyzers.answer.signals import clock_signal
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import overlaps_among, without_repeats
-from stallwatch.analyzers.history.playback import sight_of
+from stallwatch.analyzers.history.playback import coverage_of
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
-from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, word
+from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, bool_label
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Clocks, CpuLoad, Jobs
 from stallwatch.samples.devices import Gpus
@@ -36,14 +36,15 @@ _OF_GPUS = {
 
 
 def of_the_node(engine: Engine) -> Iterator[Value]:
+    """Yields the gauges of the node: verdicts, coverage, jobs, clocks, GPUs and headroom."""
     window, verdicts = engine.window, without_repeats(engine.open_verdicts())
     yield ("last_tick_timestamp_seconds",), engine.time or None
     yield from Counter(
-        ("verdicts_open", v.case, v.kind, v.owner, word(v.drain), word(v.silenced)) for v in verdicts
+        ("verdicts_open", v.case, v.kind, v.owner, bool_label(v.drain), bool_label(v.silenced)) for v in verdicts
     ).items()
     for case, outcome in engine.outcomes.items():
-        sight = sight_of(outcome)
-        yield ("case_state", case, "checked" if sight.explained_by else sight.state), 1
+        coverage = coverage_of(outcome)
+        yield ("case_state", case, "checked" if coverage.explained_by else coverage.state), 1
     if jobs := window.latest(Jobs):
         yield ("jobs",), len(jobs.jobs) - len(overlaps_among(jobs.jobs))
     if (clocks := clock_signal(window.latest(Clocks), window.latest(CpuLoad))) and clocks.busy_mhz:
@@ -51,20 +52,21 @@ def of_the_node(engine: Engine) -> Iterator[Value]:
     for gpu in cards.gpus[:MAX_DEVICES] if (cards := window.latest(Gpus)) else ():
         for name, (field, scale) in _OF_GPUS.items():
             yield (name, gpu.address), None if (value := getattr(gpu, field)) is None else scale * value
-    for dimension, room in headroom_of(window, verdicts).items():
-        yield ("headroom_ratio", dimension), room.free / room.capacity if room.capacity else None
+    for dimension, headroom in headroom_of(window, verdicts).items():
+        yield ("headroom_ratio", dimension), headroom.free / headroom.capacity if headroom.capacity else None
 
 
-def of_the_daemon(status: Status, slots: Collection[ProbeRunner]) -> Iterator[Value]:
+def daemon_values(status: Status, runners: Collection[ProbeRunner]) -> Iterator[Value]:
+    """Yields the metrics of the daemon itself and of its probes."""
     yield ("build_info", status.version), 1
     yield ("process_cpu_seconds_total",), time.process_time()
     yield ("resident_memory_bytes",), status.rss_bytes
     yield ("store_failing",), bool(status.store_error) if status.store else None
     yield ("shedding",), bool(status.shedding)
-    for slot, probe in zip(slots, status.probes, strict=True):
-        yield ("probe_state", probe.name, "paused" if slot.paused else probe.state), 1
+    for runner, probe in zip(runners, status.probes, strict=True):
+        yield ("probe_state", probe.name, "paused" if runner.paused else probe.state), 1
         if probe.cpu_share is not None:
-            yield ("probe_cpu_seconds_total", probe.name), slot.cpu_s
+            yield ("probe_cpu_seconds_total", probe.name), runner.cpu_s
             yield ("probe_dropped_total", probe.name), probe.dropped
 
 

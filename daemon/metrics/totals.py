@@ -19,11 +19,13 @@ _LOST = ("lost_seconds_total", "lost_gpu_seconds_total")
 DOUBLINGS = (*range(15, 28), 28, 30, 32)
 
 
-def word(flag: object) -> str:
+def bool_label(flag: object) -> str:
     return "true" if flag else "false"
 
 
 class Totals:
+    """Holds the counters and histograms, which add up over all ticks."""
+
     def __init__(self, engine: Engine) -> None:
         self.counters: defaultdict[Series, float] = defaultdict(float)
         self.latencies: defaultdict[Series, Counter[int]] = defaultdict(Counter)
@@ -51,7 +53,7 @@ class Totals:
                 self._of_ports(sample.ports if isinstance(sample, Rdma) else sample.nics)
 
     def _bounded(self, kind: str, name: str) -> str:
-        """Devices come and go, and a counter stays."""
+        """Returns a device's label, or `other` beyond `MAX_DEVICES`. Devices come and go, but a counter stays."""
         if len(known := self._names[kind]) < MAX_DEVICES:
             known.add(name)
         return name if name in known else OTHER
@@ -66,7 +68,7 @@ class Totals:
         self._start_at_zero(engine)
         for charge, verdict in self._distinct.of(engine.charges.latest, engine.verdicts()):
             for name, seconds in zip(_LOST, (charge.lost_s, charge.lost_s * charge.gpus), strict=True):
-                self.counters[name, verdict.case, word(verdict.silenced)] += seconds
+                self.counters[name, verdict.case, bool_label(verdict.silenced)] += seconds
 
     def _of_jobs(self, engine: Engine, sample: Jobs, span_s: float) -> None:
         overlaps = overlaps_among(sample.jobs)

@@ -294,7 +294,7 @@ def _request(data, _):
         while server.connections:
             server.serve(1)
         replies = bytearray(ours.recv(1 << 20))
-    while body := wire.take_frame(replies, wire.MAX_REPLY_BYTES):
+    while body := wire.take_message(replies, wire.MAX_REPLY_BYTES):
         assert wire.encode(msgspec.msgpack.decode(body, type=wire.Request | wire.Refused))[4:] == body
 
 

@@ -93,7 +93,7 @@ def test_any_message_reads_back(side):
     @given(values(msgspec.inspect.type_info(kind)))
     def check(message):
         buffer = bytearray(wire.encode(message))
-        assert msgspec.msgpack.decode(wire.take_frame(buffer, wire.MAX_REPLY_BYTES), type=kind) == message
+        assert msgspec.msgpack.decode(wire.take_message(buffer, wire.MAX_REPLY_BYTES), type=kind) == message
         assert not buffer
 
     check()

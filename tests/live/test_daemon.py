@@ -46,7 +46,7 @@ def last_words(connection):
     while chunk := connection.recv(4096):
         data += chunk
     while data:
-        body = wire.take_frame(data, 1 << 20)
+        body = wire.take_message(data, 1 << 20)
     return msgspec.msgpack.decode(body)
 
 

@@ -28,7 +28,7 @@ _IN_A_PROCESS = re.compile(r"/proc/\d+/(root|cwd)(?=/)")
 
 
 class Aliases:
-    """Each method returns a name as an export may show it."""
+    """Hands out the aliases of one export. Each method returns a name as the export may show it."""
 
     def __init__(self) -> None:
         self.system_names: set[str] = set()
@@ -44,7 +44,10 @@ class Aliases:
         return self._aliases[kind, name]
 
     def verdict_id(self, name: str) -> str:
-        """A verdict's id is a hash of names, against which a guess could be tried."""
+        """Hashes a verdict's id again with a secret.
+
+        The id is a hash of names, against which a guess could be tried.
+        """
         return hashlib.blake2s(name.encode(), digest_size=6, key=self._secret).hexdigest()
 
     def job(self, name: str) -> str:
@@ -55,17 +58,17 @@ class Aliases:
             return f"cgroup:{self.path(rest)}"
         return f"{scheme}:{self.alias('job', rest)}" if scheme in ("slurm", "pod") else self.alias("job", name)
 
-    def process(self, told: str) -> str:
-        """The name may be followed by its PID, as in `backup (PID 9)`."""
-        name, pid = split_pid(told)
+    def process(self, text: str) -> str:
+        """Returns a process's alias, or its name if that is public. Its PID may follow, as in `backup (PID 9)`."""
+        name, pid = split_pid(text)
         is_public = _KERNEL_THREAD.fullmatch(name) or _EVERYDAY_PROGRAM.fullmatch(name) or name in self.system_names
-        return told if is_public else self.alias("process", name) + pid
+        return text if is_public else self.alias("process", name) + pid
 
     def library(self, name: str) -> str:
         return name if is_public_library(name) or _EVERYDAY_PROGRAM.fullmatch(name) else self.alias("library", name)
 
     def function(self, name: str) -> str:
-        """A class and each of its methods have aliases of their own."""
+        """Returns a function's alias. A class and each of its methods have aliases of their own."""
         return ".".join(
             part if _ANONYMOUS.fullmatch(part) else self.alias("function", part) for part in name.split(".")
         )
@@ -78,6 +81,7 @@ class Aliases:
         return f"{function} ({file}:{line})"
 
     def path(self, path: str) -> str:
+        """Returns a path with its private components replaced. The system's own paths stay."""
         if match := _CGROUPS.match(path):
             folder, _, last = path[match.end() :].rpartition("/")
             is_file = _CONTROL_FILE.fullmatch(last) and not last.endswith((".slice", ".scope", ".service"))
@@ -92,7 +96,7 @@ class Aliases:
         return "/".join(step if step in ("", ".", "..", "~") else self.alias("path", step) for step in path.split("/"))
 
 
-def split_pid(told: str) -> tuple[str, str]:
+def split_pid(text: str) -> tuple[str, str]:
     """Splits `backup (PID 9)` into the name and the rest."""
-    name = re.sub(r" \(PID \d+\)$", "", told)
-    return name, told[len(name) :]
+    name = re.sub(r" \(PID \d+\)$", "", text)
+    return name, text[len(name) :]

@@ -18,7 +18,7 @@ from stallwatch.schema import history, resources, signals, verdicts
 
 
 class Text(Enum):
-    """What a string is. The value of each kind of name begins its aliases, as in `host-1`."""
+    """Classifies a string for redaction. The value of each kind of name begins its aliases, as in `host-1`."""
 
     PUBLIC = "public"
     """A word of ours, of the kernel or of a maker, such as a device's name or a version. It stays."""

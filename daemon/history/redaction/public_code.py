@@ -29,15 +29,8 @@ _LIBRARIES = (
     *("cuda", "cudart", "cudnn(_(ops|cnn|adv|graph|heuristic|engines_precompiled))?", "cublas(Lt)?", "cufile", "cufft"),
     *("cusparse", "cusolver", "curand", "cupti", "nvrtc", "nvidia-ml", "nccl(-net(-(ofi|ibext|gcp))?)?", "rccl", "hcl"),
     *("Synapse", "hsa-runtime64", "amdhip64", "ibverbs", "rdmacm", "mlx5", "fabric", "mpi", "uc[pst]"),
-    *(
-        "(scipy_)?openblas(64_)?",
-        "mkl_(core|avx2|avx512|intel_thread|gnu_thread)",
-        "jpeg",
-        "turbojpeg",
-        "png16",
-        "webp",
-    ),
-    *("avcodec", "avformat", "avutil", "swscale", "jax_common", "tensorflow_(cc|framework)"),
+    *("(scipy_)?openblas(64_)?", "mkl_(core|avx2|avx512|intel_thread|gnu_thread)", "jpeg", "turbojpeg", "png16"),
+    *("webp", "avcodec", "avformat", "avutil", "swscale", "jax_common", "tensorflow_(cc|framework)"),
 )
 # A wheel's copy of a library has a hash in its name.
 _PUBLIC_LIBRARY = re.compile(

@@ -1,4 +1,4 @@
-"""Makes stored records fit to be sent out, by the rule that `redact_fields.py` gives for each text field."""
+"""Redacts stored records, by the rule that `fields.py` gives for each text field."""
 
 import re
 from collections import defaultdict
@@ -43,7 +43,10 @@ def rules_of(kind: type[Struct]) -> dict[str, Rule]:
 
 
 class Redactor:
-    """All that an export will hold is first shown to `study`, so that `of` knows the names in its sentences."""
+    """Makes redacted copies of records.
+
+    First show all that an export will hold to `study`, so that `of` knows the names in its sentences.
+    """
 
     def __init__(self) -> None:
         self._aliases = Aliases()
@@ -76,6 +79,7 @@ class Redactor:
         return text
 
     def _walk(self, value: Any, kind: Text, change: Change) -> Any:
+        """Returns a copy of a value with `change` applied to every string in it."""
         if isinstance(value, str):
             return change(kind, value) if value else value
         if isinstance(value, Struct):
@@ -122,14 +126,14 @@ class Redactor:
             case Text.PUBLIC:
                 return text
             case Text.SYSTEM:
-                return sentences.of_the_system(text)
+                return sentences.redact_system(text)
             case Text.SENTENCE:
-                return sentences.of_ours(text, functions)
+                return sentences.redact_own(text, functions)
             case Text.PYTHON_FRAME:
                 frame = _PYTHON_FRAME.fullmatch(text)
                 if frame:
                     return self._aliases.python_frame(*frame.groups())
-                return sentences.of_ours(text) if text.startswith("[") else self._aliases.function(text)
+                return sentences.redact_own(text) if text.startswith("[") else self._aliases.function(text)
         return self.alias(kind, text)
 
     def alias(self, kind: Text, name: str) -> str:

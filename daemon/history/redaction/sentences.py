@@ -37,6 +37,8 @@ def _any_of(names: Iterable[str]) -> str:
 
 
 class Sentences:
+    """Redacts free text, given the names that are known to be private or public."""
+
     def __init__(
         self, aliases: Aliases, names: Mapping[str, str], functions: Collection[str], public: Iterable[str]
     ) -> None:
@@ -55,13 +57,13 @@ class Sentences:
             rf"|{_SHAPES.replace('ODD', _any_of(paths))}|(?P<word>\w+)"
         )
 
-    def of_ours(self, text: str, functions: Collection[str] = ()) -> str:
+    def redact_own(self, text: str, functions: Collection[str] = ()) -> str:
         """Redacts a text that stallwatch wrote. The `functions` are replaced even where they are plain words."""
         if text in self._names and not text.isdecimal():
             return self._names[text]
         return self._pattern.sub(partial(self._replace, functions), text)
 
-    def of_the_system(self, text: str) -> str:
+    def redact_system(self, text: str) -> str:
         """Redacts a text of the kernel or a driver, whose words we do not know."""
         return self._pattern.sub(lambda found: found["word"] or self._replace((), found), text)
 

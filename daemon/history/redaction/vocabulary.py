@@ -1,4 +1,4 @@
-"""The words that stallwatch's own messages are made of. Any other word in a stored sentence came from the node."""
+"""Collects the words of stallwatch's own messages. Any other word in a stored sentence came from the node."""
 
 import ast
 import errno

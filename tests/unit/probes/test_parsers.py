@@ -63,7 +63,7 @@ def test_frames_survive_any_chunking(messages, size):
     stream, buffer, bodies = b"".join(wire.encode(wire.Refused(text)) for text in messages), bytearray(), []
     for start in range(0, len(stream), size):
         buffer += stream[start : start + size]
-        while (body := wire.take_frame(buffer, 1 << 20)) is not None:
+        while (body := wire.take_message(buffer, 1 << 20)) is not None:
             bodies.append(msgspec.msgpack.decode(body)["message"])
     assert bodies == messages
 
