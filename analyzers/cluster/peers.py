@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.history.comparison import TOLERANCES, setting_changes, telling_order
 from stallwatch.schema.fleets import Odd, named
 from stallwatch.schema.signals import LEDGER_PARTS, Signals
@@ -19,6 +18,7 @@ LEAST_PEERS = 3
 DEVIATIONS = 6.0
 # If a larger share of the nodes stands out in a figure that depends on the workload, they just run another workload.
 OTHER_WORKLOAD_SHARE = 0.2
+BUSY_SHARE = 0.5
 LEAST_READS, LEAST_KERNEL_SAMPLES = 100, 200
 OF_A_JOB = ("nccl_settings", "nccl_network")
 # By signal, the settings that a node lacks because it has no such hardware.
