@@ -1,7 +1,7 @@
-"""The shape of a case: its thresholds, one pure function of a window, and its page."""
+"""Defines what a case is: its thresholds, a function that judges a window of samples, its page and its traits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from stallwatch.analyzers.loss import Loss
@@ -14,7 +14,7 @@ from stallwatch.schema.verdicts import Evidence, Kind, Owner
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """What one case sees in one window. The tracker makes verdicts of them."""
+    """Describes one problem that a case sees in one window. The tracker turns findings into verdicts."""
 
     subject: str
     owner: Owner
@@ -34,13 +34,13 @@ class Finding:
     inconclusive: bool = False
     """It came once and is over, or may be by design, which warrants no drain."""
     key: str | None = None
-    """What makes it the same finding on the next tick, where the subject may vary."""
+    """It identifies the finding from tick to tick, where the subject may vary."""
     folds: tuple[tuple[str, str], ...] = ()
-    """The cases and subjects of findings that are only its symptoms."""
+    """The findings that are only symptoms of this one, each as a case id and a subject."""
     last_resort: bool = False
     """It stands only if no other case has a stall for its job, nor a fault of an accelerator."""
     rest_of: Literal["loaders", "ranks"] | None = None
-    """It gets only what no other finding explains of the job's wait for these."""
+    """Of the job's wait for these, it is charged only the part that no other finding explains."""
 
     @property
     def kind(self) -> Kind:
@@ -49,12 +49,14 @@ class Finding:
 
 @dataclass(frozen=True)
 class CannotTell:
+    """Says why a case could not be checked, and in `enable` what would make that possible."""
+
     reason: str
     enable: str | None = None
     idle: bool = False
     """The sources work, but there is no load to judge by, or not yet."""
     probe_down: bool = False
-    """A probe is out for the moment, so not to see a fault is no sign that it is gone."""
+    """A probe is down for the moment, so a fault that is not seen may still be there."""
     look_closer: bool = False
     """Something showed, and more samples of the kernel would settle it."""
     explained_by: str | None = None
@@ -67,35 +69,39 @@ def symptom_of(cause: str) -> CannotTell:
 
 
 class NotApplicable:
-    """The node has nothing that the case is about."""
+    """Says that the node has nothing that the case is about."""
 
 
 Outcome = list[Finding] | CannotTell | NotApplicable
 """An empty list rules the case out."""
 
 
+def combine(results: Sequence[Finding | CannotTell | None]) -> Outcome:
+    """Merges the results of several checks: all findings, or else the first reason why one could not be done."""
+    findings = [result for result in results if isinstance(result, Finding)]
+    return findings or next((result for result in results if isinstance(result, CannotTell)), [])
+
+
 def lacks(window: Window, kind: type[Sample]) -> CannotTell | NotApplicable:
-    """The outcome for a case that has too few samples of this kind."""
+    """Returns the outcome of a case that has too few samples of this kind."""
     if missing := window.missing(kind):
-        return (
-            NotApplicable()
-            if missing.absent
-            else CannotTell(missing.reason, missing.enable, probe_down=missing.passing)
-        )
+        if missing.absent:
+            return NotApplicable()
+        return CannotTell(missing.reason, missing.enable, probe_down=missing.passing)
     if window.snapshots:
         return CannotTell("one snapshot shows no rates", "give a later snapshot too, as with a second --root")
     return CannotTell("not watched for long enough", "watch for a few seconds more", idle=True)
 
 
 class Limits(Section, frozen=True):
-    """A case's thresholds: the table `[cases.ID]` of the config."""
+    """Holds a case's thresholds, which the table `[cases.ID]` of the config sets."""
 
     enabled: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """What `stallwatch explain` prints."""
+    """Holds the text that `stallwatch explain` prints for a case."""
 
     title: str
     raised: str
@@ -112,14 +118,39 @@ L = TypeVar("L", bound=Limits)
 
 @dataclass(frozen=True)
 class Case(Generic[L]):
+    """Declares one kind of fault: how to detect it, its page, and its traits.
+
+    The traits, from `of_node` on, tell the rest of stallwatch how to treat the case's verdicts, so that no other module
+    keeps a list of cases. Each has a safe default.
+    """
+
     id: str
     limits: type[L]
     judge: Callable[[Window, L], Outcome]
     page: Page
+    _: KW_ONLY
     of_node: bool = False
-    """Its faults threaten every job on the node, whichever of them pays now."""
+    """Its faults threaten every job on the node, whichever of them loses time now."""
     needs_load: bool = True
-    """It can be ruled out for a job only while that works."""
+    """It can be ruled out for a job only while the job is busy."""
+    tenant_safe: bool = False
+    """Its sentences name only the job and the hardware, so a job's owner sees them in place of the page's words."""
+    idles_gpus: bool = False
+    """Its risks can idle a GPU though no loss is measured, so they suppress a `Finding.last_resort`."""
+    in_job_log: bool = False
+    """A job's log shows it for all of the job's nodes, so the log need not be among each node's files."""
+    lowers: tuple[str, ...] = ("cpu",)
+    """The dimensions of the node's headroom that its stalls reduce."""
+    explains_wait: str | None = None
+    """A field of `LedgerShares`. A comparison blames a change in it on the workload only if this case was checked."""
+    on_cpu_frames: tuple[str, ...] = ()
+    """Prefixes of the stack frames that a report marks as this case's in an on-CPU profile."""
+    frames_by_subject: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """These replace `on_cpu_frames` for the verdicts with a certain subject."""
+    off_cpu_frames: tuple[str, ...] = ()
+    """Prefixes of the stack frames that a report marks for its stalls in an off-CPU profile."""
+    culprit_kind: Literal["process", "function"] | None = None
+    """What `Finding.culprit` names, if a report should mark that in an on-CPU profile."""
 
 
 def fact(name: str, value: float | str, unit: str, source: str) -> Evidence:

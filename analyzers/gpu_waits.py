@@ -13,8 +13,9 @@ def only_waits(
     memory_share: float = WAITING_MEMORY_SHARE,
     power_share: float = WAITING_POWER_SHARE,
 ) -> bool:
-    cool = gpu.power_w and gpu.limit_w and gpu.power_w <= power_share * (gpu.default_limit_w or gpu.limit_w)
-    if not cool or (gpu.utilisation or 0) < BUSY_SHARE or set(gpu.reasons or ()) - {"idle"}:
+    """Tells whether a GPU reads busy while its power, memory traffic and SM activity are under these shares."""
+    low_power = gpu.power_w and gpu.limit_w and gpu.power_w <= power_share * (gpu.default_limit_w or gpu.limit_w)
+    if not low_power or (gpu.utilisation or 0) < BUSY_SHARE or set(gpu.reasons or ()) - {"idle"}:
         return False
     if gpu.sm_active is None:
         return gpu.memory_active is not None and gpu.memory_active <= memory_share / 5

@@ -1,9 +1,11 @@
-"""Prices a cause from the ledgers of a job's critical threads, and of the loaders that they wait for.
+"""Measures how much time a cause takes from a job. Every verdict's `lost` comes from here.
 
-Every `lost` comes from here.
+The input is the ledgers of the job's critical threads, and of the data loaders that they wait for.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -13,9 +15,11 @@ from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Ledger, Loader, Rank
 from stallwatch.samples.devices import Gpu, Gpus
 
+_losing_jobs: ContextVar[set[str]] = ContextVar("losing_jobs")
+
 
 class ThreadInterval(NamedTuple):
-    """One thread in one interval: a rank's critical thread, or one of its loaders."""
+    """Holds one thread's ledger for one interval. The thread is a rank's critical thread or a data loader."""
 
     clock: float
     job: Job
@@ -26,28 +30,31 @@ class ThreadInterval(NamedTuple):
 
     @property
     def top(self) -> Rank:
+        """Returns the rank that the thread works for, which for a critical thread is its own."""
         return self.feeds or self.rank
 
     def of(self, loader: Loader) -> "ThreadInterval | None":
-        return (
-            ThreadInterval(self.clock, self.job, loader.thread, loader.thread.ledger, self.rank)
-            if loader.thread.ledger
-            else None
-        )
+        """Returns the same interval for one of the rank's data loaders, if that has a ledger."""
+        ledger = loader.thread.ledger
+        return ThreadInterval(self.clock, self.job, loader.thread, ledger, self.rank) if ledger else None
 
 
 class Interval(NamedTuple):
+    """Holds the time that one cause took from a rank or a job in one interval."""
+
     end: float
     span_s: float
     lost_s: float
     fed_s: float = 0.0
-    """The part of the loss that came through loaders,"""
+    """The part of the loss that came through data loaders."""
     waited_s: float = 0.0
-    """and the whole wait for them, which all causes have to share."""
+    """The whole wait for data loaders, which all causes have to share."""
 
 
 @dataclass(frozen=True)
 class Loss:
+    """Holds what one cause took from a job over consecutive intervals."""
+
     intervals: tuple[Interval, ...]
     """Oldest first."""
     turns: tuple[ThreadInterval, ...]
@@ -66,25 +73,60 @@ class Loss:
         return "loader" if self.turns[-1].feeds else "critical thread"
 
     def mean_share(self, part_s: Callable[[ThreadInterval], float]) -> float:
-        return sum(map(part_s, self.turns)) / sum(turn.ledger.wall_s for turn in self.turns)
+        """Returns the share of the worst threads' wall time that `part_s` adds up to."""
+        return sum(map(part_s, self.turns)) / sum(thread.ledger.wall_s for thread in self.turns)
+
+
+class Measurement(NamedTuple):
+    """Holds a confirmed loss, if there is one, and whether the latest interval shows a loss, confirmed or not."""
+
+    loss: Loss | None
+    shows_loss: bool
+
+
+Estimate = tuple[Interval, ThreadInterval]
+"""The loss in one interval, and the thread that loses most."""
+LostSeconds = Callable[[ThreadInterval], float]
+"""Returns the time that a cause took from one thread in one interval."""
+Estimator = Callable[[list[ThreadInterval]], Estimate]
+"""Returns a job's loss in one interval, from all of its critical threads."""
+
+
+@contextmanager
+def watch_losses() -> Iterator[set[str]]:
+    """Collects the ids of the jobs for which a measurement in the block shows a loss in the latest interval.
+
+    The daemon shortens its ticks at the first sign of a loss, which is before any case returns a finding. Cases never
+    read this set, so their outcomes do not depend on it.
+    """
+    token = _losing_jobs.set(set())
+    try:
+        yield _losing_jobs.get()
+    finally:
+        _losing_jobs.reset(token)
+
+
+def report_loss(job: Job, measured: Measurement) -> Loss | None:
+    """Passes a measurement on to `watch_losses`, and returns its confirmed loss."""
+    if measured.shows_loss:
+        _losing_jobs.get(set()).add(job.id)
+    return measured.loss
 
 
 def history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
-    """The job's measured intervals, latest first."""
+    """Yields the critical threads of each of the job's measured intervals, latest first."""
     for sample in reversed(window.series(Jobs)):
-        then = next((other for other in sample.jobs if other.id == job.id), None)
-        turns = (
-            [ThreadInterval(sample.clock, then, rank, rank.ledger) for rank in then.ranks if rank.ledger]
-            if then
-            else []
-        )
-        if not turns:
+        earlier = next((other for other in sample.jobs if other.id == job.id), None)
+        if earlier is None:
             return
-        yield turns
+        threads = [ThreadInterval(sample.clock, earlier, rank, rank.ledger) for rank in earlier.ranks if rank.ledger]
+        if not threads:
+            return
+        yield threads
 
 
 def recent_turns(window: Window, job: Job) -> list[list[ThreadInterval]]:
-    """The intervals that confirm a state, latest first; none until there are enough."""
+    """Returns the intervals that are needed to confirm a state, latest first, or none until there are enough."""
     recent = window.once(("recent", job.id), lambda: list(islice(history(window, job), window.confirm_intervals)))
     return recent if len(recent) == window.confirm_intervals else []
 
@@ -93,71 +135,66 @@ def waiting_for_ranks_s(rank: Rank) -> float:
     return sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
 
 
-def of_rank(
-    turn: ThreadInterval, lost_s: Callable[[ThreadInterval], float], guesses: bool = False
-) -> tuple[Interval, ThreadInterval]:
+def of_rank(thread: ThreadInterval, lost_s: LostSeconds, guesses: bool = False) -> Estimate:
     """Returns what a rank loses in one interval, by itself and through its loaders, and the thread that loses most.
 
-    Loaders work beside the loop, so a cause that takes 30% of their time can be all of a 30% wait for them.
+    Loaders run in parallel with the loop, so a cause that takes 30% of their time can be all of a 30% wait for them.
     """
-    wall_s = turn.ledger.wall_s
-    own_s = min(wall_s, lost_s(turn))
-    loaders = [one for one in turn.rank.loaders if one.busy_s and (guesses or not one.guessed)]
+    wall_s = thread.ledger.wall_s
+    own_s = min(wall_s, lost_s(thread))
+    loaders = [one for one in thread.rank.loaders if one.busy_s and (guesses or not one.guessed)]
     waited_s = sum(one.waited_s for one in loaders)
     if not waited_s:
-        return Interval(turn.clock, wall_s, own_s), turn
-    # Of a worker and the thread that hands its batches over, the busier sets the pace.
+        return Interval(thread.clock, wall_s, own_s), thread
+    # The busier of a worker and the thread that hands its batches over limits the throughput.
     longest_s = max(one.waited_s for one in loaders)
     busy_s = max(waited_s, *(one.busy_s for one in loaders if one.waited_s >= longest_s / 2))
     parts = [
-        (min(1.0, lost_s(theirs) / one.busy_s) * one.waited_s / waited_s, theirs)
+        (min(1.0, lost_s(loading) / one.busy_s) * one.waited_s / waited_s, loading)
         for one in loaders
-        if (theirs := turn.of(one))
+        if (loading := thread.of(one))
     ]
-    theirs_s = busy_s * sum(share for share, _ in parts)
+    loaders_lost_s = busy_s * sum(share for share, _ in parts)
     # What the loop loses while a loader works on is not lost a second time through that loader.
-    beside = min(1.0, (busy_s - waited_s) / (wall_s - waited_s)) if wall_s > waited_s else 0.0
-    fed_s = min(waited_s, max(0.0, theirs_s - beside * own_s))
-    worst = max(parts, key=lambda part: part[0])[1] if fed_s > own_s else turn
-    return Interval(turn.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
+    overlap_share = min(1.0, (busy_s - waited_s) / (wall_s - waited_s)) if wall_s > waited_s else 0.0
+    fed_s = min(waited_s, max(0.0, loaders_lost_s - overlap_share * own_s))
+    worst = max(parts, key=lambda part: part[0])[1] if fed_s > own_s else thread
+    return Interval(thread.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
 
 
-def by_launch(turns: list[ThreadInterval]) -> list[list[ThreadInterval]]:
+def by_launch(threads: list[ThreadInterval]) -> list[list[ThreadInterval]]:
     """Splits a job's ranks into those that work together. A Slurm job or a pod may hold several launches."""
     launches: dict[int | None, list[ThreadInterval]] = {}
-    for turn in turns:
-        launches.setdefault(turn.rank.launcher, []).append(turn)
+    for thread in threads:
+        launches.setdefault(thread.rank.launcher, []).append(thread)
     return list(launches.values())
 
 
-def _of_job(
-    turns: list[ThreadInterval], lost_s: Callable[[ThreadInterval], float], guesses: bool
-) -> tuple[Interval, ThreadInterval]:
-    groups = by_launch(turns) if turns[0].job.lockstep else [[turn] for turn in turns]
+def _estimate_for_job(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bool) -> Estimate:
+    """Returns a job's loss in one interval: the mean over its ranks, of which those in lockstep lose alike."""
+    groups = by_launch(threads) if threads[0].job.lockstep else [[thread] for thread in threads]
     parts = [_in_lockstep(group, lost_s, guesses) for group in groups]
-    worst, turn = max(parts, key=lambda part: part[0].lost_s)
+    worst, thread = max(parts, key=lambda part: part[0].lost_s)
     if len(parts) == 1 or not worst.lost_s:
-        return worst, turn
+        return worst, thread
     of_ranks = [part[2:] for group, (part, _) in zip(groups, parts, strict=True) for _ in group]
-    return Interval(
-        worst.end, worst.span_s, *(sum(column) / len(turns) for column in zip(*of_ranks, strict=True))
-    ), turn
+    means = (sum(column) / len(threads) for column in zip(*of_ranks, strict=True))
+    return Interval(worst.end, worst.span_s, *means), thread
 
 
-def _in_lockstep(
-    turns: list[ThreadInterval], lost_s: Callable[[ThreadInterval], float], guesses: bool
-) -> tuple[Interval, ThreadInterval]:
-    parts = [of_rank(turn, lost_s, guesses) for turn in turns]
-    if len(turns) == 1 or not any(part.lost_s for part, _ in parts):
+def _in_lockstep(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bool) -> Estimate:
+    """Returns the loss of ranks in lockstep, which is that of the rank with the largest loss beyond its slack."""
+    parts = [of_rank(thread, lost_s, guesses) for thread in threads]
+    if len(threads) == 1 or not any(part.lost_s for part, _ in parts):
         return parts[0]
     # A rank that waits for the others anyway has that much time to spare.
-    slacks = [waiting_for_ranks_s(one.rank) for one in turns]
+    slacks = [waiting_for_ranks_s(one.rank) for one in threads]
     left = [max(0.0, part.lost_s - slack_s + min(slacks)) for (part, _), slack_s in zip(parts, slacks, strict=True)]
-    worst, turn = parts[left.index(max(left))]
-    return worst._replace(lost_s=max(left), fed_s=min(worst.fed_s, max(left))), turn
+    worst, thread = parts[left.index(max(left))]
+    return worst._replace(lost_s=max(left), fed_s=min(worst.fed_s, max(left))), thread
 
 
-def _activity(gpu: Gpu | None, job: Job) -> float | None:
+def _busy_share(gpu: Gpu | None, job: Job) -> float | None:
     """Returns the share of the time in which a GPU did the job's work, if its readings tell."""
     if gpu is None or gpu.slices is not None:
         return None
@@ -168,80 +205,80 @@ def _activity(gpu: Gpu | None, job: Job) -> float | None:
     return max((share for share in (gpu.utilisation, gpu.sm_active) if share is not None), default=None)
 
 
-def most_to_lose_s(window: Window, turn: ThreadInterval) -> float:
+def most_to_lose_s(window: Window, thread: ThreadInterval) -> float:
     """Returns the time in which the job's GPUs had nothing to do. Their work is queued: the host costs no more."""
-    sample = window.at(Gpus, turn.clock)
+    sample = window.at(Gpus, thread.clock)
     by_address = {gpu.address: gpu for gpu in sample.gpus} if sample else {}
-    active = [_activity(by_address.get(gpu), turn.job) for rank in turn.job.ranks for gpu in rank.accelerators]
+    active = [_busy_share(by_address.get(gpu), thread.job) for rank in thread.job.ranks for gpu in rank.accelerators]
     known = [share for share in active if share is not None]
     if not known or len(known) < len(active):
-        return turn.ledger.wall_s
+        return thread.ledger.wall_s
     # In lockstep, the GPUs that wait for a late one look busy.
-    return turn.ledger.wall_s * (1 - (min(known) if turn.job.lockstep else sum(known) / len(known)))
+    return thread.ledger.wall_s * (1 - (min(known) if thread.job.lockstep else sum(known) / len(known)))
 
 
-def measure(
-    window: Window, job: Job, lost_s: Callable[[ThreadInterval], float], *, intervals: int = 0, guesses: bool = False
-) -> Loss | None:
-    """The loss, if it goes on now, has come in enough intervals, and reaches the least share over their whole stretch.
+def measure(window: Window, job: Job, lost_s: LostSeconds, *, intervals: int = 0, guesses: bool = False) -> Loss | None:
+    """Returns the job's loss to a cause, or None if that is no stall.
 
-    So one hiccup is no stall however long it is, and a short stall that keeps returning is one.
-    `lost_s` is asked about critical threads and loaders alike; with `guesses`, also about loaders that may be none.
+    A stall goes on now, has come in enough intervals, and reaches the least share over their whole stretch. So one
+    hiccup is no stall however long it is, and a short stall that keeps returning is one.
+
+    `lost_s` is called for critical threads and data loaders alike; with `guesses`, also for threads that are only
+    guessed to be loaders. `intervals` raises the number of intervals that are needed.
     """
     if not _may_lose_now(window, job, lost_s):
         return None
-    return measure_job(window, job, lambda turns: _of_job(turns, lost_s, guesses), intervals)
+    return measure_job(window, job, lambda threads: _estimate_for_job(threads, lost_s, guesses), intervals)
 
 
-def _latest_turns(window: Window, job: Job) -> list[tuple[ThreadInterval, float, list[tuple[ThreadInterval, float]]]]:
-    """Each rank, with its wait for loaders, and these with their busy time."""
+def _latest_ranks(window: Window, job: Job) -> list[tuple[ThreadInterval, float, list[tuple[ThreadInterval, float]]]]:
+    """Returns each rank in the latest interval, with its wait for data loaders and each loader's busy time."""
     return [
         (
-            turn,
-            sum(one.waited_s for one in turn.rank.loaders),
-            [(theirs, one.busy_s) for one in turn.rank.loaders if one.busy_s and (theirs := turn.of(one))],
+            thread,
+            sum(one.waited_s for one in thread.rank.loaders),
+            [(loading, one.busy_s) for one in thread.rank.loaders if one.busy_s and (loading := thread.of(one))],
         )
-        for turn in next(history(window, job), [])
+        for thread in next(history(window, job), [])
     ]
 
 
-def _may_lose_now(window: Window, job: Job, lost_s: Callable[[ThreadInterval], float]) -> bool:
-    """A quick upper bound, since on a healthy node every case asks this of every rank."""
-    for turn, waited_s, loaders in window.once(("latest", job.id), lambda: _latest_turns(window, job)):
-        wall_s = turn.ledger.wall_s
-        lacking_s = window.min_loss_share * wall_s - lost_s(turn)
-        if lacking_s <= 0:
+def _may_lose_now(window: Window, job: Job, lost_s: LostSeconds) -> bool:
+    """Tells by a quick upper bound whether a loss is possible. Every case asks this of every rank on every tick."""
+    for thread, waited_s, loaders in window.once(("latest", job.id), lambda: _latest_ranks(window, job)):
+        wall_s = thread.ledger.wall_s
+        missing_s = window.min_loss_share * wall_s - lost_s(thread)
+        if missing_s <= 0:
             return True
-        if waited_s >= lacking_s:
-            for theirs, busy_s in loaders:
-                if max(wall_s, waited_s) * lost_s(theirs) >= lacking_s * busy_s:
+        if waited_s >= missing_s:
+            for loading, busy_s in loaders:
+                if max(wall_s, waited_s) * lost_s(loading) >= missing_s * busy_s:
                     return True
     return False
 
 
-def measure_job(
-    window: Window,
-    job: Job,
-    price: Callable[[list[ThreadInterval]], tuple[Interval, ThreadInterval]],
-    intervals: int = 0,
-) -> Loss | None:
-    """For a case that prices all ranks of an interval at once."""
+def measure_job(window: Window, job: Job, estimate: Estimator, intervals: int = 0) -> Loss | None:
+    """Does what `measure` does, for a case whose `estimate` needs all ranks of an interval at once."""
+    return report_loss(job, try_measure(window, job, estimate, intervals))
+
+
+def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 0) -> Measurement:
+    """Measures a loss and does not report it, for a caller that may yet discard the result as noise."""
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
     worst: list[ThreadInterval] = []
-    for turns in history(window, job):
-        interval, turn = price(turns)
-        if interval.lost_s and interval.lost_s > (most_s := most_to_lose_s(window, turns[0])):
+    for threads in history(window, job):
+        interval, thread = estimate(threads)
+        if interval.lost_s and interval.lost_s > (most_s := most_to_lose_s(window, threads[0])):
             interval = interval._replace(lost_s=most_s, fed_s=min(interval.fed_s, most_s))
         stretch.append(interval)
         if interval.lost_s >= window.min_loss_share * interval.span_s:
-            worst.append(turn)
-            window.shows_loss = True
+            worst.append(thread)
         if not worst or len(worst) == needed:
             break
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:
-        return None
+        return Measurement(None, shows_loss=bool(worst))
     first, *rest = reversed(stretch)
     if rest:  # the stall began somewhere inside its first interval
         first = first._replace(span_s=min(first.span_s, first.lost_s / Loss(tuple(rest), ()).share))
-    return Loss((first, *rest), tuple(reversed(worst)))
+    return Measurement(Loss((first, *rest), tuple(reversed(worst))), shows_loss=True)

@@ -1,4 +1,4 @@
-"""Every case."""
+"""Lists every case, and reads the cases' thresholds from the config."""
 
 from importlib import import_module
 from typing import Any
@@ -49,7 +49,7 @@ CASES = {case.id: case for case in _ALL}
 
 
 def read_limits(config: Config) -> dict[str, Limits]:
-    """Each case's thresholds under this config."""
+    """Returns each case's thresholds under this config. Raises `ConfigError` if it names an unknown case."""
     for name in config.cases:
         if name not in CASES:
             raise ConfigError(f"cases.{name}: {unknown_name('case', name, CASES)}")

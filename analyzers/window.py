@@ -1,4 +1,4 @@
-"""The last minute of samples: all that a case may look at."""
+"""Keeps the last minute of samples, which is all that a case may look at."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -20,29 +20,29 @@ V = TypeVar("V")
 
 
 class Window:
+    """Holds the recent samples by type, and caches what cases compute from them. Only its owner adds to it."""
+
     def __init__(self, config: Config, *, snapshots: bool = False) -> None:
-        """`snapshots` are copies of a node taken at some distance, so one interval has to do."""
+        """With `snapshots`, the samples are copies of a node taken some time apart, so one interval has to do."""
         self.snapshots = snapshots
         self.interval_s = config.interval_s
         self.capacity = config.capacity
         self.min_loss_share = config.tracker.min_loss_share
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
-        self.shows_loss = False
-        """A case has found a loss in the latest interval, confirmed or not."""
-        self.open_stalls: Collection[tuple[str, str | None, str]] = ()
-        """The case, job and subject of each stall that is open. A case may hold one open on less than it took."""
-        self._by_clock: dict[float, dict[Hashable, Any]] = {}
+        self._open_stalls: Collection[tuple[str, str | None, str]] = ()
+        self._sample_cache: dict[float, dict[Hashable, Any]] = {}
         self._kept: dict[Hashable, Any] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
-        self._memo: dict[Hashable, Any] = {}
+        self._tick_cache: dict[Hashable, Any] = {}
         self._derived: dict[type, tuple[Sample | None, dict[Hashable, Any]]] = {}
         self._stacks_by_thread: dict[float, dict[int, list[Stack]]] = {}
 
-    def add(self, frame: Frame) -> None:
-        self._memo.clear()
-        self.shows_loss = False
+    def add(self, frame: Frame, open_stalls: Collection[tuple[str, str | None, str]] = ()) -> None:
+        """Adds a tick's samples, and drops old ones. `open_stalls` has the case, job and subject of each open stall."""
+        self._tick_cache.clear()
+        self._open_stalls = open_stalls
         self._ticks_s.appendleft(frame.tick_s or self.interval_s)
         for sample in frame.samples:
             if isinstance(sample, Missing):
@@ -57,49 +57,52 @@ class Window:
                 series.popleft()
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
-        for clock in [clock for clock in self._by_clock if clock < frame.clock - KEEP_S]:
-            del self._by_clock[clock]
+        for clock in [clock for clock in self._sample_cache if clock < frame.clock - KEEP_S]:
+            del self._sample_cache[clock]
 
     def ticks_s(self, ticks: int) -> float:
-        """How long the last so many ticks were."""
+        """Returns the total length of the last `ticks` ticks."""
         known = list(islice(self._ticks_s, ticks))
         return sum(known) + (ticks - len(known)) * self.interval_s
 
     def once(self, key: Hashable, compute: Callable[[], V]) -> V:
-        """For what many cases ask in one tick."""
-        if key not in self._memo:
-            self._memo[key] = compute()
-        return cast(V, self._memo[key])
+        """Returns `compute()`, cached until the next tick. It is for what many cases ask."""
+        if key not in self._tick_cache:
+            self._tick_cache[key] = compute()
+        return cast(V, self._tick_cache[key])
 
     def of_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
-        """For what follows from one sample, and is asked for as long as that is in the window."""
-        values = self._by_clock.setdefault(sample.clock, {})
+        """Returns a value that is computed from one sample, cached while the sample is in the window."""
+        values = self._sample_cache.setdefault(sample.clock, {})
         if key not in values:
             values[key] = compute()
         return cast(V, values[key])
 
     def kept(self, key: Hashable, make: Callable[[], V]) -> V:
-        """Returns what has been learnt from samples that may have left the window. The least lately used is dropped."""
+        """Returns state that outlives the samples from which it was learnt. The least recently used is evicted."""
         value = self._kept[key] = self._kept.pop(key) if key in self._kept else make()
         if len(self._kept) > MAX_KEPT:
             del self._kept[next(iter(self._kept))]
         return cast(V, value)
 
     def is_open(self, case: str, job: str, *subjects: str) -> bool:
-        """Whether a case has an open stall for a job; with `subjects`, on one of these."""
-        return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self.open_stalls)
+        """Tells whether a case has an open stall for a job; with `subjects`, on one of these.
+
+        A case may keep a stall open on less evidence than it took to open it.
+        """
+        return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self._open_stalls)
 
     def derived(self, sample: Sample | None, key: Hashable, compute: Callable[[], V]) -> V:
-        """For what follows from the latest sample of a kind that seldom comes."""
-        of, values = self._derived.get(type(sample), (None, {}))
-        if of is not sample or len(values) > MAX_DERIVED:
+        """Returns a value that is computed from a rare sample, cached until the next sample of that type."""
+        cached_for, values = self._derived.get(type(sample), (None, {}))
+        if cached_for is not sample or len(values) > MAX_DERIVED:
             self._derived[type(sample)] = sample, (values := {})
         if key not in values:
             values[key] = compute()
         return cast(V, values[key])
 
     def series(self, kind: type[T]) -> Sequence[T]:
-        """Oldest first."""
+        """Returns all samples of a type, oldest first."""
         return self._series.get(kind.__name__, ())
 
     def latest(self, kind: type[T]) -> T | None:
@@ -107,7 +110,7 @@ class Window:
         return series[-1] if series else None
 
     def last(self, kind: type[T], seconds: float) -> list[T]:
-        """The samples that cover the last `seconds`, and always the latest one."""
+        """Returns the samples that cover the last `seconds`, and always the latest one."""
         samples: list[T] = []
         for sample in reversed(self.series(kind)):
             if samples and sample.clock < samples[0].clock - seconds + self.interval_s / 2:
@@ -116,7 +119,7 @@ class Window:
         return samples[::-1]
 
     def recent(self, kind: type[T]) -> list[T]:
-        """The samples in each of which a state must hold before it is believed; none until there are enough."""
+        """Returns the samples in each of which a state must hold to be confirmed, or none until there are enough."""
         seconds = self.ticks_s(self.confirm_intervals)
         if self.snapshots:
             return self.last(kind, 0)
@@ -137,10 +140,11 @@ class Window:
         return found if found and found.clock - (found.span_s or self.interval_s) < moment else None
 
     def missing(self, kind: type[Sample]) -> Missing | None:
+        """Returns why there are no samples of a type, if their probe has said so."""
         return self._missing.get(kind.__name__)
 
     def stacks_of(self, profile: Profile, tid: int) -> Sequence[Stack]:
-        """One thread's stacks. Several cases ask for those of each rank, so they are indexed once."""
+        """Returns one thread's stacks. Several cases ask for those of each rank, so a profile is indexed once."""
         if (index := self._stacks_by_thread.get(profile.clock)) is None:
             index = self._stacks_by_thread[profile.clock] = {}
             for stack in profile.stacks:

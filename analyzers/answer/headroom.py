@@ -1,4 +1,4 @@
-"""What a node has left in each dimension, given its load and its faults."""
+"""Computes a node's headroom: the capacity that is left in each dimension, given its load and its faults."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -7,6 +7,9 @@ from statistics import fmean
 from typing import Literal
 
 from stallwatch.analyzers.answer.usage import traffic, usage_of
+from stallwatch.analyzers.case import Case
+from stallwatch.analyzers.cases import raid_rebuild
+from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.samples import CpuLoad, Disks, Jobs, Memory, Raid, RaidArray, Rdma, Settings
 from stallwatch.samples.devices import Gpus, Pci, PcieLink
@@ -21,32 +24,19 @@ REBUILD_SHARE = 0.5
 PCIE_PAYLOAD_SHARE = 0.85
 # A disk that was busy for less of the time has not shown what it can move.
 LEAST_BUSY_SHARE = 0.2
-_REBUILDING = ("recover", "resync", "reshape")
-_STORAGE = ("storage",)
-_LOWERS = {
-    **dict.fromkeys(("cpu-frequency", "kernel-hotspot", "cpu-contention"), ("cpu",)),
-    **dict.fromkeys(("cpu-quota", "cpu-affinity", "input-bound", "python-gc", "straggler"), ("cpu",)),
-    **dict.fromkeys(("memory-pressure", "numa-misplacement", "numa-balancing"), ("ram",)),
-    **dict.fromkeys(("storage-latency", "storage-contention", "storage-health", "io-throttle"), _STORAGE),
-    **dict.fromkeys(("rdma-congestion", "rdma-link"), ("net",)),
-    **dict.fromkeys(("gpu-throttle", "gpu-starved", "pcie-link"), ("sm",)),
-    "remote-storage": ("storage", "net"),
-    "raid-rebuild": ("storage", "io_cpu"),
-    "iommu-contention": ("io_cpu",),
-    "irq-saturation": ("io_cpu",),
-}
 
 
 @dataclass
 class _Supply:
+    """Holds one dimension's capacity and use, and in `cuts` the capacity that each case's faults take."""
+
     capacity: float
     used: float
     basis: Literal["counted", "rated", "measured", "configured", "assumed"] = "counted"
     cuts: dict[str, float] = field(default_factory=dict)
-    """By case."""
 
-    def room(self) -> Headroom:
-        """Two faults mostly take the same capacity, so the larger counts."""
+    def headroom(self) -> Headroom:
+        """Returns the headroom. Two faults mostly take the same capacity, so only the larger cut counts."""
         capacity = max(0.0, self.capacity - max(self.cuts.values(), default=0.0))
         return Headroom(
             capacity=round(capacity, 2),
@@ -57,14 +47,14 @@ class _Supply:
         )
 
 
-def _of_cpus(window: Window) -> Iterator[tuple[str, _Supply]]:
+def _cpu_supplies(window: Window) -> Iterator[tuple[str, _Supply]]:
     if loads := window.last(CpuLoad, LOAD_S):
         cores = len(loads[-1].cpus)
         yield "cpu", _Supply(cores, fmean(sum(load.busy) for load in loads))
         yield "io_cpu", _Supply(IO_CPU_SHARE * cores, fmean(sum(one.system) + sum(one.irq) for one in loads), "assumed")
 
 
-def _of_gpus(window: Window) -> Iterator[tuple[str, _Supply]]:
+def _gpu_supplies(window: Window) -> Iterator[tuple[str, _Supply]]:
     latest, missing, jobs = window.latest(Gpus), window.missing(Gpus), window.latest(Jobs)
     if missing and missing.absent:
         yield from ((name, _Supply(0, 0)) for name in ("gpus", "sm", "hbm"))
@@ -85,13 +75,12 @@ def _network(window: Window) -> _Supply:
     rdma, settings = window.latest(Rdma), window.latest(Settings)
     gbps = sum(port.rate_gbps or 0.0 for port in rdma.ports if port.active) if rdma else 0.0
     links = [link for link in settings.links if not (link.rdma and gbps)] if settings else []
-    return _Supply(
-        (gbps * 1e9 + sum(link.speed_mbps or 0 for link in links) * 1e6) / 8, traffic(window) or 0.0, "rated"
-    )
+    bits_per_s = gbps * 1e9 + sum(link.speed_mbps or 0 for link in links) * 1e6
+    return _Supply(bits_per_s / 8, traffic(window) or 0.0, "rated")
 
 
 def _storage(window: Window) -> _Supply:
-    """NVMe drives count with their links. Other disks count with what they moved while they were busy."""
+    """Estimates the disks' bandwidth: that of its link for an NVMe drive, and otherwise what it moved while busy."""
     pci, series = window.latest(Pci), window.last(Disks, KEEP_S)
     links = {one.name: one.link or PcieLink() for one in (pci.devices if pci else ()) if one.role == "nvme"}
     rated = {name: PCIE_PAYLOAD_SHARE * 1e9 / 8 * (x.speed_gts or 0) * (x.width or 0) for name, x in links.items()}
@@ -102,14 +91,14 @@ def _storage(window: Window) -> _Supply:
             total[:] = total[0] + disk.size_bytes, total[1] + disk.busy_s
     least_s = max(0.1, LEAST_BUSY_SHARE * sum(sample.span_s or 0.0 for sample in series))
     measured = sum(moved / busy_s for moved, busy_s in totals.values() if busy_s >= least_s)
-    lately = window.last(Disks, LOAD_S)
-    moved_bytes = sum(disk.size_bytes for sample in lately for disk in sample.disks if not disk.name.startswith("loop"))
-    used = moved_bytes / (sum(sample.span_s or 0.0 for sample in lately) or 1.0)
+    recent = window.last(Disks, LOAD_S)
+    moved_bytes = sum(disk.size_bytes for sample in recent for disk in sample.disks if not disk.name.startswith("loop"))
+    used = moved_bytes / (sum(sample.span_s or 0.0 for sample in recent) or 1.0)
     return _Supply(sum(rated.values()) + measured, used, "rated" if any(rated.values()) else "measured")
 
 
 def _supplies(window: Window) -> dict[str, _Supply]:
-    supplies, memory = dict((*_of_cpus(window), *_of_gpus(window))), window.latest(Memory)
+    supplies, memory = dict((*_cpu_supplies(window), *_gpu_supplies(window))), window.latest(Memory)
     if memory and memory.ram:
         supplies["ram"] = _Supply(memory.ram.total_bytes, memory.ram.total_bytes - memory.ram.available_bytes)
     supplies |= {"net": _network(window), "storage": _storage(window)}
@@ -122,10 +111,10 @@ def _supplies(window: Window) -> dict[str, _Supply]:
 def shares_lost(
     verdicts: Iterable[Verdict], arrays: Iterable[RaidArray | RaidSignal], dimension: str
 ) -> dict[str, float]:
-    """By case, the part of a dimension's capacity that a fault of the node takes."""
-    shares = {}
-    if dimension in _LOWERS["raid-rebuild"] and any(one.missing or one.action in _REBUILDING for one in arrays):
-        shares["raid-rebuild"] = REBUILD_SHARE
+    """Returns, by case, the share of a dimension's capacity that a fault of the node takes."""
+    shares, rebuild = {}, raid_rebuild.CASE
+    if dimension in rebuild.lowers and any(one.missing or one.action in raid_rebuild.REBUILDS for one in arrays):
+        shares[rebuild.id] = REBUILD_SHARE
     for verdict, share in _stalls(verdicts, dimension):
         if verdict.owner != "job":
             shares[verdict.case] = max(share, shares.get(verdict.case, 0.0))
@@ -133,13 +122,15 @@ def shares_lost(
 
 
 def _stalls(verdicts: Iterable[Verdict], dimension: str) -> Iterator[tuple[Verdict, float]]:
+    """Yields the open stalls that lower a dimension, each with the share of time that it takes."""
     for verdict in verdicts:
-        if verdict.state == "open" and verdict.lost and dimension in _LOWERS.get(verdict.case, ("cpu",)):
+        lowers = CASES[verdict.case].lowers if verdict.case in CASES else Case.lowers  # it may be another version's
+        if verdict.state == "open" and verdict.lost and dimension in lowers:
             yield verdict, min(0.95, verdict.lost.recent_share)
 
 
-def _pent_up(window: Window, verdicts: Iterable[Verdict], dimension: str) -> Iterator[tuple[str, float]]:
-    """A job's own fault takes only what the job will use once that is mended."""
+def _deferred_demand(window: Window, verdicts: Iterable[Verdict], dimension: str) -> Iterator[tuple[str, float]]:
+    """Yields, by case, how much more a job will use once a fault of its own is fixed. Such a fault takes only that."""
     sample = window.latest(Jobs)
     for verdict, share in _stalls(verdicts, dimension):
         for job in sample.jobs if sample and verdict.owner == "job" else ():
@@ -148,8 +139,10 @@ def _pent_up(window: Window, verdicts: Iterable[Verdict], dimension: str) -> Ite
 
 
 def headroom_of(window: Window, verdicts: Collection[Verdict]) -> dict[str, Headroom]:
+    """Returns the headroom in each dimension whose capacity is known."""
     supplies, raid = _supplies(window), window.latest(Raid)
     for name, supply in supplies.items():
         shares = shares_lost(verdicts, raid.arrays if raid else (), name)
-        supply.cuts = dict(_pent_up(window, verdicts, name)) | {c: s * supply.capacity for c, s in shares.items()}
-    return {name: supply.room() for name, supply in supplies.items()}
+        cuts = {case: share * supply.capacity for case, share in shares.items()}
+        supply.cuts = dict(_deferred_demand(window, verdicts, name)) | cuts
+    return {name: supply.headroom() for name, supply in supplies.items()}

@@ -1,8 +1,13 @@
-"""Sums the critical threads' ledgers over a period, for the public signals."""
+"""Sums the critical threads' ledgers over a period, for the public signals.
+
+It also owns the wording of a `LedgerDetail`'s name. The JSON has no other field for what a thread waited for, so code
+that needs to know asks the two functions here that read a name back.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,7 +21,7 @@ from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement,
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 
 Part = tuple[str, str, bool]
-"""A field of `LedgerShares`; what in it, which may be empty; and whether that names no process outside the job."""
+"""A field of `LedgerShares`; a detail's name, which may be empty; and whether that names no process outside the job."""
 
 _OWN_THREADS: Part = ("thread", OWN_THREADS, True)
 
@@ -25,25 +30,39 @@ LEAST_DETAIL_SHARE = 0.005
 MAX_NAMES = 256
 MAX_JOBS = 32
 MAX_PAST_RANKS = 64
-_PARTS = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
-_PARTS |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
-_DOING = {
+_STATE_OF_WAIT = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
+_STATE_OF_WAIT |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
+_STATES = ("running", "cpu_wait", "quota", "disk", "memory", "network", "accelerator", "thread", "asleep")
+_SPINNING, _AWAITED_THREAD = "spinning", "one that is"
+_FILE_SYSTEMS = ("NFS", "Lustre", "FUSE")
+# What an awaited thread is said to do in each state. In the other states it waits for a target, which is named.
+_ACTIVITIES = {
     "running": "running",
     "cpu_wait": "waiting for a CPU",
     "quota": "under a quota",
-    "disk": "waiting for",
     "memory": "waiting for memory",
-    "network": "waiting for",
-    "accelerator": "waiting for the accelerator",
-    "thread": "waiting for",
     "asleep": "asleep",
 }
+
+
+def names_a_file_system(detail: LedgerDetail) -> bool:
+    """Tells whether a detail is a wait for NFS, Lustre or FUSE."""
+    return detail.name.startswith(_FILE_SYSTEMS)
+
+
+def is_wait_for_peers(detail: LedgerDetail) -> bool:
+    """Tells whether a detail is a wait for other ranks: by spinning, by sleeping, or through a thread.
+
+    gloo and MPI leave the exchange to a thread of their own, which waits for an address and port.
+    """
+    through_a_thread = detail.name.startswith(f"{_AWAITED_THREAD} waiting for") and ":" in detail.name
+    return detail.part == "thread" and (through_a_thread or detail.name.startswith((_SPINNING, rank_label(None, ""))))
 
 
 def _split(
     window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None
 ) -> defaultdict[Part, float]:
-    """A spin is a wait, although it runs."""
+    """Splits one thread's time in one tick by state and by what it waited for. Spinning counts as waiting."""
     parts: defaultdict[Part, float] = defaultdict(float)
     profile, disks = window.at(Profile, clock), window.at(Disks, clock) if ledger.disk_s else None
     stacks = window.stacks_of(profile, rank.tid) if profile else ()
@@ -51,7 +70,7 @@ def _split(
     spins = list(spun_samples(window, profile, rank.tid, utilisation)) if profile else []
     for stack, samples in spins:
         spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
-        parts[spun_for, "spinning", True] += each_s * samples
+        parts[spun_for, _SPINNING, True] += each_s * samples
     running_s = max(0.0, ledger.running_s - sum(parts.values()))
     if ledger.kernel_s is None:
         parts["running", "", True] = running_s
@@ -63,53 +82,54 @@ def _split(
     parts["cpu_wait", "", True] = ledger.cpu_wait_s
     parts["quota", "", True] = ledger.quota_s
     parts["memory", "", True] = ledger.memory_s or 0
-    used = {
-        d.name: one.latency_s
-        for d in (disks.disks if disks else ())
-        for one in d.issuers
-        if one.pid == rank.pid and one.latency_s
-    }
-    for name, latency_s in (used or {"": 1.0}).items():
-        parts["disk", name, True] = (ledger.disk_s or 0.0) * latency_s / (sum(used.values()) or 1.0)
+    issuers = ((disk.name, one) for disk in (disks.disks if disks else ()) for one in disk.issuers)
+    latencies = {name: one.latency_s for name, one in issuers if one.pid == rank.pid and one.latency_s}
+    for name, latency_s in (latencies or {"": 1.0}).items():
+        parts["disk", name, True] = (ledger.disk_s or 0.0) * latency_s / (sum(latencies.values()) or 1.0)
     for wait in rank.waits:
         name = rank_label(None, wait.whom) if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
-        parts[_PARTS[wait.kind], name, wait.kind != "thread" or wait.whom == OWN_THREADS] += wait.wait_s
+        is_own = wait.kind != "thread" or wait.whom == OWN_THREADS
+        parts[_STATE_OF_WAIT[wait.kind], name, is_own] += wait.wait_s
     return parts
 
 
 def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
+    """Splits a rank's time as `_split` does, and its wait for data loaders by what those were doing."""
     utilisation = utilisation_of(window, rank, clock)
     parts = _split(window, clock, rank, ledger, utilisation)
     for loader in rank.loaders:
-        theirs = _split(window, clock, loader.thread, loader.thread.ledger, utilisation) if loader.thread.ledger else {}
-        busy = {part: seconds for part, seconds in theirs.items() if part != _OWN_THREADS and seconds > 0}
+        thread = loader.thread
+        loader_parts = _split(window, clock, thread, thread.ledger, utilisation) if thread.ledger else {}
+        busy = {part: seconds for part, seconds in loader_parts.items() if part != _OWN_THREADS and seconds > 0}
         moved_s = min(loader.waited_s, parts[_OWN_THREADS]) if busy else 0.0
         parts[_OWN_THREADS] -= moved_s
-        for (part, name, own), seconds in busy.items():
-            doing = f"{_DOING[part]} {name or 'a ' + part}" if _DOING[part] == "waiting for" else _DOING[part]
-            where = ("accelerator", name, own) if part == "accelerator" else ("thread", f"one that is {doing}", own)
+        for (state, name, own), seconds in busy.items():
+            activity = _ACTIVITIES.get(state) or f"waiting for {name or 'a ' + state}"
+            where = (state, name, own) if state == "accelerator" else ("thread", f"{_AWAITED_THREAD} {activity}", own)
             parts[where] += moved_s * seconds / sum(busy.values())
     return parts
 
 
-def _known(sample: Jobs, ledger: Ledger) -> list[str]:
-    """The parts that can be seen, beside those that always can."""
-    known = ["disk"] * (ledger.disk_s is not None) + ["memory"] * (ledger.memory_s is not None)
-    return known + ["accelerator", "network", "thread", "asleep"] * (sample.waiting is not None)
+def _measured_states(sample: Jobs, ledger: Ledger) -> list[str]:
+    """Returns the states that could be measured in this sample, beside those that always can."""
+    known = [state for state, seconds in (("disk", ledger.disk_s), ("memory", ledger.memory_s)) if seconds is not None]
+    return known if sample.waiting is None else [*known, "accelerator", "network", "thread", "asleep"]
 
 
 def rank_seconds(window: Window, sample: Jobs, rank: Rank) -> dict[str, float]:
-    """One tick of a rank's ledger, by part."""
+    """Returns the seconds that a rank spent in each state during one tick."""
     if not (ledger := rank.ledger):
         return {}
-    parts = dict.fromkeys(("running", "cpu_wait", "quota", *_known(sample, ledger)), 0.0)
+    parts = dict.fromkeys(("running", "cpu_wait", "quota", *_measured_states(sample, ledger)), 0.0)
     for (part, _, _), seconds in _with_loaders(window, sample.clock, rank, ledger).items():
         if seconds > 0:
             parts[part] = parts.get(part, 0.0) + seconds
     return parts | {"other": max(0.0, ledger.wall_s - sum(parts.values()))}
 
 
-class _Account:
+class _LedgerSum:
+    """Sums the ledgers of one rank, or of all ranks of a job."""
+
     def __init__(self) -> None:
         self.wall_s = 0.0
         self.parts: defaultdict[Part, float] = defaultdict(float)
@@ -130,19 +150,11 @@ class _Account:
         totals: defaultdict[str, float] = defaultdict(float)
         for (part, _, _), seconds in self.parts.items():
             totals[part] += seconds / self.wall_s
-        seen = {part: round(totals[part], 3) if totals[part] > 0 or part in self.known else None for part in _DOING}
-        return LedgerShares(
-            running=seen["running"] or 0.0,
-            cpu_wait=seen["cpu_wait"] or 0.0,
-            quota=seen["quota"] or 0.0,
-            disk=seen["disk"],
-            other=round(max(0.0, 1 - sum(filter(None, seen.values()))), 3),
-            memory=seen["memory"],
-            accelerator=seen["accelerator"],
-            network=seen["network"],
-            thread=seen["thread"],
-            asleep=seen["asleep"],
-        )
+        seen: dict[str, Any] = {
+            state: round(totals[state], 3) if totals[state] > 0 or state in self.known else None for state in _STATES
+        }
+        seen |= {state: seen[state] or 0.0 for state in ("running", "cpu_wait", "quota")}
+        return LedgerShares(**seen, other=round(max(0.0, 1 - sum(filter(None, seen.values()))), 3))
 
     def details(self) -> tuple[LedgerDetail, ...]:
         named = Counter({part: round(1000 * s / self.wall_s) for part, s in self.parts.items() if part[1]})
@@ -154,7 +166,7 @@ class _Account:
 
 @dataclass
 class _Totals:
-    """A job's time in the period, and what it lost of that."""
+    """Holds a job's time in the period, and how much of that it lost."""
 
     first_clock: float
     gpus: int = 0
@@ -179,16 +191,19 @@ def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float
 
 
 class JobTotals:
+    """Sums each job's ledgers, usage and lost time over a period. With `jobs`, it follows only those."""
+
     def __init__(self, jobs: Collection[str] = ()) -> None:
         self._wanted = jobs
         self._latest: dict[str, Job] = {}
-        self._accounts: defaultdict[str, dict[int | None, _Account]] = defaultdict(dict)
-        """By job, then by rank; None has them all."""
+        self._sums: defaultdict[str, dict[int | None, _LedgerSum]] = defaultdict(dict)
+        """By job, then by a rank's PID. The key None has the sum of all ranks."""
         self._ranks: defaultdict[str, dict[int, Rank]] = defaultdict(dict)
         self._totals: dict[str, _Totals] = {}
         self._last: Jobs | None = None
 
     def add(self, window: Window, sample: Jobs) -> "JobTotals":
+        """Adds one sample of the jobs, unless it is the one that was added last."""
         if sample is self._last:
             return self
         self._last = sample
@@ -196,7 +211,7 @@ class JobTotals:
         for job in (job for job in sample.jobs if not self._wanted or job.id in self._wanted):
             known_as = self._latest.pop(job.id, job)
             self._latest[job.id] = job if job.ranks else known_as
-            accounts, ranks = self._accounts[job.id], self._ranks[job.id]
+            sums, ranks = self._sums[job.id], self._ranks[job.id]
             totals = self._totals.setdefault(job.id, _Totals(sample.clock))
             totals.first_clock = min(totals.first_clock, sample.clock)  # in a recording, a reboot sets the clock back
             totals.overlaps = overlaps.get(job.id, totals.overlaps)
@@ -205,18 +220,18 @@ class JobTotals:
                 if ledger := rank.ledger:
                     parts = _with_loaders(window, sample.clock, rank, ledger).items()
                     for key in (rank.pid, None):
-                        accounts.setdefault(key, _Account()).add(ledger.wall_s, parts, _known(sample, ledger))
-                    accounts[rank.pid].means.add(ledger.wall_s, card_figures(window, rank))
+                        sums.setdefault(key, _LedgerSum()).add(ledger.wall_s, parts, _measured_states(sample, ledger))
+                    sums[rank.pid].means.add(ledger.wall_s, card_figures(window, rank))
             for pid in self._past_ranks(job)[MAX_PAST_RANKS:]:
                 del ranks[pid]
-                accounts.pop(pid, None)
+                sums.pop(pid, None)
             if job.ranks:
-                accounts.setdefault(None, _Account()).means.add(sample.span_s or 0.0, usage_of(window, sample, job))
+                sums.setdefault(None, _LedgerSum()).means.add(sample.span_s or 0.0, usage_of(window, sample, job))
                 totals.watched_s += sample.span_s or 0.0
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
-            for table in (self._latest, self._accounts, self._ranks, self._totals):
+            for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)
         return self
 
@@ -228,27 +243,27 @@ class JobTotals:
                 totals.lost_gpu_s += charge.lost_s * charge.gpus
 
     def _rank_s(self, job: Job, pid: int) -> float:
-        return (self._accounts[job.id].get(pid) or _Account()).wall_s
+        return (self._sums[job.id].get(pid) or _LedgerSum()).wall_s
 
     def _past_ranks(self, job: Job) -> list[int]:
-        """Those that were ranks for longest come first."""
-        return sorted(
-            self._ranks[job.id].keys() - {rank.pid for rank in job.ranks}, key=lambda pid: -self._rank_s(job, pid)
-        )
+        """Returns the PIDs of the job's former ranks, those that were ranks for longest first."""
+        past = self._ranks[job.id].keys() - {rank.pid for rank in job.ranks}
+        return sorted(past, key=lambda pid: -self._rank_s(job, pid))
 
     def signals(self, window: Window, price: PriceConfig) -> tuple[JobSignal, ...] | None:
+        """Returns the totals of each job, or None if no sample was added."""
         placement = window.latest(Placement)
         pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
         return tuple(self._job(job, pages, price) for job in self._latest.values()) if self._last else None
 
     def _job(self, job: Job, pages: dict[int, dict[int, int]], price: PriceConfig) -> JobSignal:
         def rank_signal(rank: Rank) -> RankSignal:
-            account = self._accounts[job.id].get(rank.pid) or _Account()
+            ledger_sum = self._sums[job.id].get(rank.pid) or _LedgerSum()
             who = rank.pid, rank.tid, rank.name, rank.allowed_cpus, rank.accelerators
-            signal = RankSignal(*who, account.shares(), pages.get(rank.pid), account.details())
-            return replace(signal, rank=rank.rank, **account.means.values())
+            signal = RankSignal(*who, ledger_sum.shares(), pages.get(rank.pid), ledger_sum.details())
+            return replace(signal, rank=rank.rank, **ledger_sum.means.values())
 
-        whole, totals = self._accounts[job.id].get(None) or _Account(), self._totals[job.id]
+        whole, totals = self._sums[job.id].get(None) or _LedgerSum(), self._totals[job.id]
         watched_s = totals.watched_s
         # A launcher takes the place of its ranks before they start, and for a moment after they end.
         past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]

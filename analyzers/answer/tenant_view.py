@@ -7,54 +7,49 @@ from stallwatch.schema.signals import JobSignal, LedgerDetail, Signals
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict
 from stallwatch.text import percent
 
-# The cases whose sentences name only the job itself and the hardware. Of any other, only the page's words are given.
-DISCREET = (
-    *("cpu-affinity", "cpu-frequency", "cpu-quota", "gds-fallback", "gpu-throttle", "host-memory-bounce"),
-    *("input-bound", "io-throttle", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing"),
-    *("pcie-acs", "pcie-link", "python-gc", "rdma-link", "small-bar", "straggler"),
-)
+
+def _is_shown_in_full(verdict: Verdict, job: str) -> bool:
+    """Tells whether the job's owner may see a verdict's own sentences, and not only the words of its page."""
+    case = CASES[verdict.case]
+    return case.tenant_safe and (verdict.job == job or case.of_node)
 
 
-def _is_discreet(verdict: Verdict, job: str) -> bool:
-    return verdict.case in DISCREET and (verdict.job == job or CASES[verdict.case].of_node)
-
-
-def _is_told(verdict: Verdict, job: str) -> bool:
+def _is_shown(verdict: Verdict, job: str) -> bool:
     """Tells whether the job's owner hears of a verdict, in its own words or in those of its page."""
     if verdict.case not in CASES:  # the history may be another version's
         return False
     if verdict.job is not None:
         return verdict.job == job
     # A job's own fault that names no job is of one that has just ended. Most advice on the node is for its operator.
-    return verdict.owner != "job" and (verdict.kind != "note" or _is_discreet(verdict, job))
+    return verdict.owner != "job" and (verdict.kind != "note" or _is_shown_in_full(verdict, job))
 
 
-def _verdict(verdict: Verdict, job: str) -> Verdict:
+def _tenant_verdict(verdict: Verdict, job: str) -> Verdict:
     verdict = replace(verdict, silenced=None, drain=False, overlaps=())
-    if _is_discreet(verdict, job):
+    if _is_shown_in_full(verdict, job):
         return verdict
     page, lost = CASES[verdict.case].page, verdict.lost
     cost = f", which cost the job {percent(lost.share)} of its time while it lasted" if lost else ""
-    ours = verdict.owner == "job"
+    is_own_fault = verdict.owner == "job"
     return replace(
         verdict,
-        subject="the job" if ours else "the node",
+        subject="the job" if is_own_fault else "the node",
         culprit=None,
         summary=page.title + cost,
         evidence=(),
-        remedy=page.fix if ours else f"Send the operator this verdict's id, {verdict.id}, and the node's name.",
+        remedy=page.fix if is_own_fault else f"Send the operator this verdict's id, {verdict.id}, and the node's name.",
         verify=f"`stallwatch explain {verdict.case}` tells more.",
     )
 
 
-def _details(details: tuple[LedgerDetail, ...]) -> tuple[LedgerDetail, ...]:
-    """A wait for another thread may name somebody else's."""
+def _tenant_details(details: tuple[LedgerDetail, ...]) -> tuple[LedgerDetail, ...]:
+    """Drops the waits for other threads that may name another user's process."""
     return tuple(one for one in details if one.part != "thread" or one.own)
 
 
-def _job(job: JobSignal) -> JobSignal:
-    ranks = tuple(replace(rank, details=_details(rank.details)) for rank in job.ranks)
-    return replace(job, details=_details(job.details), ranks=ranks, overlaps=())
+def _tenant_job(job: JobSignal) -> JobSignal:
+    ranks = tuple(replace(rank, details=_tenant_details(rank.details)) for rank in job.ranks)
+    return replace(job, details=_tenant_details(job.details), ranks=ranks, overlaps=())
 
 
 def for_owner(answer: Answer, job: str) -> Answer:
@@ -62,12 +57,12 @@ def for_owner(answer: Answer, job: str) -> Answer:
 
     A case with a verdict that they are not told of is ruled out only if that verdict was of another job's own work.
     """
-    verdicts = [_verdict(one, job) for one in answer.verdicts if _is_told(one, job)]
+    verdicts = [_tenant_verdict(one, job) for one in answer.verdicts if _is_shown(one, job)]
     raised = {verdict.case for verdict in verdicts}
-    untold = [one for one in answer.verdicts if one.case not in raised and one.case in CASES]
-    withheld = {one.case for one in untold if one.job is None or CASES[one.case].of_node}
+    hidden = [one for one in answer.verdicts if one.case not in raised and one.case in CASES]
+    withheld = {one.case for one in hidden if one.job is None or CASES[one.case].of_node}
     explained = [one for one in answer.explained if one.explained_by in raised]
-    of_others = {one.case for one in untold} - withheld
+    of_others = {one.case for one in hidden} - withheld
     of_others |= {one.case for one in answer.explained if one not in explained}
     return Answer(
         host=answer.host,
@@ -81,5 +76,5 @@ def for_owner(answer: Answer, job: str) -> Answer:
             *(Unchecked(case, "it has a finding on the node, which the operator can see") for case in sorted(withheld)),
             *explained,
         ),
-        signals=Signals(jobs=tuple(_job(one) for one in answer.signals.jobs or () if one.id == job)),
+        signals=Signals(jobs=tuple(_tenant_job(one) for one in answer.signals.jobs or () if one.id == job)),
     )

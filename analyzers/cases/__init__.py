@@ -1,1 +1,1 @@
-"""One module a case, listed in `stallwatch.analyzers.registry`."""
+"""Holds one module for each case. `stallwatch.analyzers.registry` lists them."""

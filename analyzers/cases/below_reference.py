@@ -1,4 +1,4 @@
-"""A measured throughput is under that of a good node. `accept` raises it, from results and not from samples."""
+"""Describes a throughput that is under that of a good node. `accept` raises it, from results and not from samples."""
 
 from stallwatch.analyzers.case import Case, Limits, NotApplicable, Outcome, Page
 from stallwatch.analyzers.window import Window
@@ -6,10 +6,12 @@ from stallwatch.config import Positive, Share
 
 
 class ReferenceLimits(Limits, frozen=True):
+    """Sets how close to the reference a result must be, and which results cannot be compared."""
+
     min_share: Share = 0.95
-    # Runs that scatter more than this excuse nothing, and prove nothing.
+    # Repeated runs that scatter more than this neither excuse a gap nor prove one.
     max_noise: Share = 0.2
-    # A node that seems more times faster than this has run something else, or logs in another unit.
+    # A node whose speedup is above this has run something else, or logs in another unit.
     max_speedup: Positive = 3.0
 
 

@@ -1,4 +1,4 @@
-"""The job's busy workers queue on one or two CPUs while others idle."""
+"""Detects a job whose busy workers queue on one or two CPUs while other CPUs idle."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings import thread_pools
@@ -11,7 +11,7 @@ from stallwatch.config import Count, Positive, Share
 from stallwatch.samples import CpuLoad, Crowd, Job, MaskSource
 from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
-SOURCES: dict[MaskSource, str] = {
+MASK_SOURCES: dict[MaskSource, str] = {
     "cpuset": "the job's cpuset (--cpus-per-task, --cpuset-cpus, AllowedCPUs=)",
     "launcher": "how the job was started (taskset, numactl, mpirun --bind-to, srun --cpu-bind)",
     "job": "the job or a library in it (OMP_PROC_BIND, KMP_AFFINITY, sched_setaffinity before a fork)",
@@ -19,11 +19,13 @@ SOURCES: dict[MaskSource, str] = {
 
 
 class AffinityLimits(Limits, frozen=True):
+    """Sets which affinity masks count as too narrow."""
+
     # A wider mask is an allocation that the job fills, not an accident.
     max_cpus: Count = 2
-    # Idle time outside the mask, in CPUs. With less, a wider mask would not help.
+    # The least idle time outside the mask, in CPUs. With less, a wider mask would not help.
     min_idle_cpus: Positive = 0.3
-    # For a risk, where a rank's sleep cannot be followed: its workers queue for this share of their time.
+    # Where the cause of a rank's sleep is unknown, it is a risk if its workers queue for this share of their time.
     min_loader_wait_share: Share = 0.4
 
 
@@ -34,27 +36,27 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     if window.latest(CpuLoad) is None:
         return lacks(window, CpuLoad)
 
-    def crowds(turn: ThreadInterval) -> list[Crowd]:
-        narrow = (crowd for crowd in turn.job.crowds if len(parse_cpulist(crowd.cpus)) <= limits.max_cpus)
-        return [crowd for crowd in narrow if _idle_cpus(window, turn, crowd) >= limits.min_idle_cpus]
+    def crowds(thread: ThreadInterval) -> list[Crowd]:
+        narrow = (crowd for crowd in thread.job.crowds if len(parse_cpulist(crowd.cpus)) <= limits.max_cpus)
+        return [crowd for crowd in narrow if _idle_cpus(window, thread, crowd) >= limits.min_idle_cpus]
 
-    def own_crowd(turn: ThreadInterval) -> Crowd | None:
-        return next((crowd for crowd in crowds(turn) if crowd.cpus == turn.rank.allowed_cpus), None)
+    def own_crowd(thread: ThreadInterval) -> Crowd | None:
+        return next((crowd for crowd in crowds(thread) if crowd.cpus == thread.rank.allowed_cpus), None)
 
-    def lost_s(turn: ThreadInterval) -> float:
-        if not (crowd := own_crowd(turn)):
+    def lost_s(thread: ThreadInterval) -> float:
+        if not (crowd := own_crowd(thread)):
             return 0.0
-        # The crowd can gain no more than is idle elsewhere. Of its waits, this part would go away.
-        gain_s = min(crowd.wait_s, _idle_cpus(window, turn, crowd) * turn.ledger.wall_s)
-        curable = gain_s / (crowd.running_s + gain_s) * (crowd.running_s + crowd.wait_s) / crowd.wait_s
-        return turn.rank.own_wait_s * curable
+        # The threads can gain no more than is idle elsewhere, so only a part of their wait would go away.
+        gain_s = min(crowd.wait_s, _idle_cpus(window, thread, crowd) * thread.ledger.wall_s)
+        avoidable_share = gain_s / (crowd.running_s + gain_s) * (crowd.running_s + crowd.wait_s) / crowd.wait_s
+        return thread.rank.own_wait_s * avoidable_share
 
-    def loader_crowd(turns: list[ThreadInterval]) -> Crowd | None:
-        masks = {turn.rank.allowed_cpus for turn in turns if turn.rank.own_wait_s > turn.ledger.other_s}
-        if not mostly_sleeps(turns[0].job):
+    def loader_crowd(threads: list[ThreadInterval]) -> Crowd | None:
+        masks = {thread.rank.allowed_cpus for thread in threads if thread.rank.own_wait_s > thread.ledger.other_s}
+        if not mostly_sleeps(threads[0].job):
             return None
-        least_s = limits.min_loader_wait_share * turns[0].ledger.wall_s
-        return next((c for c in crowds(turns[0]) if c.cpus not in masks and c.wait_s >= least_s * c.threads), None)
+        least_s = limits.min_loader_wait_share * threads[0].ledger.wall_s
+        return next((c for c in crowds(threads[0]) if c.cpus not in masks and c.wait_s >= least_s * c.threads), None)
 
     findings, unsure = [], None
     for job in jobs:
@@ -72,8 +74,9 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     return findings or unsure or []
 
 
-def _idle_cpus(window: Window, turn: ThreadInterval, crowd: Crowd) -> float:
-    if (load := window.at(CpuLoad, turn.clock)) is None:
+def _idle_cpus(window: Window, thread: ThreadInterval, crowd: Crowd) -> float:
+    """Returns the idle time outside the mask on which the threads queue, in CPUs."""
+    if (load := window.at(CpuLoad, thread.clock)) is None:
         return 0.0
     busy, idle = window.once(
         ("busy by CPU", load.clock),
@@ -82,17 +85,18 @@ def _idle_cpus(window: Window, turn: ThreadInterval, crowd: Crowd) -> float:
     return idle - sum(1 - busy[cpu] for cpu in parse_cpulist(crowd.cpus) if cpu in busy)
 
 
-def _finding(window: Window, turn: ThreadInterval, crowd: Crowd, loss: Loss | None) -> Finding:
-    job: Job = turn.job
+def _finding(window: Window, thread: ThreadInterval, crowd: Crowd, loss: Loss | None) -> Finding:
+    job: Job = thread.job
     where, source, load = name_cpus(crowd.cpus), ledger_source(window), window.latest(CpuLoad)
     everywhere = format_cpulist(load.cpus if load else ())
     if crowd.mask_source == "cpuset":
-        now = f"Give the job {crowd.threads} CPUs, or run fewer workers."
+        first_step = f"Give the job {crowd.threads} CPUs, or run fewer workers."
     else:
-        now = (
+        first_step = (
             f"Widen it: `for p in {' '.join(map(str, crowd.pids))}; do taskset -a -pc {everywhere} $p; done`, but keep"
             " to CPUs that are yours and near the accelerator."
         )
+    waiting_pct = 100 * crowd.wait_s / crowd.threads / thread.ledger.wall_s
     crowded = f"{crowd.threads} busy threads queue on {where} while other CPUs idle"
     return Finding(
         key="",
@@ -104,10 +108,10 @@ def _finding(window: Window, turn: ThreadInterval, crowd: Crowd, loss: Loss | No
         what=f"because {crowded}" if loss else f"{label(job)} mostly sleeps, and its {crowded}",
         evidence=(
             fact("affinity mask", crowd.cpus, "", f"/proc/{crowd.pids[0]}/status"),
-            fact("each waits behind the others", 100 * crowd.wait_s / crowd.threads / turn.ledger.wall_s, "%", source),
-            fact("idle outside the mask", _idle_cpus(window, turn, crowd), "CPUs", "/proc/stat"),
+            fact("each waits behind the others", waiting_pct, "%", source),
+            fact("idle outside the mask", _idle_cpus(window, thread, crowd), "CPUs", "/proc/stat"),
         ),
-        remedy=f"The mask {crowd.cpus} likely comes from {SOURCES[crowd.mask_source]}. {now}",
+        remedy=f"The mask {crowd.cpus} likely comes from {MASK_SOURCES[crowd.mask_source]}. {first_step}",
         verify=f"`taskset -a -pc {crowd.pids[0]}` shows the wider mask, and the job's wait for a CPU falls.",
     )
 
@@ -128,4 +132,5 @@ CASE = Case(
         proof_detail="Two busy workers on one core, beside one on each core.",
         incidents=("Forked loader workers were all pinned to one core (pytorch/pytorch#99625).",),
     ),
+    tenant_safe=True,
 )

@@ -1,8 +1,9 @@
-"""The job waits for CPUs that other processes, or the hypervisor, hold."""
+"""Detects a job that waits for CPUs which other processes, the hypervisor or its own thread pools hold."""
 
 from collections import defaultdict
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.findings.thread_pools import SUBJECT as THREAD_POOLS
 from stallwatch.analyzers.findings.thread_pools import judge_thread_pools
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
@@ -23,6 +24,8 @@ LOADER_SHARE = 0.25
 
 
 class ContentionLimits(Limits, frozen=True):
+    """Sets the thresholds for steal time and for oversized thread pools."""
+
     # Every shared VM loses a few percent now and then, and nothing inside it can help that.
     min_steal_share: Share = 0.15
     # For ranks that start more threads than there are CPUs: how long a critical thread waits behind those threads.
@@ -34,75 +37,80 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
     if not isinstance(jobs, list):
         return jobs
 
-    def stolen_s(turn: ThreadInterval) -> float:
-        share = _steal_share(window, turn)
-        return share * turn.ledger.running_s if share >= limits.min_steal_share else 0
+    def stolen_s(thread: ThreadInterval) -> float:
+        share = _steal_share(window, thread)
+        return share * thread.ledger.running_s if share >= limits.min_steal_share else 0
 
     findings, unsure = [], None
     for job in jobs:
-        if isinstance(loss := measure_work(window, job, lambda turn: _held_s(window, turn)), CannotTell):
+        if isinstance(loss := measure_work(window, job, lambda thread: _held_s(window, thread)), CannotTell):
             unsure = loss
         elif loss:
-            findings.append(_neighbours(window, job, loss))
-        elif measure(window, job, lambda turn: sum(holder.wait_s for holder in turn.rank.holders if holder.guessed)):
+            findings.append(_neighbour_finding(window, job, loss))
+        elif measure(window, job, lambda thread: sum(one.wait_s for one in thread.rank.holders if one.guessed)):
             unsure = CannotTell("the job waits for a CPU, and nothing in sight explains it", "look with eBPF, as root")
-        elif lately(
-            window, job, lambda then: mostly_sleeps(then) and then.worst_held_s >= LOADER_SHARE * span_of(then)
-        ):
-            unsure = CannotTell(
-                "a rank sleeps while others hold its workers' CPUs; whether it waits for them is unknown"
-            )
+        elif lately(window, job, _has_delayed_workers):
+            reason = "a rank sleeps while others hold its workers' CPUs; whether it waits for them is unknown"
+            unsure = CannotTell(reason)
         if isinstance(loss := measure_work(window, job, stolen_s), CannotTell):
             unsure = loss
         elif loss:
-            findings.append(_hypervisor(window, job, loss))
-        if isinstance(pools := judge_thread_pools(window, job, limits.min_pool_wait_share), CannotTell):
+            findings.append(_steal_finding(window, job, loss))
+        is_open = window.is_open(CASE.id, job.id, THREAD_POOLS)
+        if isinstance(pools := judge_thread_pools(window, job, limits.min_pool_wait_share, is_open), CannotTell):
             unsure = pools
         elif pools:
             findings.append(pools)
     return findings or unsure or []
 
 
-def _rivals(window: Window, turn: ThreadInterval) -> tuple[Holder, ...]:
-    """The holders, less the kernel threads that another case answers for, and those that do the job's own I/O."""
-    if not any(holder.in_kernel for holder in turn.rank.holders):
-        return turn.rank.holders
-    raid, rdma = window.latest(Raid), window.at(Rdma, turn.clock)
-    excused = {"interrupts", "memory"}
+def _has_delayed_workers(job: Job) -> bool:
+    return mostly_sleeps(job) and job.worst_held_s >= LOADER_SHARE * span_of(job)
+
+
+def _competitors(window: Window, thread: ThreadInterval) -> tuple[Holder, ...]:
+    """Returns who held the thread's CPU, less kernel threads that belong to another case or do the job's own I/O."""
+    if not any(holder.in_kernel for holder in thread.rank.holders):
+        return thread.rank.holders
+    raid, rdma = window.latest(Raid), window.at(Rdma, thread.clock)
+    ignored_duties = {"interrupts", "memory"}
     if raid and any(array.action not in ("idle", "frozen") for array in raid.arrays):
-        excused.add("raid")
-    if leads_the_io(window, turn):
-        excused |= {"raid", "deferred work"}
+        ignored_duties.add("raid")
+    if leads_the_io(window, thread):
+        ignored_duties |= {"raid", "deferred work"}
     if rdma and any(port.packets and port.name.startswith(SOFTWARE_RDMA) for port in rdma.ports):
-        excused.add("deferred work")
-    return tuple(holder for holder in turn.rank.holders if duty_of(holder) not in excused)
+        ignored_duties.add("deferred work")
+    return tuple(holder for holder in thread.rank.holders if duty_of(holder) not in ignored_duties)
 
 
-def _held_s(window: Window, turn: ThreadInterval) -> float:
-    """A hidden holder is believed only if the rank's CPUs were full. A quota that we cannot see leaves them idle."""
-    holders = _rivals(window, turn)
+def _held_s(window: Window, thread: ThreadInterval) -> float:
+    """Returns a thread's wait for a CPU behind other processes.
+
+    A guessed holder counts only if the rank's CPUs were full, since a quota that we cannot see leaves them idle.
+    """
+    holders = _competitors(window, thread)
     if any(holder.guessed for holder in holders):
-        load, mask = window.at(CpuLoad, turn.clock), parse_cpulist(turn.rank.allowed_cpus)
+        load, mask = window.at(CpuLoad, thread.clock), parse_cpulist(thread.rank.allowed_cpus)
         busy = [share for cpu, share in zip(load.cpus, load.busy, strict=True) if cpu in mask] if load else []
         if not busy or sum(busy) < FULL_SHARE * len(busy):
             holders = tuple(holder for holder in holders if not holder.guessed)
     return sum(holder.wait_s for holder in holders)
 
 
-def _steal_share(window: Window, turn: ThreadInterval) -> float:
-    """Of the time in which the rank's CPU had work."""
-    load = window.at(CpuLoad, turn.clock)
-    if load is None or turn.rank.cpu not in load.cpus:
+def _steal_share(window: Window, thread: ThreadInterval) -> float:
+    """Returns the steal time of the rank's CPU, as a share of the time in which that CPU had work."""
+    load = window.at(CpuLoad, thread.clock)
+    if load is None or thread.rank.cpu not in load.cpus:
         return 0.0
-    index = load.cpus.index(turn.rank.cpu)
+    index = load.cpus.index(thread.rank.cpu)
     return load.steal[index] / load.busy[index] if load.busy[index] else 0.0
 
 
-def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
-    source, wall_s = ledger_source(window), sum(turn.ledger.wall_s for turn in loss.turns)
+def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    source, wall_s = ledger_source(window), sum(thread.ledger.wall_s for thread in loss.turns)
     by_name: defaultdict[str, defaultdict[int | None, float]] = defaultdict(lambda: defaultdict(float))
-    for turn in loss.turns:
-        for holder in _rivals(window, turn):
+    for thread in loss.turns:
+        for holder in _competitors(window, thread):
             by_name[holder.name][holder.pid] += holder.wait_s
     names = sorted(by_name, key=lambda name: -sum(by_name[name].values()))
     pids = {name: sorted(filter(None, waits), key=lambda pid: -waits[pid]) for name, waits in by_name.items()}
@@ -116,16 +124,16 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
     load = window.latest(CpuLoad)
     elsewhere = format_cpulist(set(load.cpus) - parse_cpulist(cpus)) if load and cpus else ""
     if not pids[worst]:
-        now = "Ask the operator what else runs on these CPUs."
-    elif any(holder.in_kernel and holder.name == worst for turn in loss.turns for holder in turn.rank.holders):
-        now = (
+        fix = "Ask the operator what else runs on these CPUs."
+    elif any(holder.in_kernel and holder.name == worst for thread in loss.turns for holder in thread.rank.holders):
+        fix = (
             f"{worst} is a kernel thread, so leave its priority alone. `stallwatch flame -o kernel.svg` shows its work;"
             " /sys/devices/virtual/workqueue/cpumask keeps unbound workers (kworker/u*) off the job's CPUs."
         )
     elif elsewhere:
-        now = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`. It then competes there."
+        fix = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`. It then competes there."
     else:
-        now = f"Let {worst} run only when a CPU is free: `chrt -a --idle -p 0 {pids[worst][0]}`. It may then starve."
+        fix = f"Let {worst} run only when a CPU is free: `chrt -a --idle -p 0 {pids[worst][0]}`. It may then starve."
     return Finding(
         key="neighbours",
         subject=where,
@@ -135,21 +143,21 @@ def _neighbours(window: Window, job: Job, loss: Loss) -> Finding:
         culprit=worst if pids[worst] else None,
         what=f"waiting for {where}, held by {who(worst)}",
         evidence=(
-            time_spent(window, loss, "waiting for a CPU", lambda turn: turn.ledger.cpu_wait_s),
+            time_spent(window, loss, "waiting for a CPU", lambda thread: thread.ledger.cpu_wait_s),
             *(
                 fact(f"behind {who(name)}", 100 * sum(by_name[name].values()) / wall_s, "%", source)
                 for name in names[:NAMED_HOLDERS]
                 if name == worst or sum(by_name[name].values()) >= 0.01 * wall_s
             ),
         ),
-        remedy=f"{now} For good, give the job and its neighbours separate cpusets (AllowedCPUs=, ConstrainCores=yes).",
+        remedy=f"{fix} For good, give the job and its neighbours separate cpusets (AllowedCPUs=, ConstrainCores=yes).",
         verify="The job's wait for a CPU falls to near 0% in `stallwatch top`.",
     )
 
 
-def _hypervisor(window: Window, job: Job, loss: Loss) -> Finding:
-    where = name_cpus(format_cpulist(turn.rank.cpu for turn in loss.turns if turn.rank.cpu is not None))
-    steal = sum(_steal_share(window, turn) for turn in loss.turns) / len(loss.turns)
+def _steal_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    where = name_cpus(format_cpulist(thread.rank.cpu for thread in loss.turns if thread.rank.cpu is not None))
+    steal = sum(_steal_share(window, thread) for thread in loss.turns) / len(loss.turns)
     return Finding(
         key="hypervisor",
         subject=where,
@@ -188,4 +196,6 @@ CASE = Case(
             " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
+    explains_wait="cpu_wait",
+    culprit_kind="process",
 )

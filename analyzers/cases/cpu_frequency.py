@@ -1,4 +1,4 @@
-"""Busy cores run well under the clock that they should hold."""
+"""Detects busy cores that run well under the clock that they should hold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,22 +23,26 @@ SHALLOW_LATENCY_US = 10
 # The kernel gives the base clock and the one-core peak, but not the all-core clock that lies between them.
 # Where the base is unknown too, it is taken as this share of the peak.
 ASSUMED_BASE_SHARE = 0.7
-# And as this share where a wrong guess would be a false alarm: no server CPU has its base much lower.
+# This lower share is used where a wrong guess would be a false alarm: no server CPU has its base much lower.
 LOWEST_BASE_SHARE = 0.57
 SCALING_DRIVERS = ("intel_pstate", "amd-pstate-epp")  # under these, `powersave` still follows the load
 
 
 class FrequencyLimits(Limits, frozen=True):
+    """Sets which cores are judged, and which clock is expected of them."""
+
     # The rated all-core clock from the data sheet. It replaces our estimate.
     all_core_mhz: Positive | None = None
     # A core that is less busy may rightly be clocked down.
     min_busy_share: Share = 0.7
-    # How far under the expected clock is "well under".
+    # A core is slow if it is this far under the expected clock.
     min_drop_share: Share = 0.13
 
 
 @dataclass(frozen=True)
 class Cause:
+    """Describes one reason for a low clock, with the clock to expect without it."""
+
     name: str
     clause: str
     expected_mhz: float
@@ -56,7 +60,7 @@ def judge(window: Window, limits: FrequencyLimits) -> Outcome:
         busy &= set().union(*of_jobs)
     if not busy:
         return CannotTell("no core is kept busy", "look again under load", idle=True)
-    # The best of its readings: a core must be slow in all of them.
+    # Keep each core's highest reading, since it must be slow in all of them.
     mhz: dict[int, int] = {}
     for sample in samples:
         for cpu, value in zip(compress(sample.cpus, sample.mhz), filter(None, sample.mhz), strict=True):
@@ -91,6 +95,7 @@ def judge(window: Window, limits: FrequencyLimits) -> Outcome:
 
 
 def _explains(cause: Cause, clocks: Clocks, group: ClockLimits, cpu: int, mhz: int, limits: FrequencyLimits) -> bool:
+    """Tells whether a cause accounts for one core's low clock."""
     if cause.name == "heat" and cpu not in parse_cpulist(clocks.hot_cpus):
         return False
     if cause.name == "cap" and not 0.85 <= mhz / (_cap_mhz(clocks, group) or mhz) <= 1.1:
@@ -99,6 +104,7 @@ def _explains(cause: Cause, clocks: Clocks, group: ClockLimits, cpu: int, mhz: i
 
 
 def _cap_mhz(clocks: Clocks, group: ClockLimits) -> float | None:
+    """Returns the cap that a setting puts on these cores' clock, if there is one."""
     if not group.max_mhz:
         return None
     cap = min(group.cap_mhz or group.max_mhz, group.max_mhz * (clocks.max_perf_pct or 100) / 100)
@@ -118,7 +124,7 @@ def _all_core_mhz(group: ClockLimits, limits: FrequencyLimits) -> float:
 
 
 def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: FrequencyLimits) -> Iterator[Cause]:
-    """What could hold these cores down, most telling first, each with the clock to expect without it."""
+    """Yields what could keep these cores slow, the most specific cause first."""
     base, peak = _ratings_mhz(group)
     all_core = _all_core_mhz(group, limits)
     if clocks.hot_cpus:
@@ -182,7 +188,10 @@ def _causes(window: Window, clocks: Clocks, group: ClockLimits, limits: Frequenc
 
 
 def _deep_idle_blocker(window: Window) -> tuple[Evidence, str] | None:
-    """It matters only while most cores idle: with all of them busy there is no turbo to gain."""
+    """Returns the evidence and the remedy, if something keeps idle cores out of deep C-states.
+
+    That matters only while most cores idle: with all of them busy there is no turbo to gain.
+    """
     idle, load = window.latest(IdleStates), window.latest(CpuLoad)
     if idle is None or load is None or sum(load.busy) > len(load.busy) / 2:
         return None
@@ -206,7 +215,7 @@ def _deep_idle_blocker(window: Window) -> tuple[Evidence, str] | None:
 
 
 def _turbo_note(clocks: Clocks, mhz: dict[int, int]) -> list[Finding]:
-    """With turbo off, drivers lower the peak that they report, so the gain is often unknown."""
+    """Returns a note if turbo is off. Drivers then lower the peak that they report, so the gain is often unknown."""
     if not clocks.turbo_off_by:
         return []
     return [
@@ -224,14 +233,15 @@ def _turbo_note(clocks: Clocks, mhz: dict[int, int]) -> list[Finding]:
 
 
 def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int], rated: bool) -> Iterator[Finding]:
-    """A loss is priced only against a clock that comes from the CPU's ratings."""
+    """Yields the findings for one cause. They have a loss only if the expected clock comes from the CPU's ratings."""
     where, mhz = name_cpus(format_cpulist(slow)), round(median(slow.values()))
 
-    def lost_s(turn: ThreadInterval) -> float:
-        clock = slow.get(-1 if turn.rank.cpu is None else turn.rank.cpu, cause.expected_mhz)
-        return unless_spinning(window, turn, turn.ledger.running_s * (1 - clock / cause.expected_mhz))
+    def lost_s(thread: ThreadInterval) -> float:
+        clock = slow.get(-1 if thread.rank.cpu is None else thread.rank.cpu, cause.expected_mhz)
+        return unless_spinning(window, thread, thread.ledger.running_s * (1 - clock / cause.expected_mhz))
 
     state = f"busy cores run at {mhz} of {cause.expected_mhz:.0f} MHz: {cause.clause}"
+    basis = "the base and peak clocks" if rated else "an estimate from the peak clock"
     for job, loss in losers(window, lost_s) if rated else [(None, None)]:
         yield Finding(
             key=cause.name,
@@ -243,12 +253,7 @@ def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]
             what=f"because {state}" if loss else state[0].upper() + state[1:],
             evidence=(
                 fact("busy clock", mhz, "MHz", clocks.source),
-                fact(
-                    "expected clock",
-                    round(cause.expected_mhz),
-                    "MHz",
-                    "the base and peak clocks" if rated else "an estimate from the peak clock",
-                ),
+                fact("expected clock", round(cause.expected_mhz), "MHz", basis),
                 *cause.evidence,
             ),
             remedy=cause.remedy,
@@ -280,4 +285,5 @@ CASE = Case(
         ),
     ),
     of_node=True,
+    tenant_safe=True,
 )

@@ -1,4 +1,4 @@
-"""The job's cgroup, or an ancestor, runs out of CPU quota."""
+"""Detects a job whose cgroup, or an ancestor of it, runs out of CPU quota."""
 
 import math
 from shlex import quote
@@ -24,7 +24,10 @@ from stallwatch.text import count, figure, percent
 
 
 class QuotaLimits(Limits, frozen=True):
-    # Of the periods, for a risk: where there is no ledger, or a rank sleeps while its workers are throttled.
+    """Sets how often a quota must run out to be a risk."""
+
+    # The share of throttled periods. It applies where there is no ledger, or a rank sleeps while its workers are
+    # throttled.
     min_throttled_periods_share: Share = 0.25
 
 
@@ -34,10 +37,10 @@ def judge(window: Window, limits: QuotaLimits) -> Outcome:
         return _by_counters(window, limits) if window.snapshots and current_jobs(window) else jobs
     findings, unsure = [], None
     for job in jobs:
-        loss = measure_work(window, job, lambda turn: turn.ledger.quota_s)
+        loss = measure_work(window, job, lambda thread: thread.ledger.quota_s)
         if isinstance(loss, CannotTell):
             unsure = loss
-        elif loss or lately(window, job, lambda then: mostly_sleeps(then) and _runs_out(then, limits)):
+        elif loss or lately(window, job, lambda past: mostly_sleeps(past) and _runs_out(past, limits)):
             findings.append(_finding(window, job, loss))
     if not findings and any(job.quotas is None and not sees_disk_waits(job) for job in jobs):
         return CannotTell("the job's cgroup cannot be read", "mount /sys/fs/cgroup, or use eBPF")
@@ -45,6 +48,7 @@ def judge(window: Window, limits: QuotaLimits) -> Outcome:
 
 
 def _by_counters(window: Window, limits: QuotaLimits) -> Outcome:
+    """Judges copied trees, which have no ledger, by the counters in `cpu.stat`."""
     jobs = current_jobs(window)
     if any(job.quotas is None for job in jobs):
         return CannotTell("the job's cgroup cannot be read", "copy /proc/PID/cgroup and /sys/fs/cgroup")
@@ -54,24 +58,25 @@ def _by_counters(window: Window, limits: QuotaLimits) -> Outcome:
 
 
 def _runs_out(job: Job, limits: QuotaLimits) -> bool:
-    """With none of its threads busy, it is a neighbour under the same limit that runs out."""
+    """Tells whether the job exhausts a quota. If none of its threads is busy, a neighbour under the same limit does."""
     own = job.busy_threads or not span_of(job)
-    return bool(own) and any(_hit_share(quota) >= limits.min_throttled_periods_share for quota in job.quotas or ())
+    shares = map(_throttled_share, job.quotas or ())
+    return bool(own) and any(share >= limits.min_throttled_periods_share for share in shares)
 
 
-def _hit_share(quota: Quota) -> float:
+def _throttled_share(quota: Quota) -> float:
     return (quota.throttled_periods or 0) / quota.periods if quota.periods else 0.0
 
 
 def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
-    # A limit that has just been lifted is still the one that did it.
-    earlier = (quotas for turn in reversed(loss.turns if loss else ()) if (quotas := turn.job.quotas))
+    # A limit that has just been lifted still caused the loss, so earlier intervals are searched too.
+    earlier = (quotas for thread in reversed(loss.turns if loss else ()) if (quotas := thread.job.quotas))
     limits = next((some for some in (job.quotas, *earlier) if some and any(one.cpus for one in some)), job.quotas)
-    quota = max(limits or (), key=lambda quota: (quota.throttled_s or 0, _hit_share(quota)), default=None)
-    evidence = [time_spent(window, loss, "throttled", lambda turn: turn.ledger.quota_s)] if loss else []
+    quota = max(limits or (), key=lambda quota: (quota.throttled_s or 0, _throttled_share(quota)), default=None)
+    evidence = [time_spent(window, loss, "throttled", lambda thread: thread.ledger.quota_s)] if loss else []
     stat_file = quota.limit_file.rpartition("/")[0] + "/cpu.stat" if quota else ""
     if quota and quota.periods:
-        evidence.append(fact("periods in which it ran out", 100 * _hit_share(quota), "%", stat_file))
+        evidence.append(fact("periods in which it ran out", 100 * _throttled_share(quota), "%", stat_file))
     if quota is None or quota.cpus is None:
         return Finding(
             key="",
@@ -87,7 +92,7 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     evidence.append(fact("limit", quota.cpus, "CPUs", quota.limit_file))
     if job.busy_threads:
         evidence.append(fact("busy threads", job.busy_threads, "", ledger_source(window)))
-    limit = f"the quota of {figure(quota.cpus)} CPU{'s' * (quota.cpus > 1)} on cgroup {quota.cgroup}"
+    limit = f"the quota of {figure(quota.cpus)} CPU{'s' if quota.cpus > 1 else ''} on cgroup {quota.cgroup}"
     enough = max(job.busy_threads, math.floor(quota.cpus) + 1)
     fewer = f" Or run at most {count(math.floor(quota.cpus), 'busy thread')} (OMP_NUM_THREADS, loader workers)."
     return Finding(
@@ -97,7 +102,9 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         job=job,
         loss=loss,
         culprit=quota.cgroup,
-        what=f"to {limit}" if loss else f"{label(job)} runs into {limit} in {percent(_hit_share(quota))} of periods",
+        what=f"to {limit}"
+        if loss
+        else f"{label(job)} runs into {limit} in {percent(_throttled_share(quota))} of periods",
         evidence=tuple(evidence),
         remedy=f"Raise the limit to {count(enough, 'CPU')}: `echo {enough * quota.period_us} >"
         f" {quote(quota.limit_file)}`."
@@ -124,4 +131,6 @@ CASE = Case(
         " and without.",
         incidents=("About 192 threads on an 8-core quota were throttled in 95% of periods (onyx-dot-app/onyx#12351).",),
     ),
+    tenant_safe=True,
+    explains_wait="quota",
 )

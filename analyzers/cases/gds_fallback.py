@@ -1,16 +1,16 @@
-"""A job uses cuFile, and its I/O bounces through the host's memory."""
+"""Detects a job that uses cuFile, but whose I/O is copied through the host's memory."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, lacks
 from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.environment import CuFile, Views
 
-_CHECK = "`/usr/local/cuda/gds/tools/gdscheck -p`"
-_DRIVER = (
+_GDSCHECK = "`/usr/local/cuda/gds/tools/gdscheck -p`"
+_LOAD_DRIVER = (
     "Load nvidia-fs on the host, `sudo modprobe nvidia_fs`, and give the container /dev/nvidia-fs* and /run/udev. With"
     " CUDA 12.8 and Linux 6.2, use_pci_p2pdma in cufile.json does without it."
 )
-_SHOW = (
+_HOW_TO_CHECK = (
     "run `stallwatch check` while the job reads, after `echo 1 > /sys/module/nvidia_fs/parameters/rw_stats_enabled`;"
     " or see whether the job still reads with allow_compat_mode set to false"
 )
@@ -23,24 +23,23 @@ def judge(window: Window, limits: Limits) -> Outcome:
         return lacks(window, Views)
     if not sample.cufile:
         return environment.nobody(window, sample, "cuFile")
-    return environment.together(sample, (_of_user(window, view) for view in sample.cufile))
+    return environment.together(sample, (_judge_cufile(window, view) for view in sample.cufile))
 
 
-def _of_user(window: Window, view: CuFile) -> environment.Judgement:
+def _judge_cufile(window: Window, view: CuFile) -> environment.Judgement:
     if view.forced:
         why, remedy = f"{view.forced.value.partition(':')[0]} forces it", "Turn that setting off."
     elif view.no_driver:
-        why, remedy = "nvidia-fs is not there", _DRIVER
+        why, remedy = "nvidia-fs is not there", _LOAD_DRIVER
     elif view.unsupported:
-        why, remedy = "no storage driver supports the direct path", f"{_DRIVER} {_UNSUPPORTED}"
+        why, remedy = "no storage driver supports the direct path", f"{_LOAD_DRIVER} {_UNSUPPORTED}"
     elif view.compatible:
-        why, remedy = "cuFile runs in its compatible mode", f"{_CHECK} shows the missing piece. {_DRIVER}"
+        why, remedy = "cuFile runs in its compatible mode", f"{_GDSCHECK} shows the missing piece. {_LOAD_DRIVER}"
     elif view.direct and view.job:  # a log or gdscheck shows only that the direct path is on offer
         return None
     else:
-        return CannotTell(
-            "nothing shows that cuFile's I/O takes the direct path, which it chooses for each file", _SHOW
-        )
+        reason = "nothing shows that cuFile's I/O takes the direct path, which it chooses for each file"
+        return CannotTell(reason, _HOW_TO_CHECK)
     return Finding(
         subject="cuFile",
         owner="job" if view.forced else "node",
@@ -77,4 +76,5 @@ CASE = Case(
         proof_detail="A cufile.log in compatible mode, beside a default cufile.json. Running jobs are simulated.",
     ),
     needs_load=False,
+    tenant_safe=True,
 )

@@ -1,4 +1,4 @@
-"""An accelerator or its driver is out of order."""
+"""Detects an accelerator or a driver that is out of order."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -42,6 +42,8 @@ _REBOOT_WITH_FILES = f"Drain the node and power-cycle it, and keep these files f
 
 
 class FaultLimits(Limits, frozen=True):
+    """Sets how long a hang, an Xid or an unready fabric counts, and when it warrants a drain."""
+
     # A call that has not returned is a risk after the first, and warrants a drain after the second.
     hung_s: Positive = 4.0
     drain_hung_s: Positive = 15.0
@@ -67,7 +69,7 @@ def judge(window: Window, limits: FaultLimits) -> Outcome:
     for address, sign in signs_of_events(window, faulty, limits.xid_for_s):
         signs[address].append(sign)
     findings = [_finding(window, address, gpu_at(gpus, address), found) for address, found in signs.items() if found]
-    findings += _hung(gpus, limits) if gpus else ()
+    findings += _hang_findings(gpus, limits) if gpus else ()
     return findings or _without_a_fault(window)
 
 
@@ -76,7 +78,7 @@ def _without_a_fault(window: Window) -> Outcome:
     gpus, log = window.latest(Gpus), window.latest(KernelLog)
     if gpus and gpus.hang:
         return CannotTell("the driver has not answered yet", "watch for longer", probe_down=True)
-    if gpus and (unseen := gpus.unlisted or _unlisted(gpus, window.latest(Pci))):
+    if gpus and (unseen := gpus.unlisted or _count_unlisted(gpus, window.latest(Pci))):
         return CannotTell(f"{count(unseen, 'GPU')} of the node cannot be seen", "run `nvidia-smi -q` on the host")
     if gpus and all(gpu.status is not None or gpu.reasons is not None or gpu.memory_bytes for gpu in gpus.gpus):
         no_log = window.missing(KernelLog)
@@ -91,15 +93,13 @@ def _without_a_fault(window: Window) -> Outcome:
     return lacks(window, Gpus)
 
 
-def _unlisted(gpus: Gpus, pci: Pci | None) -> int:
-    """Those that the bus has for the driver. A cgroup may hide them."""
-    return sum(
-        one.role == "gpu" and one.driver == "nvidia" and not gpu_at(gpus, one.address)
-        for one in (pci.devices if pci else ())
-    )
+def _count_unlisted(gpus: Gpus, pci: Pci | None) -> int:
+    """Counts the GPUs that are bound to NVIDIA's driver, but that it does not list. A cgroup may hide them."""
+    devices = pci.devices if pci else ()
+    return sum(one.role == "gpu" and one.driver == "nvidia" and not gpu_at(gpus, one.address) for one in devices)
 
 
-def _hung(gpus: Gpus, limits: FaultLimits) -> Iterator[Finding]:
+def _hang_findings(gpus: Gpus, limits: FaultLimits) -> Iterator[Finding]:
     hang = gpus.hang
     waited_s = hang.seconds / (START_ALLOWANCE if hang.starting or not hang.address else 1) if hang else 0.0
     if hang and waited_s >= limits.hung_s:
@@ -118,7 +118,8 @@ def _hung(gpus: Gpus, limits: FaultLimits) -> Iterator[Finding]:
 
 def _finding(window: Window, address: str, gpu: Gpu | None, signs: list[Sign]) -> Finding:
     signs.sort(key=lambda sign: (sign.action in xids.NOTES, not sign.drains, xids.URGENCY.index(sign.action)))
-    worst, is_switch = signs[0], signs[0].evidence.name.startswith("SXid")
+    worst = signs[0]
+    device = title(gpu) if gpu else f"{'NVSwitch' if worst.of_switch else 'GPU'} {address}"
     gaudi = gpu is not None and gpu.make == "gaudi"
     usual_remedy = _REBOOT_WITH_FILES if worst.action == "reboot" and window.snapshots else REMEDIES[worst.action]
     return Finding(
@@ -127,7 +128,7 @@ def _finding(window: Window, address: str, gpu: Gpu | None, signs: list[Sign]) -
         culprit=(gpu and gpu.uuid) or None,
         advice=worst.action in xids.NOTES,
         inconclusive=not worst.drains,
-        what=f"{title(gpu) if gpu else f'NVSwitch {address}' if is_switch else f'GPU {address}'} {worst.words}",
+        what=f"{device} {worst.words}",
         evidence=tuple(sign.evidence for sign in signs[:MAX_EVIDENCE]),
         remedy=(worst.remedy or usual_remedy).replace("-i GPU", f"-i {selector(address)}"),
         verify="`hl-smi` lists it." if gaudi else "`nvidia-smi -q` shows no errors, and `sudo dmesg` no new Xid.",
@@ -161,4 +162,5 @@ CASE = Case(
         " a guest's kernel log. All that comes from NVML is simulated, by a stand-in library, and Gaudi by a tree.",
     ),
     of_node=True,
+    idles_gpus=True,
 )

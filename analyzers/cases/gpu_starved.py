@@ -1,4 +1,4 @@
-"""A job's GPUs do next to nothing, and no other case says why."""
+"""Detects a job whose GPUs do next to nothing, where no other case says why."""
 
 import re
 from itertools import islice
@@ -6,9 +6,9 @@ from statistics import mean
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact, lacks
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
-from stallwatch.analyzers.loss import Interval, ThreadInterval, history, measure_job
+from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, history, measure_job
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
@@ -29,16 +29,18 @@ _SERVING = re.compile(
     r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
     re.IGNORECASE,
 )
-HUNG = "A kernel that only waits reads as busy, so look for the rank that has not arrived"
+_FIND_THE_LATE_RANK = "A kernel that only waits reads as busy, so look for the rank that has not arrived"
 
 
 class StarvedLimits(Limits, frozen=True):
+    """Sets the readings at which a GPU counts as idle or as only waiting."""
+
     idle_share: Share = 0.1
-    # The most that a collective which only waits shows of each.
+    # A collective that only waits shows at most these shares.
     waiting_sm_share: Share = WAITING_SM_SHARE
     waiting_memory_share: Share = WAITING_MEMORY_SHARE
     waiting_power_share: Share = WAITING_POWER_SHARE
-    # For GPUs that were seen at work before: an epoch's end is shorter.
+    # GPUs that were seen at work must be starved for this long. The pause at an epoch's end is shorter.
     lasts_s: Positive = 10.0
 
 
@@ -47,41 +49,38 @@ def judge(window: Window, limits: StarvedLimits) -> Outcome:
     if not isinstance(gpus, list):
         return gpus
     if window.snapshots:
-        return _of_a_snapshot(gpus, limits)
+        return _judge_snapshot(gpus, limits)
 
     def is_known(job: Job) -> bool:
-        parts = (_own_part(gpu, job) for gpu in gpus)
+        parts = (_own_slice(gpu, job) for gpu in gpus)
         known = {gpu.address for gpu in parts if gpu.utilisation is not None or gpu.sm_active is not None}
         return all(known.issuperset(rank.accelerators) for rank in job.ranks)
 
     jobs = [job for job in current_jobs(window) if job.gpus]
     if not jobs:
         return NO_JOB
-    ends = [
-        _of_job(window, job, limits) if is_known(job) else CannotTell("the activity of the job's GPUs is unknown")
-        for job in jobs
-    ]
-    return [end for end in ends if isinstance(end, Finding)] or next((e for e in ends if isinstance(e, CannotTell)), [])
+    unknown = CannotTell("the activity of the job's GPUs is unknown")
+    return combine([_judge_job(window, job, limits) if is_known(job) else unknown for job in jobs])
 
 
 def _only_waits(gpu: Gpu, limits: StarvedLimits) -> bool:
     return only_waits(gpu, limits.waiting_sm_share, limits.waiting_memory_share, limits.waiting_power_share)
 
 
-def _starves(gpu: Gpu | None, limits: StarvedLimits) -> bool:
+def _is_starved(gpu: Gpu | None, limits: StarvedLimits) -> bool:
     if gpu is None:
         return False
     activity = gpu.sm_active if gpu.utilisation is None else gpu.utilisation
     return (activity is not None and activity <= limits.idle_share) or _only_waits(gpu, limits)
 
 
-def _cards(window: Window, turn: ThreadInterval) -> list[Gpu | None]:
-    sample, addresses = window.at(Gpus, turn.clock), {one for rank in turn.job.ranks for one in rank.accelerators}
-    return [(gpu := gpu_at(sample, address)) and _own_part(gpu, turn.job) for address in sorted(addresses)]
+def _cards(window: Window, thread: ThreadInterval) -> list[Gpu | None]:
+    sample, addresses = window.at(Gpus, thread.clock), {one for rank in thread.job.ranks for one in rank.accelerators}
+    return [(gpu := gpu_at(sample, address)) and _own_slice(gpu, thread.job) for address in sorted(addresses)]
 
 
-def _own_part(gpu: Gpu, job: Job) -> Gpu:
-    """Under MIG, the card's figures are of all its users."""
+def _own_slice(gpu: Gpu, job: Job) -> Gpu:
+    """Returns the readings of the job's own MIG slice, since those of the whole card include all its users."""
     if gpu.slices is None:
         return gpu
     own = [part for part in gpu.slices if set(part.pids) & set(job.pids)]
@@ -90,37 +89,37 @@ def _own_part(gpu: Gpu, job: Job) -> Gpu:
     return replace(gpu, utilisation=None, sm_active=part.sm_active, memory_active=None, power_w=None, **sizes)
 
 
-def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | CannotTell | None:
+def _judge_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | CannotTell | None:
     needed, starved, worked = max(window.confirm_intervals, len(window.last(Jobs, limits.lasts_s))), [], False
-    for turns in islice(history(window, job), needed):
-        cards = _cards(window, turns[0])
+    for threads in islice(history(window, job), needed):
+        cards = _cards(window, threads[0])
         if not (cards and all(cards)):
             break
-        if worked := not all(_starves(gpu, limits) for gpu in cards):
+        if worked := not all(_is_starved(gpu, limits) for gpu in cards):
             break
-        starved.append(turns)
+        starved.append(threads)
     if worked:
         return None
     if len(starved) < window.confirm_intervals:
         return outcome if isinstance(outcome := lacks(window, Gpus), CannotTell) else None
     cards_now = [gpu for gpu in _cards(window, starved[0][0]) if gpu]
     waiting = [gpu for gpu in cards_now if _only_waits(gpu, limits)]
-    recent = [turn for turns in starved[: window.confirm_intervals] for turn in turns]
+    recent = [thread for threads in starved[: window.confirm_intervals] for thread in threads]
     if phase := _phase(window, recent, cards_now, bool(waiting)):
         return CannotTell(f"the job's GPUs wait, but in {phase}", "look again while it works")
-    if not waiting and not any(_is_at_work(window, turn) for turn in recent):
-        running = (turn for turn in recent if turn.ledger.running_s >= AT_WORK_SHARE * turn.ledger.wall_s)
-        unknown = next(filter(None, (why_spin_is_unknown(window, turn) for turn in running)), None)
+    if not waiting and not any(_is_at_work(window, thread) for thread in recent):
+        running = (thread for thread in recent if thread.ledger.running_s >= AT_WORK_SHARE * thread.ledger.wall_s)
+        unknown = next(filter(None, (why_spin_is_unknown(window, thread) for thread in running)), None)
         return unknown or CannotTell("the job and its GPUs rest", "look again under load", idle=True)
 
-    def price(turns: list[ThreadInterval]) -> tuple[Interval, ThreadInterval]:
-        cards, wall_s = _cards(window, turns[0]), turns[0].ledger.wall_s
+    def estimate(threads: list[ThreadInterval]) -> Estimate:
+        cards, wall_s = _cards(window, threads[0]), threads[0].ledger.wall_s
         # Utilisation is an upper bound for the SMs' activity.
         active = [(gpu.utilisation if gpu.sm_active is None else gpu.sm_active) or 0.0 for gpu in cards if gpu]
-        return Interval(turns[0].clock, wall_s, wall_s * (1 - mean(active or [1.0]))), turns[0]
+        return Interval(threads[0].clock, wall_s, wall_s * (1 - mean(active or [1.0]))), threads[0]
 
     unmeasured = any(gpu.sm_active is None for gpu in waiting)
-    loss, names = None if unmeasured else measure_job(window, job, price), some_of(map(title, waiting or cards_now))
+    loss, names = None if unmeasured else measure_job(window, job, estimate), some_of(map(title, waiting or cards_now))
     state = f"{names} reading busy while only waiting" if waiting else f"{names} idle"
     pid = job.ranks[0].pid
     return Finding(
@@ -130,11 +129,9 @@ def _of_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Cannot
         job=job,
         loss=loss,
         last_resort=True,
-        what=f"with {state}, for no cause on the host"
-        if loss
-        else f"{label(job)} has {state}, for no cause on the host",
+        what=f"{'with' if loss else f'{label(job)} has'} {state}, for no cause on the host",
         evidence=_readings((waiting or cards_now)[0]),
-        remedy=f"{HUNG}, on every node: `stallwatch flame --pid {pid} --off-cpu -o waits.svg`."
+        remedy=f"{_FIND_THE_LATE_RANK}, on every node: `stallwatch flame --pid {pid} --off-cpu -o waits.svg`."
         if waiting
         else f"See what the job does instead: `stallwatch flame --pid {pid} -o job.svg`, also with --off-cpu.",
         verify="SM activity and power rise in `stallwatch top`.",
@@ -145,29 +142,31 @@ def _polls(frame: str) -> bool:
     return bool(_SERVING.search(python.name_of(frame).rpartition(".")[2]))
 
 
-def _is_at_work(window: Window, turn: ThreadInterval) -> bool:
-    ledger, stacks = turn.ledger, list(python.running(window, turn.rank.tid, window.ticks_s(3)))
+def _is_at_work(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether a rank computes or fetches data, as opposed to resting or polling for requests."""
+    ledger, stacks = thread.ledger, list(python.running(window, thread.rank.tid, window.ticks_s(3)))
     serving_s = sum(seconds for stack, seconds in stacks if any(map(_polls, stack.python)))
-    steps = any(one.handovers for one in turn.rank.loaders) or phases.runs_backward(window, turn)
+    steps = any(one.handovers for one in thread.rank.loaders) or phases.runs_backward(window, thread)
     if serving_s > sum(seconds for _, seconds in stacks) / 2 and not steps:
         return False
-    working_s = 0.0 if why_spin_is_unknown(window, turn) else ledger.running_s * working_share(window, turn)
-    fetching_s = sum(wait.wait_s for wait in turn.rank.waits if wait.kind == "file system") + (ledger.disk_s or 0.0)
-    fed_s = sum(one.waited_s for one in turn.rank.loaders if one.handovers)
+    working_s = 0.0 if why_spin_is_unknown(window, thread) else ledger.running_s * working_share(window, thread)
+    fetching_s = sum(wait.wait_s for wait in thread.rank.waits if wait.kind == "file system") + (ledger.disk_s or 0.0)
+    fed_s = sum(one.waited_s for one in thread.rank.loaders if one.handovers)
     return working_s + fetching_s + fed_s >= AT_WORK_SHARE * ledger.wall_s
 
 
-def _phase(window: Window, turns: list[ThreadInterval], cards: list[Gpu], waiting: bool) -> str | None:
-    if named := next(filter(None, (phases.named_phase(window, turn) for turn in turns)), None):
+def _phase(window: Window, threads: list[ThreadInterval], cards: list[Gpu], waiting: bool) -> str | None:
+    """Returns the phase, such as start-up or a checkpoint, that explains why the GPUs wait, if there is one."""
+    if named := next(filter(None, (phases.named_phase(window, thread) for thread in threads)), None):
         return named
-    if any(map(phases.writes_a_checkpoint, turns)) and not any(phases.runs_backward(window, turn) for turn in turns):
+    if any(map(phases.writes_a_checkpoint, threads)) and not any(phases.runs_backward(window, one) for one in threads):
         return phases.CHECKPOINT
-    past = [[then for sample in window.series(Gpus) if (then := gpu_at(sample, gpu.address))] for gpu in cards]
+    past = [[reading for sample in window.series(Gpus) if (reading := gpu_at(sample, gpu.address))] for gpu in cards]
     recent = [series[-window.confirm_intervals - 1 :] for series in past]
     filling = any((series[-1].used_bytes or 0) > (series[0].used_bytes or 0) for series in recent if series)
-    growing = mean(abs(grown_bytes_per_s(window, turn)) for turn in turns) >= GROWTH_BYTES_PER_S
+    growing = mean(abs(grown_bytes_per_s(window, thread)) for thread in threads) >= GROWTH_BYTES_PER_S
     empty = all(gpu.memory_bytes and (gpu.used_bytes or 0) < LOADED_MEMORY_SHARE * gpu.memory_bytes for gpu in cards)
-    untouched = empty and not waiting and not any(is_loaded(then) for series in past for then in series)
+    untouched = empty and not waiting and not any(is_loaded(reading) for series in past for reading in series)
     return "start-up, or a checkpoint" if filling or growing or untouched else None
 
 
@@ -184,8 +183,8 @@ def _readings(gpu: Gpu) -> tuple[Evidence, ...]:
     )
 
 
-def _of_a_snapshot(gpus: list[Gpu], limits: StarvedLimits) -> Outcome:
-    """One moment cannot tell an idle GPU from a pause between steps."""
+def _judge_snapshot(gpus: list[Gpu], limits: StarvedLimits) -> Outcome:
+    """Judges a single reading, which shows a waiting collective but cannot tell an idle GPU from a pause."""
     used = [gpu for gpu in gpus if gpu.pids or is_loaded(gpu)]
     if waiting := [gpu for gpu in used if _only_waits(gpu, limits)]:
         finding = Finding(
@@ -194,7 +193,7 @@ def _of_a_snapshot(gpus: list[Gpu], limits: StarvedLimits) -> Outcome:
             last_resort=True,
             what=f"{some_of(map(title, waiting))}: busy by utilisation, but moving no data and drawing little power",
             evidence=_readings(waiting[0]),
-            remedy=f"If it stays so, a collective hangs. {HUNG}: `py-spy dump --pid PID` on each.",
+            remedy=f"If it stays so, a collective hangs. {_FIND_THE_LATE_RANK}: `py-spy dump --pid PID` on each.",
             verify="Power rises in `nvidia-smi`.",
         )
         return [finding]
@@ -222,4 +221,5 @@ CASE = Case(
         proof="simulated",
         proof_detail="A stand-in NVML, with a real process as the job. The thresholds have not met a real GPU.",
     ),
+    lowers=("sm",),
 )

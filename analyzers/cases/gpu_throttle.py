@@ -1,4 +1,4 @@
-"""A GPU's clocks are held down by heat, by its power supply, or by a low power limit."""
+"""Detects a GPU whose clocks are held down by heat, by its power supply, or by a low power limit."""
 
 from statistics import median
 
@@ -11,7 +11,7 @@ from stallwatch.schema.verdicts import Evidence
 
 _COOLING = "Have its cooling looked at: fans or coolant flow, the heat sink's seating, the inlet temperature."
 _POWER = "Have the power supplies and cables looked at; `sudo ipmitool sel elist` shows a failed one."
-# Most telling first: the bare hardware slowdown comes with either of the first two.
+# The most specific come first: the plain hardware slowdown is also set with either of the first two.
 CAUSES: dict[Reason, tuple[str, str]] = {
     "power brake": ("the system's power brake", _POWER),
     "hardware thermal slowdown": ("heat", _COOLING),
@@ -25,7 +25,9 @@ _REGULATED = (
 
 
 class ThrottleLimits(Limits, frozen=True):
-    # Of the default limit. Sites take 10 or 20% off on purpose, which costs little.
+    """Sets which power limit is too low, and when a thermal slowdown warrants a drain."""
+
+    # The least share of the default power limit. Sites take 10 or 20% off on purpose, which costs little.
     min_limit_share: Share = 0.75
     # The software's thermal slowdown warrants a drain after this long, with the clock under this share of its highest.
     drain_thermal_s: Positive = 180.0
@@ -36,8 +38,8 @@ def judge(window: Window, limits: ThrottleLimits) -> Outcome:
     gpus = current_gpus(window)
     if not isinstance(gpus, list):
         return gpus
-    findings = [finding for gpu in gpus if (finding := _slowed(window, gpu, limits) or _limited(gpu, limits))]
-    if findings:
+    checked = (_slowdown_finding(window, gpu, limits) or _power_limit_finding(gpu, limits) for gpu in gpus)
+    if findings := list(filter(None, checked)):
         return findings
     if any(gpu.reasons is None for gpu in gpus):
         return CannotTell("the reasons for the clocks are unknown")
@@ -45,7 +47,7 @@ def judge(window: Window, limits: ThrottleLimits) -> Outcome:
 
 
 def _causes(gpu: Gpu) -> list[Reason]:
-    """An idle GPU shows the software's slowdown, and the bare one, while it changes state."""
+    """Returns the reasons that slow a GPU. For an idle one the last two are ignored: they come as it changes state."""
     reasons = gpu.reasons or ()
     return [one for one in list(CAUSES)[: 2 if "idle" in reasons else None] if one in reasons]
 
@@ -65,17 +67,17 @@ def _is_overheated(window: Window, gpu: Gpu, limits: ThrottleLimits) -> bool:
     if (gpu.thermal_slowdown_s or 0.0) < limits.drain_thermal_s or not gpu.max_sm_mhz:
         return False
     readings = (gpu_at(sample, gpu.address) for sample in window.series(Gpus))
-    clocks_mhz = [then.sm_mhz for then in readings if then and then.sm_mhz]
+    clocks_mhz = [reading.sm_mhz for reading in readings if reading and reading.sm_mhz]
     return bool(clocks_mhz) and median(clocks_mhz) < limits.drain_clock_share * gpu.max_sm_mhz
 
 
-def _slowed(window: Window, gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
+def _slowdown_finding(window: Window, gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     readings = lately_seen(window, gpu.address)
     if not (readings and all(map(_causes, readings))):
         return None
     reason = _causes(readings[-1])[0]
     cause, remedy = CAUSES[reason]
-    by_hardware = all(_causes(then)[0] != "thermal slowdown" for then in readings)
+    by_hardware = all(_causes(reading)[0] != "thermal slowdown" for reading in readings)
     drains = by_hardware or _is_overheated(window, gpu, limits)
     lasted = [fact("thermal slowdown for", gpu.thermal_slowdown_s, "s", gpu.source)] if gpu.thermal_slowdown_s else []
     clock = f" at {gpu.sm_mhz} of {gpu.max_sm_mhz} MHz" if gpu.sm_mhz and gpu.max_sm_mhz else ""
@@ -91,7 +93,7 @@ def _slowed(window: Window, gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     )
 
 
-def _limited(gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
+def _power_limit_finding(gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     limit, default = gpu.limit_w, gpu.default_limit_w
     if not (limit and default) or limit >= limits.min_limit_share * default:
         return None
@@ -133,4 +135,7 @@ CASE = Case(
         " low limits are simulated.",
     ),
     of_node=True,
+    tenant_safe=True,
+    idles_gpus=True,
+    lowers=("sm",),
 )

@@ -1,4 +1,4 @@
-"""A GPU's memory is nearly gone, and the job suffers for it."""
+"""Detects a GPU whose memory is nearly full, where that harms the job."""
 
 from itertools import pairwise
 from statistics import mean
@@ -16,8 +16,11 @@ MIN_READINGS = 3
 
 
 class HbmLimits(Limits, frozen=True):
+    """Sets when device memory counts as full, and when its allocator counts as thrashing."""
+
     full_share: Share = 0.97
-    # An allocator that finds no room gives back its cache and tries again: so much of the memory, so often in a minute.
+    # An allocator that finds no room frees its cache and tries again. These are the least share of the memory that such
+    # a flush frees, and the least number of flushes in a minute.
     min_flush_share: Share = 0.03
     min_flushes: Count = 3
 
@@ -31,21 +34,20 @@ def judge(window: Window, limits: HbmLimits) -> Outcome:
         return CannotTell("the use of device memory is unknown")
     findings = []
     for gpu in gpus:
-        lately = (gpu_at(sample, gpu.address) for sample in window.last(Gpus, window.ticks_s(5)))
-        is_full = any(then and (_used_share(then) or 0) >= limits.full_share for then in lately)
-        if is_full and (sign := _suffering(window, gpu, limits)):
+        recent = (gpu_at(sample, gpu.address) for sample in window.last(Gpus, window.ticks_s(5)))
+        is_full = any(one and (_used_share(one) or 0) >= limits.full_share for one in recent)
+        if is_full and (sign := _harm(window, gpu, limits)):
             findings.append(_finding(window, gpu, *sign))
     if findings or max(shares) < limits.full_share:
         return findings
     if window.snapshots:
-        return CannotTell(
-            "device memory is full, as a caching allocator keeps it", "run `stallwatch check` beside the job"
-        )
+        reason = "device memory is full, as a caching allocator keeps it"
+        return CannotTell(reason, "run `stallwatch check` beside the job")
     return [] if window.recent(Gpus) else lacks(window, Gpus)
 
 
 def _used_share(gpu: Gpu) -> float | None:
-    """What the driver reserves is in neither the used nor the free memory."""
+    """Returns the share of the memory in use. What the driver reserves is reported as neither used nor free."""
     if not gpu.memory_bytes or (gpu.free_bytes is None and gpu.used_bytes is None):
         return None
     if gpu.free_bytes is None:
@@ -53,21 +55,22 @@ def _used_share(gpu: Gpu) -> float | None:
     return 1 - gpu.free_bytes / gpu.memory_bytes
 
 
-def _suffering(window: Window, gpu: Gpu, limits: HbmLimits) -> tuple[str, Evidence] | None:
+def _harm(window: Window, gpu: Gpu, limits: HbmLimits) -> tuple[str, Evidence] | None:
+    """Returns the words and the evidence for the harm that full memory does, if any is seen."""
     log = window.latest(KernelLog)
     for event in log.events if log else ():
         if event.kind == "out of memory" and not event.before_restart and (event.age_s or 0) < RECENT_S:
             return "allocations fail", fact("failed allocations", event.count, "", event.source)
-    # Only of the present users: the memory of one that has ended is no flush.
+    # Only readings with the same processes count: memory that is freed when one ends is no flush.
     readings = (gpu_at(sample, gpu.address) for sample in window.series(Gpus))
-    past = [(then, share) for then in readings if then and then.pids == gpu.pids and (share := _used_share(then))]
+    past = [(one, share) for one in readings if one and one.pids == gpu.pids and (share := _used_share(one))]
     flushes = sum(a >= limits.full_share and a - b >= limits.min_flush_share for (_, a), (_, b) in pairwise(past))
     if flushes >= limits.min_flushes:
         return "its allocator keeps giving back its cache", fact("flushes in the last minute", flushes, "", gpu.source)
-    roomy = [then.sm_active for then, share in past if share < limits.full_share and then.sm_active is not None]
-    full = [then for then, share in past[-MIN_READINGS:] if share >= limits.full_share and then.sm_active is not None]
-    if len(roomy) >= MIN_READINGS and len(full) == MIN_READINGS and all(map(is_loaded, full)):
-        before, now = mean(roomy), mean(then.sm_active or 0.0 for then in full)
+    with_room = [one.sm_active for one, share in past if share < limits.full_share and one.sm_active is not None]
+    full = [one for one, share in past[-MIN_READINGS:] if share >= limits.full_share and one.sm_active is not None]
+    if len(with_room) >= MIN_READINGS and len(full) == MIN_READINGS and all(map(is_loaded, full)):
+        before, now = mean(with_room), mean(one.sm_active or 0.0 for one in full)
         if now < before / 2:
             return "its SMs have slowed since", fact(f"SM activity, from {before:.0%}", 100 * now, "%", gpu.source)
     return None
@@ -101,4 +104,5 @@ CASE = Case(
         proof="simulated",
         proof_detail="Simulated readings. The thresholds have not met a real GPU.",
     ),
+    idles_gpus=True,
 )

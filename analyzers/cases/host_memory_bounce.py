@@ -1,4 +1,4 @@
-"""Between nodes, an accelerator's data goes through the host's memory."""
+"""Detects a job whose accelerators send their data between nodes through the host's memory."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Rdma
 from stallwatch.samples.environment import Collectives, DirectHost, Views, nccl_number
-from stallwatch.schema.verdicts import Evidence
+from stallwatch.schema.verdicts import Evidence, Owner
 
 LEVEL = "NCCL_NET_GDR_LEVEL"
 _PEERMEM = (
@@ -25,7 +25,7 @@ _CLOSER_NIC = (
     " path, which can be slower across sockets: measure it."
 )
 _SEE_DISTANCE = "`nvidia-smi topo -m` has PHB, NODE or SYS between a GPU and a NIC that are too far apart."
-# The share is taken of no more than this, since containers on many machines may go by one host name.
+# The share is of at most this many channels, since containers on many machines may have one host name.
 _MOST_CHANNELS_OF_A_HOST = 1000
 _GAUDI_DIRECT = (
     "It needs libfabric 1.20 or newer but not 2.0, with a verbs or EFA provider, Linux 5.12, and ACS off; on EFA also"
@@ -34,7 +34,9 @@ _GAUDI_DIRECT = (
 
 
 class BounceLimits(Limits, frozen=True):
-    # Of one host's channels between nodes. A line or two may only be torn.
+    """Sets how many channels through host memory a log must show."""
+
+    # Both count one host's channels between nodes. A line or two of a log may only be torn.
     min_channels: Count = 2
     min_channel_share: Share = 0.02
 
@@ -43,25 +45,26 @@ def judge(window: Window, limits: BounceLimits) -> Outcome:
     sample = window.latest(Views)
     bouncing = _bouncing_hosts(sample.collectives if sample else (), limits)
 
-    def of_job(sample: Views, view: Collectives) -> environment.Judgement:
+    def judge_job(sample: Views, view: Collectives) -> environment.Judgement:
         if view.many_nodes is False:
             return None
         if view.library == "hccl":
-            return _gaudi(window, view)
+            return _judge_gaudi(window, view)
         if environment.uses_sockets(view):
             return CannotTell("the job uses TCP, which always goes through the host's memory")
         if view.job and sample.host:
-            return _running(window, view, sample.host)
-        return _logged(window, view, (view.source, view.host) in bouncing)
+            return _judge_running_job(window, view, sample.host)
+        return _judge_log(window, view, (view.source, view.host) in bouncing)
 
-    return environment.each_job(window, of_job, "nccl", "hccl")
+    return environment.each_job(window, judge_job, "nccl", "hccl")
 
 
 def _turned_off(window: Window, view: Collectives, *evidence: Evidence) -> Finding | None:
+    """Returns a finding if a setting turns GPUDirect RDMA off."""
     if view.setting(LEVEL) not in ("0", "LOC"):
         return None
-    setting = environment.cited(LEVEL, view.settings[LEVEL])
-    return _finding(window, view, f"{LEVEL} turns GPUDirect RDMA off", f"Unset {LEVEL}.", *setting, *evidence)
+    evidence = (*environment.cited(LEVEL, view.settings[LEVEL]), *evidence)
+    return _finding(window, view, f"{LEVEL} turns GPUDirect RDMA off", f"Unset {LEVEL}.", *evidence, owner="job")
 
 
 def _bouncing_hosts(logs: Sequence[Collectives], limits: BounceLimits) -> set[tuple[str, str | None]]:
@@ -90,17 +93,15 @@ def _bouncing_hosts(logs: Sequence[Collectives], limits: BounceLimits) -> set[tu
     return {(view.source, view.host) for view in found}
 
 
-def _logged(window: Window, view: Collectives, enough: bool) -> environment.Judgement:
+def _judge_log(window: Window, view: Collectives, enough: bool) -> environment.Judgement:
+    """Judges one host's part of an NCCL log. `enough` says that enough of its channels go through host memory."""
     bounced, direct = view.bounced, view.direct.lines if view.direct else 0
     lines = bounced.lines if bounced else 0
     # With no channel in the log, the ports' capability or NCCL's own summary has to do.
     unable = not view.direct and ((view.no_direct and not view.can_direct) or (bounced and not lines))
     if not (enough or unable):
-        return (
-            None
-            if view.direct
-            else environment.NotLogged("the log shows no channels between nodes", environment.NCCL_LOG)
-        )
+        no_channels = environment.NotLogged("the log shows no channels between nodes", environment.NCCL_LOG)
+        return None if view.direct else no_channels
     if view.many_nodes is None:
         return environment.UNKNOWN_SPREAD
     channels = f"of {lines + direct} channels" + (f" on {view.host}" if view.host else "")
@@ -124,7 +125,8 @@ def _logged(window: Window, view: Collectives, enough: bool) -> environment.Judg
     return _finding(window, view, why, remedy, *evidence, *environment.cited("NCCL says", view.no_direct))
 
 
-def _running(window: Window, view: Collectives, host: DirectHost) -> environment.Judgement:
+def _judge_running_job(window: Window, view: Collectives, host: DirectHost) -> environment.Judgement:
+    """Judges a running NCCL job by its settings and the host's kernel modules."""
     if not environment.fabric_ports(window):
         return NotApplicable() if window.latest(Rdma) else lacks(window, Rdma)
     if view.many_nodes is None:
@@ -136,17 +138,16 @@ def _running(window: Window, view: Collectives, host: DirectHost) -> environment
     refused = view.settings["NCCL_DMABUF_ENABLE"] if not nccl_number(view.settings, "NCCL_DMABUF_ENABLE", 1) else None
     if (view.inside and view.inside.plugin) or not (refused or host.no_dma_buf):
         return CannotTell("without peermem, only the job's log shows whether its path is direct", environment.NCCL_LOG)
-    why = "nvidia-peermem is not loaded, and " + (
-        host.no_dma_buf.value if host.no_dma_buf else "NCCL_DMABUF_ENABLE is 0"
-    )
+    no_dma_buf = host.no_dma_buf.value if host.no_dma_buf else "NCCL_DMABUF_ENABLE is 0"
+    why = f"nvidia-peermem is not loaded, and {no_dma_buf}"
     evidence = (
         fact("nvidia-peermem", "not loaded", "", "/sys/module"),
         *environment.cited("dma-buf", host.no_dma_buf or refused),
     )
-    return _finding(window, view, why, _PEERMEM, *evidence)
+    return _finding(window, view, why, _PEERMEM, *evidence, owner="node" if host.no_dma_buf else "job")
 
 
-def _gaudi(window: Window, view: Collectives) -> environment.Judgement:
+def _judge_gaudi(window: Window, view: Collectives) -> environment.Judgement:
     over_ofi = view.settings["HCCL_OVER_OFI"] if environment.is_on(view.setting("HCCL_OVER_OFI")) else None
     asked = [view.setting(name) for name in ("HCCL_GAUDI_DIRECT", "HCCL_PEER_DIRECT")]
     if view.direct or (not view.bounced and any(map(environment.is_on, asked))):  # asked for, it works or the job ends
@@ -160,17 +161,23 @@ def _gaudi(window: Window, view: Collectives) -> environment.Judgement:
         return _finding(window, view, "Gaudi Direct was tried and failed", _GAUDI_DIRECT, *evidence)
     remedy = f"Set HCCL_GAUDI_DIRECT=1 beside HCCL_OVER_OFI=1, or set neither. {_GAUDI_DIRECT}"
     why = "it uses host NICs without HCCL_GAUDI_DIRECT"
-    return _finding(window, view, why, remedy, *evidence, *environment.cited("HCCL_OVER_OFI", over_ofi))
+    return _finding(window, view, why, remedy, *evidence, *environment.cited("HCCL_OVER_OFI", over_ofi), owner="job")
 
 
 def _finding(
-    window: Window, view: Collectives, why: str, remedy: str, *evidence: Evidence, advice: bool = False
+    window: Window,
+    view: Collectives,
+    why: str,
+    remedy: str,
+    *evidence: Evidence,
+    advice: bool = False,
+    owner: Owner = "node",
 ) -> Finding:
     proof = "its channels end in `/GDRDMA`" if view.library == "nccl" else "hcl.log says `Gaudi-direct is enabled`"
     level = "NCCL_DEBUG=INFO" if view.library == "nccl" else "LOG_LEVEL_ALL_HCL=2"
     return Finding(
         subject=view.library.upper(),
-        owner="job" if "CCL_" in why else "node",
+        owner=owner,
         job=environment.job_of(window, view.job),
         culprit=why,
         advice=advice,
@@ -203,4 +210,7 @@ CASE = Case(
         ),
     ),
     needs_load=False,
+    tenant_safe=True,
+    idles_gpus=True,
+    in_job_log=True,
 )

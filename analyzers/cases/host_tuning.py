@@ -1,4 +1,4 @@
-"""Settings that are known to cost throughput. Nothing was measured, so these are notes."""
+"""Finds settings that are known to cost throughput. Nothing is measured, so its findings are notes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ MEASURE = "Measure the job before and after."
 
 
 class TuningLimits(Limits, frozen=True):
+    """Sets the least queue depth and socket buffer size that raise no note."""
+
     min_nvme_requests: Count = 128
     # Socket buffers and MTUs are judged only on links of this speed or more.
     fast_link_mbps: Count = 25_000
@@ -23,8 +25,12 @@ class TuningLimits(Limits, frozen=True):
 
 def judge(window: Window, limits: TuningLimits) -> Outcome:
     settings, volumes = window.latest(Settings), window.latest(Volumes)
-    notes = [*_queues(settings, limits), *_network(settings, limits), *_huge_pages(settings)] if settings else []
-    notes += _atime(volumes) if volumes else ()
+    notes = (
+        [*_queue_notes(settings, limits), *_network_notes(settings, limits), *_huge_page_notes(settings)]
+        if settings
+        else []
+    )
+    notes += _atime_notes(volumes) if volumes else ()
     return notes if notes or settings else lacks(window, Settings)
 
 
@@ -34,7 +40,7 @@ def _note(subject: str, what: str, remedy: str, evidence: list[Evidence]) -> Fin
     )
 
 
-def _queues(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
+def _queue_notes(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
     if slow := [queue for queue in settings.queues if queue.scheduler not in (None, "none")]:
         yield _note(
             "NVMe scheduler",
@@ -50,14 +56,11 @@ def _queues(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
             f"The queue of {', '.join(queue.disk for queue in short)} holds only {short[0].requests} requests",
             f"`echo {short[0].tags or wanted[short[0]]} > /sys/block/{short[0].disk}/queue/nr_requests` lets loaders"
             " keep more in flight. Each may then wait longer.",
-            [
-                fact(one.disk, one.requests or 0, "requests", f"/sys/block/{one.disk}/queue/nr_requests")
-                for one in short
-            ],
+            [fact(q.disk, q.requests or 0, "requests", f"/sys/block/{q.disk}/queue/nr_requests") for q in short],
         )
 
 
-def _network(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
+def _network_notes(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
     fast = [link for link in settings.links if (link.speed_mbps or 0) >= limits.fast_link_mbps]
     least = limits.min_socket_buffer_mib * MIB
     small = {name: most for name, most in settings.socket_buffers.items() if most < least}
@@ -87,7 +90,7 @@ def _network(settings: Settings, limits: TuningLimits) -> Iterator[Finding]:
             )
 
 
-def _huge_pages(settings: Settings) -> Iterator[Finding]:
+def _huge_page_notes(settings: Settings) -> Iterator[Finding]:
     if settings.huge_pages == "never" and not settings.reserved_huge_pages:
         yield _note(
             "huge pages",
@@ -97,7 +100,7 @@ def _huge_pages(settings: Settings) -> Iterator[Finding]:
         )
 
 
-def _atime(volumes: Volumes) -> Iterator[Finding]:
+def _atime_notes(volumes: Volumes) -> Iterator[Finding]:
     if strict := [volume for volume in volumes.volumes if volume.strict_atime]:
         yield _note(
             "atime",

@@ -1,4 +1,4 @@
-"""The job waits on its cgroup's I/O limit, while the device is fine."""
+"""Detects a job that waits on its cgroup's I/O limit, while the device is fine."""
 
 from shlex import quote
 
@@ -7,6 +7,7 @@ from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import waits_of
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label, lately, mostly_sleeps, sees_disk_waits
+from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, IoLimit, IoLimits, Job
@@ -19,7 +20,9 @@ BURST_NEEDED_SHARE = 0.7
 
 
 class IoThrottleLimits(Limits, frozen=True):
-    # Of what the limit allows in an interval.
+    """Sets when an I/O limit counts as reached."""
+
+    # The share of what the limit allows in an interval that the job must use.
     min_used_share: Share = 0.8
 
 
@@ -34,7 +37,7 @@ def judge(window: Window, limits: IoThrottleLimits) -> Outcome:
     unsure = None
     for limit in sorted(latest.limits, key=_needed_s):  # of several limits on a device, the tightest is named
         job = next((job for job in jobs if job.id == limit.job), None)
-        found = _of_limit(window, job, limit, limits) if job else None
+        found = _judge_limit(window, job, limit, limits) if job else None
         if isinstance(found, Finding):
             findings[limit.job, limit.device] = found
         elif found:
@@ -51,48 +54,49 @@ def judge(window: Window, limits: IoThrottleLimits) -> Outcome:
 
 
 def _needed_s(limit: IoLimit) -> float:
+    """Returns the time that the limit needs to let through what was used in the interval."""
     return (limit.used or 0) / limit.per_s
 
 
-def _in(sample: IoLimits | None, limit: IoLimit) -> IoLimit | None:
+def _limit_in(sample: IoLimits | None, limit: IoLimit) -> IoLimit | None:
+    """Returns the same limit as another sample has it."""
     same = (limit.job, limit.limit_file, limit.number, limit.unit)
     others = sample.limits if sample else ()
     return next((one for one in others if (one.job, one.limit_file, one.number, one.unit) == same), None)
 
 
-def _device_s(window: Window, turn: ThreadInterval, limit: IoLimit) -> float:
-    """How long devices took over the rank's requests. Those that the limit held are issued by a kernel thread."""
-    waits, sample = waits_of(window, turn), window.at(Disks, turn.clock)
-    disk = (
-        next((disk for disk in sample.disks if disk.name == limit.device and disk.requests), None) if sample else None
-    )
+def _device_s(window: Window, thread: ThreadInterval, limit: IoLimit) -> float:
+    """Returns how long devices took over the rank's requests. A kernel thread issues those that the limit held."""
+    waits, sample = waits_of(window, thread), window.at(Disks, thread.clock)
+    disks = sample.disks if sample else ()
+    disk = next((disk for disk in disks if disk.name == limit.device and disk.requests), None)
     here_s = min(disk.busy_s, disk.latency_s * min(1.0, (limit.requests or 0) / disk.requests)) if disk else 0.0
     return here_s + sum(wait.latency_s for name, wait in waits.items() if name != limit.device)
 
 
-def _of_limit(window: Window, job: Job, limit: IoLimit, limits: IoThrottleLimits) -> Finding | CannotTell | None:
+def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: IoThrottleLimits) -> Finding | CannotTell | None:
     def is_reached(sample: IoLimits) -> bool:
-        then = _in(sample, limit)
-        return bool(then and sample.span_s and _needed_s(then) >= limits.min_used_share * sample.span_s)
+        reading = _limit_in(sample, limit)
+        return bool(reading and sample.span_s and _needed_s(reading) >= limits.min_used_share * sample.span_s)
 
-    def lost_s(turn: ThreadInterval) -> float:
-        sample = window.at(IoLimits, turn.clock)
-        if not sample or not turn.ledger.disk_s or not (then := _in(sample, limit)):
+    def lost_s(thread: ThreadInterval) -> float:
+        sample = window.at(IoLimits, thread.clock)
+        if not sample or not thread.ledger.disk_s or not (reading := _limit_in(sample, limit)):
             return 0.0
-        device_s = _device_s(window, turn, then)
-        held_s = turn.ledger.disk_s - device_s
-        in_bursts = held_s >= BURST_WAIT_RATIO * device_s and _needed_s(then) >= BURST_NEEDED_SHARE * held_s
+        device_s = _device_s(window, thread, reading)
+        held_s = thread.ledger.disk_s - device_s
+        in_bursts = held_s >= BURST_WAIT_RATIO * device_s and _needed_s(reading) >= BURST_NEEDED_SHARE * held_s
         return max(0.0, held_s) if is_reached(sample) or in_bursts else 0.0
 
     if loss := measure(window, job, lost_s):
         return _finding(window, job, limit, loss)
-    recent, priced = window.recent(IoLimits), sees_disk_waits(job)
+    recent, has_disk_waits = window.recent(IoLimits), sees_disk_waits(job)
     # With no I/O of its own, it is a neighbour under the same limit that uses it up.
-    if not recent or (not lately(window, job, mostly_sleeps) if priced else job.io_bytes == 0):
+    if not recent or (not lately(window, job, mostly_sleeps) if has_disk_waits else job.io_bytes == 0):
         return None
     if all(map(is_reached, recent)) and not any(_lies_below_a_busy_disk(window, one, limit) for one in recent):
         return _finding(window, job, limit, None)
-    if not priced and _needed_s(limit) >= BURST_NEEDED_SHARE * window.min_loss_share * (recent[-1].span_s or 1):
+    if not has_disk_waits and _needed_s(limit) >= BURST_NEEDED_SHARE * window.min_loss_share * (recent[-1].span_s or 1):
         asleep_s = max((rank.ledger.other_s for rank in job.ranks if rank.ledger), default=0.0)
         if asleep_s >= window.min_loss_share * (recent[-1].span_s or 1):
             return CannotTell("the job sleeps under an I/O limit, and for what is unknown", "look with eBPF, as root")
@@ -100,8 +104,8 @@ def _of_limit(window: Window, job: Job, limit: IoLimit, limits: IoThrottleLimits
 
 
 def _lies_below_a_busy_disk(window: Window, limits: IoLimits, limit: IoLimit) -> bool:
-    """Another device passes these very requests on, as a loop device does, and the job may wait for that one."""
-    sample, requests = window.at(Disks, limits.clock), (_in(limits, limit) or limit).requests or 0
+    """Tells whether a busy device, such as a loop device, passes these requests on. The job may wait for that one."""
+    sample, requests = window.at(Disks, limits.clock), (_limit_in(limits, limit) or limit).requests or 0
     others = [disk for disk in sample.disks if disk.name != limit.device] if sample else []
     half_s = ((sample and sample.span_s) or 1) / 2
     return any(d.latency_s > half_s and abs(d.requests - requests) <= d.requests / 10 for d in others)
@@ -115,7 +119,7 @@ def _finding(window: Window, job: Job, limit: IoLimit, loss: Loss | None) -> Fin
         fact("used", (limit.used or 0) / span_s / scale, unit, limit.limit_file.rpartition("/")[0]),
     ]
     if loss:
-        evidence.append(time_spent(window, loss, "waiting for a disk", lambda turn: turn.ledger.disk_s))
+        evidence.append(time_spent(window, loss, "waiting for a disk", lambda thread: thread.ledger.disk_s))
     named = f"the limit of {figure(limit.per_s / scale)} {unit} on {limit.device}, set on cgroup {limit.cgroup}"
     lifted = f"{limit.unit}=max" if limit.limit_file.endswith("io.max") else "0"
     return Finding(
@@ -149,4 +153,7 @@ CASE = Case(
         proof="lab",
         proof_detail="Readers and a writer under limits on requests and on bytes, under cgroup v1 and v2.",
     ),
+    tenant_safe=True,
+    lowers=("storage",),
+    off_cpu_frames=DISK_WAITS,
 )

@@ -1,4 +1,4 @@
-"""CPUs spend their time waiting for the IOMMU to invalidate mappings."""
+"""Detects CPUs that spend their time waiting for the IOMMU to invalidate mappings."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ MIN_BURSTS = 3
 # The names to report, where a stack has one: they are the ones that people search for.
 WAITERS = ("arm_smmu_cmdq_issue_cmdlist", "qi_submit_sync", "iommu_completion_wait")
 
-# By the state of NVIDIA's extra command queues, which only an Arm SMMU can have.
+# The advice for each state of NVIDIA's extra command queues, which only an Arm SMMU can have.
 CMDQV = {
     None: "On Grace, use CMDQV, in the host and in a guest (CONFIG_TEGRA241_CMDQV, and no arm_smmu_v3.disable_cmdqv).",
     "absent": "This SMMU has no CMDQV. In a guest on Grace, have the host hand it a VCMDQ.",
@@ -31,7 +31,7 @@ CMDQV = {
     " host, see `sudo dmesg | grep -i cmdq`.",
     "in use": "CMDQV is already in use here.",
 }
-# Who asks for the invalidations, by a caller on the stack, and what helps then.
+# For each source of invalidations: the callers that show it on a stack, and the remedy.
 DRIVERS = {
     "a guest": (
         ("arm_vsmmu_", "iommufd_", "vfio_", "intel_nested_", "arm_smmu_cache_invalidate_user"),
@@ -40,11 +40,8 @@ DRIVERS = {
     ),
     "a shared address space": (
         (
-            "arm_smmu_mm_",
-            "intel_arch_invalidate_secondary",
-            "intel_invalidate_range",
-            "__mmu_notifier_",
-            "mmu_notifier_",
+            *("arm_smmu_mm_", "intel_arch_invalidate_secondary", "intel_invalidate_range"),
+            *("__mmu_notifier_", "mmu_notifier_"),
         ),
         "These flushes follow the job's own page-table changes, so iommu.strict=0 does not help. Have the job unmap"
         " less (a caching allocator, huge pages).",
@@ -59,17 +56,19 @@ UNKNOWN_DRIVER = ("an unknown caller", "See who calls it in `stallwatch flame -o
 
 
 class IommuLimits(Limits, frozen=True):
-    # Of the samples of busy CPUs. The symbol also runs on healthy nodes, at a fraction of a percent.
+    """Sets how much CPU time, and how many samples, the invalidations must take."""
+
+    # The least share of the samples of busy CPUs. The symbol also runs on healthy nodes, at a fraction of a percent.
     min_busy_share: Share = 0.03
-    # With fewer samples, 3% is a handful, and chance.
+    # With fewer samples, 3% is only a handful, and may be chance.
     min_samples: Count = 200
     min_matching_samples: Count = 10
 
 
 def judge(window: Window, limits: IommuLimits) -> Outcome:
     iommu = window.latest(Iommu)
-    has_none = iommu is None and isinstance(lacks(window, Iommu), NotApplicable)
-    if has_none and not window.snapshots:  # a file may be another node's
+    has_no_iommu = iommu is None and isinstance(lacks(window, Iommu), NotApplicable)
+    if has_no_iommu and not window.snapshots:  # a file may be another node's
         return NotApplicable()
     profiles = window.last(Profile, LOOK_BACK_S)
     hits: Counter[Frames] = Counter()
@@ -89,13 +88,12 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     if timed and len(bursts) >= MIN_BURSTS and costly > len(bursts) / 2 and _is_loaded(window):
         return _from_bursts(window, bursts, timed.source)
     if share >= limits.min_busy_share:
-        return CannotTell(
-            "too few samples to judge the invalidations that were seen", "watch for longer", look_closer=True
-        )
+        reason = "too few samples to judge the invalidations that were seen"
+        return CannotTell(reason, "watch for longer", look_closer=True)
     if timed and timed.loaded and (len(bursts) < MIN_BURSTS or costly > len(bursts) / 2):
         return CannotTell("the IOMMU's wait is still being timed", "watch for a few seconds more", idle=True)
 
-    if has_none:
+    if has_no_iommu:
         return NotApplicable()
     if not profiles:
         return lacks(window, Profile)
@@ -109,13 +107,14 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
             (why and why.enable) or "sample with NMIs, or boot with nvme.use_threaded_interrupts=1",
         )
     seen = total if total >= limits.min_samples else sum(s.count for p in window.series(Profile) for s in p.stacks)
-    return (
-        [] if seen >= limits.min_samples else CannotTell("too few samples of busy CPUs", "look under load", idle=True)
-    )
+    if seen < limits.min_samples:
+        return CannotTell("too few samples of busy CPUs", "look under load", idle=True)
+    return []
 
 
 @lru_cache(maxsize=4096)
 def _invalidation(frames: Frames) -> str | None:
+    """Returns the frame in which a stack waits for an invalidation, if it does."""
     return first_match(frames, WAITERS) or first_match(frames, IOMMU_INVALIDATION)
 
 
@@ -129,16 +128,14 @@ def _from_samples(window: Window, profile: Profile, hits: Counter[Frames], total
     for frames, samples in hits.items():
         symbols[_invalidation(frames) or ""] += samples
     symbol, seen = symbols.most_common(1)[0][0], sample_count(profile, total, _invalidation)
-    return _findings(
-        window, symbol, hits.total() / total, hits, seen, lambda turn: time_in(window, turn, _invalidation)
-    )
+    return _findings(window, symbol, hits.total() / total, hits, seen, lambda one: time_in(window, one, _invalidation))
 
 
 def _from_bursts(window: Window, bursts: Sequence[Burst], source: str) -> list[Finding]:
-    def lost_s(turn: ThreadInterval) -> float:
-        then = window.at(Invalidations, turn.clock)
-        share = sum(burst.by_thread_s.get(turn.rank.tid, 0.0) for burst in bursts) / sum(one.span_s for one in bursts)
-        return min(turn.ledger.running_s, share * turn.ledger.wall_s) if then and then.loaded else 0.0
+    def lost_s(thread: ThreadInterval) -> float:
+        sample = window.at(Invalidations, thread.clock)
+        share = sum(burst.by_thread_s.get(thread.rank.tid, 0.0) for burst in bursts) / sum(one.span_s for one in bursts)
+        return min(thread.ledger.running_s, share * thread.ledger.wall_s) if sample and sample.loaded else 0.0
 
     share = sum(burst.spent_s for burst in bursts) / sum(burst.busy_s for burst in bursts)
     seen = fact("calls timed", sum(burst.calls for burst in bursts), "", source)
@@ -146,7 +143,7 @@ def _from_bursts(window: Window, bursts: Sequence[Burst], source: str) -> list[F
 
 
 def _cmdqv(iommu: Iommu | None, log: KernelLog | None) -> tuple[Cmdqv | None, str]:
-    """A parameter can turn off queues that the log shows being set up."""
+    """Returns CMDQV's state and its source. A parameter can turn off queues that the log shows being set up."""
     if log and log.cmdqv and not (iommu and iommu.cmdqv in ("off", "in use")):
         return log.cmdqv, log.source
     return (iommu.cmdqv, "/sys/module/arm_smmu_v3") if iommu and iommu.cmdqv else (None, "")
@@ -219,4 +216,7 @@ CASE = Case(
         ),
     ),
     of_node=True,
+    lowers=("io_cpu",),
+    on_cpu_frames=IOMMU_INVALIDATION,
+    culprit_kind="function",
 )

@@ -1,4 +1,4 @@
-"""Interrupt and softirq work takes the job's CPUs."""
+"""Detects interrupts and softirqs that take the job's CPUs."""
 
 import re
 from bisect import bisect_left
@@ -17,18 +17,22 @@ from stallwatch.config import Share
 from stallwatch.samples import CpuLoad, Holder, Interrupts, IrqCpu, Job, Profile, Rank
 from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
-# In a second. A line or a softirq with fewer is not what fills a CPU.
+# Events per second. A line or a softirq with fewer is not what fills a CPU.
 MIN_RATE = 100
 _DISK_FRAMES = ("blk_done_softirq", "blk_complete_reqs", "blk_mq_", "nvme_", "virtblk_", "scsi_")
 _DISK_NAME = re.compile(r"nvme|req\.\d|request|ahci|mpt\d|megasas")
 
 
 class IrqLimits(Limits, frozen=True):
-    # Of the critical thread's wall time. A busy NIC takes a few percent of many CPUs on a healthy node.
+    """Sets how much of a thread's time interrupts may take."""
+
+    # The least share of the critical thread's wall time. A busy NIC takes a few percent of many CPUs on a healthy node.
     min_share: Share = 0.15
 
 
 class Source(NamedTuple):
+    """Names the device that interrupts come from, and how to move them."""
+
     device: str
     remedy: str
 
@@ -44,42 +48,41 @@ def judge(window: Window, limits: IrqLimits) -> Outcome:
     profile = window.latest(Profile)
     may_interrupt = most_irq >= limits.min_share / 2 or (profile and profile.sees_masked_code)
     for job in jobs:
-        if not (may_interrupt or any(holder.in_kernel for thread in job.threads for holder in thread.holders)):
+        if not (may_interrupt or any(holder.in_kernel for one in job.threads for holder in one.holders)):
             continue
-        loss = measure(window, job, lambda turn: _lost_s(window, turn, limits))
+        loss = measure(window, job, lambda thread: _lost_s(window, thread, limits))
         if loss and (loss.share >= limits.min_share or _behind_share(window, loss) >= window.min_loss_share):
             findings.append(_finding(window, job, loss.turns[-1].rank, loss))
         elif (recent := recent_turns(window, job)) and all(
-            any(_is_unexplained(window, turn, limits) for turn in turns) for turns in recent
+            any(_is_unexplained(window, thread, limits) for thread in threads) for threads in recent
         ):
-            unsure = CannotTell(
-                "interrupts take a job's CPU, and no sample shows whether they are its own work",
-                "sample the kernel, as root and with NMIs",
-            )
+            reason = "interrupts take a job's CPU, and no sample shows whether they are its own work"
+            unsure = CannotTell(reason, "sample the kernel, as root and with NMIs")
     return findings or unsure or []
 
 
 def _by_counters(window: Window, load: CpuLoad, limits: IrqLimits) -> list[Finding]:
-    jobs = (job for job in current_jobs(window) if job.ranks)
-    worst = ((job, max(job.ranks, key=lambda rank: _shares(load, rank)[0])) for job in jobs)
-    return [_finding(window, job, rank, None) for job, rank in worst if _shares(load, rank)[0] >= 2 * limits.min_share]
+    jobs, least_share = (job for job in current_jobs(window) if job.ranks), 2 * limits.min_share
+    worst = ((job, max(job.ranks, key=lambda rank: _cpu_shares(load, rank)[0])) for job in jobs)
+    return [_finding(window, job, rank, None) for job, rank in worst if _cpu_shares(load, rank)[0] >= least_share]
 
 
-def _lost_s(window: Window, turn: ThreadInterval, limits: IrqLimits) -> float:
-    behind_s, wall_s = _behind_s(window, turn), turn.ledger.wall_s
-    taken_s = _interrupted_s(window, turn, limits) + behind_s
+def _lost_s(window: Window, thread: ThreadInterval, limits: IrqLimits) -> float:
+    behind_s, wall_s = _behind_s(window, thread), thread.ledger.wall_s
+    taken_s = _interrupted_s(window, thread, limits) + behind_s
     enough = taken_s >= limits.min_share * wall_s or behind_s >= window.min_loss_share * wall_s
-    return unless_spinning(window, turn, taken_s) if enough else 0.0
+    return unless_spinning(window, thread, taken_s) if enough else 0.0
 
 
-def _is_unexplained(window: Window, turn: ThreadInterval, limits: IrqLimits) -> bool:
-    irq_s = _shares(window.at(CpuLoad, turn.clock), turn.rank)[0] * turn.ledger.running_s
-    least_s = limits.min_share * turn.ledger.wall_s
-    return irq_s >= least_s and irq_s - time_in(window, turn, lambda f: first_match(f, INTERRUPT)) >= least_s
+def _is_unexplained(window: Window, thread: ThreadInterval, limits: IrqLimits) -> bool:
+    """Tells whether /proc/stat shows much more interrupt time on the thread's CPU than its samples do."""
+    irq_s = _cpu_shares(window.at(CpuLoad, thread.clock), thread.rank)[0] * thread.ledger.running_s
+    least_s = limits.min_share * thread.ledger.wall_s
+    return irq_s >= least_s and irq_s - time_in(window, thread, lambda f: first_match(f, INTERRUPT)) >= least_s
 
 
-def _shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
-    """Of the rank's CPU: interrupts, and the rest of the kernel."""
+def _cpu_shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
+    """Returns the shares of the rank's CPU that went to interrupts and to the rest of the kernel."""
     if load is None or not load.irq or rank.cpu is None:
         return 0.0, 0.0
     index = bisect_left(load.cpus, rank.cpu)
@@ -89,8 +92,11 @@ def _shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=4096)
-def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
-    """A thread that sends a packet runs the softirq itself, and a disk completes a request where it was issued."""
+def _is_foreign_interrupt(frames: Frames, own_disk_io: bool) -> bool:
+    """Tells whether a stack is interrupt work that the job did not cause itself.
+
+    A thread that sends a packet runs the softirq itself, and a disk completes a request where it was issued.
+    """
     entry = first_match(frames, INTERRUPT)
     if entry is None or first_match(frames, (*IOMMU_INVALIDATION, "flush_tlb_func")):
         return False
@@ -101,42 +107,44 @@ def _is_imposed(frames: Frames, own_disk_io: bool) -> bool:
     return not own_disk_io or (len(inner) > 1 and not first_match(inner, _DISK_FRAMES))
 
 
-def _interrupted_s(window: Window, turn: ThreadInterval, limits: IrqLimits) -> float:
-    irq, system = _shares(window.at(CpuLoad, turn.clock), turn.rank)
-    profile = window.at(Profile, turn.clock)
+def _interrupted_s(window: Window, thread: ThreadInterval, limits: IrqLimits) -> float:
+    """Returns the part of a thread's running time that went to the interrupts of others."""
+    irq, system = _cpu_shares(window.at(CpuLoad, thread.clock), thread.rank)
+    profile = window.at(Profile, thread.clock)
     # Where the kernel counts by the tick, only NMIs see into a hard interrupt. Else the count bounds the noise.
-    most_s = turn.ledger.wall_s * (1 if profile and profile.sees_masked_code else irq)
-    if most_s < limits.min_share / 2 * turn.ledger.wall_s:
+    most_s = thread.ledger.wall_s * (1 if profile and profile.sees_masked_code else irq)
+    if most_s < limits.min_share / 2 * thread.ledger.wall_s:
         return 0.0
-    own_disk_io = leads_the_io(window, turn)
+    own_disk_io = leads_the_io(window, thread)
     if profile:
-        return min(time_in(window, turn, lambda frames: _is_imposed(frames, own_disk_io)), most_s)
+        return min(time_in(window, thread, lambda frames: _is_foreign_interrupt(frames, own_disk_io)), most_s)
     # Softirqs that a job brings on itself come with system calls.
-    return irq * turn.ledger.running_s if system < irq / 4 and not own_disk_io else 0.0
+    return irq * thread.ledger.running_s if system < irq / 4 and not own_disk_io else 0.0
 
 
 def _irqs_of(window: Window, clock: float, rank: Rank) -> tuple[IrqCpu, float]:
-    """What came to the rank's CPU, and the least count that matters."""
+    """Returns the interrupts that came to the rank's CPU, and the least count that matters."""
     sample = window.at(Interrupts, clock)
     found = next((one for one in sample.cpus if one.cpu == rank.cpu), None) if sample else None
     return found or IrqCpu(cpu=rank.cpu or 0), MIN_RATE * ((sample and sample.span_s) or 1)
 
 
-def _threads(window: Window, turn: ThreadInterval) -> list[Holder]:
-    threads = holders_for(turn, "interrupts")
-    if not threads or not leads_the_io(window, turn):
-        return threads
-    irqs, least = _irqs_of(window, turn.clock, turn.rank)
+def _irq_threads(window: Window, thread: ThreadInterval) -> list[Holder]:
+    """Returns the interrupt threads that held the thread's CPU, less those that complete its own disk I/O."""
+    holders = holders_for(thread, "interrupts")
+    if not holders or not leads_the_io(window, thread):
+        return holders
+    irqs, least = _irqs_of(window, thread.clock, thread.rank)
     receives = irqs.softirqs.get("NET_RX", 0) >= least
-    return [one for one in threads if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
+    return [one for one in holders if (receives if "softirq" in one.name else not _DISK_NAME.search(one.name))]
 
 
-def _behind_s(window: Window, turn: ThreadInterval) -> float:
-    return sum(one.wait_s for one in _threads(window, turn))
+def _behind_s(window: Window, thread: ThreadInterval) -> float:
+    return sum(one.wait_s for one in _irq_threads(window, thread))
 
 
 def _behind_share(window: Window, loss: Loss) -> float:
-    return sum(_behind_s(window, turn) for turn in loss.turns) / sum(part.span_s for part in loss.intervals)
+    return sum(_behind_s(window, thread) for thread in loss.turns) / sum(part.span_s for part in loss.intervals)
 
 
 def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> Source:
@@ -148,12 +156,9 @@ def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> So
         )
         return Source(f"{name} (IRQ {irq})", remedy)
 
-    for holder in _threads(window, loss.turns[-1]) if loss else ():
-        if (
-            loss
-            and holder.wait_s >= loss.intervals[-1].lost_s / 2
-            and (named := re.match(r"irq/(\d+)-(.*)", holder.name))
-        ):
+    for holder in _irq_threads(window, loss.turns[-1]) if loss else ():
+        named = re.match(r"irq/(\d+)-(.*)", holder.name)
+        if loss and named and holder.wait_s >= loss.intervals[-1].lost_s / 2:
             return of_line(named[1], named[2])
     sample = window.latest(Interrupts)
     irqs, least = _irqs_of(window, sample.clock if sample else 0, rank)
@@ -182,13 +187,12 @@ def _finding(window: Window, job: Job, rank: Rank, loss: Loss | None) -> Finding
     used = {cpu for one in job.ranks for cpu in parse_cpulist(one.allowed_cpus)}
     free = set(load.cpus) - used or set(load.cpus) - {rank.cpu}
     where, source = name_cpus(str(rank.cpu)), _source(window, rank, loss, format_cpulist(free) or "OTHERS")
-    evidence = [fact(f"interrupt and softirq time on {where}", 100 * _shares(load, rank)[0], "%", load.source)]
+    evidence = [fact(f"interrupt and softirq time on {where}", 100 * _cpu_shares(load, rank)[0], "%", load.source)]
     if loss and (behind := _behind_share(window, loss)):
         evidence.append(fact("waiting behind interrupt threads", 100 * behind, "%", ledger_source(window)))
     irqs, span_s = _irqs_of(window, load.clock, rank)[0], load.span_s or 1
-    evidence += [
-        fact(f"{one.name} (IRQ {one.irq})", one.count / span_s, "/s", "/proc/interrupts") for one in irqs.lines
-    ]
+    for line in irqs.lines:
+        evidence.append(fact(f"{line.name} (IRQ {line.irq})", line.count / span_s, "/s", "/proc/interrupts"))
     if (sample := window.latest(Interrupts)) and sample.lines_hidden:
         evidence.append(fact("the devices' lines", "hidden from this container", "", sample.source))
     cause = f"interrupts on {where}, from {source.device}"
@@ -222,4 +226,6 @@ CASE = Case(
         proof="lab",
         proof_detail="A flood of packets steered to the job's CPU, and a neighbour's NVMe interrupt thread on it.",
     ),
+    lowers=("io_cpu",),
+    on_cpu_frames=INTERRUPT,
 )

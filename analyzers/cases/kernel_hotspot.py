@@ -1,4 +1,4 @@
-"""One kernel path takes much of a job's time."""
+"""Detects one kernel path that takes much of a job's time."""
 
 import re
 from collections import Counter
@@ -13,9 +13,7 @@ from stallwatch.analyzers.queries.stacks import (
     FAULT,
     INTERRUPT,
     IOMMU_INVALIDATION,
-    PAGE_FAULTS,
     RECLAIM,
-    TLB_FLUSHES,
     Frames,
     first_match,
     hinting_s,
@@ -31,8 +29,10 @@ from stallwatch.text import percent
 MIN_EXPECTED_SAMPLES = 2  # in one interval
 MIN_FILE_SAMPLES = 200
 SHORT_CHECK_INTERVALS = 5
-MAPPING = "mapping and unmapping memory"
-# The first that matches names a stack. These count even inside ordinary I/O.
+PAGE_FAULTS, TLB_FLUSHES, MAPPING = "page faults", "TLB flushes", "mapping and unmapping memory"
+# The findings of this case that memory pressure and NUMA balancing explain.
+SYMPTOMS_OF_MEMORY = (("kernel-hotspot", PAGE_FAULTS), ("kernel-hotspot", TLB_FLUSHES))
+# The first path that matches names a stack. These paths count even inside ordinary I/O.
 PATHS = {
     "a contended kernel lock": (
         *("native_queued_spin_lock_slowpath", "queued_spin_lock_slowpath", "__pv_queued_spin_lock_slowpath"),
@@ -40,11 +40,8 @@ PATHS = {
         *("rwsem_optimistic_spin", "rwsem_spin_on_owner"),
     ),
     TLB_FLUSHES: (
-        "native_flush_tlb_multi",
-        "native_flush_tlb_others",
-        "kvm_flush_tlb_multi",
-        "arch_tlbbatch_flush",
-        "flush_tlb_func",
+        *("native_flush_tlb_multi", "native_flush_tlb_others", "kvm_flush_tlb_multi"),
+        *("arch_tlbbatch_flush", "flush_tlb_func"),
     ),
 }
 HINTS = {
@@ -55,7 +52,7 @@ HINTS = {
     " over 32 MiB also with `MALLOC_MMAP_MAX_=0`.",
 }
 HINTS[MAPPING] = HINTS[PAGE_FAULTS]
-# Both come from memory that is given back and taken again, so they are priced as one cause.
+# Both come from memory that is freed and allocated again, so they are measured as one cause.
 FRESH_MEMORY = (PAGE_FAULTS, MAPPING)
 
 # A wrapper that only jumps to its ksys_ function leaves no frame.
@@ -71,7 +68,10 @@ _ORDINARY_CALLS = re.compile(
 
 
 class HotspotLimits(Limits, frozen=True):
-    # Of the critical thread's wall time. Every job does some work in the kernel, so the least loss is too low a bar.
+    """Sets how much of a thread's time one kernel path may take, and for how long."""
+
+    # The least share of the critical thread's wall time. Every job does some work in the kernel, so the tracker's least
+    # loss is too low a bar.
     min_path_share: Share = 0.25
     # A job touches much fresh memory while it warms up, so page faults need twice that share to be raised at once.
     # A smaller share of any path is raised once it has held for some time.
@@ -86,12 +86,12 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
         return lacks(window, Profile)
     jobs = measured_jobs(window)
     if window.snapshots:
-        return _of_a_file(latest, limits)
+        return _judge_file(latest, limits)
     if not isinstance(jobs, list):
         return jobs
     findings, unsure = [], None
     for job in jobs:
-        if any(_is_unseen(window, turn) for turn in next(history(window, job))):
+        if any(_is_unsampled(window, thread) for thread in next(history(window, job))):
             unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
         stacks = (stack for rank in job.threads for stack in window.stacks_of(latest, rank.tid) if stack.frames)
         paths = {path for stack in stacks if (path := path_of(stack.frames))}
@@ -108,16 +108,18 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
 
 
 def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLimits) -> Loss | CannotTell | None:
-    def spent_s(turn: ThreadInterval) -> float:
+    """Returns the loss to some paths, if their share is steady or else large enough to be raised at once."""
+
+    def spent_s(thread: ThreadInterval) -> float:
         if paths != FRESH_MEMORY:
-            return time_in(window, turn, lambda frames: path_of(frames) in paths)
-        if _is_filling_memory(turn):
+            return time_in(window, thread, lambda frames: path_of(frames) in paths)
+        if _is_filling_memory(thread):
             return 0.0
-        return max(0.0, time_in(window, turn, lambda frames: path_of(frames) in paths) - hinting_s(window, turn))
+        return max(0.0, time_in(window, thread, lambda frames: path_of(frames) in paths) - hinting_s(window, thread))
 
     def hot(least_share: float, intervals: int = 0) -> Loss | None:
-        def when_hot_s(turn: ThreadInterval) -> float:
-            return seconds if (seconds := spent_s(turn)) >= least_share * turn.ledger.wall_s else 0.0
+        def when_hot_s(thread: ThreadInterval) -> float:
+            return seconds if (seconds := spent_s(thread)) >= least_share * thread.ledger.wall_s else 0.0
 
         loss = measure(window, job, when_hot_s, intervals=intervals)
         return loss if loss and loss.share >= least_share else None
@@ -137,13 +139,13 @@ def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLi
 
 @lru_cache(maxsize=4096)
 def path_of(frames: Frames) -> str | None:
-    """The name of the costly path that a stack is on; None for ordinary work."""
+    """Returns the name of the costly path that a stack is on, or None for ordinary work."""
     call = next((match[1] for frame in frames if (match := _CALL.match(frame))), None)
     if call == "sched_yield" or first_match(frames, (*IOMMU_INVALIDATION, *BALANCING)):
         return None
     if path := next((name for name, prefixes in PATHS.items() if first_match(frames, prefixes)), None):
         return path
-    if first_match(frames, (*INTERRUPT, *COMPACTION, *RECLAIM)):  # other cases answer for these
+    if first_match(frames, (*INTERRUPT, *COMPACTION, *RECLAIM)):  # other cases cover these
         return None
     if call is None:
         # A fault on a mapped file is how that file is read or written.
@@ -158,8 +160,8 @@ def _is_on(path: str, frames: Frames) -> bool:
     return bool(frames) and path_of(frames) == path
 
 
-def _of_a_file(profile: Profile, limits: HotspotLimits) -> Outcome:
-    """It names no job and no phase, so only the paths that are costly in any count."""
+def _judge_file(profile: Profile, limits: HotspotLimits) -> Outcome:
+    """Judges a profile from a file. That names no job and no phase, so only paths that are always costly count."""
     total, findings = sum(stack.count for stack in profile.stacks), []
     if total < MIN_FILE_SAMPLES:
         return CannotTell("too few samples of busy CPUs", "record for longer, under load")
@@ -182,23 +184,25 @@ def _of_a_file(profile: Profile, limits: HotspotLimits) -> Outcome:
     return findings or (CannotTell(profile.partial, "record it with `sudo perf record -ag`") if profile.partial else [])
 
 
-def _is_unseen(window: Window, turn: ThreadInterval) -> bool:
+def _is_unsampled(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether a thread ran for long enough to be sampled, and has no samples."""
     profiles = window.last(Profile, window.ticks_s(window.confirm_intervals))
-    expected = turn.ledger.running_s * profiles[-1].hz
-    return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, turn.rank.tid) for one in profiles)
+    expected = thread.ledger.running_s * profiles[-1].hz
+    return expected >= MIN_EXPECTED_SAMPLES and not any(window.stacks_of(one, thread.rank.tid) for one in profiles)
 
 
-def _is_filling_memory(turn: ThreadInterval) -> bool:
-    """A job that keeps the pages it touches is starting up, and one that gives them up is ending a phase."""
-    faults, grown = turn.rank.faults, turn.rank.grown_pages
+def _is_filling_memory(thread: ThreadInterval) -> bool:
+    """Tells whether a rank keeps the pages that it touches, as at start-up, or frees them, as at a phase's end."""
+    faults, grown = thread.rank.faults, thread.rank.grown_pages
     return faults is not None and grown is not None and abs(grown) * 2 > faults
 
 
 def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
+    """Counts the samples on a path by their innermost frame."""
     leaves: Counter[str] = Counter()
-    for turn in loss.turns:
-        profile = window.at(Profile, turn.clock)
-        for stack in window.stacks_of(profile, turn.rank.tid) if profile else ():
+    for thread in loss.turns:
+        profile = window.at(Profile, thread.clock)
+        for stack in window.stacks_of(profile, thread.rank.tid) if profile else ():
             if stack.frames and path_of(stack.frames) == path:
                 leaves[stack.frames[-1]] += stack.count
     return leaves
@@ -242,4 +246,6 @@ CASE = Case(
         proof_detail="A process that maps, touches and unmaps memory, beside ones that copy, spin and fill their"
         " memory. A PyTorch job whose tensors are mapped anew in each step. The lock and TLB stacks are simulated.",
     ),
+    frames_by_subject=PATHS,
+    culprit_kind="function",
 )

@@ -1,20 +1,21 @@
-"""Reclaim, compaction, swap or page-cache refaults stall the job."""
+"""Detects a job that is stalled by reclaim, compaction, swap or page-cache refaults."""
 
 from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, label, lately, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.kernel_threads import holders_for
-from stallwatch.analyzers.queries.stacks import COMPACTION, RECLAIM, SYMPTOMS_OF_MEMORY, first_match, time_in
+from stallwatch.analyzers.queries.stacks import COMPACTION, RECLAIM, first_match, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Disks, Job, Memory, MemoryLimit, Pressure, Profile
 from stallwatch.text import MIB, size
 
-# Less comes back on any node.
-MIN_RETURNING_BYTES_PER_S = MIB
+# Any node refaults or swaps a little. A lower rate than this is no sign of a shortage.
+MIN_REFAULT_BYTES_PER_S = MIB
 READ_AHEAD = ("page_cache_ra_", "page_cache_sync_ra", "page_cache_async_ra", "ondemand_readahead")
 EVENTS = {
     "workingset_refault": "pages read again after reclaim",
@@ -26,9 +27,11 @@ EVENTS = {
 
 
 class PressureLimits(Limits, frozen=True):
-    # For a risk, where no ledger prices it: the share of the time in which PSI shows a task stalled on memory,
+    """Sets when memory pressure is a risk, where no ledger measures its cost."""
+
+    # The least share of the time in which PSI shows a task stalled on memory.
     min_stalled_share: Share = 0.1
-    # or the share of a cgroup's limit that is read again each second.
+    # Or else, the least share of a cgroup's limit that is read again each second.
     min_refault_share: Share = 0.05
 
 
@@ -42,72 +45,77 @@ def judge(window: Window, limits: PressureLimits) -> Outcome:
     findings, unsure = [], None
     for job in jobs if isinstance(jobs, list) else current_jobs(window):
         traced = any(rank.ledger and rank.ledger.memory_s is not None for rank in job.ranks)
-        if loss := measure(window, job, lambda turn: _lost_s(window, turn)):
+        if loss := measure(window, job, lambda thread: _lost_s(window, thread)):
             findings.append(_finding(window, job, loss))
         elif (not traced or lately(window, job, mostly_sleeps)) and all(
-            _is_pressed(window, sample, job, limits, by_node=not traced) for sample in samples
+            _is_under_pressure(window, sample, job, limits, by_node=not traced) for sample in samples
         ):
             findings.append(_finding(window, job, None))
-        if not (traced and window.latest(Profile)) and any(_is_troubled(sample, job) for sample in samples):
+        if not (traced and window.latest(Profile)) and any(_may_stall(sample, job) for sample in samples):
             unsure = CannotTell("memory is short, and whether the job waits for it is unknown", "use eBPF, as root")
     return findings or unsure or []
 
 
 def _limit_of(sample: Memory, job: Job) -> MemoryLimit | None:
+    """Returns the job's memory limit that is closest to being reached."""
     own = (limit for limit in sample.limits if limit.job == job.id)
     return max(own, key=lambda limit: limit.used_bytes / limit.limit_bytes, default=None)
 
 
 def _is_short(sample: Memory) -> bool:
-    """To drop pages that nobody wants again, in the background or at a limit, is what a calm page cache does."""
+    """Tells whether memory is short: allocations stall, or reclaimed pages are needed again.
+
+    A healthy page cache also drops pages, in the background or at a limit, but nobody wants those again.
+    """
     events = sample.events or {}
     moved = sample.page_bytes * sum(events.get(name, 0) for name in ("workingset_refault", "pswpin", "pswpout"))
-    returns = moved >= MIN_RETURNING_BYTES_PER_S * (sample.span_s or 1)
-    return bool(events.get("allocstall") or (events.get("pgscan") and returns))
+    needed_again = moved >= MIN_REFAULT_BYTES_PER_S * (sample.span_s or 1)
+    return bool(events.get("allocstall") or (events.get("pgscan") and needed_again))
 
 
-def _is_troubled(sample: Memory, job: Job) -> bool:
+def _may_stall(sample: Memory, job: Job) -> bool:
     limit, compacts = _limit_of(sample, job), (sample.events or {}).get("compact_stall")
     return _is_short(sample) or bool(compacts or (limit and limit.used_bytes > limit.limit_bytes))
 
 
 def _has_room(sample: Memory, limit: MemoryLimit) -> bool:
-    """Else a higher limit would not help: the data is larger than the node, and has to be read each time."""
+    """Tells whether the node has room for a higher limit. If not, the data has to be read each time anyway."""
     return (sample.available_bytes or 0) >= limit.limit_bytes
 
 
-def _compacting_s(window: Window, turn: ThreadInterval) -> float:
-    return time_in(window, turn, lambda frames: first_match(frames, COMPACTION))
+def _compacting_s(window: Window, thread: ThreadInterval) -> float:
+    return time_in(window, thread, lambda frames: first_match(frames, COMPACTION))
 
 
-def _lost_s(window: Window, turn: ThreadInterval) -> float:
-    sample, lost_s = window.at(Memory, turn.clock), sum(holder.wait_s for holder in holders_for(turn, "memory"))
+def _lost_s(window: Window, thread: ThreadInterval) -> float:
+    sample, lost_s = window.at(Memory, thread.clock), sum(holder.wait_s for holder in holders_for(thread, "memory"))
     if sample is None or sample.available_bytes is None:
         return lost_s
-    lost_s += (turn.ledger.memory_s or 0.0) + _compacting_s(window, turn)
+    lost_s += (thread.ledger.memory_s or 0.0) + _compacting_s(window, thread)
     if not _is_short(sample):
         return lost_s
-    lost_s += time_in(window, turn, lambda frames: first_match(frames, RECLAIM) and not first_match(frames, COMPACTION))
+    lost_s += time_in(window, thread, lambda f: first_match(f, RECLAIM) and not first_match(f, COMPACTION))
     # The kernel calls a refault a stall only if the page was in active use, which a scan in a circle never is.
-    limit = _limit_of(sample, turn.job)
-    return lost_s + _refault_s(window, turn, limit) if limit and _has_room(sample, limit) else lost_s
+    limit = _limit_of(sample, thread.job)
+    return lost_s + _refault_s(window, thread, limit) if limit and _has_room(sample, limit) else lost_s
 
 
-def _refault_s(window: Window, turn: ThreadInterval, limit: MemoryLimit) -> float:
-    """Read-ahead can hide the wait for the disk, but not the work of filling the cache again."""
-    disks = window.at(Disks, turn.clock)
+def _refault_s(window: Window, thread: ThreadInterval, limit: MemoryLimit) -> float:
+    """Returns the time spent on reading refaults back. Read-ahead can hide the wait for the disk, but not its work."""
+    disks = window.at(Disks, thread.clock)
     issuers = (one for disk in disks.disks for one in disk.issuers) if disks else ()
-    read_bytes = sum(one.size_bytes for one in issuers if one.pid == turn.rank.pid)
+    read_bytes = sum(one.size_bytes for one in issuers if one.pid == thread.rank.pid)
     if not read_bytes:
         return 0.0
-    reading_s = (turn.ledger.disk_s or 0.0) + sum(holder.wait_s for holder in holders_for(turn, "deferred work"))
+    reading_s = (thread.ledger.disk_s or 0.0) + sum(holder.wait_s for holder in holders_for(thread, "deferred work"))
     reading_s += time_in(
-        window, turn, lambda f: first_match(f, READ_AHEAD) and not first_match(f, RECLAIM + COMPACTION)
+        window, thread, lambda f: first_match(f, READ_AHEAD) and not first_match(f, RECLAIM + COMPACTION)
     )
     return reading_s * min(1.0, (limit.refault_bytes or 0) / read_bytes)
 
 
-def _is_pressed(window: Window, sample: Memory, job: Job, limits: PressureLimits, *, by_node: bool) -> bool:
+def _is_under_pressure(window: Window, sample: Memory, job: Job, limits: PressureLimits, *, by_node: bool) -> bool:
+    """Tells whether counters show pressure on the job's cgroup, or with `by_node` on the whole node."""
     span_s, limit = sample.span_s or 1, _limit_of(sample, job)
     if limit:
         refaults = (limit.refault_bytes or 0) >= limits.min_refault_share * limit.limit_bytes * span_s
@@ -122,16 +130,14 @@ def _is_pressed(window: Window, sample: Memory, job: Job, limits: PressureLimits
 def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     sample = window.last(Memory, 0)[0]
     events, span_s, limit = sample.events or {}, sample.span_s or 1, _limit_of(sample, job)
-    evidence = [
-        fact(what, events[name] / span_s, "/s", sample.source) for name, what in EVENTS.items() if name in events
-    ]
-    if loss and any(turn.ledger.memory_s for turn in loss.turns):
-        evidence.append(time_spent(window, loss, "waiting for memory", lambda turn: turn.ledger.memory_s))
+    evidence = [fact(EVENTS[name], events[name] / span_s, "/s", sample.source) for name in EVENTS if name in events]
+    if loss and any(thread.ledger.memory_s for thread in loss.turns):
+        evidence.append(time_spent(window, loss, "waiting for memory", lambda thread: thread.ledger.memory_s))
     if sample.available_bytes is not None:
         evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
     if loss:
-        behind = sum(h.wait_s for turn in loss.turns for h in holders_for(turn, "memory") if "compact" in h.name)
-        compacting_s = behind + sum(_compacting_s(window, turn) for turn in loss.turns)
+        behind = sum(h.wait_s for thread in loss.turns for h in holders_for(thread, "memory") if "compact" in h.name)
+        compacting_s = behind + sum(_compacting_s(window, thread) for thread in loss.turns)
         compacts = compacting_s > sum(interval.lost_s for interval in loss.intervals) / 2
     else:
         compacts = events.get("compact_stall", 0) > events.get("allocstall", 0) and not limit
@@ -146,7 +152,7 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     elif limit:
         subject, cause = limit.cgroup, f"{effect} at the memory limit of {size(limit.limit_bytes)} on {limit.cgroup}"
         evidence.append(fact("limit", limit.limit_bytes // MIB, "MiB", limit.limit_file))
-        first = ", after memory.memsw.limit_in_bytes if that is set" * limit.limit_file.endswith("_in_bytes")
+        first = ", after memory.memsw.limit_in_bytes if that is set" if limit.limit_file.endswith("_in_bytes") else ""
         remedy = (
             f"Raise the limit, which counts the page cache too{first}: `echo {2 * limit.limit_bytes // MIB}M >"
             f" {quote(limit.limit_file)}`. That takes memory from its neighbours. Change it too where it comes from"
@@ -189,4 +195,8 @@ CASE = Case(
         proof_detail="A data set and a heap that outgrow their cgroup, and a guest that runs out and swaps."
         " Compaction is simulated.",
     ),
+    lowers=("ram",),
+    explains_wait="memory",
+    on_cpu_frames=(*RECLAIM, *COMPACTION),
+    off_cpu_frames=(*RECLAIM, "folio_wait_bit", "reclaim_throttle"),
 )

@@ -1,4 +1,4 @@
-"""A job has one queue pair to a connection, on ports that one cannot fill."""
+"""Detects a job that has one queue pair per connection, on ports that a single one cannot fill."""
 
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.queries import environment
@@ -12,19 +12,21 @@ from stallwatch.schema.verdicts import Evidence
 
 SETTING = "NCCL_IB_QPS_PER_CONNECTION"
 WIDE_DEVICES, WIDE_GBPS = (0x1023, 0x1025), 800  # ConnectX-8 and -9
-# Of a port's rate. With less, its traffic is not a collective's.
+# The least share of a port's rate. With less, its traffic is not a collective's.
 LEAST_SHARE = 0.02
 
 
 class QueuePairLimits(Limits, frozen=True):
-    # The least busy of the ports in use, or of a bond's members, against the busiest.
+    """Sets when the ports' traffic counts as uneven or as too low."""
+
+    # The traffic of the least busy port in use, or member of a bond, as a share of the busiest one's.
     uneven_share: Share = 0.5
-    # Of the line rate, while the GPUs wait.
+    # The share of the line rate that is in use while the GPUs wait.
     underused_share: Share = 0.5
 
 
 def judge(window: Window, limits: QueuePairLimits) -> Outcome:
-    return environment.each_job(window, lambda _, view: _of_job(window, view, limits), "nccl")
+    return environment.each_job(window, lambda _, view: _judge_job(window, view, limits), "nccl")
 
 
 def _is_wide(port: RdmaPort) -> bool:
@@ -32,7 +34,7 @@ def _is_wide(port: RdmaPort) -> bool:
     return bonded or port.device_id in WIDE_DEVICES or (port.rate_gbps or 0) >= WIDE_GBPS
 
 
-def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> environment.Judgement:
+def _judge_job(window: Window, view: Collectives, limits: QueuePairLimits) -> environment.Judgement:
     if view.many_nodes is False or nccl_number(view.settings, SETTING, 1) != 1:
         return None
     if environment.uses_sockets(view) or (view.inside and view.inside.plugin):
@@ -48,6 +50,7 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> envir
         return environment.NotLogged("the log does not show what kind its ports are", "add the output of `ibstat`")
     if view.many_nodes is None:
         return environment.UNKNOWN_SPREAD
+    setting = view.settings.get(SETTING) or SourcedValue(value="1, the default", source=view.source)
     symptom = _uneven(window, wide, limits) or _underused(window, view, wide, limits)
     return Finding(
         subject="NCCL",
@@ -57,9 +60,7 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> envir
         what=f"{environment.who(window, view.job)} has one queue pair to a connection on {seen.value}"
         + (f", and its ports are {symptom[0]}" if symptom else ", which may not fill it"),
         evidence=(
-            *environment.cited(
-                SETTING, view.settings.get(SETTING) or SourcedValue(value="1, the default", source=view.source)
-            ),
+            *environment.cited(SETTING, setting),
             *environment.cited("a bonded or 800 Gb/s port", seen),
             *(symptom[1:] if symptom else ()),
         ),
@@ -69,8 +70,8 @@ def _of_job(window: Window, view: Collectives, limits: QueuePairLimits) -> envir
     )
 
 
-def _shares(sample: Rdma, ports: list[RdmaPort]) -> list[float]:
-    """Of their line rates, for those that carry traffic."""
+def _load_shares(sample: Rdma, ports: list[RdmaPort]) -> list[float]:
+    """Returns the load of each port that carries traffic, as a share of its line rate."""
     names, span_s = {port.name for port in ports}, sample.span_s
     sent = (one for one in sample.ports if one.name in names and one.sent_bytes and one.rate_gbps)
     shares = (8 * (one.sent_bytes or 0) / span_s / 1e9 / (one.rate_gbps or 1) for one in sent) if span_s else ()
@@ -78,7 +79,7 @@ def _shares(sample: Rdma, ports: list[RdmaPort]) -> list[float]:
 
 
 def _uneven(window: Window, ports: list[RdmaPort], limits: QueuePairLimits) -> tuple[str, Evidence] | None:
-    shares = [_shares(sample, ports) for sample in window.recent(Rdma)]
+    shares = [_load_shares(sample, ports) for sample in window.recent(Rdma)]
     if not (shares and all(shares)):
         return None
     series = [shares]
@@ -95,8 +96,8 @@ def _uneven(window: Window, ports: list[RdmaPort], limits: QueuePairLimits) -> t
 def _underused(
     window: Window, view: Collectives, ports: list[RdmaPort], limits: QueuePairLimits
 ) -> tuple[str, Evidence] | None:
-    """Low traffic alone may be all that the job has to send."""
-    job, shares = environment.job_of(window, view.job), [_shares(sample, ports) for sample in window.recent(Rdma)]
+    """Returns the symptom if traffic is low while the GPUs wait. Low traffic alone may be all that there is to send."""
+    job, shares = environment.job_of(window, view.job), [_load_shares(sample, ports) for sample in window.recent(Rdma)]
     if not (job and shares and all(shares)) or max(map(max, shares)) >= limits.underused_share:
         return None
     readings = [gpu for rank in job.ranks for address in rank.accelerators for gpu in lately_seen(window, address)]
@@ -126,4 +127,7 @@ CASE = Case(
         ),
     ),
     needs_load=False,
+    tenant_safe=True,
+    idles_gpus=True,
+    in_job_log=True,
 )

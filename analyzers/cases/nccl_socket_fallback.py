@@ -1,4 +1,4 @@
-"""A job that spans nodes uses TCP on a host that has RDMA."""
+"""Detects a job that spans nodes and uses TCP on a host that has RDMA."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.queries import environment
@@ -12,11 +12,11 @@ UNKNOWN_CAUSE = "Look above that line in the log for why NET/IB was not used, an
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    return environment.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
+    return environment.each_job(window, lambda sample, view: _judge_job(window, sample, view), "nccl")
 
 
-def _rdma(window: Window, sample: Views, view: Collectives) -> SourcedValue | None:
-    """A sign that the host has it. Another rank's log may give one."""
+def _rdma_evidence(window: Window, sample: Views, view: Collectives) -> SourcedValue | None:
+    """Returns evidence that the host has RDMA, which may come from another rank's log."""
     if ports := environment.fabric_ports(window):
         return SourcedValue(value=some_of(port.name for port in ports), source=ports[0].source or RDMA_FOLDER)
     return view.ports or next((one.ports for one in sample.collectives if one.ports and one.job == view.job), None)
@@ -32,10 +32,10 @@ def _rdma_in_use(sample: Views) -> SourcedValue | None:
     return None
 
 
-def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
+def _judge_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
     if view.many_nodes is False:
         return None
-    rdma = _rdma(window, sample, view) if view.job or environment.uses_sockets(view) else None
+    rdma = _rdma_evidence(window, sample, view) if view.job or environment.uses_sockets(view) else None
     if view.job and not rdma:
         return NotApplicable() if window.latest(Rdma) else lacks(window, Rdma)
     cause = environment.kept_from_verbs(view)
@@ -53,6 +53,7 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Jud
         return CannotTell("the job uses TCP, and whether its hosts have RDMA is unknown", "add the output of `ibstat`")
     why, remedy, seen = cause or ("", UNKNOWN_CAUSE, None)
     sockets = view.sockets
+    cause_name = next((name for name, setting in view.settings.items() if setting is seen), "cause")
     return Finding(
         subject="NCCL",
         owner="job",
@@ -62,7 +63,7 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Jud
         evidence=(
             *environment.cited("network", view.network),
             *([fact("channels over TCP", sockets.lines, "", sockets.source)] if sockets else []),
-            *environment.cited(why.partition(" is ")[0] if why.startswith("NCCL_") else "cause", seen),
+            *environment.cited(cause_name, seen),
             *environment.cited("nodes", view.nodes),
             *environment.cited("RDMA", rdma),
         ),
@@ -91,4 +92,7 @@ CASE = Case(
         ),
     ),
     needs_load=False,
+    tenant_safe=True,
+    idles_gpus=True,
+    in_job_log=True,
 )

@@ -1,4 +1,4 @@
-"""A job cannot see the host's topology file, or names one that does not load or is another machine's."""
+"""Detects a job that cannot see the host's topology file, or names one that is broken or another machine's."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.queries import environment
@@ -10,28 +10,28 @@ from stallwatch.text import some_of
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    outcome = environment.each_job(window, lambda sample, view: _of_job(window, sample, view), "nccl")
+    outcome = environment.each_job(window, lambda sample, view: _judge_job(window, sample, view), "nccl")
     sample = window.latest(Views)
     given = [file for file in sample.topologies if file.gpus] if sample else []
     if not given or (isinstance(outcome, list) and outcome):
         return outcome
-    if not _machine(window):
+    if not _machine_gpus(window):
         return CannotTell("no file shows the machine's GPUs", "add the output of `lspci` or `nvidia-smi -q`")
     findings = [_mismatch(window, None, file) for file in given]
     return [finding for finding in findings[:1] if finding] if all(findings) else []
 
 
-def _machine(window: Window) -> dict[str, str]:
-    """NVIDIA's GPUs, each with what shows it."""
+def _machine_gpus(window: Window) -> dict[str, str]:
+    """Returns the address of each NVIDIA GPU, with the source that shows it."""
     pci, gpus = window.latest(Pci), window.latest(Gpus)
-    found = (
-        {one.address: one.source for one in pci.devices if one.role == "gpu" and one.vendor == 0x10DE} if pci else {}
-    )
+    devices = pci.devices if pci else ()
+    found = {one.address: one.source for one in devices if one.role == "gpu" and one.vendor == 0x10DE}
     return found | {gpu.address: gpu.cite("address") for gpu in (gpus.gpus if gpus else ()) if ":" in gpu.address}
 
 
 def _mismatch(window: Window, job_id: str | None, file: TopologyFile) -> Finding | None:
-    machine = _machine(window)
+    """Returns a finding if a topology file lacks some of the machine's GPUs."""
+    machine = _machine_gpus(window)
     absent = sorted(machine.keys() - file.gpus) if file.gpus else []
     if not absent:
         return None
@@ -45,25 +45,27 @@ def _mismatch(window: Window, job_id: str | None, file: TopologyFile) -> Finding
     )
 
 
-def _mount(path: str) -> str:
+def _mount_advice(path: str) -> str:
     return f"Mount it and name it: `-v {path}:{path}:ro -e NCCL_TOPO_FILE={path}`."
 
 
-def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
+def _judge_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
     file, offered, who = view.topology, sample.host and sample.host.topology, environment.who(window, view.job)
     if file and file.problem:
-        remedy = _mount(offered.value) if offered else "Mount the file at that path, mend it, or unset NCCL_TOPO_FILE."
-        evidence = fact("NCCL_TOPO_FILE", file.path, "", file.source)
-        return _finding(
-            window, view.job, f"{who} names the topology file {file.path}, which {file.problem}", remedy, evidence
+        remedy = (
+            _mount_advice(offered.value)
+            if offered
+            else "Mount the file at that path, mend it, or unset NCCL_TOPO_FILE."
         )
+        evidence = fact("NCCL_TOPO_FILE", file.path, "", file.source)
+        what = f"{who} names the topology file {file.path}, which {file.problem}"
+        return _finding(window, view.job, what, remedy, evidence)
     if file:
         unsure = environment.NotLogged("whether its topology file loads is unknown", "add GRAPH to NCCL_DEBUG_SUBSYS")
         return _mismatch(window, view.job, file) or (None if file.loaded else unsure)
     if not view.job:
-        return environment.NotLogged(
-            "a log does not show whether the host has a topology file", "run `stallwatch check` beside the job"
-        )
+        reason = "a log does not show whether the host has a topology file"
+        return environment.NotLogged(reason, "run `stallwatch check` beside the job")
     if not offered:
         return None
     if not view.inside:
@@ -74,7 +76,7 @@ def _of_job(window: Window, sample: Views, view: Collectives) -> environment.Jud
         window,
         view.job,
         f"{who} does not see the host's topology file {offered.value}",
-        _mount(offered.value) + environment.may_set_itself(view),
+        _mount_advice(offered.value) + environment.may_set_itself(view),
         fact("on the host", offered.value, "", offered.source),
         fact("for the job", "no NCCL_TOPO_FILE, and no file at the default path", "", view.inside.source),
     )
@@ -112,4 +114,6 @@ CASE = Case(
         ),
     ),
     needs_load=False,
+    tenant_safe=True,
+    in_job_log=True,
 )

@@ -1,23 +1,26 @@
-"""The kernel's NUMA balancing takes the job's time: it unmaps pages to see who touches them, and moves them."""
+"""Detects time lost to the kernel's NUMA balancing, which unmaps pages to see who touches them, and moves them."""
 
 from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.jobs import measured_jobs
-from stallwatch.analyzers.queries.stacks import BALANCING, SYMPTOMS_OF_MEMORY, first_match, hinting_s, time_in
+from stallwatch.analyzers.queries.stacks import BALANCING, first_match, hinting_s, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Memory, Numa, Profile
 
-# In a second. Even if each moved a huge page, fewer would take under 5% of a CPU.
+# Both are per second. Even if each fault moved a huge page, fewer would take under 5% of a CPU.
 CHEAP_FAULTS = 50
 CHEAP_SCANNED_PAGES = 10_000
 LOOK_BACK_S = 10.0
 
 
 class BalancingLimits(Limits, frozen=True):
-    # In those stacks. With fewer, a small share is chance.
+    """Sets how many samples and intervals must show the balancer."""
+
+    # The least number of samples in the balancer. With fewer, a small share may be chance.
     min_samples: Count = 15
     # One pass over the memory of a job that has just started ends sooner.
     intervals: Count = 6
@@ -43,8 +46,8 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
         if not measure(window, job, partial(_lost_s, window)):
             continue
         loss = measure(window, job, partial(_lost_s, window), intervals=limits.intervals)
-        turns = loss.turns if loss else ()
-        seen = sum(_lost_s(window, turn) * (window.at(Profile, turn.clock) or profile).hz for turn in turns)
+        threads = loss.turns if loss else ()
+        seen = sum(_lost_s(window, thread) * (window.at(Profile, thread.clock) or profile).hz for thread in threads)
         if loss and seen >= limits.min_samples:
             findings.append(_finding(job, loss, samples, profile))
         else:
@@ -57,15 +60,17 @@ def _per_s(sample: Memory, event: str) -> float:
 
 
 def _is_cheap(sample: Memory) -> bool:
-    return (
-        _per_s(sample, "numa_hint_faults") < CHEAP_FAULTS and _per_s(sample, "numa_pte_updates") < CHEAP_SCANNED_PAGES
+    faults, scanned = _per_s(sample, "numa_hint_faults"), _per_s(sample, "numa_pte_updates")
+    return faults < CHEAP_FAULTS and scanned < CHEAP_SCANNED_PAGES
+
+
+def _lost_s(window: Window, thread: ThreadInterval) -> float:
+    """Returns a thread's time in the balancer. The node's fault counts apply only to a thread that was seen in it."""
+    lost_s, entering_s = (
+        time_in(window, thread, lambda frames: first_match(frames, BALANCING)),
+        hinting_s(window, thread),
     )
-
-
-def _lost_s(window: Window, turn: ThreadInterval) -> float:
-    """The counts are the whole node's, so they are believed only for a thread that has been seen in the balancer."""
-    lost_s, entering_s = time_in(window, turn, lambda frames: first_match(frames, BALANCING)), hinting_s(window, turn)
-    stacks = (stack for one in window.last(Profile, LOOK_BACK_S) for stack in window.stacks_of(one, turn.rank.tid))
+    stacks = (stack for one in window.last(Profile, LOOK_BACK_S) for stack in window.stacks_of(one, thread.rank.tid))
     return lost_s + entering_s if entering_s and any(first_match(one.frames, BALANCING) for one in stacks) else lost_s
 
 
@@ -108,4 +113,6 @@ CASE = Case(
         proof_detail="A job in a guest with two nodes, where the scans were made frequent.",
         incidents=("Stalls of 16 ms and more in task_numa_work (deepseek-ai/DeepEP#624).",),
     ),
+    lowers=("ram",),
+    on_cpu_frames=BALANCING,
 )

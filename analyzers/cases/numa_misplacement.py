@@ -1,4 +1,4 @@
-"""A rank runs or keeps its memory far from its accelerator, or a full node spills its allocations."""
+"""Detects a rank that runs or keeps its memory far from its accelerator, and a full NUMA node that spills."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,11 +12,13 @@ from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 
 class NumaLimits(Limits, frozen=True):
-    # Of a rank's private memory. An unpinned rank's pages are spread by chance, so it takes more.
+    """Sets how much memory may lie on far nodes, and how many allocations may spill."""
+
+    # Both are shares of a rank's private memory. An unpinned rank's pages are spread by chance, so it takes more.
     min_far_share: Share = 0.5
     min_far_share_unpinned: Share = 0.8
     min_memory_mib: Count = 64
-    # Of the allocations that wanted a node, in every recent interval.
+    # The share of the allocations for a node that must spill, in every recent interval.
     min_miss_share: Share = 0.1
     # Counted in pages of 4 KiB, whatever the node's are.
     min_miss_pages: Count = 2560
@@ -57,6 +59,7 @@ def judge(window: Window, limits: NumaLimits) -> Outcome:
 def _misplaced(
     job: Job, rank: Rank, home: int | None, nodes: Mapping[int, NumaNode], pages: Mapping[int, int], limits: NumaLimits
 ) -> Finding | None:
+    """Returns a finding if a rank's CPUs or pages are far from `home`, its accelerator's node or else its CPUs'."""
     allowed = parse_cpulist(rank.allowed_cpus)
     runs_on = {number for number, node in nodes.items() if allowed & parse_cpulist(node.cpus)}
     near_to = f"its accelerator {rank.accelerators[0]} is" if rank.accelerators else "its CPUs are"
@@ -91,7 +94,10 @@ def _misplaced(
 
 
 def _overflows(window: Window, nodes: Mapping[int, NumaNode], limits: NumaLimits) -> Iterator[Finding]:
-    """The kernel books a spilled page as `numa_foreign` on the full node, and as `numa_miss` where it landed."""
+    """Yields a finding for each full node whose allocations spill.
+
+    The kernel counts a spilled page as `numa_foreign` on the full node, and as `numa_miss` where it landed.
+    """
     samples = window.recent(Numa)
     for number, node in nodes.items():
         shares = [_spilled_share(sample, number, limits) for sample in samples]
@@ -149,4 +155,5 @@ CASE = Case(
             " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
+    lowers=("ram",),
 )

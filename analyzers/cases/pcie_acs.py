@@ -1,4 +1,4 @@
-"""ACS sends the traffic between a GPU and its peer behind the same switch up to the root complex."""
+"""Detects ACS that sends the traffic between a GPU and its peer behind the same switch up to the root complex."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
@@ -13,10 +13,10 @@ def judge(window: Window, limits: Limits) -> Outcome:
     pci = window.latest(Pci)
     if pci is None:
         return lacks(window, Pci)
-    return NotApplicable() if pci.virtual else window.derived(pci, "acs", lambda: _of_tree(topology_of(window, pci)))
+    return NotApplicable() if pci.virtual else window.derived(pci, "acs", lambda: _judge_tree(topology_of(window, pci)))
 
 
-def _of_tree(tree: Topology) -> Outcome:
+def _judge_tree(tree: Topology) -> Outcome:
     # A GPU that is handed to a guest needs ACS.
     gpus, unknown = [gpu for gpu in tree.having("gpu") if "vfio" not in gpu.driver], False
     if not gpus:
@@ -75,4 +75,5 @@ CASE = Case(
         proof_detail="Trees with configuration spaces. Real dumps with ACS off the path stay quiet.",
     ),
     of_node=True,
+    tenant_safe=True,
 )

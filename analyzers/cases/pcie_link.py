@@ -1,4 +1,4 @@
-"""A PCIe link to a GPU, NIC or drive runs under what both its ends can do, or takes errors."""
+"""Detects a PCIe link to a GPU, NIC or drive that runs under what both its ends can do, or takes errors."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -20,6 +20,7 @@ from stallwatch.text import link_text, some_of
 C2C_NAMES, C2C_DEVICES = ("GH200", "GB200", "GB300", "GB10"), (0x2342, 0x2348, 0x2941, 0x31C2, 0x2E12)
 DRIVERS = ("nvidia", "amdgpu", "habanalabs", "mlx5_core", "mlx4_core", "nvme")
 IDLE = CannotTell("an idle GPU's link is slow, as it may be to save power", "see `nvidia-smi -q` under load", idle=True)
+UNKNOWN_SLOT = CannotTell("a GPU's link is narrower than the card, and its slot is unknown", "see lspci -vvv")
 # Four lanes at 5 GT/s carry no job's traffic.
 MANAGEMENT_GTS = 20
 AFTER_PAUSE_S = 5.0
@@ -27,19 +28,23 @@ RESEAT = "Have the card, its riser and its cable reseated, and see that the firm
 
 
 class LinkLimits(Limits, frozen=True):
-    # In the last minute. At PCIe's allowed error rate, Gen5 x16 corrects about 30. Ten times as many warrant a drain.
+    """Sets how many errors and replays a link may have in the last minute."""
+
+    # At PCIe's allowed error rate, Gen5 x16 corrects about 30 a minute. Ten times this limit warrant a drain.
     min_corrected: Count = 100
-    # Of uncorrected ones, or of any that the kernel logged, which it does sparingly.
+    # This counts uncorrected errors, or any that the kernel logged, which it does sparingly.
     min_errors: Count = 10
     min_replays: Count = 100
 
 
 class Hop(NamedTuple):
+    """Describes one PCIe link on the way to a GPU, NIC or drive."""
+
     subject: str
     """The address of its lower end."""
     place: str
     link: PcieLink
-    """With the lower maximum of its two ends."""
+    """Its maximum speed and width are the lower ones of its two ends."""
     ends: tuple[PciDevice, ...] = ()
     """The GPUs, NICs and drives that it leads to."""
     kind: object = None
@@ -58,30 +63,28 @@ def judge(window: Window, limits: LinkLimits) -> Outcome:
     pci, gpus, missing = window.latest(Pci), window.latest(Gpus), window.missing(Gpus)
     if missing and missing.planned:  # a reset takes links down
         return CannotTell(missing.reason, missing.enable)
-    # A guest's ports are made up.
+    # A guest's ports are emulated, so their speeds mean nothing.
     hops = window.derived(pci, "hops", lambda: _hops(topology_of(window, pci))) if pci and not pci.virtual else []
     cards = [gpu for gpu in gpus.gpus if gpu.link and not any(name in gpu.name for name in C2C_NAMES)] if gpus else []
-    findings, unsure = {one.subject: one for one in _errors(window, pci, cards, limits)}, None
+    findings, unsure = {one.subject: one for one in _error_findings(window, pci, cards, limits)}, None
     by_subject: dict[str, Hop] = {}
-    bus_is_sound = not hops or window.derived(pci, "sound", lambda: not any(hop.slow or hop.narrow for hop in hops))
-    if not (bus_is_sound and all(_is_at_its_best(gpu.link) for gpu in cards)):
+    bus_is_healthy = not hops or window.derived(pci, "sound", lambda: not any(hop.slow or hop.narrow for hop in hops))
+    if not (bus_is_healthy and all(_is_at_its_best(gpu.link) for gpu in cards)):
         by_subject = {hop.subject: hop for hop in hops}
-        by_subject |= {gpu.address: _by_driver(window, gpu, cards, by_subject.get(gpu.address)) for gpu in cards}
+        by_subject |= {gpu.address: _hop_from_driver(window, gpu, cards, by_subject.get(gpu.address)) for gpu in cards}
     for hop in by_subject.values():
         if not (hop.slow or hop.narrow):
             continue
         if hop.slow and not _would_be_at_speed(window, hop):
             unsure = IDLE
         else:
-            findings[hop.subject] = _degraded(hop, [one for one in by_subject.values() if one.kind == hop.kind])
+            findings[hop.subject] = _degraded_finding(hop, [one for one in by_subject.values() if one.kind == hop.kind])
     if findings:
         return list(findings.values())
     if cards and not window.recent(Gpus):
         return lacks(window, Gpus)
     if any(hop.link.max_width is None and hop.link.width != _card_width(hop, cards) for hop in by_subject.values()):
-        unsure = unsure or CannotTell(
-            "a GPU's link is narrower than the card, and its slot is unknown", "see lspci -vvv"
-        )
+        unsure = unsure or UNKNOWN_SLOT
     return unsure or ([] if hops or cards else _no_links(window, pci))
 
 
@@ -104,6 +107,7 @@ def _no_links(window: Window, pci: Pci | None) -> CannotTell | NotApplicable:
 
 
 def _hops(tree: Topology) -> list[Hop]:
+    """Returns each link of the tree that leads to a GPU, NIC or drive, and whose best speed or width is known."""
     ends: defaultdict[tuple[str, str], list[PciDevice]] = defaultdict(list)
     for device in tree.having("gpu", "nic", "nvme"):
         if not device.lost and not (device.role == "gpu" and device.device in C2C_DEVICES):
@@ -121,19 +125,17 @@ def _hops(tree: Topology) -> list[Hop]:
             max_speed_gts=min(filter(None, speeds)) if all(speeds) else None,
             max_width=min(filter(None, widths)) if all(widths) else None,
         )
-        leads_to = (
-            name_of(far)
-            if far.role != "bridge"
-            else f"the switch {far.address}, above {some_of(map(name_of, devices), 2)}"
-        )
+        leads_to = name_of(far)
+        if far.role == "bridge":
+            leads_to = f"the switch {far.address}, above {some_of(map(name_of, devices), 2)}"
         if link.max_speed_gts or link.max_width:
             kind = far.vendor, far.device or far.name, link.max_width, link.max_speed_gts
             hops.append(Hop(far.address, f"from {port.address} to {leads_to}", link, tuple(devices), kind))
     return hops
 
 
-def _by_driver(window: Window, gpu: Gpu, cards: list[Gpu], by_bus: Hop | None) -> Hop:
-    """The driver reads the link and the load at the same moment. It does not know how wide the slot is."""
+def _hop_from_driver(window: Window, gpu: Gpu, cards: list[Gpu], by_bus: Hop | None) -> Hop:
+    """Returns a GPU's link as its driver sees it, which reads link and load at once but not the slot's width."""
     readings = [one.link for one in lately_seen(window, gpu.address) if one.link]
     link = gpu.link or PcieLink()
     best = replace(
@@ -151,7 +153,7 @@ def _by_driver(window: Window, gpu: Gpu, cards: list[Gpu], by_bus: Hop | None) -
 
 
 def _would_be_at_speed(window: Window, hop: Hop) -> bool:
-    """An idle GPU slows its own link, and that of a switch that is part of the card."""
+    """Tells whether a link should be at full speed. An idle GPU slows its own, and that of a switch on the card."""
     if any(end.role != "gpu" for end in hop.ends):
         return True
     if (readings := lately_seen(window, hop.subject)) and readings[-1].link:
@@ -162,7 +164,7 @@ def _would_be_at_speed(window: Window, hop: Hop) -> bool:
     return any(past and all(gpu and is_loaded(gpu) for gpu in past) for past in series)
 
 
-def _degraded(hop: Hop, siblings: list[Hop]) -> Finding:
+def _degraded_finding(hop: Hop, siblings: list[Hop]) -> Finding:
     link = hop.link
     now, most = link_text(link.speed_gts, link.width), link_text(link.max_speed_gts, link.max_width)
     alike = len(siblings) > 1 and all((one.narrow, one.slow or hop.narrow) == (hop.narrow, True) for one in siblings)
@@ -183,22 +185,22 @@ def _is_for_management(device: PciDevice) -> bool:
     return device.role == "nic" and 0 < (link.max_speed_gts or 0) * (link.max_width or 0) <= MANAGEMENT_GTS
 
 
-def _erring(window: Window) -> list[tuple[float, PciDevice]]:
+def _devices_with_errors(window: Window) -> list[tuple[float, PciDevice]]:
     return [(sample.clock, device) for sample in window.series(Pci) for device in sample.devices if device.errors]
 
 
-def _errors(window: Window, pci: Pci | None, cards: list[Gpu], limits: LinkLimits) -> Iterator[Finding]:
+def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: LinkLimits) -> Iterator[Finding]:
+    """Yields the findings for lost devices, AER counters, a GPU's replays, and errors in a copied kernel log."""
     rises: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
     gpus = window.latest(Gpus)
     # A reading just after a pause holds the errors of the reset.
     since = gpus.clock - gpus.resumed_s + AFTER_PAUSE_S if gpus and gpus.resumed_s is not None else -1.0
-    for clock, device in window.derived(pci, "erring", lambda: _erring(window)):
+    for clock, device in window.derived(pci, "erring", lambda: _devices_with_errors(window)):
         if device.errors and clock > since:
             rises[device.address].append(device.errors)
     known = topology_of(window, pci).by_address if pci else {}
-    for device in window.derived(
-        pci, "lost", lambda: [one for one in known.values() if one.lost and one.role != "gpu"]
-    ):
+    fallen = window.derived(pci, "lost", lambda: [one for one in known.values() if one.lost and one.role != "gpu"])
+    for device in fallen:
         lost = fact("its configuration space", "all ones", "", device.source)
         yield _finding(device.address, f"{name_of(device)} has fallen off the bus", (lost,), inconclusive=True)
     for address, readings in rises.items():
@@ -208,29 +210,23 @@ def _errors(window: Window, pci: Pci | None, cards: list[Gpu], limits: LinkLimit
             source = f"{known[address].source}/aer_dev_"
             evidence = tuple(fact(f"{kind} errors", n, "", source + kind) for kind, n in counts.items())
             mild = counts.total() == counts["correctable"] < 10 * limits.min_corrected
-            yield _finding(
-                address, f"The PCIe link of {name_of(known[address])} takes errors", evidence, inconclusive=mild
-            )
+            what = f"The PCIe link of {name_of(known[address])} takes errors"
+            yield _finding(address, what, evidence, inconclusive=mild)
     replaying = {gpu.address for sample in window.series(Gpus) for gpu in sample.gpus if gpu.replays}
     for gpu in (gpu for gpu in cards if gpu.address in replaying):
-        replays = [then.replays or 0 for sample in window.series(Gpus) if (then := gpu_at(sample, gpu.address))]
+        replays = [reading.replays or 0 for sample in window.series(Gpus) if (reading := gpu_at(sample, gpu.address))]
         if sum(replays) >= limits.min_replays and sum(map(bool, replays)) > 2:
             evidence = (fact("replays", sum(replays), "", gpu.source),)
-            yield _finding(
-                gpu.address,
-                f"The PCIe link of {title(gpu)} has to send again and again",
-                evidence,
-                inconclusive=sum(replays) < 10 * limits.min_replays,
-            )
+            what = f"The PCIe link of {title(gpu)} has to send again and again"
+            yield _finding(gpu.address, what, evidence, inconclusive=sum(replays) < 10 * limits.min_replays)
     log = window.latest(KernelLog) if window.snapshots else None
     listed = {*known, *(device.address for device in log.devices)} if log else set()
     for event in log.events if log else ():
         many = event.kind == "fatal" or (event.kind in ("correctable", "nonfatal") and event.count >= limits.min_errors)
         if many and not event.before_restart and (event.address in listed or event.text in DRIVERS):
             evidence = (fact(f"{event.kind} errors logged", event.count, "", event.source),)
-            yield _finding(
-                event.address, f"The PCIe link of {event.address} has logged errors", evidence, inconclusive=True
-            )
+            what = f"The PCIe link of {event.address} has logged errors"
+            yield _finding(event.address, what, evidence, inconclusive=True)
 
 
 def _finding(subject: str, what: str, evidence: tuple[Evidence, ...], *, inconclusive: bool = False) -> Finding:
@@ -265,4 +261,6 @@ CASE = Case(
         incidents=("A GPU trained for 3.5 hours at Gen2, reading 100% busy (local-inference-lab/rtx6kpro#88).",),
     ),
     of_node=True,
+    tenant_safe=True,
+    lowers=("sm",),
 )

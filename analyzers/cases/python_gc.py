@@ -1,4 +1,4 @@
-"""Python's garbage collector pauses a rank."""
+"""Detects a rank that Python's garbage collector keeps pausing."""
 
 from collections import Counter
 
@@ -10,13 +10,16 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Profile
 from stallwatch.text import MIB
+from stallwatch.util.profiles import COLLECTING
 
 # A heap that grows faster is being built, as at start-up, and its collections end with that.
 GROWING_BYTES_PER_S = 10 * MIB
 
 
 class GcLimits(Limits, frozen=True):
-    # In long passes. With fewer, a small share is chance.
+    """Sets how many samples must show the collector."""
+
+    # The least number of samples in long passes. With fewer, a small share may be chance.
     min_samples: Count = 10
 
 
@@ -32,42 +35,41 @@ def judge(window: Window, limits: GcLimits) -> Outcome:
     findings, unsure = [], None
     for job in jobs:
         stacks = [stack for rank in job.ranks for stack in window.stacks_of(profile, rank.tid)]
-        if unread := next(
-            (one.python[0] for one in stacks if len(one.python) == 1 and "not read" in one.python[0]), None
-        ):
+        lone_frames = (stack.python[0] for stack in stacks if len(stack.python) == 1)
+        if unread := next((frame for frame in lone_frames if "not read" in frame), None):
             unsure = CannotTell(unread.strip("[]"), "use CPython 3.10 to 3.14")
-        if not (loss := measure(window, job, lambda turn: _paused_s(window, turn))):
+        if not (loss := measure(window, job, lambda thread: _paused_s(window, thread))):
             continue
-        if sum(_long_passes(window, turn).total() for turn in loss.turns) >= limits.min_samples:
+        if sum(_long_passes(window, thread).total() for thread in loss.turns) >= limits.min_samples:
             findings.append(_finding(window, job, loss, profile.source))
         else:
             unsure = CannotTell("too few samples to judge the collector", "watch for longer", look_closer=True)
     return findings or unsure or []
 
 
-def _long_passes(window: Window, turn: ThreadInterval) -> Counter[int]:
-    """The samples of each pass that took every generation, or lasted from one sample to the next."""
-    profile, passes = window.at(Profile, turn.clock), Counter[int]()
-    for stack in window.stacks_of(profile, turn.rank.tid) if profile else ():
+def _long_passes(window: Window, thread: ThreadInterval) -> Counter[int]:
+    """Counts the samples of each pass that took every generation, or lasted from one sample to the next."""
+    profile, passes = window.at(Profile, thread.clock), Counter[int]()
+    for stack in window.stacks_of(profile, thread.rank.tid) if profile else ():
         if stack.collection:
             passes[stack.collection] += stack.count
     return Counter({one: samples for one, samples in passes.items() if one & 1 or samples > 1})
 
 
-def _paused_s(window: Window, turn: ThreadInterval) -> float:
-    profile, paused = window.at(Profile, turn.clock), _long_passes(window, turn).total()
-    growing = grown_bytes_per_s(window, turn) >= GROWING_BYTES_PER_S
-    if not (profile and paused) or growing or phases.named_phase(window, turn):
+def _paused_s(window: Window, thread: ThreadInterval) -> float:
+    profile, paused = window.at(Profile, thread.clock), _long_passes(window, thread).total()
+    growing = grown_bytes_per_s(window, thread) >= GROWING_BYTES_PER_S
+    if not (profile and paused) or growing or phases.named_phase(window, thread):
         return 0.0
-    return turn.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, turn.rank.tid))
+    return thread.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, thread.rank.tid))
 
 
 def _finding(window: Window, job: Job, loss: Loss, source: str) -> Finding:
     pauses_s: dict[tuple[int, int], float] = {}
-    for turn in loss.turns:
-        profile = window.at(Profile, turn.clock)
-        for one, samples in _long_passes(window, turn).items() if profile else ():
-            key = turn.rank.tid, one
+    for thread in loss.turns:
+        profile = window.at(Profile, thread.clock)
+        for one, samples in _long_passes(window, thread).items() if profile else ():
+            key = thread.rank.tid, one
             pauses_s[key] = pauses_s.get(key, 0.0) + samples / (profile.hz if profile else 1)
     last, seconds = loss.turns[-1], loss.span_s
     hot = python.hottest(row for row in python.running(window, last.rank.tid, seconds) if row[0].collection)
@@ -110,4 +112,6 @@ CASE = Case(
             " (deepspeedai/DeepSpeed#8451).",
         ),
     ),
+    tenant_safe=True,
+    on_cpu_frames=(COLLECTING,),
 )

@@ -1,4 +1,4 @@
-"""An md array rebuilds or is degraded, or its scrub holds up a job."""
+"""Detects an md array that rebuilds or is degraded, or whose scrub holds up a job."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.queries.kernel_threads import holders_for
+from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples import Disk, DiskClass, Disks, Job, Raid, RaidArray, Transfers
@@ -17,6 +18,8 @@ SCRUBS = {"check": "being scrubbed", "repair": "being scrubbed"}
 
 
 class RaidLimits(Limits, frozen=True):
+    """Sets how slow a job's requests must be for the array to be blamed."""
+
     # The job's requests must take this many times what a good idle device takes, before the array is blamed.
     min_slowdown: Positive = 4.0
 
@@ -29,41 +32,43 @@ def judge(window: Window, limits: RaidLimits) -> Outcome:
         return NotApplicable()
     findings = []
     for array in raid.arrays:
-        doing = None if array.postponed else (REBUILDS | SCRUBS).get(array.action)
+        task = None if array.postponed else (REBUILDS | SCRUBS).get(array.action)
         lost_s = partial(_lost_s, window, array, limits)
-        jobs = current_jobs(window) if doing else ()
-        stalls = [_finding(window, array, doing, job, loss) for job in jobs if (loss := measure(window, job, lost_s))]
+        jobs = current_jobs(window) if task else ()
+        stalls = [_finding(window, array, task, job, loss) for job in jobs if (loss := measure(window, job, lost_s))]
         findings += stalls
-        if not stalls and (array.missing or (doing and (array.action in REBUILDS or _slows_a_job(window, array)))):
-            findings.append(_finding(window, array, doing, None, None))
+        if not stalls and (array.missing or (task and (array.action in REBUILDS or _slows_a_job(window, array)))):
+            findings.append(_finding(window, array, task, None, None))
     return findings
 
 
-def _lost_s(window: Window, array: RaidArray, limits: RaidLimits, turn: ThreadInterval) -> float:
-    def excess(kind: DiskClass, done: Wait | Transfers) -> float:
+def _lost_s(window: Window, array: RaidArray, limits: RaidLimits, thread: ThreadInterval) -> float:
+    """Returns a thread's wait for the array beyond what idle devices take, and its wait behind the array's threads."""
+
+    def excess_share(kind: DiskClass, done: Wait | Transfers) -> float:
         idle_s = done.requests * RATINGS[kind].good_s + done.size_bytes / RATINGS[kind].poor_bytes_per_s
         return 1 - idle_s / done.latency_s if done.latency_s > limits.min_slowdown * idle_s else 0.0
 
-    waits, disk_s = waits_of(window, turn), 0.0
+    waits, disk_s = waits_of(window, thread), 0.0
     for name in waits.keys() & array.disks:
         # A job with many requests in flight queues behind itself, rebuild or not.
         wait = waits[name]
         own = wait.size_bytes / max(1, wait.disk.size_bytes)
-        disk_s += wait.wait_s * min(excess(wait.disk.kind, wait), max(0.0, 1 - own))
+        disk_s += wait.wait_s * min(excess_share(wait.disk.kind, wait), max(0.0, 1 - own))
     # A parity array reads its members from a thread of its own, so only its own counts show such a wait.
-    raid, disks = window.at(Raid, turn.clock), window.at(Disks, turn.clock)
-    served = next((then.served for then in raid.arrays if then.name == array.name), None) if raid else None
+    raid, disks = window.at(Raid, thread.clock), window.at(Disks, thread.clock)
+    served = next((one.served for one in raid.arrays if one.name == array.name), None) if raid else None
     members = [disk for disk in disks.disks if disk.name in array.disks] if disks else []
     if served and members:
         elsewhere_s = sum(wait.latency_s for name, wait in waits.items() if name not in array.disks)
-        waited_s = min((turn.ledger.disk_s or 0.0) - elsewhere_s, served.latency_s)
+        waited_s = min((thread.ledger.disk_s or 0.0) - elsewhere_s, served.latency_s)
         own = served.size_bytes / max(1, sum(disk.size_bytes for disk in members))
-        disk_s = max(disk_s, waited_s * min(excess(members[0].kind, served), max(0.0, 1 - own)))
-    return disk_s + sum(one.wait_s for one in holders_for(turn, "raid") if one.name.startswith(f"{array.name}_"))
+        disk_s = max(disk_s, waited_s * min(excess_share(members[0].kind, served), max(0.0, 1 - own)))
+    return disk_s + sum(one.wait_s for one in holders_for(thread, "raid") if one.name.startswith(f"{array.name}_"))
 
 
 def _slows_a_job(window: Window, array: RaidArray) -> bool:
-    """In a way that no ledger prices: a member is slow for its class, and a job may be waiting for it."""
+    """Tells whether a member is slow for its class while a job may wait for it, though no ledger shows a loss."""
 
     def slow(sample: Disks, disk: Disk) -> bool:
         load = load_of(disk, sample.span_s)
@@ -73,11 +78,11 @@ def _slows_a_job(window: Window, array: RaidArray) -> bool:
     return bool(samples) and all(any(slow(one, d) for d in one.disks if d.name in array.disks) for one in samples)
 
 
-def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | None, loss: Loss | None) -> Finding:
+def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None, loss: Loss | None) -> Finding:
     name, source = array.name, array.source
-    evidence = [fact("state", array.action + " (postponed)" * array.postponed, "", source)]
-    turns = loss.turns if loss else ()
-    if waits := [wait for turn in turns for disk, wait in waits_of(window, turn).items() if disk in array.disks]:
+    evidence = [fact("state", f"{array.action} (postponed)" if array.postponed else array.action, "", source)]
+    threads = loss.turns if loss else ()
+    if waits := [wait for thread in threads for disk, wait in waits_of(window, thread).items() if disk in array.disks]:
         mean_s = sum(wait.latency_s for wait in waits) / sum(wait.requests for wait in waits)
         evidence.append(fact("mean latency of the job's requests", 1000 * mean_s, "ms", "block_rq_complete"))
     if array.missing:
@@ -93,10 +98,10 @@ def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | Non
     if array.left_s is not None:
         evidence.append(fact("time left", array.left_s / 60, "min", source))
 
-    if doing:
+    if task:
         progress = [f"{percent(array.done_share)} done"] if array.done_share is not None else []
         progress += [f"{duration(array.left_s)} left"] if array.left_s is not None else []
-        state = f"is {doing}" + (f" ({', '.join(progress)})" if progress else "")
+        state = f"is {task}" + (f" ({', '.join(progress)})" if progress else "")
         limit = max(1000, round((array.speed_kib_s or 40_000) // 4, -3))
         cost = "It then takes longer" + (", and the array has less redundancy until it ends" if array.missing else "")
         remedy = (
@@ -117,14 +122,12 @@ def _finding(window: Window, array: RaidArray, doing: str | None, job: Job | Non
         owner="node",
         job=job,
         loss=loss,
-        culprit=f"{name}_{'reshape' if array.action == 'reshape' else 'resync'}" if doing else None,
+        culprit=f"{name}_{'reshape' if array.action == 'reshape' else 'resync'}" if task else None,
         what=f"waiting for {name}, which {state}" if loss else f"{name} {state}",
         evidence=tuple(evidence),
         remedy=remedy,
         verify=f"`cat /proc/mdstat` shows {name} with all its members and no progress bar.",
-        folds=tuple(
-            (case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if doing
-        ),
+        folds=tuple((case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if task),
     )
 
 
@@ -146,4 +149,7 @@ CASE = Case(
         incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
     ),
     of_node=True,
+    lowers=("storage", "io_cpu"),
+    off_cpu_frames=DISK_WAITS,
+    culprit_kind="process",
 )

@@ -1,4 +1,4 @@
-"""Pauses, waits, loss or retransmits on an RDMA port rise against its traffic."""
+"""Detects an RDMA port whose pauses, waits, loss or retransmits are high for its traffic."""
 
 from collections.abc import Iterator
 from math import inf
@@ -40,14 +40,16 @@ TEXTS: dict[str, tuple[str, Owner, str]] = {
 
 
 class CongestionLimits(Limits, frozen=True):
-    # In an interval. With fewer, the port is idle.
+    """Sets how many congestion events a port may have for its traffic."""
+
+    # The least number of packets in an interval. With fewer, the port is idle.
     min_packets: Count = 100
     min_events: Count = 10
     # Each loss resends a whole window, so one in ten thousand packets already shows.
     min_loss_share: Share = 0.0001
     min_notification_share: Share = 0.01
     min_paused_share: Share = 0.05
-    # Where a NIC counts pause frames but not their time.
+    # Pause frames per packet, for a NIC that counts the frames but not their time.
     min_pause_frame_share: Share = 0.001
     # Ticks of port_xmit_wait for each four bytes sent. A healthy H100 port's lifetime ratio is 0.00001.
     min_wait_ticks_per_word: Positive = 0.005
@@ -56,6 +58,8 @@ class CongestionLimits(Limits, frozen=True):
 
 
 class Symptom(NamedTuple):
+    """Holds one sign of congestion. Its `kind` is a key of `TEXTS`."""
+
     kind: str
     evidence: Evidence
 
@@ -76,8 +80,8 @@ def judge(window: Window, limits: CongestionLimits) -> Outcome:
             packets_per_s = _packets(port) / (samples[-1].span_s or 1)
             symptoms += _lasting([list(_pause_symptoms(port, one, packets_per_s, limits)) for one in nic_samples])
         if port.events and any(_port_symptoms(port, samples[-1].span_s, limits)):
-            series = ((then, one.span_s) for one in samples for then in one.ports if then.name == port.name)
-            symptoms += _lasting([list(_port_symptoms(then, span_s, limits)) for then, span_s in series])
+            series = ((past, one.span_s) for one in samples for past in one.ports if past.name == port.name)
+            symptoms += _lasting([list(_port_symptoms(past, span_s, limits)) for past, span_s in series])
         if symptoms:
             findings.append(_finding(port, symptoms, samples[-1].span_s))
     if findings or judged:
@@ -90,7 +94,7 @@ def judge(window: Window, limits: CongestionLimits) -> Outcome:
 
 
 def _lasting(intervals: list[list[Symptom]]) -> list[Symptom]:
-    """The latest symptoms, of the kinds that every interval showed."""
+    """Returns the latest symptoms, of the kinds that every interval showed."""
     kinds = [{symptom.kind for symptom in symptoms} for symptoms in intervals]
     return [symptom for symptom in intervals[-1] if all(symptom.kind in seen for seen in kinds)] if intervals else []
 
@@ -121,11 +125,8 @@ def _port_symptoms(port: RdmaPort, span_s: float | None, limits: CongestionLimit
                 yield Symptom(kind, fact(name, 1e6 * events[name] / packets, "per million packets", source))
     ticks = events.get("port_xmit_wait", 0)
     words = max(1, (port.sent_bytes or 0) / 4)
-    if (
-        not full
-        and port.sent_bytes is not None
-        and ticks >= max(MIN_WAIT_TICKS, limits.min_wait_ticks_per_word * words)
-    ):
+    least_ticks = max(MIN_WAIT_TICKS, limits.min_wait_ticks_per_word * words)
+    if not full and port.sent_bytes is not None and ticks >= least_ticks:
         yield Symptom("wait", fact("port_xmit_wait", ticks / words, "ticks per word sent", source))
 
 
@@ -181,4 +182,6 @@ CASE = Case(
         " none, and the thresholds have not met a real fabric.",
     ),
     of_node=True,
+    idles_gpus=True,
+    lowers=("net",),
 )

@@ -1,4 +1,4 @@
-"""An RDMA port that is in use flaps, takes errors or runs slower than its siblings."""
+"""Detects an RDMA port in use that flaps, takes errors or runs slower than its siblings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ DOWNS = ("link_downed", "link_down_events_phy")
 RETRAINS = "link_error_recovery"
 # A port that is down for this long is not just retraining.
 DOWN_S = 10.0
-# With this many physical ports in use and all of them hit, it is the switch.
+# If this many physical ports are in use and all of them go down, the switch is at fault.
 MIN_PORTS_FOR_SWITCH = 3
 
 
 class PortLimits(Limits, frozen=True):
-    # In the last minute, and in three readings or more. A healthy link takes a stray error now and then.
+    """Sets how many link errors a port may have."""
+
+    # They must come in the last minute, in three readings or more. A healthy link takes a stray error now and then.
     min_errors: Count = 10
 
 
@@ -32,23 +34,20 @@ def judge(window: Window, limits: PortLimits) -> Outcome:
     used = [port for port in latest.ports if port.used]
     if not used:
         return CannotTell("no RDMA port has carried traffic", "look again under load", idle=True)
-    if _is_calm(window, latest):
+    if _is_healthy(window, latest):
         return []
-    past, readings = _gather(window, used)
+    past, readings = _history(window, used)
     drops = {port.name: _drops(past[port.name], readings[port.name]) for port in used}
     # The virtual functions of one port share its cable.
     cables = max(len({port.parent for port in used if port.parent}), sum(not port.parent for port in used))
     switch = cables >= MIN_PORTS_FOR_SWITCH and all(drops.values())
-    findings = [
-        finding
+    checked = (
+        _flapping(window, port, drops[port.name], switch)
+        or _errors(window, port, readings[port.name], limits)
+        or _slower(port, latest.ports)
         for port in used
-        if (
-            finding := _flapping(window, port, drops[port.name], switch)
-            or _erring(window, port, readings[port.name], limits)
-            or _slower(port, latest.ports)
-        )
-    ]
-    if findings:
+    )
+    if findings := list(filter(None, checked)):
         return findings
     if unseen := next((port for port in used if port.down_because == "parent unseen"), None):
         return CannotTell(
@@ -67,26 +66,25 @@ def _has_link(port: RdmaPort) -> bool:
     return port.active or port.down_because in ("released", "parent unseen")
 
 
-def _is_calm(window: Window, latest: Rdma) -> bool:
-    """The usual state, told quickly: link counters that work and stand still, and one rate for each kind of port."""
+def _is_healthy(window: Window, latest: Rdma) -> bool:
+    """Tells quickly whether all is well: the link counters work and stand still, and each kind of port has one rate."""
     used = {port.name for port in latest.ports if port.used}
     past = [port for sample in window.series(Rdma) for port in sample.ports if port.name in used]
     if any(port.link_events or not port.active for port in past) or all(port.link_events is None for port in past):
         return False
     rates = {(port.kind, port.rate_gbps) for port in latest.ports if port.active}
-    return len(rates) == len(dict(rates)) and not any(
-        nic.link_events for one in window.series(Nics) for nic in one.nics
-    )
+    nics = (nic for sample in window.series(Nics) for nic in sample.nics)
+    return len(rates) == len(dict(rates)) and not any(nic.link_events for nic in nics)
 
 
-def _gather(window: Window, ports: list[RdmaPort]) -> tuple[dict[str, list[bool]], dict[str, list[dict[str, int]]]]:
-    """By port, over the last minute: whether it was up, and the readings of its link counters."""
+def _history(window: Window, ports: list[RdmaPort]) -> tuple[dict[str, list[bool]], dict[str, list[dict[str, int]]]]:
+    """Returns, by port, whether it was up in each sample of the last minute, and the readings of its link counters."""
     past: defaultdict[str, list[bool]] = defaultdict(list)
     readings: defaultdict[str, list[dict[str, int]]] = defaultdict(list)
-    for then in (port for sample in window.series(Rdma) for port in sample.ports):
-        past[then.name].append(_has_link(then))
-        if then.link_events is not None:
-            readings[then.name].append(then.link_events)
+    for reading in (port for sample in window.series(Rdma) for port in sample.ports):
+        past[reading.name].append(_has_link(reading))
+        if reading.link_events is not None:
+            readings[reading.name].append(reading.link_events)
     for nic in (nic for sample in window.series(Nics) for nic in sample.nics if nic.link_events):
         for port in (port for port in ports if nic.name in port.netdevs):
             readings[port.name].append(nic.link_events)
@@ -94,7 +92,7 @@ def _gather(window: Window, ports: list[RdmaPort]) -> tuple[dict[str, list[bool]
 
 
 def _drops(up: list[bool], readings: list[dict[str, int]]) -> int:
-    """The port's state and two counters can each tell of the same drop."""
+    """Counts how often a port went down. Its state and two counters can each show the same drop, so the most counts."""
     seen = 0 if all(up) else max(not up[-1], sum(before and not after for before, after in pairwise(up)))
     return max(seen, *(sum(reading.get(name, 0) for reading in readings) for name in DOWNS))
 
@@ -103,9 +101,9 @@ def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Findi
     if not drops:
         return None
     state = f"went down {count(drops, 'time')}" if _has_link(port) or drops > 1 else "was in use, and is down"
-    lately = (one for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
-    passing = any(map(_has_link, lately)) and drops < 2
-    finding = _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=passing)
+    recent = (one for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
+    transient = any(map(_has_link, recent)) and drops < 2
+    finding = _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=transient)
     past = (one for sample in window.series(Rdma) for one in sample.ports if one.name == port.name)
     if any(one.down_because == "set down" for one in past):
         interface = port.netdevs[0] if port.netdevs else "INTERFACE"
@@ -126,7 +124,7 @@ def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Findi
     return finding
 
 
-def _erring(window: Window, port: RdmaPort, readings: list[dict[str, int]], limits: PortLimits) -> Finding | None:
+def _errors(window: Window, port: RdmaPort, readings: list[dict[str, int]], limits: PortLimits) -> Finding | None:
     errors = sum(map(Counter, filter(None, readings)), Counter[str]())
     repeated = window.snapshots or sum(map(bool, readings)) > 2
     if not repeated or (errors.total() < limits.min_errors and errors[RETRAINS] < 2):
@@ -156,14 +154,14 @@ def _finding(
     inconclusive: bool = False,
 ) -> Finding:
     device = port.name.rpartition(":")[0] or port.name
-    mend = f"Reseat, clean or replace its cable and transceivers; `mlxlink -d {device} -m -c` shows the signal."
+    repair = f"Reseat, clean or replace its cable and transceivers; `mlxlink -d {device} -m -c` shows the signal."
     return Finding(
         subject=port.name,
         owner="shared" if shared else "node",
         culprit=port.name,
         what=f"RDMA port {port.name} {state}",
         evidence=tuple(fact(name, value, unit, port_source(port)) for name, value in facts.items()),
-        remedy="Every used port was hit, so send this to whoever runs the switch." if shared else mend,
+        remedy="Every used port was hit, so send this to whoever runs the switch." if shared else repair,
         verify=f"`ibstat {device}` shows the port active at its full rate, and its error counters stand still.",
         folds=() if advice else (("rdma-congestion", port.name),),
         advice=advice,
@@ -192,4 +190,7 @@ CASE = Case(
         " simulated: Soft-RoCE has no physical layer.",
     ),
     of_node=True,
+    tenant_safe=True,
+    idles_gpus=True,
+    lowers=("net",),
 )

@@ -1,4 +1,4 @@
-"""A job waits on NFS, Lustre, FUSE or an object store's TCP connection."""
+"""Detects a job that waits on NFS, Lustre, FUSE or an object store's TCP connection."""
 
 from shlex import quote
 
@@ -20,16 +20,19 @@ MIN_ANSWER_BYTES = 2048
 BROKER_PORTS = (":4222", ":5671", ":5672", ":6379", ":9092")
 # A rank whose memory grows faster is loading its model or its data.
 GROWING_BYTES_PER_S = 2 * MIB
-# Of the time between two copied trees, a mount must have had a request outstanding for this share.
+# A mount is in use if it had a request outstanding for this share of the time between two copied trees.
 MIN_USE_SHARE = 0.2
 MIN_REQUESTS = 10
 _WRITING = "what may be a checkpoint"
+_WAIT_FRAMES = ("nfs_", "rpc_wait", "fuse_", "request_wait_answer", "ptlrpc_", "cl_sync_io_wait", "sk_wait_data")
 
 
 class RemoteLimits(Limits, frozen=True):
+    """Sets how long writes must last, and how slow a mount must be."""
+
     # Waits to write must go on for this many intervals: a checkpoint ends sooner.
     write_intervals: Count = 15
-    # For a risk from a mount's counters alone, in copied trees: the mean time of a request.
+    # In copied trees, which have only a mount's counters, this mean time of a request is a risk.
     min_latency_ms: Positive = 20.0
 
 
@@ -41,32 +44,30 @@ def judge(window: Window, limits: RemoteLimits) -> Outcome:
         return jobs
     findings, unsure = [], None
     for job in jobs:
-        for place in sorted({place for one in job.threads for wait in one.waits if (place := _place(wait))}):
+        for storage in sorted({storage for one in job.threads for wait in one.waits if (storage := _storage_of(wait))}):
 
-            def lost_s(turn: ThreadInterval, place: tuple[str, str] = place) -> float:
-                return sum(wait.wait_s for wait in turn.rank.waits if _place(wait) == place)
+            def lost_s(thread: ThreadInterval, storage: tuple[str, str] = storage) -> float:
+                return sum(wait.wait_s for wait in thread.rank.waits if _storage_of(wait) == storage)
 
             loss = measure(window, job, lost_s)
-            phase = _phase(window, loss, place) if loss else None
+            phase = _phase(window, loss, storage) if loss else None
             if phase == _WRITING and (lasting := measure(window, job, lost_s, intervals=limits.write_intervals)):
                 loss, phase = lasting, None
             if phase:
-                unsure = CannotTell(f"the job waits for {_named(place)}, but in {phase}", "look again while it trains")
-            elif loss and place[0] == OBJECT_STORE and not _keeps_answering(loss, place):
-                unsure = CannotTell(
-                    f"{place[1]} sends little or nothing: it is idle or stuck",
-                    f"see ss -ti dst {quote(place[1])}",
-                    idle=True,
-                )
+                reason = f"the job waits for {_describe(storage)}, but in {phase}"
+                unsure = CannotTell(reason, "look again while it trains")
+            elif loss and storage[0] == OBJECT_STORE and not _keeps_answering(loss, storage):
+                reason = f"{storage[1]} sends little or nothing: it is idle or stuck"
+                unsure = CannotTell(reason, f"see ss -ti dst {quote(storage[1])}", idle=True)
             elif loss:
-                findings.append(_finding(window, job, place, loss))
-        if not (findings or unsure) and measure(window, job, lambda turn: _unseen_s(window, turn)):
+                findings.append(_finding(window, job, storage, loss))
+        if not (findings or unsure) and measure(window, job, lambda thread: _unseen_s(window, thread)):
             unsure = CannotTell("the job waits, and whether for a server is unknown", "look with eBPF, as root")
     return findings or unsure or []
 
 
-def _place(wait: Wait) -> tuple[str, str] | None:
-    """The kind of storage, and its mount point or address."""
+def _storage_of(wait: Wait) -> tuple[str, str] | None:
+    """Returns the kind of storage that a wait is for, with its mount point or address; None for any other wait."""
     if wait.kind == "file system":
         return wait.system, wait.whom
     link = wait.connection
@@ -77,40 +78,43 @@ def _place(wait: Wait) -> tuple[str, str] | None:
     return None if wait.whom.endswith(BROKER_PORTS) else (OBJECT_STORE, wait.whom)
 
 
-def _named(place: tuple[str, str]) -> str:
-    system, where = place
+def _describe(storage: tuple[str, str]) -> str:
+    system, where = storage
     if system == OBJECT_STORE:
         return f"data from {where}"
     return f"the {system} mount {where}" if where else f"a {system} mount"
 
 
-def _waits(loss: Loss, place: tuple[str, str]) -> list[Wait]:
-    return [wait for turn in loss.turns for wait in turn.rank.waits if _place(wait) == place]
+def _waits(loss: Loss, storage: tuple[str, str]) -> list[Wait]:
+    return [wait for thread in loss.turns for wait in thread.rank.waits if _storage_of(wait) == storage]
 
 
-def _keeps_answering(loss: Loss, place: tuple[str, str]) -> bool:
-    """A connection's byte counts are its whole life's, so they do not tell a slow server from an empty queue."""
-    answered = [any(wait.count for wait in turn.rank.waits if _place(wait) == place) for turn in loss.turns]
+def _keeps_answering(loss: Loss, storage: tuple[str, str]) -> bool:
+    """Tells whether the server answered in most intervals.
+
+    A connection's byte counts cover its whole life, so they do not tell a slow server from an empty queue.
+    """
+    answered = [any(wait.count for wait in thread.rank.waits if _storage_of(wait) == storage) for thread in loss.turns]
     return 2 * sum(answered) > len(answered)
 
 
-def _phase(window: Window, loss: Loss, place: tuple[str, str]) -> str | None:
-    if sum(wait.wait_s * (1 if wait.writing else -1) for wait in _waits(loss, place)) > 0:
+def _phase(window: Window, loss: Loss, storage: tuple[str, str]) -> str | None:
+    if sum(wait.wait_s * (1 if wait.writing else -1) for wait in _waits(loss, storage)) > 0:
         return _WRITING
-    if all(grown_bytes_per_s(window, turn) >= GROWING_BYTES_PER_S for turn in loss.turns):
+    if all(grown_bytes_per_s(window, thread) >= GROWING_BYTES_PER_S for thread in loss.turns):
         return "start-up"
     return phases.named_phase_during(window, loss)
 
 
-def _unseen_s(window: Window, turn: ThreadInterval) -> float:
-    """Without BPF, a connection has no name, and a wait for a page may be for any file system."""
+def _unseen_s(window: Window, thread: ThreadInterval) -> float:
+    """Returns the waits that may be for a server. Without BPF, a connection or a page's file system is unknown."""
     sample = window.latest(Jobs)
     if sample and sample.waiting is not None:
         return 0.0
-    return unexplained_s(turn.rank) + sum(one.wait_s for one in turn.rank.waits if one.kind in ("network", "disk"))
+    return unexplained_s(thread.rank) + sum(one.wait_s for one in thread.rank.waits if one.kind in ("network", "disk"))
 
 
-def _counted(mounts: list[Mount], span_s: float) -> list[Evidence]:
+def _mount_evidence(mounts: list[Mount], span_s: float) -> list[Evidence]:
     requests, source = sum(one.requests for one in mounts), mounts[-1].source
     evidence = [fact("requests on the node", requests / span_s, "/s", source)]
     if mounts[-1].latency_s is not None:
@@ -120,16 +124,16 @@ def _counted(mounts: list[Mount], span_s: float) -> list[Evidence]:
     return [*evidence, fact("read", sum(one.read_bytes for one in mounts) / MIB / span_s, "MiB/s", source)]
 
 
-def _evidence(window: Window, place: tuple[str, str], loss: Loss) -> list[Evidence]:
-    waits, source = _waits(loss, place), ledger_source(window)
+def _evidence(window: Window, storage: tuple[str, str], loss: Loss) -> list[Evidence]:
+    waits, source = _waits(loss, storage), ledger_source(window)
     waited_s, ended = sum(wait.wait_s for wait in waits), sum(wait.count for wait in waits)
-    wall_s = sum(turn.ledger.wall_s for turn in loss.turns)
+    wall_s = sum(thread.ledger.wall_s for thread in loss.turns)
     evidence = [fact(f"{loss.thread} waiting for it", 100 * waited_s / wall_s, "%", source)]
-    samples = [sample for turn in loss.turns if (sample := window.at(Mounts, turn.clock)) and sample.mounts]
-    mounts = [one for sample in samples for one in sample.mounts if one.system == place[0]]
-    mounts = [one for one in mounts if place[1] in (one.path, "") or waits[-1].server.endswith(f":/{one.path}")]
+    samples = [sample for thread in loss.turns if (sample := window.at(Mounts, thread.clock)) and sample.mounts]
+    mounts = [one for sample in samples for one in sample.mounts if one.system == storage[0]]
+    mounts = [one for one in mounts if storage[1] in (one.path, "") or waits[-1].server.endswith(f":/{one.path}")]
     if mounts:
-        evidence += _counted(mounts, sum(sample.span_s or 1 for sample in samples))
+        evidence += _mount_evidence(mounts, sum(sample.span_s or 1 for sample in samples))
     elif ended and loss.turns[-1].ledger.disk_s is not None:
         evidence.append(fact("mean wait, at most", 1000 * waited_s / ended, "ms", source))
     if link := waits[-1].connection:
@@ -155,6 +159,7 @@ def _advice(system: str, where: str) -> tuple[str, str]:
 
 
 def _by_counters(window: Window, limits: RemoteLimits) -> Outcome:
+    """Judges copied trees, which have no ledger, by each mount's counters."""
     sample = window.latest(Mounts)
     if sample is None or not sample.span_s:
         return lacks(window, Mounts)
@@ -168,31 +173,30 @@ def _by_counters(window: Window, limits: RemoteLimits) -> Outcome:
                 unsure = CannotTell(f"{mount.path} is busy, and who waits for it is unknown", "look on the node itself")
                 continue
             remedy, verify = _advice(mount.system, mount.path)
-            findings.append(
-                Finding(
-                    subject=mount.path,
-                    owner="shared",
-                    culprit=mount.server,
-                    what=f"Requests to {_named((mount.system, mount.path))} take {figure(mean_ms)} ms",
-                    evidence=tuple(_counted([mount], sample.span_s)),
-                    remedy=remedy,
-                    verify=verify,
-                )
+            finding = Finding(
+                subject=mount.path,
+                owner="shared",
+                culprit=mount.server,
+                what=f"Requests to {_describe((mount.system, mount.path))} take {figure(mean_ms)} ms",
+                evidence=tuple(_mount_evidence([mount], sample.span_s)),
+                remedy=remedy,
+                verify=verify,
             )
+            findings.append(finding)
     return findings or unsure or []
 
 
-def _finding(window: Window, job: Job, place: tuple[str, str], loss: Loss) -> Finding:
-    server = next((wait.server for wait in _waits(loss, place) if wait.server), "")
-    remedy, verify = _advice(*place)
+def _finding(window: Window, job: Job, storage: tuple[str, str], loss: Loss) -> Finding:
+    server = next((wait.server for wait in _waits(loss, storage) if wait.server), "")
+    remedy, verify = _advice(*storage)
     return Finding(
-        subject=place[1] or place[0],
+        subject=storage[1] or storage[0],
         owner="shared",
         job=job,
         loss=loss,
-        culprit=server or place[1] or None,
-        what=f"waiting for {_named(place)}" + (f", served by {server}" if server else ""),
-        evidence=tuple(_evidence(window, place, loss)),
+        culprit=server or storage[1] or None,
+        what=f"waiting for {_describe(storage)}" + (f", served by {server}" if server else ""),
+        evidence=tuple(_evidence(window, storage, loss)),
         remedy=remedy,
         verify=verify,
     )
@@ -216,4 +220,7 @@ CASE = Case(
         proof_detail="A slow FUSE daemon, a slow server on loopback, and NFS over a delayed link in a guest. Lustre's"
         " waits and timed counters are simulated.",
     ),
+    lowers=("storage", "net"),
+    explains_wait="network",
+    off_cpu_frames=_WAIT_FRAMES,
 )

@@ -1,4 +1,4 @@
-"""An accelerator's memory BAR has no address, or is smaller than it could be."""
+"""Detects an accelerator whose memory BAR has no address, or is smaller than it could be."""
 
 from collections import defaultdict
 
@@ -12,14 +12,14 @@ from stallwatch.samples.devices import Bar, Gpus, KernelLog, Pci, PciDevice
 from stallwatch.text import size, some_of
 
 NVIDIA = 0x10DE
-# Only a GPU that is part of the CPU can do no more.
+# A BAR that can be no larger than this belongs to an integrated GPU.
 BUILT_IN_BYTES = 1 << 30
 _FIRMWARE = "In the firmware, turn on Above 4G Decoding and Resizable BAR, turn off CSM, and raise the high MMIO size."
 _GUEST = (
     "Give the guest a larger 64-bit window: pciPassthru.use64bitMMIO and 64bitMMIOSizeGB in VMware; pci-hole64-size or"
     " OVMF's X-PciMmio64Mb, and enough physical address bits, in QEMU."
 )
-_LAST = "pci=nocrs is the last resort: it discards the firmware's windows, and can leave the node unable to boot."
+_NOCRS = "pci=nocrs is the last resort: it discards the firmware's windows, and can leave the node unable to boot."
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
@@ -32,9 +32,8 @@ def judge(window: Window, limits: Limits) -> Outcome:
         return CannotTell("the GPUs' memory is not known yet", idle=True, probe_down=True)
     if pci is None and log is None:
         return _without_pci(window, gpus)
-    return window.derived(
-        pci or log, ("small-bar", log and log.clock, *memory.values()), lambda: _of_tree(window, memory)
-    )
+    key = CASE.id, log and log.clock, *memory.values()
+    return window.derived(pci or log, key, lambda: _judge_tree(window, memory))
 
 
 def _without_pci(window: Window, gpus: Gpus | None) -> Outcome:
@@ -44,7 +43,7 @@ def _without_pci(window: Window, gpus: Gpus | None) -> Outcome:
 
 
 def _devices(pci: Pci | None, log: KernelLog | None, *, live: bool) -> list[PciDevice]:
-    """The tree as it is now, and from the log the BARs that it does not show."""
+    """Returns the devices of the current tree, with the unassigned BARs that only the kernel's log shows."""
     devices = {device.address: device for device in pci.devices} if pci else {}
     for logged in log.devices if log else ():
         now = devices.get(logged.address)
@@ -61,12 +60,13 @@ def _devices(pci: Pci | None, log: KernelLog | None, *, live: bool) -> list[PciD
 
 
 def _wanted_bytes(bar: Bar, memory_bytes: int | None) -> int:
+    """Returns the size that a BAR should have: enough to cover the memory, as far as it can be resized."""
     covering = 1 << (memory_bytes - 1).bit_length() if memory_bytes else bar.largest_bytes or 0
     return max(bar.size_bytes or 0, min(bar.largest_bytes or 0, covering))
 
 
 def _main_bar(device: PciDevice) -> Bar | None:
-    """The one that maps its memory. Another may be resizable too, such as AMD's doorbells."""
+    """Returns the BAR that maps the device's memory. Another may be resizable too, such as AMD's doorbells."""
     return max(
         device.bars, key=lambda bar: (max(bar.largest_bytes or 0, bar.size_bytes or 0), not bar.assigned), default=None
     )
@@ -82,7 +82,7 @@ def _faulty_bar(device: PciDevice, memory_bytes: int | None) -> Bar | None:
     return next((bar for bar in device.bars if not bar.assigned), None)
 
 
-def _of_tree(window: Window, memory: dict[str, int]) -> Outcome:
+def _judge_tree(window: Window, memory: dict[str, int]) -> Outcome:
     pci, log, gpus = window.latest(Pci), window.latest(KernelLog), window.latest(Gpus)
     tree = Topology(_devices(pci, log, live=not window.snapshots))
     cards = tree.having("gpu")
@@ -106,19 +106,23 @@ def _of_tree(window: Window, memory: dict[str, int]) -> Outcome:
     return CannotTell("no BAR lacks an address, but their largest sizes are unknown", "see `sudo lspci -vvv`")
 
 
-def _needs(cards: list[PciDevice], memory: dict[str, int]) -> tuple[int, int]:
-    """For their large BARs; and with the small ones, for which the kernel rounds each card up by half."""
+def _window_bytes(cards: list[PciDevice], memory: dict[str, int]) -> tuple[int, int]:
+    """Returns the window that cards need for their large BARs, and the one that they need for all BARs.
+
+    For its small BARs, the kernel rounds each card up by half.
+    """
     large = whole = 0
     for card in cards:
         if main := _main_bar(card):
             wanted = _wanted_bytes(main, memory.get(card.address))
             large += wanted
-            whole += wanted + wanted // 2 * any(bar.prefetchable and bar is not main for bar in card.bars)
+            has_small_bars = any(bar.prefetchable and bar is not main for bar in card.bars)
+            whole += wanted + (wanted // 2 if has_small_bars else 0)
     return large, whole
 
 
-def _realloc(host_bytes: int | None, need: int) -> str:
-    """Without room, the kernel gives up the windows that it had, and more cards lose their BARs."""
+def _realloc_advice(host_bytes: int | None, need: int) -> str:
+    """Advises on pci=realloc. Without room, the kernel gives up the windows that it had, and more cards lose BARs."""
     if not (host_bytes and need):
         return (
             "Boot with pci=realloc only if `sudo dmesg | grep 'root bus resource'` shows a window with that much room."
@@ -131,7 +135,7 @@ def _realloc(host_bytes: int | None, need: int) -> str:
     )
 
 
-def _resize(card: PciDevice, bar: Bar, wanted: int) -> str:
+def _resize_advice(card: PciDevice, bar: Bar, wanted: int) -> str:
     if not bar.assigned:
         return ""
     file = f"/sys/bus/pci/devices/{card.address}/resource{bar.index}_resize"
@@ -145,9 +149,9 @@ def _finding(
     card, bar = faulty[0]
     top, cards = tree.chain(card)[0], tree.having("gpu")
     behind = [other for other in cards if tree.chain(other)[0] is top]
-    wanted, (large, whole) = _wanted_bytes(bar, memory.get(card.address)), _needs(behind, memory)
+    wanted, (large, whole) = _wanted_bytes(bar, memory.get(card.address)), _window_bytes(behind, memory)
     host_bytes = log.host_windows.get(tree.root_bus(card)) if log else None
-    host_need = _needs([other for other in cards if tree.root_bus(other) == tree.root_bus(card)], memory)[1]
+    host_need = _window_bytes([other for other in cards if tree.root_bus(other) == tree.root_bus(card)], memory)[1]
 
     state = f"is {size(bar.size_bytes or 0)} and could be {size(wanted)}" if bar.assigned else "has no address"
     evidence = [fact(f"BAR {bar.index}", size(bar.size_bytes or 0) if bar.assigned else "unassigned", "", bar.source)]
@@ -160,12 +164,12 @@ def _finding(
         need += f", or up to {size(whole)} with the smaller BARs. " if whole > large else ". "
         evidence.append(fact("window needed", size(large), "", bar.source))
     if top.window_bytes is not None:
-        evidence.append(
-            fact(f"window of {top.address}", size(top.window_bytes) if top.window_bytes else "none", "", top.source)
-        )
+        present = size(top.window_bytes) if top.window_bytes else "none"
+        evidence.append(fact(f"window of {top.address}", present, "", top.source))
     if host_bytes and log:
         evidence.append(fact("the host's window", size(host_bytes), "", log.source))
-    steps = [_GUEST if virtual else _FIRMWARE, _realloc(host_bytes, host_need), _resize(card, bar, wanted), _LAST]
+    settings = _GUEST if virtual else _FIRMWARE
+    steps = [settings, _realloc_advice(host_bytes, host_need), _resize_advice(card, bar, wanted), _NOCRS]
     return Finding(
         key=top.address,
         subject=card.address,
@@ -201,4 +205,5 @@ CASE = Case(
         ),
     ),
     of_node=True,
+    tenant_safe=True,
 )

@@ -1,10 +1,11 @@
-"""Other processes fill the queue of the job's device."""
+"""Detects other processes that fill the queue of a job's block device."""
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
 from stallwatch.analyzers.queries.jobs import label, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.queries.queues import Crowding, crowding
+from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples import Disks, Job
@@ -14,6 +15,8 @@ NAMED_NEIGHBOURS = 3
 
 
 class QueueLimits(Limits, frozen=True):
+    """Sets how much others must slow the job's requests."""
+
     # How many times longer the job's requests take than they would alone.
     min_slowdown: Positive = 3.0
 
@@ -27,35 +30,34 @@ def judge(window: Window, limits: QueueLimits) -> Outcome:
         return jobs
     latest = samples[-1]
     if not latest.traced:
-        unknown = any(job.io_bytes is None and not sees_disk_waits(job) for job in jobs) and any(
-            disk.latency_s >= MIN_USE_SHARE * (latest.span_s or 0) for disk in latest.disks
-        )
+        in_use = any(disk.latency_s >= MIN_USE_SHARE * (latest.span_s or 0) for disk in latest.disks)
+        unknown = in_use and any(job.io_bytes is None and not sees_disk_waits(job) for job in jobs)
         if unknown or any(may_be_crowded(window, sample, disk, 0.8) for sample in samples for disk in sample.disks):
             return CannotTell("a disk is busy, and who issues its requests is unknown", "look with eBPF, as root")
         return []
     shared = [disk.name for disk in latest.disks if len(disk.issuers) > 1]
-    return [finding for job in jobs for name in shared if (finding := _of_disk(window, job, name, limits))]
+    return [finding for job in jobs for name in shared if (finding := _judge_disk(window, job, name, limits))]
 
 
-def _of_disk(window: Window, job: Job, name: str, limits: QueueLimits) -> Finding | None:
-    def crowd_in(sample: Disks | None, then: Job) -> Crowding | None:
+def _judge_disk(window: Window, job: Job, name: str, limits: QueueLimits) -> Finding | None:
+    def crowd_in(sample: Disks | None, past_job: Job) -> Crowding | None:
         disk = next((disk for disk in sample.disks if disk.name == name), None) if sample else None
-        return crowding(sample, disk, then.pids, limits.min_slowdown) if sample and disk else None
+        return crowding(sample, disk, past_job.pids, limits.min_slowdown) if sample and disk else None
 
-    def lost_s(turn: ThreadInterval) -> float:
-        wait = waits_of(window, turn).get(name)
-        crowd = crowd_in(window.at(Disks, turn.clock), turn.job) if wait else None
+    def lost_s(thread: ThreadInterval) -> float:
+        wait = waits_of(window, thread).get(name)
+        crowd = crowd_in(window.at(Disks, thread.clock), thread.job) if wait else None
         return wait.wait_s * crowd.share if wait and crowd else 0.0
 
     crowd = crowd_in(window.latest(Disks), job)
     if crowd is None:
         return None
     loss = measure(window, job, lost_s)
-    unpriced = (
+    may_delay_job = (
         crowd_in(sample, job) and any(may_feed_a_job(window, sample, d) for d in sample.disks if d.name == name)
         for sample in window.recent(Disks)
     )
-    return _finding(job, name, crowd, loss) if loss or all(unpriced) else None
+    return _finding(job, name, crowd, loss) if loss or all(may_delay_job) else None
 
 
 def _finding(job: Job, disk: str, crowd: Crowding, loss: Loss | None) -> Finding:
@@ -100,4 +102,7 @@ CASE = Case(
         proof="lab",
         proof_detail="Readers and a writer beside the job, on a loop device and on an emulated NVMe drive.",
     ),
+    lowers=("storage",),
+    off_cpu_frames=DISK_WAITS,
+    culprit_kind="process",
 )

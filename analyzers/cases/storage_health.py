@@ -1,4 +1,4 @@
-"""An NVMe drive is hot, worn or failing, or a data volume is nearly full."""
+"""Detects an NVMe drive that is hot, worn or failing, and a data volume that is nearly full."""
 
 from collections.abc import Iterator
 
@@ -18,33 +18,35 @@ WARNINGS = {
 
 
 class HealthLimits(Limits, frozen=True):
-    # Of the rated endurance: a note from here, and a risk from 100.
+    """Sets how worn a drive and how full a volume may be."""
+
+    # Wear is a note from this percentage of the rated endurance, and a risk from 100.
     note_used_pct: Count = 90
     full_share: Share = 0.8
 
 
 def judge(window: Window, limits: HealthLimits) -> Outcome:
     drives, volumes = window.latest(Drives), window.latest(Volumes)
-    findings = [finding for drive in (drives.drives if drives else ()) for finding in _of_drive(window, drive, limits)]
+    findings = [one for drive in (drives.drives if drives else ()) for one in _drive_findings(window, drive, limits)]
     sized = [volume for volume in volumes.volumes if volume.used_bytes is not None] if volumes else []
-    findings += [finding for volume in sized if (finding := _full(volume, limits))]
+    findings += [finding for volume in sized if (finding := _full_volume_note(volume, limits))]
     if findings:
         return findings
     if drives is None:
         outcome = lacks(window, Drives)
         return [] if sized and isinstance(outcome, NotApplicable) else outcome
-    if blind := [drive.name for drive in drives.drives if not drive.smart]:
+    if unreadable := [drive.name for drive in drives.drives if not drive.smart]:
         enable = "run as root on the node, or start stallwatch-devices.timer"
-        return CannotTell(f"the wear and errors of {', '.join(blind)} cannot be read", enable)
+        return CannotTell(f"the wear and errors of {', '.join(unreadable)} cannot be read", enable)
     return []
 
 
 def _smart_log(drive: Drive) -> str:
-    """A log from nvme-cli does not name its drive."""
+    """Returns the command that shows a drive's SMART log, with a placeholder where nvme-cli's log named no drive."""
     return f"`nvme smart-log /dev/{drive.name if drive.name.startswith('nvme') else 'nvmeN'}`"
 
 
-def _of_drive(window: Window, drive: Drive, limits: HealthLimits) -> Iterator[Finding]:
+def _drive_findings(window: Window, drive: Drive, limits: HealthLimits) -> Iterator[Finding]:
     smart, now_c, limit_c = drive.smart, drive.temperature_c, drive.warning_c or drive.critical_c
     too_hot = now_c is not None and limit_c is not None and now_c >= limit_c
     if too_hot or drive.alarm or (smart and smart.warnings & HEAT_BIT):
@@ -64,19 +66,20 @@ def _of_drive(window: Window, drive: Drive, limits: HealthLimits) -> Iterator[Fi
     if smart is None:
         return
     worn = f"has used {smart.used_pct}% of its rated endurance"
-    faults = [text for bit, text in WARNINGS.items() if smart.warnings & bit] + [worn] * (smart.used_pct >= 100)
+    faults = [text for bit, text in WARNINGS.items() if smart.warnings & bit]
+    if smart.used_pct >= 100:
+        faults.append(worn)
     if smart.new_media_errors:
         faults.append(f"has had {count(smart.new_media_errors, 'media error')} in the last hour")
-    signs = [worn] * (smart.used_pct >= limits.note_used_pct)
-    signs += [f"has had {count(smart.media_errors, 'media error')} in its life"] * (smart.media_errors > 0)
+    signs = [worn] if smart.used_pct >= limits.note_used_pct else []
+    if smart.media_errors > 0:
+        signs.append(f"has had {count(smart.media_errors, 'media error')} in its life")
     if window.snapshots and smart.media_errors:  # a copy cannot show that they have stopped
         faults = list(dict.fromkeys(faults + signs))
     if faults or signs:
-        figures = {
-            "critical_warning": smart.warnings,
-            "percentage_used": smart.used_pct,
-            "media_errors": smart.media_errors,
-        }
+        figures = {"critical_warning": smart.warnings, "percentage_used": smart.used_pct}
+        figures["media_errors"] = smart.media_errors
+        source = drive.source if window.snapshots else "SMART log"
         which = f"the drive with serial {drive.serial}" if drive.serial else "the drive"
         yield Finding(
             key=f"{drive.name} media",
@@ -85,16 +88,13 @@ def _of_drive(window: Window, drive: Drive, limits: HealthLimits) -> Iterator[Fi
             culprit=drive.serial or None,
             advice=not faults,
             what=f"{drive.name} {' and '.join(faults or signs)}",
-            evidence=tuple(
-                fact(name, value, "", drive.source if window.snapshots else "SMART log")
-                for name, value in figures.items()
-            ),
+            evidence=tuple(fact(name, value, "", source) for name, value in figures.items()),
             remedy=f"Copy off what matters, and replace {which}." if faults else f"Have a spare ready for {which}.",
             verify=f"{_smart_log(drive)} shows no warning and no new errors.",
         )
 
 
-def _full(volume: Volume, limits: HealthLimits) -> Finding | None:
+def _full_volume_note(volume: Volume, limits: HealthLimits) -> Finding | None:
     used, free = volume.used_bytes or 0, volume.free_bytes or 0
     if used <= limits.full_share * (used + free):
         return None
@@ -128,4 +128,5 @@ CASE = Case(
         " system that fills; a real drive's log with media errors. Wear is simulated.",
     ),
     of_node=True,
+    lowers=("storage",),
 )

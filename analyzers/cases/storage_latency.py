@@ -1,4 +1,4 @@
-"""A job waits for a device that is slow for its class, its siblings or its own past."""
+"""Detects a job that waits for a device which is slow for its class, its siblings or its own baseline."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -18,6 +18,7 @@ from stallwatch.analyzers.queries.disks import (
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, measured_jobs, sees_disk_waits
 from stallwatch.analyzers.queries.queues import crowding
+from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
 from stallwatch.samples import Disk, Disks, Job
@@ -29,15 +30,19 @@ MIN_REQUESTS = 10
 
 
 class LatencyLimits(Limits, frozen=True):
-    # Multiplies what a class is allowed. Raise it for storage that is slow by design.
+    """Sets how slow a device must be, and how long slow writes must last."""
+
+    # It multiplies the latency that a class of device is allowed. Raise it for storage that is slow by design.
     class_factor: Positive = 1.0
-    # How many times slower than its siblings, or than its own past, under a like load.
+    # How many times slower than its siblings, or than its own baseline, it must be under a similar load.
     min_slowdown: Positive = 5.0
     # Slow writes must go on for this many intervals: a checkpoint ends sooner.
     write_intervals: Count = 15
 
 
 class Slowness(NamedTuple):
+    """Holds a slow device's mean latency, the latency to expect, and what that expectation comes from."""
+
     mean_s: float
     healthy_s: float
     against: str
@@ -55,28 +60,26 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
         slow = _slowness(latest, disk, limits)
         if slow is None:
             if not disk.requests and disk.busy_s > (latest.span_s or 1) / 2:
-                unsure = CannotTell(
-                    f"{disk.name} is busy, but completes no read or write", "look for timeouts in dmesg"
-                )
+                reason = f"{disk.name} is busy, but completes no read or write"
+                unsure = CannotTell(reason, "look for timeouts in dmesg")
             continue
         if not (disk.issuers or window.snapshots) and may_be_crowded(window, latest, disk):
             unsure = CannotTell(f"{disk.name} is slow, perhaps from the I/O of others", "look with eBPF, as root")
             continue
-        found = _stalls(window, traced, disk, slow, limits, lasting=True) or _risks(
-            window, disk, slow, limits, lasting=True
-        )
+        found = _stalls(window, traced, disk, slow, limits, lasting=True)
+        found = found or _risks(window, disk, slow, limits, lasting=True)
         findings += found
         if not found and (_stalls(window, traced, disk, slow, limits) or _risks(window, disk, slow, limits)):
             enough_s = (limits.write_intervals + 2) * window.interval_s
             unsure = CannotTell(f"writes to {disk.name} are slow, as in a checkpoint", f"watch for {enough_s:.0f} s")
-    return findings or unsure or _quiet(window, jobs, samples)
+    return findings or unsure or _if_none_slow(window, jobs, samples)
 
 
-def _quiet(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples: Sequence[Disks]) -> Outcome:
-    """No slow disk was seen. That rules the case out only if one could have been."""
+def _if_none_slow(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples: Sequence[Disks]) -> Outcome:
+    """Returns the outcome when no slow disk was seen. That rules the case out only if one could have been seen."""
 
-    def unexplained_s(turn: ThreadInterval) -> float:
-        return 0.0 if waits_of(window, turn) else turn.ledger.disk_s or 0.0
+    def unexplained_s(thread: ThreadInterval) -> float:
+        return 0.0 if waits_of(window, thread) else thread.ledger.disk_s or 0.0
 
     if not window.snapshots:
         if not isinstance(jobs, list):
@@ -95,6 +98,7 @@ def _quiet(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples
 
 
 def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | None:
+    """Returns how slow a disk is against its baseline, its siblings or its class, or None if it is not slow."""
     load, rating = load_of(disk, sample.span_s), RATINGS[disk.kind]
     # Under half of a poor device's latency, no ratio is worth a verdict.
     if load is None or load.mean_s < limits.class_factor * rating.poor_s / 2:
@@ -102,12 +106,12 @@ def _slowness(sample: Disks, disk: Disk, limits: LatencyLimits) -> Slowness | No
     if disk.usual_read_s and not load.writing and load.mean_s >= limits.min_slowdown * disk.usual_read_s:
         return Slowness(load.mean_s, disk.usual_read_s, "its own past", False)
     siblings_s = [
-        theirs.mean_s
+        sibling.mean_s
         for other in sample.disks
         if other is not disk and (other.kind, other.model) == (disk.kind, disk.model)
         if (disk.model or disk.kind != "virtual") and other.requests >= MIN_REQUESTS
-        if (theirs := load_of(other, sample.span_s)) and theirs.writing == load.writing
-        if theirs.queue_s >= load.queue_s / 2
+        if (sibling := load_of(other, sample.span_s)) and sibling.writing == load.writing
+        if sibling.queue_s >= load.queue_s / 2
     ]
     if siblings_s and load.mean_s >= limits.min_slowdown * median(siblings_s):
         return Slowness(load.mean_s, median(siblings_s), "its siblings", load.writing)
@@ -124,15 +128,15 @@ def _is_only_crowded(sample: Disks, disk: Disk, job: Job) -> bool:
 def _stalls(
     window: Window, jobs: list[Job], disk: Disk, slow: Slowness, limits: LatencyLimits, *, lasting: bool = False
 ) -> list[Finding]:
-    """With `lasting`, slow writes must have outlasted a checkpoint."""
+    """Returns a finding for each job that waits for the disk. With `lasting`, writes must outlast a checkpoint."""
 
-    def lost_s(turn: ThreadInterval) -> float:
-        wait, sample = waits_of(window, turn).get(disk.name), window.at(Disks, turn.clock)
-        then = _slowness(sample, wait.disk, limits) if wait and sample else None
-        if wait and sample and _is_only_crowded(sample, wait.disk, turn.job):
+    def lost_s(thread: ThreadInterval) -> float:
+        wait, sample = waits_of(window, thread).get(disk.name), window.at(Disks, thread.clock)
+        past = _slowness(sample, wait.disk, limits) if wait and sample else None
+        if wait and sample and _is_only_crowded(sample, wait.disk, thread.job):
             return 0.0
         # A wait longer than its own requests took is not for this device: an I/O limit, a network file system.
-        return min(wait.wait_s, wait.latency_s) * (1 - then.healthy_s / then.mean_s) if wait and then else 0.0
+        return min(wait.wait_s, wait.latency_s) * (1 - past.healthy_s / past.mean_s) if wait and past else 0.0
 
     intervals = limits.write_intervals if lasting and slow.writing else 0
     losses = ((job, measure(window, job, lost_s, intervals=intervals)) for job in jobs)
@@ -142,13 +146,15 @@ def _stalls(
 def _risks(
     window: Window, disk: Disk, slow: Slowness, limits: LatencyLimits, *, lasting: bool = False
 ) -> list[Finding]:
+    """Returns a finding with no loss, if the disk stays slow while a job may be waiting for it."""
+
     def slow_in(sample: Disks) -> bool:
-        then = next((other for other in sample.disks if other.name == disk.name), None)
-        if then is None or not may_feed_a_job(window, sample, then) or not _slowness(sample, then, limits):
+        past = next((other for other in sample.disks if other.name == disk.name), None)
+        if past is None or not may_feed_a_job(window, sample, past) or not _slowness(sample, past, limits):
             return False
-        if any(_is_only_crowded(sample, then, job) for job in current_jobs(window)):
+        if any(_is_only_crowded(sample, past, job) for job in current_jobs(window)):
             return False
-        return then.requests >= MIN_REQUESTS or then.busy_s > (sample.span_s or 1) / 2
+        return past.requests >= MIN_REQUESTS or past.busy_s > (sample.span_s or 1) / 2
 
     needed_s = limits.write_intervals * window.interval_s if lasting and slow.writing else 0
     stretch = window.last(Disks, needed_s) if needed_s else window.recent(Disks)
@@ -160,17 +166,15 @@ def _latency_evidence(disk: Disk, writing: bool) -> list[Evidence]:
     side, done = ("write", disk.writes) if writing else ("read", disk.reads)
     if not done.histogram:
         return [fact(f"mean {side} latency", 1000 * done.latency_s / max(1, done.requests), "ms", "/proc/diskstats")]
-    quantiles = {"p50": quantile_s(done.histogram, 0.5), "p99": quantile_s(done.histogram, 0.99)}
-    return [
-        fact(f"{side} latency {name}", 1000 * (s or 0.0), "ms", "block_rq_complete") for name, s in quantiles.items()
-    ]
+    quantiles_s = {name: quantile_s(done.histogram, share) or 0.0 for name, share in (("p50", 0.5), ("p99", 0.99))}
+    return [fact(f"{side} latency {name}", 1000 * s, "ms", "block_rq_complete") for name, s in quantiles_s.items()]
 
 
 def _finding(window: Window, disk: Disk, slow: Slowness, job: Job | None, loss: Loss | None) -> Finding:
     evidence = _latency_evidence(disk, slow.writing)
     evidence.append(fact(f"expected from {slow.against}", 1000 * slow.healthy_s, "ms", "/proc/diskstats"))
     if loss:
-        evidence.append(time_spent(window, loss, "waiting for a disk", lambda turn: turn.ledger.disk_s))
+        evidence.append(time_spent(window, loss, "waiting for a disk", lambda thread: thread.ledger.disk_s))
     now_ms, healthy_ms = figure(1000 * slow.mean_s), figure(1000 * slow.healthy_s)
     state = f"takes {now_ms} ms a request, against {healthy_ms} ms for {slow.against}"
     if disk.kind == "virtual":
@@ -208,4 +212,7 @@ CASE = Case(
         proof_detail="An emulated NVMe drive that turns slow, or is from the start, and a slowed loop device. Siblings"
         " are simulated.",
     ),
+    lowers=("storage",),
+    explains_wait="disk",
+    off_cpu_frames=DISK_WAITS,
 )

@@ -1,12 +1,12 @@
-"""One of a node's ranks is behind its like, and the others wait or spin for it."""
+"""Detects a rank that is behind the node's other ranks, which wait or spin for it."""
 
 from collections import Counter, defaultdict
 from itertools import islice, takewhile
 from math import sqrt
 from typing import NamedTuple
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
-from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, history
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, combine, fact
+from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, history, report_loss
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, measured_jobs
 from stallwatch.analyzers.queries.slack import Slack
@@ -31,6 +31,8 @@ NO_STEPS_INTERVALS = 10
 
 
 class StragglerLimits(Limits, frozen=True):
+    """Sets how late a rank must be, and for how long."""
+
     # How much more of their time the others wait than it does. Equal ranks differ by a few percent.
     min_share: Share = 0.12
     # Ranks that share a slow disk take turns at being late, and so do equal ranks on cores whose speed varies. So a
@@ -39,7 +41,9 @@ class StragglerLimits(Limits, frozen=True):
     plain_share: Share = 0.35
 
 
-class _Extra(NamedTuple):
+class _ExtraWork(NamedTuple):
+    """Names the function in which the late rank spends more time than the others."""
+
     frame: str
     is_its_own: bool
     """The other ranks spend little or no time in it."""
@@ -54,67 +58,68 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
         return NotApplicable()
     if latest is None or latest.waiting is None:
         return CannotTell("whom the ranks wait for is unknown", "look with eBPF, as root")
-    ends = [_of_launch(window, job, turns[0].rank.launcher, limits) for job in jobs for turns in _launches(window, job)]
-    unsure = next((end for end in ends if isinstance(end, CannotTell)), None)
-    return [end for end in ends if isinstance(end, Finding)] or unsure or []
+    launches = ((job, threads[0].rank.launcher) for job in jobs for threads in _launches(window, job))
+    return combine([_judge_ranks(window, job, launcher, limits) for job, launcher in launches])
 
 
 def _launches(window: Window, job: Job) -> list[list[ThreadInterval]]:
-    return [turns for turns in by_launch(next(history(window, job))) if len(turns) > 1 and job.lockstep]
+    return [threads for threads in by_launch(next(history(window, job))) if len(threads) > 1 and job.lockstep]
 
 
-def _of_launch(window: Window, job: Job, launcher: int | None, limits: StragglerLimits) -> Finding | CannotTell | None:
-    shortest_s, showed_loss = window.ticks_s(window.confirm_intervals), window.shows_loss
+def _judge_ranks(
+    window: Window, job: Job, launcher: int | None, limits: StragglerLimits
+) -> Finding | CannotTell | None:
+    """Judges the ranks of one launch, on ever longer pools of samples until the result is beyond their noise."""
+    shortest_s = window.ticks_s(window.confirm_intervals)
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
-        ranks = Slack(window, job, launcher, limits.min_share, pool_s)
-        error, loss = ranks.standard_error(), ranks.loss()
-        is_exact = error <= sqrt(0.5 / ENOUGH_SAMPLES)
-        stays_open = loss and ranks.is_blamed(loss.turns[-1]) and (is_exact or pool_s == KEEP_S)
-        if loss and (stays_open or loss.share >= MIN_STANDARD_ERRORS * error):
-            return _confirm(window, ranks, loss, limits)
-        if is_exact and not loss:
-            return None
-        window.shows_loss = showed_loss  # noise is no reason for short ticks
+        slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)
+        error, measured = slack.standard_error(), slack.measure()
+        loss, is_exact = measured.loss, error <= sqrt(0.5 / ENOUGH_SAMPLES)
+        stays_open = loss and slack.is_blamed(loss.turns[-1]) and (is_exact or pool_s == KEEP_S)
+        is_settled = (stays_open or loss.share >= MIN_STANDARD_ERRORS * error) if loss else is_exact
+        if is_settled:  # only then is it reported: noise is no reason for short ticks
+            report_loss(job, measured)
+            return _confirm(window, slack, loss, limits) if loss else None
     return CannotTell("too few samples to compare the ranks' spinning", "watch for longer", look_closer=bool(loss))
 
 
-def _confirm(window: Window, ranks: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
+def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
     """Returns the finding, unless the late rank has a reason or a role of its own."""
-    job, late = ranks.job, loss.turns[-1]
+    job, late = slack.job, loss.turns[-1]
     late_at = {
-        turn.clock
-        for interval, turn in map(ranks.price, islice(history(window, job), round(KEEP_S)))
-        if interval.lost_s and turn.rank.pid == late.rank.pid
+        thread.clock
+        for interval, thread in map(slack.estimate, islice(history(window, job), round(KEEP_S)))
+        if interval.lost_s and thread.rank.pid == late.rank.pid
     }
-    phase = phases.phase_during(
-        window, loss, lambda turn: turn.clock in late_at, is_open=window.is_open(CASE.id, job.id)
-    )
-    hangs = loss.mean_share(lambda turn: turn.ledger.running_s + (turn.ledger.disk_s or 0.0)) < window.min_loss_share
-    if phase and not (phase == phases.NO_STEPS and (hangs or ranks.loss(NO_STEPS_INTERVALS))):
+    is_open = window.is_open(CASE.id, job.id)
+    phase = phases.phase_during(window, loss, lambda thread: thread.clock in late_at, is_open=is_open)
+    hangs = loss.mean_share(lambda one: one.ledger.running_s + (one.ledger.disk_s or 0.0)) < window.min_loss_share
+    if phase and not (phase == phases.NO_STEPS and (hangs or slack.measure(NO_STEPS_INTERVALS).loss)):
         return phases.in_phase("the others wait for a rank", phase)
-    if not _has_their_role(window, late):
+    if not _has_same_role(window, late):
         return None
     if not _exchanges_data(window, late.job):
         return CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
     late_s = window.ticks_s(sum(clock > late.clock - LOOK_BACK_S for clock in late_at))
     extra = _extra_function(window, late, max(late_s, loss.span_s))
-    is_plain = loss.share >= limits.plain_share or (extra is not None and extra.is_its_own)
-    may_pass = loss.mean_share(_held_up_s) >= loss.share / 2 or not is_plain
-    if may_pass and not ranks.is_blamed(late) and not ranks.loss(limits.waiting_intervals):
+    is_clear = loss.share >= limits.plain_share or (extra is not None and extra.is_its_own)
+    may_be_chance = loss.mean_share(_shared_wait_s) >= loss.share / 2 or not is_clear
+    if may_be_chance and not slack.is_blamed(late) and not slack.measure(limits.waiting_intervals).loss:
         enough_s = (limits.waiting_intervals + 2) * window.interval_s
         return CannotTell("a rank is late, perhaps by chance", f"watch for {enough_s:.0f} s", look_closer=True)
-    return _finding(window, ranks, loss, extra.frame if extra else None)
+    return _finding(window, slack, loss, extra.frame if extra else None)
 
 
-def _held_up_s(turn: ThreadInterval) -> float:
-    """Its waits for what the ranks may share."""
-    ledger, rank = turn.ledger, turn.rank
+def _shared_wait_s(thread: ThreadInterval) -> float:
+    """Returns a rank's waits for what the ranks may share: data, CPUs and memory."""
+    ledger, rank = thread.ledger, thread.rank
     for_data_s = sum(one.waited_s for one in rank.loaders) + (ledger.disk_s or 0.0)
     for_data_s += sum(wait.wait_s for wait in rank.waits if wait.kind in ("file system", "network"))
     return for_data_s + ledger.cpu_wait_s + ledger.quota_s + (ledger.memory_s or 0.0)
 
 
 def _exchanges_data(window: Window, job: Job) -> bool:
+    """Tells whether the ranks use a collective library, as opposed to being independent replicas."""
     if job.collective:
         return True
     profiles = window.last(Profile, KEEP_S)
@@ -122,7 +127,8 @@ def _exchanges_data(window: Window, job: Job) -> bool:
     return any(library.startswith(COLLECTIVE_LIBRARIES) for library in libraries)
 
 
-def _paths(window: Window, tid: int, seconds: float) -> Counter[tuple[str, ...]]:
+def _python_stacks(window: Window, tid: int, seconds: float) -> Counter[tuple[str, ...]]:
+    """Returns the microseconds that a thread spent in each Python stack, running or waiting."""
     paths: Counter[tuple[str, ...]] = Counter()
     for stack, spent_s in (*python.running(window, tid, seconds), *python.waiting(window, tid, seconds)):
         if stack.python and not stack.python[0].startswith("["):
@@ -134,45 +140,48 @@ def _common_start(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(frames[0] for frames in takewhile(lambda frames: len(set(frames)) == 1, zip(*paths, strict=False)))
 
 
-def _has_their_role(window: Window, turn: ThreadInterval) -> bool:
-    """Whether it runs in the function that holds all the work of another rank. With no Python, the program decides."""
-    own = _paths(window, turn.rank.tid, LOOK_BACK_S)
-    for rank in turn.job.ranks:
-        if rank.pid != turn.rank.pid:
-            theirs = list(_paths(window, rank.tid, LOOK_BACK_S))
-            theirs = theirs if len(theirs) > 1 else list(_paths(window, rank.tid, KEEP_S))  # as in a hang
+def _has_same_role(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether a rank mostly runs in the function that holds all the work of another rank.
+
+    With no Python frames it does, since the ranks run the same program.
+    """
+    own = _python_stacks(window, thread.rank.tid, LOOK_BACK_S)
+    for rank in thread.job.ranks:
+        if rank.pid != thread.rank.pid:
+            theirs = list(_python_stacks(window, rank.tid, LOOK_BACK_S))
+            theirs = theirs if len(theirs) > 1 else list(_python_stacks(window, rank.tid, KEEP_S))  # as in a hang
             loop = _common_start(theirs) if len(theirs) > 1 else theirs[0][:1] if theirs else ()
             if 2 * sum(weight for path, weight in own.items() if path[: len(loop)] == loop) >= own.total():
                 return True
     return False
 
 
-def _extra_function(window: Window, turn: ThreadInterval, seconds: float) -> _Extra | None:
+def _extra_function(window: Window, thread: ThreadInterval, seconds: float) -> _ExtraWork | None:
     """Returns the function in which a rank is most clearly seen more often than the others, if chance is no reason."""
-    others = [rank for rank in turn.job.ranks if rank.pid != turn.rank.pid and rank.launcher == turn.rank.launcher]
-    samples_per_us = (python.sampling_hz(window, turn.clock) or EXACT_HZ) / 1e6
+    others = [one for one in thread.job.ranks if one.pid != thread.rank.pid and one.launcher == thread.rank.launcher]
+    samples_per_us = (python.sampling_hz(window, thread.clock) or EXACT_HZ) / 1e6
 
     def samples_of(ranks: list[Rank]) -> defaultdict[str, float]:
         samples: defaultdict[str, float] = defaultdict(float)
         for rank in ranks:
-            for path, spent_us in _paths(window, rank.tid, seconds).items():
+            for path, spent_us in _python_stacks(window, rank.tid, seconds).items():
                 samples[python.own_frames(path)[-1]] += spent_us * samples_per_us / len(ranks)
         return samples
 
-    own, theirs = samples_of([turn.rank]), samples_of(others)
+    own, theirs = samples_of([thread.rank]), samples_of(others)
     scores = {frame: (count - theirs[frame]) / sqrt(count + theirs[frame]) for frame, count in own.items() if count}
     best = max(scores, key=lambda frame: scores[frame], default=None)
-    return _Extra(best, own[best] >= 3 * theirs[best]) if best and scores[best] >= MIN_FUNCTION_ERRORS else None
+    return _ExtraWork(best, own[best] >= 3 * theirs[best]) if best and scores[best] >= MIN_FUNCTION_ERRORS else None
 
 
-def _finding(window: Window, ranks: Slack, loss: Loss, function: str | None) -> Finding:
-    turn, source = loss.turns[-1], ledger_source(window)
-    rank, own = turn.rank, loss.mean_share(ranks.slack_s)
+def _finding(window: Window, slack: Slack, loss: Loss, function: str | None) -> Finding:
+    thread, source = loss.turns[-1], ledger_source(window)
+    rank, own = thread.rank, loss.mean_share(slack.slack_s)
     who = rank_label(rank.rank, rank.pid) + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(
         subject=f"PID {rank.pid}",
         owner="job",
-        job=ranks.job,
+        job=slack.job,
         ranks=() if rank.rank is None else (rank.rank,),
         loss=loss,
         rest_of="ranks",
@@ -210,4 +219,6 @@ CASE = Case(
         " and srun, one with extra work. Ranks that spin use a stand-in for CUDA's library. Among nodes, a late host"
         " was staged, and slow GPUs and links are simulated.",
     ),
+    tenant_safe=True,
+    idles_gpus=True,
 )

@@ -1,4 +1,4 @@
-"""Who answered, and whose answer can be gone by."""
+"""Collects the answers of many nodes, and tells which of them cannot be relied on."""
 
 import math
 from collections import Counter
@@ -10,22 +10,25 @@ from statistics import median_high
 
 from msgspec.structs import astuple
 
+from stallwatch.analyzers.cases import gpu_fault
 from stallwatch.schema.verdicts import Answer, unix_time
 from stallwatch.text import duration
 
 LATE_S = 3600.0
 
 
-def _sources(answer: Answer) -> int:
-    """How much it can see. The cases that it rules out would not tell, since an idle node rules out few."""
+def _coverage(answer: Answer) -> int:
+    """Counts the signals in an answer. The cases that it rules out are no measure, as an idle node has few."""
     return sum(value is not None for value in astuple(answer.signals))
 
 
 @dataclass
 class NodeAnswers:
+    """Holds each node's answer, and the nodes that gave none."""
+
     answers: dict[str, Answer] = field(default_factory=dict)
     unanswered: list[tuple[str, str]] = field(default_factory=list)
-    """Nodes and reasons."""
+    """Each node that gave no answer, with the reason."""
     remarks: list[tuple[str, str]] = field(default_factory=list)
     now: float = math.inf
 
@@ -39,28 +42,29 @@ class NodeAnswers:
 
     @property
     def time(self) -> float | None:
-        """Of the median answer."""
+        """Returns the time of the median answer, leaving out those that are dated in the future."""
         past = [time for time in self._times.values() if time < self.now + LATE_S]
         return median_high(past) if past else None
 
     def doubts(self) -> dict[str, str]:
-        """By node, why its answer does not show that it is healthy now."""
+        """Returns, by node, why its answer does not show that it is healthy now."""
         answers, usual, doubts = self.answers, self.time or 0.0, {}
-        usual_sources = median_high(list(map(_sources, answers.values())) or [0])
-        most_see_gpus = 2 * sum("gpu-fault" in one.ruled_out for one in answers.values()) > len(answers)
+        usual_coverage = median_high(list(map(_coverage, answers.values())) or [0])
+        most_see_gpus = 2 * sum(gpu_fault.CASE.id in one.ruled_out for one in answers.values()) > len(answers)
         for node, answer in answers.items():
-            time, blind = self._times.get(node, usual), {one.case: one.reason for one in answer.unjudged}
+            time, unchecked = self._times.get(node, usual), {one.case: one.reason for one in answer.unjudged}
             if usual - time > LATE_S:
                 doubts[node] = f"its answer is late: {duration(usual - time)} older than the others'"
             elif time >= self.now + LATE_S:
                 doubts[node] = "its answer is dated in the future"
-            elif not answer.verdicts and (not answer.ruled_out or 2 * _sources(answer) < usual_sources):
+            elif not answer.verdicts and (not answer.ruled_out or 2 * _coverage(answer) < usual_coverage):
                 doubts[node] = f"it could check {'too little' if answer.ruled_out else 'nothing'}"
-            elif most_see_gpus and "gpu-fault" in blind:
-                doubts[node] = f"unlike its peers, it cannot see its GPUs: {blind['gpu-fault']}"
+            elif most_see_gpus and gpu_fault.CASE.id in unchecked:
+                doubts[node] = f"unlike its peers, it cannot see its GPUs: {unchecked[gpu_fault.CASE.id]}"
         return doubts
 
     def other_versions(self) -> Iterator[tuple[str, str]]:
+        """Yields a node and a remark for each answer that is from another version than most."""
         versions = Counter(answer.version for answer in self.answers.values() if answer.version)
         usual = max(versions, key=versions.__getitem__, default=None)
         for node, answer in self.answers.items():

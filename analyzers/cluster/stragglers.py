@@ -5,32 +5,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_high
 
+from stallwatch.analyzers.answer.ledgers import is_wait_for_peers, names_a_file_system
 from stallwatch.analyzers.case import fact
+from stallwatch.analyzers.cases import remote_storage, straggler
 from stallwatch.analyzers.cluster.peers import BUSY_SHARE, LEAST_PEERS, beyond
 from stallwatch.schema.fleets import FleetJob, JobNode, fold
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares
-from stallwatch.schema.verdicts import Answer, Evidence, Lost, Verdict
+from stallwatch.schema.verdicts import Answer, Evidence, Lost, Owner, Verdict
 from stallwatch.text import count, percent
 from stallwatch.util.ids import id_of
 
-# As among a node's ranks: equal ones differ by a few percent.
+# The least gap between nodes that counts. As among a node's ranks, equal ones differ by a few percent.
 LEAST_GAP = 0.12
 LEAST_CLOCK_SHARE = 0.08
 FULL_LINK_SHARE = 0.8
-VERSION = "0123456789."
+VERSION_CHARS = "0123456789."
 
 
 @dataclass(frozen=True)
 class _Sign:
+    """Describes one figure in which a few nodes differ from the rest."""
+
     nodes: Sequence[str]
     what: str
     share: float | None
     evidence: Evidence
     usual: Evidence
+    owner: Owner
 
 
 def find_job(answer: Answer, wanted: str) -> JobSignal | None:
-    """By its id or number, the name of its script or program, or the start of its pods' names."""
+    """Finds a job by its id or number, the name of its script or program, or the start of its pods' names."""
     jobs = answer.signals.jobs or ()
     tests: tuple[Callable[[JobSignal], object], ...] = (
         lambda job: wanted in (job.id, job.id.partition(":")[2]),
@@ -44,37 +49,32 @@ def find_job(answer: Answer, wanted: str) -> JobSignal | None:
     return next((job for test in tests for job in jobs if test(job)), None)
 
 
-def _waits(ledger: LedgerShares, details: Sequence[LedgerDetail]) -> float | None:
-    """For its accelerator, a peer or another rank; not for its own loaders, nor for a file server."""
+def _peer_wait_share(ledger: LedgerShares, details: Sequence[LedgerDetail]) -> float | None:
+    """Returns the share spent waiting for an accelerator, a peer or a rank; not for data loaders or file servers."""
     if ledger.network is None and ledger.accelerator is None:
         return None
-    files = sum(
-        one.share for one in details if one.part == "network" and one.name.startswith(("NFS", "Lustre", "FUSE"))
-    )
-    threads = [one for one in details if one.part == "thread"]
-    others = sum(one.share for one in threads if one.name.startswith(("spinning", "rank PID")))
-    # gloo and MPI leave the exchange to a thread of their own.
-    others += sum(one.share for one in threads if one.name.startswith("one that is waiting for") and ":" in one.name)
+    files = sum(one.share for one in details if one.part == "network" and names_a_file_system(one))
+    others = sum(one.share for one in details if is_wait_for_peers(one))
     return max(0.0, (ledger.accelerator or 0.0) + (ledger.network or 0.0) - files + others)
 
 
 def _row(node: str, answer: Answer, job: JobSignal) -> JobNode:
     ledgers = [(rank.ledger, rank.details) for rank in job.ranks if rank.ledger]
-    waits = [_waits(*one) for one in ledgers or ([(job.ledger, job.details)] if job.ledger else [])]
+    waits = [_peer_wait_share(*one) for one in ledgers or ([(job.ledger, job.details)] if job.ledger else [])]
     held = {address for rank in job.ranks for address in rank.accelerators}
     cards = [gpu for gpu in answer.signals.gpus or () if gpu.address in held and (gpu.utilisation or 0) >= BUSY_SHARE]
     activities = [r.sm_active for r in job.ranks if r.sm_active] or [gpu.sm_active for gpu in cards if gpu.sm_active]
     clocks = [rank.sm_mhz for rank in job.ranks if rank.sm_mhz] or [gpu.sm_mhz for gpu in cards if gpu.sm_mhz]
     ports = [port for port in answer.signals.rdma or () if port.rate_gbps and port.sent_bytes_per_s is not None]
     loads = [max(p.sent_bytes_per_s or 0, p.received_bytes_per_s or 0) / (1.25e8 * (p.rate_gbps or 1)) for p in ports]
-    # Data that the job reads from a server is its own wait, and none for its peers.
-    remote = sum(v.lost.share for v in answer.verdicts if v.case == "remote-storage" and v.job == job.id and v.lost)
+    # A wait for a storage server is no wait for peers. A file system's is already left out, by its detail.
+    reads = (one for one in answer.verdicts if one.case == remote_storage.CASE.id and one.job == job.id)
+    remote = 0.0 if any(map(names_a_file_system, job.details)) else sum(one.lost.share for one in reads if one.lost)
     least = min((share for share in waits if share is not None), default=None)
-    has_files = any(one.name.startswith(("NFS", "Lustre", "FUSE")) for one in job.details)
     return JobNode(
         node=node,
         ledger=job.ledger,
-        waits=None if least is None else round(max(0.0, least - remote * (not has_files)), 3),
+        waits=None if least is None else round(max(0.0, least - remote), 3),
         sm_active=max(activities, default=None),
         sm_mhz=min(clocks, default=None),
         bytes_per_s=job.usage.get("net"),
@@ -86,8 +86,11 @@ def _column(rows: Sequence[JobNode], name: str) -> dict[str, float]:
     return {row.node: value for row in rows if (value := getattr(row, name)) is not None}
 
 
-def _apart(values: Mapping[str, float], gap: float) -> tuple[list[str], float, float] | None:
-    """The few nodes that lie apart, the furthest one's value, and the nearest value among the rest."""
+def _outliers(values: Mapping[str, float], gap: float) -> tuple[list[str], float, float] | None:
+    """Returns the few outlying nodes, the furthest one's value, and the nearest value among the rest.
+
+    The outliers lie above the rest if `gap` is positive, and below if it is negative.
+    """
     if len(values) < 2:
         return None
     ordered = sorted(values, key=lambda node: -values[node] * gap)
@@ -95,36 +98,41 @@ def _apart(values: Mapping[str, float], gap: float) -> tuple[list[str], float, f
     first, second, last = (values[ordered[index]] for index in (0, 1, -1))
     if not odd and len(values) <= 8 and abs(first - second) >= max(abs(gap), 2 * abs(second - last)):
         odd = ordered[:1]  # too few for their scatter to be known
-    return (
-        (odd, first, values[ordered[len(odd)]])
-        if odd and abs(first - values[ordered[len(odd)]]) >= abs(gap) / 2
-        else None
-    )
+    if odd and abs(first - (nearest := values[ordered[len(odd)]])) >= abs(gap) / 2:
+        return odd, first, nearest
+    return None
 
 
 def _signs(rows: Sequence[JobNode]) -> Iterator[_Sign]:
-    """The surest first."""
+    """Yields the signs of a straggler, the most reliable first."""
 
-    def sign(found: tuple[list[str], float, float], what: str, share: float | None, name: str, unit: str) -> _Sign:
+    def sign(
+        found: tuple[list[str], float, float],
+        what: str,
+        share: float | None,
+        name: str,
+        unit: str,
+        owner: Owner = "node",
+    ) -> _Sign:
         scale, source = 100 if unit == "%" else 1, "the nodes' answers"
-        own, usual = (
-            fact(f"{name}, {who}", scale * v, unit, source) for who, v in (("there", found[1]), ("elsewhere", found[2]))
-        )
-        return _Sign(found[0], what, share, own, usual)
+        own = fact(f"{name}, there", scale * found[1], unit, source)
+        usual = fact(f"{name}, elsewhere", scale * found[2], unit, source)
+        return _Sign(found[0], what, share, own, usual, owner)
 
     waits, activities, clocks = (_column(rows, name) for name in ("waits", "sm_active", "sm_mhz"))
     # A host with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
-    if (found := _apart(waits, -LEAST_GAP)) and found[1] <= found[2] - found[1]:
+    if (found := _outliers(waits, -LEAST_GAP)) and found[1] <= found[2] - found[1]:
         idle = 1 - min(activities.values(), default=0.0)  # a host cannot cost more than the SMs idle
-        yield sign(found, "its host is late", min(idle, found[2] - found[1]), "waiting for peers or the GPU", "%")
-    if found := _apart(activities, LEAST_GAP):
+        share = min(idle, found[2] - found[1])
+        yield sign(found, "its host is late", share, "waiting for peers or the GPU", "%", owner="job")
+    if found := _outliers(activities, LEAST_GAP):
         yield sign(found, "a GPU of it computes while theirs wait", found[1] - found[2], "SM activity", "%")
-    if clocks and (found := _apart(clocks, -LEAST_CLOCK_SHARE * median(clocks.values()))):
+    if clocks and (found := _outliers(clocks, -LEAST_CLOCK_SHARE * median(clocks.values()))):
         yield sign(found, "a GPU of it runs at a lower clock", None, "SM clock", "MHz")
     loads = _column(rows, "link_share")
-    if (found := _apart(loads, 0.25)) and found[1] >= FULL_LINK_SHARE:
+    if (found := _outliers(loads, 0.25)) and found[1] >= FULL_LINK_SHARE:
         yield sign(found, "a link of it is full", None, "load of the fullest port", "%")
-    if (found := _apart(loads, -0.05)) and found[1] < 0.02 * found[2] and _moves_data(rows, found[0][0]):
+    if (found := _outliers(loads, -0.05)) and found[1] < 0.02 * found[2] and _moves_data(rows, found[0][0]):
         yield sign(found, "its traffic passes no RDMA port", None, "load of the fullest port", "%")
 
 
@@ -144,10 +152,10 @@ def _verdict(
     gpus, seconds = sum(one.gpus for one in jobs.values()), (first.share or 0.0) * job.watched_s
     hours = round(seconds * gpus / 3600, 6) if gpus else None
     return Verdict(
-        id=id_of("straggler", wanted, nodeset),
-        case="straggler",
+        id=id_of(straggler.CASE.id, wanted, nodeset),
+        case=straggler.CASE.id,
         kind="stall" if first.share else "risk",
-        owner=causes[0].owner if causes else "job" if first.what == "its host is late" else "node",
+        owner=causes[0].owner if causes else first.owner,
         state="open",
         since=answer.period.since if answer.period else answer.time,
         subject=nodeset,
@@ -166,11 +174,11 @@ def _verdict(
 
 
 def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal], unseen: int) -> FleetJob:
-    """`unseen` nodes gave no answer, and may be the job's."""
+    """Compares a job's nodes, and names its straggler. `unseen` nodes gave no answer, and may be the job's."""
     rows = [_row(node, answers[node], job) for node, job in sorted(jobs.items())]
     program = Counter(job.name for job in jobs.values()).most_common(1)[0][0]
     # Another program has another role, but python3 is python.
-    alike = [row for row in rows if jobs[row.node].name.rstrip(VERSION) == program.rstrip(VERSION)]
+    alike = [row for row in rows if jobs[row.node].name.rstrip(VERSION_CHARS) == program.rstrip(VERSION_CHARS)]
     waits = _column(alike, "waits")
     short = [node for node, share in waits.items() if share <= median_high(waits.values()) - 1.5 * LEAST_GAP]
     signs = list(_signs(alike))
@@ -181,13 +189,14 @@ def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, Job
     elif len(alike) < 2:
         summary = f"Job {wanted} runs its program on only one of these nodes, so there is nothing to compare"
     elif len(seen) < len(alike):
-        blind = fold({row.node for row in alike} - {row.node for row in seen})
-        summary = f"No straggler of job {wanted} shows, but its waits are unknown on {blind}; that takes eBPF"
+        unmeasured = fold({row.node for row in alike} - {row.node for row in seen})
+        summary = f"No straggler of job {wanted} shows, but its waits are unknown on {unmeasured}; that takes eBPF"
     elif short:
         summary = f"No straggler of job {wanted} is sure, but the others wait more than {fold(short)}"
     else:
         summary = f"None of the {count(len(alike), 'node')} of job {wanted} is behind the others"
-        summary += f", but {count(unseen, 'node')} gave no usable answer" * bool(unseen)
+        if unseen:
+            summary += f", but {count(unseen, 'node')} gave no usable answer"
     if others := jobs.keys() - {row.node for row in alike}:
         summary += f". Left out for running another program: {fold(others)}"
     settled = bool(verdict) or (len(seen) == len(alike) > 1 and not unseen and not short)

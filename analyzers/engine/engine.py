@@ -1,4 +1,4 @@
-"""Runs every case on each frame. The daemon, `check --root` and a replay all go through here."""
+"""Runs every case on each tick's samples. The daemon, `check --root` and a replay all go through here."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from stallwatch.analyzers.engine.failures import Failures, check_outcome
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
+from stallwatch.analyzers.loss import watch_losses
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
 from stallwatch.analyzers.window import Window
@@ -19,6 +20,8 @@ from stallwatch.schema.verdicts import Silence, Verdict
 
 
 class Engine:
+    """Turns samples into verdicts: it fills the window, runs the cases, and passes their findings to the tracker."""
+
     def __init__(self, config: Config, host: str, earlier: Iterable[Entry] = (), *, snapshots: bool = False) -> None:
         self.host = host
         self.window = Window(config, snapshots=snapshots)
@@ -27,40 +30,38 @@ class Engine:
         self.price = config.price
         self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
+        self.shows_loss = False
+        """Whether a case measured a loss in the latest tick, even one that is no stall yet."""
         self._limits = read_limits(config)
         self.failures = Failures()
 
     def step(self, frame: Frame, silences: Sequence[Silence] = ()) -> list[Verdict]:
         """Returns the verdicts that opened, changed or closed. It never raises: a case that fails is unchecked."""
-        self.time = frame.time
+        self.time, self.shows_loss = frame.time, False
         self.charges.begin_step(frame.clock)
         try:
-            self.window.add(frame)
-            self.window.open_stalls = [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost]
-            self.outcomes = {name: self._judge(name) for name in CASES}
+            self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
+            with watch_losses() as losing_jobs:
+                self.outcomes = {name: self._judge(name) for name in CASES}
+            self.shows_loss = bool(losing_jobs)
             for combine in (suppress_symptoms, partial(apportion_loss, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))
-            return self.tracker.update(frame, self.outcomes, silences, overlaps, self._give_up)
+            return self.tracker.update(frame, self.outcomes, silences, overlaps, self._mark_failed)
         except Exception as error:
             self.outcomes = dict.fromkeys(CASES, self._failed("judging a tick", error))
             return []
 
     def verdicts(self) -> Sequence[Verdict]:
-        """The open ones, and the closed ones that may yet return."""
+        """Returns the open verdicts, and the closed ones that may yet reopen."""
         return [entry.verdict for entry in self.tracker.entries()]
 
     def open_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts() if verdict.state == "open"]
 
-    @property
-    def shows_loss(self) -> bool:
-        """Whether the latest tick shows a loss, even one that is no stall yet."""
-        return self.window.shows_loss
-
     def suspicious(self) -> bool:
-        """Whether a closer look at the kernel could help."""
+        """Tells whether more samples of the kernel could settle a case."""
         return any(isinstance(outcome, CannotTell) and outcome.look_closer for outcome in self.outcomes.values())
 
     def _judge(self, name: str) -> Outcome:
@@ -73,11 +74,11 @@ class Engine:
             return self._failed(f"the case {name}", error)
         return outcome
 
-    def _give_up(self, case: str, error: Exception) -> None:
+    def _mark_failed(self, case: str, error: Exception) -> None:
         self.outcomes = trace_causes(self.outcomes | {case: self._failed(f"the case {case}", error)})
 
     def _failed(self, part: str, error: Exception) -> CannotTell:
-        """Our own failure is no sign that a fault has gone, so it holds open verdicts as a hung probe does."""
+        """Logs a bug of ours, and returns an outcome that holds verdicts open: the fault may still be there."""
         self.failures.note(part, error)
         reason = f"stallwatch failed on it ({type(error).__name__}: {error})"
         return CannotTell(reason, "please report this", probe_down=True)

@@ -1,15 +1,10 @@
-"""Folds a symptom into its cause."""
+"""Drops the findings that are only symptoms of another finding, and records which case explains them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, symptom_of
-
-# Risks that can idle a GPU, though no ledger prices them.
-IDLING_RISKS = (
-    *("gpu-fault", "gpu-throttle", "hbm-pressure", "host-memory-bounce", "nccl-socket-fallback", "rdma-link"),
-    *("rdma-congestion", "straggler", "nccl-queue-pairs"),
-)
+from stallwatch.analyzers.registry import CASES
 
 
 def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
@@ -26,11 +21,11 @@ def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
                 return name
         return None
 
-    folded = dict(outcomes)
+    remaining = dict(outcomes)
     for case, findings in found.items():
         own = [_with_ruled_out(finding, outcomes) for finding in findings if not cause_of(case, finding)]
-        folded[case] = own or symptom_of(cause_of(case, findings[0]) or case)
-    return folded
+        remaining[case] = own or symptom_of(cause_of(case, findings[0]) or case)
+    return remaining
 
 
 def trace_causes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
@@ -50,10 +45,12 @@ def trace_causes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
 
 
 def _accounts_for(case: str, findings: list[Finding], symptom: Finding) -> bool:
+    """Tells whether a case has a stall, or a risk that idles GPUs, that explains a finding of last resort."""
     same_job = (one for one in findings if not one.job or not symptom.job or one.job.id == symptom.job.id)
-    return any(one.loss or (case in IDLING_RISKS and not one.advice) for one in same_job)
+    return any(one.loss or (CASES[case].idles_gpus and not one.advice) for one in same_job)
 
 
 def _with_ruled_out(finding: Finding, outcomes: Mapping[str, Outcome]) -> Finding:
+    """Adds the cases that were ruled out to the remedy of a finding of last resort."""
     ruled_out = [case for case, outcome in outcomes.items() if outcome == []] if finding.last_resort else []
     return replace(finding, remedy=f"{finding.remedy} Ruled out: {', '.join(ruled_out)}.") if ruled_out else finding

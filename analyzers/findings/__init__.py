@@ -1,1 +1,1 @@
-"""Parts of the cases that are too large for one file. Each module builds the findings of one kind."""
+"""Holds the parts of cases that are too large for one file. Each module builds the findings of one kind."""

@@ -1,4 +1,4 @@
-"""The signs of a fault in what an accelerator reports of its own state, for the case `gpu-fault`."""
+"""Finds the signs of a fault in what an accelerator reports of its own state, for the case `gpu-fault`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,14 +22,16 @@ _RESET_LATER = "When the node is next free: `stallwatch pause gpu --for 10m` and
 
 
 class Sign(NamedTuple):
-    """One reason to think that a GPU is out of order. The most urgent one words its verdict."""
+    """Describes one reason to think that a GPU is out of order. The most urgent sign words the GPU's verdict."""
 
     words: str
     action: Action
     evidence: Evidence
     remedy: str = ""
-    """Where the action's usual one does not fit."""
+    """It replaces the action's usual remedy, where that does not fit."""
     inconclusive: bool = False
+    of_switch: bool = False
+    """It comes from an NVSwitch, and not from a GPU."""
 
     @property
     def drains(self) -> bool:
@@ -37,33 +39,34 @@ class Sign(NamedTuple):
 
 
 def signs_of_state(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu], drain_fabric_s: float) -> Iterator[Sign]:
+    """Yields the signs in a GPU's status, memory, recovery action, fabric state and NVLinks."""
     if gpu.lost:
-        yield _lost(window, gpu, all_gpus)
+        yield _lost_sign(window, gpu, all_gpus)
     if gpu.status:
         resetting = "reset" in gpu.status.lower() and "needs" not in gpu.status.lower()
-        passing = resetting or not _lasts(window, gpu, lambda then: bool(then.status))
+        transient = resetting or not _lasts(window, gpu, lambda reading: bool(reading.status))
         remedy = "See `sudo dmesg | grep habanalabs`. If it stays so, drain the node and reload the driver."
-        yield Sign(f"is out of order: {gpu.status}", "reset", _shown(gpu, "status", "status"), remedy, passing)
-    yield from _of_memory(gpu)
+        yield Sign(f"is out of order: {gpu.status}", "reset", _evidence(gpu, "status", "status"), remedy, transient)
+    yield from _memory_signs(gpu)
     if gpu.recovery:
-        yield _recovery(gpu, gpu.recovery.lower())
+        yield _recovery_sign(gpu, gpu.recovery.lower())
     if gpu.fabric and gpu.fabric != "ready":
-        yield _fabric(gpu, gpu.fabric, drain_fabric_s)
-    yield from _of_nvlinks(window, gpu, all_gpus)
+        yield _fabric_sign(gpu, gpu.fabric, drain_fabric_s)
+    yield from _nvlink_signs(window, gpu, all_gpus)
 
 
-def _shown(gpu: Gpu, name: str, field: str) -> Evidence:
+def _evidence(gpu: Gpu, name: str, field: str) -> Evidence:
     return fact(name, getattr(gpu, field), "", gpu.cite(field))
 
 
 def _lasts(window: Window, gpu: Gpu, holds: Callable[[Gpu], bool]) -> bool:
     """Tells whether a state holds in all the readings that confirm one. Calls that hung meanwhile say nothing."""
     readings = [gpu_at(sample, gpu.address) for sample in window.recent(Gpus) if not sample.hang]
-    return bool(readings) and all(then and holds(then) for then in readings)
+    return bool(readings) and all(reading and holds(reading) for reading in readings)
 
 
-def _lost(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Sign:
-    evidence, error = _shown(gpu, "error", "lost"), gpu.lost or ""
+def _lost_sign(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Sign:
+    evidence, error = _evidence(gpu, "error", "lost"), gpu.lost or ""
     if gpu.lost_code == NO_POWER:  # NVML may give this for one GPU where another lacks the power
         remedy = "Drain the node, and have the power cables of all its GPUs looked at."
         return Sign(f"cannot be used: {error}", "inspect", evidence, remedy)
@@ -78,18 +81,18 @@ def _lost(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Sign:
     # All GPUs are lost in this way to a container that has lost its right to them, or when the driver is unloaded.
     vague = "Unknown" in error or gpu.make == "gaudi"
     all_are_lost = all(other.lost for other in all_gpus)
-    unsure = vague and not window.snapshots and (all_are_lost or not _lasts(window, gpu, lambda then: bool(then.lost)))
+    unsure = vague and not window.snapshots and (all_are_lost or not _lasts(window, gpu, lambda one: bool(one.lost)))
     remedy = "Drain the node, save `sudo dmesg`, and power-cycle it." if gpu.make == "gaudi" else ""
     return Sign("is lost", "reboot", evidence, remedy, unsure)
 
 
-def _of_memory(gpu: Gpu) -> Iterator[Sign]:
+def _memory_signs(gpu: Gpu) -> Iterator[Sign]:
     if gpu.beyond_repair:
-        evidence = _shown(gpu, "its memory", "beyond_repair")
+        evidence = _evidence(gpu, "its memory", "beyond_repair")
         yield Sign(f"has memory beyond repair: {gpu.beyond_repair}", "inspect", evidence)
     if gpu.uncorrected_errors:
         words = f"has had {count(gpu.uncorrected_errors, 'uncorrectable memory error')}"
-        evidence = _shown(gpu, "uncorrectable errors", "uncorrected_errors")
+        evidence = _evidence(gpu, "uncorrectable errors", "uncorrected_errors")
         if gpu.recovery == "" and not gpu.beyond_repair:
             remedy = f"The driver needs no recovery, so new jobs can use it. Restart one that was hit. {_RESET_LATER}"
             yield Sign(words, "reset later", evidence, remedy)
@@ -100,16 +103,16 @@ def _of_memory(gpu: Gpu) -> Iterator[Sign]:
         yield Sign("has a memory row to remap at its next reset", "watch", evidence, _RESET_LATER)
 
 
-def _recovery(gpu: Gpu, asked: str) -> Sign:
-    evidence = _shown(gpu, "recovery action", "recovery")
+def _recovery_sign(gpu: Gpu, asked: str) -> Sign:
+    evidence = _evidence(gpu, "recovery action", "recovery")
     if "p2p" in asked and "reset" not in asked:
         return Sign("needs its peer-to-peer traffic ended, by its driver's word", "end peer traffic", evidence)
     action: Action = "reboot" if "reboot" in asked else "recover IMEX" if "imex" in asked else "reset"
     return Sign("needs a recovery, by its driver's word", action, evidence)
 
 
-def _fabric(gpu: Gpu, state: str, drain_fabric_s: float) -> Sign:
-    evidence, words = _shown(gpu, "fabric", "fabric"), "is not part of a ready NVSwitch fabric"
+def _fabric_sign(gpu: Gpu, state: str, drain_fabric_s: float) -> Sign:
+    evidence, words = _evidence(gpu, "fabric", "fabric"), "is not part of a ready NVSwitch fabric"
     if state == "in progress":
         remedy = (
             "That is normal while Fabric Manager starts, and with its FABRIC_MODE=1 until the GPU's partition is"
@@ -129,7 +132,7 @@ def _fabric(gpu: Gpu, state: str, drain_fabric_s: float) -> Sign:
     return Sign(f"is in an NVSwitch fabric that is {state}", "follow up", evidence, remedy)
 
 
-def _of_nvlinks(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Iterator[Sign]:
+def _nvlink_signs(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Iterator[Sign]:
     usual = _usual_nvlinks(gpu, all_gpus)
 
     def is_short(reading: Gpu) -> bool:
@@ -137,7 +140,7 @@ def _of_nvlinks(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu]) -> Iterator[S
 
     if not is_short(gpu) or _awaits_fabric(gpu, all_gpus) or not _lasts(window, gpu, is_short):
         return
-    words, evidence = f"has {gpu.nvlinks} of {usual} NVLinks up", _shown(gpu, "NVLinks up", "nvlinks")
+    words, evidence = f"has {gpu.nvlinks} of {usual} NVLinks up", _evidence(gpu, "NVLinks up", "nvlinks")
     in_a_rack = any(model in gpu.name for model in ("GB200", "GB300"))
     if in_a_rack and len(all_gpus) > 1 and all(other.nvlinks == gpu.nvlinks for other in all_gpus):
         remedy = "Every GPU of the tray has lost as many, so send this to whoever runs the rack's NVLink switches."
@@ -154,7 +157,7 @@ def _awaits_fabric(gpu: Gpu, all_gpus: Sequence[Gpu]) -> bool:
 
 
 def _is_a_card(gpu: Gpu) -> bool:
-    """Tells a card, whose bridges some may lack, from a module. Modules are wired alike."""
+    """Tells a PCIe card, which may have no NVLink bridge, from a module. Modules are all wired alike."""
     return " NVL" in gpu.name or not any(word in gpu.name for word in ("SXM", "HBM", "H20", "B200", "B300"))
 
 

@@ -1,4 +1,4 @@
-"""Words the three findings of `input-bound`."""
+"""Builds the three findings of `input-bound`."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -14,21 +14,22 @@ from stallwatch.samples import Job, Rank, Spied
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import count
 
-# The subjects.
+# The subjects of the three findings.
 LOADERS, CROWDED, OWN_LOADING = "loaders", "loaders on its CPUs", "loading in the loop"
 
 
 def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    """Builds the finding for a training loop that waits for its data loaders."""
     rank, source = loss.turns[-1].top, ledger_source(window)
-    awaited = [one for turn in loss.turns if turn.top.pid == rank.pid for one in turn.top.loaders]
+    awaited = [one for thread in loss.turns if thread.top.pid == rank.pid for one in thread.top.loaders]
     busy = [one.thread for one in awaited if one.waited_s >= one.busy_s / 20 >= 0.01 * window.interval_s]
     busy = busy or [loss.turns[-1].rank]
     loaders = rank.workers or len(_loaders_of(rank, busy))
-    hot = _hot_functions(window, {thread.tid for thread in busy}, loss)
-    waiting = loss.mean_share(lambda turn: sum(one.waited_s for one in turn.top.loaders))
+    hot = _hot_functions(window, {loader.tid for loader in busy}, loss)
+    waiting = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.top.loaders))
     evidence = (
         fact("critical thread waiting for loaders", 100 * waiting, "%", source),
-        fact("loader running", 100 * loss.mean_share(lambda turn: turn.ledger.running_s), "%", source),
+        fact("loader running", 100 * loss.mean_share(lambda thread: thread.ledger.running_s), "%", source),
     )
     what = f"waiting for {count(loaders, 'loader')}, busy {f'in {hot[0].frame}' if hot else 'computing'}"
     advice = advice_on_workers(window, loss, loaders, asleep=asleep_s(busy[-1]) > loss.turns[-1].ledger.running_s)
@@ -36,8 +37,9 @@ def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
 
 
 def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    """Builds the finding for a training loop whose own data loaders take its CPUs."""
     pids = {holder.pid for holder in loss.turns[-1].top.behind_loaders if holder.pid}
-    hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda turn: crowded_s(turn.top))
+    hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda thread: crowded_s(thread.top))
     what = f"to its own loaders, which take its CPUs{f', busy in {hot[0].frame}' if hot else ''}"
     evidence = (
         fact("critical thread waiting for a CPU behind loaders", 100 * share, "%", ledger_source(window)),
@@ -49,9 +51,11 @@ def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
 
 
 def own_loading_finding(window: Window, job: Job, loss: Loss) -> Finding:
+    """Builds the finding for a training loop that has no workers, and loads its data itself."""
     tid, seconds = loss.turns[-1].rank.tid, loss.span_s + (2 if window.latest(Spied) else 0)
-    naps = (row for row in python.waiting(window, tid, seconds) if sleeps(row[0]))
-    hot = python.hottest(row for row in (*python.running(window, tid, seconds), *naps) if loads_a_batch(row[0].python))
+    sleeping = (row for row in python.waiting(window, tid, seconds) if sleeps(row[0]))
+    stacks = (*python.running(window, tid, seconds), *sleeping)
+    hot = python.hottest(row for row in stacks if loads_a_batch(row[0].python))
     share = loss.mean_share(partial(own_loading_s, window))
     evidence = (fact("critical thread inside the DataLoader", 100 * share, "%", python.source_of_frames(window)),)
     what = f"loading data in the training loop, with no workers{f', in {hot[0].frame}' if hot else ''}"
@@ -81,9 +85,9 @@ def _finding(
 ) -> Finding:
     function = python.name_of(hot[0].frame) if hot else None
     if function or python.is_read(window):
-        look = f"`stallwatch flame --pid {loss.turns[-1].top.pid} -o job.svg` shows all that the loading does."
+        where_to_look = f"`stallwatch flame --pid {loss.turns[-1].top.pid} -o job.svg` shows all that the loading does."
     else:
-        look = f"To have the function named, {python.how_to_read(window)}."
+        where_to_look = f"To have the function named, {python.how_to_read(window)}."
     return Finding(
         key=subject if subject == OWN_LOADING else "",
         subject=subject,
@@ -98,6 +102,6 @@ def _finding(
             *(fact(f"of that in {one.frame}", 100 * one.share, "%", python.source_of_frames(window)) for one in hot),
         ),
         remedy=f"Make {function or 'the loading'} cheaper, do it once ahead of training, or move it to the GPU."
-        f" {advice} {look}",
+        f" {advice} {where_to_look}",
         verify="`stallwatch check` rules out input-bound.",
     )

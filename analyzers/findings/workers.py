@@ -15,7 +15,7 @@ def free_cpus(window: Window, loss: Loss) -> float | None:
     """Returns how many of the CPUs that a rank's loaders may use were idle during a loss, within the job's quota."""
     last = loss.turns[-1]
     mask = parse_cpulist(last.rank.allowed_cpus)
-    loads = [load for turn in loss.turns if (load := window.at(CpuLoad, turn.clock))]
+    loads = [load for thread in loss.turns if (load := window.at(CpuLoad, thread.clock))]
     if not (loads and mask):
         return None
     idle = sum(1 - busy for load in loads for cpu, busy in zip(load.cpus, load.busy, strict=True) if cpu in mask)
@@ -36,10 +36,10 @@ def advice_on_workers(window: Window, loss: Loss, workers: int, *, asleep: bool)
     if free is None:
         return "More workers (num_workers=) help only while CPUs are free, which is unknown here."
     sharing = sum(rank.allowed_cpus == last.top.allowed_cpus for rank in last.job.ranks)
-    room = int(free / sharing + 0.5)
-    if not room:
+    room_for_workers = int(free / sharing + 0.5)
+    if not room_for_workers:
         return "No CPU is free, so more workers would not help: the job needs more CPUs, or less work."
-    wanted = min(needed, workers + room)
+    wanted = min(needed, workers + room_for_workers)
     idle = f"{figure(round(free, 1))} CPU{'s are' if round(free, 1) > 1 else ' is'} free"
     if not workers:
         return f"Or load in worker processes, beside the loop: {idle}, so set num_workers={wanted}."

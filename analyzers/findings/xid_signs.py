@@ -1,4 +1,4 @@
-"""The signs of a fault in the driver's messages, from the kernel's log or from NVML's events, for `gpu-fault`."""
+"""Finds the signs of a fault in the driver's messages, from the kernel's log or NVML's events, for `gpu-fault`."""
 
 from collections.abc import Collection, Iterator
 
@@ -16,7 +16,7 @@ SAME_WITHIN_S = 60.0
 # NVML gives this for an Xid that it does not know itself.
 UNNUMBERED = 999
 _KINDS = ("xid", "switch xid", "lost", "start failed")
-_MENDED = "The GPU shows no fault now, and may have been reset since. Watch for its return."
+_REMEDY_IF_OVER = "The GPU shows no fault now, and may have been reset since. Watch for its return."
 
 
 def signs_of_events(window: Window, faulty: Collection[str], xid_for_s: float) -> Iterator[tuple[str, Sign]]:
@@ -28,12 +28,12 @@ def signs_of_events(window: Window, faulty: Collection[str], xid_for_s: float) -
         for event in sorted(log.events if log else (), key=xids.urgency)
         if event.kind in _KINDS and not _lacks_a_bar(event, log)
     ]
-    told = [(event, age_s, xids.meaning(event)) for event, age_s in logged]
+    messages = [(event, age_s, xids.meaning(event)) for event, age_s in logged]
     for event in sorted(gpus.xids if gpus else (), key=xids.urgency):
         if not any(_is_same(event, line, age_s) for line, age_s in logged):
             meaning = _meaning_without_text(event, gpu_at(gpus, event.address))
-            told += [(event, event.age_s, meaning)] if meaning else []
-    for event, age_s, meaning in told:
+            messages += [(event, event.age_s, meaning)] if meaning else []
+    for event, age_s, meaning in messages:
         over = event.address not in faulty and _is_over(window, event, meaning, age_s, xid_for_s)
         if not (over and meaning.action in xids.NOTES):
             yield event.address, _sign(window, event, meaning, over)
@@ -46,6 +46,7 @@ def _lacks_a_bar(event: DeviceEvent, log: KernelLog | None) -> bool:
 
 
 def _is_same(event: DeviceEvent, line: DeviceEvent, line_age_s: float | None) -> bool:
+    """Tells whether an event of NVML's and a line of the log report the same Xid."""
     alike = line.kind == "xid" and line.address == event.address and event.code in (line.code, UNNUMBERED)
     return alike and (line_age_s or 0.0) <= (event.age_s or 0.0) + SAME_WITHIN_S
 
@@ -61,6 +62,7 @@ def _meaning_without_text(event: DeviceEvent, gpu: Gpu | None) -> Meaning | None
 
 
 def _is_over(window: Window, event: DeviceEvent, meaning: Meaning, age_s: float | None, xid_for_s: float) -> bool:
+    """Tells whether an event's fault is over: by a restart, a pause for a reset, its age, or the driver's own doing."""
     gpus = window.latest(Gpus)
     if window.snapshots or age_s is None or (_is_absent(event, gpus) and not event.before_restart):
         return False
@@ -68,8 +70,8 @@ def _is_over(window: Window, event: DeviceEvent, meaning: Meaning, age_s: float 
     # The driver ends these two by itself, and does not always log that.
     if meaning.action in ("end peer traffic", "recover IMEX") and gpu and gpu.recovery == "":
         return True
-    mended = gpus is not None and gpus.resumed_s is not None and age_s > gpus.resumed_s
-    return event.before_restart or mended or age_s > xid_for_s
+    maybe_reset = gpus is not None and gpus.resumed_s is not None and age_s > gpus.resumed_s
+    return event.before_restart or maybe_reset or age_s > xid_for_s
 
 
 def _is_absent(event: DeviceEvent, gpus: Gpus | None) -> bool:
@@ -84,12 +86,13 @@ def _sign(window: Window, event: DeviceEvent, meaning: Meaning, over: bool) -> S
     times = f", {event.count} times" if event.count > 1 else ""
     when = " before the last restart" if event.before_restart else ""
     when = when or (f" {duration(event.age_s)} ago" if event.age_s and event.age_s >= 120 else "")
-    told = f"logged {words}{when}" if event.code is None else f"logged {name}{when}: {words}"
+    text = f"logged {words}{when}" if event.code is None else f"logged {name}{when}: {words}"
     evidence = fact(name + times, event.text or words, "", event.source)
+    of_switch = event.kind == "switch xid"
     if over:
-        return Sign(told, "watch", evidence, _MENDED)
+        return Sign(text, "watch", evidence, _REMEDY_IF_OVER, of_switch=of_switch)
     gpus = window.latest(Gpus)
     # Two files may be of different times.
     is_back = window.snapshots and action == "reboot" and bool((gpu := gpu_at(gpus, event.address)) and not gpu.lost)
     action = "reset" if event.kind == "start failed" and _is_absent(event, gpus) else action
-    return Sign(told, action, evidence, remedy, event.before_restart or is_back)
+    return Sign(text, action, evidence, remedy, event.before_restart or is_back, of_switch)

@@ -1,4 +1,4 @@
-"""What differs between two nodes or times, the most telling first."""
+"""Compares two nodes or two periods, and lists their differences with the most significant first."""
 
 import re
 import shlex
@@ -9,6 +9,7 @@ from functools import cached_property
 from statistics import fmean
 
 from stallwatch.analyzers.history.summary import spells_of
+from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.differences import Change, Difference, Side
 from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerShares
@@ -19,9 +20,9 @@ from stallwatch.util.profiles import Folded
 UNCHANGED = "By verdicts and configuration, the host is unchanged; look at the workload"
 LEAST_SHARE = 0.05
 MOST_FRAMES = 5
-# With fewer cases and settings in common, to find no difference says nothing.
+# If the two sides have fewer cases and settings in common, finding no difference means nothing.
 LEAST_COMPARED = 3
-# Of equal nodes, firmware keeps a little more or less memory, and a clock's rating is rounded differently.
+# Equal nodes differ by this much: firmware reserves more or less memory, and a rated clock is rounded.
 TOLERANCES = {"memory_gib": 0.02, "cpu_max_mhz": 0.02}
 _LISTS = {"kernel_arguments": "kernel argument", "nccl_settings": "setting"}
 _FACTS = {
@@ -29,25 +30,24 @@ _FACTS = {
     ("nvidia-smi -q", "cuda"): "cuda",
     ("nvidia-smi -q", "vbios"): "vbios",
 }
-# By how often each explains a slow node. Whatever is not here is a version or the like, and comes last.
-_TELLING = (
+# Prefixes of settings, ordered by how often each explains a slow node. The rest, such as versions, come last.
+_SIGNIFICANT_SETTINGS = (
     *("iommu", "gpus", "pci", "gpu_links", "nvlinks", "rdma_ports", "acs", "cpu_", "turbo", "max_perf", "cpufreq"),
     *("gpu_power", "gpu_max", "gpu_bar1", "nccl", "nvidia_peermem", "kernel_arguments", "cmdqv", "cpus", "smt", "numa"),
     *("memory", "idle", "nic_", "clock_source", "transparent", "nvme_scheduler"),
 )
-# The case that has to be checked before a change of such a wait can be put down to the workload.
-_WAITS = {"cpu_wait": "cpu-contention", "quota": "cpu-quota", "disk": "storage-latency", "memory": "memory-pressure"}
-_WAITS["network"] = "remote-storage"
-_OF_ONE_NODE = re.compile(r"(Xid \d+)|\([^)]*\)|\S*[\d/]\S*")
+_NODE_SPECIFIC = re.compile(r"(Xid \d+)|\([^)]*\)|\S*[\d/]\S*")
 
 
 def without_particulars(summary: str) -> str:
-    """Without what differs between nodes that have the same fault."""
-    return _OF_ONE_NODE.sub(lambda found: found[1] or "", summary)
+    """Removes from a summary what differs between nodes with the same fault: numbers, addresses and paths."""
+    return _NODE_SPECIFIC.sub(lambda found: found[1] or "", summary)
 
 
 @dataclass(frozen=True)
 class Compared:
+    """Holds one side of a comparison, and derives what is compared from it."""
+
     name: str
     answer: Answer
     digests: Sequence[Digest] = ()
@@ -55,6 +55,8 @@ class Compared:
 
     @cached_property
     def job(self) -> JobSignal | None:
+        """Returns the side's main job, whose ledger is compared."""
+
         def weight(job: JobSignal) -> tuple[object, ...]:
             return job.watched_s * job.gpus, job.origin == "named", job.lost_s, job.watched_s, len(job.ranks)
 
@@ -62,12 +64,14 @@ class Compared:
 
     @cached_property
     def checked(self) -> set[str]:
+        """Returns the cases that were judged, whatever the result."""
         answer = self.answer
         found = (*(verdict.case for verdict in answer.verdicts), *(entry.case for entry in answer.explained))
         return {*answer.ruled_out, *answer.not_applicable, *found}
 
     @cached_property
     def configuration(self) -> dict[str, str]:
+        """Returns the node's settings, with the versions that its input files show."""
         found: defaultdict[str, set[str]] = defaultdict(set)
         for entry in self.answer.inputs:
             for fact, value in entry.facts.items():
@@ -80,22 +84,22 @@ class Compared:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        """By case, what the job that it hit hardest lost. Of a range, that is within it."""
-        spells, watched = spells_of(self.digests), {job.id: job.watched_s for job in self.answer.signals.jobs or ()}
+        """Returns, by case, the share that its worst hit job lost. For a period, only the loss within it counts."""
+        spans, watched = spells_of(self.digests), {job.id: job.watched_s for job in self.answer.signals.jobs or ()}
         lost: defaultdict[tuple[str, str | None], float] = defaultdict(float)
         for verdict in self.answer.verdicts:
-            spell, watched_s = spells.get(verdict.id), watched.get(verdict.job or "")
+            span, watched_s = spans.get(verdict.id), watched.get(verdict.job or "")
             if verdict.lost:
-                lost[verdict.case, verdict.job] += (
-                    spell.lost_s / watched_s if spell and watched_s else verdict.lost.share
-                )
+                lost[verdict.case, verdict.job] += span.lost_s / watched_s if span and watched_s else verdict.lost.share
         return {case: min(1.0, share) for (case, _), share in sorted(lost.items(), key=lambda item: item[1])}
 
     def faults(self, case: str) -> Counter[tuple[bool, str]]:
+        """Counts a case's risks by whether they warrant a drain and by their wording."""
         risks = {v.subject: v for v in self.verdicts(case) if not v.lost}.values()
         return Counter((v.drain, without_particulars(v.summary)) for v in risks)
 
     def state(self, case: str) -> str:
+        """Returns a few words on how a case ended."""
         if case in self.shares:
             return f"stall of {percent(self.shares[case])}"
         if risks := self.faults(case).total():
@@ -107,6 +111,7 @@ class Compared:
         return "ruled out" if case in self.checked else "unchecked"
 
     def mean(self, figure_name: str) -> float | None:
+        """Returns the mean of `cpu_mhz` or `steal` over the digests, or else its value in the answer."""
         series = (one for digest in self.digests for one in digest.series if one.name == figure_name)
         if values := [value for one in series for value in one.values if value is not None]:
             return fmean(values)
@@ -116,13 +121,13 @@ class Compared:
         return clocks.busy_mhz if clocks else None
 
     def bandwidth(self) -> dict[object, float]:
-        """Of nccl-tests, by what makes runs alike."""
+        """Returns the bus bandwidth of nccl-tests, keyed by the ranks and size that make runs comparable."""
         runs = (entry.facts for entry in self.answer.inputs if "busbw_at_largest" in entry.facts)
         return {(run.get("ranks"), run.get("largest_bytes")): float(run["busbw_at_largest"]) for run in runs}
 
 
-def _of_verdicts(a: Compared, b: Compared) -> Iterator[Change]:
-    """By case, since subjects and jobs have other names on another node."""
+def _verdict_changes(a: Compared, b: Compared) -> Iterator[Change]:
+    """Yields the cases whose verdicts differ. It goes by case, as subjects and jobs are named differently elsewhere."""
 
     def gap(case: str) -> float:
         return b.shares.get(case, 0.0) - a.shares.get(case, 0.0)
@@ -130,18 +135,22 @@ def _of_verdicts(a: Compared, b: Compared) -> Iterator[Change]:
     cases = {verdict.case for side in (a, b) for verdict in side.answer.verdicts if verdict.kind != "note"}
     drains = {verdict.case for side in (a, b) for verdict in side.answer.verdicts if verdict.drain}
     for case in sorted(cases, key=lambda case: (case not in drains, -abs(gap(case)), case)):
-        stalls = (case in a.shares) + (case in b.shares)
-        if abs(gap(case)) < LEAST_SHARE if stalls == 2 else not stalls and a.faults(case) == b.faults(case):
+        if case in a.shares and case in b.shares:
+            alike = abs(gap(case)) < LEAST_SHARE
+        else:
+            alike = case not in a.shares and case not in b.shares and a.faults(case) == b.faults(case)
+        if alike:
             continue
         label, worse = ("B", b) if gap(case) > 0 or (not gap(case) and b.faults(case) - a.faults(case)) else ("A", a)
         verdict = (worse.verdicts(case) or b.verdicts(case) or a.verdicts(case))[0]
         states = a.state(case), b.state(case)
-        told = "another risk" if states[0] == states[1] else states[1]
+        text = "another risk" if states[0] == states[1] else states[1]
         cause = without_share(verdict.summary)
-        yield Change("verdict", case, *states, f"{case}: {states[0]} in A, {told} in B. In {label}: {cause}")
+        yield Change("verdict", case, *states, f"{case}: {states[0]} in A, {text} in B. In {label}: {cause}")
 
 
-def _items(text: str) -> dict[str, str]:
+def _parse_settings(text: str) -> dict[str, str]:
+    """Parses a list of `name=value` words, such as a kernel's command line."""
     try:
         words = shlex.split(text)
     except ValueError:
@@ -160,36 +169,40 @@ def _is_same(name: str, old: str, new: str) -> bool:
 
 
 def telling_order(name: str) -> tuple[int, str]:
-    return next((index for index, start in enumerate(_TELLING) if name.startswith(start)), len(_TELLING)), name
+    """Returns a sort key that puts the settings first which most often explain a slow node."""
+    return next(
+        (index for index, start in enumerate(_SIGNIFICANT_SETTINGS) if name.startswith(start)),
+        len(_SIGNIFICANT_SETTINGS),
+    ), name
 
 
 def setting_changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[Change]:
+    """Yields the differences in the settings that both sides have."""
     for name in sorted(a.keys() & b.keys(), key=telling_order):
-        old, new = (_items(side[name]) if name in _LISTS else {name: side[name]} for side in (a, b))
+        old, new = (_parse_settings(side[name]) if name in _LISTS else {name: side[name]} for side in (a, b))
         for key in sorted(old | new):
             if not (key in old and key in new and _is_same(key, old[key], new[key])):
                 label = f"{_LISTS[name]} {key}" if name in _LISTS else key
-                told = f"{label}: {old.get(key, 'not set')} in A, {new.get(key, 'not set')} in B"
-                yield Change("configuration", key, old.get(key), new.get(key), told)
+                text = f"{label}: {old.get(key, 'not set')} in A, {new.get(key, 'not set')} in B"
+                yield Change("configuration", key, old.get(key), new.get(key), text)
 
 
-def _of_signals(a: Compared, b: Compared) -> Iterator[Change]:
+def _signal_changes(a: Compared, b: Compared) -> Iterator[Change]:
     old, new = a.mean("cpu_mhz"), b.mean("cpu_mhz")
     if old and new and abs(new - old) >= 2 * LEAST_SHARE * old:
-        told = f"clock of busy CPUs: {old:.0f} MHz in A, {new:.0f} MHz in B"
-        yield Change("signal", "busy_mhz", round(old), round(new), told)
+        text = f"clock of busy CPUs: {old:.0f} MHz in A, {new:.0f} MHz in B"
+        yield Change("signal", "busy_mhz", round(old), round(new), text)
     old, new = a.mean("steal"), b.mean("steal")
     if old is not None and new is not None and abs(new - old) >= 2 * LEAST_SHARE:
-        yield Change(
-            "signal", "steal", round(old, 3), round(new, 3), f"steal: {percent(old)} in A, {percent(new)} in B"
-        )
+        text = f"steal: {percent(old)} in A, {percent(new)} in B"
+        yield Change("signal", "steal", round(old, 3), round(new, 3), text)
     for run, old in a.bandwidth().items():
         if (new := b.bandwidth().get(run)) is not None and abs(new - old) >= LEAST_SHARE * old:
-            told = f"bus bandwidth: {figure(old)} GB/s in A, {figure(new)} GB/s in B"
-            yield Change("signal", "busbw", old, new, told)
+            text = f"bus bandwidth: {figure(old)} GB/s in A, {figure(new)} GB/s in B"
+            yield Change("signal", "busbw", old, new, text)
 
 
-def _of_ledgers(a: JobSignal | None, b: JobSignal | None) -> Iterator[Change]:
+def _ledger_changes(a: JobSignal | None, b: JobSignal | None) -> Iterator[Change]:
     parts = LedgerShares.__struct_fields__ if a and b else ()
     pairs = {part: (getattr(a and a.ledger, part), getattr(b and b.ledger, part)) for part in parts}
     known = {part: pair for part, pair in pairs.items() if None not in pair}
@@ -200,8 +213,8 @@ def _of_ledgers(a: JobSignal | None, b: JobSignal | None) -> Iterator[Change]:
             yield Change("ledger", part, old, new, f"{LEDGER_PARTS[part]}: {percent(old)} in A, {percent(new)} in B")
 
 
-def _own_shares(folded: Folded) -> dict[str, float]:
-    """By the innermost frame; in Python, by the innermost function. Idle CPUs and our own time tell nothing."""
+def _self_time_shares(folded: Folded) -> dict[str, float]:
+    """Returns the share of CPU time by innermost frame, or Python function, without idle CPUs and stallwatch."""
     own: Counter[str] = Counter()
     for stack, weight in folded.items():
         frames = stack.split(";")
@@ -213,38 +226,43 @@ def _own_shares(folded: Folded) -> dict[str, float]:
     return {frame: round(weight / total, 3) for frame, weight in own.items() if weight}
 
 
-def _of_profiles(a: Folded | None, b: Folded | None) -> Iterator[Change]:
-    old, new = (_own_shares(a), _own_shares(b)) if a and b else ({}, {})
+def _profile_changes(a: Folded | None, b: Folded | None) -> Iterator[Change]:
+    old, new = (_self_time_shares(a), _self_time_shares(b)) if a and b else ({}, {})
     pairs = ((frame, old.get(frame, 0.0), new.get(frame, 0.0)) for frame in sorted(old | new))
     for frame, before, after in sorted(pairs, key=lambda row: -abs(row[2] - row[1]))[:MOST_FRAMES]:
         if abs(after - before) >= 2 * LEAST_SHARE:
-            told = f"CPU time in {frame}: {percent(before)} in A, {percent(after)} in B"
-            yield Change("frame", frame, before, after, told)
+            text = f"CPU time in {frame}: {percent(before)} in A, {percent(after)} in B"
+            yield Change("frame", frame, before, after, text)
 
 
 def _if_alike(a: Compared, b: Compared, shared: Sequence[str], waits: Sequence[Change]) -> tuple[str, bool | None]:
-    """The summary, and whether the host has changed, where no verdict or setting differs."""
+    """Returns the summary, and whether the host has changed, for two sides whose verdicts and settings agree."""
     for wait in waits:
-        if (case := _WAITS.get(wait.name)) and case not in shared:
+        explaining = (case.id for case in CASES.values() if case.explains_wait == wait.name)
+        if case := next((case for case in explaining if case not in shared), None):
             return f"No cause is found, but {case} is unchecked, and the job's time differs: {wait.summary}", None
     if faults := [v for v in b.answer.verdicts if v.alarming and v.owner != "job" and a.verdicts(v.case)]:
         return f"The two do not differ, and both have {some_of(dict.fromkeys(v.case for v in faults))}", False
     if len(shared) < LEAST_COMPARED:
-        return "The two show too little of the host to be compared" + f", only {some_of(shared)}" * bool(shared), None
+        only = f", only {some_of(shared)}" if shared else ""
+        return f"The two show too little of the host to be compared{only}", None
     return UNCHANGED, False
 
 
 def compare(a: Compared, b: Compared) -> Difference:
+    """Returns all differences between two sides, and a summary that names the most significant one."""
     settings = a.configuration.keys() & b.configuration.keys()
     shared = sorted({*a.checked & b.checked, *(name for name in settings if a.configuration[name])})
-    verdicts, ledger = list(_of_verdicts(a, b)), list(_of_ledgers(a.job, b.job))
+    verdicts, ledger = list(_verdict_changes(a, b)), list(_ledger_changes(a.job, b.job))
     # A verdict whose case the other side could not check may be on both.
     unsure = [change for change in verdicts if change.name not in shared]
     sure = [change for change in verdicts if change.name in shared]
-    sure += (*setting_changes(a.configuration, b.configuration), *_of_signals(a, b))
-    summary, changed = (
-        ((sure or unsure)[0].summary, True if sure else None) if sure or unsure else _if_alike(a, b, shared, ledger)
-    )
+    sure += (*setting_changes(a.configuration, b.configuration), *_signal_changes(a, b))
+    changed: bool | None
+    if sure:
+        summary, changed = sure[0].summary, True
+    else:
+        summary, changed = (unsure[0].summary, None) if unsure else _if_alike(a, b, shared, ledger)
     one_sided = (a.checked ^ b.checked) | (a.configuration.keys() ^ b.configuration.keys())
     first, second = (
         Side(s.name, s.answer.host, s.answer.time, s.answer.period, s.job.id if s.job else None) for s in (a, b)
@@ -254,7 +272,7 @@ def compare(a: Compared, b: Compared) -> Difference:
         b=second,
         summary=summary,
         host_changed=changed,
-        changes=(*sure, *unsure, *ledger, *_of_profiles(a.profile, b.profile)),
+        changes=(*sure, *unsure, *ledger, *_profile_changes(a.profile, b.profile)),
         compared=tuple(shared),
         not_compared=tuple(sorted(one_sided - {change.name for change in unsure})),
     )

@@ -1,4 +1,4 @@
-"""Matches kernel stacks, and prices a kernel path."""
+"""Recognises kernel code paths in stacks, and estimates the time that a thread spends on them."""
 
 from collections.abc import Callable
 
@@ -27,21 +27,15 @@ RECLAIM = (
     *("try_to_free_pages", "try_to_free_mem_cgroup_pages", "do_try_to_free_pages", "node_reclaim", "shrink_node"),
     *("mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "do_swap_page"),
 )
-_OF_KNOWN_KIND = (
+_FAULT_OF_KNOWN_KIND = (
     *BALANCING,
-    "do_anonymous_page",
-    "do_huge_pmd_anon",
-    "do_wp_page",
-    "do_swap_page",
-    "do_fault",
-    "filemap_",
+    *("do_anonymous_page", "do_huge_pmd_anon", "do_wp_page", "do_swap_page", "do_fault", "filemap_"),
 )
-PAGE_FAULTS, TLB_FLUSHES = "page faults", "TLB flushes"
-SYMPTOMS_OF_MEMORY = (("kernel-hotspot", PAGE_FAULTS), ("kernel-hotspot", TLB_FLUSHES))
+DISK_WAITS = ("io_schedule", "blk_io_schedule", "submit_bio_wait", "read_events", "balance_dirty_pages")
 
 
 def first_match(frames: Frames, prefixes: tuple[str, ...]) -> str | None:
-    """The outermost frame that starts with one of the prefixes."""
+    """Returns the outermost frame that starts with one of the prefixes."""
     for frame in frames:
         if frame.startswith(prefixes):
             return frame
@@ -49,27 +43,29 @@ def first_match(frames: Frames, prefixes: tuple[str, ...]) -> str | None:
 
 
 def sample_count(profile: Profile, total: int, matches: Callable[[Frames], object]) -> Evidence:
-    """For a file, it cites the heaviest stack that matches."""
-    heaviest = max(
-        (one for one in profile.stacks if one.line and matches(one.frames)), key=lambda one: one.count, default=None
-    )
+    """Returns the number of samples as evidence. For a file, it cites the line of the heaviest matching stack."""
+    matching = (stack for stack in profile.stacks if stack.line and matches(stack.frames))
+    heaviest = max(matching, key=lambda stack: stack.count, default=None)
     source = f"{profile.source}:{heaviest.line}" if heaviest else profile.source
     return fact("samples", "not given" if profile.in_shares else total, "", source)
 
 
-def time_in(window: Window, turn: ThreadInterval, matches: Callable[[Frames], object]) -> float:
-    """The part of a critical thread's running time whose samples match."""
-    profile = window.at(Profile, turn.clock)
-    stacks = window.stacks_of(profile, turn.rank.tid) if profile else ()
+def time_in(window: Window, thread: ThreadInterval, matches: Callable[[Frames], object]) -> float:
+    """Returns the part of a thread's running time whose samples match."""
+    profile = window.at(Profile, thread.clock)
+    stacks = window.stacks_of(profile, thread.rank.tid) if profile else ()
     matched = sum(stack.count for stack in stacks if stack.frames and matches(stack.frames))
-    return turn.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
+    return thread.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
 
 
-def hinting_s(window: Window, turn: ThreadInterval) -> float:
-    """Much of a page fault is spent before the kernel knows its kind. This is NUMA balancing's part, by the counts."""
-    sample = window.at(Memory, turn.clock)
+def hinting_s(window: Window, thread: ThreadInterval) -> float:
+    """Estimates the time that a thread spends entering NUMA hinting faults.
+
+    Much of a page fault passes before the kernel knows its kind, so that time is split by the node's fault counts.
+    """
+    sample = window.at(Memory, thread.clock)
     events = (sample.events if sample else None) or {}
     if not events.get("numa_hint_faults"):
         return 0.0
-    entering_s = time_in(window, turn, lambda f: first_match(f, FAULT) and not first_match(f, _OF_KNOWN_KIND))
+    entering_s = time_in(window, thread, lambda f: first_match(f, FAULT) and not first_match(f, _FAULT_OF_KNOWN_KIND))
     return entering_s * min(1.0, events["numa_hint_faults"] / max(1, events.get("pgfault", 0)))
