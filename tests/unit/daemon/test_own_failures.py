@@ -65,7 +65,7 @@ def test_a_count_that_is_a_bool_can_be_read_back_also_from_an_older_store():
     assert unpack(pack(entry), Entry).verdict.evidence[0].value == 1
 
 
-@pytest.mark.parametrize("step", ["share_out", "fold_symptoms"])
+@pytest.mark.parametrize("step", ["apportion_loss", "suppress_symptoms"])
 def test_verdicts_go_on_if_the_causes_cannot_be_weighed(monkeypatch, caplog, step):
     monkeypatch.setattr(engine, step, fail)
     assert Player().play(5, THROTTLED).outcome("cpu-quota").lost.share == 0.3
