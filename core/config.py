@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import webencodings
 from msgspec import Meta, Struct
 
 from stallwatch.config_values import read_value
@@ -174,7 +175,7 @@ def read_config(path: Path) -> Config:
     if len(data) > MAX_BYTES or max(map(len, data.split(b"\n"))) > MAX_LINE_BYTES:
         raise ConfigError(f"it is over {size(MAX_BYTES)}, or has a line over {size(MAX_LINE_BYTES)}")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
         table = msgspec.toml.decode(text)
     except UnicodeError as error:
         raise ConfigError(f"not valid TOML: {error}; save it as UTF-8") from None

@@ -6,6 +6,8 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 
+import webencodings
+
 MAX_FILE_BYTES = 16 << 20
 MAX_LINKS, MAX_DEPTH = 40, 128
 MAX_KEPT_OPEN = 4096
@@ -182,7 +184,6 @@ class Tree(Host):
         data = self.data(path)
         if data is None:
             return None
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = data.decode(encoding, errors="backslashreplace")
+        text, _ = webencodings.decode(data, "utf-8", errors="backslashreplace")
         text = re.sub(r"\r+\n?", "\n", text).replace("\0", "").replace("\xa0", " ").strip()
         return _TOO_LONG.sub("?", text)

@@ -22,7 +22,7 @@ def test_nodes_that_answer_are_grouped_and_the_others_are_listed(stage):
     files = save(
         stage.public,
         fine=usual,
-        old={key: usual[key] for key in ("schema", "verdicts", "ruled_out", "unchecked", "signals")},
+        old={key: usual[key] for key in ("schema", "time", "verdicts", "ruled_out", "unchecked", "signals")},
     )
     hosts = dict.fromkeys(("gpu01", "gpu02")) | {
         "gpu03": f"echo Welcome; cat {files}/fine.json",

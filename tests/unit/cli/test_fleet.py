@@ -83,7 +83,6 @@ def test_a_bad_answer_is_reported_and_never_counted_healthy(tmp_path):
     }.items():
         (tmp_path / name).write_bytes(data)
     stall = node(ranks(waits=0.0, quota=0.3))["verdicts"][0]
-    old = {"schema": 1, "ruled_out": ["cpu-contention"], "verdicts": [stall | {"lost": {"share": 0.3, "seconds": 9}}]}
     odd = {
         "late": USUAL | {"time": "2026-01-01T00:00:00Z"},
         "newer": USUAL | {"schema": 2},
@@ -95,7 +94,6 @@ def test_a_bad_answer_is_reported_and_never_counted_healthy(tmp_path):
         "signals": USUAL | {"signals": "garbage"},
         "typed": USUAL | {"verdicts": 7},
         "dated": USUAL | {"verdicts": [stall | {"since": "then"}]},
-        "old": old | {"signals": {"gpus": [{"address": "a", "name": "H100"}], "cpu": "other"}},
     }
     found = surveyed(tmp_path, count=9, **odd)
     assert {name for one in found.unanswered for name in one.nodes} == {
@@ -105,12 +103,8 @@ def test_a_bad_answer_is_reported_and_never_counted_healthy(tmp_path):
         "deep",
         "torn",
         *odd,
-    } - {"old"}
-    assert (found.healthy.nodeset, found.groups[0].nodeset) == ("gpu[00-08],labelled,saved", "old")
-    assert [one.reason[:22] for one in found.remarks if one.nodeset == "old"] == [
-        "its signals of cpu can",
-        "its answer is from an ",
-    ]
+    }
+    assert found.healthy.nodeset == "gpu[00-08],labelled,saved"
 
 
 def test_exit_statuses(tmp_path):

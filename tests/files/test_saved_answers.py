@@ -1,0 +1,19 @@
+"""Answers that `check --json` saved."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from stallwatch.cli.offline.analysis import AnalyzeOptions
+from stallwatch.cli.offline.inputs import read_inputs
+from stallwatch.config import Config
+
+SAVED = json.loads((Path(__file__).parents[1] / "recordings/format-1.json").read_text())["answer"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_an_answer_of_the_first_release_is_read(tmp_path, encoding):
+    (path := tmp_path / "saved.json").write_text(f"\ufeff{json.dumps(SAVED)}", encoding)
+    answer = read_inputs([str(path)], AnalyzeOptions(Config())).answer
+    assert [one.summary for one in answer.verdicts] == [one["summary"] for one in SAVED["verdicts"]]
