@@ -11,20 +11,22 @@ from msgspec.structs import replace
 
 from stallwatch.cli.offline import collected, snapshots
 from stallwatch.cli.offline.collected import TREE
+from stallwatch.cli.offline.cross_node import judge_across
 from stallwatch.cli.offline.file_nodes import Node, sort_by_node
-from stallwatch.cli.offline.hints import without_requests_for
+from stallwatch.cli.offline.hints import most_helpful, without_requests_for
 from stallwatch.config import Config
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import ALL
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.intake.walk import CopiedTree, Found, Recording, Text, walk
+from stallwatch.text import printable, some_of
+from stallwatch.probes.files.intake.walk import CopiedTree, FilePart, Found, Recording, walk
 from stallwatch.probes.files.reader import known
+from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.system import identity
 from stallwatch.samples import Frame, Missing
 from stallwatch.schema.verdicts import Answer, Input, Skipped, Verdict
-from stallwatch.text import printable, some_of
 from stallwatch.util.times import Range
 
 
@@ -44,29 +46,33 @@ class AnalyzeOptions:
         return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups), *self.jobs)
 
 
-def analyze_paths(paths: Sequence[str], question: AnalyzeOptions) -> Answer:
-    return analyze_found(paths, list(walk(paths)), question)
+def analyze_paths(paths: Sequence[str], options: AnalyzeOptions) -> Answer:
+    return analyze_found(paths, list(walk(paths, READERS)), options)
 
 
-def _of_recording(path: Path, jobs: tuple[str, ...], question: AnalyzeOptions) -> Answer:
-    if question.rejudge:
-        return rejudge(path, question.within, jobs, question.config if question.own_config else None)
-    return read_excerpt(path, question.within, jobs).answer
+def _of_recording(path: Path, jobs: tuple[str, ...], options: AnalyzeOptions) -> Answer:
+    if options.rejudge:
+        return rejudge(path, options.within, jobs, options.config if options.own_config else None)
+    return read_excerpt(path, options.within, jobs).answer
 
 
-def analyze_found(paths: Sequence[str], found: Sequence[Found], question: AnalyzeOptions) -> Answer:
-    config, pids, cgroups = question.config, question.pids, question.cgroups
-    if (question.within or question.jobs) and not any(isinstance(one, Recording) for one in found):
+def analyze_found(paths: Sequence[str], found: Sequence[Found], options: AnalyzeOptions) -> Answer:
+    config, pids, cgroups = options.config, options.pids, options.cgroups
+    if (options.within or options.jobs) and not any(isinstance(one, Recording) for one in found):
         raise StallwatchError("--since, --until and --job choose from a recording, and there is none")
-    skipped, texts = [one for one in found if isinstance(one, Skipped)], [one for one in found if isinstance(one, Text)]
-    inputs, answers = _inputs(texts), []
-    jobs = question.job_ids
+    skipped, parts = (
+        [one for one in found if isinstance(one, Skipped)],
+        [one for one in found if isinstance(one, FilePart)],
+    )
+    inputs, answers = _inputs(parts), []
+    jobs = options.job_ids
     for recording in (one for one in found if isinstance(one, Recording)):
         try:
-            answers.append(_of_recording(Path(recording.name), jobs, question))
+            answers.append(_of_recording(Path(recording.name), jobs, options))
             inputs.append(Input(recording.name, "recording"))
         except StallwatchError as error:
             skipped.append(Skipped(recording.name, str(error).removeprefix(f"{recording.name}: ")))
+    has_recording = bool(answers)
     nodes, names = [], {id(one.tree): one.name for one in found if isinstance(one, CopiedTree)}
     for trees in snapshots.by_boot(one.tree for one in found if isinstance(one, CopiedTree)):
         last, where = trees[-1], names[id(trees[-1])]
@@ -81,28 +87,32 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], question: Analyz
         raise StallwatchError(_why_nothing(paths, skipped))
     if jobs and not (answers or nodes):
         raise StallwatchError("--pid and --cgroup name jobs in a recording or a copied /proc, and there is none")
-    nodes = sort_by_node(texts, nodes, paths)
-    nodes = [node for node in nodes if not node.may_be_early_boot or _judge_texts(node, node.texts, config).verdicts]
+    nodes = sort_by_node(parts, nodes, paths)
+    nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
-    answer = collected.of_nodes(answers)
-    unclear = not any(verdict.alarming for verdict in answer.verdicts) and (texts or nodes)
-    wanted = collected.most_helpful(inputs) if unclear else None
+    answer = collected.of_nodes(answers, judge_across(nodes, config))
+    unclear = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
+    readings = [reading for part in parts for reading in part.readings]
     return replace(
         answer,
         inputs=tuple(inputs),
         skipped=tuple(skipped),
-        collect=wanted,
+        collect=most_helpful(readings, has_recording=has_recording) if unclear else None,
         period=answer.period if len(answers) == 1 else None,
     )
 
 
-def _inputs(texts: Sequence[Text]) -> list[Input]:
+def _inputs(parts: Sequence[FilePart]) -> list[Input]:
     """Lists what was read. Where a file has the lines of several hosts, each entry says whose it is."""
-    parts = Counter(text.name for text in texts)
+    parts_in_file = Counter(part.name for part in parts)
     return [
-        Input(text.name, kind, (known(host=text.host, of=text.label) if parts[text.name] > 1 else {}) | reading.facts)
-        for text in texts
-        for kind, reading in text.readings
+        Input(
+            part.name,
+            reader.kind,
+            (known(host=part.host, of=part.label) if parts_in_file[part.name] > 1 else {}) | reading.facts,
+        )
+        for part in parts
+        for reader, reading in part.readings
     ]
 
 
@@ -115,27 +125,27 @@ def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:
     return reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
 
 
-def _judge_texts(node: Node, texts: Sequence[Text], config: Config) -> Answer:
+def _judge_parts(node: Node, parts: Sequence[FilePart], config: Config) -> Answer:
     *earlier, last = node.frames or [Frame(time=time.time(), clock=1.0, samples=())]
     name = printable(node.name if node.frames or node.label else os.path.basename(node.name.rstrip("/")) or node.name)
     return collected.of_one_node(
         [
             snapshots.judge_frames([*earlier, replace(last, samples=samples)], config, name, node.configuration)
-            for samples in collected.rounds(last, [reading for text in texts for _, reading in text.readings])
+            for samples in collected.rounds(last, [reading for part in parts for _, reading in part.readings])
         ]
     )
 
 
 def _judge(node: Node, config: Config, *, is_one_of_several: bool) -> Answer:
-    answer = _judge_texts(node, node.texts, config)
-    if len(whole := [text for text in node.texts if not text.is_wrapped]) < len(node.texts):
-        answer = collected.settled_only_by(_judge_texts(node, whole, config), answer)
+    answer = _judge_parts(node, node.parts, config)
+    if len(whole := [part for part in node.parts if not part.is_wrapped]) < len(node.parts):
+        answer = collected.settled_only_by(_judge_parts(node, whole, config), answer)
     verdicts = [_cited(verdict, node.tree) for verdict in answer.verdicts]
     of_host = verdicts
-    if verdicts and len(named := [text for text in node.texts if not text.is_host_presumed]) < len(node.texts):
-        of_host = list(_judge_texts(node, named, config).verdicts)
+    if verdicts and len(named := [part for part in node.parts if not part.is_host_presumed]) < len(node.parts):
+        of_host = list(_judge_parts(node, named, config).verdicts)
     verdicts = [_placed(one, node, is_one_of_several) if _is_among(one, of_host) else one for one in verdicts]
-    return without_requests_for(node.kinds, replace(answer, verdicts=tuple(verdicts)))
+    return without_requests_for(node.readers, replace(answer, verdicts=tuple(verdicts)))
 
 
 def _is_among(verdict: Verdict, others: Iterable[Verdict]) -> bool:

@@ -6,66 +6,28 @@ from msgspec import json
 from msgspec.structs import replace
 
 from stallwatch.analyzers.registry import CASES
-from stallwatch.probes.files.devices import ethtool
-from stallwatch.probes.files.log_times import is_later
 from stallwatch.probes.files.reader import Reading
-from stallwatch.probes.files.system.kernel_messages import KernelReading
+from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.registry import PROBES
 from stallwatch.samples import AnySample, Frame, Missing
-from stallwatch.samples.devices import DeviceEvent, Gpus, KernelLog
+from stallwatch.samples.devices import Gpus
 from stallwatch.samples.environment import Views
-from stallwatch.schema.verdicts import NO_FILE, Answer, Input, Unchecked, Verdict, worst_first
+from stallwatch.schema.verdicts import NO_FILE, Answer, Unchecked, Verdict, worst_first
 from stallwatch.text import some_of
 from stallwatch.util.ids import id_of
 
 TREE = "copied /proc and /sys"
 MAX_EVIDENCE = 16
-ON_THE_NODE = "`stallwatch check` on the node, while the job runs"
-SMI = "`nvidia-smi -q`, while the job runs"
-DMESG = "`sudo dmesg`"
-LSPCI = "`sudo lspci -vvv`"
-NCCL = "the job, run with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH`"
-PERF = "`sudo perf record -ag sleep 10; sudo perf script`"
-TURBOSTAT = "`sudo turbostat sleep 10`, while the job runs"
 WRAPPED = "the lines of its file are wrapped"
 # A job's log tells of all its nodes.
 OF_JOBS = ("host-memory-bounce", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing")
-# By sample, the command whose output has it.
-SOURCES = {
-    "Gpus": SMI,
-    "KernelLog": DMESG,
-    "Pci": LSPCI,
-    "Views": NCCL,
-    "Profile": PERF,
-    "Clocks": TURBOSTAT,
-    "Raid": "`cat /proc/mdstat`",
-    "Drives": "`sudo smartctl -j -a /dev/nvme0`",
-    "Rdma": "`ethtool -S NIC` twice, some seconds apart under load",
-}
-# For the kinds that were given, what adds most to them: the kind that it would be, and how to get it.
-FOLLOW_UPS = (
-    (("nccl-tests", "NCCL topology", "ibstat"), "NCCL log", NCCL),
-    (("cufile.json", "gdscheck"), "cufile.log", "`cat cufile.log`, in the job's working directory"),
-    (("iostat -x", "mountstats", "Lustre statistics", "/proc/mdstat", "NVMe SMART log"), "recording", ON_THE_NODE),
-    ((), "nvidia-smi -q", SMI),
-    ((), "kernel log", DMESG),
-    ((), "lspci", LSPCI),
-    ((), "NCCL log", NCCL),
-    ((), "perf script", PERF),
-)
 
 
-def most_helpful(inputs: Sequence[Input]) -> str:
-    kinds = {one.kind.removesuffix(" -x") if "smi" in one.kind else one.kind for one in inputs}
-    if sum(float(one.facts["readings"]) for one in inputs if one.kind == "ethtool -S") == 1:
-        return f"the output of {SOURCES['Rdma']}"
-    wanted = (how for given, kind, how in FOLLOW_UPS if kind not in kinds and (not given or kinds & set(given)))
-    return f"the output of {next(wanted, ON_THE_NODE)}"
-
-
-def _lacking(kind: str) -> Missing:
-    enable = f"add the output of {SOURCES[kind]}" if kind in SOURCES else "run `stallwatch check` beside the job"
-    return Missing(kind=kind, reason=NO_FILE, enable=enable)
+def _lacking(sample_type: type) -> Missing:
+    """Returns the `Missing` for a sample that no file gave, with the command whose output would give it."""
+    command = next((reader.command for reader in READERS if reader.source_of is sample_type), None)
+    enable = f"add the output of {command}" if command else "run `stallwatch check` beside the job"
+    return Missing(kind=sample_type.__name__, reason=NO_FILE, enable=enable)
 
 
 def _joined(sets: list[list[AnySample]]) -> list[list[AnySample]]:
@@ -85,46 +47,16 @@ def _joined(sets: list[list[AnySample]]) -> list[list[AnySample]]:
     return [joined, *([sample for sample in samples if not isinstance(sample, kinds)] for samples in sets)]
 
 
-def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
-    """A node's old logs hold faults that another log shows to be of an earlier boot."""
-
-    def is_old(event: DeviceEvent) -> bool:
-        booted = [other for other in logs if other is not log and other.has_boot]
-        again = any(
-            (one.address, one.kind, one.code) == (event.address, event.kind, event.code) and not one.before_restart
-            for other in booted
-            for one in other.events
-        )
-        # A boot with no wall time is from the kernel's own buffer, which is always the latest.
-        since = (is_later(other.boot_time, event.time) or (event.time and other.boot_time is None) for other in booted)
-        return event.before_restart or (not again and any(since))
-
-    return replace(log, events=tuple(replace(event, before_restart=is_old(event)) for event in log.events))
-
-
-def _samples_of(reading: Reading, readings: Sequence[Reading]) -> list[AnySample]:
-    """Returns the reading's samples. A kernel log is dated by those others whose lines are labelled like its own."""
-    if not isinstance(reading, KernelReading) or reading.label is None:
-        return reading.samples
-    alike = (other for other in readings if isinstance(other, KernelReading) and other.label == reading.label)
-    logs = [sample for other in alike for sample in other.samples if isinstance(sample, KernelLog)]
-    return [_dated(one, logs) if isinstance(one, KernelLog) else one for one in reading.samples]
-
-
 def rounds(tree: Frame, readings: Sequence[Reading]) -> Iterator[tuple[AnySample, ...]]:
     """A case sees one sample of each type. So the fullest of each are judged together, and then each other in turn."""
-    statistics = [
-        one for reading in readings if isinstance(reading, ethtool.EthtoolReading) for one in reading.statistics
-    ]
-    of_files = [samples for reading in readings for samples in (_samples_of(reading, readings), *reading.repeats)]
-    of_files.append(ethtool.compare(statistics))
+    of_files = [samples for reading in readings for samples in (reading.samples_among(readings), *reading.repeats)]
     sets = _joined(
         [
             [sample for sample in tree.samples if not isinstance(sample, Missing)],
             *([replace(sample, clock=tree.clock) for sample in samples] for samples in of_files),
         ]
     )
-    fullest: dict[str, AnySample] = {probe.yields.__name__: _lacking(probe.yields.__name__) for probe in PROBES}
+    fullest: dict[str, AnySample] = {probe.yields.__name__: _lacking(probe.yields) for probe in PROBES}
     fullest |= {sample.kind: sample for sample in tree.samples if isinstance(sample, Missing)}
     for samples in sorted(sets, key=lambda samples: len(json.encode(samples))):
         fullest |= {type(sample).__name__: sample for sample in samples}
@@ -179,7 +111,7 @@ def settled_only_by(trusted: Answer, answer: Answer) -> Answer:
     )
 
 
-def of_nodes(answers: Sequence[Answer]) -> Answer:
+def of_nodes(answers: Sequence[Answer], across_nodes: Sequence[Verdict]) -> Answer:
     """A case that is unchecked on any of them is unchecked, but a job's log need not be among each node's files."""
     unseen = [{entry.case for entry in answer.unchecked if entry.reason == NO_FILE} for answer in answers]
     seen_by_some = set(OF_JOBS) - set.intersection(*unseen)
@@ -190,4 +122,5 @@ def of_nodes(answers: Sequence[Answer]) -> Answer:
     unchecked = {entry.case for answer in answers for entry in answer.unchecked}
     ruled_out = {case for answer in answers for case in answer.ruled_out} - unchecked
     absent = {case for answer in answers for case in answer.not_applicable} - unchecked
-    return _merged(answers, [verdict for answer in answers for verdict in answer.verdicts], ruled_out, absent)
+    verdicts = [verdict for answer in answers for verdict in answer.verdicts]
+    return _merged(answers, [*verdicts, *across_nodes], ruled_out, absent)

@@ -5,18 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
-from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.offline.file_names import host_in, own_words, series_of
-from stallwatch.probes.files.collectives.nccl_log import NcclLog
-from stallwatch.probes.files.devices.ibstat import Ibstat
+from stallwatch.text import some_of
 from stallwatch.probes.files.host_names import Host, HostNames, is_default_name
 from stallwatch.probes.files.intake.sources import MAX_SOURCES
-from stallwatch.probes.files.intake.walk import Text
-from stallwatch.probes.files.system.kernel_messages import KernelMessages
+from stallwatch.probes.files.intake.walk import FilePart
+from stallwatch.probes.files.reader import BaseReader
 from stallwatch.samples import Frame
-from stallwatch.text import some_of
 
 
 @dataclass
@@ -26,7 +24,7 @@ class Node:
     """Of its trees."""
     tree: str = ""
     configuration: dict[str, str] = field(default_factory=dict)
-    texts: list[Text] = field(default_factory=list)
+    parts: list[FilePart] = field(default_factory=list)
     host: str | None = None
     """The host that its files name, or a set of hosts whose output was the same."""
     label: str | None = None
@@ -35,8 +33,8 @@ class Node:
     """It goes by a name such as `localhost`, which the one host beside it may have had while it booted."""
 
     @property
-    def kinds(self) -> set[str]:
-        return {kind for text in self.texts for kind, _ in text.readings} | ({TREE} if self.frames else set())
+    def readers(self) -> set[type[BaseReader]]:
+        return {reader for part in self.parts for reader in part.readers}
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -59,45 +57,45 @@ def _members(hosts: str) -> tuple[str, ...]:
     return (hosts,)
 
 
-def sort_by_node(texts: Sequence[Text], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
+def sort_by_node(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
     """Returns the nodes that the trees and the texts tell of: first by where they lie, then by the hosts they name."""
     names = HostNames()
-    for name in (*(tree.host for tree in trees), *(text.host for text in texts)):
+    for name in (*(tree.host for tree in trees), *(part.host for part in parts)):
         if name:
             names.host(name)
-    places = _by_place(texts, trees, paths)
+    places = _by_place(parts, trees, paths)
     nodes = [[*_by_host(place, names)] for place in places]
-    kinds = Counter(kind for place in places for kind in place.kinds)
-    if len(places) < 2 or max(kinds.values()) > 1:
+    places_by_reader = Counter(reader for place in places for reader in place.readers)
+    if len(places) < 2 or len(trees) > 1 or any(count > 1 for count in places_by_reader.values()):
         return [node for some in nodes for node in some]
     # Places that repeat no kind of file are parts of one collection.
     first = places[0] if trees else Node(some_of(paths))
-    texts = [replace(text, host=node.host or text.host) for some in nodes for node in some for text in _own_texts(node)]
-    return _by_host(replace(first, texts=texts), names)
+    parts = [replace(part, host=node.host or part.host) for some in nodes for node in some for part in _own_parts(node)]
+    return _by_host(replace(first, parts=parts), names)
 
 
-def _own_texts(node: Node) -> list[Text]:
-    return node.texts if node.host else [text for text in node.texts if not _has_host(text)]
+def _own_parts(node: Node) -> list[FilePart]:
+    return node.parts if node.host else [part for part in node.parts if not _has_host(part)]
 
 
-def _has_host(text: Text) -> bool:
-    return bool(text.host and not is_default_name(text.host))
+def _has_host(part: FilePart) -> bool:
+    return bool(part.host and not is_default_name(part.host))
 
 
-def _is_kernel_log(text: Text) -> bool:
-    return any(kind == KernelMessages.kind for kind, _ in text.readings)
+def _is_kernel_log(part: FilePart) -> bool:
+    return any(reader.shows_boots for reader in part.readers)
 
 
-def _by_place(texts: Sequence[Text], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
+def _by_place(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
     """Puts each file with the tree that it lies in, or else with its folder."""
-    loose: defaultdict[str, list[Text]] = defaultdict(list)
-    for text in texts:
-        around = (node for node in trees if node.tree == "." or text.name.startswith(f"{node.tree}/"))
+    loose: defaultdict[str, list[FilePart]] = defaultdict(list)
+    for part in parts:
+        around = (node for node in trees if node.tree == "." or part.name.startswith(f"{node.tree}/"))
         node = max(around, key=lambda node: len(node.tree), default=None)
         # A report that holds a node's GPUs and more is a place by itself.
-        is_report = len(text.readings) > 2 and any(kind == "nvidia-smi -q" for kind, _ in text.readings)
-        (node.texts if node else loose[text.name if is_report else text.place]).append(text)
-    return [*trees, *(Node(place or some_of(paths), texts=some) for place, some in loose.items())]
+        is_report = len(part.readings) > 2 and any(reader.marks_node_report for reader in part.readers)
+        (node.parts if node else loose[part.name if is_report else part.place]).append(part)
+    return [*trees, *(Node(place or some_of(paths), parts=some) for place, some in loose.items())]
 
 
 class _Unnamed(NamedTuple):
@@ -117,46 +115,46 @@ class _Machines:
     def __init__(self, place: Node, names: HostNames) -> None:
         self._names, self._is_tree = names, bool(place.frames)
         self.own = names.host(place.host) if place.host and not is_default_name(place.host) else None
-        self.hosts = {names.host(text.host or "") for text in place.texts if _has_host(text)}
+        self.hosts = {names.host(part.host or "") for part in place.parts if _has_host(part)}
         self.hosts |= {self.own} if self.own else set()
         short_names = {host: host.name.partition(".")[0].lower() for host in self.hosts}
         self._by_short_name = {name: host for host, name in short_names.items() if not host.has_namesake}
-        logs = [text for text in place.texts if _is_kernel_log(text)]
-        self._logs_in_file = Counter(text.name for text in logs)
-        self._log_names = set() if self._is_tree else {own_words(text.name) for text in logs if not _has_host(text)}
+        logs = [part for part in place.parts if _is_kernel_log(part)]
+        self._logs_in_file = Counter(part.name for part in logs)
+        self._log_names = set() if self._is_tree else {own_words(part.name) for part in logs if not _has_host(part)}
         numbered = (name for name in (*short_names.values(), *self._log_names) if re.fullmatch(r"[a-z].*\d", name))
         self._series = set(map(series_of, numbered))
-        self._files_name_hosts = any(own_words(text.name) in self._by_short_name for text in logs)
+        self._files_name_hosts = any(own_words(part.name) in self._by_short_name for part in logs)
 
-    def of(self, text: Text) -> Host | _Unnamed | None:
+    def of(self, part: FilePart) -> Host | _Unnamed | None:
         """Returns None if nothing tells the text from those beside it."""
-        if _has_host(text):
-            return self._names.host(text.host or "")
-        default_name = "" if self._is_tree and not self.own else (text.host or "").partition(".")[0].lower()
-        if text.label:
-            return _Unnamed(text.label, default_name)
-        if _is_kernel_log(text) and self._logs_in_file[text.name] > 1 and not default_name:
-            return _Unnamed(part_of=text.name)
+        if _has_host(part):
+            return self._names.host(part.host or "")
+        default_name = "" if self._is_tree and not self.own else (part.host or "").partition(".")[0].lower()
+        if part.label:
+            return _Unnamed(part.label, default_name)
+        if _is_kernel_log(part) and self._logs_in_file[part.name] > 1 and not default_name:
+            return _Unnamed(part_of=part.name)
         in_name = (
-            host_in(text.name, self._by_short_name, self._series)
-            or self._telling_words(text)
-            or host_in(text.name.rpartition("/")[0], self._by_short_name, self._series)
+            host_in(part.name, self._by_short_name, self._series)
+            or self._telling_words(part)
+            or host_in(part.name.rpartition("/")[0], self._by_short_name, self._series)
         )
         if in_name in self._by_short_name and not default_name:
             return self._by_short_name[in_name]
         return _Unnamed(in_name, default_name) if in_name or default_name else None
 
-    def _telling_words(self, text: Text) -> str:
+    def _telling_words(self, part: FilePart) -> str:
         """Returns the words of a file's name, if they may tell its machine from another."""
-        words = own_words(text.name)
+        words = own_words(part.name)
         if self._is_tree:
             return ""
         if words.isdecimal():  # it numbers the hosts, or else the files
             are_numbered = len(self._log_names) > 1 or any(re.search(r"\d", name) for name in self._by_short_name)
-            return words if are_numbered and _is_kernel_log(text) else ""
+            return words if are_numbered and _is_kernel_log(part) else ""
         # A boot can make a fault seem over, and so can a query that lists the GPU.
-        is_query = any(kind.startswith("nvidia-smi") for kind, _ in text.readings)
-        can_end_fault = _is_kernel_log(text) or (is_query and self._files_name_hosts)
+        is_query = any(reader.lists_gpus for reader in part.readers)
+        can_end_fault = _is_kernel_log(part) or (is_query and self._files_name_hosts)
         return words if can_end_fault or words in self._log_names else ""
 
 
@@ -167,35 +165,38 @@ def _by_host(place: Node, names: HostNames) -> list[Node]:
     what it shows by itself is not laid to that host.
     """
     machines = _Machines(place, names)
-    own, sources = machines.own, list(map(machines.of, place.texts))
+    own, sources = machines.own, list(map(machines.of, place.parts))
     only_host = own or (next(iter(machines.hosts)) if len(machines.hosts) == 1 else None)
-    texts = [
-        replace(text, is_host_presumed=True) if only_host and not (source or own) else text
-        for text, source in zip(place.texts, sources, strict=True)
+    parts = [
+        replace(part, is_host_presumed=True) if only_host and not (source or own) else part
+        for part, source in zip(place.parts, sources, strict=True)
     ]
     # A kernel log under its usual name is another machine's than one that is named after something.
-    has_plain_log = any(not source and _is_kernel_log(text) for text, source in zip(texts, sources, strict=True))
+    has_plain_log = any(not source and _is_kernel_log(part) for part, source in zip(parts, sources, strict=True))
     has_other_log = any(isinstance(source, _Unnamed) and (source.label or source.part_of) for source in sources)
     distinct: set[Host | _Unnamed | None] = {source for source in sources if source}
     if place.frames or (has_plain_log and has_other_log):
         distinct.add(only_host)
-    if len(distinct) < 2 and not any(text.label and not text.host for text in texts):
-        return [replace(place, texts=texts, host=only_host.name if only_host else None)]
-    texts_of: defaultdict[Host | _Unnamed | None, list[Text]] = defaultdict(list)
-    for text, source in zip(texts, sources, strict=True):
-        texts_of[source or only_host].append(text)
-    rest = replace(place, texts=texts_of.pop(own, []), host=own.name if own else None)
-    others = [_node_of(source, some, bool(only_host)) for source, some in texts_of.items() if source]
-    if NcclLog.kind in rest.kinds:  # whether the job's hosts have RDMA is shown by any of them
-        rest.texts += [text for node in others for text in node.texts if set(dict(text.readings)) == {Ibstat.kind}][:1]
-    return [rest, *others] if rest.texts or rest.frames else others
+    if len(distinct) < 2 and not any(part.label and not part.host for part in parts):
+        return [replace(place, parts=parts, host=only_host.name if only_host else None)]
+    parts_of: defaultdict[Host | _Unnamed | None, list[FilePart]] = defaultdict(list)
+    for part, source in zip(parts, sources, strict=True):
+        parts_of[source or only_host].append(part)
+    rest = replace(place, parts=parts_of.pop(own, []), host=own.name if own else None)
+    others = [_node_of(source, some, bool(only_host)) for source, some in parts_of.items() if source]
+    for reader in rest.readers:
+        shared = (
+            part for node in others for part in node.parts if {one.shared_with for one in part.readers} == {reader}
+        )
+        rest.parts += islice(shared, 1)
+    return [rest, *others] if rest.parts or rest.frames else others
 
 
-def _node_of(source: Host | _Unnamed, texts: list[Text], is_beside_one_host: bool) -> Node:
+def _node_of(source: Host | _Unnamed, parts: list[FilePart], is_beside_one_host: bool) -> Node:
     if isinstance(source, Host):
-        return Node(source.name, texts=texts, host=source.name)
+        return Node(source.name, parts=parts, host=source.name)
     # A file's name is shown whole, so that nobody takes a word of it for a host.
-    file_name = texts[0].name.rpartition("/")[2] if source.label else ""
-    label = texts[0].label or " in ".join(filter(None, (source.default_name, file_name))) or None
-    may_be_early_boot = is_beside_one_host and bool(source.default_name) and all(map(_is_kernel_log, texts))
-    return Node(label or texts[0].name, texts=texts, label=label, may_be_early_boot=may_be_early_boot)
+    file_name = parts[0].name.rpartition("/")[2] if source.label else ""
+    label = parts[0].label or " in ".join(filter(None, (source.default_name, file_name))) or None
+    may_be_early_boot = is_beside_one_host and bool(source.default_name) and all(map(_is_kernel_log, parts))
+    return Node(label or parts[0].name, parts=parts, label=label, may_be_early_boot=may_be_early_boot)

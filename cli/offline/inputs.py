@@ -12,9 +12,8 @@ from stallwatch.cli.offline.answers import MAX_BYTES, MalformedAnswer, NoAnswer,
 from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
 from stallwatch.daemon.history.reader import is_history
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.intake.walk import UNKNOWN, Found, Text, walk
-from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS, PerfStacks
-from stallwatch.probes.files.reader import Reading
+from stallwatch.probes.files.intake.walk import UNKNOWN, FilePart, Found, walk
+from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
 from stallwatch.probes.files.registry import READERS
 from stallwatch.schema.verdicts import Answer, Skipped
 from stallwatch.util.profiles import Folded
@@ -22,8 +21,8 @@ from stallwatch.util.profiles import Folded
 
 def _profile(found: Sequence[Found], pids: Collection[int] = ()) -> tuple[Folded, str] | None:
     """Of the files whose unit is the first one's."""
-    texts = (one for one in found if isinstance(one, Text))
-    readings: list[Reading] = [reading for one in texts for kind, reading in one.readings if kind == PerfStacks.kind]
+    parts = (one for one in found if isinstance(one, FilePart))
+    readings = [reading for one in parts for reader, reading in one.readings if reader in STACK_READERS]
     if not readings:
         return None
     unit, folded = readings[0].facts["unit"], Counter[str]()
@@ -57,21 +56,21 @@ def _saved_answer(path: str) -> Answer | None:
 
 
 def _without_stacks(one: Found) -> Found:
-    if not isinstance(one, Text):
+    if not isinstance(one, FilePart):
         return one
-    readings = [(kind, reading) for kind, reading in one.readings if kind != PerfStacks.kind]
+    readings = [(reader, reading) for reader, reading in one.readings if reader not in STACK_READERS]
     return replace(one, readings=readings) if readings else Skipped(one.name, "no case judges the samples of its event")
 
 
-def read_inputs(paths: Sequence[str], question: AnalyzeOptions) -> Excerpt:
-    jobs = question.job_ids
+def read_inputs(paths: Sequence[str], options: AnalyzeOptions) -> Excerpt:
+    jobs = options.job_ids
     if len(paths) == 1 and is_history(Path(paths[0])):
-        return read_excerpt(Path(paths[0]), question.within, jobs, profiles=True)
+        return read_excerpt(Path(paths[0]), options.within, jobs, profiles=True)
     if len(paths) == 1 and (answer := _saved_answer(paths[0])):
-        if question.within or jobs:
+        if options.within or jobs:
             raise StallwatchError(f"{paths[0]}: a saved answer has no times or jobs to choose from")
         return Excerpt(answer)
     found = list(walk(paths, (*READERS, *STACK_READERS)))
-    answer = analyze_found(paths, list(map(_without_stacks, found)), question)
+    answer = analyze_found(paths, list(map(_without_stacks, found)), options)
     profile = _profile(found)
     return Excerpt(answer, on_cpu=profile[0], unit=profile[1]) if profile else Excerpt(answer)

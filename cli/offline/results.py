@@ -18,7 +18,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.probes.files.collectives.nccl_tests import NcclTests
 from stallwatch.probes.files.intake import text
 from stallwatch.probes.files.intake.streams import Stream
-from stallwatch.probes.files.intake.walk import UNKNOWN, Found, Text, walk
+from stallwatch.probes.files.intake.walk import UNKNOWN, FilePart, Found, walk
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
 from stallwatch.probes.files.results.nccl import NcclResults
@@ -59,9 +59,11 @@ def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
         if isinstance(one, Skipped) and (len(found) == 1 or "cannot be read" in one.reason) and one.reason != UNKNOWN:
             raise StallwatchError(f"{name if len(found) == 1 else one.path}: {one.reason}")
         readings = (
-            [reading for _, reading in one.readings if isinstance(reading, Results)] if isinstance(one, Text) else []
+            [reading for _, reading in one.readings if isinstance(reading, Results)]
+            if isinstance(one, FilePart)
+            else []
         )
-        if isinstance(one, Text) and one.is_wrapped and readings:
+        if isinstance(one, FilePart) and one.is_wrapped and readings:
             raise StallwatchError(f"{name}: {WRAPPED}")
         if failures := [why for reading in readings for why in reading.failures]:
             raise StallwatchError(f"{name}: {failures[0]}")

@@ -4,11 +4,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from stallwatch.samples import AnySample
 
-HEAD_CHARS = 1 << 16
+HEAD_CHARS = HEAD_BYTES = 1 << 16
 MAX_DUMP_CHARS, MAX_DUMP_LINES = 32 << 20, 1_000_000
 MAX_LINE_CHARS = 2000
 MAX_REPEATS = 4096
@@ -88,16 +88,88 @@ class Reading:
     """Those of the command's further runs in the file, on this node or on others."""
     stacks: dict[tuple[int, int, str], int] = field(default_factory=dict)
     """For a flame graph: weights by PID, thread and folded stack."""
+    records: list[object] = field(default_factory=list)
+    """What no case reads, but a step that compares nodes and ranks does: see `cli/offline/cross_node.py`."""
+
+    def samples_among(self, readings: "Sequence[Reading]") -> list[AnySample]:
+        """Returns its samples, given all the readings of its node. A subclass overrides it to use other files too."""
+        return self.samples
 
 
 def known(**facts: float | str | None) -> dict[str, float | str]:
     return {name: value for name, value in facts.items() if value is not None and value != ""}
 
 
-class Reader(ABC):
-    """For a log: it keeps a summary of bounded size, and leaves the scanning of a block to `str` and `re`."""
+class Hint(NamedTuple):
+    """Describes how the cases' hints and remedies ask for one kind of file, so that none asks for a file at hand."""
+
+    noun: str
+    """What a sentence calls such a file."""
+    asked_by: str
+    """A pattern that matches where a hint asks for it."""
+    requirement: str
+    """What a file that falls short would need."""
+    in_remedy: str = ""
+    """A pattern that matches the command that makes it, where a remedy has one."""
+    short_command: str = ""
+    """How to ask for it, where a hint names it beside a kind that was given."""
+    order: int = 0
+    """Its place in a sentence that names several kinds. Equal ones keep the order of the registry."""
+
+
+class BaseReader:
+    """Declares all that `analyze` knows about one kind of file. Subclass `Reader` or `ByteReader`, not this."""
 
     kind: ClassVar[str]
+    """The name that users see. Nothing in `cli/offline` decides by it."""
+    command: ClassVar[str] = ""
+    """How to collect such a file, as it reads after "the output of"."""
+    source_of: ClassVar[type[AnySample] | None] = None
+    """Where a case lacks a sample of this type, its hint asks for `command`."""
+    hint: ClassVar[Hint | None] = None
+    priority: ClassVar[int | None] = None
+    """If no file shows a cause, `analyze` asks for the missing kind with the lowest number. None is never asked for."""
+    follow_up: ClassVar["type[BaseReader] | None"] = None
+    """The kind that adds most to this one. It is asked for before those that have a `priority`."""
+    needs_live_check: ClassVar[bool] = False
+    """What adds most to this kind is a check on the node itself."""
+    shows_boots: ClassVar[bool] = False
+    """It is a kernel log. A boot in it makes earlier faults seem over, so two machines' logs must stay apart."""
+    lists_gpus: ClassVar[bool] = False
+    """It lists a node's GPUs, which can also make a fault seem over."""
+    marks_node_report: ClassVar[bool] = False
+    """A file that holds this kind and two others is a whole node's report, apart from the files beside it."""
+    shared_with: ClassVar["type[BaseReader] | None"] = None
+    """A job's log of that kind is judged with one file of this kind, from any of the hosts."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @classmethod
+    def needs_another_run(cls, readings: Sequence[Reading]) -> bool:
+        """Returns whether these readings, which are all of this kind, show nothing until `command` is run again."""
+        return False
+
+
+class ByteReader(BaseReader, ABC):
+    """Reads a file's bytes as a stream of any size, after decompression and before any decoding or cleaning.
+
+    The first one in the registry that recognizes a file gets it, and no other reader sees that file.
+    """
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, head: bytes) -> bool:
+        """Returns whether a file that begins with these bytes, at most `HEAD_BYTES` of them, is of this kind."""
+
+    @abstractmethod
+    def read(self, file: BinaryIO) -> Reading:
+        """Reads the file, which cannot seek, from its first byte. Raises `ValueError` with the reason if it is bad."""
+
+
+class Reader(BaseReader, ABC):
+    """Reads a log block by block. It keeps a summary of bounded size, and leaves the scanning to `str` and `re`."""
+
     marks: ClassVar[tuple[str, ...]] = ()
     """It is fed the blocks that hold one of these."""
     words: ClassVar[tuple[str, ...]] = ()
@@ -112,7 +184,7 @@ class Reader(ABC):
     """It tells of one node, so each host in a file gets a reader of its own."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        super().__init__(name)
         self.claimed = self._has_seen_head = False
 
     @property

@@ -15,12 +15,12 @@ from stallwatch.probes.files.procfs.mdstat import Mdstat
 from stallwatch.probes.files.profiles.folded import Folded
 from stallwatch.probes.files.profiles.perf_report import PerfReport
 from stallwatch.probes.files.profiles.perf_script import PerfScript
-from stallwatch.probes.files.reader import Reader
+from stallwatch.probes.files.reader import BaseReader
 from stallwatch.probes.files.system.kernel_messages import KernelMessages
 from stallwatch.probes.files.system.lspci import Lspci
 from stallwatch.probes.files.system.turbostat import Turbostat
 
-READERS: tuple[type[Reader], ...] = (
+READERS: tuple[type[BaseReader], ...] = (
     KernelMessages,
     NcclLog,
     NcclTests,

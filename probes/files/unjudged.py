@@ -3,11 +3,12 @@
 import re
 
 from stallwatch.probes.files.procfs.mountstats import parse_llite
-from stallwatch.probes.files.reader import Block, CommandOutputReader, Reader, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Reader, Reading
 
 
 class Iostat(CommandOutputReader):
     kind = "iostat -x"
+    needs_live_check = True
     marks = ("rrqm/s",)
     start = re.compile(r"Device:? +[^\n]{0,200}rrqm/s")
 
@@ -24,6 +25,7 @@ class Iostat(CommandOutputReader):
 
 class Mountstats(CommandOutputReader):
     kind = "mountstats"
+    needs_live_check = True
     marks = (" with fstype ",)
     start = re.compile(r"device \S+ mounted on \S+ with fstype ")
 
@@ -33,6 +35,7 @@ class Mountstats(CommandOutputReader):
 
 class LustreStats(CommandOutputReader):
     kind = "Lustre statistics"
+    needs_live_check = True
     marks = (" samples [bytes]",)
     start = re.compile(r"snapshot_time +\d|\b\w{1,64} +\d+ samples \[")
 
@@ -43,6 +46,7 @@ class LustreStats(CommandOutputReader):
 
 class SmiTopology(CommandOutputReader):
     kind = "nvidia-smi topo -m"
+    lists_gpus = True
     marks = ("CPU Affinity",)
     start = re.compile(r"GPU0\s[^\n]{0,2000}CPU Affinity")
 
@@ -53,6 +57,7 @@ class SmiTopology(CommandOutputReader):
 
 class SmiTable(CommandOutputReader):
     kind = "nvidia-smi's table"
+    lists_gpus = True
     marks = ("| NVIDIA-SMI ",)
     start = re.compile(r"\| NVIDIA-SMI ")
 
@@ -65,6 +70,7 @@ class BugReport(Reader):
     """The frame of nvidia-bug-report.log, whose sections have readers of their own."""
 
     kind = "nvidia-bug-report"
+    hint = Hint("bug report", "nvidia-bug-report", "it has to be whole", r"nvidia-bug-report\.sh")
     marks = ("Start of NVIDIA bug report", "nvidia-bug-report.sh Version:")
     start = re.compile("|".join(marks))
     of_node = True

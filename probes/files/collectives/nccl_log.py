@@ -9,7 +9,7 @@ from itertools import starmap
 from msgspec.structs import replace
 
 from stallwatch.probes.files.collectives.nccl_hosts import HostLog, by_host
-from stallwatch.probes.files.reader import Block, Reader, Reading, known
+from stallwatch.probes.files.reader import Block, Hint, Reader, Reading, known
 from stallwatch.samples.environment import SourcedValue, Views
 
 MAX_NAMES, MAX_HOSTS, MAX_SETTINGS = 4096, 50_000, 256
@@ -70,6 +70,14 @@ def _host_in(line_start: str) -> str:
 
 class NcclLog(Reader):
     kind = "NCCL log"
+    command = "the job, run with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH`"
+    source_of = Views
+    hint = Hint(
+        "NCCL log",
+        r"NCCL_DEBUG=INFO|a job's NCCL log",
+        "it has to be whole, from all ranks, and at level INFO with NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH",
+    )
+    priority = 4
     marks = ("NCCL INFO", "NCCL WARN")
     words = (
         "] via NET/",

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from stallwatch.probes.files.collectives.nccl_log import NcclLog
 from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known
 
 MAX_RUNS, MAX_ROWS, MAX_HOSTS = 64, 1024, 4096
@@ -34,6 +35,7 @@ class Run:
 
 class NcclTests(Reader):
     kind = "nccl-tests"
+    follow_up = NcclLog
     marks = ("# nThread ", " busbw ")
     start = re.compile(r"# (?:nThread | +size +count )")
 

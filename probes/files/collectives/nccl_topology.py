@@ -2,6 +2,7 @@
 
 import re
 
+from stallwatch.probes.files.collectives.nccl_log import NcclLog
 from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.probes.sandbox.topology_xml import outline
 from stallwatch.samples.environment import TopologyFile, Views
@@ -9,6 +10,7 @@ from stallwatch.samples.environment import TopologyFile, Views
 
 class NcclTopology(CommandOutputReader):
     kind = "NCCL topology"
+    follow_up = NcclLog
     marks = ("<system version=",)
     start = re.compile(r'<system version="')
 

@@ -2,7 +2,7 @@
 
 import re
 
-from stallwatch.probes.files.reader import Block, CommandOutputReader, Reader, Reading, known
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Reader, Reading, known
 from stallwatch.samples.environment import CuFile, SourcedValue, Views
 
 _PHRASES = {
@@ -17,6 +17,13 @@ _SWITCH = re.compile(r'"(allow_compat_mode|force_compat_mode|use_pci_p2pdma)"\s*
 
 class CufileLog(Reader):
     kind = "cufile.log"
+    command = "`cat cufile.log`, in the job's working directory"
+    hint = Hint(
+        "cuFile log",
+        r"cufile\.log",
+        "it has to be at level INFO, which cufile.json sets",
+        short_command="`cat cufile.log`",
+    )
     marks = (" compatible ",)
     words = tuple(phrase for phrases in _PHRASES.values() for phrase in phrases)
     shape = re.compile(r"\[pid=\d+ tid=\d+\] +[A-Z]{4,6} ")
@@ -77,6 +84,7 @@ def switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
 
 class CufileJson(CommandOutputReader):
     kind = "cufile.json"
+    follow_up = CufileLog
     marks = ('_compat_mode"', '"max_direct_io_size_kb"')
     start = re.compile(r'\{\s*\n|"\w+_compat_mode"|"max_direct_io_size_kb"')
 
@@ -92,6 +100,8 @@ class CufileJson(CommandOutputReader):
 
 class GdsCheck(CommandOutputReader):
     kind = "gdscheck"
+    hint = Hint("GDS check", r"gdscheck", "it has to be whole", r"[\w/]*gdscheck -p", short_command="`gdscheck -p`")
+    follow_up = CufileLog
     marks = ("DRIVER CONFIGURATION:", "GDS release version")
     start = re.compile(r"GDS release version|DRIVER CONFIGURATION:")
 

@@ -1,7 +1,7 @@
 """A NIC driver's statistics, as `ethtool -S` prints them. Totals show nothing; two readings show what rose."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stallwatch.probes.counters import Counters
@@ -46,11 +46,22 @@ class Statistics:
 class EthtoolReading(Reading):
     statistics: list[Statistics] = field(default_factory=list)
 
+    def samples_among(self, readings: Sequence[Reading]) -> list[AnySample]:
+        """Compares the runs in all of the node's files. Only the last file gives the samples, so they come once."""
+        alike = [one for one in readings if isinstance(one, EthtoolReading)]
+        return _compare([run for one in alike for run in one.statistics]) if self is alike[-1] else []
+
 
 class Ethtool(CommandOutputReader):
     kind = "ethtool -S"
+    command = "`ethtool -S NIC` twice, some seconds apart under load"
+    source_of = Rdma
     marks = ("NIC statistics:", "_pause_ctrl_phy: ")
     start = re.compile(r"ethtool +(?:-S|--statistics) |NIC statistics:|\b[rt]x_\w+: \d+ *\n")
+
+    @classmethod
+    def needs_another_run(cls, readings: Sequence[Reading]) -> bool:
+        return sum(len(one.statistics) for one in readings if isinstance(one, EthtoolReading)) == 1
 
     def parse(self) -> Reading | None:
         readings: list[Statistics] = []
@@ -70,7 +81,7 @@ class Ethtool(CommandOutputReader):
         return EthtoolReading(facts, statistics=readings) if readings else None
 
 
-def compare(readings: list[Statistics]) -> list[AnySample]:
+def _compare(readings: list[Statistics]) -> list[AnySample]:
     """The first and the last reading of each NIC that carries RDMA."""
     ports, nics = [], []
     for name in dict.fromkeys(one.name for one in readings):

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from stallwatch.probes.files.reader import CommandOutputReader, Reading
+from stallwatch.probes.files.collectives.nccl_log import NcclLog
+from stallwatch.probes.files.reader import CommandOutputReader, Hint, Reading
 from stallwatch.samples import Rdma, RdmaPort
 
 _ADAPTERS = {"MT4131": 0x1023, "MT4133": 0x1025}
@@ -11,6 +12,9 @@ _ADAPTERS = {"MT4131": 0x1023, "MT4133": 0x1025}
 
 class Ibstat(CommandOutputReader):
     kind = "ibstat"
+    hint = Hint("list of RDMA ports", r"`ibstat`", "it has to show an active port of one of the job's hosts")
+    follow_up = NcclLog
+    shared_with = NcclLog  # any of a job's hosts shows whether they have RDMA
     marks = ("CA type: ",)
     start = re.compile(r"CA '\w+'")
 

@@ -6,7 +6,7 @@ The keys are picked out by themselves, since a JSON parser would refuse a prompt
 import re
 from itertools import islice
 
-from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Hint, Reading, known
 from stallwatch.samples import Drive, Drives, Smart
 
 ZERO_C_IN_K = 273
@@ -28,6 +28,10 @@ _NUMBERS = {
 
 class NvmeSmart(CommandOutputReader):
     kind = "NVMe SMART log"
+    command = "`sudo smartctl -j -a /dev/nvme0`"
+    source_of = Drives
+    hint = Hint("SMART log", r"smartctl", "it has to be whole")
+    needs_live_check = True
     marks = ('"critical_warning"',)
     start = re.compile(r'\{\s*"|"critical_warning"')
 

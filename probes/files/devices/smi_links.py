@@ -12,6 +12,7 @@ _LINK = re.compile(r"Link (\d{1,3}): (?:\d[\d.]* GB/s|(<inactive>))")
 
 class NvlinkStatus(CommandOutputReader):
     kind = "nvidia-smi nvlink --status"
+    lists_gpus = True
     marks = ("(UUID: GPU-",)
     start = re.compile(_CARD)
 

@@ -1,13 +1,14 @@
 """`nvidia-smi -q`, as text or as XML."""
 
 import re
-from collections.abc import Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
 
 from stallwatch.probes.devices.pci_identity import full_address
-from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Reading, known
+from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Hint, Reading, known
 from stallwatch.samples.devices import Gpu, Gpus, speed_of
 from stallwatch.text import some_of
 
@@ -166,11 +167,25 @@ class _Card:
 
 
 class _Query(CommandOutputReader):
-    def _read(self, rows: Iterable[Row]) -> Reading | None:
+    command = "`nvidia-smi -q`, while the job runs"
+    source_of = Gpus
+    hint = Hint(
+        "GPU query",
+        r"`nvidia-smi -q`",
+        "it has to be whole, and taken on the host while the job runs",
+        short_command="`nvidia-smi -q`",
+    )
+    priority = 1
+    lists_gpus = True
+
+    @abstractmethod
+    def _rows(self) -> Iterator[Row]: ...
+
+    def parse(self) -> Reading | None:
         runs: list[dict[str, _Card]] = [{}]
         card, driver, attached = None, "", 0
         versions: dict[str, set[str]] = {"cuda_version": set(), "vbios_version": set()}
-        for number, section, key, value in rows:
+        for number, section, key, value in self._rows():
             if section == "gpu" and key == "" and (address := full_address(value)):
                 runs += [{}] if address in runs[-1] else []
                 if len(runs) > MAX_REPEATS:
@@ -199,14 +214,12 @@ class _Query(CommandOutputReader):
 
 class SmiText(_Query):
     kind = "nvidia-smi -q"
+    marks_node_report = True
     marks = ("NVSMI LOG", "Product Name", "GPU Link Info", "GPU 0000000", "Unable to determine the device handle")
     start = re.compile(
         r"={3,40}NVSMI LOG|Driver Version\s*: |GPU [0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d *\n"
         r"|Unable to determine the device handle"
     )
-
-    def parse(self) -> Reading | None:
-        return self._read(self._rows())
 
     def _rows(self) -> Iterator[Row]:
         """A pasted file may have lost its indentation, so a section lasts until the next."""
@@ -232,9 +245,6 @@ class SmiXml(_Query):
     start = re.compile(r'<\?xml |<nvidia_smi_log>|<gpu id="')
     # An XML parser would refuse a file that is cut off, or has a prompt above it.
     _TAG: ClassVar = re.compile(r'<(/?)(\w{1,64})(?: id="([^"]{1,32})")?>(?:([^<]{1,200})</\2>)?')
-
-    def parse(self) -> Reading | None:
-        return self._read(self._rows())
 
     def _rows(self) -> Iterator[Row]:
         path = [""]

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from stallwatch.probes.files.reader import Block
+from stallwatch.probes.files.reader import Block, Reader
 from stallwatch.probes.files.registry import READERS
 
 # How `cat -v`, rsyslog and web pages spell an escape, a carriage return, a tab and an angle bracket.
@@ -18,7 +18,8 @@ PADDED = (" \n", "  \n", "\t \n", "\t\n")
 
 @cache
 def _searcher() -> tuple[list[str], BytesAhoCorasick]:
-    words = sorted({*SPELLED, *PADDED, *(word for reader in READERS for word in (*reader.marks, *reader.words))})
+    readers = [reader for reader in READERS if issubclass(reader, Reader)]
+    words = sorted({*SPELLED, *PADDED, *(word for reader in readers for word in (*reader.marks, *reader.words))})
     return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
 
 

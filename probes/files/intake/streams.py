@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import tarfile
@@ -104,6 +105,21 @@ class Stream:
         return self.pulled - (len(self._buffer) - self._at)
 
 
+class RawFile(io.RawIOBase):
+    """Presents a `Stream` as a file, for `io.BufferedReader` and the libraries that parse from one."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), CHUNK_BYTES))
+        buffer[: len(data)] = data
+        return len(data)
+
+
 class _Lzma:
     """`lzma.LZMAFile` has no limit on memory."""
 
@@ -134,7 +150,8 @@ def from_zip_lzma(stream: Stream, size_bytes: int | None) -> Stream:
 
 def decompressed(stream: Stream) -> Stream | None:
     """None if it is not compressed."""
-    head, source = stream.peek(6), _as_file(stream)
+    head = stream.peek(6)
+    source: Any = stream  # the libraries call only `read`, whatever their annotations ask for
     if head.startswith(b"\x1f\x8b"):
         return Stream(gzip.GzipFile(fileobj=source).read1)
     if head.startswith(b"BZh") and head[4:] == b"1A":
@@ -144,8 +161,3 @@ def decompressed(stream: Stream) -> Stream | None:
     if _ZSTD.match(head):
         return Stream(zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True).read1)
     return None
-
-
-def _as_file(stream: Stream) -> Any:
-    """The libraries call only `read`, whatever their annotations ask for."""
-    return stream

@@ -1,16 +1,17 @@
 """Turns a file as people save it into clean blocks of lines, and shows those of each host to the readers."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+import webencodings
 
 from stallwatch.probes.files.intake.lines import Lines
 from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
 from stallwatch.probes.files.intake.terminal import Controls
 from stallwatch.probes.files.intake.unwrap import Unwrapper
-from stallwatch.probes.files.reader import MAX_DUMP_CHARS, Block, CommandOutputReader, Reader, Reading
+from stallwatch.probes.files.reader import MAX_DUMP_CHARS, BaseReader, Block, CommandOutputReader, Reader, Reading
 from stallwatch.text import size, some_of
 
 SNIFF_BYTES = 4096
@@ -49,11 +50,11 @@ def _plain(text: str) -> str:
 
 
 def _pieces(stream: Stream) -> Iterator[Lines]:
-    wide = stream.peek(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    decoder, rest, line = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("replace"), "", 1
+    decoder, rest, line = webencodings.IncrementalDecoder("utf-8"), "", 1
     while True:
         data = stream.read(CHUNK_BYTES)
-        text, last = rest + decoder.decode(data), not stream.peek(1)
+        last = not stream.peek(1)
+        text = rest + decoder.decode(data, final=last)
         end = len(text) if last else text.rfind("\n") + 1 or len(text)
         text, rest = _plain(text[:end]), text[end:]
         next_line = line + text.count("\n")
@@ -72,7 +73,7 @@ def blocks(stream: Stream) -> Iterator[Block]:
 class Part:
     """What the readers made of the lines of one host, or of a whole file."""
 
-    readings: list[tuple[str, Reading]]
+    readings: list[tuple[type[BaseReader], Reading]]
     """With the kind of each."""
     host: str | None = None
     label: str | None = None
@@ -110,7 +111,7 @@ class _Readers:
         for reader in wanting:
             reader.feed(block)
         self._fed.update(wanting)
-        return len(block.text) * any(isinstance(reader, CommandOutputReader) for reader in wanting)
+        return len(block.text) if any(isinstance(reader, CommandOutputReader) for reader in wanting) else 0
 
     @property
     def cut_short(self) -> list[str]:
@@ -119,12 +120,13 @@ class _Readers:
             reader.kind for reader in self._readers if isinstance(reader, CommandOutputReader) and reader.is_cut_short
         ]
 
-    def finish(self) -> list[tuple[str, Reading]]:
-        return [(one.kind, reading) for one in self._readers if one in self._fed and (reading := one.finish())]
+    def finish(self) -> list[tuple[type[BaseReader], Reading]]:
+        return [(type(one), reading) for one in self._readers if one in self._fed and (reading := one.finish())]
 
 
-def read_text(name: str, stream: Stream, kinds: Sequence[type[Reader]]) -> Contents:
+def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) -> Contents:
     """Reads a file with readers of these kinds. Those that tell of a node see each host's lines by themselves."""
+    kinds = [kind for kind in readers if issubclass(kind, Reader)]
     unwrapper, sources = Unwrapper(kinds), Sources()
     node_kinds = [kind for kind in kinds if kind.of_node]
     node_marks = {mark for kind in node_kinds for mark in kind.marks}
@@ -140,12 +142,11 @@ def read_text(name: str, stream: Stream, kinds: Sequence[type[Reader]]) -> Conte
                 block = own.block(names_host=source.names_host)
                 held_chars += of_source[source].feed(block, with_dumps=held_chars < MAX_HELD_CHARS)
     names = sources.names()
-    parts = [Part(readers.finish(), *names[source]) for source, readers in of_source.items()]
+    parts = [Part(its.finish(), *names[source]) for source, its in of_source.items()]
     if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
         parts = read
     if len(parts) == 1:
-        order = [kind.kind for kind in kinds]
-        readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: order.index(reading[0]))
+        readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: readers.index(reading[0]))
         parts = [Part(readings, parts[0].host if parts[0].readings else None)]
     else:
         parts.insert(0, Part(of_file.finish()))
@@ -156,6 +157,6 @@ def read_text(name: str, stream: Stream, kinds: Sequence[type[Reader]]) -> Conte
         contents.unread = f"only the lines of its first {MAX_SOURCES:,} hosts or ranks were read"
     elif held_chars >= MAX_HELD_CHARS:
         contents.unread = f"only the first {size(MAX_HELD_CHARS)} of its hosts' command output were read"
-    elif cut_short := {kind for readers in of_source.values() for kind in readers.cut_short}:
+    elif cut_short := {kind for its in of_source.values() for kind in its.cut_short}:
         contents.unread = f"only the first {size(MAX_DUMP_CHARS)} or million lines were read of: {some_of(cut_short)}"
     return contents

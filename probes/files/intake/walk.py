@@ -1,5 +1,6 @@
 """Goes through the given paths, into folders and archives, and tells what each thing in them is."""
 
+import io
 import os
 import stat
 import sys
@@ -11,9 +12,8 @@ from typing import IO
 from stallwatch.errors import reason
 from stallwatch.probes.files.intake import archives, streams, text
 from stallwatch.probes.files.intake.memory_tree import MemoryTree, is_of_a_tree, tree_start
-from stallwatch.probes.files.intake.streams import ReadLimit, Refused, Stream
-from stallwatch.probes.files.reader import Reader, Reading
-from stallwatch.probes.files.registry import READERS
+from stallwatch.probes.files.intake.streams import RawFile, ReadLimit, Refused, Stream
+from stallwatch.probes.files.reader import HEAD_BYTES, BaseReader, ByteReader, Reading
 from stallwatch.probes.host import MAX_FILE_BYTES, Tree
 from stallwatch.schema.verdicts import Skipped
 from stallwatch.text import size
@@ -24,11 +24,11 @@ UNKNOWN = "it is of no kind that stallwatch reads"
 
 
 @dataclass(frozen=True)
-class Text:
+class FilePart:
     name: str
     place: str
     """The folder or archive that it lies in. What lies together is taken to be of one node."""
-    readings: list[tuple[str, Reading]]
+    readings: list[tuple[type[BaseReader], Reading]]
     host: str | None = None
     """The host or set of hosts that its lines name. A file gives one `Text` for each."""
     label: str | None = None
@@ -37,6 +37,10 @@ class Text:
     """Its lines are wrapped, and could not all be put together again."""
     is_host_presumed: bool = False
     """Only the files beside it say which host it is from."""
+
+    @property
+    def readers(self) -> list[type[BaseReader]]:
+        return [reader for reader, _ in self.readings]
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,13 @@ class Recording:
     name: str
 
 
-Found = Text | CopiedTree | Recording | Skipped
+Found = FilePart | CopiedTree | Recording | Skipped
 
 
-Readers = Sequence[type[Reader]]
+Readers = Sequence[type[BaseReader]]
 
 
-def walk(paths: Sequence[str], readers: Readers = READERS) -> Iterator[Found]:
+def walk(paths: Sequence[str], readers: Readers) -> Iterator[Found]:
     seen: set[tuple[int, int]] = set()
     for path in dict.fromkeys(paths):
         try:
@@ -151,6 +155,12 @@ def _content(
         yield from _archive(name, archives.zip_members(stream, budget, file), budget, readers, depth)
     elif archives.is_tar(stream):
         yield from _archive(name, archives.tar_members(stream, budget), budget, readers, depth)
+    elif reader := _byte_reader_for(stream, readers):
+        try:
+            yield FilePart(name, place, [(reader, reader(name).read(io.BufferedReader(RawFile(stream))))])
+        except ValueError as error:
+            yield Skipped(name, f"it cannot be read: {stream.damage or error}")
+            return
     elif why := text.why_not_text(stream):
         yield Skipped(name, why)
         return
@@ -160,9 +170,14 @@ def _content(
         yield Skipped(name, f"the rest of it cannot be read: {stream.damage}")
 
 
+def _byte_reader_for(stream: Stream, readers: Readers) -> type[ByteReader] | None:
+    head = stream.peek(HEAD_BYTES)
+    return next((one for one in readers if issubclass(one, ByteReader) and one.recognizes(head)), None)
+
+
 def _texts(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
     for part in contents.parts:
-        yield Text(name, place, part.readings, part.host, part.label, contents.is_doubtful)
+        yield FilePart(name, place, part.readings, part.host, part.label, contents.is_doubtful)
     wrapped = f"its lines are wrapped at about column {contents.wrapped_at}"
     if not contents.parts:
         yield Skipped(name, f"{UNKNOWN}, perhaps because {wrapped}" if contents.wrapped_at else UNKNOWN)

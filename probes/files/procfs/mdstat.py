@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from stallwatch.probes.devices.disk_names import whole_disk
-from stallwatch.probes.files.reader import Block, CommandOutputReader, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Reading
 from stallwatch.samples import Raid, RaidArray
 
 MAX_BODY = 1000
@@ -54,6 +54,10 @@ def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
 
 class Mdstat(CommandOutputReader):
     kind = "/proc/mdstat"
+    command = "`cat /proc/mdstat`"
+    source_of = Raid
+    hint = Hint("list of arrays", r"/proc/mdstat", "it has to be whole")
+    needs_live_check = True
     marks = ("Personalities :", " : active ")
     start = re.compile(r"Personalities :|\bmd\w*[ \t]*:[ \t]*(?:active|inactive|broken) [^\n]{0,200}\[\d")
 

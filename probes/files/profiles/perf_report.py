@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from stallwatch.probes.files.profiles.perf_script import why_partial
+from stallwatch.probes.files.profiles.perf_script import PerfScript, why_partial
 from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
@@ -48,6 +48,7 @@ class _Table:
 
 class PerfReport(CommandOutputReader):
     kind = "perf report"
+    hint = PerfScript.hint
     marks = ("  [k] ", "# Overhead ", "# Children ")
     shape = re.compile(rf"{_SHARE}\s[^\n]{{0,120}}\[[k.]\] ")
     start = re.compile(

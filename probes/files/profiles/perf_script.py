@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from stallwatch.probes.files.reader import Block, Reader, Reading
+from stallwatch.probes.files.reader import Block, Hint, Reader, Reading
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
 
@@ -51,6 +51,10 @@ def why_partial(stacks: Iterable[Stack]) -> str | None:
 
 class PerfScript(Reader):
     kind = "perf script"
+    command = "`sudo perf record -ag sleep 10; sudo perf script`"
+    source_of = Profile
+    hint = Hint("profile", r"perf script", "it has to be of all CPUs, with call graphs, and taken as root")
+    priority = 5
     shape = re.compile(rf"\d\]?:? +(?:\d+ +)?{_EVENT}\s+[0-9a-f]{{3,16}} ")
     start = LINE_START
     of_node = True

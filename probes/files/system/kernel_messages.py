@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from msgspec.structs import replace
 
 from stallwatch.probes.devices.pci_identity import full_address
 from stallwatch.probes.files.log_times import is_later, time_of
-from stallwatch.probes.files.reader import Block, Reader, Reading, known
+from stallwatch.probes.files.reader import Block, Hint, Reader, Reading, known
 from stallwatch.probes.files.system import boot_pci
 from stallwatch.probes.files.system.origins import Origin, Origins
+from stallwatch.samples import AnySample
 from stallwatch.samples.devices import Cmdqv, DeviceEvent, EventKind, KernelLog
 
 Key = tuple[EventKind, str, int | None, bool]
@@ -74,9 +76,39 @@ class KernelReading(Reading):
     label: str | None = None
     """The words around its messages that could name a machine. None if these may be of several machines."""
 
+    def samples_among(self, readings: Sequence[Reading]) -> list[AnySample]:
+        """Returns its sample, dated by the node's other kernel logs whose lines are labelled like its own."""
+        if self.label is None:
+            return self.samples
+        alike = (other for other in readings if isinstance(other, KernelReading) and other.label == self.label)
+        logs = [sample for other in alike for sample in other.samples if isinstance(sample, KernelLog)]
+        return [_dated(one, logs) if isinstance(one, KernelLog) else one for one in self.samples]
+
+
+def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
+    """A node's old logs hold faults that another log shows to be of an earlier boot."""
+
+    def is_old(event: DeviceEvent) -> bool:
+        booted = [other for other in logs if other is not log and other.has_boot]
+        again = any(
+            (one.address, one.kind, one.code) == (event.address, event.kind, event.code) and not one.before_restart
+            for other in booted
+            for one in other.events
+        )
+        # A boot with no wall time is from the kernel's own buffer, which is always the latest.
+        since = (is_later(other.boot_time, event.time) or (event.time and other.boot_time is None) for other in booted)
+        return event.before_restart or (not again and any(since))
+
+    return replace(log, events=tuple(replace(event, before_restart=is_old(event)) for event in log.events))
+
 
 class KernelMessages(Reader):
     kind = "kernel log"
+    command = "`sudo dmesg`"
+    source_of = KernelLog
+    hint = Hint("kernel log", r"dmesg", "it has to reach back to the boot", r"dmesg(?: -T)?", short_command=command)
+    priority = 2
+    shows_boots = True
     marks = ("NVRM:", "Xid (", "pci 0000:", ": BAR ", "PCIe Bus Error")
     words = ("Linux version ", "journalctl -", "NVRM: loading", *_NVRM_WORDS, *_PCI_WORDS, *_CMDQV, *_GUEST)
     shape = re.compile(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.probes.devices import pci_identity
 from stallwatch.probes.devices.pci_config import capabilities, word
-from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Reading
+from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Hint, Reading
 from stallwatch.samples.devices import Bar, Pci, PciDevice, PcieLink, Port
 
 _CLASSES = {
@@ -76,6 +76,16 @@ class _Function:
 
 class Lspci(CommandOutputReader):
     kind = "lspci"
+    command = "`sudo lspci -vvv`"
+    source_of = Pci
+    hint = Hint(
+        "PCI listing",
+        r"lspci",
+        "it has to be of the whole host, and taken as root with -vvv or -xxxx",
+        short_command=command,
+        order=1,
+    )
+    priority = 3
     marks = ("LnkSta:", *(f".0 {name}" for name in _CLASSES))
     shape = re.compile(r":[01][0-9a-f]\.[0-7] (?:[\w /-]{0,40}(?:bridge|controller)[: ]|(?:Class )?[0-9a-f]{4}: )")
     start = re.compile(

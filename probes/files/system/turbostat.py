@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from statistics import mean
 
-from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Hint, Reading, known
 from stallwatch.samples import AnySample, ClockLimits, Clocks, CpuLoad, IdleState, IdleStates
 from stallwatch.util.cpulist import format_cpulist
 
@@ -18,6 +18,9 @@ SHALLOW_US, DEEP_US = 1, 100
 
 class Turbostat(CommandOutputReader):
     kind = "turbostat"
+    command = "`sudo turbostat sleep 10`, while the job runs"
+    source_of = Clocks
+    hint = Hint("table of clocks", r"turbostat", "it has to be taken while the job runs")
     marks = ("Bzy_MHz",)
     start = re.compile(
         r"turbostat version |\b\d+ \* [\d.]+ = [\d.]+ MHz max turbo"
