@@ -1,4 +1,4 @@
-"""The TOML configuration. `docs/configuration.md` describes each key."""
+"""Defines and reads the TOML configuration. `docs/configuration.md` describes each key."""
 
 import re
 from collections.abc import Iterable
@@ -26,10 +26,12 @@ Rate = Annotated[float, Meta(ge=1, le=5000)]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A table of the file."""
+    """Describes one table of the file. An unknown key is an error."""
 
 
 class TrackerConfig(Section, frozen=True):
+    """Sets when a finding opens a verdict, when that closes or reopens, and which cases may ask for a drain."""
+
     min_loss_share: Share = 0.05
     confirm_intervals: Annotated[int, Meta(ge=1, le=30)] = 3
     close_after_s: Positive = 8.0
@@ -38,12 +40,16 @@ class TrackerConfig(Section, frozen=True):
 
 
 class ProbeConfig(Section, frozen=True):
+    """Turns one probe off, or overrides its interval and deadline."""
+
     enabled: bool = True
     interval_s: Interval | None = None
     deadline_s: Interval | None = None
 
 
 class ProfileConfig(Section, frozen=True):
+    """Sets the CPU profiler's usual sampling rate, and the rate, length and spacing of its bursts."""
+
     hz: Rate = 19.0
     burst_hz: Rate = 99.0
     burst_s: Positive = 10.0
@@ -52,26 +58,35 @@ class ProfileConfig(Section, frozen=True):
 
 
 class StoreConfig(Section, frozen=True):
+    """Sets the size limit and the retention of the history."""
+
     max_mib: Positive = 1024.0
     keep_days: Positive = 7.0
     calm_detail_hours: Annotated[float, Meta(ge=0)] = 6.0
 
 
 class BudgetConfig(Section, frozen=True):
+    """Limits the daemon's CPU overhead, and sets how much less often it samples a healthy node."""
+
     cpu_share: Positive = 0.1
     period_s: Annotated[float, Meta(ge=0.1, le=3600)] = 30.0
     calm_factor: Annotated[float, Meta(ge=1, le=80)] = 3.0
 
 
 class PriceConfig(Section, frozen=True):
+    """Sets the price of a GPU hour, by which lost time is given as money."""
+
     gpu_hour: Positive | None = None
     currency: Annotated[str, Meta(min_length=1, max_length=16)] = "USD"
 
     def of(self, gpu_hours: float | None) -> float | None:
+        """Returns what these GPU hours cost, or None if they or the price are unknown."""
         return round(gpu_hours * self.gpu_hour, 4) if self.gpu_hour and gpu_hours is not None else None
 
 
 class CapacityConfig(Section, frozen=True):
+    """States the node's capacities that cannot be read from it, for the estimate of its headroom."""
+
     storage: str | None = None
     net: str | None = None
     io_cpu: Positive | None = None
@@ -82,6 +97,8 @@ class CapacityConfig(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
+    """Holds the whole configuration. Every key has a default."""
+
     interval_s: Annotated[float, Meta(ge=0.05, le=10)] = 1.0
     loader: Literal["auto", "libbpf", "bcc", "perf", "procfs"] = "auto"
     ebpf: bool = True
@@ -94,11 +111,11 @@ class Config(Section, frozen=True):
     capacity: CapacityConfig = CapacityConfig()
     probes: dict[str, ProbeConfig] = {}
     cases: dict[str, dict[str, Any]] = {}
-    """Checked by the analyzers, which own their thresholds."""
+    """The thresholds of each case. The analyzers own them, and check them."""
 
 
 class ConfigError(StallwatchError):
-    """A key or value is wrong. The message leaves it to the caller to name the file."""
+    """Raised for a wrong key or value. The message leaves it to the caller to name the file."""
 
 
 S = TypeVar("S", bound=Section)
@@ -166,12 +183,13 @@ def _syntax_hint(text: str, error: Exception) -> str:
 
 
 def read_config(path: Path) -> Config:
+    """Reads and checks a config file. Raises `ConfigError`, with a hint on how to mend it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(reason(error)) from error
-    # The parser's time and memory go with the square of a dotted key's length.
+    # The parser's time and memory grow with the square of a dotted key's length.
     if len(data) > MAX_BYTES or max(map(len, data.split(b"\n"))) > MAX_LINE_BYTES:
         raise ConfigError(f"it is over {size(MAX_BYTES)}, or has a line over {size(MAX_LINE_BYTES)}")
     try:

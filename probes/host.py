@@ -1,4 +1,4 @@
-"""Reads `/proc` and `/sys`, of this machine or of a copied tree. A file that cannot be read is None."""
+"""Reads files in `/proc` and `/sys`, of this machine or of a copied tree. A file that cannot be read gives None."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import webencodings
 MAX_FILE_BYTES = 16 << 20
 MAX_LINKS, MAX_DEPTH = 40, 128
 MAX_KEPT_OPEN = 4096
-# Far past any counter of the kernel's. Such a figure in a copy is unknown.
+# No kernel counter has so many digits, so in a copied tree such a number counts as unknown.
 _TOO_LONG = re.compile(r"\b\d{31,}\b")
 
 
@@ -28,7 +28,7 @@ def _read_all(fd: int, path: str) -> bytes:
 
 
 def to_int(text: str | None) -> int | None:
-    """The number that `text` starts with, as in `11 (10)`."""
+    """Returns the number that `text` starts with, as in `11 (10)`, or None."""
     try:
         return int(text.split(None, 1)[0]) if text else None
     except (ValueError, IndexError):
@@ -36,17 +36,18 @@ def to_int(text: str | None) -> int | None:
 
 
 def chosen(text: str | None) -> str | None:
-    """The choice in brackets, as in `always [madvise] never`; or the only one."""
+    """Returns the choice in brackets, as in `always [madvise] never`, or else the only word."""
     match = re.search(r"\[(\S+)\]|^(\S+)$", text or "")
     return (match[1] or match[2]) if match else None
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
+    """Returns a sort key under which `nvme2` comes before `nvme10`."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d{1,18})", name)]
 
 
 class Host:
-    """This machine."""
+    """Reads the files of the machine that it runs on."""
 
     live = True
 
@@ -54,6 +55,7 @@ class Host:
         self._open: dict[str, int] = {}
 
     def resolve(self, path: str) -> str:
+        """Returns where a path of the host lies in this machine's file system."""
         return path
 
     def data(self, path: str) -> bytes | None:
@@ -67,7 +69,10 @@ class Host:
             return None
 
     def text(self, path: str, *, hot: bool = False) -> str | None:
-        """`hot` keeps the file open, for one that is read on every tick and does not come and go."""
+        """Returns the file's text, stripped.
+
+        `hot` keeps the file open, for one that is read on every tick and does not come and go.
+        """
         data = self._reread(path) if hot else self.data(path)
         return None if data is None else data.decode(errors="backslashreplace").strip()
 
@@ -79,7 +84,7 @@ class Host:
         return int(match[1], 16) if match else None
 
     def table(self, path: str, *, hot: bool = False) -> dict[str, int]:
-        """A file of `name value` lines."""
+        """Returns the numbers in a file of `name value` lines, by name."""
         rows = (line.split() for line in (self.text(path, hot=hot) or "").splitlines())
         return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
@@ -97,7 +102,7 @@ class Host:
             return []
 
     def numbered(self, path: str, prefix: str = "") -> list[int]:
-        """The numbers N of the entries called `prefix`N, in order."""
+        """Returns the numbers N of the folder's entries called `prefix`N, in order."""
         tails = (name[len(prefix) :] for name in self.names(path) if name.startswith(prefix))
         return sorted(int(tail) for tail in tails if tail.isdecimal())
 
@@ -116,6 +121,7 @@ class Host:
             os.close(self._open.popitem()[1])
 
     def _reread(self, path: str) -> bytes | None:
+        """Reads a file through a descriptor that stays open, as long as not too many are open."""
         if (fd := self._open.get(path)) is not None:
             try:
                 return _read_all(fd, path)
@@ -131,7 +137,10 @@ class Host:
 
 
 def follow_links(path: str, target_of: Callable[[str], str | None]) -> str | None:
-    """Resolves a path inside a root, which neither `..` nor an absolute link leaves. None for a loop or a maze."""
+    """Resolves a path inside a root, which neither `..` nor an absolute link can leave.
+
+    Returns None if the links loop, or the path gets too deep.
+    """
     done: list[str] = []
     todo, links = path.split("/")[::-1], 0
     while todo:
@@ -153,7 +162,7 @@ def follow_links(path: str, target_of: Callable[[str], str | None]) -> str | Non
 
 
 class Tree(Host):
-    """A copy of another machine's `/proc` and `/sys`. Links in it never lead out of it."""
+    """Reads a copy of another machine's `/proc` and `/sys`. Links in it never lead out of it."""
 
     live = False
 
@@ -181,6 +190,7 @@ class Tree(Host):
         return None
 
     def text(self, path: str, *, hot: bool = False) -> str | None:
+        """Returns the file's text, without what an editor or a transfer may have added to the copy."""
         data = self.data(path)
         if data is None:
             return None

@@ -1,4 +1,4 @@
-"""`analyze`: sorts what was found by node, has each judged, and makes one answer."""
+"""Runs `analyze`: sorts the files that were found by node, judges each node, and merges the results into one answer."""
 
 import os
 import time
@@ -19,7 +19,6 @@ from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import ALL
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.errors import StallwatchError
-from stallwatch.text import printable, some_of
 from stallwatch.probes.files.intake.walk import CopiedTree, FilePart, Found, Recording, walk
 from stallwatch.probes.files.reader import known
 from stallwatch.probes.files.registry import READERS
@@ -27,18 +26,21 @@ from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.system import identity
 from stallwatch.samples import Frame, Missing
 from stallwatch.schema.verdicts import Answer, Input, Skipped, Verdict
+from stallwatch.text import printable, some_of
 from stallwatch.util.times import Range
 
 
 @dataclass(frozen=True)
 class AnalyzeOptions:
+    """Holds what the user asked of `analyze`: the config, the jobs and the range of time."""
+
     config: Config
     pids: Sequence[int] = ()
     cgroups: Sequence[str] = ()
     within: Range = ALL
     rejudge: bool = False
     own_config: bool = False
-    """The user gave the config, so it also goes before a recording's."""
+    """The user gave the config, so it also overrides the one stored in a recording."""
     jobs: Sequence[str] = ()
 
     @property
@@ -47,28 +49,28 @@ class AnalyzeOptions:
 
 
 def analyze_paths(paths: Sequence[str], options: AnalyzeOptions) -> Answer:
+    """Returns one answer for these files, folders and archives."""
     return analyze_found(paths, list(walk(paths, READERS)), options)
 
 
-def _of_recording(path: Path, jobs: tuple[str, ...], options: AnalyzeOptions) -> Answer:
+def _answer_of_recording(path: Path, jobs: tuple[str, ...], options: AnalyzeOptions) -> Answer:
     if options.rejudge:
         return rejudge(path, options.within, jobs, options.config if options.own_config else None)
     return read_excerpt(path, options.within, jobs).answer
 
 
 def analyze_found(paths: Sequence[str], found: Sequence[Found], options: AnalyzeOptions) -> Answer:
+    """Returns one answer for what `walk` found under the paths. Raises `StallwatchError` if nothing can be read."""
     config, pids, cgroups = options.config, options.pids, options.cgroups
     if (options.within or options.jobs) and not any(isinstance(one, Recording) for one in found):
         raise StallwatchError("--since, --until and --job choose from a recording, and there is none")
-    skipped, parts = (
-        [one for one in found if isinstance(one, Skipped)],
-        [one for one in found if isinstance(one, FilePart)],
-    )
+    skipped = [one for one in found if isinstance(one, Skipped)]
+    parts = [one for one in found if isinstance(one, FilePart)]
     inputs, answers = _inputs(parts), []
     jobs = options.job_ids
     for recording in (one for one in found if isinstance(one, Recording)):
         try:
-            answers.append(_of_recording(Path(recording.name), jobs, options))
+            answers.append(_answer_of_recording(Path(recording.name), jobs, options))
             inputs.append(Input(recording.name, "recording"))
         except StallwatchError as error:
             skipped.append(Skipped(recording.name, str(error).removeprefix(f"{recording.name}: ")))
@@ -77,7 +79,9 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     for trees in snapshots.by_boot(one.tree for one in found if isinstance(one, CopiedTree)):
         last, where = trees[-1], names[id(trees[-1])]
         frames = snapshots.read_trees(trees, config, resolve_targets(last, pids, cgroups))
-        if all(isinstance(sample, Missing) for frame in frames for sample in frame.samples) and not _shows_any(frames):
+        if all(
+            isinstance(sample, Missing) for frame in frames for sample in frame.samples
+        ) and not _shows_absent_hardware(frames):
             skipped.append(Skipped(where, "its /proc and /sys hold nothing that a case reads"))
             continue
         inputs += [Input(names[id(tree)], TREE) for tree in trees]
@@ -91,13 +95,13 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers, judge_across(nodes, config))
-    unclear = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
+    shows_no_cause = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
     readings = [reading for part in parts for reading in part.readings]
     return replace(
         answer,
         inputs=tuple(inputs),
         skipped=tuple(skipped),
-        collect=most_helpful(readings, has_recording=has_recording) if unclear else None,
+        collect=most_helpful(readings, has_recording=has_recording) if shows_no_cause else None,
         period=answer.period if len(answers) == 1 else None,
     )
 
@@ -116,16 +120,19 @@ def _inputs(parts: Sequence[FilePart]) -> list[Input]:
     ]
 
 
-def _shows_any(frames: Iterable[Frame]) -> bool:
+def _shows_absent_hardware(frames: Iterable[Frame]) -> bool:
+    """Returns whether a probe found its hardware to be absent, which is a result even though it is `Missing`."""
     return any(isinstance(sample, Missing) and sample.absent for frame in frames for sample in frame.samples)
 
 
 def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:
+    """Returns the error message for paths of which nothing could be read."""
     reasons = some_of((f"{one.path}: {one.reason}" for one in skipped), 3)
     return reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
 
 
 def _judge_parts(node: Node, parts: Sequence[FilePart], config: Config) -> Answer:
+    """Runs the cases on the node's trees together with these of its files."""
     *earlier, last = node.frames or [Frame(time=time.time(), clock=1.0, samples=())]
     name = printable(node.name if node.frames or node.label else os.path.basename(node.name.rstrip("/")) or node.name)
     return collected.of_one_node(
@@ -137,14 +144,19 @@ def _judge_parts(node: Node, parts: Sequence[FilePart], config: Config) -> Answe
 
 
 def _judge(node: Node, config: Config, *, is_one_of_several: bool) -> Answer:
+    """Returns one node's answer.
+
+    A wrapped file rules no case out, and a verdict names the host only if the files that are surely that host's show
+    it.
+    """
     answer = _judge_parts(node, node.parts, config)
-    if len(whole := [part for part in node.parts if not part.is_wrapped]) < len(node.parts):
-        answer = collected.settled_only_by(_judge_parts(node, whole, config), answer)
-    verdicts = [_cited(verdict, node.tree) for verdict in answer.verdicts]
+    if len(unwrapped := [part for part in node.parts if not part.is_wrapped]) < len(node.parts):
+        answer = collected.settled_only_by(_judge_parts(node, unwrapped, config), answer)
+    verdicts = [_with_tree_paths(verdict, node.tree) for verdict in answer.verdicts]
     of_host = verdicts
     if verdicts and len(named := [part for part in node.parts if not part.is_host_presumed]) < len(node.parts):
         of_host = list(_judge_parts(node, named, config).verdicts)
-    verdicts = [_placed(one, node, is_one_of_several) if _is_among(one, of_host) else one for one in verdicts]
+    verdicts = [_with_hosts(one, node, is_one_of_several) if _is_among(one, of_host) else one for one in verdicts]
     return without_requests_for(node.readers, replace(answer, verdicts=tuple(verdicts)))
 
 
@@ -154,7 +166,7 @@ def _is_among(verdict: Verdict, others: Iterable[Verdict]) -> bool:
     return any((other.drain, other.alarming) >= (verdict.drain, verdict.alarming) for other in alike)
 
 
-def _placed(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:
+def _with_hosts(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:
     """Returns the verdict with its node's hosts, unless a job's log has named some. Among several, it says so first."""
     if verdict.hosts:
         return verdict
@@ -163,8 +175,8 @@ def _placed(verdict: Verdict, node: Node, is_one_of_several: bool) -> Verdict:
     return replace(verdict, hosts=node.hosts, summary=summary)
 
 
-def _cited(verdict: Verdict, tree: str) -> Verdict:
-    """The probes name a file as it was on the node."""
+def _with_tree_paths(verdict: Verdict, tree: str) -> Verdict:
+    """Returns the verdict with the tree's path before each source, since probes name a file as it was on the node."""
     inside = ("/proc/", "/sys/") if tree.strip("/") else ()
     evidence = (
         replace(one, source=tree + one.source) if one.source.startswith(inside) else one for one in verdict.evidence

@@ -1,4 +1,4 @@
-"""Reads what `check --json` printed, in this version or another, with whatever a shell or an editor put around it."""
+"""Reads what `check --json` printed, with whatever a shell or an editor put around it."""
 
 import re
 from typing import Any
@@ -17,11 +17,11 @@ _DECODER = msgspec.json.Decoder(Answer)
 
 
 class NoAnswer(ValueError):
-    """The text is of another kind."""
+    """Raised for text that is no answer at all."""
 
 
 class MalformedAnswer(ValueError):
-    """It begins as an answer, and cannot be read."""
+    """Raised for text that begins as an answer, but cannot be read."""
 
 
 class _Header(msgspec.Struct):

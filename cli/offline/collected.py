@@ -1,4 +1,4 @@
-"""Puts the samples of one node's files together for the cases, and their answers together for the user."""
+"""Merges the samples of one node's files for the cases, and merges the cases' answers for the user."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,11 +19,11 @@ from stallwatch.util.ids import id_of
 TREE = "copied /proc and /sys"
 MAX_EVIDENCE = 16
 WRAPPED = "the lines of its file are wrapped"
-# A job's log tells of all its nodes.
+# These cases read a job's log, which covers all of the job's nodes.
 OF_JOBS = ("host-memory-bounce", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing")
 
 
-def _lacking(sample_type: type) -> Missing:
+def _missing_sample(sample_type: type) -> Missing:
     """Returns the `Missing` for a sample that no file gave, with the command whose output would give it."""
     command = next((reader.command for reader in READERS if reader.source_of is sample_type), None)
     enable = f"add the output of {command}" if command else "run `stallwatch check` beside the job"
@@ -31,24 +31,27 @@ def _lacking(sample_type: type) -> Missing:
 
 
 def _joined(sets: list[list[AnySample]]) -> list[list[AnySample]]:
-    """Makes one sample of those that tell of different things."""
+    """Merges the samples that describe different things: all `Views`, and `Gpus` that share no address."""
     views = [sample for samples in sets for sample in samples if isinstance(sample, Views)]
-    cards = [sample for samples in sets for sample in samples if isinstance(sample, Gpus)]
-    gpus = tuple(gpu for sample in cards for gpu in sample.gpus)
+    gpu_samples = [sample for samples in sets for sample in samples if isinstance(sample, Gpus)]
+    gpus = tuple(gpu for sample in gpu_samples for gpu in sample.gpus)
     joined: list[AnySample] = []
     if views:
         lists = {
             name: sum((getattr(one, name) for one in views), ()) for name in ("collectives", "cufile", "topologies")
         }
         joined.append(replace(views[0], **lists))
-    if cards and len({gpu.address for gpu in gpus}) == len(gpus):
-        joined.append(replace(cards[0], gpus=gpus, unlisted=max(one.unlisted for one in cards)))
+    if gpu_samples and len({gpu.address for gpu in gpus}) == len(gpus):
+        joined.append(replace(gpu_samples[0], gpus=gpus, unlisted=max(one.unlisted for one in gpu_samples)))
     kinds = tuple(map(type, joined))
     return [joined, *([sample for sample in samples if not isinstance(sample, kinds)] for samples in sets)]
 
 
 def rounds(tree: Frame, readings: Sequence[Reading]) -> Iterator[tuple[AnySample, ...]]:
-    """A case sees one sample of each type. So the fullest of each are judged together, and then each other in turn."""
+    """Yields the sets of samples on which to run the cases, since a case sees only one sample of each type.
+
+    The first set has the largest sample of each type. Each further set puts one other file's samples in their place.
+    """
     of_files = [samples for reading in readings for samples in (reading.samples_among(readings), *reading.repeats)]
     sets = _joined(
         [
@@ -56,20 +59,21 @@ def rounds(tree: Frame, readings: Sequence[Reading]) -> Iterator[tuple[AnySample
             *([replace(sample, clock=tree.clock) for sample in samples] for samples in of_files),
         ]
     )
-    fullest: dict[str, AnySample] = {probe.yields.__name__: _lacking(probe.yields) for probe in PROBES}
-    fullest |= {sample.kind: sample for sample in tree.samples if isinstance(sample, Missing)}
+    largest: dict[str, AnySample] = {probe.yields.__name__: _missing_sample(probe.yields) for probe in PROBES}
+    largest |= {sample.kind: sample for sample in tree.samples if isinstance(sample, Missing)}
     for samples in sorted(sets, key=lambda samples: len(json.encode(samples))):
-        fullest |= {type(sample).__name__: sample for sample in samples}
-    if tree.samples:  # of a tree's probes, some have nothing to say at the first reading
-        said = {sample.kind if isinstance(sample, Missing) else type(sample).__name__ for sample in tree.samples}
-        fullest = {kind: one for kind, one in fullest.items() if kind in said or not isinstance(one, Missing)}
-    yield tuple(fullest.values())
+        largest |= {type(sample).__name__: sample for sample in samples}
+    if tree.samples:  # some probes give no sample from a tree's first snapshot
+        sampled = {sample.kind if isinstance(sample, Missing) else type(sample).__name__ for sample in tree.samples}
+        largest = {kind: one for kind, one in largest.items() if kind in sampled or not isinstance(one, Missing)}
+    yield tuple(largest.values())
     for samples in sets:
-        if any(fullest[type(sample).__name__] is not sample for sample in samples):
-            yield tuple((fullest | {type(sample).__name__: sample for sample in samples}).values())
+        if any(largest[type(sample).__name__] is not sample for sample in samples):
+            yield tuple((largest | {type(sample).__name__: sample for sample in samples}).values())
 
 
 def _merged(answers: Sequence[Answer], verdicts: Sequence[Verdict], ruled_out: set[str], absent: set[str]) -> Answer:
+    """Returns one answer with these verdicts, in which each other case is in exactly one list."""
     raised = {verdict.case for verdict in verdicts}
     reasons = {entry.case: entry for answer in reversed(answers) for entry in answer.unchecked}
     return replace(
@@ -83,7 +87,10 @@ def _merged(answers: Sequence[Answer], verdicts: Sequence[Verdict], ruled_out: s
 
 
 def of_one_node(answers: Sequence[Answer]) -> Answer:
-    """What any of its files settles is settled, and a fault that two of them show is one verdict."""
+    """Merges the answers of one node's rounds.
+
+    A case that any of its files rules out is ruled out, and a fault that two of them show is one verdict.
+    """
     verdicts: dict[tuple[str, str], Verdict] = {}
     for verdict in worst_first(verdict for answer in answers for verdict in answer.verdicts):
         name = id_of(verdict.id, verdict.summary)
@@ -112,7 +119,10 @@ def settled_only_by(trusted: Answer, answer: Answer) -> Answer:
 
 
 def of_nodes(answers: Sequence[Answer], across_nodes: Sequence[Verdict]) -> Answer:
-    """A case that is unchecked on any of them is unchecked, but a job's log need not be among each node's files."""
+    """Merges the nodes' answers and the verdicts of the cross-node steps into one answer.
+
+    A case that is unchecked on any node is unchecked, except that a job's log need not be among each node's files.
+    """
     unseen = [{entry.case for entry in answer.unchecked if entry.reason == NO_FILE} for answer in answers]
     seen_by_some = set(OF_JOBS) - set.intersection(*unseen)
     answers = [

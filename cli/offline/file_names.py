@@ -1,11 +1,11 @@
-"""What the name of a collected file tells of the host that it is from."""
+"""Finds the name of a host in the name of a collected file."""
 
 import re
 from collections.abc import Collection
 
 _MAX_WORDS = 64
 _ROTATION = re.compile(r"(?:\.\d{1,3}|[-_.]20\d\d-?\d\d-?\d\d(?:[-_]\d+)?)?(?:\.(?:gz|bz2|xz|zst))?$")
-# They say what a file holds, or when it was made.
+# These words say what a file holds or when it was made, and so name no host.
 _COMMON_WORDS = {
     *("dmesg", "kern", "kernel", "kmsg", "syslog", "messages", "journal", "journalctl", "boot", "reboot", "xid"),
     *("nvidia", "smi", "query", "lspci", "vvv", "log", "logs", "txt", "text", "out", "output", "file", "json", "xml"),

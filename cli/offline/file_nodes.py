@@ -1,4 +1,4 @@
-"""Sorts the files that `analyze` has read by the node that they tell of."""
+"""Sorts the files that `analyze` has read by the node that they describe."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,26 +9,28 @@ from itertools import islice
 from typing import NamedTuple
 
 from stallwatch.cli.offline.file_names import host_in, own_words, series_of
-from stallwatch.text import some_of
 from stallwatch.probes.files.host_names import Host, HostNames, is_default_name
 from stallwatch.probes.files.intake.sources import MAX_SOURCES
 from stallwatch.probes.files.intake.walk import FilePart
 from stallwatch.probes.files.reader import BaseReader
 from stallwatch.samples import Frame
+from stallwatch.text import some_of
 
 
 @dataclass
 class Node:
+    """Holds the copied trees and the files of one machine, which are judged together."""
+
     name: str
     frames: list[Frame] = field(default_factory=list)
-    """Of its trees."""
+    """The sample batches of its trees, one for each snapshot."""
     tree: str = ""
     configuration: dict[str, str] = field(default_factory=dict)
     parts: list[FilePart] = field(default_factory=list)
     host: str | None = None
     """The host that its files name, or a set of hosts whose output was the same."""
     label: str | None = None
-    """With no host, the rank, pod or file that its lines are marked with."""
+    """The rank, pod or file that its lines are marked with, if they name no host."""
     may_be_early_boot: bool = False
     """It goes by a name such as `localhost`, which the one host beside it may have had while it booted."""
 
@@ -58,7 +60,7 @@ def _members(hosts: str) -> tuple[str, ...]:
 
 
 def sort_by_node(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
-    """Returns the nodes that the trees and the texts tell of: first by where they lie, then by the hosts they name."""
+    """Groups the trees and the files into nodes: first by their folder or archive, then by the hosts they name."""
     names = HostNames()
     for name in (*(tree.host for tree in trees), *(part.host for part in parts)):
         if name:
@@ -75,6 +77,7 @@ def sort_by_node(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequen
 
 
 def _own_parts(node: Node) -> list[FilePart]:
+    """Returns the node's files. If it has no host, those that name one are left out: they were only shared with it."""
     return node.parts if node.host else [part for part in node.parts if not _has_host(part)]
 
 
@@ -98,19 +101,19 @@ def _by_place(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequence[
     return [*trees, *(Node(place or some_of(paths), parts=some) for place, some in loose.items())]
 
 
-class _Unnamed(NamedTuple):
-    """A machine that can be told from the others, though nothing names its host for certain."""
+class _UnnamedMachine(NamedTuple):
+    """Identifies a machine that differs from the others, though nothing names its host for certain."""
 
     label: str = ""
-    """From the name of its file, or the rank or pod that its lines are marked with."""
+    """Words of its file's name, or the rank or pod that its lines are marked with."""
     default_name: str = ""
-    """Such as `localhost`."""
+    """The name that it gives itself, such as `localhost`."""
     part_of: str = ""
     """The file in which its lines stand among those of another kernel log."""
 
 
 class _Machines:
-    """Tells which machine each text of a place is from."""
+    """Decides which machine each file in one folder or archive is from."""
 
     def __init__(self, place: Node, names: HostNames) -> None:
         self._names, self._is_tree = names, bool(place.frames)
@@ -126,25 +129,25 @@ class _Machines:
         self._series = set(map(series_of, numbered))
         self._files_name_hosts = any(own_words(part.name) in self._by_short_name for part in logs)
 
-    def of(self, part: FilePart) -> Host | _Unnamed | None:
-        """Returns None if nothing tells the text from those beside it."""
+    def of(self, part: FilePart) -> Host | _UnnamedMachine | None:
+        """Returns the machine that the file is from, or None if nothing distinguishes it from the files beside it."""
         if _has_host(part):
             return self._names.host(part.host or "")
         default_name = "" if self._is_tree and not self.own else (part.host or "").partition(".")[0].lower()
         if part.label:
-            return _Unnamed(part.label, default_name)
+            return _UnnamedMachine(part.label, default_name)
         if _is_kernel_log(part) and self._logs_in_file[part.name] > 1 and not default_name:
-            return _Unnamed(part_of=part.name)
+            return _UnnamedMachine(part_of=part.name)
         in_name = (
             host_in(part.name, self._by_short_name, self._series)
-            or self._telling_words(part)
+            or self._distinguishing_words(part)
             or host_in(part.name.rpartition("/")[0], self._by_short_name, self._series)
         )
         if in_name in self._by_short_name and not default_name:
             return self._by_short_name[in_name]
-        return _Unnamed(in_name, default_name) if in_name or default_name else None
+        return _UnnamedMachine(in_name, default_name) if in_name or default_name else None
 
-    def _telling_words(self, part: FilePart) -> str:
+    def _distinguishing_words(self, part: FilePart) -> str:
         """Returns the words of a file's name, if they may tell its machine from another."""
         words = own_words(part.name)
         if self._is_tree:
@@ -159,10 +162,10 @@ class _Machines:
 
 
 def _by_host(place: Node, names: HostNames) -> list[Node]:
-    """Splits a place whose files tell of several machines.
+    """Splits a folder or archive whose files describe several machines.
 
-    A file that tells of none goes with the place's tree or its only host. It then explains that host's files, but
-    what it shows by itself is not laid to that host.
+    A file that names no machine goes with the folder's tree or its only host. It then explains that host's files, but
+    what it shows by itself is not attributed to that host.
     """
     machines = _Machines(place, names)
     own, sources = machines.own, list(map(machines.of, place.parts))
@@ -173,13 +176,13 @@ def _by_host(place: Node, names: HostNames) -> list[Node]:
     ]
     # A kernel log under its usual name is another machine's than one that is named after something.
     has_plain_log = any(not source and _is_kernel_log(part) for part, source in zip(parts, sources, strict=True))
-    has_other_log = any(isinstance(source, _Unnamed) and (source.label or source.part_of) for source in sources)
-    distinct: set[Host | _Unnamed | None] = {source for source in sources if source}
+    has_other_log = any(isinstance(source, _UnnamedMachine) and (source.label or source.part_of) for source in sources)
+    distinct: set[Host | _UnnamedMachine | None] = {source for source in sources if source}
     if place.frames or (has_plain_log and has_other_log):
         distinct.add(only_host)
     if len(distinct) < 2 and not any(part.label and not part.host for part in parts):
         return [replace(place, parts=parts, host=only_host.name if only_host else None)]
-    parts_of: defaultdict[Host | _Unnamed | None, list[FilePart]] = defaultdict(list)
+    parts_of: defaultdict[Host | _UnnamedMachine | None, list[FilePart]] = defaultdict(list)
     for part, source in zip(parts, sources, strict=True):
         parts_of[source or only_host].append(part)
     rest = replace(place, parts=parts_of.pop(own, []), host=own.name if own else None)
@@ -192,7 +195,7 @@ def _by_host(place: Node, names: HostNames) -> list[Node]:
     return [rest, *others] if rest.parts or rest.frames else others
 
 
-def _node_of(source: Host | _Unnamed, parts: list[FilePart], is_beside_one_host: bool) -> Node:
+def _node_of(source: Host | _UnnamedMachine, parts: list[FilePart], is_beside_one_host: bool) -> Node:
     if isinstance(source, Host):
         return Node(source.name, parts=parts, host=source.name)
     # A file's name is shown whole, so that nobody takes a word of it for a host.

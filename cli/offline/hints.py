@@ -1,6 +1,6 @@
-"""Rewords the remedies and hints of an answer that ask for a kind of file which the user has just given.
+"""Chooses which file to ask the user for next, and rewords remedies and hints that ask for a file already given.
 
-The cases are written for a live node, and do not know which files there were.
+The cases are written for a live node, and do not know which files there were. Each reader declares what is used here.
 """
 
 import re
@@ -38,6 +38,7 @@ def _asked_for(text: str) -> list[Hint]:
 
 
 def _hint(entry: Unchecked, given: Collection[Hint]) -> Unchecked:
+    """Returns the entry with a hint that asks only for what is missing, or says how a given file falls short."""
     asked = _asked_for(entry.enable or "")
     if not any(kind in given for kind in asked):
         return entry
@@ -48,6 +49,7 @@ def _hint(entry: Unchecked, given: Collection[Hint]) -> Unchecked:
 
 
 def _remedy(verdict: Verdict, given: Collection[Hint]) -> Verdict:
+    """Returns the verdict with a remedy that points to the given files, not to the commands that made them."""
     remedy = verdict.remedy
     for kind in (kind for kind in given if kind.in_remedy):
         at_hand = f"the {kind.noun} that you have"

@@ -1,4 +1,4 @@
-"""What `report`, `diff` and `flame` read: a recording, a saved answer, or the files that `analyze` knows."""
+"""Reads the inputs of `report`, `diff` and `flame`: a recording, a saved answer, or the files that `analyze` knows."""
 
 import os
 from collections import Counter
@@ -20,7 +20,7 @@ from stallwatch.util.profiles import Folded
 
 
 def _profile(found: Sequence[Found], pids: Collection[int] = ()) -> tuple[Folded, str] | None:
-    """Of the files whose unit is the first one's."""
+    """Returns the summed stacks and their unit, from the files that have the same unit as the first one."""
     parts = (one for one in found if isinstance(one, FilePart))
     readings = [reading for one in parts for reader, reading in one.readings if reader in STACK_READERS]
     if not readings:
@@ -34,7 +34,7 @@ def _profile(found: Sequence[Found], pids: Collection[int] = ()) -> tuple[Folded
 
 
 def read_stacks(path: str, pids: Collection[int] = ()) -> tuple[Folded, str]:
-    """From `perf script` text or folded stacks; with the unit of their weights."""
+    """Returns the stacks in `perf script` text or a file of folded stacks, with the unit of their weights."""
     found = list(walk([path], STACK_READERS))
     if profile := _profile(found, pids):
         if pids and not profile[0]:
@@ -46,6 +46,7 @@ def read_stacks(path: str, pids: Collection[int] = ()) -> tuple[Folded, str]:
 
 
 def _saved_answer(path: str) -> Answer | None:
+    """Returns the answer that the file holds, or None for a file of another kind."""
     with suppress(OSError, NoAnswer):
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:
             try:
@@ -56,6 +57,7 @@ def _saved_answer(path: str) -> Answer | None:
 
 
 def _without_stacks(one: Found) -> Found:
+    """Removes the readings that serve only flame graphs. A file with no others becomes `Skipped`."""
     if not isinstance(one, FilePart):
         return one
     readings = [(reader, reading) for reader, reading in one.readings if reader not in STACK_READERS]
@@ -63,6 +65,7 @@ def _without_stacks(one: Found) -> Found:
 
 
 def read_inputs(paths: Sequence[str], options: AnalyzeOptions) -> Excerpt:
+    """Returns the answer for these paths, with any profile and history that they hold."""
     jobs = options.job_ids
     if len(paths) == 1 and is_history(Path(paths[0])):
         return read_excerpt(Path(paths[0]), options.within, jobs, profiles=True)

@@ -1,4 +1,4 @@
-"""Reads results and references, with whatever their files show of the node."""
+"""Reads benchmark results and saved references for `accept`, with whatever their files show about the node."""
 
 import os
 import time
@@ -38,6 +38,8 @@ class _Format(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Runs:
+    """Holds the figures measured in some runs, and the answer that `analyze` gives for the same files."""
+
     measures: tuple[Measure, ...]
     seen: Answer
 
@@ -53,7 +55,7 @@ class Runs:
 
 
 def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
-    """Of one path. A run that failed, or a file that is damaged, is never passed over."""
+    """Returns the figures found under one path. A failed run or a damaged file is an error, and is never skipped."""
     measures: list[Measure] = []
     for one in found:
         if isinstance(one, Skipped) and (len(found) == 1 or "cannot be read" in one.reason) and one.reason != UNKNOWN:
@@ -69,16 +71,15 @@ def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
             raise StallwatchError(f"{name}: {failures[0]}")
         if readings and readings[0].unreadable:
             raise StallwatchError(f"{name}: {readings[0].unreadable}")
-        measures += (
-            readings[0].measures if readings else []
-        )  # a benchmark's own figures go before what looks like steps
+        if readings:  # the first wins: a benchmark's own figures go before what looks like training steps
+            measures += readings[0].measures
     if not measures:
         raise StallwatchError(f"{name}: {NO_RESULT}")
     return measures
 
 
 def read_runs(paths: Sequence[str], config: Config, log: type[TrainingLog] = TrainingLog, name: str = "") -> Runs:
-    """`name` stands for the paths in an error."""
+    """Reads the results under these paths. In an error message, `name` replaces the path."""
     readers = (*(() if log.own else (NcclResults, Fio)), log, *(kind for kind in READERS if kind is not NcclTests))
     found = {path: list(walk([path], readers)) for path in paths}
     measures = tuple(one for path, of_path in found.items() for one in _measures(name or path, of_path))
@@ -87,7 +88,7 @@ def read_runs(paths: Sequence[str], config: Config, log: type[TrainingLog] = Tra
 
 
 def saved_reference(path: str) -> Reference | None:
-    """None for a file of another kind."""
+    """Returns the reference that the file holds, or None for a file of another kind."""
     whole = ""
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:

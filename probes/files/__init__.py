@@ -1,1 +1,1 @@
-"""Readers of text formats, for the probes and for `analyze`. They take text, and leave the I/O to their callers."""
+"""Parses file formats, for the probes and for `analyze`. `intake/` opens the files, and the readers do no I/O."""

@@ -1,4 +1,4 @@
-"""Tells which names are of one host."""
+"""Decides which host names refer to the same machine."""
 
 import re
 from collections import defaultdict
@@ -15,6 +15,8 @@ def is_default_name(name: str) -> bool:
 
 @dataclass(eq=False)
 class Host:
+    """Holds the shortest and the longest name under which one machine was seen."""
+
     shortest: str
     longest: str
     has_namesake: bool = False
@@ -26,7 +28,10 @@ class Host:
 
 
 class HostNames:
-    """A short name and a fully qualified one are one host. Equal short names in two domains are two."""
+    """Maps names to hosts.
+
+    A short name and a fully qualified one are one host. Equal short names in two domains are two.
+    """
 
     def __init__(self) -> None:
         self._by_short_name: defaultdict[str, list[Host]] = defaultdict(list)
@@ -35,6 +40,7 @@ class HostNames:
         return sum(map(len, self._by_short_name.values()))
 
     def host(self, name: str) -> Host:
+        """Returns the host with this name, and adds it if it is new."""
         name = name.rstrip(".")
         namesakes = self._by_short_name[name if _ADDRESS.fullmatch(name) else name.partition(".")[0].lower()]
         for host in namesakes:

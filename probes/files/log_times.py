@@ -1,4 +1,4 @@
-"""The wall time before a log's line. Syslog gives no year, so times are seconds into an unknown one."""
+"""Parses the timestamp at the start of a log line. Syslog gives no year, so times are seconds into an unknown one."""
 
 import re
 import time
@@ -12,6 +12,7 @@ _YEAR_S = 12 * 31 * 86400
 
 
 def time_of(prefix: str) -> int | None:
+    """Returns the time in the text as seconds into its year, with 31 days to each month, or None if it has none."""
     if not (match := _TIME.search(prefix)):
         unix = _UNIX_TIME.search(prefix)
         return time_of(time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(int(unix[1])))) if unix else None
@@ -21,5 +22,5 @@ def time_of(prefix: str) -> int | None:
 
 
 def is_later(one: int | None, other: int | None) -> bool:
-    """False if either is unknown."""
+    """Returns whether `one` is less than half a year after `other`. It is False if either is unknown."""
     return one is not None and other is not None and 0 < (one - other) % _YEAR_S < _YEAR_S / 2

@@ -1,4 +1,9 @@
-"""The shape of a reader of collected files. Each is shown every file, and knows its own kind by the content."""
+"""Defines the base classes of the readers, which turn collected files into samples.
+
+Each reader is shown every file, and recognizes its own kind by the content. To add one, subclass `Reader` for a log,
+`CommandOutputReader` for a command's output, or `ByteReader` for a binary or very large file, and list it in
+`registry.py`.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,13 +14,13 @@ from typing import BinaryIO, ClassVar, NamedTuple
 from stallwatch.samples import AnySample
 
 HEAD_CHARS = HEAD_BYTES = 1 << 16
-MAX_DUMP_CHARS, MAX_DUMP_LINES = 32 << 20, 1_000_000
+MAX_OUTPUT_CHARS, MAX_OUTPUT_LINES = 32 << 20, 1_000_000
 MAX_LINE_CHARS = 2000
 MAX_REPEATS = 4096
 
 
 class Block:
-    """Whole lines of clean text. Only a file's last line can lack its newline."""
+    """Holds whole lines of cleaned text, with their line numbers. Only a file's last line can lack its newline."""
 
     def __init__(
         self,
@@ -43,7 +48,7 @@ class Block:
         self._offset = self._row = 0
 
     def has(self, *words: str) -> bool:
-        """Any of these, which a reader has to list among its marks or words."""
+        """Returns whether the text holds any of these words. A reader has to list them among its `marks` or `words`."""
         return any(map(self._found.__contains__, words))
 
     def _row_at(self, offset: int) -> int:
@@ -55,6 +60,7 @@ class Block:
         return self._row
 
     def line_at(self, offset: int) -> int:
+        """Returns the number in the file of the line at this offset."""
         return self.numbers[self._row_at(offset)]
 
     def since(self, offset: int) -> "Block":
@@ -63,9 +69,11 @@ class Block:
         return Block(self.text[offset:], numbers[0], numbers=numbers)
 
     def removed_time(self, offset: int) -> str:
+        """Returns the timestamp that was removed from the line at this offset, if any."""
         return (self._times[self._row_at(offset)] or "") if self._times else ""
 
     def unknown_prefix(self, offset: int) -> str:
+        """Returns what was removed from the line at this offset without being understood, if anything."""
         return (self._unknown_prefixes[self._row_at(offset)] or "") if self._unknown_prefixes else ""
 
     def dated(self, offset: int) -> str:
@@ -74,18 +82,20 @@ class Block:
         return f"{self.before(offset)} {removed}" if removed else self.before(offset)
 
     def before(self, offset: int) -> str:
-        """The start of the line."""
+        """Returns the line's text up to this offset."""
         least = max(0, offset - MAX_LINE_CHARS)
         return self.text[max(least, self.text.rfind("\n", least, offset) + 1) : offset]
 
 
 @dataclass
 class Reading:
+    """Holds what one reader found in one file."""
+
     facts: dict[str, float | str] = field(default_factory=dict)
-    """What shows the user that the file was understood."""
+    """Figures that show the user that the file was understood."""
     samples: list[AnySample] = field(default_factory=list)
     repeats: list[list[AnySample]] = field(default_factory=list)
-    """Those of the command's further runs in the file, on this node or on others."""
+    """The samples of each further run of the command in the file, on this node or on others."""
     stacks: dict[tuple[int, int, str], int] = field(default_factory=dict)
     """For a flame graph: weights by PID, thread and folded stack."""
     records: list[object] = field(default_factory=list)
@@ -97,6 +107,7 @@ class Reading:
 
 
 def known(**facts: float | str | None) -> dict[str, float | str]:
+    """Returns the facts that are neither None nor empty."""
     return {name: value for name, value in facts.items() if value is not None and value != ""}
 
 
@@ -171,17 +182,17 @@ class Reader(BaseReader, ABC):
     """Reads a log block by block. It keeps a summary of bounded size, and leaves the scanning to `str` and `re`."""
 
     marks: ClassVar[tuple[str, ...]] = ()
-    """It is fed the blocks that hold one of these."""
+    """The reader is fed each block that holds one of these strings."""
     words: ClassVar[tuple[str, ...]] = ()
-    """What else it asks blocks for. One pass finds those of all readers."""
+    """Further strings that it passes to `Block.has`. One pass over a block finds those of all readers."""
     shape: ClassVar[re.Pattern[str] | None] = None
-    """A file that has this near its start is fed whole."""
+    """If this matches near the start of a file, the reader is fed all of that file."""
     start: ClassVar[re.Pattern[str] | None] = None
     """Matches where one of the program's own lines begins. What stands before it is removed from every line."""
     needs_line_starts: ClassVar[bool] = True
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
     of_node: ClassVar[bool] = False
-    """It tells of one node, so each host in a file gets a reader of its own."""
+    """The file describes one node, so each host in a file gets a reader of its own."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -193,12 +204,14 @@ class Reader(BaseReader, ABC):
         return self.claimed
 
     def wants(self, block: Block) -> bool:
+        """Returns whether the reader is to be fed this block. It is asked once for each block, in order."""
         if not self._has_seen_head and self.shape and self.shape.search(block.text, 0, HEAD_CHARS):
             self.claimed = True
         self._has_seen_head = True
         return self.claimed or block.has(*self.marks)
 
     def cite(self, line: int) -> str:
+        """Returns `FILE:LINE`, as the source of a piece of evidence."""
         return f"{self.name}:{line}"
 
     @abstractmethod
@@ -206,11 +219,11 @@ class Reader(BaseReader, ABC):
 
     @abstractmethod
     def finish(self) -> Reading | None:
-        """None if the file held nothing of this kind after all."""
+        """Returns what was read, or None if the file held nothing of this kind after all."""
 
 
 class CommandOutputReader(Reader):
-    """For a command's output, which is small but may lie anywhere in a large report."""
+    """Keeps a command's output and parses it at the end. It is small, but may lie anywhere in a large report."""
 
     start: ClassVar[re.Pattern[str]]
     """Matches where the command's own first line begins."""
@@ -219,19 +232,19 @@ class CommandOutputReader(Reader):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._parts: list[Block] = []
-        self._chars, self._lines, self._goes_on = 0, 0, False
+        self._chars, self._lines, self._wants_next = 0, 0, False
         self.is_cut_short = False
         """The file has more of it than is read."""
 
     @property
     def is_under_way(self) -> bool:
-        return self._goes_on
+        return self._wants_next
 
     def wants(self, block: Block) -> bool:
-        has_room = self._chars < MAX_DUMP_CHARS and self._lines < MAX_DUMP_LINES
-        goes_on, self._goes_on = self._goes_on, has_room and super().wants(block)
-        self.is_cut_short |= not (has_room or goes_on) and super().wants(block)
-        return self._goes_on or goes_on
+        has_room = self._chars < MAX_OUTPUT_CHARS and self._lines < MAX_OUTPUT_LINES
+        wanted_last, self._wants_next = self._wants_next, has_room and super().wants(block)
+        self.is_cut_short |= not (has_room or wanted_last) and super().wants(block)
+        return self._wants_next or wanted_last
 
     def feed(self, block: Block) -> None:
         begin = 0
@@ -245,7 +258,7 @@ class CommandOutputReader(Reader):
 
     @property
     def cut_line(self) -> int | None:
-        """The number of a last line that has no newline, and so may lack more."""
+        """The number of the last line if that has no newline, and so may be cut off."""
         last = self._parts[-1]
         return None if last.text.endswith("\n") else last.numbers[-1]
 
@@ -255,8 +268,13 @@ class CommandOutputReader(Reader):
             for number, line in zip(part.numbers, part.text.removesuffix("\n").split("\n"), strict=False):
                 yield number, line[: None if whole else MAX_LINE_CHARS].rstrip()
 
+    def whole_text(self) -> str:
+        """Returns the lines, uncut, as one text."""
+        return "\n".join(line for _, line in self.lines(whole=True))
+
     def finish(self) -> Reading | None:
         return self.parse() if self._parts else None
 
     @abstractmethod
-    def parse(self) -> Reading | None: ...
+    def parse(self) -> Reading | None:
+        """Returns what `lines` hold, or None if they are not of this kind after all."""

@@ -1,4 +1,4 @@
-"""Every reader."""
+"""Lists every reader that `analyze` uses. An answer lists the kinds in one file in this order."""
 
 from stallwatch.probes.files import unjudged
 from stallwatch.probes.files.collectives.hcl_log import HclLog

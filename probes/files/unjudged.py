@@ -1,4 +1,7 @@
-"""Kinds of file that show no cause by themselves: totals since the boot, or a layout. They are only recognised."""
+"""Recognizes the kinds of file that show no cause by themselves, such as totals since the boot or a layout.
+
+These readers give facts, and no samples.
+"""
 
 import re
 
@@ -7,6 +10,8 @@ from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Rea
 
 
 class Iostat(CommandOutputReader):
+    """Counts the devices in the output of `iostat -x`."""
+
     kind = "iostat -x"
     needs_live_check = True
     marks = ("rrqm/s",)
@@ -24,6 +29,8 @@ class Iostat(CommandOutputReader):
 
 
 class Mountstats(CommandOutputReader):
+    """Counts the NFS mounts in a copy of `/proc/PID/mountstats`."""
+
     kind = "mountstats"
     needs_live_check = True
     marks = (" with fstype ",)
@@ -34,6 +41,8 @@ class Mountstats(CommandOutputReader):
 
 
 class LustreStats(CommandOutputReader):
+    """Reads the total of bytes read from a Lustre client's statistics."""
+
     kind = "Lustre statistics"
     needs_live_check = True
     marks = (" samples [bytes]",)
@@ -45,6 +54,8 @@ class LustreStats(CommandOutputReader):
 
 
 class SmiTopology(CommandOutputReader):
+    """Counts the GPUs in the matrix of `nvidia-smi topo -m`."""
+
     kind = "nvidia-smi topo -m"
     lists_gpus = True
     marks = ("CPU Affinity",)
@@ -56,6 +67,8 @@ class SmiTopology(CommandOutputReader):
 
 
 class SmiTable(CommandOutputReader):
+    """Counts the GPUs in the table of plain `nvidia-smi`."""
+
     kind = "nvidia-smi's table"
     lists_gpus = True
     marks = ("| NVIDIA-SMI ",)
@@ -67,7 +80,7 @@ class SmiTable(CommandOutputReader):
 
 
 class BugReport(Reader):
-    """The frame of nvidia-bug-report.log, whose sections have readers of their own."""
+    """Recognizes nvidia-bug-report.log. Its sections have readers of their own."""
 
     kind = "nvidia-bug-report"
     hint = Hint("bug report", "nvidia-bug-report", "it has to be whole", r"nvidia-bug-report\.sh")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from stallwatch.cli.offline import analysis, collected, cross_node, hints
-from stallwatch.probes.files.reader import MAX_DUMP_CHARS, ByteReader, Hint, Reading
+from stallwatch.probes.files.reader import MAX_OUTPUT_CHARS, ByteReader, Hint, Reading
 from stallwatch.probes.files.registry import READERS
 from stallwatch.samples import Memory
 from stallwatch.samples.devices import KernelLog
@@ -59,7 +59,7 @@ def _registered(monkeypatch):
 
 def test_a_reader_gets_the_bytes_as_they_are_and_of_any_size(tmp_path):
     # Text cleaning would remove each of these bytes.
-    rest = b"\0\r\x1b[0m\xff" * (MAX_DUMP_CHARS // 6)
+    rest = b"\0\r\x1b[0m\xff" * (MAX_OUTPUT_CHARS // 6)
     with tarfile.open(tmp_path / "dumps.tar", "w") as archive:
         packed, member = gzip.compress(dump(1, 13)), tarfile.TarInfo("rank1.gz")
         member.size = len(packed)

@@ -74,6 +74,6 @@ def test_no_healthy_field_input_gets_an_alarm():
 
 def test_command_output_that_is_too_long_to_read_whole_is_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(intake, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(reader, "MAX_DUMP_CHARS", 4000)
+    monkeypatch.setattr(reader, "MAX_OUTPUT_CHARS", 4000)
     (skipped,) = of_texts(tmp_path, lspci() * 10).skipped
     assert skipped.reason.startswith("only the first") and skipped.reason.endswith("lspci")

@@ -1,4 +1,7 @@
-"""`hcl.log`, of Gaudi's library for collectives. These lines need `LOG_LEVEL_ALL_HCL=2`."""
+"""Reads `hcl.log`, of Gaudi's library for collectives, and gives a `Views` sample with one `Collectives`.
+
+The lines that it looks for need `LOG_LEVEL_ALL_HCL=2`.
+"""
 
 import re
 
@@ -13,6 +16,8 @@ _LINE = re.compile(
 
 
 class HclLog(Reader):
+    """Finds which NICs HCL uses between nodes, and whether Gaudi-direct is on."""
+
     kind = "HCL log"
     marks = ("Scale-Out provider - ", "Gaudi-direct is ")
     words = ("ofi selected", "nics selected", "Attempting to use gaudi")
@@ -35,6 +40,7 @@ class HclLog(Reader):
                 at = text.find(words, at + 1)
 
     def view(self) -> Collectives:
+        """Returns what the lines so far show. The live probe calls this too."""
         seen = self._seen
         host_nics = seen.get("provider") or seen.get("by_user") or seen.get("chosen") or seen.get("disabled")
         direct = seen.get("direct") or (None if host_nics else seen.get("own"))

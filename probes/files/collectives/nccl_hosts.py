@@ -1,4 +1,4 @@
-"""What one host of a job has said in NCCL's log."""
+"""Sums up what each host of a job has logged through NCCL, and turns that into a `Collectives`."""
 
 import re
 from collections import Counter
@@ -13,6 +13,8 @@ TORN_SHARE = 0.34
 
 @dataclass
 class HostLog:
+    """Holds one host's NCCL settings, its counts of channels, and its first line of each kind."""
+
     seen: dict[str, SourcedValue] = field(default_factory=dict)
     """The first line of each kind."""
     settings: dict[str, SourcedValue] = field(default_factory=dict)
@@ -21,6 +23,7 @@ class HostLog:
     lines: int = 0
 
     def add(self, other: "HostLog") -> None:
+        """Merges another log into this one. Where both have a line of one kind, this one's stays."""
         self.seen, self.settings = other.seen | self.seen, other.settings | self.settings
         self.first_channel = other.first_channel | self.first_channel
         self.channels += other.channels
@@ -36,6 +39,7 @@ class HostLog:
         return Count(lines=lines, source=self.first_channel[found[0]]) if found else None
 
     def topology(self) -> TopologyFile | None:
+        """Returns the topology file that NCCL was given, and whether it loaded, or None if the log names none."""
         seen, named = self.seen, self.settings.get("NCCL_TOPO_FILE")
         if failed := seen.get("unloaded"):
             path, _, why = failed.value.partition(" : ")

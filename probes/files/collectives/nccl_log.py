@@ -1,4 +1,7 @@
-"""What NCCL logs with `NCCL_DEBUG=INFO`, among a job's other output."""
+"""Reads what NCCL logs with `NCCL_DEBUG=INFO`, among a job's other output.
+
+It gives a `Views` sample with one `Collectives` for each host.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -23,7 +26,7 @@ _RECEIVER = re.compile(r"-> (\d{1,7})\[")
 _TCP_PLUGIN = re.compile(r".Socket|TCP")
 _NODES = re.compile(r" nRanks (\d{1,7}) nNodes (\d{1,7}) ")
 _RANK = re.compile(r" nranks (?<=\d nranks )(\d{1,7}) cudaDev [^\n]{0,100}Init COMPLETE")
-_SPEAKER = re.compile(r"([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[\d{1,3}\] NCCL INFO [^\n]* rank (\d{1,7})$")
+_HOST_AND_RANK = re.compile(r"([\w.-]{1,64}):(\d{1,8}):\d{1,8} \[\d{1,3}\] NCCL INFO [^\n]* rank (\d{1,7})$")
 _SETTING = re.compile(r"NCCL INFO (NCCL_\w{1,60}) set (?:by environment )?to ([^\n]{1,300}?)\.? *\n")
 # The first line of each kind, by words that it holds. The value is the group, or else the whole match.
 _FIRSTS = {
@@ -54,7 +57,7 @@ _PATTERNS = {name: (words, re.compile(pattern)) for name, (words, pattern) in _F
 
 @lru_cache(maxsize=1024)
 def _kind_of_channel(side: str, route: str) -> str:
-    """`side` is the last letter of `send` or `receive`."""
+    """Returns how a channel moves its data. `side` is the last letter of `send` or `receive`."""
     match = _ROUTE.match(route)
     if not match or (not match[2] and _TCP_PLUGIN.search(match[1])):
         return "other"
@@ -69,6 +72,8 @@ def _host_in(line_start: str) -> str:
 
 
 class NcclLog(Reader):
+    """Finds each host's network, settings and channels in a job's log, and how many nodes the job has."""
+
     kind = "NCCL log"
     command = "the job, run with `NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH`"
     source_of = Views
@@ -94,7 +99,7 @@ class NcclLog(Reader):
         super().__init__(name)
         self._logs: defaultdict[str, HostLog] = defaultdict(HostLog)
         self._seen: dict[str, SourcedValue] = {}
-        """What tells of the job as a whole."""
+        """The lines that describe the job as a whole."""
         self._nodes = self._ranks = 0
         self._hosts: set[str] = set()
         self._known_ranks: set[str] = set()
@@ -109,11 +114,16 @@ class NcclLog(Reader):
         log.lines += lines
         return log
 
+    def _log_of(self, writer: str, lines: int = 0) -> HostLog:
+        """Returns the log of the host whose name this text ends with."""
+        return self._log(f"{writer}:0:0 [0] ", lines)
+
     def _log_at(self, block: Block, offset: int) -> HostLog:
         before = block.before(offset)
         return self._log(before[: before.rfind(" NCCL ") + 1] or before)
 
     def _note_firsts(self, block: Block) -> None:
+        """Keeps each host's first line of each kind in `_FIRSTS`."""
         text = block.text
         for name, (words, pattern) in _PATTERNS.items():
             at = text.find(words) if block.has(words) else -1
@@ -125,6 +135,7 @@ class NcclLog(Reader):
                 at = text.find(words, end)
 
     def _note_channels(self, block: Block) -> None:
+        """Counts each host's network channels by kind."""
         text = block.text
         matches = list(_CHANNEL.finditer(text))
         offsets = list(map(re.Match.start, matches))
@@ -132,37 +143,35 @@ class NcclLog(Reader):
         starts = (
             text[text.rfind("\n", at - 400 if at > 400 else 0, at) + 1 or max(0, at - 400) : at] for at in offsets
         )
-        speakers = [start.rpartition(" NCCL INFO ")[0].rsplit(":", 2)[0] for start in starts]
-        channels = list(zip(speakers, starmap(_kind_of_channel, map(re.Match.groups, matches)), strict=True))
+        writers = [start.rpartition(" NCCL INFO ")[0].rsplit(":", 2)[0] for start in starts]
+        channels = list(zip(writers, starmap(_kind_of_channel, map(re.Match.groups, matches)), strict=True))
         first_offsets = dict(zip(reversed(channels), reversed(offsets), strict=True))
         counts = Counter(channels)
-        for (speaker, kind), count in counts.items():
-            log = self._log(f"{speaker}:0:0 [0] ", count)
+        for (writer, kind), count in counts.items():
+            log = self._log_of(writer, count)
             log.channels[kind] += count
             log.channels["all"] += count
             if kind not in log.first_channel and kind != "other":
-                log.first_channel[kind] = self.cite(block.line_at(first_offsets[speaker, kind]))
-        bouncing = {speaker for speaker, kind in first_offsets if kind == "bounced receive"}
-        mixed = {speaker for speaker in bouncing if (speaker, "direct") in first_offsets}
-        for speaker in bouncing - mixed:
-            self._log(f"{speaker}:0:0 [0] ", 0).channels["bounced by a whole rank"] += counts[
-                speaker, "bounced receive"
-            ]
+                log.first_channel[kind] = self.cite(block.line_at(first_offsets[writer, kind]))
+        bouncing = {writer for writer, kind in first_offsets if kind == "bounced receive"}
+        mixed = {writer for writer in bouncing if (writer, "direct") in first_offsets}
+        for writer in bouncing - mixed:
+            self._log_of(writer).channels["bounced by a whole rank"] += counts[writer, "bounced receive"]
         if mixed:
             self._note_ranks_that_bounce(
                 block, (one for one in zip(offsets, channels, strict=True) if one[1][0] in mixed)
             )
 
     def _note_ranks_that_bounce(self, block: Block, channels: Iterable[tuple[int, tuple[str, str]]]) -> None:
-        """Counts the channels of the ranks that receive nothing directly. Each has its offset, speaker and kind."""
+        """Counts the channels of the ranks that receive nothing directly. Each has its offset, host and kind."""
         kinds_of_rank: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for offset, (speaker, kind) in channels:
+        for offset, (writer, kind) in channels:
             start = block.before(offset)[-60:]
             if start.endswith("[receive") and (receiver := _RECEIVER.search(start)):
-                kinds_of_rank[speaker, receiver[1]][kind] += 1
-        for (speaker, _), kinds in kinds_of_rank.items():
+                kinds_of_rank[writer, receiver[1]][kind] += 1
+        for (writer, _), kinds in kinds_of_rank.items():
             if not kinds["direct"]:
-                self._log(f"{speaker}:0:0 [0] ", 0).channels["bounced by a whole rank"] += kinds["bounced receive"]
+                self._log_of(writer).channels["bounced by a whole rank"] += kinds["bounced receive"]
 
     def feed(self, block: Block) -> None:
         text, self.claimed = block.text, True
@@ -182,24 +191,25 @@ class NcclLog(Reader):
                 settings[match[1]] = self._at(block, match, match[2])
 
     def _note_rank(self, block: Block, match: re.Match[str]) -> None:
-        """Old versions do not say how many nodes there are."""
+        """Notes a rank and its host, to count the nodes for the old versions of NCCL that do not log their number."""
         self._ranks = max(self._ranks, int(match[1]))
         if self._nodes or block.text[match.start() - 8 : match.start()].rpartition(" ")[2] in self._known_ranks:
             return
         before = block.before(match.start())
         at = before.rfind(" NCCL INFO ")
-        if len(self._known_ranks) < MAX_NAMES and (speaker := _SPEAKER.search(before, max(0, at - 90))):
-            self._known_ranks.add(speaker[3])
-            if speaker[1] not in self._hosts and len(self._hosts) < MAX_NAMES:
-                self._hosts.add(speaker[1])
+        if len(self._known_ranks) < MAX_NAMES and (writer := _HOST_AND_RANK.search(before, max(0, at - 90))):
+            self._known_ranks.add(writer[3])
+            if writer[1] not in self._hosts and len(self._hosts) < MAX_NAMES:
+                self._hosts.add(writer[1])
                 self._seen["host"] = self._at(block, match, "")
 
     def _host_count(self) -> int:
-        """A torn line glues other text to the front of a name."""
+        """Returns the number of hosts, without the names to whose front a torn line has glued other text."""
         hosts = self._hosts
         return sum(not any(name[cut:] in hosts for cut in range(1, len(name))) for name in hosts)
 
-    def _spread(self, job: HostLog) -> tuple[bool | None, SourcedValue | None]:
+    def _spans_nodes(self, job: HostLog) -> tuple[bool | None, SourcedValue | None]:
+        """Returns whether the job spans several nodes, if that is known, and the line that shows how many."""
         hosts, over_network = self._host_count(), next(iter(job.first_channel.values()), None)
         if "nvlink fabric" in job.seen and not job.channels["all"]:  # its nodes are one NVLink domain
             return False, None
@@ -219,7 +229,7 @@ class NcclLog(Reader):
         logs, job = by_host(self._logs) or {"": HostLog()}, HostLog()
         for log in logs.values():
             job.add(log)
-        (many_nodes, nodes), topology = self._spread(job), job.topology()
+        (many_nodes, nodes), topology = self._spans_nodes(job), job.topology()
         views = tuple(
             replace(log.view(self.name, job, many_nodes), nodes=nodes, host=host or None) for host, log in logs.items()
         )

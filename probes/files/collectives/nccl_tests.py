@@ -1,4 +1,7 @@
-"""The tables of nccl-tests. Their columns vary, and NCCL's own log tears their rows."""
+"""Reads the tables of nccl-tests, and gives their bandwidths as facts, with no sample.
+
+Their columns vary, and lines of NCCL's own log can land in the middle of a row.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -17,12 +20,14 @@ _FIGURE = re.compile(r"\d{1,9}(\.\d+)?")
 
 @dataclass
 class Run:
+    """Holds the header and the rows of one run of a test."""
+
     name: str = ""
     ranks: int = 0
     hosts: set[str] = field(default_factory=set)
     columns: list[str] = field(default_factory=list)
-    further: int = 0
-    """Words after the last column that we know: another writer's, or columns of a later version."""
+    extra_words: int = 0
+    """How many words follow the last known column: another writer's, or columns of a later version."""
     rows: list[tuple[int, float]] = field(default_factory=list)
     """Bytes, and the out-of-place bus bandwidth in GB/s."""
     average: float | None = None
@@ -34,6 +39,8 @@ class Run:
 
 
 class NcclTests(Reader):
+    """Collects the runs of nccl-tests in a log."""
+
     kind = "nccl-tests"
     follow_up = NcclLog
     marks = ("# nThread ", " busbw ")
@@ -42,7 +49,7 @@ class NcclTests(Reader):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.runs: list[Run] = []
-        self._piece = ""
+        self._torn_row = ""
 
     def wants(self, block: Block) -> bool:
         under_way = bool(self.runs) and self.runs[-1].average is None
@@ -54,17 +61,18 @@ class NcclTests(Reader):
                 continue
             if " NCCL " in line:
                 if "  " in (before := line.partition(" NCCL ")[0]):  # which every row has
-                    self._keep_piece(before)
+                    self._keep_torn_row(before)
             elif "#" in line:
                 self._note_comment(line)
             elif "  " in line and self.runs and self.runs[-1].columns:
                 self._note_row(line)
 
-    def _keep_piece(self, before: str) -> None:
+    def _keep_torn_row(self, before: str) -> None:
+        """Keeps the start of a row that a line of NCCL's log has interrupted, to join it with the rest."""
         hosts = self.runs[-1].hosts if self.runs else ()
         cut = max((before.rfind(f"{host}:") for host in hosts), default=-1)
         if cut > 0:
-            self._piece = f"{self._piece} {before[:cut]}"[-MAX_LINE_CHARS:]
+            self._torn_row = f"{self._torn_row} {before[:cut]}"[-MAX_LINE_CHARS:]
 
     def _note_comment(self, line: str) -> None:
         start, header = _STARTS.search(line), _HEADER.search(line)
@@ -78,9 +86,9 @@ class NcclTests(Reader):
         elif start and start[1]:
             run.name = start[1].removesuffix("_perf")
         elif header:
-            words, self._piece = header[1].split(), ""
+            words, self._torn_row = header[1].split(), ""
             end = len(words) - words[::-1].index("busbw") + 1  # the count of errors follows it
-            run.columns, run.further = words[:end], len(words[end:])
+            run.columns, run.extra_words = words[:end], len(words[end:])
         elif (rank := _RANK.search(line)) and len(run.hosts) < MAX_HOSTS:
             run.ranks = max(run.ranks, int(rank[1]) + 1)
             run.hosts.add(rank[2])
@@ -93,9 +101,9 @@ class NcclTests(Reader):
         run, cells = self.runs[-1], line.split()
         fits = (len(run.columns), len(run.columns) - ("redop" in run.columns))  # that cell may be empty
         if len(cells) < fits[1]:
-            cells = self._piece.split() + cells
-        self._piece = ""
-        if run.further and len(cells) == fits[0] + run.further:
+            cells = self._torn_row.split() + cells
+        self._torn_row = ""
+        if run.extra_words and len(cells) == fits[0] + run.extra_words:
             cells = cells[: fits[0]]
         if len(cells) in fits and line.endswith("\n") and cells[0].isdecimal() and len(run.rows) < MAX_ROWS:
             busbw = cells[run.columns.index("busbw") - len(run.columns)]

@@ -1,4 +1,4 @@
-"""NCCL's topology XML, as a file by itself."""
+"""Reads NCCL's topology XML, as a file by itself, and gives a `Views` sample with one `TopologyFile`."""
 
 import re
 
@@ -9,6 +9,8 @@ from stallwatch.samples.environment import TopologyFile, Views
 
 
 class NcclTopology(CommandOutputReader):
+    """Lists the GPUs in a topology file, and counts its NICs and NUMA nodes."""
+
     kind = "NCCL topology"
     follow_up = NcclLog
     marks = ("<system version=",)

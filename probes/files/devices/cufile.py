@@ -1,4 +1,4 @@
-"""GPUDirect Storage: `cufile.log`, `cufile.json` and `gdscheck -p`."""
+"""Reads GPUDirect Storage's `cufile.log`, `cufile.json` and `gdscheck -p`. Each gives `Views` with one `CuFile`."""
 
 import re
 
@@ -16,6 +16,8 @@ _SWITCH = re.compile(r'"(allow_compat_mode|force_compat_mode|use_pci_p2pdma)"\s*
 
 
 class CufileLog(Reader):
+    """Finds whether cuFile last started in compatible mode or with a direct path."""
+
     kind = "cufile.log"
     command = "`cat cufile.log`, in the job's working directory"
     hint = Hint(
@@ -31,7 +33,7 @@ class CufileLog(Reader):
     of_node = True
 
     def __init__(self, name: str, pids: set[int] | None = None) -> None:
-        """With `pids`, the lines of other processes do not count: runs append to one file."""
+        """With `pids`, only the lines of those processes count, since several runs append to one file."""
         super().__init__(name)
         self._pids = pids
         self._seen: dict[str, tuple[int, SourcedValue]] = {}
@@ -44,6 +46,7 @@ class CufileLog(Reader):
                 self._seen[name] = line, SourcedValue(value=phrase, source=self.cite(line))
 
     def _last(self, block: Block, phrase: str) -> int:
+        """Returns the offset of the phrase's last occurrence in a line that counts, or -1."""
         at = len(block.text) if block.has(phrase) else 0
         while (at := block.text.rfind(phrase, 0, at)) >= 0:
             before = block.before(at)
@@ -55,6 +58,7 @@ class CufileLog(Reader):
         return at
 
     def view(self) -> CuFile:
+        """Returns what the lines so far show. The live probe calls this too."""
         seen = dict(self._seen)
         if "direct" in seen and "compatible" in seen:  # the latest start decides
             del seen[min("direct", "compatible", key=lambda name: seen[name][0])]
@@ -73,7 +77,7 @@ class CufileLog(Reader):
 
 
 def switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
-    """The settings of `cufile.json` that matter, with their lines. A switch that is on anywhere is on."""
+    """Returns the settings of `cufile.json` that matter, with their lines. A switch that is on anywhere is on."""
     found: dict[str, tuple[bool, int]] = {}
     for number, line in lines:
         bare = _COMMENT.sub(lambda match: match[1] or "", line[: 1 << 16]) if '"' in line else ""
@@ -83,6 +87,8 @@ def switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
 
 
 class CufileJson(CommandOutputReader):
+    """Finds whether `cufile.json` forces compatible mode."""
+
     kind = "cufile.json"
     follow_up = CufileLog
     marks = ('_compat_mode"', '"max_direct_io_size_kb"')
@@ -99,6 +105,8 @@ class CufileJson(CommandOutputReader):
 
 
 class GdsCheck(CommandOutputReader):
+    """Finds which kinds of storage `gdscheck -p` lists as supported, and whether compatible mode is forced."""
+
     kind = "gdscheck"
     hint = Hint("GDS check", r"gdscheck", "it has to be whole", r"[\w/]*gdscheck -p", short_command="`gdscheck -p`")
     follow_up = CufileLog

@@ -1,4 +1,7 @@
-"""A NIC driver's statistics, as `ethtool -S` prints them. Totals show nothing; two readings show what rose."""
+"""Reads a NIC driver's statistics as `ethtool -S` prints them, and gives `Rdma` and `Nics` samples.
+
+Totals alone show nothing, so it takes two runs of the command to give samples.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +22,7 @@ MAX_READINGS = 1024
 
 
 def wanted(statistics: Mapping[str, int]) -> dict[str, int]:
+    """Returns the counters that the cases use: pauses, link events, and bytes on the wire."""
     return {
         _ON_THE_WIRE.get(key, key): value
         for key, value in statistics.items()
@@ -27,6 +31,7 @@ def wanted(statistics: Mapping[str, int]) -> dict[str, int]:
 
 
 def nic_of(name: str, rises: dict[str, int], source: str = "") -> Nic:
+    """Returns a `Nic` from the increases of the `wanted` counters. It takes entries out of `rises`."""
     received, sent, drops = (rises.pop(key, None) for key in ("received", "sent", "drops"))
     link = {key: rise for key in _LINK_EVENTS if (rise := rises.pop(key, 0))}
     pauses = {key: rise for key, rise in rises.items() if rise} if rises else None
@@ -37,6 +42,8 @@ def nic_of(name: str, rises: dict[str, int], source: str = "") -> Nic:
 
 @dataclass
 class Statistics:
+    """Holds the counters from one run of the command, with the NIC's name if that is known."""
+
     name: str
     source: str
     totals: dict[str, int] = field(default_factory=dict)
@@ -44,6 +51,8 @@ class Statistics:
 
 @dataclass
 class EthtoolReading(Reading):
+    """Holds the runs in one file, to be compared with those in the node's other files."""
+
     statistics: list[Statistics] = field(default_factory=list)
 
     def samples_among(self, readings: Sequence[Reading]) -> list[AnySample]:
@@ -53,6 +62,8 @@ class EthtoolReading(Reading):
 
 
 class Ethtool(CommandOutputReader):
+    """Collects the counters of each run of `ethtool -S` in a file."""
+
     kind = "ethtool -S"
     command = "`ethtool -S NIC` twice, some seconds apart under load"
     source_of = Rdma
@@ -82,7 +93,7 @@ class Ethtool(CommandOutputReader):
 
 
 def _compare(readings: list[Statistics]) -> list[AnySample]:
-    """The first and the last reading of each NIC that carries RDMA."""
+    """Returns samples from the difference between the first and the last run for each NIC that carries RDMA."""
     ports, nics = [], []
     for name in dict.fromkeys(one.name for one in readings):
         same = [one for one in readings if one.name == name and one.totals.keys() >= set(_RDMA_PACKETS)]

@@ -1,4 +1,7 @@
-"""`ibstat`. It does not show which ports are used, so none of them can be called faulty."""
+"""Reads the output of `ibstat`, and gives an `Rdma` sample.
+
+It does not show which ports are used, so none of them can be called faulty.
+"""
 
 import re
 from typing import Any
@@ -11,6 +14,8 @@ _ADAPTERS = {"MT4131": 0x1023, "MT4133": 0x1025}
 
 
 class Ibstat(CommandOutputReader):
+    """Lists the RDMA ports with their state, rate and link layer."""
+
     kind = "ibstat"
     hint = Hint("list of RDMA ports", r"`ibstat`", "it has to show an active port of one of the job's hosts")
     follow_up = NcclLog

@@ -1,6 +1,6 @@
-"""An NVMe drive's SMART log, as JSON from `smartctl -j` or `nvme smart-log -o json`.
+"""Reads an NVMe drive's SMART log, as JSON from `smartctl -j` or `nvme smart-log -o json`, and gives `Drives`.
 
-The keys are picked out by themselves, since a JSON parser would refuse a prompt above them or a cut-off end.
+The keys are picked out one by one, since a JSON parser would refuse a prompt above them or a cut-off end.
 """
 
 import re
@@ -27,6 +27,8 @@ _NUMBERS = {
 
 
 class NvmeSmart(CommandOutputReader):
+    """Finds each drive's warnings, wear, media errors and temperature."""
+
     kind = "NVMe SMART log"
     command = "`sudo smartctl -j -a /dev/nvme0`"
     source_of = Drives
@@ -36,7 +38,7 @@ class NvmeSmart(CommandOutputReader):
     start = re.compile(r'\{\s*"|"critical_warning"')
 
     def _text(self) -> str:
-        return "\n".join(line for _, line in self.lines(whole=True)) + "\n" * (self.cut_line is None)
+        return self.whole_text() + ("\n" if self.cut_line is None else "")
 
     def parse(self) -> Reading | None:
         text, numbers = self._text(), [number for number, _ in self.lines()]
@@ -64,7 +66,9 @@ class NvmeSmart(CommandOutputReader):
         return Reading(facts, [Drives(source=self.name, drives=drives)])
 
     def _drive(self, log: dict[str, int], device: str, serial: str) -> Drive:
-        heat = log.get("temperature")
+        temperature = log.get("temperature")
+        if temperature is not None and temperature > 200:  # nvme-cli gives kelvins
+            temperature -= ZERO_C_IN_K
         smart = Smart(
             warnings=log["warnings"], used_pct=log.get("used_pct", 0), media_errors=log.get("media_errors", 0)
         )
@@ -72,6 +76,6 @@ class NvmeSmart(CommandOutputReader):
             name=device or f"The drive in {self.name}",
             source=self.cite(log["line"]),
             serial=serial,
-            temperature_c=None if heat is None else heat - ZERO_C_IN_K * (heat > 200),
+            temperature_c=temperature,
             smart=smart if "media_errors" in log or smart.warnings else None,
         )

@@ -1,4 +1,4 @@
-"""`nvidia-smi nvlink --status`."""
+"""Reads the output of `nvidia-smi nvlink --status`, and gives a `Gpus` sample."""
 
 import re
 from collections import Counter
@@ -11,6 +11,8 @@ _LINK = re.compile(r"Link (\d{1,3}): (?:\d[\d.]* GB/s|(<inactive>))")
 
 
 class NvlinkStatus(CommandOutputReader):
+    """Counts the NVLinks that are up on each GPU."""
+
     kind = "nvidia-smi nvlink --status"
     lists_gpus = True
     marks = ("(UUID: GPU-",)

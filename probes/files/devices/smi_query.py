@@ -1,4 +1,4 @@
-"""`nvidia-smi -q`, as text or as XML."""
+"""Reads the output of `nvidia-smi -q`, as text or as XML, and gives a `Gpus` sample for each run of it."""
 
 import re
 from abc import abstractmethod
@@ -79,31 +79,35 @@ _LOST = re.compile(
 
 
 def _name(words: str) -> str:
+    """Returns a key or a section's title in lower case with underscores, as the XML spells it."""
     return re.sub(r"^clocks_(throttle|event)_reason_", "", "_".join(words.lower().split()))
 
 
-class _Card:
+class _GpuBuilder:
+    """Builds one `Gpu` from the rows of its section."""
+
     def __init__(self, address: str, source: str) -> None:
         self.fields: dict[str, Any] = {"address": address, "source": source, "lines": {}}
         self._errors: dict[tuple[str, str], int] = {}
-        self._in_volatile = self._in_slices = False
+        self._in_volatile = self._in_mig_devices = False
         self._unknown_errors = 0
 
     def note(self, number: int, section: str, key: str, value: str) -> None:
+        """Takes one row. Figures and throttle reasons are handled here, and all else by `_note_words`."""
         fields, figure = self.fields, _NUMBER.match(value)
         self._in_volatile = section == "volatile" or (self._in_volatile and section in ("single_bit", "double_bit"))
         if section in ("mig_device", "mig_devices"):
-            self._in_slices = True  # each has memory and errors of its own
+            self._in_mig_devices = True  # each has memory and errors of its own
         if key in ("accounting_mode", "serial_number", "serial"):
-            self._in_slices = False
-        if self._in_slices:
+            self._in_mig_devices = False
+        if self._in_mig_devices:
             return
         if (wanted := _NUMBERS.get((section, key))) and figure and figure[2] == wanted[1]:
             amount = float(figure[1]) * wanted[2]
             self._set(wanted[0], round(amount, 2) if wanted[1] in ("%", "W", "C") else int(amount), number)
         elif key in _REASONS and value in ("Active", "Not Active"):
             others = [one for one in fields.get("reasons", ()) if one != _REASONS[key]]
-            fields["reasons"] = others + [_REASONS[key]] * (value == "Active")
+            fields["reasons"] = [*others, _REASONS[key]] if value == "Active" else others
             fields["lines"][_REASONS[key]] = number
         elif self._in_volatile and figure and ("uncorrectable" in key or (section, key) == ("double_bit", "total")):
             self._errors[section, key] = int(float(figure[1]))
@@ -166,7 +170,9 @@ class _Card:
         return msgspec.convert(fields | {"link": link if line else None}, Gpu)
 
 
-class _Query(CommandOutputReader):
+class _QueryReader(CommandOutputReader):
+    """Turns the rows of either format into samples."""
+
     command = "`nvidia-smi -q`, while the job runs"
     source_of = Gpus
     hint = Hint(
@@ -182,7 +188,7 @@ class _Query(CommandOutputReader):
     def _rows(self) -> Iterator[Row]: ...
 
     def parse(self) -> Reading | None:
-        runs: list[dict[str, _Card]] = [{}]
+        runs: list[dict[str, _GpuBuilder]] = [{}]
         card, driver, attached = None, "", 0
         versions: dict[str, set[str]] = {"cuda_version": set(), "vbios_version": set()}
         for number, section, key, value in self._rows():
@@ -190,7 +196,7 @@ class _Query(CommandOutputReader):
                 runs += [{}] if address in runs[-1] else []
                 if len(runs) > MAX_REPEATS:
                     break
-                card = runs[-1][address] = _Card(address, self.name)
+                card = runs[-1][address] = _GpuBuilder(address, self.name)
                 card.fields["lines"]["address"] = number
             elif key == "driver_version":
                 driver = value[:32]
@@ -212,7 +218,9 @@ class _Query(CommandOutputReader):
         return Reading(facts, [samples[0]], [[sample] for sample in samples[1:]])
 
 
-class SmiText(_Query):
+class SmiText(_QueryReader):
+    """Reads the text format of `nvidia-smi -q`."""
+
     kind = "nvidia-smi -q"
     marks_node_report = True
     marks = ("NVSMI LOG", "Product Name", "GPU Link Info", "GPU 0000000", "Unable to determine the device handle")
@@ -222,7 +230,7 @@ class SmiText(_Query):
     )
 
     def _rows(self) -> Iterator[Row]:
-        """A pasted file may have lost its indentation, so a section lasts until the next."""
+        """Yields the rows. A pasted file may have lost its indentation, so a section lasts until the next."""
         section = ""
         for number, line in self.lines():
             line = line.strip()
@@ -239,7 +247,9 @@ class SmiText(_Query):
                 yield number, section, "-", ""
 
 
-class SmiXml(_Query):
+class SmiXml(_QueryReader):
+    """Reads the XML format, of `nvidia-smi -q -x`."""
+
     kind = "nvidia-smi -q -x"
     marks = ('<gpu id="',)
     start = re.compile(r'<\?xml |<nvidia_smi_log>|<gpu id="')

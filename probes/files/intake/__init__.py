@@ -1,1 +1,1 @@
-"""Takes what `analyze` is given apart: folders, archives, encodings. The readers are in `files/`."""
+"""Unpacks what `analyze` is given, and cleans its text for the readers. `walk.py` is the entry point."""

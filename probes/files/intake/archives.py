@@ -1,4 +1,4 @@
-"""The members of tar and zip archives, one after another. Nothing is written to disk."""
+"""Yields the members of tar and zip archives, one after another. Nothing is written to disk."""
 
 import copy
 import io
@@ -13,7 +13,7 @@ from stallwatch.errors import reason
 from stallwatch.probes.files.intake.streams import DAMAGE, ReadLimit, Refused, Stream, decompressed, from_zip_lzma
 from stallwatch.text import size
 
-# A zip has its index at the end, so one that cannot be sought in is held in memory.
+# A zip has its index at the end, so one in a stream that cannot seek is held in memory.
 MAX_HELD_BYTES = 256 << 20
 MAX_HEADER_BYTES = 1 << 20
 MAX_LINK_BYTES = 4096
@@ -22,6 +22,8 @@ _ZIP_DAMAGE = (*DAMAGE, RuntimeError, ValueError, OverflowError, struct.error)
 
 
 class Member(NamedTuple):
+    """Holds one entry of an archive, or the reason why it cannot be read."""
+
     name: str
     content: Stream | str | None
     """A file's bytes, a link's target, or None for a folder."""
@@ -41,7 +43,10 @@ def is_zip(stream: Stream) -> bool:
 
 
 class _TarSource:
-    """tarfile holds a member's long name, extended header and map of holes whole, whatever size they claim."""
+    """Limits the size of a tar header.
+
+    tarfile holds a member's long name, extended header and map of holes in memory, whatever size they claim.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -54,7 +59,10 @@ class _TarSource:
 
 
 class _ZipSource:
-    """zipfile reads the index at once, and makes an object of each entry, whatever number the zip gives."""
+    """Limits the size of a zip's index.
+
+    zipfile reads the index at once, and makes an object of each entry, however many the zip claims.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.in_index = file, True
@@ -69,13 +77,14 @@ class _ZipSource:
         return data
 
 
-def tar_members(stream: Stream, budget: ReadLimit) -> Iterator[Member]:
+def tar_members(stream: Stream, limit: ReadLimit) -> Iterator[Member]:
+    """Yields the files, folders and symbolic links of a tar. Damage ends it, and is noted on the stream."""
     source: Any = _TarSource(stream)
     try:
         with tarfile.open(fileobj=source, mode="r|", errors="replace") as archive:
             while header := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
-                budget.admit(1, max(0, header.size))
+                limit.admit(1, max(0, header.size))
                 source.header_at = None
                 if header.isfile() and (file := archive.extractfile(header)):
                     yield Member(header.name, Stream(file.read))
@@ -86,10 +95,11 @@ def tar_members(stream: Stream, budget: ReadLimit) -> Iterator[Member]:
         stream.damage = stream.damage or ("it is cut off" if "unexpected end" in str(error) else reason(error))
 
 
-def zip_members(stream: Stream, budget: ReadLimit, file: IO[bytes] | None) -> Iterator[Member]:
+def zip_members(stream: Stream, limit: ReadLimit, file: IO[bytes] | None) -> Iterator[Member]:
+    """Yields the entries of a zip. It is read into memory unless `file` is the same zip and can seek."""
     held = b""
     if file is None or not file.seekable():
-        file = io.BytesIO(held := stream.read(MAX_HELD_BYTES - budget.zip_bytes))
+        file = io.BytesIO(held := stream.read(MAX_HELD_BYTES - limit.zip_bytes))
         if stream.peek(1):
             raise Refused(f"a zip over {size(MAX_HELD_BYTES)} has to be given as a file of its own")
     source: Any = _ZipSource(file)
@@ -99,9 +109,9 @@ def zip_members(stream: Stream, budget: ReadLimit, file: IO[bytes] | None) -> It
         stream.damage = "the zip's index is missing or damaged"
         return
     source.in_index = False
-    budget.zip_bytes += len(held)
+    limit.zip_bytes += len(held)
     with archive:
-        budget.admit(len(archive.infolist()), sum(entry.file_size for entry in archive.infolist()))
+        limit.admit(len(archive.infolist()), sum(entry.file_size for entry in archive.infolist()))
         for entry in archive.infolist():
             if entry.filename.endswith("/"):
                 yield Member(entry.filename, None)
@@ -113,11 +123,14 @@ def zip_members(stream: Stream, budget: ReadLimit, file: IO[bytes] | None) -> It
                 continue
             is_link = stat.S_ISLNK(entry.external_attr >> 16)
             yield Member(entry.filename, content.read(MAX_LINK_BYTES).decode(errors="replace") if is_link else content)
-    budget.zip_bytes -= len(held)
+    limit.zip_bytes -= len(held)
 
 
 def _unzipped(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Stream:
-    """zipfile bounds what one read gives only for deflate, so it is asked for the packed bytes of other methods."""
+    """Returns the unpacked bytes of an entry.
+
+    zipfile bounds what one read gives only for deflate, so entries packed in other ways are unpacked here.
+    """
     opened: Any
     if entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         opened = archive.open(entry)

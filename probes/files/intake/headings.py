@@ -24,6 +24,8 @@ ELSEWHERE = "?"
 
 
 class Headings:
+    """Labels each line with the host in the latest heading, which may be in an earlier piece of the file."""
+
     def __init__(self) -> None:
         self._host: str | None = None
 

@@ -1,4 +1,4 @@
-"""A piece of a file on its way to the readers, with what is known of each of its lines."""
+"""Defines `Lines`, a piece of a file on its way to the readers, and `Wrapper`, which each cleaning step implements."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +18,14 @@ PADDED = (" \n", "  \n", "\t \n", "\t\n")
 
 @cache
 def _searcher() -> tuple[list[str], BytesAhoCorasick]:
+    """Returns all the words that are looked for, and an automaton that finds them in one pass."""
     readers = [reader for reader in READERS if issubclass(reader, Reader)]
     words = sorted({*SPELLED, *PADDED, *(word for reader in readers for word in (*reader.marks, *reader.words))})
     return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
 
 
 class Labels(NamedTuple):
-    """Who wrote each line, according to one wrapper. A line that it does not label has None."""
+    """Says who wrote each line, according to one wrapper. A line that it does not label has None."""
 
     are_hosts: bool
     """Otherwise they are ranks, pods or files."""
@@ -33,7 +34,7 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class Lines:
-    """Text, and sequences that have one item for each of its `rows`."""
+    """Holds a piece of a file's text, and sequences that have one item for each of its `rows`."""
 
     text: str
     numbers: Sequence[int]
@@ -49,7 +50,7 @@ class Lines:
 
     @cached_property
     def rows(self) -> list[str]:
-        """The last one is empty, unless the text ends in the middle of a line."""
+        """The text split at newlines. The last row is empty, unless the text ends in the middle of a line."""
         return self.text.split("\n")
 
     @cached_property
@@ -99,6 +100,7 @@ class Lines:
         return replace(self, unknown_prefixes=prefixes)
 
     def block(self, *, names_host: bool = False) -> Block:
+        """Returns the lines in the form that readers take."""
         return Block(
             self.text,
             self.numbers[0],
@@ -112,7 +114,7 @@ class Lines:
 
 
 class Wrapper(Protocol):
-    """Something that was done to a program's output on its way into the file."""
+    """Stands for something that was done to a program's output on its way into the file."""
 
     def remove(self, lines: Lines) -> Lines:
         """Undoes it. Lines that it was not done to stay as they are."""

@@ -1,4 +1,4 @@
-"""A copy of `/proc` and `/sys` that came in an archive, held in memory."""
+"""Holds in memory a copy of `/proc` and `/sys` that came in an archive."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,15 +11,18 @@ _IN_SYS = {"block", "bus", "class", "dev", "devices", "firmware", "fs", "hypervi
 
 
 def is_of_a_tree(top: str, name: str) -> bool:
-    """Whether `top/name` is the kernel's, and not just in a folder that somebody called so."""
+    """Returns whether `top/name` is the kernel's, and not just in a folder that somebody called proc or sys."""
     return (top == "sys" and name in _IN_SYS) or (top == "proc" and "." not in name)
 
 
 def tree_start(parts: Sequence[str]) -> int | None:
+    """Returns the index of the `proc` or `sys` in a path's parts, or None if the path is in no copied tree."""
     return next((at for at in range(len(parts) - 1) if is_of_a_tree(parts[at], parts[at + 1])), None)
 
 
 class MemoryTree(Tree):
+    """Answers a probe's reads as `Tree` does, from the archive members that were added to it."""
+
     def __init__(self, name: str) -> None:
         super().__init__("/")
         self.root, self.name = "", name
@@ -28,7 +31,7 @@ class MemoryTree(Tree):
         self._folders: defaultdict[str, set[str]] = defaultdict(set)
 
     def add(self, parts: Sequence[str], content: bytes | str | None) -> None:
-        """A file's bytes, a link's target, or None for a folder."""
+        """Adds an entry. `content` is a file's bytes, a link's target, or None for a folder."""
         path = "/".join(("", *parts))
         if len(path) > MAX_PATH or max(map(len, parts)) > MAX_NAME:
             return

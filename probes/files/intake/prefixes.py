@@ -18,7 +18,7 @@ MAX_PREFIX_CHARS = 300
 
 
 class Example(NamedTuple):
-    """A line that a reader knows."""
+    """Holds a line that a reader recognizes, from which a prefix can be inferred."""
 
     line: str
     start: int
@@ -32,7 +32,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Prefix:
-    """One kind of prefix.
+    """Matches and removes one kind of prefix.
 
     Its pattern may have the groups `host`, `source` (a rank, a pod or a file), `time` and `unknown` (any other text
     that could tell one machine from another).
@@ -44,7 +44,8 @@ class Prefix:
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
-        return re.compile(r"[ \t]{0,80}" * self.indented + f"(?:{self.pattern})", re.MULTILINE)
+        blanks = r"[ \t]{0,80}" if self.indented else ""
+        return re.compile(f"{blanks}(?:{self.pattern})", re.MULTILINE)
 
     @cached_property
     def _line_breaks(self) -> re.Pattern[str]:
@@ -70,7 +71,7 @@ class Prefix:
 
 
 class Syslog(Prefix):
-    """The header of syslog and `journalctl`. The tag `kernel:` stays, since it tells what kind of log this is."""
+    """Removes the header of syslog and `journalctl`. The tag `kernel:` stays, since it identifies the kind of log."""
 
     def remove(self, lines: Lines) -> Lines:
         # One host's kernel log can be very long, and its reader needs nothing removed.
@@ -176,11 +177,12 @@ def _counts_lines(prefix: Prefix, example: Example) -> bool:
 
 
 def _is_repeated(prefix: Prefix, example: Example) -> bool:
+    """Returns whether a line next to the example has the prefix too, or there is no such line."""
     neighbours = (*example.before[-1:], *example.after[:1])
     return not neighbours or any(map(prefix.regex.match, neighbours))
 
 
-def _like(text: str) -> Prefix:
+def _prefix_like(text: str) -> Prefix:
     """Returns a prefix that is like this text, but for its numbers, dates and log level."""
     pattern = re.sub(r"(?:\\[ \t])*\d+", r"[ \\t]{0,9}\\d{1,20}", re.escape(text))
     for names in (MONTH, WEEKDAY):
@@ -190,6 +192,7 @@ def _like(text: str) -> Prefix:
 
 
 def _candidates(example: Example) -> Iterator[Prefix]:
+    """Yields the prefixes that fit the example, the likeliest first."""
     line, text = example.line, example.line[: example.start]
 
     def fits(prefix: Prefix) -> bool:
@@ -207,7 +210,7 @@ def _candidates(example: Example) -> Iterator[Prefix]:
         yield Prefix(re.escape(text), indented=False)
     # Words alone may be the start of the line itself, such as half of a program's name.
     elif re.search(r"[^\w\s]", text) and not example.may_be_torn:
-        unknown = _like(_INNER_LABEL.split(text.strip())[0])
+        unknown = _prefix_like(_INNER_LABEL.split(text.strip())[0])
         if _is_repeated(unknown, example):
             yield unknown
 

@@ -52,6 +52,7 @@ def _host(fields: Mapping[str, Any]) -> str | None:
 
 
 def _entry(row: int, fields: Mapping[str, Any]) -> _Entry | None:
+    """Returns the message, host and time in a record's fields, or None if it has no message."""
     message = _first_text(fields, _MESSAGE_KEYS)
     if isinstance(fields.get("MESSAGE"), list):  # the journal gives a message with control characters as its bytes
         with suppress(TypeError, ValueError):
@@ -71,19 +72,20 @@ def _entry(row: int, fields: Mapping[str, Any]) -> _Entry | None:
 
 
 def _as_lines(lines: Lines, entries: Sequence[_Entry]) -> Lines:
+    """Returns the entries' messages as lines, each with the number, host and time of its record."""
     rows = [(entry, row.rstrip("\r")) for entry in entries for row in entry.message.removesuffix("\n").split("\n")]
-    if entries[-1].message:
-        rows += [(_Entry(len(lines.rows) - 1, ""), "")] * (entries[-1].message != lines.rows[-1])
+    if entries[-1].message not in ("", lines.rows[-1]):
+        rows.append((_Entry(len(lines.rows) - 1, ""), ""))
     messages = lines.rearranged([entry.row for entry, _ in rows], (row for _, row in rows))
     messages = messages.with_unknown_prefixes([entry.other_fields for entry, _ in rows])
     return messages.with_labels(True, [entry.host for entry, _ in rows]).with_times([entry.time for entry, _ in rows])
 
 
 class JsonLines:
-    """One JSON object on each line."""
+    """Unwraps a log that has one JSON object on each line."""
 
     def __init__(self, keeps_newlines: bool) -> None:
-        """Docker keeps each line's newline, so a message without one goes on in the next record."""
+        """With `keeps_newlines`, as in Docker's logs, a message that ends in no newline goes on in the next record."""
         self._keeps_newlines = keeps_newlines
 
     def remove(self, lines: Lines) -> Lines:
@@ -100,7 +102,7 @@ class JsonLines:
 
 
 class JournalFields:
-    """One of the journal's fields on each line."""
+    """Unwraps a journal that has one field on each line."""
 
     def remove(self, lines: Lines) -> Lines:
         return _as_lines(lines, [*self._entries(lines.rows), _Entry(len(lines.rows) - 1, "")])

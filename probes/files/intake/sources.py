@@ -19,11 +19,13 @@ _Path = tuple[Host | str, ...]
 _OWN_MESSAGE = r".{0,200}(?:\d\.\d{6}\]|\d:\d\d:\d\d|Xid \(|NVRM: [A-Zl]|Linux version)"
 _IS_OWN_MESSAGE = re.compile(_OWN_MESSAGE)
 # The further lines of a long message are indented, or go on with the driver's sentence.
-_GOES_ON = re.compile(rf"[ \t]+(?=\S)(?!{_OWN_MESSAGE})|NVRM: [^A-Zl]")
+_CONTINUATION = re.compile(rf"[ \t]+(?=\S)(?!{_OWN_MESSAGE})|NVRM: [^A-Zl]")
 
 
 @dataclass(eq=False)
 class Source:
+    """Identifies one writer of lines in a file by the labels on them."""
+
     path: _Path = ()
 
     @property
@@ -36,12 +38,12 @@ def _end_of_own_rows(path: _Path, rows: Sequence[str], start: int, end: int) -> 
     if isinstance(path[-1], Host) and is_default_name(path[-1].name):
         # Several machines may have that name, so its reader has to see the headings between their logs.
         return next((at for at in range(start, end) if _IS_OWN_MESSAGE.match(rows[at])), end)
-    start = next((at for at in range(start, end) if not _GOES_ON.match(rows[at])), end)
+    start = next((at for at in range(start, end) if not _CONTINUATION.match(rows[at])), end)
     return next((at for at in range(start, end) if rows[at].strip()), end)
 
 
 class Sources:
-    """Lines with no label are a source of their own, since nothing says who wrote them."""
+    """Splits a file's lines by their labels. Lines with none are a source of their own, as their writer is unknown."""
 
     def __init__(self) -> None:
         self._hosts = HostNames()
@@ -50,6 +52,7 @@ class Sources:
         self.are_too_many = False
 
     def split(self, lines: Lines) -> Iterator[tuple[Source, Lines]]:
+        """Yields each source that wrote some of these lines, with its own lines."""
         columns = [labels.names for labels in lines.labels]
         if all(names.count(names[0]) == len(names) for names in columns):
             runs = [(tuple(names[0] for names in columns), len(lines.numbers))]
@@ -74,8 +77,9 @@ class Sources:
             elif source:
                 origins, last = [at for some in ranges for at in some], len(lines.rows) - 1
                 rows = [lines.rows[at] for at in origins]
-                ending = [] if origins[-1] == last else [""]
-                yield source, lines.rearranged(origins + [last] * len(ending), rows + ending)
+                if origins[-1] != last:  # end its last line
+                    origins, rows = [*origins, last], [*rows, ""]
+                yield source, lines.rearranged(origins, rows)
 
     def _paths(self, lines: Lines, labels: list[tuple[str | None, ...]]) -> dict[tuple[str | None, ...], _Path]:
         kinds = [column.are_hosts for column in lines.labels]

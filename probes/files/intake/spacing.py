@@ -6,12 +6,14 @@ from itertools import groupby
 from stallwatch.probes.files.intake.lines import Lines
 
 _SAMPLED_CHARS = 1 << 14
-# Of the line breaks. A ticket's own sentences around the pasted lines have single ones.
+# The share of line breaks that must be doubled. A ticket's own sentences around the pasted lines have single ones.
 _MIN_DOUBLED_SHARE = 0.8
 _DOUBLE_BREAK = re.compile(r"\n[ \t]*\n")
 
 
 class DoubleSpacing:
+    """Detects and removes a blank line after every line."""
+
     @staticmethod
     def is_in(lines: Lines) -> bool:
         head = lines.text[:_SAMPLED_CHARS].lstrip()

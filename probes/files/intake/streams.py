@@ -1,4 +1,4 @@
-"""Bytes as they come from a file, a pipe or a decompressor, and the limits on them."""
+"""Streams bytes from a file, a pipe or a decompressor, and limits how much an input may unpack to."""
 
 import bz2
 import gzip
@@ -23,7 +23,7 @@ CHUNK_BYTES = 1 << 20
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MEMBERS = 200_000
 MAX_DEPTH = 6
-# gzip's best on one repeated byte is 1,030 to 1. No log comes near.
+# gzip's best ratio, on one repeated byte, is 1,030 to 1. No log comes near.
 MAX_RATIO, RATIO_FROM_BYTES = 1000, 256 << 20
 # `xz -9` needs 65 MiB. A header may ask for 4 GiB.
 MAX_WINDOW_BYTES = 256 << 20
@@ -36,11 +36,11 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ta
 
 
 class Refused(Exception):
-    """An input is past a limit. Nothing of it is used."""
+    """Raised when an input is past a limit. Nothing of that input is used."""
 
 
 class ReadLimit:
-    """Of one file, with all that is nested in it."""
+    """Counts what one file unpacks to, with all that is nested in it, and raises `Refused` past a limit."""
 
     def __init__(self, packed_bytes: Callable[[], int] = int) -> None:
         """`packed_bytes` tells how much of the file it took to get this far."""
@@ -48,7 +48,7 @@ class ReadLimit:
         self._packed_bytes, self._unpacked = packed_bytes, Counter[int]()
 
     def count(self, depth: int, unpacked_bytes: int) -> None:
-        """Each layer of packing is summed by itself, so that the bytes of a `.tar.gz` count once."""
+        """Counts unpacked bytes. Each layer of packing is summed by itself, so the bytes of a `.tar.gz` count once."""
         self._unpacked[depth] += unpacked_bytes
         if self._unpacked[depth] > MAX_UNPACKED_BYTES:
             raise Refused(f"it unpacks to more than {size(MAX_UNPACKED_BYTES)}")
@@ -56,6 +56,7 @@ class ReadLimit:
             raise Refused(f"it unpacks to more than {MAX_RATIO:,} times its size")
 
     def admit(self, members: int, declared_bytes: int = 0) -> None:
+        """Counts an archive's members and the sizes that they declare, before they are read."""
         self.members += members
         self.declared_bytes += declared_bytes
         if self.members > MAX_MEMBERS:
@@ -65,12 +66,15 @@ class ReadLimit:
 
 
 class Stream:
-    """Damage ends it early, and is noted, so that what came before is still read."""
+    """Buffers bytes so that they can be peeked at.
+
+    Damage ends the stream early and is noted in `damage`, so that what came before is still read.
+    """
 
     def __init__(self, pull: Callable[[int], bytes]) -> None:
         self._pull = pull
         self.count: Callable[[int], None] | None = None
-        """Is told of the bytes as they come, and may refuse them."""
+        """It is called with the size of each chunk, and may raise `Refused`."""
         self._buffer, self._at, self._ended = b"", 0, False
         self.pulled = 0
         self.damage: str | None = None
@@ -114,6 +118,9 @@ class RawFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._stream.position
+
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(min(len(buffer), CHUNK_BYTES))
         buffer[: len(data)] = data
@@ -121,7 +128,7 @@ class RawFile(io.RawIOBase):
 
 
 class _Lzma:
-    """`lzma.LZMAFile` has no limit on memory."""
+    """Decompresses xz and lzma with a limit on memory, which `lzma.LZMAFile` lacks."""
 
     def __init__(self, packed: Stream, head: bytes = b"") -> None:
         self._packed, self._unused = packed, head
@@ -143,13 +150,16 @@ class _Lzma:
 
 
 def from_zip_lzma(stream: Stream, size_bytes: int | None) -> Stream:
-    """A zip has a header of its own before the same five bytes of settings as a `.lzma` file."""
+    """Returns the unpacked bytes of a zip's LZMA entry.
+
+    A zip has a header of its own before the same five bytes of settings as a `.lzma` file.
+    """
     size_field = (-1 if size_bytes is None else min(size_bytes, MAX_UNPACKED_BYTES)).to_bytes(8, "little", signed=True)
     return Stream(_Lzma(stream, stream.read(9)[4:] + size_field).read)
 
 
 def decompressed(stream: Stream) -> Stream | None:
-    """None if it is not compressed."""
+    """Returns the unpacked stream, or None if it is not compressed with gzip, bzip2, xz or zstd."""
     head = stream.peek(6)
     source: Any = stream  # the libraries call only `read`, whatever their annotations ask for
     if head.startswith(b"\x1f\x8b"):

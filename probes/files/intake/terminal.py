@@ -12,7 +12,7 @@ _SPELLINGS = {"^[[": "\x1b[", "#033[": "\x1b[", "\u241b[": "\x1b[", "^M\n": "\n"
 
 
 class Controls:
-    """Colours and other control characters, as they are or spelled out."""
+    """Removes colours and other control characters, whether they are raw or spelled out."""
 
     @staticmethod
     def are_in(lines: Lines) -> bool:

@@ -1,4 +1,4 @@
-"""Turns a file as people save it into clean blocks of lines, and shows those of each host to the readers."""
+"""Decodes a text file, cleans it block by block, and feeds each host's lines to the readers."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
 from stallwatch.probes.files.intake.terminal import Controls
 from stallwatch.probes.files.intake.unwrap import Unwrapper
-from stallwatch.probes.files.reader import MAX_DUMP_CHARS, BaseReader, Block, CommandOutputReader, Reader, Reading
+from stallwatch.probes.files.reader import MAX_OUTPUT_CHARS, BaseReader, Block, CommandOutputReader, Reader, Reading
 from stallwatch.text import size, some_of
 
 SNIFF_BYTES = 4096
-# Of the command output that is kept for all the hosts of a file together.
+# The limit on the command output that is kept for all the hosts of a file together.
 MAX_HELD_CHARS = 256 << 20
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _BINARIES = {
@@ -28,6 +28,7 @@ _BINARIES = {
 
 
 def why_not_text(stream: Stream) -> str | None:
+    """Returns why the stream cannot be read as text, or None if it can."""
     head = stream.peek(SNIFF_BYTES)
     if not head:
         return f"it cannot be read: {stream.damage}" if stream.damage else "it is empty"
@@ -38,7 +39,7 @@ def why_not_text(stream: Stream) -> str | None:
     return None if head.strip(b"\0") or stream.peek(CHUNK_BYTES).strip(b"\0") else "it is not text"
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     """Returns the text with ordinary line endings and spaces."""
     if "\0" in text:  # also UTF-16 with no mark
         text = text.replace("\0", "")
@@ -50,13 +51,14 @@ def _plain(text: str) -> str:
 
 
 def _pieces(stream: Stream) -> Iterator[Lines]:
+    """Yields the decoded text in pieces that end with a whole line, unless one line is longer than a piece."""
     decoder, rest, line = webencodings.IncrementalDecoder("utf-8"), "", 1
     while True:
         data = stream.read(CHUNK_BYTES)
         last = not stream.peek(1)
         text = rest + decoder.decode(data, final=last)
         end = len(text) if last else text.rfind("\n") + 1 or len(text)
-        text, rest = _plain(text[:end]), text[end:]
+        text, rest = _normalized(text[:end]), text[end:]
         next_line = line + text.count("\n")
         yield Lines(text, range(line, next_line + 1))
         if last:
@@ -70,11 +72,11 @@ def blocks(stream: Stream) -> Iterator[Block]:
 
 
 @dataclass
-class Part:
-    """What the readers made of the lines of one host, or of a whole file."""
+class HostReadings:
+    """Holds what the readers found in the lines of one host, or of a whole file."""
 
     readings: list[tuple[type[BaseReader], Reading]]
-    """With the kind of each."""
+    """Each reading, with the class of its reader."""
     host: str | None = None
     label: str | None = None
     """The rank, pod or file that its lines are marked with."""
@@ -82,17 +84,19 @@ class Part:
 
 @dataclass
 class Contents:
-    parts: list[Part] = field(default_factory=list)
+    """Holds what was read from one text file, and what could not be."""
+
+    parts: list[HostReadings] = field(default_factory=list)
     wrapped_at: int | None = None
     """The column at which its lines were wrapped."""
     is_doubtful: bool = False
-    """They could not all be put together again for certain."""
+    """The wrapped lines could not all be joined again for certain."""
     unread: str | None = None
     """What was left out, and why."""
 
 
 class _Readers:
-    """One reader of each kind."""
+    """Runs one reader of each kind over the same lines."""
 
     def __init__(self, name: str, kinds: Sequence[type[Reader]]) -> None:
         self._readers, self._fed = [kind(name) for kind in kinds], set[Reader]()
@@ -101,12 +105,12 @@ class _Readers:
     def are_under_way(self) -> bool:
         return any(reader.is_under_way for reader in self._fed)
 
-    def feed(self, block: Block, *, with_dumps: bool = True) -> int:
-        """Returns how many characters of the block are kept in memory."""
+    def feed(self, block: Block, *, keep_output: bool = True) -> int:
+        """Feeds the block to the readers that want it. Returns how many of its characters they keep in memory."""
         wanting = [
             one
             for one in self._readers
-            if (with_dumps or not isinstance(one, CommandOutputReader)) and one.wants(block)
+            if (keep_output or not isinstance(one, CommandOutputReader)) and one.wants(block)
         ]
         for reader in wanting:
             reader.feed(block)
@@ -125,7 +129,7 @@ class _Readers:
 
 
 def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) -> Contents:
-    """Reads a file with readers of these kinds. Those that tell of a node see each host's lines by themselves."""
+    """Reads a file with the text readers among these. Those that describe a node see each host's lines apart."""
     kinds = [kind for kind in readers if issubclass(kind, Reader)]
     unwrapper, sources = Unwrapper(kinds), Sources()
     node_kinds = [kind for kind in kinds if kind.of_node]
@@ -140,16 +144,16 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
                 if source not in of_source:
                     of_source[source] = _Readers(name, node_kinds)
                 block = own.block(names_host=source.names_host)
-                held_chars += of_source[source].feed(block, with_dumps=held_chars < MAX_HELD_CHARS)
+                held_chars += of_source[source].feed(block, keep_output=held_chars < MAX_HELD_CHARS)
     names = sources.names()
-    parts = [Part(its.finish(), *names[source]) for source, its in of_source.items()]
+    parts = [HostReadings(its.finish(), *names[source]) for source, its in of_source.items()]
     if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
         parts = read
     if len(parts) == 1:
         readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: readers.index(reading[0]))
-        parts = [Part(readings, parts[0].host if parts[0].readings else None)]
+        parts = [HostReadings(readings, parts[0].host if parts[0].readings else None)]
     else:
-        parts.insert(0, Part(of_file.finish()))
+        parts.insert(0, HostReadings(of_file.finish()))
     contents = Contents([part for part in parts if part.readings])
     if wrapping := unwrapper.wrapping:
         contents.wrapped_at, contents.is_doubtful = wrapping.width, wrapping.is_doubtful
@@ -158,5 +162,5 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     elif held_chars >= MAX_HELD_CHARS:
         contents.unread = f"only the first {size(MAX_HELD_CHARS)} of its hosts' command output were read"
     elif cut_short := {kind for its in of_source.values() for kind in its.cut_short}:
-        contents.unread = f"only the first {size(MAX_DUMP_CHARS)} or million lines were read of: {some_of(cut_short)}"
+        contents.unread = f"only the first {size(MAX_OUTPUT_CHARS)} or million lines were read of: {some_of(cut_short)}"
     return contents

@@ -18,7 +18,7 @@ _NEAR_CHARS, _NEAR_ROWS = 4096, 20
 
 
 class Padding:
-    """Blanks at the ends of the lines, which hide where these were wrapped."""
+    """Removes blanks at the ends of the lines, which hide where these were wrapped."""
 
     def remove(self, lines: Lines) -> Lines:
         return without_padding(lines)
@@ -28,11 +28,12 @@ def _only_adds_text(wrapper: Wrapper) -> bool:
     return isinstance(wrapper, Controls) or (isinstance(wrapper, Prefix) and not wrapper.splits_lines)
 
 
-def _most(answers: Iterable[object]) -> bool:
+def _mostly_true(answers: Iterable[object]) -> bool:
     return median(map(bool, answers)) > 0.5
 
 
 def _example(text: str, offset: int) -> Example:
+    """Returns the line at this offset, with the lines near it."""
     begin = text.rfind("\n", 0, offset) + 1
     line, *after = text[begin : begin + _NEAR_CHARS + MAX_LINE_CHARS].split("\n")
     before = text[max(0, begin - _NEAR_CHARS) : begin].split("\n")[begin > _NEAR_CHARS :]
@@ -41,11 +42,11 @@ def _example(text: str, offset: int) -> Example:
 
 
 class Unwrapper:
-    """Takes the pieces of one file in their order. A wrapper that one piece shows is removed from all that follow."""
+    """Cleans the pieces of one file, in their order. A wrapper found in one piece is removed from all that follow."""
 
     def __init__(self, readers: Sequence[type[Reader]]) -> None:
         self._readers = readers
-        self._dump_starts = [kind.start for kind in readers if issubclass(kind, CommandOutputReader)]
+        self._output_starts = [kind.start for kind in readers if issubclass(kind, CommandOutputReader)]
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None
         self._is_first, self._needs_line_starts = True, False
@@ -73,6 +74,7 @@ class Unwrapper:
         return replace(headed, labels=(*headed.labels, *lines.labels))
 
     def _outermost(self, lines: Lines) -> Wrapper | None:
+        """Returns the outermost wrapper that is still on the lines, if any."""
         if lines.has_syslog_headers:
             return None
         if self._is_first and DoubleSpacing.is_in(lines):
@@ -85,16 +87,16 @@ class Unwrapper:
                 return Padding()
             if wrapping := find_wrapping(lines, self._begins_line):
                 # What was done after the wrapping was done to the rests of lines too.
-                if prefix and _most(map(prefix.regex.match, wrapping.rests)):
+                if prefix and _mostly_true(map(prefix.regex.match, wrapping.rests)):
                     return prefix
-                return Controls() if has_controls and _most(map(CONTROL.match, wrapping.rests)) else wrapping
+                return Controls() if has_controls and _mostly_true(map(CONTROL.match, wrapping.rests)) else wrapping
         head = lines.text[:HEAD_CHARS].split("\n") if self._is_first else []
         records = find_records(head, [example.line for example in examples])
         return records or prefix or (Controls() if has_controls else None)
 
     def _begins_line(self, row: str) -> bool:
         line = f"{row}\n"
-        return has_log_header(row) or any(start.match(line) for start in self._dump_starts)
+        return has_log_header(row) or any(start.match(line) for start in self._output_starts)
 
     def _examples(self, lines: Lines) -> Iterator[Example]:
         """Yields the first line that each reader knows, after the first record of a structured log."""

@@ -1,4 +1,4 @@
-"""Goes through the given paths, into folders and archives, and tells what each thing in them is."""
+"""Walks the given paths, into folders and archives, and yields each file that was read, tree and recording."""
 
 import io
 import os
@@ -25,12 +25,14 @@ UNKNOWN = "it is of no kind that stallwatch reads"
 
 @dataclass(frozen=True)
 class FilePart:
+    """Holds what the readers found in one file. A file with the lines of several hosts gives one for each."""
+
     name: str
     place: str
     """The folder or archive that it lies in. What lies together is taken to be of one node."""
     readings: list[tuple[type[BaseReader], Reading]]
     host: str | None = None
-    """The host or set of hosts that its lines name. A file gives one `Text` for each."""
+    """The host or set of hosts that its lines name."""
     label: str | None = None
     """The rank, pod or file that its lines are marked with, where the file has several."""
     is_wrapped: bool = False
@@ -45,12 +47,16 @@ class FilePart:
 
 @dataclass(frozen=True)
 class CopiedTree:
+    """Points to a copy of `/proc` and `/sys`, on which the probes can run."""
+
     name: str
     tree: Tree
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Points to a history or recording, which is left for the caller to open."""
+
     name: str
 
 
@@ -61,13 +67,16 @@ Readers = Sequence[type[BaseReader]]
 
 
 def walk(paths: Sequence[str], readers: Readers) -> Iterator[Found]:
+    """Yields what lies under the paths, and a `Skipped` for all that cannot be used. `-` is standard input."""
     seen: set[tuple[int, int]] = set()
     for path in dict.fromkeys(paths):
         try:
             if path == "-":
-                found = list(_open(STANDARD_INPUT, "", sys.stdin.buffer, readers, is_file=False))
+                found = list(_read_opened(STANDARD_INPUT, "", sys.stdin.buffer, readers, is_file=False))
             else:
-                found = list(_folder(path, seen, readers) if os.path.isdir(path) else _file(path, "", readers))
+                found = list(
+                    _read_folder(path, seen, readers) if os.path.isdir(path) else _read_file(path, "", readers)
+                )
         except Refused as why:
             found = [Skipped(STANDARD_INPUT if path == "-" else path, f"refused: {why}")]
         for one in found or [Skipped(path, "it holds no files")]:
@@ -75,38 +84,40 @@ def walk(paths: Sequence[str], readers: Readers) -> Iterator[Found]:
 
 
 def _as_text(path: str) -> str:
-    """A name need not be UTF-8, and JSON has to be."""
+    """Returns the path with the bytes that are not UTF-8 escaped, since JSON cannot hold them."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _file(path: str, place: str, readers: Readers) -> Iterator[Found]:
+def _read_file(path: str, place: str, readers: Readers) -> Iterator[Found]:
     try:
         with open(path, "rb") as file:
-            yield from list(_open(path, place, file, readers, is_file=stat.S_ISREG(os.fstat(file.fileno()).st_mode)))
+            yield from list(
+                _read_opened(path, place, file, readers, is_file=stat.S_ISREG(os.fstat(file.fileno()).st_mode))
+            )
     except OSError as error:
         yield Skipped(path, reason(error))
     except Refused as why:
         yield Skipped(path, f"refused: {why}")
 
 
-def _open(name: str, place: str, file: IO[bytes], readers: Readers, *, is_file: bool) -> Iterator[Found]:
+def _read_opened(name: str, place: str, file: IO[bytes], readers: Readers, *, is_file: bool) -> Iterator[Found]:
     stream = Stream(file.read)
     if is_file and stream.peek(16) == b"SQLite format 3\0":
         yield Recording(name)
         return
     zip_bytes = os.fstat(file.fileno()).st_size if is_file and archives.is_zip(stream) else 0  # not read as a stream
-    budget = ReadLimit(lambda: zip_bytes or stream.position)
-    yield from _content(_as_text(name), _as_text(place), stream, budget, readers, 0, file if is_file else None)
+    limit = ReadLimit(lambda: zip_bytes or stream.position)
+    yield from _read_stream(_as_text(name), _as_text(place), stream, limit, readers, 0, file if is_file else None)
 
 
-def _folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
-    top, budget, roots = os.path.normpath(top), ReadLimit(), list[str]()
+def _read_folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
+    top, limit, roots = os.path.normpath(top), ReadLimit(), list[str]()
 
-    def refuse(error: OSError) -> None:
+    def note_unread(error: OSError) -> None:
         unread.append(Skipped(error.filename, reason(error)))
 
     unread: list[Skipped] = []
-    for folder, folders, files in os.walk(top, onerror=refuse):
+    for folder, folders, files in os.walk(top, onerror=note_unread):
         above, name = os.path.split(folder if folder != top else os.path.abspath(top))
         if any(is_of_a_tree(name, entry) for entry in (*folders, *files)):
             root = above if folder != top else os.path.normpath(f"{top}/..")
@@ -114,18 +125,21 @@ def _folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[
                 roots.append(root)
                 yield CopiedTree(root, Tree(root))
             folders[:], files = ([one for one in some if not is_of_a_tree(name, one)] for some in (folders, files))
-        budget.admit(len(folders) + len(files))
+        limit.admit(len(folders) + len(files))
         folders[:] = sorted(one for one in folders if one != ".git")
         for path in (os.path.join(folder, one) for one in sorted(files)):
             if why := _why_not_read(path, seen):
                 yield Skipped(path, why)
             elif why is None:
-                yield from _file(path, folder, readers)
+                yield from _read_file(path, folder, readers)
     yield from unread
 
 
 def _why_not_read(path: str, seen: set[tuple[int, int]]) -> str | None:
-    """Empty for a file that has been read under another name. A pipe or a device could block for good."""
+    """Returns why a file in a folder is skipped, or None if it is to be read. A pipe or device could block forever.
+
+    The reason is empty for a file that has been read under another name, or that belongs to a database beside it.
+    """
     try:
         found = os.stat(path)
     except OSError as error:
@@ -136,25 +150,26 @@ def _why_not_read(path: str, seen: set[tuple[int, int]]) -> str | None:
     return "it is not a regular file" if not stat.S_ISREG(found.st_mode) else None if found.st_size else "it is empty"
 
 
-def _content(
+def _read_stream(
     name: str,
     place: str,
     stream: Stream,
-    budget: ReadLimit,
+    limit: ReadLimit,
     readers: Readers,
     depth: int,
     file: IO[bytes] | None = None,
 ) -> Iterator[Found]:
+    """Unpacks a stream as deep as it is packed, and reads what it holds. `depth` counts the layers so far."""
     if depth > streams.MAX_DEPTH:
         raise Refused(f"it is packed more than {streams.MAX_DEPTH} deep")
-    stream.count = partial(budget.count, depth) if depth else None
+    stream.count = partial(limit.count, depth) if depth else None
     if inner := streams.decompressed(stream):
-        yield from _content(name, place, inner, budget, readers, depth + 1)
+        yield from _read_stream(name, place, inner, limit, readers, depth + 1)
         return
     if archives.is_zip(stream):
-        yield from _archive(name, archives.zip_members(stream, budget, file), budget, readers, depth)
+        yield from _read_archive(name, archives.zip_members(stream, limit, file), limit, readers, depth)
     elif archives.is_tar(stream):
-        yield from _archive(name, archives.tar_members(stream, budget), budget, readers, depth)
+        yield from _read_archive(name, archives.tar_members(stream, limit), limit, readers, depth)
     elif reader := _byte_reader_for(stream, readers):
         try:
             yield FilePart(name, place, [(reader, reader(name).read(io.BufferedReader(RawFile(stream))))])
@@ -165,7 +180,7 @@ def _content(
         yield Skipped(name, why)
         return
     else:
-        yield from _texts(name, place, text.read_text(name, stream, readers))
+        yield from _parts_of_text(name, place, text.read_text(name, stream, readers))
     if stream.damage:
         yield Skipped(name, f"the rest of it cannot be read: {stream.damage}")
 
@@ -175,7 +190,8 @@ def _byte_reader_for(stream: Stream, readers: Readers) -> type[ByteReader] | Non
     return next((one for one in readers if issubclass(one, ByteReader) and one.recognizes(head)), None)
 
 
-def _texts(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
+def _parts_of_text(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
+    """Yields the parts of a text file, and a `Skipped` for whatever of it was not understood."""
     for part in contents.parts:
         yield FilePart(name, place, part.readings, part.host, part.label, contents.is_doubtful)
     wrapped = f"its lines are wrapped at about column {contents.wrapped_at}"
@@ -187,9 +203,10 @@ def _texts(name: str, place: str, contents: text.Contents) -> Iterator[Found]:
         yield Skipped(name, contents.unread)
 
 
-def _archive(
-    name: str, members: Iterator[archives.Member], budget: ReadLimit, readers: Readers, depth: int
+def _read_archive(
+    name: str, members: Iterator[archives.Member], limit: ReadLimit, readers: Readers, depth: int
 ) -> Iterator[Found]:
+    """Reads each member of an archive. Those under `proc` and `sys` are gathered into trees."""
     trees: dict[str, MemoryTree] = {}
     for member in members:
         parts = [part for part in member.name.split("/") if part not in ("", ".", "..")]
@@ -199,10 +216,10 @@ def _archive(
         elif start is not None:
             root = "/".join((name, *parts[:start]))
             content = member.content.read(MAX_FILE_BYTES) if isinstance(member.content, Stream) else member.content
-            budget.tree_bytes += len(content or "") + len(path) * len(parts)
-            if budget.tree_bytes > MAX_TREE_BYTES:
+            limit.tree_bytes += len(content or "") + len(path) * len(parts)
+            if limit.tree_bytes > MAX_TREE_BYTES:
                 raise Refused(f"its copies of /proc and /sys take more than {size(MAX_TREE_BYTES)}")
             (trees.get(root) or trees.setdefault(root, MemoryTree(root))).add(parts[start:], content)
         elif isinstance(member.content, Stream):
-            yield from _content(path, path.rpartition("/")[0], member.content, budget, readers, depth + 1)
+            yield from _read_stream(path, path.rpartition("/")[0], member.content, limit, readers, depth + 1)
     yield from (CopiedTree(root, tree) for root, tree in trees.items())

@@ -44,15 +44,15 @@ def _opening(row: str) -> str:
     return _NUMBER.sub("0", " ".join(row[:48].split()))[:_OPENING_CHARS]
 
 
-class _Beginnings:
-    """How the lines of a file begin, from those that cannot be the rest of another."""
+class _LineStarts:
+    """Learns how the lines of a file begin, from the rows that cannot be the rest of another line."""
 
     def __init__(self, begins_line: BeginsLine) -> None:
         self._begins_line = begins_line
         self.openings, self.indentations = Counter[str](), set[str]()
 
-    def learn(self, rows: Sequence[str], may_go_on: Sequence[bool]) -> None:
-        for row, follows in zip(rows[:SAMPLED_ROWS], [False, *may_go_on], strict=False):
+    def learn(self, rows: Sequence[str], may_continue: Sequence[bool]) -> None:
+        for row, follows in zip(rows[:SAMPLED_ROWS], [False, *may_continue], strict=False):
             if not follows and row.strip():
                 self.openings[_opening(row)] += 1
                 self.indentations.add(_indentation(row))
@@ -81,6 +81,8 @@ def _overflows(row: str, following: str, width: int) -> bool:
 
 @dataclass
 class Wrapping:
+    """Joins the lines that were wrapped at one width, either at that column or between words."""
+
     width: int
     at_words: bool
     begins_line: BeginsLine
@@ -93,35 +95,38 @@ class Wrapping:
         rows = lines.rows.copy()
         overflows = [_overflows(row, following, self.width) for row, following in pairwise(rows)]
         full = _are_full(rows, self.width)
-        beginnings = _Beginnings(self.begins_line)
-        beginnings.learn(rows, overflows if self.at_words else full)
+        line_starts = _LineStarts(self.begins_line)
+        line_starts.learn(rows, overflows if self.at_words else full)
         # A terminal's copy has lost the blanks at the ends of its rows, so one may have been full without looking it.
         is_trimmed = not any(row.endswith(" ") for row, is_full in zip(rows, full, strict=True) if is_full)
         continued = [False] * len(rows)
         for at, (row, following) in enumerate(pairwise(lines.rows)):
             if self.at_words:
-                continued[at] = overflows[at] and beginnings.is_rest(following)
+                continued[at] = overflows[at] and line_starts.is_rest(following)
                 is_one_word = full[at] and " " not in row.strip()
-                rows[at] += " " * (continued[at] and not is_one_word and not row.endswith(" "))
+                if continued[at] and not is_one_word and not row.endswith(" "):
+                    rows[at] += " "
             elif full[at] and following:
-                continued[at] = self._goes_on(following, beginnings)
-            elif overflows[at] and _columns(row) < self.width and beginnings.is_rest(following):
+                continued[at] = self._is_continuation(following, line_starts)
+            elif overflows[at] and _columns(row) < self.width and line_starts.is_rest(following):
                 continued[at] = is_trimmed and _columns(row) >= self.width - 2
-                rows[at] += " " * (self.width - _columns(row)) * continued[at]
+                if continued[at]:
+                    rows[at] += " " * (self.width - _columns(row))
                 self.is_doubtful |= is_trimmed or row.endswith(" ")
-        begins_with_rest = lines.numbers[0] > 1 and beginnings.is_rest(rows[0])
+        begins_with_rest = lines.numbers[0] > 1 and line_starts.is_rest(rows[0])
         self.is_doubtful |= self.at_words or begins_with_rest or (is_trimmed and sum(continued) > 1)
         return lines.joined(rows, continued)
 
-    def _goes_on(self, following: str, beginnings: _Beginnings) -> bool:
+    def _is_continuation(self, following: str, line_starts: _LineStarts) -> bool:
+        """Returns whether the row after a full one continues its line, and notes any doubt."""
         if not following.strip():
             return True
-        indentation, is_telling = _indentation(following), len(_opening(following)) == _OPENING_CHARS
-        if beginnings.has(following) and indentation in beginnings.indentations:
-            self.is_doubtful |= not is_telling or not re.search("[A-Za-z]", following)
-            return not is_telling and not indentation
+        indentation, is_distinctive = _indentation(following), len(_opening(following)) == _OPENING_CHARS
+        if line_starts.has(following) and indentation in line_starts.indentations:
+            self.is_doubtful |= not is_distinctive or not re.search("[A-Za-z]", following)
+            return not is_distinctive and not indentation
         self.is_doubtful |= bool(indentation)
-        return not indentation or indentation not in beginnings.indentations
+        return not indentation or indentation not in line_starts.indentations
 
 
 def _shapes(rows: Iterable[str]) -> int:
@@ -129,7 +134,7 @@ def _shapes(rows: Iterable[str]) -> int:
     return len({_NUMBER.sub("0", " ".join(row.split())) for row in rows})
 
 
-def _last_breaks(rows: Sequence[str], may_go_on: Sequence[bool], beginnings: _Beginnings) -> list[tuple[str, str]]:
+def _last_breaks(rows: Sequence[str], may_continue: Sequence[bool], line_starts: _LineStarts) -> list[tuple[str, str]]:
     """Returns each row that seems to be followed by the last piece of its line, with that piece.
 
     The rows of a table and padded ones also end at one column, but they follow each other, or begin alike.
@@ -137,20 +142,21 @@ def _last_breaks(rows: Sequence[str], may_go_on: Sequence[bool], beginnings: _Be
 
     def is_break(at: int) -> bool:
         row, rest = rows[at : at + 2]
-        is_of_table = at > 0 and may_go_on[at - 1] and _opening(rows[at - 1]) == _opening(row)
+        is_of_table = at > 0 and may_continue[at - 1] and _opening(rows[at - 1]) == _opening(row)
         is_padded = row.endswith("  ") and not row.isspace()
-        if may_go_on[at + 1] or is_of_table or is_padded or not beginnings.is_rest(rest):
+        if may_continue[at + 1] or is_of_table or is_padded or not line_starts.is_rest(rest):
             return False
         return row.split()[:1] != rest.split()[:1]
 
-    return [(rows[at], rows[at + 1]) for at in range(len(rows) - 1) if may_go_on[at] and is_break(at)]
+    return [(rows[at], rows[at + 1]) for at in range(len(rows) - 1) if may_continue[at] and is_break(at)]
 
 
 def _at_column(rows: Sequence[str], width: int, longer: int, begins_line: BeginsLine) -> Wrapping | None:
+    """Returns the wrapping if lines were cut at exactly this width. `longer` counts the rows that are wider."""
     full = _are_full(rows, width)
-    beginnings = _Beginnings(begins_line)
-    beginnings.learn(rows, full)
-    breaks = [(row, rest) for row, rest in _last_breaks(rows, full, beginnings) if _columns(rest) < width]
+    line_starts = _LineStarts(begins_line)
+    line_starts.learn(rows, full)
+    breaks = [(row, rest) for row, rest in _last_breaks(rows, full, line_starts) if _columns(rest) < width]
     shapes = _shapes(row for row, _ in breaks)
     if longer:
         is_wrapped = shapes >= 3 + 2 * longer
@@ -161,19 +167,20 @@ def _at_column(rows: Sequence[str], width: int, longer: int, begins_line: Begins
 
 
 def _at_words(rows: Sequence[str], width: int, begins_line: BeginsLine) -> Wrapping | None:
+    """Returns the wrapping if lines were broken between words to fit this width."""
     overflows = [_overflows(row, following, width) for row, following in pairwise([*rows, ""])]
-    beginnings = _Beginnings(begins_line)
-    beginnings.learn(rows, overflows)
+    line_starts = _LineStarts(begins_line)
+    line_starts.learn(rows, overflows)
     # A rule of dashes is one long word, which would not have fitted on any row.
-    breaks = [(row, rest) for row, rest in _last_breaks(rows, overflows, beginnings) if re.search(r"\w", rest)]
+    breaks = [(row, rest) for row, rest in _last_breaks(rows, overflows, line_starts) if re.search(r"\w", rest)]
     short = [row for row, _ in breaks if _columns(row) < width or row.endswith(" ")]
     if width < MIN_WIDTH_OF_MAIL or len(breaks) < 2 or 2 * len(short) <= len(breaks):
         return None
     # The share of the file's own lines that would pass for the rest of another.
-    unique = {_opening(row) for row in rows if not _indentation(row) and beginnings.openings[_opening(row)] == 1}
-    chance = (len(unique) + 1) / (beginnings.openings.total() + 2)
+    unique = {_opening(row) for row in rows if not _indentation(row) and line_starts.openings[_opening(row)] == 1}
+    chance = (len(unique) + 1) / (line_starts.openings.total() + 2)
     signs = _shapes(f"{row} {rest}" for row, rest in breaks) + (len(breaks) >= 4)
-    rests = [beginnings.is_rest(rest) for rest, overflow in zip(rows[1:], overflows, strict=False) if overflow]
+    rests = [line_starts.is_rest(rest) for rest, overflow in zip(rows[1:], overflows, strict=False) if overflow]
     is_wrapped = chance**signs <= MAX_CHANCE and fmean(rests) >= min(0.3, 4 * chance)
     return Wrapping(width, True, begins_line, [rest for _, rest in breaks]) if is_wrapped else None
 

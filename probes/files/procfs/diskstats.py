@@ -1,4 +1,4 @@
-"""`/proc/diskstats`."""
+"""Parses `/proc/diskstats` into each block device's totals."""
 
 from functools import lru_cache
 from operator import itemgetter
@@ -8,6 +8,8 @@ _COLUMNS = itemgetter(3, 5, 6, 7, 9, 10, 12)
 
 
 class DiskTotals(NamedTuple):
+    """Holds one device's counters since the boot."""
+
     reads: int
     read_sectors: int
     read_ms: int
@@ -19,7 +21,7 @@ class DiskTotals(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _parse_line(line: str) -> tuple[str, DiskTotals] | None:
-    """An idle device's line stays the same."""
+    """Returns a device's name and totals. It is cached, since an idle device's line stays the same."""
     fields = line.split()
     try:
         return fields[2], DiskTotals._make(map(int, _COLUMNS(fields)))

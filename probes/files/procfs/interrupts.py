@@ -1,4 +1,4 @@
-"""`/proc/interrupts` and `/proc/softirqs`: a column for each CPU."""
+"""Parses `/proc/interrupts` and `/proc/softirqs`, which have a column for each CPU."""
 
 import re
 from collections.abc import Container
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Row(NamedTuple):
+    """Holds one interrupt's counts, by CPU."""
+
     label: str
     """A number for a device's line; otherwise `LOC`, `NET_RX` and the like."""
     name: str
@@ -13,7 +15,7 @@ class Row(NamedTuple):
 
 
 def parse_columns(text: str, cpus: Container[int]) -> list[Row]:
-    """Only the counts of these CPUs. Offline ones have no column."""
+    """Returns the rows, with only the counts of these CPUs. An offline CPU has no column."""
     head, *lines = text.splitlines() or [""]
     columns = [int(number) for number in re.findall(r"CPU(\d{1,9})", head)]
     wanted = [(index, cpu) for index, cpu in enumerate(columns) if cpu in cpus]
@@ -28,6 +30,6 @@ def parse_columns(text: str, cpus: Container[int]) -> list[Row]:
 
 
 def _handlers(description: str) -> str:
-    """What follows the chip, its own number for the line, and the trigger."""
+    """Returns the handlers' names, which follow the chip, its own number for the line, and the trigger."""
     match = re.search(r"(?:-(?:edge|level|fasteoi)|\bEdge|\bLevel)\s+(.+)", description)
     return match[1] if match else description.rpartition(" ")[2]

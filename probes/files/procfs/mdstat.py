@@ -1,4 +1,4 @@
-"""`/proc/mdstat`."""
+"""Parses `/proc/mdstat`, for the live probe and as a collected file, which gives a `Raid` sample."""
 
 import re
 
@@ -20,7 +20,7 @@ _SPEED = re.compile(r"speed=\s*(\d{1,12})K/sec")
 
 
 def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
-    """The running arrays; None if the text is not mdstat, or too torn to show that they are well."""
+    """Returns the running arrays, or None if the text is not mdstat, or too damaged to show that they are healthy."""
     heads = list(_ARRAY.finditer(text))
     if not heads:
         return [] if "unused devices" in text and " active " not in text else None
@@ -53,6 +53,8 @@ def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
 
 
 class Mdstat(CommandOutputReader):
+    """Reads a copy of `/proc/mdstat`."""
+
     kind = "/proc/mdstat"
     command = "`cat /proc/mdstat`"
     source_of = Raid

@@ -1,18 +1,21 @@
-"""The file systems in `/proc/PID/mountinfo` that a server or a daemon provides."""
+"""Parses `/proc/PID/mountinfo` for the file systems that a server or a daemon provides."""
 
 import re
 from typing import NamedTuple
 
 
 class RemoteMount(NamedTuple):
+    """Describes one NFS, Lustre or FUSE mount."""
+
     path: str
     system: str
     server: str
     device: int
-    """As the kernel numbers it."""
+    """The device number, in the kernel's internal encoding."""
 
 
 def unescape(path: str) -> str:
+    """Undoes the octal escapes in which the kernel writes blanks and backslashes in a path."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 

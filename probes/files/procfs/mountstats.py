@@ -1,4 +1,4 @@
-"""The totals of NFS mounts in `/proc/PID/mountstats`, and of Lustre clients in `llite/*/stats`."""
+"""Parses the totals of NFS mounts in `/proc/PID/mountstats`, and of Lustre clients in `llite/*/stats`."""
 
 import re
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from stallwatch.probes.files.procfs.mountinfo import unescape
 
 
 class Totals(NamedTuple):
+    """Holds one mount's counters. One that the client does not keep is None."""
+
     requests: int
     latency_us: int | None
     write_latency_us: int
@@ -17,19 +19,19 @@ class Totals(NamedTuple):
 _NFS = re.compile(r"device (\S+) mounted on (\S+) with fstype nfs4?\b")
 _OPERATION = re.compile(r"^[ \t]*([A-Z_]+): ((?:\d{1,20} +){7}\d{1,20})\b", re.MULTILINE)
 _BYTES = re.compile(r"^[ \t]*bytes:\s+(?:\d+ +){4}(\d{1,20})\b", re.MULTILINE)
-# They keep a session alive, and no process waits for them.
-_UPKEEP = ("NULL", "RENEW", "SEQUENCE")
+# These operations keep a session alive, and no process waits for them.
+_KEEPALIVES = ("NULL", "RENEW", "SEQUENCE")
 # How long files lay closed before their next open, and how often they were open: neither is a call.
 _NO_CALLS = ("openclosetime", "opencount")
 _LUSTRE = re.compile(r"^[ \t]*(\w+)[ \t]+(\d{1,20}) samples \[(\w+)\](?: +\d+ +\d+ +(\d{1,20}))?", re.MULTILINE)
 
 
 def parse_mountstats(text: str) -> dict[tuple[str, str], Totals]:
-    """By mount point and export."""
+    """Returns the totals of each NFS mount, by mount point and export."""
     mounts = {}
     for block in re.split(r"^[ \t]*(?=device )", text, flags=re.MULTILINE):
         head = _NFS.match(block)
-        rows = {name: list(map(int, row.split())) for name, row in _OPERATION.findall(block) if name not in _UPKEEP}
+        rows = {name: list(map(int, row.split())) for name, row in _OPERATION.findall(block) if name not in _KEEPALIVES}
         if head and rows:
             read = _BYTES.search(block)
             mounts[unescape(head[2]), unescape(head[1])] = Totals(
@@ -43,7 +45,7 @@ def parse_mountstats(text: str) -> dict[tuple[str, str], Totals]:
 
 
 def parse_llite(text: str) -> Totals | None:
-    """Older clients count their calls, and do not time them."""
+    """Returns a Lustre client's totals, or None for other text. Older clients count calls, but do not time them."""
     found = (row for row in _LUSTRE.findall(text) if row[0] not in _NO_CALLS)
     rows = {name: (int(count), unit, int(total or 0)) for name, count, unit, total in found}
     if not rows and "snapshot_time" not in text:

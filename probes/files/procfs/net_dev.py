@@ -1,9 +1,11 @@
-"""`/proc/net/dev`."""
+"""Parses `/proc/net/dev` into each network interface's totals."""
 
 from typing import NamedTuple
 
 
 class NetTotals(NamedTuple):
+    """Holds one interface's counters. `drops` sums both directions."""
+
     received_bytes: int
     received_packets: int
     sent_bytes: int

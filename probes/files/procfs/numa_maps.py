@@ -1,4 +1,4 @@
-"""`/proc/PID/numa_maps`."""
+"""Parses `/proc/PID/numa_maps` into the bytes that a process has on each NUMA node."""
 
 import re
 from collections import Counter
@@ -8,7 +8,10 @@ _PAGE_KIB = re.compile(r"kernelpagesize_kB=(\d{1,9})")
 
 
 def parse_private_bytes(text: str) -> dict[int, int]:
-    """Bytes on each node. Left out: interleaved ranges, and mapped files, which lie wherever their first reader ran."""
+    """Returns the process's bytes on each node.
+
+    It leaves out interleaved ranges, and mapped files, which lie wherever their first reader ran.
+    """
     sizes: Counter[int] = Counter()
     for line in text.splitlines():
         policy = line.split()[1:3]

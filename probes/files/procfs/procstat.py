@@ -1,9 +1,11 @@
-"""`/proc/stat`."""
+"""Parses the time that each CPU has spent in each state from `/proc/stat`."""
 
 from typing import NamedTuple
 
 
 class CpuTicks(NamedTuple):
+    """Holds one CPU's time, in clock ticks."""
+
     busy: int
     """Includes `steal`."""
     steal: int
@@ -13,12 +15,16 @@ class CpuTicks(NamedTuple):
 
 
 def cpu_ticks(row: tuple[int, ...]) -> CpuTicks:
+    """Sums a row of `parse_cpu_rows`, or the difference of two, into the states that the probes use."""
     total = sum(row)
     return CpuTicks(total - sum(row[3:5]), sum(row[7:8]), sum(row[5:7]), row[2], total)
 
 
 def parse_cpu_rows(text: str) -> dict[int, tuple[int, ...]]:
-    """User, nice, system, idle, iowait, irq, softirq and steal. The guest columns are already inside the first two."""
+    """Returns each CPU's user, nice, system, idle, iowait, irq, softirq and steal ticks.
+
+    The guest columns are already counted in the first two.
+    """
     rows = {}
     for fields in map(str.split, text.partition("\nintr")[0].splitlines()):
         try:

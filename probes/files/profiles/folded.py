@@ -1,4 +1,7 @@
-"""Folded stacks, as flame graph tools write them. They do not tell kernel frames from others."""
+"""Reads folded stacks, as flame graph tools write them, and gives a `Profile` sample.
+
+The format does not tell kernel frames from others, so the profile is marked as partial.
+"""
 
 import re
 
@@ -13,6 +16,8 @@ _LINE = re.compile(r"^([^\s;][^\n;]{0,64};[^\n]+) (\d{1,18})(?:\.\d+)?$", re.MUL
 
 
 class Folded(Reader):
+    """Keeps the innermost frames and the weight of each stack that is not idle."""
+
     kind = "folded stacks"
     shape = re.compile(r"\A(?:[^\n;]*\n){0,5}?(?:[^\s;][^\n;]{0,64};[^\s;][^\n]* \d+\n){2}")
     start = re.compile(r"(?<![\w.,/-])\w[\w./-]{0,63};[^\s;][^\n]{0,20000} \d+[ \t]*\n")

@@ -1,4 +1,4 @@
-"""`perf report --stdio`, with or without children and call graphs."""
+"""Reads `perf report --stdio`, with or without children and call graphs, and gives a `Profile` sample."""
 
 import re
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ _IDLE_LOOPS = re.compile(r"idle|mwait|safe_halt|cpuidle")
 
 @dataclass
 class _Entry:
+    """Holds one symbol's row of the report, and the call graph below it."""
+
     line: int
     own: float
     symbol: str
@@ -29,7 +31,7 @@ class _Entry:
     """Its graph: each frame's column, the share if a branch starts there, and its name."""
 
     def paths(self) -> list[tuple[float, tuple[str, ...]]]:
-        """From the root of the graph to each leaf, with the leaf's share."""
+        """Returns each path from the root of the graph to a leaf, with the leaf's share."""
         paths, path = [], list[tuple[int, float, str]]()
         for column, share, name in self.nodes:
             if path and (column < path[-1][0] or (share is not None and column == path[-1][0])):
@@ -47,6 +49,8 @@ class _Table:
 
 
 class PerfReport(CommandOutputReader):
+    """Rebuilds the kernel's stacks and their counts from the report's tables of cycles or clock events."""
+
     kind = "perf report"
     hint = PerfScript.hint
     marks = ("  [k] ", "# Overhead ", "# Children ")
@@ -88,12 +92,15 @@ class PerfReport(CommandOutputReader):
 
 
 def _stacks(entry: _Entry, whole: int, with_children: bool) -> list[Stack]:
-    """With children, a graph that starts at the symbol shows its callees; without, its callers."""
+    """Returns the stacks that end in the entry's symbol, among which its own samples are divided.
+
+    With children, a graph that starts at the symbol shows its callees; without, its callers.
+    """
     paths = entry.paths() if entry.in_kernel else []
     own = [(share, path) for share, path in paths if path[-1] == entry.symbol and len(path) > 1]
     if not with_children:
         own += [(share, path[::-1]) for share, path in paths if path[0] == entry.symbol]
-    own = [(share, path) for share, path in own if share] or [(1.0, (entry.symbol,) * entry.in_kernel)]
+    own = [(share, path) for share, path in own if share] or [(1.0, (entry.symbol,) if entry.in_kernel else ())]
     each = whole * entry.own / 100 / sum(share for share, _ in own)
     return [
         Stack(pid=0, tid=0, name="", frames=path, count=round(each * share), line=entry.line)

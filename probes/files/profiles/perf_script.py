@@ -1,4 +1,4 @@
-"""`perf script`, with or without call graphs."""
+"""Reads the output of `perf script`, with or without call graphs, and gives a `Profile` of the kernel's stacks."""
 
 import re
 import sys
@@ -40,7 +40,7 @@ def _is_idle(key: str) -> bool:
 
 
 def why_partial(stacks: Iterable[Stack]) -> str | None:
-    """For a profile that cannot show what the kernel did."""
+    """Returns why a profile cannot show what the kernel did, or None if it can."""
     leaves = Counter[bool]()
     for stack in (stack for stack in stacks if stack.frames):
         leaves[stack.frames[-1].startswith(("[unknown]", "0x"))] += stack.count
@@ -50,6 +50,8 @@ def why_partial(stacks: Iterable[Stack]) -> str | None:
 
 
 class PerfScript(Reader):
+    """Counts the samples of cycles or clock events by their kernel frames."""
+
     kind = "perf script"
     command = "`sudo perf record -ag sleep 10; sudo perf script`"
     source_of = Profile
@@ -105,8 +107,5 @@ class PerfScript(Reader):
         )
         samples = self._idle + sum(stack.count for stack in busy)
         facts: dict[str, float | str] = {"samples": samples, "busy_samples": samples - self._idle}
-        return (
-            Reading(facts, [Profile(source=self.name, hz=1.0, stacks=busy, partial=why_partial(busy))])
-            if samples
-            else None
-        )
+        profile = Profile(source=self.name, hz=1.0, stacks=busy, partial=why_partial(busy))
+        return Reading(facts, [profile]) if samples else None

@@ -1,4 +1,4 @@
-"""Whole stacks, for flame graphs, from `perf script` text or folded stacks.
+"""Reads whole stacks for flame graphs, from `perf script` text or folded stacks. It gives `Reading.stacks`.
 
 Names are tidied as the usual folding tools do it, so that our output can stand in for theirs.
 """
@@ -13,7 +13,7 @@ from stallwatch.probes.files.reader import Block, Reader, Reading
 
 MAX_CHARS = 256 << 20
 MAX_DEPTH = 1024
-RARE = "[further stacks]"
+FURTHER_STACKS = "[further stacks]"
 _HEADER = re.compile(
     r"[ \t]*(?P<name>\S.{0,63}?) +(?P<pid>-?\d+)(?:/(?P<tid>-?\d+))? +(?:\[\d+\] +)?(?:[KUHGg]\w{0,3} +)?"
     r"(?P<time>\d+\.\d+:(?: +|$))?(?:(?P<period>\d{1,19})(?: +|$))?"
@@ -35,7 +35,7 @@ def _without_arguments(name: str) -> str:
 
 @lru_cache(maxsize=1 << 16)
 def _names(line: str, in_java: bool) -> str:
-    """Of one line's frame, and of those that were inlined into it."""
+    """Returns the name of one line's frame, and of those that were inlined into it, joined by semicolons."""
     if not (match := _FRAME.match(line)) or match[1].startswith("("):
         return ""
     symbol, module = _OFFSET.sub("", match[1]), match[2] or "[unknown]"
@@ -43,16 +43,18 @@ def _names(line: str, in_java: bool) -> str:
         return f"[{module.rpartition('/')[2]}]".replace(";", ":")
     names = (_without_arguments(name.replace(";", ":")) for name in symbol.split("->"))
     bare = (name[1:] if in_java and name.startswith("L") and "/" in name else name for name in names)
-    return ";".join(name + "_[i]" * (index > 0) for index, name in enumerate(bare))
+    return ";".join(f"{name}_[i]" if index else name for index, name in enumerate(bare))
 
 
 @lru_cache(maxsize=64)
 def _event_of(name: str) -> str:
-    """Without its modifiers, and the kind of core that counted it."""
+    """Returns an event's name without its modifiers, and without the kind of core that counted it."""
     return re.sub(r"^cpu\w*/|[:/][ukhpPHGISDW]*$", "", name)
 
 
-class _Whole(Reader):
+class _StackReader(Reader):
+    """Sums weights by stack. Past a limit on memory, new stacks are summed as one."""
+
     kind = "whole stacks"
     of_node = True
 
@@ -65,15 +67,15 @@ class _Whole(Reader):
     def _add(self, pid: int, tid: int, stack: str, weight: int) -> None:
         if (key := (pid, tid, stack)) not in self._stacks:
             self._chars += len(stack) + 200
-            key = key if self._chars < MAX_CHARS else (0, 0, RARE)
+            key = key if self._chars < MAX_CHARS else (0, 0, FURTHER_STACKS)
         self._stacks[key] += weight
 
     def finish(self) -> Reading | None:
         return Reading({"unit": self._unit}, stacks=dict(+self._stacks)) if +self._stacks else None
 
 
-class PerfStacks(_Whole):
-    """Samples of the file's first event, by their period."""
+class PerfStacks(_StackReader):
+    """Folds the samples of the first event in `perf script` text, weighted by their period."""
 
     shape = re.compile(
         r"(?:\d\]?:? +(?:\d+ +)?[A-Za-z]\S{0,99}:|\d\.\d{6,9}:(?: +\d+)?(?= *\n| +[0-9a-f]{6,16} \D[^\n:]*\n))"
@@ -99,11 +101,7 @@ class PerfStacks(_Whole):
 
     def _end_sample(self) -> None:
         header, lines, self._header, self._frames = self._header, self._frames, None, []
-        if (
-            not header
-            or header["rest"].startswith("PERF_RECORD_")
-            or (header["event"] or "").startswith("PERF_RECORD_")
-        ):
+        if not header or any((header[group] or "").startswith("PERF_RECORD_") for group in ("rest", "event")):
             return
         event = _event_of(header["event"] or "events")
         if self._event is None:
@@ -112,16 +110,17 @@ class PerfStacks(_Whole):
         if event == self._event:
             name, pid = header["name"].replace(" ", "_").replace(";", ":"), int(header["pid"])
             frames = (_names(line, name == "java") for line in reversed(lines or [header["rest"].rstrip()]))
-            self._add(
-                pid, int(header["tid"] or pid), ";".join((name, *filter(None, frames))), int(header["period"] or 1)
-            )
+            stack = ";".join((name, *filter(None, frames)))
+            self._add(pid, int(header["tid"] or pid), stack, int(header["period"] or 1))
 
     def finish(self) -> Reading | None:
         self._end_sample()
         return super().finish()
 
 
-class FoldedStacks(_Whole):
+class FoldedStacks(_StackReader):
+    """Reads stacks that are already folded."""
+
     shape = re.compile(r"\A(?:[^\n;]*\n){0,5}?[^\s;][^\n;]{0,64};[^\s;][^\n]* \d+ *\n(?:[^\n]+ \d+ *\n|\s*\Z)")
     start = Folded.start
 

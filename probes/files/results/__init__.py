@@ -1,1 +1,1 @@
-"""Readers of what a benchmark or a training run printed, for `accept`."""
+"""Reads what a benchmark or a training run printed, for `accept`."""

@@ -1,4 +1,4 @@
-"""The bandwidth of each of fio's jobs, from `--output-format=json`."""
+"""Reads fio's `--output-format=json`, and gives a `Measure` of each job's bandwidth."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from stallwatch.probes.files.reader import Block, CommandOutputReader
 from stallwatch.probes.files.results.reading import Results
 from stallwatch.schema.acceptance import Measure
 
-# With fio's defaults.
+# The options that make two runs comparable, with fio's defaults.
 _SHAPE = {"rw": "read", "bs": "4k", "bsrange": "", "bssplit": "", "iodepth": "1", "numjobs": "1", "ioengine": "psync"}
 _SHAPE |= {"direct": "0", "size": "", "rwmixread": "50", "rate": "", "rate_iops": "", "fsync": "0"}
 _ALIASES = {"readwrite": "rw", "blocksize": "bs"}
@@ -23,10 +23,10 @@ _OPENING = re.compile(r'\{\s*"(?:fio version|client_stats|disk_util|global optio
 _Figure = Annotated[float, Meta(ge=0, le=2.0**64)]
 
 
-class _Side(Struct):
+class _Direction(Struct):
     bw_bytes: _Figure | None = None
     bw: _Figure = 0.0
-    """In KiB a second; all that fio 2 has."""
+    """In KiB a second. fio 2 has only this."""
     runtime: _Figure = 0.0
 
 
@@ -35,9 +35,9 @@ class _Job(Struct, rename={"options": "job options"}):
     error: int = 0
     elapsed: int = 0
     options: dict[str, Any] = msgspec.field(default_factory=dict)
-    read: _Side | None = None
-    write: _Side | None = None
-    trim: _Side | None = None
+    read: _Direction | None = None
+    write: _Direction | None = None
+    trim: _Direction | None = None
 
 
 class _Run(Struct, rename={"options": "global options"}):
@@ -47,24 +47,24 @@ class _Run(Struct, rename={"options": "global options"}):
     client_stats: list[_Job] = msgspec.field(default_factory=list)
 
 
-def _plain(name: str, value: object) -> str:
-    """4k and 4096 are the same."""
+def _normalized(name: str, value: object) -> str:
+    """Returns an option's value in one spelling, so that 4k and 4096 are equal."""
     if name in ("bs", "size") and (match := _SIZE.fullmatch(str(value))):
         return str(int(match[1]) << 10 * " kmgt".index(match[2].lower() or " "))
     return str(value) or "not set"
 
 
 def _measures(run: _Run) -> Iterator[Measure]:
-    """A job's clones add up."""
+    """Yields the bandwidth of each job and direction. The clones of a job are summed."""
     rates: defaultdict[tuple[str, str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
     seconds = Counter[str]()
     for job in (one for one in (*run.jobs, *run.client_stats) if one.jobname != "All clients"):
         given = {_ALIASES.get(name, name): value for name, value in (run.options | job.options).items()}
-        shape = tuple((name, _plain(name, given.get(name, default))) for name, default in _SHAPE.items())
-        for operation, side in (("read", job.read), ("write", job.write), ("trim", job.trim)):
-            if side and (rate := side.bw_bytes or 1024 * side.bw) > 0:
+        shape = tuple((name, _normalized(name, given.get(name, default))) for name, default in _SHAPE.items())
+        for operation, direction in (("read", job.read), ("write", job.write), ("trim", job.trim)):
+            if direction and (rate := direction.bw_bytes or 1024 * direction.bw) > 0:
                 rates[job.jobname[:64], operation, shape] += rate
-                seconds[job.jobname[:64]] = round(side.runtime)
+                seconds[job.jobname[:64]] = round(direction.runtime)
     for (name, operation, shape), rate in rates.items():
         took_s = seconds[name] / 1000
         yield Measure(
@@ -73,6 +73,8 @@ def _measures(run: _Run) -> Iterator[Measure]:
 
 
 class Fio(CommandOutputReader):
+    """Reads each of fio's JSON reports in a file. Of a run's interim reports, only the last counts."""
+
     kind = "fio JSON"
     shape = re.compile(r'"fio version"|"jobname"')
     start = re.compile(r"\{")
@@ -82,7 +84,7 @@ class Fio(CommandOutputReader):
         return super().wants(block)
 
     def parse(self) -> Results | None:
-        text, results, runs = "\n".join(line for _, line in self.lines(whole=True)), Results(), list[_Run]()
+        text, results, runs = self.whole_text(), Results(), list[_Run]()
         end = 0
         while opening := _OPENING.search(text, end):
             try:

@@ -1,4 +1,4 @@
-"""The bus bandwidth of each nccl-tests run at its largest size. Small sizes measure only latency."""
+"""Gives a `Measure` of each nccl-tests run: its bus bandwidth at the largest size, as small sizes show only latency."""
 
 from stallwatch.probes.files.collectives.nccl_tests import NcclTests, Run
 from stallwatch.probes.files.results.reading import Results
@@ -9,7 +9,7 @@ _TYPE_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "int32": 4, "uint32": 4, "d
 
 
 def _collective(run: Run, cells: dict[str, str]) -> str:
-    """Before 2.17 a log does not name it, but its columns tell."""
+    """Infers the collective from a run's columns, since nccl-tests before 2.17 does not log its name."""
     reduces, rooted = cells.get("redop", "none") != "none", cells.get("root", "-1") != "-1"
     split = int(cells["count"][:18]) * _TYPE_BYTES.get(cells.get("type", ""), 1) < int(cells["size"][:18])
     no_in_place = run.largest[-1] == "N/A" and cells.get("#wrong", "N/A") != "N/A"
@@ -27,6 +27,7 @@ def _bytes(size_bytes: int) -> str:
 
 
 def _measure(run: Run) -> Measure:
+    """Returns the run's bandwidth, with the settings that make runs comparable. Raises if its row is garbled."""
     columns = [name for name in run.columns if name != "redop" or len(run.largest) == len(run.columns)]
     cells = dict(reversed(list(zip(columns, run.largest, strict=True))))  # out of place comes first
     sizes = sorted({size_bytes for size_bytes, _ in run.rows if size_bytes})
@@ -46,6 +47,8 @@ def _measure(run: Run) -> Measure:
 
 
 class NcclResults(NcclTests):
+    """Reads nccl-tests as `NcclTests` does, and also gives each run's measure or failure."""
+
     def finish(self) -> Results | None:
         if not (reading := super().finish()):
             return None

@@ -52,7 +52,7 @@ _LOOSE_WORD = re.compile(
     rf"|(?:\w{{1,20}}/(?:s|sec)|\w{{0,3}}(?:bps|flops?|iops))\b[\w/]{{0,20}}(?![\w/]|{_HAS_VALUE}))"
 )
 # A running mean or a spread, which may stand between a figure and its unit.
-_COMPANION = re.compile(r" ?\( ?(?:± ?)?\d+\.\d+ ?\)|/\d+\.\d+(?![\d.])| ?(?:±|\+/?-) ?\d+(?:[.,]\d+)?")
+_MEAN_OR_SPREAD = re.compile(r" ?\( ?(?:± ?)?\d+\.\d+ ?\)|/\d+\.\d+(?![\d.])| ?(?:±|\+/?-) ?\d+(?:[.,]\d+)?")
 # What may touch a figure or its unit: a blank, a separator, a bracket, a full stop, or a spelled-out line break.
 _ENDS_FIGURE = re.compile(r"$|[\s,;|()\[\]{}<>&\x08\u2502\u3001\u3002\uff0c]|[.:!](?!\d)|\\[nrt]")
 _ARITHMETIC = re.compile(
@@ -68,16 +68,19 @@ _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[+-]?\d+
 
 
 class Unreadable(ValueError):
-    """A figure is garbled or ambiguous, or its unit is unknown."""
+    """Raised when a figure is garbled or ambiguous, or its unit is unknown."""
 
 
 class Figure(NamedTuple):
-    """A figure under both ways to write numbers. `1,100` has two values, `1,10` has one, and `1100` the same twice."""
+    """Holds a figure as read with either decimal mark.
+
+    `1,100` has two values, `1,10` has one, and `1100` the same twice.
+    """
 
     with_point: float | None
-    """If a point is the decimal mark, and commas group digits."""
+    """Its value if a point is the decimal mark, and commas group digits."""
     with_comma: float | None
-    """If it is the other way round."""
+    """Its value if a comma is the decimal mark, and points group digits."""
     unit: str = ""
     """What the log gives it in, where that is more than a time or a count per time."""
     scale: float = 1.0
@@ -150,8 +153,9 @@ def refuse_unknown_ending(figure: Figure, before: str) -> None:
 
 
 def _after_number(text: str, end: int) -> str:
-    companion = _COMPANION.match(text, end)
-    return text[companion.end() if companion else end :]
+    """Returns the text after a number, and after any running mean or spread that follows it."""
+    extra = _MEAN_OR_SPREAD.match(text, end)
+    return text[extra.end() if extra else end :]
 
 
 def _with_unknown_unit(figure: Figure, rest: str) -> Figure:

@@ -1,4 +1,4 @@
-"""The figures of one kind in a training log, and the steady speed that they show."""
+"""Collects the figures of one kind in a training log, and finds the steady speed that they show."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ MAX_VALUES = 1_000_000
 WARM_UP_SHARE, PAUSE_SHARE = 0.1, 0.001
 
 
-def _rare(steps: int) -> int:
+def _max_outliers(steps: int) -> int:
     """Returns how many of these steps may be left out as pauses, or as lines that another writer has torn."""
     return (steps >= 8) + int(PAUSE_SHARE * steps)
 
@@ -21,7 +21,7 @@ def steady_time(times: Sequence[float]) -> float:
     usual = median(times)
     slow_start = min(len(list(takewhile(lambda one: one > 1.5 * usual, times))), max(3, len(times) // 5))
     kept = sorted(times[max(slow_start, round(WARM_UP_SHARE * len(times)), len(times) > 2) :])
-    pauses = min(_rare(len(kept)), sum(one > 3 * usual for one in kept))
+    pauses = min(_max_outliers(len(kept)), sum(one > 3 * usual for one in kept))
     return fmean(kept[: len(kept) - pauses])
 
 
@@ -30,7 +30,7 @@ class Series:
 
     def __init__(self) -> None:
         self._with_point, self._with_comma = array("d"), array("d")
-        self._lead_of_point = 0
+        self._votes_for_point = 0
         """How many more figures can only have a decimal point than can only have a decimal comma."""
         self._first_unsure: str | None = None
         self._first_unreadable: str | None = None
@@ -41,7 +41,7 @@ class Series:
         return len(self._with_point) + self._unreadable
 
     def add(self, figure: Figure, cite: Callable[[], str]) -> None:
-        """`cite` gives the figure's line, for a message."""
+        """Adds a figure. `cite` gives its line, for a message."""
         with_point = figure.with_comma if figure.with_point is None else figure.with_point
         with_comma = figure.with_point if figure.with_comma is None else figure.with_comma
         if not (with_point and with_comma):
@@ -56,7 +56,7 @@ class Series:
         self.unit = self.unit or figure.unit
         self._with_point.append(with_point)
         self._with_comma.append(with_comma)
-        self._lead_of_point += (figure.with_comma is None) - (figure.with_point is None)
+        self._votes_for_point += (figure.with_comma is None) - (figure.with_point is None)
         if figure.is_unsure and with_point != with_comma and not self._first_unsure:
             self._first_unsure = cite()
 
@@ -66,10 +66,10 @@ class Series:
 
     def values(self) -> Sequence[float]:
         """Returns the figures. Raises `Unreadable`, with a line and the reason, if they cannot be relied on."""
-        if self._unreadable > _rare(len(self._with_point)):
+        if self._unreadable > _max_outliers(len(self._with_point)):
             raise Unreadable(self._first_unreadable)
-        if self._lead_of_point:
-            return self._with_point if self._lead_of_point > 0 else self._with_comma
+        if self._votes_for_point:
+            return self._with_point if self._votes_for_point > 0 else self._with_comma
         # With 990 beside 1.010, only one reading keeps the figures together.
         by_point, by_comma = (max(values) / min(values) for values in (self._with_point, self._with_comma))
         if by_point > 100 * by_comma:

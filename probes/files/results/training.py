@@ -1,4 +1,7 @@
-"""Step times and throughput from a training log: Megatron, NeMo, torchtitan, DeepSpeed, Keras, tqdm and their like."""
+"""Reads step times and throughput from a training log, and gives a `Measure` of each.
+
+It knows the logs of Megatron, NeMo, torchtitan, DeepSpeed, Keras, tqdm and their like.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -144,6 +147,7 @@ def _read_figure(name: str, match: re.Match[str]) -> Figure | None:
 
 
 def _read_value(name: str, match: re.Match[str]) -> Figure | None:
+    """Reads the match's figure as a time or as a throughput, according to the name of its pattern."""
     found, start = match.groupdict(), match.start("figure")
     text = _line_from(match.string, start)
     if name.endswith("and unit"):
@@ -184,7 +188,7 @@ def _continues_number(before: str, text: str) -> bool:
     return bool(first_group and re.match(r"\d{3}(?!\d)", text) and _ENDS_IN_BREAK.search(before[: first_group.start()]))
 
 
-def _read_own_figure(match: re.Match[str], is_time: bool) -> Figure | None:
+def _read_user_figure(match: re.Match[str], is_time: bool) -> Figure | None:
     """Reads the figure in the group of the user's pattern, with the unit in it or after it."""
     text, (start, end) = match.string, match.span(1)
     group = match[1].strip()
@@ -204,6 +208,8 @@ def _read_own_figure(match: re.Match[str], is_time: bool) -> Figure | None:
 
 
 class TrainingLog(Reader):
+    """Collects a series of figures for each pattern that matches, and reports the likeliest time and throughput."""
+
     kind = "training log"
     own: ClassVar[tuple[re.Pattern[str], bool] | None] = None
     """The user's pattern, and whether it gives a time."""
@@ -223,7 +229,7 @@ class TrainingLog(Reader):
         for name, pattern in _SHAPE.items():
             if name not in self._shape and (match := pattern.search(text)):
                 self._shape[name] = re.sub("[,_]", "", match[1]) + match[2]
-        for key, match, read in self._own_matches(block.text) if self.own else self._matches(text):
+        for key, match, read in self._user_matches(block.text) if self.own else self._matches(text):
             if key in self._series or len(self._series) < MAX_SERIES:
                 series = self._series[key] if key in self._series else self._series.setdefault(key, Series())
                 cite = partial(_cite, match.string, block.first_line, match.end())
@@ -233,13 +239,14 @@ class TrainingLog(Reader):
                 except Unreadable as error:
                     series.add_unreadable(error, cite)
 
-    def _own_matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
+    def _user_matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
+        """Yields what `_matches` does, for the user's pattern."""
         assert self.own
         pattern, is_time = self.own
         for match in pattern.finditer(text):
             if match[1]:
                 key = "step time" if is_time else "throughput", "", ""
-                yield key, match, partial(_read_own_figure, match, is_time)
+                yield key, match, partial(_read_user_figure, match, is_time)
 
     def _matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
         """Yields each figure's series and match, with the function that reads it."""
@@ -252,7 +259,7 @@ class TrainingLog(Reader):
                     yield (name, unit, found.get("bar") or ""), match, partial(_read_figure, name, match)
 
     def _best_key(self, is_time: bool) -> Key | None:
-        """Returns the series of the first pattern that finds a fair part of what the most fruitful one does."""
+        """Returns the series of the first pattern that has at least 5% as many figures as the longest series."""
         sizes = {key: len(series) for key, series in self._series.items() if series and ("time" in key[0]) == is_time}
         fair = [key for key, size in sizes.items() if 20 * size >= max(sizes.values())]
         return min(fair, key=lambda key: (list(_PATTERNS).index(key[0]), -sizes[key]), default=None)
@@ -271,7 +278,7 @@ class TrainingLog(Reader):
             is_time=is_time,
             shape=self._shape | ({"unit": series.unit} if series.unit else {}),
             values=(value,),
-            seconds=sum(values) * is_time,
+            seconds=sum(values) if is_time else 0.0,
             scale=series.scale if self.own else None,
         )
 
@@ -281,7 +288,8 @@ class TrainingLog(Reader):
         if not keys:
             return None
         most = max(len(self._series[key]) for key in keys)
-        results = Results({"steps": most}, failures=["the run crashed: its log has a traceback"] * self._crashed)
+        failures = ["the run crashed: its log has a traceback"] if self._crashed else []
+        results = Results({"steps": most}, failures=failures)
         try:
             results.measures = [self._measure(key) for key in keys if 20 * len(self._series[key]) >= most]
         except Unreadable as error:
@@ -291,7 +299,9 @@ class TrainingLog(Reader):
 
 
 def with_pattern(pattern: re.Pattern[str], is_time: bool) -> type[TrainingLog]:
-    class OwnLog(TrainingLog):
+    """Returns a reader that takes its figures from the first group of the user's pattern."""
+
+    class UserPatternLog(TrainingLog):
         own = pattern, is_time
 
-    return OwnLog
+    return UserPatternLog

@@ -1,4 +1,4 @@
-"""What a boot's messages tell of the PCI tree: the devices, the host's windows, and the BARs that found no room."""
+"""Rebuilds the PCI tree from a boot's kernel messages: the devices, the host's windows, and the unassigned BARs."""
 
 import re
 from collections.abc import Callable
@@ -27,19 +27,35 @@ def _size(resource: str) -> int | None:
 
 
 class BootPci:
+    """Collects the PCI messages of one boot."""
+
     def __init__(self) -> None:
         self._identities: dict[str, tuple[int, int, int]] = {}
         self._bars: dict[str, dict[int, tuple[str, str | None]]] = {}
-        """By address and index: the resource, and where its assignment failed, if that is the last word."""
+        """By address and index: the resource, and where its assignment failed, unless a later one succeeded."""
         self._bridges: dict[str, str] = {}
         self.host_windows: dict[str, int] = {}
 
     def note(self, match: re.Match[str], cite: Callable[[re.Match[str]], str]) -> None:
-        address, bar, said, resource, then, register, listed, vendor, device, pci_class, bus, window = match.groups()
+        """Takes one match of `MESSAGE`. `cite` gives its file and line."""
+        (
+            address,
+            bar,
+            outcome_before,
+            resource,
+            outcome_after,
+            register,
+            listed,
+            vendor,
+            device,
+            pci_class,
+            bus,
+            window,
+        ) = match.groups()
         if max(len(self._identities), len(self._bars), len(self._bridges), len(self.host_windows)) >= MAX_DEVICES:
             return
         if bar or register:
-            outcome, bars = said or then or "assigned", self._bars.setdefault(address, {})
+            outcome, bars = outcome_before or outcome_after or "assigned", self._bars.setdefault(address, {})
             index = int(bar) if bar else int(register, 16) // 4 - 4
             if outcome.startswith("assigned"):
                 bars[index] = resource or listed, None
@@ -52,15 +68,15 @@ class BootPci:
         else:
             self.host_windows[address] = max(self.host_windows.get(address, 0), _size(window) or 0)
 
-    def refused(self, address: str, index: int, source: str) -> None:
-        """NVIDIA's driver has found a BAR with no address."""
+    def note_unassigned_bar(self, address: str, index: int, source: str) -> None:
+        """Notes that NVIDIA's driver has found a BAR with no address."""
         bars = self._bars.setdefault(address, {})
         resource, failed_at = bars.get(index, ("pref", None))
         bars[index] = resource, failed_at or source
         self._identities.setdefault(address, (0x10DE, 0, 0x0302))
 
     def devices(self, source: str) -> tuple[tuple[PciDevice, ...], bool]:
-        """With whether they are those of a guest."""
+        """Returns the devices that matter to the cases, and whether they are those of a virtual machine."""
         found = []
         for address in {*self._identities, *self._bars, *self._bridges.values()}:
             vendor, device, pci_class = self._identities.get(address, (None, None, None))

@@ -1,4 +1,4 @@
-"""The kernel's log, from `dmesg`, `journalctl`, syslog or `/dev/kmsg`."""
+"""Reads the kernel's log, from `dmesg`, `journalctl`, syslog or `/dev/kmsg`, and gives a `KernelLog` sample."""
 
 import re
 from collections import Counter
@@ -18,10 +18,10 @@ from stallwatch.samples import AnySample
 from stallwatch.samples.devices import Cmdqv, DeviceEvent, EventKind, KernelLog
 
 Key = tuple[EventKind, str, int | None, bool]
-"""With the address, the code, and whether the message calls itself harmless."""
+"""Identifies an event by its kind, address and code, and by whether the message calls itself harmless."""
 
 MAX_EVENTS = 512
-# An event that has more is taken to be current.
+# An event with more origins than this is taken to be current.
 MAX_ORIGINS = 64
 MAX_TEXT = 160
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
@@ -34,7 +34,7 @@ _NVRM = re.compile(
 )
 _BUS_ERROR = re.compile(r"PCIe Bus Error: severity=(Correct\w+|Uncorrect\w+ \((?:Non-)?Fatal\))")
 _REPORTER = re.compile(rf"(\S{{1,32}}) {_ADDRESS}: (?:AER: )?$")
-_WHO = re.compile(r" ?pid=\S+,(?: name=[^,]*,)?")
+_PROCESS = re.compile(r" ?pid=\S+,(?: name=[^,]*,)?")
 _BOOT = re.compile(r"Linux version (\d\S*)")
 # nvidia-bug-report.sh lists the boots newest first, each under its command.
 _SECTION = re.compile(r"journalctl (?:-\w+ )*-b ?-(\d)|\n_{20}")
@@ -48,7 +48,7 @@ _CMDQV: dict[str, Cmdqv] = {
 }
 _GUEST = ("Hypervisor detected", "Booting paravirtualized kernel on KVM")
 _NVRM_WORDS = ("fallen off the bus", "RmInitAdapter", " is 0M @ ", "NV_ERR_NO_MEMORY")
-_SAY_IF_FATAL = range(144, 151)
+_XIDS_WITH_SEVERITY = range(144, 151)
 _PCI_WORDS = (": BAR ", ": reg 0x", "PCI bridge to", "] type 0", "root bus resource")
 
 
@@ -56,16 +56,17 @@ _ONE_MACHINE, _FURTHER_MACHINES = Origin("", 0), Origin("", -1)
 
 
 class _Restarts(NamedTuple):
-    """Of one origin, so far."""
+    """Counts one origin's boots and loads of the driver so far."""
 
     boots: int = 0
     loads: int = 0
-    """Of the driver."""
     time: int | None = None
-    """Of the latest."""
+    """When the latest of them was."""
 
 
-class _Moment(NamedTuple):
+class _LogPosition(NamedTuple):
+    """Places a message after so many boots and loads of the driver. `prefix` may hold its timestamp."""
+
     boots: int
     loads: int
     prefix: str
@@ -73,6 +74,8 @@ class _Moment(NamedTuple):
 
 @dataclass
 class KernelReading(Reading):
+    """Holds one kernel log's sample, and what is needed to date it by the node's other logs."""
+
     label: str | None = None
     """The words around its messages that could name a machine. None if these may be of several machines."""
 
@@ -86,7 +89,7 @@ class KernelReading(Reading):
 
 
 def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
-    """A node's old logs hold faults that another log shows to be of an earlier boot."""
+    """Returns the log with those faults marked as before a restart that another log shows to be of an earlier boot."""
 
     def is_old(event: DeviceEvent) -> bool:
         booted = [other for other in logs if other is not log and other.has_boot]
@@ -103,6 +106,8 @@ def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
 
 
 class KernelMessages(Reader):
+    """Collects GPU and PCIe faults, the boot's PCI tree and restarts, from a file or from the live probe."""
+
     kind = "kernel log"
     command = "`sudo dmesg`"
     source_of = KernelLog
@@ -132,7 +137,7 @@ class KernelMessages(Reader):
         self._events: dict[Key, DeviceEvent] = {}
         self._counts: Counter[Key] = Counter()
         self._origins = Origins()
-        self._last: dict[Key, dict[Origin, _Moment]] = {}
+        self._last: dict[Key, dict[Origin, _LogPosition]] = {}
         """Each event's latest message from each origin. The latest of all comes last."""
         self._offsets: dict[Key, dict[Origin, int]] = {}
         """Likewise, in the text at hand."""
@@ -158,14 +163,15 @@ class KernelMessages(Reader):
             if match.re is _SECTION:
                 self._of_earlier_boot = match[1] not in (None, "0")
             elif not self._of_earlier_boot:
-                self._restart(match)
+                self._note_restart(match)
         self._read(start, len(text), pci=True)
 
     def _origin(self, match: re.Match[str], *, is_fault: bool) -> Origin:
-        """Only a file, whose lines are numbered, can hold the messages of several machines."""
+        """Returns the message's origin. Only a file, whose lines are numbered, can hold several machines' messages."""
         return self._origins.at(match.start(), is_fault=is_fault) if self._numbered else _ONE_MACHINE
 
-    def _restart(self, match: re.Match[str]) -> None:
+    def _note_restart(self, match: re.Match[str]) -> None:
+        """Notes a boot, or a load of the driver."""
         time, self.changes = time_of(self._block.dated(match.start())), self.changes + 1
         origin, is_boot = self._origin(match, is_fault=False), match.re is _BOOT
         boots, loads, latest = self._restarts.get(origin, _Restarts())
@@ -182,6 +188,7 @@ class KernelMessages(Reader):
         return self.cite(self._block.line_at(match.start())) if self._numbered else self.name
 
     def _read(self, start: int, end: int, *, pci: bool) -> None:
+        """Reads a stretch of the block that holds no restart. With `pci`, its messages on the PCI tree count too."""
         text, pci = self._block.text, pci and not self._of_earlier_boot
 
         def has(words: str) -> bool:
@@ -192,7 +199,9 @@ class KernelMessages(Reader):
             rest = match[3]
             code = int(match[2])
             harmless = (
-                "Fatal" not in rest if kind != "xid" or code in _SAY_IF_FATAL else code == 154 and "to 0x0 (" in rest
+                "Fatal" not in rest
+                if kind != "xid" or code in _XIDS_WITH_SEVERITY
+                else code == 154 and "to 0x0 (" in rest
             )
             self._note(match, (kind, match[1], code, harmless), rest)
             if code == 154 and harmless:  # the recovery has been made
@@ -201,7 +210,7 @@ class KernelMessages(Reader):
                     table.get((kind, match[1], code, False), {}).pop(origin, None)
         for match in _NVRM.finditer(text, start, end) if any(map(has, _NVRM_WORDS)) else ():
             if match[4]:
-                self._pci.refused(full_address(match[5]) or match[5], int(match[4]), self._cite(match))
+                self._pci.note_unassigned_bar(full_address(match[5]) or match[5], int(match[4]), self._cite(match))
                 self.changes += 1
             else:
                 kind = "out of memory" if match[6] else "start failed" if match[2] else "lost"
@@ -220,6 +229,7 @@ class KernelMessages(Reader):
         self._virtual |= pci and bool(self._kernel) and any(map(has, _GUEST))
 
     def _note(self, match: re.Match[str], key: Key, text: str) -> None:
+        """Counts one message of an event. The first one gives the event its text and source."""
         if key not in self._events and len(self._events) >= MAX_EVENTS:
             return
         # Each Xid 154 takes the place of the one before: it may ask for a reboot where that asked for a reset.
@@ -230,7 +240,7 @@ class KernelMessages(Reader):
                 address=full_address(address) or "",
                 source=self._cite(match),
                 code=code,
-                text=_WHO.sub("", text, count=1).strip()[:MAX_TEXT],  # the name may be another user's
+                text=_PROCESS.sub("", text, count=1).strip()[:MAX_TEXT],  # the name may be another user's
                 nonfatal=nonfatal,
             )
         self._counts[key] += 1
@@ -240,47 +250,49 @@ class KernelMessages(Reader):
         self.changes += 1
 
     def _is_older(self, match: re.Match[str], key: Key) -> bool:
-        """Than the event's message before it, as in `journalctl -r`."""
+        """Returns whether this message is older than the event's previous one, as in `journalctl -r`."""
         if offsets := self._offsets.get(key):
             last = self._block.dated(next(reversed(offsets.values())))
         else:
-            last = next((moment.prefix for moment in reversed(self._last.get(key, {}).values())), "")
+            last = next((position.prefix for position in reversed(self._last.get(key, {}).values())), "")
         return is_later(time_of(last), time_of(self._block.dated(match.start())))
 
     def _date_events(self) -> None:
+        """Records after how many restarts each event of the stretch just read came."""
         for key, offsets in self._offsets.items():
-            moments = self._last.setdefault(key, {})
+            positions = self._last.setdefault(key, {})
             for origin, offset in offsets.items():
                 # A card that is gone when the driver looks for it is logged before the driver's own start.
                 ahead = self._block.text.startswith("NVRM: The NVIDIA GPU", offset)
                 boots, loads, _ = self._restarts.get(origin, _Restarts())
-                moment = _Moment(boots, loads + ahead, self._block.dated(offset))
+                position = _LogPosition(boots, loads + ahead, self._block.dated(offset))
                 if not self._of_earlier_boot:
-                    moments.pop(origin, None)
-                    moments[origin if len(moments) < MAX_ORIGINS else _FURTHER_MACHINES] = moment
-                elif not moments:
-                    moments[origin] = moment._replace(boots=-1)
+                    positions.pop(origin, None)
+                    positions[origin if len(positions) < MAX_ORIGINS else _FURTHER_MACHINES] = position
+                elif not positions:
+                    positions[origin] = position._replace(boots=-1)
         self._offsets.clear()
 
-    def _is_before_restart(self, origin: Origin, moment: _Moment) -> bool:
+    def _is_before_restart(self, origin: Origin, position: _LogPosition) -> bool:
         boots, loads, time = self._restarts.get(origin, _Restarts())
-        is_followed = moment.boots < boots or moment.loads < loads
-        return is_followed and not is_later(time_of(moment.prefix), time)  # as from `journalctl -r`
+        is_followed = position.boots < boots or position.loads < loads
+        return is_followed and not is_later(time_of(position.prefix), time)  # as from `journalctl -r`
 
-    def _event(self, key: Key, moments: dict[Origin, _Moment], uptime_s: float | None) -> DeviceEvent:
-        prefix = next(reversed(moments.values())).prefix
+    def _event(self, key: Key, positions: dict[Origin, _LogPosition], uptime_s: float | None) -> DeviceEvent:
+        prefix = next(reversed(positions.values())).prefix
         record, time = _KMSG.match(prefix), time_of(prefix)
         return replace(
             self._events[key],
             count=self._counts[key],
             age_s=round(max(0.0, uptime_s - int(record[1]) / 1e6)) if uptime_s and record else None,
-            before_restart=all(starmap(self._is_before_restart, moments.items())),
+            before_restart=all(starmap(self._is_before_restart, positions.items())),
             time=time,
         )
 
     def sample(self, uptime_s: float | None = None) -> KernelLog:
+        """Returns what the log has shown so far. With `uptime_s`, events from `/dev/kmsg` get their age."""
         devices, emulated = self._pci.devices(self.name)
-        events = tuple(self._event(key, moments, uptime_s) for key, moments in self._last.items() if moments)
+        events = tuple(self._event(key, positions, uptime_s) for key, positions in self._last.items() if positions)
         return KernelLog(
             source=self.name,
             events=events,
@@ -298,8 +310,9 @@ class KernelMessages(Reader):
             return None
         sample, xids = self.sample(), Counter[int]()
         for event in sample.events:
-            xids[event.code or 0] += event.count * (event.kind == "xid")
+            if event.kind == "xid":
+                xids[event.code or 0] += event.count
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
         facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
-        origins = {*self._restarts, *(origin for moments in self._last.values() for origin in moments)}
+        origins = {*self._restarts, *(origin for positions in self._last.values() for origin in positions)}
         return KernelReading(facts, [sample], label=origins.pop().label if len(origins) == 1 else None)

@@ -1,4 +1,4 @@
-"""`lspci`, with any of `-vvv`, `-nn`, `-D` and `-xxxx`."""
+"""Reads the output of `lspci`, with any of `-vvv`, `-nn`, `-D` and `-xxxx`, and gives a `Pci` sample for each run."""
 
 import re
 from dataclasses import dataclass, field
@@ -61,6 +61,8 @@ def _size(text: str) -> int | None:
 
 @dataclass
 class _Function:
+    """Collects what the listing says about one PCI function."""
+
     fields: dict[str, Any]
     pci_class: int | None
     link: dict[str, Any] = field(default_factory=dict)
@@ -75,6 +77,8 @@ class _Function:
 
 
 class Lspci(CommandOutputReader):
+    """Finds each device's link, BARs, ACS settings and place in the PCI tree."""
+
     kind = "lspci"
     command = "`sudo lspci -vvv`"
     source_of = Pci
@@ -134,6 +138,7 @@ class Lspci(CommandOutputReader):
         return _Function(fields, int(class_number, 16) if class_number else _CLASSES.get(class_name))
 
     def _note(self, function: _Function, line: str, number: int) -> None:
+        """Takes one line of a function's details or of its hex dump."""
         fields, bars, source = function.fields, function.bars, self.cite(number)
         if row := _HEX.match(line):
             if int(row[1], 16) == len(function.config):
@@ -145,10 +150,11 @@ class Lspci(CommandOutputReader):
             if kind := re.search(r"Express \(v\d\) (\w+) Port", line):
                 fields["port"] = _PORTS.get(kind[1])
         elif line.startswith(("LnkCap:", "LnkSta:")):
-            most, speed, width = "max_" * line.startswith("LnkCap"), _SPEED.search(line), _WIDTH.search(line)
+            most = "max_" if line.startswith("LnkCap") else ""
+            speed, width = _SPEED.search(line), _WIDTH.search(line)
             lanes = int(width[1]) if width else 0
             if width and lanes in (1, 3) and width.end() == len(line) and number == self.cut_line:
-                lanes = 0  # of 16 or 32
+                lanes = 0  # it may be what a cut has left of 16 or 32
             function.link |= {f"{most}speed_gts": speed and float(speed[1]), f"{most}width": lanes or None}
             function.link |= {} if most else {"source": source}
         elif "Unknown header type 7f" in line:
@@ -183,7 +189,7 @@ class Lspci(CommandOutputReader):
 
     def _device(self, function: _Function) -> PciDevice:
         if len(function.config) >= 64:
-            _decode(function)
+            _decode_config_space(function)
         fields = function.fields
         if fields.get("port") and function.lists_extended and not function.lists_acs:
             fields.setdefault("redirects", False)
@@ -195,8 +201,8 @@ class Lspci(CommandOutputReader):
         )
 
 
-def _decode(function: _Function) -> None:
-    """Fills in what the text does not say."""
+def _decode_config_space(function: _Function) -> None:
+    """Fills in what the text does not say from the hex dump of the function's configuration space."""
     config, fields, source = bytes(function.config), function.fields, function.fields["source"]
 
     def read(offset: int, size: int) -> bytes:

@@ -23,10 +23,10 @@ _LEVEL = (
     r"|(?i:(?<![\w-])(?:kernel|kern|emerg|alert|crit(?:ical)?|err(?:or)?|warn(?:ing)?|notice|info|debug)(?![\w-]))"
 )
 # What the kernel puts before the words by which a reader finds its message.
-_SPEAKER = r"(?:NVRM: |nvidia-nvswitch\d+: S|\S{1,32} [0-9a-fA-F]{4,8}:[0-9a-fA-F:.]{5,7}: (?:AER: )?)$"
+_DRIVER_TAG = r"(?:NVRM: |nvidia-nvswitch\d+: S|\S{1,32} [0-9a-fA-F]{4,8}:[0-9a-fA-F:.]{5,7}: (?:AER: )?)$"
 _HAS_TIME = re.compile(_TIME)
-_NOT_OF_THE_MACHINE = re.compile(f"{_TIME}|{_LEVEL}|{_SPEAKER}")
-_PLAIN_START = re.compile(rf"(?:kernel: )?(?:\[ *\d+\.\d{{6}}\] )?(?:{_SPEAKER})?")
+_NOT_OF_THE_MACHINE = re.compile(f"{_TIME}|{_LEVEL}|{_DRIVER_TAG}")
+_PLAIN_START = re.compile(rf"(?:kernel: )?(?:\[ *\d+\.\d{{6}}\] )?(?:{_DRIVER_TAG})?")
 _UNUSUAL_ROW = re.compile(
     rf"\n(?!\[ *\d+\.\d{{6}}|\[{WEEKDAY} |kernel: |\d+,\d+,\d+,|[ \t]*(?:NVRM: |SUBSYSTEM=|DEVICE=|$)"
     r"|-- (?:Boot|Reboot|Logs begin|Journal begins) )(.+)",
@@ -36,13 +36,15 @@ _TITLE = re.compile(r"[ \t]*(?:[=*_~-]{2}|[#$] |\S+$|(?i:host|hostname|node|serv
 
 
 class Origin(NamedTuple):
+    """Identifies the machine that a message is from, as far as its log shows."""
+
     label: str
     """The words around the message that could name a machine."""
     section: int
 
 
 class Origins:
-    """Takes the lines of one log in their order."""
+    """Gives each message of one log its origin. It has to see the lines in their order."""
 
     def __init__(self) -> None:
         self._block = Block("", 1)

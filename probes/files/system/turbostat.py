@@ -1,4 +1,4 @@
-"""`turbostat`. Its intervals are averaged. Rows of a core's second thread lack the cells at the end."""
+"""Reads the output of `turbostat`, and gives `CpuLoad`, `Clocks` and `IdleStates` samples."""
 
 import re
 from collections import defaultdict
@@ -12,11 +12,13 @@ MAX_CPUS = 8192
 _FIGURE = re.compile(r"\d{1,7}(\.\d+)?")
 _PEAK = re.compile(r"= (\d{3,5})(?:\.\d+)? MHz max turbo")
 _STATE = re.compile(r"(POLL|C\d+\w*)%")
-# The names tell only which side of the line between shallow and deep a state is on.
+# turbostat gives no latencies, and a state's name tells only whether it is shallow or deep.
 SHALLOW_US, DEEP_US = 1, 100
 
 
 class Turbostat(CommandOutputReader):
+    """Averages each CPU's rows over all intervals. The rows of a core's second thread lack the cells at the end."""
+
     kind = "turbostat"
     command = "`sudo turbostat sleep 10`, while the job runs"
     source_of = Clocks
