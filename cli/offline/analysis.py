@@ -24,7 +24,7 @@ from stallwatch.probes.files.reader import known
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.system import identity
-from stallwatch.samples import Frame, Missing
+from stallwatch.samples import AnySample, Frame, Missing
 from stallwatch.schema.verdicts import Answer, Input, Skipped, Verdict
 from stallwatch.text import printable, some_of
 from stallwatch.util.times import Range
@@ -79,9 +79,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     for trees in snapshots.by_boot(one.tree for one in found if isinstance(one, CopiedTree)):
         last, where = trees[-1], names[id(trees[-1])]
         frames = snapshots.read_trees(trees, config, resolve_targets(last, pids, cgroups))
-        if all(
-            isinstance(sample, Missing) for frame in frames for sample in frame.samples
-        ) and not _shows_absent_hardware(frames):
+        if not any(map(_is_result, (sample for frame in frames for sample in frame.samples))):
             skipped.append(Skipped(where, "its /proc and /sys hold nothing that a case reads"))
             continue
         inputs += [Input(names[id(tree)], TREE) for tree in trees]
@@ -120,9 +118,9 @@ def _inputs(parts: Sequence[FilePart]) -> list[Input]:
     ]
 
 
-def _shows_absent_hardware(frames: Iterable[Frame]) -> bool:
-    """Returns whether a probe found its hardware to be absent, which is a result even though it is `Missing`."""
-    return any(isinstance(sample, Missing) and sample.absent for frame in frames for sample in frame.samples)
+def _is_result(sample: AnySample) -> bool:
+    """Returns whether a probe has read something, or has found its hardware to be absent."""
+    return not isinstance(sample, Missing) or sample.absent
 
 
 def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:

@@ -34,8 +34,9 @@ class Block:
         names_host: bool = False,
         has_syslog_headers: bool = False,
     ) -> None:
-        """`found` has those of the readers' marks and words that the text holds, if it has been searched for them.
+        """Takes the text, and what the intake has learnt about it.
 
+        `found` has those of the readers' marks and words that the text holds, if it has been searched for them.
         `numbers` has the place of each line in the file, `times` the timestamp that was removed from it, and
         `unknown_prefixes` what was removed without being understood. With `names_host`, all lines are labelled with
         one host's name. With `has_syslog_headers`, they still begin with the header that has it.

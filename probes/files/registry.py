@@ -1,46 +1,34 @@
 """Lists every reader that `analyze` uses. An answer lists the kinds in one file in this order."""
 
 from stallwatch.probes.files import unjudged
-from stallwatch.probes.files.collectives.hcl_log import HclLog
-from stallwatch.probes.files.collectives.nccl_log import NcclLog
-from stallwatch.probes.files.collectives.nccl_tests import NcclTests
-from stallwatch.probes.files.collectives.nccl_topology import NcclTopology
-from stallwatch.probes.files.devices.cufile import CufileJson, CufileLog, GdsCheck
-from stallwatch.probes.files.devices.ethtool import Ethtool
-from stallwatch.probes.files.devices.ibstat import Ibstat
-from stallwatch.probes.files.devices.nvme_smart import NvmeSmart
-from stallwatch.probes.files.devices.smi_links import NvlinkStatus
-from stallwatch.probes.files.devices.smi_query import SmiText, SmiXml
-from stallwatch.probes.files.procfs.mdstat import Mdstat
-from stallwatch.probes.files.profiles.folded import Folded
-from stallwatch.probes.files.profiles.perf_report import PerfReport
-from stallwatch.probes.files.profiles.perf_script import PerfScript
+from stallwatch.probes.files.collectives import hcl_log, nccl_log, nccl_tests, nccl_topology
+from stallwatch.probes.files.devices import cufile, ethtool, ibstat, nvme_smart, smi_links, smi_query
+from stallwatch.probes.files.procfs import mdstat
+from stallwatch.probes.files.profiles import folded, perf_report, perf_script
 from stallwatch.probes.files.reader import BaseReader
-from stallwatch.probes.files.system.kernel_messages import KernelMessages
-from stallwatch.probes.files.system.lspci import Lspci
-from stallwatch.probes.files.system.turbostat import Turbostat
+from stallwatch.probes.files.system import kernel_messages, lspci, turbostat
 
 READERS: tuple[type[BaseReader], ...] = (
-    KernelMessages,
-    NcclLog,
-    NcclTests,
-    NcclTopology,
-    HclLog,
-    Lspci,
-    SmiText,
-    SmiXml,
-    NvlinkStatus,
-    Mdstat,
-    PerfScript,
-    PerfReport,
-    Folded,
-    Turbostat,
-    CufileLog,
-    CufileJson,
-    GdsCheck,
-    Ethtool,
-    Ibstat,
-    NvmeSmart,
+    kernel_messages.KernelMessages,
+    nccl_log.NcclLog,
+    nccl_tests.NcclTests,
+    nccl_topology.NcclTopology,
+    hcl_log.HclLog,
+    lspci.Lspci,
+    smi_query.SmiText,
+    smi_query.SmiXml,
+    smi_links.NvlinkStatus,
+    mdstat.Mdstat,
+    perf_script.PerfScript,
+    perf_report.PerfReport,
+    folded.Folded,
+    turbostat.Turbostat,
+    cufile.CufileLog,
+    cufile.CufileJson,
+    cufile.GdsCheck,
+    ethtool.Ethtool,
+    ibstat.Ibstat,
+    nvme_smart.NvmeSmart,
     unjudged.Iostat,
     unjudged.Mountstats,
     unjudged.LustreStats,

@@ -55,7 +55,7 @@ class Lines:
 
     @cached_property
     def words(self) -> set[str]:
-        """Those of the readers' marks and words, and of `SPELLED` and `PADDED`, that the text holds."""
+        """The readers' marks and words, and the strings of `SPELLED` and `PADDED`, that the text holds."""
         words, searcher = _searcher()
         matches = searcher.find_matches_as_indexes(self.text.encode(), overlapping=True)
         return {words[index] for index in set(map(itemgetter(0), matches))}
