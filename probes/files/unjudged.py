@@ -1,13 +1,19 @@
-"""Kinds of file that show no cause by themselves: totals since the boot, or a layout. They are only recognised."""
+"""Recognizes the kinds of file that show no cause by themselves, such as totals since the boot or a layout.
+
+These readers give facts, and no samples.
+"""
 
 import re
 
 from stallwatch.probes.files.procfs.mountstats import parse_llite
-from stallwatch.probes.files.reader import Block, CommandOutputReader, Reader, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Reader, Reading
 
 
 class Iostat(CommandOutputReader):
+    """Counts the devices in the output of `iostat -x`."""
+
     kind = "iostat -x"
+    needs_live_check = True
     marks = ("rrqm/s",)
     start = re.compile(r"Device:? +[^\n]{0,200}rrqm/s")
 
@@ -23,7 +29,10 @@ class Iostat(CommandOutputReader):
 
 
 class Mountstats(CommandOutputReader):
+    """Counts the NFS mounts in a copy of `/proc/PID/mountstats`."""
+
     kind = "mountstats"
+    needs_live_check = True
     marks = (" with fstype ",)
     start = re.compile(r"device \S+ mounted on \S+ with fstype ")
 
@@ -32,7 +41,10 @@ class Mountstats(CommandOutputReader):
 
 
 class LustreStats(CommandOutputReader):
+    """Reads the total of bytes read from a Lustre client's statistics."""
+
     kind = "Lustre statistics"
+    needs_live_check = True
     marks = (" samples [bytes]",)
     start = re.compile(r"snapshot_time +\d|\b\w{1,64} +\d+ samples \[")
 
@@ -42,7 +54,10 @@ class LustreStats(CommandOutputReader):
 
 
 class SmiTopology(CommandOutputReader):
+    """Counts the GPUs in the matrix of `nvidia-smi topo -m`."""
+
     kind = "nvidia-smi topo -m"
+    lists_gpus = True
     marks = ("CPU Affinity",)
     start = re.compile(r"GPU0\s[^\n]{0,2000}CPU Affinity")
 
@@ -52,7 +67,10 @@ class SmiTopology(CommandOutputReader):
 
 
 class SmiTable(CommandOutputReader):
+    """Counts the GPUs in the table of plain `nvidia-smi`."""
+
     kind = "nvidia-smi's table"
+    lists_gpus = True
     marks = ("| NVIDIA-SMI ",)
     start = re.compile(r"\| NVIDIA-SMI ")
 
@@ -62,9 +80,10 @@ class SmiTable(CommandOutputReader):
 
 
 class BugReport(Reader):
-    """The frame of nvidia-bug-report.log, whose sections have readers of their own."""
+    """Recognizes nvidia-bug-report.log. Its sections have readers of their own."""
 
     kind = "nvidia-bug-report"
+    hint = Hint("bug report", "nvidia-bug-report", "it has to be whole", r"nvidia-bug-report\.sh")
     marks = ("Start of NVIDIA bug report", "nvidia-bug-report.sh Version:")
     start = re.compile("|".join(marks))
     of_node = True

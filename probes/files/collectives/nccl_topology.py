@@ -1,14 +1,18 @@
-"""NCCL's topology XML, as a file by itself."""
+"""Reads NCCL's topology XML, as a file by itself, and gives a `Views` sample with one `TopologyFile`."""
 
 import re
 
+from stallwatch.probes.files.collectives.nccl_log import NcclLog
 from stallwatch.probes.files.reader import CommandOutputReader, Reading
 from stallwatch.probes.sandbox.topology_xml import outline
 from stallwatch.samples.environment import TopologyFile, Views
 
 
 class NcclTopology(CommandOutputReader):
+    """Lists the GPUs in a topology file, and counts its NICs and NUMA nodes."""
+
     kind = "NCCL topology"
+    follow_up = NcclLog
     marks = ("<system version=",)
     start = re.compile(r'<system version="')
 

@@ -1,16 +1,25 @@
-"""`ibstat`. It does not show which ports are used, so none of them can be called faulty."""
+"""Reads the output of `ibstat`, and gives an `Rdma` sample.
+
+It does not show which ports are used, so none of them can be called faulty.
+"""
 
 import re
 from typing import Any
 
-from stallwatch.probes.files.reader import CommandOutputReader, Reading
+from stallwatch.probes.files.collectives.nccl_log import NcclLog
+from stallwatch.probes.files.reader import CommandOutputReader, Hint, Reading
 from stallwatch.samples import Rdma, RdmaPort
 
 _ADAPTERS = {"MT4131": 0x1023, "MT4133": 0x1025}
 
 
 class Ibstat(CommandOutputReader):
+    """Lists the RDMA ports with their state, rate and link layer."""
+
     kind = "ibstat"
+    hint = Hint("list of RDMA ports", r"`ibstat`", "it has to show an active port of one of the job's hosts")
+    follow_up = NcclLog
+    shared_with = NcclLog  # any of a job's hosts shows whether they have RDMA
     marks = ("CA type: ",)
     start = re.compile(r"CA '\w+'")
 

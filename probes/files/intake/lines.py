@@ -1,4 +1,4 @@
-"""A piece of a file on its way to the readers, with what is known of each of its lines."""
+"""Defines `Lines`, a piece of a file on its way to the readers, and `Wrapper`, which each cleaning step implements."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from stallwatch.probes.files.reader import Block
+from stallwatch.probes.files.reader import Block, Reader
 from stallwatch.probes.files.registry import READERS
 
 # How `cat -v`, rsyslog and web pages spell an escape, a carriage return, a tab and an angle bracket.
@@ -18,12 +18,14 @@ PADDED = (" \n", "  \n", "\t \n", "\t\n")
 
 @cache
 def _searcher() -> tuple[list[str], BytesAhoCorasick]:
-    words = sorted({*SPELLED, *PADDED, *(word for reader in READERS for word in (*reader.marks, *reader.words))})
+    """Returns all the words that are looked for, and an automaton that finds them in one pass."""
+    readers = [reader for reader in READERS if issubclass(reader, Reader)]
+    words = sorted({*SPELLED, *PADDED, *(word for reader in readers for word in (*reader.marks, *reader.words))})
     return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
 
 
 class Labels(NamedTuple):
-    """Who wrote each line, according to one wrapper. A line that it does not label has None."""
+    """Says who wrote each line, according to one wrapper. A line that it does not label has None."""
 
     are_hosts: bool
     """Otherwise they are ranks, pods or files."""
@@ -32,7 +34,7 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class Lines:
-    """Text, and sequences that have one item for each of its `rows`."""
+    """Holds a piece of a file's text, and sequences that have one item for each of its `rows`."""
 
     text: str
     numbers: Sequence[int]
@@ -48,12 +50,12 @@ class Lines:
 
     @cached_property
     def rows(self) -> list[str]:
-        """The last one is empty, unless the text ends in the middle of a line."""
+        """The text split at newlines. The last row is empty, unless the text ends in the middle of a line."""
         return self.text.split("\n")
 
     @cached_property
     def words(self) -> set[str]:
-        """Those of the readers' marks and words, and of `SPELLED` and `PADDED`, that the text holds."""
+        """The readers' marks and words, and the strings of `SPELLED` and `PADDED`, that the text holds."""
         words, searcher = _searcher()
         matches = searcher.find_matches_as_indexes(self.text.encode(), overlapping=True)
         return {words[index] for index in set(map(itemgetter(0), matches))}
@@ -98,6 +100,7 @@ class Lines:
         return replace(self, unknown_prefixes=prefixes)
 
     def block(self, *, names_host: bool = False) -> Block:
+        """Returns the lines in the form that readers take."""
         return Block(
             self.text,
             self.numbers[0],
@@ -111,7 +114,7 @@ class Lines:
 
 
 class Wrapper(Protocol):
-    """Something that was done to a program's output on its way into the file."""
+    """Stands for something that was done to a program's output on its way into the file."""
 
     def remove(self, lines: Lines) -> Lines:
         """Undoes it. Lines that it was not done to stay as they are."""

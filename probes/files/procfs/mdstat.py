@@ -1,11 +1,11 @@
-"""`/proc/mdstat`."""
+"""Parses `/proc/mdstat`, for the live probe and as a collected file, which gives a `Raid` sample."""
 
 import re
 
 from msgspec.structs import replace
 
 from stallwatch.probes.devices.disk_names import whole_disk
-from stallwatch.probes.files.reader import Block, CommandOutputReader, Reading
+from stallwatch.probes.files.reader import Block, CommandOutputReader, Hint, Reading
 from stallwatch.samples import Raid, RaidArray
 
 MAX_BODY = 1000
@@ -20,7 +20,7 @@ _SPEED = re.compile(r"speed=\s*(\d{1,12})K/sec")
 
 
 def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
-    """The running arrays; None if the text is not mdstat, or too torn to show that they are well."""
+    """Returns the running arrays, or None if the text is not mdstat, or too damaged to show that they are healthy."""
     heads = list(_ARRAY.finditer(text))
     if not heads:
         return [] if "unused devices" in text and " active " not in text else None
@@ -53,7 +53,13 @@ def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
 
 
 class Mdstat(CommandOutputReader):
+    """Reads a copy of `/proc/mdstat`."""
+
     kind = "/proc/mdstat"
+    command = "`cat /proc/mdstat`"
+    source_of = Raid
+    hint = Hint("list of arrays", r"/proc/mdstat", "it has to be whole")
+    needs_live_check = True
     marks = ("Personalities :", " : active ")
     start = re.compile(r"Personalities :|\bmd\w*[ \t]*:[ \t]*(?:active|inactive|broken) [^\n]{0,200}\[\d")
 

@@ -1,4 +1,4 @@
-"""`perf script`, with or without call graphs."""
+"""Reads the output of `perf script`, with or without call graphs, and gives a `Profile` of the kernel's stacks."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from stallwatch.probes.files.reader import Block, Reader, Reading
+from stallwatch.probes.files.reader import Block, Hint, Reader, Reading
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
 
@@ -40,7 +40,7 @@ def _is_idle(key: str) -> bool:
 
 
 def why_partial(stacks: Iterable[Stack]) -> str | None:
-    """For a profile that cannot show what the kernel did."""
+    """Returns why a profile cannot show what the kernel did, or None if it can."""
     leaves = Counter[bool]()
     for stack in (stack for stack in stacks if stack.frames):
         leaves[stack.frames[-1].startswith(("[unknown]", "0x"))] += stack.count
@@ -50,7 +50,13 @@ def why_partial(stacks: Iterable[Stack]) -> str | None:
 
 
 class PerfScript(Reader):
+    """Counts the samples of cycles or clock events by their kernel frames."""
+
     kind = "perf script"
+    command = "`sudo perf record -ag sleep 10; sudo perf script`"
+    source_of = Profile
+    hint = Hint("profile", r"perf script", "it has to be of all CPUs, with call graphs, and taken as root")
+    priority = 5
     shape = re.compile(rf"\d\]?:? +(?:\d+ +)?{_EVENT}\s+[0-9a-f]{{3,16}} ")
     start = LINE_START
     of_node = True
@@ -101,8 +107,5 @@ class PerfScript(Reader):
         )
         samples = self._idle + sum(stack.count for stack in busy)
         facts: dict[str, float | str] = {"samples": samples, "busy_samples": samples - self._idle}
-        return (
-            Reading(facts, [Profile(source=self.name, hz=1.0, stacks=busy, partial=why_partial(busy))])
-            if samples
-            else None
-        )
+        profile = Profile(source=self.name, hz=1.0, stacks=busy, partial=why_partial(busy))
+        return Reading(facts, [profile]) if samples else None

@@ -1,10 +1,10 @@
-"""`turbostat`. Its intervals are averaged. Rows of a core's second thread lack the cells at the end."""
+"""Reads the output of `turbostat`, and gives `CpuLoad`, `Clocks` and `IdleStates` samples."""
 
 import re
 from collections import defaultdict
 from statistics import mean
 
-from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
+from stallwatch.probes.files.reader import CommandOutputReader, Hint, Reading, known
 from stallwatch.samples import AnySample, ClockLimits, Clocks, CpuLoad, IdleState, IdleStates
 from stallwatch.util.cpulist import format_cpulist
 
@@ -12,12 +12,17 @@ MAX_CPUS = 8192
 _FIGURE = re.compile(r"\d{1,7}(\.\d+)?")
 _PEAK = re.compile(r"= (\d{3,5})(?:\.\d+)? MHz max turbo")
 _STATE = re.compile(r"(POLL|C\d+\w*)%")
-# The names tell only which side of the line between shallow and deep a state is on.
+# turbostat gives no latencies, and a state's name tells only whether it is shallow or deep.
 SHALLOW_US, DEEP_US = 1, 100
 
 
 class Turbostat(CommandOutputReader):
+    """Averages each CPU's rows over all intervals. The rows of a core's second thread lack the cells at the end."""
+
     kind = "turbostat"
+    command = "`sudo turbostat sleep 10`, while the job runs"
+    source_of = Clocks
+    hint = Hint("table of clocks", r"turbostat", "it has to be taken while the job runs")
     marks = ("Bzy_MHz",)
     start = re.compile(
         r"turbostat version |\b\d+ \* [\d.]+ = [\d.]+ MHz max turbo"
