@@ -1,1 +1,1 @@
-"""Accelerators, through their makers' libraries in a child process."""
+"""Reads the node's accelerators. Each vendor has a folder, and `backend.py` says what that must hold."""

@@ -1,7 +1,9 @@
-"""The probe itself: makes samples of the child's readings, and lets go of the driver during a pause."""
+"""Reads the accelerators through their vendor's backend, and gives `Gpus` samples.
 
-import importlib.util
-import os
+NVIDIA GPUs are read through NVML, and Gaudi cards from sysfs and through HLML. The libraries are called in a child
+process, which ends during an operator's pause so that the driver is free.
+"""
+
 import time
 from collections import defaultdict
 from typing import Any
@@ -9,37 +11,27 @@ from typing import Any
 import msgspec
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.devices.accelerators import NVIDIA, PCI, nvidia_gpus
+from stallwatch.probes.devices.accelerators import PCI
 from stallwatch.probes.devices.pci_identity import full_address
-from stallwatch.probes.gpu.gaudi import Gaudi, gaudi_folders
-from stallwatch.probes.gpu.helper import Helper, Reply
+from stallwatch.probes.gpu.backend import Backend
+from stallwatch.probes.gpu.child_client import ChildClient, Reply
+from stallwatch.probes.gpu.gaudi.backend import GaudiBackend
+from stallwatch.probes.gpu.nvidia.backend import NvidiaBackend
 from stallwatch.probes.gpu.state import GpuState
-from stallwatch.probes.gpu.tracking import Durations, XidHistory
-from stallwatch.probes.host import Host
+from stallwatch.probes.gpu.tracking import StateDurations, XidHistory
 from stallwatch.probes.probe import Absent, Context, Paused, Probe, Unavailable
 from stallwatch.samples.devices import Gpu, Gpus, Hang, speed_of
 
-LIBRARY = "libnvidia-ml.so.1"
-PATIENCE_S = 0.25
-LOOK_AGAIN_S, RETRY_S = 60.0, 10.0
-# While the driver does not answer, its last list of processes holds for this long.
-USERS_HOLD_S = 10.0
+# The last one that detects its cards is used. NVIDIA's is listed first, as it takes any node that has its library.
+BACKENDS: tuple[type[Backend], ...] = (NvidiaBackend, GaudiBackend)
+_ACCELERATORS = " or ".join(backend.vendor for backend in BACKENDS) + " accelerators"
+
+REPLY_TIMEOUT_S = 0.25
+REDETECT_S, RETRY_S = 60.0, 10.0
+# While the driver does not answer, its last list of processes stays valid for this long.
+USERS_VALID_S = 10.0
 # The driver's thermal slowdown comes and goes while a GPU stays at its temperature limit.
 THERMAL_BREAK_S = 10.0
-_ADVICE = {
-    4: "let this user open /dev/nvidia*",
-    9: "load the nvidia module",
-    12: f"install the driver's {LIBRARY}, or mount it into this container",
-    18: "finish the driver's upgrade: reload the module, or reboot",
-}
-
-
-def _has_library(host: Host) -> bool:
-    """Finding that out by trying costs a Python's start."""
-    folders = (*os.environ.get("LD_LIBRARY_PATH", "").split(":"), "/usr/lib", "/usr/lib64")
-    folders += (f"/usr/lib/{os.uname().machine}-linux-gnu",)
-    listed = LIBRARY.encode() in (host.data("/etc/ld.so.cache") or b"")
-    return listed or any(host.exists(f"{folder}/{LIBRARY}") for folder in folders if folder)
 
 
 def _lists_processes(row: dict[str, Any]) -> bool:
@@ -48,7 +40,7 @@ def _lists_processes(row: dict[str, Any]) -> bool:
     return row.get("pids") is not None or (slices is not None and all("pids" in part for part in slices))
 
 
-def _users(gpus: tuple[Gpu, ...]) -> dict[int, tuple[str, ...]]:
+def _gpus_by_pid(gpus: tuple[Gpu, ...]) -> dict[int, tuple[str, ...]]:
     """Returns the addresses of the GPUs that each process computes on, by PID."""
     users: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
     for gpu in gpus:
@@ -58,6 +50,8 @@ def _users(gpus: tuple[Gpu, ...]) -> dict[int, tuple[str, ...]]:
 
 
 class GpuProbe(Probe):
+    """Reports each accelerator's activity, memory, clocks, links and health, or that the driver hangs."""
+
     name = "gpu"
     yields = Gpus
     deadline_s = 2.0
@@ -65,37 +59,33 @@ class GpuProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._state = context.shared(GpuState)
-        self._helper: Helper | None = None
+        self._child: ChildClient | None = None
         self._start_at: float | None = None
-        """For a child that is still to be started."""
+        """When to start the next child, or None if none is due."""
         self._span_s = 0.0
         self._replays: Counters[str] = Counters()
         self._most_nvlinks: dict[str, int] = {}
-        self._thermal_slowdowns, self._fabric_states = Durations(THERMAL_BREAK_S), Durations()
+        self._thermal_slowdowns, self._fabric_states = StateDurations(THERMAL_BREAK_S), StateDurations()
         self._xids = XidHistory()
         self._refuse_if_paused()
-        host = self.host
-        self._gaudis = [Gaudi(host, folder, index) for index, folder in enumerate(gaudi_folders(host))]
-        if self._gaudis:
-            if host.live and importlib.util.find_spec("pyhlml"):
-                self._start("gaudi", "sysfs, hlml")
-            elif host.live:
-                self.limit = Unavailable("no utilisation, memory or power", "install Intel's habana-pyhlml")
-        elif host.live and _has_library(host):
-            self._start("nvidia", "nvml")
-        elif not host.live and (nvidia_gpus(host) or host.names(NVIDIA)):
-            raise Unavailable("a copied tree has no NVML", "give `stallwatch analyze` the output of `nvidia-smi -q`")
-        elif nvidia_gpus(host):
-            raise Unavailable(f"no {LIBRARY}", _ADVICE[12])
-        else:
-            why = self.lacking("NVIDIA or Gaudi accelerators", PCI)
-            raise type(why)(why.reason, why.enable, retry_s=LOOK_AGAIN_S if host.live else 0)
+        self._backend = self._detect()
+        self.loader, self.limit = self._backend.loader, self._backend.limit
+        self._start_child()
 
-    def _start(self, make: str, loader: str) -> None:
-        self._make, self.loader, self._start_at = make, loader, time.monotonic()
-        if self._state.reap_child():
-            self._helper, self._start_at = Helper(self.context, make), None
-            self._helper.request()  # it starts while the other probes do
+    def _detect(self) -> Backend:
+        for kind in reversed(BACKENDS):
+            if (backend := kind(self.host)).detect():
+                return backend
+        why = self.lacking(_ACCELERATORS, PCI)
+        raise type(why)(why.reason, why.enable, retry_s=REDETECT_S if self.host.live else 0)
+
+    def _start_child(self) -> None:
+        """Starts the child if the backend has a library. While an earlier child still lives, the start stays due."""
+        if module := self._backend.library_module:
+            self._start_at = self._start_at or time.monotonic()
+            if self._state.reap_child():
+                self._child, self._start_at = ChildClient(self.context, module), None
+                self._child.request()  # it loads the library while the other probes start
 
     def _refuse_if_paused(self) -> None:
         if time.monotonic() < self._state.paused_until:
@@ -104,10 +94,10 @@ class GpuProbe(Probe):
 
     def read(self, span_s: float | None) -> Gpus | None:
         self._refuse_if_paused()
-        if self._start_at and time.monotonic() >= self._start_at and self._state.reap_child():
-            self._start(self._make, self.loader)
-        reply = self._helper.ask(PATIENCE_S) if self._helper else Reply()
-        if self._start_at and not self._gaudis:  # an earlier child has been killed, and cannot leave the driver
+        if self._start_at and time.monotonic() >= self._start_at:
+            self._start_child()
+        reply = self._child.ask(REPLY_TIMEOUT_S) if self._child else Reply()
+        if self._start_at and self._backend.needs_library:  # an earlier child was killed, and is stuck in the driver
             reply = Hang(seconds=round(time.monotonic() - self._start_at, 1), address="an earlier GPU", starting=True)
         self._span_s += span_s or 0.0  # a slow reading covers several ticks
         if sample := self._sample(reply):
@@ -116,45 +106,36 @@ class GpuProbe(Probe):
 
     def close(self) -> None:
         self._state.users = None
-        helper, self._helper = self._helper, None
-        if helper:
-            helper.close()
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
     def _sample(self, reply: Reply | Hang) -> Gpus | None:
-        source, paused_until = "HLML" if self._gaudis else "NVML", self._state.paused_until
+        """Returns the sample for the child's reply, or None for a hang of under a second."""
+        source, paused_until = self._backend.source, self._state.paused_until
         resumed_s = round(time.monotonic() - paused_until, 1) if paused_until else None
         if isinstance(reply, Hang):
             self.limit = Unavailable(f"{source} has not answered for {reply.seconds:.0f} s", "see dmesg")
-            if reply.seconds > USERS_HOLD_S:
+            if reply.seconds > USERS_VALID_S:
                 self._state.users = None
             address = reply.address and (full_address(reply.address) or reply.address)
             hang = msgspec.structs.replace(reply, address=address)
             sample = Gpus(source=source, hang=hang, resumed_s=resumed_s, xids=self._xids.events())
             return sample if reply.seconds >= 1 else None
-        if self._helper:
+        if self._child:
             self.limit = None
         if reply.error:
-            self._refuse_if_paused()  # which is what ended the child
+            self._handle_error(reply.error, reply.code)
+        rows = self._backend.complete({full_address(row["address"]) or row["address"]: row for row in reply.gpus or ()})
+        if not rows:
             self.close()
-            if self._gaudis:
-                self.limit, self._start_at = Unavailable(f"HLML: {reply.error}"), time.monotonic() + LOOK_AGAIN_S
-            elif reply.code in (9, 12) and self.host.exists(PCI) and not nvidia_gpus(self.host):
-                raise Absent("no NVIDIA or Gaudi accelerators", retry_s=LOOK_AGAIN_S)
-            else:
-                raise Unavailable(f"NVML: {reply.error}", _ADVICE.get(reply.code or 0), retry_s=RETRY_S)
-        rows = {full_address(row["address"]) or row["address"]: row for row in reply.gpus or ()}
-        if self._gaudis:
-            cards = (gaudi.read() for gaudi in self._gaudis)
-            rows = {card.address: rows.get(card.address, {}) | msgspec.to_builtins(card) for card in cards}
-        elif not rows:
-            self.close()
-            raise Unavailable("NVML lists no GPU", "give this container or cgroup the GPUs", retry_s=RETRY_S)
+            raise Unavailable(f"{source} lists no GPU", "give this container or cgroup the GPUs", retry_s=RETRY_S)
         replays = self._replays.advance({address: row.get("replays") for address, row in rows.items()})
         gpus = tuple(
             self._gpu(address, {"source": source} | row, replays.get(address)) for address, row in rows.items()
         )
-        complete = not reply.unlisted and all(map(_lists_processes, rows.values()))
-        self._state.users = _users(gpus) if complete else None
+        knows_users = not reply.unlisted and all(map(_lists_processes, rows.values()))
+        self._state.users = _gpus_by_pid(gpus) if knows_users else None
         for address, row in rows.items():
             self._xids.add(address, row.get("xids", ()))
         return Gpus(
@@ -167,7 +148,18 @@ class GpuProbe(Probe):
             sees_xids=all("xids" in row for row in rows.values()),
         )
 
+    def _handle_error(self, error: str, code: int | None) -> None:
+        """Ends the child and raises `Unavailable`, unless the backend can do without its library for a while."""
+        self._refuse_if_paused()  # a pause kills the child, which is no error
+        self.close()
+        if (why := self._backend.explain(error, code)) is None:
+            raise Absent(f"no {_ACCELERATORS}", retry_s=REDETECT_S)
+        if self._backend.needs_library:
+            raise Unavailable(why.reason, why.enable, retry_s=RETRY_S)
+        self.limit, self._start_at = why, time.monotonic() + REDETECT_S
+
     def _gpu(self, address: str, row: dict[str, Any], replays: int | None) -> Gpu:
+        """Builds a `Gpu` from one reading, and adds the fields that depend on earlier readings."""
         if row.get("nvlinks") is not None:
             self._most_nvlinks[address] = max(self._most_nvlinks.get(address, 0), row["nvlinks"])
         link = {
@@ -178,11 +170,12 @@ class GpuProbe(Probe):
         }
         reasons, fabric = row.get("reasons") or (), row.get("fabric")
         is_hot = "thermal slowdown" in reasons and "idle" not in reasons
-        known = {
+        derived = {
+            "link": link | {"source": self._backend.source} if any(link.values()) else None,
             "address": address,
             "replays": replays,
             "most_nvlinks": self._most_nvlinks.get(address),
             "thermal_slowdown_s": self._thermal_slowdowns.advance(address, "hot" if is_hot else None, self._span_s),
             "fabric_s": self._fabric_states.advance(address, None if fabric == "ready" else fabric, self._span_s),
         }
-        return msgspec.convert(row | known | {"link": link | {"source": "NVML"} if any(link.values()) else None}, Gpu)
+        return msgspec.convert(row | derived, Gpu)

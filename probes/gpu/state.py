@@ -15,7 +15,7 @@ class GpuState(SharedState):
     users: dict[int, tuple[str, ...]] | None = None
     """By PID, the GPUs on which the driver says that it computes. Empty if no process does.
 
-    None unless a working NVML has listed the processes of every GPU.
+    None unless a working library has listed the processes of every GPU.
     """
 
     def add_child(self, child: Popen[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""What the `gpu` probe remembers for longer than the minute of samples that a case sees."""
+"""Keeps what the `gpu` probe must remember for longer than the minute of samples that a case sees."""
 
 import time
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from stallwatch.samples.devices import DeviceEvent
 
 
-class Durations:
+class StateDurations:
     """Measures how long each GPU has been in its present state. A break of under `max_break_s` does not end one."""
 
     def __init__(self, max_break_s: float = 0.0) -> None:
@@ -17,13 +17,13 @@ class Durations:
 
     def advance(self, address: str, state: str | None, span_s: float) -> float | None:
         """Returns the seconds since `state` was first read, or None where there is no state to time."""
-        before, held_s = self._states.get(address, (None, 0.0))
+        previous, held_s = self._states.get(address, (None, 0.0))
         if state is None:
             self._breaks_s[address] = self._breaks_s.get(address, 0.0) + span_s
             if self._breaks_s[address] >= self._max_break_s:
                 self._states.pop(address, None)
             return None
-        held_s = held_s + span_s if state == before else 0.0
+        held_s = held_s + span_s if state == previous else 0.0
         self._states[address], self._breaks_s[address] = (state, held_s), 0.0
         return round(held_s, 1)
 
@@ -41,15 +41,8 @@ class XidHistory:
             self._latest_at[address, code] = time.monotonic()
 
     def events(self) -> tuple[DeviceEvent, ...]:
-        now = time.monotonic()
+        ages_s = {key: round(time.monotonic() - latest_at) for key, latest_at in self._latest_at.items()}
         return tuple(
-            DeviceEvent(
-                kind="xid",
-                address=address,
-                source="NVML",
-                code=code,
-                count=count,
-                age_s=round(now - self._latest_at[address, code]),
-            )
+            DeviceEvent(kind="xid", address=address, source="NVML", code=code, count=count, age_s=ages_s[address, code])
             for (address, code), count in self._counts.items()
         )

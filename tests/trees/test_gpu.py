@@ -243,6 +243,7 @@ def hlmlDeviceGetMemoryInfo(card): raise RuntimeError("not supported")
 def test_pyhlml_adds_to_what_sysfs_tells_of_a_gaudi(stage):
     root = write(stage.folder, gaudi(0, "Operational") | {"modules/pyhlml.py": PYHLML})
     inside = ["unshare", "--mount", "sh", "-c", f'mount --bind {root}/sys/class /sys/class && exec "$@"', "sh"]
-    options = {"prefix": inside, "env": os.environ | {"PYTHONPATH": f"{root}/modules"}}
+    python_path = os.pathsep.join(filter(None, [f"{root}/modules", os.environ.get("PYTHONPATH")]))
+    options = {"prefix": inside, "env": os.environ | {"PYTHONPATH": python_path}}
     (gpu,) = wait_for(lambda: answer("check", "--duration", 1, **options)["signals"]["gpus"])
     assert (gpu["name"], gpu["utilisation"], gpu["power_w"], gpu["memory_bytes"]) == ("GAUDI2", 0.91, 450, None)

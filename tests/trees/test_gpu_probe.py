@@ -221,7 +221,7 @@ def test_our_own_stopped_child_is_no_hung_driver(start):
 def test_a_child_that_is_stuck_before_it_reaches_the_driver_is_no_hung_driver(start, tmp_path, monkeypatch):
     (tmp_path / "pynvml.py").write_text("import signal; signal.pause()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("stallwatch.probes.gpu.helper.START_PATIENCE_S", 2.0, raising=False)
+    monkeypatch.setattr("stallwatch.probes.gpu.child_client.START_TIMEOUT_S", 2.0)
     with pytest.raises(Unavailable, match="does not start"):
         hang_of(start())
 

@@ -6,10 +6,10 @@ from typing import Any
 
 STATES = {1: "not started", 2: "in progress"}
 SUMMARIES = {2: "unhealthy", 3: "degraded"}
-# Each takes two bits of the health mask, from the lowest on, and holds where they are 1.
+# Each takes two bits of the health mask, from the lowest on, and is present if their value is 1.
 CONDITIONS = ("reduced bandwidth", "routes in recovery", "an unhealthy route", "recovery from an access timeout")
 CONFIGURATION_SHIFT, CONFIGURATION_MASK, CONFIGURED_WELL = 8, 0xF, 1
-# The version's number in the top byte, and the size of its structure. The second lacks the summary.
+# Each has the version in its top byte, and the structure's size below. Version 2 lacks the summary.
 VERSIONS = (0x03000028, 0x02000024)
 _REGISTRATION = (
     ("cluster", ctypes.c_ubyte * 16),
@@ -28,14 +28,16 @@ class _VersionedInfo(ctypes.Structure):
     _fields_ = (("version", ctypes.c_uint), *_REGISTRATION, ("mask", ctypes.c_uint), ("summary", ctypes.c_ubyte))
 
 
-def read(ask: Callable[[str, Any], Any]) -> str | None:
-    """Returns the value for `Gpu.fabric`, by the newest call that the driver has. `ask` makes a call on the GPU."""
+def read(query: Callable[[str, Any], Any]) -> str | None:
+    """Returns the value for `Gpu.fabric`, by the newest call that the driver has. `query` makes a call on the GPU."""
     for version in VERSIONS:
         info = _VersionedInfo(version=version)
-        if ask("GetGpuFabricInfoV", ctypes.byref(info)) is not None:
+        if query("GetGpuFabricInfoV", ctypes.byref(info)) is not None:
             return _describe(info.state, info.status, info.mask, info.summary)
     first = _FirstInfo()
-    return None if ask("GetGpuFabricInfo", ctypes.byref(first)) is None else _describe(first.state, first.status, 0, 0)
+    return (
+        None if query("GetGpuFabricInfo", ctypes.byref(first)) is None else _describe(first.state, first.status, 0, 0)
+    )
 
 
 def _describe(state: int, status: int, mask: int, summary: int) -> str | None:
@@ -45,7 +47,7 @@ def _describe(state: int, status: int, mask: int, summary: int) -> str | None:
         return STATES[state]
     if status:
         return f"error {status}"
-    conditions = [words for place, words in enumerate(CONDITIONS) if (mask >> 2 * place) & 0x3 == 1]
+    conditions = [words for position, words in enumerate(CONDITIONS) if (mask >> 2 * position) & 0x3 == 1]
     if (mask >> CONFIGURATION_SHIFT) & CONFIGURATION_MASK > CONFIGURED_WELL:
         conditions.append("a wrong configuration")
     if conditions:

@@ -1,4 +1,4 @@
-"""Our end of `child.py`. It never waits for long, and starts no second child beside one that cannot die."""
+"""Starts `child.py` and exchanges messages with it, without ever waiting for long."""
 
 import os
 import select
@@ -15,14 +15,16 @@ from stallwatch.probes.probe import Context
 from stallwatch.probes.sandbox.isolation import Lifeline
 from stallwatch.samples.devices import Hang
 
-EXIT_PATIENCE_S = 0.3
-# The child's own start is no call into the driver: its Python may lie on a slow or dead mount.
-START_PATIENCE_S = 60.0
-# Of a longer time between two looks, no more counts as a wait: we may have been frozen, and the child with us.
-MAX_STEP_S = 5.0
+EXIT_TIMEOUT_S = 0.3
+# The child's own start does not count as a hang of the driver: its Python may lie on a slow or dead mount.
+START_TIMEOUT_S = 60.0
+# At most this much of the time between two polls counts as waiting: we may have been frozen, and the child with us.
+MAX_POLL_GAP_S = 5.0
 
 
 class Reply(msgspec.Struct):
+    """Holds one message from the child: a reading, an error, or the progress of a slow reading."""
+
     waiting: bool = False
     at: str | None = None
     starting: bool = False
@@ -33,10 +35,12 @@ class Reply(msgspec.Struct):
     code: int | None = None
 
 
-class Helper:
-    def __init__(self, context: Context, make: str) -> None:
-        # Not isolated, since pyhlml often lies on the vendor's PYTHONPATH.
-        command = [sys.executable, os.path.join(os.path.dirname(__file__), "child.py"), make]
+class ChildClient:
+    """Owns one child process, asks it for readings, and measures for how long it has not answered."""
+
+    def __init__(self, context: Context, library_module: str) -> None:
+        # Python runs without -I, since a library such as pyhlml often lies on the vendor's PYTHONPATH.
+        command = [sys.executable, os.path.join(os.path.dirname(__file__), "child.py"), library_module]
         pipe, null = subprocess.PIPE, subprocess.DEVNULL
         self._lifeline = Lifeline()
         try:
@@ -47,21 +51,22 @@ class Helper:
         assert self._child.stdin and self._child.stdout
         self._context, self._requests, self._replies = context, self._child.stdin, self._child.stdout
         context.shared(GpuState).add_child(self._child)
-        self._buffer, self._asked = b"", False
-        self._waited_s, self._looked_at = 0.0, time.monotonic()
+        self._buffer, self._pending = b"", False
+        self._waited_s, self._polled_at = 0.0, time.monotonic()
         self._answered = self._slow = False
-        self._last: Reply | None = None
-        """What the child last said; None until it has reached the library."""
+        self._last_reply: Reply | None = None
+        """The child's last message. It is None until it has reached the library."""
 
     def request(self) -> None:
-        if not self._asked:
-            self._asked, self._waited_s, self._looked_at = True, 0.0, time.monotonic()
+        """Asks for a reading, unless one is pending."""
+        if not self._pending:
+            self._pending, self._waited_s, self._polled_at = True, 0.0, time.monotonic()
             with suppress(OSError):
                 self._requests.write(b"\n")
 
-    def ask(self, patience_s: float) -> Reply | Hang:
-        """A reading that comes late is taken by the next call."""
-        deadline = time.monotonic() + patience_s
+    def ask(self, timeout_s: float) -> Reply | Hang:
+        """Returns a reading or an error, or a `Hang` after the timeout. The next call takes a late reading."""
+        deadline = time.monotonic() + timeout_s
         self.request()
         poller = select.poll()
         poller.register(self._replies)
@@ -70,25 +75,27 @@ class Helper:
                 return Reply(error="the process that holds it has crashed")
             *lines, self._buffer = (self._buffer + data).split(b"\n")
             for reply in (msgspec.json.decode(line, type=Reply) for line in lines):
-                self._waited_s, self._looked_at, self._last = 0.0, time.monotonic(), reply
+                self._waited_s, self._polled_at, self._last_reply = 0.0, time.monotonic(), reply
                 if not reply.waiting:
-                    self._asked = False
-                    if self._slow:  # so that each tick finds one waiting
+                    self._pending = False
+                    if self._slow:  # ask ahead, so that each tick finds a reading
                         self.request()
                     self._answered = True
                     return reply
         self._slow |= self._answered
-        return self._silence()
+        return self._explain_timeout()
 
-    def _silence(self) -> Reply | Hang:
+    def _explain_timeout(self) -> Reply | Hang:
         """Returns what a missing answer means: a hang of the driver, or an error where the child itself is at fault."""
         now = time.monotonic()
-        self._waited_s, self._looked_at = self._waited_s + min(now - self._looked_at, MAX_STEP_S), now
+        self._waited_s, self._polled_at = self._waited_s + min(now - self._polled_at, MAX_POLL_GAP_S), now
         if self._is_stopped():
             return Reply(error="the process that holds it was stopped")
-        if self._last is not None:
-            return Hang(seconds=round(self._waited_s, 1), address=self._last.at, starting=self._last.starting)
-        if self._waited_s > START_PATIENCE_S:
+        if self._last_reply is not None:
+            return Hang(
+                seconds=round(self._waited_s, 1), address=self._last_reply.at, starting=self._last_reply.starting
+            )
+        if self._waited_s > START_TIMEOUT_S:
             return Reply(error="the process that is to hold it does not start")
         return Hang(seconds=0.0)
 
@@ -103,5 +110,5 @@ class Helper:
         self._child.kill()
         self._lifeline.close()
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(EXIT_PATIENCE_S)
+            self._child.wait(EXIT_TIMEOUT_S)
         self._context.shared(GpuState).reap_child()

@@ -6,15 +6,17 @@ from typing import Any
 
 XID_EVENT = 0x8
 UNKNOWN_ERROR = 999
-# A flood is caught up with over several readings.
+# One reading takes at most this many events. The rest wait for the next.
 MAX_EVENTS = 256
 
 
-def _identity(handle: Any) -> int | None:
+def _address_of(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 class XidEvents:
+    """Owns the NVML event set in which the GPUs are registered for their Xids."""
+
     def __init__(self, api: Any) -> None:
         self._api = api
         self._set: Any = None
@@ -33,7 +35,7 @@ class XidEvents:
             if error.value == UNKNOWN_ERROR:  # it leaves the whole set in an undefined state
                 self._broken, self._indices = True, {}
         else:
-            self._indices[_identity(handle)] = index
+            self._indices[_address_of(handle)] = index
 
     def is_watching(self, index: int) -> bool:
         return index in self._indices.values()
@@ -46,6 +48,6 @@ class XidEvents:
                 event = self._api.nvmlEventSetWait_v2(self._set, 0)
             except self._api.NVMLError:  # a timeout means that none is left, and a lost GPU shows in its own reading
                 break
-            if event.eventType == XID_EVENT and (index := self._indices.get(_identity(event.device))) is not None:
+            if event.eventType == XID_EVENT and (index := self._indices.get(_address_of(event.device))) is not None:
                 codes[index].append(event.eventData)
         return codes
