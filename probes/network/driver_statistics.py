@@ -1,51 +1,66 @@
-"""The counters that `ethtool -S` prints, by the ioctl that it uses."""
+"""Reads the counters that `ethtool -S` prints, through pyroute2's binding of the ethtool ioctl."""
 
 import ctypes
-import fcntl
+import importlib.util
 import mmap
-import os
-import socket
-import struct
+import sys
 from collections.abc import Callable
+from functools import cache
+from importlib.machinery import PathFinder
+from typing import Any
 
-_SIOCETHTOOL = 0x8946
-_GSTRINGS, _GSTATS = 0x1B, 0x1D
-_STATISTICS_SET = 1
-_NAME_BYTES = 32
-# The kernel writes as many counters as the driver has at that moment, whatever room it is offered. This is room for
-# half a million names, and only the pages that it writes take memory.
-_ROOM_BYTES = 16 << 20
+# The kernel writes as many counters as the driver has at that moment, whatever the size of the buffer. pyroute2's
+# `get_statistics` and `get_stringset` size theirs by an earlier count, so `ethtool -L` would make them overrun the
+# heap. Ours have room for this many, and only the pages that the kernel writes take memory.
+MAX_COUNTERS = 1 << 19
 
 
-def _ask(interface: str, *words: int) -> mmap.mmap:
-    room = mmap.mmap(-1, _ROOM_BYTES, mmap.MAP_PRIVATE)
-    struct.pack_into(f"={len(words)}I", room, 0, *words)
-    request = struct.pack("16sP16x", os.fsencode(interface), ctypes.addressof(ctypes.c_char.from_buffer(room)))
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCETHTOOL, request)
-    return room
+@cache
+def _load_pyroute2() -> tuple[Any, Any, Any]:
+    """Returns the module `pyroute2.ethtool.ioctl`, and its structures for the counters' names and values.
+
+    A plain import would run the package's `__init__`, which loads all of pyroute2 and takes 18 MiB instead of 0.2.
+    """
+    package = importlib.util.find_spec("pyroute2")
+    folders = [f"{folder}/ethtool" for folder in (package and package.submodule_search_locations) or ()]
+    for name in ("pyroute2.ethtool.common", "pyroute2.ethtool.ioctl"):
+        if name not in sys.modules and (spec := PathFinder.find_spec(name, folders)) and spec.loader:
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+    ioctl = importlib.import_module("pyroute2.ethtool.ioctl")
+    return ioctl, ioctl.generate_EthtoolGstrings(MAX_COUNTERS), ioctl.generate_EthtoolGStats(MAX_COUNTERS)
 
 
 class DriverStatistics:
-    """Of one interface. A driver has thousands, so the places of those that are wanted are kept."""
+    """Reads the wanted counters of one interface. A driver has thousands, so it remembers where those are."""
 
     def __init__(self, interface: str, is_wanted: Callable[[str], object]) -> None:
         self._interface, self._is_wanted = interface, is_wanted
+        self._ioctl, self._names_type, self._values_type = _load_pyroute2()
         self._count: int | None = None
-        self._places: dict[str, int] = {}
+        self._indices: dict[str, int] = {}
 
     def read(self) -> dict[str, int]:
-        with _ask(self._interface, _GSTATS) as values:
-            (count,) = struct.unpack_from("=I", values, 4)
-            if count != self._count:  # as after `ethtool -L`
-                self._find_places()
-            if count != self._count:
-                return {}
-            return {name: struct.unpack_from("=Q", values, 8 + 8 * place)[0] for name, place in self._places.items()}
+        """Returns the counters by name, or none if their number changes during the call. Raises `OSError`."""
+        values = self._request(self._values_type, cmd=self._ioctl.ETHTOOL_GSTATS)
+        if values.size != self._count:  # as after `ethtool -L`
+            table = self._request(
+                self._names_type, cmd=self._ioctl.ETHTOOL_GSTRINGS, string_set=self._ioctl.ETH_SS_STATS
+            )
+            names = (bytes(row).partition(b"\0")[0].decode(errors="replace") for row in table.strings[: table.len])
+            self._count, self._indices = table.len, {name: i for i, name in enumerate(names) if self._is_wanted(name)}
+        return {name: values.data[i] for name, i in self._indices.items()} if values.size == self._count else {}
 
-    def _find_places(self) -> None:
-        with _ask(self._interface, _GSTRINGS, _STATISTICS_SET) as table:
-            (count,) = struct.unpack_from("=I", table, 8)
-            fields = (table[at : at + _NAME_BYTES] for at in range(12, 12 + count * _NAME_BYTES, _NAME_BYTES))
-            names = (field.partition(b"\0")[0].decode(errors="replace") for field in fields)
-            self._count, self._places = count, {name: at for at, name in enumerate(names) if self._is_wanted(name)}
+    def _request(self, structure: Any, **fields: int) -> Any:
+        """Sends a `structure` with these fields, and returns it as the kernel has filled it."""
+        message = structure.from_buffer(mmap.mmap(-1, ctypes.sizeof(structure), mmap.MAP_PRIVATE))
+        message.__init__(**fields)
+        # A name that is not UTF-8 comes with escapes, which can make it longer than pyroute2 accepts.
+        ethtool = self._ioctl.IoctlEthtool(self._interface.encode()[: self._ioctl.IFNAMSIZ].decode(errors="ignore"))
+        ethtool.ifreq.gstats = ctypes.addressof(message)  # in a union with `gstrings`
+        try:
+            with ethtool.sock:
+                ethtool.ioctl()
+        except self._ioctl.EthtoolError as error:  # it has only the interface's name, and hides the `OSError`
+            raise error.__context__ or OSError(error) from None
+        return message
