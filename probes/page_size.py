@@ -9,7 +9,10 @@ PAGE_SIZES = (4096, 16384, 65536)
 
 
 def page_bytes(host: Host) -> int:
-    """For a tree, compares a figure that `/proc/meminfo` has in KiB and `/proc/vmstat` in pages; else takes 4 KiB."""
+    """Returns the page size in bytes.
+
+    For a tree, it compares a figure that `/proc/meminfo` has in KiB and `/proc/vmstat` in pages, or else assumes 4 KiB.
+    """
     if host.live:
         return mmap.PAGESIZE
     kib, pages = host.table("/proc/meminfo").get("Mapped"), host.table("/proc/vmstat").get("nr_mapped")

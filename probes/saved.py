@@ -1,6 +1,6 @@
-"""Readings that take CAP_SYS_ADMIN, which the service does not keep.
+"""Passes readings that take CAP_SYS_ADMIN to the service, which does not have that capability.
 
-A timer runs `stallwatch service save-devices` with it, and the service reads what that saved.
+A timer runs `stallwatch service save-devices` with it, and the service reads the files that this saves.
 """
 
 import os
@@ -20,6 +20,7 @@ def save(name: str, data: bytes) -> None:
 
 
 def load(name: str) -> bytes | None:
+    """Returns a saved reading, or None if there is none or it is older than `MAX_AGE_S`."""
     with suppress(OSError), open(f"{FOLDER}/{name}", "rb") as file:
         if time.time() - os.fstat(file.fileno()).st_mtime < MAX_AGE_S:
             return file.read(MAX_BYTES)

@@ -1,1 +1,1 @@
-"""Probes of the CPUs: their load, clocks, idle states, interrupts and pressure."""
+"""Reads the CPUs' load, clocks, idle states, interrupts and pressure."""

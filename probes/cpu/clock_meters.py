@@ -1,4 +1,4 @@
-"""Three ways to learn how fast each CPU runs while it is busy, best first."""
+"""Measures how fast each CPU runs while it is busy: by APERF/MPERF, or else ACPI CPPC, or else cpufreq."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from stallwatch.probes.probe import Context
 
 CPU = "/sys/devices/system/cpu"
 MSR = "/sys/bus/event_source/devices/msr"
-# A reading interrupts its CPU, or asks the firmware. Before Linux 5.19, cpufreq's may also sleep for 10 ms.
+# Few CPUs are read, as a reading interrupts its CPU or asks the firmware. Before Linux 5.19, cpufreq may sleep 10 ms.
 MAX_CPUS = 24
 _TSC, _APERF, _MPERF = range(3)
 
 
 class Meter:
-    """What cpufreq reports. On x86 that is measured; elsewhere it may be only what was asked for."""
+    """Reads the clock that cpufreq reports. On x86 that is measured; elsewhere it may be only the requested one."""
 
     source = "cpufreq"
 
@@ -25,7 +25,7 @@ class Meter:
         self.context = context
 
     def read(self, cpus: Sequence[int], span_s: float | None) -> dict[int, float]:
-        """MHz by CPU, for those that gave a reading."""
+        """Returns the MHz of each CPU that gave a reading."""
         number = self.context.host.number
         khz = {cpu: number(f"{CPU}/cpu{cpu}/cpufreq/scaling_cur_freq", hot=True) for cpu in cpus}
         return {cpu: value / 1000 for cpu, value in khz.items() if value}
@@ -35,7 +35,7 @@ class Meter:
 
 
 class CppcMeter(Meter):
-    """ACPI's feedback counters. The driver's own reading spans two microseconds, so we take the difference."""
+    """Computes the clock from the rise of ACPI's feedback counters. The driver's own figure spans only 2 us."""
 
     source = "acpi_cppc/feedback_ctrs"
 
@@ -58,7 +58,7 @@ class CppcMeter(Meter):
 
 
 class MsrMeter(Meter):
-    """APERF over MPERF, times the rate of the TSC."""
+    """Computes the clock as APERF over MPERF times the rate of the TSC, from perf events of the `msr` PMU."""
 
     source = "APERF/MPERF"
 
@@ -91,12 +91,13 @@ class MsrMeter(Meter):
 
 
 def best_meter(context: Context, cpus: list[int]) -> Meter | None:
+    """Returns the most exact meter that works on this node, or None if none does."""
     host = context.host
     if host.live and host.exists(f"{MSR}/events/aperf") and (pmu := host.number(f"{MSR}/type")) is not None:
         try:
             return MsrMeter(context, pmu)
         except OSError:
-            pass  # not privileged; the others are open to all
+            pass  # it takes privileges, which the other meters do not
     reference_mhz = {}
     for cpu in cpus:
         folder = f"{CPU}/cpu{cpu}/acpi_cppc"

@@ -1,4 +1,7 @@
-"""C-state residency, and what keeps idle cores out of the deep states."""
+"""Reads C-state residency and what keeps idle CPUs out of the deep states, and gives `IdleStates` samples.
+
+It reads `/sys/devices/system/cpu/cpu*/cpuidle`, `/dev/cpu_dma_latency` and `/proc/cmdline`.
+"""
 
 import re
 
@@ -8,7 +11,7 @@ from stallwatch.probes.pacing import spread
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import IdleState, IdleStates
 
-# On a wider node, so many stand for all.
+# On a larger node only this many CPUs are read, and the result is scaled to all.
 MAX_CPUS = 16
 NO_LATENCY_LIMIT_US = 2_000_000_000
 # intel_idle.max_cstate=0 is no limit: it hands over to the ACPI driver.
@@ -16,6 +19,8 @@ _BOOT_LIMIT = re.compile(r"(?<!\S)(idle=(poll|halt)|processor\.max_cstate=[01]|i
 
 
 class IdleProbe(Probe):
+    """Reports the time spent in each C-state, on how many CPUs it is disabled, and the limits on all states."""
+
     name = "idle"
     yields = IdleStates
     ticks = 4
@@ -43,27 +48,23 @@ class IdleProbe(Probe):
         rises = self._idle_us.advance(
             {folder: number(f"{folder}/time", hot=True) for folders in self._folders.values() for folder in folders}
         )
-        states = tuple(
-            IdleState(
-                name=name,
-                latency_us=latency_us,
-                # A state that was entered is not disabled.
-                disabled_cpus=round(
-                    self._scale * sum(not rises.get(f) and number(f"{f}/disable", hot=True) == 1 for f in folders)
-                ),
-                idle_s=self._scale * sum(rises.get(folder, 0) for folder in folders) / 1e6 if rises else None,
-            )
-            for (name, latency_us), folders in self._folders.items()
-        )
+        states = []
+        for (name, latency_us), folders in self._folders.items():
+            # A state that was entered cannot be disabled, which saves reading the file.
+            disabled = sum(not rises.get(folder) and number(f"{folder}/disable", hot=True) == 1 for folder in folders)
+            idle_s = self._scale * sum(rises.get(folder, 0) for folder in folders) / 1e6 if rises else None
+            disabled_cpus = round(self._scale * disabled)
+            states.append(IdleState(name=name, latency_us=latency_us, disabled_cpus=disabled_cpus, idle_s=idle_s))
         return IdleStates(
             source=f"{CPU}/cpu*/cpuidle",
             cpu_count=len(self._cpus),
-            states=states,
+            states=tuple(states),
             latency_limit_us=self._latency_limit_us(),
             boot_limit=self._boot_limit,
         )
 
     def _latency_limit_us(self) -> int | None:
+        """Returns the PM QoS limit on wake-up latency, or None if none is set or it cannot be read."""
         data = self.host.data("/dev/cpu_dma_latency")
         limit = int.from_bytes(data, "little", signed=True) if data and len(data) == 4 else -1
         return limit if 0 <= limit < NO_LATENCY_LIMIT_US else None

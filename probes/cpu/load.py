@@ -1,4 +1,4 @@
-"""How busy each CPU is, and how much of it goes to interrupts and to the hypervisor."""
+"""Reads the CPU times in `/proc/stat`, and gives `CpuLoad` samples."""
 
 from functools import lru_cache
 from operator import sub
@@ -7,18 +7,22 @@ from stallwatch.probes.files.procfs.procstat import cpu_ticks, parse_cpu_rows
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import CpuLoad
 
-# One object for each value: a minute of a wide node holds 60,000 of them.
+# Samples share these float objects to save memory: a minute of a large node holds 60,000 values.
 _HUNDREDTHS = tuple(number / 100 for number in range(101))
 
 
 @lru_cache(maxsize=1024)
 def _shares(rises: tuple[int, ...]) -> tuple[float, ...]:
-    """Empty if no time passed, or a counter was reset."""
+    """Returns one CPU's busy, steal, interrupt and system shares, or none if no time passed or a counter was reset."""
     *parts, total = cpu_ticks(rises)
-    return tuple(_HUNDREDTHS[min(100, round(100 * part / total))] for part in parts) if total > 0 <= min(parts) else ()
+    if total <= 0 or min(parts) < 0:
+        return ()
+    return tuple(_HUNDREDTHS[min(100, round(100 * part / total))] for part in parts)
 
 
 class CpuProbe(Probe):
+    """Reports how busy each CPU is, and how much of its time goes to the kernel, interrupts and the hypervisor."""
+
     name = "cpu"
     yields = CpuLoad
     loader = "procfs"

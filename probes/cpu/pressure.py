@@ -1,4 +1,4 @@
-"""Pressure stall information for the whole node."""
+"""Reads the node's pressure stall information (PSI) in `/proc/pressure`, and gives `Pressure` samples."""
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import to_int
@@ -7,6 +7,8 @@ from stallwatch.samples import Pressure
 
 
 class PressureProbe(Probe):
+    """Reports the share of the time in which some task stalled on CPU, I/O or memory."""
+
     name = "pressure"
     yields = Pressure
     loader = "procfs"

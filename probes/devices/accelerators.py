@@ -1,4 +1,4 @@
-"""The node's accelerators, and the device files through which a process holds one."""
+"""Finds the node's accelerators, and the device files through which a process holds one."""
 
 import os
 import re
@@ -11,16 +11,13 @@ _DEVICE_FILE = re.compile(r"/dev/(nvidia\d+|accel/accel\d+|hl\d+)")
 
 
 def nvidia_gpus(host: Host) -> list[str]:
-    return [
-        address
-        for address in host.names(PCI)
-        if host.text(f"{PCI}/{address}/vendor") == "0x10de"
-        and (host.text(f"{PCI}/{address}/class") or "")[:4] == "0x03"
-    ]
+    """Returns the addresses of NVIDIA's display and 3D controllers on the PCI bus, with or without a driver."""
+    nvidia = (address for address in host.names(PCI) if host.text(f"{PCI}/{address}/vendor") == "0x10de")
+    return [address for address in nvidia if (host.text(f"{PCI}/{address}/class") or "").startswith("0x03")]
 
 
 def device_addresses(host: Host) -> dict[str, str]:
-    """The PCI address behind each accelerator's device file."""
+    """Returns the PCI address of each accelerator, by the path of its device file."""
     addresses = {}
     for address in host.names(NVIDIA):
         if minor := re.search(r"Device Minor:\s*(\d+)", host.text(f"{NVIDIA}/{address}/information") or ""):
@@ -37,5 +34,6 @@ def device_addresses(host: Host) -> dict[str, str]:
 
 
 def held_devices(host: Host, pid: int) -> frozenset[str]:
+    """Returns the accelerators' device files that a process has open."""
     targets = (host.link(f"/proc/{pid}/fd/{fd}") for fd in host.names(f"/proc/{pid}/fd"))
     return frozenset(target for target in targets if target and _DEVICE_FILE.fullmatch(target))

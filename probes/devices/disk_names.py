@@ -1,4 +1,4 @@
-"""What a block device's name and attributes tell about it."""
+"""Classifies block devices by their names and sysfs attributes."""
 
 import re
 
@@ -16,23 +16,24 @@ _VIRTUAL_MODELS = re.compile(
 
 
 def whole_disk(name: str) -> str:
+    """Returns the disk that a partition is on, or the name itself if it is no partition."""
     match = _PARTITION.fullmatch(name)
     return (match[1] or match[2]) if match else name
 
 
 def namespace_of(name: str) -> str:
-    """With NVMe multipath, requests run on hidden paths such as nvme0c1n1, while users know nvme0n1."""
+    """Returns the name that users know, such as nvme0n1, for a hidden NVMe multipath device such as nvme0c1n1."""
     match = _NVME_PATH.fullmatch(name)
     return match[1] + match[2] if match else name
 
 
 def takes_requests(name: str) -> bool:
-    """False for partitions, and for stacked devices, which only pass their I/O on."""
+    """Returns whether a device serves requests itself. Partitions and stacked devices only pass their I/O on."""
     return whole_disk(name) == name and not name.startswith(_NO_REQUESTS)
 
 
 def describe(host: Host, name: str) -> tuple[DiskClass, str]:
-    """A disk's class and model. In doubt it gets the class that allows it more time."""
+    """Returns a disk's class and model. In doubt it chooses the class that is allowed more latency."""
     folder = f"/sys/block/{name}"
     model = host.text(f"{folder}/device/model") or ""
     if name.startswith(_VIRTUAL_NAMES) or _VIRTUAL_MODELS.search(model):

@@ -1,4 +1,4 @@
-"""A function's configuration space, from sysfs or from a hex dump."""
+"""Parses a PCI function's configuration space, whether it comes from sysfs or from a hex dump."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,21 +17,23 @@ _MAX_CAPABILITIES = 128
 
 
 class Capabilities(Struct, frozen=True):
-    """What lies beyond the first 64 bytes, and takes CAP_SYS_ADMIN to read."""
+    """Holds what is parsed from beyond the first 64 bytes, which take CAP_SYS_ADMIN to read."""
 
     port: Port | None = None
     link: PcieLink | None = None
     redirects: bool | None = None
     resizable: dict[int, tuple[int, int]] = {}
-    """By BAR, its present and its largest size."""
+    """The present and the largest size of each resizable BAR, by its index."""
 
 
 def word(read: Read, offset: int, size: int = 4) -> int | None:
+    """Returns the little-endian register at `offset`, or None if it cannot be read."""
     data = read(offset, size)
     return int.from_bytes(data, "little") if len(data) == size else None
 
 
 def _classic(read: Read) -> Iterator[tuple[int, int]]:
+    """Yields the id and offset of each capability in the first 256 bytes."""
     offset = (word(read, 0x34, 1) or 0) & 0xFC
     for _ in range(_MAX_CAPABILITIES):
         if offset < 0x40 or (head := word(read, offset, 2)) is None:
@@ -41,7 +43,7 @@ def _classic(read: Read) -> Iterator[tuple[int, int]]:
 
 
 def _extended(read: Read) -> tuple[dict[int, int], bool]:
-    """Their offsets, and whether the list could be read to its end."""
+    """Returns the offset of each extended capability by its id, and whether the list could be read to its end."""
     found: dict[int, int] = {}
     offset = 0x100
     for _ in range(_MAX_CAPABILITIES):
@@ -54,14 +56,14 @@ def _extended(read: Read) -> tuple[dict[int, int], bool]:
 
 
 def _link(read: Read, at: int) -> PcieLink | None:
-    most, now = word(read, at + 0x0C), word(read, at + 0x12, 2)
-    if most is None or now is None:
+    capability, status = word(read, at + 0x0C), word(read, at + 0x12, 2)
+    if capability is None or status is None:
         return None
     return PcieLink(
-        speed_gts=speed_of(now & 15),
-        width=now >> 4 & 63 or None,
-        max_speed_gts=speed_of(most & 15),
-        max_width=most >> 4 & 63 or None,
+        speed_gts=speed_of(status & 15),
+        width=status >> 4 & 63 or None,
+        max_speed_gts=speed_of(capability & 15),
+        max_width=capability >> 4 & 63 or None,
     )
 
 
@@ -75,10 +77,11 @@ def _resizable(read: Read, at: int) -> dict[int, tuple[int, int]]:
 
 
 def capabilities(read: Read) -> Capabilities:
+    """Returns the port type, link, ACS redirection and resizable BARs, as far as they can be read."""
     express = next((offset for number, offset in _classic(read) if number == _EXPRESS), None)
     kind = (word(read, express + 2, 2) or 0) >> 4 & 15 if express else None
-    extended, whole = _extended(read)
-    control = word(read, extended[_ACS] + 6, 2) if _ACS in extended else 0 if whole else None
+    extended, is_complete = _extended(read)
+    control = word(read, extended[_ACS] + 6, 2) if _ACS in extended else 0 if is_complete else None
     return Capabilities(
         port=PORTS.get(kind or 0),
         link=_link(read, express) if express and kind not in _WITHOUT_LINK else None,

@@ -1,4 +1,4 @@
-"""What every source of PCI devices has to work out: addresses, roles, parents."""
+"""Works out the addresses, roles and parents of PCI devices, for every source that lists them."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,47 +14,43 @@ HYPERVISORS = (0x1B36, 0x15AD, 0x1414, 0x5853, 0x1AE0, 0x80EE)
 EMULATED = ((INTEL, 0x1237), (INTEL, 0x29C0), (INTEL, 0x7190), (INTEL, 0x7192))
 # Only an accelerator maps so much of its own memory, whatever class it claims.
 ACCELERATOR_BAR_BYTES = 4 << 30
+_ROLES: dict[int, Role] = {0x0108: "nvme", 0x0604: "bridge", 0x0200: "nic", 0x0207: "nic", 0x0208: "nic", 0x0C06: "nic"}
 _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?")
 
 
 def full_address(text: str) -> str | None:
-    """As sysfs writes it. NVML pads the domain, lspci leaves it out, and an Xid has no function."""
+    """Returns an address as sysfs writes it, or None if the text is no address.
+
+    NVML pads the domain, lspci leaves it out, and an Xid message has no function number.
+    """
     match = _ADDRESS.fullmatch(text.strip().lower())
     return f"{int(match[1] or '0', 16):04x}:{match[2]}.{match[3] or 0}" if match else None
 
 
 def role_of(address: str, pci_class: int | None, vendor: int | None) -> Role:
-    """`pci_class` has the base class and the subclass."""
+    """Returns what a device is for. `pci_class` holds the base class and the subclass."""
     if pci_class is None:
         return "other"
-    if pci_class >> 8 == 3:  # the others are a BMC's, or built into the CPU
+    if pci_class >> 8 == 3:  # other display controllers are a BMC's, or built into the CPU
         return "gpu" if vendor in (NVIDIA, AMD) or (vendor == INTEL and address[-7:-5] != "00") else "other"
     if pci_class == 0x1200 or vendor == HABANA:
         return "gpu" if vendor != INTEL else "other"
-    roles: dict[int, Role] = {
-        0x0108: "nvme",
-        0x0604: "bridge",
-        0x0200: "nic",
-        0x0207: "nic",
-        0x0208: "nic",
-        0x0C06: "nic",
-    }
-    return roles.get(pci_class, "other")
+    return _ROLES.get(pci_class, "other")
 
 
 def is_emulated(device: PciDevice) -> bool:
+    """Returns whether a hypervisor emulates the device, which shows that the node is a virtual machine."""
     return (device.vendor in HYPERVISORS and device.role != "nvme") or (device.vendor, device.device) in EMULATED
 
 
 def with_parents(devices: Iterable[PciDevice], bridges: Mapping[str, str]) -> list[PciDevice]:
-    """`bridges` gives, for a bus such as `0000:03`, the bridge that leads to it."""
-    return [
-        replace(one, parent=up if (up := bridges.get(one.address[:-5])) != one.address else None) for one in devices
-    ]
+    """Returns the devices with their parents. `bridges` maps a bus such as `0000:03` to the bridge above it."""
+    parents = ((one, bridges.get(one.address[:-5])) for one in devices)
+    return [replace(one, parent=None if parent == one.address else parent) for one, parent in parents]
 
 
 def pruned(devices: Collection[PciDevice]) -> tuple[PciDevice, ...]:
-    """Accelerators, NICs and drives, with the bridges above them."""
+    """Returns only the accelerators, NICs and drives, and the bridges above them."""
     by_address = {one.address: one for one in devices}
     kept: dict[str, PciDevice] = {}
     for device in devices:

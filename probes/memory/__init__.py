@@ -1,1 +1,1 @@
-"""Probes of memory: reclaim and limits, NUMA nodes, and where the pages of each rank lie."""
+"""Reads memory: reclaim and limits, NUMA nodes, and the NUMA locality of each rank's pages."""

@@ -1,20 +1,22 @@
-"""NUMA nodes: their allocation misses, and the node of each accelerator."""
+"""Reads `/sys/devices/system/node` and each accelerator's `numa_node`, and gives `Numa` samples."""
 
 import re
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.devices.accelerators import device_addresses
+from stallwatch.probes.devices.accelerators import PCI, device_addresses
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Numa, NumaNode
 
 NODES = "/sys/devices/system/node"
-# Nothing can be misplaced on it, so its figures are only shown.
-LONE_NODE_EVERY_READS = 5
+# With one NUMA node no page can be misplaced. Its figures are only displayed, so they are read less often.
+SINGLE_NODE_EVERY_READS = 5
 LAYOUT_EVERY_READS = 30
 
 
 class NumaProbe(Probe):
+    """Reports each NUMA node's CPUs, free memory, allocation misses and distances, and each accelerator's node."""
+
     name = "numa"
     yields = Numa
 
@@ -27,14 +29,10 @@ class NumaProbe(Probe):
         if self._reads % LAYOUT_EVERY_READS == 0 or not self.host.live:
             self._read_layout()
         self._reads += 1
-        if len(self._cpus) == 1 and self.host.live and self._reads % LONE_NODE_EVERY_READS != 1:
+        if len(self._cpus) == 1 and self.host.live and self._reads % SINGLE_NODE_EVERY_READS != 1:
             return None
-        totals = {
-            (node, name): pages
-            for node in self._cpus
-            for name, pages in self.host.table(f"{NODES}/node{node}/numastat", hot=True).items()
-        }
-        rises = self._pages.advance(totals)
+        stats = {node: self.host.table(f"{NODES}/node{node}/numastat", hot=True) for node in self._cpus}
+        rises = self._pages.advance({(node, name): pages for node in stats for name, pages in stats[node].items()})
         nodes = []
         for node, cpus in self._cpus.items():
             meminfo = self.host.text(f"{NODES}/node{node}/meminfo", hot=True) or ""
@@ -71,8 +69,5 @@ class NumaProbe(Probe):
         for node in nodes:
             row = re.findall(r"\d{1,9}", host.text(f"{NODES}/node{node}/distance") or "")
             self._distances[node] = dict(zip(nodes, map(int, row), strict=True)) if len(row) == len(nodes) else {}
-        self._accelerator_nodes = {
-            address: home
-            for address in device_addresses(host).values()
-            if (home := host.number(f"/sys/bus/pci/devices/{address}/numa_node")) is not None and home >= 0
-        }
+        homes = {address: host.number(f"{PCI}/{address}/numa_node") for address in device_addresses(host).values()}
+        self._accelerator_nodes = {address: home for address, home in homes.items() if home is not None and home >= 0}

@@ -1,4 +1,4 @@
-"""On which NUMA nodes the pages of each rank lie."""
+"""Locates each rank's pages, by `move_pages` or `/proc/PID/numa_maps`, and gives `Placement` samples."""
 
 import mmap
 import time
@@ -12,17 +12,18 @@ from stallwatch.probes.probe import Context, Probe
 from stallwatch.samples import FAR_DISTANCE, Jobs, Numa, Pages, Placement, Rank
 from stallwatch.util.cpulist import parse_cpulist
 
-# A rank is looked at when it appears, then after four times as long each time, and for at most a thousandth of the
-# time. It is looked at sooner when it is pinned anew, or its memory grows by this share.
-FIRST_PAUSE_S, GROWN_SHARE = 2.0, 0.25
-LONGEST_PAUSE_S = 300.0
-PAUSE_PER_READ_TIME = 1000
+# A rank is read when it appears, and then at intervals that grow fourfold. Reading takes at most a thousandth of the
+# time. It is read sooner when its CPU affinity changes, or its memory grows by `GROWN_SHARE`.
+FIRST_INTERVAL_S, GROWN_SHARE = 2.0, 0.25
+MAX_INTERVAL_S = 300.0
+INTERVAL_PER_READ_TIME = 1000
 TICK_BUDGET_S = 0.1
-# Of a rank's memory. They lie under the thresholds of `numa-misplacement` by the error of a poll.
+# Shares of a rank's memory on far nodes. They are the thresholds of `numa-misplacement`, less the error of a poll.
 SUSPECT_SHARE, SUSPECT_SHARE_UNPINNED = 0.35, 0.65
 
 
 def is_suspect(numa: Numa, rank: Rank, bytes_by_node: Mapping[int, int]) -> bool:
+    """Returns whether so much of a rank's memory is on far nodes that `numa-misplacement` might give a verdict."""
     allowed = parse_cpulist(rank.allowed_cpus)
     runs_on = {node.node for node in numa.nodes if allowed & parse_cpulist(node.cpus)}
     homes = {numa.accelerator_nodes[one] for one in rank.accelerators if one in numa.accelerator_nodes} or runs_on
@@ -34,11 +35,13 @@ def is_suspect(numa: Numa, rank: Rank, bytes_by_node: Mapping[int, int]) -> bool
 
 
 @dataclass
-class _Plan:
+class _Schedule:
+    """Says when one rank's pages are to be read again."""
+
     allowed_cpus: str = ""
     earliest: float = 0.0
     latest: float = 0.0
-    pause_s: float = FIRST_PAUSE_S
+    interval_s: float = FIRST_INTERVAL_S
     grown_bytes: int = 0
 
     def is_due(self, now: float, rank: Rank, pages: Pages | None) -> bool:
@@ -48,6 +51,8 @@ class _Plan:
 
 
 class PlacementProbe(Probe):
+    """Reports how much of each rank's private memory is on each NUMA node."""
+
     name = "placement"
     yields = Placement
     needs = (Jobs, Numa)
@@ -59,27 +64,31 @@ class PlacementProbe(Probe):
         if len(self.host.numbered(NODES, "node")) < 2:
             raise self.lacking("second NUMA node", NODES)
         self._pages: dict[int, Pages] = {}
-        self._plan: dict[int, _Plan] = {}
+        self._schedules: dict[int, _Schedule] = {}
 
     def read(self, span_s: float | None) -> Placement:
         began = time.monotonic()
         ranks = {rank.pid: rank for job in self.jobs for rank in job.ranks}
-        self._plan = {pid: self._plan.get(pid) or _Plan() for pid in ranks}
+        self._schedules = {pid: self._schedules.get(pid) or _Schedule() for pid in ranks}
         self._pages = {pid: pages for pid, pages in self._pages.items() if pid in ranks}
-        for pid, plan in self._plan.items():
+        for pid, schedule in self._schedules.items():
             rank, start = ranks[pid], time.monotonic()
-            plan.grown_bytes += max(0, rank.grown_pages or 0) * mmap.PAGESIZE
-            if self.host.live and (start > began + TICK_BUDGET_S or not plan.is_due(start, rank, self._pages.get(pid))):
+            schedule.grown_bytes += max(0, rank.grown_pages or 0) * mmap.PAGESIZE
+            is_due = start <= began + TICK_BUDGET_S and schedule.is_due(start, rank, self._pages.get(pid))
+            if self.host.live and not is_due:
                 continue
             if (sizes := self._bytes_by_node(rank)) is not None:
                 self._pages[pid] = Pages(pid=pid, bytes_by_node=sizes)
-            earliest = start + max(FIRST_PAUSE_S, (time.monotonic() - start) * PAUSE_PER_READ_TIME)
-            pause_s = min(4 * plan.pause_s, LONGEST_PAUSE_S)
-            self._plan[pid] = _Plan(rank.allowed_cpus, earliest, start + plan.pause_s, pause_s)
+            earliest = start + max(FIRST_INTERVAL_S, (time.monotonic() - start) * INTERVAL_PER_READ_TIME)
+            interval_s = min(4 * schedule.interval_s, MAX_INTERVAL_S)
+            self._schedules[pid] = _Schedule(rank.allowed_cpus, earliest, start + schedule.interval_s, interval_s)
         return Placement(source="/proc/PID/numa_maps", ranks=tuple(self._pages.values()))
 
     def _bytes_by_node(self, rank: Rank) -> dict[int, int] | None:
-        """Only numa_maps tells what was interleaved on purpose, but it holds up the rank while it walks its pages."""
+        """Returns the rank's bytes on each node: from a poll, or from `numa_maps` if the poll fails or looks suspect.
+
+        Only `numa_maps` tells what was interleaved on purpose, but it blocks the rank while it walks all its pages.
+        """
         numa, polled = self.latest(Numa), poll_pages(self.host, rank.pid) if self.host.live else None
         if polled and numa and not is_suspect(numa, rank, polled):
             return polled

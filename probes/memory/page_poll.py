@@ -9,15 +9,15 @@ from collections import Counter
 
 from stallwatch.probes.host import Host
 
-# Unlike numa_maps, move_pages lets go of the process's mmap lock after every 16 pages. With no target it moves nothing.
+# Unlike numa_maps, move_pages releases the process's mmap lock after every 16 pages. With no target it moves nothing.
 _MOVE_PAGES = {"x86_64": 279, "aarch64": 239}
 _PRIVATE = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) rw.p ", re.MULTILINE)
-BATCHES = (512, 1536, 6144)
-ENOUGH_HITS, LEAST_HITS = 200, 20
+BATCH_PAGES = (512, 1536, 6144)
+ENOUGH_HITS, MIN_HITS = 200, 20
 
 
 def _nodes_of(pid: int, addresses: list[int]) -> list[int]:
-    """Of the pages that are in memory."""
+    """Returns the NUMA node of each of these pages that is in memory."""
     if (number := _MOVE_PAGES.get(os.uname().machine)) is None:
         return []
     pages, nodes = array("L", addresses), array("i", bytes(4 * len(addresses)))
@@ -26,8 +26,8 @@ def _nodes_of(pid: int, addresses: list[int]) -> list[int]:
     return [] if failed else [node for node in nodes if node >= 0]
 
 
-def _evenly(ranges: list[range], step: int) -> list[int]:
-    """As if the ranges lay end to end."""
+def _spaced_addresses(ranges: list[range], step: int) -> list[int]:
+    """Returns an address every `step` bytes from a random start, as if the ranges lay end to end."""
     addresses, skip = list[int](), random.randrange(step)
     for one in ranges:
         addresses += range(one.start + skip, one.stop, step)
@@ -36,13 +36,15 @@ def _evenly(ranges: list[range], step: int) -> list[int]:
 
 
 def poll_pages(host: Host, pid: int) -> dict[int, int] | None:
-    """Bytes on each node. None if the call is refused, or if nearly all that is mapped is untouched."""
+    """Returns the estimated bytes on each node, or None if the call is refused or nearly all pages are untouched."""
     ranges = [range(int(a, 16), int(b, 16)) for a, b in _PRIVATE.findall(host.text(f"/proc/{pid}/maps") or "")]
-    whole, hits, asked = sum(one.stop - one.start for one in ranges), Counter[int](), 0
-    for count in BATCHES if ranges else ():
-        addresses = _evenly(ranges, max(1, round(whole / count * random.uniform(0.9, 1.1))))
+    mapped_bytes, hits, asked = sum(one.stop - one.start for one in ranges), Counter[int](), 0
+    for count in BATCH_PAGES if ranges else ():
+        addresses = _spaced_addresses(ranges, max(1, round(mapped_bytes / count * random.uniform(0.9, 1.1))))
         hits.update(_nodes_of(pid, addresses))
         asked += len(addresses)
         if hits.total() >= ENOUGH_HITS:
             break
-    return {node: whole * n // asked for node, n in sorted(hits.items())} if hits.total() >= LEAST_HITS else None
+    if hits.total() < MIN_HITS:
+        return None
+    return {node: mapped_bytes * count // asked for node, count in sorted(hits.items())}

@@ -1,8 +1,10 @@
-"""Reclaim, compaction, swap and NUMA hinting on the node, and the memory limits that jobs have used up."""
+"""Reads `/proc/vmstat`, `/proc/meminfo` and the memory files of the jobs' cgroups, and gives `Memory` samples."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import chosen, to_int
@@ -20,7 +22,7 @@ _COUNTER = re.compile(
     r"|numa_hint_faults(?!_)|numa_pte_updates|numa_pages_migrated)\w*[ \t]+(\d{1,20})"
 )
 _SIZE = re.compile(r"Mem(Total|Available):\s*(\d{1,18})")
-_LIMIT_FILES = {
+_USAGE_FILE_BY_LIMIT = {
     "memory.max": "memory.current",
     "memory.high": "memory.current",
     "memory.limit_in_bytes": "memory.usage_in_bytes",
@@ -28,6 +30,8 @@ _LIMIT_FILES = {
 
 
 class MemoryProbe(Probe):
+    """Reports the node's reclaim, compaction, swap and NUMA hinting, and the memory limits that jobs have reached."""
+
     name = "memory"
     yields = Memory
     needs = (Jobs,)
@@ -57,38 +61,36 @@ class MemoryProbe(Probe):
             self._ram = Ram(total_bytes=sizes[0], available_bytes=sizes[1]) if len(sizes) == 2 else None
         self._reads += 1
         events = {name: rise for name, rise in rises.items() if rise} if rises else None
-        # memory.stat makes the kernel gather every CPU's counts, so cgroups are left alone while all is calm.
-        if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_is_held, self.jobs)):
-            self._cgroups = {}
-            return Memory(
-                source="/proc/vmstat",
-                ram=self._ram,
-                events=events,
-                page_bytes=page_bytes(host),
-                numa_balancing=self._balancing,
-            )
-        available_kib = host.table("/proc/meminfo").get("MemAvailable")
-        return Memory(
+        sample = Memory(
             source="/proc/vmstat",
             ram=self._ram,
             events=events,
             page_bytes=page_bytes(host),
             numa_balancing=self._balancing,
+        )
+        # memory.stat makes the kernel gather every CPU's counts, so cgroups are read only under memory pressure.
+        if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_may_be_throttled, self.jobs)):
+            self._cgroups = {}
+            return sample
+        available_kib = host.table("/proc/meminfo").get("MemAvailable")
+        return replace(
+            sample,
             available_bytes=None if available_kib is None else available_kib << 10,
             huge_page_defrag=chosen(host.text("/sys/kernel/mm/transparent_hugepage/defrag")),
             limits=tuple(self._limits()),
         )
 
     def _limits(self) -> Iterator[MemoryLimit]:
+        """Yields the tightest limit of each cgroup above a job, if it is nearly used up."""
         host, earlier, self._cgroups = self.host, self._cgroups, {}
         rises: dict[Cgroup, dict[str, int]] = {}
         for job in self.jobs:
             for cgroup in self._hierarchies.above(host, {one.pid for one in job.threads}, "memory"):
-                limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _LIMIT_FILES)
+                limits = ((host.number(f"{cgroup.folder}/{file}") or NO_LIMIT, file) for file in _USAGE_FILE_BY_LIMIT)
                 limit, file = min(limits, key=lambda pair: pair[0])
                 if limit >= NO_LIMIT:
                     continue
-                used = host.number(f"{cgroup.folder}/{_LIMIT_FILES[file]}") or 0
+                used = host.number(f"{cgroup.folder}/{_USAGE_FILE_BY_LIMIT[file]}") or 0
                 if used < FULL_SHARE * limit and host.live:
                     continue
                 if cgroup not in rises:
@@ -108,11 +110,9 @@ class MemoryProbe(Probe):
 
     def _totals(self, cgroup: Cgroup) -> dict[str, int | None]:
         stat = self.host.table(f"{cgroup.folder}/memory.stat")
-        # Version 1 gives the counts with the descendants' as total_NAME.
-        refaults = [
-            [pages for name, pages in stat.items() if name.startswith(f"{prefix}workingset_refault")]
-            for prefix in ("total_", "")
-        ]
+        # Under cgroup v1, the counts that include the descendants are called total_NAME.
+        prefixes = ("total_workingset_refault", "workingset_refault")
+        refaults = [[pages for name, pages in stat.items() if name.startswith(prefix)] for prefix in prefixes]
         pressure = self.host.text(f"{cgroup.folder}/memory.pressure") or ""
         return {
             "refaults": next((sum(pages) for pages in refaults if pages), None),
@@ -120,7 +120,10 @@ class MemoryProbe(Probe):
         }
 
 
-def _is_held(job: Job) -> bool:
-    """Over memory.high with nothing to reclaim, a job is put to sleep, and no counter of the node moves."""
+def _may_be_throttled(job: Job) -> bool:
+    """Returns whether a thread of the job stalls on memory or, where that cannot be seen, mostly waits unexplained.
+
+    A job that is over `memory.high` with nothing to reclaim is put to sleep, and no counter of the node moves.
+    """
     ledgers = [one.ledger for one in job.threads if one.ledger]
     return any(one.memory_s or (one.memory_s is None and one.other_s > one.wall_s / 2) for one in ledgers)

@@ -1,1 +1,1 @@
-"""Probes of the network: interfaces and RDMA ports."""
+"""Reads the network: interfaces and RDMA ports."""

@@ -1,4 +1,4 @@
-"""Network interfaces: their traffic, and the pause and link counters of those that carry RDMA."""
+"""Reads `/proc/net/dev` and, for interfaces that carry RDMA, the driver's statistics, and gives `Nics` samples."""
 
 from stallwatch.errors import reason
 from stallwatch.probes.counters import Counters
@@ -6,7 +6,7 @@ from stallwatch.probes.files.devices.ethtool import nic_of, wanted
 from stallwatch.probes.files.procfs.net_dev import NetTotals, parse_net_dev
 from stallwatch.probes.host import natural_order
 from stallwatch.probes.network.driver_statistics import DriverStatistics
-from stallwatch.probes.network.rdma import netdevs_of, port_folders
+from stallwatch.probes.network.rdma import rdma_netdevs
 from stallwatch.probes.pacing import EveryOther
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Nic, Nics
@@ -15,6 +15,8 @@ LIST_EVERY_READS = 15
 
 
 class NicProbe(Probe):
+    """Reports the traffic of each physical or RDMA interface, and the pause and link counters of the latter."""
+
     name = "nic"
     yields = Nics
     loader = "procfs"
@@ -26,18 +28,18 @@ class NicProbe(Probe):
         self._names: list[str] = []
         self._ethtool: dict[str, DriverStatistics] = {}
         self._counters: dict[str, Counters[str]] = {}
-        self._reads, self._pace = 0, EveryOther()
-        self._list(list(self._rows()))
+        self._reads, self._every_other = 0, EveryOther()
+        self._list_interfaces(list(self._rows()))
 
     def read(self, span_s: float | None) -> Nics | None:
-        if self.host.live and self._pace.skips(len(self._ethtool), span_s):
+        if self.host.live and self._every_other.skips(len(self._ethtool), span_s):
             return None
         rows = self._rows()
         self._reads += 1
         if self._reads % LIST_EVERY_READS == 0:
-            self._list(list(rows))
+            self._list_interfaces(list(rows))
         nics = tuple(self._nic(name, rows[name]) for name in self._names if name in rows)
-        return Nics(source="ethtool", span_s=self._pace.span_s, nics=nics)
+        return Nics(source="ethtool", span_s=self._every_other.span_s, nics=nics)
 
     def _rows(self) -> dict[str, NetTotals]:
         text = self.host.text("/proc/net/dev", hot=True)
@@ -45,9 +47,10 @@ class NicProbe(Probe):
             raise Unavailable("no /proc/net/dev", "mount or copy it")
         return parse_net_dev(text)
 
-    def _list(self, names: list[str]) -> None:
+    def _list_interfaces(self, names: list[str]) -> None:
+        """Chooses the interfaces to report. pyroute2 is loaded only if one of them carries RDMA."""
         host = self.host
-        rdma = {name for folder in port_folders(host).values() for name in netdevs_of(host, folder)} & set(names)
+        rdma = rdma_netdevs(host) & set(names)
         physical = {name for name in names if host.exists(f"/sys/class/net/{name}/device")}
         self._names = sorted(rdma | physical, key=natural_order)
         self._counters = {name: self._counters.get(name) or Counters() for name in self._names}

@@ -1,4 +1,4 @@
-"""RDMA ports: their traffic, and the counters of congestion, loss and link faults."""
+"""Reads the ports' state and counters under `/sys/class/infiniband`, and gives `Rdma` samples."""
 
 import os
 import re
@@ -23,7 +23,7 @@ USED_FOR_S = 3600.0
 LIFETIME_USED_BYTES = 1 << 30
 
 # On mlx5, `state`, `rate` and each file under counters/ take a command to the firmware, so only these are read.
-# The first that a port has is used.
+# Of each group, the first that a port has is used. A byte counter is listed with the bytes in its unit.
 SENT_BYTES = {"port_xmit_data": 4, "tx_bytes": 1}
 RECEIVED_BYTES = {"port_rcv_data": 4, "rx_bytes": 1}
 PACKETS = (("port_xmit_packets", "port_rcv_packets"), ("sent_pkts", "rcvd_pkts"), ("tx_pkts", "rx_pkts"))
@@ -54,9 +54,11 @@ IFF_UP = 0x1
 
 @dataclass
 class _Port:
+    """Holds what the probe remembers of one port between reads."""
+
     folder: str
     traffic_files: dict[str, str] = field(default_factory=dict)
-    """They show when a port comes into use, or tries to."""
+    """These are read on an unused port too, since they show when it starts to send or tries to."""
     event_files: dict[str, str] = field(default_factory=dict)
     link_files: dict[str, str] = field(default_factory=dict)
     active: bool = True
@@ -74,6 +76,7 @@ class _Port:
 
 
 def port_folders(host: Host) -> dict[str, str]:
+    """Returns the sysfs folder of each RDMA port, by a name such as `mlx5_0:1`."""
     return {
         f"{device}:{port}": f"{DEVICES}/{device}/ports/{port}"
         for device in sorted(host.names(DEVICES), key=natural_order)
@@ -82,13 +85,18 @@ def port_folders(host: Host) -> dict[str, str]:
 
 
 def netdevs_of(host: Host, folder: str) -> tuple[str, ...]:
-    """The Ethernet interfaces whose pause frames hold up a port; a bond's are its members."""
+    """Returns the Ethernet interfaces whose pause frames can stall a port. For a bond, these are its members."""
     if host.text(f"{folder}/link_layer") == "InfiniBand":
         return ()
     first = host.text(f"{folder}/gid_attrs/ndevs/0")
     if not first:
         return tuple(sorted(host.names(f"{folder.rpartition('/ports/')[0]}/device/net")))
     return tuple((host.text(f"/sys/class/net/{first}/bonding/slaves") or first).split())
+
+
+def rdma_netdevs(host: Host) -> set[str]:
+    """Returns the Ethernet interfaces under all RDMA ports."""
+    return {name for folder in port_folders(host).values() for name in netdevs_of(host, folder)}
 
 
 def _parent_is_up(host: Host, folder: str) -> bool | None:
@@ -115,33 +123,37 @@ def _down_because(host: Host, port: _Port) -> DownReason | None:
 
 
 class RdmaProbe(Probe):
+    """Reports each RDMA port's state and traffic, and its counters of congestion, loss and link faults."""
+
     name = "rdma"
     yields = Rdma
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._ports: dict[str, _Port] = {}
-        self._reads, self._pace = 0, EveryOther()
+        self._reads, self._every_other = 0, EveryOther()
 
     def read(self, span_s: float | None) -> Rdma | None:
         live = self.host.live
-        if live and self._pace.skips(len(self._ports), span_s):
+        if live and self._every_other.skips(len(self._ports), span_s):
             return None
         if self._reads % LIST_EVERY_READS == 0 or not live:
-            self._ports = {name: self._list(name, folder) for name, folder in port_folders(self.host).items()}
+            self._ports = {name: self._describe_port(name, folder) for name, folder in port_folders(self.host).items()}
         self._reads += 1
         if not self._ports:
             raise self.lacking("RDMA ports", DEVICES)
         ports = tuple(self._read_port(name, port) for name, port in self._ports.items())
-        return Rdma(source=DEVICES, span_s=self._pace.span_s, ports=ports)
+        return Rdma(source=DEVICES, span_s=self._every_other.span_s, ports=ports)
 
-    def _list(self, name: str, folder: str) -> _Port:
+    def _describe_port(self, name: str, folder: str) -> _Port:
+        """Returns the port with its counter files. Those of an active port are listed again only rarely."""
         host, device = self.host, folder.rpartition("/ports/")[0]
         port = self._ports.get(name) or _Port(folder)
         if host.live and port.reads and port.active and self._reads % FILES_EVERY_READS:
             return port
-        sets = (f"{device}/hw_counters", f"{folder}/hw_counters", f"{folder}/counters")  # EFA keeps some on the device
-        files = {entry: f"{path}/{entry}" for path in sets for entry in host.names(path) if entry in _WANTED}
+        # EFA keeps some counters on the device.
+        folders = (f"{device}/hw_counters", f"{folder}/hw_counters", f"{folder}/counters")
+        files = {entry: f"{path}/{entry}" for path in folders for entry in host.names(path) if entry in _WANTED}
         traffic = files.keys() & {*SENT_BYTES, *RECEIVED_BYTES, "port_xmit_wait"} or files.keys() & _PACKET_NAMES
         port.traffic_files = {entry: files.pop(entry) for entry in traffic}
         port.link_files = {entry: files.pop(entry) for entry in LINK_EVENTS if entry in files}
@@ -155,6 +167,7 @@ class RdmaProbe(Probe):
         return port
 
     def _totals(self, files: Mapping[str, str]) -> dict[str, int | None]:
+        """Returns the counters in these files, without those that have stopped at their highest value."""
         number = self.host.number
         return {name: n for name, file in files.items() if (n := number(file, hot=True)) != _HIGHEST.get(name)}
 
@@ -166,24 +179,25 @@ class RdmaProbe(Probe):
 
     def _read_port(self, name: str, port: _Port) -> RdmaPort:
         live, now = self.host.live, time.monotonic()
-        whole, link_turn = not (live and port.reads), not live or port.reads % LINK_EVERY_READS == 0
+        reads_all, link_due = not (live and port.reads), not live or port.reads % LINK_EVERY_READS == 0
         port.reads += 1
         totals = self._totals(port.traffic_files)
         rises = port.counters.advance(totals)
         sent, received = _bytes(rises, SENT_BYTES), _bytes(rises, RECEIVED_BYTES)
         # No packet is smaller than 16 bytes.
-        stirs = (sent or 0) + (received or 0) >= 16 * USED_PACKETS or (_packets(rises) or 0) >= USED_PACKETS
-        if link_turn or not port.active or (now < port.used_until and not stirs):
+        moved_bytes = (sent or 0) + (received or 0)
+        has_traffic = moved_bytes >= 16 * USED_PACKETS or (_packets(rises) or 0) >= USED_PACKETS
+        if link_due or not port.active or (now < port.used_until and not has_traffic):
             self._read_link(port)
-        watched = whole or stirs or now < port.used_until
+        watched = reads_all or has_traffic or now < port.used_until
         rises |= port.event_counters.advance(self._totals(port.event_files) if watched else {})
         if not port.active:
-            rises, sent, received = {}, None, None
+            rises, sent, received, moved_bytes = {}, None, None, 0
         packets = _packets(rises)
-        busy = (packets or 0) >= USED_PACKETS or (sent or 0) + (received or 0) >= USED_BYTES
+        busy = (packets or 0) >= USED_PACKETS or moved_bytes >= USED_BYTES
         if busy or (not live and port.active and (_bytes(totals, SENT_BYTES) or 0) >= LIFETIME_USED_BYTES):
             port.used_until = now + USED_FOR_S
-        link_rises = port.link_counters.advance(self._totals(port.link_files) if watched else {}) if link_turn else None
+        link_rises = port.link_counters.advance(self._totals(port.link_files) if watched else {}) if link_due else None
         used = now < port.used_until
         return RdmaPort(
             name=name,
@@ -212,7 +226,7 @@ def _bytes(counts: Mapping[str, int | None], units: Mapping[str, int]) -> int | 
 
 
 def _risen(rises: Mapping[str, int], names: Set[str]) -> dict[str, int] | None:
-    """None if none of them could be compared."""
+    """Returns those of the named counters that rose, or None if none of them could be compared."""
     if names.isdisjoint(rises):
         return None
     return dict(sorted((name, rise) for name, rise in rises.items() if rise and name in names))

@@ -1,1 +1,1 @@
-"""The PCI tree."""
+"""Reads the PCI tree and the IOMMU."""

@@ -1,4 +1,4 @@
-"""The IOMMU's groups, by translation mode."""
+"""Reads `/sys/kernel/iommu_groups` and the Arm SMMU's parameters and interrupts, and gives `Iommu` samples."""
 
 from collections import Counter
 
@@ -14,11 +14,15 @@ ACPI = "/sys/bus/acpi/devices"
 
 
 def group_types(host: Host) -> Counter[str]:
+    """Counts the IOMMU groups by their translation mode."""
     return Counter(host.text(f"{GROUPS}/{group}/type") or "unknown" for group in host.names(GROUPS))
 
 
 def _cmdqv(host: Host) -> Cmdqv | None:
-    """No file says that the queues are in use, and their interrupt is optional."""
+    """Returns the state of NVIDIA Grace's virtual command queues (CMDQV), or None if there is no sign of an SMMU.
+
+    It is inferred, since no file says that the queues are in use, and their interrupt is optional.
+    """
     if any(host.text(f"{SMMU}/{name}") in ("Y", "1") for name in ("disable_cmdqv", "bypass_vcmdq")):
         return "off"
     interrupts = read_interrupts(host) if host.exists(SMMU) or not host.live else None
@@ -33,6 +37,8 @@ def _cmdqv(host: Host) -> Cmdqv | None:
 
 
 class IommuProbe(Probe):
+    """Reports how many IOMMU groups are in each translation mode, and the state of CMDQV."""
+
     name = "iommu"
     yields = Iommu
     ticks = 60

@@ -1,14 +1,18 @@
-"""Lists the PCI devices in sysfs."""
+"""Reads PCI devices from sysfs: their place in the tree, BARs, capabilities, links and error counts."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
 
 from stallwatch.probes.devices.accelerators import PCI
-from stallwatch.probes.devices.pci_config import Capabilities, capabilities
+from stallwatch.probes.devices.pci_config import Capabilities, Read, capabilities
 from stallwatch.probes.devices.pci_identity import role_of
 from stallwatch.probes.host import Host
 from stallwatch.samples.devices import Bar, PciDevice, PcieLink
+
+T = TypeVar("T")
 
 _FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _MEMORY, _PREFETCHABLE, _UNSET = 0x200, 0x2000, 0x20000000
@@ -25,8 +29,8 @@ def _walk(host: Host, folder: str, parent: str | None, depth: int = 0) -> Iterat
             yield from _walk(host, f"{folder}/{name}", None, depth + 1)
 
 
-def places(host: Host) -> dict[str, tuple[str, str | None]]:
-    """Each function's folder and parent. A copy may lack /sys/bus, or the links in it."""
+def locations(host: Host) -> dict[str, tuple[str, str | None]]:
+    """Returns each function's folder and parent. A copy is also walked, as it may lack `/sys/bus` or its links."""
     found: dict[str, tuple[str, str | None]] = {}
     for address in filter(_FUNCTION.fullmatch, host.names(PCI)):
         above = os.path.basename(os.path.dirname(host.link(f"{PCI}/{address}") or ""))
@@ -37,7 +41,7 @@ def places(host: Host) -> dict[str, tuple[str, str | None]]:
 
 
 def outline(host: Host, address: str, folder: str, parent: str | None) -> PciDevice:
-    """Enough to tell whether it matters. It takes no access to the device."""
+    """Returns enough of a device to tell whether it matters, without any access to the device itself."""
     pci_class, vendor = host.hex(f"{folder}/class"), host.hex(f"{folder}/vendor")
     role = role_of(address, None if pci_class is None else pci_class >> 8, vendor)
     if role != "gpu" and host.link(f"{folder}/physfn"):
@@ -72,29 +76,27 @@ def outline(host: Host, address: str, folder: str, parent: str | None) -> PciDev
 
 
 def read_capabilities(host: Host, folder: str) -> Capabilities:
-    """On a live node only the registers that are needed, since each is a transaction on the bus."""
+    """Reads a device's capabilities. On a live node each register costs a bus transaction, so it reads few."""
+    return _parse(host, f"{folder}/config", capabilities) or Capabilities()
+
+
+def _parse(host: Host, path: str, parser: Callable[[Read], T]) -> T | None:
+    """Runs a parser on a file, or returns None if that fails. On a live node only what the parser asks for is read."""
     if not host.live:
-        data = host.data(f"{folder}/config") or b""
-        return capabilities(lambda offset, size: data[offset : offset + size])
-    try:
-        with open(host.resolve(f"{folder}/config"), "rb", buffering=0) as file:
-            return capabilities(lambda offset, size: os.pread(file.fileno(), size, offset))
-    except OSError:
-        return Capabilities()
+        data = host.data(path) or b""
+        return parser(lambda offset, size: data[offset : offset + size])
+    with suppress(OSError), open(host.resolve(path), "rb", buffering=0) as file:
+        return parser(lambda offset, size: os.pread(file.fileno(), size, offset))
+    return None
 
 
 def is_lost(host: Host, folder: str) -> bool:
-    if not host.live:
-        return (host.data(f"{folder}/config") or b"")[:16] == b"\xff" * 16
-    try:
-        with open(host.resolve(f"{folder}/config"), "rb", buffering=0) as file:
-            return file.read(16) == b"\xff" * 16
-    except OSError:
-        return False
+    """Returns whether the configuration space reads as all ones, as that of a device that has left the bus does."""
+    return _parse(host, f"{folder}/config", lambda read: read(0, 16)) == b"\xff" * 16
 
 
 def read_link(host: Host, folder: str, known: PcieLink | None = None) -> PcieLink | None:
-    """Its highest speed and width are taken from the `known` link, if that has them."""
+    """Reads a device's link. The highest speed and width are taken from the `known` link, if that has them."""
 
     def speed(name: str) -> float | None:
         match = re.match(r"(\d{1,3}(?:\.\d)?) ?GT/s", host.text(f"{folder}/{name}_link_speed") or "")
@@ -104,11 +106,11 @@ def read_link(host: Host, folder: str, known: PcieLink | None = None) -> PcieLin
         lanes = host.number(f"{folder}/{name}_link_width")
         return lanes if lanes and 0 < lanes <= 32 else None
 
-    now, most = speed("current"), (known and known.max_speed_gts) or speed("max")
-    if not (now or most):
+    current, fastest = speed("current"), (known and known.max_speed_gts) or speed("max")
+    if not (current or fastest):
         return None
     widest = (known and known.max_width) or width("max")
-    return PcieLink(speed_gts=now, width=width("current"), max_speed_gts=most, max_width=widest, source=folder)
+    return PcieLink(speed_gts=current, width=width("current"), max_speed_gts=fastest, max_width=widest, source=folder)
 
 
 def error_totals(host: Host, folder: str) -> dict[str, int | None]:
@@ -116,20 +118,17 @@ def error_totals(host: Host, folder: str) -> dict[str, int | None]:
     return {kind: host.table(f"{folder}/aer_dev_{kind}").get(f"TOTAL_ERR_{name}") for kind, name in names.items()}
 
 
-def known_as(host: Host, folder: str) -> str:
+def device_name(host: Host, folder: str) -> str:
+    """Returns the name by which users know the device, such as `mlx5_0`, `nvme0` or `eth0`."""
     return next((min(names) for kind in ("infiniband", "nvme", "net") if (names := host.names(f"{folder}/{kind}"))), "")
 
 
-def in_a_guest(host: Host) -> bool:
-    maker = f"{host.text('/sys/class/dmi/id/sys_vendor')} {host.text('/sys/class/dmi/id/product_name')}"
-    if re.search(r"QEMU|KVM|VMware|Virtual|Xen|OpenStack|Google Compute|Amazon EC2 (?!.*metal)", maker):
+def is_virtual_machine(host: Host) -> bool:
+    vendor = f"{host.text('/sys/class/dmi/id/sys_vendor')} {host.text('/sys/class/dmi/id/product_name')}"
+    if re.search(r"QEMU|KVM|VMware|Virtual|Xen|OpenStack|Google Compute|Amazon EC2 (?!.*metal)", vendor):
         return True
     if host.exists("/sys/hypervisor/type"):
         return True
-    if host.live:  # the whole file takes long on a wide node
-        try:
-            with open(host.resolve("/proc/cpuinfo"), "rb", buffering=0) as file:
-                return b" hypervisor" in file.read(4096)
-        except OSError:
-            return False
+    if host.live:  # reading the whole file takes long on a large node
+        return b" hypervisor" in (_parse(host, "/proc/cpuinfo", lambda read: read(0, 4096)) or b"")
     return " hypervisor" in (host.text("/proc/cpuinfo") or "")

@@ -1,1 +1,1 @@
-"""Probes of storage: block devices, NVMe health, I/O limits, remote mounts, RAID and volumes."""
+"""Reads storage: block devices, NVMe health, I/O limits, remote mounts, RAID and volumes."""

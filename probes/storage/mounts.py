@@ -1,6 +1,11 @@
-"""The counters of NFS and Lustre clients. Reading them never touches the mount, so a dead server cannot hang it."""
+"""Reads `/proc/PID/mountstats` for NFS and `llite/*/stats` for Lustre, and gives `Mounts` samples.
+
+Reading these counters never touches the mount, so a dead server cannot hang the probe.
+"""
 
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.files.procfs.mountstats import Totals, parse_llite, parse_mountstats
@@ -8,10 +13,12 @@ from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Jobs, Mount, Mounts
 
 LLITE = ("/sys/kernel/debug/lustre/llite", "/proc/fs/lustre/llite", "/sys/fs/lustre/llite")
-MAX_VIEWS = 8
+MAX_PIDS = 8
 
 
 class MountsProbe(Probe):
+    """Reports the requests, latency and retransmits of each remote mount that was used."""
+
     name = "mounts"
     yields = Mounts
     needs = (Jobs,)
@@ -31,11 +38,8 @@ class MountsProbe(Probe):
             rise = {name: rises.get((*key, name)) for name in Totals._fields}
             if rise["requests"]:
                 mounts.append(
-                    Mount(
-                        path=mount.path,
-                        system=mount.system,
-                        source=mount.source,
-                        server=mount.server,
+                    replace(
+                        mount,
                         requests=rise["requests"],
                         latency_s=None if rise["latency_us"] is None else rise["latency_us"] / 1e6,
                         write_latency_s=(rise["write_latency_us"] or 0) / 1e6,
@@ -46,6 +50,7 @@ class MountsProbe(Probe):
         return Mounts(mounts=tuple(mounts))
 
     def _totals(self) -> Iterator[tuple[Mount, Totals]]:
+        """Yields each mount with its totals. On a live node it does so only while a job waits for NFS or Lustre."""
         host = self.host
         ranks = [rank for job in self.jobs for rank in job.ranks]
         threads = (one for job in self.jobs for one in job.threads)
@@ -53,22 +58,17 @@ class MountsProbe(Probe):
         if host.live and not waiting:
             return
         # Each mount namespace has a list of its own.
-        views = sorted(waiting)[:MAX_VIEWS] if host.live else ["self", "1", *(rank.pid for rank in ranks[:MAX_VIEWS])]
-        texts = {path: text for view in views if (text := host.text(path := f"/proc/{view}/mountstats"))}
+        pids = sorted(waiting)[:MAX_PIDS] if host.live else ["self", "1", *(rank.pid for rank in ranks[:MAX_PIDS])]
+        texts = {path: text for pid in pids if (text := host.text(path := f"/proc/{pid}/mountstats"))}
         texts |= {path: text for path in ["/proc/mountstats"] if not host.live and (text := host.text(path))}
         for source, text in texts.items():
             for (path, server), totals in parse_mountstats(text).items():
                 yield Mount(path=path, system="NFS", source=source, server=server), totals
-        clients = {
-            name: f"{folder}/{name}/stats"
-            for folder in LLITE
-            for name in host.names(folder)
-            if host.exists(f"{folder}/{name}/stats")
-        }
+        files = ((name, f"{folder}/{name}/stats") for folder in LLITE for name in host.names(folder))
+        clients = {name: file for name, file in files if host.exists(file)}
         for name, source in clients.items():
             if llite := parse_llite(host.text(source) or ""):
                 yield Mount(path=name.rpartition("-")[0] or name, system="Lustre", source=source, server=name), llite
         if not (host.live or texts or clients):
-            raise Unavailable(
-                "no counters of mounts in sight", "copy /proc/self/mountstats, and Lustre's llite/*/stats"
-            )
+            advice = "copy /proc/self/mountstats, and Lustre's llite/*/stats"
+            raise Unavailable("no counters of mounts in sight", advice)

@@ -1,4 +1,4 @@
-"""The state of md arrays."""
+"""Reads `/proc/mdstat` and, for an array that is syncing, `/sys/block/md*`, and gives `Raid` samples."""
 
 import re
 from collections.abc import Iterable
@@ -17,22 +17,22 @@ ACTIONS = ("idle", "frozen", "resync", "recover", "check", "repair", "reshape")
 
 
 class RaidProbe(Probe):
+    """Reports each md array's state and members, and the progress of a rebuild or check."""
+
     name = "raid"
     yields = Raid
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._reads: Counters[tuple[str, int]] = Counters()
+        self._counters: Counters[tuple[str, int]] = Counters()
 
     def read(self, span_s: float | None) -> Raid:
         text = self.host.text(MDSTAT, hot=True)
         listed = parse_mdstat(text or "", MDSTAT)
         arrays = {array.name: array for array in listed or ()}
-        if listed is None or not self.host.live:
-            names = [name for name in self.host.names("/sys/block") if name.startswith("md") and name not in arrays]
-        else:
-            names = []
-        # sysfs names the member that is being rebuilt, and mdstat does not; a quiet array is not worth the reads.
+        devices = self.host.names("/sys/block") if listed is None or not self.host.live else ()
+        names = [name for name in devices if name.startswith("md") and name not in arrays]
+        # sysfs names the member that is being rebuilt, and mdstat does not. An idle array is not worth the reads.
         names += [name for name, array in arrays.items() if array.action != "idle" and not array.postponed]
         for name in names:
             if array := self._from_sysfs(name):
@@ -47,15 +47,17 @@ class RaidProbe(Probe):
         return Raid(arrays=tuple(arrays[name] for name in sorted(arrays, key=natural_order)))
 
     def _served(self, names: Iterable[str]) -> dict[str, Transfers]:
+        """Returns the reads that each of these arrays has served since the last call."""
         rows = {name: (self.host.text(f"/sys/block/{name}/stat") or "").split()[:4] for name in names}
-        rises = self._reads.advance({(name, at): to_int(n) for name, row in rows.items() for at, n in enumerate(row)})
+        rises = self._counters.advance({(name, i): to_int(n) for name, row in rows.items() for i, n in enumerate(row)})
         return {
             name: Transfers(requests=rises[name, 0], size_bytes=512 * rises[name, 2], latency_s=rises[name, 3] / 1000)
             for name in rows
-            if all((name, at) in rises for at in (0, 2, 3))
+            if all((name, i) in rises for i in (0, 2, 3))
         }
 
     def _from_sysfs(self, name: str) -> RaidArray | None:
+        """Returns an array as sysfs describes it, or None if it is inactive or sysfs tells too little."""
         host, folder = self.host, f"/sys/block/{name}/md"
         action, missing = host.text(f"{folder}/sync_action"), host.number(f"{folder}/degraded")
         level, state = host.text(f"{folder}/level"), host.text(f"{folder}/array_state")
@@ -71,10 +73,8 @@ class RaidProbe(Probe):
         progress = re.fullmatch(r"(\d{1,18})\s*/\s*([1-9]\d{0,18})", completed)
         done, total = (int(progress[1]), int(progress[2])) if progress else (0, 0)
         speed = host.text(f"{folder}/sync_speed")
-        speed_kib_s, pending = (
-            to_int(speed),
-            state in ("read-auto", "readonly") or (action, speed) == ("resync", "none"),
-        )
+        speed_kib_s = to_int(speed)
+        pending = state in ("read-auto", "readonly") or (action, speed) == ("resync", "none")
         return RaidArray(
             name=name,
             source=folder,

@@ -1,4 +1,4 @@
-"""An NVMe controller's SMART log. Asking for it takes CAP_SYS_ADMIN, so the service gets it from `saved.py`."""
+"""Reads an NVMe controller's SMART log. That takes CAP_SYS_ADMIN, so the service gets it through `saved.py`."""
 
 import ctypes
 import fcntl
@@ -19,11 +19,13 @@ _KEEP_EVENT = 1 << 15  # reading must not clear the drive's pending alert for ot
 
 
 def local_controllers(host: Host) -> list[str]:
+    """Returns the names of the controllers on PCIe, without those that are reached over a fabric."""
     names = sorted(host.names(CONTROLLERS), key=natural_order)
     return [name for name in names if host.text(f"{CONTROLLERS}/{name}/transport") in (None, "pcie")]
 
 
 def ask_drive(controller: str) -> bytes:
+    """Returns the raw SMART log, by the admin command Get Log Page. Raises `OSError` if that fails."""
     log = ctypes.create_string_buffer(LOG_BYTES)
     page = (LOG_BYTES // 4 - 1) << 16 | _SMART_LOG
     fd = os.open(f"/dev/{controller}", os.O_RDONLY | os.O_CLOEXEC)

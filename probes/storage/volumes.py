@@ -1,4 +1,4 @@
-"""Local data volumes: how full they are, and how they are mounted."""
+"""Reads `/proc/1/mounts` and calls `statvfs` on local file systems, and gives `Volumes` samples."""
 
 import os
 import re
@@ -14,13 +14,15 @@ SYSTEM_MOUNTS = re.compile(r"/(boot(/.*)?|efi|usr(/.*)?|etc(/.*)?|var|var/log(/.
 
 
 class VolumesProbe(Probe):
+    """Reports how full each writable local data volume is, and whether it is mounted with strict atime."""
+
     name = "volumes"
     yields = Volumes
     loader = "procfs"
     ticks = 30
 
     def read(self, span_s: float | None) -> Volumes:
-        # The service's own view has everything read-only, and PID 1 has the node's.
+        # In the service's mount namespace everything is read-only, so PID 1's list comes first.
         files = ("/proc/1/mounts", "/proc/self/mounts", "/proc/mounts")
         source, text = next(((file, text) for file in files if (text := self.host.text(file))), ("", ""))
         if not text:

@@ -1,1 +1,1 @@
-"""Probes of the node as a whole: its identity, its tuning and its kernel log."""
+"""Reads what concerns the node as a whole: its identity, its tuning and its kernel log."""

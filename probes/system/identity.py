@@ -1,4 +1,4 @@
-"""What a node is called, and the settings that are worth comparing with another node's."""
+"""Reads a node's name, its boot id, and the settings that are worth comparing with another node's."""
 
 import re
 
@@ -22,7 +22,7 @@ _SETTINGS = {
     "mlx5_driver": "/sys/module/mlx5_core/version",
 }
 _FIRMWARE = {"rdma_firmware": ("/sys/class/infiniband", "fw_ver"), "nvme_firmware": ("/sys/class/nvme", "firmware_rev")}
-# A command line can hold addresses and tokens, so of other arguments only plain switches are kept.
+# A command line can hold addresses and tokens, so only known tuning arguments and plain switches are kept.
 _TUNING_ARGUMENT = re.compile(
     r"(\w*iommu|idle|processor|intel_idle|\w+_pstate|pcie?|pcie_\w+|isolcpus|nohz\w*|rcu_nocbs|irqaffinity|mitigations"
     r"|\w*hugepage\w*|numa\w*|spec\w+|retbleed|preempt|clocksource|tsc|cpuidle|cpufreq|max_?cpus|nr_cpus|mem"
@@ -30,7 +30,7 @@ _TUNING_ARGUMENT = re.compile(
     r"|(nvidia\w*|mlx\w+|ib_\w+|habanalabs|zswap|workqueue|rcu\w+|kvm\w*)\.\w+|acpi\w*"
     r"|(?!(quiet|splash|rhgb|ro|rw)$)[a-z_][a-z_0-9]{1,19}$|[\w.-]+=(0|1|on|off|[YNyn])$)\b"
 )
-_OF_ONE_NODE = re.compile(r"([^=]*[._-])?(id|ip|node|host|rank|slot|rack|index|password|key|token|secret)=")
+_NODE_SPECIFIC_ARGUMENT = re.compile(r"([^=]*[._-])?(id|ip|node|host|rank|slot|rack|index|password|key|token|secret)=")
 
 
 def host_name(host: Host) -> str | None:
@@ -42,9 +42,10 @@ def boot_id(host: Host) -> str | None:
 
 
 def configuration(host: Host) -> dict[str, str]:
+    """Returns the node's versions, firmware, CPU settings and kernel arguments by name, as far as they can be read."""
     settings = {name: value for name, path in _SETTINGS.items() if (value := host.text(path))}
     if (line := host.text("/proc/cmdline")) is not None:
-        words = (word for word in line.partition(" -- ")[0].split() if not _OF_ONE_NODE.match(word))
+        words = (word for word in line.partition(" -- ")[0].split() if not _NODE_SPECIFIC_ARGUMENT.match(word))
         settings["kernel_arguments"] = " ".join(filter(_TUNING_ARGUMENT.match, words))
     if system := re.search(r'^PRETTY_NAME="?([^"\n]+)', host.text("/etc/os-release") or "", re.MULTILINE):
         settings["system"] = system[1]

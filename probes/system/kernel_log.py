@@ -1,4 +1,4 @@
-"""The kernel's messages on accelerators and on the PCI bus, from its start on."""
+"""Reads `/dev/kmsg` from its oldest record on, and gives `KernelLog` samples."""
 
 import os
 import time
@@ -11,11 +11,13 @@ from stallwatch.samples.devices import KernelLog
 
 KMSG = "/dev/kmsg"
 RECORD_BYTES = 8192
-# A flood is caught up with over several ticks.
+# One tick reads at most this many records, and the start more. The rest wait for the next tick.
 MAX_RECORDS, MAX_FIRST_RECORDS = 2000, 200_000
 
 
 class KernelLogProbe(Probe):
+    """Reports the kernel's messages about accelerators and the PCI bus, whenever they change."""
+
     name = "kernel-log"
     yields = KernelLog
     loader = "kmsg"
@@ -28,22 +30,22 @@ class KernelLogProbe(Probe):
             self._fd = os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         except OSError as error:
             raise Unavailable(f"cannot read {KMSG}: {reason(error)}", AS_ROOT) from None
-        self._messages, self._repeats = KernelMessages("dmesg", numbered=False), ChangeFilter(self.host)
-        self._catch_up(MAX_FIRST_RECORDS)
+        self._messages, self._changes = KernelMessages("dmesg", numbered=False), ChangeFilter(self.host)
+        self._read_records(MAX_FIRST_RECORDS)
 
     def read(self, span_s: float | None) -> KernelLog | None:
-        self._catch_up(MAX_RECORDS)
-        return self._messages.sample(time.monotonic()) if self._repeats.changed(self._messages.changes) else None
+        self._read_records(MAX_RECORDS)
+        return self._messages.sample(time.monotonic()) if self._changes.changed(self._messages.changes) else None
 
     def close(self) -> None:
         os.close(self._fd)
 
-    def _catch_up(self, most: int) -> None:
+    def _read_records(self, max_records: int) -> None:
         records = []
-        for _ in range(most):
+        for _ in range(max_records):
             try:
                 record = os.read(self._fd, RECORD_BYTES)
-            except BrokenPipeError:  # the ring has overtaken us
+            except BrokenPipeError:  # the kernel has overwritten records that we had not read
                 self.dropped += 1
                 continue
             except BlockingIOError:

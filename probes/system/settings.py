@@ -1,10 +1,13 @@
-"""The settings that `host-tuning` gives advice on."""
+"""Reads the settings on which the `host-tuning` case advises, and gives `Settings` samples.
+
+They come from `/sys/block/*/queue`, `/sys/class/net`, `/sys/kernel/mm/transparent_hugepage` and `/proc/sys`.
+"""
 
 import re
 from collections.abc import Iterator
 
 from stallwatch.probes.host import chosen, natural_order
-from stallwatch.probes.network.rdma import netdevs_of, port_folders
+from stallwatch.probes.network.rdma import rdma_netdevs
 from stallwatch.probes.probe import Probe, Unavailable
 from stallwatch.samples import Link, NvmeQueue, Settings
 
@@ -12,6 +15,8 @@ SOCKET_BUFFERS = ("net.core.rmem_max", "net.core.wmem_max")
 
 
 class SettingsProbe(Probe):
+    """Reports NVMe queue settings, the MTU and speed of links, socket buffer limits and huge page settings."""
+
     name = "settings"
     yields = Settings
     ticks = 60
@@ -33,9 +38,9 @@ class SettingsProbe(Probe):
     def _queues(self) -> Iterator[NvmeQueue]:
         for disk in sorted(self.host.names("/sys/block"), key=natural_order):
             folder = f"/sys/block/{disk}/queue"
-            # With multipath the namespace has no queue of its own, and its paths have.
-            queued = self.host.exists(f"/sys/block/{disk}/mq") or not self.host.live
-            if queued and re.fullmatch(r"nvme\d+(c\d+)?n\d+", disk):
+            # With multipath the namespace has no queue of its own, only its paths do.
+            has_queue = self.host.exists(f"/sys/block/{disk}/mq") or not self.host.live
+            if has_queue and re.fullmatch(r"nvme\d+(c\d+)?n\d+", disk):
                 yield NvmeQueue(
                     disk=disk,
                     scheduler=chosen(self.host.text(f"{folder}/scheduler")),
@@ -45,7 +50,7 @@ class SettingsProbe(Probe):
 
     def _links(self) -> Iterator[Link]:
         host = self.host
-        rdma = {name for folder in port_folders(host).values() for name in netdevs_of(host, folder)}
+        rdma = rdma_netdevs(host)
         for name in sorted(host.names("/sys/class/net"), key=natural_order):
             folder = f"/sys/class/net/{name}"
             if name not in rdma and not host.exists(f"{folder}/device"):
