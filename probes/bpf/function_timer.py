@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from stallwatch.errors import reason
-from stallwatch.probes.bpf import perf
+from stallwatch.probes.bpf import maps, perf
 from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.probe import Context, Unavailable
 
 # It does next to nothing, and one poll() can call it many times over, with warm caches, as a batch of unmaps has.
@@ -26,8 +27,7 @@ class FunctionTimer:
             self._program = load_with_btf(context, "timing", {}, ("on_kprobe", "on_kretprobe"))
         else:
             self._program = load_with_btf(context, "timing", {}, ("on_fentry", "on_fexit"), function)
-        self._calls = self._program.map("totals", "Q", "QQ")
-        self._callers = self._program.map("callers", "I", "16x32Q")
+        self._calls, self._callers = self._program.map(maps.TOTALS), self._program.map(maps.CALLERS)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -49,12 +49,11 @@ class FunctionTimer:
     def drain(self) -> dict[int, tuple[int, float]]:
         """The calls since the last time, and their seconds, by thread."""
         rows = self._calls.items(drain=True)
-        return {ids & 0xFFFFFFFF: (calls, spent_ns / 1e9) for (ids,), (calls, spent_ns) in rows}
+        return {ids & 0xFFFFFFFF: (total.calls, total.spent_ns / 1e9) for ids, total in rows}
 
     def caller(self) -> list[int]:
         """The stack of one recent call, innermost first."""
-        stacks = [addresses for _, addresses in self._callers.items(drain=True)]
-        return [address for address in stacks[0] if address] if stacks else []
+        return next((addresses_in(caller.stack) for _, caller in self._callers.items(drain=True)), [])
 
     def close(self) -> None:
         self._program.close()

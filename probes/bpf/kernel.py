@@ -5,10 +5,14 @@ import errno
 import os
 import platform
 import struct
+from collections.abc import Iterator
 from ctypes import addressof, create_string_buffer
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Generic
 
+from stallwatch.probes.bpf.maps import K, MapSpec, V
+from stallwatch.probes.bpf.structs import Codec
 from stallwatch.probes.probe import Unavailable
 
 _NUMBER = ctypes.c_long({"x86_64": 321, "aarch64": 280}.get(platform.machine(), -1))
@@ -61,15 +65,14 @@ def run_iterator(program: int) -> None:
         os.close(fd)
 
 
-class Map:
-    """A BPF map whose keys and values are unpacked by `struct` formats."""
+class Map(Generic[K, V]):
+    """Reads and writes a BPF map, with the key and value types that `maps.py` declares for it."""
 
-    def __init__(self, fd: int, key: str, value: str) -> None:
-        self._fd = fd
-        self._key, self._value = struct.Struct("=" + key), struct.Struct("=" + value)
-        info = create_string_buffer(20)
+    def __init__(self, fd: int, spec: MapSpec[K, V]) -> None:
+        self._fd, info = fd, create_string_buffer(20)
         _checked(_bpf(_INFO, create_string_buffer(struct.pack("=IIQ", fd, len(info), addressof(info)), 16)))
         key_bytes, value_bytes = struct.unpack_from("=8x2I", info)
+        self._key, self._value = Codec(spec.key, key_bytes), Codec(spec.value, value_bytes)
         if (key_bytes, value_bytes) != (self._key.size, self._value.size):
             raise Unavailable("the BPF programs are of another version", "install stallwatch again")
         self._one_key, self._one_value = create_string_buffer(key_bytes), create_string_buffer(value_bytes)
@@ -78,21 +81,21 @@ class Map:
     def _batch(self) -> tuple["ctypes.Array[ctypes.c_char]", ...]:
         return tuple(create_string_buffer(_BATCH * part.size) for part in (self._key, self._value))
 
-    def get(self, *key: int) -> tuple[Any, ...] | None:
+    def get(self, key: K) -> V | None:
         missing = self._on_key(_LOOKUP, key, addressof(self._one_value))
-        return None if missing else self._value.unpack(self._one_value)
+        return None if missing else self._value.unpack(self._one_value.raw)
 
-    def set(self, key: tuple[int, ...], *value: int) -> bool:
-        """False if the map is full."""
-        self._value.pack_into(self._one_value, 0, *value)
-        return not self._on_key(_UPDATE, key, addressof(self._one_value))
+    def set(self, key: K, value: V) -> None:
+        """Stores a value, unless the map is full."""
+        self._one_value.raw = self._value.pack(value)
+        self._on_key(_UPDATE, key, addressof(self._one_value))
 
-    def delete(self, *key: int) -> None:
+    def delete(self, key: K) -> None:
         self._on_key(_DELETE, key, 0)
 
-    def items(self, *, drain: bool = False) -> list[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-        """Every entry of a hash map. `drain` removes them too."""
-        entries: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = []
+    def items(self, *, drain: bool = False) -> Iterator[tuple[K, V]]:
+        """Copies every entry of a hash map at once, and unpacks each as it is used. `drain` also removes them."""
+        batches = []
         position, start, attr = ctypes.c_uint64(), 0, create_string_buffer(_BATCH_ATTR.size)
         key_buffer, value_buffer = self._batch
         buffers = addressof(position), addressof(key_buffer), addressof(value_buffer)
@@ -102,13 +105,13 @@ class Map:
             if status != -errno.ENOENT:
                 _checked(status)
             got = _BATCH_ATTR.unpack(attr)[4]
-            keys = self._key.iter_unpack(memoryview(key_buffer)[: got * self._key.size])
-            values = self._value.iter_unpack(memoryview(value_buffer)[: got * self._value.size])
-            entries += zip(keys, values, strict=True)
+            keys = self._key.unpack_all(ctypes.string_at(key_buffer, got * self._key.size))
+            values = self._value.unpack_all(ctypes.string_at(value_buffer, got * self._value.size))
+            batches.append(zip(keys, values, strict=True))
             if status:
-                return entries
+                return chain.from_iterable(batches)
             start = addressof(position)
 
-    def _on_key(self, command: int, key: tuple[int, ...], value_address: int) -> int:
-        self._key.pack_into(self._one_key, 0, *key)
+    def _on_key(self, command: int, key: K, value_address: int) -> int:
+        self._one_key.raw = self._key.pack(key)
         return _bpf(command, struct.pack("=I4xQQQ", self._fd, addressof(self._one_key), value_address, 0))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from stallwatch.probes.bpf import kernel, perf
+from stallwatch.probes.bpf.maps import DROPPED, K, MapSpec, V
 from stallwatch.probes.probe import Unavailable
 
 
@@ -28,17 +29,17 @@ class Program:
     maps: dict[str, int] = field(default_factory=dict)
     _links: list[int] = field(default_factory=list)
     _passing_links: dict[str, int] = field(default_factory=dict)
-    _dropped: kernel.Map | None = None
+    _dropped: kernel.Map[int, int] | None = None
 
     def __del__(self) -> None:
         self.close()
 
-    def map(self, name: str, key: str, value: str) -> kernel.Map:
-        return kernel.Map(self.maps[name], key, value)
+    def map(self, spec: MapSpec[K, V]) -> kernel.Map[K, V]:
+        return kernel.Map(self.maps[spec.name], spec)
 
     def dropped(self) -> int:
-        self._dropped = self._dropped or self.map("dropped", "I", "Q")
-        return int((self._dropped.get(0) or (0,))[0])
+        self._dropped = self._dropped or self.map(DROPPED)
+        return self._dropped.get(0) or 0
 
     def attach(self, *choices: str) -> None:
         """Attaches the first of the functions that the kernel accepts."""

@@ -3,28 +3,28 @@
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
+from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import Image
-from stallwatch.probes.symbols.interpreters import Layout
 from stallwatch.probes.symbols.kallsyms import UNKNOWN, shared_symbols
 
 Frames = tuple[str, ...]
 
 CACHED = 4096
 RELOAD_SYMBOLS_AFTER_S = 30.0
-PYTHON_FRAMES = 96
 CUT = "[outer frames not read]"
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _SCHEDULER = ("schedule", "__schedule", "__traceiter_", "bpf_", "__bpf_")
-_LAYOUT = f"Q{len(Layout._fields)}I"
 
 
 def kernel_addresses(program: Program) -> Callable[[int], Sequence[int]]:
-    stacks = program.map("stacks", "Q", "64Q")
-    return lambda key: [address for address in stacks.get(key) or () if address]
+    stacks = program.map(maps.STACKS)
+    return lambda key: addresses_in(stack.address) if (stack := stacks.get(key)) else ()
 
 
 class KernelFrames:
@@ -72,9 +72,8 @@ def python_frame(name: str, path: str, line: int) -> str:
 
 class PythonFrames:
     def __init__(self, program: Program) -> None:
-        self._images = program.map("images", "3Q", _LAYOUT)
-        self._stacks = program.map("python_stacks", "Q", f"{PYTHON_FRAMES}Q")
-        self._functions = program.map("functions", "Q", "II128sII128sQ")
+        self._images, self._stacks = program.map(maps.IMAGES), program.map(maps.PYTHON_STACKS)
+        self._functions = program.map(maps.FUNCTIONS)
         self._layouts: Mapping[Image, tuple[int, ...]] = {}
         self._frames: dict[int, Frames] = {}
         self._names: dict[int, str] = {}
@@ -83,12 +82,10 @@ class PythonFrames:
         if layouts == self._layouts:
             return
         for image in self._layouts.keys() - layouts.keys():
-            self._images.delete(*image)
+            self._images.delete(maps.ImageKey(*image))
         for image, layout in layouts.items() - self._layouts.items():
-            try:
-                self._images.set(image, *layout or (0,) * (1 + len(Layout._fields)))
-            except struct.error:  # the numbers are from a job's file
-                continue
+            with suppress(struct.error):  # the offsets come from a job's file, and may be out of range
+                self._images.set(maps.ImageKey(*image), maps.PythonLayout(*layout))
         self._layouts = layouts
 
     def of(self, key: int) -> Frames:
@@ -97,19 +94,20 @@ class PythonFrames:
         if (frames := self._frames.get(key)) is None:
             if len(self._frames) >= CACHED:
                 self._frames, self._names = {}, {}
-            functions = [function for function in self._stacks.get(key) or () if function]
-            frames = (CUT,) * (len(functions) == PYTHON_FRAMES) + tuple(map(self._name, reversed(functions)))
+            functions = addresses_in(stack.function) if (stack := self._stacks.get(key)) else []
+            names = tuple(map(self._name, reversed(functions)))
+            frames = (CUT, *names) if len(names) == maps.PYTHON_FRAMES else names
             if frames and UNKNOWN not in frames:
                 self._frames[key] = frames
         return frames
 
     def _name(self, key: int) -> str:
-        if key not in self._names and (row := self._functions.get(key)):
-            name, path = _text(*row[:3]), _text(*row[3:6])
-            if name:
-                self._names[key] = python_frame(name, path, row[6])
+        function = None if key in self._names else self._functions.get(key)
+        if function and (name := _text(function.name, function.name_bytes, function.name_width)):
+            path = _text(function.file, function.file_bytes, function.file_width)
+            self._names[key] = python_frame(name, path, function.line)
         return self._names.get(key, UNKNOWN)
 
 
-def _text(size: int, width: int, data: bytes) -> str:
+def _text(data: bytes, size: int, width: int) -> str:
     return data[:size].decode(_ENCODINGS[width], errors="replace") if width in _ENCODINGS else ""

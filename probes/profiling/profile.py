@@ -75,11 +75,12 @@ class ProfileProbe(Probe):
         places = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
         natives = iter(self._code.name([place for place in places if place[0] in job_pids]))
         totals: defaultdict[tuple[int, str, Frames, Native, Frames, int], int] = defaultdict(int)
-        for stack, _, ids, name, samples, python, collection, _ in counts:
-            frames, pid = self._kernel.of(stack), ids >> 32
+        for one in counts:
+            frames, pid = self._kernel.of(one.stack), one.pid_tgid >> 32
             native = next(natives) if pid in job_pids else UNNAMED
             if pid or not is_idle(frames):
-                totals[ids, name if pid else "interrupts", frames, native, python, collection] += samples
+                name = one.name if pid else "interrupts"
+                totals[one.pid_tgid, name, frames, native, one.python, one.collection] += one.samples
         stacks = (
             Stack(
                 pid=ids >> 32,

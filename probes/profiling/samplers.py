@@ -5,16 +5,18 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from stallwatch.probes.bpf import perf
+import msgspec
+
+from stallwatch.probes.bpf import maps, perf
 from stallwatch.probes.bpf.loader import load
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.bpf.stack_maps import PythonFrames, kernel_addresses
 from stallwatch.probes.probe import Context
 
 
-class Tally(NamedTuple):
+class Tally(msgspec.Struct, gc=False):
     stack: int
     """A key for `addresses`; 0 in user code."""
     user_address: int
@@ -49,7 +51,7 @@ class BpfSampler:
 
     def __init__(self, context: Context) -> None:
         self._program = load(context, "profile", {"counts": max(1024, 128 * min(os.cpu_count() or 1, 64))})
-        self._counts = self._program.map("counts", "5QI4x", "Q16s")
+        self._counts = self._program.map(maps.COUNTS)
         self._addresses = kernel_addresses(self._program)
         self.python = PythonFrames(self._program) if "images" in self._program.maps else None
         self.loader = self._program.loader
@@ -63,8 +65,17 @@ class BpfSampler:
     def drain(self) -> list[Tally]:
         self.dropped = self._program.dropped()
         return [
-            Tally(stack, address, ids, c_text(comm), samples, self.python.of(frames) if self.python else (), gc, image)
-            for (stack, frames, address, ids, image, gc), (samples, comm) in self._counts.items(drain=True)
+            Tally(
+                stack=key.kernel_stack,
+                user_address=key.user_address,
+                pid_tgid=key.pid_tgid,
+                name=c_text(value.comm),
+                samples=value.count,
+                python=self.python.of(key.python_stack) if self.python else (),
+                collection=key.collector_pass,
+                start_stack=key.start_stack,
+            )
+            for key, value in self._counts.items(drain=True)
         ]
 
     def addresses(self, stack: int) -> Sequence[int]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import sub
 
+from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.devices.disk_names import describe, namespace_of, takes_requests
 from stallwatch.probes.files.procfs.diskstats import DiskTotals, parse_diskstats
 from stallwatch.probes.host import natural_order
@@ -105,14 +106,14 @@ class BlockProbe(Probe):
             issuers=tuple(
                 Issuer(
                     pid=pid,
-                    name=comm,
-                    requests=requests,
-                    size_bytes=size_bytes,
-                    latency_s=round(latency_ns / 1e9, 6),
+                    name=(comm := c_text(total.comm)),
+                    requests=total.requests,
+                    size_bytes=total.size_bytes,
+                    latency_s=round(total.latency_ns / 1e9, 6),
                     in_kernel=self._issuers.in_kernel(pid, comm),
-                    alone_s=past.alone_s(size_bytes // requests),
+                    alone_s=past.alone_s(total.size_bytes // total.requests),
                 )
-                for pid, comm, requests, size_bytes, latency_ns in traced.issuers
+                for pid, total in traced.issuers
             ),
             usual_read_s=past.learn(reads, writes, span_s),
         )

@@ -4,6 +4,7 @@ import threading
 from functools import lru_cache
 from typing import NamedTuple
 
+from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.loader import load
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.devices.disk_names import namespace_of
@@ -13,8 +14,8 @@ from stallwatch.probes.probe import Context
 class Traced(NamedTuple):
     reads: dict[int, int]
     writes: dict[int, int]
-    issuers: list[tuple[int, str, int, int, int]]
-    """Each with its PID, name, requests, bytes, and nanoseconds of latency."""
+    issuers: list[tuple[int, maps.IssuerTotal]]
+    """Each PID with the sums of its requests."""
 
     def scaled(self, reads: int, writes: int) -> "Traced":
         """From a glimpse to the tick, in which the disk counted these requests."""
@@ -23,12 +24,12 @@ class Traced(NamedTuple):
             seen = sum(histogram.values())
             return {bucket: count for bucket, part in histogram.items() if (count := round(part * total / seen))}
 
-        factor = (reads + writes) / max(1, sum(issuer[2] for issuer in self.issuers))
-        issuers = [
-            (pid, name, count, size_bytes * count // requests, latency_ns * count // requests)
-            for pid, name, requests, size_bytes, latency_ns in self.issuers
-            if (count := round(factor * requests))
-        ]
+        factor = (reads + writes) / max(1, sum(total.requests for _, total in self.issuers))
+        issuers = []
+        for pid, seen in self.issuers:
+            if count := round(factor * seen.requests):
+                size_bytes, latency_ns = (part * count // seen.requests for part in (seen.size_bytes, seen.latency_ns))
+                issuers.append((pid, maps.IssuerTotal(count, size_bytes, latency_ns, seen.comm)))
         return Traced(to(reads, self.reads), to(writes, self.writes), issuers)
 
 
@@ -41,8 +42,7 @@ class DiskLatency:
     def __init__(self, context: Context, disks: int) -> None:
         sizes = {"buckets": max(1024, 128 * min(disks, 128)), "issuers": max(1024, 64 * min(disks, 128))}
         self.program = load(context, "block", sizes)
-        self._buckets = self.program.map("buckets", "QII", "Q32s")
-        self._issuers = self.program.map("issuers", "QQ", "3Q16s")
+        self._buckets, self._issuers = self.program.map(maps.BUCKETS), self.program.map(maps.ISSUERS)
         self._timer: threading.Timer | None = None
         self._attach()
 
@@ -75,12 +75,12 @@ class DiskLatency:
     def drain(self) -> dict[str, Traced]:
         disks: dict[str, Traced] = {}
         by_address: dict[int, Traced] = {}
-        for (disk, is_write, bucket), (requests, raw_name) in self._buckets.items(drain=True):
-            if (traced := by_address.get(disk)) is None:
-                traced = by_address[disk] = disks.setdefault(_disk_name(raw_name), Traced({}, {}, []))
-            histogram = traced.writes if is_write else traced.reads
-            histogram[bucket] = histogram.get(bucket, 0) + requests
-        for (disk, pid), (requests, size_bytes, latency_ns, comm) in self._issuers.items(drain=True):
-            if disk in by_address and requests:
-                by_address[disk].issuers.append((pid, c_text(comm), requests, size_bytes, latency_ns))
+        for bucket, counted in self._buckets.items(drain=True):
+            if (traced := by_address.get(bucket.disk)) is None:
+                traced = by_address[bucket.disk] = disks.setdefault(_disk_name(counted.disk_name), Traced({}, {}, []))
+            histogram = traced.writes if bucket.is_write else traced.reads
+            histogram[bucket.index] = histogram.get(bucket.index, 0) + counted.requests
+        for issuer, total in self._issuers.items(drain=True):
+            if issuer.disk in by_address and total.requests:
+                by_address[issuer.disk].issuers.append((issuer.tgid, total))
         return disks

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from operator import sub
 
+from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.host import to_int
@@ -25,7 +26,8 @@ LATE_NS = 20_000_000
 IDLE_AFTER_NS, RESTING_NS, MAX_RESTING = 60 * 10**9, 3 * 10**9, 256
 # After a missed switch, timers look for more of them for this long.
 WARY_NS = 600 * 10**9
-_UNSEEN = (0, 0, 0, 0, 0, 0)
+_NO_TIME = (0, 0, 0, 0, 0)
+_UNSEEN = (0, _NO_TIME)
 
 
 class BpfThreads:
@@ -40,9 +42,8 @@ class BpfThreads:
         sizes = {name: min(most, max(fewest, each * cpus)) for name, (each, fewest, most) in SIZES.items()}
         sizes |= {"threads": max(sizes["threads"], 2 * threads_now), "cpus": cpus}
         self._program = load_with_btf(context, "ledger", sizes)
-        self._threads = self._program.map("threads", "I", "QII5QQIIQ16s24x40s40x")
-        self._missed_at = self._program.map("missed_at", "I", "Q")
-        self._held = self._program.map("held", "II", "Q")
+        self._threads, self._held = self._program.map(maps.THREADS), self._program.map(maps.HELD)
+        self._missed_at = self._program.map(maps.MISSED_AT)
         for function in ("on_switch", "on_wakeup", "on_first_wakeup", "on_exec"):
             self._program.attach(function)
         self._waits: BpfWaits | None = None
@@ -55,7 +56,7 @@ class BpfThreads:
         self._sleepers: list[Sleeper] = []
         self._program.iterate("seed")
         table.scan(self._host)
-        self._totals: dict[int, tuple[int, ...]] = {}
+        self._totals: dict[int, tuple[int, tuple[int, ...]]] = {}
         """When each thread was first seen, and its time in each state."""
         self._read_ns = self._events_dropped = 0
         self._wary_until_ns = time.monotonic_ns() + IDLE_AFTER_NS
@@ -67,11 +68,12 @@ class BpfThreads:
             self._waits.begin(now_ns)
         activity, self._sleepers, resting = Activity(), [], []
         changed: dict[int, Stat] = {}
-        for (tid,), entry in self._threads.items():
-            since_ns, state, pid = entry[:3]
+        for tid, entry in self._threads.items():
+            since_ns, state, pid = entry.since_ns, entry.state, entry.tgid
             if ON_DISK <= state <= ASLEEP:
                 if since_ns < now_ns:
-                    self._sleepers.append((tid, pid, state, entry[13], now_ns - max(since_ns, previous_ns)))
+                    wait_ns = now_ns - (since_ns if since_ns > previous_ns else previous_ns)  # faster than max()
+                    self._sleepers.append((tid, pid, state, entry.spot, wait_ns))
                 if state == ASLEEP and since_ns < late_ns:
                     if since_ns < resting_ns and tid != pid:
                         resting.append((tid, since_ns))
@@ -79,14 +81,14 @@ class BpfThreads:
             is_new = self._count(tid, entry, activity)
             if state == DEAD:
                 self._forget(tid)
-            news = (is_new and tid == pid) or state == DEAD or entry[11] > late_ns or pid not in self._table.by_pid
-            if news and (tid == pid or pid not in changed):
-                changed[pid] = Stat(c_text(entry[12]), entry[10], exited=True)
+            has_changed = (is_new and tid == pid) or state == DEAD or entry.exec_ns > late_ns
+            if (has_changed or pid not in self._table.by_pid) and (tid == pid or pid not in changed):
+                changed[pid] = Stat(c_text(entry.comm), entry.parent_tgid, exited=True)
         self._learn(changed)
         self._let_rest(resting)
-        for (waiter, holder), (wait_ns,) in self._held.items(drain=True):
-            activity.held.setdefault(waiter, {})[holder] = wait_ns / 1e9
-        if missed_ns := (self._missed_at.get(0) or (0,))[0]:
+        for pair, wait_ns in self._held.items(drain=True):
+            activity.held.setdefault(pair.waiter_tid, {})[pair.holder_tgid] = wait_ns / 1e9
+        if missed_ns := self._missed_at.get(0):
             self._wary_until_ns = missed_ns + WARY_NS
         self._program.keep_attached("on_timer", now_ns < self._wary_until_ns)
         dropped = self._program.dropped()
@@ -96,37 +98,30 @@ class BpfThreads:
         self.dropped = dropped + (self._waits.dropped if self._waits else 0)
         return activity
 
-    def _count(self, tid: int, entry: tuple[Any, ...], activity: Activity) -> bool:
+    def _count(self, tid: int, entry: maps.Thread, activity: Activity) -> bool:
         """Notes what a thread did since the last reading. Returns whether it is new."""
-        since_ns, state, pid, *totals, first_seen_ns, cpu = entry[:10]
-        if state < ASLEEP and since_ns < self._read_ns:
-            totals[state] += self._read_ns - since_ns
-        before = self._totals.get(tid, _UNSEEN)
-        is_new = before[0] != first_seen_ns
-        _, ran, queued, throttled, on_disk, on_memory = _UNSEEN if is_new else before
+        totals = [entry.running_ns, entry.queued_ns, entry.throttled_ns, entry.on_disk_ns, entry.on_memory_ns]
+        if entry.state < ASLEEP and entry.since_ns < self._read_ns:
+            totals[entry.state] += self._read_ns - entry.since_ns
+        first_seen_ns, before = self._totals.get(tid, _UNSEEN)
+        if is_new := first_seen_ns != entry.first_seen_ns:
+            before = _NO_TIME
         # A wait that was counted while it lasted may be booked under another state when it ends.
-        after = self._totals[tid] = (
-            first_seen_ns,
-            *map(max, totals, (ran, queued, throttled, on_disk, on_memory)),
-        )
-        if after[1:] != (ran, queued, throttled, on_disk, on_memory):
+        after = tuple(map(max, totals, before))
+        self._totals[tid] = entry.first_seen_ns, after
+        if after != before:
+            ran, queued, throttled, on_disk, on_memory = map(sub, after, before)
             activity.threads[tid] = ThreadTime(
-                pid,
-                cpu,
-                (after[1] - ran) / 1e9,
-                (after[2] - queued) / 1e9,
-                (after[3] - throttled) / 1e9,
-                (after[4] - on_disk) / 1e9,
-                (after[5] - on_memory) / 1e9,
+                entry.tgid, entry.cpu, ran / 1e9, queued / 1e9, throttled / 1e9, on_disk / 1e9, on_memory / 1e9
             )
-        return bool(is_new)
+        return is_new
 
     def _let_rest(self, resting: list[tuple[int, int]]) -> None:
         before_ns = self._read_ns - (RESTING_NS if len(resting) > MAX_RESTING else IDLE_AFTER_NS)
         idle = [(tid, since_ns) for tid, since_ns in resting if since_ns < before_ns]
         feeders = self._waits.wakers() if idle and self._waits else ()
         for tid, since_ns in idle:
-            if tid not in feeders and (self._threads.get(tid) or (0,))[0] == since_ns:
+            if tid not in feeders and (entry := self._threads.get(tid)) and entry.since_ns == since_ns:
                 self._forget(tid)
 
     def _forget(self, tid: int) -> None:

@@ -1,14 +1,17 @@
 """Reads the maps of `waits.h`: what the threads of jobs waited for, and where."""
 
 import socket
-import struct
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
+
+from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.program import Program
 from stallwatch.probes.bpf.stack_maps import KernelFrames, PythonFrames, kernel_addresses, own_frames
+from stallwatch.probes.bpf.structs import Codec
 from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
 from stallwatch.probes.jobs.reasons import why
 from stallwatch.probes.probe import Context
@@ -29,34 +32,42 @@ KNOWN_WAKERS = {1: ("futex_wake",), 2: ("hrtimer_wakeup",)}
 REST = "[shorter waits]"
 
 
-class Spot(NamedTuple):
-    """`struct spot`. The maps give it as bytes, which are looked up faster than they are unpacked."""
+_SPOT_CODEC = Codec(maps.Spot)
+
+
+class _UserFrames(NamedTuple):
+    """Identifies what a stack shows beside its kernel frames."""
+
+    python_stack: int
+    start_stack: int
+    address: int
+    is_gil: bool
+
+
+class _Location(msgspec.Struct, gc=False):
+    """Tells where a thread sleeps: a `struct spot`, in the form that the look-ups here need."""
 
     kernel_stack: int
     key: tuple[int, ...]
-    """Empty if no stack was taken."""
-    drawn: tuple[int, int, int, bool]
-    """What a stack shows beside its kernel frames: Python's, the image, the address, and whether it is the GIL."""
+    """Tells the locations of one thread apart. It is empty if no stack was taken."""
+    user: _UserFrames
 
-    @property
-    def is_gil(self) -> bool:
-        return self.drawn[3]
 
-    @classmethod
-    def of(cls, raw: bytes) -> "Spot":
-        kernel_stack, python_stack, user_address, start_stack, futex = struct.unpack("=5Q", raw)
-        # A condition variable takes turns between two words.
-        key = (kernel_stack, python_stack, futex >> 4) if start_stack else ()
-        return cls(kernel_stack, key, (python_stack, start_stack, user_address, futex == THE_GIL))
+def _parse_location(raw: bytes) -> _Location:
+    spot = _SPOT_CODEC.unpack(raw)
+    # A condition variable alternates between two futex words, so the low bits of the address are dropped.
+    key = (spot.kernel_stack, spot.python_stack, spot.futex >> 4) if spot.start_stack else ()
+    user = _UserFrames(spot.python_stack, spot.start_stack, spot.user_address, spot.futex == THE_GIL)
+    return _Location(spot.kernel_stack, key, user)
 
 
 # A thread that is blocked at the time of reading: its id, its process, its state, its spot, and for how long.
 Sleeper = tuple[int, int, int, bytes, int]
 # A process, a thread, a kernel stack, and the rest of the stack.
-_Drawn = tuple[int, int, int, tuple[int, int, int, bool]]
+_Drawn = tuple[int, int, int, _UserFrames]
 
 
-class _Last(NamedTuple):
+class _Last(msgspec.Struct, gc=False):
     """The wait that last ended at a spot."""
 
     ended_ns: int
@@ -72,12 +83,11 @@ class BpfWaits:
     def __init__(self, context: Context, program: Program, table: ProcessTable) -> None:
         self._context, self._table, self._code = context, table, context.shared(SymbolCache)
         self._kernel, self._python = KernelFrames(context.host, kernel_addresses(program)), PythonFrames(program)
-        self._settings = program.map("settings", "I", "QQ")
-        self._waits = program.map("waits", "40s2Q4I", "QQ")
-        self._links = program.map("links", "I2sH16s", "4Q4I")
+        self._settings = program.map(maps.SETTINGS)
+        self._waits, self._links = program.map(maps.WAITS), program.map(maps.LINKS)
         self._last: defaultdict[int, dict[tuple[int, ...], _Last]] = defaultdict(dict)
         """By thread and spot."""
-        self._spot = lru_cache(MAX_SPOTS)(Spot.of)
+        self._spot = lru_cache(MAX_SPOTS)(_parse_location)
         self._causes: dict[tuple[int, ...], Cause] = {}
         self._spots: dict[_Drawn, int] = {}
         self._gone: list[int] = []
@@ -89,7 +99,8 @@ class BpfWaits:
 
     def begin(self, now_ns: int) -> None:
         """What is waited from now on is the next interval's."""
-        self._settings.set((0,), now_ns, 10**9 // (BURST_STACK_HZ if self._context.rates.burst else STACK_HZ))
+        stack_hz = BURST_STACK_HZ if self._context.rates.burst else STACK_HZ
+        self._settings.set(0, maps.WaitSettings(read_ns=now_ns, stack_every_ns=10**9 // stack_hz))
         self._ended, self._now_ns = self._waits.items(drain=True), now_ns
 
     def follow(self) -> None:
@@ -107,13 +118,13 @@ class BpfWaits:
             self._causes = {}
         activity.links, timeouts = self._read_links(), []
         spots: defaultdict[_Drawn, int] = defaultdict(int)
-        for (raw, waker_stack, waker, tid, pid, device, state), (wait_ns, count) in self._ended:
-            if pid not in pids:
+        for wait, total in self._ended:
+            if (pid := wait.pid) not in pids:
                 continue
-            spot = self._spot(raw)
-            spots[pid, tid, spot.kernel_stack, spot.drawn] += wait_ns
-            cause = self._cause(spot.kernel_stack, state, waker_stack, waker, device)
-            if cause.reason == "timeout" and spot.is_gil and (holder := _gil_holder(activity, pid, tid)):
+            tid, spot, wait_ns, count = wait.tid, self._spot(wait.spot), total.ns, total.count
+            spots[pid, tid, spot.kernel_stack, spot.user] += wait_ns
+            cause = self._cause(spot.kernel_stack, wait.state, wait.waker_stack, wait.waker_pid_tgid, wait.device)
+            if cause.reason == "timeout" and spot.user.is_gil and (holder := _gil_holder(activity, pid, tid)):
                 cause, count = Cause("thread", pid, holder), 0
             if cause.reason == "timeout":
                 timeouts.append((tid, spot, wait_ns))
@@ -133,23 +144,23 @@ class BpfWaits:
             last = self._last[tid].get(spot.key)
             if last is None or last.cause.blocked != (state != ASLEEP):
                 last = _Last(0, self._cause(spot.kernel_stack, state), spot.kernel_stack)
-            spots[pid, tid, last.kernel_stack, spot.drawn] += wait_ns
+            spots[pid, tid, last.kernel_stack, spot.user] += wait_ns
             activity.add_wait(tid, last.cause, wait_ns / 1e9)
             if last.link:
                 activity.links.setdefault(tid, []).append(last.link._replace(waited=Waited(wait_ns / 1e9)))
-        self._spots, self._ended = spots, []
+        self._spots, self._ended = spots, iter(())
         # A thread's last wait may be read a tick after its end.
         for tid in (*self._gone, *self._gone_before):
             self._last.pop(tid, None)
         self._gone, self._gone_before = [], self._gone
 
-    def _remember(self, tid: int, spot: Spot, last: _Last) -> None:
+    def _remember(self, tid: int, spot: _Location, last: _Last) -> None:
         known = self._last[tid]
         if len(known) >= MAX_SPOTS_OF_THREAD and spot.key not in known:
             del known[min(known, key=lambda key: known[key].ended_ns)]
         known[spot.key] = last
 
-    def _lone_link(self, spot: Spot, links: list[Link]) -> Link | None:
+    def _lone_link(self, spot: _Location, links: list[Link]) -> Link | None:
         """The peer of the next wait at this spot. An event loop waits for every peer at the same one."""
         in_event_loop = any("epoll" in frame for frame in self._kernel.of(spot.kernel_stack))
         return links[0] if spot.key and len(links) == 1 and not in_event_loop else None
@@ -173,38 +184,37 @@ class BpfWaits:
 
     def _read_links(self) -> dict[int, list[Link]]:
         links: defaultdict[int, list[Link]] = defaultdict(list)
-        for (tid, port, family, address), row in self._links.items(drain=True):
-            wait_ns, count, received, sent, round_trip_us, retransmits, out_of_order, accepted = row
+        for link, traffic in self._links.items(drain=True):
             connection = Connection(
-                accepted=bool(accepted),
-                received_bytes=received,
-                sent_bytes=sent,
-                round_trip_s=round_trip_us / 1e6,
-                retransmits=retransmits,
-                out_of_order=out_of_order,
+                accepted=bool(traffic.accepted),
+                received_bytes=traffic.received,
+                sent_bytes=traffic.sent,
+                round_trip_s=traffic.round_trip_us / 1e6,
+                retransmits=traffic.retransmits,
+                out_of_order=traffic.out_of_order,
             )
-            peer = _host(family, address) + ("" if accepted else f":{int.from_bytes(port, 'big')}")
-            links[tid].append(Link(peer, Waited(wait_ns / 1e9, count), connection))
+            peer = _host(link.family, link.address) + ("" if traffic.accepted else f":{socket.ntohs(link.port)}")
+            links[link.tid].append(Link(peer, Waited(traffic.wait_ns / 1e9, traffic.wait_count), connection))
         return dict(links)
 
     def stacks(self, described: Container[int]) -> tuple[Stack, ...]:
         """Of the last `read`. A thread that is neither main nor `described` counts as thread 0, which comes last."""
         spots: defaultdict[_Drawn, int] = defaultdict(int)
-        for (pid, tid, kernel_stack, drawn), wait_ns in self._spots.items():
-            spots[pid, tid if tid == pid or tid in described else 0, kernel_stack, drawn] += wait_ns
+        for (pid, tid, kernel_stack, user), wait_ns in self._spots.items():
+            spots[pid, tid if tid == pid or tid in described else 0, kernel_stack, user] += wait_ns
         kept, rest_ns = list(spots), Counter[int]()
         if len(kept) > (most := MAX_STACKS // self._context.rates.stack_divisor):
             kept.sort(key=lambda key: (not key[1], -spots[key]))
             for key in kept[most:]:
                 rest_ns[key[0]] += spots[key]
             del kept[most:]
-        places = [(pid, drawn[1], drawn[2]) for pid, _, _, drawn in kept]
+        places = [(pid, user.start_stack, user.address) for pid, _, _, user in kept]
         stacks = [
             Stack(pid=pid, tid=0, name=self._name(pid), frames=(REST,), count=wait_ns // 1000)
             for pid, wait_ns in rest_ns.items()
         ]
         for key, native in zip(kept, self._code.name(places), strict=True):
-            pid, tid, kernel_stack, (python_stack, _, _, in_gil) = key
+            pid, tid, kernel_stack, user = key
             stacks.append(
                 Stack(
                     pid=pid,
@@ -213,8 +223,8 @@ class BpfWaits:
                     frames=own_frames(self._kernel.of(kernel_stack)),
                     count=spots[key] // 1000,
                     library=native.library,
-                    symbol=GIL if in_gil else native.symbol,
-                    python=self._python.of(python_stack) or self._code.remark(pid),
+                    symbol=GIL if user.is_gil else native.symbol,
+                    python=self._python.of(user.python_stack) or self._code.remark(pid),
                 )
             )
         return tuple(stack for stack in stacks if stack.count)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stallwatch.probes.bpf.maps import IssuerTotal
 from stallwatch.probes.storage.disk_latency import Traced
 from stallwatch.probes.storage.duty_cycle import WHOLE_TICKS, DutyCycle
 from stallwatch.samples import Disk, Issuer, Transfers
@@ -50,7 +51,11 @@ def test_a_job_that_reads_in_bursts_is_traced_whole_after_one_miss():
 
 
 def test_a_glimpse_is_scaled_to_what_the_disk_counted():
-    glimpse = Traced({100: 30, 120: 10}, {130: 10}, [(7, "reader", 40, 4000, 80), (8, "writer", 10, 500, 50)])
-    whole = Traced({100: 300, 120: 100}, {130: 100}, [(7, "reader", 400, 40_000, 800), (8, "writer", 100, 5000, 500)])
+    def issuers(factor):
+        reader = IssuerTotal(40 * factor, 4000 * factor, 80 * factor, b"reader")
+        return [(7, reader), (8, IssuerTotal(10 * factor, 500 * factor, 50 * factor, b"writer"))]
+
+    glimpse = Traced({100: 30, 120: 10}, {130: 10}, issuers(1))
+    whole = Traced({100: 300, 120: 100}, {130: 100}, issuers(10))
     assert glimpse.scaled(400, 100) == whole
     assert Traced({}, {}, []).scaled(5, 0) == glimpse.scaled(0, 0) == Traced({}, {}, [])

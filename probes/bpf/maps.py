@@ -1,0 +1,228 @@
+"""Declares each BPF map that Python reads or writes, with the fields of its key and value.
+
+The C files explain the fields. `tests/unit/probes/test_bpf_maps.py` compares their names, offsets and sizes with the
+BTF of the compiled programs.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import defstruct
+
+from stallwatch.probes.bpf.structs import U16, U32, U64, At, CStruct
+from stallwatch.probes.processes.table import Image
+from stallwatch.probes.symbols.interpreters import Layout
+
+K = TypeVar("K")
+V = TypeVar("V")
+Comm = Annotated[bytes, "16s"]
+RawSpot = Annotated[bytes, "40s"]
+"""A packed `Spot`. Looking its bytes up in a cache is faster than unpacking them."""
+PYTHON_FRAMES = 96
+
+
+@dataclass(frozen=True)
+class MapSpec(Generic[K, V]):
+    """Names a map, and the types of its key and value: a `CStruct`, or `int` for an unsigned number."""
+
+    name: str
+    key: type[K]
+    value: type[V]
+
+
+class Thread(CStruct):
+    """Holds one thread's state, and its total time in each state (`ledger.bpf.c`)."""
+
+    since_ns: U64
+    state: U32
+    tgid: U32
+    running_ns: Annotated[U64, At("spent_ns[0]")]
+    queued_ns: Annotated[U64, At("spent_ns[1]")]
+    throttled_ns: Annotated[U64, At("spent_ns[2]")]
+    on_disk_ns: Annotated[U64, At("spent_ns[3]")]
+    on_memory_ns: Annotated[U64, At("spent_ns[4]")]
+    first_seen_ns: U64
+    cpu: U32
+    parent_tgid: U32
+    exec_ns: U64
+    comm: Comm
+    spot: Annotated[RawSpot, At("sleeper.spot", offset=120)]
+    size = 200
+
+
+class BlameKey(CStruct):
+    """Pairs a thread that waited for a CPU with a process that ran on it (`ledger.bpf.c`)."""
+
+    waiter_tid: U32
+    holder_tgid: U32
+
+
+class Spot(CStruct):
+    """Tells where a thread went to sleep (`waits.h`)."""
+
+    kernel_stack: U64
+    python_stack: U64
+    user_address: U64
+    start_stack: U64
+    futex: U64
+
+
+class WaitKey(CStruct):
+    """Tells where a thread waited, and who woke it (`waits.h`)."""
+
+    spot: RawSpot
+    waker_stack: U64
+    waker_pid_tgid: U64
+    tid: Annotated[U32, At("pid_tgid.low")]
+    pid: Annotated[U32, At("pid_tgid.high")]
+    device: U32
+    state: U32
+
+
+class WaitSum(CStruct):
+    """Sums the waits that have one key (`waits.h`)."""
+
+    ns: U64
+    count: U64
+
+
+class LinkKey(CStruct):
+    """Identifies a TCP connection that a thread read from. `port` is in network byte order (`waits.h`)."""
+
+    tid: U32
+    port: U16
+    family: U16
+    address: Annotated[bytes, "16s"]
+
+
+class Traffic(CStruct):
+    """Holds a thread's waits for a TCP connection, and that connection's counters (`waits.h`)."""
+
+    wait_ns: Annotated[U64, At("waits.ns")]
+    wait_count: Annotated[U64, At("waits.count")]
+    received: U64
+    sent: U64
+    round_trip_us: U32
+    retransmits: U32
+    out_of_order: U32
+    accepted: U32
+
+
+class WaitSettings(CStruct):
+    """Tells BPF when the tick began, and how often it may take a thread's stack (`waits.h`)."""
+
+    read_ns: U64
+    stack_every_ns: U64
+
+
+class KernelStack(CStruct):
+    """Holds the addresses of a kernel stack, innermost first (`stacks.h`)."""
+
+    address: Annotated[bytes, f"{8 * 64}s"]
+
+
+class PythonStack(CStruct):
+    """Holds the keys of the functions on a Python stack, innermost first (`python.h`)."""
+
+    function: Annotated[bytes, f"{8 * PYTHON_FRAMES}s"]
+
+
+class PythonFunction(CStruct):
+    """Holds a Python function's name and file, each with its length and its bytes per character (`python.h`)."""
+
+    name_bytes: Annotated[U32, At("name.bytes")]
+    name_width: Annotated[U32, At("name.width")]
+    name: Annotated[bytes, "128s", At("name.data")]
+    file_bytes: Annotated[U32, At("file.bytes")]
+    file_width: Annotated[U32, At("file.width")]
+    file: Annotated[bytes, "128s", At("file.data")]
+    line: U64
+
+
+class SampleKey(CStruct):
+    """Tells which thread a profiler sample hit, and in which code (`profile.bpf.c`)."""
+
+    kernel_stack: U64
+    python_stack: U64
+    user_address: U64
+    pid_tgid: U64
+    start_stack: U64
+    collector_pass: U32
+    size = 48
+
+
+class SampleCount(CStruct):
+    """Counts the profiler samples that have one key (`profile.bpf.c`)."""
+
+    count: U64
+    comm: Comm
+
+
+class BucketKey(CStruct):
+    """Identifies a bucket of a disk's latency histogram (`block.bpf.c`)."""
+
+    disk: U64
+    is_write: Annotated[U32, At("op")]
+    index: U32
+
+
+class BucketCount(CStruct):
+    """Counts the requests in one bucket (`block.bpf.c`)."""
+
+    requests: U64
+    disk_name: Annotated[bytes, "32s"]
+
+
+class IssuerKey(CStruct):
+    """Pairs a disk with a process that issued requests to it (`block.bpf.c`)."""
+
+    disk: U64
+    tgid: U64
+
+
+class IssuerTotal(CStruct):
+    """Sums the requests of one process to one disk (`block.bpf.c`)."""
+
+    requests: U64
+    size_bytes: U64
+    latency_ns: U64
+    comm: Comm
+
+
+class CallTotal(CStruct):
+    """Sums one thread's calls of the timed function (`timing.bpf.c`)."""
+
+    calls: U64
+    spent_ns: U64
+
+
+class Caller(CStruct):
+    """Holds the kernel stack of one call of the timed function (`timing.bpf.c`)."""
+
+    stack: Annotated[bytes, f"{8 * 32}s", At("stack", offset=16)]
+
+
+# The fields of these two structs of `python.h` are already named by modules that cannot import this one.
+ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
+PythonLayout: Any = defstruct(
+    "PythonLayout",
+    [(name, U64 if name == "runtime" else U32, 0) for name in ("runtime", *Layout._fields)],
+    bases=(CStruct,),
+)
+
+DROPPED = MapSpec("dropped", int, int)
+THREADS = MapSpec("threads", int, Thread)
+HELD = MapSpec("held", BlameKey, int)
+MISSED_AT = MapSpec("missed_at", int, int)
+SETTINGS = MapSpec("settings", int, WaitSettings)
+WAITS = MapSpec("waits", WaitKey, WaitSum)
+LINKS = MapSpec("links", LinkKey, Traffic)
+STACKS = MapSpec("stacks", int, KernelStack)
+IMAGES = MapSpec("images", ImageKey, PythonLayout)
+PYTHON_STACKS = MapSpec("python_stacks", int, PythonStack)
+FUNCTIONS = MapSpec("functions", int, PythonFunction)
+COUNTS = MapSpec("counts", SampleKey, SampleCount)
+BUCKETS = MapSpec("buckets", BucketKey, BucketCount)
+ISSUERS = MapSpec("issuers", IssuerKey, IssuerTotal)
+TOTALS = MapSpec("totals", int, CallTotal)
+CALLERS = MapSpec("callers", int, Caller)
