@@ -1,4 +1,7 @@
-"""The child of `bcc_loader.py`. It runs under the distribution's Python, which may be old and has no stallwatch."""
+"""Compiles and loads a BPF program with bcc, as the child process of `bcc_loader.py`.
+
+It runs under the distribution's Python, which may be old and has no stallwatch.
+"""
 
 import array
 import json
@@ -8,6 +11,7 @@ import traceback
 
 
 def main() -> int:
+    """Loads the first variant that compiles, and sends the descriptors of its functions and maps to the parent."""
     from bcc import BPF
 
     request = json.load(sys.stdin)

@@ -1,7 +1,7 @@
-"""Has bcc compile a C file against the kernel's headers, for a kernel without BTF.
+"""Loads a BPF program on a kernel without BTF, by having bcc compile its C file against the kernel's headers.
 
-bcc takes over 100 MiB and belongs to the distribution's Python, so it runs in a child. The child hands over the
-descriptors of the programs and maps, and ends.
+bcc takes over 100 MiB and belongs to the distribution's Python, so it runs in a child process. The child hands over the
+descriptors of the programs and maps, and exits.
 """
 
 import json
@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.probe import Unavailable
 from stallwatch.probes.sandbox.isolation import Lifeline
 
@@ -32,13 +32,16 @@ _FUNCTION = re.compile(r'^SEC\("([^"]+)"\)\nint (\w+)\(', re.MULTILINE)
 
 
 def _source(file: str) -> str:
-    """With the headers that bcc sees."""
+    """Returns the text of a C file and of its headers, without the parts that are hidden from bcc."""
     text = _NOT_FOR_BCC.sub("", (_HERE / file).read_text())
     return "".join(map(_source, _INCLUDE.findall(text))) + text
 
 
 def _main_file(name: str, entries: Mapping[str, int], functions: Mapping[str, str]) -> str:
-    """bcc finds programs and map calls only in its main file, and not in macros. This one leads both to ours."""
+    """Returns the C text that bcc compiles: it includes our file, and wraps each function and map operation.
+
+    bcc finds programs and map calls only in its main file, and not in macros.
+    """
     lines = [f"#define {table}_ENTRIES {size}" for table, size in entries.items()]
     lines += ["#define BCC", "#define BPF_LICENSE Dual MIT/GPL", f'#include "{name}.bpf.c"']
     for table in entries:
@@ -52,7 +55,8 @@ def _main_file(name: str, entries: Mapping[str, int], functions: Mapping[str, st
     return "\n".join(lines)
 
 
-def load(name: str, sizes: Mapping[str, int]) -> Program:
+def load(name: str, sizes: Mapping[str, int]) -> BpfProgram:
+    """Compiles and loads `NAME.bpf.c`. `sizes` overrides the number of entries of maps, by name."""
     source = _source(f"{name}.bpf.c")
     entries = {table: sizes.get(table, int(size)) for table, size in _MAP.findall(source)}
     sections = {function: section for section, function in _FUNCTION.findall(source)}
@@ -70,12 +74,13 @@ def load(name: str, sizes: Mapping[str, int]) -> Program:
     for fd in fds:
         os.set_inheritable(fd, False)
     functions, maps = fds[: len(sections)], fds[len(sections) :]
-    return Program(
+    return BpfProgram(
         "ebpf, bcc", dict(zip(sections, functions, strict=True)), sections, dict(zip(entries, maps, strict=True))
     )
 
 
 def _run_child(name: str, request: object, channel: int) -> None:
+    """Runs `bcc_child.py` to its end, and raises `Unavailable` with advice if it fails."""
     command = [PYTHON, "-I", str(_HERE / "bcc_child.py"), str(channel)]
     try:
         with closing(Lifeline()) as lifeline:

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Latency histograms for each disk, and who issued the requests. probes/storage/disk_latency.py reads the maps.
+// Builds a latency histogram for each disk, and counts who issued the requests. probes/bpf/maps.py declares the maps,
+// and probes/storage/disk_latency.py reads them.
 #ifdef BCC
 #include <linux/blk-mq.h>
 #include <linux/blkdev.h>
@@ -8,8 +9,8 @@
 
 #define OP_MASK 0xff
 #define OP_WRITE 1 // reads are 0; flushes, discards and the rest are left out
-// So many requests of one issuer to one disk are all followed in a tick. After that, half as many for each doubling
-// of their number, picked at random, stand for the rest.
+// In each tick, the first EXACT_REQUESTS of one issuer to one disk are all traced. After that they are sampled at
+// random and weighted, and the sampling rate halves each time that their number doubles.
 #define EXACT_REQUESTS 512
 #define PASSED_BITS 14
 
@@ -29,7 +30,7 @@ struct request {
 } KERNEL;
 #endif
 
-struct flight {
+struct flight { // a request in flight
 	u64 allocated_ns; // tells this request from an earlier one at its address that was merged away
 	u64 queued_ns;
 	u64 issued_ns;
@@ -65,7 +66,7 @@ struct issuer_total {
 MAP(flights, MAP_HASH, u64, struct flight, 16384);
 MAP(buckets, MAP_HASH, struct bucket, struct bucket_count, 2048);
 MAP(issuers, MAP_HASH, struct issuer, struct issuer_total, 2048);
-// Marks the requests that are not followed, so that whoever dispatches one later is not taken for its issuer.
+// Marks the requests that were not sampled, so that whoever dispatches one later is not taken for its issuer.
 MAP(passed, MAP_ARRAY, u32, u64, 16384);
 
 static u32 (*const random_u32)(void) = (void *)7;
@@ -80,7 +81,7 @@ INLINE u32 doublings(u64 number)
 	return found;
 }
 
-// Eight buckets to each doubling, as in core/util/histogram.py.
+// Returns the histogram bucket of a latency. There are eight to each doubling, as in core/util/histogram.py.
 INLINE u32 bucket_index(u64 ns)
 {
 	u32 doubling;
@@ -106,7 +107,7 @@ INLINE struct gendisk *disk_of(struct request *request)
 #endif
 }
 
-// For how many requests this one stands; 0 if another stands for it.
+// Returns how many requests this one stands for, or 0 if it is not sampled.
 INLINE u64 weight_of(struct request *request, u64 tgid)
 {
 	struct issuer issuer = { (u64)disk_of(request), tgid };
@@ -119,7 +120,8 @@ INLINE u64 weight_of(struct request *request, u64 tgid)
 	return random_u32() & (weight - 1) ? 0 : weight;
 }
 
-// The issuer is whoever first shows up with the request: a queued one is often dispatched by a kernel worker.
+// Starts to trace a request. Its issuer is the process in which it is first seen, since a queued request is often
+// dispatched by a kernel worker.
 INLINE int begin(struct request *request, int issued)
 {
 	u64 key = (u64)request, allocated_ns = READ(request->start_time_ns), weight = 1;
@@ -167,7 +169,7 @@ int on_issue(u64 *args)
 }
 
 // Before commit a54895fa057c (5.11, and 5.10.137) the queue came first. The kernel refuses to attach
-// a program that reads more arguments than the tracepoint has, which is how the loader tells.
+// a program that reads more arguments than the tracepoint has, which is how Python picks the right pair.
 SEC("raw_tp/block_rq_insert")
 int on_insert_old(u64 *args)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// The few types, helpers and macros that the programs need, so that building them takes no kernel headers.
+// Defines the few types, helpers and macros that the programs need, so that building them takes no kernel headers.
 // With BCC defined, bcc compiles the same programs against the headers of a kernel that has no BTF.
 #pragma once
 
@@ -34,7 +34,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define SEC(name) __attribute__((section(name), used))
-// The verifier goes through such a function once, however many paths lead to it. It takes and returns numbers only.
+// Marks a function that the verifier checks only once, however many paths lead to it. It may take and return only
+// numbers.
 #define APART __attribute__((noinline))
 // Marks a kernel type. It lists only the fields that we read; libbpf finds their real offsets in BTF.
 #define KERNEL __attribute__((preserve_access_index))
@@ -82,12 +83,12 @@ static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *
 		value_;                                         \
 	})
 
-// Far cheaper, where it knows the type.
+// Reads a field directly. This is far cheaper than READ, but the verifier must know the pointer's type.
 #define DIRECT(field) (field)
 
 #define ADD(counter, amount) ((void)__sync_fetch_and_add(&(counter), amount))
 
-// Events that were lost to a full map. `stallwatch status` shows the count.
+// Counts the events that were lost to a full map. `stallwatch status` shows the count.
 MAP(dropped, MAP_ARRAY, u32, u64, 1);
 
 INLINE void count_drop(void)
@@ -99,7 +100,7 @@ INLINE void count_drop(void)
 		ADD(*drops, 1);
 }
 
-// Adds `initial` under a key that was not found. Another CPU may get there first.
+// Adds `initial` under a key that was not found, and returns the stored value. Another CPU may add it first.
 #define map_insert(map, key, initial)          \
 	({                                     \
 		void *found_;                  \

@@ -1,4 +1,4 @@
-"""Times every call of one kernel function, for a moment, with `timing.bpf.c`."""
+"""Times every call of one kernel function for a short while, with the kprobe or fentry programs of `timing.bpf.c`."""
 
 import ctypes
 import os
@@ -13,15 +13,17 @@ from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.probe import Context, Unavailable
 
-# It does next to nothing, and one poll() can call it many times over, with warm caches, as a batch of unmaps has.
+# The overhead is measured on this function. It does next to nothing, and one poll() can call it many times with warm
+# caches, as in a batch of IOMMU unmaps.
 EMPTY_FUNCTION = "eventfd_poll"
 CALIBRATION_CALLS = 200
 CALIBRATION_ROUNDS = 10
 
 
 class FunctionTimer:
+    """Counts and times the calls of a kernel function while it is attached. `kind` is `kprobe` or `fentry`."""
+
     def __init__(self, context: Context, function: str, kind: str) -> None:
-        """`kind` is `kprobe` or `fentry`."""
         self._context, self.function, self.kind = context, function, kind
         if kind == "kprobe":
             self._program = load_with_btf(context, "timing", {}, ("on_kprobe", "on_kretprobe"))
@@ -47,12 +49,12 @@ class FunctionTimer:
             self._program.detach()
 
     def drain(self) -> dict[int, tuple[int, float]]:
-        """The calls since the last time, and their seconds, by thread."""
+        """Returns the number of calls and their seconds since the last drain, by thread id."""
         rows = self._calls.items(drain=True)
         return {ids & 0xFFFFFFFF: (total.calls, total.spent_ns / 1e9) for ids, total in rows}
 
     def caller(self) -> list[int]:
-        """The stack of one recent call, innermost first."""
+        """Returns the kernel addresses on the stack of one recent call, innermost first."""
         return next((addresses_in(caller.stack) for _, caller in self._callers.items(drain=True)), [])
 
     def close(self) -> None:
@@ -60,7 +62,7 @@ class FunctionTimer:
 
 
 def calibrate(context: Context) -> tuple[str, float]:
-    """The kind of probe that works here, and what it adds to each time that it measures."""
+    """Returns the kind of probe that works on this kernel, and the seconds that it adds to each measured call."""
     try:
         return "kprobe", _overhead_s(context, "kprobe")
     except Unavailable:

@@ -1,4 +1,4 @@
-"""The bpf() system call: maps, and attaching loaded programs. It is the same whichever loader made them."""
+"""Wraps the bpf() system call, to use maps and attach programs that either BPF loader has loaded."""
 
 import ctypes
 import errno
@@ -15,20 +15,20 @@ from stallwatch.probes.bpf.maps import K, MapSpec, V
 from stallwatch.probes.bpf.structs import Codec
 from stallwatch.probes.probe import Unavailable
 
-_NUMBER = ctypes.c_long({"x86_64": 321, "aarch64": 280}.get(platform.machine(), -1))
+_SYSCALL_NUMBER = ctypes.c_long({"x86_64": 321, "aarch64": 280}.get(platform.machine(), -1))
 _LOOKUP, _UPDATE, _DELETE, _INFO, _RAW_TRACEPOINT_OPEN = 1, 2, 3, 15, 17
 _LOOKUP_BATCH, _LOOKUP_AND_DELETE_BATCH, _LINK_CREATE, _ITER_CREATE = 24, 25, 28, 33
 _TRACE_ITER, _PERF_EVENT = 28, 41
 # A batch has to hold all the entries of a hash bucket.
-_BATCH = 128
+_BATCH_ENTRIES = 128
 _BATCH_ATTR = struct.Struct("=4QII16x")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _bpf(command: int, attr: "bytes | ctypes.Array[ctypes.c_char]") -> int:
-    """The result, or minus the error number."""
-    result: int = _libc.syscall(_NUMBER, command, attr, len(attr))
+    """Calls bpf(), and returns its result or the negated error number."""
+    result: int = _libc.syscall(_SYSCALL_NUMBER, command, attr, len(attr))
     return -ctypes.get_errno() if result < 0 else result
 
 
@@ -39,28 +39,35 @@ def _checked(result: int) -> int:
 
 
 def is_supported() -> bool:
-    return _NUMBER.value >= 0
+    return _SYSCALL_NUMBER.value >= 0
 
 
 def open_tracepoint(program: int, name: str | None) -> int:
-    """Attaches until the descriptor is closed. A program that was loaded against BTF knows its place already."""
+    """Attaches a program to a tracepoint until the returned descriptor is closed.
+
+    A program that was loaded against BTF already knows its tracepoint, and needs no `name`.
+    """
     text = create_string_buffer((name or "").encode())
     return _checked(_bpf(_RAW_TRACEPOINT_OPEN, struct.pack("=QI4x", addressof(text) if name else 0, program)))
 
 
 def link_perf_event(program: int, event: int) -> int:
-    """From Linux 5.15. Unlike the ioctl, it can be undone while the event stays open."""
+    """Attaches a program to a perf event, and returns the link's descriptor. It needs Linux 5.15.
+
+    Unlike the ioctl, a link can be undone while the event stays open.
+    """
     return _checked(_bpf(_LINK_CREATE, struct.pack("=4I", program, event, _PERF_EVENT, 0)))
 
 
 def run_iterator(program: int) -> None:
+    """Runs an iterator program over all of its objects."""
     link = _checked(_bpf(_LINK_CREATE, struct.pack("=4I", program, 0, _TRACE_ITER, 0)))
     try:
         fd = _checked(_bpf(_ITER_CREATE, struct.pack("=II", link, 0)))
     finally:
         os.close(link)
     try:
-        os.read(fd, 1)  # ours print nothing, so one read visits everything
+        os.read(fd, 1)  # our iterators print nothing, so one read visits everything
     finally:
         os.close(fd)
 
@@ -75,20 +82,20 @@ class Map(Generic[K, V]):
         self._key, self._value = Codec(spec.key, key_bytes), Codec(spec.value, value_bytes)
         if (key_bytes, value_bytes) != (self._key.size, self._value.size):
             raise Unavailable("the BPF programs are of another version", "install stallwatch again")
-        self._one_key, self._one_value = create_string_buffer(key_bytes), create_string_buffer(value_bytes)
+        self._key_buffer, self._value_buffer = create_string_buffer(key_bytes), create_string_buffer(value_bytes)
 
     @cached_property
     def _batch(self) -> tuple["ctypes.Array[ctypes.c_char]", ...]:
-        return tuple(create_string_buffer(_BATCH * part.size) for part in (self._key, self._value))
+        return tuple(create_string_buffer(_BATCH_ENTRIES * part.size) for part in (self._key, self._value))
 
     def get(self, key: K) -> V | None:
-        missing = self._on_key(_LOOKUP, key, addressof(self._one_value))
-        return None if missing else self._value.unpack(self._one_value.raw)
+        missing = self._on_key(_LOOKUP, key, addressof(self._value_buffer))
+        return None if missing else self._value.unpack(self._value_buffer.raw)
 
     def set(self, key: K, value: V) -> None:
         """Stores a value, unless the map is full."""
-        self._one_value.raw = self._value.pack(value)
-        self._on_key(_UPDATE, key, addressof(self._one_value))
+        self._value_buffer.raw = self._value.pack(value)
+        self._on_key(_UPDATE, key, addressof(self._value_buffer))
 
     def delete(self, key: K) -> None:
         self._on_key(_DELETE, key, 0)
@@ -97,21 +104,21 @@ class Map(Generic[K, V]):
         """Copies every entry of a hash map at once, and unpacks each as it is used. `drain` also removes them."""
         batches = []
         position, start, attr = ctypes.c_uint64(), 0, create_string_buffer(_BATCH_ATTR.size)
-        key_buffer, value_buffer = self._batch
-        buffers = addressof(position), addressof(key_buffer), addressof(value_buffer)
+        key_batch, value_batch = self._batch
+        buffers = addressof(position), addressof(key_batch), addressof(value_batch)
         while True:
-            _BATCH_ATTR.pack_into(attr, 0, start, *buffers, _BATCH, self._fd)
+            _BATCH_ATTR.pack_into(attr, 0, start, *buffers, _BATCH_ENTRIES, self._fd)
             status = _bpf(_LOOKUP_AND_DELETE_BATCH if drain else _LOOKUP_BATCH, attr)
             if status != -errno.ENOENT:
                 _checked(status)
-            got = _BATCH_ATTR.unpack(attr)[4]
-            keys = self._key.unpack_all(ctypes.string_at(key_buffer, got * self._key.size))
-            values = self._value.unpack_all(ctypes.string_at(value_buffer, got * self._value.size))
+            count = _BATCH_ATTR.unpack(attr)[4]
+            keys = self._key.unpack_all(ctypes.string_at(key_batch, count * self._key.size))
+            values = self._value.unpack_all(ctypes.string_at(value_batch, count * self._value.size))
             batches.append(zip(keys, values, strict=True))
             if status:
                 return chain.from_iterable(batches)
             start = addressof(position)
 
     def _on_key(self, command: int, key: K, value_address: int) -> int:
-        self._one_key.raw = self._key.pack(key)
-        return _bpf(command, struct.pack("=I4xQQQ", self._fd, addressof(self._one_key), value_address, 0))
+        self._key_buffer.raw = self._key.pack(key)
+        return _bpf(command, struct.pack("=I4xQQQ", self._fd, addressof(self._key_buffer), value_address, 0))

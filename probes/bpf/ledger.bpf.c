@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Splits each user thread's wall time by state, and counts who held the CPU that it waited for.
-// probes/jobs/accounting/bpf_threads.py reads the maps, and must agree with their layout.
+// probes/bpf/maps.py declares the maps, and probes/jobs/accounting/bpf_threads.py reads them.
 #include "waits.h"
 
 #define TASK_DEAD 0x80
 #define SLICES 8
-// Shorter waits are saved up and blamed together, which bounds the work for a thread that switches often.
+// Waits shorter than this are summed and attributed together, which bounds the work for a thread that switches often.
 #define BLAME_NS 500000
 
 struct bpf_iter__task {
 	struct task_struct *task;
 } KERNEL;
 
-// The first five index `spent_ns`.
+// The first five states are also the indexes of `spent_ns`.
 enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ON_MEMORY, ASLEEP, DEAD };
 
 struct thread {
@@ -32,7 +32,7 @@ struct thread {
 	struct sleeper sleeper;
 };
 
-// The processes that last ran on a CPU. `slice[head]` runs now; tgid 0 is the idle task.
+// Lists the processes that last ran on a CPU. `slice[head]` runs now; tgid 0 is the idle task.
 struct history {
 	struct {
 		u64 start_ns;
@@ -72,7 +72,7 @@ INLINE int in_aio_wait(struct task_struct *task)
 	return HAS(task->mm->ioctx_table) && task->mm->ioctx_table && system_call(task) == AIO_WAIT;
 }
 
-// Grows whenever the queue's cgroup, or an ancestor, comes out of a throttle.
+// Reads a run queue's throttled time, which grows whenever its cgroup, or an ancestor, comes out of a throttle.
 #define THROTTLED_NS(queue, get)                                                        \
 	(HAS(queue->throttled_clock_self_time)	 ? get(queue->throttled_clock_self_time) \
 	 : HAS(queue->throttled_clock_pelt_time) ? get(queue->throttled_clock_pelt_time) \
@@ -100,7 +100,7 @@ INLINE struct thread *find(struct task_struct *task, u64 now)
 	};
 	if (!thread)
 		return map_insert(threads, &tid, &fresh);
-	*thread = fresh; // the id is in use again
+	*thread = fresh; // the thread id has been reused
 	return thread;
 }
 
@@ -155,7 +155,7 @@ INLINE void leave_cpu(struct thread *thread, struct task_struct *task, int preem
 	}
 }
 
-// Shares the saved-up wait among those who ran during its last stretch, on the CPU where it queued.
+// Divides a thread's summed wait among the processes that ran on its CPU during the last part of that wait.
 INLINE void blame(struct thread *thread, u32 tid, u64 now)
 {
 	u32 cpu = thread->cpu;
@@ -219,8 +219,8 @@ INLINE void take_cpu(struct history *history, struct task_struct *task, u32 cpu,
 	}
 }
 
-// The kernel does not promise to run us on every switch. After a missed one, a thread would seem to run
-// for ever, and the one that took its place to wait behind it.
+// Repairs the state after a missed switch: the kernel does not promise to run us on every one. Without this, a thread
+// would seem to run for ever, and the one that took its place would seem to wait behind it.
 INLINE void catch_up(struct history *history, struct task_struct *task, u32 cpu, u64 now)
 {
 	u32 tid = history->running_tid, zero = 0;
@@ -231,7 +231,7 @@ INLINE void catch_up(struct history *history, struct task_struct *task, u32 cpu,
 
 	if (missed_ns && history->slice[head].start_ns)
 		*missed_ns = now;
-	// Where the scheduler does not tell since when it runs, as for the idle task, it gets the whole slice.
+	// If the scheduler does not tell when the task began to run, as for the idle task, it gets the whole slice.
 	if (task->pid && ran_ns < now - began)
 		began = now - ran_ns;
 	else
@@ -263,7 +263,8 @@ int on_switch(u64 *args)
 	return 0;
 }
 
-// For a task that came by a missed switch and never leaves. It is attached only while switches are being missed.
+// Finds a task that got its CPU in a missed switch and never leaves it. This is attached only while switches are being
+// missed.
 SEC("tp_btf/hrtimer_expire_exit")
 int on_timer(u64 *args)
 {
@@ -302,7 +303,7 @@ int on_waking(u64 *args)
 	return 0;
 }
 
-// Comes whenever a thread has read from a TCP connection.
+// Runs whenever a thread has read from a TCP connection.
 SEC("tp_btf/tcp_rcv_space_adjust")
 int on_tcp_read(u64 *args)
 {
@@ -342,7 +343,7 @@ int on_exec(u64 *args)
 	return 0;
 }
 
-// Runs once, for threads that may go on running or waiting for long with no event.
+// Runs once at the start, to add the threads that may go on running or waiting for long with no event.
 SEC("iter/task")
 int seed(struct bpf_iter__task *ctx)
 {
@@ -356,7 +357,7 @@ int seed(struct bpf_iter__task *ctx)
 	thread = find(task, now);
 	if (!thread || thread->first_seen_ns != now)
 		return 0;
-	// An int or a byte, by version. Its first byte tells in both.
+	// The field is an int or a byte, by kernel version. In both cases its first byte holds the answer.
 	read_kernel(&on_cpu, sizeof(on_cpu), (void *)task + FIELD_INFO(task->on_cpu, FIELD_OFFSET));
 	if (on_cpu)
 		enter(thread, RUNNING, now);

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stallwatch.probes.bpf.program import Program, refusal
+from stallwatch.probes.bpf.program import BpfProgram, refusal
 from stallwatch.probes.probe import Unavailable
 
 BTF = "/sys/kernel/btf/vmlinux"
@@ -34,7 +34,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def _open() -> ctypes.CDLL:
-    """The system's copy goes first: it is updated with the kernel, whose BTF it has to understand."""
+    """Opens the system's libbpf, or else the bundled one.
+
+    The system's is preferred because it is updated with the kernel, whose BTF it has to understand.
+    """
     with suppress(OSError):
         return ctypes.CDLL("libbpf.so.1")
     enable = "install libbpf 1.0 or newer, from the package libbpf1 or libbpf"
@@ -61,13 +64,18 @@ def _libbpf() -> ctypes.CDLL:
 
 
 def _parts(handle: int, kind: str) -> Iterator[tuple[str, int]]:
+    """Yields the name and the handle of each `map` or `program` in an object."""
     library, part = _libbpf(), None
     while part := getattr(library, f"bpf_object__next_{kind}")(handle, part):
         yield getattr(library, f"bpf_{kind}__name")(part).decode(), part
 
 
-def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None) -> Program:
-    """`only` leaves the other functions out. `target` is the kernel function that fentry and fexit programs trace."""
+def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None) -> BpfProgram:
+    """Loads `NAME.bpf.o`. `sizes` overrides the number of entries of maps, by name.
+
+    If `only` is given, the other functions are not loaded. `target` is the kernel function that fentry and fexit
+    programs trace.
+    """
     if not os.path.exists(BTF):
         raise Unavailable("the kernel has no BTF", "boot a kernel built with CONFIG_DEBUG_INFO_BTF")
     library, path = _libbpf(), Path(__file__).with_name(f"{name}.bpf.o")
@@ -84,7 +92,7 @@ def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target
             library.bpf_program__set_attach_target(function, 0, os.fsencode(target or ""))
         if status := library.bpf_object__load(handle):
             raise refusal(f"the {name} program", -status)
-        return Program(
+        return BpfProgram(
             "ebpf, libbpf",
             {key: os.dup(library.bpf_program__fd(function)) for key, function in functions.items()},
             {key: library.bpf_program__section_name(function).decode() for key, function in functions.items()},

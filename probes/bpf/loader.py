@@ -1,9 +1,9 @@
-"""Chooses how a BPF program is loaded: by libbpf against BTF, or else by bcc against the kernel's headers."""
+"""Chooses the BPF loader: libbpf where the kernel has BTF, or else bcc with the kernel's headers."""
 
 from collections.abc import Collection, Mapping
 
 from stallwatch.probes.bpf import kernel, libbpf
-from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.probe import AS_ROOT, Context, Unavailable
 from stallwatch.probes.processes.table import status_field
 
@@ -12,12 +12,13 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
 def _require_bpf(context: Context, *loaders: str) -> None:
+    """Raises `Unavailable` unless the config allows one of these BPF loaders and this process can use BPF."""
     host = context.host
     context.require_loader(*loaders)
     if not kernel.is_supported():
         raise Unavailable("eBPF is supported only on x86-64 and arm64")
-    held = int(status_field(host.text("/proc/self/status"), "CapEff") or "0", 16)
-    if not (held & CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)):
+    capabilities = int(status_field(host.text("/proc/self/status"), "CapEff") or "0", 16)
+    if not (capabilities & CAP_SYS_ADMIN or (capabilities & _CAP_BPF and capabilities & _CAP_PERFMON)):
         raise Unavailable("eBPF needs CAP_BPF and CAP_PERFMON", AS_ROOT)
     if host.link("/proc/self/ns/pid") not in (None, _FIRST_PID_NAMESPACE):
         raise Unavailable("eBPF reports the host's PIDs, not this container's", "run in the host's PID namespace")
@@ -25,27 +26,30 @@ def _require_bpf(context: Context, *loaders: str) -> None:
 
 def load_with_btf(
     context: Context, name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None
-) -> Program:
-    """For a program that bcc cannot compile."""
+) -> BpfProgram:
+    """Loads a program that bcc cannot compile, so with libbpf only."""
     _require_bpf(context, "libbpf")
     return libbpf.load(name, sizes, only, target)
 
 
-def load(context: Context, name: str, sizes: Mapping[str, int]) -> Program:
+def load(context: Context, name: str, sizes: Mapping[str, int]) -> BpfProgram:
+    """Loads a program with libbpf, and falls back to bcc, as far as the config allows each."""
     _require_bpf(context, "libbpf", "bcc")
-    first = None
+    libbpf_error = None
     if context.config.loader != "bcc":
         try:
             return libbpf.load(name, sizes)
-        except Unavailable as why:
+        except Unavailable as error:
             if context.config.loader == "libbpf":
                 raise
-            first = Unavailable(why.reason, why.enable)
+            libbpf_error = Unavailable(error.reason, error.enable)
     from stallwatch.probes.bpf import bcc_loader
 
     try:
         return bcc_loader.load(name, sizes)
-    except Unavailable as why:
-        if first is None:
+    except Unavailable as error:
+        if libbpf_error is None:
             raise
-        raise Unavailable(f"{first.reason}, and {why.reason}", f"{first.enable}, or {why.enable}") from None
+        raise Unavailable(
+            f"{libbpf_error.reason}, and {error.reason}", f"{libbpf_error.enable}, or {error.enable}"
+        ) from None

@@ -206,7 +206,7 @@ class Caller(CStruct):
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
     "PythonLayout",
-    [(name, U64 if name == "runtime" else U32, 0) for name in ("runtime", *Layout._fields)],
+    [(name, U64 if name == "runtime" else U32) for name in ("runtime", *Layout._fields)],
     bases=(CStruct,),
 )
 

@@ -1,4 +1,4 @@
-"""`perf_event_open`, for the profiler's timers, the clock counters and kprobes."""
+"""Wraps `perf_event_open`, for the profiler's timers, the clock counters and kprobes."""
 
 import ctypes
 import fcntl
@@ -22,6 +22,7 @@ _KPROBE_TYPE = "/sys/bus/event_source/devices/kprobe/type"
 
 
 def _open(head: bytes, cpu: int, leader: int = -1) -> int:
+    """Opens an event whose `perf_event_attr` starts with `head`, and is zero after that."""
     number = _SYSCALL.get(os.uname().machine)
     if number is None:
         raise Unavailable(f"perf events are not supported on {os.uname().machine}")
@@ -44,7 +45,7 @@ def open_event(event: tuple[int, int], cpu: int, *, period: int = 0, leader: int
 
 
 def open_kprobe(context: Context, symbol: str, *, on_return: bool) -> int:
-    """A program on it runs on every CPU."""
+    """Opens a kprobe or kretprobe event. A program that is attached to it runs on every CPU."""
     kind, name = context.host.number(_KPROBE_TYPE), ctypes.create_string_buffer(symbol.encode())
     if kind is None:
         raise Unavailable("the kernel has no kprobes", "boot a kernel built with CONFIG_KPROBE_EVENTS")
@@ -60,7 +61,7 @@ def set_program(fd: int, program: int) -> None:
 
 
 def read_group(leader: int) -> tuple[int, ...]:
-    """The group's counts, in the order of opening; none once its CPU has gone offline."""
+    """Returns the counts of a group's events in the order of opening, or none once its CPU has gone offline."""
     return tuple(value for (value,) in struct.iter_unpack("=Q", os.read(leader, 256)))[1:]
 
 
@@ -69,7 +70,7 @@ def set_period(fd: int, period: int) -> None:
 
 
 def interruptible_cpus(context: Context) -> frozenset[int]:
-    """The online CPUs, less those that were set aside to run with no interrupts."""
+    """Returns the online CPUs, without the `nohz_full` ones unless the config allows sampling those."""
     cpus = parse_cpulist(context.host.text("/sys/devices/system/cpu/online", hot=True) or "")
     if context.config.profile.nohz_full:
         return cpus
@@ -77,7 +78,10 @@ def interruptible_cpus(context: Context) -> frozenset[int]:
 
 
 def reserve_events(context: Context) -> dict[tuple[tuple[int, int], int], int]:
-    """Opens each sampling event that works, by event and CPU, for a process that is about to lose the right to."""
+    """Opens each sampling event that works, and returns the descriptors by event and CPU.
+
+    The daemon calls this before it gives up the right to open perf events.
+    """
     reserved = {}
     for cpu in interruptible_cpus(context):
         with suppress(OSError, Unavailable):

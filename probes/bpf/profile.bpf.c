@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Counts stacks by thread on each perf event. probes/profiling/samplers.py reads the maps.
+// Counts stacks by thread on each perf event. probes/bpf/maps.py declares the maps, and probes/profiling/samplers.py
+// reads them.
 #include "stacks.h"
 #ifndef BCC
 #include "python.h"
@@ -10,7 +11,7 @@ struct place {
 	u64 python_stack;
 	u64 user_address;
 	u64 pid_tgid;
-	u64 start_stack; // of the image, since a process may exec between two samples
+	u64 start_stack; // identifies the image, since a process may exec between two samples
 	u32 collector_pass;
 	u32 unused;
 };

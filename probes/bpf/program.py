@@ -1,4 +1,4 @@
-"""One loaded C file: the descriptors of its functions and maps. Nothing is pinned, so all ends with the process."""
+"""Attaches and detaches the functions of a loaded BPF program, and gives access to its maps."""
 
 import errno
 import os
@@ -11,6 +11,7 @@ from stallwatch.probes.probe import Unavailable
 
 
 def refusal(what: str, code: int | None) -> Unavailable:
+    """Returns the error to raise when the kernel refuses `what` with this error number."""
     denied = code in (errno.EPERM, errno.ENOSYS)
     enable = "allow bpf() in this container or lockdown mode" if denied else "set STALLWATCH_DEBUG=1 to see why"
     return Unavailable(f"the kernel refused {what}: {os.strerror(code or 0).lower()}", enable)
@@ -18,17 +19,23 @@ def refusal(what: str, code: int | None) -> Unavailable:
 
 @lru_cache(maxsize=1024)
 def c_text(raw: bytes) -> str:
+    """Decodes a C string from a fixed-size array."""
     return raw.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
 @dataclass
-class Program:
+class BpfProgram:
+    """Owns the descriptors of the functions, maps and links of one loaded C file.
+
+    Nothing is pinned, so the kernel frees all of them when the process ends.
+    """
+
     loader: str
     functions: dict[str, int] = field(default_factory=dict)
     sections: dict[str, str] = field(default_factory=dict)
     maps: dict[str, int] = field(default_factory=dict)
     _links: list[int] = field(default_factory=list)
-    _passing_links: dict[str, int] = field(default_factory=dict)
+    _temporary_links: dict[str, int] = field(default_factory=dict)
     _dropped: kernel.Map[int, int] | None = None
 
     def __del__(self) -> None:
@@ -38,6 +45,7 @@ class Program:
         return kernel.Map(self.maps[spec.name], spec)
 
     def dropped(self) -> int:
+        """Returns how many events were lost to full maps since loading."""
         self._dropped = self._dropped or self.map(DROPPED)
         return self._dropped.get(0) or 0
 
@@ -45,24 +53,26 @@ class Program:
         """Attaches the first of the functions that the kernel accepts."""
         code = None
         for name in choices:
-            kind, _, place = self.sections[name].partition("/")
+            kind, _, tracepoint = self.sections[name].partition("/")
             try:
-                self._links.append(kernel.open_tracepoint(self.functions[name], place if kind == "raw_tp" else None))
+                self._links.append(
+                    kernel.open_tracepoint(self.functions[name], tracepoint if kind == "raw_tp" else None)
+                )
                 return
             except OSError as error:
                 code = error.errno
         raise refusal(f"to attach {choices[-1]}", code)
 
-    def keep_attached(self, name: str, wanted: bool) -> None:
-        """For a function that is needed only at times."""
-        if wanted and name not in self._passing_links:
+    def set_attached(self, name: str, wanted: bool) -> None:
+        """Attaches or detaches a function that is needed only at times. `detach` leaves it alone."""
+        if wanted and name not in self._temporary_links:
             self.attach(name)
-            self._passing_links[name] = self._links.pop()
-        elif not wanted and name in self._passing_links:
-            os.close(self._passing_links.pop(name))
+            self._temporary_links[name] = self._links.pop()
+        elif not wanted and name in self._temporary_links:
+            os.close(self._temporary_links.pop(name))
 
     def attach_perf_event(self, name: str, fd: int) -> None:
-        """Takes over `fd`, and closes it on `detach`."""
+        """Attaches a function to a perf event and enables it. It takes over `fd`, which `detach` closes."""
         self._links.append(fd)
         try:
             try:
@@ -86,6 +96,6 @@ class Program:
 
     def close(self) -> None:
         self.detach()
-        for descriptors in (self._passing_links, self.functions, self.maps):
+        for descriptors in (self._temporary_links, self.functions, self.maps):
             while descriptors:
                 os.close(descriptors.popitem()[1])

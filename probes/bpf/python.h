@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Walks the frames of the current thread in an unmodified CPython. Whatever it reads is a job's, and may be anything.
+// Walks the frames of the current thread in an unmodified CPython. All that it reads is a job's, and untrusted.
 // probes/symbols/interpreters.py works out the layouts, and probes/bpf/stack_maps.py reads the maps.
 #pragma once
 #include "stacks.h"
@@ -17,19 +17,20 @@
 
 enum { STRING_LENGTH = 16, STRING_HASH = 24, STRING_STATE = 32, STRING_IS_ASCII = 1 << 6 };
 
-// Tells one exec from another, and is inherited by a fork. So a new child is known at once, and a reused PID never is.
+// Identifies the program image of a process. An exec changes it and a fork inherits it, so a new child is known at
+// once, and a reused PID is never mistaken for a job's.
 struct image {
 	u64 start_code, end_code, start_stack;
 };
 
-struct layout {
+struct layout { // the offsets of fields in one build of CPython
 	u64 runtime; // 0 if the image is no Python that we know
 	u32 main_interpreter, first_thread, next_thread, thread_id;
-	u32 frame, in_cframe; // `in_cframe` is one more than the offset, where there is that step
+	u32 frame, in_cframe; // `in_cframe` is 1 + the frame's offset in a _PyCFrame, or 0 if there is none
 	u32 caller, code, owner;
 	u32 name, file, line, ascii_bytes, compact_bytes;
 	u32 collecting, gil_holder, gil_in_runtime;
-	u32 generation_counts; // of the middle generation; that of the oldest follows
+	u32 generation_counts; // the offset of the middle generation's count; that of the oldest follows
 };
 
 struct text {
@@ -42,12 +43,12 @@ struct function {
 	u64 line;
 };
 
-// Innermost first.
+// Holds the keys of a stack's functions, innermost first.
 struct frames {
 	u64 function[FRAMES];
 };
 
-// The end of the collector's state, the same from 3.10 on.
+// Mirrors the end of the garbage collector's state, which is the same from 3.10 on.
 struct collector {
 	u64 statistics[9];
 	int collecting;
@@ -61,7 +62,7 @@ struct workspace {
 	struct collector collector;
 };
 
-// The images of the jobs' processes.
+// Holds the layout for each image that a job's process runs.
 MAP(images, MAP_HASH, struct image, struct layout, 1024);
 MAP(workspace, MAP_PERCPU_ARRAY, u32, struct workspace, 1);
 // Names are copied here, so that they outlive their process.
@@ -99,7 +100,7 @@ INLINE u64 thread_state(struct task_struct *task, struct layout *layout, u64 int
 	return 0;
 }
 
-// Keeps the end of a long string.
+// Copies a Python string, or only its end if it is long.
 INLINE void copy_text(struct text *text, struct layout *layout, u64 string)
 {
 	u32 state = USER(u32, string + STRING_STATE);
@@ -133,14 +134,15 @@ INLINE u64 gil_holder(struct layout *layout, u64 interpreter)
 	return (layout->gil_in_runtime ? layout->runtime : interpreter) + layout->gil_holder;
 }
 
-// The lock's condition variables and mutexes follow its holder.
+// Tells whether an address lies in the GIL, whose condition variables and mutexes follow its holder field.
 INLINE int is_in_gil(struct layout *layout, u64 address)
 {
 	return layout->runtime &&
 	       address - gil_holder(layout, USER(u64, layout->runtime + layout->main_interpreter)) < GIL_BYTES;
 }
 
-// Tells the collector's passes apart, if this thread is in one. The lowest bit marks a pass over every generation.
+// Returns an id of the garbage collector's pass that this thread is in, or 0. The lowest bit marks a pass over every
+// generation.
 INLINE u32 collector_pass(struct collector *collector, struct layout *layout, u64 interpreter, u64 state)
 {
 	u64 hash = 0, counts;
@@ -215,7 +217,7 @@ APART u64 take_frames(int on_cpu)
 	return space->hash;
 }
 
-// 0 for a thread that runs no Python.
+// Returns the key of the current thread's Python stack, or 0 if it runs no Python.
 INLINE u64 python_stack(struct layout *layout, u32 *pass)
 {
 	struct workspace *space = own_workspace();

@@ -1,4 +1,7 @@
-"""Reads the maps of `stacks.h` and `python.h`, which the profile and the ledger each have."""
+"""Turns stack keys into frame names, from the maps of `stacks.h` and `python.h`.
+
+The profile program and the ledger program each have their own copy of these maps.
+"""
 
 import struct
 import time
@@ -7,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from stallwatch.probes.bpf import maps
-from stallwatch.probes.bpf.program import Program
+from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import Image
@@ -15,29 +18,33 @@ from stallwatch.probes.symbols.kallsyms import UNKNOWN, shared_symbols
 
 Frames = tuple[str, ...]
 
-CACHED = 4096
+MAX_CACHED = 4096
 RELOAD_SYMBOLS_AFTER_S = 30.0
-CUT = "[outer frames not read]"
+TRUNCATED = "[outer frames not read]"
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+_NOT_PYTHON = (0,) * len(maps.PythonLayout.__struct_fields__)
 _SCHEDULER = ("schedule", "__schedule", "__traceiter_", "bpf_", "__bpf_")
 
 
-def kernel_addresses(program: Program) -> Callable[[int], Sequence[int]]:
+def kernel_addresses(program: BpfProgram) -> Callable[[int], Sequence[int]]:
+    """Returns a function that looks up the addresses of a kernel stack by its key."""
     stacks = program.map(maps.STACKS)
     return lambda key: addresses_in(stack.address) if (stack := stacks.get(key)) else ()
 
 
 class KernelFrames:
+    """Names the frames of kernel stacks, and caches them by stack key."""
+
     def __init__(self, host: Host, addresses: Callable[[int], Sequence[int]]) -> None:
-        """`addresses` gives those of a stack's key, innermost first."""
+        """`addresses` returns the addresses for a stack key, innermost first."""
         self._host, self._addresses = host, addresses
         self._symbols, self._symbols_at = shared_symbols(host), time.monotonic()
         self._frames: dict[int, Frames] = {}
         self.missed = 0
-        """Stacks that had to make room before they were read."""
+        """Counts the stacks that were evicted from the map before they were read."""
 
     def refresh(self) -> bool:
-        """Whether the symbols have changed."""
+        """Checks now and then for new kernel symbols, and returns whether they have changed."""
         if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
             symbols, self._symbols_at = shared_symbols(self._host), time.monotonic()
             if symbols is not self._symbols:
@@ -46,6 +53,7 @@ class KernelFrames:
         return False
 
     def of(self, key: int) -> Frames:
+        """Returns the frames of a stack, outermost first. Key 0 stands for no stack."""
         if not key:
             return ()
         if (frames := self._frames.get(key)) is None:
@@ -53,50 +61,55 @@ class KernelFrames:
             if not addresses:
                 self.missed += 1
                 return (UNKNOWN,)
-            if len(self._frames) >= CACHED:
+            if len(self._frames) >= MAX_CACHED:
                 self._frames.clear()
             frames = self._frames[key] = self._symbols.frames(addresses)
         return frames
 
 
-@lru_cache(maxsize=CACHED)
-def own_frames(frames: Frames) -> Frames:
-    """Of a sleeping thread: without the scheduler's frames, and those of our program in it."""
+@lru_cache(maxsize=MAX_CACHED)
+def without_scheduler(frames: Frames) -> Frames:
+    """Cuts the frames of the scheduler, and of our BPF program in it, off a sleeping thread's stack."""
     end = next((at for at, frame in enumerate(frames) if frame.startswith(_SCHEDULER)), len(frames))
     return frames[:end]
 
 
 def python_frame(name: str, path: str, line: int) -> str:
+    """Formats a Python frame as `name (folder/file:line)`."""
     return f"{name} ({'/'.join(path.split('/')[-2:]).lstrip('/')}:{line})"
 
 
 class PythonFrames:
-    def __init__(self, program: Program) -> None:
+    """Tells BPF how to walk the frames of each Python, and names the stacks that it has taken."""
+
+    def __init__(self, program: BpfProgram) -> None:
         self._images, self._stacks = program.map(maps.IMAGES), program.map(maps.PYTHON_STACKS)
         self._functions = program.map(maps.FUNCTIONS)
         self._layouts: Mapping[Image, tuple[int, ...]] = {}
         self._frames: dict[int, Frames] = {}
         self._names: dict[int, str] = {}
 
-    def follow(self, layouts: Mapping[Image, tuple[int, ...]]) -> None:
+    def set_layouts(self, layouts: Mapping[Image, tuple[int, ...]]) -> None:
+        """Brings the `images` map up to date with the images of the jobs' processes."""
         if layouts == self._layouts:
             return
         for image in self._layouts.keys() - layouts.keys():
             self._images.delete(maps.ImageKey(*image))
         for image, layout in layouts.items() - self._layouts.items():
-            with suppress(struct.error):  # the offsets come from a job's file, and may be out of range
-                self._images.set(maps.ImageKey(*image), maps.PythonLayout(*layout))
+            with suppress(struct.error, TypeError):  # the offsets come from a job's file, and may be anything
+                self._images.set(maps.ImageKey(*image), maps.PythonLayout(*layout or _NOT_PYTHON))
         self._layouts = layouts
 
     def of(self, key: int) -> Frames:
+        """Returns the frames of a stack, outermost first. Key 0 stands for no stack."""
         if not key:
             return ()
         if (frames := self._frames.get(key)) is None:
-            if len(self._frames) >= CACHED:
+            if len(self._frames) >= MAX_CACHED:
                 self._frames, self._names = {}, {}
             functions = addresses_in(stack.function) if (stack := self._stacks.get(key)) else []
             names = tuple(map(self._name, reversed(functions)))
-            frames = (CUT, *names) if len(names) == maps.PYTHON_FRAMES else names
+            frames = (TRUNCATED, *names) if len(names) == maps.PYTHON_FRAMES else names
             if frames and UNKNOWN not in frames:
                 self._frames[key] = frames
         return frames
@@ -110,4 +123,5 @@ class PythonFrames:
 
 
 def _text(data: bytes, size: int, width: int) -> str:
+    """Decodes the data of a Python string, whose characters take `width` bytes each."""
     return data[:size].decode(_ENCODINGS[width], errors="replace") if width in _ENCODINGS else ""

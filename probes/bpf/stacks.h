@@ -13,7 +13,7 @@ struct stack {
 };
 
 MAP(scratch, MAP_PERCPU_ARRAY, u32, struct stack, 1);
-// Keyed by our own hash: the kernel's stack map loses stacks that share a bucket, and must be emptied by hand.
+// Holds stacks by our own hash. The kernel's stack map loses stacks that share a bucket, and must be emptied by hand.
 MAP(stacks, MAP_LRU_HASH, u64, struct stack, 4096);
 
 INLINE u64 mix(u64 hash, u64 value)
@@ -22,7 +22,7 @@ INLINE u64 mix(u64 hash, u64 value)
 	return hash ^ hash >> 29;
 }
 
-// Returns the stack's key.
+// Stores a stack, and returns its key.
 INLINE u64 keep_stack(struct stack *stack)
 {
 	u64 hash = 0;
@@ -34,7 +34,7 @@ INLINE u64 keep_stack(struct stack *stack)
 	return hash;
 }
 
-// 0 in user code.
+// Returns the key of the current kernel stack, or 0 in user code.
 INLINE u64 kernel_stack(void *ctx)
 {
 	u32 zero = 0;
@@ -43,7 +43,7 @@ INLINE u64 kernel_stack(void *ctx)
 	return stack && get_stack(ctx, stack, sizeof(*stack), 0) > 0 ? keep_stack(stack) : 0;
 }
 
-// Its callers are not taken: most libraries and Pythons have no frame pointers.
+// Returns the innermost user address. Its callers are not taken: most libraries and Pythons have no frame pointers.
 INLINE u64 user_address(void *ctx)
 {
 	u64 user[2] = {};

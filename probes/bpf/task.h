@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// The fields of a task that the programs read.
+// Declares the fields of a task that the programs read, and tells which system call a task is in.
 #pragma once
 #include "common.h"
 
@@ -74,7 +74,7 @@ static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *
 
 enum call { OTHER_CALL, AIO_WAIT, YIELD, FUTEX, SLEEP };
 
-// Negative if the task is in none, or if that cannot be told.
+// Returns the number of the task's system call. It is negative if the task is in none, or if that is unknown.
 INLINE int call_number(struct task_struct *task)
 {
 	struct pt_regs *regs;
@@ -98,7 +98,7 @@ INLINE enum call system_call(struct task_struct *task)
 					     : OTHER_CALL;
 }
 
-// Where it left user code. The caller checks HAS_REGS.
+// Returns the address at which the task left user code. The caller checks HAS_REGS.
 INLINE u64 return_address(struct task_struct *task)
 {
 	struct pt_regs *regs = task_pt_regs(task);
@@ -106,7 +106,7 @@ INLINE u64 return_address(struct task_struct *task)
 	return HAS(regs->ip) ? regs->ip : HAS(regs->pc) ? regs->pc : 0;
 }
 
-// Of the system call that the task is in.
+// Returns the first argument of the system call that the task is in.
 INLINE u64 first_argument(struct task_struct *task)
 {
 	struct pt_regs *regs;

@@ -19,7 +19,7 @@ struct total {
 // The functions that we time do not sleep, so a CPU is in one call at a time. A nested call only hides the outer one.
 MAP(calls, MAP_PERCPU_ARRAY, u32, struct call, 1);
 MAP(totals, MAP_HASH, u64, struct total, 1024);
-// One recent caller for each CPU.
+// Holds the stack of one recent call for each CPU.
 MAP(callers, MAP_HASH, u32, struct call, 1024);
 
 INLINE int enter(void *ctx)

@@ -3,17 +3,20 @@
 #pragma once
 #include "python.h"
 
-// Waits under LONG_NS are saved up, and the one that fills LUMP_NS stands for them all.
+// Waits under LONG_NS are summed, and the one that brings the sum to LUMP_NS stands for them all.
 #define LONG_NS 2000000
 #define LUMP_NS 10000000
-// Stacks cost ten times the rest of a switch. They are reused at the same site, for this many of their turns.
+// Taking stacks costs ten times the rest of a switch. So they are reused at the same site, for this many periods of
+// `stack_every_ns`.
+// That time doubles whenever they come out the same, at most REUSE_DOUBLINGS times. A main thread's stacks tell the
+// job's phase, and must not be older than it takes to confirm a stall.
 #define REUSE_TURNS 250
 // That doubles each time that they come out the same, so many times at most. A main thread's tell the job's phase,
 // and must not be older than it takes to confirm a stall.
 #define REUSE_DOUBLINGS(task) (task->pid == task->tgid ? 1 : 4)
-// A thread may save up this many stacks, for a step that waits many times in a row.
+// A thread's unused allowance of stacks builds up to this many, for a step that waits many times in a row.
 #define SAVED_STACKS 32
-// Stands for any futex of the interpreter's lock.
+// Stands for any futex of the GIL.
 #define THE_GIL 1
 // These stand for a waker's stack, where its system call tells enough.
 enum { BY_THREAD = 1, BY_TIMER = 2 };
@@ -35,13 +38,13 @@ struct tcp_sock {
 	u32 srtt_us, total_retrans, rcv_ooopack;
 } KERNEL;
 
-// Where a thread went to sleep. All is 0 if it sleeps too often for a stack to be taken each time.
+// Tells where a thread went to sleep. All is 0 if it sleeps too often for a stack to be taken each time.
 struct spot {
 	u64 kernel_stack, python_stack, user_address, start_stack;
 	u64 futex;
 };
 
-// The part of a thread's entry that is kept here.
+// Holds the part of `struct thread` that this file uses.
 struct sleeper {
 	struct spot spot;
 	u64 next_stack_ns;
@@ -51,7 +54,8 @@ struct sleeper {
 	u64 python_state;
 };
 
-// What was last seen where a thread sleeps in the same call, with the same argument, under the same Python frame.
+// Caches the stacks of a site: where a thread sleeps in the same call, with the same argument, under the same Python
+// frame.
 struct site {
 	u64 until_ns, doublings;
 	u64 kernel_stack, python_stack, user_address, is_gil;
@@ -79,12 +83,12 @@ struct link {
 
 struct traffic {
 	struct total waits;
-	u64 received, sent; // in the connection's life
+	u64 received, sent; // bytes in the connection's whole life
 	u32 round_trip_us, retransmits, out_of_order, accepted;
 };
 
 struct settings {
-	u64 read_ns; // the reader has already counted what was waited before this
+	u64 read_ns; // Python has already counted the waiting time before this
 	u64 stack_every_ns;
 };
 
@@ -115,7 +119,8 @@ INLINE u32 device_of_call(struct task_struct *task)
 	return READ(system->s_dev);
 }
 
-// 0 if sites cannot be told apart. A frame's address depends on its callers.
+// Returns the key of the task's site, or 0 if sites cannot be told apart. A Python frame's address depends on its
+// callers, so it stands for them too.
 INLINE u64 site_of(struct sleeper *sleeper, struct task_struct *task, struct layout *layout, u32 state)
 {
 	u64 key, frame;
@@ -131,7 +136,7 @@ INLINE u64 site_of(struct sleeper *sleeper, struct task_struct *task, struct lay
 	return key;
 }
 
-// The task is the current one, and about to sleep.
+// Records where the current task, which is about to sleep, will wait.
 INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, u64 now)
 {
 	u32 zero = 0;
@@ -178,7 +183,8 @@ INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *ta
 		sleeper->spot.futex = THE_GIL;
 }
 
-// The current task may be the waker, or only what an interrupt landed on.
+// Returns the key of the waker's stack, or BY_THREAD or BY_TIMER. The current task may be the waker, or only the task
+// that an interrupt landed on.
 INLINE u64 waker_stack(void *ctx, struct sleeper *sleeper, struct task_struct *task, int blocked)
 {
 	struct task_struct *current;
@@ -200,7 +206,7 @@ INLINE u64 waker_stack(void *ctx, struct sleeper *sleeper, struct task_struct *t
 		if (first_argument(current) == first_argument(task))
 			return BY_THREAD;
 	}
-	// A wait for a page ends alike, wherever its interrupt lands.
+	// A wait for a page ends with the same stack, whichever task its interrupt lands on.
 	waker = blocked ? 1 : number < 0 ? 0 : mix(current_pid_tgid(), number);
 	if (!waker || !(site = map_lookup(sites, &sleeper->site)))
 		return kernel_stack(ctx);
@@ -211,7 +217,7 @@ INLINE u64 waker_stack(void *ctx, struct sleeper *sleeper, struct task_struct *t
 	return site->waker_stack;
 }
 
-// The task is being woken by the current one, or by an interrupt.
+// Adds a wait that is ending to `waits`. The task is being woken by the current one, or by an interrupt.
 INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, int blocked,
 		    u64 since_ns, u64 now)
 {
@@ -254,7 +260,8 @@ INLINE void explain(void *ctx, struct sleeper *sleeper, struct task_struct *task
 	}
 }
 
-// Neither poll nor epoll says which connection a thread waited for. The one that it reads first does.
+// Attributes the last wait to the connection that the thread reads first after it. Neither poll nor epoll says which
+// connection a thread waited for.
 INLINE void note_link(struct sleeper *sleeper, u32 tid, struct sock *sock)
 {
 	struct tcp_sock *tcp = (struct tcp_sock *)sock;

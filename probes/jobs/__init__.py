@@ -1,1 +1,1 @@
-"""The `jobs` probe: which jobs run, their ranks, and where the time of each went."""
+"""Holds the `jobs` probe, which finds the running jobs and their ranks, and measures where the time of each went."""

@@ -1,4 +1,4 @@
-"""Makes the sample of one job from its processes and what their threads did."""
+"""Builds the `Job` sample of each job from its processes and what their threads did."""
 
 import os
 from collections import defaultdict
@@ -10,16 +10,16 @@ from msgspec import structs
 
 from stallwatch.probes.jobs.accounting.affinity import allowed_cpus, mask_source
 from stallwatch.probes.jobs.accounting.blame import Blame, share_waits
-from stallwatch.probes.jobs.accounting.chains import Chains
-from stallwatch.probes.jobs.accounting.quotas import Quotas, split_quota_waits
-from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder, ThreadStats, change, with_growth
-from stallwatch.probes.jobs.accounting.writes import Writes
+from stallwatch.probes.jobs.accounting.chains import WaitChains
+from stallwatch.probes.jobs.accounting.quotas import QuotaReader, split_quota_waits
+from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder, ThreadStats, difference, with_growth
+from stallwatch.probes.jobs.accounting.writes import WriteCounter
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
-from stallwatch.probes.jobs.discovery.launches import Start, find_starts
-from stallwatch.probes.jobs.discovery.members import Members
-from stallwatch.probes.jobs.discovery.numbering import Numbering, Seat
-from stallwatch.probes.jobs.discovery.programs import Programs
+from stallwatch.probes.jobs.discovery.launches import RankStart, find_starts
+from stallwatch.probes.jobs.discovery.members import JobMembers
+from stallwatch.probes.jobs.discovery.numbering import RankNumber, RankNumbering
+from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context
@@ -29,44 +29,48 @@ from stallwatch.samples import DATA_WORKER, Crowd, Job, Quota, Rank
 from stallwatch.util.cpulist import format_cpulist, format_mask
 
 BUSY_SHARE = 0.1
-# A thread that waited for less than this share of the time is not looked into.
+# A thread that waited for less than this share of the tick is not examined.
 WAITING_SHARE = 0.01
-# A process stays a loop for so long after it last drove loaders, and is looked at again after so long.
-LOOP_TICKS, LOOP_LOOK_TICKS = 60, 10
-MAX_CHILDREN_ASKED = 2
-SIZES_EVERY_TICKS, MAX_SIZES_ASKED = 10, 64
+# A process counts as a training loop for LOOP_TICKS after it last drove data loaders, and is checked again after
+# LOOP_RECHECK_TICKS.
+LOOP_TICKS, LOOP_RECHECK_TICKS = 60, 10
+MAX_CHILDREN_READ = 2
+SIZES_EVERY_TICKS, MAX_SIZES_READ = 10, 64
 QUOTAS_EVERY_TICKS = 10
 
 
 @dataclass
-class _Memory:
-    """What is remembered of a rank from one tick to the next."""
+class _ProcessCounters:
+    """Holds the counters of a process that are kept from one tick to the next."""
 
     stat: Stat
     io_bytes: int | None = None
 
 
 @dataclass
-class Describer:
+class JobSampleBuilder:
+    """Builds the `Job` samples of each tick, and keeps what is needed to compare it with the last."""
+
     context: Context
     table: ProcessTable
-    holdings: GpuUsers
+    gpu_users: GpuUsers
     hierarchies: Hierarchies
-    programs: Programs
-    quotas: Quotas = field(default_factory=Quotas)
+    programs: ProgramCache
+    quotas: QuotaReader = field(default_factory=QuotaReader)
     stats: ThreadStats = field(default_factory=ThreadStats)
     _ticks: int = 0
     _loops: dict[Process, int] = field(default_factory=dict)
-    """The tick on which each was last seen to drive loaders."""
-    _before: dict[Process, _Memory] = field(default_factory=dict)
-    _now: dict[Process, _Memory] = field(default_factory=dict)
+    """The tick on which each process was last seen to drive data loaders."""
+    _before: dict[Process, _ProcessCounters] = field(default_factory=dict)
+    _now: dict[Process, _ProcessCounters] = field(default_factory=dict)
     _unlimited: dict[str, int] = field(default_factory=dict)
     """The tick on which each job was last found to have no quota."""
 
     def __post_init__(self) -> None:
-        self._numbering, self._writes = Numbering(self.programs), Writes(self.context.host)
+        self._numbering, self._writes = RankNumbering(self.programs), WriteCounter(self.context.host)
 
-    def describe(self, jobs: list[Members], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
+    def describe(self, jobs: list[JobMembers], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
+        """Returns the samples of one tick. `span_s` is None on the first, which has no times yet."""
         self._host, self._activity, self._span_s = self.context.host, activity, span_s or 0.0
         self._threads = activity.by_process()
         self._before, self._now = self._now, {}
@@ -82,7 +86,7 @@ class Describer:
             self.quotas.above(self._host, filter(None, everyone))
         return tuple(map(self._job, jobs))
 
-    def _job(self, members: Members) -> Job:
+    def _job(self, members: JobMembers) -> Job:
         processes, span_s = members.processes, self._span_s
         active = {pid: self._threads[pid] for pid in processes.keys() & self._threads.keys()}
         starts = self._starts(members)
@@ -105,21 +109,21 @@ class Describer:
             for tid, thread in threads.items()
             if timed and thread.cpu_wait_s >= WAITING_SHARE * span_s
         }
-        # The idle task holds a CPU only while it wakes up; `status` reports our own cost.
+        # The idle task holds a CPU only while it wakes up, and `status` reports our own overhead.
         ignored = {0, os.getpid(), *self.context.helpers} if self._host.live else {0}
         blames = share_waits(activity, masks, processes, ignored, span_s)
-        chains = Chains(activity, processes, ranks, span_s)
-        scribe = ThreadSampleBuilder(
+        chains = WaitChains(activity, processes, ranks, span_s)
+        builder = ThreadSampleBuilder(
             self._host, self.table, self.programs, activity, blames, chains, self.stats, span_s if timed else 0.0
         )
-        seats = self._numbering.seats(ranks, starts) if members.origin != "busiest" else {}
-        described = tuple(self._rank(rank, scribe, seats.get(rank, Seat(None))) for rank in ranks)
+        numbers = self._numbering.numbers(ranks, starts) if members.origin != "busiest" else {}
+        described = tuple(self._rank(rank, builder, numbers.get(rank, RankNumber(None))) for rank in ranks)
         described = self._writes.with_writes(described, span_s)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
         lockstep, collective = self._coupling(members, ranks, described)
-        if len(ranks) > 1 and not (starts or lockstep):  # the order of unrelated processes is no rank
+        if len(ranks) > 1 and not (starts or lockstep):  # unrelated processes have no rank numbers
             described = tuple(structs.replace(rank, rank=None) for rank in described)
-        scheduled = members.scheduled
+        scheduled, io_pids = members.scheduled, {*active, *(rank.pid for rank in ranks)}
         return Job(
             id=members.id,
             name=self.programs.of(first).name if first else "",
@@ -140,14 +144,15 @@ class Describer:
             crowds=self._crowds(processes, threads, masks, blames),
             worst_held_s=round(max((sum(blame.others_s.values()) for blame in blames.values()), default=0.0), 6),
             quotas=quotas,
-            io_bytes=None
-            if self._activity.traced
-            else self._io_bytes([processes[pid] for pid in sorted({*active, *(rank.pid for rank in ranks)})]),
+            io_bytes=None if activity.traced else self._io_bytes([processes[pid] for pid in sorted(io_pids)]),
         )
 
     def _resident_bytes(self, processes: Mapping[int, Process], working: set[int]) -> int | None:
-        """An estimate, since exact shares take a walk through the job's page tables. A fork shares its parent's."""
-        for pid in islice(working, MAX_SIZES_ASKED) if self._ticks % SIZES_EVERY_TICKS == 2 else ():
+        """Estimates a job's resident memory in whole MiB, taking a fork to share its parent's pages.
+
+        Exact shares would take a walk through the job's page tables.
+        """
+        for pid in islice(working, MAX_SIZES_READ) if self._ticks % SIZES_EVERY_TICKS == 2 else ():
             self.table.refresh(self._host, pid)
         pages = 0
         for one in (process for process in processes.values() if process.alive):
@@ -155,36 +160,40 @@ class Describer:
             pages += max(0, (one.stat.rss_pages or 0) - (shared or 0))
         return pages * page_bytes(self._host) >> 20 << 20 or None
 
-    def _starts(self, members: Members) -> dict[Process, Start]:
-        alive, held = [one for one in members.processes.values() if one.alive], self.holdings.held
+    def _starts(self, members: JobMembers) -> dict[Process, RankStart]:
+        """Returns the processes that a launcher started as ranks."""
+        alive, held = [one for one in members.processes.values() if one.alive], self.gpu_users.held
         holders = {one for one in alive if holds_by_itself(one, held)}
         return find_starts(self.programs, holders or {one for one in alive if self.programs.of(one).has_framework})
 
     def _find_ranks(
-        self, members: Members, active: Mapping[int, Mapping[int, ThreadTime]], launched: Collection[Process]
+        self, members: JobMembers, active: Mapping[int, Mapping[int, ThreadTime]], launched: Collection[Process]
     ) -> list[Process]:
+        """Notes which processes are training loops, and returns the job's ranks."""
         processes = members.processes
         for process in (processes[pid] for pid in active.keys() & self._activity.waits.keys()):
             has_helpers = process.children or len(active[process.pid]) > 1
-            is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_LOOK_TICKS
-            if has_helpers and not is_known and drives_others(self._activity, process, processes, self._span_s):
-                self._loops |= {} if self._launches(process) else {process: self._ticks}
+            is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_RECHECK_TICKS
+            drives = has_helpers and not is_known and drives_others(self._activity, process, processes, self._span_s)
+            if drives and not self._is_launcher(process):
+                self._loops[process] = self._ticks
         work_s = {pid: sum(thread.work_s for thread in threads.values()) for pid, threads in active.items()}
-        return find_ranks(processes, self.holdings.held, work_s, self._span_s, self._loops, launched)
+        return find_ranks(processes, self.gpu_users.held, work_s, self._span_s, self._loops, launched)
 
-    def _launches(self, process: Process) -> bool:
-        """A launcher passes on what its ranks print, which looks like being fed."""
+    def _is_launcher(self, process: Process) -> bool:
+        """Returns whether a process is a launcher. One relays its ranks' output, which looks like being fed data."""
 
         def is_rank(one: Process) -> bool:
             program = self.programs.of(one)
-            return one in self.holdings.held or program.has_peers or program.in_group
+            return one in self.gpu_users.held or program.has_peers or program.in_group
 
-        return not is_rank(process) and any(map(is_rank, islice(process.children.values(), MAX_CHILDREN_ASKED)))
+        return not is_rank(process) and any(map(is_rank, islice(process.children.values(), MAX_CHILDREN_READ)))
 
-    def _quotas(self, members: Members, ranks: list[Process], throttled: set[int]) -> tuple[Quota, ...] | None:
+    def _quotas(self, members: JobMembers, ranks: list[Process], throttled: set[int]) -> tuple[Quota, ...] | None:
+        """Returns the quotas above a job, or None if its cgroups are unknown. A job with none is read less often."""
         if members.id in self._unlimited and self._activity.traced and not throttled:
             return ()
-        pids = sorted({*(rank.pid for rank in ranks), *islice(throttled, MAX_CHILDREN_ASKED)})
+        pids = sorted({*(rank.pid for rank in ranks), *islice(throttled, MAX_CHILDREN_READ)})
         found = [members.cgroup, *(self.hierarchies.of_process(self._host, pid, "cpu") for pid in pids)]
         cgroups = [cgroup for cgroup in found if cgroup]
         quotas = self.quotas.above(self._host, cgroups) if cgroups else None
@@ -194,24 +203,25 @@ class Describer:
             self._unlimited.pop(members.id, None)
         return quotas
 
-    def _remember(self, process: Process) -> tuple[_Memory | None, _Memory]:
+    def _counters(self, process: Process) -> tuple[_ProcessCounters | None, _ProcessCounters]:
+        """Returns a process's counters of the last tick and of this one."""
         before = self._before.get(process)
         if process not in self._now:
             if not (before and self._activity.traced and self._ticks % SIZES_EVERY_TICKS != 2):
                 self.table.refresh(self._host, process.pid)
-            self._now[process] = _Memory(process.stat)
+            self._now[process] = _ProcessCounters(process.stat)
         return before, self._now[process]
 
-    def _rank(self, process: Process, scribe: ThreadSampleBuilder, seat: Seat) -> Rank:
-        pid, accelerators = process.pid, self.holdings.accelerators(process)
+    def _rank(self, process: Process, builder: ThreadSampleBuilder, number: RankNumber) -> Rank:
+        pid, accelerators = process.pid, self.gpu_users.accelerators(process)
         threads, loops = self._threads.get(pid, {}), process in self._loops
         tid = pid if loops else critical_thread(pid, threads, self._span_s, on_accelerator=bool(accelerators))
-        before, now = self._remember(process)
+        before, now = self._counters(process)
         rank = structs.replace(
-            scribe.rank(process, tid),
+            builder.rank(process, tid),
             accelerators=accelerators,
-            rank=seat.rank,
-            launcher=seat.launcher,
+            rank=number.rank,
+            launcher=number.launcher,
             workers=self._workers_of(process),
             busy_threads=sum(one.runnable_s >= BUSY_SHARE * self._span_s > 0 for one in threads.values()),
         )
@@ -233,6 +243,7 @@ class Describer:
         masks: Mapping[int, frozenset[int]],
         blames: Mapping[int, Blame],
     ) -> tuple[Crowd, ...]:
+        """Returns the groups of threads that share an affinity mask and wait for each other on its CPUs."""
         groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
         for tid, mask in masks.items():
             if mask and blames[tid].own_s >= WAITING_SHARE * self._span_s:
@@ -253,24 +264,27 @@ class Describer:
                 )
         return tuple(crowds)
 
-    def _coupling(self, members: Members, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
-        """Whether ranks of one program are in lockstep, and whether more shows it than that each has an accelerator."""
+    def _coupling(self, members: JobMembers, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
+        """Returns whether the ranks run in lockstep, and whether they are seen to be one collective.
+
+        Ranks of one program are in lockstep if they are a collective, or if each has an accelerator.
+        """
         launches = {(rank.launcher, rank.name) for rank in described}
         if len(ranks) <= len(launches) or len(launches) > len({rank.launcher for rank in described}):
             return False, False
         waited_s = sum(wait.wait_s for rank in described for wait in rank.waits if wait.kind == "rank")
         programs = [self.programs.of(rank) for rank in ranks]
-        collective = waited_s >= WAITING_SHARE * self._span_s > 0 or all(
-            one.has_peers or one.in_group for one in programs
-        )
-        return collective or all(rank in self.holdings.held for rank in ranks), collective
+        in_one_group = all(one.has_peers or one.in_group for one in programs)
+        collective = waited_s >= WAITING_SHARE * self._span_s > 0 or in_one_group
+        return collective or all(rank in self.gpu_users.held for rank in ranks), collective
 
     def _io_bytes(self, processes: list[Process]) -> int | None:
+        """Returns the bytes that these processes read and wrote in this tick, from `/proc/PID/io`."""
         changes = []
         for process in processes:
-            before, now = self._remember(process)
+            before, now = self._counters(process)
             if counts := self._host.table(f"/proc/{process.pid}/io"):
                 now.io_bytes = counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
-            changes.append(change(before.io_bytes, now.io_bytes) if before else None)
+            changes.append(difference(before.io_bytes, now.io_bytes) if before else None)
         known = [one for one in changes if one is not None]
         return sum(known) if known else None

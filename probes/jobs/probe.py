@@ -1,4 +1,8 @@
-"""The probe itself: reads the threads' times, groups the processes into jobs, and describes each."""
+"""Gives the `Jobs` sample: each job's ranks, and where their time went.
+
+It reads the scheduler tracepoints through `ledger.bpf.c`, or else `/proc/PID/task/TID/schedstat`. The rest comes from
+`/proc/PID` and from the cgroups' CPU files.
+"""
 
 from collections import defaultdict
 
@@ -6,10 +10,10 @@ from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.jobs.accounting.bpf_threads import BpfThreads
 from stallwatch.probes.jobs.accounting.proc_threads import ProcThreads
 from stallwatch.probes.jobs.activity import ThreadSource
-from stallwatch.probes.jobs.describe import Describer
-from stallwatch.probes.jobs.discovery.finder import Discovery
+from stallwatch.probes.jobs.describe import JobSampleBuilder
+from stallwatch.probes.jobs.discovery.finder import JobFinder
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
-from stallwatch.probes.jobs.discovery.programs import Programs
+from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Hierarchies
@@ -23,6 +27,8 @@ WORKING_SHARE = 0.01
 
 
 class JobsProbe(Probe):
+    """Reads the threads' times, groups the processes into jobs, and describes each job."""
+
     name = "jobs"
     yields = Jobs
     needs = (Gpus,)
@@ -31,18 +37,18 @@ class JobsProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._table, self._holdings = ProcessTable(), GpuUsers()
+        self._table, self._gpu_users = ProcessTable(), GpuUsers()
         hierarchies = Hierarchies(self.host)
-        programs = Programs(self.host, self._table)
-        self._discovery = Discovery(context, self._table, self._holdings, hierarchies, programs)
-        self._describer = Describer(context, self._table, self._holdings, hierarchies, programs)
+        programs = ProgramCache(self.host, self._table)
+        self._finder = JobFinder(context, self._table, self._gpu_users, hierarchies, programs)
+        self._builder = JobSampleBuilder(context, self._table, self._gpu_users, hierarchies, programs)
         self._threads: ThreadSource
         try:
             self._threads = traced = BpfThreads(context, self._table)
             self.limit = traced.limit
-        except Unavailable as why:
+        except Unavailable as error:
             self.loader = "procfs"
-            self.limit = Unavailable(f"no disk waits, and CPU holders are estimated: {why.reason}", why.enable)
+            self.limit = Unavailable(f"no disk waits, and CPU holders are estimated: {error.reason}", error.enable)
             self._threads = ProcThreads(context, self._table)
 
     def read(self, span_s: float | None) -> Jobs:
@@ -52,14 +58,14 @@ class JobsProbe(Probe):
         for thread in activity.threads.values() if span_s else ():
             demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
         self.context.working_pids = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
-        self._holdings.update(self.host, self._table, self.context.working_pids, self.context.shared(GpuState).users)
-        members = self._discovery.jobs(demand)
+        self._gpu_users.update(self.host, self._table, self.context.working_pids, self.context.shared(GpuState).users)
+        members = self._finder.jobs(demand)
         if symbols := self.context.shared_if_made(SymbolCache):
             symbols.follow(process for job in members for process in job.processes.values())
         self._threads.explain(activity, [job.processes for job in members], span_s or 0.0)
-        jobs = self._describer.describe(members, activity, span_s)
+        jobs = self._builder.describe(members, activity, span_s)
         waiting = self._threads.waiting({thread.tid for job in jobs for thread in job.threads})
-        self._table.bury()
+        self._table.remove_dead()
         return Jobs(source=self._threads.source, jobs=jobs, waiting=waiting, page_bytes=page_bytes(self.host))
 
     def close(self) -> None:

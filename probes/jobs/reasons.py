@@ -22,7 +22,7 @@ _SYSTEMS = {
 _FUSE_REPLY = _any(r"^fuse_(request_end|dev_do_write)")
 _WRITING = _any(r"sys_(p?write|f(data)?sync|close|msync)", r"^vfs_(write|fsync)", r"^filp_(close|flush)", r"_writeback")
 _ACCELERATOR = _any(r"\[(nvidia\w*|habanalabs|amdgpu)\]$")
-_BY_CHOICE = _any(r"nanosleep", r"sys_pause", r"sigsuspend", r"sigtimedwait")
+_SLEEP_CALL = _any(r"nanosleep", r"sys_pause", r"sigsuspend", r"sigtimedwait")
 _FOR_CHILD = _any(r"^do_wait\b", r"^kernel_(wait4|waitid|clone)")
 _EXIT = _any(r"^do_exit\b", r"^do_notify_parent")
 _TIMER = _any(r"^hrtimer_wakeup", r"^process_timeout", r"^timerfd_", r"^_*hrtimer_run_queues")
@@ -33,35 +33,37 @@ _INTERRUPT = re.compile(r"asm_sysvec_|asm_common_interrupt|el[01][ht]?_(64_)?(ir
 _KERNEL_THREAD = ("kthread", "ret_from_fork", "do_idle", "cpu_startup_entry")
 
 
-class Why(NamedTuple):
+class WaitClass(NamedTuple):
+    """Holds what the stacks of a wait tell about it."""
+
     reason: Reason
     by_waker: bool = False
-    """The thread that ran when the wait ended is the one that ended it."""
+    """Whether the thread that ran when the wait ended is the one that ended it."""
     system: str = ""
     writing: bool = False
 
 
 @lru_cache(maxsize=4096)
-def why(own: Frames, waker: Frames = ()) -> Why:
-    """With no `waker`, the wait has not ended yet."""
+def classify_wait(sleeper: Frames, waker: Frames = ()) -> WaitClass:
+    """Classifies a wait by the sleeper's stack and the waker's. With no `waker`, the wait has not ended yet."""
     waker = () if waker == (UNKNOWN,) else waker  # it may have been an interrupt
-    entry = max((at for at, frame in enumerate(waker) if _INTERRUPT.match(frame)), default=None)
-    by_waker = bool(waker) and entry is None and not any(frame.startswith(_KERNEL_THREAD) for frame in waker[:4])
-    # What an interrupt happened to land on has nothing to do with it.
-    mine, theirs = "\n".join(own), "\n".join(waker[entry:])
+    interrupt_at = max((at for at, frame in enumerate(waker) if _INTERRUPT.match(frame)), default=None)
+    by_waker = bool(waker) and interrupt_at is None and not any(frame.startswith(_KERNEL_THREAD) for frame in waker[:4])
+    # The frames that an interrupt happened to land on have nothing to do with the wait.
+    sleeper_text, waker_text = "\n".join(sleeper), "\n".join(waker[interrupt_at:])
     for system, frames in _SYSTEMS.items():
-        if frames.search(mine) or (_FUSE_REPLY if system == "FUSE" else frames).search(theirs):
-            return Why("file system", by_waker, system, bool(_WRITING.search(mine)))
-    if _ACCELERATOR.search(mine) or _ACCELERATOR.search(theirs):
-        return Why("accelerator")
-    if _BY_CHOICE.search(mine):
-        return Why("sleep")
-    if _TIMER.search(theirs):
-        return Why("timeout")
-    if _ON_SOCKET.search(mine) or _ON_SOCKET.search(theirs):
-        return Why("network", by_waker)
-    if _FOR_CHILD.search(mine) or _EXIT.search(theirs):
-        return Why("child", by_waker)
-    if _ON_DISK.search(mine):
-        return Why("disk")
-    return Why("thread", by_waker) if by_waker or _ON_THREAD.search(mine) else Why("unknown")
+        if frames.search(sleeper_text) or (_FUSE_REPLY if system == "FUSE" else frames).search(waker_text):
+            return WaitClass("file system", by_waker, system, bool(_WRITING.search(sleeper_text)))
+    if _ACCELERATOR.search(sleeper_text) or _ACCELERATOR.search(waker_text):
+        return WaitClass("accelerator")
+    if _SLEEP_CALL.search(sleeper_text):
+        return WaitClass("sleep")
+    if _TIMER.search(waker_text):
+        return WaitClass("timeout")
+    if _ON_SOCKET.search(sleeper_text) or _ON_SOCKET.search(waker_text):
+        return WaitClass("network", by_waker)
+    if _FOR_CHILD.search(sleeper_text) or _EXIT.search(waker_text):
+        return WaitClass("child", by_waker)
+    if _ON_DISK.search(sleeper_text):
+        return WaitClass("disk")
+    return WaitClass("thread", by_waker) if by_waker or _ON_THREAD.search(sleeper_text) else WaitClass("unknown")

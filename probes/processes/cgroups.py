@@ -9,23 +9,25 @@ from typing import NamedTuple
 
 from stallwatch.probes.host import Host, to_int
 
-MOVES_SHOW_S = 4.5
+CACHE_S = 4.5  # for how long a process's cgroup is cached
 UNIFIED = ""
 CONTROLLERS = ("cpu", "cpuset", "memory", "blkio")
 MAX_CGROUPS = 4096
 
 
 class Cgroup(NamedTuple):
+    """Locates a cgroup in one mounted hierarchy."""
+
     mount: str
     path: str
-    """Below the mount, with a leading slash."""
+    """The path below the mount, with a leading slash."""
 
     @property
     def folder(self) -> str:
         return self.mount + self.path.rstrip("/")
 
     def lineage(self) -> Iterator["Cgroup"]:
-        """Itself, then its ancestors."""
+        """Yields this cgroup, then its ancestors up to the root."""
         path = self.path
         while path != "/":
             yield Cgroup(self.mount, path)
@@ -34,6 +36,8 @@ class Cgroup(NamedTuple):
 
 
 class Limit(NamedTuple):
+    """Holds a CPU quota, and the file that sets it."""
+
     file: str
     quota_us: int
     period_us: int
@@ -45,7 +49,7 @@ def _relative_paths(host: Host, pid: int) -> dict[str, str]:
 
 
 def _mounts(host: Host) -> dict[str, tuple[str, str]]:
-    """By controller, the folder and the cgroup that is mounted on it."""
+    """Returns, by controller, the mount point and the cgroup that is mounted on it."""
     mounts: dict[str, tuple[str, str]] = {}
     for line in (host.text("/proc/self/mountinfo") or "").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
@@ -58,9 +62,10 @@ def _mounts(host: Host) -> dict[str, tuple[str, str]]:
 
 @lru_cache(maxsize=4)
 def _namespace_roots(host: Host) -> dict[str, str]:
-    """Where our cgroup namespace begins, in the trees that are mounted from above it, as a pod mounts its node's.
+    """Returns where our cgroup namespace begins in each hierarchy that is mounted from above it.
 
-    The kernel gives every path from there, as `/../..`, and does not tell where that is.
+    A pod mounts its node's hierarchies that way. The kernel gives every path relative to the namespace, as `/../..`,
+    and does not tell where that is. So this searches for our own PID.
     """
     roots, own = {}, _relative_paths(host, os.getpid())
     for controller, (mount, root) in _mounts(host).items():
@@ -75,12 +80,13 @@ def _namespace_roots(host: Host) -> dict[str, str]:
 
 
 def memberships(host: Host, pid: int) -> dict[str, str]:
-    """The path of a process's cgroup, by controller."""
+    """Returns the path of a process's cgroup, by controller."""
     paths, roots = _relative_paths(host, pid), _namespace_roots(host) if host.live else {}
     return paths | {name: posixpath.normpath(roots[name] + paths[name]) for name in roots.keys() & paths.keys()}
 
 
 def read_limit(host: Host, cgroup: Cgroup) -> Limit | None:
+    """Returns a cgroup's own CPU quota, if it has one."""
     if text := host.text(file := f"{cgroup.folder}/cpu.max"):
         quota, period = to_int(text), to_int(text.partition(" ")[2])
     else:
@@ -90,18 +96,18 @@ def read_limit(host: Host, cgroup: Cgroup) -> Limit | None:
 
 
 def processes_in(host: Host, cgroup: Cgroup) -> set[int]:
-    """Of the cgroup and all below it."""
+    """Returns the PIDs in a cgroup and in all cgroups below it."""
     pids: set[int] = set()
     folders = [cgroup.folder]
     for folder in folders:
         pids.update(int(word) for word in (host.text(f"{folder}/cgroup.procs") or "").split() if word.isdecimal())
         if len(folders) < MAX_CGROUPS:
             folders += (f"{folder}/{name}" for name in host.folders(folder))
-    return pids - {0}  # those of another PID namespace
+    return pids - {0}  # processes of another PID namespace are listed as 0
 
 
 class Hierarchies:
-    """Where the cgroup trees are mounted."""
+    """Knows where the cgroup hierarchies are mounted, and finds cgroups in them."""
 
     def __init__(self, host: Host) -> None:
         self._mounts = _mounts(host)
@@ -116,7 +122,7 @@ class Hierarchies:
                 self._mounts.update({part: (f"{base}/{name}", "/") for part in name.split(",") if part in CONTROLLERS})
 
     def of_process(self, host: Host, pid: int, controller: str) -> Cgroup | None:
-        """None if it is unknown, or outside of what is mounted here."""
+        """Returns a process's cgroup, or None if it is unknown or outside of what is mounted here."""
         paths = memberships(host, pid)
         hierarchy = controller if controller in paths else UNIFIED
         if hierarchy not in paths or hierarchy not in self._mounts:
@@ -128,16 +134,16 @@ class Hierarchies:
         return cgroup if host.exists(cgroup.folder) else None
 
     def above(self, host: Host, pids: Iterable[int], controller: str) -> list[Cgroup]:
-        """The cgroups of these processes, and their ancestors. A move to another shows within a few seconds."""
+        """Returns the cgroups of these processes and their ancestors. A move to another shows within a few seconds."""
         if not host.live or time.monotonic() > self._recent_until:
-            self._recent, self._recent_until = {}, time.monotonic() + MOVES_SHOW_S
+            self._recent, self._recent_until = {}, time.monotonic() + CACHE_S
         keys = [(pid, controller) for pid in pids]
         self._recent |= {key: self.of_process(host, *key) for key in keys if key not in self._recent}
         own = dict.fromkeys(filter(None, map(self._recent.get, keys)))
         return list(dict.fromkeys(level for cgroup in own for level in cgroup.lineage()))
 
     def named(self, host: Host, name: str) -> Cgroup | None:
-        """By its folder, or by its path as `/proc/PID/cgroup` prints it."""
+        """Finds a cgroup by its folder, or by its path as `/proc/PID/cgroup` prints it."""
         path = posixpath.normpath("/" + name.strip("/"))
         preferred = [self._mounts[key][0] for key in ("cpu", UNIFIED) if key in self._mounts]
         mounts = preferred + [mount for mount, _ in self._mounts.values()]

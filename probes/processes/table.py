@@ -1,17 +1,18 @@
-"""The node's process tree."""
+"""Keeps the node's process tree, from `/proc/PID/stat`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stallwatch.probes.host import Host
+from stallwatch.probes.host import Host, to_int
 
 PF_FORKNOEXEC = 0x40
 PF_KTHREAD = 0x00200000
+EXITED_NAME = "an exited process"
 
 
 class Image(NamedTuple):
-    """Tells one exec from another. A fork inherits it."""
+    """Identifies the program that a process runs, by its addresses. An exec changes it, and a fork inherits it."""
 
     start_code: int
     end_code: int
@@ -19,7 +20,7 @@ class Image(NamedTuple):
 
 
 class Stat(NamedTuple):
-    """The fields of `/proc/PID/stat` that we use."""
+    """Holds the fields of `/proc/PID/stat` that we use."""
 
     name: str
     parent: int = 0
@@ -59,7 +60,13 @@ def parse_stat(text: str | None) -> Stat | None:
 
 
 def status_field(status: str | None, name: str) -> str:
+    """Returns one field of the text of `/proc/PID/status`, or an empty string."""
     return f"\n{status or ''}".partition(f"\n{name}:")[2].partition("\n")[0].strip()
+
+
+def read_uid(host: Host, pid: int) -> int | None:
+    """Returns the real user id of a process."""
+    return to_int(status_field(host.text(f"/proc/{pid}/status"), "Uid"))
 
 
 def read_stat(host: Host, pid: int) -> Stat | None:
@@ -74,10 +81,12 @@ def read_stat(host: Host, pid: int) -> Stat | None:
 
 @dataclass(eq=False)
 class Process:
+    """Is a node of the process tree. It compares by identity, so a reused PID is another process."""
+
     pid: int
     stat: Stat
     parent: "Process | None" = None
-    """The nearest living process that it descends from. Unlike the kernel's, it is not lost to init."""
+    """The nearest living ancestor. Unlike in the kernel's tree, an orphan does not move to init."""
     children: dict[int, "Process"] = field(default_factory=dict)
     alive: bool = True
 
@@ -96,19 +105,23 @@ class Process:
             process = process.parent
 
 
-def with_descendants(roots: Iterable[Process]) -> dict[int, Process]:
+def with_descendants(roots: Iterable[Process], keep: Callable[[Process], bool] | None = None) -> dict[int, Process]:
+    """Returns the roots and their descendants by PID. A child that `keep` rejects is left out with its subtree."""
     found: dict[int, Process] = {}
     todo = list(roots)
     while todo:
         process = todo.pop()
         if process.pid not in found:
             found[process.pid] = process
-            todo += process.children.values()
+            todo += filter(keep, process.children.values())
     return found
 
 
 class ProcessTable:
-    """A process that exits stays until `bury`, so that its last interval is still counted to its job."""
+    """Holds the known processes by PID.
+
+    A process that exits stays until `remove_dead`, so that its last tick is still counted to its job.
+    """
 
     def __init__(self) -> None:
         self.by_pid: dict[int, Process] = {}
@@ -120,7 +133,7 @@ class ProcessTable:
         for pid, stat in stats.items():
             process = self.by_pid.get(pid)
             if process and process.stat.started != stat.started and not stat.exited:
-                self._remove(process)  # its id is in use again
+                self._remove(process)  # its PID has been reused
                 process = None
             if process is None:
                 process = self.by_pid[pid] = Process(pid, stat)
@@ -155,7 +168,7 @@ class ProcessTable:
             process.alive = False
             self._dead.append(process)
 
-    def bury(self) -> None:
+    def remove_dead(self) -> None:
         while self._dead:
             self._remove(self._dead.pop())
 

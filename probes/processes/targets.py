@@ -1,4 +1,4 @@
-"""Jobs that a user named, by PID or by cgroup."""
+"""Resolves the jobs that a user named, by PID or by cgroup."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.host import Host, to_int
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies, processes_in
-from stallwatch.probes.processes.table import PF_KTHREAD, read_stat, status_field
+from stallwatch.probes.processes.table import PF_KTHREAD, read_stat, read_uid, status_field
 from stallwatch.text import printable
 
 
 @dataclass(frozen=True)
 class Target:
+    """Identifies a job that a user named. `started` tells its process from a later one with the same PID."""
+
     id: str
     pid: int | None = None
     started: int = 0
     cgroup: Cgroup | None = None
     lasting: bool = False
-    """Named at the daemon's start and not by a passing client, so it takes the place of what would be found."""
+    """Whether it was named at the daemon's start, and not by a client. It then replaces the jobs that would be found.
+    """
 
 
 def _by_pid(host: Host, pid: int, lasting: bool) -> Target:
@@ -42,12 +45,12 @@ def _by_cgroup(host: Host, name: str, lasting: bool) -> Target:
 def resolve_targets(
     host: Host, pids: Iterable[int], cgroups: Iterable[str], *, lasting: bool = False
 ) -> tuple[Target, ...]:
+    """Returns a target for each distinct PID and cgroup, and raises `StallwatchError` for one that is no job."""
     targets = [_by_pid(host, pid, lasting) for pid in pids] + [_by_cgroup(host, name, lasting) for name in cgroups]
     return tuple(dict.fromkeys(targets))
 
 
 def belongs_to(host: Host, target: Target, uid: int) -> bool:
-    """Whether the user started the process, or every process in the cgroup."""
-    pids = processes_in(host, target.cgroup) if target.cgroup else {target.pid}
-    owners = (to_int(status_field(host.text(f"/proc/{pid}/status"), "Uid")) for pid in pids)
-    return {owner for owner in owners if owner is not None} == {uid}
+    """Returns whether the user started the target's process, or every process in its cgroup."""
+    pids = processes_in(host, target.cgroup) if target.cgroup else {target.pid or 0}
+    return {read_uid(host, pid) for pid in pids} - {None} == {uid}

@@ -1,1 +1,1 @@
-"""Probes that sample stacks: on perf events, or through py-spy."""
+"""Holds the probes that sample stacks: on perf events, or through py-spy."""

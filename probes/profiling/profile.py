@@ -1,4 +1,7 @@
-"""Where the CPUs spend their time, sampled on perf events: kernel frames, and for jobs the native and Python ones."""
+"""Gives the `Profile` sample: where the CPUs spend their time, with native and Python frames for jobs.
+
+It samples on perf events (`cycles`, or else `cpu-clock`), through `profile.bpf.c` or the events' ring buffers.
+"""
 
 import os
 from collections import defaultdict
@@ -10,17 +13,17 @@ from stallwatch.probes.bpf import perf
 from stallwatch.probes.bpf.stack_maps import Frames, KernelFrames
 from stallwatch.probes.probe import AS_ROOT, Context, Probe, SharedState, Unavailable
 from stallwatch.probes.profiling.samplers import BpfSampler, RingSampler, Sampler
-from stallwatch.probes.symbols.cache import UNNAMED, Native, SymbolCache
+from stallwatch.probes.symbols.cache import UNNAMED, NativeFrame, SymbolCache
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Jobs, Profile, Stack
 
-# Samples a second on the whole node, as a multiple of the configured rate: wide nodes sample each CPU less often.
+# A node with more CPUs than this samples each CPU less often, so that its total rate stays the same.
 FULL_RATE_CPUS = 32
 ASSUMED_KHZ = 3_000_000
 
 
 class ProfilerState(SharedState):
-    """Holds what others know of the profile probe, or prepare for it."""
+    """Holds what other probes and the daemon know of the profile probe, or prepare for it."""
 
     sees_python = False
     """Whether the profile has Python frames."""
@@ -29,6 +32,8 @@ class ProfilerState(SharedState):
 
 
 class ProfileProbe(Probe):
+    """Keeps a sampling event open on each CPU, and names the stacks that were counted in each tick."""
+
     name = "profile"
     yields = Profile
     needs = (Jobs,)
@@ -37,13 +42,13 @@ class ProfileProbe(Probe):
         super().__init__(context)
         self._state = context.shared(ProfilerState)
         self._sampler = self._choose_sampler()
-        self._lesser, self._code = self.limit, context.shared(SymbolCache)
+        self._sampler_limit, self._symbols = self.limit, context.shared(SymbolCache)
         self._cpus: frozenset[int] = frozenset()
         self._events: list[int] = []
         self._cycles_hz = 0
         self._hz = 0.0
         try:
-            self._tune()
+            self._update_events()
             self._kernel = KernelFrames(self.host, self._sampler.addresses)
         except Exception:
             self.close()
@@ -53,28 +58,28 @@ class ProfileProbe(Probe):
     def _choose_sampler(self) -> Sampler:
         try:
             return BpfSampler(self.context)
-        except Unavailable as why:
+        except Unavailable as error:
             sampler = None
             with suppress(Unavailable):
                 sampler = RingSampler(self.context)
             if sampler is None:
                 raise
-            self.limit = Unavailable(f"each sample is copied out of the kernel: {why.reason}", why.enable)
+            self.limit = Unavailable(f"each sample is copied out of the kernel: {error.reason}", error.enable)
             return sampler
 
     def read(self, span_s: float | None) -> Profile | None:
         counts, hz = self._sampler.drain(), self._hz
-        self._tune()
+        self._update_events()
         self.dropped = self._sampler.dropped + self._kernel.missed
         if self._sampler.python:
-            self._sampler.python.follow(self._code.layouts)
+            self._sampler.python.set_layouts(self._symbols.layouts)
         if span_s is None:
             return None
         self._kernel.refresh()
         job_pids = {pid for job in self.jobs for pid in job.pids}
-        places = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
-        natives = iter(self._code.name([place for place in places if place[0] in job_pids]))
-        totals: defaultdict[tuple[int, str, Frames, Native, Frames, int], int] = defaultdict(int)
+        addresses = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
+        natives = iter(self._symbols.name([address for address in addresses if address[0] in job_pids]))
+        totals: defaultdict[tuple[int, str, Frames, NativeFrame, Frames, int], int] = defaultdict(int)
         for one in counts:
             frames, pid = self._kernel.of(one.stack), one.pid_tgid >> 32
             native = next(natives) if pid in job_pids else UNNAMED
@@ -90,14 +95,16 @@ class ProfileProbe(Probe):
                 count=count,
                 library=native.library,
                 symbol=native.symbol,
-                python=python or self._code.remark(ids >> 32),
+                python=python or self._symbols.placeholder_frames(ids >> 32),
                 collection=collection,
             )
             for (ids, name, frames, native, python, collection), count in totals.items()
         )
-        unread = sorted({remark.strip("[]") for pid in job_pids for remark in self._code.remark(pid)})
-        self.limit = self._lesser or (Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None)
-        if file := self._code.stuck_on:
+        unread = sorted({frame.strip("[]") for pid in job_pids for frame in self._symbols.placeholder_frames(pid)})
+        self.limit = self._sampler_limit or (
+            Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None
+        )
+        if file := self._symbols.stuck_on:
             self.limit = Unavailable(f"no new symbols: {file} cannot be read", "look for a hung mount")
         return Profile(
             source="perf cycles" if self._cycles_hz else "perf cpu-clock",
@@ -111,8 +118,8 @@ class ProfileProbe(Probe):
         self._state.sees_python = False
         self._sampler.close()
 
-    def _tune(self) -> None:
-        """Follows the wanted rate, and CPUs that come and go."""
+    def _update_events(self) -> None:
+        """Adapts the events to the wanted sampling rate, and to CPUs that come and go."""
         config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
         if not cpus:
             raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
@@ -132,6 +139,7 @@ class ProfileProbe(Probe):
         return round((self._cycles_hz or 1e9) / self._hz)
 
     def _open_events(self, cpus: frozenset[int]) -> None:
+        """Samples these CPUs on hardware cycles, or else on the CPU clock."""
         top_khz = self.host.number(f"/sys/devices/system/cpu/cpu{min(cpus)}/cpufreq/cpuinfo_max_freq")
         self._cpus, self._cycles_hz = cpus, 1000 * (top_khz or ASSUMED_KHZ)
         with suppress(OSError):

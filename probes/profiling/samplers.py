@@ -1,4 +1,4 @@
-"""Two ways to turn perf events into counted stacks: in BPF, or from the kernel's ring buffers where BPF is refused."""
+"""Turns perf events into counted stacks: in BPF, or from the kernel's ring buffers where BPF is refused."""
 
 import mmap
 import os
@@ -14,9 +14,12 @@ from stallwatch.probes.bpf.loader import load
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.bpf.stack_maps import PythonFrames, kernel_addresses
 from stallwatch.probes.probe import Context
+from stallwatch.probes.processes.table import EXITED_NAME
 
 
-class Tally(msgspec.Struct, gc=False):
+class StackCount(msgspec.Struct, gc=False):
+    """Counts the samples of one thread with one stack."""
+
     stack: int
     """A key for `addresses`; 0 in user code."""
     user_address: int
@@ -29,6 +32,8 @@ class Tally(msgspec.Struct, gc=False):
 
 
 class Sampler(Protocol):
+    """Collects the samples of perf events. `loader` names the backend for `status`."""
+
     loader: str
     dropped: int
     python: PythonFrames | None
@@ -38,15 +43,17 @@ class Sampler(Protocol):
 
     def detach(self) -> None: ...
 
-    def drain(self) -> list[Tally]: ...
+    def drain(self) -> list[StackCount]: ...
 
     def addresses(self, stack: int) -> Sequence[int]:
-        """Of a stack from the last `drain`, innermost first."""
+        """Returns the kernel addresses of a stack from the last `drain`, innermost first."""
 
     def close(self) -> None: ...
 
 
 class BpfSampler:
+    """Counts stacks inside the kernel with `profile.bpf.c`, which also reads Python frames."""
+
     dropped = 0
 
     def __init__(self, context: Context) -> None:
@@ -62,10 +69,10 @@ class BpfSampler:
     def detach(self) -> None:
         self._program.detach()
 
-    def drain(self) -> list[Tally]:
+    def drain(self) -> list[StackCount]:
         self.dropped = self._program.dropped()
         return [
-            Tally(
+            StackCount(
                 stack=key.kernel_stack,
                 user_address=key.user_address,
                 pid_tgid=key.pid_tgid,
@@ -92,6 +99,8 @@ _USER_CONTEXT = struct.pack("=q", -512)
 
 
 class RingSampler:
+    """Copies each sample out of the events' ring buffers. It sees no Python frames."""
+
     loader = "perf"
     python: PythonFrames | None = None
     dropped = 0
@@ -118,7 +127,7 @@ class RingSampler:
 
     close = detach
 
-    def drain(self) -> list[Tally]:
+    def drain(self) -> list[StackCount]:
         counts: Counter[tuple[int, int, int]] = Counter()
         self._stacks = {}
         for record in (record for _, ring in self._rings for record in self._samples(ring)):
@@ -130,12 +139,13 @@ class RingSampler:
             counts[stack, int.from_bytes(in_user[:8], "little"), pid << 32 | tid] += 1
         paths = {ids: f"/proc/{ids >> 32}/task/{ids & 0xFFFFFFFF}/comm" for _, _, ids in counts if ids}
         names = {ids: self._context.host.text(path) for ids, path in paths.items()}
-        return [Tally(*key, names.get(key[2]) or "an exited process", samples) for key, samples in counts.items()]
+        return [StackCount(*key, names.get(key[2]) or EXITED_NAME, samples) for key, samples in counts.items()]
 
     def addresses(self, stack: int) -> Sequence[int]:
         return memoryview(self._stacks[stack]).cast("Q")
 
     def _samples(self, ring: mmap.mmap) -> Iterator[bytes]:
+        """Yields the new sample records of a ring buffer, and counts the lost ones."""
         head, tail = struct.unpack_from("=QQ", ring, _HEAD)
         start, size = mmap.PAGESIZE + tail % RING_BYTES, head - tail
         data = ring[start : start + size]

@@ -1,4 +1,7 @@
-"""Python stacks from py-spy, for a command that watches named jobs where BPF cannot read them."""
+"""Gives the `Spied` sample: Python stacks from `py-spy record`.
+
+It serves a command that watches named jobs, where BPF cannot read their Python frames.
+"""
 
 import os
 import re
@@ -11,29 +14,30 @@ from contextlib import suppress
 
 from stallwatch.probes.bpf.stack_maps import python_frame
 from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
+from stallwatch.probes.processes.table import EXITED_NAME
 from stallwatch.probes.profiling.profile import ProfilerState
 from stallwatch.probes.sandbox.isolation import Lifeline
 from stallwatch.samples import Jobs, Profile, Spied, Stack
 
 HZ, WAITING_HZ = 50, 20
 # py-spy writes only when it ends, so it is run again and again.
-ROUND_S = 2
-# A damaged interpreter can lead it in a circle.
-ROUND_DEADLINE_S = 30.0
-MAX_SPIES = 8
+RUN_S = 2
+# A damaged interpreter can send py-spy into an endless loop.
+RUN_DEADLINE_S = 30.0
+MAX_RUNS = 8
 MAX_OUTPUT_BYTES = 16 << 20
-# Of a rank's time, for it to be looked at while it waits too.
+# A rank that seems to wait for data loaders for this share of its time is also sampled while it waits.
 WAITING_SHARE = 0.05
 
-# The names in its output are the job's, and may pose as any other part of it.
+# The names in py-spy's output come from the job, and may imitate any other part of that output.
 MAX_NAME = 124
 _PROCESS = re.compile(r'process ([0-9]{1,9}):"')
 _THREAD = re.compile(r'(?:^|";|;)thread \((?:([0-9]{1,9})|\w+)\)[^;]*;')
-_PLACE = re.compile(r"(.*?)(?::([0-9]{1,9}))?\)")
+_FILE_AND_LINE = re.compile(r"(.*?)(?::([0-9]{1,9}))?\)")
 
 
 def parse_raw(text: str, pid: int) -> Counter[tuple[int, int, tuple[str, ...]]]:
-    """Samples by process, thread and frames. The command lines in py-spy's output are not kept."""
+    """Counts the samples in py-spy's raw output by process, thread and frames. Command lines are not kept."""
     counts: Counter[tuple[int, int, tuple[str, ...]]] = Counter()
     for line in text.splitlines():
         stack, _, samples = line.rpartition(" ")
@@ -47,18 +51,20 @@ def parse_raw(text: str, pid: int) -> Counter[tuple[int, int, tuple[str, ...]]]:
 
 def _frame(text: str) -> str | None:
     name, bracket, rest = text.rpartition(" (")
-    place = _PLACE.fullmatch(rest) if bracket else None
-    return python_frame(name[-MAX_NAME:], place[1][-MAX_NAME:], int(place[2] or 0)) if place else None
+    source = _FILE_AND_LINE.fullmatch(rest) if bracket else None
+    return python_frame(name[-MAX_NAME:], source[1][-MAX_NAME:], int(source[2] or 0)) if source else None
 
 
-class _Round:
+class _Run:
+    """Runs py-spy once on one process. With `waiting`, it also samples idle threads."""
+
     def __init__(self, program: str, pid: int, waiting: bool) -> None:
         self.pid, self.waiting, self._output = pid, waiting, os.memfd_create("py-spy")
-        command = [program, "record", f"--pid={pid}", f"--duration={ROUND_S}", f"--output=/proc/self/fd/{self._output}"]
+        command = [program, "record", f"--pid={pid}", f"--duration={RUN_S}", f"--output=/proc/self/fd/{self._output}"]
         command += ["--format=raw", "--nonblocking", "--threads", "--function", "--full-filenames"]
         command += ["--idle", f"--rate={WAITING_HZ}"] if waiting else ["--subprocesses", f"--rate={HZ}"]
         null = subprocess.DEVNULL
-        self._lifeline, self._deadline = Lifeline(), time.monotonic() + ROUND_DEADLINE_S
+        self._lifeline, self._deadline = Lifeline(), time.monotonic() + RUN_DEADLINE_S
         try:
             self.process = self._lifeline.start(
                 command, stdin=null, stdout=null, stderr=self._output, pass_fds=[self._output]
@@ -69,10 +75,11 @@ class _Round:
             raise
 
     @property
-    def over(self) -> bool:
+    def has_ended(self) -> bool:
         return self.process.poll() is not None or time.monotonic() > self._deadline
 
     def finish(self) -> str:
+        """Ends py-spy, and returns its output."""
         self.process.kill()
         self._lifeline.close()
         self.process.wait()
@@ -83,6 +90,8 @@ class _Round:
 
 
 class SpyProbe(Probe):
+    """Keeps py-spy running on each rank, and collects the output of the runs that have ended."""
+
     name = "py-spy"
     yields = Spied
     needs = (Jobs, Profile)
@@ -102,32 +111,33 @@ class SpyProbe(Probe):
                 "py-spy is not installed", "install py-spy, as by pip install '.[py-spy]' in stallwatch's folder"
             )
         self._program = program
-        self._rounds: list[_Round] = []
+        self._runs: list[_Run] = []
 
     def read(self, span_s: float | None) -> Spied:
         stacks: dict[bool, list[Stack]] = {False: [], True: []}
-        for done in [one for one in self._rounds if one.over]:
+        for done in [one for one in self._runs if one.has_ended]:
             text = self._end(done)
             for (pid, tid, frames), count in parse_raw(text, done.pid).items():
-                name = self.host.text(f"/proc/{pid}/comm") or "an exited process"
+                name = self.host.text(f"/proc/{pid}/comm") or EXITED_NAME
                 stacks[done.waiting].append(Stack(pid=pid, tid=tid, name=name, frames=(), python=frames, count=count))
             if re.search("Permission Denied|Operation not permitted", text, re.IGNORECASE):
                 self.limit = Unavailable(
                     "py-spy may not read the job", "set kernel.yama.ptrace_scope to 0, or add CAP_SYS_PTRACE"
                 )
-        running = {(one.pid, one.waiting) for one in self._rounds}
+        running = {(one.pid, one.waiting) for one in self._runs}
         for pid, waiting in self._wanted():
-            if (pid, waiting) not in running and len(self._rounds) < MAX_SPIES:
-                self._rounds.append(_Round(self._program, pid, waiting))
-                self.context.helpers |= {self._rounds[-1].process.pid}
+            if (pid, waiting) not in running and len(self._runs) < MAX_RUNS:
+                self._runs.append(_Run(self._program, pid, waiting))
+                self.context.helpers |= {self._runs[-1].process.pid}
         return Spied(source="py-spy", hz=HZ, stacks=tuple(stacks[False]), anywhere=tuple(stacks[True]))
 
     def close(self) -> None:
-        for one in self._rounds[:]:
+        for one in self._runs[:]:
             with suppress(OSError):
                 self._end(one)
 
     def _wanted(self) -> list[tuple[int, bool]]:
+        """Returns the runs that should be going on, each as a PID and whether to sample idle threads."""
         ranks = [rank for job in self.jobs for rank in job.ranks]
         unsure = [
             rank
@@ -137,7 +147,7 @@ class SpyProbe(Probe):
         ]
         return [(rank.pid, False) for rank in ranks] + [(rank.pid, True) for rank in unsure]
 
-    def _end(self, one: _Round) -> str:
-        self._rounds.remove(one)
+    def _end(self, one: _Run) -> str:
+        self._runs.remove(one)
         self.context.helpers -= {one.process.pid}
         return one.finish()

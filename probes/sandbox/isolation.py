@@ -12,18 +12,19 @@ _CLOSE_RANGE, _UNSHARE = 436, 2
 
 
 class Lifeline:
-    """The kernel kills its child when it is closed, also one that is stopped or busy. It has one child at a time.
+    """Starts a child process that the kernel kills when this object is closed or the daemon dies.
 
+    That holds also for a child that is stopped or busy: closing a pipe sends it SIGKILL. It serves one child at a time.
     PR_SET_PDEATHSIG would follow a thread and not the process, and the child would have to ask for it.
     """
 
     def __init__(self) -> None:
-        other_end, self._end = os.pipe()
-        os.close(other_end)
+        read_end, self._write_end = os.pipe()
+        os.close(read_end)
 
     def start(self, command: Sequence[str], *, pass_fds: Sequence[int] = (), **options: Any) -> subprocess.Popen[bytes]:
-        # By its path, which holds also in a thread with descriptors of its own.
-        theirs = os.open(f"/proc/self/fd/{self._end}", os.O_RDONLY | os.O_NONBLOCK)
+        # The pipe is opened by its path, which works also in a thread that has its own descriptor table.
+        theirs = os.open(f"/proc/self/fd/{self._write_end}", os.O_RDONLY | os.O_NONBLOCK)
         try:
             child = subprocess.Popen(command, pass_fds=[theirs, *pass_fds], start_new_session=True, **options)
             fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
@@ -34,13 +35,13 @@ class Lifeline:
         return child
 
     def close(self) -> None:
-        end, self._end = self._end, -1
+        end, self._write_end = self._write_end, -1
         if end >= 0:
             os.close(end)
 
 
 def leave_descriptors() -> None:
-    """Gives the calling thread a table of its own, with only the standard streams. It must pass no descriptor on.
+    """Gives the calling thread its own descriptor table, with only the standard streams. It must pass none on.
 
     Not even SIGKILL ends a thread whose request a FUSE server has taken. With the common table, it would keep the
     BPF programs loaded, and the socket and the store locked against the next daemon. Linux has this from 5.9.

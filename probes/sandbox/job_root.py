@@ -1,4 +1,4 @@
-"""The files that a job sees. It chose the paths, so links stay inside its root, and only plain files are read."""
+"""Reads files as a job sees them, through `/proc/PID/root`."""
 
 import errno
 import os
@@ -11,17 +11,21 @@ from stallwatch.probes.sandbox.job_paths import User, is_plain, open_to_read, pa
 from stallwatch.text import size
 
 MAX_BYTES = 4 << 20
-# A line costs its reader a hundred times the byte that it costs the job.
+# A line costs the job one byte, and its reader a hundred times that.
 MAX_LINES = 50_000
 MAX_NAMES = 4096
 _LOOP, _MISSING, _NOT_PLAIN = "is a loop of links", "does not exist", "is not a plain file"
 
 
 class Unreadable(Exception):
-    """Its message ends the sentence `The file ...`."""
+    """Tells why a job's file cannot be read. Its message completes the sentence `The file ...`."""
 
 
 class JobRoot:
+    """Gives access to a job's files. The job chose the paths, so links stay inside its root, and only plain files are
+    read.
+    """
+
     def __init__(self, host: Host, pid: int) -> None:
         self._host, self._pid, self.path = host, pid, f"/proc/{pid}/root"
         root, cwd = host.link(self.path) or "/", host.link(f"/proc/{pid}/cwd") or "/"
@@ -33,7 +37,10 @@ class JobRoot:
         return bool(self.names("/"))
 
     def from_outside(self, path: str) -> str:
-        """For a path that a link in /proc gives, which starts at our root if the job has only changed its own."""
+        """Converts the target of a link in `/proc` to the path that the job uses.
+
+        If the job has only changed its root directory, such a target starts at our root.
+        """
         return path.removeprefix(self._outer) if path.startswith(self._outer + "/") or path == self._outer else path
 
     def exists(self, path: str) -> bool:
@@ -57,7 +64,7 @@ class JobRoot:
         return False
 
     def text(self, path: str, *, tail: bool = False) -> str:
-        """As much as is allowed, of its start or its end; empty if it cannot be read."""
+        """Returns the start of a file, or with `tail` its end, within the limits. It is empty if unreadable."""
         try:
             data = self.read(path, -MAX_BYTES if tail else MAX_BYTES)
         except Unreadable:
@@ -67,12 +74,13 @@ class JobRoot:
         return data.decode(errors="replace")
 
     def whole(self, path: str) -> bytes:
+        """Returns all of a file, and raises `Unreadable` if it is too large."""
         if len(data := self.read(path, MAX_BYTES + 1)) > MAX_BYTES:
             raise Unreadable(f"is over {size(MAX_BYTES)}, far more than any topology")
         return data
 
     def read(self, path: str, count: int) -> bytes:
-        """A negative count reads the end."""
+        """Returns the first `count` bytes of a file, or with a negative count the last."""
         if not self._host.live:
             if (found := self._in_tree(path)) is None:
                 raise Unreadable(_LOOP)
@@ -97,6 +105,7 @@ class JobRoot:
         return reach(self.path, self._absolute(path), self._user)
 
     def _in_tree(self, path: str) -> str | None:
+        """Resolves a path in a copied tree, or returns None if it is invalid or a loop of links."""
         whole = self._absolute(path)
         found = None if "\0" in path else follow_links(whole, lambda part: self._host.link(self.path + part))
         return None if found is None else self.path + found

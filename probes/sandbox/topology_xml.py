@@ -11,16 +11,19 @@ MAX_GPUS = 1024
 
 
 class _Doctype(Exception):
-    """NCCL reads none, and its entities could blow up."""
+    """Stops the parser at a DOCTYPE. NCCL reads none, and its entities could expand without bound."""
 
 
 def outline(data: bytes) -> dict[str, Any]:
-    """The problem, if there is one, holds nothing of the content."""
+    """Returns a topology's GPUs, its numbers of NICs and NUMA nodes, and any problem.
+
+    The problem's text quotes nothing of the file.
+    """
     found: dict[str, Any] = {"gpus": [], "nics": 0, "numa_nodes": 0, "problem": None}
-    tags = set()
+    is_system = set()
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        tags.add(tag == "system")
+        is_system.add(tag == "system")
         kind, address = attributes.get("class", ""), attributes.get("busid", "").lower()
         found["numa_nodes"] += tag == "cpu"
         found["nics"] += tag == "pci" and kind.startswith("0x02")
@@ -38,7 +41,7 @@ def outline(data: bytes) -> dict[str, Any]:
         parser.Parse(re.sub(rb"<!--.*?(?:-->|\Z)", lambda m: b"\n" * m[0].count(b"\n"), data, flags=re.DOTALL), True)
     except (expat.ExpatError, _Doctype, ValueError, LookupError):
         found["problem"] = f"is not well-formed XML (line {parser.CurrentLineNumber})"
-    if True not in tags and not found["problem"]:
+    if True not in is_system and not found["problem"]:
         found["problem"] = "has no <system> element"
     return found
 

@@ -1,4 +1,4 @@
-"""For a child process that parses a job's files."""
+"""Drops the privileges of a child process before it parses a job's files."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 NOBODY = 65534
-# With the daemon, it has to fit into the unit's MemoryMax.
+# The child and the daemon together have to fit into the systemd unit's MemoryMax.
 MAX_MEMORY_BYTES = 256 << 20
 _SET_NAME, _NO_NEW_PRIVILEGES, _CAPABILITY_VERSION = 15, 38, 0x20080522
 
@@ -15,6 +15,7 @@ _libc = ctypes.CDLL(None)
 
 
 def give_up_privileges() -> None:
+    """Becomes `nobody` where possible, drops all capabilities for good, and limits the process's memory."""
     _libc.prctl(_SET_NAME, b"stallwatch", 0, 0, 0)
     _libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     if os.geteuid() == 0:

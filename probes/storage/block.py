@@ -1,7 +1,10 @@
-"""Block devices: their throughput from `/proc/diskstats`, and histograms and issuers from BPF."""
+"""Gives the `Disks` sample: each block device's throughput, latency histograms and issuers.
+
+It reads `/proc/diskstats`, and the tracepoints `block_rq_{insert,issue,complete}` through `block.bpf.c`.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from operator import sub
 
 from stallwatch.probes.bpf.program import c_text
@@ -9,14 +12,14 @@ from stallwatch.probes.devices.disk_names import describe, namespace_of, takes_r
 from stallwatch.probes.files.procfs.diskstats import DiskTotals, parse_diskstats
 from stallwatch.probes.host import natural_order
 from stallwatch.probes.probe import Context, Probe, Unavailable
-from stallwatch.probes.storage.disk_issuers import Issuers
-from stallwatch.probes.storage.disk_latency import DiskLatency, Traced
-from stallwatch.probes.storage.duty_cycle import GLIMPSE_SHARE, DutyCycle
+from stallwatch.probes.storage.disk_issuers import IssuerFinder
+from stallwatch.probes.storage.disk_latency import DiskLatency, DiskTrace
+from stallwatch.probes.storage.duty_cycle import WINDOW_SHARE, DutyCycle
 from stallwatch.probes.storage.latency_baseline import LatencyBaseline
 from stallwatch.samples import Disk, DiskClass, Disks, Issuer, Jobs, Transfers
 
 SECTOR_BYTES = 512
-_GLIMPSING = Unavailable(f"a flood of fast requests: histograms and issuers come from {GLIMPSE_SHARE:.0%} of them")
+_SAMPLING_LIMIT = Unavailable(f"a flood of fast requests: histograms and issuers come from {WINDOW_SHARE:.0%} of them")
 _NO_TRANSFERS = Transfers()
 
 
@@ -29,6 +32,8 @@ def _transfers(requests: int, sectors: int, latency_ms: int, histogram: dict[int
 
 
 class BlockProbe(Probe):
+    """Reports what each disk did in a tick. Without BPF, it has no histograms or issuers."""
+
     name = "block"
     yields = Disks
     needs = (Jobs,)
@@ -39,13 +44,13 @@ class BlockProbe(Probe):
         self._devices: tuple[str, ...] = ()
         self._members: dict[str, list[str]] = {}
         self._known: dict[str, tuple[DiskClass, str, LatencyBaseline]] = {}
-        self._issuers, self._floods = Issuers(context), DutyCycle()
+        self._issuers, self._duty_cycle = IssuerFinder(context), DutyCycle()
         self._latency: DiskLatency | None = None
         try:
             self._latency = DiskLatency(context, len(self.host.names("/sys/block")))
             self.loader = self._latency.program.loader
-        except Unavailable as why:
-            self.loader, self.limit = "procfs", Unavailable(f"no histograms or issuers: {why.reason}", why.enable)
+        except Unavailable as error:
+            self.loader, self.limit = "procfs", Unavailable(f"no histograms or issuers: {error.reason}", error.enable)
 
     def read(self, span_s: float | None) -> Disks | None:
         text = self.host.text("/proc/diskstats", hot=True)
@@ -63,17 +68,20 @@ class BlockProbe(Probe):
         for name, members in self._members.items():
             found = [tuple(map(sub, now[one], last[one])) for one in members if last.get(one, now[one]) != now[one]]
             if not found:
-                idle += [name] * any(now[one].reads or now[one].writes for one in members if one in last)
+                if any(now[one].reads or now[one].writes for one in members if one in last):
+                    idle.append(name)
                 continue
             rises = found[0] if len(found) == 1 else tuple(map(sum, zip(*found, strict=True)))
             if min(rises) >= 0:  # else a counter wrapped
-                disks.append(self._disk(name, rises, traced.get(name) or Traced({}, {}, []), span_s))
+                disks.append(
+                    self._disk(name, DiskTotals._make(rises), traced.get(name) or DiskTrace({}, {}, []), span_s)
+                )
         source = "block_rq_complete" if self._latency else "/proc/diskstats"
         writers = self._issuers.writers(disks)
         if self._latency and span_s:
-            self._floods.review(disks, self.jobs, span_s)
-            self._latency.trace(GLIMPSE_SHARE * span_s if self._floods.glimpsing else None)
-            self.limit = _GLIMPSING if self._floods.glimpsing else None
+            self._duty_cycle.update(disks, self.jobs, span_s)
+            self._latency.trace(WINDOW_SHARE * span_s if self._duty_cycle.sampling else None)
+            self.limit = _SAMPLING_LIMIT if self._duty_cycle.sampling else None
         return Disks(source=source, disks=tuple(disks), idle=tuple(idle), traced=bool(self._latency), writers=writers)
 
     def close(self) -> None:
@@ -81,6 +89,7 @@ class BlockProbe(Probe):
             self._latency.close()
 
     def _list_disks(self, totals: Mapping[str, DiskTotals]) -> None:
+        """Groups the devices into disks. The paths to one NVMe namespace count as one disk."""
         members: defaultdict[str, list[str]] = defaultdict(list)
         for name in sorted(filter(takes_requests, totals), key=natural_order):
             members[namespace_of(name)].append(name)
@@ -89,20 +98,20 @@ class BlockProbe(Probe):
         self._known = {name: known for name, known in self._known.items() if name in members}
         self._devices = tuple(totals)
 
-    def _disk(self, name: str, rises: Sequence[int], traced: Traced, span_s: float | None) -> Disk:
+    def _disk(self, name: str, rises: DiskTotals, traced: DiskTrace, span_s: float | None) -> Disk:
         if name not in self._known:
             self._known[name] = (*describe(self.host, name), LatencyBaseline())
-        kind, model, past = self._known[name]
-        traced = traced.scaled(rises[0], rises[3]) if self._floods.glimpsing else traced
-        reads = _transfers(rises[0], rises[1], rises[2], traced.reads)
-        writes = _transfers(rises[3], rises[4], rises[5], traced.writes)
+        kind, model, baseline = self._known[name]
+        traced = traced.scaled(rises.reads, rises.writes) if self._duty_cycle.sampling else traced
+        reads = _transfers(rises.reads, rises.read_sectors, rises.read_ms, traced.reads)
+        writes = _transfers(rises.writes, rises.write_sectors, rises.write_ms, traced.writes)
         return Disk(
             name=name,
             kind=kind,
             model=model,
             reads=reads,
             writes=writes,
-            busy_s=rises[6] / 1000,
+            busy_s=rises.busy_ms / 1000,
             issuers=tuple(
                 Issuer(
                     pid=pid,
@@ -111,9 +120,9 @@ class BlockProbe(Probe):
                     size_bytes=total.size_bytes,
                     latency_s=round(total.latency_ns / 1e9, 6),
                     in_kernel=self._issuers.in_kernel(pid, comm),
-                    alone_s=past.alone_s(total.size_bytes // total.requests),
+                    alone_s=baseline.alone_s(total.size_bytes // total.requests),
                 )
                 for pid, total in traced.issuers
             ),
-            usual_read_s=past.learn(reads, writes, span_s),
+            usual_read_s=baseline.learn(reads, writes, span_s),
         )

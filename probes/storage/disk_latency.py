@@ -11,16 +11,18 @@ from stallwatch.probes.devices.disk_names import namespace_of
 from stallwatch.probes.probe import Context
 
 
-class Traced(NamedTuple):
+class DiskTrace(NamedTuple):
+    """Holds what BPF saw of one disk: its read and write histograms, as counts by bucket, and its issuers."""
+
     reads: dict[int, int]
     writes: dict[int, int]
     issuers: list[tuple[int, maps.IssuerTotal]]
     """Each PID with the sums of its requests."""
 
-    def scaled(self, reads: int, writes: int) -> "Traced":
-        """From a glimpse to the tick, in which the disk counted these requests."""
+    def scaled(self, reads: int, writes: int) -> "DiskTrace":
+        """Scales a sampling window up to the whole tick, in which the disk counted these requests."""
 
-        def to(total: int, histogram: dict[int, int]) -> dict[int, int]:
+        def scale(total: int, histogram: dict[int, int]) -> dict[int, int]:
             seen = sum(histogram.values())
             return {bucket: count for bucket, part in histogram.items() if (count := round(part * total / seen))}
 
@@ -30,7 +32,7 @@ class Traced(NamedTuple):
             if count := round(factor * seen.requests):
                 size_bytes, latency_ns = (part * count // seen.requests for part in (seen.size_bytes, seen.latency_ns))
                 issuers.append((pid, maps.IssuerTotal(count, size_bytes, latency_ns, seen.comm)))
-        return Traced(to(reads, self.reads), to(writes, self.writes), issuers)
+        return DiskTrace(scale(reads, self.reads), scale(writes, self.writes), issuers)
 
 
 @lru_cache(maxsize=1024)
@@ -39,6 +41,8 @@ def _disk_name(raw: bytes) -> str:
 
 
 class DiskLatency:
+    """Loads and attaches `block.bpf.c`, and drains its maps."""
+
     def __init__(self, context: Context, disks: int) -> None:
         sizes = {"buckets": max(1024, 128 * min(disks, 128)), "issuers": max(1024, 64 * min(disks, 128))}
         self.program = load(context, "block", sizes)
@@ -52,7 +56,7 @@ class DiskLatency:
         self.program.attach("on_insert_old", "on_insert")
 
     def trace(self, for_s: float | None) -> None:
-        """From now on, or only for so long."""
+        """Makes sure that tracing is on. With `for_s`, a timer turns it off after that time."""
         if self._stop_timer():
             self.program.detach()
             self._attach()
@@ -72,12 +76,15 @@ class DiskLatency:
         self._stop_timer()
         self.program.close()
 
-    def drain(self) -> dict[str, Traced]:
-        disks: dict[str, Traced] = {}
-        by_address: dict[int, Traced] = {}
+    def drain(self) -> dict[str, DiskTrace]:
+        """Returns what was traced since the last drain, by disk name."""
+        disks: dict[str, DiskTrace] = {}
+        by_address: dict[int, DiskTrace] = {}
         for bucket, counted in self._buckets.items(drain=True):
             if (traced := by_address.get(bucket.disk)) is None:
-                traced = by_address[bucket.disk] = disks.setdefault(_disk_name(counted.disk_name), Traced({}, {}, []))
+                traced = by_address[bucket.disk] = disks.setdefault(
+                    _disk_name(counted.disk_name), DiskTrace({}, {}, [])
+                )
             histogram = traced.writes if bucket.is_write else traced.reads
             histogram[bucket.index] = histogram.get(bucket.index, 0) + counted.requests
         for issuer, total in self._issuers.items(drain=True):

@@ -1,37 +1,47 @@
-"""Tells when a glimpse of each tick's requests is enough. In a flood, even empty BPF programs would slow the I/O."""
+"""Decides when block tracing runs for only a sampling window at the start of each tick.
+
+At a high request rate, even an empty BPF program adds overhead to the I/O.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from stallwatch.samples import Disk, Job
 
-GLIMPSE_SHARE = 0.1
-# Requests in a second: of the whole node, and of each disk and each waiting process that a glimpse must show.
+WINDOW_SHARE = 0.1
+# Sampling needs FLOOD_PER_S requests a second on the whole node, and VISIBLE_PER_S from each busy disk and each waiting
+# process.
 FLOOD_PER_S, VISIBLE_PER_S = 10_000, 1000
-# Of the time. A disk that is used less, or a thread that waits less, can cause no verdict.
+# A disk that is busy, or a thread that waits, for less than this share of the time can cause no verdict.
 BUSY_SHARE, WAITING_SHARE = 0.05, 0.01
-# A slower request would often outlast the glimpse.
+# A slower request would often outlast the sampling window.
 SLOWEST_MEAN_S = 0.002
 # The kernel starts a request's clock a little before we do.
 HEAD_START_S = 0.0001
-WHOLE_TICKS = 60
+FULL_TRACE_TICKS = 60
 
 
 class DutyCycle:
+    """Switches between full tracing and sampling, by what each tick showed."""
+
     def __init__(self) -> None:
-        self.glimpsing = False
-        self._whole_ticks = 0
+        self.sampling = False
+        self._full_ticks_left = 0
 
-    def review(self, disks: Sequence[Disk], jobs: Sequence[Job], span_s: float) -> None:
-        """After a glimpse that missed something, such as a job that reads in bursts, all is traced for a while."""
+    def update(self, disks: Sequence[Disk], jobs: Sequence[Job], span_s: float) -> None:
+        """Sets `sampling` for the next tick.
+
+        If a sampling window missed something, such as a job that reads in bursts, full tracing resumes for a while.
+        """
         flooded = sum(disk.requests for disk in disks) >= FLOOD_PER_S * span_s > 0
-        enough = flooded and all(_shows(disk, span_s) for disk in disks) and _shows_who_waits(disks, jobs, span_s)
-        missed = self.glimpsing and flooded and not enough
-        self._whole_ticks = WHOLE_TICKS if missed else max(0, self._whole_ticks - 1)
-        self.glimpsing = enough and not self._whole_ticks
+        enough = flooded and all(_covers_disk(disk, span_s) for disk in disks) and _covers_waiters(disks, jobs, span_s)
+        missed = self.sampling and flooded and not enough
+        self._full_ticks_left = FULL_TRACE_TICKS if missed else max(0, self._full_ticks_left - 1)
+        self.sampling = enough and not self._full_ticks_left
 
 
-def _shows(disk: Disk, span_s: float) -> bool:
+def _covers_disk(disk: Disk, span_s: float) -> bool:
+    """Returns whether a sampling window represents a disk well enough, or the disk is too idle to matter."""
     if disk.latency_s < BUSY_SHARE * span_s:
         return True
     seen = sum(one.requests for one in disk.issuers)
@@ -41,7 +51,8 @@ def _shows(disk: Disk, span_s: float) -> bool:
     return disk.latency_s / disk.requests <= min(SLOWEST_MEAN_S, 2 * seen_mean_s + HEAD_START_S)
 
 
-def _shows_who_waits(disks: Sequence[Disk], jobs: Sequence[Job], span_s: float) -> bool:
+def _covers_waiters(disks: Sequence[Disk], jobs: Sequence[Job], span_s: float) -> bool:
+    """Returns whether each process that waits for a disk issues enough requests to show in a sampling window."""
     requests = Counter[int]()
     for one in (one for disk in disks for one in disk.issuers):
         requests[one.pid] += one.requests

@@ -1,4 +1,4 @@
-"""What each disk's read latency has been under each kind of load."""
+"""Learns each disk's baseline read latency under each kind of load."""
 
 import math
 
@@ -13,13 +13,16 @@ def _size_class(size_bytes: int) -> int:
 
 
 class LatencyBaseline:
-    """Keeps a geometric mean over requests. A disk that turns slow completes few, so its past is slow to fade."""
+    """Keeps the geometric mean of one disk's read latency, by request size, queue depth and share of writes.
+
+    The mean is over requests. A disk that turns slow completes few, so its baseline is slow to follow.
+    """
 
     def __init__(self) -> None:
         self._loads: dict[tuple[int, int, bool], tuple[int, float]] = {}
 
     def learn(self, reads: Transfers, writes: Transfers, span_s: float | None) -> float | None:
-        """The usual latency of reads like these, before they are counted in; None while too few were seen."""
+        """Adds a tick's reads, and returns their baseline from before. It is None while too few were seen."""
         if not span_s or not reads.requests or reads.latency_s <= 0:
             return None
         depth = (reads.latency_s + writes.latency_s) / span_s
@@ -34,6 +37,6 @@ class LatencyBaseline:
         return math.exp(log_sum / requests) if requests >= MIN_REQUESTS else None
 
     def alone_s(self, size_bytes: int) -> float | None:
-        """The usual latency of a read of this size with no queue."""
+        """Returns the baseline latency of a read of this size with no queue, if enough were seen."""
         requests, log_sum = self._loads.get((_size_class(size_bytes), 0, False), (0, 0.0))
         return math.exp(log_sum / requests) if requests >= MIN_REQUESTS_ALONE else None

@@ -1,4 +1,4 @@
-"""What is known of the code of the jobs' processes. It is kept for a while after they have gone."""
+"""Names the addresses in the processes of jobs, and finds their Python interpreters."""
 
 import re
 import time
@@ -24,95 +24,97 @@ _LIBC = re.compile(r"libc[.-]|ld-musl-")
 _LIBPYTHON = re.compile(r"libpython\d\.\d")
 
 
-# A process, the `start_stack` of the image that it ran at the time or 0 if that is unknown, and an address.
-Place = tuple[int, int, int]
+# Locates code: a PID, the `start_stack` of the image that it ran at the time (0 if unknown), and an address.
+CodeAddress = tuple[int, int, int]
 
 
-class Native(NamedTuple):
+class NativeFrame(NamedTuple):
+    """Names the library and the function at an address, as far as they are known."""
+
     library: str | None = None
     symbol: str | None = None
 
 
-UNNAMED = Native()
+UNNAMED = NativeFrame()
 
 
 @dataclass
-class _Space:
-    """The processes of one image."""
+class _ImageInfo:
+    """Holds what is known of the processes that run one image."""
 
     image: Image
-    born: float
-    seen: float
+    first_seen: float
+    last_seen: float
     mappings: dict[int, tuple[float, list[Mapping]]] = field(default_factory=dict)
     """By PID, with the time of reading."""
     python: Python | None = None
     runtime: int = 0
-    look_at: float = 0.0
+    next_check: float = 0.0
 
 
 class SymbolCache(SharedState):
+    """Caches the mappings, symbols and Python layouts of the jobs' processes, until shortly after they exit."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._host, self._elves = context.host, ElfSymbolizer(context)
-        self._spaces: dict[Image, _Space] = {}
-        self._of_pid: dict[int, _Space] = {}
-        self._by_stack: dict[int, _Space] = {}
+        self._host, self._symbolizer = context.host, ElfSymbolizer(context)
+        self._images: dict[Image, _ImageInfo] = {}
+        self._of_pid: dict[int, _ImageInfo] = {}
+        self._by_stack: dict[int, _ImageInfo] = {}
         self._reads = 0
-        self._named: dict[Place, Native] = {}
+        self._named: dict[CodeAddress, NativeFrame] = {}
         self._named_until = 0.0
         self.dropped = 0
-        """Each tick of a process for whose image there was no room."""
+        """Counts, in each tick, the processes for whose image there was no room."""
         self.settled = True
-        """No file is still being read to tell whether it is a Python."""
+        """Whether no file is still being read to tell if it is a Python."""
         self.layouts: dict[Image, tuple[int, ...]] = {}
-        """For each image of a job, as `struct layout`; empty if it is no Python that we know."""
+        """The values of `struct layout` for each image of a job; empty if it is no Python that we know."""
 
     def follow(self, processes: Iterable[Process]) -> None:
-        """Call it once a tick."""
+        """Tracks the images of these processes, and forgets those that are long gone. Call it once a tick."""
         now, self._reads, due = time.monotonic(), 0, {}
-        spaces = {image: space for image, space in self._spaces.items() if now - space.seen < KEEP_GONE_S}
-        of_pid = {pid: space for pid, space in self._of_pid.items() if space.image in spaces and pid in space.mappings}
+        images = {image: info for image, info in self._images.items() if now - info.last_seen < KEEP_GONE_S}
+        of_pid = {pid: info for pid, info in self._of_pid.items() if info.image in images and pid in info.mappings}
         for process in processes:
-            if (image := process.stat.image) and (image in spaces or len(spaces) < MAX_IMAGES):
-                space = of_pid[process.pid] = spaces.get(image) or spaces.setdefault(image, _Space(image, now, now))
-                space.seen = now
-                if process.alive and not space.python and now >= space.look_at:
+            if (image := process.stat.image) and (image in images or len(images) < MAX_IMAGES):
+                info = of_pid[process.pid] = images.get(image) or images.setdefault(image, _ImageInfo(image, now, now))
+                info.last_seen = now
+                if process.alive and not info.python and now >= info.next_check:
                     due[image] = process.pid
             elif image:
                 self.dropped += 1
-        self._spaces, self._of_pid = spaces, of_pid
-        self._by_stack = {image.start_stack: space for image, space in spaces.items()}
-        for space in spaces.values():
-            if len(space.mappings) > 1:
-                kept = {pid: entry for pid, entry in space.mappings.items() if now - entry[0] < MAX_AGE_S}
-                space.mappings = kept or dict([space.mappings.popitem()])
+        self._images, self._of_pid = images, of_pid
+        self._by_stack = {image.start_stack: info for image, info in images.items()}
+        for info in images.values():
+            if len(info.mappings) > 1:
+                kept = {pid: entry for pid, entry in info.mappings.items() if now - entry[0] < MAX_AGE_S}
+                info.mappings = kept or dict([info.mappings.popitem()])
         self._find_pythons(due, now)
         self.layouts = {
-            image: (space.runtime, *space.python.layout) if space.python and space.python.layout else ()
-            for image, space in spaces.items()
+            image: (info.runtime, *info.python.layout) if info.python and info.python.layout else ()
+            for image, info in images.items()
         }
 
     @property
     def stuck_on(self) -> str | None:
-        return self._elves.stuck_on
+        """The name of a file whose reading hangs, if there is one."""
+        return self._symbolizer.stuck_on
 
-    def remark(self, pid: int) -> tuple[str, ...]:
-        """Stands in for the frames of a Python that cannot be read."""
-        space = self._of_pid.get(pid)
-        return (
-            (f"[{space.python.version}: frames not read]",)
-            if space and space.python and not space.python.layout
-            else ()
-        )
+    def placeholder_frames(self, pid: int) -> tuple[str, ...]:
+        """Returns a frame that stands in for those of a Python that cannot be read, or nothing."""
+        python = info.python if (info := self._of_pid.get(pid)) else None
+        return (f"[{python.version}: frames not read]",) if python and not python.layout else ()
 
-    def name(self, places: Sequence[Place]) -> list[Native]:
+    def name(self, codes: Sequence[CodeAddress]) -> list[NativeFrame]:
+        """Returns the library and function at each address. A symbol that is not read in time is left out."""
         if len(self._named) > MAX_NAMED or time.monotonic() > self._named_until:
             self._named, self._named_until = {}, time.monotonic() + NAMED_FOR_S
-        fresh = self._name(new) if (new := {place for place in places if place not in self._named}) else {}
-        return [self._named.get(place) or fresh.get(place, UNNAMED) for place in places]
+        fresh = self._name(new) if (new := {code for code in codes if code not in self._named}) else {}
+        return [self._named.get(code) or fresh.get(code, UNNAMED) for code in codes]
 
-    def _name(self, places: Iterable[Place]) -> dict[Place, Native]:
-        found = {place: mapping for place in places if (mapping := self._mapping(*place))}
+    def _name(self, codes: Iterable[CodeAddress]) -> dict[CodeAddress, NativeFrame]:
+        found = {code: mapping for code in codes if (mapping := self._mapping(*code))}
         unknown: defaultdict[Mapping, set[int]] = defaultdict(set)
         users = {}
         for (pid, _, address), mapping in found.items():
@@ -120,77 +122,83 @@ class SymbolCache(SharedState):
                 unknown[mapping].add(address - mapping.start + mapping.offset)
                 users[mapping] = pid
         for mapping, offsets in unknown.items():
-            self._elves.ask(users[mapping], mapping, offsets)
-        self._elves.wait()
+            self._symbolizer.ask(users[mapping], mapping, offsets)
+        self._symbolizer.wait()
         natives = {}
-        for place, mapping in found.items():
-            symbol = self._symbol(place[2], mapping)
-            natives[place] = Native(mapping.name or None, symbol or None)
-            if symbol is not None and place[1]:
-                self._named[place] = natives[place]
+        for code, mapping in found.items():
+            symbol = self._symbol(code[2], mapping)
+            natives[code] = NativeFrame(mapping.name or None, symbol or None)
+            if symbol is not None and code[1]:
+                self._named[code] = natives[code]
         return natives
 
     def environ_address(self, pid: int) -> int | None:
-        """Returns where a process keeps its environment. A program that uses `environ` has its own copy of that."""
+        """Returns the address of a process's `environ`. A program that uses it has its own copy, in place of libc's."""
         stat, mappings = read_stat(self._host, pid), read_mappings(self._host, pid)
         program = mapping_at(mappings, stat.image.start_code) if stat and stat.image else None
         files = [one for one in (program, next((one for one in mappings if _LIBC.match(one.name)), None)) if one]
         for mapping in files:
-            if not self._elves.file(mapping).identified:
-                self._elves.ask(pid, mapping)
-        self._elves.wait()
+            if not self._symbolizer.file(mapping).identified:
+                self._symbolizer.ask(pid, mapping)
+        self._symbolizer.wait()
         for mapping in files:
-            file = self._elves.file(mapping)
+            file = self._symbolizer.file(mapping)
             if file.environ or not file.identified:
                 return file.environ and mapping.start - mapping.offset + file.environ
         return None
 
     def close(self) -> None:
-        self._elves.close()
+        self._symbolizer.close()
 
     def _symbol(self, address: int, mapping: Mapping) -> str | None:
-        return self._elves.file(mapping).function_at(address - mapping.start + mapping.offset)
+        return self._symbolizer.file(mapping).function_at(address - mapping.start + mapping.offset)
 
     def _mapping(self, pid: int, start_stack: int, address: int) -> Mapping | None:
-        space = self._of_pid.get(pid)
-        if start_stack and (space is None or space.image.start_stack != start_stack):
-            space = self._by_stack.get(start_stack)
-        if space is None or not address:
+        """Returns the mapping that holds an address, and reads `maps` again if what is known is too old."""
+        info = self._of_pid.get(pid)
+        if start_stack and (info is None or info.image.start_stack != start_stack):
+            info = self._by_stack.get(start_stack)
+        if info is None or not address:
             return None
-        read_at, mappings = space.mappings.get(pid, (-MAX_AGE_S, []))
+        read_at, mappings = info.mappings.get(pid, (-MAX_AGE_S, []))
         found, age_s = mapping_at(mappings, address), time.monotonic() - read_at
-        if age_s >= (MAX_AGE_S if found else REREAD_AFTER_S) and (fresh := self._read(space, pid)):
+        if age_s >= (MAX_AGE_S if found else REREAD_AFTER_S) and (fresh := self._read(info, pid)):
             return mapping_at(fresh, address)
-        if mappings or not space.mappings:
+        if mappings or not info.mappings:
             return found
-        return mapping_at(next(iter(space.mappings.values()))[1], address)  # a fork that has gone
+        return mapping_at(
+            next(iter(info.mappings.values()))[1], address
+        )  # a fork that has exited: use a relative's mappings
 
-    def _read(self, space: _Space, pid: int) -> list[Mapping]:
-        if self._reads >= MAX_READS or self._of_pid.get(pid) is not space:
+    def _read(self, info: _ImageInfo, pid: int) -> list[Mapping]:
+        """Reads a process's mappings, unless this tick's reads are used up or it runs another image by now."""
+        if self._reads >= MAX_READS or self._of_pid.get(pid) is not info:
             return []
         self._reads += 1
         mappings, stat = read_mappings(self._host, pid), read_stat(self._host, pid)
-        if not (mappings and stat and stat.image == space.image):
+        if not (mappings and stat and stat.image == info.image):
             return []
-        space.mappings[pid] = time.monotonic(), mappings
+        info.mappings[pid] = time.monotonic(), mappings
         return mappings
 
     def _find_pythons(self, due: dict[Image, int], now: float) -> None:
-        """A program may load its Python late, so it is looked at again, ever more rarely."""
+        """Looks for an interpreter in each image that is due. A program may load Python late, so this repeats, ever
+        more rarely.
+        """
         asked = []
         for image, pid in due.items():
-            space = self._spaces[image]
-            mappings = self._read(space, pid)
+            info = self._images[image]
+            mappings = self._read(info, pid)
             shared = next((one for one in mappings if _LIBPYTHON.match(one.name)), None)
             if mapping := shared or mapping_at(mappings, image.start_code):
-                asked.append((space, mapping))
-                if not self._elves.file(mapping).identified:
-                    self._elves.ask(pid, mapping)
-            space.look_at = now + min(MAX_AGE_S, now - space.born) if self._reads < MAX_READS else now
-        self._elves.wait()
-        self.settled = self._elves.idle or all(self._elves.file(mapping).identified for _, mapping in asked)
-        for space, mapping in asked:
-            if python := self._elves.file(mapping).python:
-                space.python, space.runtime = python, mapping.start - mapping.offset + python.runtime
-            elif not self.settled and now - space.born < REREAD_AFTER_S:
-                space.look_at = now
+                asked.append((info, mapping))
+                if not self._symbolizer.file(mapping).identified:
+                    self._symbolizer.ask(pid, mapping)
+            info.next_check = now + min(MAX_AGE_S, now - info.first_seen) if self._reads < MAX_READS else now
+        self._symbolizer.wait()
+        self.settled = self._symbolizer.idle or all(self._symbolizer.file(mapping).identified for _, mapping in asked)
+        for info, mapping in asked:
+            if python := self._symbolizer.file(mapping).python:
+                info.python, info.runtime = python, mapping.start - mapping.offset + python.runtime
+            elif not self.settled and now - info.first_seen < REREAD_AFTER_S:
+                info.next_check = now

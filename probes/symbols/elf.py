@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 MAX_TABLE_BYTES = 64 << 20
 MAX_NAME_BYTES = 2048
-MAX_PLACES = 64  # of one name
+MAX_OCCURRENCES = 64  # occurrences of one name in a string table
 _SYMBOL = struct.Struct("<IBxHQQ")
 _CHUNK_BYTES = 4096 * _SYMBOL.size
 _LOAD, _EXECUTABLE = 1, 1
@@ -35,7 +35,10 @@ class _Table(NamedTuple):
 
 
 class Elf:
-    """Raises ValueError, IndexError, OverflowError, OSError or struct.error for a file that is not what it claims."""
+    """Looks up symbols and data in an open ELF file.
+
+    For a malformed file it raises ValueError, IndexError, OverflowError, OSError or struct.error.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -55,22 +58,22 @@ class Elf:
 
     @property
     def code_shift(self) -> int:
-        """An address in the file's code, less its offset."""
+        """The difference between an address in the file's code and its offset in the file."""
         return next((one.address - one.offset for one in self._segments if one.flags & _EXECUTABLE), 0)
 
     def read(self, address: int, size: int) -> bytes:
-        """What a variable holds before the program starts."""
+        """Returns the bytes at an address, as they are before the program starts."""
         for one in self._segments:
             if one.address <= address < one.address + one.size:
                 return os.pread(self.fd, size, one.offset + address - one.address)
         return b""
 
     def defined(self, names: Collection[str]) -> dict[str, int]:
-        """The addresses of those of the symbols that it has."""
+        """Returns the addresses of those of the named symbols that the file defines."""
         found: dict[str, int] = {}
         for table in filter(None, map(self._tables.get, (_DYNSYM, _SYMTAB))):
             text = os.pread(self.fd, min(table.names_size, MAX_TABLE_BYTES), table.names_offset)
-            wanted = {at: name for name in names for at in _places(text, name.encode() + b"\0")}
+            wanted = {at: name for name in names for at in _occurrences(text, name.encode() + b"\0")}
             symbols = self._symbols(table) if wanted else ()
             found |= {wanted[name]: address for name, _, section, address, _ in symbols if section and name in wanted}
             if found:
@@ -78,7 +81,10 @@ class Elf:
         return found
 
     def function_at(self, offset: int) -> tuple[int, int, bytes]:
-        """The offsets where the function or the gap around this one starts and ends, and its name; a gap has none."""
+        """Returns the start offset, the end offset and the name of the function at an offset.
+
+        Between functions it returns the bounds of the gap, with an empty name.
+        """
         segment = next((one for one in self._segments if one.offset <= offset < one.offset + one.size), None)
         table = self._tables.get(_SYMTAB) or self._tables.get(_DYNSYM)
         if segment is None:
@@ -101,6 +107,7 @@ class Elf:
             yield from _SYMBOL.iter_unpack(data[: len(data) - len(data) % _SYMBOL.size])
 
     def _functions(self, table: _Table) -> "tuple[array[int], array[int], array[int]]":
+        """Returns the addresses, sizes and name offsets of a table's functions, sorted by address."""
         packed = sorted(
             address << 64 | (size & 0xFFFFFFFF) << 32 | name
             for name, info, section, address, size in self._symbols(table)
@@ -113,9 +120,9 @@ class Elf:
         )
 
 
-def _places(text: bytes, word: bytes) -> Iterator[int]:
+def _occurrences(text: bytes, word: bytes) -> Iterator[int]:
     at = -1
-    for _ in range(MAX_PLACES):
+    for _ in range(MAX_OCCURRENCES):
         if (at := text.find(word, at + 1)) < 0:
             break
         yield at

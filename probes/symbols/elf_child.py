@@ -1,4 +1,7 @@
-"""The child of `elves.py`: parses the files of jobs with no privileges. It imports little, to stay small."""
+"""Parses the ELF files of jobs with no privileges, as the child process of `symbolizer.py`.
+
+It imports little, to stay small.
+"""
 
 import ctypes
 import json
@@ -15,16 +18,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stallwatch.probes.sandbox import unprivileged
     from stallwatch.probes.symbols import elf, interpreters
-else:  # its neighbours, without the rest of the package
+else:  # import the neighbours by path, without the rest of the package
     sys.path += [os.path.dirname(__file__), os.path.join(os.path.dirname(__file__), "..", "sandbox")]
     import elf
     import interpreters
     import unprivileged
 
 MAX_NAME, MAX_DEMANGLED = 120, 1 << 17
-# An open file keeps its mount busy, so it is let go soon after its last use.
+# An open file keeps its mount busy, so it is closed this soon after its last use.
 KEEP_S = 20.0
-NOT_WHAT_IT_CLAIMS = (ValueError, IndexError, OverflowError, OSError, struct.error)
+MALFORMED_FILE_ERRORS = (ValueError, IndexError, OverflowError, OSError, struct.error)
 
 _libc = ctypes.CDLL(None)
 
@@ -39,13 +42,13 @@ def _demangler() -> Any:
 
 
 def readable(name: bytes) -> str:
-    """A C++ name loses its parameters and template arguments."""
+    """Demangles and shortens a symbol. A C++ name loses its parameters and template arguments."""
     pointer = _demangler()(name, None, None, None) if name.startswith(b"_Z") and _demangler() else None
     if not pointer:
         return name.decode(errors="replace")[:MAX_NAME]
     text = ctypes.string_at(pointer).decode(errors="replace").replace("(anonymous namespace)::", "")
     _libc.free(ctypes.c_void_p(pointer))
-    if len(text) > MAX_DEMANGLED:  # each few bytes of a name can double it
+    if len(text) > MAX_DEMANGLED:  # every few bytes of a mangled name can double its length
         return name.decode(errors="replace")[:MAX_NAME]
     text, found = re.sub(r"(?<=operator)[<>]+", lambda sign: sign[0].translate({60: 1, 62: 2}), text), 1
     while found:
@@ -55,6 +58,7 @@ def readable(name: bytes) -> str:
 
 
 def answer(file: elf.Elf, offsets: list[int] | None) -> dict[str, Any]:
+    """Returns the functions at these offsets. With None, it returns the file's Python and its `environ`."""
     if offsets is None:
         environ = file.defined(("environ",)).get("environ")
         return {"python": interpreters.identify(file), "environ": environ and environ - file.code_shift}
@@ -62,7 +66,10 @@ def answer(file: elf.Elf, offsets: list[int] | None) -> dict[str, Any]:
 
 
 def serve(channel: socket.socket) -> None:
-    """Running out of memory ends it, and the next starts with none of the tables that it held."""
+    """Answers requests until the channel closes.
+
+    Running out of memory ends the process, and the next one starts with none of the tables that it held.
+    """
     files: dict[str, tuple[float, elf.Elf]] = {}
     channel.settimeout(KEEP_S)
     while True:
@@ -80,7 +87,7 @@ def serve(channel: socket.socket) -> None:
             files[key] = time.monotonic(), file
             fds = [fd for fd in fds if fd != file.fd]
             reply = answer(file, offsets)
-        except NOT_WHAT_IT_CLAIMS:
+        except MALFORMED_FILE_ERRORS:
             reply = {}
         for fd in fds:
             os.close(fd)

@@ -1,4 +1,4 @@
-"""Where each CPython keeps its frames. It runs only in `elf_child.py`."""
+"""Works out where a build of CPython keeps its frames, so that BPF can walk them. `elf_child.py` runs it."""
 
 import struct
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Layout(NamedTuple):
-    """Offsets, as in `struct layout` of `python.h`."""
+    """Holds the offsets in `struct layout` of `python.h`, which follow its `runtime`."""
 
     main_interpreter: int
     first_thread: int
@@ -29,6 +29,8 @@ class Layout(NamedTuple):
 
 
 class Symbols(Protocol):
+    """Is the part of `elf.Elf` that this module needs."""
+
     @property
     def code_shift(self) -> int: ...
 
@@ -37,16 +39,19 @@ class Symbols(Protocol):
     def read(self, address: int, size: int) -> bytes: ...
 
 
-# By `offsetof` in each version's headers.
-FIXED = {
+# These layouts come from `offsetof` in the headers of each minor version.
+FIXED_LAYOUTS = {
     10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684),
     11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716),
     12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180),
 }
 
 
-class Published(NamedTuple):
-    """From 3.13 the runtime starts with a table of offsets, which change within a series. These are places in it."""
+class DebugOffsets(NamedTuple):
+    """Holds entries of `_Py_DebugOffsets`, or their positions in it.
+
+    From 3.13 the runtime starts with that table of offsets, whose values change within a minor version.
+    """
 
     interpreters: int
     first_thread: int
@@ -65,40 +70,34 @@ class Published(NamedTuple):
     collecting: int
 
 
-PUBLISHED = {
-    13: Published(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576),
-    14: Published(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656),
+DEBUG_OFFSET_POSITIONS = {
+    13: DebugOffsets(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576),
+    14: DebugOffsets(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656),
 }
 TABLE_BYTES = 1024
 MAX_OFFSET = 1 << 20
 
 
-def _published(table: bytes, minor: int, micro: int) -> Layout | None:
+def _from_debug_offsets(table: bytes, minor: int, micro: int) -> Layout | None:
+    """Builds a layout from `_Py_DebugOffsets`, or returns None if the table is not one that we can use."""
     if not table.startswith(b"xdebugpy") or any(table[16:24]):  # the latter marks a free-threaded build
         return None
-    at = Published(*(struct.unpack_from("<Q", table, place)[0] for place in PUBLISHED[minor]))
+    at = DebugOffsets(*(struct.unpack_from("<Q", table, position)[0] for position in DEBUG_OFFSET_POSITIONS[minor]))
     collecting = at.gc + at.collecting
     # The collector of 3.14.0 to 3.14.4 works in increments, and has no passes over all generations.
     counts = collecting - 132 if minor == 13 else collecting - 124 if micro >= 5 else 0
-    layout = Layout(
-        *(
-            at.interpreters + 8,
-            at.first_thread,
-            at.next_thread,
-            at.thread_id,
-            at.frame,
-            0,
-            at.caller,
-            at.code,
-            at.owner,
-        ),
-        *(at.name, at.file, at.line, at.ascii_bytes, at.ascii_bytes + 16, collecting, at.gil_holder, 0, counts),
-    )
+    threads = at.interpreters + 8, at.first_thread, at.next_thread, at.thread_id
+    frames = at.frame, 0, at.caller, at.code, at.owner
+    names = at.name, at.file, at.line, at.ascii_bytes, at.ascii_bytes + 16
+    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts)
     return layout if all(0 <= offset < MAX_OFFSET for offset in layout) else None
 
 
 def identify(file: Symbols) -> dict[str, Any] | None:
-    """The fields of `elves.Python`. These symbols are exported, so stripping leaves them."""
+    """Returns the fields of `symbolizer.Python`, or None if the file is no Python.
+
+    It uses only exported symbols, which stripping leaves in place.
+    """
     found = file.defined(("Py_IsInitialized", "_PyRuntime", "Py_Version", "Py_NewRef", "_Py_ForgetReference"))
     if "Py_IsInitialized" not in found:
         return None
@@ -110,9 +109,13 @@ def identify(file: Symbols) -> dict[str, Any] | None:
         return {"version": "Python older than 3.10"}
     layout, version = None, f"Python {major}.{minor}"
     # A build that traces references has a longer head on every object.
-    if major == 3 and "_PyRuntime" in found and ("_Py_ForgetReference" not in found or minor in PUBLISHED):
+    if major == 3 and "_PyRuntime" in found and ("_Py_ForgetReference" not in found or minor in DEBUG_OFFSET_POSITIONS):
         table = file.read(found["_PyRuntime"], TABLE_BYTES)
-        layout = _published(table, minor, micro) if minor in PUBLISHED else FIXED.get(minor)
+        layout = (
+            _from_debug_offsets(table, minor, micro) if minor in DEBUG_OFFSET_POSITIONS else FIXED_LAYOUTS.get(minor)
+        )
     if layout is None:
-        return {"version": f"this build of {version}" if minor in (*FIXED, *PUBLISHED) else version}
+        return {
+            "version": f"this build of {version}" if minor in (*FIXED_LAYOUTS, *DEBUG_OFFSET_POSITIONS) else version
+        }
     return {"version": version, "runtime": found["_PyRuntime"] - file.code_shift, "layout": layout}

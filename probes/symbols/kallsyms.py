@@ -1,4 +1,4 @@
-"""Names of kernel code addresses, packed into arrays: as Python objects they would take over 20 MiB."""
+"""Names the addresses of kernel code, from `/proc/kallsyms`."""
 
 import re
 import sys
@@ -16,7 +16,7 @@ UNKNOWN = "[unknown]"
 # Some kernels start a stack with perf's marker of its context.
 FIRST_MARKER = 2**64 - 4095
 MAX_FUNCTION_BYTES = 1 << 17
-# The bare entry and the timer are what wakes the idle task.
+# These frames mean real interrupt work. A bare interrupt entry or a timer only wakes the idle task.
 _INTERRUPT_WORK = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__softirqentry_text_start")
 # Function padding is listed as __pfx_NAME, and never runs. An address of 0 is hidden from this user.
 _FUNCTION = re.compile(rb"\n(?!0+ )([0-9a-f]+) [tTwW] (?!__pfx_|\$)([^\n]+)")
@@ -24,11 +24,13 @@ LINES_AT_ONCE = 2000
 
 
 def is_idle(frames: tuple[str, ...]) -> bool:
-    """For a stack of the idle task, which is busy only while it serves an interrupt."""
+    """Returns whether a stack of the idle task is really idle. It is busy only while it serves an interrupt."""
     return not any(frame.startswith(_INTERRUPT_WORK) for frame in frames)
 
 
 class KernelSymbols:
+    """Holds the kernel's functions, packed into arrays: as Python objects they would take over 20 MiB."""
+
     def __init__(self, kallsyms: Iterable[bytes]) -> None:
         self._addresses = array("Q")
         self._offsets = array("I")
@@ -39,7 +41,7 @@ class KernelSymbols:
             addresses, names = [int(address, 16) for address, _ in rows], [name + b"\n" for _, name in rows]
             offsets = list(accumulate(map(len, names), initial=len(self._names)))[:-1]
             self._names += b"".join(names)
-            # The kernel's own come sorted; each module's are put in their place.
+            # The kernel's own symbols come sorted, and those of modules have to be inserted.
             if addresses == sorted(addresses) and self._addresses[-1:].tolist() <= addresses[:1]:
                 self._addresses.extend(addresses)
                 self._offsets.extend(offsets)
@@ -56,13 +58,13 @@ class KernelSymbols:
         return any(f"\n{symbol}{end}".encode() in self._names for end in "\n ")
 
     def frames(self, addresses: Sequence[int]) -> tuple[str, ...]:
-        """Takes the innermost first, and gives the outermost first."""
+        """Names a stack whose addresses come innermost first, and returns the frames outermost first."""
         code = (address for address in addresses if address < FIRST_MARKER)
         # A caller's address is where the call returns to, which may already be the next function.
         return tuple(self.name(address - bool(depth)) for depth, address in enumerate(code))[::-1]
 
     def name(self, address: int) -> str:
-        """`symbol`, or `symbol [module]`. Never the address, which must not leave the daemon."""
+        """Returns `symbol` or `symbol [module]`, but never the address, which must not leave the daemon."""
         index = bisect_right(self._addresses, address) - 1
         if index < 0 or address - self._addresses[index] > MAX_FUNCTION_BYTES:
             return UNKNOWN
@@ -71,13 +73,14 @@ class KernelSymbols:
 
 
 def shared_symbols(host: Host) -> KernelSymbols:
-    """One copy serves all probes, and is read again when modules have come or gone."""
+    """Returns the one copy that serves all probes. It is read again when modules have come or gone."""
     rows = map(str.split, (host.text("/proc/modules") or "").splitlines())
     return _read_symbols(tuple((*row[:1], *row[5:6]) for row in rows))
 
 
 @lru_cache(maxsize=1)
 def _read_symbols(modules: object) -> KernelSymbols:
+    """Reads `/proc/kallsyms`. `modules` serves only as the cache's key."""
     try:
         with open("/proc/kallsyms", "rb") as kallsyms:
             symbols = KernelSymbols(kallsyms)

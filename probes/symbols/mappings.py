@@ -1,4 +1,4 @@
-"""The files that a process has mapped as code."""
+"""Reads from `/proc/PID/maps` which files a process has mapped as code, and opens them safely."""
 
 import os
 import re
@@ -13,6 +13,8 @@ _CODE = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ..x. ([0-9a-f]+) (\S+) (\d+) *(.*)
 
 
 class Mapping(NamedTuple):
+    """Describes one executable range of a process's memory."""
+
     start: int
     end: int
     offset: int
@@ -26,7 +28,7 @@ class Mapping(NamedTuple):
 
     @property
     def file(self) -> str:
-        """The same for each process that maps it. The size of its code guards against a reused inode."""
+        """A key that is the same in each process that maps the file. The code's size guards against a reused inode."""
         return f"{self.device} {self.inode} {self.offset} {self.end - self.start} {self.name}"
 
 
@@ -41,10 +43,11 @@ def mapping_at(mappings: list[Mapping], address: int) -> Mapping | None:
 
 
 def open_mapped(host: Host, pid: int, mapping: Mapping) -> int | None:
-    """The job controls the path, so nothing is opened until it is known to be the very file that is mapped.
+    """Opens the file of a mapping for reading, or returns None.
 
-    Overlayfs and btrfs give a file another device than its mapping, and the job can make up an inode's number.
-    So a file that is known only by that has to be one that the job's user may read.
+    The job controls the path, so nothing is opened until it is known to be the very file that is mapped. Overlayfs and
+    btrfs give a file another device than its mapping, and the job can make up an inode's number. So a file that matches
+    only by inode has to be one that the job's user may read.
     """
     direct, root = f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}", f"/proc/{pid}/root"
     for top, path in (("", direct), (root, mapping.path), ("/", mapping.path)):

@@ -1,4 +1,4 @@
-"""Asks `elf_child.py` about mapped files. A thread does the asking, since a file on a dead mount never opens."""
+"""Asks the child process `elf_child.py` for the symbols of mapped files."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ from stallwatch.probes.probe import Context
 from stallwatch.probes.sandbox.isolation import Lifeline, leave_descriptors
 from stallwatch.probes.symbols.mappings import Mapping, open_mapped
 
-PATIENCE_S = 0.2
+ANSWER_TIMEOUT_S = 0.2
 CHILD_DEADLINE_S = 30.0
 STUCK_AFTER_S = CHILD_DEADLINE_S + 1
 MAX_STUCK = 8
@@ -30,9 +30,11 @@ MAX_FAILURES = 3
 
 
 class Python(msgspec.Struct, frozen=True):
+    """Describes the CPython interpreter in an ELF file."""
+
     version: str
     runtime: int = 0
-    """Its offset from where the file's code would start at offset 0."""
+    """The address of `_PyRuntime`, relative to where offset 0 of the file's code would be mapped."""
     layout: tuple[int, ...] = ()
     """Empty if its frames cannot be read."""
 
@@ -45,6 +47,8 @@ class _Reply(msgspec.Struct):
 
 @dataclass
 class File:
+    """Holds what has been learnt of one ELF file so far."""
+
     functions: list[tuple[int, int, str]] = field(default_factory=list)
     python: Python | None = None
     environ: int | None = None
@@ -53,16 +57,21 @@ class File:
     failures: int = 0
 
     def function_at(self, offset: int) -> str | None:
-        """Empty where it has no symbol; None if that is not known yet."""
+        """Returns the function at an offset: empty if it has no symbol, and None if that is not known yet."""
         index = bisect_right(self.functions, offset, key=lambda function: function[0]) - 1
         return self.functions[index][2] if index >= 0 and offset < self.functions[index][1] else None
 
 
 class ElfSymbolizer:
+    """Queues questions about ELF files, and keeps the answers.
+
+    A worker thread does the asking, since opening a file on a dead mount never returns.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._files: dict[str, File] = {}
-        self._asker = _Worker(context)
+        self._worker = _Worker(context)
         self._stuck: list[_Worker] = []
         self._asked = False
         self._caught_up = threading.Event()
@@ -83,39 +92,39 @@ class ElfSymbolizer:
         return self._files.get(key) or self._files.setdefault(key, File())
 
     def ask(self, pid: int, mapping: Mapping, offsets: Collection[int] | None = None) -> None:
-        """For the functions at these offsets; with none, whether it is a Python."""
+        """Asks for the functions at these offsets. With None, it asks for the file's Python and its `environ`."""
         self._replace_if_stuck()
-        file, todo = self.file(mapping), self._asker.todo
+        file, todo = self.file(mapping), self._worker.todo
         on_dead_mount = any(one.device == mapping.device for one in self._unreadable())
         if mapping.inode and not on_dead_mount and file.failures < MAX_FAILURES and todo.qsize() < MAX_PENDING:
             self._asked = True
             todo.put((pid, mapping, file, None if offsets is None else sorted(offsets)[:MAX_OFFSETS]))
 
     def wait(self) -> None:
-        """A moment for the answers, unless earlier ones are still out."""
+        """Waits briefly for the answers, unless earlier ones are still outstanding."""
         if self._asked and self._caught_up.is_set():
             self._asked, self._caught_up = False, threading.Event()
-            self._asker.todo.put(self._caught_up)
-            self._caught_up.wait(PATIENCE_S)
+            self._worker.todo.put(self._caught_up)
+            self._caught_up.wait(ANSWER_TIMEOUT_S)
 
     def close(self) -> None:
-        self._asker.close()
+        self._worker.close()
 
     def _unreadable(self) -> list[Mapping]:
-        return [mapping for asker in (self._asker, *self._stuck) if (mapping := asker.stuck_on)]
+        return [mapping for worker in (self._worker, *self._stuck) if (mapping := worker.stuck_on)]
 
     def _replace_if_stuck(self) -> None:
-        """So a dead mount costs only the symbols of its own files."""
-        self._stuck = [asker for asker in self._stuck if asker.stuck_on]
-        if self._asker.stuck_on and len(self._stuck) < MAX_STUCK:
-            self._asker.close()
-            self._stuck.append(self._asker)
-            self._asker = _Worker(self._context)
+        """Starts a new worker in place of a stuck one, so that a dead mount costs only its own files' symbols."""
+        self._stuck = [worker for worker in self._stuck if worker.stuck_on]
+        if self._worker.stuck_on and len(self._stuck) < MAX_STUCK:
+            self._worker.close()
+            self._stuck.append(self._worker)
+            self._worker = _Worker(self._context)
             self._caught_up.set()
 
 
 class _Worker:
-    """A thread, and its child."""
+    """Runs a thread that opens files, and the child process that parses them."""
 
     def __init__(self, context: Context) -> None:
         self.todo: SimpleQueue[tuple[int, Mapping, File, list[int] | None] | threading.Event | None] = SimpleQueue()
@@ -142,12 +151,13 @@ class _Worker:
                     task.set()
                 else:
                     self._reading = task[1], time.monotonic()
-                    self._learn(*task)
+                    self._query(*task)
                     self._reading = None
         finally:
             self._end_child()
 
-    def _learn(self, pid: int, mapping: Mapping, file: File, offsets: list[int] | None) -> None:
+    def _query(self, pid: int, mapping: Mapping, file: File, offsets: list[int] | None) -> None:
+        """Sends one question to the child, and stores the answer in `file`."""
         fd = open_mapped(self._context.host, pid, mapping)
         try:
             channel = self._channel()

@@ -1,4 +1,4 @@
-"""Which CPUs a thread may use, and who likely decided that."""
+"""Reads which CPUs a thread may use, and guesses who restricted it to them."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from stallwatch.util.cpulist import parse_cpulist
 
 
 def allowed_cpus(host: Host, pid: int, tid: int) -> frozenset[int]:
-    """Empty if unknown."""
+    """Returns a thread's affinity mask, which is empty if it is unknown."""
     if host.live:
         try:
             return frozenset(os.sched_getaffinity(tid))
@@ -24,6 +24,7 @@ def allowed_cpus(host: Host, pid: int, tid: int) -> frozenset[int]:
 def mask_source(
     host: Host, hierarchies: Hierarchies, process: Process, mask: frozenset[int], job: Mapping[int, Process]
 ) -> MaskSource:
+    """Tells whether a mask comes from the cpuset, from whoever launched the job, or from the job itself."""
     cgroup = hierarchies.of_process(host, process.pid, "cpuset")
     for level in cgroup.lineage() if cgroup else ():
         folder = level.folder
@@ -31,5 +32,5 @@ def mask_source(
             if parse_cpulist(cpus) == mask:
                 return "cpuset"
             break
-    first = [process, *(ancestor for ancestor in process.ancestors() if ancestor.pid in job)][-1]
-    return "launcher" if allowed_cpus(host, first.pid, first.pid) == mask else "job"
+    topmost = [process, *(ancestor for ancestor in process.ancestors() if ancestor.pid in job)][-1]
+    return "launcher" if allowed_cpus(host, topmost.pid, topmost.pid) == mask else "job"

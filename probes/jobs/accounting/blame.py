@@ -1,4 +1,4 @@
-"""Shares a job's waits for a CPU between its own threads and other processes."""
+"""Attributes a job's waits for a CPU to its own threads and to other processes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
@@ -12,6 +12,8 @@ HIDDEN = -1
 
 @dataclass
 class Blame:
+    """Splits one thread's wait for a CPU into seconds behind its own job, and seconds behind each other PID."""
+
     own_s: float = 0.0
     others_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     own_weights: dict[int, float] = field(default_factory=dict)
@@ -19,17 +21,20 @@ class Blame:
 
 
 def _running_by_cpu(activity: Activity) -> dict[int | None, Counter[int]]:
-    """Microseconds that each process ran on each CPU, going by where its threads last were."""
+    """Returns the microseconds that each process ran on each CPU, going by where its threads last ran."""
     running: defaultdict[int | None, Counter[int]] = defaultdict(Counter)
     for thread in activity.threads.values():
         running[thread.cpu][thread.pid] += round(thread.running_s * 1e6)
     return dict(running)
 
 
-def _estimate(thread: ThreadTime, *places: Counter[int]) -> Counter[int]:
-    """Without the kernel's word: whoever else ran there, by how long. The first place that explains the wait counts."""
+def _estimate(thread: ThreadTime, *candidates: Counter[int]) -> Counter[int]:
+    """Estimates who held a thread's CPU when BPF does not tell: the others that ran there, weighted by run time.
+
+    It uses the first of the `candidates` whose run time explains at least half of the wait.
+    """
     wait_us, weights = round(thread.cpu_wait_s * 1e6), Counter[int]()
-    for running in places:
+    for running in candidates:
         weights = running - Counter({thread.pid: round(thread.running_s * 1e6)})
         if weights.total() >= wait_us / 2:
             return weights
@@ -40,7 +45,7 @@ def _estimate(thread: ThreadTime, *places: Counter[int]) -> Counter[int]:
 def share_waits(
     activity: Activity, masks: Mapping[int, frozenset[int]], job: Container[int], ignored: Container[int], span_s: float
 ) -> dict[int, Blame]:
-    """For each waiting thread in `masks`. Time behind an `ignored` process is nobody's fault."""
+    """Returns the blame for each waiting thread in `masks`. Time behind an `ignored` process is nobody's fault."""
     blames: dict[int, Blame] = {}
     groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
     for tid, mask in masks.items():
@@ -65,14 +70,15 @@ def share_waits(
         if len(mask) > 1:
             others = {pid: us / 1e6 for pid, us in running.items() if pid not in job and pid not in ignored}
             idle_s = max(0.0, len(mask) * span_s - running.total() / 1e6)
-            _blame_squeezers([blames[tid] for tid in tids], others, idle_s)
+            _blame_occupiers([blames[tid] for tid in tids], others, idle_s)
     return blames
 
 
-def _blame_squeezers(blames: list[Blame], others_running_s: Mapping[int, float], idle_s: float) -> None:
-    """A process that has one of the job's CPUs to itself makes the job queue on the rest, never behind that process.
+def _blame_occupiers(blames: list[Blame], others_running_s: Mapping[int, float], idle_s: float) -> None:
+    """Moves blame from the job itself to the processes that occupy some of its CPUs.
 
-    While other CPUs of the mask idle, it squeezes nobody.
+    A process that has one of the job's CPUs to itself makes the job queue on the rest, never behind that process. It is
+    not blamed as far as other CPUs of the mask were idle.
     """
     taken_s, own_s = sum(others_running_s.values()), sum(blame.own_s for blame in blames)
     unexplained_s = min(own_s, taken_s - idle_s - sum(sum(blame.others_s.values()) for blame in blames))

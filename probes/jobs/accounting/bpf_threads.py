@@ -1,4 +1,7 @@
-"""Reads the maps of `ledger.bpf.c`. A new thread in them is also how we learn of a new process."""
+"""Measures each thread's time by state, from the scheduler tracepoints that `ledger.bpf.c` follows.
+
+A new thread in its map is also how we learn of a new process.
+"""
 
 import time
 from collections.abc import Container, Mapping, Sequence
@@ -16,21 +19,25 @@ from stallwatch.samples import Stack
 from stallwatch.util.cpulist import parse_cpulist
 
 DEAD = 6
-# A reading goes through all of a map, however empty. Entries for each CPU, the fewest, and the most.
+# A read goes through all of a map, however empty, so maps are sized by the node. For each map, these are the entries
+# per CPU, the minimum and the maximum.
 SIZES = {"threads": (256, 8192, 32768), "held": (64, 2048, 16384), "waits": (128, 2048, 8192), "links": (16, 256, 1024)}
 MAX_CPUS = 1023
-# An event can be booked a little after the time that it carries.
+# An event can reach the map this long after its timestamp.
 LATE_NS = 20_000_000
-# A thread that has slept for longer is one of an idle pool, unless it is a main thread or has fed another.
-# Where more than MAX_RESTING have slept for RESTING_NS, that is long enough. It leaves the map until it wakes.
-IDLE_AFTER_NS, RESTING_NS, MAX_RESTING = 60 * 10**9, 3 * 10**9, 256
-# After a missed switch, timers look for more of them for this long.
-WARY_NS = 600 * 10**9
+# A thread that has slept for IDLE_AFTER_NS belongs to an idle pool, and is evicted from the map until it wakes. Main
+# threads, and threads that have woken another, stay. If more than MAX_DORMANT threads have slept for DORMANT_NS, that
+# shorter time is enough.
+IDLE_AFTER_NS, DORMANT_NS, MAX_DORMANT = 60 * 10**9, 3 * 10**9, 256
+# After a missed context switch, a program on the timer tracepoint looks for more of them for this long.
+TIMER_CHECK_NS = 600 * 10**9
 _NO_TIME = (0, 0, 0, 0, 0)
 _UNSEEN = (0, _NO_TIME)
 
 
 class BpfThreads:
+    """Implements `ThreadSource` with BPF, which sees every thread on the node."""
+
     source = "sched_switch"
     dropped = 0
     limit: Unavailable | None = None
@@ -51,22 +58,22 @@ class BpfThreads:
             self._waits = BpfWaits(context, self._program, table)
             self._program.attach("on_waking")
             self._program.attach("on_tcp_read")
-        except Unavailable as why:
-            self._waits, self.limit = None, Unavailable(f"waits are not followed: {why.reason}", why.enable)
+        except Unavailable as error:
+            self._waits, self.limit = None, Unavailable(f"waits are not followed: {error.reason}", error.enable)
         self._sleepers: list[Sleeper] = []
         self._program.iterate("seed")
         table.scan(self._host)
         self._totals: dict[int, tuple[int, tuple[int, ...]]] = {}
-        """When each thread was first seen, and its time in each state."""
+        """For each thread: when BPF first saw it, and its total time in each state."""
         self._read_ns = self._events_dropped = 0
-        self._wary_until_ns = time.monotonic_ns() + IDLE_AFTER_NS
+        self._timer_check_until_ns = time.monotonic_ns() + IDLE_AFTER_NS
 
     def read(self) -> Activity:
         previous_ns, now_ns = self._read_ns, time.monotonic_ns()
-        self._read_ns, late_ns, resting_ns = now_ns, previous_ns - LATE_NS, now_ns - RESTING_NS
+        self._read_ns, late_ns, dormant_ns = now_ns, previous_ns - LATE_NS, now_ns - DORMANT_NS
         if self._waits:
             self._waits.begin(now_ns)
-        activity, self._sleepers, resting = Activity(), [], []
+        activity, self._sleepers, dormant = Activity(), [], []
         changed: dict[int, Stat] = {}
         for tid, entry in self._threads.items():
             since_ns, state, pid = entry.since_ns, entry.state, entry.tgid
@@ -75,22 +82,22 @@ class BpfThreads:
                     wait_ns = now_ns - (since_ns if since_ns > previous_ns else previous_ns)  # faster than max()
                     self._sleepers.append((tid, pid, state, entry.spot, wait_ns))
                 if state == ASLEEP and since_ns < late_ns:
-                    if since_ns < resting_ns and tid != pid:
-                        resting.append((tid, since_ns))
+                    if since_ns < dormant_ns and tid != pid:
+                        dormant.append((tid, since_ns))
                     continue
-            is_new = self._count(tid, entry, activity)
+            is_new = self._add_times(tid, entry, activity)
             if state == DEAD:
                 self._forget(tid)
             has_changed = (is_new and tid == pid) or state == DEAD or entry.exec_ns > late_ns
             if (has_changed or pid not in self._table.by_pid) and (tid == pid or pid not in changed):
                 changed[pid] = Stat(c_text(entry.comm), entry.parent_tgid, exited=True)
-        self._learn(changed)
-        self._let_rest(resting)
+        self._update_table(changed)
+        self._evict_idle(dormant)
         for pair, wait_ns in self._held.items(drain=True):
             activity.held.setdefault(pair.waiter_tid, {})[pair.holder_tgid] = wait_ns / 1e9
         if missed_ns := self._missed_at.get(0):
-            self._wary_until_ns = missed_ns + WARY_NS
-        self._program.keep_attached("on_timer", now_ns < self._wary_until_ns)
+            self._timer_check_until_ns = missed_ns + TIMER_CHECK_NS
+        self._program.set_attached("on_timer", now_ns < self._timer_check_until_ns)
         dropped = self._program.dropped()
         if dropped != self._events_dropped:
             self._events_dropped = dropped
@@ -98,8 +105,8 @@ class BpfThreads:
         self.dropped = dropped + (self._waits.dropped if self._waits else 0)
         return activity
 
-    def _count(self, tid: int, entry: maps.Thread, activity: Activity) -> bool:
-        """Notes what a thread did since the last reading. Returns whether it is new."""
+    def _add_times(self, tid: int, entry: maps.Thread, activity: Activity) -> bool:
+        """Adds what a thread did since the last read to `activity`, and returns whether the thread is new."""
         totals = [entry.running_ns, entry.queued_ns, entry.throttled_ns, entry.on_disk_ns, entry.on_memory_ns]
         if entry.state < ASLEEP and entry.since_ns < self._read_ns:
             totals[entry.state] += self._read_ns - entry.since_ns
@@ -116,12 +123,13 @@ class BpfThreads:
             )
         return is_new
 
-    def _let_rest(self, resting: list[tuple[int, int]]) -> None:
-        before_ns = self._read_ns - (RESTING_NS if len(resting) > MAX_RESTING else IDLE_AFTER_NS)
-        idle = [(tid, since_ns) for tid, since_ns in resting if since_ns < before_ns]
-        feeders = self._waits.wakers() if idle and self._waits else ()
+    def _evict_idle(self, dormant: list[tuple[int, int]]) -> None:
+        """Evicts the threads of idle pools from the map. `dormant` has thread ids, and when each fell asleep."""
+        before_ns = self._read_ns - (DORMANT_NS if len(dormant) > MAX_DORMANT else IDLE_AFTER_NS)
+        idle = [(tid, since_ns) for tid, since_ns in dormant if since_ns < before_ns]
+        wakers = self._waits.wakers() if idle and self._waits else ()
         for tid, since_ns in idle:
-            if tid not in feeders and (entry := self._threads.get(tid)) and entry.since_ns == since_ns:
+            if tid not in wakers and (entry := self._threads.get(tid)) and entry.since_ns == since_ns:
                 self._forget(tid)
 
     def _forget(self, tid: int) -> None:
@@ -130,8 +138,8 @@ class BpfThreads:
         if self._waits:
             self._waits.forget(tid)
 
-    def _learn(self, changed: dict[int, Stat]) -> None:
-        """`changed` holds what BPF knows of each process, which serves for one that is already gone."""
+    def _update_table(self, changed: dict[int, Stat]) -> None:
+        """Updates the process table. `changed` holds what BPF knows of each process, for one that is already gone."""
         stats = {}
         for pid, traced in changed.items():
             stat, known = read_stat(self._host, pid), self._table.by_pid.get(pid)
@@ -144,7 +152,7 @@ class BpfThreads:
     def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
         if self._waits is None:
             return
-        self._waits.follow()
+        self._waits.update_layouts()
         pids = {pid for processes in jobs for pid in processes}
         self._waits.read(activity, self._sleepers if span_s else (), pids)
 

@@ -1,4 +1,4 @@
-"""Reads the maps of `waits.h`: what the threads of jobs waited for, and where."""
+"""Tells what the threads of jobs waited for and where, from the maps of `waits.h`."""
 
 import socket
 from collections import Counter, defaultdict
@@ -9,27 +9,27 @@ from typing import NamedTuple
 import msgspec
 
 from stallwatch.probes.bpf import maps
-from stallwatch.probes.bpf.program import Program
-from stallwatch.probes.bpf.stack_maps import KernelFrames, PythonFrames, kernel_addresses, own_frames
+from stallwatch.probes.bpf.program import BpfProgram
+from stallwatch.probes.bpf.stack_maps import KernelFrames, PythonFrames, kernel_addresses, without_scheduler
 from stallwatch.probes.bpf.structs import Codec
-from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
-from stallwatch.probes.jobs.reasons import why
+from stallwatch.probes.jobs.activity import Activity, PeerWait, WaitCause, WaitTotal
+from stallwatch.probes.jobs.reasons import classify_wait
 from stallwatch.probes.probe import Context
-from stallwatch.probes.processes.table import ProcessTable
+from stallwatch.probes.processes.table import EXITED_NAME, ProcessTable
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import GIL, Connection, Stack
 
 ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
-# Stacks that one thread may have taken in a second.
+# BPF takes at most this many stacks of one thread in a second.
 STACK_HZ, BURST_STACK_HZ = 250, 2500
-# A wait that times out is for whoever last ended one at that spot, if that was so recently.
+# A wait that times out gets the cause of the last one that was woken at the same location, if it is this recent.
 TIMEOUT_MEMORY_NS = 10 * 10**9
-MAX_SPOTS, MAX_SPOTS_OF_THREAD = 1024, 64
+MAX_LOCATIONS, MAX_LOCATIONS_OF_THREAD = 1024, 64
 MAX_STACKS = 256
 THE_GIL = 1
-# By `BY_THREAD` and `BY_TIMER`.
+# These frames stand for the waker stacks `BY_THREAD` and `BY_TIMER` of `waits.h`.
 KNOWN_WAKERS = {1: ("futex_wake",), 2: ("hrtimer_wakeup",)}
-REST = "[shorter waits]"
+SHORTER_WAITS = "[shorter waits]"
 
 
 _SPOT_CODEC = Codec(maps.Spot)
@@ -61,111 +61,122 @@ def _parse_location(raw: bytes) -> _Location:
     return _Location(spot.kernel_stack, key, user)
 
 
-# A thread that is blocked at the time of reading: its id, its process, its state, its spot, and for how long.
+# A thread that is blocked at the time of reading: its id, PID, state, packed `Spot`, and nanoseconds of waiting.
 Sleeper = tuple[int, int, int, bytes, int]
-# A process, a thread, a kernel stack, and the rest of the stack.
-_Drawn = tuple[int, int, int, _UserFrames]
+# Identifies an off-CPU stack: PID, thread id, kernel stack and user frames.
+_StackKey = tuple[int, int, int, _UserFrames]
 
 
-class _Last(msgspec.Struct, gc=False):
-    """The wait that last ended at a spot."""
+class _LastWait(msgspec.Struct, gc=False):
+    """Remembers the wait that last ended at a location."""
 
     ended_ns: int
-    cause: Cause
+    cause: WaitCause
     kernel_stack: int
-    link: Link | None = None
+    link: PeerWait | None = None
 
 
-_SLEEP = Cause("sleep")
+_SLEEP = WaitCause("sleep")
 
 
 class BpfWaits:
-    def __init__(self, context: Context, program: Program, table: ProcessTable) -> None:
-        self._context, self._table, self._code = context, table, context.shared(SymbolCache)
+    """Gives each wait of a job's threads a cause, and collects their off-CPU stacks."""
+
+    def __init__(self, context: Context, program: BpfProgram, table: ProcessTable) -> None:
+        self._context, self._table, self._symbols = context, table, context.shared(SymbolCache)
         self._kernel, self._python = KernelFrames(context.host, kernel_addresses(program)), PythonFrames(program)
         self._settings = program.map(maps.SETTINGS)
         self._waits, self._links = program.map(maps.WAITS), program.map(maps.LINKS)
-        self._last: defaultdict[int, dict[tuple[int, ...], _Last]] = defaultdict(dict)
-        """By thread and spot."""
-        self._spot = lru_cache(MAX_SPOTS)(_parse_location)
-        self._causes: dict[tuple[int, ...], Cause] = {}
-        self._spots: dict[_Drawn, int] = {}
+        self._last: defaultdict[int, dict[tuple[int, ...], _LastWait]] = defaultdict(dict)
+        """By thread id and location key."""
+        self._location = lru_cache(MAX_LOCATIONS)(_parse_location)
+        self._causes: dict[tuple[int, ...], WaitCause] = {}
+        self._stack_ns: dict[_StackKey, int] = {}
         self._gone: list[int] = []
         self._gone_before: list[int] = []
 
     @property
     def dropped(self) -> int:
-        return self._kernel.missed + self._code.dropped
+        return self._kernel.missed + self._symbols.dropped
 
     def begin(self, now_ns: int) -> None:
-        """What is waited from now on is the next interval's."""
+        """Takes the waits that have ended from the map. Waiting time after `now_ns` belongs to the next tick."""
         stack_hz = BURST_STACK_HZ if self._context.rates.burst else STACK_HZ
         self._settings.set(0, maps.WaitSettings(read_ns=now_ns, stack_every_ns=10**9 // stack_hz))
         self._ended, self._now_ns = self._waits.items(drain=True), now_ns
 
-    def follow(self) -> None:
-        self._python.follow(self._code.layouts)
+    def update_layouts(self) -> None:
+        """Tells BPF which images the jobs run, since it traces only their waits."""
+        self._python.set_layouts(self._symbols.layouts)
 
     def wakers(self) -> set[int]:
-        """The threads that last ended a wait, which the next one at its spot is taken to be for."""
-        return {last.cause.waker_tid for spots in self._last.values() for last in spots.values()}
+        """Returns the threads that last ended a wait. The next wait at that location is taken to be for them too."""
+        return {last.cause.waker_tid for known in self._last.values() for last in known.values()}
 
     def forget(self, tid: int) -> None:
         self._gone.append(tid)
 
     def read(self, activity: Activity, sleepers: Iterable[Sleeper], pids: Container[int]) -> None:
-        if self._kernel.refresh() or len(self._causes) > MAX_SPOTS:
+        """Adds the waits of the processes in `pids` to `activity`.
+
+        A wait that timed out, or that has not ended yet, gets the cause of the last one at its location.
+        """
+        if self._kernel.refresh() or len(self._causes) > MAX_LOCATIONS:
             self._causes = {}
         activity.links, timeouts = self._read_links(), []
-        spots: defaultdict[_Drawn, int] = defaultdict(int)
+        stack_ns: defaultdict[_StackKey, int] = defaultdict(int)
         for wait, total in self._ended:
             if (pid := wait.pid) not in pids:
                 continue
-            tid, spot, wait_ns, count = wait.tid, self._spot(wait.spot), total.ns, total.count
-            spots[pid, tid, spot.kernel_stack, spot.user] += wait_ns
-            cause = self._cause(spot.kernel_stack, wait.state, wait.waker_stack, wait.waker_pid_tgid, wait.device)
-            if cause.reason == "timeout" and spot.user.is_gil and (holder := _gil_holder(activity, pid, tid)):
-                cause, count = Cause("thread", pid, holder), 0
+            tid, location, wait_ns, count = wait.tid, self._location(wait.spot), total.ns, total.count
+            stack_ns[pid, tid, location.kernel_stack, location.user] += wait_ns
+            cause = self._cause(location.kernel_stack, wait.state, wait.waker_stack, wait.waker_pid_tgid, wait.device)
+            if cause.reason == "timeout" and location.user.is_gil and (holder := _gil_holder(activity, pid, tid)):
+                cause, count = WaitCause("thread", pid, holder), 0
             if cause.reason == "timeout":
-                timeouts.append((tid, spot, wait_ns))
+                timeouts.append((tid, location, wait_ns))
                 continue
-            link = self._lone_link(spot, activity.links.get(tid, [])) if cause.reason == "network" else None
-            self._remember(tid, spot, _Last(self._now_ns, cause, spot.kernel_stack, link))
+            link = self._only_peer(location, activity.links.get(tid, [])) if cause.reason == "network" else None
+            self._remember(tid, location, _LastWait(self._now_ns, cause, location.kernel_stack, link))
             activity.add_wait(tid, cause, wait_ns / 1e9, count)
-        for tid, spot, wait_ns in timeouts:
-            last = self._last[tid].get(spot.key)
-            if not (spot.key and last and self._now_ns - last.ended_ns <= TIMEOUT_MEMORY_NS):
-                self._remember(tid, spot, last := _Last(0, _SLEEP, spot.kernel_stack))
+        for tid, location, wait_ns in timeouts:
+            last = self._last[tid].get(location.key)
+            if not (location.key and last and self._now_ns - last.ended_ns <= TIMEOUT_MEMORY_NS):
+                self._remember(tid, location, last := _LastWait(0, _SLEEP, location.kernel_stack))
             activity.add_wait(tid, last.cause, wait_ns / 1e9)
         for tid, pid, state, raw, wait_ns in sleepers:
             if pid not in pids:
                 continue
-            spot = self._spot(raw)
-            last = self._last[tid].get(spot.key)
+            location = self._location(raw)
+            last = self._last[tid].get(location.key)
             if last is None or last.cause.blocked != (state != ASLEEP):
-                last = _Last(0, self._cause(spot.kernel_stack, state), spot.kernel_stack)
-            spots[pid, tid, last.kernel_stack, spot.user] += wait_ns
+                last = _LastWait(0, self._cause(location.kernel_stack, state), location.kernel_stack)
+            stack_ns[pid, tid, last.kernel_stack, location.user] += wait_ns
             activity.add_wait(tid, last.cause, wait_ns / 1e9)
             if last.link:
-                activity.links.setdefault(tid, []).append(last.link._replace(waited=Waited(wait_ns / 1e9)))
-        self._spots, self._ended = spots, iter(())
+                activity.links.setdefault(tid, []).append(last.link._replace(waited=WaitTotal(wait_ns / 1e9)))
+        self._stack_ns, self._ended = stack_ns, iter(())
         # A thread's last wait may be read a tick after its end.
         for tid in (*self._gone, *self._gone_before):
             self._last.pop(tid, None)
         self._gone, self._gone_before = [], self._gone
 
-    def _remember(self, tid: int, spot: _Location, last: _Last) -> None:
+    def _remember(self, tid: int, location: _Location, last: _LastWait) -> None:
         known = self._last[tid]
-        if len(known) >= MAX_SPOTS_OF_THREAD and spot.key not in known:
+        if len(known) >= MAX_LOCATIONS_OF_THREAD and location.key not in known:
             del known[min(known, key=lambda key: known[key].ended_ns)]
-        known[spot.key] = last
+        known[location.key] = last
 
-    def _lone_link(self, spot: _Location, links: list[Link]) -> Link | None:
-        """The peer of the next wait at this spot. An event loop waits for every peer at the same one."""
-        in_event_loop = any("epoll" in frame for frame in self._kernel.of(spot.kernel_stack))
-        return links[0] if spot.key and len(links) == 1 and not in_event_loop else None
+    def _only_peer(self, location: _Location, links: list[PeerWait]) -> PeerWait | None:
+        """Returns the connection that the next wait at this location will be for, if there is just one.
 
-    def _cause(self, kernel_stack: int, state: int, waker_stack: int = 0, waker: int = 0, device: int = 0) -> Cause:
+        An event loop waits for every peer at the same location, so it has none.
+        """
+        in_event_loop = any("epoll" in frame for frame in self._kernel.of(location.kernel_stack))
+        return links[0] if location.key and len(links) == 1 and not in_event_loop else None
+
+    def _cause(self, kernel_stack: int, state: int, waker_stack: int = 0, waker: int = 0, device: int = 0) -> WaitCause:
+        """Returns the cause of a wait, and caches it unless one of its stacks was missing from the map."""
         key = kernel_stack, state, waker_stack, waker, device
         if (cause := self._causes.get(key)) is None:
             missed, cause = self._kernel.missed, self._find_cause(*key)
@@ -173,17 +184,19 @@ class BpfWaits:
                 self._causes[key] = cause
         return cause
 
-    def _find_cause(self, kernel_stack: int, state: int, waker_stack: int, waker: int, device: int) -> Cause:
-        found = why(self._kernel.of(kernel_stack), KNOWN_WAKERS.get(waker_stack) or self._kernel.of(waker_stack))
+    def _find_cause(self, kernel_stack: int, state: int, waker_stack: int, waker: int, device: int) -> WaitCause:
+        found = classify_wait(
+            self._kernel.of(kernel_stack), KNOWN_WAKERS.get(waker_stack) or self._kernel.of(waker_stack)
+        )
         waker, blocked = waker if found.by_waker else 0, state != ASLEEP
         if found.reason == "file system" and state != ON_MEMORY:
-            return Cause("file system", waker >> 32, 0, found.system, device, found.writing, blocked)
+            return WaitCause("file system", waker >> 32, 0, found.system, device, found.writing, blocked)
         if blocked or found.reason == "disk":
-            return Cause("unknown", blocked=blocked)
-        return Cause(found.reason, waker >> 32, waker & 0xFFFFFFFF)
+            return WaitCause("unknown", blocked=blocked)
+        return WaitCause(found.reason, waker >> 32, waker & 0xFFFFFFFF)
 
-    def _read_links(self) -> dict[int, list[Link]]:
-        links: defaultdict[int, list[Link]] = defaultdict(list)
+    def _read_links(self) -> dict[int, list[PeerWait]]:
+        links: defaultdict[int, list[PeerWait]] = defaultdict(list)
         for link, traffic in self._links.items(drain=True):
             connection = Connection(
                 accepted=bool(traffic.accepted),
@@ -193,51 +206,57 @@ class BpfWaits:
                 retransmits=traffic.retransmits,
                 out_of_order=traffic.out_of_order,
             )
-            peer = _host(link.family, link.address) + ("" if traffic.accepted else f":{socket.ntohs(link.port)}")
-            links[link.tid].append(Link(peer, Waited(traffic.wait_ns / 1e9, traffic.wait_count), connection))
+            peer = _format_address(link.family, link.address) + (
+                "" if traffic.accepted else f":{socket.ntohs(link.port)}"
+            )
+            links[link.tid].append(PeerWait(peer, WaitTotal(traffic.wait_ns / 1e9, traffic.wait_count), connection))
         return dict(links)
 
     def stacks(self, described: Container[int]) -> tuple[Stack, ...]:
-        """Of the last `read`. A thread that is neither main nor `described` counts as thread 0, which comes last."""
-        spots: defaultdict[_Drawn, int] = defaultdict(int)
-        for (pid, tid, kernel_stack, user), wait_ns in self._spots.items():
-            spots[pid, tid if tid == pid or tid in described else 0, kernel_stack, user] += wait_ns
-        kept, rest_ns = list(spots), Counter[int]()
+        """Returns the off-CPU stacks of the last `read`, with counts in microseconds.
+
+        Threads that are neither main threads nor `described` are merged as thread 0. If there are too many stacks,
+        theirs are the first to be summed up as `[shorter waits]`.
+        """
+        stack_ns: defaultdict[_StackKey, int] = defaultdict(int)
+        for (pid, tid, kernel_stack, user), wait_ns in self._stack_ns.items():
+            stack_ns[pid, tid if tid == pid or tid in described else 0, kernel_stack, user] += wait_ns
+        kept, rest_ns = list(stack_ns), Counter[int]()
         if len(kept) > (most := MAX_STACKS // self._context.rates.stack_divisor):
-            kept.sort(key=lambda key: (not key[1], -spots[key]))
+            kept.sort(key=lambda key: (not key[1], -stack_ns[key]))
             for key in kept[most:]:
-                rest_ns[key[0]] += spots[key]
+                rest_ns[key[0]] += stack_ns[key]
             del kept[most:]
-        places = [(pid, user.start_stack, user.address) for pid, _, _, user in kept]
+        addresses = [(pid, user.start_stack, user.address) for pid, _, _, user in kept]
         stacks = [
-            Stack(pid=pid, tid=0, name=self._name(pid), frames=(REST,), count=wait_ns // 1000)
+            Stack(pid=pid, tid=0, name=self._name(pid), frames=(SHORTER_WAITS,), count=wait_ns // 1000)
             for pid, wait_ns in rest_ns.items()
         ]
-        for key, native in zip(kept, self._code.name(places), strict=True):
+        for key, native in zip(kept, self._symbols.name(addresses), strict=True):
             pid, tid, kernel_stack, user = key
             stacks.append(
                 Stack(
                     pid=pid,
                     tid=tid,
                     name=self._name(pid),
-                    frames=own_frames(self._kernel.of(kernel_stack)),
-                    count=spots[key] // 1000,
+                    frames=without_scheduler(self._kernel.of(kernel_stack)),
+                    count=stack_ns[key] // 1000,
                     library=native.library,
                     symbol=GIL if user.is_gil else native.symbol,
-                    python=self._python.of(user.python_stack) or self._code.remark(pid),
+                    python=self._python.of(user.python_stack) or self._symbols.placeholder_frames(pid),
                 )
             )
         return tuple(stack for stack in stacks if stack.count)
 
     def _name(self, pid: int) -> str:
         process = self._table.by_pid.get(pid)
-        return process.name if process else "an exited process"
+        return process.name if process else EXITED_NAME
 
 
 def _gil_holder(activity: Activity, pid: int, tid: int) -> int | None:
-    """Returns the thread that likely held the interpreter's lock: the process's main thread, or else its busiest.
+    """Returns the thread that likely held the GIL: the process's main thread, or else its busiest.
 
-    A wait for that lock ends in a timeout, upon which the holder is asked to let go, so no waker names the holder.
+    A wait for the GIL ends in a timeout, upon which the holder is asked to let go, so no waker names the holder.
     """
     if tid != pid and pid in activity.threads:
         return pid
@@ -245,7 +264,8 @@ def _gil_holder(activity: Activity, pid: int, tid: int) -> int | None:
     return max(others, key=lambda other: others[other], default=None)
 
 
-def _host(family: int, address: bytes) -> str:
+def _format_address(family: int, address: bytes) -> str:
+    """Formats a peer's address. An IPv4 address that is mapped into IPv6 is shown as IPv4."""
     if family == socket.AF_INET or address.startswith(bytes(10) + b"\xff\xff"):
         return socket.inet_ntoa(address[:4] if family == socket.AF_INET else address[12:])
     return f"[{socket.inet_ntop(socket.AF_INET6, address)}]"

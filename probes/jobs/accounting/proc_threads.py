@@ -1,4 +1,4 @@
-"""Thread times from `/proc`, for when there is no BPF. What a thread sleeps on is only sampled."""
+"""Measures thread times without BPF, from `/proc/PID/task/TID/{schedstat,stat}`."""
 
 from collections.abc import Collection, Container, Mapping, Sequence
 
@@ -8,12 +8,18 @@ from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import Process, ProcessTable, parse_stat
 
 TICKS_PER_S = 100  # USER_HZ
-# A process that was idle is looked at again this often, or at once when a job waits for a CPU.
+# An idle process is read again after this many reads, or at once when a job's thread has waited for a CPU for longer
+# than NOTABLE_WAIT_S.
 IDLE_EVERY_READS = 3
-WAIT_WORTH_A_LOOK_S = 0.02
+NOTABLE_WAIT_S = 0.02
 
 
 class ProcThreads:
+    """Implements `ThreadSource` with `/proc`.
+
+    Only the threads of jobs are measured one by one, and what they sleep on is only sampled.
+    """
+
     source = "/proc/PID/schedstat"
     dropped = 0
 
@@ -23,7 +29,7 @@ class ProcThreads:
         self._cpu_ticks: dict[int, tuple[int, int]] = {}
         self._busy: set[int] = set()
         self._reads = 0
-        self._peeks = SleepSampler(context.host)
+        self._sleep_sampler = SleepSampler(context.host)
 
     def read(self) -> Activity:
         host, table = self._context.host, self._table
@@ -43,7 +49,7 @@ class ProcThreads:
                     stat = parse_stat(host.text(f"/proc/{pid}/task/{tid}/stat"))
                     times = (running_ns - ran_ns) / 1e9, (wait_ns - waited_ns) / 1e9
                     activity.threads[tid] = ThreadTime(pid, stat.cpu if stat else None, *times)
-        waiting = any(thread.cpu_wait_s > WAIT_WORTH_A_LOOK_S for thread in activity.threads.values())
+        waiting = any(thread.cpu_wait_s > NOTABLE_WAIT_S for thread in activity.threads.values())
         self._read_others(activity, everyone=waiting or self._reads <= 2 or not host.live)
         return activity
 
@@ -52,7 +58,7 @@ class ProcThreads:
         live = self._context.host.live
         self._follow(alive if live else list(self._table.by_pid))  # in a tree, any may be a job in the next snapshot
         if live:
-            self._peeks.explain(activity, alive, span_s)
+            self._sleep_sampler.explain(activity, alive, span_s)
 
     def _follow(self, pids: Collection[int]) -> None:
         followed = {pid: self._followed.get(pid) or self._schedstats(pid) for pid in pids}
@@ -62,9 +68,10 @@ class ProcThreads:
         return None
 
     def close(self) -> None:
-        self._peeks.close()
+        self._sleep_sampler.close()
 
     def _schedstats(self, pid: int) -> dict[int, tuple[int, int]]:
+        """Returns the nanoseconds that each thread of a process has run and has waited for a CPU."""
         host = self._context.host
         paths = {tid: f"/proc/{pid}/task/{tid}/schedstat" for tid in host.numbered(f"/proc/{pid}/task")}
         rows = {
@@ -76,7 +83,7 @@ class ProcThreads:
         return times if any(map(any, times.values())) else {}  # a kernel that does not count prints zeros
 
     def _read_others(self, activity: Activity, *, everyone: bool) -> None:
-        """The CPU time of whole processes: enough to find the busiest, and to name who holds a CPU."""
+        """Adds the CPU time of processes outside of jobs: enough to find the busiest, and who holds a CPU."""
         last, busy = self._cpu_ticks, set()
         self._cpu_ticks = {}
         for pid in self._table.by_pid.keys() - self._followed.keys():

@@ -1,4 +1,4 @@
-"""The CPU limits above a job, and how often each was reached."""
+"""Reads the CPU limits of a job's cgroups and their ancestors, and from `cpu.stat` how often each was reached."""
 
 from collections.abc import Iterable
 
@@ -8,8 +8,8 @@ from stallwatch.probes.processes.cgroups import Cgroup, read_limit
 from stallwatch.samples import Quota
 
 
-class Quotas:
-    """Reads each cgroup once a tick, however many ranks are in it."""
+class QuotaReader:
+    """Reads each cgroup's quota once a tick, however many ranks are in it."""
 
     def __init__(self) -> None:
         self._counters: dict[Cgroup, Counters[str]] = {}
@@ -20,6 +20,7 @@ class Quotas:
         self._read = {}
 
     def above(self, host: Host, cgroups: Iterable[Cgroup]) -> tuple[Quota, ...]:
+        """Returns the quotas of these cgroups and of their ancestors."""
         levels = dict.fromkeys(level for cgroup in cgroups for level in cgroup.lineage())
         for level in levels.keys() - self._read.keys():
             self._read[level] = self._quota(host, level)
@@ -45,10 +46,10 @@ class Quotas:
 
 
 def split_quota_waits(waits_s: dict[int, float], cpus: int, quotas: Iterable[Quota]) -> dict[int, float] | None:
-    """For when only `/proc` speaks: it counts a throttled thread as waiting for a CPU.
+    """Returns the part of each thread's wait for a CPU that a quota explains, or None while that is unknown.
 
-    Gives the part of each wait that the quota explains, or None while that cannot be told. A cgroup's
-    throttled time is summed over the `cpus` that it ran on.
+    This is needed without BPF, since `/proc` counts a throttled thread as waiting for a CPU. A cgroup's throttled time
+    is summed over the `cpus` that it ran on.
     """
     throttled = [quota.throttled_s for quota in quotas]
     if None in throttled:

@@ -1,4 +1,4 @@
-"""Makes the record of one thread of a job: its ledger, who held its CPU, and what it waited for."""
+"""Builds the `Rank` record of one thread of a job: its ledger, who held its CPU, and what it waited for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,30 +10,33 @@ from msgspec.structs import replace
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.accounting.affinity import allowed_cpus
 from stallwatch.probes.jobs.accounting.blame import HIDDEN, Blame
-from stallwatch.probes.jobs.accounting.chains import Chains, Ends
-from stallwatch.probes.jobs.accounting.sleep_sampler import peek
-from stallwatch.probes.jobs.accounting.waits import describe_waits, fitted
+from stallwatch.probes.jobs.accounting.chains import WaitChains, WaitRoots
+from stallwatch.probes.jobs.accounting.sleep_sampler import sample_sleep
+from stallwatch.probes.jobs.accounting.waits import describe_waits, fit_waits
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
-from stallwatch.probes.jobs.discovery.programs import COLLECTIVE_THREADS, Programs
-from stallwatch.probes.processes.table import Process, ProcessTable, Stat, parse_stat
+from stallwatch.probes.jobs.discovery.programs import COLLECTIVE_THREADS, ProgramCache
+from stallwatch.probes.processes.table import EXITED_NAME, Process, ProcessTable, Stat, parse_stat
 from stallwatch.samples import Holder, Ledger, Loader, Rank, Wait
 from stallwatch.util.cpulist import format_mask
 
 MAX_HOLDERS = 8
 MAX_LOADERS = 32
-# Of the interval. A loader that is waited for less than this is left out.
-LEAST_WAITED_SHARE = 0.001
+# A data loader that is waited for less than this share of the tick is left out.
+MIN_WAITED_SHARE = 0.001
 
 
 @lru_cache(maxsize=1)
 def _has_psi(host: Host) -> bool:
-    """Without it the kernel marks no wait as one for memory."""
+    """Returns whether the kernel has PSI, without which it marks no wait as one for memory."""
     return bool(host.text("/proc/pressure/memory"))
 
 
 @dataclass
 class ThreadStats:
-    """Of the critical threads. A process's own file goes through all its threads."""
+    """Keeps the `stat` of each critical thread from one tick to the next.
+
+    It reads the thread's own file, since the kernel goes through all threads to make that of the process.
+    """
 
     _before: dict[int, Stat] = field(default_factory=dict)
     _now: dict[int, Stat] = field(default_factory=dict)
@@ -42,74 +45,80 @@ class ThreadStats:
         self._before, self._now = self._now, {}
 
     def read(self, host: Host, pid: int, tid: int) -> tuple[Stat | None, Stat | None]:
-        """A tick ago, and now."""
+        """Returns a thread's `stat` of the last tick, and its current one."""
         if stat := parse_stat(host.text(f"/proc/{pid}/task/{tid}/stat")):
             self._now[tid] = stat
         return self._before.get(tid), stat
 
 
-def change(before: int | None, now: int | None) -> int | None:
+def difference(before: int | None, now: int | None) -> int | None:
     return None if before is None or now is None else now - before
 
 
 def with_growth(rank: Rank, before: Stat | None, now: Stat | None) -> Rank:
+    """Returns the rank with its page faults and its growth in memory between two readings."""
     if not (before and now):
         return rank
-    return replace(rank, faults=change(before.faults, now.faults), grown_pages=change(before.rss_pages, now.rss_pages))
+    return replace(
+        rank, faults=difference(before.faults, now.faults), grown_pages=difference(before.rss_pages, now.rss_pages)
+    )
 
 
 def _kernel_share(before: Stat | None, now: Stat) -> float:
-    """The kernel's own split of running time, by its timer ticks."""
+    """Returns the share of running time that was spent in the kernel, as the kernel's timer ticks tell it."""
     before = before or Stat("")
     return min(1.0, max(0, now.kernel_ticks - before.kernel_ticks) / max(1, now.cpu_ticks - before.cpu_ticks))
 
 
 @dataclass(frozen=True)
 class ThreadSampleBuilder:
+    """Builds the records of one job's threads for one tick."""
+
     host: Host
     table: ProcessTable
-    programs: Programs
+    programs: ProgramCache
     activity: Activity
     blames: Mapping[int, Blame]
-    chains: Chains
+    chains: WaitChains
     stats: ThreadStats
     span_s: float
-    """0 if the threads' times cannot be told."""
-    _holding: dict[int, Process | None] = field(default_factory=dict)
+    """The length of the tick, or 0 if the threads' times are unknown."""
+    _holder_processes: dict[int, Process | None] = field(default_factory=dict)
 
     def rank(self, process: Process, tid: int) -> Rank:
-        # A thread that has slept since before we came has had no event.
+        """Returns the record of a rank's critical thread, with the data loaders that it waited for."""
+        # A thread that has slept since before tracing began has had no event.
         unseen = self.host.live and self.span_s and tid not in self.activity.threads and tid not in self.activity.waits
-        if unseen and (cause := peek(self.host, process.pid, tid)):
+        if unseen and (cause := sample_sleep(self.host, process.pid, tid)):
             self.activity.add_wait(tid, cause, self.span_s)
-        ends = self.chains.follow(process, tid)
+        roots = self.chains.follow(process, tid)
         before, now = self.stats.read(self.host, process.pid, tid)
-        rank = with_growth(self._thread(process, tid, ends), before, now)
+        rank = with_growth(self._thread(process, tid, roots), before, now)
         if rank.ledger is None:
             return rank
         kernel_s = round(_kernel_share(before, now) * rank.ledger.running_s, 6) if now else None
-        scale = min(1.0, rank.ledger.other_s / (ends.total_s or 1.0))
-        longest = sorted(ends.loaders, key=lambda loader: -ends.loaders[loader])[:MAX_LOADERS]
-        # A lock may as well be a collective's, or OpenMP's.
+        scale = min(1.0, rank.ledger.other_s / (roots.total_s or 1.0))
+        longest = sorted(roots.loaders, key=lambda loader: -roots.loaders[loader])[:MAX_LOADERS]
+        # A wait on a lock may as well be for a collective or for OpenMP as for a data loader.
         on_lock_s = sum(one.wait_s for cause, one in self.activity.waits.get(tid, {}).items() if cause.on_lock)
         loaders = tuple(
             Loader(
                 thread=self._thread(owner, loader, None),
-                waited_s=round(scale * ends.loaders[loader], 6),
+                waited_s=round(scale * roots.loaders[loader], 6),
                 busy_s=round(self.chains.busy_s(loader), 6),
-                handovers=round(ends.handovers[loader]),
-                guessed=not self.activity.traced and (owner is process or 2 * on_lock_s > ends.total_s),
+                handovers=round(roots.handovers[loader]),
+                guessed=not self.activity.traced and (owner is process or 2 * on_lock_s > roots.total_s),
             )
             for loader in longest
-            if ends.loaders[loader] >= LEAST_WAITED_SHARE * self.span_s and (owner := self.chains.owners.get(loader))
+            if roots.loaders[loader] >= MIN_WAITED_SHARE * self.span_s and (owner := self.chains.owners.get(loader))
         )
         return replace(rank, ledger=replace(rank.ledger, kernel_s=kernel_s), loaders=loaders)
 
-    def _thread(self, process: Process, tid: int, ends: Ends | None) -> Rank:
+    def _thread(self, process: Process, tid: int, roots: WaitRoots | None) -> Rank:
         pid, measured = process.pid, self.activity.measured
         thread, blame = self.activity.threads.get(tid) or ThreadTime(pid, None), self.blames.get(tid)
         ledger = self._ledger(tid, thread) if self.span_s and (measured is None or pid in measured) else None
-        waits = describe_waits(self.host, self.table, self.activity, pid, tid, self.chains.is_inside, ends)
+        waits = describe_waits(self.host, self.table, self.activity, pid, tid, self.chains.is_inside, roots)
         return Rank(
             pid=pid,
             name=self.programs.of(process).name,
@@ -119,12 +128,14 @@ class ThreadSampleBuilder:
             own_wait_s=round(blame.own_s, 6) if blame else 0.0,
             cpu=thread.cpu,
             allowed_cpus=format_mask(allowed_cpus(self.host, pid, tid)),
-            waits=fitted([self._marked(process, tid, wait) for wait in waits], ledger.other_s) if ledger else (),
+            waits=fit_waits([self._mark_rank_connection(process, tid, wait) for wait in waits], ledger.other_s)
+            if ledger
+            else (),
             behind_loaders=self._loaders_ahead(blame) if blame else (),
         )
 
-    def _marked(self, process: Process, tid: int, wait: Wait) -> Wait:
-        """Marks a connection that leads to another rank: that of a collective's thread, or of the rendezvous."""
+    def _mark_rank_connection(self, process: Process, tid: int, wait: Wait) -> Wait:
+        """Marks a wait whose connection leads to another rank: that of a collective's thread, or of the rendezvous."""
         if wait.connection is None:
             return wait
         port = self.programs.of(process).variables.get("MASTER_PORT")
@@ -139,7 +150,7 @@ class ThreadSampleBuilder:
         holders = (
             Holder(pid=pid, name=self.programs.of(process).name, wait_s=round(each_s * weight, 6))
             for pid, weight in sorted(blame.own_weights.items(), key=lambda item: -item[1])
-            if each_s * weight >= LEAST_WAITED_SHARE * self.span_s and (process := self.chains.below_a_rank(pid))
+            if each_s * weight >= MIN_WAITED_SHARE * self.span_s and (process := self.chains.below_a_rank(pid))
         )
         return tuple(islice(holders, MAX_LOADERS))
 
@@ -171,8 +182,8 @@ class ThreadSampleBuilder:
     def _holder(self, pid: int, wait_s: float) -> Holder:
         if pid == HIDDEN:
             return Holder(pid=None, name="processes hidden from this user", wait_s=round(wait_s, 6), guessed=True)
-        if pid not in self._holding:
-            self._holding[pid] = self.table.refresh(self.host, pid)
-        process = self._holding[pid]
-        name, in_kernel = (process.name, process.in_kernel) if process else ("an exited process", False)
+        if pid not in self._holder_processes:
+            self._holder_processes[pid] = self.table.refresh(self.host, pid)
+        process = self._holder_processes[pid]
+        name, in_kernel = (process.name, process.in_kernel) if process else (EXITED_NAME, False)
         return Holder(pid=pid, name=name, wait_s=round(wait_s, 6), in_kernel=in_kernel)

@@ -1,4 +1,4 @@
-"""Makes the `Wait` records of a thread: gives each a name, and fits them into its ledger."""
+"""Builds the `Wait` records of a thread: names what each was for, and fits them into the thread's ledger."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from stallwatch.probes.files.procfs.mountinfo import RemoteMount, remote_mounts
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.accounting.chains import Ends
-from stallwatch.probes.jobs.activity import Activity, Cause, Link, Waited
+from stallwatch.probes.jobs.accounting.chains import WaitRoots
+from stallwatch.probes.jobs.activity import Activity, PeerWait, WaitCause, WaitTotal
 from stallwatch.probes.processes.table import ProcessTable
 from stallwatch.samples import OWN_THREADS, Wait, WaitKind
 
@@ -21,11 +21,14 @@ def describe_waits(
     activity: Activity,
     pid: int,
     tid: int,
-    is_inside: Callable[[Cause], bool],
-    ends: Ends | None,
+    is_inside: Callable[[WaitCause], bool],
+    roots: WaitRoots | None,
 ) -> list[Wait]:
-    """`ends` tells where a critical thread's waits for the job's other threads lead."""
-    waits, network, inside_s = list[Wait](), Waited(0.0), 0.0
+    """Returns a thread's waits, merged by kind and target.
+
+    `roots` is given for a critical thread, and tells where its waits for the job's other threads lead.
+    """
+    waits, network, inside_s = list[Wait](), WaitTotal(0.0), 0.0
     mounts: list[RemoteMount] | None = None
     for cause, waited in activity.waits.get(tid, {}).items():
         if is_inside(cause):
@@ -39,15 +42,16 @@ def describe_waits(
             waits.append(Wait(kind=kind, wait_s=waited.wait_s, whom=_waker(table, cause), count=waited.ended))
     if network.wait_s:
         waits += _peers(network, activity.links.get(tid, []))
-    if ends:
-        waits += [Wait(kind="rank", wait_s=wait_s, whom=str(other)) for other, wait_s in ends.ranks.items()]
-        waits += [Wait(kind="accelerator", wait_s=ends.accelerator_s)] if ends.accelerator_s else []
-        inside_s -= sum(ends.ranks.values()) + ends.accelerator_s
+    if roots:
+        waits += [Wait(kind="rank", wait_s=wait_s, whom=str(other)) for other, wait_s in roots.ranks.items()]
+        if roots.accelerator_s:
+            waits.append(Wait(kind="accelerator", wait_s=roots.accelerator_s))
+        inside_s -= sum(roots.ranks.values()) + roots.accelerator_s
     waits.append(Wait(kind="thread", wait_s=inside_s, whom=OWN_THREADS))
     return _merged(waits) if len(waits) > 2 else waits
 
 
-def _waker(table: ProcessTable, cause: Cause) -> str:
+def _waker(table: ProcessTable, cause: WaitCause) -> str:
     waker = table.by_pid.get(cause.waker_pid)
     return f"{waker.name} (PID {waker.pid})" if waker else ""
 
@@ -61,8 +65,11 @@ _KINDS: dict[str, WaitKind] = {
 }
 
 
-def _file_system(remote: Iterable[RemoteMount], cause: Cause, waited: Waited, waker: str) -> Wait:
-    """A call that takes a path, or a page fault, names no mount. Then only a lone one of its kind can be told."""
+def _file_system(remote: Iterable[RemoteMount], cause: WaitCause, waited: WaitTotal, waker: str) -> Wait:
+    """Returns a wait for a remote file system, with its mount if that can be told.
+
+    A call that takes a path, or a page fault, names no mount. Then it is known only if it is the only one of its type.
+    """
     mounts = [one for one in remote if one.system == cause.system]
     mounts = [one for one in mounts if one.device == cause.device] or mounts
     mount = mounts[0] if len({one.device for one in mounts}) == 1 else None
@@ -77,8 +84,8 @@ def _file_system(remote: Iterable[RemoteMount], cause: Cause, waited: Waited, wa
     )
 
 
-def _peers(network: Waited, links: list[Link]) -> Iterator[Wait]:
-    """A wait that was followed by no read, as for a new connection or to send, has no peer."""
+def _peers(network: WaitTotal, links: list[PeerWait]) -> Iterator[Wait]:
+    """Splits a wait for the network by peer. A wait that no read followed, as to connect or to send, has no peer."""
     whole_s = sum(link.waited.wait_s for link in links)
     scale = min(1.0, network.wait_s / (whole_s or 1.0))
     rest_s = network.wait_s
@@ -104,7 +111,10 @@ def _merged(waits: list[Wait]) -> list[Wait]:
     ]
 
 
-def fitted(waits: list[Wait], room_s: float) -> tuple[Wait, ...]:
-    """Short waits are booked in lumps, so they can add up to a little more than the thread slept."""
-    scale = min(1.0, room_s / (sum(max(0.0, wait.wait_s) for wait in waits) or 1.0))
+def fit_waits(waits: list[Wait], asleep_s: float) -> tuple[Wait, ...]:
+    """Scales waits down to fit into `asleep_s`, and drops the negligible ones.
+
+    BPF books short waits in lumps, so they can add up to a little more than the thread slept.
+    """
+    scale = min(1.0, asleep_s / (sum(max(0.0, wait.wait_s) for wait in waits) or 1.0))
     return tuple(replace(wait, wait_s=round(wait.wait_s * scale, 6)) for wait in waits if wait.wait_s * scale >= 1e-5)

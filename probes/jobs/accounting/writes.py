@@ -1,16 +1,18 @@
-"""Reads from `/proc/PID/io` how much a rank and its loaders write to files, by which a checkpoint is told."""
+"""Reads from `/proc/PID/io` how much a rank and its data loaders write to files, which reveals a checkpoint."""
 
 from msgspec.structs import replace
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.accounting.thread_samples import change
+from stallwatch.probes.jobs.accounting.thread_samples import difference
 from stallwatch.samples import Loader, Rank
 
-# Of the interval. A process that is waited for less than this is not read.
+# A process that is waited for less than this share of the tick is not read.
 WAITED_SHARE = 0.1
 
 
-class Writes:
+class WriteCounter:
+    """Counts the bytes that processes write in each tick, and reads each process at most once a tick."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._before: dict[int, int | None] = {}
@@ -21,20 +23,20 @@ class Writes:
 
     def with_writes(self, ranks: tuple[Rank, ...], span_s: float) -> tuple[Rank, ...]:
         """Returns a job's ranks with `written_bytes`, for those that a verdict might blame."""
-        least_s = WAITED_SHARE * span_s
-        is_late = any(wait.kind == "rank" and wait.wait_s >= least_s for rank in ranks for wait in rank.waits)
+        min_wait_s = WAITED_SHARE * span_s
+        has_straggler = any(wait.kind == "rank" and wait.wait_s >= min_wait_s for rank in ranks for wait in rank.waits)
 
         def of_loader(loader: Loader) -> Loader:
             return replace(loader, thread=self._read(loader.thread))
 
         described = []
         for rank in ranks:
-            waits = sum(loader.waited_s for loader in rank.loaders) >= least_s > 0
-            rank = replace(rank, loaders=tuple(map(of_loader, rank.loaders))) if waits else rank
-            described.append(self._read(rank) if is_late or rank.accelerators else rank)
+            waits_for_loaders = sum(loader.waited_s for loader in rank.loaders) >= min_wait_s > 0
+            rank = replace(rank, loaders=tuple(map(of_loader, rank.loaders))) if waits_for_loaders else rank
+            described.append(self._read(rank) if has_straggler or rank.accelerators else rank)
         return tuple(described)
 
     def _read(self, thread: Rank) -> Rank:
         if thread.pid not in self._now:
             self._now[thread.pid] = self._host.table(f"/proc/{thread.pid}/io").get("write_bytes")
-        return replace(thread, written_bytes=change(self._before.get(thread.pid), self._now[thread.pid]))
+        return replace(thread, written_bytes=difference(self._before.get(thread.pid), self._now[thread.pid]))

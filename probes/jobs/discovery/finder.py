@@ -6,13 +6,13 @@ run a framework such as PyTorch, and while none of these is active, its busiest 
 
 from collections.abc import Mapping
 
+from stallwatch.probes.jobs.discovery.busiest import ACTIVE_TICKS, BUSY_SHARE, BusiestGroups
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
-from stallwatch.probes.jobs.discovery.grouping import Grouping
-from stallwatch.probes.jobs.discovery.members import Members
-from stallwatch.probes.jobs.discovery.places import Places
-from stallwatch.probes.jobs.discovery.programs import Programs
-from stallwatch.probes.jobs.discovery.schedulers import Scheduled
-from stallwatch.probes.jobs.discovery.stand_ins import ACTIVE_TICKS, BUSY_SHARE, StandIns
+from stallwatch.probes.jobs.discovery.grouping import WorkerGrouper
+from stallwatch.probes.jobs.discovery.locator import ProcessLocator
+from stallwatch.probes.jobs.discovery.members import JobMembers
+from stallwatch.probes.jobs.discovery.programs import ProgramCache
+from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
@@ -21,16 +21,23 @@ from stallwatch.probes.processes.targets import Target
 MAX_FRAMEWORK_JOBS = 32
 
 
-class Discovery:
+class JobFinder:
+    """Finds the node's jobs in each tick."""
+
     def __init__(
-        self, context: Context, table: ProcessTable, holdings: GpuUsers, hierarchies: Hierarchies, programs: Programs
+        self,
+        context: Context,
+        table: ProcessTable,
+        gpu_users: GpuUsers,
+        hierarchies: Hierarchies,
+        programs: ProgramCache,
     ) -> None:
-        self._context, self._table, self._holdings, self._programs = context, table, holdings, programs
+        self._context, self._table, self._gpu_users, self._programs = context, table, gpu_users, programs
         host = context.host
-        self._places = Places(host, table)
-        self._by_accelerator = Grouping(host, self._places, programs, hierarchies, "accelerator")
-        self._by_framework = Grouping(host, self._places, programs, hierarchies, "framework")
-        self._stand_ins = StandIns(host, table, self._places)
+        self._locator = ProcessLocator(host, table)
+        self._by_accelerator = WorkerGrouper(host, self._locator, programs, hierarchies, "accelerator")
+        self._by_framework = WorkerGrouper(host, self._locator, programs, hierarchies, "framework")
+        self._busiest = BusiestGroups(host, table, self._locator)
         self._named: dict[Target, dict[int, Process]] = {}
         self._workers: set[Process] = set()
         """The processes with a framework that have been seen at work."""
@@ -39,20 +46,20 @@ class Discovery:
         self._working: frozenset[int] = frozenset()
         self._ticks = 0
 
-    def jobs(self, demand: Mapping[int, float]) -> list[Members]:
-        """`demand` is the share of a core that each process used or waited for."""
+    def jobs(self, demand: Mapping[int, float]) -> list[JobMembers]:
+        """Returns the jobs of this tick. `demand` is the share of a core that each process used or waited for."""
         self._ticks += 1
-        self._places.next_tick()
+        self._locator.next_tick()
         self._programs.next_tick()
         self._working = frozenset(self._context.working_pids)
         self._named = {target: self._members_of(target) for target in self._context.targets}
         jobs = {
-            target.id: Members(target.id, "named", processes, target.cgroup, self._around(target, processes))
+            target.id: JobMembers(target.id, "named", processes, target.cgroup, self._enclosing_job(target, processes))
             for target, processes in self._named.items()
             if processes or target.cgroup
         }
         taken = {pid for target, processes in self._named.items() if target.lasting for pid in processes}
-        for job in self._found(list(jobs.values()), demand) if self._context.find_jobs else ():
+        for job in self._discover(list(jobs.values()), demand) if self._context.find_jobs else ():
             if taken.isdisjoint(job.processes):
                 jobs.setdefault(job.id, job)
         for job in jobs.values():
@@ -62,26 +69,27 @@ class Discovery:
 
     def _is_ours(self, process: Process) -> bool:
         is_helper = self._context.host.live and process.pid in self._context.helpers
-        return is_helper or process is self._places.own or self._programs.of(process).is_ours
+        return is_helper or process is self._locator.own or self._programs.of(process).is_ours
 
-    def _around(self, target: Target, processes: Mapping[int, Process]) -> Scheduled | None:
-        """The Slurm job or the pod that a named job is a part of."""
-        found = self._places.scheduled(processes[min(processes)]) if processes else None
+    def _enclosing_job(self, target: Target, processes: Mapping[int, Process]) -> SchedulerJob | None:
+        """Returns the Slurm job or the pod that a named job is a part of."""
+        found = self._locator.scheduled(processes[min(processes)]) if processes else None
         is_wider = found and target.cgroup and not f"{target.cgroup.path}/".startswith(found.cgroup or "-")
         return None if is_wider else found
 
     def _members_of(self, target: Target) -> dict[int, Process]:
         if target.cgroup:
-            return self._places.in_cgroup(target.cgroup)
+            return self._locator.in_cgroup(target.cgroup)
         if known := self._named.get(target):  # the job outlives its first process
             return with_descendants(one for one in known.values() if self._table.by_pid.get(one.pid) is one)
         root = self._table.refresh(self._context.host, target.pid or 0)
         return with_descendants([root] if root and root.stat.started == target.started else [])
 
-    def _found(self, named: list[Members], demand: Mapping[int, float]) -> list[Members]:
-        self._programs.read(self._holdings.held, self._working)
-        found = self._by_accelerator.jobs(self._holdings.held)
-        if found or self._holdings.addresses or any(target.lasting for target in self._named):
+    def _discover(self, named: list[JobMembers], demand: Mapping[int, float]) -> list[JobMembers]:
+        """Returns the jobs that nobody named: by accelerator, else by framework and by CPU demand."""
+        self._programs.read(self._gpu_users.held, self._working)
+        found = self._by_accelerator.jobs(self._gpu_users.held)
+        if found or self._gpu_users.addresses or any(target.lasting for target in self._named):
             return found
         by_pid = self._table.by_pid
         busy = {by_pid[pid]: share for pid, share in demand.items() if pid in by_pid and not by_pid[pid].in_kernel}
@@ -89,32 +97,35 @@ class Discovery:
         has_real_job = self._note_activity([*named, *found], demand)
         found = sorted(found, key=lambda job: -self._busy_at.get(job.id, 0))[:MAX_FRAMEWORK_JOBS]
         in_jobs = {pid for job in found for pid in job.processes}
-        outside = self._places.own_lineage
+        outside = self._locator.own_lineage
         others = {
             process: share
             for process, share in busy.items()
             if process.pid != 1 and process.pid not in in_jobs and process not in outside and not self._is_ours(process)
         }
         in_named = {pid for job in named for pid in job.processes}
-        for job in self._stand_ins.jobs(others, self._ticks):
+        for job in self._busiest.jobs(others, self._ticks):
             # Beside a real job, other busy programs are causes, and their own waits are no stall.
             is_real = job.id.startswith("slurm:") or not in_named.isdisjoint(job.processes)
             if in_jobs.isdisjoint(job.processes) and (is_real or not has_real_job):
                 found.append(job)
         return found
 
-    def _framework_jobs(self, demand: Mapping[Process, float]) -> list[Members]:
+    def _framework_jobs(self, demand: Mapping[Process, float]) -> list[JobMembers]:
+        """Returns the jobs of the processes that have loaded a framework and have been seen to work."""
         working = sorted((one for one in demand if one.pid in self._working), key=lambda one: -demand[one])
         self._programs.read(working, self._working)
         workers = {one for one in (*self._workers, *working) if one.alive and self._is_worker(one)}
         # A launcher only waits, so it is found by its ranks.
-        above = {ancestor for one in workers - self._workers for ancestor in one.ancestors()} - self._places.own_lineage
+        above = {
+            ancestor for one in workers - self._workers for ancestor in one.ancestors()
+        } - self._locator.own_lineage
         self._workers = workers | {one for one in above if one.alive and self._programs.of(one).has_framework}
         jobs = self._by_framework.jobs(self._workers)
         in_jobs = {process: job for job in jobs for process in job.processes.values()}
 
-        def only_launches(job: Members) -> bool:
-            """As `accelerate launch` does above mpirun, or a notebook above torchrun."""
+        def only_launches(job: JobMembers) -> bool:
+            """Returns whether it idles above another job, as accelerate over mpirun or a notebook over torchrun."""
             children = (child for process in job.processes.values() for child in process.children.values())
             is_idle = sum(demand.get(process, 0.0) for process in job.processes.values()) < BUSY_SHARE
             return is_idle and any(in_jobs.get(child, job) is not job for child in children)
@@ -125,7 +136,7 @@ class Discovery:
         program = self._programs.of(process)
         return program.has_framework or (program.has_peers and not program.is_shell and not program.is_ours)
 
-    def _note_activity(self, jobs: list[Members], demand: Mapping[int, float]) -> bool:
+    def _note_activity(self, jobs: list[JobMembers], demand: Mapping[int, float]) -> bool:
         """Notes which of the jobs want a CPU now, and returns whether one has done so lately."""
         self._busy_at = {job.id: self._busy_at[job.id] for job in jobs if job.id in self._busy_at}
         for job in jobs:

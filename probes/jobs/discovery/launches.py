@@ -9,32 +9,32 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from stallwatch.probes.jobs.discovery.programs import NODE_VARIABLES, RANK_VARIABLES, Programs
+from stallwatch.probes.jobs.discovery.programs import NODE_VARIABLES, RANK_VARIABLES, ProgramCache
 from stallwatch.probes.processes.table import Process
 
 LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "mpirun", "srun")
 
 
-class Start(NamedTuple):
-    """How a rank was started."""
+class RankStart(NamedTuple):
+    """Tells which launcher started a rank, and through which child process."""
 
     launcher: Process
     child: Process
     """The process that the launcher made: the rank, a wrapper script above it, or the launcher where that is a rank."""
 
 
-def find_starts(programs: Programs, workers: Collection[Process]) -> dict[Process, Start]:
+def find_starts(programs: ProgramCache, workers: Collection[Process]) -> dict[Process, RankStart]:
     """Returns the ranks among `workers`, which are the processes that hold an accelerator or have a framework."""
     numbered = {worker: start for worker in workers if (start := _start_by_variables(programs, worker))}
-    seats: defaultdict[Process, set[object]] = defaultdict(set)
+    variable_sets: defaultdict[Process, set[object]] = defaultdict(set)
     for worker, start in numbered.items():
-        seats[start.launcher].add(programs.of(worker).seat)
+        variable_sets[start.launcher].add(programs.of(worker).rank_variables)
     # Slurm gives a number also to a batch script, and so to all that it runs.
     starts = {
         rank: start
         for rank, start in numbered.items()
-        if _is_first_of_its_seat(rank, start, numbered)
-        and (programs.of(rank).has_peers or programs.of(rank).in_group or len(seats[start.launcher]) > 1)
+        if _is_topmost(rank, start, numbered)
+        and (programs.of(rank).has_peers or programs.of(rank).in_group or len(variable_sets[start.launcher]) > 1)
     }
     peers = {rank for rank, start in starts.items() if _is_a_copy(programs, rank, start.launcher)}
     first_ranks = {starts[rank].launcher for rank in peers} - {
@@ -44,7 +44,7 @@ def find_starts(programs: Programs, workers: Collection[Process]) -> dict[Proces
     starts = {
         rank: start
         for rank, start in starts.items()
-        if rank in peers or not (start.launcher in first_ranks or _helps(programs, rank, start.launcher))
+        if rank in peers or not (start.launcher in first_ranks or _is_helper(programs, rank, start.launcher))
     }
     launchers = {start.launcher for start in starts.values()}
     # A launcher may have a number of its own, as torchrun has under srun, and so may the parent of spawned ranks.
@@ -52,45 +52,47 @@ def find_starts(programs: Programs, workers: Collection[Process]) -> dict[Proces
     for above in {one for start in starts.values() for one in (start.launcher, *start.launcher.ancestors())}:
         if not programs.of(above).in_group:
             starts.pop(above, None)
-    return starts | {rank: Start(rank, rank) for rank in first_ranks if rank in workers}
+    return starts | {rank: RankStart(rank, rank) for rank in first_ranks if rank in workers}
 
 
-def _is_a_copy(programs: Programs, rank: Process, launcher: Process) -> bool:
-    """Whether a launcher has started its own program again, as a local rank other than the first."""
+def _is_a_copy(programs: ProgramCache, rank: Process, launcher: Process) -> bool:
+    """Returns whether a launcher has started its own program again, as a local rank other than the first."""
     own = programs.of(rank)
     return own.name == programs.of(launcher).name and own.variables.get("LOCAL_RANK", 0) > 0
 
 
-def _is_first_local(programs: Programs, rank: Process, start: Start) -> bool:
-    """Whether a launcher has started its own program for the first local rank too, and so does not train itself."""
+def _is_first_local(programs: ProgramCache, rank: Process, start: RankStart) -> bool:
+    """Returns whether a launcher has also started its own program as the first local rank, and so does not train."""
     own, launcher = programs.of(rank), programs.of(start.launcher)
     return own.name == launcher.name and not launcher.in_group
 
 
-def _helps(programs: Programs, process: Process, parent: Process) -> bool:
+def _is_helper(programs: ProgramCache, process: Process, parent: Process) -> bool:
+    """Returns whether a process is a mere helper of a rank: its parent is in a process group, and it is not."""
     return programs.of(parent).in_group and not programs.of(process).in_group
 
 
-def _start_by_variables(programs: Programs, worker: Process) -> Start | None:
-    if not (seat := programs.of(worker).seat):
+def _start_by_variables(programs: ProgramCache, worker: Process) -> RankStart | None:
+    """Finds a worker's launcher: the nearest ancestor whose rank variables differ from the worker's."""
+    if not (variables := programs.of(worker).rank_variables):
         return None
-    *_, child = takewhile(lambda one: programs.of(one).seat == seat, (worker, *worker.ancestors()))
-    return Start(child.parent, child) if child.parent else None
+    *_, child = takewhile(lambda one: programs.of(one).rank_variables == variables, (worker, *worker.ancestors()))
+    return RankStart(child.parent, child) if child.parent else None
 
 
-def _is_first_of_its_seat(worker: Process, start: Start, numbered: Mapping[Process, Start]) -> bool:
-    """A rank's data loaders and other helpers inherit its variables."""
+def _is_topmost(worker: Process, start: RankStart, numbered: Mapping[Process, RankStart]) -> bool:
+    """Returns whether no ancestor has the same start. A rank's data loaders and other helpers inherit its variables."""
     return not any(numbered.get(ancestor) == start for ancestor in worker.ancestors())
 
 
-def _spawned(programs: Programs, in_groups: Iterable[Process]) -> dict[Process, Start]:
+def _spawned(programs: ProgramCache, in_groups: Iterable[Process]) -> dict[Process, RankStart]:
     """Returns the members of a process group that got no number of their own from their common parent."""
-    siblings: defaultdict[tuple[Process, object], list[Start]] = defaultdict(list)
+    siblings: defaultdict[tuple[Process, object], list[RankStart]] = defaultdict(list)
     for member in in_groups:
         program = programs.of(member)
         launcher = next((one for one in member.ancestors() if not programs.of(one).is_forkserver), None)
-        if launcher and programs.of(launcher).seat == program.seat:
-            siblings[launcher, program.name].append(Start(launcher, member))
+        if launcher and programs.of(launcher).rank_variables == program.rank_variables:
+            siblings[launcher, program.name].append(RankStart(launcher, member))
     return {
         start.child: start
         for starts in siblings.values()
@@ -100,7 +102,7 @@ def _spawned(programs: Programs, in_groups: Iterable[Process]) -> dict[Process, 
     }
 
 
-def global_ranks(programs: Programs, ranks: Sequence[Process]) -> list[int | None]:
+def global_ranks(programs: ProgramCache, ranks: Sequence[Process]) -> list[int | None]:
     """Returns the number of each of one launcher's ranks, which are given in the order of their start."""
     if len(ranks) == 1 and programs.of(ranks[0]).name in LAUNCHERS:
         return [None]  # it stands in for ranks that have yet to start, or have ended
@@ -111,8 +113,8 @@ def global_ranks(programs: Programs, ranks: Sequence[Process]) -> list[int | Non
             return numbers
     local = [one.get("LOCAL_RANK", 0) for one in variables]
     last = programs.of(ranks[-1])
-    if len(ranks) == 1 and last.in_group and not last.seat:
-        return [None]  # it is one of a group whose other ranks are out of sight
+    if len(ranks) == 1 and last.in_group and not last.rank_variables:
+        return [None]  # it is one of a group whose other ranks we cannot see
     if len(set(local)) < len(ranks):
         # Rank 0 runs the rendezvous. If it was not started first, the order tells nothing.
         first = next((at for at, rank in enumerate(ranks) if programs.of(rank).hosts_store), 0)

@@ -4,21 +4,26 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stallwatch.probes.jobs.discovery.launches import Start, global_ranks
-from stallwatch.probes.jobs.discovery.programs import Programs
+from stallwatch.probes.jobs.discovery.launches import RankStart, global_ranks
+from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.processes.table import Process
 
 
-class Seat(NamedTuple):
+class RankNumber(NamedTuple):
+    """Holds a rank's global number, if that is known."""
+
     rank: int | None
     launcher: int | None = None
-    """Its PID, where the job holds several launches whose numbers collide."""
+    """The launcher's PID, if the job holds several launches whose numbers collide."""
 
 
-class Numbering:
-    """Remembers the ranks that have ended, so that the others keep the numbers that they got by the order of launch."""
+class RankNumbering:
+    """Numbers the ranks of jobs.
 
-    def __init__(self, programs: Programs) -> None:
+    It remembers the ranks that have ended, so that the others keep the numbers that they got by the order of launch.
+    """
+
+    def __init__(self, programs: ProgramCache) -> None:
         self._programs = programs
         self._launches: dict[Process, dict[Process, int | None]] = {}
         """For each rank, the numbers of all the ranks of its launch."""
@@ -26,7 +31,8 @@ class Numbering:
     def next_tick(self) -> None:
         self._launches = {rank: numbers for rank, numbers in self._launches.items() if rank.alive}
 
-    def seats(self, ranks: Sequence[Process], starts: Mapping[Process, Start]) -> dict[Process, Seat]:
+    def numbers(self, ranks: Sequence[Process], starts: Mapping[Process, RankStart]) -> dict[Process, RankNumber]:
+        """Returns the number of each of a job's ranks."""
         launches: defaultdict[Process | None, list[Process]] = defaultdict(list)
         for rank in sorted(ranks, key=lambda one: (one.stat.started, one.pid)):
             launches[starts[rank].launcher if rank in starts else None].append(rank)
@@ -40,7 +46,7 @@ class Numbering:
             numbers |= {rank: known[rank] for rank in peers}
         collide = len(launches) > 1 and len(set(numbers.values())) < len(numbers)
         return {
-            rank: Seat(numbers[rank], (launcher or rank).pid if collide else None)
+            rank: RankNumber(numbers[rank], (launcher or rank).pid if collide else None)
             for launcher, peers in launches.items()
             for rank in peers
         }

@@ -12,21 +12,22 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from stallwatch.probes.host import Host, to_int
-from stallwatch.probes.processes.table import PF_FORKNOEXEC, Image, Process, ProcessTable, status_field
+from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.discovery.backoff import Backoff
+from stallwatch.probes.processes.table import PF_FORKNOEXEC, Image, Process, ProcessTable, read_uid
 from stallwatch.probes.sandbox.isolation import leave_descriptors
 from stallwatch.samples import DATA_WORKER
 
-# A process's global rank. The launcher that runs inside the others comes first.
+# These hold a process's global rank. The launcher that runs inside the others comes first.
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 # Launchers set these only for ranks that work together. Slurm's count of tasks says nothing of that.
 WORLD_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK")
-_SEAT = (*RANK_VARIABLES, "LOCAL_RANK")
+_RANK_IDENTITY = (*RANK_VARIABLES, "LOCAL_RANK")
 _KEPT = (*RANK_VARIABLES, *WORLD_VARIABLES, *NODE_VARIABLES, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 _VARIABLE = re.compile(rf"\0({'|'.join(_KEPT)})=([0-9]{{1,9}})(?=\0)".encode())
 
-# The libraries of PyTorch, JAX, TensorFlow, ONNX Runtime, Triton's server and llama.cpp.
+# Matches the libraries of PyTorch, JAX, TensorFlow, ONNX Runtime, Triton's server and llama.cpp.
 _FRAMEWORK = re.compile(
     rb"/(?:libtorch_cpu\.so|jaxlib/|libtensorflow_(?:cc|framework)\.so|libonnxruntime|onnxruntime_pybind"
     rb"|libtritonserver\.so|libllama\.so)"
@@ -41,16 +42,18 @@ MAX_NAME = 64
 
 # Loading a framework adds at least 16 MiB to a process, so its libraries are read only when it has grown by that.
 FRAMEWORK_PAGES = (16 << 20) // mmap.PAGESIZE
-# A working process is read again after twice as many ticks each time, up to this.
+# A working process is read again with a backoff, up to this many ticks.
 LONGEST_PAUSE_TICKS = 16
 MAX_READS_PER_TICK = 32
 MAX_THREADS_READ = 1024
-PATIENCE_S = 0.25
+READ_TIMEOUT_S = 0.25
 MAX_STUCK_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Program:
+class ProgramInfo:
+    """Describes what a process runs."""
+
     name: str
     """Its script or module, if Python runs it and it has not chosen a name; else the process's name."""
     uid: int | None = None
@@ -66,9 +69,9 @@ class Program:
     """It runs the rendezvous, which only one process of a group does."""
 
     @property
-    def seat(self) -> tuple[tuple[str, int], ...]:
+    def rank_variables(self) -> tuple[tuple[str, int], ...]:
         """The variables that tell it from the other ranks. Its own children inherit them."""
-        return tuple((name, self.variables[name]) for name in _SEAT if name in self.variables)
+        return tuple((name, self.variables[name]) for name in _RANK_IDENTITY if name in self.variables)
 
     @property
     def has_peers(self) -> bool:
@@ -76,6 +79,7 @@ class Program:
         return (self.first_of(WORLD_VARIABLES) or 1) > 1
 
     def first_of(self, names: Iterable[str]) -> int | None:
+        """Returns the value of the first of these variables that is set."""
         return next((self.variables[name] for name in names if name in self.variables), None)
 
 
@@ -95,7 +99,7 @@ def python_target(arguments: Sequence[str]) -> tuple[str, str]:
     return "", ""
 
 
-def read_program(host: Host, process: Process, parent: Program | None) -> Program:
+def read_program(host: Host, process: Process, parent: ProgramInfo | None) -> ProgramInfo:
     """Reads the facts that hold from a process's exec on."""
     folder, name = f"/proc/{process.pid}", process.name
     arguments = (host.data(f"{folder}/cmdline") or b"").decode(errors="replace").split("\0")
@@ -112,12 +116,14 @@ def read_program(host: Host, process: Process, parent: Program | None) -> Progra
     environment = b"\0" + (host.data(f"{folder}/environ") or b"") + b"\0"
     variables = {variable.decode(): int(value) for variable, value in _VARIABLE.findall(environment)}
     if by_multiprocessing and parent:
-        # It has what its parent has set for itself since its start, which would make a loader look like a new rank.
-        variables = {name: value for name, value in variables.items() if name not in _SEAT} | dict(parent.seat)
+        # It inherits what its parent has set since its start, which would make a data loader look like a new rank.
+        variables = {name: value for name, value in variables.items() if name not in _RANK_IDENTITY} | dict(
+            parent.rank_variables
+        )
     is_helper = bool(_OUR_HELPER.search(target)) or (name == "py-spy" and parent is not None and parent.is_ours)
-    return Program(
+    return ProgramInfo(
         name=name,
-        uid=to_int(status_field(host.text(f"{folder}/status"), "Uid")),
+        uid=read_uid(host, process.pid),
         variables=variables,
         is_ours=name == "stallwatch" or is_helper,
         is_shell=executable in SHELLS,
@@ -127,18 +133,20 @@ def read_program(host: Host, process: Process, parent: Program | None) -> Progra
 
 @dataclass
 class _Entry:
-    program: Program
+    """Caches the program of one process, with what decides when it is read again."""
+
+    program: ProgramInfo
     identity: tuple[Image | None, str] | None = None
     """The image and the name that the process had when it was read."""
     maps_read_at_pages: int = 0
-    due: int = 0
-    pause: int = 1
+    backoff: Backoff = field(default_factory=Backoff)
 
 
-class Programs:
-    """Keeps the `Program` of each process that it is asked to read.
+class ProgramCache:
+    """Reads and caches the `ProgramInfo` of processes.
 
-    A command line lies in the process's memory, whose pages may never come, so a thread does the reading.
+    A command line lies in the process's memory, and reading it can block for ever on a page fault. So a separate thread
+    does the reading.
     """
 
     def __init__(self, host: Host, table: ProcessTable) -> None:
@@ -157,22 +165,22 @@ class Programs:
             del self._entries[process]
         self._stuck = {thread: todo for thread, todo in self._stuck.items() if thread.is_alive()}
 
-    def of(self, process: Process) -> Program:
+    def of(self, process: Process) -> ProgramInfo:
         """Returns what is known of a process, which is only its name until it has been read."""
         if (entry := self._entries.get(process)) and process.name != DATA_WORKER:
             return entry.program
-        return Program(process.name, is_ours=process.name == "stallwatch", is_shell=process.name in SHELLS)
+        return ProgramInfo(process.name, is_ours=process.name == "stallwatch", is_shell=process.name in SHELLS)
 
     def read(self, processes: Iterable[Process], working: Container[int]) -> None:
-        """Reads those that are new, with their ancestors, and now and then those that are `working`."""
-        held_up = {todo[0] for todo in self._stuck.values() if todo}
+        """Reads the new processes and their ancestors, and now and then those that are `working` again."""
+        stuck_on = {todo[0] for todo in self._stuck.values() if todo}
         due: dict[Process, None] = {}
         for process in processes:
             if self._host.live and self._reads + len(due) >= MAX_READS_PER_TICK:
                 break
             if self._is_due(process, working):
                 above = [one for one in process.ancestors() if self._is_due(one, ())]
-                due |= dict.fromkeys(one for one in (*reversed(above), process) if one not in held_up)
+                due |= dict.fromkeys(one for one in (*reversed(above), process) if one not in stuck_on)
         self._reads += len(due)
         todo = [one for one in due if self._table.refresh(self._host, one.pid) is one and one.alive]
         self._entries |= {one: _Entry(self.of(one)) for one in todo if one not in self._entries}
@@ -181,7 +189,7 @@ class Programs:
         elif todo and len(self._stuck) < MAX_STUCK_THREADS:
             thread = threading.Thread(target=self._read_all, args=(todo,), name="programs", daemon=True)
             thread.start()
-            thread.join(PATIENCE_S)
+            thread.join(READ_TIMEOUT_S)
             if thread.is_alive():
                 self._stuck[thread] = todo
 
@@ -194,7 +202,7 @@ class Programs:
             if self._host.live:
                 thread = threading.Thread(target=self._look_up, args=(uid,), name="user name", daemon=True)
                 thread.start()
-                thread.join(PATIENCE_S)
+                thread.join(READ_TIMEOUT_S)
         return self._user_names[uid]
 
     def _look_up(self, uid: int) -> None:
@@ -207,10 +215,10 @@ class Programs:
         entry = self._entries.get(process)
         if entry is None or entry.identity != (process.stat.image, process.name):
             return True
-        return process.pid in working and self._ticks >= entry.due and not entry.program.in_group
+        return process.pid in working and self._ticks >= entry.backoff.due and not entry.program.in_group
 
     def _read_all(self, todo: list[Process]) -> None:
-        """Takes each process off the list once it is read, so that the first is the one that a stuck thread is at."""
+        """Reads the processes, and takes each off the list when done. So a stuck thread is stuck on the first."""
         if self._host.live:
             leave_descriptors()
         while todo:
@@ -222,7 +230,7 @@ class Programs:
         program, stat, above = entry.program, process.stat, process.parent
         if entry.identity != (stat.image, process.name):
             parent = self.of(above) if above else None
-            program, entry.pause, entry.maps_read_at_pages = read_program(self._host, process, parent), 1, 0
+            program, entry.backoff.pause, entry.maps_read_at_pages = read_program(self._host, process, parent), 1, 0
             if parent and stat.flags & PF_FORKNOEXEC and parent.has_framework:
                 program = replace(program, has_framework=True)
         has_grown = (stat.rss_pages or 0) >= entry.maps_read_at_pages + FRAMEWORK_PAGES
@@ -234,9 +242,10 @@ class Programs:
             program = self._with_threads(process, program)
         self.changes += program != entry.program
         entry.program, entry.identity = program, (stat.image, process.name)
-        entry.due, entry.pause = self._ticks + entry.pause, min(2 * entry.pause, LONGEST_PAUSE_TICKS)
+        entry.backoff.postpone(self._ticks, LONGEST_PAUSE_TICKS)
 
-    def _with_threads(self, process: Process, program: Program) -> Program:
+    def _with_threads(self, process: Process, program: ProgramInfo) -> ProgramInfo:
+        """Returns the program with what the names of its threads tell of its process group."""
         folder = f"/proc/{process.pid}/task"
         names = [self._host.text(f"{folder}/{tid}/comm") or "" for tid in self._host.names(folder)[:MAX_THREADS_READ]]
         return replace(

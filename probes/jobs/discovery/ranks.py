@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Container, Mapping
 
-from stallwatch.probes.jobs.activity import Activity, Cause, ThreadTime
-from stallwatch.probes.jobs.discovery.schedulers import STEP
+from stallwatch.probes.jobs.activity import Activity, ThreadTime, WaitCause
+from stallwatch.probes.jobs.discovery.schedulers import SLURMSTEPD
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process
 from stallwatch.samples import DATA_WORKER
 
@@ -15,7 +15,8 @@ IDLE_SHARE = 0.05
 # and for less than this share of what the busiest of them does.
 MINOR_SHARE = 0.1
 MAX_RANKS = 64
-# A loop takes steps of its own for this share of the time, and it or its loaders wait for the other for that.
+# A training loop works by itself for at least STEP_SHARE of the time. It waits for its data loaders, or they wait for
+# it, for at least FED_SHARE.
 STEP_SHARE, FED_SHARE = 0.01, 0.05
 
 
@@ -24,9 +25,9 @@ def _only_waits(work_s: float, others_work_s: float, span_s: float) -> bool:
 
 
 def drives_others(activity: Activity, process: Process, job: Mapping[int, Process], span_s: float) -> bool:
-    """Whether its main thread is a loop, however little it runs: loaders feed it, or wait for it."""
+    """Returns whether a main thread is a training loop, however little it runs: data loaders feed it or wait for it."""
 
-    def wait_s(tid: int, holds: Callable[[Cause], object]) -> float:
+    def wait_s(tid: int, holds: Callable[[WaitCause], object]) -> float:
         return sum(one.wait_s for cause, one in activity.waits.get(tid, {}).items() if one.ended and holds(cause))
 
     def is_below(pid: int) -> bool:
@@ -38,14 +39,12 @@ def drives_others(activity: Activity, process: Process, job: Mapping[int, Proces
     own_s = main.work_s + wait_s(pid, lambda cause: cause.reason in ("sleep", "accelerator"))
     if own_s < STEP_SHARE * span_s:
         return False
-    if (
-        wait_s(pid, lambda cause: cause.reason in ("thread", "network") and is_below(cause.waker_pid))
-        >= FED_SHARE * span_s
-    ):
+    fed_s = wait_s(pid, lambda cause: cause.reason in ("thread", "network") and is_below(cause.waker_pid))
+    if fed_s >= FED_SHARE * span_s:
         return True
 
     def waits_for_it(tid: int, owner: int) -> bool:
-        # Another process hears from it through a queue's own thread.
+        # Another process is woken by a queue's feeder thread, and not by the main thread.
         waited_s = wait_s(tid, lambda cause: cause.waker_pid == pid and (cause.waker_tid == pid or owner != pid))
         return waited_s >= FED_SHARE * span_s
 
@@ -65,13 +64,13 @@ def find_ranks(
 ) -> list[Process]:
     """Returns a job's ranks: those that were `launched` as such, and else the processes that behave like ranks.
 
-    `work_s` is each process's time on a CPU or a disk, and `loops` are the processes that loaders feed.
+    `work_s` is each process's time on a CPU or a disk, and `loops` are the processes that data loaders feed.
     """
     work_s, alive = dict(work_s), {}
     for pid, process in processes.items():
         if process.name == DATA_WORKER and process.parent and process.parent.pid in processes:
             work_s[process.parent.pid] = work_s.get(process.parent.pid, 0.0) + work_s.get(pid, 0.0)
-        elif process.alive and process.name != STEP:
+        elif process.alive and process.name != SLURMSTEPD:
             alive[pid] = process
     candidates = {pid: process for pid, process in alive.items() if holds_by_itself(process, holders)}
     if launched:
@@ -87,7 +86,7 @@ def find_ranks(
 
 
 def holds_by_itself(process: Process, holders: Holders) -> bool:
-    """Whether it has an accelerator that it did not inherit from a rank, as a forked loader does."""
+    """Returns whether a process has an accelerator of its own. A forked data loader only inherits its rank's."""
     if process not in holders or process.name == DATA_WORKER:
         return False
     return not (process.stat.flags & PF_FORKNOEXEC and process.parent in holders)
@@ -100,7 +99,7 @@ def _by_behaviour(
     span_s: float,
     loops: Container[Process],
 ) -> list[Process]:
-    """Goes down through the processes that only wait for their children."""
+    """Finds ranks by going down the process tree, past the processes that only wait for their children."""
     children: dict[int | None, list[Process]] = {}
     for process in candidates.values():
         above = next((ancestor.pid for ancestor in process.ancestors() if ancestor.pid in candidates), None)
@@ -118,7 +117,7 @@ def _by_behaviour(
     while todo:
         process = todo.pop()
         own, theirs = holders.get(process, frozenset()), children.get(process.pid, [])
-        # A child with an accelerator of its own is a rank beside its parent, and not its loader.
+        # A child with an accelerator of its own is a rank beside its parent, and not its data loader.
         peers = [child for child in theirs if holders.get(child, own) - own]
         has_its_own = peers and own.difference(*(holders[child] for child in theirs))
         waits = process not in loops and _only_waits(work_s.get(process.pid, 0.0), below_s[process.pid], span_s)
@@ -136,9 +135,10 @@ def _by_behaviour(
 
 
 def critical_thread(pid: int, threads: Mapping[int, ThreadTime], span_s: float, *, on_accelerator: bool) -> int:
-    """The main thread, unless it only waits for another.
+    """Returns the thread that sets a rank's speed: the main thread, unless that only waits for another.
 
-    Beside an accelerator, the main thread may rightly do little while helpers spin, so it must not have run at all.
+    With an accelerator, the main thread may rightly do little while helpers spin, so it is passed over only if it has
+    not run at all.
     """
     busiest = max(threads, key=lambda tid: threads[tid].work_s, default=pid)
     if pid not in threads:

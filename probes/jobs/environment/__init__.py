@@ -1,1 +1,1 @@
-"""What a running job sees from inside its container."""
+"""Holds the `job-view` probe, which reads what a running job sees from inside its container."""

@@ -1,4 +1,4 @@
-"""What a rank's NCCL or HCCL has to work with."""
+"""Reads the settings, libraries, devices and topology file that a rank's NCCL or HCCL has to work with."""
 
 import json
 import subprocess
@@ -23,7 +23,7 @@ _VERBS_PLUGIN = ("hpcx", "nccl_rdma_sharp")
 
 
 def parse_conf(text: str, source: str) -> dict[str, SourcedValue]:
-    """As NCCL reads it: nothing is trimmed or unquoted, and the first value counts."""
+    """Parses an `nccl.conf` as NCCL does: nothing is trimmed or unquoted, and the first value counts."""
     settings: dict[str, SourcedValue] = {}
     for number, line in enumerate(text.split("\n"), 1):
         name, equals, value = line.partition("=")
@@ -33,7 +33,7 @@ def parse_conf(text: str, source: str) -> dict[str, SourcedValue]:
 
 
 def describe(process: RankProcess, job: Job) -> Collectives | None:
-    """None for a job that shows no sign of either library."""
+    """Returns a job's view of NCCL or HCCL, or None if it shows no sign of either library."""
     many_nodes, nodes = process.nodes(len(job.ranks))
     view = Collectives(library="nccl", source=f"/proc/{process.pid}", job=job.id, many_nodes=many_nodes, nodes=nodes)
     if process.sets_any("HCCL_") or process.mapped("libhcl.so", "libSynapse.so"):
@@ -44,8 +44,8 @@ def describe(process: RankProcess, job: Job) -> Collectives | None:
     used = linked and (launched or not process.mapped("libtorch") or process.mapped("libibverbs", "libnccl-net"))
     # A site may set NCCL's variables for every job, also for one that is seen to run on CUDA without it.
     likely = process.sets_any("NCCL_") or (job.gpus and many_nodes)
-    told = likely and not process.mapped("libcuda.so")
-    if not (used or launched or told) or process.number("WORLD_SIZE") == 1:
+    configured = likely and not process.mapped("libcuda.so")
+    if not (used or launched or configured) or process.number("WORLD_SIZE") == 1:
         return None
     if any("nvidia-caps-imex-channels" in target for target in process.open_files):
         view = replace(view, many_nodes=None)  # its nodes may be one NVLink domain
@@ -75,7 +75,7 @@ def _nccl(process: RankProcess, view: Collectives) -> Collectives:
 
 
 def _plugin(process: RankProcess, settings: dict[str, SourcedValue]) -> str | None:
-    """One that may take the place of NCCL's own use of verbs."""
+    """Returns the name of a network plugin that may take the place of NCCL's own use of verbs."""
     asked = settings["NCCL_NET_PLUGIN"].value if "NCCL_NET_PLUGIN" in settings else ""
     if asked.lower() == "none":
         return None
@@ -90,13 +90,14 @@ def _plugin(process: RankProcess, settings: dict[str, SourcedValue]) -> str | No
 
 
 def _topology(root: JobRoot, named: SourcedValue) -> TopologyFile:
+    """Checks a job's topology file. It is untrusted, so an unprivileged child process parses it."""
     topology = TopologyFile(path=named.value, source=named.source)
     command = [sys.executable, "-I", "-S", topology_xml.__file__]
     try:
         data = root.whole(named.value)
         done = subprocess.run(command, input=data, capture_output=True, timeout=PARSE_DEADLINE_S, cwd="/", check=True)
-    except Unreadable as why:  # our own lack of permission says nothing of the job's
-        return topology if "permission denied" in str(why) else replace(topology, problem=str(why))
+    except Unreadable as error:  # our own lack of permission says nothing of the job's
+        return topology if "permission denied" in str(error) else replace(topology, problem=str(error))
     except (OSError, subprocess.SubprocessError):
         return topology
     found = json.loads(done.stdout)
@@ -105,8 +106,9 @@ def _topology(root: JobRoot, named: SourcedValue) -> TopologyFile:
 
 
 def _hccl(process: RankProcess, view: Collectives) -> Collectives:
+    """Adds HCCL's settings to the view, and what its log says of the network."""
     view = replace(view, library="hccl", settings=process.settings())
-    # Its own open file, since the folder holds the logs of other ranks and runs too.
+    # Only the log that it has open is read, since the folder holds the logs of other ranks and runs too.
     path = next((target for target in process.open_files if target.endswith("/hcl.log")), None)
     if not path:
         return view

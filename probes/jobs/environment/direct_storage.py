@@ -1,4 +1,4 @@
-"""What a rank's cuFile has to work with, and whether its I/O is seen to take the direct path."""
+"""Reads a rank's cuFile settings and log, and from nvidia-fs whether its I/O takes the direct path."""
 
 import re
 import time
@@ -26,27 +26,30 @@ _IN_FLIGHT = re.compile(r"^Ops\s*:.*=[1-9]", re.MULTILINE)
 
 
 class DirectIo:
-    """Watches nvidia-fs for I/O. To have the driver open proves nothing, as cuFile falls back for each file."""
+    """Watches the counters of nvidia-fs for direct I/O.
+
+    That a job has the driver open proves nothing, since cuFile falls back for each file separately.
+    """
 
     def __init__(self) -> None:
-        self._forget(None)
+        self._reset(None)
 
     def confirm(self, host: Host, views: Sequence[CuFile]) -> tuple[CuFile, ...]:
         """Returns the views of `describe`, with `direct` left only where the job is seen to do direct I/O."""
         users = [view.job for view in views if view.direct]
         user = users[0] if len(users) == 1 else None  # the counters are the whole node's
         if user != self._user:
-            self._forget(user)
-        if user and self._is_at_work(host):
+            self._reset(user)
+        if user and self._shows_io(host):
             self._direct_until = time.monotonic() + DIRECT_FOR_S
         seen = SourcedValue(value="nvidia-fs does I/O", source=STATS) if time.monotonic() < self._direct_until else None
         return tuple(replace(view, direct=seen if view.direct else None) for view in views)
 
-    def _forget(self, next_user: str | None) -> None:
+    def _reset(self, next_user: str | None) -> None:
         self._user, self._direct_until = next_user, 0.0
         self._totals: Counters[str] = Counters()
 
-    def _is_at_work(self, host: Host) -> bool:
+    def _shows_io(self, host: Host) -> bool:
         stats = host.text(STATS) or ""
         rises = self._totals.advance({name: int(total) for name, total in _TOTAL.findall(stats)})
         return any(rises.values()) or bool(_IN_FLIGHT.search(stats))
@@ -84,13 +87,13 @@ def describe(process: RankProcess, job: Job) -> CuFile | None:
 
 
 def _own_pids(process: RankProcess) -> set[int]:
-    """It logs the one in its own namespace."""
+    """Returns the PID that cuFile logs for the process, which is the one in its own namespace."""
     match = re.search(r"^NSpid:(.*)", process.host.text(f"/proc/{process.pid}/status") or "", re.MULTILINE)
     return {int(match[1].split()[-1])} if match and match[1].split() else {process.pid}
 
 
 def _switch(process: RankProcess, variable: str, key: str) -> SourcedValue | None:
-    """Where it is turned on. The environment comes before the file."""
+    """Returns where a cuFile option is turned on, or None if it is off. The environment overrides the JSON file."""
     if (value := process.variable(variable)) is not None:
         return SourcedValue(value=variable, source=process.source) if value.lower() in ("true", "1") else None
     path = process.variable("CUFILE_ENV_PATH_JSON") or SYSTEM_CONF
@@ -99,13 +102,11 @@ def _switch(process: RankProcess, variable: str, key: str) -> SourcedValue | Non
 
 
 def _no_driver(process: RankProcess) -> SourcedValue | None:
+    """Returns the evidence that the job cannot reach nvidia-fs, if there is any."""
     host, root = process.host, process.root
     if not (host.exists(DRIVER) or host.exists("/sys/module/nvidia_fs")):
-        return (
-            SourcedValue(value="nvidia-fs is not loaded", source=DRIVER)
-            if host.live or host.exists("/sys/module")
-            else None
-        )
+        is_certain = host.live or host.exists("/sys/module")  # a tree may just lack the folder
+        return SourcedValue(value="nvidia-fs is not loaded", source=DRIVER) if is_certain else None
     if host.live and root.visible and not any(name.startswith("nvidia-fs") for name in root.names("/dev")):
         return SourcedValue(value="its container has no /dev/nvidia-fs*", source=f"{root.path}/dev")
     return None

@@ -1,14 +1,18 @@
-"""The probe itself. A job's paths may lead to a dead mount, so each look has a thread of its own."""
+"""Gives the `Views` sample: how each job's NCCL, HCCL and cuFile are set up.
+
+It reads `/proc/PID/{environ,mem,maps,fd,root}` of a job's first rank, and what the host offers for GPUDirect.
+"""
 
 import json
 import logging
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from stallwatch.probes.host import Host
+from stallwatch.probes.jobs.discovery.backoff import Backoff
 from stallwatch.probes.jobs.environment import collectives, direct_storage
 from stallwatch.probes.jobs.environment.process import RankProcess
 from stallwatch.probes.probe import ChangeFilter, Context, Probe, Unavailable
@@ -19,9 +23,9 @@ from stallwatch.samples.environment import Collectives, CuFile, DirectHost, Sour
 
 log = logging.getLogger("stallwatch")
 
-# Libraries are loaded late, so a job is looked at again after twice as many ticks each time.
+# Libraries are loaded late, so a job is inspected again with a backoff, up to this many ticks.
 LONGEST_PAUSE_TICKS = 128
-PATIENCE_S = 0.3
+INSPECT_TIMEOUT_S = 0.3
 MAX_THREADS = 16
 _PEERMEM = (
     "/sys/module/nvidia_peermem",
@@ -35,31 +39,34 @@ _Found = tuple[Collectives | None, CuFile | None]
 
 
 @dataclass
-class _Look:
+class _Inspection:
+    """Holds the latest result of inspecting one job, and the thread that may still be at it."""
+
     pid: int
-    due: int = 0
-    pause: int = 1
+    backoff: Backoff = field(default_factory=Backoff)
     thread: threading.Thread | None = None
     found: _Found | None = None
 
-    def take(self, host: Host, job: Job, environ_address: int | None) -> None:
+    def run(self, host: Host, job: Job, environ_address: int | None) -> None:
         if host.live:
             leave_descriptors()
         try:
             process = RankProcess(host, self.pid, environ_address)
             if process.readable:
                 self.found = _as_unicode((collectives.describe(process, job), direct_storage.describe(process, job)))
-        except Exception:  # one job's files must not blind us to the others'
+        except Exception:  # an error in one job must not hide the others
             log.debug("cannot look into job %s", job.id, exc_info=True)
 
 
 def _as_unicode(found: _Found) -> _Found:
-    """The names of a job's files may be any bytes, which neither the store nor the socket can carry."""
+    """Replaces what is not valid Unicode. A job's file names may be any bytes, which the store and socket refuse."""
     text = json.dumps(msgspec.to_builtins(found), ensure_ascii=False)
     return msgspec.json.decode(text.encode(errors="replace"), type=_Found)
 
 
 class ViewsProbe(Probe):
+    """Inspects each job on a thread of its own, since a job's paths may lead to a dead mount."""
+
     name = "job-view"
     yields = Views
     needs = (Jobs,)
@@ -68,10 +75,10 @@ class ViewsProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._looks: dict[str, _Look] = {}
+        self._inspections: dict[str, _Inspection] = {}
         self._threads: list[threading.Thread] = []
-        self._repeats, self._ticks = ChangeFilter(self.host), 0
-        self._offer = DirectHost(peermem=False)
+        self._changes, self._ticks = ChangeFilter(self.host), 0
+        self._direct_host = DirectHost(peermem=False)
         self._direct_io = direct_storage.DirectIo()
 
     def read(self, span_s: float | None) -> Views | None:
@@ -79,47 +86,55 @@ class ViewsProbe(Probe):
         if not jobs and not self.host.live:
             raise Unavailable("the tree shows no job", "copy /proc/PID of its ranks, or give `analyze` its log")
         self._ticks += 1
-        self._looks = {job.id: self._look(job) for job in jobs}
-        found = [look.found for look in self._looks.values() if look.found]
+        self._inspections = {job.id: self._inspect(job) for job in jobs}
+        found = [inspection.found for inspection in self._inspections.values() if inspection.found]
         sample = Views(
             source="/proc",
             collectives=tuple(view for view, _ in found if view),
             cufile=self._direct_io.confirm(self.host, [view for _, view in found if view]),
-            host=self._offer,
-            unread_jobs=tuple(name for name, look in self._looks.items() if not look.found),
+            host=self._direct_host,
+            unread_jobs=tuple(name for name, inspection in self._inspections.items() if not inspection.found),
         )
-        return sample if self._repeats.changed(sample) else None
+        return sample if self._changes.changed(sample) else None
 
     def _reads_memory(self, job: Job) -> bool:
-        """The reader of symbols is a child process, which is started for this only where a job has accelerators."""
+        """Returns whether to read a job's current environment from its memory.
+
+        That needs the symbolizer's child process, which is started for this alone only if the job has accelerators.
+        """
         return self.host.live and bool(self.context.shared_if_made(SymbolCache) or job.gpus)
 
-    def _look(self, job: Job) -> _Look:
-        look = self._looks.get(job.id)
-        if look is None or (look.pid not in job.pids and not (look.thread and look.thread.is_alive())):
-            look = _Look(job.ranks[0].pid, found=look.found if look else None)
-        if (look.thread and look.thread.is_alive()) or (self.host.live and self._ticks < look.due):
-            return look
+    def _inspect(self, job: Job) -> _Inspection:
+        """Returns a job's inspection, after running it again if it is due."""
+        inspection = self._inspections.get(job.id)
+        if inspection is None or (
+            inspection.pid not in job.pids and not (inspection.thread and inspection.thread.is_alive())
+        ):
+            inspection = _Inspection(job.ranks[0].pid, found=inspection.found if inspection else None)
+        if (inspection.thread and inspection.thread.is_alive()) or (
+            self.host.live and self._ticks < inspection.backoff.due
+        ):
+            return inspection
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) < MAX_THREADS:
-            look.pid, look.due, look.pause = (
-                job.ranks[0].pid,
-                self._ticks + look.pause,
-                min(2 * look.pause, LONGEST_PAUSE_TICKS),
+            inspection.pid = job.ranks[0].pid
+            inspection.backoff.postpone(self._ticks, LONGEST_PAUSE_TICKS)
+            address = (
+                self.context.shared(SymbolCache).environ_address(inspection.pid) if self._reads_memory(job) else None
             )
-            address = self.context.shared(SymbolCache).environ_address(look.pid) if self._reads_memory(job) else None
-            look.thread = threading.Thread(
-                target=look.take, args=(self.host, job, address), name="job view", daemon=True
+            inspection.thread = threading.Thread(
+                target=inspection.run, args=(self.host, job, address), name="job view", daemon=True
             )
-            look.thread.start()
-            look.thread.join(PATIENCE_S / (1 + len(self._threads)) if self.host.live else None)
-            self._threads.append(look.thread)
-            if not look.found or look.found[0]:
-                self._offer = _offer(self.host)
-        return look
+            inspection.thread.start()
+            inspection.thread.join(INSPECT_TIMEOUT_S / (1 + len(self._threads)) if self.host.live else None)
+            self._threads.append(inspection.thread)
+            if not inspection.found or inspection.found[0]:
+                self._direct_host = _read_direct_host(self.host)
+        return inspection
 
 
-def _offer(host: Host) -> DirectHost:
+def _read_direct_host(host: Host) -> DirectHost:
+    """Reads what the host offers for GPUDirect RDMA: a peer memory module, dma-buf, and a topology file."""
     version, release = host.text(NVIDIA_VERSION), host.text("/proc/sys/kernel/osrelease") or ""
     no_dma_buf, numbers = None, re.match(r"(\d{1,3})\.(\d{1,3})", release)
     if version and "Open Kernel Module" not in version:
@@ -128,9 +143,8 @@ def _offer(host: Host) -> DirectHost:
         no_dma_buf = SourcedValue(
             value=f"Linux {numbers[0]} has no dma-buf for RDMA", source="/proc/sys/kernel/osrelease"
         )
-    named = collectives.parse_conf(host.text(collectives.SYSTEM_CONF) or "", collectives.SYSTEM_CONF).get(
-        "NCCL_TOPO_FILE"
-    )
+    settings = collectives.parse_conf(host.text(collectives.SYSTEM_CONF) or "", collectives.SYSTEM_CONF)
+    named = settings.get("NCCL_TOPO_FILE")
     default = SourcedValue(value=collectives.DEFAULT_TOPOLOGY, source="the host")
     return DirectHost(
         peermem=any(map(host.exists, _PEERMEM)),

@@ -1,15 +1,16 @@
-"""One rank from the inside: its environment, its libraries and its open files."""
+"""Reads one rank's environment, libraries and open files, as the rank itself sees them."""
 
 import re
 from functools import cached_property
 
 from stallwatch.probes.host import Host
+from stallwatch.probes.processes.table import read_uid
 from stallwatch.probes.sandbox.job_root import JobRoot
-from stallwatch.probes.symbols.environment import present_environment
+from stallwatch.probes.symbols.environment import current_environment
 from stallwatch.probes.symbols.mappings import read_mappings
 from stallwatch.samples.environment import SourcedValue
 
-# The only names whose values are kept, beside those that a caller asks for by name.
+# Only the values of these variables are kept, beside those that a caller asks for by name.
 KEPT = (
     *("NCCL_IB_DISABLE", "NCCL_IBEXT_DISABLE", "NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_NET_GDR_LEVEL"),
     "NCCL_DMABUF_ENABLE",
@@ -27,29 +28,31 @@ _LIBRARY_FOLDERS = (
     *("/usr/lib64", "/usr/lib", "/lib64", "/lib", "/usr/local/lib"),
     *(f"{top}/{machine}-linux-gnu" for top in ("/usr/lib", "/lib") for machine in ("x86_64", "aarch64")),
 )
-# Tried only where a path starts, or a job's file of slashes would hold up the whole daemon.
+# A match may begin only where a path starts, or a job's file full of slashes would hold up the whole daemon.
 _CACHED_LIBRARY = re.compile(r"(?<![\w./+-])/[\w./+-]{0,200}/lib(?:ibverbs|nccl-net)[\w.-]{0,40}")
 _NODES = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "PET_NNODES", "NNODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
 _WORLDS = (("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"))
 
 
 class RankProcess:
+    """Answers questions about one rank's process. With `environ_address`, it reads the current environment."""
+
     def __init__(self, host: Host, pid: int, environ_address: int | None = None) -> None:
         self.host, self.pid, self.source = host, pid, f"/proc/{pid}/environ"
         block = host.data(self.source)
         self.readable = block is not None
-        present = present_environment(pid, environ_address) if environ_address else None
-        self.as_started = not present
-        """Whether what it has set since its start is unseen."""
-        self._block = b"\0" + (present or block or b"")
-        self.source = f"the environment of PID {pid}" if present else self.source
+        current = current_environment(pid, environ_address) if environ_address else None
+        self.as_started = not current
+        """Whether only the environment that it started with is known."""
+        self._block = b"\0" + (current or block or b"")
+        self.source = f"the environment of PID {pid}" if current else self.source
 
     def variable(self, name: str) -> str | None:
         match = re.search(b"\0" + name.encode() + b"=([^\0]*)", self._block)
         return match[1].decode(errors="replace") if match else None
 
     def sets_any(self, prefix: str) -> bool:
-        """NVIDIA's images set NCCL_VERSION for every program in them."""
+        """Returns whether a variable with this prefix is set. `NCCL_VERSION` does not count: NVIDIA's images set it."""
         return bool(re.search(b"\0" + prefix.encode() + b"(?!VERSION=)", self._block))
 
     def settings(self) -> dict[str, SourcedValue]:
@@ -65,7 +68,10 @@ class RankProcess:
         return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else None
 
     def nodes(self, local_ranks: int) -> tuple[bool | None, SourcedValue | None]:
-        """Whether it spans nodes. The launcher knows best, since a step may use one node of many."""
+        """Returns whether the job spans nodes, and how many.
+
+        The launcher's variables are asked first, since a Slurm step may use one node of many.
+        """
         for world_name, local_name in _WORLDS:
             if (world := self.number(world_name)) and (local := self.number(local_name)):
                 return world > local, SourcedValue(value=str(-(-world // local)), source=self.source)
@@ -85,10 +91,11 @@ class RankProcess:
 
     @cached_property
     def libraries(self) -> dict[str, str]:
-        """The paths of the mapped ones, by name."""
+        """The paths of the mapped libraries, by file name."""
         return {mapping.name: mapping.path for mapping in read_mappings(self.host, self.pid)}
 
     def mapped(self, *prefixes: str) -> str | None:
+        """Returns the path of a mapped library whose name has one of these prefixes."""
         return next((path for name, path in self.libraries.items() if name.startswith(prefixes)), None)
 
     @cached_property
@@ -101,7 +108,10 @@ class RankProcess:
         return _CACHED_LIBRARY.findall(self.root.text("/etc/ld.so.cache"))
 
     def finds(self, *names: str) -> str | None:
-        """Where the dynamic loader would find a library. A program's own search path is guessed from what it maps."""
+        """Returns where the dynamic linker would find one of these libraries.
+
+        A program's own search path is guessed from the libraries that it has mapped.
+        """
         listed = (self.variable("LD_LIBRARY_PATH") or "").split(":")[:MAX_FOLDERS]
         beside = (path.rpartition("/")[0] for path in map(self.mapped, ("libnccl.", "libstdc++", "libz.")) if path)
         paths = [f"{folder}/{name}" for folder in (*listed, *beside, *_LIBRARY_FOLDERS) if folder for name in names]
@@ -109,9 +119,8 @@ class RankProcess:
         return next(filter(self.root.is_file, paths), None)
 
     def homes(self) -> list[str]:
-        """NCCL asks the password file, and from 2.30 on takes HOME."""
-        uid = re.search(r"^Uid:\s+(\d+)", self.host.text(f"/proc/{self.pid}/status") or "", re.MULTILINE)
-        entry = uid and re.search(
-            rf"^[^:\n]*:[^:\n]*:{uid[1]}:(?:[^:\n]*:){{2}}([^:\n]+)", self.root.text("/etc/passwd"), re.M
-        )
+        """Returns the home folders that NCCL may use: the one in the password file, and from NCCL 2.30 on `HOME`."""
+        uid = read_uid(self.host, self.pid)
+        pattern = rf"^[^:\n]*:[^:\n]*:{uid}:(?:[^:\n]*:){{2}}([^:\n]+)"
+        entry = None if uid is None else re.search(pattern, self.root.text("/etc/passwd"), re.MULTILINE)
         return [home for home in (entry and entry[1], self.variable("HOME")) if home]

@@ -11,7 +11,7 @@ from stallwatch.config import Config
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
 from stallwatch.probes.symbols import elf_child, interpreters, symbolizer
-from stallwatch.probes.symbols.elf import MAX_PLACES, Elf
+from stallwatch.probes.symbols.elf import MAX_OCCURRENCES, Elf
 from stallwatch.probes.symbols.mappings import Mapping
 from support.command import wait_for
 from support.faults import dead_mount
@@ -37,7 +37,7 @@ def library(names=NAMES):
     struct.pack_into("<4xI16xQQI", data, 120, 2, SYMBOLS_AT, len(symbols), 1)
     struct.pack_into("<4xI16xQQ", data, 184, 3, SYMBOLS_AT + len(symbols), len(names))
     struct.pack_into("8s", data, RUNTIME_AT, b"xdebugpy")
-    struct.pack_into("<Q", data, RUNTIME_AT + interpreters.PUBLISHED[13].gc, 1000)
+    struct.pack_into("<Q", data, RUNTIME_AT + interpreters.DEBUG_OFFSET_POSITIONS[13].gc, 1000)
     struct.pack_into("4B", data, VERSION_AT, 0, 0, 13, 3)
     return data
 
@@ -69,7 +69,7 @@ def test_a_spoilt_library_is_refused_or_gives_an_answer_that_fits(changes, cut, 
     data = library()
     for at, value, size in changes:
         data[at : at + size] = value.to_bytes(8, "little")[:size]
-    with suppress(*elf_child.NOT_WHAT_IT_CLAIMS):
+    with suppress(*elf_child.MALFORMED_FILE_ERRORS):
         python, functions = answers(data[:cut], [CODE_AT, offset])
         for asked, (start, end, name) in zip([CODE_AT, offset], functions, strict=True):
             assert start <= asked < end and len(name) <= elf_child.MAX_NAME  # or it would be asked on every tick
@@ -84,7 +84,7 @@ def test_a_name_is_looked_for_only_so_often():
         struct.pack_into("<I", data, SYMBOLS_AT, 1 + 17 * copies)
         return bool(answers(data, [])[0])
 
-    assert identified(MAX_PLACES - 1) and not identified(MAX_PLACES)
+    assert identified(MAX_OCCURRENCES - 1) and not identified(MAX_OCCURRENCES)
 
 
 def test_a_name_that_doubles_at_each_step_stays_mangled():

@@ -1,10 +1,10 @@
-"""When a glimpse of a disk's requests is enough, and how it is scaled up."""
+"""When a sampling window of a disk's requests is enough, and how it is scaled up."""
 
 import pytest
 
 from stallwatch.probes.bpf.maps import IssuerTotal
-from stallwatch.probes.storage.disk_latency import Traced
-from stallwatch.probes.storage.duty_cycle import WHOLE_TICKS, DutyCycle
+from stallwatch.probes.storage.disk_latency import DiskTrace
+from stallwatch.probes.storage.duty_cycle import FULL_TRACE_TICKS, DutyCycle
 from stallwatch.samples import Disk, Issuer, Transfers
 from support.samples import fed, job, loader, rank
 
@@ -23,7 +23,7 @@ FLOOD, WAITS = disk({9: 50_000}), job(rank(running=0.5, disk=0.5)).jobs
 
 
 @pytest.mark.parametrize(
-    ("disks", "jobs", "glimpsing"),
+    ("disks", "jobs", "sampling"),
     [
         pytest.param([FLOOD], job(rank()).jobs, True, id="a neighbour floods, and the job does not wait"),
         pytest.param([disk({70: 50_000})], WAITS, True, id="the job floods"),
@@ -33,29 +33,29 @@ FLOOD, WAITS = disk({9: 50_000}), job(rank(running=0.5, disk=0.5)).jobs
         pytest.param([FLOOD], job(fed(loader(0.5, running=0.5, disk=0.5))).jobs, False, id="so does its loader"),
         pytest.param([disk({70: 50_000}), disk({70: 20}, 0.02)], WAITS, False, id="a second disk is slow"),
         pytest.param([disk({70: 50_000}, 0.005)], WAITS, False, id="the flooded disk is slow"),
-        pytest.param([disk({70: 50_000}, 0.001, 0.0001)], WAITS, False, id="it stalls between glimpses"),
+        pytest.param([disk({70: 50_000}, 0.001, 0.0001)], WAITS, False, id="it stalls between windows"),
     ],
 )
-def test_a_glimpse_has_to_show_whatever_could_cause_a_verdict(disks, jobs, glimpsing):
-    floods = DutyCycle()
-    floods.review(disks, jobs, 1.0)
-    assert floods.glimpsing is glimpsing
+def test_a_sampling_window_has_to_show_whatever_could_cause_a_verdict(disks, jobs, sampling):
+    duty_cycle = DutyCycle()
+    duty_cycle.update(disks, jobs, 1.0)
+    assert duty_cycle.sampling is sampling
 
 
 def test_a_job_that_reads_in_bursts_is_traced_whole_after_one_miss():
-    floods, seen, states = DutyCycle(), disk({9: 50_000, 70: 2000}), []
-    for _ in range(WHOLE_TICKS + 2):
-        floods.review([FLOOD if floods.glimpsing else seen], WAITS, 1.0)
-        states.append(floods.glimpsing)
-    assert states == [True, *[False] * WHOLE_TICKS, True]
+    duty_cycle, seen, states = DutyCycle(), disk({9: 50_000, 70: 2000}), []
+    for _ in range(FULL_TRACE_TICKS + 2):
+        duty_cycle.update([FLOOD if duty_cycle.sampling else seen], WAITS, 1.0)
+        states.append(duty_cycle.sampling)
+    assert states == [True, *[False] * FULL_TRACE_TICKS, True]
 
 
-def test_a_glimpse_is_scaled_to_what_the_disk_counted():
+def test_a_sampling_window_is_scaled_to_what_the_disk_counted():
     def issuers(factor):
         reader = IssuerTotal(40 * factor, 4000 * factor, 80 * factor, b"reader")
         return [(7, reader), (8, IssuerTotal(10 * factor, 500 * factor, 50 * factor, b"writer"))]
 
-    glimpse = Traced({100: 30, 120: 10}, {130: 10}, issuers(1))
-    whole = Traced({100: 300, 120: 100}, {130: 100}, issuers(10))
-    assert glimpse.scaled(400, 100) == whole
-    assert Traced({}, {}, []).scaled(5, 0) == glimpse.scaled(0, 0) == Traced({}, {}, [])
+    window = DiskTrace({100: 30, 120: 10}, {130: 10}, issuers(1))
+    whole = DiskTrace({100: 300, 120: 100}, {130: 100}, issuers(10))
+    assert window.scaled(400, 100) == whole
+    assert DiskTrace({}, {}, []).scaled(5, 0) == window.scaled(0, 0) == DiskTrace({}, {}, [])

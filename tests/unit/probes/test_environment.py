@@ -5,16 +5,16 @@ import os
 
 import pytest
 
-from stallwatch.probes.symbols.environment import present_environment
+from stallwatch.probes.symbols.environment import current_environment
 
 
 def test_what_a_process_has_set_is_read(monkeypatch):
     monkeypatch.setenv("NCCL_ALGO", "Tree")
     address = ctypes.addressof(ctypes.c_void_p.in_dll(ctypes.CDLL(None), "environ"))
-    assert b"NCCL_ALGO=Tree" in present_environment(os.getpid(), address).split(b"\0")
+    assert b"NCCL_ALGO=Tree" in current_environment(os.getpid(), address).split(b"\0")
 
 
 @pytest.mark.parametrize("table", [0, 8, 2**63, 2**64 - 1])
 def test_a_table_that_points_nowhere_gives_nothing(table):
     pointer = ctypes.c_uint64(table)
-    assert present_environment(os.getpid(), ctypes.addressof(pointer)) is None
+    assert current_environment(os.getpid(), ctypes.addressof(pointer)) is None

@@ -77,7 +77,7 @@ def test_orphans_stay_in_their_tree_and_a_reused_pid_does_not():
     table = ProcessTable()
     table.add({12: Stat("worker", 11), 11: Stat("launcher", 10), 10: Stat("job", 1), 13: Stat("old", 10)})
     table.mark_dead(11)
-    table.bury()
+    table.remove_dead()
     table.add({13: Stat("stranger", 1, started=99)})
     assert sorted(with_descendants([table.by_pid[10]])) == [10, 12]
 

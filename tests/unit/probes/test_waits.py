@@ -2,9 +2,9 @@
 
 import pytest
 
-from stallwatch.probes.jobs.accounting.chains import Chains
-from stallwatch.probes.jobs.activity import Activity, Cause, ThreadTime
-from stallwatch.probes.jobs.reasons import why
+from stallwatch.probes.jobs.accounting.chains import WaitChains
+from stallwatch.probes.jobs.activity import Activity, ThreadTime, WaitCause
+from stallwatch.probes.jobs.reasons import classify_wait
 from stallwatch.probes.processes.table import Process, Stat
 from stallwatch.probes.profiling.spy import parse_raw
 
@@ -35,28 +35,28 @@ POLL = "do_syscall_64;__x64_sys_poll;do_sys_poll"
     ],
 )
 def test_the_reason_of_a_wait(own, waker, expected):
-    assert why(*(tuple(filter(None, text.split(";"))) for text in (own, waker)))[:3] == expected
+    assert classify_wait(*(tuple(filter(None, text.split(";"))) for text in (own, waker)))[:3] == expected
 
 
-def ends_of(running, edges, ranks=(1,)):
+def roots_of(running, edges, ranks=(1,)):
     """A thread's id is its process's, then a digit; process 2 is a child of 1."""
     processes = {pid: Process(pid, Stat("python")) for pid in (1, 2, 3)}
     processes[2].parent = processes[1]
     activity = Activity({tid: ThreadTime(tid // 10, 0, seconds) for tid, seconds in running.items()})
     for (waiter, waker), seconds in edges.items():
-        activity.add_wait(waiter, Cause("thread", waker // 10, waker), seconds, 5)
-    return Chains(activity, processes, [processes[pid] for pid in ranks], 1.0).follow(processes[1], 10)
+        activity.add_wait(waiter, WaitCause("thread", waker // 10, waker), seconds, 5)
+    return WaitChains(activity, processes, [processes[pid] for pid in ranks], 1.0).follow(processes[1], 10)
 
 
 def test_a_wait_passes_through_the_threads_of_a_queue_to_the_worker():
     running = {10: 0.7, 11: 0.01, 20: 0.5, 21: 0.01}
-    ends = ends_of(running, {(10, 21): 0.3, (21, 20): 0.99, (20, 11): 0.5, (11, 10): 0.99})
-    assert ends.loaders[20] == pytest.approx(0.3, abs=0.01) and ends.total_s == pytest.approx(0.3)
+    roots = roots_of(running, {(10, 21): 0.3, (21, 20): 0.99, (20, 11): 0.5, (11, 10): 0.99})
+    assert roots.loaders[20] == pytest.approx(0.3, abs=0.01) and roots.total_s == pytest.approx(0.3)
 
 
 def test_a_wait_that_leads_into_another_rank_ends_there():
-    ends = ends_of({10: 0.6, 11: 0.01, 30: 1.0}, {(10, 11): 0.4, (11, 30): 0.5, (11, 10): 0.49}, ranks=(1, 3))
-    assert ends.ranks[3] == pytest.approx(0.39, abs=0.01) and 30 not in ends.loaders
+    roots = roots_of({10: 0.6, 11: 0.01, 30: 1.0}, {(10, 11): 0.4, (11, 30): 0.5, (11, 10): 0.49}, ranks=(1, 3))
+    assert roots.ranks[3] == pytest.approx(0.39, abs=0.01) and 30 not in roots.loaders
 
 
 def test_py_spy_s_lines_lose_their_command():

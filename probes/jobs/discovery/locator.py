@@ -3,44 +3,47 @@
 import os
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.discovery.schedulers import Scheduled, scheduled_as
+from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob, scheduler_job_of
 from stallwatch.probes.processes.cgroups import Cgroup, processes_in
 from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
 
 
-class Places:
+class ProcessLocator:
+    """Looks up and caches where processes run, and knows our own process and its ancestors."""
+
     def __init__(self, host: Host, table: ProcessTable) -> None:
         self._host, self._table = host, table
-        self._scheduled: dict[Process, Scheduled | None] = {}
+        self._scheduled: dict[Process, SchedulerJob | None] = {}
         self.own: Process | None = None
         self.own_lineage: set[Process] = set()
-        """stallwatch, and the shell or harness that started it."""
+        """Our own process, and the shell or harness that started it."""
 
     def next_tick(self) -> None:
         self._scheduled = {process: known for process, known in self._scheduled.items() if process.alive}
         own = self.own = self._table.by_pid.get(os.getpid()) if self._host.live else None
         self.own_lineage = {own, *own.ancestors()} if own else set()
 
-    def scheduled(self, process: Process) -> Scheduled | None:
-        """Returns its Slurm job or pod."""
+    def scheduled(self, process: Process) -> SchedulerJob | None:
+        """Returns a process's Slurm job or pod."""
         if process not in self._scheduled:
-            self._scheduled[process] = scheduled_as(self._host, process)
+            self._scheduled[process] = scheduler_job_of(self._host, process)
         return self._scheduled[process]
 
-    def scheduled_elsewhere(self, process: Process) -> Scheduled | None:
-        """Returns its Slurm job or pod, unless we run in that too: then it holds all that there is to tell apart."""
+    def scheduled_elsewhere(self, process: Process) -> SchedulerJob | None:
+        """Returns a process's Slurm job or pod, unless we run in it too: then it holds all the jobs that we see."""
         found, ours = self.scheduled(process), self.scheduled(self.own) if self.own else None
         return None if found and ours and found.id == ours.id else found
 
     def in_cgroup(self, cgroup: Cgroup) -> dict[int, Process]:
+        """Returns the processes in a cgroup and below it, by PID."""
         host, table = self._host, self._table
         listed = (table.by_pid.get(pid) or table.refresh(host, pid) for pid in processes_in(host, cgroup))
         members = {process.pid: process for process in listed if process}
-        # Those that came and went within the interval were never listed.
+        # Processes that started and exited within the tick were never listed.
         return members | {pid: p for pid, p in with_descendants(members.values()).items() if not p.alive}
 
     def top_of_group(self, process: Process) -> Process:
-        """Returns the top of its process group, which is what a shell or a service manager calls one job."""
+        """Returns the topmost ancestor in a process's group. A shell or service manager calls that group one job."""
         group = process.stat.group
         for ancestor in process.ancestors():
             if ancestor.pid == 1 or ancestor in self.own_lineage or not ancestor.alive or not group:
