@@ -35,7 +35,7 @@ class Finding:
     """It came once and is over, or may be by design, which warrants no drain."""
     key: str | None = None
     """It identifies the finding from tick to tick, where the subject may vary."""
-    folds: tuple[tuple[str, str], ...] = ()
+    symptoms: tuple[tuple[str, str], ...] = ()
     """The findings that are only symptoms of this one, each as a case id and a subject."""
     last_resort: bool = False
     """It stands only if no other case has a stall for its job, nor a fault of an accelerator."""

@@ -25,15 +25,15 @@ class ThreadInterval(NamedTuple):
     job: Job
     rank: Rank
     ledger: Ledger
-    feeds: Rank | None = None
+    loader_of: Rank | None = None
     """For a loader, the rank that waits for it."""
 
     @property
-    def top(self) -> Rank:
+    def owning_rank(self) -> Rank:
         """Returns the rank that the thread works for, which for a critical thread is its own."""
-        return self.feeds or self.rank
+        return self.loader_of or self.rank
 
-    def of(self, loader: Loader) -> "ThreadInterval | None":
+    def for_loader(self, loader: Loader) -> "ThreadInterval | None":
         """Returns the same interval for one of the rank's data loaders, if that has a ledger."""
         ledger = loader.thread.ledger
         return ThreadInterval(self.clock, self.job, loader.thread, ledger, self.rank) if ledger else None
@@ -45,7 +45,7 @@ class Interval(NamedTuple):
     end: float
     span_s: float
     lost_s: float
-    fed_s: float = 0.0
+    via_loaders_s: float = 0.0
     """The part of the loss that came through data loaders."""
     waited_s: float = 0.0
     """The whole wait for data loaders, which all causes have to share."""
@@ -57,7 +57,7 @@ class Loss:
 
     intervals: tuple[Interval, ...]
     """Oldest first."""
-    turns: tuple[ThreadInterval, ...]
+    threads: tuple[ThreadInterval, ...]
     """The worst thread of each interval with a loss: where a case looks for its evidence."""
 
     @property
@@ -70,11 +70,11 @@ class Loss:
 
     @property
     def thread(self) -> str:
-        return "loader" if self.turns[-1].feeds else "critical thread"
+        return "loader" if self.threads[-1].loader_of else "critical thread"
 
     def mean_share(self, part_s: Callable[[ThreadInterval], float]) -> float:
         """Returns the share of the worst threads' wall time that `part_s` adds up to."""
-        return sum(map(part_s, self.turns)) / sum(thread.ledger.wall_s for thread in self.turns)
+        return sum(map(part_s, self.threads)) / sum(thread.ledger.wall_s for thread in self.threads)
 
 
 class Measurement(NamedTuple):
@@ -113,7 +113,7 @@ def report_loss(job: Job, measured: Measurement) -> Loss | None:
     return measured.loss
 
 
-def history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
+def job_history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
     """Yields the critical threads of each of the job's measured intervals, latest first."""
     for sample in reversed(window.series(Jobs)):
         earlier = next((other for other in sample.jobs if other.id == job.id), None)
@@ -125,9 +125,11 @@ def history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
         yield threads
 
 
-def recent_turns(window: Window, job: Job) -> list[list[ThreadInterval]]:
+def recent_intervals(window: Window, job: Job) -> list[list[ThreadInterval]]:
     """Returns the intervals that are needed to confirm a state, latest first, or none until there are enough."""
-    recent = window.once(("recent", job.id), lambda: list(islice(history(window, job), window.confirm_intervals)))
+    recent = window.per_tick(
+        ("recent", job.id), lambda: list(islice(job_history(window, job), window.confirm_intervals))
+    )
     return recent if len(recent) == window.confirm_intervals else []
 
 
@@ -135,7 +137,7 @@ def waiting_for_ranks_s(rank: Rank) -> float:
     return sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
 
 
-def of_rank(thread: ThreadInterval, lost_s: LostSeconds, guesses: bool = False) -> Estimate:
+def rank_loss(thread: ThreadInterval, lost_s: LostSeconds, guesses: bool = False) -> Estimate:
     """Returns what a rank loses in one interval, by itself and through its loaders, and the thread that loses most.
 
     Loaders run in parallel with the loop, so a cause that takes 30% of their time can be all of a 30% wait for them.
@@ -152,14 +154,14 @@ def of_rank(thread: ThreadInterval, lost_s: LostSeconds, guesses: bool = False) 
     parts = [
         (min(1.0, lost_s(loading) / one.busy_s) * one.waited_s / waited_s, loading)
         for one in loaders
-        if (loading := thread.of(one))
+        if (loading := thread.for_loader(one))
     ]
     loaders_lost_s = busy_s * sum(share for share, _ in parts)
     # What the loop loses while a loader works on is not lost a second time through that loader.
     overlap_share = min(1.0, (busy_s - waited_s) / (wall_s - waited_s)) if wall_s > waited_s else 0.0
-    fed_s = min(waited_s, max(0.0, loaders_lost_s - overlap_share * own_s))
-    worst = max(parts, key=lambda part: part[0])[1] if fed_s > own_s else thread
-    return Interval(thread.clock, wall_s, min(wall_s, own_s + fed_s), fed_s, waited_s), worst
+    via_loaders_s = min(waited_s, max(0.0, loaders_lost_s - overlap_share * own_s))
+    worst = max(parts, key=lambda part: part[0])[1] if via_loaders_s > own_s else thread
+    return Interval(thread.clock, wall_s, min(wall_s, own_s + via_loaders_s), via_loaders_s, waited_s), worst
 
 
 def by_launch(threads: list[ThreadInterval]) -> list[list[ThreadInterval]]:
@@ -184,14 +186,14 @@ def _estimate_for_job(threads: list[ThreadInterval], lost_s: LostSeconds, guesse
 
 def _in_lockstep(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bool) -> Estimate:
     """Returns the loss of ranks in lockstep, which is that of the rank with the largest loss beyond its slack."""
-    parts = [of_rank(thread, lost_s, guesses) for thread in threads]
+    parts = [rank_loss(thread, lost_s, guesses) for thread in threads]
     if len(threads) == 1 or not any(part.lost_s for part, _ in parts):
         return parts[0]
     # A rank that waits for the others anyway has that much time to spare.
     slacks = [waiting_for_ranks_s(one.rank) for one in threads]
     left = [max(0.0, part.lost_s - slack_s + min(slacks)) for (part, _), slack_s in zip(parts, slacks, strict=True)]
     worst, thread = parts[left.index(max(left))]
-    return worst._replace(lost_s=max(left), fed_s=min(worst.fed_s, max(left))), thread
+    return worst._replace(lost_s=max(left), via_loaders_s=min(worst.via_loaders_s, max(left))), thread
 
 
 def _busy_share(gpu: Gpu | None, job: Job) -> float | None:
@@ -205,7 +207,7 @@ def _busy_share(gpu: Gpu | None, job: Job) -> float | None:
     return max((share for share in (gpu.utilisation, gpu.sm_active) if share is not None), default=None)
 
 
-def most_to_lose_s(window: Window, thread: ThreadInterval) -> float:
+def gpu_idle_s(window: Window, thread: ThreadInterval) -> float:
     """Returns the time in which the job's GPUs had nothing to do. Their work is queued: the host costs no more."""
     sample = window.at(Gpus, thread.clock)
     by_address = {gpu.address: gpu for gpu in sample.gpus} if sample else {}
@@ -237,15 +239,19 @@ def _latest_ranks(window: Window, job: Job) -> list[tuple[ThreadInterval, float,
         (
             thread,
             sum(one.waited_s for one in thread.rank.loaders),
-            [(loading, one.busy_s) for one in thread.rank.loaders if one.busy_s and (loading := thread.of(one))],
+            [
+                (loading, one.busy_s)
+                for one in thread.rank.loaders
+                if one.busy_s and (loading := thread.for_loader(one))
+            ],
         )
-        for thread in next(history(window, job), [])
+        for thread in next(job_history(window, job), [])
     ]
 
 
 def _may_lose_now(window: Window, job: Job, lost_s: LostSeconds) -> bool:
     """Tells by a quick upper bound whether a loss is possible. Every case asks this of every rank on every tick."""
-    for thread, waited_s, loaders in window.once(("latest", job.id), lambda: _latest_ranks(window, job)):
+    for thread, waited_s, loaders in window.per_tick(("latest", job.id), lambda: _latest_ranks(window, job)):
         wall_s = thread.ledger.wall_s
         missing_s = window.min_loss_share * wall_s - lost_s(thread)
         if missing_s <= 0:
@@ -267,10 +273,10 @@ def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
     worst: list[ThreadInterval] = []
-    for threads in history(window, job):
+    for threads in job_history(window, job):
         interval, thread = estimate(threads)
-        if interval.lost_s and interval.lost_s > (most_s := most_to_lose_s(window, threads[0])):
-            interval = interval._replace(lost_s=most_s, fed_s=min(interval.fed_s, most_s))
+        if interval.lost_s and interval.lost_s > (most_s := gpu_idle_s(window, threads[0])):
+            interval = interval._replace(lost_s=most_s, via_loaders_s=min(interval.via_loaders_s, most_s))
         stretch.append(interval)
         if interval.lost_s >= window.min_loss_share * interval.span_s:
             worst.append(thread)

@@ -65,20 +65,20 @@ class Window:
         known = list(islice(self._ticks_s, ticks))
         return sum(known) + (ticks - len(known)) * self.interval_s
 
-    def once(self, key: Hashable, compute: Callable[[], V]) -> V:
+    def per_tick(self, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns `compute()`, cached until the next tick. It is for what many cases ask."""
         if key not in self._tick_cache:
             self._tick_cache[key] = compute()
         return cast(V, self._tick_cache[key])
 
-    def of_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
+    def per_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns a value that is computed from one sample, cached while the sample is in the window."""
         values = self._sample_cache.setdefault(sample.clock, {})
         if key not in values:
             values[key] = compute()
         return cast(V, values[key])
 
-    def kept(self, key: Hashable, make: Callable[[], V]) -> V:
+    def learnt(self, key: Hashable, make: Callable[[], V]) -> V:
         """Returns state that outlives the samples from which it was learnt. The least recently used is evicted."""
         value = self._kept[key] = self._kept.pop(key) if key in self._kept else make()
         if len(self._kept) > MAX_KEPT:
@@ -92,7 +92,7 @@ class Window:
         """
         return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self._open_stalls)
 
-    def derived(self, sample: Sample | None, key: Hashable, compute: Callable[[], V]) -> V:
+    def per_latest(self, sample: Sample | None, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns a value that is computed from a rare sample, cached until the next sample of that type."""
         cached_for, values = self._derived.get(type(sample), (None, {}))
         if cached_for is not sample or len(values) > MAX_DERIVED:

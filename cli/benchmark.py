@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stallwatch.cli.child import Child
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress import on_terminal, warn
+from stallwatch.cli.stderr import on_terminal, warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, worst_first
 

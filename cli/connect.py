@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stallwatch import wire
 from stallwatch.cli.hangup import scratch_folder
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress import warn
+from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
 from stallwatch.config import DEFAULT_PATH, Config, ConfigError, read_config
 from stallwatch.errors import DaemonUnreachable, StallwatchError

@@ -10,8 +10,8 @@ import click
 
 from stallwatch.cli.connect import SYSTEM_STATE_DIR, attach, default_state_dir, is_absent, open_daemon
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress import warn
 from stallwatch.cli.progress_bar import watching
+from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
 from stallwatch.daemon.history.storefile import STORE_NAME
 from stallwatch.errors import StallwatchError, reason

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from stallwatch.cli.hangup import end_with_terminal
-from stallwatch.cli.progress import warn
+from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.version import VERSION
 

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import cache
 from typing import TYPE_CHECKING
 
-from stallwatch.cli.progress import on_terminal
+from stallwatch.cli.stderr import on_terminal
 from stallwatch.text import size
 
 if TYPE_CHECKING:

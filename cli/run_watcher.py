@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress import warn
+from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError, reason
 
 if TYPE_CHECKING:

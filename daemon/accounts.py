@@ -60,7 +60,7 @@ class Accounts:
         """The job that was seen latest is last."""
         self._past: Future[dict[str, list[Digest]]] | None = None
 
-    def note(self, engine: Engine) -> None:
+    def add(self, engine: Engine) -> None:
         """Adds the engine's latest step to the account of each Slurm job that runs."""
         present = [job.id for job in current_jobs(engine.window) if job.id.startswith(SLURM)]
         for job in present:
@@ -71,9 +71,9 @@ class Accounts:
         for job in list(self._accounts)[: -max(MAX_JOBS, len(present))]:
             del self._accounts[job]
         if present:
-            self.recall(engine)
+            self.load_history(engine)
 
-    def recall(self, engine: Engine) -> "Future[dict[str, list[Digest]]] | None":
+    def load_history(self, engine: Engine) -> "Future[dict[str, list[Digest]]] | None":
         """Starts to read the history, once, and returns that reading. A node with no Slurm job never does it."""
         if self._store and not self._past:
             read = partial(past_slurm_jobs, own_runs=self._store.own_runs, most_jobs=MAX_JOBS, price=engine.price)

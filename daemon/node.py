@@ -12,7 +12,7 @@ from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.case import CannotTell
 from stallwatch.analyzers.cases import gpu_fault
 from stallwatch.analyzers.engine.engine import Engine
-from stallwatch.analyzers.engine.repeats import News
+from stallwatch.analyzers.engine.repeats import JournalFilter
 from stallwatch.analyzers.history.playback import TickBuilder
 from stallwatch.analyzers.registry import read_limits
 from stallwatch.daemon.accounts import Accounts
@@ -49,7 +49,7 @@ class Node:
         self._tick_builder = TickBuilder([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
         self.accounts = Accounts(self.store)
-        self.news = News()
+        self.news = JournalFilter()
         if self.store and self.store.pause:  # before any probe is opened
             boot = identity.boot_id(context.host)
             self.gpu.paused_until = self.store.pause.end_on_clock(boot, time.monotonic(), time.time())
@@ -64,10 +64,10 @@ class Node:
         self.frames += 1
         changes = self.engine.step(frame, self.silences.active())
         with self.guard("keeping the accounts of Slurm jobs"):
-            self.accounts.note(self.engine)
+            self.accounts.add(self.engine)
         if self.store:
             with self.guard("keeping the history"):
-                tick = self._tick_builder.take(self.engine, frame, changes)
+                tick = self._tick_builder.build(self.engine, frame, changes)
                 self.store.add(tick, self.engine.tracker.entries(), urgent=bool(changes))
         return changes
 

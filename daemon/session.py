@@ -211,7 +211,7 @@ class Session:
 
     def _account(self, job: str) -> Task:
         node = self._node
-        if reading := node.accounts.recall(node.engine):
+        if reading := node.accounts.load_history(node.engine):
             yield from _wait_for(reading, HISTORY_BLOCK_S, "the history from before the restart has not been read")
         if answer := node.accounts.answer(node.engine, job):
             return wire.Answered(answer)

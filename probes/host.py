@@ -35,7 +35,7 @@ def to_int(text: str | None) -> int | None:
         return None
 
 
-def chosen(text: str | None) -> str | None:
+def selected_choice(text: str | None) -> str | None:
     """Returns the choice in brackets, as in `always [madvise] never`, or else the only word."""
     match = re.search(r"\[(\S+)\]|^(\S+)$", text or "")
     return (match[1] or match[2]) if match else None

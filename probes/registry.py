@@ -7,7 +7,7 @@ from stallwatch.probes.cpu.interrupts import InterruptsProbe
 from stallwatch.probes.cpu.load import CpuProbe
 from stallwatch.probes.cpu.pressure import PressureProbe
 from stallwatch.probes.gpu.probe import GpuProbe
-from stallwatch.probes.jobs.environment.probe import ViewsProbe
+from stallwatch.probes.jobs.environment.probe import EnvironmentProbe
 from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.memory.numa import NumaProbe
 from stallwatch.probes.memory.numa_locality import PlacementProbe
@@ -67,7 +67,7 @@ PROBES = in_tick_order(
     PlacementProbe,
     PciProbe,
     KernelLogProbe,
-    ViewsProbe,
+    EnvironmentProbe,
 )
 
 

@@ -106,7 +106,7 @@ def configuration_of(window: Window) -> dict[str, str]:
     if gpus := window.latest(Gpus):
         entries += _of_gpus(gpus)
     if pci := window.latest(Pci):
-        entries += window.derived(pci, "configuration", lambda: list(_of_pci(pci)))
+        entries += window.per_latest(pci, "configuration", lambda: list(_of_pci(pci)))
     if rdma := window.latest(Rdma):
         rates = ("down" if not port.active else port.rate_gbps and f"{port.rate_gbps:g} Gb/s" for port in rdma.ports)
         entries.append(("rdma_ports", tally(rates)))

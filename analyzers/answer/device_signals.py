@@ -29,7 +29,7 @@ def pci_signals(window: Window) -> tuple[PciSignal, ...] | None:
     if (latest := window.latest(Pci)) is None:
         return None
     tree = topology_of(window, latest)
-    return window.derived(latest, "signals", lambda: tuple(_device(tree, device) for device in latest.devices))
+    return window.per_latest(latest, "signals", lambda: tuple(_device(tree, device) for device in latest.devices))
 
 
 def _device(tree: Topology, device: PciDevice) -> PciSignal:

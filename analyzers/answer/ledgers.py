@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.answer.usage import Means, card_figures, usage_of
+from stallwatch.analyzers.answer.usage import WeightedMeans, gpu_figures, usage_of
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
@@ -134,7 +134,7 @@ class _LedgerSum:
         self.wall_s = 0.0
         self.parts: defaultdict[Part, float] = defaultdict(float)
         self.known: set[str] = set()
-        self.means = Means()
+        self.means = WeightedMeans()
         """A job's usage, or the figures of a rank's accelerators."""
 
     def add(self, wall_s: float, parts: Iterable[tuple[Part, float]], known: Iterable[str]) -> None:
@@ -221,7 +221,7 @@ class JobTotals:
                     parts = _with_loaders(window, sample.clock, rank, ledger).items()
                     for key in (rank.pid, None):
                         sums.setdefault(key, _LedgerSum()).add(ledger.wall_s, parts, _measured_states(sample, ledger))
-                    sums[rank.pid].means.add(ledger.wall_s, card_figures(window, rank))
+                    sums[rank.pid].means.add(ledger.wall_s, gpu_figures(window, rank))
             for pid in self._past_ranks(job)[MAX_PAST_RANKS:]:
                 del ranks[pid]
                 sums.pop(pid, None)

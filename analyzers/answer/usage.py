@@ -15,7 +15,7 @@ BUSY_SHARE = 0.5
 """A CPU or an accelerator counts as busy from this utilisation on."""
 
 
-class Means:
+class WeightedMeans:
     """Accumulates time-weighted means by name. For the `HELD` dimensions it keeps the peak."""
 
     def __init__(self, parts: Iterable[tuple[float, Mapping[str, float]]] = ()) -> None:
@@ -83,7 +83,7 @@ def usage_of(window: Window, sample: Jobs, job: Job) -> Amounts:
     return {name: amount for name, amount in usage.items() if amount is not None}
 
 
-def card_figures(window: Window, rank: Rank) -> dict[str, float]:
+def gpu_figures(window: Window, rank: Rank) -> dict[str, float]:
     """Returns the mean SM activity of a rank's accelerators, and their lowest clock under load."""
     cards, figures = _gpus_of(window, [rank]), {}
     if activities := [gpu.sm_active for gpu in cards if gpu.sm_active is not None]:

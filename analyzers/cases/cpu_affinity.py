@@ -3,7 +3,7 @@
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.findings.input_bound import CROWDED
-from stallwatch.analyzers.loss import Loss, ThreadInterval, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, recent_intervals
 from stallwatch.analyzers.queries.jobs import label, ledger_source, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
@@ -62,11 +62,11 @@ def judge(window: Window, limits: AffinityLimits) -> Outcome:
     for job in jobs:
         if not job.crowds:
             continue
-        recent, loss = recent_turns(window, job), measure_work(window, job, lost_s)
+        recent, loss = recent_intervals(window, job), measure_work(window, job, lost_s)
         if isinstance(loss, CannotTell):
             unsure = loss
-        elif loss and (crowd := own_crowd(loss.turns[-1])):
-            findings.append(_finding(window, loss.turns[-1], crowd, loss))
+        elif loss and (crowd := own_crowd(loss.threads[-1])):
+            findings.append(_finding(window, loss.threads[-1], crowd, loss))
         elif all(map(loader_crowd, recent)) and (crowd := loader_crowd(recent[0])):
             findings.append(_finding(window, recent[0][0], crowd, None))
     if not all(rank.allowed_cpus or not rank.holders for job in jobs for rank in job.ranks):
@@ -78,7 +78,7 @@ def _idle_cpus(window: Window, thread: ThreadInterval, crowd: Crowd) -> float:
     """Returns the idle time outside the mask on which the threads queue, in CPUs."""
     if (load := window.at(CpuLoad, thread.clock)) is None:
         return 0.0
-    busy, idle = window.once(
+    busy, idle = window.per_tick(
         ("busy by CPU", load.clock),
         lambda: (dict(zip(load.cpus, load.busy, strict=True)), len(load.busy) - sum(load.busy)),
     )
@@ -104,7 +104,7 @@ def _finding(window: Window, thread: ThreadInterval, crowd: Crowd, loss: Loss | 
         owner="job",
         job=job,
         loss=loss,
-        folds=(("input-bound", CROWDED), ("cpu-contention", thread_pools.SUBJECT)) if loss else (),
+        symptoms=(("input-bound", CROWDED), ("cpu-contention", thread_pools.SUBJECT)) if loss else (),
         what=f"because {crowded}" if loss else f"{label(job)} mostly sleeps, and its {crowded}",
         evidence=(
             fact("affinity mask", crowd.cpus, "", f"/proc/{crowd.pids[0]}/status"),

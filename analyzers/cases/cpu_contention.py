@@ -8,7 +8,7 @@ from stallwatch.analyzers.findings.thread_pools import judge_thread_pools
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import lately, ledger_source, measured_jobs, mostly_sleeps, span_of
+from stallwatch.analyzers.queries.jobs import held_recently, ledger_source, measured_jobs, mostly_sleeps, span_of
 from stallwatch.analyzers.queries.kernel_threads import duty_of
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
@@ -49,7 +49,7 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
             findings.append(_neighbour_finding(window, job, loss))
         elif measure(window, job, lambda thread: sum(one.wait_s for one in thread.rank.holders if one.guessed)):
             unsure = CannotTell("the job waits for a CPU, and nothing in sight explains it", "look with eBPF, as root")
-        elif lately(window, job, _has_delayed_workers):
+        elif held_recently(window, job, _has_delayed_workers):
             reason = "a rank sleeps while others hold its workers' CPUs; whether it waits for them is unknown"
             unsure = CannotTell(reason)
         if isinstance(loss := measure_work(window, job, stolen_s), CannotTell):
@@ -107,9 +107,9 @@ def _steal_share(window: Window, thread: ThreadInterval) -> float:
 
 
 def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:
-    source, wall_s = ledger_source(window), sum(thread.ledger.wall_s for thread in loss.turns)
+    source, wall_s = ledger_source(window), sum(thread.ledger.wall_s for thread in loss.threads)
     by_name: defaultdict[str, defaultdict[int | None, float]] = defaultdict(lambda: defaultdict(float))
-    for thread in loss.turns:
+    for thread in loss.threads:
         for holder in _competitors(window, thread):
             by_name[holder.name][holder.pid] += holder.wait_s
     names = sorted(by_name, key=lambda name: -sum(by_name[name].values()))
@@ -119,13 +119,13 @@ def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:
         shown = ", ".join(map(str, pids[name][:3])) + (", ..." if len(pids[name]) > 3 else "")
         return f"{name} (PID {shown})" if shown else name
 
-    cpus, worst = loss.turns[-1].rank.allowed_cpus, names[0]
+    cpus, worst = loss.threads[-1].rank.allowed_cpus, names[0]
     where = name_cpus(cpus) if cpus else "a CPU"
     load = window.latest(CpuLoad)
     elsewhere = format_cpulist(set(load.cpus) - parse_cpulist(cpus)) if load and cpus else ""
     if not pids[worst]:
         fix = "Ask the operator what else runs on these CPUs."
-    elif any(holder.in_kernel and holder.name == worst for thread in loss.turns for holder in thread.rank.holders):
+    elif any(holder.in_kernel and holder.name == worst for thread in loss.threads for holder in thread.rank.holders):
         fix = (
             f"{worst} is a kernel thread, so leave its priority alone. `stallwatch flame -o kernel.svg` shows its work;"
             " /sys/devices/virtual/workqueue/cpumask keeps unbound workers (kworker/u*) off the job's CPUs."
@@ -156,8 +156,8 @@ def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:
 
 
 def _steal_finding(window: Window, job: Job, loss: Loss) -> Finding:
-    where = name_cpus(format_cpulist(thread.rank.cpu for thread in loss.turns if thread.rank.cpu is not None))
-    steal = sum(_steal_share(window, thread) for thread in loss.turns) / len(loss.turns)
+    where = name_cpus(format_cpulist(thread.rank.cpu for thread in loss.threads if thread.rank.cpu is not None))
+    steal = sum(_steal_share(window, thread) for thread in loss.threads) / len(loss.threads)
     return Finding(
         key="hypervisor",
         subject=where,

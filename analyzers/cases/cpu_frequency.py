@@ -9,7 +9,7 @@ from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import ThreadInterval
-from stallwatch.analyzers.queries.jobs import current_jobs, losers
+from stallwatch.analyzers.queries.jobs import current_jobs, stalled_jobs
 from stallwatch.analyzers.queries.spinning import unless_spinning
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
@@ -242,7 +242,7 @@ def _findings(window: Window, clocks: Clocks, cause: Cause, slow: dict[int, int]
 
     state = f"busy cores run at {mhz} of {cause.expected_mhz:.0f} MHz: {cause.clause}"
     basis = "the base and peak clocks" if rated else "an estimate from the peak clock"
-    for job, loss in losers(window, lost_s) if rated else [(None, None)]:
+    for job, loss in stalled_jobs(window, lost_s) if rated else [(None, None)]:
         yield Finding(
             key=cause.name,
             subject=where,

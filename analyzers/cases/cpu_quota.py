@@ -8,8 +8,8 @@ from stallwatch.analyzers.loss import Loss
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import (
     current_jobs,
+    held_recently,
     label,
-    lately,
     ledger_source,
     measured_jobs,
     mostly_sleeps,
@@ -40,7 +40,7 @@ def judge(window: Window, limits: QuotaLimits) -> Outcome:
         loss = measure_work(window, job, lambda thread: thread.ledger.quota_s)
         if isinstance(loss, CannotTell):
             unsure = loss
-        elif loss or lately(window, job, lambda past: mostly_sleeps(past) and _runs_out(past, limits)):
+        elif loss or held_recently(window, job, lambda past: mostly_sleeps(past) and _runs_out(past, limits)):
             findings.append(_finding(window, job, loss))
     if not findings and any(job.quotas is None and not sees_disk_waits(job) for job in jobs):
         return CannotTell("the job's cgroup cannot be read", "mount /sys/fs/cgroup, or use eBPF")
@@ -70,7 +70,7 @@ def _throttled_share(quota: Quota) -> float:
 
 def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     # A limit that has just been lifted still caused the loss, so earlier intervals are searched too.
-    earlier = (quotas for thread in reversed(loss.turns if loss else ()) if (quotas := thread.job.quotas))
+    earlier = (quotas for thread in reversed(loss.threads if loss else ()) if (quotas := thread.job.quotas))
     limits = next((some for some in (job.quotas, *earlier) if some and any(one.cpus for one in some)), job.quotas)
     quota = max(limits or (), key=lambda quota: (quota.throttled_s or 0, _throttled_share(quota)), default=None)
     evidence = [time_spent(window, loss, "throttled", lambda thread: thread.ledger.quota_s)] if loss else []

@@ -22,8 +22,8 @@ def judge(window: Window, limits: Limits) -> Outcome:
     if sample is None:
         return lacks(window, Views)
     if not sample.cufile:
-        return environment.nobody(window, sample, "cuFile")
-    return environment.together(sample, (_judge_cufile(window, view) for view in sample.cufile))
+        return environment.no_user_outcome(window, sample, "cuFile")
+    return environment.combine(sample, (_judge_cufile(window, view) for view in sample.cufile))
 
 
 def _judge_cufile(window: Window, view: CuFile) -> environment.Judgement:
@@ -45,7 +45,7 @@ def _judge_cufile(window: Window, view: CuFile) -> environment.Judgement:
         owner="job" if view.forced else "node",
         job=environment.job_of(window, view.job),
         culprit=why,
-        what=(f"{environment.who(window, view.job)} has its" if view.job else "Jobs have their")
+        what=(f"{environment.job_label(window, view.job)} has its" if view.job else "Jobs have their")
         + f" cuFile I/O bounced through host memory: {why}",
         evidence=(
             *environment.cited("its log", view.compatible),

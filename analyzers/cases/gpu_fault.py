@@ -132,7 +132,7 @@ def _finding(window: Window, address: str, gpu: Gpu | None, signs: list[Sign]) -
         evidence=tuple(sign.evidence for sign in signs[:MAX_EVIDENCE]),
         remedy=(worst.remedy or usual_remedy).replace("-i GPU", f"-i {selector(address)}"),
         verify="`hl-smi` lists it." if gaudi else "`nvidia-smi -q` shows no errors, and `sudo dmesg` no new Xid.",
-        folds=() if worst.action != "reboot" else (("pcie-link", address),),
+        symptoms=() if worst.action != "reboot" else (("pcie-link", address),),
     )
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact, lacks
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
-from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, history, measure_job
+from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
@@ -91,7 +91,7 @@ def _own_slice(gpu: Gpu, job: Job) -> Gpu:
 
 def _judge_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | CannotTell | None:
     needed, starved, worked = max(window.confirm_intervals, len(window.last(Jobs, limits.lasts_s))), [], False
-    for threads in islice(history(window, job), needed):
+    for threads in islice(job_history(window, job), needed):
         cards = _cards(window, threads[0])
         if not (cards and all(cards)):
             break
@@ -151,8 +151,8 @@ def _is_at_work(window: Window, thread: ThreadInterval) -> bool:
         return False
     working_s = 0.0 if why_spin_is_unknown(window, thread) else ledger.running_s * working_share(window, thread)
     fetching_s = sum(wait.wait_s for wait in thread.rank.waits if wait.kind == "file system") + (ledger.disk_s or 0.0)
-    fed_s = sum(one.waited_s for one in thread.rank.loaders if one.handovers)
-    return working_s + fetching_s + fed_s >= AT_WORK_SHARE * ledger.wall_s
+    via_loaders_s = sum(one.waited_s for one in thread.rank.loaders if one.handovers)
+    return working_s + fetching_s + via_loaders_s >= AT_WORK_SHARE * ledger.wall_s
 
 
 def _phase(window: Window, threads: list[ThreadInterval], cards: list[Gpu], waiting: bool) -> str | None:

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, lately_seen, selector, title
+from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, recent_readings, selector, title
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples.devices import Gpu, Gpus, Reason
@@ -72,7 +72,7 @@ def _is_overheated(window: Window, gpu: Gpu, limits: ThrottleLimits) -> bool:
 
 
 def _slowdown_finding(window: Window, gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
-    readings = lately_seen(window, gpu.address)
+    readings = recent_readings(window, gpu.address)
     if not (readings and all(map(_causes, readings))):
         return None
     reason = _causes(readings[-1])[0]

@@ -181,7 +181,7 @@ def _finding(
         job=environment.job_of(window, view.job),
         culprit=why,
         advice=advice,
-        what=f"{environment.who(window, view.job)} sends its data between nodes through host memory: {why}",
+        what=f"{environment.job_label(window, view.job)} sends its data between nodes through host memory: {why}",
         evidence=(*evidence, *environment.cited("nodes", view.nodes)),
         remedy=remedy,
         verify=f"With {level}, {proof}.",

@@ -12,7 +12,7 @@ from stallwatch.analyzers.findings.input_bound import (
     own_loading_finding,
     waiting_finding,
 )
-from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, of_rank, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, rank_loss, recent_intervals
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import cpus_of, measured_jobs, unexplained_s
 from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
@@ -62,28 +62,28 @@ def _judge_loaders(window: Window, job: Job, limits: InputLimits) -> Finding | C
     crowded = _is_crowded(window, job, limits, is_open)
 
     def lost_s(thread: ThreadInterval) -> float:
-        if thread.feeds and (computing_s := _computing_s(window, thread, limits)):
+        if thread.loader_of and (computing_s := _computing_s(window, thread, limits)):
             return computing_s
-        return _behind_loaders_s(window, thread) if crowded and thread.rank.pid == thread.top.pid else 0.0
+        return _behind_loaders_s(window, thread) if crowded and thread.rank.pid == thread.owning_rank.pid else 0.0
 
     def is_stalled(thread: ThreadInterval) -> bool:
-        return of_rank(thread, lost_s, guesses=True)[0].lost_s >= window.min_loss_share * thread.ledger.wall_s
+        return rank_loss(thread, lost_s, guesses=True)[0].lost_s >= window.min_loss_share * thread.ledger.wall_s
 
     loss = measure(window, job, lost_s, guesses=True)
     if loss is None:
         if measure(window, job, lambda thread: _unseen_s(window, thread), guesses=True):
             return CannotTell("a rank waits beside busy threads, and for what is unknown", "look with eBPF, as root")
-        if all(any(map(_may_poll, threads)) for threads in recent_turns(window, job)):
+        if all(any(map(_may_poll, threads)) for threads in recent_intervals(window, job)):
             return CannotTell("a rank may be polling for busy loaders, with short sleeps", "see flame --off-cpu")
         return None
     if phase := phases.phase_during(window, loss, is_stalled, is_open=is_open):
         return phases.in_phase("the loop waits for its loaders", phase)
-    waited_share = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.top.loaders))
-    if crowded and loss.mean_share(lambda thread: crowded_s(thread.top)) > waited_share:
+    waited_share = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.owning_rank.loaders))
+    if crowded and loss.mean_share(lambda thread: crowded_s(thread.owning_rank)) > waited_share:
         return crowded_finding(window, job, loss)
     if not _waits_for_batches(window, loss):
         return CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
-    if not _takes_steps(window, loss.turns[-1]):
+    if not _takes_steps(window, loss.threads[-1]):
         return CannotTell("a rank waits for its workers, but takes no steps", "look again while it trains", idle=True)
     return waiting_finding(window, job, loss)
 
@@ -117,7 +117,7 @@ def _behind_loaders_s(window: Window, thread: ThreadInterval) -> float:
 
 def _is_crowded(window: Window, job: Job, limits: InputLimits, is_open: bool) -> bool:
     """Tells whether a rank waits much for its CPU behind the job's data loaders."""
-    threads = [thread for interval in recent_turns(window, job) for thread in interval]
+    threads = [thread for interval in recent_intervals(window, job) for thread in interval]
     for rank in job.ranks:
         own = [thread for thread in threads if thread.rank.pid == rank.pid] if rank.behind_loaders else []
         behind_s = sum(crowded_s(thread.rank) for thread in own)
@@ -154,15 +154,15 @@ def _may_poll(thread: ThreadInterval) -> bool:
 
 def _computing_s(window: Window, thread: ThreadInterval, limits: InputLimits) -> float:
     """Returns the time that a loader spends on its batches, unless it mostly waits for something else."""
-    loader = next((one for one in thread.top.loaders if one.thread is thread.rank), None)
+    loader = next((one for one in thread.owning_rank.loaders if one.thread is thread.rank), None)
     computing_s = thread.ledger.running_s + thread.rank.own_wait_s
     if thread.rank.name == DATA_WORKER:  # it sleeps only where its data set does
         computing_s += asleep_s(thread.rank)
     if loader is None or computing_s < limits.min_computing_share * loader.busy_s:
         return 0.0
-    if thread.rank.pid == thread.top.pid and not _is_python_thread(window, thread):
+    if thread.rank.pid == thread.owning_rank.pid and not _is_python_thread(window, thread):
         return 0.0
-    if loader.guessed and not _waits_on_a_queue(window, thread.top.tid):
+    if loader.guessed and not _waits_on_a_queue(window, thread.owning_rank.tid):
         return 0.0
     return computing_s if working_share(window, thread) > 0.9 else 0.0  # else it drives an accelerator
 
@@ -180,12 +180,12 @@ def _waits_on_a_queue(window: Window, tid: int) -> bool:
 
 def _unseen_s(window: Window, thread: ThreadInterval) -> float:
     """Returns the time that may be a wait for data loaders, where no probe can tell."""
-    if thread.feeds is None:
+    if thread.loader_of is None:
         may_wait = thread.job.busy_threads > len(thread.job.ranks) or not thread.ledger.running_s
         return unexplained_s(thread.rank) if may_wait else 0.0
     profile = window.latest(Profile)
     has_frames = (profile and profile.sees_python) or any(one.anywhere for one in window.last(Spied, LOOK_BACK_S))
-    doubtful = thread.rank.pid == thread.top.pid or any(one.guessed for one in thread.top.loaders)
+    doubtful = thread.rank.pid == thread.owning_rank.pid or any(one.guessed for one in thread.owning_rank.loaders)
     return thread.ledger.running_s if doubtful and not has_frames else 0.0
 
 
@@ -200,7 +200,7 @@ def _waits_for_batches(window: Window, loss: Loss) -> bool:
 
     A process with neither Python nor an accelerator is taken to be a stage of some other pipeline.
     """
-    rank, seconds = loss.turns[-1].top, loss.span_s
+    rank, seconds = loss.threads[-1].owning_rank, loss.span_s
     if not rank.accelerators and python.is_python(window, rank, LOOK_BACK_S) is False:
         return False
     waits = list(python.waiting(window, rank.tid, seconds))
@@ -213,11 +213,11 @@ def _waits_for_batches(window: Window, loss: Loss) -> bool:
 def _takes_steps(window: Window, thread: ThreadInterval) -> bool:
     """Tells whether the rank takes training steps: it has work of its own, and has been handed batches lately."""
     samples = window.last(Jobs, STEPS_WITHIN_S)
-    past = [rank for one in samples for job in one.jobs for rank in job.ranks if rank.tid == thread.top.tid]
+    past = [rank for one in samples for job in one.jobs for rank in job.ranks if rank.tid == thread.owning_rank.tid]
     ledgers = [rank.ledger for rank in past if rank.ledger]
     own_s = sum(one.running_s for one in ledgers)
     own_s += sum(wait.wait_s for rank in past for wait in rank.waits if wait.kind in ("sleep", "accelerator"))
-    takes_batches = thread.top.accelerators or thread.top.workers
+    takes_batches = thread.owning_rank.accelerators or thread.owning_rank.workers
     stepping = takes_batches or own_s >= MIN_STEP_SHARE * sum(one.wall_s for one in ledgers)
     return bool(stepping) and sum(any(one.handovers for one in rank.loaders) for rank in past) >= MIN_HANDOVERS
 

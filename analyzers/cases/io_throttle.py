@@ -6,7 +6,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import waits_of
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label, lately, mostly_sleeps, sees_disk_waits
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, held_recently, label, mostly_sleeps, sees_disk_waits
 from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
@@ -92,7 +92,7 @@ def _judge_limit(window: Window, job: Job, limit: IoLimit, limits: IoThrottleLim
         return _finding(window, job, limit, loss)
     recent, has_disk_waits = window.recent(IoLimits), sees_disk_waits(job)
     # With no I/O of its own, it is a neighbour under the same limit that uses it up.
-    if not recent or (not lately(window, job, mostly_sleeps) if has_disk_waits else job.io_bytes == 0):
+    if not recent or (not held_recently(window, job, mostly_sleeps) if has_disk_waits else job.io_bytes == 0):
         return None
     if all(map(is_reached, recent)) and not any(_lies_below_a_busy_disk(window, one, limit) for one in recent):
         return _finding(window, job, limit, None)

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import ThreadInterval
-from stallwatch.analyzers.queries.jobs import losers
+from stallwatch.analyzers.queries.jobs import stalled_jobs
 from stallwatch.analyzers.queries.stacks import IOMMU_INVALIDATION, Frames, first_match, sample_count, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
@@ -186,7 +186,7 @@ def _findings(
             remedy=remedy,
             verify="`stallwatch check` rules out iommu-contention under the same load.",
         )
-        for job, loss in losers(window, lost_s)
+        for job, loss in stalled_jobs(window, lost_s)
     ]
 
 

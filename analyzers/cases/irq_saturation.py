@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.jobs import current_jobs, label, ledger_source, measured_jobs
 from stallwatch.analyzers.queries.kernel_threads import holders_for
@@ -52,8 +52,8 @@ def judge(window: Window, limits: IrqLimits) -> Outcome:
             continue
         loss = measure(window, job, lambda thread: _lost_s(window, thread, limits))
         if loss and (loss.share >= limits.min_share or _behind_share(window, loss) >= window.min_loss_share):
-            findings.append(_finding(window, job, loss.turns[-1].rank, loss))
-        elif (recent := recent_turns(window, job)) and all(
+            findings.append(_finding(window, job, loss.threads[-1].rank, loss))
+        elif (recent := recent_intervals(window, job)) and all(
             any(_is_unexplained(window, thread, limits) for thread in threads) for threads in recent
         ):
             reason = "interrupts take a job's CPU, and no sample shows whether they are its own work"
@@ -144,7 +144,7 @@ def _behind_s(window: Window, thread: ThreadInterval) -> float:
 
 
 def _behind_share(window: Window, loss: Loss) -> float:
-    return sum(_behind_s(window, thread) for thread in loss.turns) / sum(part.span_s for part in loss.intervals)
+    return sum(_behind_s(window, thread) for thread in loss.threads) / sum(part.span_s for part in loss.intervals)
 
 
 def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> Source:
@@ -156,7 +156,7 @@ def _source(window: Window, rank: Rank, loss: Loss | None, elsewhere: str) -> So
         )
         return Source(f"{name} (IRQ {irq})", remedy)
 
-    for holder in _irq_threads(window, loss.turns[-1]) if loss else ():
+    for holder in _irq_threads(window, loss.threads[-1]) if loss else ():
         named = re.match(r"irq/(\d+)-(.*)", holder.name)
         if loss and named and holder.wait_s >= loss.intervals[-1].lost_s / 2:
             return of_line(named[1], named[2])

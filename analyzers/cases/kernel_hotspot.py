@@ -5,7 +5,7 @@ from collections import Counter
 from functools import lru_cache, partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.loss import Loss, ThreadInterval, history, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, job_history, measure
 from stallwatch.analyzers.queries.jobs import measured_jobs
 from stallwatch.analyzers.queries.stacks import (
     BALANCING,
@@ -91,7 +91,7 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
         return jobs
     findings, unsure = [], None
     for job in jobs:
-        if any(_is_unsampled(window, thread) for thread in next(history(window, job))):
+        if any(_is_unsampled(window, thread) for thread in next(job_history(window, job))):
             unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
         stacks = (stack for rank in job.threads for stack in window.stacks_of(latest, rank.tid) if stack.frames)
         paths = {path for stack in stacks if (path := path_of(stack.frames))}
@@ -132,7 +132,7 @@ def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLi
     if paths != FRESH_MEMORY:
         return hot(limits.min_path_share) or steady
     # A short check is all that is known of a job, and it shows no warm-up if the share is the same throughout.
-    watched = sum(1 for _ in history(window, job)) if steady else 0
+    watched = sum(1 for _ in job_history(window, job)) if steady else 0
     throughout = hot(limits.min_path_share, watched) if watched >= SHORT_CHECK_INTERVALS else None
     return throughout or hot(2 * limits.min_path_share) or steady
 
@@ -200,7 +200,7 @@ def _is_filling_memory(thread: ThreadInterval) -> bool:
 def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
     """Counts the samples on a path by their innermost frame."""
     leaves: Counter[str] = Counter()
-    for thread in loss.turns:
+    for thread in loss.threads:
         profile = window.at(Profile, thread.clock)
         for stack in window.stacks_of(profile, thread.rank.tid) if profile else ():
             if stack.frames and path_of(stack.frames) == path:
@@ -209,7 +209,7 @@ def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
 
 
 def _finding(job: Job, key: str, path: str, loss: Loss, leaves: Counter[str], source: str) -> Finding:
-    pid, hottest = loss.turns[-1].rank.pid, leaves.most_common(1)[0][0]
+    pid, hottest = loss.threads[-1].rank.pid, leaves.most_common(1)[0][0]
     return Finding(
         key=key,
         subject=path,

@@ -6,7 +6,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import current_jobs, label, lately, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.queries.jobs import current_jobs, held_recently, label, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.kernel_threads import holders_for
 from stallwatch.analyzers.queries.stacks import COMPACTION, RECLAIM, first_match, time_in
 from stallwatch.analyzers.window import Window
@@ -47,7 +47,7 @@ def judge(window: Window, limits: PressureLimits) -> Outcome:
         traced = any(rank.ledger and rank.ledger.memory_s is not None for rank in job.ranks)
         if loss := measure(window, job, lambda thread: _lost_s(window, thread)):
             findings.append(_finding(window, job, loss))
-        elif (not traced or lately(window, job, mostly_sleeps)) and all(
+        elif (not traced or held_recently(window, job, mostly_sleeps)) and all(
             _is_under_pressure(window, sample, job, limits, by_node=not traced) for sample in samples
         ):
             findings.append(_finding(window, job, None))
@@ -131,13 +131,13 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     sample = window.last(Memory, 0)[0]
     events, span_s, limit = sample.events or {}, sample.span_s or 1, _limit_of(sample, job)
     evidence = [fact(EVENTS[name], events[name] / span_s, "/s", sample.source) for name in EVENTS if name in events]
-    if loss and any(thread.ledger.memory_s for thread in loss.turns):
+    if loss and any(thread.ledger.memory_s for thread in loss.threads):
         evidence.append(time_spent(window, loss, "waiting for memory", lambda thread: thread.ledger.memory_s))
     if sample.available_bytes is not None:
         evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
     if loss:
-        behind = sum(h.wait_s for thread in loss.turns for h in holders_for(thread, "memory") if "compact" in h.name)
-        compacting_s = behind + sum(_compacting_s(window, thread) for thread in loss.turns)
+        behind = sum(h.wait_s for thread in loss.threads for h in holders_for(thread, "memory") if "compact" in h.name)
+        compacting_s = behind + sum(_compacting_s(window, thread) for thread in loss.threads)
         compacts = compacting_s > sum(interval.lost_s for interval in loss.intervals) / 2
     else:
         compacts = events.get("compact_stall", 0) > events.get("allocstall", 0) and not limit
@@ -174,7 +174,7 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         evidence=tuple(evidence),
         remedy=remedy,
         verify="workingset_refault, pswpin and compact_stall stop rising in /proc/vmstat.",
-        folds=SYMPTOMS_OF_MEMORY,
+        symptoms=SYMPTOMS_OF_MEMORY,
     )
 
 

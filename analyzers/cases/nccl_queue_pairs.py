@@ -3,7 +3,7 @@
 from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.queries.evidence import RDMA_FOLDER
-from stallwatch.analyzers.queries.gpus import is_loaded, lately_seen
+from stallwatch.analyzers.queries.gpus import is_loaded, recent_readings
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import Nics, Rdma, RdmaPort
@@ -57,7 +57,7 @@ def _judge_job(window: Window, view: Collectives, limits: QueuePairLimits) -> en
         owner="job",
         job=environment.job_of(window, view.job),
         advice=symptom is None,
-        what=f"{environment.who(window, view.job)} has one queue pair to a connection on {seen.value}"
+        what=f"{environment.job_label(window, view.job)} has one queue pair to a connection on {seen.value}"
         + (f", and its ports are {symptom[0]}" if symptom else ", which may not fill it"),
         evidence=(
             *environment.cited(SETTING, setting),
@@ -100,7 +100,7 @@ def _underused(
     job, shares = environment.job_of(window, view.job), [_load_shares(sample, ports) for sample in window.recent(Rdma)]
     if not (job and shares and all(shares)) or max(map(max, shares)) >= limits.underused_share:
         return None
-    readings = [gpu for rank in job.ranks for address in rank.accelerators for gpu in lately_seen(window, address)]
+    readings = [gpu for rank in job.ranks for address in rank.accelerators for gpu in recent_readings(window, address)]
     if readings and all(is_loaded(gpu) and gpu.sm_active is not None and gpu.sm_active < 0.5 for gpu in readings):
         name = "of the line rate in use, while the GPUs wait"
         return "underused", fact(name, 100 * max(shares[-1]), "%", RDMA_FOLDER)

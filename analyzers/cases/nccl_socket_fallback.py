@@ -59,7 +59,7 @@ def _judge_job(window: Window, sample: Views, view: Collectives) -> environment.
         owner="job",
         job=environment.job_of(window, view.job),
         culprit=why or None,
-        what=f"{environment.who(window, view.job)} uses TCP between nodes, {where}" + (f": {why}" if why else ""),
+        what=f"{environment.job_label(window, view.job)} uses TCP between nodes, {where}" + (f": {why}" if why else ""),
         evidence=(
             *environment.cited("network", view.network),
             *([fact("channels over TCP", sockets.lines, "", sockets.source)] if sockets else []),

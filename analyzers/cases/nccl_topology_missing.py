@@ -50,7 +50,7 @@ def _mount_advice(path: str) -> str:
 
 
 def _judge_job(window: Window, sample: Views, view: Collectives) -> environment.Judgement:
-    file, offered, who = view.topology, sample.host and sample.host.topology, environment.who(window, view.job)
+    file, offered, who = view.topology, sample.host and sample.host.topology, environment.job_label(window, view.job)
     if file and file.problem:
         remedy = (
             _mount_advice(offered.value)

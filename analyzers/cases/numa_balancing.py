@@ -46,7 +46,7 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
         if not measure(window, job, partial(_lost_s, window)):
             continue
         loss = measure(window, job, partial(_lost_s, window), intervals=limits.intervals)
-        threads = loss.turns if loss else ()
+        threads = loss.threads if loss else ()
         seen = sum(_lost_s(window, thread) * (window.at(Profile, thread.clock) or profile).hz for thread in threads)
         if loss and seen >= limits.min_samples:
             findings.append(_finding(job, loss, samples, profile))
@@ -93,7 +93,7 @@ def _finding(job: Job, loss: Loss, samples: list[Memory], profile: Profile) -> F
         remedy="`sysctl kernel.numa_balancing=0`, and keep it in /etc/sysctl.d. Pages then stay where they were first"
         " touched, so bind each rank to its node. Without root, `numactl --membind=N` exempts one job.",
         verify="numa_hint_faults stops rising in /proc/vmstat.",
-        folds=SYMPTOMS_OF_MEMORY,
+        symptoms=SYMPTOMS_OF_MEMORY,
     )
 
 

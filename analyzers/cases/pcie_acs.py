@@ -13,7 +13,9 @@ def judge(window: Window, limits: Limits) -> Outcome:
     pci = window.latest(Pci)
     if pci is None:
         return lacks(window, Pci)
-    return NotApplicable() if pci.virtual else window.derived(pci, "acs", lambda: _judge_tree(topology_of(window, pci)))
+    return (
+        NotApplicable() if pci.virtual else window.per_latest(pci, "acs", lambda: _judge_tree(topology_of(window, pci)))
+    )
 
 
 def _judge_tree(tree: Topology) -> Outcome:

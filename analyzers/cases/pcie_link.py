@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, lately_seen, title
+from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, recent_readings, title
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
@@ -64,11 +64,13 @@ def judge(window: Window, limits: LinkLimits) -> Outcome:
     if missing and missing.planned:  # a reset takes links down
         return CannotTell(missing.reason, missing.enable)
     # A guest's ports are emulated, so their speeds mean nothing.
-    hops = window.derived(pci, "hops", lambda: _hops(topology_of(window, pci))) if pci and not pci.virtual else []
+    hops = window.per_latest(pci, "hops", lambda: _hops(topology_of(window, pci))) if pci and not pci.virtual else []
     cards = [gpu for gpu in gpus.gpus if gpu.link and not any(name in gpu.name for name in C2C_NAMES)] if gpus else []
     findings, unsure = {one.subject: one for one in _error_findings(window, pci, cards, limits)}, None
     by_subject: dict[str, Hop] = {}
-    bus_is_healthy = not hops or window.derived(pci, "sound", lambda: not any(hop.slow or hop.narrow for hop in hops))
+    bus_is_healthy = not hops or window.per_latest(
+        pci, "sound", lambda: not any(hop.slow or hop.narrow for hop in hops)
+    )
     if not (bus_is_healthy and all(_is_at_its_best(gpu.link) for gpu in cards)):
         by_subject = {hop.subject: hop for hop in hops}
         by_subject |= {gpu.address: _hop_from_driver(window, gpu, cards, by_subject.get(gpu.address)) for gpu in cards}
@@ -136,7 +138,7 @@ def _hops(tree: Topology) -> list[Hop]:
 
 def _hop_from_driver(window: Window, gpu: Gpu, cards: list[Gpu], by_bus: Hop | None) -> Hop:
     """Returns a GPU's link as its driver sees it, which reads link and load at once but not the slot's width."""
-    readings = [one.link for one in lately_seen(window, gpu.address) if one.link]
+    readings = [one.link for one in recent_readings(window, gpu.address) if one.link]
     link = gpu.link or PcieLink()
     best = replace(
         link,
@@ -156,7 +158,7 @@ def _would_be_at_speed(window: Window, hop: Hop) -> bool:
     """Tells whether a link should be at full speed. An idle GPU slows its own, and that of a switch on the card."""
     if any(end.role != "gpu" for end in hop.ends):
         return True
-    if (readings := lately_seen(window, hop.subject)) and readings[-1].link:
+    if (readings := recent_readings(window, hop.subject)) and readings[-1].link:
         return all(map(is_loaded, readings))
     # The bus is read less often than the GPU.
     samples = window.last(Gpus, window.ticks_s(10)) if window.recent(Gpus) else []
@@ -195,11 +197,11 @@ def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: L
     gpus = window.latest(Gpus)
     # A reading just after a pause holds the errors of the reset.
     since = gpus.clock - gpus.resumed_s + AFTER_PAUSE_S if gpus and gpus.resumed_s is not None else -1.0
-    for clock, device in window.derived(pci, "erring", lambda: _devices_with_errors(window)):
+    for clock, device in window.per_latest(pci, "erring", lambda: _devices_with_errors(window)):
         if device.errors and clock > since:
             rises[device.address].append(device.errors)
     known = topology_of(window, pci).by_address if pci else {}
-    fallen = window.derived(pci, "lost", lambda: [one for one in known.values() if one.lost and one.role != "gpu"])
+    fallen = window.per_latest(pci, "lost", lambda: [one for one in known.values() if one.lost and one.role != "gpu"])
     for device in fallen:
         lost = fact("its configuration space", "all ones", "", device.source)
         yield _finding(device.address, f"{name_of(device)} has fallen off the bus", (lost,), inconclusive=True)

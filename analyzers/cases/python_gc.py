@@ -40,7 +40,7 @@ def judge(window: Window, limits: GcLimits) -> Outcome:
             unsure = CannotTell(unread.strip("[]"), "use CPython 3.10 to 3.14")
         if not (loss := measure(window, job, lambda thread: _paused_s(window, thread))):
             continue
-        if sum(_long_passes(window, thread).total() for thread in loss.turns) >= limits.min_samples:
+        if sum(_long_passes(window, thread).total() for thread in loss.threads) >= limits.min_samples:
             findings.append(_finding(window, job, loss, profile.source))
         else:
             unsure = CannotTell("too few samples to judge the collector", "watch for longer", look_closer=True)
@@ -66,12 +66,12 @@ def _paused_s(window: Window, thread: ThreadInterval) -> float:
 
 def _finding(window: Window, job: Job, loss: Loss, source: str) -> Finding:
     pauses_s: dict[tuple[int, int], float] = {}
-    for thread in loss.turns:
+    for thread in loss.threads:
         profile = window.at(Profile, thread.clock)
         for one, samples in _long_passes(window, thread).items() if profile else ():
             key = thread.rank.tid, one
             pauses_s[key] = pauses_s.get(key, 0.0) + samples / (profile.hz if profile else 1)
-    last, seconds = loss.turns[-1], loss.span_s
+    last, seconds = loss.threads[-1], loss.span_s
     hot = python.hottest(row for row in python.running(window, last.rank.tid, seconds) if row[0].collection)
     return Finding(
         key="",

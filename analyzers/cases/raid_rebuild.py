@@ -81,7 +81,7 @@ def _slows_a_job(window: Window, array: RaidArray) -> bool:
 def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None, loss: Loss | None) -> Finding:
     name, source = array.name, array.source
     evidence = [fact("state", f"{array.action} (postponed)" if array.postponed else array.action, "", source)]
-    threads = loss.turns if loss else ()
+    threads = loss.threads if loss else ()
     if waits := [wait for thread in threads for disk, wait in waits_of(window, thread).items() if disk in array.disks]:
         mean_s = sum(wait.latency_s for wait in waits) / sum(wait.requests for wait in waits)
         evidence.append(fact("mean latency of the job's requests", 1000 * mean_s, "ms", "block_rq_complete"))
@@ -127,7 +127,9 @@ def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None
         evidence=tuple(evidence),
         remedy=remedy,
         verify=f"`cat /proc/mdstat` shows {name} with all its members and no progress bar.",
-        folds=tuple((case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if task),
+        symptoms=tuple(
+            (case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if task
+        ),
     )
 
 

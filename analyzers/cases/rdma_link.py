@@ -163,7 +163,7 @@ def _finding(
         evidence=tuple(fact(name, value, unit, port_source(port)) for name, value in facts.items()),
         remedy="Every used port was hit, so send this to whoever runs the switch." if shared else repair,
         verify=f"`ibstat {device}` shows the port active at its full rate, and its error counters stand still.",
-        folds=() if advice else (("rdma-congestion", port.name),),
+        symptoms=() if advice else (("rdma-congestion", port.name),),
         advice=advice,
         inconclusive=inconclusive,
     )

@@ -86,7 +86,7 @@ def _describe(storage: tuple[str, str]) -> str:
 
 
 def _waits(loss: Loss, storage: tuple[str, str]) -> list[Wait]:
-    return [wait for thread in loss.turns for wait in thread.rank.waits if _storage_of(wait) == storage]
+    return [wait for thread in loss.threads for wait in thread.rank.waits if _storage_of(wait) == storage]
 
 
 def _keeps_answering(loss: Loss, storage: tuple[str, str]) -> bool:
@@ -94,14 +94,16 @@ def _keeps_answering(loss: Loss, storage: tuple[str, str]) -> bool:
 
     A connection's byte counts cover its whole life, so they do not tell a slow server from an empty queue.
     """
-    answered = [any(wait.count for wait in thread.rank.waits if _storage_of(wait) == storage) for thread in loss.turns]
+    answered = [
+        any(wait.count for wait in thread.rank.waits if _storage_of(wait) == storage) for thread in loss.threads
+    ]
     return 2 * sum(answered) > len(answered)
 
 
 def _phase(window: Window, loss: Loss, storage: tuple[str, str]) -> str | None:
     if sum(wait.wait_s * (1 if wait.writing else -1) for wait in _waits(loss, storage)) > 0:
         return _WRITING
-    if all(grown_bytes_per_s(window, thread) >= GROWING_BYTES_PER_S for thread in loss.turns):
+    if all(grown_bytes_per_s(window, thread) >= GROWING_BYTES_PER_S for thread in loss.threads):
         return "start-up"
     return phases.named_phase_during(window, loss)
 
@@ -127,14 +129,14 @@ def _mount_evidence(mounts: list[Mount], span_s: float) -> list[Evidence]:
 def _evidence(window: Window, storage: tuple[str, str], loss: Loss) -> list[Evidence]:
     waits, source = _waits(loss, storage), ledger_source(window)
     waited_s, ended = sum(wait.wait_s for wait in waits), sum(wait.count for wait in waits)
-    wall_s = sum(thread.ledger.wall_s for thread in loss.turns)
+    wall_s = sum(thread.ledger.wall_s for thread in loss.threads)
     evidence = [fact(f"{loss.thread} waiting for it", 100 * waited_s / wall_s, "%", source)]
-    samples = [sample for thread in loss.turns if (sample := window.at(Mounts, thread.clock)) and sample.mounts]
+    samples = [sample for thread in loss.threads if (sample := window.at(Mounts, thread.clock)) and sample.mounts]
     mounts = [one for sample in samples for one in sample.mounts if one.system == storage[0]]
     mounts = [one for one in mounts if storage[1] in (one.path, "") or waits[-1].server.endswith(f":/{one.path}")]
     if mounts:
         evidence += _mount_evidence(mounts, sum(sample.span_s or 1 for sample in samples))
-    elif ended and loss.turns[-1].ledger.disk_s is not None:
+    elif ended and loss.threads[-1].ledger.disk_s is not None:
         evidence.append(fact("mean wait, at most", 1000 * waited_s / ended, "ms", source))
     if link := waits[-1].connection:
         evidence.append(fact("round trip", 1000 * link.round_trip_s, "ms", "tcp_sock"))

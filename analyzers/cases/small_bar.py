@@ -33,7 +33,7 @@ def judge(window: Window, limits: Limits) -> Outcome:
     if pci is None and log is None:
         return _without_pci(window, gpus)
     key = CASE.id, log and log.clock, *memory.values()
-    return window.derived(pci or log, key, lambda: _judge_tree(window, memory))
+    return window.per_latest(pci or log, key, lambda: _judge_tree(window, memory))
 
 
 def _without_pci(window: Window, gpus: Gpus | None) -> Outcome:

@@ -82,7 +82,7 @@ def _finding(job: Job, disk: str, crowd: Crowding, loss: Loss | None) -> Finding
         f" which slows it: IOReadBandwidthMax= and IOWriteBandwidthMax= for /dev/{disk} on its unit; IOWeight= and"
         " `ionice` work only with the bfq scheduler or io.cost.",
         verify=f"The aqu-sz and await columns of `iostat -x {disk} 1` fall.",
-        folds=(("storage-latency", disk),) if crowd.device_is_fine else (),
+        symptoms=(("storage-latency", disk),) if crowd.device_is_fine else (),
     )
 
 

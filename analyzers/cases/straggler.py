@@ -6,7 +6,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, combine, fact
-from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, history, report_loss
+from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, measured_jobs
 from stallwatch.analyzers.queries.slack import Slack
@@ -63,7 +63,7 @@ def judge(window: Window, limits: StragglerLimits) -> Outcome:
 
 
 def _launches(window: Window, job: Job) -> list[list[ThreadInterval]]:
-    return [threads for threads in by_launch(next(history(window, job))) if len(threads) > 1 and job.lockstep]
+    return [threads for threads in by_launch(next(job_history(window, job))) if len(threads) > 1 and job.lockstep]
 
 
 def _judge_ranks(
@@ -75,7 +75,7 @@ def _judge_ranks(
         slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)
         error, measured = slack.standard_error(), slack.measure()
         loss, is_exact = measured.loss, error <= sqrt(0.5 / ENOUGH_SAMPLES)
-        stays_open = loss and slack.is_blamed(loss.turns[-1]) and (is_exact or pool_s == KEEP_S)
+        stays_open = loss and slack.is_blamed(loss.threads[-1]) and (is_exact or pool_s == KEEP_S)
         is_settled = (stays_open or loss.share >= MIN_STANDARD_ERRORS * error) if loss else is_exact
         if is_settled:  # only then is it reported: noise is no reason for short ticks
             report_loss(job, measured)
@@ -85,10 +85,10 @@ def _judge_ranks(
 
 def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
     """Returns the finding, unless the late rank has a reason or a role of its own."""
-    job, late = slack.job, loss.turns[-1]
+    job, late = slack.job, loss.threads[-1]
     late_at = {
         thread.clock
-        for interval, thread in map(slack.estimate, islice(history(window, job), round(KEEP_S)))
+        for interval, thread in map(slack.estimate, islice(job_history(window, job), round(KEEP_S)))
         if interval.lost_s and thread.rank.pid == late.rank.pid
     }
     is_open = window.is_open(CASE.id, job.id)
@@ -175,7 +175,7 @@ def _extra_function(window: Window, thread: ThreadInterval, seconds: float) -> _
 
 
 def _finding(window: Window, slack: Slack, loss: Loss, function: str | None) -> Finding:
-    thread, source = loss.turns[-1], ledger_source(window)
+    thread, source = loss.threads[-1], ledger_source(window)
     rank, own = thread.rank, loss.mean_share(slack.slack_s)
     who = rank_label(rank.rank, rank.pid) + (f" on {', '.join(rank.accelerators)}" if rank.accelerators else "")
     return Finding(

@@ -6,7 +6,7 @@ from stallwatch.analyzers.answer.builder import concerns
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
 from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
-from stallwatch.analyzers.history.comparison import without_particulars
+from stallwatch.analyzers.history.comparison import without_node_details
 from stallwatch.errors import StallwatchError
 from stallwatch.schema.fleets import Fleet, Group, Nodes, named, remarks_of
 from stallwatch.schema.signals import JobSignal
@@ -28,7 +28,7 @@ def _groups(answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal]) -> Ite
     for node, answer in answers.items():
         for verdict in reversed(worst_first(answer.verdicts)):
             if not jobs or concerns(verdict, [jobs[node].id]):
-                words = "" if verdict.lost or verdict.job else without_particulars(verdict.summary)
+                words = "" if verdict.lost or verdict.job else without_node_details(verdict.summary)
                 key = verdict.case, verdict.kind, verdict.state, verdict.drain, verdict.alarming, words
                 found.setdefault(key, {})[node] = verdict
     for verdicts in found.values():

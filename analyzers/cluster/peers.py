@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.analyzers.history.comparison import TOLERANCES, setting_changes, telling_order
+from stallwatch.analyzers.answer.usage import BUSY_SHARE
+from stallwatch.analyzers.history.comparison import TOLERANCES, setting_changes, significance_order
 from stallwatch.schema.fleets import Odd, named
 from stallwatch.schema.signals import LEDGER_PARTS, Signals
 from stallwatch.schema.verdicts import Answer
 from stallwatch.text import figure, percent
 
-LEAST_PEERS = 3
+MIN_PEERS = 3
 # Among 10,000 nodes, chance alone reaches four standard deviations.
 DEVIATIONS = 6.0
 # If a larger share of the nodes stands out in a figure that depends on the workload, they just run another workload.
 OTHER_WORKLOAD_SHARE = 0.2
-BUSY_SHARE = 0.5
 LEAST_READS, LEAST_KERNEL_SAMPLES = 100, 200
 OF_A_JOB = ("nccl_settings", "nccl_network")
 # By signal, the settings that a node lacks because it has no such hardware.
@@ -104,7 +104,7 @@ def _of_signals(answers: Mapping[str, Answer]) -> Iterator[Odd]:
     for (name, _), values in table.items():
         kind = _FIGURES[name]
         scaled = {node: math.log(value) for node, value in values.items()} if kind.ratio else values
-        odd = beyond(scaled, kind.gap) if len(values) >= LEAST_PEERS else []
+        odd = beyond(scaled, kind.gap) if len(values) >= MIN_PEERS else []
         if odd and not (kind.of_workload and len(odd) > max(1, OTHER_WORKLOAD_SHARE * len(values))):
             usual = median(values.values())
             span = " to ".join(dict.fromkeys(map(kind.text, sorted((values[odd[0]], values[odd[-1]])))))
@@ -129,7 +129,7 @@ def _nodes_by_value(answers: Mapping[str, Answer], name: str) -> dict[str, list[
 
 def _of_settings(answers: Mapping[str, Answer], of_one_job: bool) -> Iterator[Odd]:
     names = {name for answer in answers.values() for name in answer.configuration}
-    for name in sorted(names if of_one_job else names.difference(OF_A_JOB), key=telling_order):
+    for name in sorted(names if of_one_job else names.difference(OF_A_JOB), key=significance_order):
         by_value = _nodes_by_value(answers, name)
         usual = max(by_value, key=lambda value: len(by_value[value]))
         differing: defaultdict[tuple[str, object, object], list[str]] = defaultdict(list)
@@ -158,7 +158,7 @@ def kinds_of_hardware(answers: Mapping[str, Answer]) -> list[list[str]]:
     counts, groups = Counter(filter(None, kinds.values())), defaultdict(list)
     commonest = max(counts, key=counts.__getitem__, default="")
     for node, kind in kinds.items():
-        groups[kind if counts[kind] >= LEAST_PEERS else commonest].append(node)
+        groups[kind if counts[kind] >= MIN_PEERS else commonest].append(node)
     return list(groups.values())
 
 
@@ -167,4 +167,4 @@ def odd_nodes(answers: Mapping[str, Answer], kinds: Sequence[Sequence[str]], *, 
     for nodes in kinds:
         peers = {node: answers[node] for node in nodes}
         yield from _of_signals(peers)
-        yield from _of_settings(peers, of_one_job) if len(peers) >= LEAST_PEERS else ()
+        yield from _of_settings(peers, of_one_job) if len(peers) >= MIN_PEERS else ()

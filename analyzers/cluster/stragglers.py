@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import median, median_high
 
 from stallwatch.analyzers.answer.ledgers import is_wait_for_peers, names_a_file_system
+from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases import remote_storage, straggler
-from stallwatch.analyzers.cluster.peers import BUSY_SHARE, LEAST_PEERS, beyond
+from stallwatch.analyzers.cluster.peers import MIN_PEERS, beyond
 from stallwatch.schema.fleets import FleetJob, JobNode, fold
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares
 from stallwatch.schema.verdicts import Answer, Evidence, Lost, Owner, Verdict
@@ -94,7 +95,7 @@ def _outliers(values: Mapping[str, float], gap: float) -> tuple[list[str], float
     if len(values) < 2:
         return None
     ordered = sorted(values, key=lambda node: -values[node] * gap)
-    odd = beyond(values, gap) if len(values) >= LEAST_PEERS else []
+    odd = beyond(values, gap) if len(values) >= MIN_PEERS else []
     first, second, last = (values[ordered[index]] for index in (0, 1, -1))
     if not odd and len(values) <= 8 and abs(first - second) >= max(abs(gap), 2 * abs(second - last)):
         odd = ordered[:1]  # too few for their scatter to be known

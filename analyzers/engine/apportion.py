@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stallwatch.analyzers.case import Finding, Outcome, symptom_of
-from stallwatch.analyzers.loss import Interval, Loss, most_to_lose_s
+from stallwatch.analyzers.loss import Interval, Loss, gpu_idle_s
 from stallwatch.analyzers.window import Window
 
 # A finding with `rest_of` is kept only if what the causes leave of it is this much of the time, and of its estimate.
@@ -58,15 +58,15 @@ def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
 
     def fit(interval: Interval, most_share: float) -> Interval:
         others = _at(losses, interval.end)
-        waited_s, fed_s = max(one.waited_s for one in others), sum(one.fed_s for one in others)
-        fed = waited_s / fed_s if fed_s > waited_s else 1.0
-        total = sum((one.lost_s - one.fed_s * (1 - fed)) / one.span_s for one in others if one.lost_s)
+        waited_s, via_loaders_s = max(one.waited_s for one in others), sum(one.via_loaders_s for one in others)
+        fed = waited_s / via_loaders_s if via_loaders_s > waited_s else 1.0
+        total = sum((one.lost_s - one.via_loaders_s * (1 - fed)) / one.span_s for one in others if one.lost_s)
         whole = most_share / total if total > most_share else 1.0
-        lost_s = whole * (interval.lost_s - interval.fed_s * (1 - fed))
-        return interval._replace(lost_s=lost_s, fed_s=whole * fed * interval.fed_s)
+        lost_s = whole * (interval.lost_s - interval.via_loaders_s * (1 - fed))
+        return interval._replace(lost_s=lost_s, via_loaders_s=whole * fed * interval.via_loaders_s)
 
     def most_share(loss: Loss) -> float:
-        return most_to_lose_s(window, loss.turns[-1]) / loss.turns[-1].ledger.wall_s
+        return gpu_idle_s(window, loss.threads[-1]) / loss.threads[-1].ledger.wall_s
 
     return [replace(loss, intervals=tuple(fit(one, most_share(loss)) for one in loss.intervals)) for loss in losses]
 
@@ -76,8 +76,11 @@ def _rest(finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval
     others = _at(earlier, interval.end)
     taken_s = interval.span_s * sum(one.lost_s / one.span_s for one in others if one.lost_s)
     if finding.rest_of == "loaders":
-        unexplained_s = max(0.0, interval.waited_s - sum(one.fed_s for one in others))
-        left_s = min(interval.lost_s - interval.fed_s + min(interval.fed_s, unexplained_s), interval.span_s - taken_s)
+        unexplained_s = max(0.0, interval.waited_s - sum(one.via_loaders_s for one in others))
+        left_s = min(
+            interval.lost_s - interval.via_loaders_s + min(interval.via_loaders_s, unexplained_s),
+            interval.span_s - taken_s,
+        )
     else:
         left_s = interval.lost_s - taken_s
     return interval._replace(lost_s=max(0.0, min(interval.lost_s, left_s)))

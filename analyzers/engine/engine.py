@@ -60,7 +60,7 @@ class Engine:
     def open_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts() if verdict.state == "open"]
 
-    def suspicious(self) -> bool:
+    def needs_more_samples(self) -> bool:
         """Tells whether more samples of the kernel could settle a case."""
         return any(isinstance(outcome, CannotTell) and outcome.look_closer for outcome in self.outcomes.values())
 

@@ -61,7 +61,7 @@ def _check_fields(finding: Finding) -> None:
 def _check_loss(finding: Finding) -> None:
     if not (loss := finding.loss):
         return
-    if not (finding.job and loss.intervals and loss.turns):
+    if not (finding.job and loss.intervals and loss.threads):
         raise ValueError("its loss has no job, no interval or no thread")
     if not all(math.isfinite(seconds) for interval in loss.intervals for seconds in interval) or loss.span_s <= 0:
         raise ValueError("its loss is no finite share of some time")

@@ -51,7 +51,7 @@ def without_repeats(verdicts: Collection[Verdict], wanted: Collection[str] = ())
     return kept
 
 
-class News:
+class JournalFilter:
     """Picks the verdict changes for the journal.
 
     A fault's first verdict is reported to its end, and a repeat of it on an overlapping job is held back.

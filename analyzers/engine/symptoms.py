@@ -10,14 +10,14 @@ from stallwatch.analyzers.registry import CASES
 def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
     found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
-    causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.folds]
+    causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.symptoms]
 
     def cause_of(case: str, symptom: Finding) -> str | None:
         if symptom.last_resort:
             return next((name for name in found if name != case and _accounts_for(name, found[name], symptom)), None)
         for name, cause in causes:
             same_job = not cause.job or not symptom.job or cause.job.id == symptom.job.id
-            if same_job and (case, symptom.subject) in cause.folds:
+            if same_job and (case, symptom.subject) in cause.symptoms:
                 return name
         return None
 

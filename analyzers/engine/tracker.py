@@ -183,7 +183,7 @@ class Tracker:
         first = finding.loss.intervals[0] if finding.loss else None
         late_rank = _late_rank(finding)
         late_numbers: tuple[int, ...] = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
-        if old and finding.loss and {interval.top.rank for interval in finding.loss.turns} == set(old.ranks):
+        if old and finding.loss and {interval.owning_rank.rank for interval in finding.loss.threads} == set(old.ranks):
             late_numbers = old.ranks  # the others may wait too little for a moment, as at the job's end
         since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
         is_node_fault = finding.owner == "node" and not (finding.advice or finding.inconclusive)
@@ -274,10 +274,10 @@ def _late_rank(finding: Finding) -> Rank | None:
     """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
     if not (loss := finding.loss):
         return None
-    pids, last = {interval.top.pid for interval in loss.turns}, loss.turns[-1]
-    others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.top.pid]
+    pids, last = {interval.owning_rank.pid for interval in loss.threads}, loss.threads[-1]
+    others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.owning_rank.pid]
     others_wait = min(others_s, default=0) > loss.intervals[-1].lost_s / 2
-    return last.top if last.job.lockstep and len(pids) == 1 and others_wait else None
+    return last.owning_rank if last.job.lockstep and len(pids) == 1 and others_wait else None
 
 
 def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -> str:

@@ -20,31 +20,38 @@ LOADERS, CROWDED, OWN_LOADING = "loaders", "loaders on its CPUs", "loading in th
 
 def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
     """Builds the finding for a training loop that waits for its data loaders."""
-    rank, source = loss.turns[-1].top, ledger_source(window)
-    awaited = [one for thread in loss.turns if thread.top.pid == rank.pid for one in thread.top.loaders]
+    rank, source = loss.threads[-1].owning_rank, ledger_source(window)
+    awaited = [
+        one for thread in loss.threads if thread.owning_rank.pid == rank.pid for one in thread.owning_rank.loaders
+    ]
     busy = [one.thread for one in awaited if one.waited_s >= one.busy_s / 20 >= 0.01 * window.interval_s]
-    busy = busy or [loss.turns[-1].rank]
+    busy = busy or [loss.threads[-1].rank]
     loaders = rank.workers or len(_loaders_of(rank, busy))
     hot = _hot_functions(window, {loader.tid for loader in busy}, loss)
-    waiting = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.top.loaders))
+    waiting = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.owning_rank.loaders))
     evidence = (
         fact("critical thread waiting for loaders", 100 * waiting, "%", source),
         fact("loader running", 100 * loss.mean_share(lambda thread: thread.ledger.running_s), "%", source),
     )
     what = f"waiting for {count(loaders, 'loader')}, busy {f'in {hot[0].frame}' if hot else 'computing'}"
-    advice = advice_on_workers(window, loss, loaders, asleep=asleep_s(busy[-1]) > loss.turns[-1].ledger.running_s)
+    advice = advice_on_workers(window, loss, loaders, asleep=asleep_s(busy[-1]) > loss.threads[-1].ledger.running_s)
     return _finding(window, job, loss, LOADERS, what, evidence, hot, advice)
 
 
 def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
     """Builds the finding for a training loop whose own data loaders take its CPUs."""
-    pids = {holder.pid for holder in loss.turns[-1].top.behind_loaders if holder.pid}
-    hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda thread: crowded_s(thread.top))
+    pids = {holder.pid for holder in loss.threads[-1].owning_rank.behind_loaders if holder.pid}
+    hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda thread: crowded_s(thread.owning_rank))
     what = f"to its own loaders, which take its CPUs{f', busy in {hot[0].frame}' if hot else ''}"
     evidence = (
         fact("critical thread waiting for a CPU behind loaders", 100 * share, "%", ledger_source(window)),
         fact("loaders that take its CPU", len(pids), "", ledger_source(window)),
-        fact("allowed CPUs", loss.turns[-1].top.allowed_cpus, "", f"/proc/{loss.turns[-1].top.pid}/status"),
+        fact(
+            "allowed CPUs",
+            loss.threads[-1].owning_rank.allowed_cpus,
+            "",
+            f"/proc/{loss.threads[-1].owning_rank.pid}/status",
+        ),
     )
     advice = "The workers and the loop share these CPUs, so more workers would not help: the job needs more CPUs."
     return _finding(window, job, loss, CROWDED, what, evidence, hot, advice)
@@ -52,7 +59,7 @@ def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
 
 def own_loading_finding(window: Window, job: Job, loss: Loss) -> Finding:
     """Builds the finding for a training loop that has no workers, and loads its data itself."""
-    tid, seconds = loss.turns[-1].rank.tid, loss.span_s + (2 if window.latest(Spied) else 0)
+    tid, seconds = loss.threads[-1].rank.tid, loss.span_s + (2 if window.latest(Spied) else 0)
     sleeping = (row for row in python.waiting(window, tid, seconds) if sleeps(row[0]))
     stacks = (*python.running(window, tid, seconds), *sleeping)
     hot = python.hottest(row for row in stacks if loads_a_batch(row[0].python))
@@ -85,7 +92,9 @@ def _finding(
 ) -> Finding:
     function = python.name_of(hot[0].frame) if hot else None
     if function or python.is_read(window):
-        where_to_look = f"`stallwatch flame --pid {loss.turns[-1].top.pid} -o job.svg` shows all that the loading does."
+        where_to_look = (
+            f"`stallwatch flame --pid {loss.threads[-1].owning_rank.pid} -o job.svg` shows all that the loading does."
+        )
     else:
         where_to_look = f"To have the function named, {python.how_to_read(window)}."
     return Finding(

@@ -1,7 +1,7 @@
 """Finds ranks whose thread pools are larger than their CPUs, so that threads spin while they wait for each other."""
 
 from stallwatch.analyzers.case import CannotTell, Finding, fact, lacks
-from stallwatch.analyzers.loss import Estimate, Interval, Loss, ThreadInterval, measure_job, recent_turns
+from stallwatch.analyzers.loss import Estimate, Interval, Loss, ThreadInterval, measure_job, recent_intervals
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import cpus_of, ledger_source
 from stallwatch.analyzers.window import Window
@@ -18,7 +18,7 @@ MIN_SAMPLES = 40
 def judge_thread_pools(window: Window, job: Job, min_wait_share: float, is_open: bool) -> Finding | CannotTell | None:
     """Returns a finding if the job spins in oversized thread pools. While `is_open`, the thresholds are halved."""
     least_share = min_wait_share / (2 if is_open else 1)
-    if window.snapshots or not all(_is_crowded(threads, least_share) for threads in recent_turns(window, job)):
+    if window.snapshots or not all(_is_crowded(threads, least_share) for threads in recent_intervals(window, job)):
         return None
     if window.latest(Profile) is None:
         return why if isinstance(why := lacks(window, Profile), CannotTell) else None
@@ -31,7 +31,7 @@ def judge_thread_pools(window: Window, job: Job, min_wait_share: float, is_open:
     loss = measure_job(window, job, estimate)
     if loss is None or loss.share < MIN_SPUN_SHARE / (2 if is_open else 1):
         return None
-    if not is_open and sum(_spin_samples(window, thread)[1] for thread in loss.turns) < MIN_SAMPLES:
+    if not is_open and sum(_spin_samples(window, thread)[1] for thread in loss.threads) < MIN_SAMPLES:
         return CannotTell("too few samples to judge the job's threads", "watch for longer", look_closer=True)
     return _finding(window, job, loss)
 
@@ -62,7 +62,7 @@ def _spin_samples(window: Window, thread: ThreadInterval) -> tuple[int, int]:
 
 
 def _finding(window: Window, job: Job, loss: Loss) -> Finding:
-    latest, source = loss.turns[-1].job, ledger_source(window)
+    latest, source = loss.threads[-1].job, ledger_source(window)
     cpus, busy_threads = cpus_of(latest), sum(rank.busy_threads for rank in latest.ranks)
     per_rank = max(1, cpus // len(latest.ranks))
     profile = window.latest(Profile)

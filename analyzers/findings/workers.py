@@ -13,9 +13,9 @@ MAX_SHARE = 0.95
 
 def free_cpus(window: Window, loss: Loss) -> float | None:
     """Returns how many of the CPUs that a rank's loaders may use were idle during a loss, within the job's quota."""
-    last = loss.turns[-1]
+    last = loss.threads[-1]
     mask = parse_cpulist(last.rank.allowed_cpus)
-    loads = [load for thread in loss.turns if (load := window.at(CpuLoad, thread.clock))]
+    loads = [load for thread in loss.threads if (load := window.at(CpuLoad, thread.clock))]
     if not (loads and mask):
         return None
     idle = sum(1 - busy for load in loads for cpu, busy in zip(load.cpus, load.busy, strict=True) if cpu in mask)
@@ -29,13 +29,13 @@ def advice_on_workers(window: Window, loss: Loss, workers: int, *, asleep: bool)
 
     Loading that is mostly `asleep` takes no CPU.
     """
-    last, free, share = loss.turns[-1], free_cpus(window, loss), min(MAX_SHARE, loss.share)
+    last, free, share = loss.threads[-1], free_cpus(window, loss), min(MAX_SHARE, loss.share)
     needed = max(workers + 1, ceil((workers or share) / (1 - share)))
     if asleep:
         return f"It mostly sleeps, so more workers need no more CPUs: set num_workers={needed}."
     if free is None:
         return "More workers (num_workers=) help only while CPUs are free, which is unknown here."
-    sharing = sum(rank.allowed_cpus == last.top.allowed_cpus for rank in last.job.ranks)
+    sharing = sum(rank.allowed_cpus == last.owning_rank.allowed_cpus for rank in last.job.ranks)
     room_for_workers = int(free / sharing + 0.5)
     if not room_for_workers:
         return "No CPU is free, so more workers would not help: the job needs more CPUs, or less work."

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from stallwatch.analyzers.history.summary import spells_of
+from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.differences import Change, Difference, Side
 from stallwatch.schema.history import Digest
@@ -39,13 +39,13 @@ _SIGNIFICANT_SETTINGS = (
 _NODE_SPECIFIC = re.compile(r"(Xid \d+)|\([^)]*\)|\S*[\d/]\S*")
 
 
-def without_particulars(summary: str) -> str:
+def without_node_details(summary: str) -> str:
     """Removes from a summary what differs between nodes with the same fault: numbers, addresses and paths."""
     return _NODE_SPECIFIC.sub(lambda found: found[1] or "", summary)
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparedSide:
     """Holds one side of a comparison, and derives what is compared from it."""
 
     name: str
@@ -85,7 +85,7 @@ class Compared:
     @cached_property
     def shares(self) -> dict[str, float]:
         """Returns, by case, the share that its worst hit job lost. For a period, only the loss within it counts."""
-        spans, watched = spells_of(self.digests), {job.id: job.watched_s for job in self.answer.signals.jobs or ()}
+        spans, watched = spans_of(self.digests), {job.id: job.watched_s for job in self.answer.signals.jobs or ()}
         lost: defaultdict[tuple[str, str | None], float] = defaultdict(float)
         for verdict in self.answer.verdicts:
             span, watched_s = spans.get(verdict.id), watched.get(verdict.job or "")
@@ -96,7 +96,7 @@ class Compared:
     def faults(self, case: str) -> Counter[tuple[bool, str]]:
         """Counts a case's risks by whether they warrant a drain and by their wording."""
         risks = {v.subject: v for v in self.verdicts(case) if not v.lost}.values()
-        return Counter((v.drain, without_particulars(v.summary)) for v in risks)
+        return Counter((v.drain, without_node_details(v.summary)) for v in risks)
 
     def state(self, case: str) -> str:
         """Returns a few words on how a case ended."""
@@ -126,7 +126,7 @@ class Compared:
         return {(run.get("ranks"), run.get("largest_bytes")): float(run["busbw_at_largest"]) for run in runs}
 
 
-def _verdict_changes(a: Compared, b: Compared) -> Iterator[Change]:
+def _verdict_changes(a: ComparedSide, b: ComparedSide) -> Iterator[Change]:
     """Yields the cases whose verdicts differ. It goes by case, as subjects and jobs are named differently elsewhere."""
 
     def gap(case: str) -> float:
@@ -168,7 +168,7 @@ def _is_same(name: str, old: str, new: str) -> bool:
         return False
 
 
-def telling_order(name: str) -> tuple[int, str]:
+def significance_order(name: str) -> tuple[int, str]:
     """Returns a sort key that puts the settings first which most often explain a slow node."""
     return next(
         (index for index, start in enumerate(_SIGNIFICANT_SETTINGS) if name.startswith(start)),
@@ -178,7 +178,7 @@ def telling_order(name: str) -> tuple[int, str]:
 
 def setting_changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[Change]:
     """Yields the differences in the settings that both sides have."""
-    for name in sorted(a.keys() & b.keys(), key=telling_order):
+    for name in sorted(a.keys() & b.keys(), key=significance_order):
         old, new = (_parse_settings(side[name]) if name in _LISTS else {name: side[name]} for side in (a, b))
         for key in sorted(old | new):
             if not (key in old and key in new and _is_same(key, old[key], new[key])):
@@ -187,7 +187,7 @@ def setting_changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[Chan
                 yield Change("configuration", key, old.get(key), new.get(key), text)
 
 
-def _signal_changes(a: Compared, b: Compared) -> Iterator[Change]:
+def _signal_changes(a: ComparedSide, b: ComparedSide) -> Iterator[Change]:
     old, new = a.mean("cpu_mhz"), b.mean("cpu_mhz")
     if old and new and abs(new - old) >= 2 * LEAST_SHARE * old:
         text = f"clock of busy CPUs: {old:.0f} MHz in A, {new:.0f} MHz in B"
@@ -235,7 +235,9 @@ def _profile_changes(a: Folded | None, b: Folded | None) -> Iterator[Change]:
             yield Change("frame", frame, before, after, text)
 
 
-def _if_alike(a: Compared, b: Compared, shared: Sequence[str], waits: Sequence[Change]) -> tuple[str, bool | None]:
+def _if_alike(
+    a: ComparedSide, b: ComparedSide, shared: Sequence[str], waits: Sequence[Change]
+) -> tuple[str, bool | None]:
     """Returns the summary, and whether the host has changed, for two sides whose verdicts and settings agree."""
     for wait in waits:
         explaining = (case.id for case in CASES.values() if case.explains_wait == wait.name)
@@ -249,7 +251,7 @@ def _if_alike(a: Compared, b: Compared, shared: Sequence[str], waits: Sequence[C
     return UNCHANGED, False
 
 
-def compare(a: Compared, b: Compared) -> Difference:
+def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     """Returns all differences between two sides, and a summary that names the most significant one."""
     settings = a.configuration.keys() & b.configuration.keys()
     shared = sorted({*a.checked & b.checked, *(name for name in settings if a.configuration[name])})

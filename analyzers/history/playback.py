@@ -47,7 +47,7 @@ class TickBuilder:
         self._totals = {verdict.id: (verdict.job, verdict.lost.seconds) for verdict in earlier if verdict.lost}
         """By verdict, the job that it last stalled, and that job's loss so far."""
 
-    def take(self, engine: Engine, frame: Frame, changes: Sequence[Verdict]) -> Tick:
+    def build(self, engine: Engine, frame: Frame, changes: Sequence[Verdict]) -> Tick:
         """Returns the tick for the step that the engine has just made on `frame`."""
         before = self._coverage
         self._coverage = {case: coverage_of(outcome) for case, outcome in engine.outcomes.items()}

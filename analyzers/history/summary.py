@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import concerns, explained_cases
 from stallwatch.analyzers.answer.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
-from stallwatch.analyzers.answer.usage import Means
+from stallwatch.analyzers.answer.usage import WeightedMeans
 from stallwatch.analyzers.engine.neighbours import without_neighbours
 from stallwatch.analyzers.engine.repeats import without_repeats
 from stallwatch.config import PriceConfig
@@ -19,7 +19,7 @@ from stallwatch.util.profiles import line_of, pids_of
 Weighted = Sequence[tuple[float, JobSignal | RankSignal]]
 
 
-def spells_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
+def spans_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
     """Merges the spans of all the digests into one for each verdict, by its id."""
     spans: dict[str, VerdictSpan] = {}
     for one in (span for digest in digests for span in digest.spells):
@@ -66,7 +66,7 @@ def _details(parts: Weighted) -> tuple[LedgerDetail, ...]:
 
 
 def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
-    means = Means(
+    means = WeightedMeans(
         (seconds, {name: value})
         for seconds, rank in parts
         for name, value in (("sm_active", rank.sm_active), ("sm_mhz", rank.sm_mhz))
@@ -89,7 +89,7 @@ def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceC
         ledger=_ledger(weighted),
         details=_details(weighted),
         ranks=tuple(_rank(signals) for pid, signals in by_rank.items() if pid in longest),
-        usage=Means((part.watched_s, part.usage) for part in parts).values(),
+        usage=WeightedMeans((part.watched_s, part.usage) for part in parts).values(),
         watched_s=round(watched_s, 1),
         gpus=max(part.gpus for part in parts),
         overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),

@@ -29,7 +29,7 @@ def job_of(window: Window, job_id: str | None) -> Job | None:
     return next((job for job in current_jobs(window) if job.id == job_id), None)
 
 
-def who(window: Window, job_id: str | None) -> str:
+def job_label(window: Window, job_id: str | None) -> str:
     """Returns a job's label, to begin a sentence with."""
     job = job_of(window, job_id)
     return label(job) if job else "The job"
@@ -46,7 +46,7 @@ def cited(name: str, seen: SourcedValue | None) -> tuple[Evidence, ...]:
     return (fact(name, seen.value, "", seen.source),) if seen else ()
 
 
-def nobody(window: Window, views: Views, library: str) -> CannotTell | NotApplicable:
+def no_user_outcome(window: Window, views: Views, library: str) -> CannotTell | NotApplicable:
     """Returns the outcome for when no job is seen to use a library."""
     if views.host is None:
         return CannotTell(f"no file shows {library}", f"add a job's {library} log")
@@ -82,7 +82,7 @@ def _distinct(views: Views, findings: list[Finding]) -> list[Finding]:
     return [_with_all_hosts(views, some) for some in alike.values()]
 
 
-def together(views: Views, judgements: Iterable[Judgement]) -> Outcome:
+def combine(views: Views, judgements: Iterable[Judgement]) -> Outcome:
     """Combines the results for each job into one outcome. The logs of a job's ranks tell of one fault."""
     results = list(judgements)
     if findings := [result for result in results if isinstance(result, Finding)]:
@@ -101,13 +101,13 @@ def each_job(window: Window, judge: Callable[[Views, Collectives], Judgement], *
         return lacks(window, Views)
     users = [view for view in views.collectives if view.library in libraries]
     if not users:
-        return NotApplicable() if views.collectives else nobody(window, views, "NCCL")
+        return NotApplicable() if views.collectives else no_user_outcome(window, views, "NCCL")
     results = [(view, judge(views, view)) for view in users]
     # A log seldom has every line of every host. What it shows of some settles the case.
     settled = {view.source for view, result in results if not view.job and not isinstance(result, CannotTell)}
     kept = ((view.host, one) for view, one in results if not (isinstance(one, NotLogged) and view.source in settled))
     with_hosts = (replace(one, hosts=(host,)) if isinstance(one, Finding) and host else one for host, one in kept)
-    return together(views, with_hosts)
+    return combine(views, with_hosts)
 
 
 def fabric_ports(window: Window) -> list[RdmaPort]:

@@ -21,7 +21,7 @@ def gpu_at(sample: Gpus | None, address: str) -> Gpu | None:
     return next((gpu for gpu in sample.gpus if gpu.address == address), None) if sample else None
 
 
-def lately_seen(window: Window, address: str) -> list[Gpu]:
+def recent_readings(window: Window, address: str) -> list[Gpu]:
     """Returns a GPU's readings in the intervals that confirm a state, or none until there are enough."""
     readings = [gpu_at(sample, address) for sample in window.recent(Gpus)]
     return [gpu for gpu in readings if gpu] if all(readings) else []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
-from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_turns
+from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Rank
 from stallwatch.util.cpulist import parse_cpulist
@@ -25,7 +25,7 @@ def ledger_source(window: Window) -> str:
 
 def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
     """Returns the jobs whose ledgers are long enough to judge, or why there are none."""
-    return window.once(("measured", *only), lambda: _measured_jobs(window, only))
+    return window.per_tick(("measured", *only), lambda: _measured_jobs(window, only))
 
 
 def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotTell | NotApplicable:
@@ -33,7 +33,7 @@ def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotT
     if latest is None:
         return lacks(window, Jobs)
     wanted = [job for job in latest.jobs if not only or job.id in only]
-    if measured := [(job, intervals) for job in wanted if (intervals := recent_turns(window, job))]:
+    if measured := [(job, intervals) for job in wanted if (intervals := recent_intervals(window, job))]:
         return [job for job, intervals in measured if any(map(_is_at_work, intervals))] or IDLE_JOB
     if not any(job.ranks for job in wanted):
         return NO_JOB
@@ -56,9 +56,9 @@ def _is_at_work(intervals: list[ThreadInterval]) -> bool:
     return awake or bool(intervals[0].job.busy_threads or intervals[0].job.io_bytes)
 
 
-def lately(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
+def held_recently(window: Window, job: Job, holds: Callable[[Job], object]) -> bool:
     """Tells whether `holds` is true of the job in each of the intervals that confirm a state."""
-    recent = recent_turns(window, job)
+    recent = recent_intervals(window, job)
     return bool(recent) and all(holds(intervals[0].job) for intervals in recent)
 
 
@@ -113,10 +113,10 @@ def label(job: Job) -> str:
 def grown_bytes_per_s(window: Window, interval: ThreadInterval) -> float:
     """Returns how fast the resident memory of a thread's rank grew; less than 0 if it shrank."""
     sample = window.latest(Jobs)
-    return (interval.top.grown_pages or 0) * (sample.page_bytes if sample else 0) / interval.ledger.wall_s
+    return (interval.owning_rank.grown_pages or 0) * (sample.page_bytes if sample else 0) / interval.ledger.wall_s
 
 
-def losers(window: Window, lost_s: Callable[[ThreadInterval], float]) -> list[tuple[Job | None, Loss | None]]:
+def stalled_jobs(window: Window, lost_s: Callable[[ThreadInterval], float]) -> list[tuple[Job | None, Loss | None]]:
     """Returns each job that a fault of the node stalls, with its loss.
 
     If it stalls none, the result is one empty pair, so that the fault is raised as a risk.

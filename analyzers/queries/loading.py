@@ -33,7 +33,7 @@ def crowded_s(thread: Rank) -> float:
 
 def own_loading_s(window: Window, interval: ThreadInterval) -> float:
     """Returns a critical thread's time inside a DataLoader with no workers. Its waits for storage go to other cases."""
-    if interval.feeds:
+    if interval.loader_of:
         return 0.0
     stacks = python.running_at(window, interval.rank.tid, interval.clock)
     loading_s = sum(seconds for stack, seconds in stacks if loads_a_batch(stack.python))

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import pairwise, takewhile
 
 from stallwatch.analyzers.case import CannotTell
-from stallwatch.analyzers.loss import Loss, ThreadInterval, history
+from stallwatch.analyzers.loss import Loss, ThreadInterval, job_history
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import KEEP_S, Window
@@ -72,8 +72,8 @@ def _phase_named_by(frame: str) -> str | None:
 
 def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
     """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
-    tid = interval.top.tid
-    frames: set[str] = window.kept(("trains", interval.job.id, tid), set)
+    tid = interval.owning_rank.tid
+    frames: set[str] = window.learnt(("trains", interval.job.id, tid), set)
 
     def learn() -> None:
         for stack, _ in (*python.running(window, tid, KEEP_S), *python.waiting(window, tid, KEEP_S)):
@@ -81,13 +81,13 @@ def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
                 frames.update(stack.python)
 
     if not frames:
-        window.once(("learn training", tid), learn)
+        window.per_tick(("learn training", tid), learn)
     return frames
 
 
 def _stacks(window: Window, interval: ThreadInterval) -> Iterator[tuple[Stack, float]]:
-    yield from python.running_at(window, interval.top.tid, interval.clock)
-    yield from python.waiting_at(window, interval.top.tid, interval.clock)
+    yield from python.running_at(window, interval.owning_rank.tid, interval.clock)
+    yield from python.waiting_at(window, interval.owning_rank.tid, interval.clock)
 
 
 def runs_backward(window: Window, interval: ThreadInterval) -> bool:
@@ -107,12 +107,12 @@ def named_phase(window: Window, interval: ThreadInterval) -> str | None:
 
 
 def named_phase_during(window: Window, loss: Loss) -> str | None:
-    return next(filter(None, (named_phase(window, interval) for interval in loss.turns)), None)
+    return next(filter(None, (named_phase(window, interval) for interval in loss.threads)), None)
 
 
 def writes_a_checkpoint(interval: ThreadInterval) -> bool:
     """Tells whether the rank writes much to files, or waits for helpers that do."""
-    rank, least = interval.top, CHECKPOINT_BYTES_PER_S * interval.ledger.wall_s
+    rank, least = interval.owning_rank, CHECKPOINT_BYTES_PER_S * interval.ledger.wall_s
     if (rank.written_bytes or 0) >= least:
         return True
     steps = rank.ledger is not None and rank.ledger.running_s >= STEPPING_SHARE * rank.ledger.wall_s
@@ -121,8 +121,11 @@ def writes_a_checkpoint(interval: ThreadInterval) -> bool:
 
 def _stalled_run(window: Window, loss: Loss, is_stalled: Callable[[ThreadInterval], bool]) -> list[ThreadInterval]:
     """Returns the intervals since the rank was last healthy, latest first."""
-    last = loss.turns[-1]
-    own = (next((one for one in tick if one.rank.pid == last.top.pid), None) for tick in history(window, last.job))
+    last = loss.threads[-1]
+    own = (
+        next((one for one in tick if one.rank.pid == last.owning_rank.pid), None)
+        for tick in job_history(window, last.job)
+    )
     return [interval for interval in takewhile(lambda one: one and is_stalled(one), own) if interval]
 
 
@@ -135,24 +138,26 @@ def phase_during(
     """
     if named := named_phase_during(window, loss):
         return named
-    if all(runs_backward(window, interval) for interval in loss.turns):
+    if all(runs_backward(window, interval) for interval in loss.threads):
         return None
     run = _stalled_run(window, loss, is_stalled)
     # Training may end within the run's first interval, and begin again in its last two.
     inner = (interval for interval in run[2:-1] if interval.clock > run[0].clock - TRAINS_WITHIN_S)
     if any(runs_backward(window, interval) for interval in inner):
         return None
-    paused = {one.clock: one for one in (*loss.turns, *run) if not runs_backward(window, one)}.values()
+    paused = {one.clock: one for one in (*loss.threads, *run) if not runs_backward(window, one)}.values()
     if any(map(writes_a_checkpoint, paused)):
         return CHECKPOINT
-    stacks = {id(stack): stack for one in paused for stack, _ in python.running_at(window, one.top.tid, one.clock)}
+    stacks = {
+        id(stack): stack for one in paused for stack, _ in python.running_at(window, one.owning_rank.tid, one.clock)
+    }
     forward_samples = sum(stack.count for stack in stacks.values() if _pass_of(stack.python) == "forward")
-    has_trained = bool(_training_frames(window, loss.turns[-1]))
+    has_trained = bool(_training_frames(window, loss.threads[-1]))
     if not has_trained and (not forward_samples or sum(one.ledger.wall_s for one in run) >= INFERENCE_AFTER_S):
         return None
     if forward_samples >= MIN_FORWARD_SAMPLES:
         return EVALUATION
-    has_returned = len(run) == 1 and any(b.clock - a.clock > 1.5 * b.ledger.wall_s for a, b in pairwise(loss.turns))
+    has_returned = len(run) == 1 and any(b.clock - a.clock > 1.5 * b.ledger.wall_s for a, b in pairwise(loss.threads))
     return None if is_open or (has_returned and not forward_samples) else NO_STEPS
 
 

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from stallwatch.analyzers.loss import Interval, Measurement, ThreadInterval, history, try_measure, waiting_for_ranks_s
+from stallwatch.analyzers.loss import (
+    Interval,
+    Measurement,
+    ThreadInterval,
+    job_history,
+    try_measure,
+    waiting_for_ranks_s,
+)
 from stallwatch.analyzers.queries.spinning import Spin, spin_of
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile
@@ -28,7 +35,7 @@ class Slack:
 
     def spin(self, tid: int) -> Spin:
         window, pool_s = self.window, self.pool_s
-        return window.once(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
+        return window.per_tick(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
 
     def spinners(self, thread: ThreadInterval) -> list[tuple[float, Spin]]:
         """Returns the time for which a rank runs, and for which it waits for each thread that runs, with their spins.
@@ -65,9 +72,11 @@ class Slack:
     def measure(self, intervals: int = 0) -> Measurement:
         """Measures the loss, which is confirmed only if one and the same rank is late throughout."""
         loss, shows_loss = try_measure(self.window, self.job, self.estimate, intervals)
-        if not loss or len({thread.rank.pid for thread in loss.turns}) > 1:
+        if not loss or len({thread.rank.pid for thread in loss.threads}) > 1:
             return Measurement(None, shows_loss)
-        return Measurement(loss if self.is_blamed(loss.turns[-1]) or loss.share >= self.min_share else None, shows_loss)
+        return Measurement(
+            loss if self.is_blamed(loss.threads[-1]) or loss.share >= self.min_share else None, shows_loss
+        )
 
     def is_blamed(self, thread: ThreadInterval) -> bool:
         """Tells whether an open stall names this rank."""
@@ -75,7 +84,7 @@ class Slack:
 
     def standard_error(self) -> float:
         """Returns the error that sampling leaves in the gap between two ranks, as a share of the time."""
-        threads = self.among(next(history(self.window, self.job)))
+        threads = self.among(next(job_history(self.window, self.job)))
         rows = [[(seconds / one.ledger.wall_s, spin) for seconds, spin in self.spinners(one)] for one in threads]
         if not any(spin.share for row in rows for _, spin in row):
             return 0.0

@@ -48,7 +48,7 @@ def _spin_library(window: Window, tid: int) -> str:
                     counts[stack.library] = counts.get(stack.library, 0) + stack.count
         return max(counts, key=lambda library: counts[library], default="")
 
-    return window.once(("spin library", tid), find)
+    return window.per_tick(("spin library", tid), find)
 
 
 def utilisation_of(window: Window, rank: Rank, clock: float) -> float | None:
@@ -87,14 +87,16 @@ def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | 
 
     total_s, spun_s, samples, key = 0.0, 0.0, 0, ("spin", tid, rank is None)
     for profile in profiles:
-        taken, spun = window.of_sample(profile, key, partial(count, profile))
+        taken, spun = window.per_sample(profile, key, partial(count, profile))
         samples, total_s, spun_s = samples + taken, total_s + taken / profile.hz, spun_s + spun / profile.hz
     return Spin(spun_s / total_s if total_s else 0.0, samples)
 
 
 def _recent_spin(window: Window, interval: ThreadInterval) -> Spin:
     tid = interval.rank.tid
-    return window.once(("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, interval.top))
+    return window.per_tick(
+        ("spin", tid), lambda: spin_of(window, window.last(Profile, SPIN_WINDOW_S), tid, interval.owning_rank)
+    )
 
 
 def working_share(window: Window, interval: ThreadInterval) -> float:
@@ -138,4 +140,4 @@ def measure_work(window: Window, job: Job, lost_s: Callable[[ThreadInterval], fl
     if not job.gpus:
         return None
     doubtful = measure(window, job, lambda interval: lost_s(interval) if why_spin_is_unknown(window, interval) else 0.0)
-    return why_spin_is_unknown(window, doubtful.turns[-1]) if doubtful else None
+    return why_spin_is_unknown(window, doubtful.threads[-1]) if doubtful else None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import sqrt
 
 from stallwatch.analyzers.case import CannotTell
-from stallwatch.analyzers.loss import Loss, ThreadInterval, history, measure, of_rank
+from stallwatch.analyzers.loss import Loss, ThreadInterval, job_history, measure, rank_loss
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job
@@ -31,13 +31,13 @@ def measure_steady(
     is_open: bool,
 ) -> Loss | CannotTell | None:
     """Returns the loss if it has held `least_share` of a rank's time for `lasts_s`, or less while `is_open`."""
-    if not any(of_rank(interval, spent_s)[0].lost_s for interval in next(history(window, job), [])):
+    if not any(rank_loss(interval, spent_s)[0].lost_s for interval in next(job_history(window, job), [])):
         return None
     pools: dict[int, list[tuple[float, float]]] = {}  # for each rank, its intervals' lengths and losses, latest first
     pooled_s, samples = 0.0, 0.0
-    for count, intervals in enumerate(history(window, job), 1):
+    for count, intervals in enumerate(job_history(window, job), 1):
         for interval in intervals:
-            own_loss_s = of_rank(interval, spent_s)[0].lost_s
+            own_loss_s = rank_loss(interval, spent_s)[0].lost_s
             pools.setdefault(interval.rank.pid, []).append((interval.ledger.wall_s, own_loss_s))
         pooled_s += intervals[0].ledger.wall_s
         samples += intervals[0].ledger.wall_s * python.sampling_hz(window, intervals[0].clock)
@@ -64,7 +64,7 @@ def measure_steady(
 
     def lost_s(interval: ThreadInterval) -> float:
         # In lockstep each interval's worst rank counts, and the worst of several noisy shares is too high.
-        return spent_s(interval) if interval.top.pid == worst or not interval.job.lockstep else 0.0
+        return spent_s(interval) if interval.owning_rank.pid == worst or not interval.job.lockstep else 0.0
 
     with_loss = sum(lost_s >= window.min_loss_share * wall_s for wall_s, lost_s in pool)
     return measure(window, job, lost_s, intervals=0 if is_open else with_loss)

@@ -75,7 +75,7 @@ class Topology:
 
 
 def topology_of(window: Window, sample: Pci) -> Topology:
-    return window.derived(sample, "topology", lambda: Topology(sample.devices))
+    return window.per_latest(sample, "topology", lambda: Topology(sample.devices))
 
 
 def name_of(device: PciDevice) -> str:

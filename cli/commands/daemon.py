@@ -59,7 +59,7 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
     footprint.prepare()
     raise_file_limit()
     give_up_admin(context)
-    context.targets = resolve_targets(host, scope.pids, scope.cgroups, lasting=True)
+    context.targets = resolve_targets(host, scope.pids, scope.cgroups, permanent=True)
     with lock_socket(socket) as listener, lock_state_dir(folder):
         health = HealthFile(health_file) if health_file else None
         endpoint = _open_metrics_endpoint(*metrics) if metrics else None

@@ -65,7 +65,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
     Each is a recording, the output of `check --json`, or whatever `analyze` reads; a range of this node's history,
     as in 01:00..01:30 or 10m..now; or a range of a recording, as in node.rec@01:00..01:30.
     """
-    from stallwatch.analyzers.history.comparison import Compared, compare
+    from stallwatch.analyzers.history.comparison import ComparedSide, compare
     from stallwatch.cli.reports.changes import changes_text
 
     if output:
@@ -74,7 +74,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
         check_writable(output, (Path(a), Path(b)))
     first, second = _read_side(a, socket), _read_side(b, socket)
     difference = compare(
-        *(Compared(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
+        *(ComparedSide(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
     )
     click.echo(to_json(difference) if as_json else changes_text(difference))
     if output and output.suffix.lower() != ".svg":

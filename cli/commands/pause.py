@@ -4,8 +4,8 @@ import click
 
 from stallwatch import wire
 from stallwatch.cli.options import duration_option, json_option, socket_option
-from stallwatch.cli.progress import warn
 from stallwatch.cli.render import to_json
+from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
 
 

@@ -7,8 +7,8 @@ import click
 
 from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import NAME, duration_option, json_option, range_options
-from stallwatch.cli.progress import warn
 from stallwatch.cli.render import labelled, paragraph, table, to_json
+from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.fleets import remarks_of
 from stallwatch.schema.placements import Placement

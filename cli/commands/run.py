@@ -8,7 +8,7 @@ import click
 
 from stallwatch.cli import hangup
 from stallwatch.cli.options import FILE, NAME, Scope, config_option, socket_option
-from stallwatch.cli.progress import warn
+from stallwatch.cli.stderr import warn
 from stallwatch.errors import reason
 
 # After a hangup: how long to wait for the job to end from its SIGHUP, and then how long to wait for the answer.

@@ -84,7 +84,7 @@ def save_devices() -> None:
         failures.append(f"the PCI capabilities: {reason(error)}")
     for controller in smart.local_controllers(Host()):
         try:
-            saved.save(controller, smart.ask_drive(controller))
+            saved.save(controller, smart.read_log(controller))
         except OSError as error:
             failures.append(f"the SMART log of {controller}: {reason(error)}")
     if failures:

@@ -4,8 +4,8 @@ import click
 
 from stallwatch import wire
 from stallwatch.cli.options import complete_case, duration_option, json_option, known_case, socket_option
-from stallwatch.cli.progress import warn
 from stallwatch.cli.render import to_json
+from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
 from stallwatch.schema.verdicts import Silence
 from stallwatch.text import printable

@@ -6,8 +6,8 @@ import click
 
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import Scope, json_option, scope_options
-from stallwatch.cli.progress import on_terminal
 from stallwatch.cli.render import to_json, verdict_text
+from stallwatch.cli.stderr import on_terminal
 from stallwatch.text import printable
 
 

@@ -58,8 +58,8 @@ def is_answer_or_recording(path: str) -> bool:
     return False
 
 
-def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
-    """Returns the answer in a recording or in saved JSON, and the names of the signals that could not be decoded."""
+def read_node(path: str, within: Range) -> Answer:
+    """Returns the answer in a recording or in saved JSON."""
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         os.scandir(path).close()  # if it cannot be listed, report that instead
@@ -73,14 +73,14 @@ def read_node(path: str, within: Range) -> tuple[Answer, list[str]]:
             return decode_answer(head + file.read(min(MAX_BYTES, os.fstat(file.fileno()).st_size)))
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    return read_excerpt(Path(path), within).answer, []
+    return read_excerpt(Path(path), within).answer
 
 
-def _drop_older(found: dict[str, tuple[Answer, list[str]]]) -> set[str]:
+def _drop_older(found: dict[str, Answer]) -> set[str]:
     """Keeps only the latest of the files that are both from one host and named for it. Returns those hosts."""
     latest, several = dict[str, str](), set[str]()
-    for path in sorted(found, key=lambda path: found[path][0].time):
-        host = found[path][0].host
+    for path in sorted(found, key=lambda path: found[path].time):
+        host = found[path].host
         if re.search(rf"(?<![^\W_]){re.escape(host.partition('.')[0])}(?![^\W_])", _node_name(path)):
             if host in latest:
                 del found[latest[host]]
@@ -94,25 +94,22 @@ def read_files(paths: Sequence[str], within: Range) -> tuple[NodeAnswers, dict[s
 
     A node goes by the host name in its answer, unless several files have the same one.
     """
-    found, failed = dict[str, tuple[Answer, list[str]]](), dict[str, tuple[str, bool]]()
+    found, failed = dict[str, Answer](), dict[str, tuple[str, bool]]()
     for path in dict.fromkeys(map(os.path.normpath, files_in(paths))):
         try:
-            answer, unread = read_node(path, within)
-            found[path] = without_pci(answer), unread
+            found[path] = without_pci(read_node(path, within))
         except (OSError, StallwatchError, NoAnswer, MalformedAnswer) as error:
             failed[path] = reason(error).removeprefix(f"{path}: "), isinstance(error, NoAnswer)
     nodes, sources = NodeAnswers(), {}
     for host in _drop_older(found):
         nodes.remarks.append((host, "it has several files, and the latest counts"))
-    hosts, names = Counter(answer.host for answer, _ in found.values()), Counter(map(_node_name, found))
-    for path, (answer, unread) in found.items():
+    hosts, names = Counter(answer.host for answer in found.values()), Counter(map(_node_name, found))
+    for path, answer in found.items():
         node = answer.host if hosts[answer.host] == 1 else _node_name(path) if names[_node_name(path)] == 1 else path
         node = path if node in nodes.answers else node
         nodes.answers[node], sources[node] = answer, path
         if node != answer.host:
             nodes.remarks.append((node, f"named for its file, since several are of {answer.host}"))
-        if unread:
-            nodes.remarks.append((node, f"its signals of {', '.join(unread)} cannot be read"))
     for path, (why, is_other_kind) in failed.items():
         if not (is_other_kind and _node_name(path) in names):  # such as the epilog's text beside its JSON
             nodes.unanswered.append((path if _node_name(path) in nodes.answers else _node_name(path), why))

@@ -68,7 +68,7 @@ class _ReplyCollector(EventHandler):  # type: ignore[misc]
     def ev_hup(self, worker: Any, node: str, rc: int) -> None:
         output, error = bytes(self._output.pop(node, b"")), self._last_error.pop(node, "")
         try:
-            answer, unread = decode_answer(output)
+            answer = decode_answer(output)
         except (NoAnswer, MalformedAnswer) as why:
             # The node's name is masked, so that the same error from many nodes is grouped into one line.
             message = error.replace(node, "NODE") if error and isinstance(why, NoAnswer) else str(why)
@@ -76,8 +76,6 @@ class _ReplyCollector(EventHandler):  # type: ignore[misc]
             self.collected.unanswered.append((node, f"{'unreachable: ' if rc == 255 else ''}{message}{hint}"))
         else:
             self.collected.answers[node] = without_pci(answer)
-            if unread:
-                self.collected.remarks.append((node, f"its signals of {', '.join(unread)} cannot be read"))
 
 
 def _clush_settings() -> dict[str, str]:

@@ -46,8 +46,8 @@ def _check_schema(schema: object) -> None:
         raise MalformedAnswer(f"its answer has schema {str(schema)[:20]}, and this version reads 1")
 
 
-def decode_answer(data: bytes) -> tuple[Answer, list[str]]:
-    """Returns the answer in the data, and an empty list. Raises `NoAnswer` or `MalformedAnswer`."""
+def decode_answer(data: bytes) -> Answer:
+    """Returns the answer in the data. Raises `NoAnswer` or `MalformedAnswer`."""
     body = _body(data)
     try:
         try:
@@ -66,4 +66,4 @@ def decode_answer(data: bytes) -> tuple[Answer, list[str]]:
         raise MalformedAnswer(
             f"not a whole answer of `check --json` ({re.sub(r' .byte [0-9]+.', '', str(error))[:120]})"
         ) from None
-    return answer, []
+    return answer

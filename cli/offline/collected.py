@@ -19,8 +19,6 @@ from stallwatch.util.ids import id_of
 TREE = "copied /proc and /sys"
 MAX_EVIDENCE = 16
 WRAPPED = "the lines of its file are wrapped"
-# These cases read a job's log, which covers all of the job's nodes.
-OF_JOBS = ("host-memory-bounce", "nccl-queue-pairs", "nccl-socket-fallback", "nccl-topology-missing")
 
 
 def _missing_sample(sample_type: type) -> Missing:
@@ -124,7 +122,7 @@ def of_nodes(answers: Sequence[Answer], across_nodes: Sequence[Verdict]) -> Answ
     A case that is unchecked on any node is unchecked, except that a job's log need not be among each node's files.
     """
     unseen = [{entry.case for entry in answer.unchecked if entry.reason == NO_FILE} for answer in answers]
-    seen_by_some = set(OF_JOBS) - set.intersection(*unseen)
+    seen_by_some = {case.id for case in CASES.values() if case.in_job_log} - set.intersection(*unseen)
     answers = [
         replace(answer, unchecked=tuple(one for one in answer.unchecked if one.case not in cases & seen_by_some))
         for answer, cases in zip(answers, unseen, strict=True)

@@ -50,7 +50,7 @@ def _saved_answer(path: str) -> Answer | None:
     with suppress(OSError, NoAnswer):
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:
             try:
-                return decode_answer(Path(path).read_bytes())[0]
+                return decode_answer(Path(path).read_bytes())
             except MalformedAnswer as error:
                 raise StallwatchError(f"{path}: {error}") from None
     return None

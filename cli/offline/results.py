@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from stallwatch.analyzers.cluster.gate import causes_of, merged
-from stallwatch.analyzers.history.comparison import Compared
+from stallwatch.analyzers.history.comparison import ComparedSide
 from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_found
 from stallwatch.cli.offline.answers import MAX_BYTES
 from stallwatch.config import Config
@@ -84,7 +84,9 @@ def read_runs(paths: Sequence[str], config: Config, log: type[TrainingLog] = Tra
     found = {path: list(walk([path], readers)) for path in paths}
     measures = tuple(one for path, of_path in found.items() for one in _measures(name or path, of_path))
     seen = analyze_found(paths, [one for of_path in found.values() for one in of_path], AnalyzeOptions(config))
-    return Runs(measures, msgspec.structs.replace(seen, configuration=Compared("", seen).configuration, collect=None))
+    return Runs(
+        measures, msgspec.structs.replace(seen, configuration=ComparedSide("", seen).configuration, collect=None)
+    )
 
 
 def saved_reference(path: str) -> Reference | None:

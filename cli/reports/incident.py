@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from stallwatch.analyzers.history.attribution import blamed_by
-from stallwatch.analyzers.history.summary import spells_of
+from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.cli.flames.svg import Graph, graph_of
 from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
@@ -37,7 +37,7 @@ class Incident:
 
     def __init__(self, excerpt: Excerpt) -> None:
         self.excerpt, self.answer = excerpt, excerpt.answer
-        self.spans = spells_of(excerpt.digests)
+        self.spans = spans_of(excerpt.digests)
         self.verdicts = sorted(self.answer.verdicts, key=self._sort_key)
         jobs = (job for job in self.answer.signals.jobs or () if job.ledger)
         self.all_jobs = sorted(jobs, key=lambda job: (-job.lost_s, -job.gpus * job.watched_s, -job.watched_s))

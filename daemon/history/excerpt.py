@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.history.summary import add_profile, answer_of, matching_jobs, spells_of
+from stallwatch.analyzers.history.summary import add_profile, answer_of, matching_jobs, spans_of
 from stallwatch.daemon.history.backdating import with_losses_backdated
 from stallwatch.daemon.history.reader import ALL, History, Part, open_history
 from stallwatch.daemon.history.store import CLOCK_STEP_S, FLUSH_S
@@ -72,7 +72,7 @@ def _slim(part: Part) -> Part:
 
 def _verdicts(history: History, digests: Sequence[Digest], since: float, lag_s: float) -> Iterator[Verdict]:
     """Yields each verdict as it ended, or as it now is. One that was only still closing at `since` is left out."""
-    given, spans = {v.id: v for one in digests for v in one.answer.verdicts}, spells_of(digests)
+    given, spans = {v.id: v for one in digests for v in one.answer.verdicts}, spans_of(digests)
     for name, verdict in given.items():
         verdict = found[0].verdict if (found := history.entry(name)) else verdict
         span, ended = spans.get(name), unix_time(verdict.until) + 1 if verdict.until else math.inf

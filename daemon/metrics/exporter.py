@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.daemon.metrics.endpoint import Endpoint
-from stallwatch.daemon.metrics.exposition import daemon_values, exposition, of_the_node
+from stallwatch.daemon.metrics.exposition import daemon_values, exposition, node_values
 from stallwatch.daemon.metrics.totals import Totals
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Frame
@@ -27,4 +27,4 @@ class Exporter:
         self._endpoint.answer(self._page)
 
     def _page(self) -> bytes:
-        return exposition(self._totals, [*daemon_values(self._status(), self._runners), *of_the_node(self._engine)])
+        return exposition(self._totals, [*daemon_values(self._status(), self._runners), *node_values(self._engine)])

@@ -35,7 +35,7 @@ _OF_GPUS = {
 }
 
 
-def of_the_node(engine: Engine) -> Iterator[Value]:
+def node_values(engine: Engine) -> Iterator[Value]:
     """Yields the gauges of the node: verdicts, coverage, jobs, clocks, GPUs and headroom."""
     window, verdicts = engine.window, without_repeats(engine.open_verdicts())
     yield ("last_tick_timestamp_seconds",), engine.time or None

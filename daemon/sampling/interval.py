@@ -40,5 +40,5 @@ class AdaptiveInterval:
         changed = bool(changes or jobs - self._jobs) or dropped > self._dropped
         self._jobs, self._dropped, self._short_ticks_left = jobs, dropped, max(0, self._short_ticks_left - 1)
         stalls = any(verdict.kind == "stall" for verdict in engine.open_verdicts())
-        if changed or stalls or engine.shows_loss or engine.suspicious():
+        if changed or stalls or engine.shows_loss or engine.needs_more_samples():
             self.speed_up()

@@ -37,7 +37,9 @@ class RateController:
     def after_tick(self, clock: float, engine: Engine, changes: Sequence[Verdict], dropped: int) -> None:
         """Adapts the rates to what a tick showed. `dropped` is the running total of events that the probes lost."""
         profile = self._context.config.profile
-        alarmed = engine.suspicious() or any(verdict.alarming and verdict.state == "open" for verdict in changes)
+        alarmed = engine.needs_more_samples() or any(
+            verdict.alarming and verdict.state == "open" for verdict in changes
+        )
         if alarmed and clock >= self._next_burst:
             self._next_burst = clock + profile.burst_every_s
             self.burst(profile.burst_s)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.probe import Unavailable
-from stallwatch.probes.sandbox.isolation import Lifeline
+from stallwatch.probes.sandbox.isolation import ChildGuard
 
 PYTHON = "/usr/bin/python3"
 DEADLINE_S = 300
@@ -83,7 +83,7 @@ def _run_child(name: str, request: object, channel: int) -> None:
     """Runs `bcc_child.py` to its end, and raises `Unavailable` with advice if it fails."""
     command = [PYTHON, "-I", str(_HERE / "bcc_child.py"), str(channel)]
     try:
-        with closing(Lifeline()) as lifeline:
+        with closing(ChildGuard()) as lifeline:
             pipe = subprocess.PIPE
             done = lifeline.start(command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe, pass_fds=[channel])
             errors = done.communicate(json.dumps(request).encode(), DEADLINE_S)[1]

@@ -6,7 +6,7 @@ import re
 from stallwatch.probes.host import Host
 
 PCI = "/sys/bus/pci/devices"
-NVIDIA = "/proc/driver/nvidia/gpus"
+NVIDIA_PROC_DIR = "/proc/driver/nvidia/gpus"
 _DEVICE_FILE = re.compile(r"/dev/(nvidia\d+|accel/accel\d+|hl\d+)")
 
 
@@ -19,8 +19,8 @@ def nvidia_gpus(host: Host) -> list[str]:
 def device_addresses(host: Host) -> dict[str, str]:
     """Returns the PCI address of each accelerator, by the path of its device file."""
     addresses = {}
-    for address in host.names(NVIDIA):
-        if minor := re.search(r"Device Minor:\s*(\d+)", host.text(f"{NVIDIA}/{address}/information") or ""):
+    for address in host.names(NVIDIA_PROC_DIR):
+        if minor := re.search(r"Device Minor:\s*(\d+)", host.text(f"{NVIDIA_PROC_DIR}/{address}/information") or ""):
             addresses[f"/dev/nvidia{minor[1]}"] = address.lower()
     if not addresses and not host.live and len(gpus := nvidia_gpus(host)) == 1:
         addresses["/dev/nvidia0"] = gpus[0]  # a tree without the driver's files; with more, the order would be a guess

@@ -32,7 +32,7 @@ def takes_requests(name: str) -> bool:
     return whole_disk(name) == name and not name.startswith(_NO_REQUESTS)
 
 
-def describe(host: Host, name: str) -> tuple[DiskClass, str]:
+def classify_disk(host: Host, name: str) -> tuple[DiskClass, str]:
     """Returns a disk's class and model. In doubt it chooses the class that is allowed more latency."""
     folder = f"/sys/block/{name}"
     model = host.text(f"{folder}/device/model") or ""

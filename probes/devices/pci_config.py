@@ -26,7 +26,7 @@ class Capabilities(Struct, frozen=True):
     """The present and the largest size of each resizable BAR, by its index."""
 
 
-def word(read: Read, offset: int, size: int = 4) -> int | None:
+def read_register(read: Read, offset: int, size: int = 4) -> int | None:
     """Returns the little-endian register at `offset`, or None if it cannot be read."""
     data = read(offset, size)
     return int.from_bytes(data, "little") if len(data) == size else None
@@ -34,9 +34,9 @@ def word(read: Read, offset: int, size: int = 4) -> int | None:
 
 def _classic(read: Read) -> Iterator[tuple[int, int]]:
     """Yields the id and offset of each capability in the first 256 bytes."""
-    offset = (word(read, 0x34, 1) or 0) & 0xFC
+    offset = (read_register(read, 0x34, 1) or 0) & 0xFC
     for _ in range(_MAX_CAPABILITIES):
-        if offset < 0x40 or (head := word(read, offset, 2)) is None:
+        if offset < 0x40 or (head := read_register(read, offset, 2)) is None:
             return
         yield head & 0xFF, offset
         offset = head >> 8 & 0xFC
@@ -47,7 +47,7 @@ def _extended(read: Read) -> tuple[dict[int, int], bool]:
     found: dict[int, int] = {}
     offset = 0x100
     for _ in range(_MAX_CAPABILITIES):
-        if (head := word(read, offset)) is None or head == 0xFFFFFFFF:
+        if (head := read_register(read, offset)) is None or head == 0xFFFFFFFF:
             break
         found[head & 0xFFFF] = offset
         if (offset := head >> 20 & 0xFFC) < 0x100:
@@ -56,7 +56,7 @@ def _extended(read: Read) -> tuple[dict[int, int], bool]:
 
 
 def _link(read: Read, at: int) -> PcieLink | None:
-    capability, status = word(read, at + 0x0C), word(read, at + 0x12, 2)
+    capability, status = read_register(read, at + 0x0C), read_register(read, at + 0x12, 2)
     if capability is None or status is None:
         return None
     return PcieLink(
@@ -69,8 +69,8 @@ def _link(read: Read, at: int) -> PcieLink | None:
 
 def _resizable(read: Read, at: int) -> dict[int, tuple[int, int]]:
     sizes = {}
-    for entry in range((word(read, at + 8) or 0) >> 5 & 7):
-        supported, control = word(read, at + 4 + 8 * entry), word(read, at + 8 + 8 * entry)
+    for entry in range((read_register(read, at + 8) or 0) >> 5 & 7):
+        supported, control = read_register(read, at + 4 + 8 * entry), read_register(read, at + 8 + 8 * entry)
         if supported and supported >> 4 and control is not None:
             sizes[control & 7] = 1 << 20 + (control >> 8 & 63), 1 << 19 + (supported >> 4).bit_length()
     return sizes
@@ -79,9 +79,9 @@ def _resizable(read: Read, at: int) -> dict[int, tuple[int, int]]:
 def capabilities(read: Read) -> Capabilities:
     """Returns the port type, link, ACS redirection and resizable BARs, as far as they can be read."""
     express = next((offset for number, offset in _classic(read) if number == _EXPRESS), None)
-    kind = (word(read, express + 2, 2) or 0) >> 4 & 15 if express else None
+    kind = (read_register(read, express + 2, 2) or 0) >> 4 & 15 if express else None
     extended, is_complete = _extended(read)
-    control = word(read, extended[_ACS] + 6, 2) if _ACS in extended else 0 if is_complete else None
+    control = read_register(read, extended[_ACS] + 6, 2) if _ACS in extended else 0 if is_complete else None
     return Capabilities(
         port=PORTS.get(kind or 0),
         link=_link(read, express) if express and kind not in _WITHOUT_LINK else None,

@@ -49,7 +49,7 @@ def with_parents(devices: Iterable[PciDevice], bridges: Mapping[str, str]) -> li
     return [replace(one, parent=None if parent == one.address else parent) for one, parent in parents]
 
 
-def pruned(devices: Collection[PciDevice]) -> tuple[PciDevice, ...]:
+def relevant_devices(devices: Collection[PciDevice]) -> tuple[PciDevice, ...]:
     """Returns only the accelerators, NICs and drives, and the bridges above them."""
     by_address = {one.address: one for one in devices}
     kept: dict[str, PciDevice] = {}

@@ -12,7 +12,7 @@ import msgspec
 
 from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.probe import Context
-from stallwatch.probes.sandbox.isolation import Lifeline
+from stallwatch.probes.sandbox.isolation import ChildGuard
 from stallwatch.samples.devices import Hang
 
 EXIT_TIMEOUT_S = 0.3
@@ -42,11 +42,11 @@ class ChildClient:
         # Python runs without -I, since a library such as pyhlml often lies on the vendor's PYTHONPATH.
         command = [sys.executable, os.path.join(os.path.dirname(__file__), "child.py"), library_module]
         pipe, null = subprocess.PIPE, subprocess.DEVNULL
-        self._lifeline = Lifeline()
+        self._guard = ChildGuard()
         try:
-            self._child = self._lifeline.start(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=null, cwd="/")
+            self._child = self._guard.start(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=null, cwd="/")
         except OSError:
-            self._lifeline.close()
+            self._guard.close()
             raise
         assert self._child.stdin and self._child.stdout
         self._context, self._requests, self._replies = context, self._child.stdin, self._child.stdout
@@ -108,7 +108,7 @@ class ChildClient:
         self._requests.close()
         self._replies.close()
         self._child.kill()
-        self._lifeline.close()
+        self._guard.close()
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(EXIT_TIMEOUT_S)
         self._context.shared(GpuState).reap_child()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.host import chosen, to_int
+from stallwatch.probes.host import selected_choice, to_int
 from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies
@@ -76,7 +76,7 @@ class MemoryProbe(Probe):
         return replace(
             sample,
             available_bytes=None if available_kib is None else available_kib << 10,
-            huge_page_defrag=chosen(host.text("/sys/kernel/mm/transparent_hugepage/defrag")),
+            huge_page_defrag=selected_choice(host.text("/sys/kernel/mm/transparent_hugepage/defrag")),
             limits=tuple(self._limits()),
         )
 

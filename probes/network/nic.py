@@ -2,7 +2,7 @@
 
 from stallwatch.errors import reason
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.files.devices.ethtool import nic_of, wanted
+from stallwatch.probes.files.devices.ethtool import nic_of, wanted_counters
 from stallwatch.probes.files.procfs.net_dev import NetTotals, parse_net_dev
 from stallwatch.probes.host import natural_order
 from stallwatch.probes.network.driver_statistics import DriverStatistics
@@ -55,7 +55,7 @@ class NicProbe(Probe):
         self._names = sorted(rdma | physical, key=natural_order)
         self._counters = {name: self._counters.get(name) or Counters() for name in self._names}
         self._ethtool = {
-            name: self._ethtool.get(name) or DriverStatistics(name, lambda counter: wanted({counter: 0}))
+            name: self._ethtool.get(name) or DriverStatistics(name, lambda counter: wanted_counters({counter: 0}))
             for name in (rdma if host.live else ())
         }
         self.loader, self.limit = "procfs, ethtool" if self._ethtool else "procfs", None
@@ -69,4 +69,4 @@ class NicProbe(Probe):
 
     def _nic(self, name: str, row: NetTotals) -> Nic:
         totals = {"received": row.received_bytes, "sent": row.sent_bytes, "drops": row.drops}
-        return nic_of(name, self._counters[name].advance(totals | wanted(self._statistics(name))))
+        return nic_of(name, self._counters[name].advance(totals | wanted_counters(self._statistics(name))))

@@ -10,7 +10,7 @@ from stallwatch.probes import saved
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.devices.accelerators import PCI
 from stallwatch.probes.devices.pci_config import Capabilities
-from stallwatch.probes.devices.pci_identity import is_emulated, pruned
+from stallwatch.probes.devices.pci_identity import is_emulated, relevant_devices
 from stallwatch.probes.host import Host
 from stallwatch.probes.pacing import FIRST_READS, spread
 from stallwatch.probes.pci import sysfs
@@ -26,7 +26,7 @@ SAVED_AS = "pci"
 def save_capabilities(host: Host) -> None:
     """Saves the capabilities of the devices that matter, for a daemon that lacks the privilege to read them."""
     outlines = [sysfs.outline(host, address, *location) for address, location in sysfs.locations(host).items()]
-    found = {device.address: sysfs.read_capabilities(host, device.source) for device in pruned(outlines)}
+    found = {device.address: sysfs.read_capabilities(host, device.source) for device in relevant_devices(outlines)}
     saved.save(SAVED_AS, msgspec.json.encode(found))
 
 
@@ -87,7 +87,9 @@ class PciProbe(Probe):
         if not outlines:
             raise self.lacking("PCI devices", PCI)
         saved_by_root = _saved_capabilities() if host.live else {}
-        self._devices = [self._describe(device, saved_by_root.get(device.address)) for device in pruned(outlines)]
+        self._devices = [
+            self._describe(device, saved_by_root.get(device.address)) for device in relevant_devices(outlines)
+        ]
         self._latest = {}
         with_aer = (one.address for one in self._devices if host.exists(f"{one.source}/aer_dev_correctable"))
         self._errors = {address: self._errors.get(address) or Counters() for address in with_aer}

@@ -18,12 +18,12 @@ class Target:
     pid: int | None = None
     started: int = 0
     cgroup: Cgroup | None = None
-    lasting: bool = False
+    permanent: bool = False
     """Whether it was named at the daemon's start, and not by a client. It then replaces the jobs that would be found.
     """
 
 
-def _by_pid(host: Host, pid: int, lasting: bool) -> Target:
+def _by_pid(host: Host, pid: int, permanent: bool) -> Target:
     pid = to_int(status_field(host.text(f"/proc/{pid}/status"), "Tgid")) or pid  # a thread stands for its process
     stat = read_stat(host, pid)
     if stat is None:
@@ -32,21 +32,21 @@ def _by_pid(host: Host, pid: int, lasting: bool) -> Target:
         raise StallwatchError(f"process {pid} has exited")
     if stat.flags & PF_KTHREAD:
         raise StallwatchError(f"PID {pid} is a kernel thread, not a job")
-    return Target(f"pid:{pid}", pid, stat.started, lasting=lasting)
+    return Target(f"pid:{pid}", pid, stat.started, permanent=permanent)
 
 
-def _by_cgroup(host: Host, name: str, lasting: bool) -> Target:
+def _by_cgroup(host: Host, name: str, permanent: bool) -> Target:
     cgroup = Hierarchies(host).named(host, name) if name and "\0" not in name else None
     if cgroup is None:
         raise StallwatchError(f"no cgroup '{printable(name)}'")
-    return Target(f"cgroup:{cgroup.path}", cgroup=cgroup, lasting=lasting)
+    return Target(f"cgroup:{cgroup.path}", cgroup=cgroup, permanent=permanent)
 
 
 def resolve_targets(
-    host: Host, pids: Iterable[int], cgroups: Iterable[str], *, lasting: bool = False
+    host: Host, pids: Iterable[int], cgroups: Iterable[str], *, permanent: bool = False
 ) -> tuple[Target, ...]:
     """Returns a target for each distinct PID and cgroup, and raises `StallwatchError` for one that is no job."""
-    targets = [_by_pid(host, pid, lasting) for pid in pids] + [_by_cgroup(host, name, lasting) for name in cgroups]
+    targets = [_by_pid(host, pid, permanent) for pid in pids] + [_by_cgroup(host, name, permanent) for name in cgroups]
     return tuple(dict.fromkeys(targets))
 
 

@@ -16,7 +16,7 @@ from stallwatch.probes.bpf.stack_maps import python_frame
 from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
 from stallwatch.probes.processes.table import EXITED_NAME
 from stallwatch.probes.profiling.profile import ProfilerState
-from stallwatch.probes.sandbox.isolation import Lifeline
+from stallwatch.probes.sandbox.isolation import ChildGuard
 from stallwatch.samples import Jobs, Profile, Spied, Stack
 
 HZ, WAITING_HZ = 50, 20
@@ -64,13 +64,13 @@ class _Run:
         command += ["--format=raw", "--nonblocking", "--threads", "--function", "--full-filenames"]
         command += ["--idle", f"--rate={WAITING_HZ}"] if waiting else ["--subprocesses", f"--rate={HZ}"]
         null = subprocess.DEVNULL
-        self._lifeline, self._deadline = Lifeline(), time.monotonic() + RUN_DEADLINE_S
+        self._guard, self._deadline = ChildGuard(), time.monotonic() + RUN_DEADLINE_S
         try:
-            self.process = self._lifeline.start(
+            self.process = self._guard.start(
                 command, stdin=null, stdout=null, stderr=self._output, pass_fds=[self._output]
             )
         except OSError:
-            self._lifeline.close()
+            self._guard.close()
             os.close(self._output)
             raise
 
@@ -81,7 +81,7 @@ class _Run:
     def finish(self) -> str:
         """Ends py-spy, and returns its output."""
         self.process.kill()
-        self._lifeline.close()
+        self._guard.close()
         self.process.wait()
         try:
             return os.pread(self._output, MAX_OUTPUT_BYTES, 0).decode(errors="replace")

@@ -11,7 +11,7 @@ from typing import Any
 _CLOSE_RANGE, _UNSHARE = 436, 2
 
 
-class Lifeline:
+class ChildGuard:
     """Starts a child process that the kernel kills when this object is closed or the daemon dies.
 
     That holds also for a child that is stopped or busy: closing a pipe sends it SIGKILL. It serves one child at a time.

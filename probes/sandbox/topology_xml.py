@@ -14,7 +14,7 @@ class _Doctype(Exception):
     """Stops the parser at a DOCTYPE. NCCL reads none, and its entities could expand without bound."""
 
 
-def outline(data: bytes) -> dict[str, Any]:
+def parse_topology(data: bytes) -> dict[str, Any]:
     """Returns a topology's GPUs, its numbers of NICs and NUMA nodes, and any problem.
 
     The problem's text quotes nothing of the file.
@@ -49,4 +49,4 @@ def outline(data: bytes) -> dict[str, Any]:
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(__file__))
     __import__("unprivileged").give_up_privileges()
-    print(json.dumps(outline(sys.stdin.buffer.read())))
+    print(json.dumps(parse_topology(sys.stdin.buffer.read())))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from operator import sub
 
 from stallwatch.probes.bpf.program import c_text
-from stallwatch.probes.devices.disk_names import describe, namespace_of, takes_requests
+from stallwatch.probes.devices.disk_names import classify_disk, namespace_of, takes_requests
 from stallwatch.probes.files.procfs.diskstats import DiskTotals, parse_diskstats
 from stallwatch.probes.host import natural_order
 from stallwatch.probes.probe import Context, Probe, Unavailable
@@ -100,7 +100,7 @@ class BlockProbe(Probe):
 
     def _disk(self, name: str, rises: DiskTotals, traced: DiskTrace, span_s: float | None) -> Disk:
         if name not in self._known:
-            self._known[name] = (*describe(self.host, name), LatencyBaseline())
+            self._known[name] = (*classify_disk(self.host, name), LatencyBaseline())
         kind, model, baseline = self._known[name]
         traced = traced.scaled(rises.reads, rises.writes) if self._duty_cycle.sampling else traced
         reads = _transfers(rises.reads, rises.read_sectors, rises.read_ms, traced.reads)

@@ -69,7 +69,7 @@ class DrivesProbe(Probe):
         """Returns the drive with its present alarm and SMART log. An alarm makes it read the temperatures too."""
         log = b""
         with suppress(OSError):
-            log = smart.ask_drive(drive.name) if self.host.live else b""
+            log = smart.read_log(drive.name) if self.host.live else b""
         alarm = bool(log[0] & smart.HEAT_WARNING) if log else self.host.number(f"{drive.source}/temp1_alarm") == 1
         if alarm or drive.alarm:
             drive = self._with_temperatures(drive)

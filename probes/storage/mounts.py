@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.files.procfs.mountstats import Totals, parse_llite, parse_mountstats
+from stallwatch.probes.files.procfs.mountstats import MountTotals, parse_llite, parse_mountstats
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Jobs, Mount, Mounts
 
@@ -35,7 +35,7 @@ class MountsProbe(Probe):
         )
         mounts = []
         for key, (mount, _) in found.items():
-            rise = {name: rises.get((*key, name)) for name in Totals._fields}
+            rise = {name: rises.get((*key, name)) for name in MountTotals._fields}
             if rise["requests"]:
                 mounts.append(
                     replace(
@@ -49,7 +49,7 @@ class MountsProbe(Probe):
                 )
         return Mounts(mounts=tuple(mounts))
 
-    def _totals(self) -> Iterator[tuple[Mount, Totals]]:
+    def _totals(self) -> Iterator[tuple[Mount, MountTotals]]:
         """Yields each mount with its totals. On a live node it does so only while a job waits for NFS or Lustre."""
         host = self.host
         ranks = [rank for job in self.jobs for rank in job.ranks]

@@ -24,7 +24,7 @@ def local_controllers(host: Host) -> list[str]:
     return [name for name in names if host.text(f"{CONTROLLERS}/{name}/transport") in (None, "pcie")]
 
 
-def ask_drive(controller: str) -> bytes:
+def read_log(controller: str) -> bytes:
     """Returns the raw SMART log, by the admin command Get Log Page. Raises `OSError` if that fails."""
     log = ctypes.create_string_buffer(LOG_BYTES)
     page = (LOG_BYTES // 4 - 1) << 16 | _SMART_LOG

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 import msgspec
 
 from stallwatch.probes.probe import Context
-from stallwatch.probes.sandbox.isolation import Lifeline, leave_descriptors
+from stallwatch.probes.sandbox.isolation import ChildGuard, leave_descriptors
 from stallwatch.probes.symbols.mappings import Mapping, open_mapped
 
 ANSWER_TIMEOUT_S = 0.2
@@ -128,7 +128,7 @@ class _Worker:
 
     def __init__(self, context: Context) -> None:
         self.todo: SimpleQueue[tuple[int, Mapping, File, list[int] | None] | threading.Event | None] = SimpleQueue()
-        self._context, self._lifeline, self._closed = context, Lifeline(), False
+        self._context, self._guard, self._closed = context, ChildGuard(), False
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._reading: tuple[Mapping, float] | None = None
         threading.Thread(target=self._work, name="symbols", daemon=True).start()
@@ -140,7 +140,7 @@ class _Worker:
 
     def close(self) -> None:
         self._closed = True
-        self._lifeline.close()
+        self._guard.close()
         self.todo.put(None)
 
     def _work(self) -> None:
@@ -187,7 +187,7 @@ class _Worker:
             command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "elf_child.py")]
             null = subprocess.DEVNULL
             try:
-                child = self._lifeline.start(command, stdin=theirs.fileno(), stdout=null, stderr=null, cwd="/")
+                child = self._guard.start(command, stdin=theirs.fileno(), stdout=null, stderr=null, cwd="/")
             except OSError:
                 ours.close()
                 raise

@@ -6,7 +6,7 @@ They come from `/sys/block/*/queue`, `/sys/class/net`, `/sys/kernel/mm/transpare
 import re
 from collections.abc import Iterator
 
-from stallwatch.probes.host import chosen, natural_order
+from stallwatch.probes.host import natural_order, selected_choice
 from stallwatch.probes.network.rdma import rdma_netdevs
 from stallwatch.probes.probe import Probe, Unavailable
 from stallwatch.samples import Link, NvmeQueue, Settings
@@ -28,7 +28,7 @@ class SettingsProbe(Probe):
             queues=tuple(queue for queue in self._queues() if queue.scheduler or queue.requests),
             links=tuple(self._links()),
             socket_buffers={name: size for name, size in buffers.items() if size},
-            huge_pages=chosen(host.text("/sys/kernel/mm/transparent_hugepage/enabled")),
+            huge_pages=selected_choice(host.text("/sys/kernel/mm/transparent_hugepage/enabled")),
             reserved_huge_pages=host.number("/proc/sys/vm/nr_hugepages"),
         )
         if not (settings.queues or settings.links or settings.huge_pages):
@@ -43,7 +43,7 @@ class SettingsProbe(Probe):
             if has_queue and re.fullmatch(r"nvme\d+(c\d+)?n\d+", disk):
                 yield NvmeQueue(
                     disk=disk,
-                    scheduler=chosen(self.host.text(f"{folder}/scheduler")),
+                    scheduler=selected_choice(self.host.text(f"{folder}/scheduler")),
                     requests=self.host.number(f"{folder}/nr_requests"),
                     tags=self.host.number(f"/sys/block/{disk}/mq/0/nr_tags"),
                 )

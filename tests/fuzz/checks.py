@@ -57,4 +57,4 @@ def printed(value, as_text=repr):
 
 def answered(answer):
     """What one command prints, the next has to read."""
-    assert decode_answer(printed(answer, answer_text))[1] == []
+    assert len(decode_answer(printed(answer, answer_text)).verdicts) == len(answer.verdicts)

@@ -27,7 +27,7 @@ from fuzz.checks import answered, no_fault, printed
 from stallwatch import Client, wire
 from stallwatch.analyzers.cases.below_reference import ReferenceLimits
 from stallwatch.analyzers.cluster import fleet, gate, placement
-from stallwatch.analyzers.history.comparison import Compared, compare
+from stallwatch.analyzers.history.comparison import ComparedSide, compare
 from stallwatch.analyzers.registry import read_limits
 from stallwatch.cli.connect import load_config
 from stallwatch.cli.flames import formats, svg
@@ -196,7 +196,7 @@ def _saved_answer(data, folder):
         printed(fleet.survey(roll, job), fleet_text)
     printed(placement.place(roll, {"gpus": 1, "cpu": 4, "storage": 1e6}, 1, [], {}))
     first, *_, last = roll.answers.values()
-    printed(compare(Compared("a", last), Compared("b", first)), changes_text)
+    printed(compare(ComparedSide("a", last), ComparedSide("b", first)), changes_text)
     markdown.incident_page(Incident(Excerpt(first)))
 
 

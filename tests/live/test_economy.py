@@ -137,7 +137,7 @@ input("ready\\n")
 
 
 @needs("fio")
-def test_a_flood_is_only_glimpsed_and_then_all_is_traced_again(stage):
+def test_a_flood_is_only_sampled_and_then_all_is_traced_again(stage):
     disk = stage.loop_device()
     stage.daemon()
     reader = fio(stage, disk, "--runtime=600")

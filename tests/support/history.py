@@ -30,7 +30,7 @@ class Recorder:
         config = config or Config()
         self.store = Store(path, Run(host=host, version="0", config=config, configuration=configuration or {}), budget)
         self.engine = Engine(config, host, self.store.earlier)
-        self.minutes = TickBuilder([entry.verdict for entry in self.store.earlier])
+        self.tick_builder = TickBuilder([entry.verdict for entry in self.store.earlier])
         self.second, self.offset_s, self.boot = second, 0, boot
         self.given = {}
 
@@ -49,7 +49,7 @@ class Recorder:
             changes = self.engine.step(made)
             self.given |= {verdict.id: verdict for verdict in self.engine.verdicts()}
             self.store.add(
-                self.minutes.take(self.engine, made, changes), self.engine.tracker.entries(), urgent=bool(changes)
+                self.tick_builder.build(self.engine, made, changes), self.engine.tracker.entries(), urgent=bool(changes)
             )
             if self.second % 60 == 0:
                 self.store.ask(sqlite3.Connection.commit).exception()

@@ -1,6 +1,6 @@
 """The metrics of simulated samples."""
 
-from stallwatch.daemon.metrics.exposition import exposition, of_the_node
+from stallwatch.daemon.metrics.exposition import exposition, node_values
 from stallwatch.daemon.metrics.totals import Totals
 from support.samples import Player, frame
 
@@ -17,7 +17,7 @@ class Metered(Player):
         return self
 
     def page(self, *more):
-        return exposition(self.totals, [*of_the_node(self.engine), *more]).decode()
+        return exposition(self.totals, [*node_values(self.engine), *more]).decode()
 
     def series(self, *more):
         rows = (

@@ -94,7 +94,7 @@ def test_a_drive_is_asked_for_its_alarm_and_only_then_for_its_heat(tmp_path, mon
             "sys/class/nvme/nvme0/hwmon1/temp1_alarm": alarm,
         }
 
-    monkeypatch.setattr(smart, "ask_drive", refuse)
+    monkeypatch.setattr(smart, "read_log", refuse)
     node = Node(tmp_path, hwmon(40, 0))
     probe = DrivesProbe(node.context)
     node.read(probe)
@@ -102,7 +102,7 @@ def test_a_drive_is_asked_for_its_alarm_and_only_then_for_its_heat(tmp_path, mon
     assert node.read(probe, hwmon(80, 1)).drives[0].temperature_c == 80
     assert node.read(probe, hwmon(60, 0)).drives[0].temperature_c == 60
     monkeypatch.setattr(
-        smart, "ask_drive", lambda controller: bytes([0, *(323).to_bytes(2, "little")]).ljust(512, b"\0")
+        smart, "read_log", lambda controller: bytes([0, *(323).to_bytes(2, "little")]).ljust(512, b"\0")
     )
     assert node.read(probe).drives[0].temperature_c == 49.85 and not node.reads
 

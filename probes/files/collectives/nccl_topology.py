@@ -4,7 +4,7 @@ import re
 
 from stallwatch.probes.files.collectives.nccl_log import NcclLog
 from stallwatch.probes.files.reader import CommandOutputReader, Reading
-from stallwatch.probes.sandbox.topology_xml import outline
+from stallwatch.probes.sandbox.topology_xml import parse_topology
 from stallwatch.samples.environment import TopologyFile, Views
 
 
@@ -20,7 +20,7 @@ class NcclTopology(CommandOutputReader):
         lines = list(self.lines(whole=True))
         text = "\n".join(line for _, line in lines)
         # A copy that was cut off is no sign that the original does not load, and it may lack GPUs.
-        found = outline("".join(text.partition("</system>")[:2]).encode(errors="replace"))
+        found = parse_topology("".join(text.partition("</system>")[:2]).encode(errors="replace"))
         gpus = () if found["problem"] else tuple(found["gpus"])
         topology = TopologyFile(path=self.name, source=self.cite(lines[0][0]), gpus=gpus)
         facts = {"gpus": len(found["gpus"]), "nics": found["nics"], "numa_nodes": found["numa_nodes"]}

@@ -76,7 +76,7 @@ class CufileLog(Reader):
         return Reading(facts, [Views(source=self.name, cufile=(view,))]) if self.claimed or self._seen else None
 
 
-def switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
+def parse_switches(lines: list[tuple[int, str]]) -> dict[str, tuple[bool, int]]:
     """Returns the settings of `cufile.json` that matter, with their lines. A switch that is on anywhere is on."""
     found: dict[str, tuple[bool, int]] = {}
     for number, line in lines:
@@ -95,7 +95,7 @@ class CufileJson(CommandOutputReader):
     start = re.compile(r'\{\s*\n|"\w+_compat_mode"|"max_direct_io_size_kb"')
 
     def parse(self) -> Reading | None:
-        found = switches(list(self.lines(whole=True)))
+        found = parse_switches(list(self.lines(whole=True)))
         forced, line = found.get("force_compat_mode", (False, 0))
         view = CuFile(
             source=self.name, forced=SourcedValue(value="force_compat_mode", source=self.cite(line)) if forced else None

@@ -21,7 +21,7 @@ _COUNTER = re.compile(r"([\w.\[\]-]{1,64}): (\d{1,20})$")
 MAX_READINGS = 1024
 
 
-def wanted(statistics: Mapping[str, int]) -> dict[str, int]:
+def wanted_counters(statistics: Mapping[str, int]) -> dict[str, int]:
     """Returns the counters that the cases use: pauses, link events, and bytes on the wire."""
     return {
         _ON_THE_WIRE.get(key, key): value
@@ -31,7 +31,7 @@ def wanted(statistics: Mapping[str, int]) -> dict[str, int]:
 
 
 def nic_of(name: str, rises: dict[str, int], source: str = "") -> Nic:
-    """Returns a `Nic` from the increases of the `wanted` counters. It takes entries out of `rises`."""
+    """Returns a `Nic` from the increases of the `wanted_counters` counters. It takes entries out of `rises`."""
     received, sent, drops = (rises.pop(key, None) for key in ("received", "sent", "drops"))
     link = {key: rise for key in _LINK_EVENTS if (rise := rises.pop(key, 0))}
     pauses = {key: rise for key, rise in rises.items() if rise} if rises else None
@@ -106,8 +106,8 @@ def _compare(readings: list[Statistics]) -> list[AnySample]:
         if far_apart or any(later < earlier for earlier, later in totals):
             continue
         counters: Counters[str] = Counters()
-        counters.advance(wanted(first.totals))
-        nic = nic_of(name or "the NIC", counters.advance(wanted(last.totals)), last.source)
+        counters.advance(wanted_counters(first.totals))
+        nic = nic_of(name or "the NIC", counters.advance(wanted_counters(last.totals)), last.source)
         packets = sum(last.totals[key] - first.totals[key] for key in _RDMA_PACKETS)
         nics.append(nic)
         ports.append(

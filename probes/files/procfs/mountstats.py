@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stallwatch.probes.files.procfs.mountinfo import unescape
 
 
-class Totals(NamedTuple):
+class MountTotals(NamedTuple):
     """Holds one mount's counters. One that the client does not keep is None."""
 
     requests: int
@@ -26,7 +26,7 @@ _NO_CALLS = ("openclosetime", "opencount")
 _LUSTRE = re.compile(r"^[ \t]*(\w+)[ \t]+(\d{1,20}) samples \[(\w+)\](?: +\d+ +\d+ +(\d{1,20}))?", re.MULTILINE)
 
 
-def parse_mountstats(text: str) -> dict[tuple[str, str], Totals]:
+def parse_mountstats(text: str) -> dict[tuple[str, str], MountTotals]:
     """Returns the totals of each NFS mount, by mount point and export."""
     mounts = {}
     for block in re.split(r"^[ \t]*(?=device )", text, flags=re.MULTILINE):
@@ -34,7 +34,7 @@ def parse_mountstats(text: str) -> dict[tuple[str, str], Totals]:
         rows = {name: list(map(int, row.split())) for name, row in _OPERATION.findall(block) if name not in _KEEPALIVES}
         if head and rows:
             read = _BYTES.search(block)
-            mounts[unescape(head[2]), unescape(head[1])] = Totals(
+            mounts[unescape(head[2]), unescape(head[1])] = MountTotals(
                 requests=sum(row[0] for row in rows.values()),
                 latency_us=1000 * sum(row[7] for row in rows.values()),
                 write_latency_us=1000 * sum(row[7] for name, row in rows.items() if name in ("WRITE", "COMMIT")),
@@ -44,7 +44,7 @@ def parse_mountstats(text: str) -> dict[tuple[str, str], Totals]:
     return mounts
 
 
-def parse_llite(text: str) -> Totals | None:
+def parse_llite(text: str) -> MountTotals | None:
     """Returns a Lustre client's totals, or None for other text. Older clients count calls, but do not time them."""
     found = (row for row in _LUSTRE.findall(text) if row[0] not in _NO_CALLS)
     rows = {name: (int(count), unit, int(total or 0)) for name, count, unit, total in found}
@@ -52,7 +52,7 @@ def parse_llite(text: str) -> Totals | None:
         return None
     timed = {name: row for name, row in rows.items() if row[1].startswith("usec")}
     counted = timed or {name: row for name, row in rows.items() if not name.startswith("osc_")}
-    return Totals(
+    return MountTotals(
         requests=sum(row[0] for row in counted.values()),
         latency_us=sum(row[2] for row in timed.values()) if timed or not rows else None,
         write_latency_us=sum(row[2] for name, row in timed.items() if name in ("write", "fsync", "page_mkwrite")),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from stallwatch.probes.devices.pci_identity import is_emulated, pruned, role_of, with_parents
+from stallwatch.probes.devices.pci_identity import is_emulated, relevant_devices, role_of, with_parents
 from stallwatch.samples.devices import Bar, PciDevice
 
 MAX_DEVICES = 8192
@@ -92,5 +92,5 @@ class BootPci:
             )
             role = "bridge" if address in self._bridges.values() else role_of(address, pci_class, vendor)
             found.append(PciDevice(address=address, source=source, role=role, vendor=vendor, device=device, bars=bars))
-        kept = pruned(with_parents(found, self._bridges))
+        kept = relevant_devices(with_parents(found, self._bridges))
         return tuple(one if one.role == "gpu" else replace(one, bars=()) for one in kept), any(map(is_emulated, found))

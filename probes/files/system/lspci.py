@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from stallwatch.probes.devices import pci_identity
-from stallwatch.probes.devices.pci_config import capabilities, word
+from stallwatch.probes.devices.pci_config import capabilities, read_register
 from stallwatch.probes.files.reader import MAX_REPEATS, CommandOutputReader, Hint, Reading
 from stallwatch.samples.devices import Bar, Pci, PciDevice, PcieLink, Port
 
@@ -118,7 +118,7 @@ class Lspci(CommandOutputReader):
     def _sample(self, functions: dict[str, _Function], virtual: bool) -> Pci:
         devices = [self._device(function) for function in functions.values()]
         bridges = {f"{address[:-7]}{one.bus}": address for address, one in functions.items() if one.bus}
-        kept = pci_identity.pruned(pci_identity.with_parents(devices, bridges))
+        kept = pci_identity.relevant_devices(pci_identity.with_parents(devices, bridges))
         kept = tuple(one if one.role == "gpu" else replace(one, bars=()) for one in kept)
         return Pci(source=self.name, devices=kept, virtual=virtual or any(map(pci_identity.is_emulated, devices)))
 
@@ -213,8 +213,12 @@ def _decode_config_space(function: _Function) -> None:
     if config[:2] == b"\xff\xff":  # also a virtual function's
         return
     found, is_bridge = capabilities(read), config[0x0E] & 0x7F == 1
-    fields |= {"vendor": word(read, 0, 2), "device": word(read, 2, 2), "port": fields.get("port") or found.port}
-    function.pci_class = word(read, 0x0A, 2)
+    fields |= {
+        "vendor": read_register(read, 0, 2),
+        "device": read_register(read, 2, 2),
+        "port": fields.get("port") or found.port,
+    }
+    function.pci_class = read_register(read, 0x0A, 2)
     if is_bridge and config[0x19]:
         function.bus = f"{config[0x19]:02x}"
     if "redirects" not in fields and found.redirects is not None:
@@ -224,7 +228,7 @@ def _decode_config_space(function: _Function) -> None:
     index = 0
     while index < 6 and not is_bridge:
         wide = config[0x10 + 4 * index] & 7 == 4
-        value = word(read, 0x10 + 4 * index, 8 if wide else 4) or 0
+        value = read_register(read, 0x10 + 4 * index, 8 if wide else 4) or 0
         if value and not value & 1:
             bar = Bar(index=index, assigned=value > 15, prefetchable=bool(value & 8), source=source)
             bar = function.bars.setdefault(index, bar)

@@ -2,7 +2,7 @@
 
 import os
 
-from stallwatch.probes.devices.accelerators import NVIDIA, PCI, nvidia_gpus
+from stallwatch.probes.devices.accelerators import NVIDIA_PROC_DIR, PCI, nvidia_gpus
 from stallwatch.probes.gpu.backend import Backend
 from stallwatch.probes.probe import Unavailable
 
@@ -25,7 +25,7 @@ class NvidiaBackend(Backend):
         host = self.host
         if host.live and self._has_library():
             return True
-        if not host.live and (nvidia_gpus(host) or host.names(NVIDIA)):
+        if not host.live and (nvidia_gpus(host) or host.names(NVIDIA_PROC_DIR)):
             raise Unavailable("a copied tree has no NVML", "give `stallwatch analyze` the output of `nvidia-smi -q`")
         if nvidia_gpus(host):
             raise Unavailable(f"no {LIBRARY}", _ADVICE[_NO_LIBRARY])

@@ -58,7 +58,7 @@ class JobFinder:
             for target, processes in self._named.items()
             if processes or target.cgroup
         }
-        taken = {pid for target, processes in self._named.items() if target.lasting for pid in processes}
+        taken = {pid for target, processes in self._named.items() if target.permanent for pid in processes}
         for job in self._discover(list(jobs.values()), demand) if self._context.find_jobs else ():
             if taken.isdisjoint(job.processes):
                 jobs.setdefault(job.id, job)
@@ -89,7 +89,7 @@ class JobFinder:
         """Returns the jobs that nobody named: by accelerator, else by framework and by CPU demand."""
         self._programs.read(self._gpu_users.held, self._working)
         found = self._by_accelerator.jobs(self._gpu_users.held)
-        if found or self._gpu_users.addresses or any(target.lasting for target in self._named):
+        if found or self._gpu_users.addresses or any(target.permanent for target in self._named):
             return found
         by_pid = self._table.by_pid
         busy = {by_pid[pid]: share for pid, share in demand.items() if pid in by_pid and not by_pid[pid].in_kernel}

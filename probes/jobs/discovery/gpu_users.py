@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from stallwatch.probes.devices.accelerators import NVIDIA, device_addresses, held_devices
+from stallwatch.probes.devices.accelerators import NVIDIA_PROC_DIR, device_addresses, held_devices
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.discovery.backoff import Backoff
 from stallwatch.probes.jobs.discovery.schedulers import SLURMSTEPD
@@ -52,7 +52,7 @@ class GpuUsers:
         had_none = not self.addresses
         # Reading NVIDIA's files calls into a driver that may hang, so they are read again only for other cards.
         if self._ticks % DEVICES_EVERY_TICKS == 0:
-            cards = host.names(NVIDIA)
+            cards = host.names(NVIDIA_PROC_DIR)
             if not (cards and self.addresses and cards == self._cards):
                 self.addresses, self._cards = device_addresses(host), cards
         self._ticks += 1

@@ -39,8 +39,8 @@ def drives_others(activity: Activity, process: Process, job: Mapping[int, Proces
     own_s = main.work_s + wait_s(pid, lambda cause: cause.reason in ("sleep", "accelerator"))
     if own_s < STEP_SHARE * span_s:
         return False
-    fed_s = wait_s(pid, lambda cause: cause.reason in ("thread", "network") and is_below(cause.waker_pid))
-    if fed_s >= FED_SHARE * span_s:
+    via_loaders_s = wait_s(pid, lambda cause: cause.reason in ("thread", "network") and is_below(cause.waker_pid))
+    if via_loaders_s >= FED_SHARE * span_s:
         return True
 
     def waits_for_it(tid: int, owner: int) -> bool:

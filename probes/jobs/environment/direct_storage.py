@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
-from stallwatch.probes.files.devices.cufile import CufileLog, switches
+from stallwatch.probes.files.devices.cufile import CufileLog, parse_switches
 from stallwatch.probes.files.reader import Block
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.environment.process import MAX_VALUE, RankProcess
@@ -97,7 +97,7 @@ def _switch(process: RankProcess, variable: str, key: str) -> SourcedValue | Non
     if (value := process.variable(variable)) is not None:
         return SourcedValue(value=variable, source=process.source) if value.lower() in ("true", "1") else None
     path = process.variable("CUFILE_ENV_PATH_JSON") or SYSTEM_CONF
-    on, line = switches(list(enumerate(process.root.text(path).split("\n"), 1))).get(key, (False, 0))
+    on, line = parse_switches(list(enumerate(process.root.text(path).split("\n"), 1))).get(key, (False, 0))
     return SourcedValue(value=key, source=f"{path[:MAX_VALUE]}:{line}") if on else None
 
 

@@ -64,7 +64,7 @@ def _as_unicode(found: _Found) -> _Found:
     return msgspec.json.decode(text.encode(errors="replace"), type=_Found)
 
 
-class ViewsProbe(Probe):
+class EnvironmentProbe(Probe):
     """Inspects each job on a thread of its own, since a job's paths may lead to a dead mount."""
 
     name = "job-view"

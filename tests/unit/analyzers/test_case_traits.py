@@ -10,7 +10,7 @@ from stallwatch.analyzers.answer.tenant_view import for_owner
 from stallwatch.analyzers.case import Case, Finding, Limits, symptom_of
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms
 from stallwatch.analyzers.history.attribution import blamed_by
-from stallwatch.analyzers.history.comparison import Compared, compare
+from stallwatch.analyzers.history.comparison import ComparedSide, compare
 from stallwatch.analyzers.loss import measure
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES
@@ -95,7 +95,7 @@ def test_a_changed_wait_needs_the_case_that_explains_it(register, traits):
     checked = tuple(CASES)
     waiting, healthy = register(**traits), Player().play(5, job(rank())).answer()
     a, b = (
-        Compared("", replace(answer, verdicts=(), ruled_out=checked, unchecked=(Unchecked(NEW, "no probe"),)))
+        ComparedSide("", replace(answer, verdicts=(), ruled_out=checked, unchecked=(Unchecked(NEW, "no probe"),)))
         for answer in (healthy, waiting)
     )
     assert (f"{NEW} is unchecked" in compare(a, b).summary) == bool(traits)

@@ -84,7 +84,7 @@ def test_iommu_look_alikes():
         == "not applicable"
     )
     few = Player().play(5, profile((1, "qi_submit_sync"), (9, "")), LAZY)
-    assert "too few samples" in few.outcome("iommu-contention") and few.engine.suspicious()
+    assert "too few samples" in few.outcome("iommu-contention") and few.engine.needs_more_samples()
 
 
 @pytest.mark.parametrize(

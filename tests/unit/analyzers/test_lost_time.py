@@ -52,7 +52,7 @@ def test_a_period_leaves_out_what_was_lost_before_it_began(begins_at, expected_s
 def test_lost_gpu_time_follows_the_gpus_that_the_job_held_in_each_tick():
     player, accounts = Player(PRICED), Accounts()
     for sample in [throttled(0.5, 1)] * 20 + [throttled(0.0, 4)] * 20:
-        accounts.note(player.play(1, sample).engine)
+        accounts.add(player.play(1, sample).engine)
     (signal,) = accounts.answer(player.engine, "slurm:8812").signals.jobs
     assert signal.lost_s == 10 and signal.lost_money == pytest.approx(10, abs=0.01)
 

@@ -25,7 +25,7 @@ def test_an_account_covers_the_whole_job_and_names_nobody_else():
         (9, replace(CALM, jobs=())),
     ):
         for _ in range(seconds):
-            accounts.note(player.play(1, sample).engine)
+            accounts.add(player.play(1, sample).engine)
     told = accounts.answer(player.engine, "slurm:8812")
     (own,) = told.signals.jobs
     assert [one.case for one in told.verdicts] == ["cpu-contention"] and own.watched_s == 350 and 24 < own.lost_s < 26

@@ -60,7 +60,7 @@ def test_a_slurm_account_covers_the_time_before_a_restart(tmp_path, monkeypatch,
     node = Node(Context(Tree(str(tmp_path)), CONFIG), path, prune=True)
     for second in range(211, 311):
         node.step(frame(second, THROTTLED if second <= 260 else CALM))
-    node.accounts.recall(node.engine).result()
+    node.accounts.load_history(node.engine).result()
     told = node.accounts.answer(node.engine, "slurm:8812")
     node.close()
 
