@@ -60,7 +60,7 @@ class ResultSource:
                 with watching(seconds):
                     return _job_verdicts_as_notes(daemon.client.check(seconds))
         try:
-            return _demote_ambiguous_jobs(read_node(self.node, Range())[0]) if self.node else None
+            return _demote_ambiguous_jobs(read_node(self.node, Range())) if self.node else None
         except (OSError, ValueError) as error:
             raise StallwatchError(f"{self.node}: {reason(error)}") from None
 

@@ -37,7 +37,7 @@ def _recorded_need(path: str, wanted: str | None) -> Amounts:
     from stallwatch.cli.nodes.files import read_node
 
     try:
-        answer = read_node(path, Range())[0]
+        answer = read_node(path, Range())
     except (OSError, ValueError) as error:
         raise StallwatchError(f"{path}: {reason(error)}") from None
     jobs = [job for job in answer.signals.jobs or () if job.usage]

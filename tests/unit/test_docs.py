@@ -113,6 +113,26 @@ def test_each_link_leads_somewhere_and_the_readme_lists_each_page():
     assert set(PAGES) - {target for target, _ in targets(PROJECT / "README.md")} == {PROJECT / "README.md"}
 
 
+def test_each_source_path_exists():
+    spans = {span.content for page in PAGES for span in inline(page, "code_inline")}
+    paths = {
+        span for span in spans if re.fullmatch(r"(core|probes|analyzers|daemon|cli|tests|benchmarks)/[\w/.]*", span)
+    }
+    assert (
+        len(paths) > 30 and {path for path in paths if not (PROJECT / path).exists() and "ram_low" not in path} == set()
+    )
+
+
+def test_the_map_names_each_folder_and_none_is_crowded():
+    page = (DOCS / "architecture.md").read_text()
+    for top in ("core", "probes", "analyzers", "daemon", "cli"):
+        assert [
+            path.parent for path in (PROJECT / top).glob("*/__init__.py") if f"`{path.parent.name}/`" not in page
+        ] == []
+        for folder in (path.parent for path in (PROJECT / top).rglob("__init__.py")):
+            assert len(list(folder.glob("*.py"))) <= 20 or folder.name in ("cases", "commands"), folder
+
+
 def test_the_output_that_is_shown_is_the_demos():
     printed = stallwatch("analyze", DEMO, env={**os.environ, "TZ": "UTC", "COLUMNS": "110"}).stdout
     without_ids, shown = (
