@@ -93,6 +93,13 @@ def lacks(window: Window, kind: type[Sample]) -> CannotTell | NotApplicable:
     return CannotTell("not watched for long enough", "watch for a few seconds more", idle=True)
 
 
+class Unjudgeable(Exception):
+    """Ends a case early, because what it judges is not there. The engine takes `outcome` as the case's result."""
+
+    def __init__(self, outcome: CannotTell | NotApplicable) -> None:
+        self.outcome = outcome
+
+
 class Limits(Section, frozen=True):
     """Holds a case's thresholds, which the table `[cases.ID]` of the config sets."""
 

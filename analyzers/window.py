@@ -19,6 +19,13 @@ T = TypeVar("T", bound=Sample)
 V = TypeVar("V")
 
 
+class TooFewSamples(Exception):
+    """Ends a case early. The engine then reports why samples of the type `kind` are lacking."""
+
+    def __init__(self, kind: type[Sample]) -> None:
+        self.kind = kind
+
+
 class Window:
     """Holds the recent samples by type, and caches what cases compute from them. Only its owner adds to it."""
 
@@ -125,6 +132,18 @@ class Window:
             return self.last(kind, 0)
         samples = [sample for sample in self.last(kind, seconds) if sample.span_s]
         return samples if sum(sample.span_s or 0 for sample in samples) > seconds - self.interval_s / 2 else []
+
+    def require_latest(self, kind: type[T]) -> T:
+        """Returns what `latest` does, or ends the case if there is no sample."""
+        if (sample := self.latest(kind)) is None:
+            raise TooFewSamples(kind)
+        return sample
+
+    def require_recent(self, kind: type[T]) -> list[T]:
+        """Returns what `recent` does, or ends the case until there are enough samples."""
+        if not (samples := self.recent(kind)):
+            raise TooFewSamples(kind)
+        return samples
 
     def at(self, kind: type[T], clock: float) -> T | None:
         """Returns the sample whose interval holds the moment just before `clock`, or None if there is none.

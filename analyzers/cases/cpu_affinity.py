@@ -1,10 +1,10 @@
 """Detects a job whose busy workers queue on one or two CPUs while other CPUs idle."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.findings.input_bound import CROWDED
 from stallwatch.analyzers.loss import Loss, ThreadInterval, recent_intervals
-from stallwatch.analyzers.queries.jobs import label, ledger_source, measured_jobs, mostly_sleeps
+from stallwatch.analyzers.queries.jobs import label, ledger_source, mostly_sleeps, require_jobs
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
@@ -30,11 +30,8 @@ class AffinityLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: AffinityLimits) -> Outcome:
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
-    if window.latest(CpuLoad) is None:
-        return lacks(window, CpuLoad)
+    jobs = require_jobs(window)
+    window.require_latest(CpuLoad)
 
     def crowds(thread: ThreadInterval) -> list[Crowd]:
         narrow = (crowd for crowd in thread.job.crowds if len(parse_cpulist(crowd.cpus)) <= limits.max_cpus)

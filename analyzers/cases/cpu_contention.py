@@ -3,12 +3,11 @@
 from collections import defaultdict
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
-from stallwatch.analyzers.findings.thread_pools import SUBJECT as THREAD_POOLS
-from stallwatch.analyzers.findings.thread_pools import judge_thread_pools
+from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import held_recently, ledger_source, measured_jobs, mostly_sleeps, span_of
+from stallwatch.analyzers.queries.jobs import held_recently, ledger_source, mostly_sleeps, require_jobs, span_of
 from stallwatch.analyzers.queries.kernel_threads import duty_of
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
@@ -33,9 +32,7 @@ class ContentionLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: ContentionLimits) -> Outcome:
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
+    jobs = require_jobs(window)
 
     def stolen_s(thread: ThreadInterval) -> float:
         share = _steal_share(window, thread)
@@ -56,8 +53,8 @@ def judge(window: Window, limits: ContentionLimits) -> Outcome:
             unsure = loss
         elif loss:
             findings.append(_steal_finding(window, job, loss))
-        is_open = window.is_open(CASE.id, job.id, THREAD_POOLS)
-        if isinstance(pools := judge_thread_pools(window, job, limits.min_pool_wait_share, is_open), CannotTell):
+        is_open = window.is_open(CASE.id, job.id, thread_pools.SUBJECT)
+        if isinstance(pools := thread_pools.judge(window, job, limits.min_pool_wait_share, is_open), CannotTell):
             unsure = pools
         elif pools:
             findings.append(pools)

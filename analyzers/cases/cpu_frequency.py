@@ -7,7 +7,7 @@ from itertools import compress
 from operator import le
 from statistics import median
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries.jobs import current_jobs, stalled_jobs
 from stallwatch.analyzers.queries.spinning import unless_spinning
@@ -51,9 +51,7 @@ class Cause:
 
 
 def judge(window: Window, limits: FrequencyLimits) -> Outcome:
-    samples, loads = window.recent(Clocks), window.recent(CpuLoad)
-    if not samples or not loads:
-        return lacks(window, CpuLoad if samples else Clocks)
+    samples, loads = window.require_recent(Clocks), window.require_recent(CpuLoad)
     is_busy = partial(le, limits.min_busy_share)
     busy = set.intersection(*(set(compress(load.cpus, map(is_busy, load.busy))) for load in loads))
     if of_jobs := [parse_cpulist(job.busy_cpus) for job in current_jobs(window) if job.busy_cpus]:

@@ -1,6 +1,6 @@
 """Detects a job that uses cuFile, but whose I/O is copied through the host's memory."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page
 from stallwatch.analyzers.queries import environment
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.environment import CuFile, Views
@@ -18,9 +18,7 @@ _UNSUPPORTED = "nvidia-fs needs NVIDIA's builds of the NVMe and NFS drivers, fro
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    sample = window.latest(Views)
-    if sample is None:
-        return lacks(window, Views)
+    sample = window.require_latest(Views)
     if not sample.cufile:
         return environment.no_user_outcome(window, sample, "cuFile")
     return environment.combine(sample, (_judge_cufile(window, view) for view in sample.cufile))

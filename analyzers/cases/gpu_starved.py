@@ -10,7 +10,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
 from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
+from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
 from stallwatch.analyzers.queries.spinning import why_spin_is_unknown, working_share
 from stallwatch.analyzers.window import Window
@@ -45,9 +45,7 @@ class StarvedLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: StarvedLimits) -> Outcome:
-    gpus = current_gpus(window)
-    if not isinstance(gpus, list):
-        return gpus
+    gpus = require_gpus(window)
     if window.snapshots:
         return _judge_snapshot(gpus, limits)
 
@@ -161,7 +159,7 @@ def _phase(window: Window, threads: list[ThreadInterval], cards: list[Gpu], wait
         return named
     if any(map(phases.writes_a_checkpoint, threads)) and not any(phases.runs_backward(window, one) for one in threads):
         return phases.CHECKPOINT
-    past = [[reading for sample in window.series(Gpus) if (reading := gpu_at(sample, gpu.address))] for gpu in cards]
+    past = [past_readings(window, gpu.address) for gpu in cards]
     recent = [series[-window.confirm_intervals - 1 :] for series in past]
     filling = any((series[-1].used_bytes or 0) > (series[0].used_bytes or 0) for series in recent if series)
     growing = mean(abs(grown_bytes_per_s(window, thread)) for thread in threads) >= GROWTH_BYTES_PER_S

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, recent_readings, selector, title
+from stallwatch.analyzers.queries.gpus import is_loaded, past_readings, recent_readings, require_gpus, selector, title
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples.devices import Gpu, Gpus, Reason
@@ -35,9 +35,7 @@ class ThrottleLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: ThrottleLimits) -> Outcome:
-    gpus = current_gpus(window)
-    if not isinstance(gpus, list):
-        return gpus
+    gpus = require_gpus(window)
     checked = (_slowdown_finding(window, gpu, limits) or _power_limit_finding(gpu, limits) for gpu in gpus)
     if findings := list(filter(None, checked)):
         return findings
@@ -66,8 +64,7 @@ def _is_overheated(window: Window, gpu: Gpu, limits: ThrottleLimits) -> bool:
     """Tells whether the software's thermal slowdown has lasted, with the clock well down over the last minute."""
     if (gpu.thermal_slowdown_s or 0.0) < limits.drain_thermal_s or not gpu.max_sm_mhz:
         return False
-    readings = (gpu_at(sample, gpu.address) for sample in window.series(Gpus))
-    clocks_mhz = [reading.sm_mhz for reading in readings if reading and reading.sm_mhz]
+    clocks_mhz = [reading.sm_mhz for reading in past_readings(window, gpu.address) if reading.sm_mhz]
     return bool(clocks_mhz) and median(clocks_mhz) < limits.drain_clock_share * gpu.max_sm_mhz
 
 

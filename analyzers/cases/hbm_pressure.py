@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import mean
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.gpus import current_gpus, gpu_at, is_loaded, title
+from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
@@ -26,9 +26,7 @@ class HbmLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: HbmLimits) -> Outcome:
-    gpus = current_gpus(window)
-    if not isinstance(gpus, list):
-        return gpus
+    gpus = require_gpus(window)
     shares = [share for gpu in gpus if (share := _used_share(gpu)) is not None]
     if not shares:
         return CannotTell("the use of device memory is unknown")
@@ -62,8 +60,8 @@ def _harm(window: Window, gpu: Gpu, limits: HbmLimits) -> tuple[str, Evidence] |
         if event.kind == "out of memory" and not event.before_restart and (event.age_s or 0) < RECENT_S:
             return "allocations fail", fact("failed allocations", event.count, "", event.source)
     # Only readings with the same processes count: memory that is freed when one ends is no flush.
-    readings = (gpu_at(sample, gpu.address) for sample in window.series(Gpus))
-    past = [(one, share) for one in readings if one and one.pids == gpu.pids and (share := _used_share(one))]
+    readings = past_readings(window, gpu.address)
+    past = [(one, share) for one in readings if one.pids == gpu.pids and (share := _used_share(one))]
     flushes = sum(a >= limits.full_share and a - b >= limits.min_flush_share for (_, a), (_, b) in pairwise(past))
     if flushes >= limits.min_flushes:
         return "its allocator keeps giving back its cache", fact("flushes in the last minute", flushes, "", gpu.source)

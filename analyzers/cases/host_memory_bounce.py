@@ -42,8 +42,7 @@ class BounceLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: BounceLimits) -> Outcome:
-    sample = window.latest(Views)
-    bouncing = _bouncing_hosts(sample.collectives if sample else (), limits)
+    bouncing = _bouncing_hosts(window.require_latest(Views).collectives, limits)
 
     def judge_job(sample: Views, view: Collectives) -> environment.Judgement:
         if view.many_nodes is False:

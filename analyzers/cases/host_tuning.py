@@ -25,13 +25,10 @@ class TuningLimits(Limits, frozen=True):
 
 def judge(window: Window, limits: TuningLimits) -> Outcome:
     settings, volumes = window.latest(Settings), window.latest(Volumes)
-    notes = (
-        [*_queue_notes(settings, limits), *_network_notes(settings, limits), *_huge_page_notes(settings)]
-        if settings
-        else []
-    )
-    notes += _atime_notes(volumes) if volumes else ()
-    return notes if notes or settings else lacks(window, Settings)
+    atime = list(_atime_notes(volumes)) if volumes else []
+    if settings is None:
+        return atime or lacks(window, Settings)
+    return [*_queue_notes(settings, limits), *_network_notes(settings, limits), *_huge_page_notes(settings), *atime]
 
 
 def _note(subject: str, what: str, remedy: str, evidence: list[Evidence]) -> Finding:

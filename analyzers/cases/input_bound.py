@@ -14,7 +14,7 @@ from stallwatch.analyzers.findings.input_bound import (
 )
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, rank_loss, recent_intervals
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import cpus_of, measured_jobs, unexplained_s
+from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, unexplained_s
 from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
 from stallwatch.analyzers.queries.spinning import unless_spinning, working_share
 from stallwatch.analyzers.queries.steady import measure_steady
@@ -49,9 +49,7 @@ class InputLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: InputLimits) -> Outcome:
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
+    jobs = require_jobs(window)
     if window.snapshots:
         return CannotTell("a copied tree does not show whom a thread waits for", "run stallwatch on the node itself")
     return combine([check(window, job, limits) for job in jobs for check in (_judge_loaders, _judge_own_loading)])

@@ -27,9 +27,7 @@ class IoThrottleLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: IoThrottleLimits) -> Outcome:
-    latest = window.latest(IoLimits)
-    if latest is None:
-        return lacks(window, IoLimits)
+    latest = window.require_latest(IoLimits)
     jobs = [job for job in current_jobs(window) if job.ranks]
     if not jobs:
         return NO_JOB

@@ -95,11 +95,10 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
 
     if has_no_iommu:
         return NotApplicable()
-    if not profiles:
-        return lacks(window, Profile)
-    if profiles[-1].partial:
-        return CannotTell(profiles[-1].partial, "record it with `sudo perf record -ag`")
-    if iommu and iommu.groups.get("DMA") and not profiles[-1].sees_masked_code and not timed:
+    latest = window.require_latest(Profile)
+    if latest.partial:
+        return CannotTell(latest.partial, "record it with `sudo perf record -ag`")
+    if iommu and iommu.groups.get("DMA") and not latest.sees_masked_code and not timed:
         why = window.missing(Invalidations)
         return CannotTell(
             "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits"

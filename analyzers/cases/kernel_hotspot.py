@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from functools import lru_cache, partial
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, job_history, measure
-from stallwatch.analyzers.queries.jobs import measured_jobs
+from stallwatch.analyzers.queries.jobs import require_jobs
+from stallwatch.analyzers.queries.spinning import UNSAMPLED
 from stallwatch.analyzers.queries.stacks import (
     BALANCING,
     COMPACTION,
@@ -18,6 +19,7 @@ from stallwatch.analyzers.queries.stacks import (
     first_match,
     hinting_s,
     sample_count,
+    stacks_in,
     time_in,
 )
 from stallwatch.analyzers.queries.steady import measure_steady
@@ -81,18 +83,13 @@ class HotspotLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: HotspotLimits) -> Outcome:
-    latest = window.latest(Profile)
-    if latest is None:
-        return lacks(window, Profile)
-    jobs = measured_jobs(window)
+    latest = window.require_latest(Profile)
     if window.snapshots:
         return _judge_file(latest, limits)
-    if not isinstance(jobs, list):
-        return jobs
     findings, unsure = [], None
-    for job in jobs:
+    for job in require_jobs(window):
         if any(_is_unsampled(window, thread) for thread in next(job_history(window, job))):
-            unsure = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
+            unsure = UNSAMPLED
         stacks = (stack for rank in job.threads for stack in window.stacks_of(latest, rank.tid) if stack.frames)
         paths = {path for stack in stacks if (path := path_of(stack.frames))}
         for cause in sorted({FRESH_MEMORY if path in FRESH_MEMORY else (path,) for path in paths}):
@@ -201,9 +198,8 @@ def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
     """Counts the samples on a path by their innermost frame."""
     leaves: Counter[str] = Counter()
     for thread in loss.threads:
-        profile = window.at(Profile, thread.clock)
-        for stack in window.stacks_of(profile, thread.rank.tid) if profile else ():
-            if stack.frames and path_of(stack.frames) == path:
+        for stack in stacks_in(window, thread):
+            if _is_on(path, stack.frames):
                 leaves[stack.frames[-1]] += stack.count
     return leaves
 

@@ -11,8 +11,7 @@ from stallwatch.text import some_of
 
 def judge(window: Window, limits: Limits) -> Outcome:
     outcome = environment.each_job(window, lambda sample, view: _judge_job(window, sample, view), "nccl")
-    sample = window.latest(Views)
-    given = [file for file in sample.topologies if file.gpus] if sample else []
+    given = [file for file in window.require_latest(Views).topologies if file.gpus]
     if not given or (isinstance(outcome, list) and outcome):
         return outcome
     if not _machine_gpus(window):

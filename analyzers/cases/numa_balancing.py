@@ -5,7 +5,7 @@ from functools import partial
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
-from stallwatch.analyzers.queries.jobs import measured_jobs
+from stallwatch.analyzers.queries.jobs import require_jobs
 from stallwatch.analyzers.queries.stacks import BALANCING, first_match, hinting_s, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
@@ -35,9 +35,7 @@ def judge(window: Window, limits: BalancingLimits) -> Outcome:
     samples = window.recent(Memory)
     if not samples or samples[-1].events is None:
         return lacks(window, Memory)
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
+    jobs = require_jobs(window)
     profile = window.latest(Profile)
     if profile is None:
         return [] if all(map(_is_cheap, samples)) else lacks(window, Profile)
@@ -66,10 +64,8 @@ def _is_cheap(sample: Memory) -> bool:
 
 def _lost_s(window: Window, thread: ThreadInterval) -> float:
     """Returns a thread's time in the balancer. The node's fault counts apply only to a thread that was seen in it."""
-    lost_s, entering_s = (
-        time_in(window, thread, lambda frames: first_match(frames, BALANCING)),
-        hinting_s(window, thread),
-    )
+    lost_s = time_in(window, thread, lambda frames: first_match(frames, BALANCING))
+    entering_s = hinting_s(window, thread)
     stacks = (stack for one in window.last(Profile, LOOK_BACK_S) for stack in window.stacks_of(one, thread.rank.tid))
     return lost_s + entering_s if entering_s and any(first_match(one.frames, BALANCING) for one in stacks) else lost_s
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
@@ -25,9 +25,7 @@ class NumaLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: NumaLimits) -> Outcome:
-    numa = window.latest(Numa)
-    if numa is None:
-        return lacks(window, Numa)
+    numa = window.require_latest(Numa)
     nodes = {node.node: node for node in numa.nodes if node.cpus}  # the others are GPU or expansion memory
     if len(nodes) < 2:
         return NotApplicable()

@@ -1,6 +1,6 @@
 """Detects ACS that sends the traffic between a GPU and its peer behind the same switch up to the root complex."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import Pci, PciDevice
@@ -10,12 +10,10 @@ MAX_EVIDENCE = 4
 
 
 def judge(window: Window, limits: Limits) -> Outcome:
-    pci = window.latest(Pci)
-    if pci is None:
-        return lacks(window, Pci)
-    return (
-        NotApplicable() if pci.virtual else window.per_latest(pci, "acs", lambda: _judge_tree(topology_of(window, pci)))
-    )
+    pci = window.require_latest(Pci)
+    if pci.virtual:
+        return NotApplicable()
+    return window.per_latest(pci, "acs", lambda: _judge_tree(topology_of(window, pci)))
 
 
 def _judge_tree(tree: Topology) -> Outcome:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, recent_readings, title
+from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, recent_readings, title
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
@@ -87,7 +87,7 @@ def judge(window: Window, limits: LinkLimits) -> Outcome:
         return lacks(window, Gpus)
     if any(hop.link.max_width is None and hop.link.width != _card_width(hop, cards) for hop in by_subject.values()):
         unsure = unsure or UNKNOWN_SLOT
-    return unsure or ([] if hops or cards else _no_links(window, pci))
+    return unsure or ([] if hops or cards else _no_links(window.require_latest(Pci)))
 
 
 def _is_at_its_best(link: PcieLink | None) -> bool:
@@ -100,9 +100,7 @@ def _card_width(hop: Hop, cards: list[Gpu]) -> int | None:
     return next((gpu.link.max_width for gpu in cards if gpu.address == hop.subject and gpu.link), hop.link.width)
 
 
-def _no_links(window: Window, pci: Pci | None) -> CannotTell | NotApplicable:
-    if pci is None:
-        return lacks(window, Pci)
+def _no_links(pci: Pci) -> CannotTell | NotApplicable:
     if not pci.devices or (pci.virtual and not any(device.role == "gpu" for device in pci.devices)):
         return NotApplicable()
     return CannotTell("no link shows both its ends", "see `sudo lspci -vvv` of the whole host")
@@ -216,7 +214,7 @@ def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: L
             yield _finding(address, what, evidence, inconclusive=mild)
     replaying = {gpu.address for sample in window.series(Gpus) for gpu in sample.gpus if gpu.replays}
     for gpu in (gpu for gpu in cards if gpu.address in replaying):
-        replays = [reading.replays or 0 for sample in window.series(Gpus) if (reading := gpu_at(sample, gpu.address))]
+        replays = [reading.replays or 0 for reading in past_readings(window, gpu.address)]
         if sum(replays) >= limits.min_replays and sum(map(bool, replays)) > 2:
             evidence = (fact("replays", sum(replays), "", gpu.source),)
             what = f"The PCIe link of {title(gpu)} has to send again and again"

@@ -1,11 +1,12 @@
 """Detects a rank that Python's garbage collector keeps pausing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, measured_jobs
+from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, require_jobs
+from stallwatch.analyzers.queries.stacks import stacks_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
 from stallwatch.samples import Job, Profile
@@ -24,16 +25,11 @@ class GcLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: GcLimits) -> Outcome:
-    profile = window.latest(Profile)
-    if profile is None:
-        return lacks(window, Profile)
+    profile = window.require_latest(Profile)
     if not profile.sees_python:
         return CannotTell("the collector's state is read only by eBPF with BTF", "look with the libbpf loader")
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
     findings, unsure = [], None
-    for job in jobs:
+    for job in require_jobs(window):
         stacks = [stack for rank in job.ranks for stack in window.stacks_of(profile, rank.tid)]
         lone_frames = (stack.python[0] for stack in stacks if len(stack.python) == 1)
         if unread := next((frame for frame in lone_frames if "not read" in frame), None):
@@ -49,28 +45,26 @@ def judge(window: Window, limits: GcLimits) -> Outcome:
 
 def _long_passes(window: Window, thread: ThreadInterval) -> Counter[int]:
     """Counts the samples of each pass that took every generation, or lasted from one sample to the next."""
-    profile, passes = window.at(Profile, thread.clock), Counter[int]()
-    for stack in window.stacks_of(profile, thread.rank.tid) if profile else ():
+    passes: Counter[int] = Counter()
+    for stack in stacks_in(window, thread):
         if stack.collection:
             passes[stack.collection] += stack.count
     return Counter({one: samples for one, samples in passes.items() if one & 1 or samples > 1})
 
 
 def _paused_s(window: Window, thread: ThreadInterval) -> float:
-    profile, paused = window.at(Profile, thread.clock), _long_passes(window, thread).total()
+    paused = _long_passes(window, thread).total()
     growing = grown_bytes_per_s(window, thread) >= GROWING_BYTES_PER_S
-    if not (profile and paused) or growing or phases.named_phase(window, thread):
+    if not paused or growing or phases.named_phase(window, thread):
         return 0.0
-    return thread.ledger.running_s * paused / sum(stack.count for stack in window.stacks_of(profile, thread.rank.tid))
+    return thread.ledger.running_s * paused / sum(stack.count for stack in stacks_in(window, thread))
 
 
 def _finding(window: Window, job: Job, loss: Loss, source: str) -> Finding:
-    pauses_s: dict[tuple[int, int], float] = {}
+    pauses_s: defaultdict[tuple[int, int], float] = defaultdict(float)
     for thread in loss.threads:
-        profile = window.at(Profile, thread.clock)
-        for one, samples in _long_passes(window, thread).items() if profile else ():
-            key = thread.rank.tid, one
-            pauses_s[key] = pauses_s.get(key, 0.0) + samples / (profile.hz if profile else 1)
+        for one, samples in _long_passes(window, thread).items():
+            pauses_s[thread.rank.tid, one] += samples / python.sampling_hz(window, thread.clock)
     last, seconds = loss.threads[-1], loss.span_s
     hot = python.hottest(row for row in python.running(window, last.rank.tid, seconds) if row[0].collection)
     return Finding(

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import Case, Finding, Limits, NotApplicable, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import RATINGS, Wait, allowed_s, load_of, may_feed_a_job, waits_of
 from stallwatch.analyzers.queries.jobs import current_jobs
@@ -25,9 +25,7 @@ class RaidLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: RaidLimits) -> Outcome:
-    raid = window.latest(Raid)
-    if raid is None:
-        return lacks(window, Raid)
+    raid = window.require_latest(Raid)
     if not raid.arrays:
         return NotApplicable()
     findings = []

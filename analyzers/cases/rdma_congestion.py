@@ -65,9 +65,7 @@ class Symptom(NamedTuple):
 
 
 def judge(window: Window, limits: CongestionLimits) -> Outcome:
-    samples = window.recent(Rdma)
-    if not samples:
-        return lacks(window, Rdma)
+    samples = window.require_recent(Rdma)
     nic_samples = window.recent(Nics)
     if len(nic_samples) == 1 and not window.snapshots:  # a wide node's are far apart, and one may hold a mere burst
         nic_samples = list(window.series(Nics))[-2:]

@@ -28,9 +28,7 @@ class PortLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: PortLimits) -> Outcome:
-    latest = window.latest(Rdma)
-    if latest is None:
-        return lacks(window, Rdma)
+    latest = window.require_latest(Rdma)
     used = [port for port in latest.ports if port.used]
     if not used:
         return CannotTell("no RDMA port has carried traffic", "look again under load", idle=True)

@@ -5,7 +5,7 @@ from shlex import quote
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries import phases
-from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, ledger_source, measured_jobs, unexplained_s
+from stallwatch.analyzers.queries.jobs import grown_bytes_per_s, ledger_source, require_jobs, unexplained_s
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive
 from stallwatch.samples import Job, Jobs, Mount, Mounts, Wait
@@ -39,11 +39,8 @@ class RemoteLimits(Limits, frozen=True):
 def judge(window: Window, limits: RemoteLimits) -> Outcome:
     if window.snapshots:
         return _by_counters(window, limits)
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
     findings, unsure = [], None
-    for job in jobs:
+    for job in require_jobs(window):
         for storage in sorted({storage for one in job.threads for wait in one.waits if (storage := _storage_of(wait))}):
 
             def lost_s(thread: ThreadInterval, storage: tuple[str, str] = storage) -> float:

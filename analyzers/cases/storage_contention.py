@@ -1,9 +1,9 @@
 """Detects other processes that fill the queue of a job's block device."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import MIN_USE_SHARE, may_be_crowded, may_feed_a_job, waits_of
-from stallwatch.analyzers.queries.jobs import label, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.queries.jobs import label, require_jobs, sees_disk_waits
 from stallwatch.analyzers.queries.queues import Crowding, crowding
 from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
@@ -22,12 +22,8 @@ class QueueLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: QueueLimits) -> Outcome:
-    samples = window.recent(Disks)
-    if not samples:
-        return lacks(window, Disks)
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
+    samples = window.require_recent(Disks)
+    jobs = require_jobs(window)
     latest = samples[-1]
     if not latest.traced:
         in_use = any(disk.latency_s >= MIN_USE_SHARE * (latest.span_s or 0) for disk in latest.disks)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import (
     GOOD_OVER_POOR,
@@ -16,7 +16,7 @@ from stallwatch.analyzers.queries.disks import (
     waits_of,
 )
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import current_jobs, measured_jobs, sees_disk_waits
+from stallwatch.analyzers.queries.jobs import current_jobs, measured_jobs, require_jobs, sees_disk_waits
 from stallwatch.analyzers.queries.queues import crowding
 from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
@@ -50,9 +50,7 @@ class Slowness(NamedTuple):
 
 
 def judge(window: Window, limits: LatencyLimits) -> Outcome:
-    samples = window.recent(Disks)
-    if not samples:
-        return lacks(window, Disks)
+    samples = window.require_recent(Disks)
     jobs = measured_jobs(window)
     traced = [job for job in jobs if sees_disk_waits(job)] if isinstance(jobs, list) else []
     findings, unsure, latest = [], None, samples[-1]
@@ -72,18 +70,17 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
         if not found and (_stalls(window, traced, disk, slow, limits) or _risks(window, disk, slow, limits)):
             enough_s = (limits.write_intervals + 2) * window.interval_s
             unsure = CannotTell(f"writes to {disk.name} are slow, as in a checkpoint", f"watch for {enough_s:.0f} s")
-    return findings or unsure or _if_none_slow(window, jobs, samples)
+    return findings or unsure or _if_none_slow(window, samples)
 
 
-def _if_none_slow(window: Window, jobs: list[Job] | CannotTell | NotApplicable, samples: Sequence[Disks]) -> Outcome:
+def _if_none_slow(window: Window, samples: Sequence[Disks]) -> Outcome:
     """Returns the outcome when no slow disk was seen. That rules the case out only if one could have been seen."""
 
     def unexplained_s(thread: ThreadInterval) -> float:
         return 0.0 if waits_of(window, thread) else thread.ledger.disk_s or 0.0
 
     if not window.snapshots:
-        if not isinstance(jobs, list):
-            return jobs
+        jobs = require_jobs(window)
         if any(measure(window, job, unexplained_s) for job in jobs):
             return CannotTell(
                 "a job waits for I/O, but no disk completed a request of its own",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, combine, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import ledger_source, measured_jobs
+from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs
 from stallwatch.analyzers.queries.slack import Slack
 from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
 from stallwatch.analyzers.window import KEEP_S, Window
@@ -50,9 +50,7 @@ class _ExtraWork(NamedTuple):
 
 
 def judge(window: Window, limits: StragglerLimits) -> Outcome:
-    jobs = measured_jobs(window)
-    if not isinstance(jobs, list):
-        return jobs
+    jobs = require_jobs(window)
     jobs, latest = [job for job in jobs if len(job.ranks) > 1], window.latest(Jobs)
     if not jobs:
         return NotApplicable()

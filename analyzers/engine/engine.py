@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from stallwatch.analyzers.case import CannotTell, Outcome
+from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
 from stallwatch.analyzers.engine.apportion import apportion_loss
 from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
@@ -13,7 +13,7 @@ from stallwatch.analyzers.engine.tracker import Entry, Tracker
 from stallwatch.analyzers.loss import watch_losses
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
-from stallwatch.analyzers.window import Window
+from stallwatch.analyzers.window import TooFewSamples, Window
 from stallwatch.config import Config
 from stallwatch.samples import Frame
 from stallwatch.schema.verdicts import Silence, Verdict
@@ -70,6 +70,10 @@ class Engine:
         try:
             outcome = CASES[name].judge(self.window, self._limits[name])
             check_outcome(outcome)
+        except TooFewSamples as early:
+            return lacks(self.window, early.kind)
+        except Unjudgeable as early:
+            return early.outcome
         except Exception as error:
             return self._failed(f"the case {name}", error)
         return outcome

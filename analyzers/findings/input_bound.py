@@ -40,18 +40,14 @@ def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
 
 def crowded_finding(window: Window, job: Job, loss: Loss) -> Finding:
     """Builds the finding for a training loop whose own data loaders take its CPUs."""
-    pids = {holder.pid for holder in loss.threads[-1].owning_rank.behind_loaders if holder.pid}
+    rank = loss.threads[-1].owning_rank
+    pids = {holder.pid for holder in rank.behind_loaders if holder.pid}
     hot, share = _hot_functions(window, pids, loss), loss.mean_share(lambda thread: crowded_s(thread.owning_rank))
     what = f"to its own loaders, which take its CPUs{f', busy in {hot[0].frame}' if hot else ''}"
     evidence = (
         fact("critical thread waiting for a CPU behind loaders", 100 * share, "%", ledger_source(window)),
         fact("loaders that take its CPU", len(pids), "", ledger_source(window)),
-        fact(
-            "allowed CPUs",
-            loss.threads[-1].owning_rank.allowed_cpus,
-            "",
-            f"/proc/{loss.threads[-1].owning_rank.pid}/status",
-        ),
+        fact("allowed CPUs", rank.allowed_cpus, "", f"/proc/{rank.pid}/status"),
     )
     advice = "The workers and the loop share these CPUs, so more workers would not help: the job needs more CPUs."
     return _finding(window, job, loss, CROWDED, what, evidence, hot, advice)

@@ -15,7 +15,7 @@ MIN_SPUN_SHARE = 0.15
 MIN_SAMPLES = 40
 
 
-def judge_thread_pools(window: Window, job: Job, min_wait_share: float, is_open: bool) -> Finding | CannotTell | None:
+def judge(window: Window, job: Job, min_wait_share: float, is_open: bool) -> Finding | CannotTell | None:
     """Returns a finding if the job spins in oversized thread pools. While `is_open`, the thresholds are halved."""
     least_share = min_wait_share / (2 if is_open else 1)
     if window.snapshots or not all(_is_crowded(threads, least_share) for threads in recent_intervals(window, job)):

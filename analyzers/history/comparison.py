@@ -170,10 +170,8 @@ def _is_same(name: str, old: str, new: str) -> bool:
 
 def significance_order(name: str) -> tuple[int, str]:
     """Returns a sort key that puts the settings first which most often explain a slow node."""
-    return next(
-        (index for index, start in enumerate(_SIGNIFICANT_SETTINGS) if name.startswith(start)),
-        len(_SIGNIFICANT_SETTINGS),
-    ), name
+    places = (index for index, start in enumerate(_SIGNIFICANT_SETTINGS) if name.startswith(start))
+    return next(places, len(_SIGNIFICANT_SETTINGS)), name
 
 
 def setting_changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[Change]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from stallwatch.analyzers.case import CannotTell, Finding, NotApplicable, Outcome, fact, lacks
+from stallwatch.analyzers.case import CannotTell, Finding, NotApplicable, Outcome, fact
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Rdma, RdmaPort
@@ -96,9 +96,7 @@ def combine(views: Views, judgements: Iterable[Judgement]) -> Outcome:
 
 def each_job(window: Window, judge: Callable[[Views, Collectives], Judgement], *libraries: str) -> Outcome:
     """Runs `judge` on each job that uses one of the libraries, and combines the results."""
-    views = window.latest(Views)
-    if views is None:
-        return lacks(window, Views)
+    views = window.require_latest(Views)
     users = [view for view in views.collectives if view.library in libraries]
     if not users:
         return NotApplicable() if views.collectives else no_user_outcome(window, views, "NCCL")

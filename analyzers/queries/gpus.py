@@ -1,24 +1,29 @@
 """Answers the cases' questions about accelerators."""
 
-from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
+from stallwatch.analyzers.case import CannotTell, Unjudgeable
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import Gpu, Gpus
 
 LOADED_SHARE = 0.5
 
 
-def current_gpus(window: Window) -> list[Gpu] | CannotTell | NotApplicable:
-    """Returns the accelerators that answer, or why there are none."""
-    latest = window.latest(Gpus)
-    if latest is None:
-        return lacks(window, Gpus)
+def require_gpus(window: Window) -> list[Gpu]:
+    """Returns the accelerators that answer, or ends the case with why there are none."""
+    latest = window.require_latest(Gpus)
     if latest.hang:
-        return CannotTell("the driver does not answer", "see dmesg", probe_down=True)
-    return [gpu for gpu in latest.gpus if not gpu.lost] or CannotTell("no GPU answers")
+        raise Unjudgeable(CannotTell("the driver does not answer", "see dmesg", probe_down=True))
+    if not (gpus := [gpu for gpu in latest.gpus if not gpu.lost]):
+        raise Unjudgeable(CannotTell("no GPU answers"))
+    return gpus
 
 
 def gpu_at(sample: Gpus | None, address: str) -> Gpu | None:
     return next((gpu for gpu in sample.gpus if gpu.address == address), None) if sample else None
+
+
+def past_readings(window: Window, address: str) -> list[Gpu]:
+    """Returns all of a GPU's readings in the window, oldest first."""
+    return [gpu for sample in window.series(Gpus) if (gpu := gpu_at(sample, address))]
 
 
 def recent_readings(window: Window, address: str) -> list[Gpu]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from stallwatch.analyzers.case import CannotTell, NotApplicable, lacks
+from stallwatch.analyzers.case import CannotTell, NotApplicable, Unjudgeable, lacks
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Rank
@@ -26,6 +26,13 @@ def ledger_source(window: Window) -> str:
 def measured_jobs(window: Window, only: Collection[str] = ()) -> list[Job] | CannotTell | NotApplicable:
     """Returns the jobs whose ledgers are long enough to judge, or why there are none."""
     return window.per_tick(("measured", *only), lambda: _measured_jobs(window, only))
+
+
+def require_jobs(window: Window) -> list[Job]:
+    """Returns the jobs whose ledgers are long enough to judge, or ends the case with why there are none."""
+    if not isinstance(jobs := measured_jobs(window), list):
+        raise Unjudgeable(jobs)
+    return jobs
 
 
 def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotTell | NotApplicable:

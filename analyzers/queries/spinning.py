@@ -18,6 +18,7 @@ SPIN_WINDOW_S = 10.0
 EXPECTED_SAMPLES = 20
 # A GPU that is busier than this has work, so its rank is no idle server.
 RESTING_UTILISATION = 0.1
+UNSAMPLED = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
 
 
 class Spin(NamedTuple):
@@ -116,7 +117,7 @@ def why_spin_is_unknown(window: Window, interval: ThreadInterval) -> CannotTell 
         interval.ledger.running_s / interval.ledger.wall_s * sum(one.hz * (one.span_s or 0.0) for one in profiles)
     )
     if expected >= EXPECTED_SAMPLES and not _recent_spin(window, interval).samples:
-        return CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
+        return UNSAMPLED
     return None
 
 

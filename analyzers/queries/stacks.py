@@ -1,11 +1,11 @@
 """Recognises kernel code paths in stacks, and estimates the time that a thread spends on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Memory, Profile
+from stallwatch.samples import Memory, Profile, Stack
 from stallwatch.schema.verdicts import Evidence
 
 Frames = tuple[str, ...]
@@ -50,10 +50,15 @@ def sample_count(profile: Profile, total: int, matches: Callable[[Frames], objec
     return fact("samples", "not given" if profile.in_shares else total, "", source)
 
 
+def stacks_in(window: Window, thread: ThreadInterval) -> Sequence[Stack]:
+    """Returns a thread's on-CPU stacks in its interval."""
+    profile = window.at(Profile, thread.clock)
+    return window.stacks_of(profile, thread.rank.tid) if profile else ()
+
+
 def time_in(window: Window, thread: ThreadInterval, matches: Callable[[Frames], object]) -> float:
     """Returns the part of a thread's running time whose samples match."""
-    profile = window.at(Profile, thread.clock)
-    stacks = window.stacks_of(profile, thread.rank.tid) if profile else ()
+    stacks = stacks_in(window, thread)
     matched = sum(stack.count for stack in stacks if stack.frames and matches(stack.frames))
     return thread.ledger.running_s * matched / sum(stack.count for stack in stacks) if matched else 0.0
 
