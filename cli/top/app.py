@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import ClassVar
 
 from rich.console import RenderableType
 from textual.app import App
 from textual.binding import Binding, BindingType
-from textual.message import Message
 from textual.screen import Screen
 
 from stallwatch.cli.top import pages
@@ -29,24 +29,8 @@ Move = Callable[[PastTick | float], Position | None]
 """Takes the tick or the time that is shown, and returns the position to show next. None means the present."""
 
 
-class FeedUpdate(Message):
-    """Carries a new answer from the feed's thread, or the reason why there is none."""
-
-    def __init__(self, result: Answer | str) -> None:
-        super().__init__()
-        self.result = result
-
-
-class CursorMoved(Message):
-    """Carries the new position from the cursor's thread (None for the present), or the reason why the move failed."""
-
-    def __init__(self, result: Position | str | None) -> None:
-        super().__init__()
-        self.result = result
-
-
 class TopApp(App[None]):
-    """Runs `top`. The feed and the history cursor both block, so each has a thread that posts messages here."""
+    """Runs `top`. The feed and the history cursor both block, so each has a thread that reports by `call_later`."""
 
     CSS = CSS
     ENABLE_COMMAND_PALETTE = False
@@ -80,30 +64,31 @@ class TopApp(App[None]):
         return OverviewScreen(self._state)
 
     def on_mount(self) -> None:
-        def post(result: Answer | str) -> None:
-            self.post_message(FeedUpdate(result))
-
-        threading.Thread(target=self._feed.run, args=(post, post), name="feed", daemon=True).start()
+        callbacks = partial(self.call_later, self._show_answer), partial(self.call_later, self._show_lost_connection)
+        threading.Thread(target=self._feed.run, args=callbacks, name="feed", daemon=True).start()
         threading.Thread(target=self._run_moves, name="cursor", daemon=True).start()
         self.set_interval(1.0, self._play)
 
-    def on_feed_update(self, message: FeedUpdate) -> None:
-        if isinstance(message.result, str):
-            self._state.connection_error = message.result
-        else:
-            self._state.add(message.result)
+    def _show_answer(self, answer: Answer) -> None:
+        self._state.add(answer)
         self._show()
 
-    def on_cursor_moved(self, message: CursorMoved) -> None:
-        state, result = self._state, message.result
-        if isinstance(result, str):
-            state.notice, state.playing = result, False
-            self.set_timer(5.0, lambda: setattr(state, "remark", "") if state.notice is result else None)
-        else:
-            state.go_to(result)
-            state.playing = state.playing and bool(result and not result.is_last)
-            if isinstance(self.screen, FlameScreen) and not state.playing:
-                self.screen.action_load()
+    def _show_lost_connection(self, why: str) -> None:
+        self._state.connection_error = why
+        self._show()
+
+    def _show_position(self, position: Position | None) -> None:
+        state = self._state
+        state.go_to(position)
+        state.playing = state.playing and bool(position and not position.is_last)
+        if isinstance(self.screen, FlameScreen) and not state.playing:
+            self.screen.action_load()
+        self._show()
+
+    def _show_failed_move(self, why: str) -> None:
+        state = self._state
+        state.notice, state.playing = why, False
+        self.set_timer(5.0, lambda: setattr(state, "notice", "") if state.notice is why else None)
         self._show()
 
     def _show(self) -> None:
@@ -117,9 +102,9 @@ class TopApp(App[None]):
             move, shown = self._moves.get()
             try:
                 here = move(here.tick if here else shown)
-                self.post_message(CursorMoved(here))
+                self.call_later(self._show_position, here)
             except Exception as error:  # if this thread died, the keys would do nothing from now on
-                self.post_message(CursorMoved(reason(error)))
+                self.call_later(self._show_failed_move, reason(error))
 
     def _queue_move(self, move: Move) -> None:
         answer = self._state.answer

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from stallwatch.cli.connect import Daemon
 from stallwatch.cli.top.cursor import HistoryCursor, Position
@@ -15,29 +14,30 @@ from stallwatch.util.profiles import Folded
 RECONNECT_S = 1.0
 
 
-class Feed(Protocol):
-    """Gives `top` the current answers and stacks, and a cursor into the history."""
+class Feed:
+    """Gives `top` a cursor into the history. A feed that has a present also gives its answers and stacks."""
 
     origin: str
     cursor: HistoryCursor
-    start: Position | None
+    start: Position | None = None
     """The position at which a recording opens. It is None for a daemon, which opens at the present."""
 
     def run(self, on_answer: Callable[[Answer], None], on_error: Callable[[str], None]) -> None:
         """Calls `on_answer` for each answer and `on_error` for each lost connection, for as long as more may come."""
 
-    def flame(self) -> Folded: ...
+    def flame(self) -> Folded:
+        return {}
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Makes `run` return."""
 
 
-class LiveFeed:
+class LiveFeed(Feed):
     """Follows a daemon, and reconnects whenever it goes away."""
 
     def __init__(self, daemon: Daemon, jobs: tuple[str, ...]) -> None:
         self.origin = f"daemon at {daemon.socket}" if daemon.socket else "embedded daemon (no service found)"
         self.cursor = HistoryCursor(self._locate_store, jobs)
-        self.start: Position | None = None
         self._daemon, self._client = daemon, daemon.client
         self._closed = threading.Event()
         self._path: Path | None = None
@@ -78,19 +78,10 @@ class LiveFeed:
         self._client.close()
 
 
-class RecordedFeed:
+class RecordedFeed(Feed):
     """Opens a recording at its costliest verdict. It has no present, so all answers come through the cursor."""
 
     def __init__(self, path: Path, jobs: tuple[str, ...], origin: str | None = None) -> None:
         self.origin = origin or f"recording {path.name}"
         self.cursor = HistoryCursor(lambda: path, jobs)
-        self.start: Position | None = self.cursor.to_worst()
-
-    def run(self, on_answer: Callable[[Answer], None], on_error: Callable[[str], None]) -> None:
-        pass
-
-    def flame(self) -> Folded:
-        return {}
-
-    def close(self) -> None:
-        pass
+        self.start = self.cursor.to_worst()

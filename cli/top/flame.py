@@ -8,7 +8,6 @@ from rich.cells import set_cell_size
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Static
 
@@ -17,14 +16,6 @@ from stallwatch.cli.flames.tree import Node, build_tree
 from stallwatch.errors import StallwatchError
 from stallwatch.text import printable
 from stallwatch.util.profiles import Folded
-
-
-class ProfileLoaded(Message):
-    """Carries the tree of stacks from the thread that read it, or the reason why it could not be read."""
-
-    def __init__(self, result: Node | str) -> None:
-        super().__init__()
-        self.result = result
 
 
 class FlameScreen(Screen[None]):
@@ -57,21 +48,19 @@ class FlameScreen(Screen[None]):
     def on_resize(self) -> None:
         self._draw()
 
-    def on_profile_loaded(self, message: ProfileLoaded) -> None:
-        if isinstance(message.result, str):
-            self._root, self._placeholder = Node("all"), message.result
-        else:
-            self._root, self._placeholder = message.result, "No samples yet. Press f to look again."
-        self._zoomed = self._selected = self._root
+    def _show_tree(self, root: Node, placeholder: str) -> None:
+        """Draws a tree of stacks from its root, or the `placeholder` if it is empty."""
+        self._root = self._zoomed = self._selected = root
+        self._placeholder = placeholder
         self._draw()
 
     def action_load(self) -> None:
         def load() -> None:
             try:
                 folded, self._period = self._read()
-                self.post_message(ProfileLoaded(build_tree(folded)))
+                self.call_later(self._show_tree, build_tree(folded), "No samples yet. Press f to look again.")
             except StallwatchError as error:
-                self.post_message(ProfileLoaded(str(error)))
+                self.call_later(self._show_tree, Node("all"), str(error))
 
         threading.Thread(target=load, daemon=True).start()
 
