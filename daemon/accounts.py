@@ -81,7 +81,7 @@ class Accounts:
         return self._past
 
     def answer(self, engine: Engine, job: str) -> Answer | None:
-        """Returns a job's whole account as its owner may see it. The caller first waits for `recall` to be done."""
+        """Returns a job's whole account as its owner may see it. The caller first waits for `load_history`."""
         is_read = self._past and self._past.done() and not self._past.exception()
         past = self._past.result().get(job, []) if self._past and is_read else []
         present = [self._accounts[job].digest(engine)] if job in self._accounts else []

@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from stallwatch.analyzers.engine.tracker import Entry
@@ -14,9 +13,9 @@ from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History, Part, open_history
 from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.redactor import Redactor
-from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack, to_text
+from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.verdicts import Silence, Verdict
+from stallwatch.schema.verdicts import Verdict
 from stallwatch.util.times import Range
 
 
@@ -33,14 +32,10 @@ def _redactor(history: History, within: Range) -> Redactor:
     ends = {found[1] for verdict in verdicts if (found := history.entry(verdict))}
     wanted = {number - before for number in (*ids, *ends) for before in range(3)}
     for segment in (segment for segment in history.segments if segment.id in wanted):
-        try:
-            found_part = history.part(segment)
-        except Damaged:
-            continue
-        if found_part and found_part.digest:
-            redactor.study(found_part.run)
-            redactor.study(found_part.digest)
-            with suppress(Damaged):
+        with suppress(Damaged):
+            if (found_part := history.part(segment)) and found_part.digest:
+                redactor.study(found_part.run)
+                redactor.study(found_part.digest)
                 for tick in history.ticks(segment) if segment.detail_bytes else ():
                     redactor.study(tick)
     return redactor
@@ -86,10 +81,8 @@ def _copy_verdicts_and_silences(
             entry = redactor.of(_redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
             storefile.put_verdict(out, entry, given[0][0], given[-1][0])
     held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
-    for *row_start, text in history.database.execute("SELECT * FROM silences WHERE added <= ? AND ends >= ?", held):
-        silence = msgspec.json.decode(text, type=Silence)
-        silence = redactor.of(silence) if redactor else silence
-        out.execute("INSERT INTO silences VALUES (?, ?, ?, ?)", (*row_start, to_text(silence)))
+    for row in storefile.read_silences(history.database, "WHERE added <= ? AND ends >= ?", *held):
+        storefile.put_silence(out, row._replace(silence=redactor.of(row.silence)) if redactor else row)
 
 
 def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> None:

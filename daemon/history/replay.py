@@ -11,8 +11,9 @@ from stallwatch.analyzers.history.playback import lacking
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config, ConfigError
 from stallwatch.daemon.history.reader import ALL, open_history
+from stallwatch.daemon.history.storefile import read_silences
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.verdicts import Answer, Silence
+from stallwatch.schema.verdicts import Answer
 from stallwatch.util.times import Range
 
 
@@ -23,9 +24,7 @@ def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config:
     """
     builder, engine, last = AnswerBuilder(jobs, whole=True), None, None
     with open_history(path) as history:
-        rows = history.database.execute("SELECT added, ends, silence FROM silences ORDER BY added")
-        written = msgspec.convert(rows.fetchall(), list[tuple[float, float, str]])
-        silences = [(added, ends, msgspec.json.decode(text, type=Silence)) for added, ends, text in written]
+        silences = read_silences(history.database, "ORDER BY added")
         for part in (part for part in history.parts(within, fine=True) if part.ticks):
             run, segment = part.run, part.segment
             if not (engine and last and (segment.run, segment.id) == (last.run, last.id + 1)):
@@ -37,7 +36,7 @@ def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config:
             last = segment
             for tick in part.ticks or ():
                 engine.window.add(lacking(engine.window, tick))
-                engine.step(tick.frame, [one for added, ends, one in silences if added <= tick.frame.time < ends])
+                engine.step(tick.frame, [one for one, added, ends in silences if added <= tick.frame.time < ends])
                 builder.add(engine)
     if not engine:
         raise StallwatchError(f"{path}: only digests are left of that time, and they cannot be judged again")

@@ -18,7 +18,7 @@ from stallwatch.config import Config
 from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.history import Digest, Tick
-from stallwatch.schema.verdicts import Verdict, unix_time
+from stallwatch.schema.verdicts import Silence, Verdict, unix_time
 
 FORMAT = 1
 APPLICATION_ID = 0x5357_4348
@@ -187,6 +187,13 @@ def put_verdict(database: sqlite3.Connection, entry: Entry, first_segment: int, 
 def put_silence(database: sqlite3.Connection, row: SilenceRow) -> None:
     values = row.silence.id, row.added, row.ends, to_text(row.silence)
     database.execute("REPLACE INTO silences VALUES (?, ?, ?, ?)", values)
+
+
+def read_silences(database: sqlite3.Connection, clauses: str, *values: object) -> list[SilenceRow]:
+    """Returns the silences that the SQL `clauses` choose, in their order."""
+    rows = database.execute(f"SELECT silence, added, ends FROM silences {clauses}", values)
+    written = msgspec.convert(rows.fetchall(), list[tuple[str, float, float]])
+    return [SilenceRow(msgspec.json.decode(text, type=Silence), added, ends) for text, added, ends in written]
 
 
 def put_whole(database: sqlite3.Connection, segment: Segment, details: bytes, digest: bytes) -> None:

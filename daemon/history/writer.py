@@ -19,7 +19,6 @@ from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.daemon.history.storefile import Run, Segment
 from stallwatch.samples import Frame
 from stallwatch.schema.history import Tick
-from stallwatch.schema.verdicts import Silence
 
 log = logging.getLogger("stallwatch")
 
@@ -77,11 +76,7 @@ def read_earlier_state(database: sqlite3.Connection, run: Run) -> tuple[list[Ent
     query = "SELECT entry FROM verdicts WHERE open OR last_seen BETWEEN ? AND ? ORDER BY last_segment, last_seen"
     rows = database.execute(query, (now - run.config.tracker.reopen_within_s, now + 1))
     entries = [storefile.unpack(entry, Entry) for (entry,) in rows]
-    rows = database.execute(
-        "SELECT silence, added, ends FROM silences ORDER BY ends DESC LIMIT ?", (MAX_RESTORED_SILENCES,)
-    )
-    written = msgspec.convert(rows.fetchall(), list[tuple[str, float, float]])
-    return entries, [SilenceRow(msgspec.json.decode(text, type=Silence), added, ends) for text, added, ends in written]
+    return entries, storefile.read_silences(database, "ORDER BY ends DESC LIMIT ?", MAX_RESTORED_SILENCES)
 
 
 class Writer:

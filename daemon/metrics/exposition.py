@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -95,6 +95,4 @@ class _Scrape(Collector):
 
 
 def exposition(totals: Totals, values: Collection[Value]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Scrape(totals, values))
-    return generate_latest(registry)
+    return generate_latest(_Scrape(totals, values))

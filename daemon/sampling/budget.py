@@ -18,7 +18,7 @@ LONGEST_TICK_S = 4.0
 
 
 class Level(NamedTuple):
-    """Says what one level sheds. All probes slow down together, start cases compare the samples of one tick."""
+    """Says what one level sheds. All probes slow down together, since cases compare the samples of one tick."""
 
     stack_divisor: int
     tick_factor: int
