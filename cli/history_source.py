@@ -1,18 +1,19 @@
 """Finds this node's history store, for the commands that read a range of time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from stallwatch.cli.connect import SYSTEM_STATE_DIR, attach, default_state_dir, is_absent, open_daemon
+from stallwatch.cli.connect import SYSTEM_STATE_DIR, attach, default_state_dir, is_absent, load_config, open_daemon
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress_bar import watching
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading, watching
 from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
+from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
 from stallwatch.daemon.history.storefile import STORE_NAME
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.util.times import Range
@@ -89,3 +90,18 @@ def node_history(scope: Scope, within: Range, duration_s: float | None = None) -
                 daemon.client.check(watch_s)
             daemon.freeze()
             yield HistorySource(_flush_store(daemon.client), Range(f"@{began:.3f}"))
+
+
+def load_excerpt(
+    paths: Sequence[str], scope: Scope, within: Range, duration_s: float | None = None, jobs: Sequence[str] = ()
+) -> Excerpt:
+    """Returns the answer and the profiles in these files, or with no `paths`, in this node's history."""
+    if paths:
+        from stallwatch.cli.offline.analysis import AnalyzeOptions
+        from stallwatch.cli.offline.inputs import read_inputs
+
+        options = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
+        with reading(*paths):
+            return read_inputs(paths, options)
+    with node_history(scope, within, duration_s) as source, progress(READING_HISTORY):
+        return read_excerpt(source.path, source.within, (*scope.jobs, *jobs), profiles=True)

@@ -74,6 +74,14 @@ def range_options(command: Command) -> Command:
     return with_range
 
 
+def range_now(within: Range) -> tuple[float, float]:
+    """Returns both ends of a range as Unix times, and raises a usage error if it ends before it begins."""
+    try:
+        return within.at(time.time())
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 def _parse_address(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[str, int] | None:
     if not value:
         return None

@@ -55,20 +55,24 @@ def is_timeless(verdict: Verdict) -> bool:
     return not (verdict.lost or verdict.until)
 
 
-def remarks(verdict: Verdict) -> list[str]:
-    """Returns the short facts that follow a verdict's title. The first is always its period."""
+def remarks(verdict: Verdict, *, cited: bool = False, with_id: bool = False) -> list[str]:
+    """Returns the short facts that follow a verdict's title.
+
+    The first is its period, unless the verdict is `cited` from files that give no time.
+    """
     since = unix_time(verdict.since)
     period = (
         f"from {span_text(since, unix_time(verdict.until))}, closed" if verdict.until else f"since {time_text(since)}"
     )
     silenced, lost = verdict.silenced, verdict.lost
     return [
-        period,
+        *([] if cited and is_timeless(verdict) else [period]),
         *([f"{figure(lost.seconds)} s lost{cost_text(lost.gpu_hours, lost.money, lost.currency)}"] if lost else []),
         *([f"on {printable(some_of(verdict.hosts))}"] if verdict.hosts else []),
         f"owner: {verdict.owner}",
         *(["warrants a drain"] if verdict.drain else []),
         *([f"silenced until {silenced.until}: {printable(silenced.reason)}"] if silenced else []),
+        *([f"id {printable(verdict.id)}"] if with_id else []),
     ]
 
 
@@ -88,10 +92,7 @@ def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False
     if cited:
         rows.append(("from", where))
     rows += [("next", verdict.remedy), ("verify", verdict.verify)]
-    notes = remarks(verdict)[1:] if cited and is_timeless(verdict) else remarks(verdict)
-    if with_id:
-        notes.append(f"id {printable(verdict.id)}")
-    return verdict_block(verdict, ", ".join(notes), rows)
+    return verdict_block(verdict, ", ".join(remarks(verdict, cited=cited, with_id=with_id)), rows)
 
 
 def ledger_parts(ledger: LedgerShares, details: Iterable[LedgerDetail]) -> Iterator[tuple[str, str]]:

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stallwatch.cli.connect import open_daemon
+from stallwatch.cli.connect import look_at_node
 from stallwatch.cli.hangup import scratch_folder
 from stallwatch.cli.options import Scope
-from stallwatch.cli.progress_bar import reading, watching
+from stallwatch.cli.progress_bar import reading
 from stallwatch.config import Config
-from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, worst_first
-from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
     from stallwatch.cli.offline.results import Runs
@@ -52,17 +50,12 @@ class ResultSource:
 
     def _node_answer(self) -> Answer | None:
         """Returns the answer that `--here` or `--node` asks for, or None if neither was given."""
-        from stallwatch.cli.nodes.files import read_node
+        from stallwatch.cli.nodes.files import read_named_node
 
         if self.here:
-            with open_daemon(self.scope, look_s=WATCH_S) as daemon:
-                seconds = 0.0 if daemon.socket else WATCH_S
-                with watching(seconds):
-                    return _job_verdicts_as_notes(daemon.client.check(seconds))
-        try:
-            return _demote_ambiguous_jobs(read_node(self.node, Range())) if self.node else None
-        except (OSError, ValueError) as error:
-            raise StallwatchError(f"{self.node}: {reason(error)}") from None
+            with look_at_node(self.scope, None, WATCH_S) as (client, seconds):
+                return _job_verdicts_as_notes(client.check(seconds))
+        return _demote_ambiguous_jobs(read_named_node(self.node)) if self.node else None
 
 
 def _job_verdicts_as_notes(answer: Answer) -> Answer:

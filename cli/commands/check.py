@@ -3,7 +3,7 @@
 import click
 from msgspec.structs import replace
 
-from stallwatch.cli.connect import load_config, open_daemon
+from stallwatch.cli.connect import load_config, look_at_node
 from stallwatch.cli.options import (
     NAME,
     Scope,
@@ -13,12 +13,10 @@ from stallwatch.cli.options import (
     require_option,
     scope_options,
 )
-from stallwatch.cli.progress_bar import READING_HISTORY, progress, watching
+from stallwatch.cli.progress_bar import READING_HISTORY, progress
 from stallwatch.cli.render import show_answer
 from stallwatch.schema.verdicts import Answer, brief
 from stallwatch.util.times import Range
-
-DEFAULT_DURATION_S = 5.0
 
 
 def _answer_from_history(scope: Scope, within: Range) -> Answer:
@@ -74,11 +72,8 @@ def check(
         scope.refuse_socket("--root")
         answer = check_trees(roots, load_config(scope.config), scope.pids, scope.cgroups, duration)
     else:
-        look_s = duration or DEFAULT_DURATION_S
-        with open_daemon(scope, look_s=look_s) as daemon:
-            seconds = duration or (0.0 if daemon.socket else look_s)
-            with watching(seconds):
-                answer = daemon.client.check(seconds)
+        with look_at_node(scope, duration) as (client, seconds):
+            answer = client.check(seconds)
     if is_brief and not as_json:
         click.echo(brief(answer))
     else:

@@ -2,26 +2,21 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from stallwatch.cli.connect import is_absent, load_config
+from stallwatch.cli.connect import is_absent
 from stallwatch.cli.options import FILE, NAME, Scope, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
 from stallwatch.cli.render import to_json
 from stallwatch.errors import StallwatchError
 from stallwatch.util.times import Range, parse_time
 
-if TYPE_CHECKING:
-    from stallwatch.daemon.history.excerpt import Excerpt
 
-
-def _parse_side(side: str) -> tuple[str | None, Range]:
-    """Splits `PATH`, `SINCE..UNTIL` or `PATH@SINCE..UNTIL` into a path and a range. No path means this node."""
+def _parse_side(side: str) -> tuple[list[str], Range]:
+    """Splits `PATH`, `SINCE..UNTIL` or `PATH@SINCE..UNTIL` into its path and a range. No path means this node."""
     if not is_absent(side) or ".." not in side:
-        return side, Range()
+        return [side], Range()
     at_signs = (index for index, char in enumerate(side) if char == "@" and index)
     path_end = max((index for index in at_signs if not is_absent(side[:index])), default=-1)
     since, _, until = side[path_end + 1 :].partition("..")
@@ -32,22 +27,7 @@ def _parse_side(side: str) -> tuple[str | None, Range]:
         if path_end < 0 and ("/" in side or "@" in side):
             raise StallwatchError(f"{side.rpartition('@')[0] or side}: no such file or directory") from None
         raise click.UsageError(f"{side} is no file, and no range: {error}") from None
-    return side[:path_end] if path_end > 0 else None, Range(since or None, until or "now")
-
-
-def _read_side(side: str, socket: str | None) -> "Excerpt":
-    from stallwatch.cli.history_source import node_history
-    from stallwatch.cli.offline.analysis import AnalyzeOptions
-    from stallwatch.cli.offline.inputs import read_inputs
-    from stallwatch.daemon.history.excerpt import read_excerpt
-
-    path, within = _parse_side(side)
-    if path is not None:
-        options = AnalyzeOptions(load_config(None), within=within)
-        with reading(path):
-            return read_inputs([path], options)
-    with node_history(Scope(socket), within) as source, progress(READING_HISTORY):
-        return read_excerpt(source.path, source.within, profiles=True)
+    return [side[:path_end]] if path_end > 0 else [], Range(since or None, until or "now")
 
 
 @click.command()
@@ -66,13 +46,14 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
     as in 01:00..01:30 or 10m..now; or a range of a recording, as in node.rec@01:00..01:30.
     """
     from stallwatch.analyzers.history.comparison import ComparedSide, compare
+    from stallwatch.cli.history_source import load_excerpt
     from stallwatch.cli.reports.changes import changes_text
 
     if output:
         if output.suffix.lower() not in (".svg", ".html", ".htm"):
             raise click.UsageError("end the output's name in .svg or .html")
         check_writable(output, (Path(a), Path(b)))
-    first, second = _read_side(a, socket), _read_side(b, socket)
+    first, second = (load_excerpt(paths, Scope(socket), within) for paths, within in map(_parse_side, (a, b)))
     difference = compare(
         *(ComparedSide(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
     )

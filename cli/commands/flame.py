@@ -5,15 +5,14 @@ from pathlib import Path
 
 import click
 
-from stallwatch.cli.connect import open_daemon
+from stallwatch.cli.connect import look_at_node
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading, watching
+from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
 from stallwatch.errors import StallwatchError
 from stallwatch.util.profiles import MICROSECONDS, Folded
 from stallwatch.util.times import Range, span_text
 
-DEFAULT_DURATION_S = 5.0
 SUFFIXES = {".folded": "folded", ".txt": "folded", ".json": "speedscope", ".speedscope": "speedscope"}
 SUFFIXES |= dict.fromkeys((".pprof", ".pb", ".gz", ".prof"), "pprof")
 
@@ -50,11 +49,8 @@ def _load_stacks(
 
         with node_history(scope, within or (Range() if duration else Range("1m")), duration) as source:
             return _stacks_from_history(source.path, source.within, (*scope.jobs, *jobs), off_cpu)
-    look_s = duration or DEFAULT_DURATION_S
-    with open_daemon(scope, look_s=look_s) as daemon:
-        seconds = duration or (0.0 if daemon.socket else look_s)
-        with watching(seconds):
-            return daemon.client.flame(seconds, off_cpu=off_cpu), MICROSECONDS, ""
+    with look_at_node(scope, duration) as (client, seconds):
+        return client.flame(seconds, off_cpu=off_cpu), MICROSECONDS, ""
 
 
 def _render(form: str, folded: Folded, unit: str, title: str, off_cpu: bool) -> str | bytes:

@@ -1,12 +1,11 @@
 """Implements `stallwatch pin`, which exempts a range of the history from the limits on retention."""
 
 import math
-import time
 
 import click
 
 from stallwatch import wire
-from stallwatch.cli.options import json_option, range_options, socket_option
+from stallwatch.cli.options import json_option, range_now, range_options, socket_option
 from stallwatch.cli.render import to_json
 from stallwatch.client import Client
 from stallwatch.schema.verdicts import Pin, unix_time
@@ -42,10 +41,7 @@ def pin(
     """
     if sum(map(bool, (verdict, within, listing, remove))) != 1 or (within and within.since is None):
         raise click.UsageError("give one of: a verdict's id, --since, --list, --remove")
-    try:
-        since, until = (None if math.isinf(moment) else moment for moment in within.at(time.time()))
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
+    since, until = (None if math.isinf(moment) else moment for moment in range_now(within))
     with Client(socket or wire.DEFAULT_SOCKET) as client:
         if remove:
             client.unpin(remove)

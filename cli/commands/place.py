@@ -1,15 +1,15 @@
 """Implements `stallwatch place`, which ranks nodes by how well the next job would fit on them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import click
 
 from stallwatch.cli.nodes.options import RemoteOptions, remote_options
-from stallwatch.cli.options import NAME, duration_option, json_option, range_options
+from stallwatch.cli.options import NAME, Command, duration_option, json_option, range_options
 from stallwatch.cli.render import labelled, paragraph, table, to_json
 from stallwatch.cli.stderr import warn
-from stallwatch.errors import StallwatchError, reason
+from stallwatch.errors import StallwatchError
 from stallwatch.schema.fleets import remarks_of
 from stallwatch.schema.placements import Placement
 from stallwatch.schema.resources import UNITS, Amounts, amount_text, parse_amounts
@@ -30,16 +30,17 @@ def _parse_amounts(ctx: click.Context, param: click.Parameter, values: tuple[str
         raise click.BadParameter(str(error)) from None
 
 
+def _amounts_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, metavar="AMOUNTS", multiple=True, callback=_parse_amounts, help=help)
+
+
 def _recorded_need(path: str, wanted: str | None) -> Amounts:
     """Returns the resources that a job used, from the recording or answer that `--like` names."""
     from stallwatch.analyzers.cluster.placement import need_of
     from stallwatch.analyzers.cluster.stragglers import find_job
-    from stallwatch.cli.nodes.files import read_node
+    from stallwatch.cli.nodes.files import read_named_node
 
-    try:
-        answer = read_node(path, Range())
-    except (OSError, ValueError) as error:
-        raise StallwatchError(f"{path}: {reason(error)}") from None
+    answer = read_named_node(path)
     jobs = [job for job in answer.signals.jobs or () if job.usage]
     job = find_job(answer, wanted) if wanted else jobs[0] if len(jobs) == 1 else None
     if not job or not job.usage:
@@ -82,12 +83,9 @@ def _text_blocks(found: Placement, wanted: int) -> Iterator[str]:
 @click.command()
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=NAME)
 @remote_options
-@click.option(
+@_amounts_option(
     "--need",
     "needs",
-    metavar="AMOUNTS",
-    multiple=True,
-    callback=_parse_amounts,
     help="On each node, as in gpus=4,cpu=32,ram=256GiB,hbm=300GiB,net=200Gb/s,storage=2GB/s,io_cpu=4; or sm=0.5.",
 )
 @click.option(
@@ -100,22 +98,8 @@ def _text_blocks(found: Placement, wanted: int) -> Iterator[str]:
 @click.option(
     "-N", "--nodes", "wanted", metavar="N", type=click.IntRange(1), default=1, help="How many nodes it takes."
 )
-@click.option(
-    "--future",
-    "futures",
-    metavar="AMOUNTS",
-    multiple=True,
-    callback=_parse_amounts,
-    help="A kind of job to leave room for. May repeat.",
-)
-@click.option(
-    "--capacity",
-    "capacities",
-    metavar="AMOUNTS",
-    multiple=True,
-    callback=_parse_amounts,
-    help="For nodes that do not know theirs, as in storage=6GB/s.",
-)
+@_amounts_option("--future", "futures", help="A kind of job to leave room for. May repeat.")
+@_amounts_option("--capacity", "capacities", help="For nodes that do not know theirs, as in storage=6GB/s.")
 @click.option("--list", "only_list", is_flag=True, help="Print only the node list, for sbatch --nodelist.")
 @duration_option("--duration", help="With -w, have each node watch for this long.")
 @range_options

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stallwatch.cli.connect import load_config
 from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
+from stallwatch.cli.progress_bar import progress
 from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
@@ -52,26 +51,6 @@ def _fleet_report(found: "tuple[NodeAnswers, dict[str, str]]", job: str | None, 
         for node in list(dict.fromkeys(worst))[:MAX_NODES_IN_FULL]
     )
     return html.fleet_page(fleet, list(map(Incident, excerpts)))
-
-
-def _load_excerpt(
-    paths: Sequence[str], within: Range, duration: float | None, jobs: Sequence[str], scope: Scope
-) -> "Excerpt":
-    if paths:
-        from stallwatch.cli.offline.analysis import AnalyzeOptions
-        from stallwatch.cli.offline.inputs import read_inputs
-
-        scope.refuse_socket("files")
-        if duration:
-            raise click.UsageError("--duration does not go with files")
-        options = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
-        with reading(*paths):
-            return read_inputs(paths, options)
-    from stallwatch.cli.history_source import node_history
-    from stallwatch.daemon.history.excerpt import read_excerpt
-
-    with node_history(scope, within, duration) as source, progress(READING_HISTORY):
-        return read_excerpt(source.path, source.within, (*scope.jobs, *jobs), profiles=True)
 
 
 def _node_report(excerpt: "Excerpt", form: str) -> str:
@@ -124,7 +103,13 @@ def report(
             _fleet_report, remote.collect_answers(paths, within, duration), jobs[0] if jobs else None, within
         )
     else:
-        draw = partial(_node_report, _load_excerpt(paths, within, duration, jobs, scope))
+        from stallwatch.cli.history_source import load_excerpt
+
+        if paths:
+            scope.refuse_socket("files")
+            if duration:
+                raise click.UsageError("--duration does not go with files")
+        draw = partial(_node_report, load_excerpt(paths, scope, within, duration, jobs))
     with progress("Writing the page,"):
         page = draw(form)
     if output:

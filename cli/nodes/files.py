@@ -76,6 +76,14 @@ def read_node(path: str, within: Range) -> Answer:
     return read_excerpt(Path(path), within).answer
 
 
+def read_named_node(path: str) -> Answer:
+    """Returns the answer in the one file that a flag names. A failure is an error that names the file."""
+    try:
+        return read_node(path, Range())
+    except (OSError, ValueError) as error:
+        raise StallwatchError(f"{path}: {reason(error)}") from None
+
+
 def _drop_older(found: dict[str, Answer]) -> set[str]:
     """Keeps only the latest of the files that are both from one host and named for it. Returns those hosts."""
     latest, several = dict[str, str](), set[str]()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stallwatch.cli.options import Command, duration_option
+from stallwatch.cli.options import Command, duration_option, range_now
 from stallwatch.cli.progress_bar import reading
 from stallwatch.errors import StallwatchError
 from stallwatch.text import some_of
@@ -23,10 +23,7 @@ DEFAULT_TIMEOUT_S = 45.0
 
 def _range_flags(within: Range) -> dict[str, str]:
     """Returns `--since` and `--until` in a form that means the same on every node, whatever its zone and version."""
-    try:
-        bounds = within.at(time.time())
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
+    bounds = range_now(within)
     flags = {}
     for flag, text, moment in zip(("--since", "--until"), (within.since, within.until), bounds, strict=True):
         if text is not None:
@@ -57,15 +54,14 @@ class RemoteOptions:
         if duration_s and (paths or within):
             raise click.UsageError("--duration goes with -w, and not with --since or --until")
         if self.nodes:
-            from stallwatch.cli.nodes.ssh import RemoteCommand, ask_nodes
+            from stallwatch.cli.nodes.ssh import ask_nodes
 
             flags = {"--duration": duration_s and f"{duration_s:.10g}", **_range_flags(within)}
             arguments = shlex.join(f"{flag}={value}" for flag, value in flags.items() if value)
             timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S + (duration_s or 0)
-            request = RemoteCommand(
-                f"{self.command} check --json {arguments}", timeout_s, self.fanout, self.ssh_options
-            )
-            collected, sources = ask_nodes(self.nodes, request), dict[str, str]()
+            command = f"{self.command} check --json {arguments}"
+            collected = ask_nodes(self.nodes, command, timeout_s, self.fanout, self.ssh_options)
+            sources: dict[str, str] = {}
         else:
             from stallwatch.cli.nodes.files import read_files
 

@@ -4,7 +4,6 @@ import configparser
 import re
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -26,16 +25,6 @@ MAX_BYTES = 8 << 20
 CONNECT_S = 10.0
 _NAME = re.compile(r"\w[\w.:-]*", re.ASCII)
 _NOT_FOUND = ("not found", "No such file or directory")
-
-
-@dataclass(frozen=True)
-class RemoteCommand:
-    """Says what to run on each node, and with which timeout, fanout and ssh options."""
-
-    command: str
-    timeout_s: float
-    fanout: int | None
-    ssh_options: str | None
 
 
 def _expand_node_set(nodes: str) -> Any:
@@ -85,19 +74,19 @@ def _clush_settings() -> dict[str, str]:
     return dict(parser["Main"]) if parser.has_section("Main") else {}
 
 
-def ask_nodes(nodes: str, request: RemoteCommand) -> NodeAnswers:
+def ask_nodes(nodes: str, command: str, timeout_s: float, fanout: int | None, ssh_options: str | None) -> NodeAnswers:
     """Runs the command on the nodes in parallel. Returns their answers, and why each of the others gave none."""
     wanted, task, settings, replies = _expand_node_set(nodes), task_self(), _clush_settings(), _ReplyCollector()
-    settings |= {"ssh_options": request.ssh_options} if request.ssh_options else {}
+    settings |= {"ssh_options": ssh_options} if ssh_options else {}
     for name in settings.keys() & {"ssh_user", "ssh_path", "ssh_options"}:
         task.set_info(name, settings[name])
-    task.set_info("fanout", request.fanout or int(settings["fanout"] if settings.get("fanout", "").isdecimal() else 64))
-    task.set_info("connect_timeout", min(CONNECT_S, request.timeout_s))
+    task.set_info("fanout", fanout or int(settings["fanout"] if settings.get("fanout", "").isdecimal() else 64))
+    task.set_info("connect_timeout", min(CONNECT_S, timeout_s))
     for name in ("stdout_msgtree", "stderr_msgtree"):
         task.set_default(name, False)
     # The answer is joined into one line: ClusterShell calls us for each line, and an answer has thousands.
-    command = f"{request.command} | tr -d '\\n'"
-    task.shell(command, nodes=wanted, handler=replies, timeout=request.timeout_s, stderr=True, stdin=False)
+    command = f"{command} | tr -d '\\n'"
+    task.shell(command, nodes=wanted, handler=replies, timeout=timeout_s, stderr=True, stdin=False)
 
     def meter(elapsed_s: float) -> tuple[float, str]:
         done = len(collected.answers) + len(collected.unanswered)
@@ -111,6 +100,6 @@ def ask_nodes(nodes: str, request: RemoteCommand) -> NodeAnswers:
         task.abort(kill=True)
         raise
     replied = collected.answers.keys() | dict(collected.unanswered)
-    collected.unanswered += [(node, f"no answer in {request.timeout_s:g} s") for node in wanted if node not in replied]
+    collected.unanswered += [(node, f"no answer in {timeout_s:g} s") for node in wanted if node not in replied]
     collected.answers = dict(sorted(collected.answers.items()))
     return collected

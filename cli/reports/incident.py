@@ -74,7 +74,7 @@ class Incident:
             unchecked = f"{count(unjudged, 'case')} could not be checked. " if unjudged else ""
             return (unchecked + (f"Collect next: {self.answer.collect}." if self.answer.collect else "")).strip()
         first, others = self.alarms[0], len(self.alarms) - 1
-        when = "" if self._is_timeless(first) else f", {remarks(first)[0]}"
+        when = "" if is_of_files(self.answer) and is_timeless(first) else f", {remarks(first)[0]}"
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
         share = self._share_of_period(first)
         part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
@@ -86,9 +86,6 @@ class Incident:
         if self.answer.period:
             return list(period_lines(self.answer.period))
         return [] if is_of_files(self.answer) else [time_text(unix_time(self.answer.time))]
-
-    def _is_timeless(self, verdict: Verdict) -> bool:
-        return is_of_files(self.answer) and is_timeless(verdict)
 
     def _partial_span(self, verdict: Verdict) -> VerdictSpan | None:
         """Returns the part within the period of a stall that reaches beyond it, and None for any other verdict."""
@@ -103,10 +100,10 @@ class Incident:
         return self.answer.host if has_node else some_of(dict.fromkeys(map(os.path.basename, names)), 3)
 
     def remarks(self, verdict: Verdict) -> str:
-        notes = remarks(verdict)[1:] if self._is_timeless(verdict) else remarks(verdict)
+        notes = remarks(verdict, cited=is_of_files(self.answer), with_id=bool(self.answer.period))
         if span := self._partial_span(verdict):
             notes.insert(2, f"{figure(span.lost_s)} s of that in this period")
-        return ", ".join([*notes, f"id {verdict.id}"] if self.answer.period else notes)
+        return ", ".join(notes)
 
     def totals(self) -> Iterator[tuple[str, str]]:
         """Yields the few figures for the top of the page, each with its label."""

@@ -134,8 +134,8 @@ def test_the_options_say_so(stage):
 def test_other_nodes_are_asked_for_the_same_moment_whatever_their_zone(monkeypatch):
     from stallwatch.cli.nodes import options, ssh
 
-    def ask(nodes, request):
-        raise InterruptedError(request.command)
+    def ask(nodes, command, *_):
+        raise InterruptedError(command)
 
     monkeypatch.setattr(ssh, "ask_nodes", ask)
     with pytest.raises(InterruptedError, match=r"--since=@1767315600\.000 --until=600\.000s"):
