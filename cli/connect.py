@@ -22,7 +22,6 @@ MIN_INTERVALS = 5
 SHORTEST_INTERVAL_S = 0.2
 SYSTEM_STATE_DIR = Path("/var/lib/stallwatch")
 SCRATCH_MIB = 64.0
-DEFAULT_LOOK_S = 5.0
 
 
 def default_state_dir() -> Path:
@@ -153,20 +152,3 @@ def open_daemon(
 
         with connect() as client:
             yield Daemon(client, connect, None, freeze)
-
-
-@contextmanager
-def look_at_node(
-    scope: Scope, duration_s: float | None, default_s: float = DEFAULT_LOOK_S
-) -> Iterator[tuple[Client, float]]:
-    """Yields a client and the time for which to have it watch, and shows the progress meanwhile.
-
-    With no `duration_s`, the node's daemon answers from what it has seen, and an embedded one takes `default_s`.
-    """
-    from stallwatch.cli.progress_bar import watching
-
-    look_s = duration_s or default_s
-    with open_daemon(scope, look_s=look_s) as daemon:
-        seconds = duration_s or (0.0 if daemon.socket else look_s)
-        with watching(seconds):
-            yield daemon.client, seconds

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stallwatch.cli.connect import look_at_node
 from stallwatch.cli.hangup import scratch_folder
+from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress_bar import reading
 from stallwatch.config import Config

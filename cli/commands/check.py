@@ -3,7 +3,8 @@
 import click
 from msgspec.structs import replace
 
-from stallwatch.cli.connect import load_config, look_at_node
+from stallwatch.cli.connect import load_config
+from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import (
     NAME,
     Scope,

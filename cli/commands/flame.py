@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from stallwatch.cli.connect import look_at_node
+from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
