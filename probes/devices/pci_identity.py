@@ -43,10 +43,14 @@ def is_emulated(device: PciDevice) -> bool:
     return (device.vendor in HYPERVISORS and device.role != "nvme") or (device.vendor, device.device) in EMULATED
 
 
-def with_parents(devices: Iterable[PciDevice], bridges: Mapping[str, str]) -> list[PciDevice]:
-    """Returns the devices with their parents. `bridges` maps a bus such as `0000:03` to the bridge above it."""
+def listed_tree(devices: Iterable[PciDevice], bridges: Mapping[str, str]) -> tuple[PciDevice, ...]:
+    """Returns the relevant devices of a listing with their parents. Only accelerators keep their BARs.
+
+    `bridges` maps a bus such as `0000:03` to the bridge above it.
+    """
     parents = ((one, bridges.get(one.address[:-5])) for one in devices)
-    return [replace(one, parent=None if parent == one.address else parent) for one, parent in parents]
+    placed = [replace(one, parent=None if parent == one.address else parent) for one, parent in parents]
+    return tuple(one if one.role == "gpu" else replace(one, bars=()) for one in relevant_devices(placed))
 
 
 def relevant_devices(devices: Collection[PciDevice]) -> tuple[PciDevice, ...]:

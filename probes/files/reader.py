@@ -19,33 +19,27 @@ MAX_LINE_CHARS = 2000
 MAX_REPEATS = 4096
 
 
+@dataclass(eq=False)
 class Block:
     """Holds whole lines of cleaned text, with their line numbers. Only a file's last line can lack its newline."""
 
-    def __init__(
-        self,
-        text: str,
-        first_line: int,
-        found: Container[str] | None = None,
-        numbers: Sequence[int] | None = None,
-        times: Sequence[str | None] | None = None,
-        unknown_prefixes: Sequence[str | None] | None = None,
-        *,
-        names_host: bool = False,
-        has_syslog_headers: bool = False,
-    ) -> None:
-        """Takes the text, and what the intake has learnt about it.
+    text: str
+    numbers: Sequence[int] = ()
+    """The place of each line in the file. By default, the text is the file's start."""
+    found: Container[str] | None = None
+    """Those of the readers' marks and words that the text holds, if it has been searched for them."""
+    times: Sequence[str | None] | None = None
+    """The timestamp that was removed from each line."""
+    unknown_prefixes: Sequence[str | None] | None = None
+    """What was removed from each line without being understood."""
+    names_host: bool = False
+    """All lines are labelled with one host's name."""
+    has_syslog_headers: bool = False
+    """The lines still begin with the header that has that name."""
 
-        `found` has those of the readers' marks and words that the text holds, if it has been searched for them.
-        `numbers` has the place of each line in the file, `times` the timestamp that was removed from it, and
-        `unknown_prefixes` what was removed without being understood. With `names_host`, all lines are labelled with
-        one host's name. With `has_syslog_headers`, they still begin with the header that has it.
-        """
-        self.text, self.first_line = text, first_line
-        self.numbers = numbers or range(first_line, first_line + text.count("\n") + 1)
-        self._found, self._times = text if found is None else found, times
-        self._unknown_prefixes = unknown_prefixes
-        self.names_host, self.has_syslog_headers = names_host, has_syslog_headers
+    def __post_init__(self) -> None:
+        self.numbers = self.numbers or range(1, self.text.count("\n") + 2)
+        self._found = self.text if self.found is None else self.found
         self._offset = self._row = 0
 
     def has(self, *words: str) -> bool:
@@ -66,16 +60,15 @@ class Block:
 
     def since(self, offset: int) -> "Block":
         """Returns the text from an offset on, with its line numbers."""
-        numbers = self.numbers[self._row_at(offset) :]
-        return Block(self.text[offset:], numbers[0], numbers=numbers)
+        return Block(self.text[offset:], self.numbers[self._row_at(offset) :])
 
     def removed_time(self, offset: int) -> str:
         """Returns the timestamp that was removed from the line at this offset, if any."""
-        return (self._times[self._row_at(offset)] or "") if self._times else ""
+        return (self.times[self._row_at(offset)] or "") if self.times else ""
 
     def unknown_prefix(self, offset: int) -> str:
         """Returns what was removed from the line at this offset without being understood, if anything."""
-        return (self._unknown_prefixes[self._row_at(offset)] or "") if self._unknown_prefixes else ""
+        return (self.unknown_prefixes[self._row_at(offset)] or "") if self.unknown_prefixes else ""
 
     def dated(self, offset: int) -> str:
         """Returns the start of the line, followed by what was removed from it that may hold a timestamp."""

@@ -59,13 +59,10 @@ class ProfileProbe(Probe):
         try:
             return BpfSampler(self.context)
         except Unavailable as error:
-            sampler = None
-            with suppress(Unavailable):
-                sampler = RingSampler(self.context)
-            if sampler is None:
-                raise
             self.limit = Unavailable(f"each sample is copied out of the kernel: {error.reason}", error.enable)
-            return sampler
+            with suppress(Unavailable):
+                return RingSampler(self.context)
+            raise
 
     def read(self, span_s: float | None) -> Profile | None:
         counts, hz = self._sampler.drain(), self._hz

@@ -45,7 +45,7 @@ class Sampler(Protocol):
 
     def drain(self) -> list[StackCount]: ...
 
-    def addresses(self, stack: int) -> Sequence[int]:
+    def addresses(self, stack: int, /) -> Sequence[int]:
         """Returns the kernel addresses of a stack from the last `drain`, innermost first."""
 
     def close(self) -> None: ...
@@ -59,7 +59,7 @@ class BpfSampler:
     def __init__(self, context: Context) -> None:
         self._program = load(context, "profile", {"counts": max(1024, 128 * min(os.cpu_count() or 1, 64))})
         self._counts = self._program.map(maps.COUNTS)
-        self._addresses = kernel_addresses(self._program)
+        self.addresses = kernel_addresses(self._program)
         self.python = PythonFrames(self._program) if "images" in self._program.maps else None
         self.loader = self._program.loader
 
@@ -84,9 +84,6 @@ class BpfSampler:
             )
             for key, value in self._counts.items(drain=True)
         ]
-
-    def addresses(self, stack: int) -> Sequence[int]:
-        return self._addresses(stack)
 
     def close(self) -> None:
         self._program.close()

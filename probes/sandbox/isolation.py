@@ -5,7 +5,8 @@ import fcntl
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _CLOSE_RANGE, _UNSHARE = 436, 2
@@ -38,6 +39,14 @@ class ChildGuard:
         end, self._write_end = self._write_end, -1
         if end >= 0:
             os.close(end)
+
+
+def run_briefly(name: str, timeout_s: float | None, work: Callable[..., None], *arguments: object) -> threading.Thread:
+    """Runs work that may block for ever on a thread of its own, and returns the thread at its end or the timeout."""
+    thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    return thread
 
 
 def leave_descriptors() -> None:

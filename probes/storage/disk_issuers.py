@@ -1,6 +1,7 @@
 """Finds the processes behind the write-back that the kernel issues in its own name, from `/proc/PID/io`."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.probe import Context
@@ -19,19 +20,17 @@ class IssuerFinder:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._in_kernel: dict[tuple[int, str], bool] = {}
+        self.in_kernel = lru_cache(MAX_KNOWN)(self._read_in_kernel)
         self._written: Counters[int] = Counters()
         self._ticks_left = 0
 
-    def in_kernel(self, pid: int, name: str) -> bool:
-        """Returns whether an issuer is a kernel thread. PID 0 is an interrupt on an idle CPU."""
-        key = pid, name
-        if key not in self._in_kernel:
-            if len(self._in_kernel) >= MAX_KNOWN:
-                self._in_kernel.clear()
-            stat = read_stat(self._context.host, pid)
-            self._in_kernel[key] = bool(stat.flags & PF_KTHREAD) if stat else not pid
-        return self._in_kernel[key]
+    def _read_in_kernel(self, pid: int, name: str) -> bool:
+        """Returns whether an issuer is a kernel thread. PID 0 is an interrupt on an idle CPU.
+
+        `name` only tells a reused PID apart in the cache.
+        """
+        stat = read_stat(self._context.host, pid)
+        return bool(stat.flags & PF_KTHREAD) if stat else not pid
 
     def writers(self, disks: Iterable[Disk]) -> tuple[Writer, ...]:
         """Returns the working processes that wrote to files in this tick, if there has been heavy write-back lately."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import os
 import struct
 
 from stallwatch.probes.host import Host, natural_order
@@ -28,14 +27,11 @@ def read_log(controller: str) -> bytes:
     """Returns the raw SMART log, by the admin command Get Log Page. Raises `OSError` if that fails."""
     log = ctypes.create_string_buffer(LOG_BYTES)
     page = (LOG_BYTES // 4 - 1) << 16 | _SMART_LOG
-    fd = os.open(f"/dev/{controller}", os.O_RDONLY | os.O_CLOEXEC)
-    try:
+    with open(f"/dev/{controller}", "rb", buffering=0) as fd:
         for request in (page | _KEEP_EVENT, page):  # drives before NVMe 1.3 may refuse the bit
             fields = (_GET_LOG_PAGE, _ALL_NAMESPACES, ctypes.addressof(log), LOG_BYTES, request, TIMEOUT_MS)
             if not (status := fcntl.ioctl(fd, _ADMIN_COMMAND, bytearray(struct.pack("=B3xI16xQ4xII20xI4x", *fields)))):
                 return log.raw
-    finally:
-        os.close(fd)
     raise OSError(f"the drive answers with status {status:#x}")
 
 

@@ -166,9 +166,8 @@ class SymbolCache(SharedState):
             return mapping_at(fresh, address)
         if mappings or not info.mappings:
             return found
-        return mapping_at(
-            next(iter(info.mappings.values()))[1], address
-        )  # a fork that has exited: use a relative's mappings
+        # For a fork that has exited, use a relative's mappings.
+        return mapping_at(next(iter(info.mappings.values()))[1], address)
 
     def _read(self, info: _ImageInfo, pid: int) -> list[Mapping]:
         """Reads a process's mappings, unless this tick's reads are used up or it runs another image by now."""

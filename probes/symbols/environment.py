@@ -14,13 +14,10 @@ MAX_VARIABLE_BYTES = 8192
 
 def current_environment(pid: int, address: int) -> bytes | None:
     """Returns the variables in the form of `/proc/PID/environ`, given the address of the C library's `environ`."""
-    with suppress(OSError, OverflowError, struct.error):
-        memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
-        try:
-            (table,) = struct.unpack("=Q", os.pread(memory, 8, address))
-            entries = struct.iter_unpack("=Q", os.pread(memory, 8 * MAX_VARIABLES, table))
-            pointers = takewhile(bool, (pointer for (pointer,) in entries))
-            return b"\0".join(os.pread(memory, MAX_VARIABLE_BYTES, one).partition(b"\0")[0] for one in pointers)
-        finally:
-            os.close(memory)
+    with suppress(OSError, OverflowError, struct.error), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+        memory = file.fileno()
+        (table,) = struct.unpack("=Q", os.pread(memory, 8, address))
+        entries = struct.iter_unpack("=Q", os.pread(memory, 8 * MAX_VARIABLES, table))
+        pointers = takewhile(bool, (pointer for (pointer,) in entries))
+        return b"\0".join(os.pread(memory, MAX_VARIABLE_BYTES, one).partition(b"\0")[0] for one in pointers)
     return None

@@ -1,8 +1,10 @@
 """Works out where a build of CPython keeps its frames, so that BPF can walk them. `elf_child.py` runs it."""
 
 import struct
-from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from stallwatch.probes.symbols.elf import Elf
 
 
 class Layout(NamedTuple):
@@ -26,17 +28,6 @@ class Layout(NamedTuple):
     gil_holder: int
     gil_in_runtime: int
     generation_counts: int
-
-
-class Symbols(Protocol):
-    """Is the part of `elf.Elf` that this module needs."""
-
-    @property
-    def code_shift(self) -> int: ...
-
-    def defined(self, names: Collection[str]) -> dict[str, int]: ...
-
-    def read(self, address: int, size: int) -> bytes: ...
 
 
 # These layouts come from `offsetof` in the headers of each minor version.
@@ -93,7 +84,7 @@ def _from_debug_offsets(table: bytes, minor: int, micro: int) -> Layout | None:
     return layout if all(0 <= offset < MAX_OFFSET for offset in layout) else None
 
 
-def identify(file: Symbols) -> dict[str, Any] | None:
+def identify(file: "Elf") -> dict[str, Any] | None:
     """Returns the fields of `symbolizer.Python`, or None if the file is no Python.
 
     It uses only exported symbols, which stripping leaves in place.

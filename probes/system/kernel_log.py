@@ -54,4 +54,4 @@ class KernelLogProbe(Probe):
                 break
             records.append(record)
         if records:
-            self._messages.feed(Block(b"".join(records).decode(errors="replace").replace("\\x0a", "\n"), 1))
+            self._messages.feed(Block(b"".join(records).decode(errors="replace").replace("\\x0a", "\n")))

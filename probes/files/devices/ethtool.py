@@ -85,11 +85,9 @@ class Ethtool(CommandOutputReader):
                 if not readings or counter[1] in readings[-1].totals:
                     readings.append(Statistics(name, self.cite(number)))
                 readings[-1].totals[counter[1]] = int(counter[2])
-        facts: dict[str, float | str] = {
-            "readings": len(readings),
-            "counters": len(readings[0].totals) if readings else 0,
-        }
-        return EthtoolReading(facts, statistics=readings) if readings else None
+        if not readings:
+            return None
+        return EthtoolReading({"readings": len(readings), "counters": len(readings[0].totals)}, statistics=readings)
 
 
 def _compare(readings: list[Statistics]) -> list[AnySample]:

@@ -37,11 +37,9 @@ class NvmeSmart(CommandOutputReader):
     marks = ('"critical_warning"',)
     start = re.compile(r'\{\s*"|"critical_warning"')
 
-    def _text(self) -> str:
-        return self.whole_text() + ("\n" if self.cut_line is None else "")
-
     def parse(self) -> Reading | None:
-        text, numbers = self._text(), [number for number, _ in self.lines()]
+        text = self.whole_text() + ("\n" if self.cut_line is None else "")
+        numbers = [number for number, _ in self.lines()]
         text = _BITS.sub(lambda match: match[0].replace("{", " ").replace("}", " "), text)
         logs: list[dict[str, int]] = []
         for found in islice(_FLAT_OBJECT.finditer(text), MAX_OBJECTS):

@@ -1,10 +1,10 @@
-"""Defines `Lines`, a piece of a file on its way to the readers, and `Wrapper`, which each cleaning step implements."""
+"""Defines `Lines`, a piece of a file on its way to the readers, and `Wrapper`, the type of each cleaning step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from operator import itemgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -103,9 +103,8 @@ class Lines:
         """Returns the lines in the form that readers take."""
         return Block(
             self.text,
-            self.numbers[0],
-            self.words,
             self.numbers,
+            self.words,
             self.times,
             self.unknown_prefixes,
             names_host=names_host,
@@ -113,8 +112,5 @@ class Lines:
         )
 
 
-class Wrapper(Protocol):
-    """Stands for something that was done to a program's output on its way into the file."""
-
-    def remove(self, lines: Lines) -> Lines:
-        """Undoes it. Lines that it was not done to stay as they are."""
+Wrapper = Callable[[Lines], Lines]
+"""Undoes something that was done to a program's output on its way into the file. Other lines stay as they are."""

@@ -56,7 +56,7 @@ class Prefix:
         """Whether it marks the pieces of a long line, with the group `partial`."""
         return "partial" in self.regex.groupindex
 
-    def remove(self, lines: Lines) -> Lines:
+    def __call__(self, lines: Lines) -> Lines:
         parts, stride = self._line_breaks.split(f"\n{lines.text}"), self.regex.groups + 1
         groups = {name: parts[index::stride] for name, index in self.regex.groupindex.items()}
         rows = parts[stride::stride]
@@ -73,13 +73,13 @@ class Prefix:
 class Syslog(Prefix):
     """Removes the header of syslog and `journalctl`. The tag `kernel:` stays, since it identifies the kind of log."""
 
-    def remove(self, lines: Lines) -> Lines:
+    def __call__(self, lines: Lines) -> Lines:
         # One host's kernel log can be very long, and its reader needs nothing removed.
         first, rows = self.regex.match(lines.text), len(lines.numbers)
         is_alone = not (lines.labels or lines.times or lines.numbers[0] == 1) and lines.text.endswith("\n")
         if first and is_alone and lines.text.count(f" {first['host']} kernel: ") == rows - 1:
             return replace(lines.with_labels(True, [first["host"]] * rows), has_syslog_headers=True)
-        return _without_other_headers(super().remove(lines))
+        return _without_other_headers(super().__call__(lines))
 
 
 def _without_other_headers(lines: Lines) -> Lines:

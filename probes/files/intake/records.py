@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -81,46 +82,42 @@ def _as_lines(lines: Lines, entries: Sequence[_Entry]) -> Lines:
     return messages.with_labels(True, [entry.host for entry, _ in rows]).with_times([entry.time for entry, _ in rows])
 
 
-class JsonLines:
-    """Unwraps a log that has one JSON object on each line."""
+def _from_json_lines(lines: Lines, *, keeps_newlines: bool) -> Lines:
+    """Unwraps a log that has one JSON object on each line.
 
-    def __init__(self, keeps_newlines: bool) -> None:
-        """With `keeps_newlines`, as in Docker's logs, a message that ends in no newline goes on in the next record."""
-        self._keeps_newlines = keeps_newlines
-
-    def remove(self, lines: Lines) -> Lines:
-        entries: list[_Entry] = []
-        pieces: list[_Entry] = []
-        for at, row in enumerate(lines.rows):
-            entry = _entry(at, _fields(row))
-            pieces += [entry] if entry else []
-            if pieces and (not entry or not self._keeps_newlines or entry.message.endswith("\n")):
-                entries.append(pieces[0]._replace(message="".join(piece.message for piece in pieces)))
-                pieces = []
-            entries += [] if entry else [_Entry(at, row)]
-        return _as_lines(lines, [*entries, *pieces])
+    With `keeps_newlines`, as in Docker's logs, a message that ends in no newline goes on in the next record.
+    """
+    entries: list[_Entry] = []
+    pieces: list[_Entry] = []
+    for at, row in enumerate(lines.rows):
+        entry = _entry(at, _fields(row))
+        pieces += [entry] if entry else []
+        if pieces and (not entry or not keeps_newlines or entry.message.endswith("\n")):
+            entries.append(pieces[0]._replace(message="".join(piece.message for piece in pieces)))
+            pieces = []
+        entries += [] if entry else [_Entry(at, row)]
+    return _as_lines(lines, [*entries, *pieces])
 
 
-class JournalFields:
+def _from_journal_fields(lines: Lines) -> Lines:
     """Unwraps a journal that has one field on each line."""
+    return _as_lines(lines, [*_journal_entries(lines.rows), _Entry(len(lines.rows) - 1, "")])
 
-    def remove(self, lines: Lines) -> Lines:
-        return _as_lines(lines, [*self._entries(lines.rows), _Entry(len(lines.rows) - 1, "")])
 
-    def _entries(self, rows: Sequence[str]) -> Iterator[_Entry]:
-        fields: dict[str, Any] = {}
-        message_row = 0
-        for at, row in enumerate([*rows, ""]):
-            if field := _FIELD.match(row):
-                name = field[1] or field[3]
-                fields[name] = _decoded(field[2]) if field[1] else field[4]
-                message_row = at if name == "MESSAGE" else message_row
-                continue
-            if entry := _entry(message_row, fields):
-                yield entry
-            fields = {}
-            if row.strip("{} \t"):
-                yield _Entry(at, row)
+def _journal_entries(rows: Sequence[str]) -> Iterator[_Entry]:
+    fields: dict[str, Any] = {}
+    message_row = 0
+    for at, row in enumerate([*rows, ""]):
+        if field := _FIELD.match(row):
+            name = field[1] or field[3]
+            fields[name] = _decoded(field[2]) if field[1] else field[4]
+            message_row = at if name == "MESSAGE" else message_row
+            continue
+        if entry := _entry(message_row, fields):
+            yield entry
+        fields = {}
+        if row.strip("{} \t"):
+            yield _Entry(at, row)
 
 
 def find_records(head: Sequence[str], known_lines: Sequence[str]) -> Wrapper | None:
@@ -133,6 +130,7 @@ def find_records(head: Sequence[str], known_lines: Sequence[str]) -> Wrapper | N
     records = [fields for fields in sampled if "MESSAGE" in fields or {"log", "stream"} <= fields.keys()]
     records += map(_fields, known_lines)
     if any(_entry(0, fields) for fields in records):
-        return JsonLines(keeps_newlines=any(str(one.get("log")).endswith("\n") for one in (*sampled, *records)))
+        keeps_newlines = any(str(one.get("log")).endswith("\n") for one in (*sampled, *records))
+        return partial(_from_json_lines, keeps_newlines=keeps_newlines)
     names = {field[1] or field[3] for field in map(_FIELD.match, head) if field}
-    return JournalFields() if "MESSAGE" in names and names & {"_HOSTNAME", "_BOOT_ID", "__CURSOR"} else None
+    return _from_journal_fields if "MESSAGE" in names and names & {"_HOSTNAME", "_BOOT_ID", "__CURSOR"} else None

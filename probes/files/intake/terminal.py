@@ -11,25 +11,23 @@ CONTROL = re.compile("|".join(map(re.escape, ("\x1b", "\r", *SPELLED))))
 _SPELLINGS = {"^[[": "\x1b[", "#033[": "\x1b[", "\u241b[": "\x1b[", "^M\n": "\n", "#011": "\t", "#015": "\r"}
 
 
-class Controls:
+def may_have_controls(lines: Lines) -> bool:
+    return "\x1b" in lines.text or "\r" in lines.text or not lines.words.isdisjoint(SPELLED)
+
+
+def without_controls(lines: Lines) -> Lines:
     """Removes colours and other control characters, whether they are raw or spelled out."""
-
-    @staticmethod
-    def are_in(lines: Lines) -> bool:
-        return "\x1b" in lines.text or "\r" in lines.text or not lines.words.isdisjoint(SPELLED)
-
-    def remove(self, lines: Lines) -> Lines:
-        text = lines.text
-        for spelling in filter(lines.words.__contains__, _SPELLINGS):
-            text = text.replace(spelling, _SPELLINGS[spelling])
-        if not lines.words.isdisjoint(("&gt;", "&lt;")) and "</" not in text:  # in XML they are meant
-            text = re.sub(r"&(?:lt|gt|amp|quot|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
-        text = _ESCAPE.sub("", text).replace("\r", " ")
-        return lines if text == lines.text else replace(lines, text=text)
+    text = lines.text
+    for spelling in filter(lines.words.__contains__, _SPELLINGS):
+        text = text.replace(spelling, _SPELLINGS[spelling])
+    if not lines.words.isdisjoint(("&gt;", "&lt;")) and "</" not in text:  # in XML they are meant
+        text = re.sub(r"&(?:lt|gt|amp|quot|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
+    text = _ESCAPE.sub("", text).replace("\r", " ")
+    return lines if text == lines.text else replace(lines, text=text)
 
 
 def without_padding(lines: Lines) -> Lines:
-    """Returns the lines with no blanks at their ends."""
+    """Returns the lines with no blanks at their ends, which would hide where they were wrapped."""
     if lines.words.isdisjoint(PADDED):
         return lines
     if lines.words.intersection(PADDED) == {" \n"}:  # as in every sample of `perf script`, and much quicker

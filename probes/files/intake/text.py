@@ -9,7 +9,7 @@ import webencodings
 from stallwatch.probes.files.intake.lines import Lines
 from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
-from stallwatch.probes.files.intake.terminal import Controls
+from stallwatch.probes.files.intake.terminal import without_controls
 from stallwatch.probes.files.intake.unwrap import Unwrapper
 from stallwatch.probes.files.reader import MAX_OUTPUT_CHARS, BaseReader, Block, CommandOutputReader, Reader, Reading
 from stallwatch.text import size, some_of
@@ -68,7 +68,7 @@ def _pieces(stream: Stream) -> Iterator[Lines]:
 
 def blocks(stream: Stream) -> Iterator[Block]:
     """Yields the text without its control characters, but with any prefixes."""
-    return (Controls().remove(lines).block() for lines in _pieces(stream))
+    return (without_controls(lines).block() for lines in _pieces(stream))
 
 
 @dataclass

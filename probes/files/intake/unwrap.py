@@ -8,8 +8,8 @@ from stallwatch.probes.files.intake.headings import Headings
 from stallwatch.probes.files.intake.lines import Lines, Wrapper
 from stallwatch.probes.files.intake.prefixes import Example, Prefix, find_prefix, has_log_header
 from stallwatch.probes.files.intake.records import RECORD_START, find_records
-from stallwatch.probes.files.intake.spacing import DoubleSpacing
-from stallwatch.probes.files.intake.terminal import CONTROL, Controls, without_padding
+from stallwatch.probes.files.intake.spacing import is_double_spaced, single_spaced
+from stallwatch.probes.files.intake.terminal import CONTROL, may_have_controls, without_controls, without_padding
 from stallwatch.probes.files.intake.wrapping import Wrapping, find_wrapping
 from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, CommandOutputReader, Reader
 
@@ -17,15 +17,8 @@ MAX_WRAPPERS = 16
 _NEAR_CHARS, _NEAR_ROWS = 4096, 20
 
 
-class Padding:
-    """Removes blanks at the ends of the lines, which hide where these were wrapped."""
-
-    def remove(self, lines: Lines) -> Lines:
-        return without_padding(lines)
-
-
 def _only_adds_text(wrapper: Wrapper) -> bool:
-    return isinstance(wrapper, Controls) or (isinstance(wrapper, Prefix) and not wrapper.splits_lines)
+    return wrapper is without_controls or (isinstance(wrapper, Prefix) and not wrapper.splits_lines)
 
 
 def _mostly_true(answers: Iterable[object]) -> bool:
@@ -57,10 +50,10 @@ class Unwrapper:
 
     def unwrap(self, lines: Lines) -> Lines:
         for wrapper in self._wrappers:
-            lines = wrapper.remove(lines)
+            lines = wrapper(lines)
         while len(self._wrappers) < MAX_WRAPPERS and (found := self._outermost(lines)):
             self._wrappers.append(found)
-            lines = found.remove(lines)
+            lines = found(lines)
         lines = without_padding(lines)
         if self._is_first and Headings.are_in(lines):
             self._headings = Headings()
@@ -77,22 +70,24 @@ class Unwrapper:
         """Returns the outermost wrapper that is still on the lines, if any."""
         if lines.has_syslog_headers:
             return None
-        if self._is_first and DoubleSpacing.is_in(lines):
-            return DoubleSpacing()
+        if self._is_first and is_double_spaced(lines):
+            return single_spaced
         examples = list(self._examples(lines))
-        has_controls = Controls.are_in(lines) and Controls().remove(lines) is not lines
+        has_controls = may_have_controls(lines) and without_controls(lines) is not lines
         prefix = find_prefix([one for one in examples if not (has_controls and CONTROL.search(one.line, 0, one.start))])
         if self._is_first and not self.wrapping:
             if 2 * lines.text.count("  \n") > len(lines.numbers):
-                return Padding()
+                return without_padding
             if wrapping := find_wrapping(lines, self._begins_line):
                 # What was done after the wrapping was done to the rests of lines too.
                 if prefix and _mostly_true(map(prefix.regex.match, wrapping.rests)):
                     return prefix
-                return Controls() if has_controls and _mostly_true(map(CONTROL.match, wrapping.rests)) else wrapping
+                return (
+                    without_controls if has_controls and _mostly_true(map(CONTROL.match, wrapping.rests)) else wrapping
+                )
         head = lines.text[:HEAD_CHARS].split("\n") if self._is_first else []
         records = find_records(head, [example.line for example in examples])
-        return records or prefix or (Controls() if has_controls else None)
+        return records or prefix or (without_controls if has_controls else None)
 
     def _begins_line(self, row: str) -> bool:
         line = f"{row}\n"

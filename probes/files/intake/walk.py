@@ -113,11 +113,8 @@ def _read_opened(name: str, place: str, file: IO[bytes], readers: Readers, *, is
 def _read_folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
     top, limit, roots = os.path.normpath(top), ReadLimit(), list[str]()
 
-    def note_unread(error: OSError) -> None:
-        unread.append(Skipped(error.filename, reason(error)))
-
-    unread: list[Skipped] = []
-    for folder, folders, files in os.walk(top, onerror=note_unread):
+    errors: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=errors.append):
         above, name = os.path.split(folder if folder != top else os.path.abspath(top))
         if any(is_of_a_tree(name, entry) for entry in (*folders, *files)):
             root = above if folder != top else os.path.normpath(f"{top}/..")
@@ -132,7 +129,7 @@ def _read_folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iter
                 yield Skipped(path, why)
             elif why is None:
                 yield from _read_file(path, folder, readers)
-    yield from unread
+    yield from (Skipped(error.filename, reason(error)) for error in errors)
 
 
 def _why_not_read(path: str, seen: set[tuple[int, int]]) -> str | None:

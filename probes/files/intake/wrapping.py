@@ -91,7 +91,7 @@ class Wrapping:
     is_doubtful: bool = False
     """Some lines may not be as they were."""
 
-    def remove(self, lines: Lines) -> Lines:
+    def __call__(self, lines: Lines) -> Lines:
         rows = lines.rows.copy()
         overflows = [_overflows(row, following, self.width) for row, following in pairwise(rows)]
         full = _are_full(rows, self.width)

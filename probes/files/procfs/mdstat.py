@@ -24,7 +24,7 @@ def parse_mdstat(text: str, source: str) -> list[RaidArray] | None:
     heads = list(_ARRAY.finditer(text))
     if not heads:
         return [] if "unused devices" in text and " active " not in text else None
-    arrays, lines, torn = [], Block(text, 1), False
+    arrays, lines, torn = [], Block(text), False
     for head, end in zip(heads, [*(head.start() for head in heads[1:]), len(text)], strict=True):
         if head[2] == "inactive":
             continue

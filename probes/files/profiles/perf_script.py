@@ -63,15 +63,14 @@ class PerfScript(Reader):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._rest = Block("", 1)
+        self._rest = Block("")
         self._frames: dict[str, str] = {}
         self._cached_chars = self._idle = 0
         self._stacks: dict[str, list[int]] = {}
         """By the kernel's frames, innermost first and as one string: the count and the first line."""
 
     def feed(self, block: Block) -> None:
-        numbers = [*self._rest.numbers[:-1], *block.numbers]
-        whole = Block(self._rest.text + block.text, numbers[0], numbers=numbers)
+        whole = Block(self._rest.text + block.text, [*self._rest.numbers[:-1], *block.numbers])
         end = whole.text.rfind("\n\n", -MAX_SAMPLE_CHARS) + 1 or len(whole.text)  # the last sample may go on
         self._read(whole, end)
         self._rest = whole.since(end)

@@ -4,6 +4,7 @@ All text is in lower case. Times come out in seconds, and rates per second.
 """
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 _SECONDS_BY_SPELLING = {
@@ -107,14 +108,10 @@ class Figure(NamedTuple):
         return self._replace(with_point=with_point, with_comma=with_comma)
 
 
-_UNIT_SECONDS: dict[str, float] = {}
-
-
+@cache
 def seconds_in(unit: str) -> float:
     """Returns the length of a unit that `TIME_UNIT` has matched."""
-    if unit not in _UNIT_SECONDS:
-        _UNIT_SECONDS[unit] = next(s for spelling, s in _SECONDS_BY_SPELLING.items() if re.fullmatch(spelling, unit))
-    return _UNIT_SECONDS[unit]
+    return next(seconds for spelling, seconds in _SECONDS_BY_SPELLING.items() if re.fullmatch(spelling, unit))
 
 
 _WITHOUT_GROUP_MARKS, _SWAPPED_MARKS = str.maketrans("", "", _GROUP_MARKS), str.maketrans(".,", ",.")

@@ -232,7 +232,7 @@ class TrainingLog(Reader):
         for key, match, read in self._user_matches(block.text) if self.own else self._matches(text):
             if key in self._series or len(self._series) < MAX_SERIES:
                 series = self._series[key] if key in self._series else self._series.setdefault(key, Series())
-                cite = partial(_cite, match.string, block.first_line, match.end())
+                cite = partial(_cite, match.string, block.numbers[0], match.end())
                 try:
                     if figure := read():
                         series.add(figure, cite)

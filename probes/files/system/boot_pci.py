@@ -3,20 +3,19 @@
 import re
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from stallwatch.probes.devices.pci_identity import is_emulated, relevant_devices, role_of, with_parents
+from stallwatch.probes.devices.pci_identity import is_emulated, listed_tree, role_of
 from stallwatch.samples.devices import Bar, PciDevice
 
 MAX_DEVICES = 8192
 # Up to 6.1 the outcome comes before the resource, and a BAR is first listed by its register; later, after it.
 MESSAGE = re.compile(
-    r" ([0-9a-f]{4,8}:[0-9a-f]{2}(?::[0-9a-f]{2}\.[0-7])?): (?:"
-    r"BAR ([0-5])(?:: ([a-z' ]{1,30}))? \[mem ([^\]\n]{1,80})\](?:: ([a-z' ]{1,30}))?"
-    r"|reg 0x(1[048c]|2[04]): \[mem ([^\]\n]{1,80})\]"
-    r"|\[([0-9a-f]{4}):([0-9a-f]{4})\] type [0-9a-f]{2} class 0x([0-9a-f]{4})"
-    r"|PCI bridge to \[bus ([0-9a-f]{2})"
-    r"|root bus resource \[mem ([^\]\n]{1,80})\])"
+    r" (?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}(?::[0-9a-f]{2}\.[0-7])?): (?:"
+    r"BAR (?P<bar>[0-5])(?:: (?P<outcome_before>[a-z' ]{1,30}))? \[mem (?P<resource>[^\]\n]{1,80})\]"
+    r"(?:: (?P<outcome_after>[a-z' ]{1,30}))?"
+    r"|reg 0x(?P<register>1[048c]|2[04]): \[mem (?P<listed>[^\]\n]{1,80})\]"
+    r"|\[(?P<vendor>[0-9a-f]{4}):(?P<device>[0-9a-f]{4})\] type [0-9a-f]{2} class 0x(?P<class>[0-9a-f]{4})"
+    r"|PCI bridge to \[bus (?P<bus>[0-9a-f]{2})"
+    r"|root bus resource \[mem (?P<window>[^\]\n]{1,80})\])"
 )
 _RANGE = re.compile(r"(?:size 0x([0-9a-f]{1,16})|0x([0-9a-f]{1,16})-0x([0-9a-f]{1,16}))")
 
@@ -38,35 +37,23 @@ class BootPci:
 
     def note(self, match: re.Match[str], cite: Callable[[re.Match[str]], str]) -> None:
         """Takes one match of `MESSAGE`. `cite` gives its file and line."""
-        (
-            address,
-            bar,
-            outcome_before,
-            resource,
-            outcome_after,
-            register,
-            listed,
-            vendor,
-            device,
-            pci_class,
-            bus,
-            window,
-        ) = match.groups()
         if max(len(self._identities), len(self._bars), len(self._bridges), len(self.host_windows)) >= MAX_DEVICES:
             return
-        if bar or register:
-            outcome, bars = outcome_before or outcome_after or "assigned", self._bars.setdefault(address, {})
-            index = int(bar) if bar else int(register, 16) // 4 - 4
+        address = match["address"]
+        if match["bar"] or match["register"]:
+            outcome = match["outcome_before"] or match["outcome_after"] or "assigned"
+            bars = self._bars.setdefault(address, {})
+            index = int(match["bar"]) if match["bar"] else int(match["register"], 16) // 4 - 4
             if outcome.startswith("assigned"):
-                bars[index] = resource or listed, None
+                bars[index] = match["resource"] or match["listed"], None
             elif outcome.startswith(("no space", "failed to assign", "can't assign")):
-                bars[index] = resource, cite(match)
-        elif vendor:
-            self._identities[address] = int(vendor, 16), int(device, 16), int(pci_class, 16)
-        elif bus:
-            self._bridges[f"{address[:-7]}{bus}"] = address
+                bars[index] = match["resource"], cite(match)
+        elif match["vendor"]:
+            self._identities[address] = int(match["vendor"], 16), int(match["device"], 16), int(match["class"], 16)
+        elif match["bus"]:
+            self._bridges[address[:-7] + match["bus"]] = address
         else:
-            self.host_windows[address] = max(self.host_windows.get(address, 0), _size(window) or 0)
+            self.host_windows[address] = max(self.host_windows.get(address, 0), _size(match["window"]) or 0)
 
     def note_unassigned_bar(self, address: str, index: int, source: str) -> None:
         """Notes that NVIDIA's driver has found a BAR with no address."""
@@ -92,5 +79,4 @@ class BootPci:
             )
             role = "bridge" if address in self._bridges.values() else role_of(address, pci_class, vendor)
             found.append(PciDevice(address=address, source=source, role=role, vendor=vendor, device=device, bars=bars))
-        kept = relevant_devices(with_parents(found, self._bridges))
-        return tuple(one if one.role == "gpu" else replace(one, bars=()) for one in kept), any(map(is_emulated, found))
+        return listed_tree(found, self._bridges), any(map(is_emulated, found))

@@ -118,8 +118,7 @@ class Lspci(CommandOutputReader):
     def _sample(self, functions: dict[str, _Function], virtual: bool) -> Pci:
         devices = [self._device(function) for function in functions.values()]
         bridges = {f"{address[:-7]}{one.bus}": address for address, one in functions.items() if one.bus}
-        kept = pci_identity.relevant_devices(pci_identity.with_parents(devices, bridges))
-        kept = tuple(one if one.role == "gpu" else replace(one, bars=()) for one in kept)
+        kept = pci_identity.listed_tree(devices, bridges)
         return Pci(source=self.name, devices=kept, virtual=virtual or any(map(pci_identity.is_emulated, devices)))
 
     def _function(self, head: re.Match[str], number: int) -> _Function:

@@ -47,7 +47,7 @@ class Origins:
     """Gives each message of one log its origin. It has to see the lines in their order."""
 
     def __init__(self) -> None:
-        self._block = Block("", 1)
+        self._block = Block("")
         self._plain = Origin("", 0)
         """That of a line with no label in the present section."""
         self._unusual_rows: deque[tuple[int, str]] | None = None

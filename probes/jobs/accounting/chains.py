@@ -44,7 +44,7 @@ class WaitChains:
     def __init__(
         self, activity: Activity, processes: Mapping[int, Process], ranks: list[Process], span_s: float
     ) -> None:
-        self._activity, self._processes, self._ranks, self._span_s = activity, processes, set(ranks), span_s
+        self.activity, self._processes, self._ranks, self._span_s = activity, processes, set(ranks), span_s
         self.owners: dict[int, Process] = {}
         """The process of each data loader that was reached, by thread id."""
 
@@ -60,7 +60,7 @@ class WaitChains:
 
     def busy_s(self, tid: int) -> float:
         """Returns the time in which a thread did anything but wait for another thread of the job."""
-        thread, waits = self._activity.threads.get(tid), self._activity.waits.get(tid, {})
+        thread, waits = self.activity.threads.get(tid), self.activity.waits.get(tid, {})
         own = (one for cause, one in waits.items() if not (self.is_inside(cause) or cause.blocked))
         return min(self._span_s, (sum(thread[2:]) if thread else 0.0) + sum(one.wait_s for one in own))
 
@@ -77,7 +77,7 @@ class WaitChains:
 
     def _edges(self, tid: int, path: tuple[int, ...]) -> list[tuple[WaitCause, WaitTotal]]:
         """Returns a thread's waits for the job's threads, without those that lead back into `path`."""
-        waits = self._activity.waits.get(tid, {}).items()
+        waits = self.activity.waits.get(tid, {}).items()
         return [(cause, waited) for cause, waited in waits if self.is_inside(cause) and cause.waker_tid not in path]
 
     def _follow_waker(self, rank: Process, cause: WaitCause, path: tuple[int, ...], reach_s: float) -> WaitRoots:
@@ -89,7 +89,7 @@ class WaitChains:
         if owner is not rank:
             roots.ranks[owner.pid] = self._span_s
             return roots
-        waits, self.owners[tid] = self._activity.waits.get(tid, {}), process
+        waits, self.owners[tid] = self.activity.waits.get(tid, {}), process
         roots.accelerator_s = sum(one.wait_s for other, one in waits.items() if other.reason == "accelerator")
         roots.loaders[tid] = max(0.0, self.busy_s(tid) - roots.accelerator_s)
         edges = self._edges(tid, (*path, tid)) if len(path) < MAX_DEPTH else []

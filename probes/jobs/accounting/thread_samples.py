@@ -118,7 +118,7 @@ class ThreadSampleBuilder:
         pid, measured = process.pid, self.activity.measured
         thread, blame = self.activity.threads.get(tid) or ThreadTime(pid, None), self.blames.get(tid)
         ledger = self._ledger(tid, thread) if self.span_s and (measured is None or pid in measured) else None
-        waits = describe_waits(self.host, self.table, self.activity, pid, tid, self.chains.is_inside, roots)
+        waits = describe_waits(self.host, self.table, self.chains, pid, tid, roots)
         return Rank(
             pid=pid,
             name=self.programs.of(process).name,

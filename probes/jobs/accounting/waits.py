@@ -1,14 +1,14 @@
 """Builds the `Wait` records of a thread: names what each was for, and fits them into the thread's ledger."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from stallwatch.probes.files.procfs.mountinfo import RemoteMount, remote_mounts
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.accounting.chains import WaitRoots
-from stallwatch.probes.jobs.activity import Activity, PeerWait, WaitCause, WaitTotal
+from stallwatch.probes.jobs.accounting.chains import WaitChains, WaitRoots
+from stallwatch.probes.jobs.activity import PeerWait, WaitCause, WaitTotal
 from stallwatch.probes.processes.table import ProcessTable
 from stallwatch.samples import OWN_THREADS, Wait, WaitKind
 
@@ -16,13 +16,7 @@ MAX_PEERS = 4
 
 
 def describe_waits(
-    host: Host,
-    table: ProcessTable,
-    activity: Activity,
-    pid: int,
-    tid: int,
-    is_inside: Callable[[WaitCause], bool],
-    roots: WaitRoots | None,
+    host: Host, table: ProcessTable, chains: WaitChains, pid: int, tid: int, roots: WaitRoots | None
 ) -> list[Wait]:
     """Returns a thread's waits, merged by kind and target.
 
@@ -30,8 +24,8 @@ def describe_waits(
     """
     waits, network, inside_s = list[Wait](), WaitTotal(0.0), 0.0
     mounts: list[RemoteMount] | None = None
-    for cause, waited in activity.waits.get(tid, {}).items():
-        if is_inside(cause):
+    for cause, waited in chains.activity.waits.get(tid, {}).items():
+        if chains.is_inside(cause):
             inside_s += waited.wait_s
         elif cause.reason == "network":
             network = network.plus(waited)
@@ -41,7 +35,7 @@ def describe_waits(
         elif kind := _KINDS.get(cause.reason):
             waits.append(Wait(kind=kind, wait_s=waited.wait_s, whom=_waker(table, cause), count=waited.ended))
     if network.wait_s:
-        waits += _peers(network, activity.links.get(tid, []))
+        waits += _peers(network, chains.activity.links.get(tid, []))
     if roots:
         waits += [Wait(kind="rank", wait_s=wait_s, whom=str(other)) for other, wait_s in roots.ranks.items()]
         if roots.accelerator_s:

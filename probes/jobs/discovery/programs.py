@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.discovery.backoff import Backoff
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Image, Process, ProcessTable, read_uid
-from stallwatch.probes.sandbox.isolation import leave_descriptors
+from stallwatch.probes.sandbox.isolation import leave_descriptors, run_briefly
 from stallwatch.samples import DATA_WORKER
 
 # These hold a process's global rank. The launcher that runs inside the others comes first.
@@ -187,9 +187,7 @@ class ProgramCache:
         if not self._host.live:
             self._read_all(todo)
         elif todo and len(self._stuck) < MAX_STUCK_THREADS:
-            thread = threading.Thread(target=self._read_all, args=(todo,), name="programs", daemon=True)
-            thread.start()
-            thread.join(READ_TIMEOUT_S)
+            thread = run_briefly("programs", READ_TIMEOUT_S, self._read_all, todo)
             if thread.is_alive():
                 self._stuck[thread] = todo
 
@@ -200,9 +198,7 @@ class ProgramCache:
         if uid not in self._user_names:
             self._user_names[uid] = str(uid)
             if self._host.live:
-                thread = threading.Thread(target=self._look_up, args=(uid,), name="user name", daemon=True)
-                thread.start()
-                thread.join(READ_TIMEOUT_S)
+                run_briefly("user name", READ_TIMEOUT_S, self._look_up, uid)
         return self._user_names[uid]
 
     def _look_up(self, uid: int) -> None:

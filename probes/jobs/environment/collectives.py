@@ -113,7 +113,7 @@ def _hccl(process: RankProcess, view: Collectives) -> Collectives:
     if not path:
         return view
     log = HclLog(path)
-    log.feed(Block(process.root.text(process.root.from_outside(path)), 1))
+    log.feed(Block(process.root.text(process.root.from_outside(path))))
     logged = log.view()
     return replace(
         view, network=logged.network, direct=logged.direct, bounced=logged.bounced, no_direct=logged.no_direct

@@ -71,7 +71,7 @@ def describe(process: RankProcess, job: Job) -> CuFile | None:
 
     path = process.root.from_outside(log_path) if log_path else process.variable("CUFILE_LOGFILE_PATH") or log_name
     log = CufileLog(path[:MAX_VALUE], _own_pids(process))
-    log.feed(Block(process.root.text(path, tail=True), 1))
+    log.feed(Block(process.root.text(path, tail=True)))
     logged = log.view()
     forced = _switch(process, "CUFILE_FORCE_COMPAT_MODE", "force_compat_mode")
     peer = _switch(process, "CUFILE_USE_PCIP2PDMA", "use_pci_p2pdma")

@@ -16,7 +16,7 @@ from stallwatch.probes.jobs.discovery.backoff import Backoff
 from stallwatch.probes.jobs.environment import collectives, direct_storage
 from stallwatch.probes.jobs.environment.process import RankProcess
 from stallwatch.probes.probe import ChangeFilter, Context, Probe, Unavailable
-from stallwatch.probes.sandbox.isolation import leave_descriptors
+from stallwatch.probes.sandbox.isolation import leave_descriptors, run_briefly
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import Job, Jobs
 from stallwatch.samples.environment import Collectives, CuFile, DirectHost, SourcedValue, Views
@@ -46,6 +46,10 @@ class _Inspection:
     backoff: Backoff = field(default_factory=Backoff)
     thread: threading.Thread | None = None
     found: _Found | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
 
     def run(self, host: Host, job: Job, environ_address: int | None) -> None:
         if host.live:
@@ -97,36 +101,29 @@ class EnvironmentProbe(Probe):
         )
         return sample if self._changes.changed(sample) else None
 
-    def _reads_memory(self, job: Job) -> bool:
-        """Returns whether to read a job's current environment from its memory.
+    def _environ_address(self, job: Job) -> int | None:
+        """Returns where the first rank's current environment lies in its memory, if it is to be read from there.
 
         That needs the symbolizer's child process, which is started for this alone only if the job has accelerators.
         """
-        return self.host.live and bool(self.context.shared_if_made(SymbolCache) or job.gpus)
+        if self.host.live and (self.context.shared_if_made(SymbolCache) or job.gpus):
+            return self.context.shared(SymbolCache).environ_address(job.ranks[0].pid)
+        return None
 
     def _inspect(self, job: Job) -> _Inspection:
         """Returns a job's inspection, after running it again if it is due."""
         inspection = self._inspections.get(job.id)
-        if inspection is None or (
-            inspection.pid not in job.pids and not (inspection.thread and inspection.thread.is_alive())
-        ):
+        if inspection is None or (inspection.pid not in job.pids and not inspection.is_running):
             inspection = _Inspection(job.ranks[0].pid, found=inspection.found if inspection else None)
-        if (inspection.thread and inspection.thread.is_alive()) or (
-            self.host.live and self._ticks < inspection.backoff.due
-        ):
+        if inspection.is_running or (self.host.live and self._ticks < inspection.backoff.due):
             return inspection
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) < MAX_THREADS:
             inspection.pid = job.ranks[0].pid
             inspection.backoff.postpone(self._ticks, LONGEST_PAUSE_TICKS)
-            address = (
-                self.context.shared(SymbolCache).environ_address(inspection.pid) if self._reads_memory(job) else None
-            )
-            inspection.thread = threading.Thread(
-                target=inspection.run, args=(self.host, job, address), name="job view", daemon=True
-            )
-            inspection.thread.start()
-            inspection.thread.join(INSPECT_TIMEOUT_S / (1 + len(self._threads)) if self.host.live else None)
+            address = self._environ_address(job)
+            timeout_s = INSPECT_TIMEOUT_S / (1 + len(self._threads)) if self.host.live else None
+            inspection.thread = run_briefly("job view", timeout_s, inspection.run, self.host, job, address)
             self._threads.append(inspection.thread)
             if not inspection.found or inspection.found[0]:
                 self._direct_host = _read_direct_host(self.host)
