@@ -79,7 +79,7 @@ docs: .venv/dev
 	$(BIN)/python -m stallwatch.cli.pages > docs/cases.md
 
 golden: .venv/dev
-	PYTHONPATH=tests $(BIN)/python -m support.surface
+	PYTHONPATH=tests $(BIN)/python -m support.surface tests/golden
 
 clean:
 	rm -rf .venv .lab build dist *.egg-info probes/bpf/*.o

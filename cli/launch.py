@@ -1,4 +1,4 @@
-"""Is the entry point that `launcher.c` executes. An install that has no launcher starts at `main.main`."""
+"""Starts the command for `launcher.c`. An install that has no launcher starts at `main.main`."""
 
 import os
 import sys

@@ -43,8 +43,7 @@ def _make_bar() -> "Progress":
 
     console = Console(file=sys.stderr, soft_wrap=True)  # so that a long warning stays one line
     columns = BarColumn(20), TextColumn("{task.description}", markup=False)
-    is_off = not console.is_interactive  # as with TERM=dumb
-    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False, disable=is_off)
+    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
     bar.add_task("")
     return bar
 
@@ -66,6 +65,8 @@ def progress(label: str, meter: Meter = lambda elapsed_s: (None, f"{elapsed_s:.0
         bar = None
         while not done.wait(REDRAW_S if bar else QUIET_S):
             bar = bar or _make_bar()
+            if not bar.console.is_interactive:  # as with TERM=dumb
+                return
             state = meter(time.monotonic() - began)
             with lock, suppress(OSError):
                 if state and not done.is_set() and _in_foreground():

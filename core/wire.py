@@ -21,7 +21,7 @@ Seconds = Annotated[float, Meta(ge=0, le=MAX_SILENCE_S)]
 
 
 class Message(Struct, frozen=True):
-    """Is the base of requests and replies. Each one names its own `tag`, which is sent as its `type`."""
+    """Base class of requests and replies. Each one names its own `tag`, which is sent as its `type`."""
 
 
 class Hello(Message, frozen=True, tag="hello"):

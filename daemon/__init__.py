@@ -1,1 +1,1 @@
-"""The service: it runs the probes, keeps the store and answers on the socket."""
+"""Runs the probes, keeps the store and answers on the socket."""

@@ -1,1 +1,1 @@
-"""Sources of samples: one module a probe, listed in `registry`."""
+"""Makes samples from the live node and from files. `registry.py` lists the probes."""

@@ -10,7 +10,7 @@ from stallwatch.probes.gpu.probe import GpuProbe
 from stallwatch.probes.jobs.environment.probe import EnvironmentProbe
 from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.memory.numa import NumaProbe
-from stallwatch.probes.memory.numa_locality import PlacementProbe
+from stallwatch.probes.memory.numa_locality import NumaLocalityProbe
 from stallwatch.probes.memory.usage import MemoryProbe
 from stallwatch.probes.network.nic import NicProbe
 from stallwatch.probes.network.rdma import RdmaProbe
@@ -64,7 +64,7 @@ PROBES = in_tick_order(
     DrivesProbe,
     VolumesProbe,
     SettingsProbe,
-    PlacementProbe,
+    NumaLocalityProbe,
     PciProbe,
     KernelLogProbe,
     EnvironmentProbe,

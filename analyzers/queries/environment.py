@@ -22,7 +22,7 @@ Judgement = Finding | CannotTell | NotApplicable | None
 
 
 class NotLogged(CannotTell):
-    """A host's part of a log lacks the lines that would tell, and shows nothing suspect. Other hosts may settle it."""
+    """Marks a host whose log neither shows a fault nor rules it out. The logs of other hosts may decide."""
 
 
 def job_of(window: Window, job_id: str | None) -> Job | None:

@@ -57,7 +57,7 @@ class PanelWidget(Widget):
 
 
 class FeedScreen(Screen[None]):
-    """Is the base of the screens that follow the feed. Its top bar tells where the answers come from."""
+    """Shows what follows the feed; the other screens derive from it. Its top bar tells where the answers come from."""
 
     def __init__(self, state: TopState) -> None:
         super().__init__()

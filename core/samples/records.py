@@ -4,11 +4,11 @@ from msgspec import Struct
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """Is the base of every stored type. Records are frozen and make no cycles, so the garbage collector skips them."""
+    """Base class of every stored type. Records are frozen and make no cycles, so the garbage collector skips them."""
 
 
 class Sample(Record, frozen=True, kw_only=True, tag=True):
-    """Is the base of every sample. The name of a subclass is stored as its tag, so it must never change."""
+    """Base class of every sample. The name of a subclass is stored as its tag, so it must never change."""
 
     source: str = ""
     """Where the figures come from: a tracepoint, a file."""

@@ -78,6 +78,7 @@ class Digest(Record, frozen=True):
     sight: dict[str, int] = {}
     """By case, the ticks in which it could be judged, less those in which it could not. Idle ticks count as neither."""
     spells: tuple[VerdictSpan, ...] = ()
+    """The span of each verdict. This name and `sight`, for coverage, are keys of the stored format."""
     times: tuple[float, ...] = ()
     """Where each step of the series ends."""
     series: tuple[Series, ...] = ()

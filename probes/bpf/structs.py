@@ -19,7 +19,7 @@ U64 = Annotated[int, "Q"]
 
 
 class CStruct(msgspec.Struct, gc=False):
-    """Is the base of each declaration. msgspec builds its instances several times faster than a named tuple's."""
+    """Base class of each declaration. msgspec builds its instances several times faster than a named tuple's."""
 
     size: ClassVar[int] = 0
     """The size of the C struct, which is needed only if its last members are not declared."""

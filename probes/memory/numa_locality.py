@@ -50,7 +50,7 @@ class _Schedule:
         return now >= self.earliest and (changed or now >= self.latest)
 
 
-class PlacementProbe(Probe):
+class NumaLocalityProbe(Probe):
     """Reports how much of each rank's private memory is on each NUMA node."""
 
     name = "placement"

@@ -6,6 +6,8 @@ Types are described by their field paths and not by class names, so renaming an 
 
 import inspect
 import re
+import sys
+from pathlib import Path
 
 import click
 import msgspec
@@ -166,10 +168,6 @@ PARTS = {
 }
 
 
-def describe(name):
-    return "\n".join(PARTS[name]()).rstrip() + "\n"
-
-
 if __name__ == "__main__":
-    for name in PARTS:
-        (GOLDEN / name).write_text(describe(name))
+    for name, lines in PARTS.items():
+        Path(sys.argv[1], name).write_text("\n".join(lines()).rstrip() + "\n")

@@ -3,6 +3,8 @@
 import json
 import re
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import msgspec
@@ -11,16 +13,24 @@ import pytest
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.storefile import inflate
 from support.command import PROJECT, answer, stallwatch
-from support.surface import GOLDEN, PARTS, Shapes, describe
+from support.surface import GOLDEN, PARTS, Shapes
 
 # The first release wrote this history. Its values are made up, and set every field of all 27 types of sample.
 EVERY_SAMPLE = PROJECT / "tests/recordings/format-1-every-sample.rec"
 
 
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    """A new process writes the files, since click's help depends on how a command was first called."""
+    folder = tmp_path_factory.mktemp("golden")
+    subprocess.run([sys.executable, "-m", "support.surface", folder], cwd=PROJECT / "tests", check=True)
+    return folder
+
+
 @pytest.mark.parametrize("name", PARTS)
-def test_it_matches_its_golden_file(name):
+def test_it_matches_its_golden_file(name, described):
     hint = "After an addition, run `make golden`. A line that is changed or gone breaks users' programs or data."
-    found, golden = describe(name).splitlines(), (GOLDEN / name).read_text().splitlines()
+    found, golden = (described / name).read_text().splitlines(), (GOLDEN / name).read_text().splitlines()
     if name == "config.txt":  # a new case or probe brings keys of its own, and needs no change here
         found = [line for line in found if line in golden]
     assert found == golden, hint

@@ -23,7 +23,7 @@ LOST, NEEDS_RESET, UNKNOWN_ERROR = 15, 16, 999
 NO_POWER, BAD_INTERRUPTS = 8, 11
 HIDDEN = {4, 17}  # no permission, blocked by a cgroup
 NO_FUNCTION = 13
-UNSUPPORTED = {2, 3, 6, NO_FUNCTION}  # invalid argument, not supported, not gpus
+UNSUPPORTED = {2, 3, 6, NO_FUNCTION}  # invalid argument, not supported, not found
 REASONS = {
     0x1: "idle",
     0x4: "power cap",

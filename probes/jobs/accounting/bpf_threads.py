@@ -113,7 +113,7 @@ class BpfThreads:
         first_seen_ns, before = self._totals.get(tid, _UNSEEN)
         if is_new := first_seen_ns != entry.first_seen_ns:
             before = _NO_TIME
-        # A wait that was counted while it lasted may be booked under another state when it ends.
+        # A wait that was counted while it lasted may fall under another state when it ends.
         after = tuple(map(max, totals, before))
         self._totals[tid] = entry.first_seen_ns, after
         if after != before:

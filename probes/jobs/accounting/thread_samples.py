@@ -156,7 +156,7 @@ class ThreadSampleBuilder:
 
     def _ledger(self, tid: int, thread: ThreadTime) -> Ledger:
         _, _, running_s, cpu_wait_s, quota_s, disk_s, memory_s = thread
-        # A wait can be booked in the tick in which it ends, so the parts can add up to a little over the whole.
+        # A wait can be counted in the tick in which it ends, so the parts can add up to a little over the whole.
         scale = self.span_s / max(self.span_s, running_s + cpu_wait_s + quota_s + disk_s + memory_s)
         # The kernel counts a wait for a file server's pages as one for a disk.
         for cause, waited in self.activity.waits.get(tid, {}).items():

@@ -108,7 +108,7 @@ def _merged(waits: list[Wait]) -> list[Wait]:
 def fit_waits(waits: list[Wait], asleep_s: float) -> tuple[Wait, ...]:
     """Scales waits down to fit into `asleep_s`, and drops the negligible ones.
 
-    BPF books short waits in lumps, so they can add up to a little more than the thread slept.
+    BPF counts short waits in lumps, so they can add up to a little more than the thread slept.
     """
     scale = min(1.0, asleep_s / (sum(max(0.0, wait.wait_s) for wait in waits) or 1.0))
     return tuple(replace(wait, wait_s=round(wait.wait_s * scale, 6)) for wait in waits if wait.wait_s * scale >= 1e-5)

@@ -12,7 +12,7 @@ import click
 import pytest
 from click.shell_completion import ShellComplete
 
-from stallwatch.cli import commands, main, progress, progress_bar
+from stallwatch.cli import commands, main, progress_bar, stderr
 from support.command import STALLWATCH, wait_for
 from support.files import dmesg, xid
 from support.marks import needs
@@ -112,7 +112,7 @@ def test_reading_shows_the_bytes_of_files_and_folders_and_a_warning_goes_above_t
     ):
         (tmp_path / "b").read_bytes()
         terminal.wait_for(r"━.* Reading 1\d(\.\d)? MiB of 40 MiB, \d+ s")  # the import of rich counts too
-        progress.warn(warning)
+        stderr.warn(warning)
         terminal.wait_for(re.escape(f"{ERASED}stallwatch: {warning}\r\n") + ".*Reading")
         assert terminal.text().rfind(SHOW_CURSOR) > terminal.text().rfind(HIDE_CURSOR)
     assert terminal.text().endswith(ERASED)
@@ -128,7 +128,7 @@ def test_a_dumb_terminal_gets_warnings_and_no_bar(stage, monkeypatch):
         progress_bar.progress("Working", lambda elapsed_s: asked.append(elapsed_s) or (0.5, "hard")),
     ):
         wait_for(lambda: len(asked) > 1)
-        progress.warn("a file is cut off")
+        stderr.warn("a file is cut off")
     terminal.wait_for("cut off\r\n")
     assert terminal.text() == "stallwatch: a file is cut off\r\n"
 

@@ -84,8 +84,8 @@ def test_nothing_is_ruled_out_while_the_tracker_fails(monkeypatch):
     ("owner", "method"),
     [
         (engine.Engine, "step"),
-        (Accounts, "note"),
-        (TickBuilder, "take"),
+        (Accounts, "add"),
+        (TickBuilder, "build"),
         (Store, "add"),
         (AdaptiveInterval, "update"),
         (AdaptiveInterval, "speed_up"),
