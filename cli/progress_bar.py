@@ -65,11 +65,10 @@ def progress(label: str, meter: Meter = lambda elapsed_s: (None, f"{elapsed_s:.0
         bar = None
         while not done.wait(REDRAW_S if bar else QUIET_S):
             bar = bar or _make_bar()
-            if not bar.console.is_interactive:  # as with TERM=dumb
-                return
             state = meter(time.monotonic() - began)
             with lock, suppress(OSError):
-                if state and not done.is_set() and _in_foreground():
+                # With TERM=dumb the console is not interactive.
+                if state and not done.is_set() and bar.console.is_interactive and _in_foreground():
                     draw(bar, *state)
 
     if on_terminal():
