@@ -113,7 +113,8 @@ def measure(name, only=slice(None)):
         if shape != PYTORCH:
             rig.keep_off_the_job()
         job(rig)
-        healthy_s, healthy_cpu_s, _, _ = _watched(rig, HEALTHY_S, own_time)
+        # The waits of real ranks for each other vary from second to second.
+        healthy_s, healthy_cpu_s, _, _ = _watched(rig, FAULTY_S if name == "torch-late-rank" else HEALTHY_S, own_time)
         for strength in strengths[only]:
             fault(rig, strength)
             faulty_s, cpu_s, own_s, answer = _watched(rig, FAULTY_S * (2 if own_time == "kernel_s" else 1), own_time)
