@@ -105,7 +105,7 @@ def test_redaction_keeps_what_names_nobody(text):
     assert Redactor().of(text) == text
 
 
-@pytest.mark.parametrize("recording", [RECORDINGS / "format-1.rec"], ids=lambda path: path.name)
+@pytest.mark.parametrize("recording", sorted(RECORDINGS.glob("format-?.rec")), ids=lambda path: path.name)
 def test_each_released_format_opens_whole(recording, tmp_path):
     """These files never change. The first is a lab guest's, whose first minute has only its digest left."""
     expected, result = json.loads(recording.with_suffix(".json").read_text()), answer("analyze", recording)
