@@ -106,10 +106,16 @@ def end_with_terminal(*, also_pipe: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        if _lost_reader.is_set():
-            raise SystemExit(1)  # as for a write to a broken pipe
-        if hung_up.is_set():
-            die_of(signal.SIGHUP)
+        exit_if_hung_up()
+
+
+def exit_if_hung_up() -> None:
+    """Exits as a hangup calls for, if there was one. From here on, a hangup raises nothing."""
+    signal.signal(WAKE_SIGNAL, signal.SIG_IGN)
+    if _lost_reader.is_set():
+        raise SystemExit(1)  # as for a write to a broken pipe
+    if hung_up.is_set():
+        die_of(signal.SIGHUP)
 
 
 def die_of(number: int) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from stallwatch.cli.hangup import end_with_terminal
+from stallwatch.cli.hangup import end_with_terminal, exit_if_hung_up
 from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.version import VERSION
@@ -96,6 +96,7 @@ def main() -> NoReturn:
         command = error.ctx.command_path if error.ctx else "stallwatch"
         _fail(f"{message.rstrip('.')} (see {command} --help)", 2)
     except (click.Abort, KeyboardInterrupt):
+        exit_if_hung_up()  # its interrupt may come just before or after the command's block
         sys.exit(128 + signal.SIGINT)
     except StallwatchError as error:
         _fail(str(error), 1)

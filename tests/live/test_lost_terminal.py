@@ -140,6 +140,15 @@ def test_watch_ends_when_its_reader_has_gone(stage):
     assert process.wait(30) == 1
 
 
+def test_watch_exits_with_1_if_its_reader_went_before_it_started(stage):
+    """The hangup then comes while the command still sets up. Several at once vary the moment."""
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    processes = [stage.start(STALLWATCH, "watch", "--socket", stage.socket, stdout=write_end) for _ in range(8)]
+    os.close(write_end)
+    assert {process.wait(60) for process in processes} == {1}
+
+
 def test_what_does_not_write_to_the_terminal_goes_on(stage, scratch):
     terminal, check = Pty(stage), ("check", "--duration", 5, "--json", "--socket", stage.socket)
     with (stage.folder / "log").open("w") as log, (stage.folder / "out").open("w") as out:
