@@ -28,6 +28,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
 
 
+def step_time(seconds: float) -> str:
+    """Formats the time of a step or a phase, as in `412 ms` or `1.25 s`."""
+    return f"{figure(1000 * seconds)} ms" if seconds < 0.9995 else f"{figure(seconds)} s"
+
+
 def size(size_bytes: int) -> str:
     units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", MIB))
     unit, scale = next(((unit, scale) for unit, scale in units if size_bytes >= scale), ("KiB", 1 << 10))

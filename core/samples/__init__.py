@@ -14,4 +14,5 @@ from stallwatch.samples.jobs import *
 from stallwatch.samples.memory import *
 from stallwatch.samples.profiles import *
 from stallwatch.samples.settings import *
+from stallwatch.samples.steps import *
 from stallwatch.samples.storage import *

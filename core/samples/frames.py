@@ -9,6 +9,7 @@ from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
 from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
+from stallwatch.samples.steps import Steps
 from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
 
 
@@ -54,6 +55,7 @@ AnySample = (
     | Pci
     | KernelLog
     | Views
+    | Steps
 )
 
 

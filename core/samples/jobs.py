@@ -143,6 +143,8 @@ class Stack(Record, frozen=True):
     """The line on which it first appears, if it was read from a file."""
     collection: int = 0
     """Tells the garbage collector's passes apart; 0 outside them, and odd for one over every generation."""
+    own_line: str | None = None
+    """The innermost of the job's own functions, outside installed packages: `name (folder/file.py:running line)`."""
 
 
 MaskSource = Literal["cpuset", "launcher", "job"]

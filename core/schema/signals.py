@@ -5,6 +5,8 @@ These are public JSON, unlike the samples that they are made from: fields are on
 
 from msgspec import Struct
 
+from stallwatch.schema.steps import StepSignal
+
 
 class LedgerShares(Struct, frozen=True):
     """Splits the critical threads' wall time into shares. They add up to 1; what is unknown is inside `other`."""
@@ -60,6 +62,7 @@ class RankSignal(Struct, frozen=True):
     sm_mhz: float | None = None
     rank: int | None = None
     """Its global rank."""
+    steps: StepSignal | None = None
 
 
 def rank_label(number: int | None, pid: int | str) -> str:
@@ -92,6 +95,13 @@ class JobSignal(Struct, frozen=True):
     user: str | None = None
     overlaps: tuple[str, ...] = ()
     """For a job that a user named, the other jobs that hold its processes too."""
+    steps: StepSignal | None = None
+    steps_unknown: str | None = None
+    """Why `steps`, or its phases, are null."""
+    goodput: float | None = None
+    """The share of its wall time that its steps would have needed at the baseline pace, with no wait for input."""
+    gpu_hours: float | None = None
+    """All that it held. What is neither productive nor lost to a stall went to pauses, input and start-up."""
 
 
 class SymbolSignal(Struct, frozen=True):

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from stallwatch.schema.resources import Headroom
 from stallwatch.schema.signals import Signals
+from stallwatch.schema.steps import StepChange
 from stallwatch.text import printable
 
 Kind = Literal["stall", "risk", "note"]
@@ -100,6 +101,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """The hosts that it is about, where the input names hosts."""
     overlaps: tuple[str, ...] = ()
     """For a job that a user named, the other jobs that hold its processes too. The same fault shows in them."""
+    steps: StepChange | None = None
+    """For a stall of a job whose steps are known, their time before and now."""
 
     @property
     def alarming(self) -> bool:
