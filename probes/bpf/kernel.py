@@ -18,7 +18,7 @@ from stallwatch.probes.probe import Unavailable
 _SYSCALL_NUMBER = ctypes.c_long({"x86_64": 321, "aarch64": 280}.get(platform.machine(), -1))
 _LOOKUP, _UPDATE, _DELETE, _INFO, _RAW_TRACEPOINT_OPEN = 1, 2, 3, 15, 17
 _LOOKUP_BATCH, _LOOKUP_AND_DELETE_BATCH, _LINK_CREATE, _ITER_CREATE = 24, 25, 28, 33
-_TRACE_ITER, _PERF_EVENT = 28, 41
+_TRACE_ITER, _PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # A batch has to hold all the entries of a hash bucket.
 _BATCH_ENTRIES = 128
 _BATCH_ATTR = struct.Struct("=4QII16x")
@@ -57,6 +57,16 @@ def link_perf_event(program: int, event: int) -> int:
     Unlike the ioctl, a link can be undone while the event stays open.
     """
     return _checked(_bpf(_LINK_CREATE, struct.pack("=4I", program, event, _PERF_EVENT, 0)))
+
+
+def link_uprobe(program: int, path: str, offset: int, pid: int) -> int:
+    """Attaches a program to an instruction of a file, in one process, and returns the link's descriptor.
+
+    It needs Linux 6.6, and unlike a perf event it needs no CAP_SYS_ADMIN.
+    """
+    name, offsets = create_string_buffer(os.fsencode(path)), ctypes.c_uint64(offset)
+    attr = struct.pack("=4I2Q16x3I4x", program, 0, UPROBE_MULTI, 0, addressof(name), addressof(offsets), 1, 0, pid)
+    return _checked(_bpf(_LINK_CREATE, attr))
 
 
 def run_iterator(program: int) -> None:

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stallwatch.probes.bpf.kernel import UPROBE_MULTI
 from stallwatch.probes.bpf.program import BpfProgram, refusal
 from stallwatch.probes.probe import Unavailable
 
@@ -29,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__section_name": (c_char_p, c_void_p),
     "bpf_program__set_autoload": (c_int, c_void_p, c_bool),
     "bpf_program__set_attach_target": (c_int, c_void_p, c_int, c_char_p),
+    "bpf_program__set_expected_attach_type": (c_int, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
 }
 
@@ -90,6 +92,9 @@ def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target
             library.bpf_program__set_autoload(functions.pop(unwanted), False)
         for function in functions.values() if target else ():
             library.bpf_program__set_attach_target(function, 0, os.fsencode(target or ""))
+        for function in functions.values():
+            if library.bpf_program__section_name(function) == b"uprobe":  # a kernel before 6.6 ignores this
+                library.bpf_program__set_expected_attach_type(function, UPROBE_MULTI)
         if status := library.bpf_object__load(handle):
             raise refusal(f"the {name} program", -status)
         return BpfProgram(

@@ -202,6 +202,45 @@ class Caller(CStruct):
     stack: Annotated[bytes, f"{8 * 32}s", At("stack", offset=16)]
 
 
+class MarkKey(CStruct):
+    """Numbers the marks of one thread (`steps.bpf.c`)."""
+
+    tid: U32
+    tgid: U32
+    number: U64
+
+
+class Mark(CStruct):
+    """Holds a thread's time in each phase, and its counts, at a moment that may end a step (`steps.bpf.c`)."""
+
+    at_ns: U64
+    input_ns: Annotated[U64, At("spent_ns[0]")]
+    forward_ns: Annotated[U64, At("spent_ns[1]")]
+    backward_ns: Annotated[U64, At("spent_ns[2]")]
+    optimizer_ns: Annotated[U64, At("spent_ns[3]")]
+    other_ns: Annotated[U64, At("spent_ns[4]")]
+    between_batches_ns: Annotated[U64, At("spent_ns[5]")]
+    checkpoint_ns: Annotated[U64, At("spent_ns[6]")]
+    spare_input_ns: U64
+    saved_bytes: U64
+    executable: U64
+    kind: U32
+    passes: U32
+    batches: U32
+    spare_batches: U32
+    zero_grads: U32
+    saves_in_forward: U32
+    untimed: U32
+    size = 120
+
+
+class Hits(CStruct):
+    """Counts how often the uprobes fired in one process: on ranges, and on passes or executions (`steps.bpf.c`)."""
+
+    ranges: U64
+    passes: U64
+
+
 # The fields of these two structs of `python.h` are already named by modules that cannot import this one.
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
@@ -226,3 +265,6 @@ BUCKETS = MapSpec("buckets", BucketKey, BucketCount)
 ISSUERS = MapSpec("issuers", IssuerKey, IssuerTotal)
 TOTALS = MapSpec("totals", int, CallTotal)
 CALLERS = MapSpec("callers", int, Caller)
+MARKS = MapSpec("marks", MarkKey, Mark)
+HITS = MapSpec("hits", int, Hits)
+TIMED = MapSpec("timed", int, int)

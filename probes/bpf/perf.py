@@ -1,4 +1,4 @@
-"""Wraps `perf_event_open`, for the profiler's timers, the clock counters and kprobes."""
+"""Wraps `perf_event_open`, for the profiler's timers, the clock counters, kprobes and uprobes."""
 
 import ctypes
 import fcntl
@@ -19,15 +19,16 @@ _FLAG_CLOEXEC = 1 << 3
 _IOC_ENABLE, _IOC_PERIOD, _IOC_SET_BPF = 0x2400, 0x40082404, 0x40042408
 _SAMPLE_TID_AND_CALLCHAIN = 1 << 1 | 1 << 5
 _KPROBE_TYPE = "/sys/bus/event_source/devices/kprobe/type"
+_UPROBE_TYPE = "/sys/bus/event_source/devices/uprobe/type"
 
 
-def _open(head: bytes, cpu: int, leader: int = -1) -> int:
+def _open(head: bytes, cpu: int, leader: int = -1, pid: int = -1) -> int:
     """Opens an event whose `perf_event_attr` starts with `head`, and is zero after that."""
     number = _SYSCALL.get(os.uname().machine)
     if number is None:
         raise Unavailable(f"perf events are not supported on {os.uname().machine}")
     attr = ctypes.create_string_buffer(head, _ATTR_BYTES)
-    arguments = map(ctypes.c_long, (-1, cpu, leader, _FLAG_CLOEXEC))
+    arguments = map(ctypes.c_long, (pid, cpu, leader, _FLAG_CLOEXEC))
     fd: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), attr, *arguments)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -50,6 +51,14 @@ def open_kprobe(context: Context, symbol: str, *, on_return: bool) -> int:
     if kind is None:
         raise Unavailable("the kernel has no kprobes", "boot a kernel built with CONFIG_KPROBE_EVENTS")
     return _open(struct.pack("=IIQ40xQ", kind, _ATTR_BYTES, on_return, ctypes.addressof(name)), 0)
+
+
+def open_uprobe(context: Context, path: str, offset: int, pid: int) -> int:
+    """Opens a uprobe event on an instruction of a file. A program that is attached to it runs in that one process."""
+    kind, name = context.host.number(_UPROBE_TYPE), ctypes.create_string_buffer(os.fsencode(path))
+    if kind is None:
+        raise Unavailable("the kernel has no uprobes", "boot a kernel built with CONFIG_UPROBE_EVENTS")
+    return _open(struct.pack("=II48xQQ", kind, _ATTR_BYTES, ctypes.addressof(name), offset), -1, pid=pid)
 
 
 def enable(fd: int) -> None:

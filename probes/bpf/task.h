@@ -42,6 +42,9 @@ struct fdtable {
 struct files_struct {
 	struct fdtable *fdt;
 } KERNEL;
+struct task_io_accounting {
+	u64 wchar, write_bytes;
+} KERNEL;
 struct task_struct {
 	unsigned int __state; // from 5.14
 	long state;
@@ -57,12 +60,14 @@ struct task_struct {
 	struct task_struct *real_parent;
 	char comm[16];
 	struct files_struct *files;
+	struct task_io_accounting ioac;
 	struct thread_struct thread;
 } KERNEL;
 struct pt_regs {
 	unsigned long orig_ax, di, ip; // x86-64
 	int syscallno; // arm64
 	u64 orig_x0, pc;
+	u64 sp; // both
 } KERNEL;
 enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
 

@@ -1,4 +1,4 @@
-"""Reads the symbols of a 64-bit ELF file. It runs only in `elf_child.py`.
+"""Reads the symbols of a 64-bit ELF file. It runs only in `elf_child.py` and `find_child.py`.
 
 pyelftools takes seconds and hundreds of MiB for a library the size of libtorch, so the tables are kept packed here.
 """
@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 MAX_TABLE_BYTES = 64 << 20
+MAX_SEARCHED_BYTES, _SEARCH_BYTES = 1 << 30, 1 << 20
 MAX_NAME_BYTES = 2048
 MAX_OCCURRENCES = 64  # occurrences of one name in a string table
 _SYMBOL = struct.Struct("<IBxHQQ")
@@ -78,6 +79,32 @@ class Elf:
             found |= {wanted[name]: address for name, _, section, address, _ in symbols if section and name in wanted}
             if found:
                 break
+        return found
+
+    def function_offsets(self, names: Collection[str]) -> dict[str, int]:
+        """Returns where in the file each of the named functions starts, as far as it defines them.
+
+        A mangled C++ name is given by how it starts. The pieces that a compiler splits off, like `.cold`, do not match.
+        """
+        found: dict[str, int] = {}
+        for table in filter(None, map(self._tables.get, (_DYNSYM, _SYMTAB))):
+            wanted = self._find_names(table, [name for name in names if name not in found])
+            for at, info, section, address, _ in self._symbols(table) if wanted else ():
+                if at in wanted and section and info & 15 == _FUNCTIONS[0]:
+                    code = (one for one in self._segments if one.flags & _EXECUTABLE)
+                    if segment := next((one for one in code if 0 <= address - one.address < one.size), None):
+                        found.setdefault(wanted[at], address - segment.address + segment.offset)
+        return found
+
+    def _find_names(self, table: _Table, names: Collection[str]) -> dict[int, str]:
+        """Returns the offsets in a string table at which these names stand. It reads the table piece by piece."""
+        found: dict[int, str] = {}
+        for start in range(0, min(table.names_size, MAX_SEARCHED_BYTES), _SEARCH_BYTES) if names else ():
+            text = os.pread(self.fd, _SEARCH_BYTES + MAX_NAME_BYTES, table.names_offset + start)
+            for name in names:
+                for at in _occurrences(text, name.encode() + (b"" if name.startswith("_Z") else b"\0")):
+                    if at < _SEARCH_BYTES and b"." not in text[at : at + MAX_NAME_BYTES].partition(b"\0")[0]:
+                        found[start + at] = name
         return found
 
     def function_at(self, offset: int) -> tuple[int, int, bytes]:

@@ -1,0 +1,97 @@
+"""Keeps what is known of one rank's steps, and describes each tick of them as a `RankSteps`."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import groupby
+
+from stallwatch.probes.steps.baseline import BaselineLearner
+from stallwatch.probes.steps.step import Step, StepBuilder, sum_phases
+from stallwatch.samples import CountedBy, Rank, RankSteps, StepRun
+from stallwatch.text import MIB
+from stallwatch.util.step_times import bucket_of
+
+# A tick's steps are merged into about so many runs.
+RUNS = 3
+# A step held a checkpoint that other threads or processes wrote, if they wrote so much while it ran this much longer.
+CHECKPOINT_BYTES, CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE = MIB, 0.05, 0.5
+
+
+def _run(steps: Sequence[Step]) -> StepRun:
+    return StepRun(
+        end=round(steps[-1].end, 4),
+        count=len(steps),
+        span_s=round(sum(step.span_s for step in steps), 6),
+        phases=sum_phases(step.phases or () for step in steps) if steps[0].phases else None,
+        checkpoint_s=round(sum(step.checkpoint_s for step in steps), 6),
+        evaluation_s=round(sum(step.evaluation_s for step in steps), 6),
+    )
+
+
+def runs_of(steps: Sequence[Step]) -> tuple[StepRun, ...]:
+    """Merges consecutive steps into a few runs. Paused steps stay apart, unless there are many of them."""
+    most_paused = sum(step.is_paused for step in steps) <= RUNS
+    groups = groupby(
+        enumerate(steps),
+        lambda row: (row[0] * RUNS // len(steps), row[1].phases is None, most_paused and row[1].is_paused and row[0] + 1),
+    )
+    return tuple(_run([step for _, step in group]) for _, group in groups)
+
+
+class RankTracker:
+    """Follows one rank from tick to tick: its usual step, its writes and its baseline."""
+
+    def __init__(self, pid: int, started: int, now: float) -> None:
+        self.pid, self.started = pid, started
+        self.builder, self.learner = StepBuilder(), BaselineLearner()
+        self.counted_by: CountedBy | None = None
+        self.steps: list[Step] = []
+        """Those of the current tick."""
+        self.idle_since = now
+        self._last: StepRun | None = None
+        self._written_by_tick: deque[int] = deque([0], maxlen=4)
+        self._written_in_step = 0
+
+    def start_over(self) -> None:
+        """Forgets the usual step and the baseline, because steps are now counted in another way."""
+        self.builder, self.learner = StepBuilder(), BaselineLearner()
+
+    def note_writes(self, written_bytes: int) -> None:
+        """Takes what the rank's process and its helpers wrote in this tick, and finds the step that waited for it."""
+        extra_bytes = max(0, written_bytes - min(self._written_by_tick))  # beyond a steady stream of logs
+        self._written_by_tick.append(written_bytes)
+        self._written_in_step += extra_bytes
+        if not self.steps:
+            return
+        in_step, self._written_in_step = self._written_in_step, extra_bytes
+        longest, usual = max(self.steps, key=lambda step: step.training_s), self.builder.usual
+        if any(step.saved_bytes for step in self.steps):
+            self._written_in_step = 0
+        elif usual and in_step >= CHECKPOINT_BYTES:
+            excess_s = self.builder.excess_s(longest)
+            if excess_s >= max(CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE * usual.training_s):
+                longest.checkpoint_s += self.builder.take(longest, excess_s)
+                longest.saved_bytes, self._written_in_step = in_step, 0
+
+    def describe(self, rank: Rank, now: float, span_s: float, *, shows_loss: bool) -> RankSteps:
+        """Ends the tick."""
+        steps, learner, runs = self.steps, self.learner, runs_of(self.steps)
+        waited_s = sum(wait.wait_s for wait in rank.waits if wait.kind == "rank")
+        waited_s = max(0.0, waited_s - sum(step.checkpoint_s + step.evaluation_s for step in steps))
+        self.builder.remember(steps)
+        learner.add(steps, span_s, waited_s, shows_loss=shows_loss)
+        if runs:
+            self._last, self.idle_since = runs[-1], runs[-1].end
+        return RankSteps(
+            pid=self.pid,
+            rank=rank.rank,
+            started=self.started,
+            counted_by=self.counted_by,
+            runs=runs,
+            times=dict(Counter(bucket_of(step.training_s) for step in steps)),
+            last=None if runs else self._last,
+            idle_s=round(max(0.0, now - self.idle_since), 3),
+            has_loader=self.builder.has_loader,
+            baseline=learner.baseline,
+            blocks=learner.blocks,
+            recent=learner.recent,
+        )
