@@ -31,6 +31,8 @@ struct layout { // the offsets of fields in one build of CPython
 	u32 name, file, line, ascii_bytes, compact_bytes;
 	u32 collecting, gil_holder, gil_in_runtime;
 	u32 generation_counts; // the offset of the middle generation's count; that of the oldest follows
+	u32 instruction; // in a frame: the index (3.10) or the address of its current instruction
+	u32 bytecode; // where a code object's instructions start; 0 if `instruction` is an index
 };
 
 struct text {
