@@ -9,6 +9,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Section
 from stallwatch.samples import Job
 from stallwatch.samples.records import Sample
+from stallwatch.schema.steps import StepChange
 from stallwatch.schema.verdicts import Evidence, Kind, Owner
 
 
@@ -39,8 +40,11 @@ class Finding:
     """The findings that are only symptoms of this one, each as a case id and a subject."""
     last_resort: bool = False
     """It stands only if no other case has a stall for its job, nor a fault of an accelerator."""
-    rest_of: Literal["loaders", "ranks"] | None = None
-    """Of the job's wait for these, it is charged only the part that no other finding explains."""
+    rest_of: Literal["loaders", "ranks", "steps"] | None = None
+    """Of the job's wait for these, or of its steps' slowdown, it is charged only what no other finding explains."""
+    in_pauses: bool = False
+    """Its loss falls between the steps, and is spread evenly over the ticks. So no other loss limits it."""
+    steps: StepChange | None = None
 
     @property
     def kind(self) -> Kind:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from stallwatch.analyzers.gpu_waits import only_waits
@@ -71,6 +71,12 @@ class Loss:
     @property
     def thread(self) -> str:
         return "loader" if self.threads[-1].loader_of else "critical thread"
+
+    def scaled(self, factor: float) -> "Loss":
+        parts = (
+            one._replace(lost_s=factor * one.lost_s, via_loaders_s=factor * one.via_loaders_s) for one in self.intervals
+        )
+        return Loss(tuple(parts), self.threads)
 
     def mean_share(self, part_s: Callable[[ThreadInterval], float]) -> float:
         """Returns the share of the worst threads' wall time that `part_s` adds up to."""
@@ -288,3 +294,11 @@ def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 
     if rest:  # the stall began somewhere inside its first interval
         first = first._replace(span_s=min(first.span_s, first.lost_s / Loss(tuple(rest), ()).share))
     return Measurement(Loss((first, *rest), tuple(reversed(worst))), shows_loss=True)
+
+
+def steady_loss(window: Window, job: Job, share: float, since: float) -> Loss | None:
+    """Returns a loss of this share of each tick since then, and of the latest. It is for a share that steps measure."""
+    ticks = [threads[0] for threads in islice(job_history(window, job), 1)]
+    ticks += takewhile(lambda one: one.clock > since, (one[0] for one in islice(job_history(window, job), 1, None)))
+    intervals = (Interval(one.clock, one.ledger.wall_s, share * one.ledger.wall_s) for one in reversed(ticks))
+    return Loss(tuple(intervals), (ticks[0],)) if ticks else None

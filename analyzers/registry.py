@@ -9,6 +9,7 @@ from stallwatch.text import unknown_name
 
 _MODULES = (
     "below_reference",
+    "checkpoint_stall",
     "cpu_affinity",
     "cpu_contention",
     "cpu_frequency",
@@ -39,6 +40,7 @@ _MODULES = (
     "rdma_link",
     "remote_storage",
     "small_bar",
+    "step_slowdown",
     "storage_contention",
     "storage_health",
     "storage_latency",

@@ -16,6 +16,7 @@ from stallwatch.analyzers.engine.repeats import JournalFilter
 from stallwatch.analyzers.history.playback import TickBuilder
 from stallwatch.analyzers.registry import read_limits
 from stallwatch.daemon.accounts import Accounts
+from stallwatch.daemon.baselines import BaselineKeeper
 from stallwatch.daemon.history.controls import Pause
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
@@ -49,6 +50,7 @@ class Node:
         self._tick_builder = TickBuilder([entry.verdict for entry in self.store.earlier] if self.store else ())
         self.silences = Silences(self.store)
         self.accounts = Accounts(self.store)
+        self._baselines = BaselineKeeper(context, self.store)
         self.news = JournalFilter()
         if self.store and self.store.pause:  # before any probe is opened
             boot = identity.boot_id(context.host)
@@ -65,6 +67,8 @@ class Node:
         changes = self.engine.step(frame, self.silences.active())
         with self.guard("keeping the accounts of Slurm jobs"):
             self.accounts.add(self.engine)
+        with self.guard("keeping the baselines of steps"):
+            self._baselines.update(self.engine, frame)
         if self.store:
             with self.guard("keeping the history"):
                 tick = self._tick_builder.build(self.engine, frame, changes)

@@ -6,14 +6,16 @@ that needs to know asks the two functions here that read a name back.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.answer.steps import StepTotals
 from stallwatch.analyzers.answer.usage import WeightedMeans, gpu_figures, usage_of
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.engine.repeats import overlaps_among
+from stallwatch.analyzers.loss import ThreadInterval, gpu_idle_s
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
@@ -175,15 +177,26 @@ class _Totals:
     lost_s: float = 0.0
     lost_gpu_s: float = 0.0
     overlaps: tuple[str, ...] = ()
+    steps: StepTotals = field(default_factory=StepTotals)
+
+
+def _gpu_idle_share(window: Window, sample: Jobs, job: Job) -> float:
+    rank = job.ranks[0]
+    if not (job.gpus and rank.ledger and rank.ledger.wall_s):
+        return 1.0
+    return gpu_idle_s(window, ThreadInterval(sample.clock, job, rank, rank.ledger)) / rank.ledger.wall_s
 
 
 def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float, price: PriceConfig) -> JobSignal:
     """Fills in what a job lost in its `watched_s`, during which it held `gpu_hours`."""
     lost_hours = min(gpu_hours, max(0.0, lost_gpu_s) / 3600) if gpu_hours else None
+    productive_share = 1.0 if job.goodput is None else job.goodput
+    productive_hours = None if lost_hours is None else min(gpu_hours - lost_hours, productive_share * gpu_hours)
     return replace(
         job,
+        gpu_hours=round(gpu_hours, 6) or None,
         lost_s=min(job.watched_s, round(max(0.0, lost_s), 1)),
-        productive_gpu_hours=None if lost_hours is None else round(gpu_hours - lost_hours, 6),
+        productive_gpu_hours=None if productive_hours is None else round(productive_hours, 6),
         lost_gpu_hours=None if lost_hours is None else round(lost_hours, 6),
         lost_money=price.of(lost_hours),
         currency=price.currency if price.gpu_hour else None,
@@ -230,6 +243,7 @@ class JobTotals:
                 totals.watched_s += sample.span_s or 0.0
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
+                totals.steps.add(window, sample, job, _gpu_idle_share(window, sample, job))
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
             for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)
@@ -261,7 +275,7 @@ class JobTotals:
             ledger_sum = self._sums[job.id].get(rank.pid) or _LedgerSum()
             who = rank.pid, rank.tid, rank.name, rank.allowed_cpus, rank.accelerators
             signal = RankSignal(*who, ledger_sum.shares(), pages.get(rank.pid), ledger_sum.details())
-            return replace(signal, rank=rank.rank, **ledger_sum.means.values())
+            return replace(signal, rank=rank.rank, steps=totals.steps.of_rank(rank.pid), **ledger_sum.means.values())
 
         whole, totals = self._sums[job.id].get(None) or _LedgerSum(), self._totals[job.id]
         watched_s = totals.watched_s
@@ -284,5 +298,8 @@ class JobTotals:
             usage=whole.means.values(),
             user=job.user,
             overlaps=totals.overlaps,
+            steps=totals.steps.of_job(),
+            steps_unknown=totals.steps.unknown,
+            goodput=totals.steps.goodput(),
         )
         return with_cost(signal, totals.gpu_s / 3600, totals.lost_s, totals.lost_gpu_s, price)

@@ -6,6 +6,7 @@ Each case estimates its loss as if its cause were the only one.
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from stallwatch.analyzers.case import Finding, Outcome, symptom_of
 from stallwatch.analyzers.loss import Interval, Loss, gpu_idle_s
@@ -15,24 +16,44 @@ from stallwatch.analyzers.window import Window
 MIN_REST_SHARE, MIN_REST_OF_ESTIMATE = 0.1, 0.25
 
 
-def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
-    """Returns the outcomes with each job's losses fitted together. A case that has nothing left becomes a symptom."""
-    by_job: defaultdict[str, list[tuple[str, Finding, Loss]]] = defaultdict(list)
+class Stall(NamedTuple):
+    """Holds a finding that has a loss, with its case."""
+
+    case: str
+    finding: Finding
+    loss: Loss
+
+
+def stalls_by_job(outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
+    by_job: defaultdict[str, list[Stall]] = defaultdict(list)
     for case, outcome in outcomes.items():
         for finding in outcome if isinstance(outcome, list) else ():
             if finding.job and finding.loss:
-                by_job[finding.job.id].append((case, finding, finding.loss))
+                by_job[finding.job.id].append(Stall(case, finding, finding.loss))
+    return by_job
+
+
+def with_finding(outcome: Outcome, old: Finding, new: Finding | None) -> list[Finding]:
+    """Returns a case's findings with one of them replaced, or left out."""
+    others = [one for one in outcome if one is not old] if isinstance(outcome, list) else []
+    return [*others, new] if new else others
+
+
+def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Returns the outcomes with each job's losses fitted together. A case that has nothing left becomes a symptom.
+
+    The losses that steps measure are left to `progress.py`.
+    """
     shared = dict(outcomes)
-    for estimates in by_job.values():
+    for stalls in stalls_by_job(outcomes).values():
+        estimates = [one for one in stalls if one.finding.rest_of != "steps" and not one.finding.in_pauses]
         if len(estimates) < 2:
             continue
-        estimates.sort(key=lambda estimate: (None, "loaders", "ranks").index(estimate[1].rest_of))
+        estimates.sort(key=lambda estimate: (None, "loaders", "ranks").index(estimate.finding.rest_of))
         fitted = _fit(window, [(finding, loss) for _, finding, loss in estimates])
         for (case, finding, _), loss in zip(estimates, fitted, strict=True):
-            outcome = shared[case]
-            others = [one for one in outcome if one is not finding] if isinstance(outcome, list) else []
-            kept = [*others, replace(finding, loss=loss)] if loss else others
-            shared[case] = kept or symptom_of(estimates[0][0])
+            kept = with_finding(shared[case], finding, replace(finding, loss=loss) if loss else None)
+            shared[case] = kept or symptom_of(estimates[0].case)
     return shared
 
 

@@ -7,6 +7,7 @@ from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
 from stallwatch.analyzers.engine.apportion import apportion_loss
 from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
+from stallwatch.analyzers.engine.progress import join_progress
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
@@ -30,21 +31,21 @@ class Engine:
         self.price = config.price
         self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
-        self.shows_loss = False
-        """Whether a case measured a loss in the latest tick, even one that is no stall yet."""
+        self.losing_jobs: set[str] = set()
+        """The jobs for which a case measured a loss in the latest tick, even one that is no stall yet."""
         self._limits = read_limits(config)
         self.failures = Failures()
 
     def step(self, frame: Frame, silences: Sequence[Silence] = ()) -> list[Verdict]:
         """Returns the verdicts that opened, changed or closed. It never raises: a case that fails is unchecked."""
-        self.time, self.shows_loss = frame.time, False
+        self.time = frame.time
         self.charges.begin_step(frame.clock)
         try:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
-            with watch_losses() as losing_jobs:
+            with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
-            self.shows_loss = bool(losing_jobs)
-            for combine in (suppress_symptoms, partial(apportion_loss, self.window), trace_causes):
+            fit = partial(apportion_loss, self.window), partial(join_progress, self.window)
+            for combine in (suppress_symptoms, *fit, trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))
@@ -52,6 +53,10 @@ class Engine:
         except Exception as error:
             self.outcomes = dict.fromkeys(CASES, self._failed("judging a tick", error))
             return []
+
+    @property
+    def shows_loss(self) -> bool:
+        return bool(self.losing_jobs)
 
     def verdicts(self) -> Sequence[Verdict]:
         """Returns the open verdicts, and the closed ones that may yet reopen."""

@@ -10,12 +10,13 @@ from stallwatch.analyzers.case import CannotTell, Finding, Outcome
 from stallwatch.analyzers.engine.charges import Charge, Charges
 from stallwatch.analyzers.loss import Loss, waiting_for_ranks_s
 from stallwatch.analyzers.queries.jobs import label
+from stallwatch.analyzers.queries.steps import LEAST_GROWTH
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import PriceConfig, TrackerConfig
 from stallwatch.samples import Frame, Job, Rank
 from stallwatch.schema.signals import rank_label
 from stallwatch.schema.verdicts import Lost, Silence, Verdict, iso_time
-from stallwatch.text import percent
+from stallwatch.text import percent, step_time
 from stallwatch.util.ids import id_of
 
 # Watchers hear of an open verdict again when its share has moved this far.
@@ -183,7 +184,12 @@ class Tracker:
         first = finding.loss.intervals[0] if finding.loss else None
         late_rank = _late_rank(finding)
         late_numbers: tuple[int, ...] = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()
-        if old and finding.loss and {interval.owning_rank.rank for interval in finding.loss.threads} == set(old.ranks):
+        if (
+            old
+            and finding.loss
+            and finding.rest_of != "steps"
+            and {interval.owning_rank.rank for interval in finding.loss.threads} == set(old.ranks)
+        ):
             late_numbers = old.ranks  # the others may wait too little for a moment, as at the job's end
         since = iso_time(frame.time - (frame.clock - first.end + first.span_s if first else 0))
         is_node_fault = finding.owner == "node" and not (finding.advice or finding.inconclusive)
@@ -203,6 +209,7 @@ class Tracker:
             ranks=finding.ranks or late_numbers,
             hosts=finding.hosts,
             overlaps=overlaps.get(job, ()) if job else (),
+            steps=finding.steps,
             summary=finding.what,
             evidence=finding.evidence,
             remedy=finding.remedy,
@@ -272,7 +279,7 @@ def _lost(entry: Entry, loss: Loss, price: PriceConfig) -> Lost:
 
 def _late_rank(finding: Finding) -> Rank | None:
     """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
-    if not (loss := finding.loss):
+    if not (loss := finding.loss) or finding.rest_of == "steps" or finding.in_pauses:
         return None
     pids, last = {interval.owning_rank.pid for interval in loss.threads}, loss.threads[-1]
     others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.owning_rank.pid]
@@ -286,6 +293,8 @@ def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -
     remarks = []
     if late_rank and finding.rest_of != "ranks":  # a straggler's finding says so itself
         remarks.append(f"{rank_label(late_rank.rank, late_rank.pid)} holds up the others")
+    if (steps := finding.steps) and steps.before_s and steps.now_s > (1 + LEAST_GROWTH) * steps.before_s:
+        remarks.append(f"steps take {step_time(steps.now_s)}, up from {step_time(steps.before_s)}")
     if count > 1:
         remarks.append(f"it has come {count} times")
     if abs(lost.recent_share - lost.share) >= 0.1:

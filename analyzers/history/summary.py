@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import concerns, explained_cases
 from stallwatch.analyzers.answer.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
+from stallwatch.analyzers.answer.steps import merge_steps
 from stallwatch.analyzers.answer.usage import WeightedMeans
 from stallwatch.analyzers.engine.neighbours import without_neighbours
 from stallwatch.analyzers.engine.repeats import without_repeats
@@ -72,7 +73,14 @@ def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
         for name, value in (("sm_active", rank.sm_active), ("sm_mhz", rank.sm_mhz))
         if value is not None
     )
-    return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), **means.values())
+    steps = merge_steps([rank.steps for _, rank in parts])
+    return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), steps=steps, **means.values())
+
+
+def _goodput(parts: Sequence[JobSignal]) -> float | None:
+    known = [(part.steps.span_s, part.goodput) for part in parts if part.steps and part.goodput is not None]
+    whole_s = sum(seconds for seconds, _ in known)
+    return round(sum(seconds * share for seconds, share in known) / whole_s, 3) if whole_s else None
 
 
 def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceConfig) -> JobSignal:
@@ -83,7 +91,9 @@ def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceC
             by_rank[rank.pid].append((part.watched_s, rank))
     longest = set(sorted(by_rank, key=lambda pid: -sum(seconds for seconds, _ in by_rank[pid]))[:MAX_PAST_RANKS])
     weighted, watched_s = [(part.watched_s, part) for part in parts], sum(part.watched_s for part in parts)
-    hours = sum((part.productive_gpu_hours or 0) + (part.lost_gpu_hours or 0) for part in parts)
+    hours = sum(part.gpu_hours or (part.productive_gpu_hours or 0) + (part.lost_gpu_hours or 0) for part in parts)
+    steps = merge_steps([part.steps for part in parts])
+    unknown = next(filter(None, (part.steps_unknown for part in reversed(parts))), None)
     whole = replace(
         next((part for part in reversed(parts) if part.ranks), parts[-1]),
         ledger=_ledger(weighted),
@@ -92,6 +102,9 @@ def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceC
         usage=WeightedMeans((part.watched_s, part.usage) for part in parts).values(),
         watched_s=round(watched_s, 1),
         gpus=max(part.gpus for part in parts),
+        steps=steps,
+        steps_unknown=None if steps and steps.phases else unknown,
+        goodput=_goodput(parts),
         overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),
     )
     return with_cost(whole, hours, sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans), price)

@@ -61,7 +61,8 @@ def _pass_of(frames: Frames) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _phase_named_by(frame: str) -> str | None:
+def phase_named_by(frame: str) -> str | None:
+    """Returns the phase that a function's name or file suggests, if any."""
     name = python.name_of(frame).rpartition(".")[2]
     if _SAVING.search(frame):
         return START_UP if "load" in name else CHECKPOINT
@@ -99,7 +100,7 @@ def named_phase(window: Window, interval: ThreadInterval) -> str | None:
     """Returns the phase that a rank's functions name in one interval. One under which it also trains names none."""
     weights: Counter[str | None] = Counter()
     for stack, seconds in _stacks(window, interval):
-        named = ((frame, phase) for frame in stack.python if (phase := _phase_named_by(frame)))
+        named = ((frame, phase) for frame in stack.python if (phase := phase_named_by(frame)))
         phase = next((phase for frame, phase in named if frame not in _training_frames(window, interval)), None)
         weights[phase] += round(1e6 * seconds) if stack.python else 0
     least = PHASE_SHARE * weights.total()

@@ -5,7 +5,7 @@ from typing import Literal
 from stallwatch.samples.records import Record, Sample
 
 CountedBy = Literal["optimizer", "backward", "executions", "output"]
-"""What marks a step: an optimizer's step, a backward pass, a period of JAX's executions, or a line that a job prints."""
+"""What marks a step: an optimizer's step, a backward pass, a period of JAX's executions, or a printed line."""
 
 
 class Phases(Record, frozen=True, array_like=True):
@@ -88,6 +88,8 @@ class RankSteps(Record, frozen=True):
     """Its latest steps, only if there are no `runs`."""
     idle_s: float = 0.0
     """The time since its latest step ended, or else since its steps are watched for."""
+    pause: Literal["checkpoint", "evaluation"] | None = None
+    """What delays the step that is under way, on this rank or on one that it waits for."""
     has_loader: bool = False
     """It takes batches from a DataLoader. If not, all between a step and the next backward pass is `forward`."""
     baseline: Baseline | None = None

@@ -54,6 +54,7 @@ class StepChange(Struct, frozen=True, kw_only=True):
     """Compares a stalled job's steps with its baseline."""
 
     now_s: float
+    """This and `before_s` are means, so that a stall that hits only some of the steps shows."""
     before_s: float | None = None
     """Null if the job has no baseline from before the stall."""
     phase: str | None = None

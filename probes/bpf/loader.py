@@ -11,7 +11,7 @@ CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
-def _require_bpf(context: Context, *loaders: str) -> None:
+def require_bpf(context: Context, *loaders: str) -> None:
     """Raises `Unavailable` unless the config allows one of these BPF loaders and this process can use BPF."""
     host = context.host
     context.require_loader(*loaders)
@@ -28,13 +28,13 @@ def load_with_btf(
     context: Context, name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None
 ) -> BpfProgram:
     """Loads a program that bcc cannot compile, so with libbpf only."""
-    _require_bpf(context, "libbpf")
+    require_bpf(context, "libbpf")
     return libbpf.load(name, sizes, only, target)
 
 
 def load(context: Context, name: str, sizes: Mapping[str, int]) -> BpfProgram:
     """Loads a program with libbpf, and falls back to bcc, as far as the config allows each."""
-    _require_bpf(context, "libbpf", "bcc")
+    require_bpf(context, "libbpf", "bcc")
     libbpf_error = None
     if context.config.loader != "bcc":
         try:

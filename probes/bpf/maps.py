@@ -234,6 +234,13 @@ class Mark(CStruct):
     size = 120
 
 
+class Stepper(CStruct):
+    """Holds a thread's counts as they are now (`steps.bpf.c`)."""
+
+    spare_batches: Annotated[U32, At("sums.spare_batches", offset=100)]
+    size = 208
+
+
 class Hits(CStruct):
     """Counts how often the uprobes fired in one process: on ranges, and on passes or executions (`steps.bpf.c`)."""
 
@@ -268,3 +275,4 @@ CALLERS = MapSpec("callers", int, Caller)
 MARKS = MapSpec("marks", MarkKey, Mark)
 HITS = MapSpec("hits", int, Hits)
 TIMED = MapSpec("timed", int, int)
+STEPPERS = MapSpec("steppers", int, Stepper)

@@ -9,7 +9,7 @@
 #define SAVED_BYTES (16 << 10)
 // After so many optimizer steps that end no step, the optimizer that used to end them is taken to be gone.
 #define MOST_OPTIMIZERS 8
-#define CALL_SITE_FRAMES 8
+#define CALL_SITE_FRAMES 16
 
 enum phase { INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, BETWEEN_BATCHES, CHECKPOINT, PHASES };
 enum kind { EXECUTION, BACKWARD_PASS, OPTIMIZER_STEP };

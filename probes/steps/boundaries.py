@@ -59,6 +59,11 @@ class Boundaries:
     def has_no_period(self) -> bool:
         return self.counted_by is None and len(self._undecided) == self._undecided.maxlen
 
+    @property
+    def under_way(self) -> tuple[int, Mark] | None:
+        """The thread that trains, and the mark at which its present step began."""
+        return (self._thread[1], self._start[1]) if self._thread and self._start else None
+
     def interrupt(self) -> None:
         """Forgets the step that is under way, because marks have been missed."""
         self._start = None

@@ -31,6 +31,9 @@ class JobPauses:
         for rank, step in sorted(own, key=lambda row: row[1].end):
             if step.saved_bytes and step.checkpoint_s:
                 self._list(step, rank.rank)
+        under_way = {rank.launcher: tracker.pause for rank, tracker in ranks if tracker.pause and not tracker.steps}
+        for rank, tracker in ranks if under_way and job.lockstep else ():
+            tracker.pause = tracker.pause or under_way.get(rank.launcher)
         latest = [(rank.launcher, step) for rank, step in own]
         paused, self._earlier = [*self._earlier, *latest], latest
         for rank, tracker in ranks if paused and job.lockstep else ():

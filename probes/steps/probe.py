@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from stallwatch.probes.bpf import maps
-from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.bpf.loader import load_with_btf, require_bpf
 from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.bpf.stack_maps import PythonFrames
 from stallwatch.probes.probe import Context, Probe, SharedState, Unavailable
@@ -48,7 +48,7 @@ class _ProbedRank:
         self.tracker = RankTracker(pid, stat.started if stat else 0, now)
         self.attachment, self.boundaries = Attachment(context, program, pid), Boundaries()
         self.writes = WriteWatcher(context.host, pid)
-        self.seen = now
+        self._steppers, self.seen = program.map(maps.STEPPERS), now
         self._unit, self._has_adopted, self._saw_ranges = 0, False, False
 
     def add(self, rank: Rank, marks: Marks, hits: maps.Hits | None, now: float, span_s: float) -> None:
@@ -60,6 +60,9 @@ class _ProbedRank:
         tracker.counted_by = boundaries.counted_by
         tracker.steps = [tracker.builder.build(one, sees_ranges=self._saw_ranges) for one in bounds]
         tracker.note_writes(self.writes.read(rank, made_steps=bool(bounds)))
+        if not bounds and (under_way := boundaries.under_way):
+            stepper = self._steppers.get(tracker.pid << 32 | under_way[0])
+            tracker.note_pause(stepper.spare_batches - under_way[1].spare_batches if stepper else 0)
         trains_in_torch = tracker.counted_by in ("optimizer", "backward")
         self.attachment.update(hits, len(bounds), span_s, trains_in_torch=trains_in_torch)
         self._saw_ranges = self.attachment.sees_ranges
@@ -112,6 +115,10 @@ class StepsProbe(Probe):
         self._load_at = 0.0
         self._ranks: dict[int, _ProbedRank] = {}
         self._pauses: dict[str, JobPauses] = {}
+        try:
+            require_bpf(context, "libbpf")
+        except Unavailable as error:
+            self.loader, self.limit = "output", Unavailable(error.reason, error.enable)
 
     def read(self, span_s: float | None) -> Steps:
         now, jobs = time.monotonic(), [job for job in self.jobs if job.has_framework]

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Literal
 
 from stallwatch.probes.steps.baseline import BaselineLearner
 from stallwatch.probes.steps.step import Step, StepBuilder, sum_phases
@@ -32,7 +33,11 @@ def runs_of(steps: Sequence[Step]) -> tuple[StepRun, ...]:
     most_paused = sum(step.is_paused for step in steps) <= RUNS
     groups = groupby(
         enumerate(steps),
-        lambda row: (row[0] * RUNS // len(steps), row[1].phases is None, most_paused and row[1].is_paused and row[0] + 1),
+        lambda row: (
+            row[0] * RUNS // len(steps),
+            row[1].phases is None,
+            most_paused and row[1].is_paused and row[0] + 1,
+        ),
     )
     return tuple(_run([step for _, step in group]) for _, group in groups)
 
@@ -47,9 +52,10 @@ class RankTracker:
         self.steps: list[Step] = []
         """Those of the current tick."""
         self.idle_since = now
+        self.pause: Literal["checkpoint", "evaluation"] | None = None
         self._last: StepRun | None = None
         self._written_by_tick: deque[int] = deque([0], maxlen=4)
-        self._written_in_step = 0
+        self._written_in_step = self._spare_batches = 0
 
     def start_over(self) -> None:
         """Forgets the usual step and the baseline, because steps are now counted in another way."""
@@ -72,6 +78,14 @@ class RankTracker:
                 longest.checkpoint_s += self.builder.take(longest, excess_s)
                 longest.saved_bytes, self._written_in_step = in_step, 0
 
+    def note_pause(self, spare_batches: int) -> None:
+        """Tells what delays the step that is under way, from the batches that no backward pass followed in it."""
+        if self._written_by_tick[-1] >= CHECKPOINT_BYTES and self._written_in_step >= CHECKPOINT_BYTES:
+            self.pause = "checkpoint"
+        elif spare_batches > self._spare_batches and self.builder.is_evaluation(spare_batches):
+            self.pause = "evaluation"
+        self._spare_batches = spare_batches
+
     def describe(self, rank: Rank, now: float, span_s: float, *, shows_loss: bool) -> RankSteps:
         """Ends the tick."""
         steps, learner, runs = self.steps, self.learner, runs_of(self.steps)
@@ -81,6 +95,7 @@ class RankTracker:
         learner.add(steps, span_s, waited_s, shows_loss=shows_loss)
         if runs:
             self._last, self.idle_since = runs[-1], runs[-1].end
+            self.pause, self._spare_batches = None, 0
         return RankSteps(
             pid=self.pid,
             rank=rank.rank,
@@ -90,6 +105,7 @@ class RankTracker:
             times=dict(Counter(bucket_of(step.training_s) for step in steps)),
             last=None if runs else self._last,
             idle_s=round(max(0.0, now - self.idle_since), 3),
+            pause=self.pause,
             has_loader=self.builder.has_loader,
             baseline=learner.baseline,
             blocks=learner.blocks,

@@ -91,6 +91,9 @@ class StepBuilder:
             step.phases = input_s, forward_s, backward_s, optimizer_s, other_s
         return step
 
+    def is_evaluation(self, spare_batches: int) -> bool:
+        return spare_batches - min(self._spare, default=0) >= EVALUATION_BATCHES
+
     def excess_s(self, step: Step) -> float:
         """Returns how much longer than usual a step has trained."""
         return max(0.0, step.training_s - self.usual.training_s) if self.usual else 0.0

@@ -44,6 +44,7 @@ class Launched:
     cgroup: Cgroup
     """An I/O cgroup that holds all its processes, but those that Slurm starts."""
     log: Path
+    panel_path: Path
 
     def wait_for_steps(self, steps=WARM_UP_STEPS):
         wanted = self.panel.steps + steps
@@ -57,8 +58,8 @@ def require_frameworks():
         raise SkipTest("needs PyTorch's environment, which `make test` builds")
 
 
-def launch(stage, launcher, *, container=False, prefix=(), **options):
-    """Starts the job on two CPUs, and returns at once. `options` are those of `torch_job.py`."""
+def launch(stage, launcher, *, container=False, prefix=(), script=SCRIPT, knobs=(), **options):
+    """Starts the job on two CPUs, and returns at once. `options` are the script's, and `knobs` the panel's."""
     require_frameworks()
     if launcher in ("mpirun", "srun") and not shutil.which(launcher):
         raise SkipTest(f"needs {launcher}")
@@ -70,10 +71,12 @@ def launch(stage, launcher, *, container=False, prefix=(), **options):
     network = Slurm(stage, cpus=2).inside if launcher == "srun" else OWN_NETWORK
     enter = ["sh", "-c", f'echo $$ > {cgroup.folder}/cgroup.procs; exec "$@"', "sh"]
     pin = ["taskset", "-c", ",".join(map(str, CPUS[-2:]))]
-    script = [SCRIPT, panel_path, *(f"{option}={value}" for option, value in ({"api": api} | options).items())]
+    for knob, value in dict(knobs).items():
+        setattr(panel, knob, value)
+    arguments = [script, panel_path, *(f"{option}={value}" for option, value in ({"api": api} | options).items())]
     with log.open("w") as file:
         process = stage.start(
-            *(*enter, *pin, *network, *CONTAINER * container, *prefix, *command, *script),
+            *(*enter, *pin, *network, *CONTAINER * container, *prefix, *command, *arguments),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -81,4 +84,4 @@ def launch(stage, launcher, *, container=False, prefix=(), **options):
             env=os.environ | ENVIRONMENT | {"TMPDIR": str(stage.public)},
         )
     stage.callback(cgroup.kill)  # torchrun gives each rank a session of its own
-    return Launched(process, panel, cgroup, log)
+    return Launched(process, panel, cgroup, log, panel_path)

@@ -1,0 +1,126 @@
+"""Detects steps that have become slower than the job's own baseline, for a reason that no other case names."""
+
+from itertools import takewhile
+from statistics import fmean, median
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact
+from stallwatch.analyzers.loss import steady_loss
+from stallwatch.analyzers.queries.step_lines import learn_usual_lines
+from stallwatch.analyzers.queries.steps import change_of, stepping_jobs, stretches_of
+from stallwatch.analyzers.window import Window
+from stallwatch.config import Positive, Share
+from stallwatch.samples import Baseline, Block, Job, JobSteps, RankSteps, Steps
+from stallwatch.schema.steps import StepChange
+from stallwatch.text import some_of, step_time
+
+MIN_BLOCKS, RECENT_BLOCKS = 4, 3
+# An open verdict stays so down to this part of the threshold.
+STAYS_OPEN = 0.7
+# A rank that has made no step for so many step times, and for so long, pauses or hangs. That is no slowdown.
+PAUSED_STEPS, PAUSED_S = 3.0, 3.0
+# A change is described from the steps of at most this time.
+DESCRIBE_S = 20.0
+SOURCE = "step marks"
+LEARNING = CannotTell("the job's baseline is not learnt yet", "watch it train for 15 s, and 25 steps", idle=True)
+PAUSED = CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
+
+
+class SlowdownLimits(Limits, frozen=True):
+    """Sets how much slower the steps must be, and for how long."""
+
+    # How much longer than at the baseline a step takes.
+    min_slowdown: Share = 0.1
+    # For a job whose pace varies anyway, the slowdown must also be so many times that variation.
+    min_spreads: Positive = 3.0
+    lasts_s: Positive = 18.0
+
+
+def judge(window: Window, limits: SlowdownLimits) -> Outcome:
+    jobs = stepping_jobs(window)
+    return combine([one if isinstance(one, CannotTell) else _judge_job(window, *one, limits) for one in jobs])
+
+
+def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits) -> Finding | CannotTell | None:
+    ranks = [(rank, rank.baseline) for rank in steps.ranks if rank.baseline and rank.blocks]
+    if not ranks:
+        return LEARNING
+    if all(rank.idle_s > max(PAUSED_S, PAUSED_STEPS * rank.blocks[-1].mean_s) for rank, _ in ranks):
+        return PAUSED
+    first, its_baseline = ranks[0]
+    if first.runs and first.blocks[-1].mean_s < (1 + limits.min_slowdown / 2) * its_baseline.pace.mean_s:
+        learn_usual_lines(window, job, its_baseline.pace.mean_s)
+    is_open = window.is_open(CASE.id, job.id)
+    slow = [(baseline, _slow_blocks(rank, baseline, limits, is_open)) for rank, baseline in ranks]
+    shares = [_lost_share(blocks, baseline) if blocks else 0.0 for baseline, blocks in slow]
+    if fmean(shares) < window.min_loss_share:
+        return None
+    start = min(blocks[0].end - blocks[0].training_s for _, blocks in slow if blocks)
+    now = window.require_latest(Steps).clock
+    stretches = stretches_of(window, job, max(start, now - DESCRIBE_S), start)
+    loss = steady_loss(window, job, fmean(shares), now if is_open else start)
+    if not (stretches and loss):
+        return PAUSED
+    change = change_of(window, job, stretches)
+    return Finding(
+        subject="steps",
+        owner="job",
+        job=job,
+        loss=loss,
+        rest_of="steps",
+        steps=change,
+        ranks=change.ranks,
+        culprit=change.functions[0] if change.functions else None,
+        what=_what(change),
+        evidence=(fact("slower for at least", now - start, "s", SOURCE),),
+        remedy="No cause on the host explains it. Look at what changed in the job or its data at that time:"
+        " `stallwatch diff` compares it with a good time, and `stallwatch flame` shows where the time goes.",
+        verify="The step time in `stallwatch top` is back at its baseline.",
+    )
+
+
+def _slow_blocks(rank: RankSteps, baseline: Baseline, limits: SlowdownLimits, is_open: bool) -> list[Block]:
+    """Returns the latest blocks of steps, oldest first, if they show a lasting slowdown."""
+    usual_s = baseline.pace.mean_s
+    least = max(limits.min_slowdown, limits.min_spreads * baseline.block_spread) * (STAYS_OPEN if is_open else 1.0)
+    slow = list(takewhile(lambda block: block.mean_s >= usual_s * (1 + least / 2), reversed(rank.blocks)))[::-1]
+    has_lasted = sum(block.training_s for block in slow) >= limits.lasts_s or len(slow) == len(rank.blocks) > 10
+    if not (slow and (is_open or (has_lasted and len(slow) >= MIN_BLOCKS))):
+        return []
+    return slow if median(block.mean_s for block in slow) >= usual_s * (1 + least) else []
+
+
+def _lost_share(blocks: list[Block], baseline: Baseline) -> float:
+    recent = blocks[-RECENT_BLOCKS:]
+    return 1 - baseline.pace.mean_s * sum(one.count for one in recent) / sum(one.training_s for one in recent)
+
+
+def _what(change: StepChange) -> str:
+    who = f" on rank{'s' if len(change.ranks) > 1 else ''} {some_of(map(str, change.ranks))}" if change.ranks else ""
+    where = f", in {change.functions[0]}" if change.functions else ""
+    if change.phase and change.grown_s:
+        return f"to slower steps: their {change.phase} phase takes {step_time(change.grown_s)} more{who}{where}"
+    return f"to slower steps{who}{where}"
+
+
+CASE = Case(
+    "step-slowdown",
+    SlowdownLimits,
+    judge,
+    Page(
+        title="The job's steps have become slower",
+        raised="For 18 s, and four blocks of steps, a job's steps have taken a tenth longer than at its own baseline,"
+        " and no other verdict explains half of that. The verdict names the phase that grew, the ranks whose own work"
+        " did, and the lines of the job's code. A slow decline counts too, since a baseline never becomes slower.",
+        quiet="Warm-up and compilation; steps that always vary, unless the slowdown is three times that variation; a"
+        " few slow steps; evaluation and checkpoints; a cause that another verdict names, which then shows the step"
+        " times. A job that does more work in a step by design, as with a larger batch, is not told from one that"
+        " became slow: silence that verdict.",
+        cost="The time beyond what its steps took at the baseline, less what other verdicts explain.",
+        fix="Undo what changed in the job or its data.",
+        proof="lab",
+        proof_detail="PyTorch jobs whose forward pass or logging grows, on all ranks or one, beside jobs that warm up,"
+        " evaluate, save, and vary their batches.",
+    ),
+    tenant_safe=True,
+    lowers=(),
+)

@@ -1,0 +1,120 @@
+"""Joins each job's stalls with its steps: the stated losses fit into the measured slowdown, and show the step times."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from msgspec import structs
+
+from stallwatch.analyzers.case import Finding, Outcome, fact, symptom_of
+from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_finding
+from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.queries.steps import Stretch, change_of, steps_of, stretches_of
+from stallwatch.analyzers.registry import CASES
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job
+from stallwatch.schema.steps import StepChange
+
+# Stalls that follow each other within this time are one stretch of trouble.
+SAME_TROUBLE_S = 10.0
+# Chance may put the measured slowdown this far under the true one before a loss is allowed to exceed it.
+IGNORED_ERROR = 0.02
+# Steps that are this much faster than their baseline show that it no longer holds.
+STALE_SHARE = 0.05
+SOURCE = "step marks"
+
+
+@dataclass
+class _Trouble:
+    """Remembers since when a job has had stalls with a cause, and how much of its time those took lately."""
+
+    since: float = 0.0
+    until: float = -1e18
+    explained: deque[tuple[float, float, str]] = field(default_factory=lambda: deque(maxlen=256))
+    """The clock, the share, and the case with the largest part."""
+
+
+def join_progress(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Returns the outcomes with each stall fitted to its job's steps, where those are known."""
+    joined = dict(outcomes)
+    for stalls in stalls_by_job(outcomes).values():
+        job = stalls[0].finding.job
+        if job and (steps := steps_of(window, job)) and any(rank.counted_by for rank in steps.ranks):
+            causes = _fit_causes(window, job, [one for one in stalls if one.finding.rest_of != "steps"], joined)
+            for stall in (one for one in stalls if one.finding.rest_of == "steps"):
+                _keep_the_rest(window, job, stall, causes, joined)
+    return joined
+
+
+def _start_of(loss: Loss) -> float:
+    return loss.intervals[0].end - loss.intervals[0].span_s
+
+
+def _trouble(window: Window, job: Job) -> _Trouble:
+    return window.learnt(("trouble", job.id), _Trouble)
+
+
+def _fit_causes(window: Window, job: Job, stalls: list[Stall], outcomes: dict[str, Outcome]) -> float:
+    """Caps the stalls and adds their step times, in `outcomes`. Returns the share of the time that they explain."""
+    if not stalls:
+        return 0.0
+    causes = [stall for stall in stalls if not stall.finding.in_pauses]
+    trouble, now = _trouble(window, job), stalls[0].loss.intervals[-1].end
+    start = min(_start_of(stall.loss) for stall in causes) if causes else now - SAME_TROUBLE_S
+    if causes:
+        trouble.since = min(trouble.since, start) if start - trouble.until < SAME_TROUBLE_S else start
+        trouble.until = now
+    stretches = stretches_of(window, job, start, trouble.since if causes else 0.0)
+    stated = sum(stall.loss.share for stall in causes)
+    measured, error = _measured_share(job, stretches)
+    is_hidden = measured is not None and measured + 2 * error < window.min_loss_share
+    most = 1.0 if measured is None else max(window.min_loss_share, measured + max(0.0, error - IGNORED_ERROR))
+    factor = min(1.0, most / stated) if stated else 1.0
+    unexplained = None if measured is None or not causes else round(max(0.0, measured - stated), 3)
+    for stall in stalls:
+        finding: Finding | None = stall.finding
+        if stall in causes and is_hidden and not CASES[stall.case].of_node:
+            finding = None
+        elif stretches:
+            change = change_of(window, job, stretches, stall.finding.ranks)
+            change = structs.replace(change, unexplained_share=unexplained)
+            loss = stall.loss.scaled(factor) if stall in causes else stall.loss
+            finding = _with_steps(replace(stall.finding, loss=loss), change)
+        outcomes[stall.case] = with_finding(outcomes[stall.case], stall.finding, finding)
+    if causes and not is_hidden:
+        trouble.explained.append((now, factor * stated, max(causes, key=lambda stall: stall.loss.share).case))
+    return 0.0 if is_hidden else factor * stated
+
+
+def _measured_share(job: Job, stretches: Sequence[Stretch]) -> tuple[float | None, float]:
+    """Returns the share of its time that a job loses against a healthy baseline, if it has one, and the error."""
+    known = [(one, one.rank.baseline) for one in stretches if one.rank.baseline and one.rank.baseline.healthy]
+    if len(known) < len(job.ranks):
+        return None, 0.0
+    share = fmean(one.lost_share(baseline) for one, baseline in known)
+    error = fmean(one.error(baseline) for one, baseline in known)
+    return None if share < -STALE_SHARE - 2 * error else share, error
+
+
+def _with_steps(finding: Finding, change: StepChange) -> Finding:
+    times = (("a step takes", change.now_s), ("a step took, at the baseline", change.before_s))
+    facts = (fact(name, 1000 * seconds, "ms", SOURCE) for name, seconds in times if seconds)
+    return replace(finding, steps=change, evidence=(*finding.evidence, *facts))
+
+
+def _keep_the_rest(window: Window, job: Job, stall: Stall, explained: float, outcomes: dict[str, Outcome]) -> None:
+    """Leaves a slowdown only what no cause explains, and drops it if that is under half.
+
+    Steps are judged in blocks, which still show a cause for a while after it has gone.
+    """
+    steps, slowdown = steps_of(window, job), stall.loss.share
+    since = min(block.end - block.training_s for rank in (steps.ranks if steps else ()) for block in rank.blocks[-3:])
+    lately = [row for row in _trouble(window, job).explained if row[0] >= since - SAME_TROUBLE_S]
+    _, most, cause = max(lately, key=lambda row: row[1], default=(0.0, 0.0, ""))
+    rest: Finding | None = None
+    if 2 * most < slowdown and slowdown - explained >= window.min_loss_share and stall.finding.steps:
+        change = structs.replace(stall.finding.steps, unexplained_share=round(slowdown - explained, 3))
+        rest = _with_steps(replace(stall.finding, loss=stall.loss.scaled(1 - explained / slowdown)), change)
+    others = with_finding(outcomes[stall.case], stall.finding, rest)
+    outcomes[stall.case] = others or (symptom_of(cause) if explained else [])

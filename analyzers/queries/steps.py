@@ -1,0 +1,157 @@
+"""Answers the cases' questions about a job's steps: how they compare with its baseline, and what grew."""
+
+from collections.abc import Collection, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec.structs import astuple
+
+from stallwatch.analyzers.case import CannotTell, NotApplicable, Unjudgeable, lacks
+from stallwatch.analyzers.queries import step_lines
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Baseline, Job, Jobs, JobSteps, Pace, Phases, RankSteps, StepRun, Steps
+from stallwatch.schema.steps import StepChange
+
+# Steps must have grown by this share for a phase or a rank to be named.
+LEAST_GROWTH = 0.04
+NO_STEPS = CannotTell("the job has made no training step", "look again while it trains", idle=True)
+
+
+def steps_in(sample: Steps | None, job: Job) -> JobSteps | None:
+    return next((one for one in sample.jobs if one.id == job.id), None) if sample else None
+
+
+def steps_of(window: Window, job: Job) -> JobSteps | None:
+    return steps_in(window.latest(Steps), job)
+
+
+def stepping_jobs(window: Window) -> list[tuple[Job, JobSteps] | CannotTell]:
+    """Returns each job of a framework with its steps, or why they are unknown. With no such job it ends the case."""
+    sample, jobs = window.latest(Steps), [job for job in current_jobs(window) if job.ranks]
+    if sample is None:
+        raise Unjudgeable(lacks(window, Steps))
+    found = [(job, steps) for job in jobs if (steps := steps_in(sample, job))]
+    if not found:
+        raise Unjudgeable(NotApplicable() if jobs else NO_JOB)
+    return [
+        (job, steps)
+        if any(rank.counted_by for rank in steps.ranks)
+        else CannotTell(steps.reason, steps.enable)
+        if steps.reason
+        else NO_STEPS
+        for job, steps in found
+    ]
+
+
+class Stretch(NamedTuple):
+    """Holds the steps that one rank made in some stretch of time."""
+
+    rank: RankSteps
+    runs: list[StepRun]
+    waited_share: float
+    """The share of that time in which it waited for other ranks."""
+
+    @property
+    def steps(self) -> int:
+        return sum(run.count for run in self.runs)
+
+    @property
+    def pace(self) -> Pace:
+        """Returns its mean step, which stands for the median too."""
+        mean_s = sum(run.training_s for run in self.runs) / self.steps
+        timed = [astuple(run.phases) for run in self.runs if run.phases]
+        scale = mean_s / (sum(map(sum, timed)) or 1.0)
+        phases = Phases(*(scale * sum(column) for column in zip(*timed, strict=True))) if timed else None
+        return Pace(mean_s=mean_s, median_s=mean_s, phases=phases, waited_s=self.waited_share * mean_s)
+
+    def lost_share(self, baseline: Baseline) -> float:
+        """Returns the share of the time that it lost against a baseline, with its pauses and an overdue step."""
+        span_s, count = sum(run.span_s for run in self.runs), self.steps
+        if self.rank.idle_s > span_s / count:
+            span_s, count = span_s + self.rank.idle_s, count + 1
+        return 1 - count * baseline.pace.mean_s / span_s
+
+    def error(self, baseline: Baseline) -> float:
+        """Returns how far `lost_share` varies by chance."""
+        return max(baseline.block_spread, baseline.step_spread / float(self.steps**0.5))
+
+
+def stretches_of(window: Window, job: Job, start: float, begun_after: float) -> list[Stretch]:
+    """Returns each rank's steps that ended after `start`, or else its latest. Ranks that have none are left out.
+
+    Steps that began well before `begun_after` do not count.
+    """
+    latest = window.latest(Steps)
+    if latest is None or (steps := steps_in(latest, job)) is None:
+        return []
+    seconds = latest.clock - start + window.interval_s
+    earlier = [rank for one in window.last(Steps, seconds) if (of_job := steps_in(one, job)) for rank in of_job.ranks]
+    ticks = [one for sample in window.last(Jobs, latest.clock - start) for one in sample.jobs if one.id == job.id]
+    stretches = []
+    for rank in steps.ranks:
+        runs = [run for one in earlier if one.pid == rank.pid for run in one.runs if run.end > start]
+        runs = [run for run in runs or filter(None, [rank.last]) if run.end - 0.75 * run.span_s >= begun_after]
+        threads = [thread for one in ticks for thread in one.ranks if thread.pid == rank.pid]
+        waited_s = sum(wait.wait_s for thread in threads for wait in thread.waits if wait.kind == "rank")
+        wall_s = sum(thread.ledger.wall_s for thread in threads if thread.ledger)
+        if sum(run.training_s for run in runs) > 0 and all(run.count for run in runs):
+            stretches.append(Stretch(rank, runs, waited_s / (wall_s or 1.0)))
+    return stretches
+
+
+class _Growth(NamedTuple):
+    """Compares one rank's steps with its baseline."""
+
+    rank: RankSteps
+    now: Pace
+    before: Pace
+
+    @property
+    def step_s(self) -> float:
+        return self.now.mean_s - self.before.mean_s
+
+    @property
+    def own_work_s(self) -> float:
+        return self.step_s - (self.now.waited_s - self.before.waited_s)
+
+
+def _phase_that_grew(growths: Sequence[_Growth]) -> tuple[str | None, float | None]:
+    rows = [
+        [now_s - before_s for now_s, before_s in zip(astuple(one.now.phases), astuple(one.before.phases), strict=True)]
+        for one in growths
+        if one.now.phases and one.before.phases
+    ]
+    if not rows:
+        return None, None
+    grown_s, phase = max(zip(map(fmean, zip(*rows, strict=True)), Phases.__struct_fields__, strict=True))
+    return phase, round(grown_s, 6)
+
+
+def change_of(window: Window, job: Job, stretches: Sequence[Stretch], blamed: Collection[int] = ()) -> StepChange:
+    """Compares the steps with the baseline. `blamed` are the ranks that a case has found at fault."""
+    now_s = fmean(one.pace.mean_s for one in stretches)
+    growths = [_Growth(one.rank, one.pace, one.rank.baseline.pace) for one in stretches if one.rank.baseline]
+    if not growths:
+        return StepChange(now_s=round(now_s, 6))
+    before_s, grown_s = fmean(one.before.mean_s for one in growths), max(one.step_s for one in growths)
+    if now_s < (1 + LEAST_GROWTH) * before_s:  # a baseline that was learnt during the stall is not from before it
+        is_earlier = all(one.rank.baseline and one.rank.baseline.healthy for one in growths)
+        return StepChange(now_s=round(now_s, 6), before_s=round(before_s, 6) if is_earlier else None)
+    most_s = max(one.own_work_s for one in growths)
+    late = [one for one in growths if one.rank.rank in blamed]
+    late = late or [one for one in growths if one.own_work_s >= max(most_s, grown_s / 2) / 2] or growths
+    phase, phase_s = _phase_that_grew(late)
+    start = min(run.end - run.span_s for one in stretches for run in one.runs)
+    paces = {one.rank.pid: one.now.mean_s for one in late}
+    lines = step_lines.grown_lines(window, job, paces, start, grown_s)
+    if phase == "forward" and lines and not late[0].rank.has_loader:  # only its stacks tell forward from the rest
+        phase = "forward" if lines[0].phase == "forward" else "other"
+    return StepChange(
+        now_s=round(now_s, 6),
+        before_s=round(before_s, 6),
+        phase=phase,
+        grown_s=phase_s,
+        ranks=tuple(one.rank.rank for one in late if one.rank.rank is not None) if len(late) < len(growths) else (),
+        functions=tuple(line.function for line in lines),
+    )
