@@ -1,50 +1,15 @@
-"""Lists every case, and reads the cases' thresholds from the config."""
+"""Finds the case in each module of `cases/`, in the order of the alphabet, and reads the cases' thresholds."""
 
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
+from stallwatch.analyzers import cases
 from stallwatch.analyzers.case import Case, Limits
 from stallwatch.config import Config, ConfigError, read_section
 from stallwatch.text import unknown_name
 
-_MODULES = (
-    "below_reference",
-    "cpu_affinity",
-    "cpu_contention",
-    "cpu_frequency",
-    "cpu_quota",
-    "gds_fallback",
-    "gpu_fault",
-    "gpu_starved",
-    "gpu_throttle",
-    "hbm_pressure",
-    "host_memory_bounce",
-    "host_tuning",
-    "input_bound",
-    "io_throttle",
-    "iommu_contention",
-    "irq_saturation",
-    "kernel_hotspot",
-    "memory_pressure",
-    "nccl_queue_pairs",
-    "nccl_socket_fallback",
-    "nccl_topology_missing",
-    "numa_balancing",
-    "numa_misplacement",
-    "pcie_acs",
-    "pcie_link",
-    "python_gc",
-    "raid_rebuild",
-    "rdma_congestion",
-    "rdma_link",
-    "remote_storage",
-    "small_bar",
-    "storage_contention",
-    "storage_health",
-    "storage_latency",
-    "straggler",
-)
-_ALL: list[Case[Any]] = [import_module(f"stallwatch.analyzers.cases.{name}").CASE for name in _MODULES]
+_ALL: list[Case[Any]] = [import_module(f"{cases.__name__}.{one.name}").CASE for one in iter_modules(cases.__path__)]
 CASES = {case.id: case for case in _ALL}
 
 
