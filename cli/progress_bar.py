@@ -25,8 +25,10 @@ READING_HISTORY = "Reading the history,"
 QUIET_PIPE_BYTES = 16 << 20
 
 Meter = Callable[[float], tuple[float | None, str] | None]
-"""Takes the seconds that have passed. Returns the share that is done (None if unknown) and the text that follows the
-label, or returns None to show no bar yet."""
+"""Takes the seconds that have passed.
+
+Returns the share that is done (None if unknown) and the text that follows the label, or None to show no bar yet.
+"""
 
 
 def _in_foreground() -> bool:

@@ -38,8 +38,9 @@ def _outcome(coverage: Coverage) -> Outcome:
 
 
 class TickBuilder:
-    """Builds the `Tick` that is stored after each engine step: samples, verdicts, and changes in lost time and
-    coverage.
+    """Builds the `Tick` that is stored after each engine step.
+
+    It holds samples, verdicts, and changes in lost time and coverage.
     """
 
     def __init__(self, earlier: Sequence[Verdict] = ()) -> None:

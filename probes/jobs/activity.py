@@ -108,7 +108,7 @@ class ThreadSource(Protocol):
     def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
         """Adds what the threads of these jobs waited for, and follows their processes until the next `read`."""
 
-    def waiting(self, described: Container[int]) -> tuple[Stack, ...] | None:
+    def off_cpu_stacks(self, described: Container[int]) -> tuple[Stack, ...] | None:
         """Returns the off-CPU stacks of the jobs, if they are known. Only the `described` threads are told apart."""
 
     def close(self) -> None: ...

@@ -64,7 +64,7 @@ class JobsProbe(Probe):
             symbols.follow(process for job in members for process in job.processes.values())
         self._threads.explain(activity, [job.processes for job in members], span_s or 0.0)
         jobs = self._builder.describe(members, activity, span_s)
-        waiting = self._threads.waiting({thread.tid for job in jobs for thread in job.threads})
+        waiting = self._threads.off_cpu_stacks({thread.tid for job in jobs for thread in job.threads})
         self._table.remove_dead()
         return Jobs(source=self._threads.source, jobs=jobs, waiting=waiting, page_bytes=page_bytes(self.host))
 

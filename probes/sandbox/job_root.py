@@ -22,8 +22,9 @@ class Unreadable(Exception):
 
 
 class JobRoot:
-    """Gives access to a job's files. The job chose the paths, so links stay inside its root, and only plain files are
-    read.
+    """Gives access to a job's files.
+
+    The job chose the paths, so links stay inside its root, and only plain files are read.
     """
 
     def __init__(self, host: Host, pid: int) -> None:

@@ -181,8 +181,9 @@ class SymbolCache(SharedState):
         return mappings
 
     def _find_pythons(self, due: dict[Image, int], now: float) -> None:
-        """Looks for an interpreter in each image that is due. A program may load Python late, so this repeats, ever
-        more rarely.
+        """Looks for an interpreter in each image that is due.
+
+        A program may load Python late, so this repeats, ever more rarely.
         """
         asked = []
         for image, pid in due.items():

@@ -299,9 +299,8 @@ class TrainingLog(Reader):
 
 
 def with_pattern(pattern: re.Pattern[str], is_time: bool) -> type[TrainingLog]:
-    """Returns a reader that takes its figures from the first group of the user's pattern."""
+    """Returns a reader that takes its figures from the first group of the user's pattern.
 
-    class UserPatternLog(TrainingLog):
-        own = pattern, is_time
-
-    return UserPatternLog
+    It is a subclass, since the intake takes classes, and makes a reader of each for every file.
+    """
+    return type("UserPatternLog", (TrainingLog,), {"own": (pattern, is_time)})

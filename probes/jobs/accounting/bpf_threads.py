@@ -156,7 +156,7 @@ class BpfThreads:
         pids = {pid for processes in jobs for pid in processes}
         self._waits.read(activity, self._sleepers if span_s else (), pids)
 
-    def waiting(self, described: Container[int]) -> tuple[Stack, ...] | None:
+    def off_cpu_stacks(self, described: Container[int]) -> tuple[Stack, ...] | None:
         return self._waits.stacks(described) if self._waits else None
 
     def close(self) -> None:

@@ -64,7 +64,7 @@ class ProcThreads:
         followed = {pid: self._followed.get(pid) or self._schedstats(pid) for pid in pids}
         self._followed = {pid: threads for pid, threads in followed.items() if threads}
 
-    def waiting(self, described: Container[int]) -> None:
+    def off_cpu_stacks(self, described: Container[int]) -> None:
         return None
 
     def close(self) -> None:
