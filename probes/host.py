@@ -1,16 +1,19 @@
 """Reads files in `/proc` and `/sys`, of this machine or of a copied tree. A file that cannot be read gives None."""
 
+import mmap
 import os
 import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from math import log2
 
 import webencodings
 
 MAX_FILE_BYTES = 16 << 20
 MAX_LINKS, MAX_DEPTH = 40, 128
 MAX_KEPT_OPEN = 4096
+PAGE_SIZES = (4096, 16384, 65536)
 # No kernel counter has so many digits, so in a copied tree such a number counts as unknown.
 _TOO_LONG = re.compile(r"\b\d{31,}\b")
 
@@ -116,6 +119,9 @@ class Host:
         except OSError:
             return None
 
+    def page_bytes(self) -> int:
+        return mmap.PAGESIZE
+
     def close(self) -> None:
         while self._open:
             os.close(self._open.popitem()[1])
@@ -197,3 +203,8 @@ class Tree(Host):
         text, _ = webencodings.decode(data, "utf-8", errors="backslashreplace")
         text = re.sub(r"\r+\n?", "\n", text).replace("\0", "").replace("\xa0", " ").strip()
         return _TOO_LONG.sub("?", text)
+
+    def page_bytes(self) -> int:
+        """Compares a figure that `/proc/meminfo` has in KiB and `/proc/vmstat` in pages, or else assumes 4 KiB."""
+        kib, pages = self.table("/proc/meminfo").get("Mapped"), self.table("/proc/vmstat").get("nr_mapped")
+        return min(PAGE_SIZES, key=lambda size: abs(log2(size * pages / (kib << 10)))) if kib and pages else 4096

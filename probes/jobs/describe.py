@@ -21,7 +21,6 @@ from stallwatch.probes.jobs.discovery.members import JobMembers
 from stallwatch.probes.jobs.discovery.numbering import RankNumber, RankNumbering
 from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
-from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, Stat
@@ -158,7 +157,7 @@ class JobSampleBuilder:
         for one in (process for process in processes.values() if process.alive):
             shared = one.parent.stat.rss_pages if one.parent and one.stat.flags & PF_FORKNOEXEC else None
             pages += max(0, (one.stat.rss_pages or 0) - (shared or 0))
-        return pages * page_bytes(self._host) >> 20 << 20 or None
+        return pages * self._host.page_bytes() >> 20 << 20 or None
 
     def _starts(self, members: JobMembers) -> dict[Process, RankStart]:
         """Returns the processes that a launcher started as ranks."""

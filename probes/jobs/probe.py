@@ -14,7 +14,6 @@ from stallwatch.probes.jobs.describe import JobSampleBuilder
 from stallwatch.probes.jobs.discovery.finder import JobFinder
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.programs import ProgramCache
-from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import ProcessTable
@@ -66,7 +65,7 @@ class JobsProbe(Probe):
         jobs = self._builder.describe(members, activity, span_s)
         waiting = self._threads.off_cpu_stacks({thread.tid for job in jobs for thread in job.threads})
         self._table.remove_dead()
-        return Jobs(source=self._threads.source, jobs=jobs, waiting=waiting, page_bytes=page_bytes(self.host))
+        return Jobs(source=self._threads.source, jobs=jobs, waiting=waiting, page_bytes=self.host.page_bytes())
 
     def close(self) -> None:
         self.context.publish(Jobs())  # other probes must not go on using jobs that may have ended

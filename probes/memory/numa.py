@@ -4,7 +4,6 @@ import re
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.devices.accelerators import PCI, device_addresses
-from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Numa, NumaNode
 
@@ -53,7 +52,7 @@ class NumaProbe(Probe):
             source=NODES,
             nodes=tuple(nodes),
             accelerator_nodes=self._accelerator_nodes,
-            page_bytes=page_bytes(self.host),
+            page_bytes=self.host.page_bytes(),
         )
 
     def _read_layout(self) -> None:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import selected_choice, to_int
-from stallwatch.probes.page_size import page_bytes
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies
 from stallwatch.samples import Job, Jobs, Memory, MemoryLimit, Ram
@@ -65,7 +64,7 @@ class MemoryProbe(Probe):
             source="/proc/vmstat",
             ram=self._ram,
             events=events,
-            page_bytes=page_bytes(host),
+            page_bytes=host.page_bytes(),
             numa_balancing=self._balancing,
         )
         # memory.stat makes the kernel gather every CPU's counts, so cgroups are read only under memory pressure.
@@ -104,7 +103,7 @@ class MemoryProbe(Probe):
                         limit_file=f"{cgroup.folder}/{file}",
                         limit_bytes=limit,
                         used_bytes=used,
-                        refault_bytes=None if refaults is None else refaults * page_bytes(host),
+                        refault_bytes=None if refaults is None else refaults * host.page_bytes(),
                         stalled_s=None if stalled_us is None else stalled_us / 1e6,
                     )
 
