@@ -16,9 +16,8 @@ from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder
 from stallwatch.probes.jobs.accounting.writes import WriteCounter
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
-from stallwatch.probes.jobs.discovery.launches import RankStart, find_starts
-from stallwatch.probes.jobs.discovery.members import JobMembers
-from stallwatch.probes.jobs.discovery.numbering import RankNumber, RankNumbering
+from stallwatch.probes.jobs.discovery.launches import RankNumber, RankNumbering, RankStart, find_starts
+from stallwatch.probes.jobs.discovery.locator import JobMembers
 from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.probe import Context

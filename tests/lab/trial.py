@@ -11,7 +11,7 @@ import msgspec
 from lab.rig import Rig
 from lab.scenarios import SCENARIOS
 from stallwatch import Client
-from stallwatch.daemon.sampling.interval import FIRST_TICKS
+from stallwatch.daemon.sampling.rate import FIRST_TICKS
 from support.launchers import SCRIPT
 
 GIVE_UP_S = 40.0

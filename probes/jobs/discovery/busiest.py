@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.discovery.locator import ProcessLocator
-from stallwatch.probes.jobs.discovery.members import JobMembers
+from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
 from stallwatch.probes.jobs.discovery.schedulers import SLURMSTEPD
 from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
 

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from stallwatch.probes.jobs.discovery.busiest import ACTIVE_TICKS, BUSY_SHARE, BusiestGroups
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.grouping import WorkerGrouper
-from stallwatch.probes.jobs.discovery.locator import ProcessLocator
-from stallwatch.probes.jobs.discovery.members import JobMembers
+from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
 from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob
 from stallwatch.probes.probe import Context

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.discovery.launches import RankStart, find_starts
-from stallwatch.probes.jobs.discovery.locator import ProcessLocator
-from stallwatch.probes.jobs.discovery.members import JobMembers
+from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
 from stallwatch.probes.jobs.discovery.programs import ProgramCache
 from stallwatch.probes.jobs.discovery.schedulers import SLURMSTEPD, SchedulerJob
 from stallwatch.probes.processes.cgroups import Cgroup, Hierarchies

@@ -1,11 +1,13 @@
 """Tells where a process runs: in which Slurm job or pod, cgroup and process group."""
 
 import os
+from dataclasses import dataclass
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob, scheduler_job_of
 from stallwatch.probes.processes.cgroups import Cgroup, processes_in
 from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
+from stallwatch.samples import Origin
 
 
 class ProcessLocator:
@@ -53,3 +55,14 @@ class ProcessLocator:
                 break
             process = ancestor
         return process
+
+
+@dataclass
+class JobMembers:
+    """Holds the processes of one job, with its id and how it was found."""
+
+    id: str
+    origin: Origin
+    processes: dict[int, Process]
+    cgroup: Cgroup | None = None
+    scheduled: SchedulerJob | None = None

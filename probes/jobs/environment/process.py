@@ -1,12 +1,15 @@
 """Reads one rank's environment, libraries and open files, as the rank itself sees them."""
 
+import os
 import re
+import struct
+from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import read_uid
 from stallwatch.probes.sandbox.job_root import JobRoot
-from stallwatch.probes.symbols.environment import current_environment
 from stallwatch.probes.symbols.mappings import read_mappings
 from stallwatch.samples.environment import SourcedValue
 
@@ -32,6 +35,8 @@ _LIBRARY_FOLDERS = (
 _CACHED_LIBRARY = re.compile(r"(?<![\w./+-])/[\w./+-]{0,200}/lib(?:ibverbs|nccl-net)[\w.-]{0,40}")
 _NODES = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "PET_NNODES", "NNODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
 _WORLDS = (("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+MAX_VARIABLES = 2048
+MAX_VARIABLE_BYTES = 8192
 
 
 class RankProcess:
@@ -124,3 +129,14 @@ class RankProcess:
         pattern = rf"^[^:\n]*:[^:\n]*:{uid}:(?:[^:\n]*:){{2}}([^:\n]+)"
         entry = None if uid is None else re.search(pattern, self.root.text("/etc/passwd"), re.MULTILINE)
         return [home for home in (entry and entry[1], self.variable("HOME")) if home]
+
+
+def current_environment(pid: int, address: int) -> bytes | None:
+    """Returns the variables in the form of `/proc/PID/environ`, given the address of the C library's `environ`."""
+    with suppress(OSError, OverflowError, struct.error), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+        memory = file.fileno()
+        (table,) = struct.unpack("=Q", os.pread(memory, 8, address))
+        entries = struct.iter_unpack("=Q", os.pread(memory, 8 * MAX_VARIABLES, table))
+        pointers = takewhile(bool, (pointer for (pointer,) in entries))
+        return b"\0".join(os.pread(memory, MAX_VARIABLE_BYTES, one).partition(b"\0")[0] for one in pointers)
+    return None

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.window import Window
 from stallwatch.config import BudgetConfig, Config
-from stallwatch.daemon.sampling.interval import FIRST_TICKS, AdaptiveInterval
+from stallwatch.daemon.sampling.rate import FIRST_TICKS, AdaptiveInterval
 from stallwatch.samples import Holder, Jobs, Ledger, Pressure
 from support.samples import frame, job, rank
 

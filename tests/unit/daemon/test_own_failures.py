@@ -17,7 +17,7 @@ from stallwatch.config import Config
 from stallwatch.daemon.accounts import Accounts
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import pack, unpack
-from stallwatch.daemon.sampling.interval import AdaptiveInterval
+from stallwatch.daemon.sampling.rate import AdaptiveInterval
 from stallwatch.daemon.service import embedded
 from stallwatch.probes.host import Tree
 from stallwatch.probes.probe import Context

@@ -6,8 +6,7 @@ import pytest
 
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.config import BudgetConfig, Config
-from stallwatch.daemon.sampling.interval import FIRST_TICKS
-from stallwatch.daemon.sampling.rate import RateController
+from stallwatch.daemon.sampling.rate import FIRST_TICKS, RateController
 from stallwatch.probes.host import Tree
 from stallwatch.probes.probe import Context
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from stallwatch.probes.symbols.environment import current_environment
+from stallwatch.probes.jobs.environment.process import current_environment
 
 
 def test_what_a_process_has_set_is_read(monkeypatch):
