@@ -68,8 +68,8 @@ def signals_of(window: Window, seconds: float, jobs: tuple[JobSignal, ...] | Non
         numa=tuple(map(_node, numa.nodes)) if numa else None,
         disks=_disks(window.last(samples.Disks, seconds)),
         raid=arrays,
-        rdma=tuple(_port(p, p.active, p.rate_gbps, p.events, rdma.span_s) for p in rdma.ports) if rdma else None,
-        nics=tuple(_port(nic, True, None, nic.pauses, nics.span_s) for nic in nics.nics) if nics else None,
+        rdma=tuple(_port(port, rdma.span_s) for port in rdma.ports) if rdma else None,
+        nics=tuple(_port(nic, nics.span_s) for nic in nics.nics) if nics else None,
         gpus=gpu_signals(window),
         pci=pci_signals(window),
         missing={name: _why_missing(window, kind) for name, kind in SOURCES.items() if window.latest(kind) is None},
@@ -138,7 +138,7 @@ def _latency(parts: Sequence[samples.Transfers]) -> LatencySignal | None:
     requests = sum(part.requests for part in parts)
     if not requests:
         return None
-    merged = histogram.merge(part.histogram for part in parts)
+    merged = sum((Counter(part.histogram) for part in parts), Counter[int]())
     quantiles = (histogram.quantile_s(merged, share) for share in (0.5, 0.99, 0.999))
     p50, p99, p999 = (None if seconds is None else round(1000 * seconds, 4) for seconds in quantiles)
     mean_ms = round(1000 * sum(part.latency_s for part in parts) / requests, 4)
@@ -176,12 +176,8 @@ def _disk(name: str, disks: Sequence[samples.Disk], span_s: float) -> DiskSignal
     )
 
 
-def _port(
-    port: samples.RdmaPort | samples.Nic,
-    active: bool,
-    rate_gbps: float | None,
-    events: dict[str, int] | None,
-    span_s: float | None,
-) -> PortSignal:
+def _port(port: samples.RdmaPort | samples.Nic, span_s: float | None) -> PortSignal:
     sent, received = _rate(port.sent_bytes, span_s), _rate(port.received_bytes, span_s)
-    return PortSignal(port.name, active, rate_gbps, sent, received, events)
+    if isinstance(port, samples.Nic):
+        return PortSignal(port.name, True, None, sent, received, port.pauses)
+    return PortSignal(port.name, port.active, port.rate_gbps, sent, received, port.events)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache, partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
@@ -25,7 +26,7 @@ from stallwatch.analyzers.queries.stacks import (
 from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
-from stallwatch.samples import Job, Profile
+from stallwatch.samples import Job, Profile, Stack
 from stallwatch.text import percent
 
 MIN_EXPECTED_SAMPLES = 2  # in one interval
@@ -96,7 +97,8 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
             if isinstance(loss := _measure(window, job, cause, limits), CannotTell):
                 unsure = loss
             elif loss:
-                path, leaves = max(((path, _leaves(window, loss, path)) for path in cause), key=lambda x: x[1].total())
+                sampled = [stack for thread in loss.threads for stack in stacks_in(window, thread)]
+                path, leaves = max(((path, _leaves(sampled, path)) for path in cause), key=lambda x: x[1].total())
                 if leaves.total() >= limits.min_samples or (leaves and window.is_open(CASE.id, job.id, *cause)):
                     findings.append(_finding(job, cause[0], path, loss, leaves, latest.source))
                 else:
@@ -163,9 +165,7 @@ def _judge_file(profile: Profile, limits: HotspotLimits) -> Outcome:
     if total < MIN_FILE_SAMPLES:
         return CannotTell("too few samples of busy CPUs", "record for longer, under load")
     for path in PATHS:
-        leaves: Counter[str] = Counter()
-        for stack in (stack for stack in profile.stacks if _is_on(path, stack.frames)):
-            leaves[stack.frames[-1]] += stack.count
+        leaves = _leaves(profile.stacks, path)
         if (share := leaves.total() / total) >= limits.min_path_share:
             hottest, seen = leaves.most_common(1)[0][0], sample_count(profile, total, partial(_is_on, path))
             finding = Finding(
@@ -194,13 +194,12 @@ def _is_filling_memory(thread: ThreadInterval) -> bool:
     return faults is not None and grown is not None and abs(grown) * 2 > faults
 
 
-def _leaves(window: Window, loss: Loss, path: str) -> Counter[str]:
-    """Counts the samples on a path by their innermost frame."""
+def _leaves(stacks: Iterable[Stack], path: str) -> Counter[str]:
+    """Counts the samples on a path by their innermost function."""
     leaves: Counter[str] = Counter()
-    for thread in loss.threads:
-        for stack in stacks_in(window, thread):
-            if _is_on(path, stack.frames):
-                leaves[stack.frames[-1]] += stack.count
+    for stack in stacks:
+        if _is_on(path, stack.frames):
+            leaves[stack.frames[-1]] += stack.count
     return leaves
 
 

@@ -23,6 +23,7 @@ GROWING_BYTES_PER_S = 2 * MIB
 # A mount is in use if it had a request outstanding for this share of the time between two copied trees.
 MIN_USE_SHARE = 0.2
 MIN_REQUESTS = 10
+_VERIFY = "The job's wait for the network falls in `stallwatch top`."
 _WRITING = "what may be a checkpoint"
 _WAIT_FRAMES = ("nfs_", "rpc_wait", "fuse_", "request_wait_answer", "ptlrpc_", "cl_sync_io_wait", "sk_wait_data")
 
@@ -142,7 +143,7 @@ def _evidence(window: Window, storage: tuple[str, str], loss: Loss) -> list[Evid
     return evidence
 
 
-def _advice(system: str, where: str) -> tuple[str, str]:
+def _remedy(system: str, where: str) -> str:
     mount = quote(where) if where else "MOUNT"
     look = {
         "NFS": f"`nfsiostat 1 {mount}` shows the server's time for each request.",
@@ -150,11 +151,10 @@ def _advice(system: str, where: str) -> tuple[str, str]:
         "FUSE": "See the log, the cache and the read-ahead settings of the mount's daemon.",
         OBJECT_STORE: f"`ss -ti dst {quote(where)}` shows the connection.",
     }[system]
-    remedy = (
+    return (
         "Keep more reads in flight (more workers, prefetching, larger shards), or copy the data to a local disk first,"
         f" which takes its space. {look} If other nodes wait too, send this to whoever runs the storage."
     )
-    return remedy, "The job's wait for the network falls in `stallwatch top`."
 
 
 def _by_counters(window: Window, limits: RemoteLimits) -> Outcome:
@@ -171,15 +171,14 @@ def _by_counters(window: Window, limits: RemoteLimits) -> Outcome:
             if mean_ms < limits.min_latency_ms or mount.write_latency_s > mount.latency_s / 2:
                 unsure = CannotTell(f"{mount.path} is busy, and who waits for it is unknown", "look on the node itself")
                 continue
-            remedy, verify = _advice(mount.system, mount.path)
             finding = Finding(
                 subject=mount.path,
                 owner="shared",
                 culprit=mount.server,
                 what=f"Requests to {_describe((mount.system, mount.path))} take {figure(mean_ms)} ms",
                 evidence=tuple(_mount_evidence([mount], sample.span_s)),
-                remedy=remedy,
-                verify=verify,
+                remedy=_remedy(mount.system, mount.path),
+                verify=_VERIFY,
             )
             findings.append(finding)
     return findings or unsure or []
@@ -187,7 +186,6 @@ def _by_counters(window: Window, limits: RemoteLimits) -> Outcome:
 
 def _finding(window: Window, job: Job, storage: tuple[str, str], loss: Loss) -> Finding:
     server = next((wait.server for wait in _waits(loss, storage) if wait.server), "")
-    remedy, verify = _advice(*storage)
     return Finding(
         subject=storage[1] or storage[0],
         owner="shared",
@@ -196,8 +194,8 @@ def _finding(window: Window, job: Job, storage: tuple[str, str], loss: Loss) -> 
         culprit=server or storage[1] or None,
         what=f"waiting for {_describe(storage)}" + (f", served by {server}" if server else ""),
         evidence=tuple(_evidence(window, storage, loss)),
-        remedy=remedy,
-        verify=verify,
+        remedy=_remedy(*storage),
+        verify=_VERIFY,
     )
 
 

@@ -22,6 +22,9 @@ LEAST_CLOCK_SHARE = 0.08
 FULL_LINK_SHARE = 0.8
 VERSION_CHARS = "0123456789."
 
+_Outliers = tuple[list[str], float, float]
+"""The nodes that stand out, the value of the first of them, and the nearest value among the others."""
+
 
 @dataclass(frozen=True)
 class _Sign:
@@ -87,7 +90,7 @@ def _column(rows: Sequence[JobNode], name: str) -> dict[str, float]:
     return {row.node: value for row in rows if (value := getattr(row, name)) is not None}
 
 
-def _outliers(values: Mapping[str, float], gap: float) -> tuple[list[str], float, float] | None:
+def _outliers(values: Mapping[str, float], gap: float) -> _Outliers | None:
     """Returns the few outlying nodes, the furthest one's value, and the nearest value among the rest.
 
     The outliers lie above the rest if `gap` is positive, and below if it is negative.
@@ -107,14 +110,7 @@ def _outliers(values: Mapping[str, float], gap: float) -> tuple[list[str], float
 def _signs(rows: Sequence[JobNode]) -> Iterator[_Sign]:
     """Yields the signs of a straggler, the most reliable first."""
 
-    def sign(
-        found: tuple[list[str], float, float],
-        what: str,
-        share: float | None,
-        name: str,
-        unit: str,
-        owner: Owner = "node",
-    ) -> _Sign:
+    def sign(found: _Outliers, what: str, share: float | None, name: str, unit: str, owner: Owner = "node") -> _Sign:
         scale, source = 100 if unit == "%" else 1, "the nodes' answers"
         own = fact(f"{name}, there", scale * found[1], unit, source)
         usual = fact(f"{name}, elsewhere", scale * found[2], unit, source)

@@ -3,8 +3,7 @@
 A histogram maps a bucket's index to its count. A bucket is at most an eighth as wide as its lower edge.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 STEPS = 8
 
@@ -12,13 +11,6 @@ STEPS = 8
 def lower_edge_s(bucket: int) -> float:
     doubling, step = divmod(bucket, STEPS)
     return (1 << doubling) * (1 + step / STEPS) / 1e9
-
-
-def merge(histograms: Iterable[Mapping[int, int]]) -> dict[int, int]:
-    total: Counter[int] = Counter()
-    for histogram in histograms:
-        total.update(histogram)
-    return dict(total)
 
 
 def quantile_s(histogram: Mapping[int, int], share: float) -> float | None:

@@ -1,7 +1,7 @@
 """Sums sampled stacks, and folds them into the lines of a flame graph."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from stallwatch.samples import Jobs, Profile, Spied, Stack
 from stallwatch.samples.records import Sample
@@ -46,15 +46,6 @@ def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stac
     ]
 
 
-def fold(samples: Iterable[Sample], pids: Container[int] | None = None, *, off_cpu: bool = False) -> Folded:
-    """Returns the time on a CPU by folded stack, or with `off_cpu` the time that the threads of jobs were blocked."""
-    folded: Counter[str] = Counter()
-    for stack in sum_stacks(samples, off_cpu=off_cpu):
-        if pids is None or stack.pid in pids:
-            folded[line_of(stack)] += stack.count
-    return dict(folded)
-
-
 def pids_of(wanted: Iterable[str]) -> set[int]:
     """Returns the PIDs in the job ids of the form `pid:N`."""
     return {int(job[4:]) for job in wanted if job.startswith("pid:") and job[4:].isdecimal() and len(job) < 16}
@@ -67,4 +58,8 @@ def fold_jobs(samples: Collection[Sample], wanted: Collection[str], *, off_cpu: 
     """
     jobs = (job for sample in samples if isinstance(sample, Jobs) for job in sample.jobs if job.id in wanted)
     pids = {pid for job in jobs for pid in job.pids} | pids_of(wanted)
-    return fold(samples, pids if wanted else None, off_cpu=off_cpu)
+    folded: Counter[str] = Counter()
+    for stack in sum_stacks(samples, off_cpu=off_cpu):
+        if not wanted or stack.pid in pids:
+            folded[line_of(stack)] += stack.count
+    return dict(folded)

@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 
 from stallwatch.cli.flames.svg import draw, graph_of
-from stallwatch.util.profiles import fold
+from stallwatch.util.profiles import fold_jobs
 from support.browser import seen
 from support.marks import needs
 from support.samples import profile
@@ -39,7 +39,7 @@ def test_widths_follow_the_weights_and_names_stay_text():
 def test_samples_at_different_rates_add_up_by_time_and_a_semicolon_makes_no_frame():
     fast = profile((99, "a", {"name": "x;y"}))
     slow = type(fast)(hz=10, stacks=profile((10, "b")).stacks)
-    assert fold([fast, slow]) == {"x:y;a": pytest.approx(10**6, abs=1), "python;b": 10**6}
+    assert fold_jobs([fast, slow], ()) == {"x:y;a": pytest.approx(10**6, abs=1), "python;b": 10**6}
 
 
 @needs("chromium")
