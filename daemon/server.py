@@ -8,7 +8,7 @@ import socket
 import struct
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Protocol
@@ -16,6 +16,7 @@ from typing import Protocol
 import msgspec
 
 from stallwatch import wire
+from stallwatch.schema.verdicts import Verdict
 
 log = logging.getLogger("stallwatch")
 
@@ -35,6 +36,8 @@ class Handler(Protocol):
     greeted: bool
 
     def handle(self, request: wire.Request) -> None: ...
+
+    def on_frame(self, changes: Sequence[Verdict], news: Sequence[Verdict]) -> None: ...
 
     def end(self) -> None: ...
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from stallwatch.daemon.node import Node
 from stallwatch.daemon.sampling.scheduler import Scheduler
-from stallwatch.daemon.server import Connection, Server
+from stallwatch.daemon.server import Server
 from stallwatch.daemon.session import Session
 from stallwatch.probes.probe import Context
 from stallwatch.probes.registry import PROBES
@@ -40,8 +40,7 @@ class Service:
     ) -> None:
         self.node = Node(context, store, prune=prune, embedded=listener is None)
         self.sampling = True
-        self._sessions: dict[Connection, Session] = {}
-        self._server = Server(self._open_session, listener)
+        self._server = Server(lambda connection: Session(connection, self.node, self._status), listener)
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
         self._stopping = False
         self._export: Callable[[Frame | None], None] = lambda _: None
@@ -89,19 +88,14 @@ class Service:
         if on_frame:
             with guard("writing the journal and the health file"):
                 on_frame(news)
-        self._sessions = {link: session for link, session in self._sessions.items() if not link.closed}
-        for session in self._sessions.values():
+        for connection in list(self._server.connections):  # serving one may close it
             with guard("serving a client"):
-                session.on_frame(changes, news)
+                connection.handler.on_frame(changes, news)
 
     def _set_tick(self) -> None:
         self._scheduler.set_tick(self.node.rate.choose_tick_s(has_clients=bool(self._server.connections)))
         if store := self.node.store:
             store.flush_before(time.monotonic() + self._scheduler.wait_s(), self.node.engine.tracker.entries())
-
-    def _open_session(self, connection: Connection) -> Session:
-        session = self._sessions[connection] = Session(connection, self.node, self._status)
-        return session
 
     def _status(self) -> Status:
         return self.node.status(self._scheduler.runners, len(self._server.connections))

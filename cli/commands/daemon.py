@@ -79,9 +79,8 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
                 health.write(service.node.answer((), 0))
 
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if (
-                signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP
-            ):  # under nohup, SIGHUP stays ignored
+            # Under nohup, SIGHUP stays ignored.
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, lambda *_: service.stop())
         if has_terminal:
             hangup.on_hangup(lambda: hangup.stop_within_grace(service.stop))

@@ -60,12 +60,10 @@ def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
     for one in found:
         if isinstance(one, Skipped) and (len(found) == 1 or "cannot be read" in one.reason) and one.reason != UNKNOWN:
             raise StallwatchError(f"{name if len(found) == 1 else one.path}: {one.reason}")
-        readings = (
-            [reading for _, reading in one.readings if isinstance(reading, Results)]
-            if isinstance(one, FilePart)
-            else []
-        )
-        if isinstance(one, FilePart) and one.is_wrapped and readings:
+        if not isinstance(one, FilePart):
+            continue
+        readings = [reading for _, reading in one.readings if isinstance(reading, Results)]
+        if one.is_wrapped and readings:
             raise StallwatchError(f"{name}: {WRAPPED}")
         if failures := [why for reading in readings for why in reading.failures]:
             raise StallwatchError(f"{name}: {failures[0]}")

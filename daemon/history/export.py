@@ -1,7 +1,7 @@
 """Copies a range of a history into a recording of its own."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -67,22 +67,14 @@ def _redactable_entry(history: History, entry: Entry, last: int, as_in_range: Ve
     return replace(entry, verdict=replace(as_in_range, state=verdict.state, until=verdict.until, drain=verdict.drain))
 
 
-def _copy_verdicts_and_silences(
-    history: History,
-    out: sqlite3.Connection,
-    verdicts: dict[str, list[tuple[int, Verdict]]],
-    kept: Sequence[Segment],
-    redactor: Redactor | None,
+def _copy_verdicts(
+    history: History, out: sqlite3.Connection, verdicts: dict[str, list[tuple[int, Verdict]]], redactor: Redactor | None
 ) -> None:
-    """Copies the verdicts that the range holds, and the silences that applied in it."""
     for name, given in verdicts.items():
         if found := history.entry(name):
             entry = replace(found[0], key=name)  # the key holds names, and only a daemon has a use for it
             entry = redactor.of(_redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
             storefile.put_verdict(out, entry, given[0][0], given[-1][0])
-    held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
-    for row in storefile.read_silences(history.database, "WHERE added <= ? AND ends >= ?", *held):
-        storefile.put_silence(out, row._replace(silence=redactor.of(row.silence)) if redactor else row)
 
 
 def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> None:
@@ -105,7 +97,10 @@ def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> 
                     storefile.put_whole(out, kept[-1], _details(history, part, redactor), pack(hide(part.digest)))
                     for verdict in part.digest.answer.verdicts:
                         verdicts.setdefault(verdict.id, []).append((segment.id, verdict))
-                _copy_verdicts_and_silences(history, out, verdicts, kept, redactor)
+                _copy_verdicts(history, out, verdicts, redactor)
+                held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
+                for row in storefile.read_silences(history.database, "WHERE added <= ? AND ends >= ?", *held):
+                    storefile.put_silence(out, row._replace(silence=hide(row.silence)))
                 out.commit()
         except sqlite3.OperationalError as error:
             raise StallwatchError(f"cannot write the recording: {error}") from None

@@ -96,10 +96,6 @@ class TooNew(StallwatchError):
     """The file has a later format."""
 
 
-def to_text(value: object) -> str:
-    return _ENCODER.encode(value).decode()
-
-
 def pack(value: object) -> bytes:
     """Encodes a value as compressed JSON."""
     return zstandard.ZstdCompressor(level=6, write_checksum=True).compress(_ENCODER.encode(value))
@@ -185,7 +181,7 @@ def put_verdict(database: sqlite3.Connection, entry: Entry, first_segment: int, 
 
 
 def put_silence(database: sqlite3.Connection, row: SilenceRow) -> None:
-    values = row.silence.id, row.added, row.ends, to_text(row.silence)
+    values = row.silence.id, row.added, row.ends, _ENCODER.encode(row.silence).decode()
     database.execute("REPLACE INTO silences VALUES (?, ?, ?, ?)", values)
 
 

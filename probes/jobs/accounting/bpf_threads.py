@@ -152,7 +152,6 @@ class BpfThreads:
     def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
         if self._waits is None:
             return
-        self._waits.update_layouts()
         pids = {pid for processes in jobs for pid in processes}
         self._waits.read(activity, self._sleepers if span_s else (), pids)
 

@@ -105,10 +105,6 @@ class BpfWaits:
         self._settings.set(0, maps.WaitSettings(read_ns=now_ns, stack_every_ns=10**9 // stack_hz))
         self._ended, self._now_ns = self._waits.items(drain=True), now_ns
 
-    def update_layouts(self) -> None:
-        """Tells BPF which images the jobs run, since it traces only their waits."""
-        self._python.set_layouts(self._symbols.layouts)
-
     def wakers(self) -> set[int]:
         """Returns the threads that last ended a wait. The next wait at that location is taken to be for them too."""
         return {last.cause.waker_tid for known in self._last.values() for last in known.values()}
@@ -121,6 +117,7 @@ class BpfWaits:
 
         A wait that timed out, or that has not ended yet, gets the cause of the last one at its location.
         """
+        self._python.set_layouts(self._symbols.layouts)
         if self._kernel.refresh() or len(self._causes) > MAX_LOCATIONS:
             self._causes = {}
         activity.links, timeouts = self._read_links(), []
