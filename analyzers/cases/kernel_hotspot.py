@@ -195,7 +195,7 @@ def _is_filling_memory(thread: ThreadInterval) -> bool:
 
 
 def _leaves(stacks: Iterable[Stack], path: str) -> Counter[str]:
-    """Counts the samples on a path by their innermost function."""
+    """Counts the samples on a path by their innermost frame."""
     leaves: Counter[str] = Counter()
     for stack in stacks:
         if _is_on(path, stack.frames):

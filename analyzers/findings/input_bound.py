@@ -1,4 +1,4 @@
-"""Builds the three findings of `input-bound`."""
+"""Builds the three findings of `input-bound`, with their advice on the number of workers."""
 
 from collections.abc import Iterable
 from functools import partial

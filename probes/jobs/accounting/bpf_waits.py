@@ -117,7 +117,7 @@ class BpfWaits:
 
         A wait that timed out, or that has not ended yet, gets the cause of the last one at its location.
         """
-        self._python.set_layouts(self._symbols.layouts)
+        self._python.set_layouts(self._symbols.layouts)  # BPF traces only the waits of the images that jobs run
         if self._kernel.refresh() or len(self._causes) > MAX_LOCATIONS:
             self._causes = {}
         activity.links, timeouts = self._read_links(), []

@@ -1,4 +1,4 @@
-"""Tells which processes a launcher started as ranks, and which launcher that was.
+"""Tells which processes a launcher started as ranks, which launcher that was, and the ranks' numbers.
 
 torchrun, accelerate, mpirun and srun give each rank its number in a variable. Lightning does too, but its rank 0 is the
 launcher and has none. `torch.multiprocessing.spawn` sets nothing: its ranks are siblings that have joined a group.

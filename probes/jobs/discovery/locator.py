@@ -1,4 +1,4 @@
-"""Tells where a process runs: in which Slurm job or pod, cgroup and process group."""
+"""Tells where a process runs: in which Slurm job or pod, cgroup and process group; and lists a job's members."""
 
 import os
 from dataclasses import dataclass

@@ -132,7 +132,10 @@ class RankProcess:
 
 
 def current_environment(pid: int, address: int) -> bytes | None:
-    """Returns the variables in the form of `/proc/PID/environ`, given the address of the C library's `environ`."""
+    """Returns the variables in the form of `/proc/PID/environ`, given the address of the C library's `environ`.
+
+    That file shows only what the process started with, and scripts often set NCCL's variables themselves.
+    """
     with suppress(OSError, OverflowError, struct.error), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
         memory = file.fileno()
         (table,) = struct.unpack("=Q", os.pread(memory, 8, address))
