@@ -73,6 +73,7 @@ static u32 (*const this_cpu)(void) = (void *)8;
 static u64 (*const current_pid_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *name, u32 size) = (void *)16;
 static long (*const get_stack)(void *ctx, void *addresses, u32 size, u64 flags) = (void *)67;
+static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *)113;
 
 // Reads a field through a pointer whose type the verifier does not know.
@@ -81,6 +82,14 @@ static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *
 		__typeof__(field) value_ = 0;                   \
 		read_kernel(&value_, sizeof(value_), &(field)); \
 		value_;                                         \
+	})
+
+// Reads a value from the current process's memory, or gives 0.
+#define USER(type, address)                                  \
+	({                                                   \
+		type value_;                                 \
+		read_user(&value_, sizeof(value_), address); \
+		value_;                                      \
 	})
 
 // Reads a field directly. This is far cheaper than READ, but the verifier must know the pointer's type.

@@ -19,6 +19,9 @@ Comm = Annotated[bytes, "16s"]
 RawSpot = Annotated[bytes, "40s"]
 """A packed `Spot`. Looking its bytes up in a cache is faster than unpacking them."""
 PYTHON_FRAMES = 96
+INSTRUCTION_BITS = 0xFFFFF
+"""The part of a Python stack's key that holds 1 + the instruction of the job's own frame (`python.h`)."""
+CHUNK_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ class PythonStack(CStruct):
     """Holds the keys of the functions on a Python stack, innermost first (`python.h`)."""
 
     function: Annotated[bytes, f"{8 * PYTHON_FRAMES}s"]
+    own: U64
 
 
 class PythonFunction(CStruct):
@@ -137,6 +141,29 @@ class PythonFunction(CStruct):
     file_width: Annotated[U32, At("file.width")]
     file: Annotated[bytes, "128s", At("file.data")]
     line: U64
+    size = 288
+
+
+class PathRule(CStruct):
+    """Holds the hashes of a folder's name and of a name in it (`own_code.h`)."""
+
+    folder: U64
+    name: U64
+
+
+class ChunkKey(CStruct):
+    """Identifies a piece of a Python function's line table (`own_code.h`)."""
+
+    function: U64
+    index: U64
+
+
+class Chunk(CStruct):
+    """Holds a piece of a line table, with the length and the format of the whole (`own_code.h`)."""
+
+    table_bytes: U32
+    has_columns: U32
+    data: Annotated[bytes, f"{CHUNK_BYTES}s"]
 
 
 class SampleKey(CStruct):
@@ -208,6 +235,7 @@ PythonLayout: Any = defstruct(
     "PythonLayout",
     [(name, U64 if name == "runtime" else U32) for name in ("runtime", *Layout._fields)],
     bases=(CStruct,),
+    namespace={"size": 96},
 )
 
 DROPPED = MapSpec("dropped", int, int)
@@ -221,6 +249,8 @@ STACKS = MapSpec("stacks", int, KernelStack)
 IMAGES = MapSpec("images", ImageKey, PythonLayout)
 PYTHON_STACKS = MapSpec("python_stacks", int, PythonStack)
 FUNCTIONS = MapSpec("functions", int, PythonFunction)
+PATH_RULES = MapSpec("path_rules", PathRule, int)
+LINE_TABLES = MapSpec("line_tables", ChunkKey, Chunk)
 COUNTS = MapSpec("counts", SampleKey, SampleCount)
 BUCKETS = MapSpec("buckets", BucketKey, BucketCount)
 ISSUERS = MapSpec("issuers", IssuerKey, IssuerTotal)

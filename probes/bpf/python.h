@@ -2,6 +2,7 @@
 // Walks the frames of the current thread in an unmodified CPython. All that it reads is a job's, and untrusted.
 // probes/symbols/interpreters.py works out the layouts, and probes/bpf/stack_maps.py reads the maps.
 #pragma once
+#include "own_code.h"
 #include "stacks.h"
 #include "task.h"
 
@@ -14,6 +15,9 @@
 #define FIRST_SHIM_OWNER 3
 // On arm64 a thread's descriptor lies just below its thread pointer. On x86-64 they are the same.
 #define DESCRIPTOR_BYTES 4096
+// These bits of a stack's key hold 1 + the index of the instruction that the job's own frame runs, or 0. The other bits
+// are its key in `python_stacks`, so that a stack is stored once for all lines.
+#define INSTRUCTION_BITS 0xfffffULL
 
 enum { STRING_LENGTH = 16, STRING_HASH = 24, STRING_STATE = 32, STRING_IS_ASCII = 1 << 6 };
 
@@ -33,6 +37,7 @@ struct layout { // the offsets of fields in one build of CPython
 	u32 generation_counts; // the offset of the middle generation's count; that of the oldest follows
 	u32 instruction; // in a frame: the index (3.10) or the address of its current instruction
 	u32 bytecode; // where a code object's instructions start; 0 if `instruction` is an index
+	u32 line_table;
 };
 
 struct text {
@@ -43,11 +48,13 @@ struct text {
 struct function {
 	struct text name, file;
 	u64 line;
+	u32 origin, table_is_copied;
 };
 
 // Holds the keys of a stack's functions, innermost first.
 struct frames {
 	u64 function[FRAMES];
+	u64 own; // the function of the job's own frame, or 0
 };
 
 // Mirrors the end of the garbage collector's state, which is the same from 3.10 on.
@@ -56,9 +63,16 @@ struct collector {
 	int collecting;
 };
 
+// Describes the frame that is the best so far to count as the job's own.
+struct own_frame {
+	u64 origin, frame;
+	u64 steps; // how many frames lead to it, with itself and the innermost
+};
+
 struct workspace {
 	struct layout layout;
-	u64 depth, hash, pass, state;
+	u64 depth, hash, pass, state, steps;
+	struct own_frame own;
 	struct frames frames;
 	struct function function;
 	struct collector collector;
@@ -70,15 +84,6 @@ MAP(workspace, MAP_PERCPU_ARRAY, u32, struct workspace, 1);
 // Names are copied here, so that they outlive their process.
 MAP(functions, MAP_LRU_HASH, u64, struct function, 4096);
 MAP(python_stacks, MAP_LRU_HASH, u64, struct frames, 2048);
-
-static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
-
-#define USER(type, address)                                  \
-	({                                                   \
-		type value_;                                 \
-		read_user(&value_, sizeof(value_), address); \
-		value_;                                      \
-	})
 
 // `get` is DIRECT or READ, as the task's pointer allows.
 #define IMAGE_OF(task, get)                                                                     \
@@ -102,32 +107,50 @@ INLINE u64 thread_state(struct task_struct *task, struct layout *layout, u64 int
 	return 0;
 }
 
-// Copies a Python string, or only its end if it is long.
-INLINE void copy_text(struct text *text, struct layout *layout, u64 string)
-{
-	u32 state = USER(u32, string + STRING_STATE);
-	u64 data = string + (state & STRING_IS_ASCII ? layout->ascii_bytes : layout->compact_bytes), bytes, kept;
+struct string {
+	u64 data, bytes, width;
+};
 
-	text->width = state >> 2 & 7;
-	bytes = USER(u64, string + STRING_LENGTH) * text->width;
-	text->bytes = kept = bytes < TEXT_BYTES - 4 ? bytes : TEXT_BYTES - 4;
-	asm volatile("" : "+r"(kept)); // else the compiler drops the mask, which the verifier needs
-	read_user(text->data, kept & (TEXT_BYTES - 1), data + bytes - kept);
+INLINE struct string string_at(struct layout *layout, u64 object)
+{
+	u32 state = USER(u32, object + STRING_STATE), width = state >> 2 & 7;
+	u64 data = object + (state & STRING_IS_ASCII ? layout->ascii_bytes : layout->compact_bytes);
+
+	return (struct string){ data, USER(u64, object + STRING_LENGTH) * width, width };
 }
 
+// Copies a Python string, or only its end if it is long.
+INLINE void copy_text(struct text *text, struct string string)
+{
+	u64 kept = string.bytes < TEXT_BYTES - 4 ? string.bytes : TEXT_BYTES - 4;
+
+	text->width = string.width;
+	text->bytes = kept;
+	asm volatile("" : "+r"(kept)); // else the compiler drops the mask, which the verifier needs
+	read_user(text->data, kept & (TEXT_BYTES - 1), string.data + string.bytes - kept);
+}
+
+// Returns the key of a code object's function, and sets `function->origin`.
 INLINE u64 keep_function(struct function *function, struct layout *layout, u64 code)
 {
 	u64 name = USER(u64, code + layout->name), file = USER(u64, code + layout->file);
 	u64 line = USER(u32, code + layout->line);
-	// A forked child may put another function at the same addresses, so the name's hash counts too.
-	u64 key = mix(mix(mix(mix(layout->runtime, name), file), line), USER(u64, name + STRING_HASH)) | 1;
+	// A forked child may put another function at the same addresses, so the name's hash counts too. So does the code
+	// object, since torch.compile makes copies of it that differ only in their instructions and lines.
+	u64 key = mix(mix(mix(mix(mix(layout->runtime, code), name), file), line), USER(u64, name + STRING_HASH)) | 1;
+	struct function *known = map_lookup(functions, &key);
+	struct string path;
 
-	if (!map_lookup(functions, &key)) {
-		copy_text(&function->name, layout, name);
-		copy_text(&function->file, layout, file);
-		function->line = line;
-		map_add(functions, &key, function);
+	if (known) {
+		function->origin = known->origin;
+		return key;
 	}
+	copy_text(&function->name, string_at(layout, name));
+	copy_text(&function->file, path = string_at(layout, file));
+	function->line = line;
+	// From 3.13, the interpreter puts a frame with no line between a class's caller and its `__init__`.
+	function->origin = line ? origin_of(path.data, path.bytes, path.width) : LIBRARY;
+	map_add(functions, &key, function);
 	return key;
 }
 
@@ -174,6 +197,20 @@ INLINE u64 innermost_frame(struct layout *layout, u64 state)
 	return layout->in_cframe ? USER(u64, frame + layout->in_cframe - 1) : frame;
 }
 
+INLINE u64 code_of(struct layout *layout, u64 frame)
+{
+	return USER(u64, frame + layout->code) & ~7ULL;
+}
+
+// Returns 1 + the index of the instruction that a frame runs, or 0 if it has not begun or that does not fit.
+INLINE u64 instruction_of(struct layout *layout, u64 frame, u64 code)
+{
+	u32 found = USER(u32, frame + layout->instruction);
+	u32 number = layout->bytecode ? (u32)(found + 2 - code - layout->bytecode) / 2 : found + 1;
+
+	return number <= INSTRUCTION_BITS ? number : 0;
+}
+
 // Adds a frame to the workspace's stack, and returns its caller.
 APART u64 take_frame(u64 frame)
 {
@@ -184,14 +221,55 @@ APART u64 take_frame(u64 frame)
 	if (!space || (depth = space->depth) >= FRAMES)
 		return 0;
 	layout = &space->layout;
+	space->steps++;
 	if (!layout->owner || USER(u8, frame + layout->owner) < FIRST_SHIM_OWNER) {
-		u64 key = keep_function(&space->function, layout, USER(u64, frame + layout->code) & ~7ULL);
+		u64 key = keep_function(&space->function, layout, code_of(layout, frame));
 
+		if (space->function.origin > space->own.origin) {
+			space->own = (struct own_frame){ space->function.origin, frame, space->steps };
+			space->frames.own = key;
+		}
 		space->frames.function[depth] = key;
 		space->hash = mix(space->hash, key);
 		space->depth++;
 	}
 	return USER(u64, frame + layout->caller);
+}
+
+// Returns the instruction of the workspace's own frame, and copies its line table the first time.
+APART u64 take_own_frame(void)
+{
+	struct workspace *space = own_workspace();
+	struct function *function;
+	u64 code;
+
+	if (!space || !space->frames.own)
+		return 0;
+	code = code_of(&space->layout, space->own.frame);
+	function = map_lookup(functions, &space->frames.own);
+	if (function && !function->table_is_copied) {
+		copy_line_table(space->frames.own, USER(u64, code + space->layout.line_table), space->layout.bytecode);
+		function->table_is_copied = 1;
+	}
+	return instruction_of(&space->layout, space->own.frame, code);
+}
+
+// Follows `steps` frames from the innermost of a thread, by the workspace's layout. Returns a hash of their code, with
+// the last one's instruction in INSTRUCTION_BITS. This is far cheaper than taking the stack.
+APART u64 retrace(u64 state, u64 steps)
+{
+	struct workspace *space = own_workspace();
+	u64 frame, code, hash;
+
+	if (!space)
+		return 0;
+	frame = innermost_frame(&space->layout, state);
+	hash = mix(0, code = code_of(&space->layout, frame));
+	for (int i = 1; i < 2 * FRAMES && i < steps; i++) {
+		frame = USER(u64, frame + space->layout.caller);
+		hash = mix(hash, code = code_of(&space->layout, frame));
+	}
+	return (hash & ~INSTRUCTION_BITS) | instruction_of(&space->layout, frame, code);
 }
 
 // Returns the key of the current thread's stack, by the workspace's layout.
@@ -204,7 +282,8 @@ APART u64 take_frames(int on_cpu)
 	if (!space)
 		return 0;
 	layout = &space->layout;
-	space->depth = space->hash = space->pass = 0;
+	space->depth = space->hash = space->pass = space->steps = 0;
+	space->own = (struct own_frame){};
 	interpreter = USER(u64, layout->runtime + layout->main_interpreter);
 	if (!(space->state = state = thread_state(current_task(), layout, interpreter)))
 		return 0;
@@ -214,9 +293,13 @@ APART u64 take_frames(int on_cpu)
 	read_user(&space->frames, sizeof(space->frames), 0); // a read that fails clears its target
 	for (int i = 0; i < 2 * FRAMES && frame; i++)
 		frame = take_frame(frame);
+	// The job's own code may be among the outer frames that were not read.
+	if (space->depth >= FRAMES && space->own.origin != OWN)
+		space->frames.own = space->own.steps = 0;
+	space->hash &= ~INSTRUCTION_BITS;
 	if (space->hash && !map_lookup(python_stacks, &space->hash))
 		map_add(python_stacks, &space->hash, &space->frames);
-	return space->hash;
+	return space->hash | take_own_frame();
 }
 
 // Returns the key of the current thread's Python stack, or 0 if it runs no Python.

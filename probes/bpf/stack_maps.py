@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.program import BpfProgram
+from stallwatch.probes.bpf.running_lines import RunningLines
 from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import Image
@@ -79,18 +81,33 @@ def python_frame(name: str, path: str, line: int) -> str:
     return f"{name} ({'/'.join(path.split('/')[-2:]).lstrip('/')}:{line})"
 
 
+class _Function(NamedTuple):
+    frame: str
+    name: str
+    path: str
+    line: int
+
+
+class _Stack(NamedTuple):
+    frames: Frames
+    own: int
+    """The key of the job's own function, or 0."""
+
+
 class PythonFrames:
     """Tells BPF how to walk the frames of each Python, and names the stacks that it has taken."""
 
     def __init__(self, program: BpfProgram) -> None:
         self._images, self._stacks = program.map(maps.IMAGES), program.map(maps.PYTHON_STACKS)
-        self._functions = program.map(maps.FUNCTIONS)
+        self._functions, self._lines = program.map(maps.FUNCTIONS), RunningLines(program)
         self._layouts: Mapping[Image, tuple[int, ...]] = {}
-        self._frames: dict[int, Frames] = {}
-        self._names: dict[int, str] = {}
+        self._known_stacks: dict[int, _Stack] = {}
+        self._known_functions: dict[int, _Function] = {}
+        self._own_lines: dict[int, str | None] = {}
 
     def set_layouts(self, layouts: Mapping[Image, tuple[int, ...]]) -> None:
-        """Brings the `images` map up to date with the images of the jobs' processes."""
+        """Brings the `images` map up to date with the images of the jobs' processes. Call it in each tick."""
+        self._lines.collect()
         if layouts == self._layouts:
             return
         for image in self._layouts.keys() - layouts.keys():
@@ -102,24 +119,42 @@ class PythonFrames:
 
     def of(self, key: int) -> Frames:
         """Returns the frames of a stack, outermost first. Key 0 stands for no stack."""
-        if not key:
-            return ()
-        if (frames := self._frames.get(key)) is None:
-            if len(self._frames) >= MAX_CACHED:
-                self._frames, self._names = {}, {}
-            functions = addresses_in(stack.function) if (stack := self._stacks.get(key)) else []
-            names = tuple(map(self._name, reversed(functions)))
-            frames = (TRUNCATED, *names) if len(names) == maps.PYTHON_FRAMES else names
-            if frames and UNKNOWN not in frames:
-                self._frames[key] = frames
-        return frames
+        return self._stack(key & ~maps.INSTRUCTION_BITS).frames if key else ()
 
-    def _name(self, key: int) -> str:
-        function = None if key in self._names else self._functions.get(key)
-        if function and (name := _text(function.name, function.name_bytes, function.name_width)):
-            path = _text(function.file, function.file_bytes, function.file_width)
-            self._names[key] = python_frame(name, path, function.line)
-        return self._names.get(key, UNKNOWN)
+    def own_line(self, key: int) -> str | None:
+        """Returns the job's own frame in a stack, with the line that it runs."""
+        if not (number := key & maps.INSTRUCTION_BITS):
+            return None
+        if key not in self._own_lines:
+            own = self._stack(key - number).own
+            function = self._function(own) if own else None
+            if not function or not (table := self._lines.table(own, function.line)):
+                return None
+            if len(self._own_lines) >= MAX_CACHED:
+                self._own_lines = {}
+            line = table.line_of(number - 1)
+            self._own_lines[key] = python_frame(function.name, function.path, line) if line else None
+        return self._own_lines[key]
+
+    def _stack(self, key: int) -> _Stack:
+        if (known := self._known_stacks.get(key)) is None:
+            if len(self._known_stacks) >= MAX_CACHED:
+                self._known_stacks, self._known_functions = {}, {}
+            if (stack := self._stacks.get(key)) is None:
+                return _Stack((), 0)
+            functions = map(self._function, reversed(addresses_in(stack.function)))
+            names = tuple(function.frame if function else UNKNOWN for function in functions)
+            known = _Stack((TRUNCATED, *names) if len(names) == maps.PYTHON_FRAMES else names, stack.own)
+            if UNKNOWN not in names:
+                self._known_stacks[key] = known
+        return known
+
+    def _function(self, key: int) -> _Function | None:
+        found = None if key in self._known_functions else self._functions.get(key)
+        if found and (name := _text(found.name, found.name_bytes, found.name_width)):
+            path = _text(found.file, found.file_bytes, found.file_width)
+            self._known_functions[key] = _Function(python_frame(name, path, found.line), name, path, found.line)
+        return self._known_functions.get(key)
 
 
 def _text(data: bytes, size: int, width: int) -> str:

@@ -60,6 +60,7 @@ struct site {
 	u64 until_ns, doublings;
 	u64 kernel_stack, python_stack, user_address, is_gil;
 	u64 waker, waker_stack;
+	u64 own_steps, own_path; // the arguments and the hash of `retrace`, up to the job's own frame
 };
 
 struct wait {
@@ -136,6 +137,12 @@ INLINE u64 site_of(struct sleeper *sleeper, struct task_struct *task, struct lay
 	return key;
 }
 
+// Returns what `retrace` finds now on the way to a site's own frame, or 0 if it has none.
+INLINE u64 retrace_site(struct site *site, struct sleeper *sleeper)
+{
+	return site && site->own_steps ? retrace(sleeper->python_state, site->own_steps) : 0;
+}
+
 // Records where the current task, which is about to sleep, will wait.
 INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *task, u32 state, u64 now)
 {
@@ -145,10 +152,11 @@ INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *ta
 	struct settings *wanted;
 	struct layout *layout;
 	struct image image;
+	u64 own, caller = 0;
 
 	sleeper->spot = (struct spot){};
 	sleeper->unread_ns = sleeper->site = 0;
-	if (now < sleeper->next_stack_ns || !(wanted = map_lookup(settings, &zero)))
+	if (now < sleeper->next_stack_ns || !(wanted = map_lookup(settings, &zero)) || !(space = own_workspace()))
 		return;
 	image = IMAGE_OF(task, DIRECT);
 	if (!(layout = map_lookup(images, &image))) {
@@ -162,22 +170,34 @@ INLINE void mark_spot(void *ctx, struct sleeper *sleeper, struct task_struct *ta
 	sleeper->spot.futex = system_call(task) == FUTEX ? first_argument(task) : 0;
 	sleeper->site = site_of(sleeper, task, layout, state);
 	site = map_lookup(sites, &sleeper->site);
-	if (!site || now >= site->until_ns) {
+	space->layout = *layout;
+	// The own frame's instruction is read at each wait, since one site serves all lines of a function. Another
+	// function of the job that leads to the same site gets a site of its own.
+	own = retrace_site(site, sleeper);
+	if (site && site->own_path != (own & ~INSTRUCTION_BITS)) {
+		caller = own & ~INSTRUCTION_BITS;
+		sleeper->site ^= caller;
+		site = map_lookup(sites, &sleeper->site);
+		own = retrace_site(site, sleeper);
+	}
+	if (!site || now >= site->until_ns || site->own_path != (own & ~INSTRUCTION_BITS)) {
 		fresh.kernel_stack = kernel_stack(ctx);
 		fresh.user_address = HAS_REGS ? return_address(task) : user_address(ctx);
-		fresh.python_stack = python_stack(layout, 0);
+		fresh.python_stack = python_stack(layout, 0) & ~INSTRUCTION_BITS;
 		fresh.is_gil = sleeper->spot.futex && is_in_gil(layout, sleeper->spot.futex);
 		if (site && site->kernel_stack == fresh.kernel_stack && site->python_stack == fresh.python_stack)
 			fresh.doublings = site->doublings + (site->doublings < REUSE_DOUBLINGS(task));
 		fresh.until_ns = now + (REUSE_TURNS * wanted->stack_every_ns << fresh.doublings);
 		site = &fresh;
-		space = own_workspace();
-		sleeper->python_state = space && layout->runtime ? space->state : 0;
-		if ((sleeper->site = site_of(sleeper, task, layout, state)))
+		sleeper->python_state = layout->runtime ? space->state : 0;
+		fresh.own_steps = fresh.python_stack ? space->own.steps : 0;
+		own = retrace_site(site, sleeper);
+		fresh.own_path = own & ~INSTRUCTION_BITS;
+		if ((sleeper->site = site_of(sleeper, task, layout, state) ^ caller))
 			map_update(sites, &sleeper->site, site);
 	}
 	sleeper->spot.kernel_stack = site->kernel_stack;
-	sleeper->spot.python_stack = site->python_stack;
+	sleeper->spot.python_stack = site->python_stack | (own & INSTRUCTION_BITS);
 	sleeper->spot.user_address = site->user_address;
 	if (site->is_gil)
 		sleeper->spot.futex = THE_GIL;

@@ -76,13 +76,13 @@ class ProfileProbe(Probe):
         job_pids = {pid for job in self.jobs for pid in job.pids}
         addresses = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
         natives = iter(self._symbols.name([address for address in addresses if address[0] in job_pids]))
-        totals: defaultdict[tuple[int, str, Frames, NativeFrame, Frames, int], int] = defaultdict(int)
+        totals: defaultdict[tuple[int, str, Frames, NativeFrame, Frames, int, str | None], int] = defaultdict(int)
         for one in counts:
             frames, pid = self._kernel.of(one.stack), one.pid_tgid >> 32
             native = next(natives) if pid in job_pids else UNNAMED
             if pid or not is_idle(frames):
                 name = one.name if pid else "interrupts"
-                totals[one.pid_tgid, name, frames, native, one.python, one.collection] += one.samples
+                totals[one.pid_tgid, name, frames, native, one.python, one.collection, one.own_line] += one.samples
         stacks = (
             Stack(
                 pid=ids >> 32,
@@ -94,8 +94,9 @@ class ProfileProbe(Probe):
                 symbol=native.symbol,
                 python=python or self._symbols.placeholder_frames(ids >> 32),
                 collection=collection,
+                own_line=own_line,
             )
-            for (ids, name, frames, native, python, collection), count in totals.items()
+            for (ids, name, frames, native, python, collection, own_line), count in totals.items()
         )
         unread = sorted({frame.strip("[]") for pid in job_pids for frame in self._symbols.placeholder_frames(pid)})
         self.limit = self._sampler_limit or (

@@ -29,6 +29,7 @@ class StackCount(msgspec.Struct, gc=False):
     python: tuple[str, ...] = ()
     collection: int = 0
     start_stack: int = 0
+    own_line: str | None = None
 
 
 class Sampler(Protocol):
@@ -81,6 +82,7 @@ class BpfSampler:
                 python=self.python.of(key.python_stack) if self.python else (),
                 collection=key.collector_pass,
                 start_stack=key.start_stack,
+                own_line=self.python.own_line(key.python_stack) if self.python else None,
             )
             for key, value in self._counts.items(drain=True)
         ]

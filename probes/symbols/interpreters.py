@@ -30,13 +30,14 @@ class Layout(NamedTuple):
     generation_counts: int
     instruction: int
     bytecode: int
+    line_table: int
 
 
 # These layouts come from `offsetof` in the headers of each minor version.
 FIXED_LAYOUTS = {
-    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0),
-    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184),
-    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192),
+    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0, 120),
+    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184, 136),
+    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192, 136),
 }
 
 
@@ -63,11 +64,12 @@ class DebugOffsets(NamedTuple):
     collecting: int
     instruction: int
     bytecode: int
+    line_table: int
 
 
 DEBUG_OFFSET_POSITIONS = {
-    13: DebugOffsets(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576, 248, 344),
-    14: DebugOffsets(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656, 272, 384),
+    13: DebugOffsets(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576, 248, 344, 304),
+    14: DebugOffsets(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656, 272, 384, 344),
 }
 TABLE_BYTES = 1024
 MAX_OFFSET = 1 << 20
@@ -84,7 +86,8 @@ def _from_debug_offsets(table: bytes, minor: int, micro: int) -> Layout | None:
     threads = at.interpreters + 8, at.first_thread, at.next_thread, at.thread_id
     frames = at.frame, 0, at.caller, at.code, at.owner
     names = at.name, at.file, at.line, at.ascii_bytes, at.ascii_bytes + 16
-    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, at.instruction, at.bytecode)
+    lines = at.instruction, at.bytecode, at.line_table
+    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, *lines)
     return layout if all(0 <= offset < MAX_OFFSET for offset in layout) else None
 
 

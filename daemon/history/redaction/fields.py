@@ -97,7 +97,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
         PUBLIC: "frames",
         Text.LIBRARY: "library",
         _symbol: "symbol",
-        Text.PYTHON_FRAME: "python",
+        Text.PYTHON_FRAME: "python own_line",
     },
     samples.Profile: {SENTENCE: "partial"},
     samples.Burst: {PUBLIC: "function frames"},

@@ -56,7 +56,7 @@ class _Location(msgspec.Struct, gc=False):
 def _parse_location(raw: bytes) -> _Location:
     spot = _SPOT_CODEC.unpack(raw)
     # A condition variable alternates between two futex words, so the low bits of the address are dropped.
-    key = (spot.kernel_stack, spot.python_stack, spot.futex >> 4) if spot.start_stack else ()
+    key = (spot.kernel_stack, spot.python_stack & ~maps.INSTRUCTION_BITS, spot.futex >> 4) if spot.start_stack else ()
     user = _UserFrames(spot.python_stack, spot.start_stack, spot.user_address, spot.futex == THE_GIL)
     return _Location(spot.kernel_stack, key, user)
 
@@ -244,6 +244,7 @@ class BpfWaits:
                     library=native.library,
                     symbol=GIL if user.is_gil else native.symbol,
                     python=self._python.of(user.python_stack) or self._symbols.placeholder_frames(pid),
+                    own_line=self._python.own_line(user.python_stack),
                 )
             )
         return tuple(stack for stack in stacks if stack.count)
