@@ -79,6 +79,27 @@ INLINE int in_aio_wait(struct task_struct *task)
 	 : HAS(queue->throttled_clock_task_time) ? get(queue->throttled_clock_task_time) \
 						 : 0)
 
+// Starts the entry of a thread. It is apart so that its large variable is off the stack while Python frames are read: a
+// chain of calls has 512 bytes in all.
+APART int add_thread(u32 tid, u32 tgid, u32 parent_tgid, u32 cpu, u64 now)
+{
+	struct thread *thread = map_lookup(threads, &tid);
+	struct thread fresh = {
+		.since_ns = now,
+		.state = ASLEEP,
+		.tgid = tgid,
+		.first_seen_ns = now,
+		.cpu = cpu,
+		.parent_tgid = parent_tgid,
+	};
+
+	if (!thread)
+		map_insert(threads, &tid, &fresh);
+	else if (thread->state == DEAD)
+		*thread = fresh; // the thread id has been reused
+	return 0;
+}
+
 INLINE struct thread *find(struct task_struct *task, u64 now)
 {
 	u32 tid = task->pid;
@@ -89,19 +110,8 @@ INLINE struct thread *find(struct task_struct *task, u64 now)
 	thread = map_lookup(threads, &tid);
 	if (thread && thread->state != DEAD)
 		return thread;
-
-	struct thread fresh = {
-		.since_ns = now,
-		.state = ASLEEP,
-		.tgid = task->tgid,
-		.first_seen_ns = now,
-		.cpu = task->wake_cpu,
-		.parent_tgid = task->real_parent->tgid,
-	};
-	if (!thread)
-		return map_insert(threads, &tid, &fresh);
-	*thread = fresh; // the thread id has been reused
-	return thread;
+	add_thread(tid, task->tgid, task->real_parent->tgid, task->wake_cpu, now);
+	return map_lookup(threads, &tid);
 }
 
 INLINE int is_blocked(struct thread *thread)

@@ -7,8 +7,8 @@ from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.symbols.line_tables import LineTable
 from stallwatch.probes.symbols.own_code import RULES
 
-MAX_TABLES = 2048
-MAX_CHUNKS = 2048
+# A job decides how many tables there are, and how long. These limits bound the memory and the time that they take.
+MAX_KEPT_CHUNKS, MAX_WAITING_CHUNKS, MAX_CHUNKS_IN_TICK = 4096, 2048, 256
 
 
 def _name_hash(name: str) -> int:
@@ -23,13 +23,18 @@ class RunningLines:
         self._copied, self._functions = program.map(maps.LINE_TABLES), program.map(maps.FUNCTIONS)
         self._chunks: dict[tuple[int, int], maps.Chunk] = {}
         self._tables: dict[int, LineTable] = {}
+        self._kept_chunks, self._allowance = 0, MAX_CHUNKS_IN_TICK
         rules = program.map(maps.PATH_RULES)
         for (folder, name), origin in RULES.items():
             rules.set(maps.PathRule(_name_hash(folder), _name_hash(name)), origin)
 
-    def collect(self) -> None:
+    def begin_tick(self) -> None:
+        self._allowance = MAX_CHUNKS_IN_TICK
+        self._collect()
+
+    def _collect(self) -> None:
         """Takes the tables that BPF has copied out of their map, which makes room for more."""
-        if len(self._chunks) > MAX_CHUNKS:
+        if len(self._chunks) > MAX_WAITING_CHUNKS:
             self._chunks = {}
         for key, chunk in self._copied.items(drain=True):
             if key.function not in self._tables:
@@ -37,10 +42,11 @@ class RunningLines:
 
     def table(self, function: int, first_line: int) -> LineTable | None:
         """Returns the line table of a function, by its key. If it was lost, BPF is made to copy it again."""
-        if function not in self._tables and not self._decode(function, first_line):
-            self.collect()
+        if function not in self._tables and self._allowance > 0 and not self._decode(function, first_line):
+            self._collect()
             if not self._decode(function, first_line):
                 self._functions.delete(function)
+                self._allowance -= 1
         return self._tables.get(function)
 
     def _decode(self, function: int, first_line: int) -> bool:
@@ -50,8 +56,10 @@ class RunningLines:
         keys = [(function, index) for index, _ in enumerate(range(0, first.table_bytes, maps.CHUNK_BYTES))]
         if not all(key in self._chunks for key in keys):
             return False
-        if len(self._tables) >= MAX_TABLES:
-            self._tables = {}
+        if self._kept_chunks >= MAX_KEPT_CHUNKS:
+            self._tables, self._kept_chunks = {}, 0
+        self._kept_chunks += len(keys)
+        self._allowance -= len(keys)
         table = b"".join(self._chunks.pop(key).data for key in keys)[: first.table_bytes]
         self._tables[function] = LineTable(table, first_line, bool(first.has_columns))
         return True

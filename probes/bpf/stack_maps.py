@@ -107,7 +107,7 @@ class PythonFrames:
 
     def set_layouts(self, layouts: Mapping[Image, tuple[int, ...]]) -> None:
         """Brings the `images` map up to date with the images of the jobs' processes. Call it in each tick."""
-        self._lines.collect()
+        self._lines.begin_tick()
         if layouts == self._layouts:
             return
         for image in self._layouts.keys() - layouts.keys():

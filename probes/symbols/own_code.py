@@ -38,13 +38,16 @@ RULES: dict[tuple[str, str], Origin] = {
 """By a folder and a name in it. The last rule that a path meets decides."""
 # torch.compile names a file by a hash, in a folder of two letters. Its cache may be anywhere.
 _COMPILED_LENGTHS = [2, 55]
+# From 3.13, the interpreter puts a frame with this file between a class's caller and its `__init__`.
+_INIT_SHIM = "__init__"
 
 
 @lru_cache(maxsize=1024)
 def origin_of(path: str) -> Origin:
     """Returns whose code a file holds. A path in angle brackets, such as `<string>`, is that of generated code."""
     *folders, file = path.split("/")
-    if not path or path.startswith("<") or [len(part) for part in (*folders[-1:], file)] == _COMPILED_LENGTHS:
+    is_compiled = [len(part) for part in (*folders[-1:], file)] == _COMPILED_LENGTHS
+    if path in ("", _INIT_SHIM) or path.startswith("<") or is_compiled:
         return Origin.LIBRARY
     origin = Origin.OWN
     for folder, name in pairwise((ANY_FOLDER, *folders, file if file[-3:-2] == "." else NOT_PY)):

@@ -26,6 +26,11 @@ def installed():
     return list(dict.fromkeys(str(Path(path).resolve()) for path in found if Path(path).exists()))
 
 
+def at_hand():
+    """The installed ones, and those that the lab has fetched."""
+    return [*installed(), *map(str, sorted(CACHE.glob("pythons/*/bin/python")))]
+
+
 def from_conda_forge(version):
     prefix = CACHE / "pythons" / version
     if not prefix.exists() and shutil.which("micromamba"):

@@ -4,15 +4,24 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
+import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from lab import pythons
 from stallwatch import Client
+from stallwatch.daemon.history.reader import open_history
+from stallwatch.probes.bpf.stack_maps import python_frame
+from stallwatch.probes.symbols.own_code import Origin
+from stallwatch.samples import GIL, Jobs, Profile, Spied
+from support import two_lines
 from support.command import stallwatch, wait_for
 from support.marks import needs, needs_ebpf
+from support.source_paths import ORIGINS
 
 pytestmark = needs_ebpf
 GETRANDOM = (
@@ -121,6 +130,108 @@ def test_a_wait_for_the_interpreters_lock_is_named_and_is_no_wait_for_input(stag
             if python == pythons.installed()[0]:
                 assert "input-bound" not in [verdict.case for verdict in client.check(4).verdicts]
         stage.stop(job)
+
+
+def line_named(comment, function):
+    lines = Path(two_lines.__file__).read_text().splitlines()
+    (number,) = [at for at, line in enumerate(lines, 1) if line.endswith(f"# {comment}")]
+    return f"{function} (support/two_lines.py:{number})"
+
+
+def samples_in(path, kind):
+    with open_history(path) as history:
+        ticks = [tick for segment in history.segments for tick in history.ticks(segment)]
+    return [sample for tick in ticks for sample in tick.frame.samples if isinstance(sample, kind)]
+
+
+def recorded(stage, job, kind):
+    """Returns the job's stacks in the samples of this kind that the daemon has stored so far."""
+    with Client(stage.socket) as client:
+        client.flush()
+    samples = samples_in(stage.folder / "state", kind)
+    return [
+        one
+        for sample in samples
+        for one in (sample.waiting or () if kind is Jobs else sample.stacks)
+        if one.pid == job.pid
+    ]
+
+
+def has_shares(stage, job, kind, least, shares):
+    """Waits until the lines have a count of `least` in all, and each has its share of that."""
+    counts = Counter()
+
+    def fits():
+        counts.clear()
+        for stack in recorded(stage, job, kind):
+            counts[stack.own_line] += 0 if stack.symbol == GIL else stack.count
+        total = sum(counts[line] for line in shares)
+        return total >= least and {line: counts[line] / total for line in shares} == pytest.approx(shares, abs=0.07)
+
+    return wait_for(fits, lambda: str(counts))
+
+
+COMPUTES = f"computes (support/two_lines.py:{two_lines.computes.__code__.co_firstlineno})"
+DRAWS = {line_named("long draw", "computes"): 0.75, line_named("short draw", "computes"): 0.25}
+
+
+@pytest.mark.parametrize("python", pythons.at_hand())
+def test_each_line_of_a_function_has_its_share_on_and_off_a_cpu(stage, python):
+    job = stage.start(python, two_lines.__file__, "everything")
+    stage.daemon("--pid", job.pid, "--config", stage.config("interval_s = 0.2\n[profile]\nhz = 499"))
+    has_shares(stage, job, Profile, 100, DRAWS)
+    sleeps = {line_named("long sleep", "sleeps"): 0.75, line_named("short sleep", "sleeps"): 0.25}
+    has_shares(stage, job, Jobs, 1e6, sleeps)
+    waits = {line_named("long wait", "first"): 0.375, line_named("short wait", "first"): 0.125}
+    waits |= {line_named("other wait", "second"): 0.25, line_named("last wait", "second"): 0.25}
+    has_shares(stage, job, Jobs, 1e6, waits)
+    drawing = {stack.python[-1] for stack in recorded(stage, job, Profile) if stack.own_line in DRAWS}
+    assert drawing == {COMPUTES}
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_the_own_line_is_outside_libraries_and_in_a_package_only_if_the_job_is_one(stage, tmp_path, installed):
+    script = tmp_path / ("site-packages" if installed else "") / "support/two_lines.py"
+    script.parent.mkdir(parents=True)
+    job = stage.start(sys.executable, shutil.copy(two_lines.__file__, script), "calls", *ORIGINS)
+    stage.daemon("--pid", job.pid, "--config", stage.config("interval_s = 0.2"))
+    expected = {
+        python_frame("nap", path, 1): python_frame("nap", path, 3)
+        if origin >= (Origin.INSTALLED if installed else Origin.OWN)
+        else line_named("call", "calls")
+        for path, origin in ORIGINS.items()
+    }
+
+    def found():
+        return {
+            (one.python[-1], one.own_line)
+            for one in recorded(stage, job, Jobs)
+            if one.python and one.python[-1] in expected
+        }
+
+    wait_for(lambda: found() == expected.items(), lambda: str(found() ^ expected.items()))
+
+
+def test_a_wait_that_never_ends_has_its_line_also_at_the_end_of_a_long_function(stage, tmp_path):
+    script = tmp_path / "long.py"
+    start = "import select, time\ndef wait():\n while not select.select([0], [], [], 0.01)[0]: pass\nwait()\n"
+    script.write_text(start + "a = len(__name__) + 1\n" * 1000 + "time.sleep(999)\n")
+    job = stage.start(sys.executable, script, stdin=subprocess.PIPE)
+    stage.daemon("--pid", job.pid, "--config", stage.config("interval_s = 0.2"))
+    wait_for(lambda: any(stack.own_line for stack in recorded(stage, job, Jobs)))
+    job.stdin.close()
+    line = f"<module> ({tmp_path.name}/long.py:1005)"
+    wait_for(lambda: line in [stack.own_line for stack in recorded(stage, job, Jobs)])
+
+
+@pytest.mark.skipif(not shutil.which("py-spy", path=sysconfig.get_path("scripts")), reason="needs py-spy")
+def test_py_spy_gives_the_running_lines_beside_the_first_ones(stage, tmp_path):
+    config, record = stage.config('interval_s = 0.2\nloader = "procfs"'), tmp_path / "run.db"
+    job = [sys.executable, two_lines.__file__, "computes_beside_py_spy"]
+    assert stallwatch("run", "--config", config, "--record", record, "--", *job).returncode == 0
+    stacks = [stack for sample in samples_in(record, Spied) for stack in sample.stacks if stack.own_line in DRAWS]
+    assert {stack.own_line for stack in stacks} == DRAWS.keys()
+    assert {stack.python[-1] for stack in stacks} == {COMPUTES}
 
 
 def test_without_bpf_there_is_no_off_cpu_profile(stage):

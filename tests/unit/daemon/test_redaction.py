@@ -49,6 +49,11 @@ def test_a_frame_of_the_standard_library_or_a_known_package_stays(frame):
     assert redacted(python=(frame,)).python == (frame,)
 
 
+def test_the_running_line_has_the_aliases_of_its_function():
+    stack = redacted(python=("route (moonshot/moe.py:7)",), own_line="route (moonshot/moe.py:9)")
+    assert "moonshot" not in stack.own_line and stack.own_line == stack.python[0].replace(":7)", ":9)")
+
+
 @pytest.mark.parametrize(
     ("function", "file"),
     [

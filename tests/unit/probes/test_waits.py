@@ -6,7 +6,7 @@ from stallwatch.probes.jobs.accounting.chains import WaitChains
 from stallwatch.probes.jobs.activity import Activity, ThreadTime, WaitCause
 from stallwatch.probes.jobs.reasons import classify_wait
 from stallwatch.probes.processes.table import Process, Stat
-from stallwatch.probes.profiling.spy import parse_raw
+from stallwatch.probes.profiling.spy_output import parse_raw
 
 FUTEX = "do_syscall_64;__x64_sys_futex;futex_wait"
 POLL = "do_syscall_64;__x64_sys_poll;do_sys_poll"
@@ -65,4 +65,7 @@ def test_py_spy_s_lines_lose_their_command():
         "run (/srv/app/a.py:3);f (b.py:8) 5\n"
         "thread (0x7F00);<module> (a.py) 2\nError: no such process\n"
     )
-    assert parse_raw(text, 7) == {(8, 9, ("run (app/a.py:3)", "f (b.py:8)")): 5, (7, 7, ("<module> (a.py:0)",)): 2}
+    assert parse_raw(text, 7) == {
+        (8, 9, ("run (app/a.py:3)", "f (b.py:8)"), None): 5,
+        (7, 7, ("<module> (a.py:0)",), None): 2,
+    }
