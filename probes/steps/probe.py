@@ -26,7 +26,7 @@ MAX_RANKS = 128
 KEEP_GONE_S = 10.0
 RETRY_S = 60.0
 # `python.h` brings these maps, which the program does not use.
-_UNUSED_MAPS = dict.fromkeys(("stacks", "python_stacks", "functions"), 1)
+_UNUSED_MAPS = dict.fromkeys(("stacks", "line_tables", "python_stacks", "functions"), 1)
 
 Marks = list[tuple[maps.MarkKey, maps.Mark]]
 
