@@ -8,8 +8,10 @@ import subprocess
 import sys
 import sysconfig
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lab import pythons
@@ -19,7 +21,7 @@ from stallwatch.probes.bpf.stack_maps import python_frame
 from stallwatch.probes.symbols.own_code import Origin
 from stallwatch.samples import GIL, Jobs, Profile, Spied
 from support import two_lines
-from support.command import stallwatch, wait_for
+from support.command import STALLWATCH, stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 from support.source_paths import ORIGINS
 
@@ -227,8 +229,19 @@ def test_a_wait_that_never_ends_has_its_line_also_at_the_end_of_a_long_function(
 @pytest.mark.skipif(not shutil.which("py-spy", path=sysconfig.get_path("scripts")), reason="needs py-spy")
 def test_py_spy_gives_the_running_lines_beside_the_first_ones(stage, tmp_path):
     config, record = stage.config('interval_s = 0.2\nloader = "procfs"'), tmp_path / "run.db"
-    job = [sys.executable, two_lines.__file__, "computes_beside_py_spy"]
-    assert stallwatch("run", "--config", config, "--record", record, "--", *job).returncode == 0
+    job = [sys.executable, two_lines.__file__, "computes_until_input_ends"]
+    run = stage.start(STALLWATCH, "run", "--config", config, "--record", record, "--", *job, stdin=subprocess.PIPE)
+    rounds = set()
+
+    def has_read_three_rounds():
+        for child in psutil.Process(run.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                rounds.update([child.pid] if "--function" in child.cmdline() else [])
+        return len(rounds) > 3
+
+    wait_for(has_read_three_rounds, pause_s=0.2)
+    run.stdin.close()
+    assert run.wait() == 0
     stacks = [stack for sample in samples_in(record, Spied) for stack in sample.stacks if stack.own_line in DRAWS]
     assert {stack.own_line for stack in stacks} == DRAWS.keys()
     assert {stack.python[-1] for stack in stacks} == {COMPUTES}

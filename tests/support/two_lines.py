@@ -1,6 +1,5 @@
 """A job that spends its time on known lines: `two_lines.py KIND [PATH...]`. A comment names each of those lines."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -38,17 +37,9 @@ def computes():
         os.getrandom(1 << 16)  # short draw
 
 
-def computes_beside_py_spy():
-    """Ends once py-spy has been started on it a fourth time, so that three rounds have been read."""
-    import psutil
-
+def computes_until_input_ends():
     threading.Thread(target=computes, daemon=True).start()
-    rounds = set()
-    while len(rounds) < 4:
-        time.sleep(0.2)
-        with contextlib.suppress(psutil.Error):
-            spies = [one for one in psutil.process_iter() if one.name() == "py-spy"]
-            rounds |= {one.pid for one in spies if {"--function", f"--pid={os.getpid()}"} <= set(one.cmdline())}
+    sys.stdin.read()
 
 
 def everything():
