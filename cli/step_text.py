@@ -1,0 +1,103 @@
+"""Puts a job's training steps into words: their time, where it goes, and how a stall changed it."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from stallwatch.schema.signals import JobSignal
+from stallwatch.schema.steps import StepChange, StepSignal
+from stallwatch.schema.verdicts import Verdict, unix_time
+from stallwatch.text import count, duration, figure, percent, some_of, step_time
+from stallwatch.util.times import local_time
+
+# A smaller rise is within the error of a measured step time.
+LEAST_RISE = 0.03
+LEAST_SHARE = 0.005
+MAX_RANKS = 8
+_COUNTED_BY = {
+    "backward": "backward passes, as no optimizer is seen",
+    "executions": "JAX's executions",
+    "output": "the job's output",
+}
+_PLACES = {
+    "input": "for input",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer",
+    "checkpoint": "on checkpoints",
+    "evaluation": "in evaluation",
+    "other": "between its phases",
+}
+
+
+def _pace_sentence(verdict: Verdict, change: StepChange) -> str:
+    pace = f"Steps {'took' if verdict.until else 'take'} {step_time(change.now_s)}"
+    if not change.before_s:
+        return f"{pace}."
+    if change.now_s < (1 + LEAST_RISE) * change.before_s:
+        return f"{pace}, against a baseline of {step_time(change.before_s)}."
+    since, until = (iso and local_time(unix_time(iso), "%H:%M") for iso in (verdict.since, verdict.until))
+    when = f" since {since}" if not until else f" at {since}" if since == until else f", between {since} and {until}"
+    return f"{pace}, up from {step_time(change.before_s)}{when}."
+
+
+def _growth_sentence(change: StepChange, *, past: bool) -> str | None:
+    if not (change.phase and change.grown_s):
+        return None
+    several = len(change.ranks) > 1
+    numbers = some_of(map(str, change.ranks), MAX_RANKS)
+    who = f"Ranks {numbers}" if several else f"Rank {numbers}" if numbers else "The job"
+    verb, past_verb = ("wait", "waited") if change.phase == "input" else ("spend", "spent")
+    does = past_verb if past else verb if several else f"{verb}s"
+    return f"{who} {does} {step_time(change.grown_s)} a step more {_PLACES.get(change.phase, f'in {change.phase}')}."
+
+
+def change_sentence(verdict: Verdict) -> str | None:
+    """Tells how a stall changed its job's steps, and what that has cost. None if the steps are unknown."""
+    if not (change := verdict.steps):
+        return None
+    past, unexplained = bool(verdict.until), change.unexplained_share or 0.0
+    hours = verdict.lost.gpu_hours if verdict.lost else None
+    whose = "its" if change.phase and change.grown_s and len(change.ranks) < 2 else "the job's"
+    parts = [_pace_sentence(verdict, change), _growth_sentence(change, past=past)]
+    if unexplained >= LEAST_SHARE:
+        parts.append(f"{percent(unexplained)} of {whose} time {'was' if past else 'is'} unexplained.")
+    if hours:
+        parts.append(f"That {'cost' if past else 'has cost'} {figure(hours)} GPU-hour{'' if hours == 1 else 's'}.")
+    return " ".join(filter(None, parts))
+
+
+def rate_text(per_s: float) -> str:
+    """Formats a rate of steps, in the shortest unit of time that holds one."""
+    unit, seconds = ("a second", 1) if per_s >= 1 else ("a minute", 60) if per_s >= 1 / 60 else ("an hour", 3600)
+    return f"{figure(per_s * seconds)} {unit}"
+
+
+def _figures(steps: StepSignal) -> Iterator[str]:
+    if not steps.count:
+        yield f"no step for {duration(steps.idle_s)}"
+        if steps.median_s:
+            yield f"the last took {step_time(steps.median_s)}"
+    else:
+        yield count(steps.count, "step") + (f" of {step_time(steps.median_s)}" if steps.median_s else "")
+        if steps.per_s:
+            yield rate_text(steps.per_s)
+        if steps.p99_s and steps.count > 1:
+            yield f"p99 {step_time(steps.p99_s)}"
+    if steps.baseline_s:
+        yield f"baseline {step_time(steps.baseline_s)}"
+
+
+def steps_line(job: JobSignal) -> str | None:
+    """Gives a job's steps in one line: number, median, rate, p99, baseline and goodput. None if they are unknown."""
+    if not (steps := job.steps):
+        return None
+    goodput = [] if job.goodput is None else [f"goodput {percent(job.goodput)}"]
+    mark = _COUNTED_BY.get(steps.counted_by, steps.counted_by)
+    return ", ".join([*_figures(steps), *goodput]) + ("" if mark == "optimizer" else f"; counted by {mark}")
+
+
+def phase_shares(steps: StepSignal) -> dict[str, float]:
+    """Returns the share of each phase that has at least 0.5%, in the order of a step."""
+    shares = asdict(steps.phases) if steps.phases else {}
+    return {phase: share for phase, share in shares.items() if share >= LEAST_SHARE}
