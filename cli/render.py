@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import click
 import msgspec
 
+from stallwatch.cli.step_text import step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
@@ -88,7 +89,7 @@ def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False
     why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in verdict.evidence)
     sources = dict.fromkeys(evidence.source for evidence in verdict.evidence if evidence.source)
     where = ", ".join(source for source in sources if not any(other.startswith(f"{source}:") for other in sources))
-    rows = [("what", verdict.summary), ("why", why)]
+    rows = [*what_rows(verdict), ("why", why)]
     if cited:
         rows.append(("from", where))
     rows += [("next", verdict.remedy), ("verify", verdict.verify)]
@@ -223,6 +224,7 @@ def answer_text(answer: Answer) -> str:
         "Collect next": [answer.collect or ""],
         "Read": _truncated(list(map(input_line, answer.inputs))) if is_of_files(answer) else [],
         "Skipped": _truncated([f"{entry.path}: {entry.reason}" for entry in answer.skipped]),
+        "Steps": list(step_lines(answer.signals.jobs or ())),
         "Jobs": list(job_lines(answer.signals.jobs or ())),
         "Symptoms": explained_lines(answer),
         "Ruled out": [", ".join(answer.ruled_out)],

@@ -1,6 +1,7 @@
 """Puts a job's training steps into words: their time, where it goes, and how a stall changed it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import asdict
 
@@ -8,12 +9,14 @@ from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.steps import StepChange, StepSignal
 from stallwatch.schema.verdicts import Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, some_of, step_time
+from stallwatch.util.step_figures import has_paused, phase_times
 from stallwatch.util.times import local_time
 
 # A smaller rise is within the error of a measured step time.
 LEAST_RISE = 0.03
 LEAST_SHARE = 0.005
-MAX_RANKS = 8
+MAX_RANKS, MAX_LINES = 8, 2
+MAX_JOBS, MAX_JOBS_IN_FULL = 8, 2
 _COUNTED_BY = {
     "backward": "backward passes, as no optimizer is seen",
     "executions": "JAX's executions",
@@ -67,6 +70,17 @@ def change_sentence(verdict: Verdict) -> str | None:
     return " ".join(filter(None, parts))
 
 
+def cause_text(verdict: Verdict) -> str:
+    """Returns a verdict's summary without its closing remark on steps, to go with `change_sentence`."""
+    return re.sub(r"; steps (take|took) [^;]*$", "", verdict.summary) if verdict.steps else verdict.summary
+
+
+def what_rows(verdict: Verdict) -> list[tuple[str, str]]:
+    """Returns the labels and texts that say what happened: the cause, and what it did to the steps if that is known."""
+    sentence = change_sentence(verdict)
+    return [("what", cause_text(verdict)), *([("steps", sentence)] if sentence else [])]
+
+
 def rate_text(per_s: float) -> str:
     """Formats a rate of steps, in the shortest unit of time that holds one."""
     unit, seconds = ("a second", 1) if per_s >= 1 else ("a minute", 60) if per_s >= 1 / 60 else ("an hour", 3600)
@@ -74,16 +88,14 @@ def rate_text(per_s: float) -> str:
 
 
 def _figures(steps: StepSignal) -> Iterator[str]:
-    if not steps.count:
-        yield f"no step for {duration(steps.idle_s)}"
-        if steps.median_s:
-            yield f"the last took {step_time(steps.median_s)}"
-    else:
+    if steps.count:
         yield count(steps.count, "step") + (f" of {step_time(steps.median_s)}" if steps.median_s else "")
-        if steps.per_s:
+        if steps.per_s > 0:
             yield rate_text(steps.per_s)
         if steps.p99_s and steps.count > 1:
             yield f"p99 {step_time(steps.p99_s)}"
+    elif steps.median_s:
+        yield f"the latest step took {step_time(steps.median_s)}"
     if steps.baseline_s:
         yield f"baseline {step_time(steps.baseline_s)}"
 
@@ -93,11 +105,60 @@ def steps_line(job: JobSignal) -> str | None:
     if not (steps := job.steps):
         return None
     goodput = [] if job.goodput is None else [f"goodput {percent(job.goodput)}"]
-    mark = _COUNTED_BY.get(steps.counted_by, steps.counted_by)
-    return ", ".join([*_figures(steps), *goodput]) + ("" if mark == "optimizer" else f"; counted by {mark}")
+    parts = [", ".join([*_figures(steps), *goodput])]
+    if has_paused(steps):
+        parts.append(f"no step in the last {duration(steps.idle_s)}")
+    if steps.counted_by != "optimizer":
+        parts.append(f"counted by {_COUNTED_BY.get(steps.counted_by, steps.counted_by)}")
+    return "; ".join(filter(None, parts)) or "no step yet"
 
 
 def phase_shares(steps: StepSignal) -> dict[str, float]:
     """Returns the share of each phase that has at least 0.5%, in the order of a step."""
     shares = asdict(steps.phases) if steps.phases else {}
     return {phase: share for phase, share in shares.items() if share >= LEAST_SHARE}
+
+
+def phases_line(steps: StepSignal) -> str:
+    """Lists the phases' shares in one line. It is empty if they are unknown."""
+    return ", ".join(f"{percent(share)} {phase}" for phase, share in phase_shares(steps).items())
+
+
+def phase_lines(steps: StepSignal) -> Iterator[str]:
+    """Yields a line for each phase: its share, its time in a step, and the heaviest of the job's own lines in it."""
+    times = phase_times(steps)
+    for phase, share in phase_shares(steps).items():
+        lines = sorted((line for line in steps.lines if line.phase == phase), key=lambda line: -line.share)
+        heaviest = ", ".join(f"{percent(line.share)} in {line.function}" for line in lines[:MAX_LINES])
+        each = f", {step_time(times[phase])} a step" if times else ""
+        yield f"{percent(share)} {phase}{each}" + (f": {heaviest}" if heaviest else "")
+
+
+def step_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
+    """Yields the steps of each job and where their time goes, and then why those of the others are unknown.
+
+    The jobs that lose most come first. Of many, the later ones have their phases in one line, and the last are counted.
+    """
+    jobs = sorted(jobs, key=lambda job: -job.lost_s)
+    known = [(job, job.steps) for job in jobs if job.steps]
+    for index, (job, steps) in enumerate(known[:MAX_JOBS]):
+        yield f"{job.id} ({job.name}): {steps_line(job)}" if len(jobs) > 1 else steps_line(job) or ""
+        if len(known) <= MAX_JOBS_IN_FULL or (index < MAX_JOBS_IN_FULL and job.lost_s):
+            yield from (f"- {line}" for line in phase_lines(steps))
+        elif line := phases_line(steps):
+            yield f"- {line}"
+    if rest := known[MAX_JOBS:]:
+        yield f"and {count(len(rest), 'more job')}, which --json lists"
+    if any(job.gpus and steps.phases for job, steps in known):
+        yield "Phases are the host's time: a wait for the GPU counts where the host waits."
+    yield from _unknown_lines(jobs)
+
+
+def _unknown_lines(jobs: Sequence[JobSignal]) -> Iterator[str]:
+    """Yields a line for each reason why steps or their phases are unknown, which names those jobs."""
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for job in jobs:
+        if job.steps_unknown:
+            by_reason.setdefault(("phases unknown" if job.steps else "unknown", job.steps_unknown), []).append(job.id)
+    for (what, why), ids in by_reason.items():
+        yield f"{what} for {some_of(ids)}: {why}" if len(jobs) > 1 else f"{what}: {why}"

@@ -7,6 +7,8 @@ from stallwatch.schema.signals import JobSignal, LedgerDetail, Signals
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict
 from stallwatch.text import percent
 
+WITHHELD = "the operator can see why"
+
 
 def _is_shown_in_full(verdict: Verdict, job: str) -> bool:
     """Tells whether the job's owner may see a verdict's own sentences, and not only the words of its page."""
@@ -25,7 +27,7 @@ def _is_shown(verdict: Verdict, job: str) -> bool:
 
 
 def _tenant_verdict(verdict: Verdict, job: str) -> Verdict:
-    verdict = replace(verdict, silenced=None, drain=False, overlaps=())
+    verdict = replace(verdict, silenced=None, drain=False, overlaps=(), steps=verdict.steps if verdict.job else None)
     if _is_shown_in_full(verdict, job):
         return verdict
     page, lost = CASES[verdict.case].page, verdict.lost
@@ -49,7 +51,9 @@ def _tenant_details(details: tuple[LedgerDetail, ...]) -> tuple[LedgerDetail, ..
 
 def _tenant_job(job: JobSignal) -> JobSignal:
     ranks = tuple(replace(rank, details=_tenant_details(rank.details)) for rank in job.ranks)
-    return replace(job, details=_tenant_details(job.details), ranks=ranks, overlaps=())
+    # Jobs share libraries and their probes, so the reason may tell of another job's files or calls.
+    unknown = job.steps_unknown and WITHHELD
+    return replace(job, details=_tenant_details(job.details), ranks=ranks, overlaps=(), steps_unknown=unknown)
 
 
 def for_owner(answer: Answer, job: str) -> Answer:
@@ -72,7 +76,7 @@ def for_owner(answer: Answer, job: str) -> Answer:
         ruled_out=(*answer.ruled_out, *sorted(of_others)),
         not_applicable=answer.not_applicable,
         unchecked=(
-            *(Unchecked(one.case, "the operator can see why") for one in answer.unjudged),
+            *(Unchecked(one.case, WITHHELD) for one in answer.unjudged),
             *(Unchecked(case, "it has a finding on the node, which the operator can see") for case in sorted(withheld)),
             *explained,
         ),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stallwatch import wire
 from stallwatch.cli.options import FILE, json_option, socket_option
 from stallwatch.cli.render import explained_lines, job_lines, labelled, paragraph, to_json
+from stallwatch.cli.step_text import step_lines, what_rows
 from stallwatch.client import Client
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, Verdict
@@ -28,7 +29,7 @@ def slurm() -> None:
 def _verdict_text(verdict: Verdict) -> str:
     unmeasured = "advice" if verdict.kind == "note" else "cost not measured"
     cost = f"{figure(verdict.lost.seconds)} s lost" if verdict.lost else unmeasured
-    rows = (paragraph("  what", verdict.summary), paragraph("  next", verdict.remedy))
+    rows = (paragraph(f"  {label}", text) for label, text in (*what_rows(verdict), ("next", verdict.remedy)))
     return "\n".join((f"{verdict.kind.upper()} {verdict.case}  {cost}, owner: {verdict.owner}", *rows))
 
 
@@ -39,7 +40,9 @@ def summary_text(answer: Answer, number: str) -> str:
     lost = f"lost {duration(lost_s)} ({percent(lost_s / watched_s)})" if lost_s else "had no stall"
     head = f"Job {number} on {printable(answer.host)} {lost} in the {duration(watched_s)} that stallwatch watched it."
     unchecked = ", ".join(one.case for one in answer.unjudged)
-    rest = labelled({"Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unchecked]})
+    rest = labelled(
+        {"Steps": step_lines(jobs), "Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unchecked]}
+    )
     return "\n\n".join(filter(None, (head, *map(_verdict_text, answer.verdicts), rest))) + "\n"
 
 
