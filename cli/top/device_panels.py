@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from stallwatch.cli.top.panels import RED, YELLOW, Panel, PanelData, fit, scaled, share_cell
+from stallwatch.cli.top.colours import RED, YELLOW
+from stallwatch.cli.top.panels import Panel, PanelData, fit, scaled, share_cell
 from stallwatch.samples.devices import SPEEDS_GTS
 from stallwatch.schema.signals import GpuSignal, NeighbourSignal, PciSignal
 from stallwatch.text import count, link_text, printable, size

@@ -5,12 +5,15 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
+from stallwatch.cli.step_text import what_rows
+from stallwatch.cli.top.colours import BLUE, GREY, RED, YELLOW
 from stallwatch.cli.top.device_panels import GPUS, TOPOLOGY
-from stallwatch.cli.top.panels import BLUE, CPUS, DISKS, FABRIC, GREY, JOBS, KERNEL, NUMA, RED, YELLOW
+from stallwatch.cli.top.panels import CPUS, DISKS, FABRIC, JOBS, KERNEL, NUMA
+from stallwatch.cli.top.step_panel import STEPS
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import percent, printable
 
-PANELS = (JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
+PANELS = (STEPS, JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
 BADGE_COLOURS = {"stall": RED, "risk": YELLOW, "note": BLUE}
 
 
@@ -69,7 +72,7 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
         Text.assemble(_badge(verdict), (verdict.case, "bold"), (notice, "bold green")),
         Text(", ".join(remarks(verdict)) + "\n", "dim"),
         _grid(
-            ("What", Text(printable(verdict.summary))),
+            *((label.title(), Text(printable(text))) for label, text in what_rows(verdict)),
             ("Why", Group(*evidence)),
             ("Next", _with_commands(verdict.remedy)),
             ("Verify", _with_commands(verdict.verify)),
@@ -107,7 +110,9 @@ def help_page() -> RenderableType:
         "\nA job's bar splits the time of its critical threads, in the colours of the figures beside it: running,"
         " waiting for the accelerator, for a CPU, under a quota, for a disk, the network, memory or another thread, and"
         " asleep by choice. The dark rest is unexplained. Histories run left to right, a cell for each tick. A dash is"
-        " unknown, never zero."
+        " unknown, never zero.\n\nA rank's bar of letters splits its steps into phases, each by its first letter;"
+        " dots are the rest. The history of a step's time rises from the job's baseline, and is blank while no step"
+        " comes."
     )
     return Group(
         Text("Keys\n", "bold"),

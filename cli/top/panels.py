@@ -2,7 +2,7 @@
 
 Each `Panel` at the end of this module pairs a `_..._rows` function with its column headings. To add a column, add the
 cell to that function and the heading to the `Panel`. Rows are text for a given width, the worst first, and nothing here
-knows of widgets. The GPU and PCI panels are in `device_panels.py`.
+knows of widgets. The GPU and PCI panels are in `device_panels.py`, and that of steps is in `step_panel.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +12,12 @@ from rich.cells import set_cell_size
 from rich.text import Text
 
 from stallwatch.cli.render import ledger_lines
+from stallwatch.cli.top.colours import BLUE, DARK, GREEN, GREY, ORANGE, PINK, PURPLE, RED, TEAL, YELLOW
+from stallwatch.cli.top.phase_bars import phase_legend, rank_phases
 from stallwatch.cli.top.sparklines import Sparklines, bar_glyph, latency_ms, waiting_share
 from stallwatch.schema.signals import CpuSignal, DiskSignal, JobSignal, LedgerShares, RankSignal, Signals
 from stallwatch.text import count, figure, printable
 
-GREEN, RED, PURPLE, YELLOW, GREY, BLUE = "#6cc070", "#f2655c", "#c38bf0", "#e8c24f", "#77808c", "#62b0e8"
-TEAL, ORANGE, PINK, DARK = "#3fbfb0", "#f09a3e", "#f08fc0", "#4a515b"
 # The columns of the jobs panel: a field of `LedgerShares`, with its heading and colour.
 LEDGER_COLUMNS = {
     "running": ("run", GREEN),
@@ -113,11 +113,11 @@ def _ledger_cells(ledger: LedgerShares | None, bar_cells: int) -> Text:
     return Text.assemble(line, " ", stacked)
 
 
-def _job_label(job: JobSignal) -> str:
+def job_label(job: JobSignal) -> str:
     return f"{job.id} {job.name} ({job.user})" if job.user else f"{job.id} {job.name}"
 
 
-def _rank_label(rank: RankSignal) -> str:
+def rank_label(rank: RankSignal) -> str:
     return f"  {rank.pid} {rank.name}" if rank.rank is None else f"  {rank.pid} rank {rank.rank} {rank.name}"
 
 
@@ -129,20 +129,30 @@ def _shown_ranks(data: PanelData, job: JobSignal) -> tuple[RankSignal, ...]:
 def _label_width(data: PanelData) -> int:
     """Returns the width of the labels: what a wide screen has to spare, or else what the longest one needs."""
     jobs = data.signals.jobs or ()
-    labels = [*map(_job_label, jobs), *(_rank_label(rank) for job in jobs for rank in _shown_ranks(data, job))]
+    labels = [*map(job_label, jobs), *(rank_label(rank) for job in jobs for rank in _shown_ranks(data, job))]
     needed = min(max(map(len, labels), default=0), data.width - FIGURES_WIDTH - MIN_BAR_CELLS - 1)
     return max(MIN_LABEL_WIDTH, needed, min(44, data.width - FIGURES_WIDTH - BAR_CELLS - 20))
 
 
-def _fitted_job_label(job: JobSignal, width: int) -> str:
+def fitted_job_label(job: JobSignal, width: int) -> str:
     """Cuts a long id, such as a pod's, before it cuts the job's name and user."""
-    label = _job_label(job)
+    label = job_label(job)
     id_width = max(len("pid:4194304"), len(job.id) - (len(label) - width))
     return fit(fit(job.id, id_width).rstrip() + label.removeprefix(job.id), width)
 
 
 def _job_headings(data: PanelData) -> str:
     return f"{'%':>{_label_width(data)}}" + "".join(f" {heading}" for heading, _ in LEDGER_COLUMNS.values() if heading)
+
+
+def phase_rows(job: JobSignal, width: int) -> Iterator[Text]:
+    """Yields each rank's step time and bar of phases, one under the other so that the odd one shows, and a legend."""
+    ranks = [(rank, rank.steps) for rank in job.ranks if rank.steps]
+    label_width = min(max((len(rank_label(rank)) for rank, _ in ranks), default=0), width // 3)
+    for rank, steps in ranks:
+        yield Text.assemble(fit(rank_label(rank), label_width), rank_phases(steps, width - label_width))
+    if legend := phase_legend(steps for _, steps in ranks):
+        yield legend
 
 
 def _job_rows(data: PanelData) -> Iterator[Text]:
@@ -152,12 +162,14 @@ def _job_rows(data: PanelData) -> Iterator[Text]:
     if not jobs:
         yield data.missing("jobs", "missing") if jobs is None else Text("none is running", "dim")
     for job in sorted(jobs or (), key=lambda job: -waiting_share(job.ledger) if job.ledger else 1):
-        figures = Text.assemble(_fitted_job_label(job, width), _ledger_cells(job.ledger, bar_cells))
+        figures = Text.assemble(fitted_job_label(job, width), _ledger_cells(job.ledger, bar_cells))
         yield data.with_sparkline(figures, ("job", job.id), 1.0)
-        if data.full_screen and len(_job_label(job)) > width:
-            yield Text(f"  {printable(_job_label(job))}", "dim")
+        if data.full_screen and len(job_label(job)) > width:
+            yield Text(f"  {printable(job_label(job))}", "dim")
+        if data.full_screen:
+            yield from phase_rows(job, data.width)
         for rank in _shown_ranks(data, job):
-            yield Text.assemble(fit(_rank_label(rank), width), _ledger_cells(rank.ledger, bar_cells))
+            yield Text.assemble(fit(rank_label(rank), width), _ledger_cells(rank.ledger, bar_cells))
             if not data.full_screen:
                 continue
             places = [f"CPUs {rank.allowed_cpus}", *rank.accelerators]

@@ -12,7 +12,7 @@ from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from stallwatch.cli.render import headline
-from stallwatch.cli.top import device_panels, pages, panels
+from stallwatch.cli.top import device_panels, pages, panels, step_panel
 from stallwatch.cli.top.panels import Panel, panel_lines
 from stallwatch.cli.top.state import TopState
 from stallwatch.schema.verdicts import Answer, Verdict
@@ -30,7 +30,7 @@ Horizontal.short { height: 3fr; }
 Horizontal > PanelWidget { width: 1fr; height: 100%; }
 Horizontal > PanelWidget:first-child { margin-right: 1; }
 VerticalScroll { scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
-#gpus { display: none; }
+#steps, #gpus { display: none; }
 TimePrompt { background: transparent; }
 TimePrompt Input, TimePrompt Input:focus { dock: bottom; height: 1; border: none; background: #1f3a5f; }
 #flame { height: 1fr; }
@@ -104,6 +104,7 @@ class OverviewScreen(FeedScreen):
         yield Static(id="origin", classes="bar")
         yield OptionList(id="verdicts")
         yield Static(id="coverage")
+        yield PanelWidget(state, step_panel.STEPS, "steps")
         yield PanelWidget(state, panels.JOBS)
         yield PanelWidget(state, device_panels.GPUS, "gpus")
         yield Horizontal(PanelWidget(state, panels.KERNEL), PanelWidget(state, panels.CPUS))
@@ -119,17 +120,26 @@ class OverviewScreen(FeedScreen):
         if coverage != self._coverage:
             self._coverage = coverage
             self.query_one("#coverage", Static).update(coverage)
+        self._fit_steps(answer)
         self._fit_gpus(answer)
         for panel in self.query(PanelWidget):
             panel.refresh()
 
+    def _fit_steps(self, answer: Answer | None) -> None:
+        """Sizes the panel of steps, and hides it where no job's steps are known."""
+        rows = sum(bool(job.steps) for job in answer.signals.jobs or ()) if answer else 0
+        self._fit("#steps", bool(rows), min(1 + rows, max(2, self.size.height // 8)))
+
     def _fit_gpus(self, answer: Answer | None) -> None:
         """Sizes the GPU panel, and hides it where the node has no accelerators."""
-        gpus, panel = answer.signals.gpus if answer else None, self.query_one("#gpus")
+        gpus = answer.signals.gpus if answer else None
         known = gpus is not None or bool(answer and any(one.role == "gpu" for one in answer.signals.pci or ()))
-        height = min(1 + max(1, len(gpus or ())), max(2, self.size.height // 5))
-        if (panel.display, panel.size.height if known else height) != (known, height):
-            panel.display, panel.styles.height = known, height
+        self._fit("#gpus", known, min(1 + max(1, len(gpus or ())), max(2, self.size.height // 5)))
+
+    def _fit(self, selector: str, shown: bool, height: int) -> None:
+        panel = self.query_one(selector)
+        if (panel.display, panel.size.height if shown else height) != (shown, height):
+            panel.display, panel.styles.height = shown, height
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         verdict = self._listed[event.option_index]

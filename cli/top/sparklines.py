@@ -4,9 +4,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from stallwatch.schema.signals import DiskSignal, LedgerShares, Signals
+from stallwatch.util.step_figures import has_paused
 
 SPARKLINE_TICKS = 60
 BARS = "▁▂▃▄▅▆"  # the taller ones would run into the line above
+
+# The least rise that fills a sparkline of rises, so that jitter stays flat.
+FULL_RISE = 0.5
 
 Key = tuple[str, object]
 
@@ -31,6 +35,8 @@ def _plotted_values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
     for job in signals.jobs or ():
         if job.ledger:
             yield ("job", job.id), waiting_share(job.ledger)
+        if job.steps and not has_paused(job.steps):
+            yield ("step", job.id), job.steps.median_s
     for gpu in signals.gpus or ():
         yield ("gpu", gpu.address), gpu.utilisation if gpu.sm_active is None else gpu.sm_active
     if signals.kernel:
@@ -59,6 +65,17 @@ class Sparklines:
 
     def draw(self, key: Key, width: int, full: float | None = None) -> str:
         """Draws a figure with the latest on the right, scaled to `full` or to its peak. An unknown value is a gap."""
-        values = [tick.get(key) for tick in self._ticks][-width:] if width > 0 else []
+        values = self._values(key, width)
         top = full or max(filter(None, values), default=1.0)
         return "".join(" " if value is None else bar_glyph(value / top) for value in values).rjust(width)
+
+    def draw_rise(self, key: Key, width: int, usual: float | None) -> str:
+        """Draws how far a figure is over `usual`, or else over its lowest value. From zero, 20% would not show."""
+        values = self._values(key, width)
+        known = list(filter(None, values)) or [1.0]
+        low = usual or min(known)
+        span = max(max(known) - low, FULL_RISE * low)
+        return "".join(bar_glyph((value - low) / span) if value else " " for value in values).rjust(width)
+
+    def _values(self, key: Key, width: int) -> list[float | None]:
+        return [tick.get(key) for tick in self._ticks][-width:] if width > 0 else []

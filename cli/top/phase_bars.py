@@ -1,0 +1,53 @@
+"""Draws the phases of a rank's steps as a bar of letters, which can be read with no colour and in plain ASCII."""
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from stallwatch.cli.step_text import phase_shares
+from stallwatch.cli.top.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, YELLOW
+from stallwatch.schema.steps import StepSignal
+from stallwatch.text import step_time
+
+# By field of `PhaseShares`, its letter and its colour.
+PHASES = {
+    "input": ("i", YELLOW),
+    "forward": ("f", GREEN),
+    "backward": ("b", BLUE),
+    "optimizer": ("o", PURPLE),
+    "checkpoint": ("c", ORANGE),
+    "evaluation": ("e", TEAL),
+    "other": (".", GREY),
+}
+MAX_BAR_CELLS = 100
+
+
+def time_cell(seconds: float | None) -> str:
+    return f"{step_time(seconds) if seconds else '-':>9}"
+
+
+def _letters(phase: str, cells: int) -> Text:
+    letter, colour = PHASES[phase]
+    return Text(letter * cells, f"#101010 on {colour}")
+
+
+def rank_phases(steps: StepSignal, width: int) -> Text:
+    """Returns a rank's step time, and the bar of its phases in the rest of the width."""
+    line = Text(f"{time_cell(steps.median_s)} ")
+    if not (shares := phase_shares(steps)):
+        return line.append("phases unknown", "italic dim")
+    cells, whole = max(0, min(MAX_BAR_CELLS, width - len(line))), sum(shares.values())
+    cumulative, drawn = 0.0, 0
+    for phase, share in shares.items():
+        cumulative += share
+        end = round(cells * cumulative / whole)
+        line.append_text(_letters(phase, end - drawn))
+        drawn = end
+    return line
+
+
+def phase_legend(ranks: Iterable[StepSignal]) -> Text | None:
+    """Returns the letters and names of the phases that these ranks have, or None if they have none."""
+    seen = {phase for steps in ranks for phase in phase_shares(steps)}
+    entries = (Text.assemble(" ", _letters(phase, 1), (f" {phase}", "dim")) for phase in PHASES if phase in seen)
+    return Text.assemble(" ", *entries) if seen else None
