@@ -9,12 +9,14 @@ from stallwatch.analyzers.answer.ledgers import is_wait_for_peers, names_a_file_
 from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases import remote_storage, straggler
+from stallwatch.analyzers.cluster import node_steps
 from stallwatch.analyzers.cluster.peers import MIN_PEERS, beyond
 from stallwatch.schema.fleets import FleetJob, JobNode, fold
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares
 from stallwatch.schema.verdicts import Answer, Evidence, Lost, Owner, Verdict
-from stallwatch.text import count, percent
+from stallwatch.text import count, percent, step_time
 from stallwatch.util.ids import id_of
+from stallwatch.util.step_figures import wall_s
 
 # The least gap between nodes that counts. As among a node's ranks, equal ones differ by a few percent.
 LEAST_GAP = 0.12
@@ -33,6 +35,10 @@ class _Sign:
     evidence: Evidence
     usual: Evidence
     owner: Owner
+
+    @property
+    def is_of_host(self) -> bool:
+        return self.owner == "job"
 
 
 def find_job(answer: Answer, wanted: str) -> JobSignal | None:
@@ -72,14 +78,21 @@ def _row(node: str, answer: Answer, job: JobSignal) -> JobNode:
     reads = (one for one in answer.verdicts if one.case == remote_storage.CASE.id and one.job == job.id)
     remote = 0.0 if any(map(names_a_file_system, job.details)) else sum(one.lost.share for one in reads if one.lost)
     least = min((share for share in waits if share is not None), default=None)
+    peer_share = None if least is None else round(max(0.0, least - remote), 3)
+    steps = node_steps.of_latest_rank(
+        job, lambda one: _peer_wait_share(one.ledger, one.details) if one.ledger else None
+    )
+    step_s = wall_s(steps) if steps else None
     return JobNode(
         node=node,
         ledger=job.ledger,
-        waits=None if least is None else round(max(0.0, least - remote), 3),
+        waits=peer_share,
         sm_active=max(activities, default=None),
         sm_mhz=min(clocks, default=None),
         bytes_per_s=job.usage.get("net"),
         link_share=round(max(loads), 3) if loads else None,
+        steps=steps,
+        own_s=round((1 - peer_share) * step_s, 6) if step_s and peer_share is not None else None,
     )
 
 
@@ -104,7 +117,7 @@ def _outliers(values: Mapping[str, float], gap: float) -> tuple[list[str], float
     return None
 
 
-def _signs(rows: Sequence[JobNode]) -> Iterator[_Sign]:
+def _signs(rows: Sequence[JobNode], has_gpus: bool) -> Iterator[_Sign]:
     """Yields the signs of a straggler, the most reliable first."""
 
     def sign(
@@ -121,11 +134,16 @@ def _signs(rows: Sequence[JobNode]) -> Iterator[_Sign]:
         return _Sign(found[0], what, share, own, usual, owner)
 
     waits, activities, clocks = (_column(rows, name) for name in ("waits", "sm_active", "sm_mhz"))
+    idle = 1 - min(activities.values(), default=0.0)  # a host cannot cost more than the SMs idle
     # A host with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
     if (found := _outliers(waits, -LEAST_GAP)) and found[1] <= found[2] - found[1]:
-        idle = 1 - min(activities.values(), default=0.0)  # a host cannot cost more than the SMs idle
         share = min(idle, found[2] - found[1])
         yield sign(found, "its host is late", share, "waiting for peers or the GPU", "%", owner="job")
+    elif found := _outliers(node_steps.input_shares(rows), LEAST_GAP):
+        # Peers that spin seem not to wait. But a wait for input is a rank's own, and costs all if it has no slack.
+        slack = waits.get(found[0][0], None if has_gpus else 0.0)
+        if slack is not None and slack < LEAST_GAP / 2:
+            yield sign(found, "its host is late", min(idle, found[1] - found[2]), "waiting for input", "%", owner="job")
     if found := _outliers(activities, LEAST_GAP):
         yield sign(found, "a GPU of it computes while theirs wait", found[1] - found[2], "SM activity", "%")
     if clocks and (found := _outliers(clocks, -LEAST_CLOCK_SHARE * median(clocks.values()))):
@@ -143,7 +161,11 @@ def _moves_data(rows: Sequence[JobNode], node: str) -> bool:
 
 
 def _verdict(
-    wanted: str, signs: Sequence[_Sign], answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal]
+    wanted: str,
+    signs: Sequence[_Sign],
+    answers: Mapping[str, Answer],
+    jobs: Mapping[str, JobSignal],
+    lag: node_steps.Lag,
 ) -> Verdict:
     first, node = signs[0], signs[0].nodes[0]
     answer, job, nodeset = answers[node], jobs[node], fold(first.nodes)
@@ -163,15 +185,30 @@ def _verdict(
         job=job.id,
         culprit=node,
         summary=f"Job {wanted} {cost} {nodeset}: {', and '.join(one.what for one in agreeing)}"
+        + (f"; {lag.text}" if lag.text else "")
         + (f"; {node} has {causes[0].case}" if causes else ""),
         lost=Lost(round(first.share, 3), round(seconds, 1), round(first.share, 3), hours) if first.share else None,
-        evidence=tuple(item for one in agreeing for item in (one.evidence, one.usual)),
+        evidence=(*(item for one in agreeing for item in (one.evidence, one.usual)), *lag.evidence),
+        ranks=lag.ranks,
         remedy=causes[0].remedy
         if causes
         else f"Compare {node} with another node: `stallwatch export` on each, then `stallwatch diff`. If the job is as"
         f" slow without it (`sbatch --exclude={fold(first.nodes, suffixes=False)}`), its share of the work is uneven.",
         verify="`stallwatch fleet --job` shows like figures on every node.",
     )
+
+
+def _step_doubt(rows: Sequence[JobNode]) -> str | None:
+    """Tells how the nodes' steps differ, where that names no straggler and yet rules none out."""
+    times = node_steps.step_times(rows)
+    if times and (found := _outliers(times, LEAST_GAP * median(times.values()))):
+        slower = f"steps take {step_time(found[1])} on {fold(found[0])} and {step_time(found[2])} elsewhere"
+        return f"{slower}, so the nodes are not in lockstep, or their answers are of different times"
+    found = _outliers(node_steps.input_shares(rows), LEAST_GAP)
+    if found and found[0][0] not in _column(rows, "waits"):
+        longer = f"input takes {percent(found[1])} of a step on {fold(found[0])} and {percent(found[2])} elsewhere"
+        return f"{longer}, which the GPU's queue may hide"
+    return None
 
 
 def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal], unseen: int) -> FleetJob:
@@ -182,13 +219,17 @@ def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, Job
     alike = [row for row in rows if jobs[row.node].name.rstrip(VERSION_CHARS) == program.rstrip(VERSION_CHARS)]
     waits = _column(alike, "waits")
     short = [node for node, share in waits.items() if share <= median_high(waits.values()) - 1.5 * LEAST_GAP]
-    signs = list(_signs(alike))
-    verdict = _verdict(wanted, signs, answers, jobs) if signs else None
+    signs, doubt = list(_signs(alike, any(job.gpus for job in jobs.values()))), _step_doubt(alike)
+    # A slow GPU shows in whichever phase its host waits for it, which tells nothing.
+    lag = node_steps.lag_of(signs[0].nodes, alike, jobs) if signs and signs[0].is_of_host else node_steps.Lag()
+    verdict = _verdict(wanted, signs, answers, jobs, lag) if signs else None
     seen = [row for row in alike if row.waits is not None or row.sm_active is not None]
     if verdict:
         summary = verdict.summary
     elif len(alike) < 2:
         summary = f"Job {wanted} runs its program on only one of these nodes, so there is nothing to compare"
+    elif doubt:
+        summary = f"No straggler of job {wanted} is sure, but {doubt}"
     elif len(seen) < len(alike):
         unmeasured = fold({row.node for row in alike} - {row.node for row in seen})
         summary = f"No straggler of job {wanted} shows, but its waits are unknown on {unmeasured}; that takes eBPF"
@@ -200,7 +241,7 @@ def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, Job
             summary += f", but {count(unseen, 'node')} gave no usable answer"
     if others := jobs.keys() - {row.node for row in alike}:
         summary += f". Left out for running another program: {fold(others)}"
-    settled = bool(verdict) or (len(seen) == len(alike) > 1 and not unseen and not short)
+    settled = bool(verdict) or (len(seen) == len(alike) > 1 and not (unseen or short or doubt))
     return FleetJob(
         id=wanted,
         summary=summary,
@@ -208,4 +249,5 @@ def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, Job
         straggler_nodes=tuple(signs[0].nodes) if signs else (),
         settled=settled,
         nodes=tuple(rows),
+        phase=lag.phase,
     )

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from msgspec.structs import replace
+
+from stallwatch.analyzers.history.step_changes import are_comparable, step_changes, steps_headline
 from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.differences import Change, Difference, Side
@@ -55,10 +58,11 @@ class ComparedSide:
 
     @cached_property
     def job(self) -> JobSignal | None:
-        """Returns the side's main job, whose ledger is compared."""
+        """Returns the side's main job, whose steps and ledger are compared."""
 
         def weight(job: JobSignal) -> tuple[object, ...]:
-            return job.watched_s * job.gpus, job.origin == "named", job.lost_s, job.watched_s, len(job.ranks)
+            prominence = job.watched_s * job.gpus, job.origin == "named", bool(job.steps)
+            return *prominence, job.lost_s, job.watched_s, len(job.ranks)
 
         return max((job for job in self.answer.signals.jobs or () if job.ledger), key=weight, default=None)
 
@@ -78,6 +82,12 @@ class ComparedSide:
                 if name := _FACTS.get((entry.kind.removesuffix(" -x"), fact)):
                     found[name].add(str(value))
         return {name: ", ".join(sorted(values)) for name, values in found.items()} | self.answer.configuration
+
+    @property
+    def side(self) -> Side:
+        answer, job = self.answer, self.job
+        side = Side(self.name, answer.host, answer.time, answer.period, None)
+        return replace(side, job=job.id, steps=job.steps, goodput=job.goodput) if job else side
 
     def verdicts(self, case: str) -> list[Verdict]:
         return [verdict for verdict in self.answer.verdicts if verdict.case == case and verdict.kind != "note"]
@@ -264,15 +274,17 @@ def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     else:
         summary, changed = (unsure[0].summary, None) if unsure else _if_alike(a, b, shared, ledger)
     one_sided = (a.checked ^ b.checked) | (a.configuration.keys() ^ b.configuration.keys())
-    first, second = (
-        Side(s.name, s.answer.host, s.answer.time, s.answer.period, s.job.id if s.job else None) for s in (a, b)
-    )
+    first, second = a.side, b.side
+    if (first.steps or second.steps) and not are_comparable(first, second):
+        one_sided.add("steps")
+    if a.job and b.job and (headline := steps_headline(first, second, (a.job.name, b.job.name))):
+        summary = f"{headline}. {summary}"
     return Difference(
         a=first,
         b=second,
         summary=summary,
         host_changed=changed,
-        changes=(*sure, *unsure, *ledger, *_profile_changes(a.profile, b.profile)),
+        changes=(*sure, *unsure, *step_changes(first, second), *ledger, *_profile_changes(a.profile, b.profile)),
         compared=tuple(shared),
         not_compared=tuple(sorted(one_sided - {change.name for change in unsure})),
     )

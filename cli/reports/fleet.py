@@ -7,8 +7,10 @@ import click
 from stallwatch.cli.render import labelled, paragraph, table, verdict_block, verdict_text
 from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes
 from stallwatch.schema.resources import amount_text
+from stallwatch.schema.steps import PhaseShares
 from stallwatch.schema.verdicts import unix_time
-from stallwatch.text import count, percent
+from stallwatch.text import count, percent, step_time
+from stallwatch.util.step_figures import phase_times
 from stallwatch.util.times import time_text
 
 MAX_NODES, MAX_LINES = 12, 30
@@ -42,6 +44,20 @@ def job_cells(row: JobNode) -> Sequence[str]:
     return row.node, waits, running, active, f"{row.sm_mhz:.0f} MHz" if row.sm_mhz else "-", rate, link
 
 
+def step_table(job: FleetJob, limit: int = MAX_NODES) -> tuple[Sequence[str], list[Sequence[str]]] | None:
+    """Returns the headings and rows of each node's step time, own work and phases. None if no steps are known."""
+    rows = [(row, phase_times(row.steps) if row.steps else {}) for row in job_nodes(job, limit)]
+    if not any(row.steps for row, _ in rows):
+        return None
+    phases = [phase for phase in PhaseShares.__struct_fields__ if any(times.get(phase) for _, times in rows)]
+
+    def cells(row: JobNode, times: dict[str, float]) -> Sequence[str]:
+        seconds = (row.steps.median_s if row.steps else None, row.own_s, *map(times.get, phases))
+        return row.node, *("-" if one is None else step_time(one) for one in seconds)
+
+    return ("node", "step", "own work", *phases), [cells(*row) for row in rows]
+
+
 def sections(fleet: Fleet) -> dict[str, list[str]]:
     """Returns the lines under each heading that has any."""
     found = {
@@ -70,6 +86,8 @@ def _text_blocks(fleet: Fleet) -> Iterator[str]:
     if job := fleet.job:
         yield verdict_text(job.straggler) if job.straggler else paragraph("", f"{job.summary}.", 0)
         yield "\n".join([table(JOB_COLUMNS, map(job_cells, job_nodes(job))), *_rest_note(len(job.nodes) - MAX_NODES)])
+        if steps := step_table(job):
+            yield table(*steps)
     yield from map(_group_text, fleet.groups[:MAX_LINES])
     yield from _rest_note(len(fleet.groups) - MAX_LINES, "more findings")
     for label, lines in sections(fleet).items():

@@ -166,6 +166,8 @@ def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
         else:
             yield plain(f"{job.summary}.")
         yield _table(wording.JOB_COLUMNS, (list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)))
+        if steps := wording.step_table(job):
+            yield _table(steps[0], (list(map(plain, row)) for row in steps[1]))
     if fleet.groups:
         yield "## Findings and fixes"
     for group in fleet.groups[:MAX_IN_FULL]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stallwatch.schema.steps import StepSignal
 from stallwatch.schema.verdicts import Period
 
 
@@ -15,13 +16,15 @@ class Side(Struct, frozen=True):
     time: str
     period: Period | None
     job: str | None
-    """The job whose ledger is compared."""
+    """The job whose steps and ledger are compared."""
+    steps: StepSignal | None = None
+    goodput: float | None = None
 
 
 class Change(Struct, frozen=True):
     """Describes one difference between the two sides."""
 
-    kind: Literal["verdict", "configuration", "signal", "ledger", "frame"]
+    kind: Literal["verdict", "configuration", "signal", "ledger", "frame", "steps"]
     name: str
     a: str | float | None
     b: str | float | None

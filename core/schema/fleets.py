@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 from msgspec import Struct
 
 from stallwatch.schema.signals import LedgerShares
+from stallwatch.schema.steps import StepSignal
 from stallwatch.schema.verdicts import Verdict
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\.\D.*|\D*)")
@@ -87,6 +88,10 @@ class JobNode(Struct, frozen=True, kw_only=True):
     bytes_per_s: float | None
     link_share: float | None
     """The share of the link's rate in use, on its fullest RDMA port."""
+    steps: StepSignal | None = None
+    """Those of the rank that is likeliest to be late, which waits most for input and least for the others."""
+    own_s: float | None = None
+    """The part of a step in which its least idle rank waits for neither other nodes nor the accelerator."""
 
 
 class FleetJob(Struct, frozen=True, kw_only=True):
@@ -100,6 +105,8 @@ class FleetJob(Struct, frozen=True, kw_only=True):
     settled: bool
     """False if no straggler is named, and none can be ruled out."""
     nodes: tuple[JobNode, ...]
+    phase: str | None = None
+    """The phase of a step that takes longer on the straggler, where its host is late."""
 
 
 class Fleet(Struct, frozen=True, kw_only=True):
