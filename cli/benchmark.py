@@ -9,14 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from msgspec.structs import replace
-
 from stallwatch.cli.child import Child
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import Scope
 from stallwatch.cli.stderr import on_terminal, warn
 from stallwatch.errors import StallwatchError, reason
-from stallwatch.schema.verdicts import Answer, worst_first
+from stallwatch.schema.verdicts import Answer
 
 
 @contextmanager
@@ -47,30 +45,8 @@ def _echo_to_stderr(*files: IO[bytes]) -> Iterator[None]:
         thread.join()
 
 
-def _merge_answers(answers: Sequence[Answer]) -> Answer:
-    """Returns the last run's answer, with each cause's worst verdict of all runs and its mean share over them."""
-    from stallwatch.analyzers.cluster.gate import causes_of
-
-    shares = [causes_of(answer) for answer in answers]
-    every = [verdict for answer in answers for verdict in answer.verdicts]
-    verdicts = {(one.case, "" if one.lost else one.subject): one for one in reversed(worst_first(every))}
-    for key, verdict in verdicts.items():
-        if verdict.lost:
-            share = round(sum(one.get(verdict.case, 0.0) for one in shares) / len(shares), 3)
-            seconds = sum(one.lost.seconds for one in every if one.lost and one.case == verdict.case)
-            verdicts[key] = replace(verdict, lost=replace(verdict.lost, share=share, seconds=round(seconds, 1)))
-    last, raised = answers[-1], {case for case, _ in verdicts}
-    return replace(
-        last,
-        verdicts=worst_first(verdicts.values()),
-        ruled_out=tuple(case for case in last.ruled_out if case not in raised),
-        unchecked=tuple(one for one in last.unchecked if one.case not in raised),
-        configuration={name: value for answer in answers for name, value in answer.configuration.items()},
-    )
-
-
-def run_benchmark(command: Sequence[str], repeats: int, scope: Scope, folder: Path) -> tuple[list[str], Answer]:
-    """Runs the command `repeats` times. Returns the files with each run's output, and one answer for all runs."""
+def run_benchmark(command: Sequence[str], repeats: int, scope: Scope, folder: Path) -> tuple[list[str], list[Answer]]:
+    """Runs the command `repeats` times. Returns the files with each run's output, and each run's answer."""
     child, paths, answers = Child(command), [], []
     if not child.path():
         raise StallwatchError(f"{command[0]}: command not found")
@@ -102,4 +78,4 @@ def run_benchmark(command: Sequence[str], repeats: int, scope: Scope, folder: Pa
                 errors.seek(0)
                 out.write(b"\n")
                 shutil.copyfileobj(errors, out)
-    return paths, _merge_answers(answers)
+    return paths, answers

@@ -11,7 +11,7 @@ from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import Scope
 from stallwatch.cli.progress_bar import reading
 from stallwatch.config import Config
-from stallwatch.schema.verdicts import Answer, worst_first
+from stallwatch.schema.verdicts import Answer
 
 if TYPE_CHECKING:
     from stallwatch.cli.offline.results import Runs
@@ -33,20 +33,31 @@ class ResultSource:
 
     def read(self, config: Config, log: "type[TrainingLog]") -> "Runs":
         """Runs the command or reads the files, and returns the measures with the answer on the node."""
-        from stallwatch.cli.benchmark import run_benchmark
-        from stallwatch.cli.offline.results import Runs, read_runs
+        from stallwatch.cli.offline.results import read_runs
 
         if self.command:
-            with scratch_folder() as folder:
-                paths, seen = run_benchmark(self.command, self.repeats, self.scope, folder)
+            return self._run_command(config, log)
+        with reading(*self.paths):
+            runs = read_runs(self.paths, config, log)
+        return runs.on_node(known) if (known := self._node_answer()) else runs
+
+    def _run_command(self, config: Config, log: "type[TrainingLog]") -> "Runs":
+        """Takes the figures that the command prints, or if it prints none, the steps that it is seen to make."""
+        from stallwatch.analyzers.cluster.gate import merged_answers
+        from stallwatch.cli.benchmark import run_benchmark
+        from stallwatch.cli.offline.recorded_steps import step_run
+        from stallwatch.cli.offline.results import NoResult, Runs, read_runs
+
+        with scratch_folder() as folder:
+            paths, answers = run_benchmark(self.command, self.repeats, self.scope, folder)
+            try:
                 runs = read_runs(paths, config, log, f"the output of {self.command[0]}")
-        else:
-            with reading(*self.paths):
-                runs = read_runs(self.paths, config, log)
-            if not (known := self._node_answer()):
-                return runs
-            seen = known
-        return Runs(runs.measures, _merge_log_verdicts(seen, runs.seen))
+            except NoResult:
+                if log.own or not any(job.steps for answer in answers for job in answer.signals.jobs or ()):
+                    raise
+                measures = tuple(step_run(self.command[0], answer)[0] for answer in answers)
+                return Runs(measures, merged_answers(answers), is_watched=True)
+        return runs.on_node(merged_answers(answers))
 
     def _node_answer(self) -> Answer | None:
         """Returns the answer that `--here` or `--node` asks for, or None if neither was given."""
@@ -68,18 +79,3 @@ def _demote_ambiguous_jobs(answer: Answer) -> Answer:
     """Turns verdicts on jobs into notes if there are several jobs, since nothing tells which was the benchmark."""
     jobs = {job.id for job in answer.signals.jobs or ()} | {one.job for one in answer.verdicts if one.job}
     return answer if len(jobs) < 2 else _job_verdicts_as_notes(answer)
-
-
-def _merge_log_verdicts(node: Answer, logs: Answer) -> Answer:
-    """Adds the verdicts found in the benchmark's output, since NCCL's lines may show what the node's probes do not."""
-    known = {verdict.case for verdict in node.verdicts}
-    added = [verdict for verdict in logs.verdicts if verdict.case not in known]
-    raised = {verdict.case for verdict in added}
-    return replace(
-        node,
-        verdicts=worst_first((*node.verdicts, *added)),
-        ruled_out=tuple(case for case in node.ruled_out if case not in raised),
-        not_applicable=tuple(case for case in node.not_applicable if case not in raised),
-        unchecked=tuple(one for one in node.unchecked if one.case not in raised),
-        configuration=logs.configuration | node.configuration,
-    )

@@ -45,6 +45,26 @@ def causes_of(answer: Answer) -> dict[str, float]:
     return causes
 
 
+def merged_answers(answers: Sequence[Answer]) -> Answer:
+    """Returns the last run's answer, with each cause's worst verdict of all runs and its mean share over them."""
+    shares = [causes_of(answer) for answer in answers]
+    every = [verdict for answer in answers for verdict in answer.verdicts]
+    verdicts = {(one.case, "" if one.lost else one.subject): one for one in reversed(worst_first(every))}
+    for key, verdict in verdicts.items():
+        if verdict.lost:
+            share = round(sum(one.get(verdict.case, 0.0) for one in shares) / len(shares), 3)
+            seconds = sum(one.lost.seconds for one in every if one.lost and one.case == verdict.case)
+            verdicts[key] = replace(verdict, lost=replace(verdict.lost, share=share, seconds=round(seconds, 1)))
+    last, raised = answers[-1], {case for case, _ in verdicts}
+    return replace(
+        last,
+        verdicts=worst_first(verdicts.values()),
+        ruled_out=tuple(case for case in last.ruled_out if case not in raised),
+        unchecked=tuple(one for one in last.unchecked if one.case not in raised),
+        configuration={name: value for answer in answers for name, value in answer.configuration.items()},
+    )
+
+
 def _mismatches(good: Measure, own: Measure) -> list[str]:
     """Returns the reasons for which two measures cannot be compared."""
     differing = (name for name in good.shape if own.shape.get(name, good.shape[name]) != good.shape[name])

@@ -48,7 +48,7 @@ def _save_reference(path: Path, source: ResultSource, config: Config, log: "type
         path.open("rb").close()  # if it cannot be read, report that instead
         raise StallwatchError(f"{path} exists and is no reference; choose another name")
     runs = source.read(config, log)
-    reference = runs.as_reference(runs.seen.host if source.command or source.here or source.node else None)
+    reference = runs.as_reference()
     if path.is_file() and path.stat().st_size:
         write_file(path.with_name(f"{path.name}.old"), path.read_bytes())
     write_file(path, to_json(reference) + "\n")
@@ -102,8 +102,9 @@ def accept(
 ) -> int:
     """Pass or fail a node against a good one.
 
-    A RESULT is the output of nccl-tests, fio's JSON or a training log; several are repeats. Or it runs CMD and watches
-    it. Exits with 0 if the node passes, 3 or 4 if it fails, 5 if the runs are too noisy, and 1 if they are unlike.
+    A RESULT is the output of nccl-tests, fio's JSON, a training log, or a recording or saved answer with a job's steps;
+    several are repeats. Or it runs CMD and watches it. Exits with 0 if the node passes, 3 or 4 if it fails, 5 if the
+    runs are too noisy, and 1 if they are unlike.
     """
     from stallwatch.analyzers.cases.below_reference import CASE, ReferenceLimits
     from stallwatch.analyzers.cluster import gate
@@ -136,7 +137,7 @@ def accept(
     try:
         with reading(*references):
             saved = saved_reference(references[0]) if len(references) == 1 else None
-            reference = saved or read_runs(references, settings, log).as_reference(None)
+            reference = saved or read_runs(references, settings, log).as_reference()
         runs, drain = source.read(settings, log), CASE.id in settings.tracker.drain_cases
         limits = replace(limits, min_share=least / 100) if least else limits
         answer = gate.accept(reference, runs.measures, runs.seen, limits, drain=drain)

@@ -160,7 +160,7 @@ def _accepted(reference, measures):
 
 def _result(data, folder):
     runs = read_runs([saved(data, folder)], CONFIG)
-    reference = runs.as_reference("node")
+    reference = runs.as_reference()
     assert msgspec.json.decode(printed(reference), type=Reference) == reference
     _accepted(reference, runs.measures)
 

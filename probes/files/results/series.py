@@ -11,7 +11,7 @@ MAX_VALUES = 1_000_000
 WARM_UP_SHARE, PAUSE_SHARE = 0.1, 0.001
 
 
-def _max_outliers(steps: int) -> int:
+def max_outliers(steps: int) -> int:
     """Returns how many of these steps may be left out as pauses, or as lines that another writer has torn."""
     return (steps >= 8) + int(PAUSE_SHARE * steps)
 
@@ -21,7 +21,7 @@ def steady_time(times: Sequence[float]) -> float:
     usual = median(times)
     slow_start = min(len(list(takewhile(lambda one: one > 1.5 * usual, times))), max(3, len(times) // 5))
     kept = sorted(times[max(slow_start, round(WARM_UP_SHARE * len(times)), len(times) > 2) :])
-    pauses = min(_max_outliers(len(kept)), sum(one > 3 * usual for one in kept))
+    pauses = min(max_outliers(len(kept)), sum(one > 3 * usual for one in kept))
     return fmean(kept[: len(kept) - pauses])
 
 
@@ -66,7 +66,7 @@ class Series:
 
     def values(self) -> Sequence[float]:
         """Returns the figures. Raises `Unreadable`, with a line and the reason, if they cannot be relied on."""
-        if self._unreadable > _max_outliers(len(self._with_point)):
+        if self._unreadable > max_outliers(len(self._with_point)):
             raise Unreadable(self._first_unreadable)
         if self._votes_for_point:
             return self._with_point if self._votes_for_point > 0 else self._with_comma
