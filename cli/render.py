@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import click
 import msgspec
 
-from stallwatch.cli.step_text import step_lines, what_rows
+from stallwatch.cli.step_text import other_evidence, step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
@@ -86,7 +86,7 @@ def verdict_block(verdict: Verdict, notes: str, rows: Iterable[tuple[str, str]])
 
 def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False) -> str:
     """Formats a verdict in full. `cited` is for one that was found in files, and adds where its evidence is."""
-    why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in verdict.evidence)
+    why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in other_evidence(verdict))
     sources = dict.fromkeys(evidence.source for evidence in verdict.evidence if evidence.source)
     where = ", ".join(source for source in sources if not any(other.startswith(f"{source}:") for other in sources))
     rows = [*what_rows(verdict), ("why", why)]

@@ -3,20 +3,23 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.steps import StepChange, StepSignal
-from stallwatch.schema.verdicts import Verdict, unix_time
+from stallwatch.schema.verdicts import Evidence, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, some_of, step_time
 from stallwatch.util.step_figures import has_paused, phase_times
 from stallwatch.util.times import local_time
 
 # A smaller rise is within the error of a measured step time.
-LEAST_RISE = 0.03
+LEAST_RISE = 0.04
 LEAST_SHARE = 0.005
 MAX_RANKS, MAX_LINES = 8, 2
 MAX_JOBS, MAX_JOBS_IN_FULL = 8, 2
+# The remark is one of a list that follows a semicolon.
+_STEP_REMARK = re.compile(r"steps take [\d.]+ m?s, up from [\d.]+ m?s, |[;,] steps take [\d.]+ m?s, up from [\d.]+ m?s$")
+_STEP_EVIDENCE = ("a step takes", "a step took")
 _COUNTED_BY = {
     "backward": "backward passes, as no optimizer is seen",
     "executions": "JAX's executions",
@@ -71,14 +74,24 @@ def change_sentence(verdict: Verdict) -> str | None:
 
 
 def cause_text(verdict: Verdict) -> str:
-    """Returns a verdict's summary without its closing remark on steps, to go with `change_sentence`."""
-    return re.sub(r"; steps (take|took) [^;]*$", "", verdict.summary) if verdict.steps else verdict.summary
+    """Returns a verdict's summary without its remark on the step time, to go with `change_sentence`."""
+    return _STEP_REMARK.sub("", verdict.summary) if verdict.steps else verdict.summary
 
 
 def what_rows(verdict: Verdict) -> list[tuple[str, str]]:
-    """Returns the labels and texts that say what happened: the cause, and what it did to the steps if that is known."""
-    sentence = change_sentence(verdict)
-    return [("what", cause_text(verdict)), *([("steps", sentence)] if sentence else [])]
+    """Returns the labels and texts that say what happened: the cause, what it did to the steps, the lines that grew."""
+    what, change = cause_text(verdict), verdict.steps
+    if not change:
+        return [("what", what)]
+    if change.grown_s and f"{change.phase} phase takes {step_time(change.grown_s)}" in what:
+        verdict = replace(verdict, steps=replace(change, phase=None))  # a slowdown's summary has said it
+    grown = ", ".join(function for function in change.functions if function not in what)
+    return [("what", what), ("steps", change_sentence(verdict) or ""), *([("grew", grown)] if grown else [])]
+
+
+def other_evidence(verdict: Verdict) -> list[Evidence]:
+    """Returns a verdict's evidence without the step times, which `change_sentence` gives."""
+    return [one for one in verdict.evidence if not (verdict.steps and one.name.startswith(_STEP_EVIDENCE))]
 
 
 def rate_text(per_s: float) -> str:

@@ -53,9 +53,19 @@ def test_the_sentence_has_only_what_is_known(change, fields, sentence):
     assert change_sentence(stall(change, since=iso_time(START), **fields)) == sentence
 
 
-def test_a_verdict_gives_the_step_time_once():
-    text = unwrapped(verdict_text(stall(summary="Job 1 is throttled; steps take 412 ms, up from 300 ms")))
-    assert "what Job 1 is throttled steps Steps take 412 ms" in text and text.count("412 ms") == 1
+@pytest.mark.parametrize(
+    ("remarks", "kept"),
+    [
+        ("; {}", ""),
+        ("; {}, it has eased", "; it has eased"),
+        ("; rank 5 holds up the others, {}", "; rank 5 holds up the others"),
+        ("; rank 5 holds up the others, {}, it has eased", "; rank 5 holds up the others, it has eased"),
+    ],
+)
+def test_a_verdict_gives_the_step_time_once(remarks, kept):
+    summary = "Job 1 is throttled" + remarks.format("steps take 412 ms, up from 300 ms")
+    text = unwrapped(verdict_text(stall(summary=summary)))
+    assert f"what Job 1 is throttled{kept} steps Steps take 412 ms" in text and text.count("412 ms") == 1
 
 
 @pytest.mark.parametrize(
