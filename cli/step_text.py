@@ -15,10 +15,14 @@ from stallwatch.util.times import local_time
 # A smaller rise is within the error of a measured step time.
 LEAST_RISE = 0.04
 LEAST_SHARE = 0.005
+# A job that has just ended took a few seconds to exit, which is not worth a word.
+LEAST_PAUSE_S = 10.0
 MAX_RANKS, MAX_LINES = 8, 2
 MAX_JOBS, MAX_JOBS_IN_FULL = 8, 2
 # The remark is one of a list that follows a semicolon.
-_STEP_REMARK = re.compile(r"steps take [\d.]+ m?s, up from [\d.]+ m?s, |[;,] steps take [\d.]+ m?s, up from [\d.]+ m?s$")
+_STEP_REMARK = re.compile(
+    r"steps take [\d.]+ m?s, up from [\d.]+ m?s, |[;,] steps take [\d.]+ m?s, up from [\d.]+ m?s$"
+)
 _STEP_EVIDENCE = ("a step takes", "a step took")
 _COUNTED_BY = {
     "backward": "backward passes, as no optimizer is seen",
@@ -119,7 +123,7 @@ def steps_line(job: JobSignal) -> str | None:
         return None
     goodput = [] if job.goodput is None else [f"goodput {percent(job.goodput)}"]
     parts = [", ".join([*_figures(steps), *goodput])]
-    if has_paused(steps):
+    if has_paused(steps) and (not steps.count or steps.idle_s >= LEAST_PAUSE_S):
         parts.append(f"no step in the last {duration(steps.idle_s)}")
     if steps.counted_by != "optimizer":
         parts.append(f"counted by {_COUNTED_BY.get(steps.counted_by, steps.counted_by)}")

@@ -76,7 +76,7 @@ def _training_job(name: str, answer: Answer) -> tuple[JobSignal, StepSignal]:
     if len(found) > 1:
         raise StallwatchError(
             f"{name}: it has the steps of several jobs, {some_of(job.id for job, _ in found)}; give the output of"
-            " `stallwatch analyze --json` or `stallwatch check --json` with `--pid` or `--job`, which choose one"
+            " `stallwatch analyze --json` or `stallwatch check --json` with `--pid` or `--cgroup`, which choose one"
         )
     return found[0]
 

@@ -10,7 +10,7 @@ PAUSE_STEPS = 3
 
 def wall_s(steps: StepSignal) -> float | None:
     """Returns the mean wall time of a step, with its part of the checkpoints and evaluation."""
-    return 1 / steps.per_s if steps.count and steps.per_s > 0 else steps.median_s
+    return 1 / steps.per_s if steps.count and steps.per_s > 1e-9 else steps.median_s
 
 
 def phase_times(steps: StepSignal) -> dict[str, float]:

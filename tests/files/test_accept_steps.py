@@ -1,19 +1,23 @@
 """The gate on the steps in simulated recordings and saved answers."""
 
 import json
+import sys
 
 import pytest
 from msgspec.structs import replace
 
 from stallwatch.cli.offline.recorded_steps import steady_step_s, step_run
 from stallwatch.cli.offline.results import read_runs
+from stallwatch.cli.options import Scope
 from stallwatch.cli.render import to_json
+from stallwatch.cli.result_source import ResultSource
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.files.results.series import steady_time
+from stallwatch.probes.files.results.training import TrainingLog
 from stallwatch.util.step_times import bucket_of
 from support.command import answer, assert_one_line, stallwatch
-from support.step_signals import stall, steps, training, with_jobs
+from support.step_signals import recording, stall, steps, training, with_jobs
 
 
 def saved(path, one):
@@ -55,6 +59,21 @@ def test_a_reference_from_an_answer_has_format_1_and_judges_a_log(tmp_path):
     kept = json.loads((tmp_path / "ref.json").read_text())
     assert (kept["stallwatch_reference"], kept["host"], kept["configuration"]) == (1, "gpu-17", {"kernel": "6.8.0"})
     assert stallwatch("accept", "--reference", tmp_path / "ref.json", log(tmp_path / "new.log", 0.305)).returncode == 0
+
+
+def test_recordings_are_repeats_and_lose_their_warm_up(tmp_path):
+    runs = [recording(tmp_path / f"{count}.rec", (4, 2), (16, count)) for count in (5, 4)]
+    found = answer("accept", "--reference", log(tmp_path / "good.log", 0.225), *runs)
+    (outcome,) = found["acceptance"]["outcomes"]
+    assert (found["status"], outcome["runs"], outcome["measured"]) == (0, 2, pytest.approx(0.225, rel=0.006))
+
+
+@pytest.mark.parametrize(("printed", "step_s"), [("step_time: 0.5\n" * 20, 0.5), ("done\n", 0.3)], ids=["own", "seen"])
+def test_a_command_is_judged_by_its_steps_only_if_it_prints_no_figure(tmp_path, monkeypatch, printed, step_s):
+    (output := tmp_path / "output").write_text(printed)
+    monkeypatch.setattr("stallwatch.cli.benchmark.run_benchmark", lambda *_: ([str(output)], [training(steps())]))
+    runs = ResultSource((), [sys.executable], 1, False, None, Scope()).read(Config(), TrainingLog)
+    assert runs.measures[0].values == (pytest.approx(step_s, rel=0.006),)
 
 
 def test_backward_passes_are_not_compared_with_an_optimizers_steps(tmp_path):

@@ -1,10 +1,11 @@
-"""Simulated step figures, put into answers as they would be after a look at a training job."""
+"""Simulated step figures, in answers and recordings, for the commands that show them."""
 
 from msgspec.structs import replace
 
+from stallwatch.samples import JobSteps, Phases, RankSteps, StepRun, Steps
 from stallwatch.schema.steps import HotLine, PhaseShares, StepChange, StepSignal
 from stallwatch.util.step_times import bucket_of
-from support.history import THROTTLED
+from support.history import CALM, THROTTLED, Recorder
 from support.samples import Player, job, rank
 
 USUAL_MS = dict.fromkeys(PhaseShares.__struct_fields__, 0) | {
@@ -57,3 +58,15 @@ def stall(change=SLOWER, gpu_hours=14.0, **fields):
     """A verdict that has slowed the steps."""
     (verdict,) = Player().play(5, THROTTLED).answer().verdicts
     return replace(verdict, steps=change, lost=replace(verdict.lost, gpu_hours=gpu_hours), **fields)
+
+
+def recording(path, *stretches):
+    """Records a job. Each stretch is a number of seconds, and the steps that it makes in each of them."""
+    with Recorder(path) as recorder:
+        for seconds, count in stretches:
+            for _ in range(seconds):
+                run = StepRun(recorder.second + 1.0, count, 1.0, Phases(input=0.25, forward=0.25, backward=0.5))
+                times = {bucket_of(1 / count): count}
+                own = RankSteps(70, counted_by="optimizer", runs=(run,), times=times, has_loader=True)
+                recorder.play(1, CALM, Steps(jobs=(JobSteps("slurm:8812", (own,)),)))
+    return path

@@ -79,6 +79,7 @@ def test_a_verdict_gives_the_step_time_once(remarks, kept):
             steps(1, baseline_s=None, counted_by="output"),
             "1 step of 300 ms, 3.33 a second; counted by the job's output",
         ),
+        (steps(idle_s=3), "100 steps of 300 ms, 3.33 a second, p99 330 ms, baseline 300 ms"),
         (None, None),
     ],
 )

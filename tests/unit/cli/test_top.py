@@ -11,6 +11,7 @@ from stallwatch.samples.devices import Gpu, Gpus, Pci, PciDevice, PcieLink
 from stallwatch.util.times import local_time
 from support.history import CALM, CROWDED, THROTTLED, Recorder, at
 from support.samples import START, Player, cpu_load, job, profile, rank
+from support.step_signals import recording
 
 NAME = "[red]\x1b[2J"
 
@@ -101,6 +102,13 @@ def test_the_flame_view_moves_and_zooms():
     assert (
         "▏" not in screens([("f", "no kernel profile"), ("down left enter up", "no kernel profile")], NoProfile())[-1]
     )
+
+
+def test_a_recording_shows_the_steps_of_each_tick(tmp_path):
+    feed = RecordedFeed(recording(tmp_path / "a.rec", (10, 5), (5, 2)), ())
+    steps = [("b right", " 200 ms"), ("j", "iiifff"), ("s", "backward, 100 ms a step")]
+    at_end, *_ = screens(steps, feed, first="▁▆▆▆▆▆\n")
+    assert " 498 ms" in at_end and at_end.index("s Steps") < at_end.index("j Jobs")
 
 
 def test_a_tiny_terminal_still_shows_the_worst_verdict():
