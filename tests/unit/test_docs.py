@@ -26,6 +26,7 @@ from support.examples import DEMO, write_examples
 from support.history import CALM, THROTTLED, Recorder
 from support.marks import needs, needs_ebpf
 from support.samples import START
+from support.step_signals import recording
 
 DOCS = PROJECT / "docs"
 PAGES = {
@@ -174,6 +175,8 @@ def test_the_commands_run_against_a_daemon_and_files(stage):
     (folder / "train.py").write_text("print('step 1')\n")
     (folder / "all_reduce_perf").write_text("#!/bin/sh\ncat good.log\n")
     (folder / "all_reduce_perf").chmod(0o755)
+    for name in ("run1.rec", "run2.rec"):
+        recording(folder / name, (4, 5))
     (zone, verdict), job = last_night(stage.folder / "state"), stage.workload("half_busy")
     stage.daemon("--pid", job.pid, "--config", stage.config("interval_s = 0.2"))
     path = f"{folder}:{Path(STALLWATCH).parent}:{os.environ['PATH']}"
