@@ -1,12 +1,12 @@
 """Sums ticks up into a digest."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
 
 from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.analyzers.engine.charges import Charge
-from stallwatch.analyzers.history.figures import figures_of
+from stallwatch.analyzers.history.figures import weighted_figures
 from stallwatch.analyzers.history.names import names_in
 from stallwatch.analyzers.history.playback import Playback
 from stallwatch.analyzers.window import KEEP_S
@@ -20,18 +20,22 @@ MAX_ON_CPU_STACKS, MAX_OFF_CPU_STACKS = 400, 150
 RARE = "[rarer stacks]"
 
 
+def _mean(weighted: Sequence[tuple[float, float]]) -> float:
+    return math.fsum(value * weight for value, weight in weighted) / sum(weight for _, weight in weighted)
+
+
 def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tuple[Series, ...]]:
     """Returns the end time of each step, and each figure's mean by step. With a `step_s` of 0, a step is one tick."""
     ends: dict[int, float] = {}
-    values: defaultdict[tuple[str, str], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    values: defaultdict[tuple[str, str], dict[int, list[tuple[float, float]]]] = defaultdict(dict)
     for index, tick in enumerate(ticks):
         step = int((tick.frame.clock - ticks[0].frame.clock) / step_s + 0.01) if step_s else index
         ends[step] = tick.frame.time
-        for name, subject, value in figures_of(tick.frame):
-            values[name, subject][step].append(value)
+        for (name, subject, value), weight in weighted_figures(tick.frame):
+            values[name, subject].setdefault(step, []).append((value, weight))
     series = []
     for (name, subject), by_step in values.items():
-        means = tuple(float(f"{fmean(by_step[step]):.3g}") if step in by_step else None for step in ends)
+        means = tuple(float(f"{_mean(by_step[step]):.3g}") if step in by_step else None for step in ends)
         series.append(Series(name=name, subject=subject, values=means))
     return tuple(round(end, 1) for end in ends.values()), tuple(series)
 

@@ -1,15 +1,17 @@
 """Extracts the few figures of each tick that a timeline draws."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 from stallwatch.analyzers.answer.signals import busy_cpu_mhz
 from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.samples import Clocks, CpuLoad, Disks, Frame, Jobs, Nics, Pressure, Profile, Raid, Rdma
 from stallwatch.samples.devices import Gpus
+from stallwatch.samples.steps import JobSteps, Steps
 
 Figure = tuple[str, str, float]
 """Its name, which is part of the stored format; its subject; its value."""
+STEP_MS, BASELINE_MS = "step_ms", "baseline_ms"
 
 
 def _of_jobs(sample: Jobs) -> Iterator[Figure]:
@@ -46,7 +48,7 @@ def _of_ports(sample: Rdma | Nics, span_s: float) -> Iterator[Figure]:
             yield "port_events_per_s", port.name, sum(port.events.values()) / span_s
 
 
-def figures_of(frame: Frame) -> Iterator[Figure]:
+def _of_host(frame: Frame) -> Iterator[Figure]:
     load = next((sample for sample in frame.samples if isinstance(sample, CpuLoad)), None)
     for sample in frame.samples:
         if isinstance(sample, Jobs):
@@ -68,3 +70,23 @@ def figures_of(frame: Frame) -> Iterator[Figure]:
             yield from _of_disks(sample, sample.span_s)
         elif isinstance(sample, Rdma | Nics) and sample.span_s:
             yield from _of_ports(sample, sample.span_s)
+
+
+def step_figures(job: JobSteps) -> Iterator[tuple[Figure, float]]:
+    """Yields the mean time of the steps that a job finished in one tick, and that of its baseline, each with a weight.
+
+    The first weighs as much as it has steps, or a tick with one slow step would count like one with fifty quick ones.
+    """
+    runs = [run for rank in job.ranks for run in rank.runs]
+    if steps := sum(run.count for run in runs):
+        yield (STEP_MS, job.id, 1000 * sum(run.training_s for run in runs) / steps), steps
+    baselines = [rank.baseline.pace.mean_s if rank.baseline else 0.0 for rank in job.ranks if rank.counted_by]
+    if baselines and min(baselines) > 0:
+        yield (BASELINE_MS, job.id, 1000 * harmonic_mean(baselines)), 1  # a quicker rank makes more of the steps
+
+
+def weighted_figures(frame: Frame) -> Iterator[tuple[Figure, float]]:
+    """Yields every figure of a tick, with its weight in a mean over several ticks."""
+    yield from ((figure, 1) for figure in _of_host(frame))
+    for job in (job for sample in frame.samples if isinstance(sample, Steps) for job in sample.jobs):
+        yield from step_figures(job)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stallwatch.samples import OWN_THREADS, AnySample, Disks, Drives, IoLimits, Jobs, Memory, Mounts, Rank, Volumes
 from stallwatch.samples.devices import Gpus
 from stallwatch.samples.environment import Views
+from stallwatch.samples.steps import Steps
 from stallwatch.schema.history import NameKind
 
 Name = tuple[str, NameKind]
@@ -29,6 +30,9 @@ def names_in(sample: AnySample) -> Iterator[Name]:
             yield f"{job.namespace}/{job.pod}" if job.pod else "", "pod"
             yield from ((quota.cgroup, "path") for quota in job.quotas or ())
             yield from (name for thread in job.threads for name in _of_thread(thread))
+    elif isinstance(sample, Steps):
+        for steps in sample.jobs:
+            yield from ((steps.id, "job"), (steps.checkpoint_folder or "", "path"))
     elif isinstance(sample, Disks):
         yield from ((one.name, "process") for disk in sample.disks for one in disk.issuers if not one.in_kernel)
         yield from ((one.name, "process") for one in sample.writers)

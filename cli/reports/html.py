@@ -8,16 +8,17 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from stallwatch.cli import render
+from stallwatch.cli import render, step_text
 from stallwatch.cli.flames import svg
 from stallwatch.cli.flames.difference import difference_graph
 from stallwatch.cli.reports import changes, fleet
 from stallwatch.cli.reports.incident import Incident
+from stallwatch.cli.reports.steps import HOST_TIME
 from stallwatch.cli.reports.timeline import Track
 from stallwatch.daemon.history.excerpt import Excerpt
 from stallwatch.schema.differences import Difference
 from stallwatch.schema.fleets import Fleet
-from stallwatch.text import percent, printable
+from stallwatch.text import percent, printable, step_time
 from stallwatch.version import VERSION
 
 MAX_IN_FULL, MAX_LISTED = 30, 300
@@ -39,9 +40,9 @@ def _with_commands(text: str) -> Markup:
 
 def _outline(track: Track, *, filled: bool) -> str:
     """Returns a track as an SVG path in a box of 1000 by 100: its line, or with `filled` the area under it."""
-    parts = []
+    parts, full = [], track.full
     for run in track.points:
-        points = [f"{1000 * x:.1f} {98 - 94 * min(1.0, value / track.full):.0f}" for x, value in run]
+        points = [f"{1000 * x:.1f} {98 - 94 * min(1.0, value / full):.1f}" for x, value in run]
         left, right = 1000 * run[0][0], 1000 * run[-1][0]
         parts.append(f"M{left:.1f} 100L{'L'.join(points)}L{right:.1f} 100Z" if filled else f"M{'L'.join(points)}h0.5")
     return "".join(parts)
@@ -57,6 +58,7 @@ def _render_page(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"commands": _with_commands, "percent": percent, "outline": _outline}
+    environment.filters["step_time"] = step_time
     environment.filters["svg"] = lambda graph: Markup(svg.inline(graph))
     script = svg.script()
     return environment.get_template(template).render(
@@ -65,6 +67,8 @@ def _render_page(template: str, **values: object) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=VERSION,
         render=render,
+        step_text=step_text,
+        host_time=HOST_TIME,
         max_in_full=MAX_IN_FULL,
         max_listed=MAX_LISTED,
         **values,

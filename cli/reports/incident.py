@@ -10,12 +10,14 @@ from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.cli.flames.svg import Graph, graph_of
 from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
+from stallwatch.cli.reports.steps import StepSection, step_section
 from stallwatch.cli.reports.timeline import Timeline
+from stallwatch.cli.step_text import change_sentence
 from stallwatch.daemon.history.excerpt import Excerpt
 from stallwatch.schema.history import VerdictSpan
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time, without_share
-from stallwatch.text import count, duration, figure, percent, some_of
+from stallwatch.text import count, duration, figure, percent, some_of, step_time
 from stallwatch.util.profiles import NO_WAITS, Folded
 from stallwatch.util.times import span_text, time_text
 
@@ -33,13 +35,13 @@ class FlameSection:
 
 
 class Incident:
-    """Provides the contents of a report on one node: its title, totals, verdicts, jobs, timeline and flame graphs."""
+    """Provides the contents of a report on one node: its title, totals, verdicts, jobs, steps, timeline and flames."""
 
     def __init__(self, excerpt: Excerpt) -> None:
         self.excerpt, self.answer = excerpt, excerpt.answer
         self.spans = spans_of(excerpt.digests)
         self.verdicts = sorted(self.answer.verdicts, key=self._sort_key)
-        jobs = (job for job in self.answer.signals.jobs or () if job.ledger)
+        jobs = (job for job in self.answer.signals.jobs or () if job.ledger or job.steps)
         self.all_jobs = sorted(jobs, key=lambda job: (-job.lost_s, -job.gpus * job.watched_s, -job.watched_s))
         self.jobs = self.all_jobs[:MAX_JOBS]
 
@@ -78,7 +80,8 @@ class Incident:
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
         share = self._share_of_period(first)
         part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
-        return f"The case is {first.case}{when}.{part}{more if others else ''}"
+        steps = f"{sentence} " if (sentence := change_sentence(first)) else ""
+        return f"{steps}The case is {first.case}{when}.{part}{more if others else ''}"
 
     @property
     def when(self) -> list[str]:
@@ -112,6 +115,10 @@ class Incident:
         hours = [job.lost_gpu_hours for job in jobs if job.lost_gpu_hours is not None]
         if jobs:
             yield duration(sum(job.lost_s for job in jobs)), "lost by the job" if len(jobs) == 1 else "lost by all jobs"
+        if len(jobs) == 1 and jobs[0].steps and jobs[0].steps.median_s:
+            yield step_time(jobs[0].steps.median_s), "median step"
+        if len(jobs) == 1 and jobs[0].goodput is not None:
+            yield percent(jobs[0].goodput), "goodput"
         if hours:
             yield figure(sum(hours)), "GPU-hours lost"
             yield figure(sum(job.productive_gpu_hours or 0 for job in jobs)), "GPU-hours productive"
@@ -133,6 +140,10 @@ class Incident:
     @cached_property
     def timeline(self) -> Timeline | None:
         return Timeline(self.excerpt.stretches, self.verdicts, self.all_jobs) if self.excerpt.stretches else None
+
+    @cached_property
+    def steps(self) -> list[StepSection]:
+        return [step_section(job, job.steps, self.excerpt.stretches, self.verdicts) for job in self.jobs if job.steps]
 
     def period_text(self, verdict: Verdict) -> str:
         since = unix_time(verdict.since)

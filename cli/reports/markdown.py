@@ -19,7 +19,9 @@ from stallwatch.cli.render import (
 )
 from stallwatch.cli.reports import fleet as wording
 from stallwatch.cli.reports.incident import FlameSection, Incident
+from stallwatch.cli.reports.steps import HOST_TIME, StepSection
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
+from stallwatch.cli.step_text import change_sentence, steps_line
 from stallwatch.schema.fleets import Fleet
 from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
@@ -60,7 +62,10 @@ def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, wher
     why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in verdict.evidence)
     yield f"### {verdict.kind.upper()} {plain(verdict.case + where)}"
     yield plain(f"{verdict.summary} ({remarks}).")
-    rows = (("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify)))
+    rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
+    if verdict.steps:
+        grown = f" Grew: {'; '.join(verdict.steps.functions)}." if verdict.steps.functions else ""
+        rows.insert(0, ("Steps", plain(f"{change_sentence(verdict)}{grown}")))
     yield "\n".join(f"- **{label}:** {text}" for label, text in rows)
 
 
@@ -84,16 +89,31 @@ def _sparkline(track: Track) -> str:
     return "".join(BARS[int(max(0, min(7, 8 * fmean(one) / track.full)))] if one else "·" for one in cells)
 
 
-def _timeline(incident: Incident, timeline: Timeline) -> str:
+def _timeline(incident: Incident, timeline: Timeline, tracks: Iterable[Track]) -> str:
     rows = [
         (plain(v.case), f"`{_bar(spans)}`", plain(incident.period_text(v))) for v, spans in timeline.bars[:MAX_IN_FULL]
     ]
     if left_out := len(timeline.bars[MAX_IN_FULL:]) + timeline.left_out:
         rows.append((f"{left_out} lesser verdicts", "", ""))
-    for track in timeline.tracks:
+    for track in tracks:
         spread = f"{track.text(min(track.values))} to {track.text(max(track.values))}"
         rows.append((plain(track.label), f"`{_sparkline(track)}`", spread))
     return _table(("what", "over the period", "range"), rows)
+
+
+def _step_blocks(incident: Incident, section: StepSection) -> Iterator[str]:
+    job = section.job
+    yield from (f"### {plain(job_title(job))}", plain(f"{steps_line(job)}."))
+    if chart := section.chart:
+        yield _timeline(incident, chart.timeline, filter(None, (chart.steps, chart.baseline)))
+    rows = [
+        (one.name, percent(one.share), plain("; ".join(f"{percent(hot.share)} {hot.function}" for hot in one.lines)))
+        for one in section.phases
+    ]
+    if rows:
+        yield _table(("phase", "share", "heaviest lines"), rows)
+    if job.steps_unknown:
+        yield _with_commands(f"Unknown: {job.steps_unknown}.")
 
 
 def _shorten_stack(stack: str) -> str:
@@ -122,8 +142,13 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
         for verdict in incident.verdicts[:MAX_IN_FULL]:
             yield from _verdict_blocks(verdict, incident.remarks(verdict), cited=is_of_files(answer))
         yield _list(f"{v.kind.upper()} {v.case}: {v.summary}" for v in incident.verdicts[MAX_IN_FULL:])
+    if incident.steps:
+        yield "## Steps"
+        for section in incident.steps[:MAX_IN_FULL]:
+            yield from _step_blocks(incident, section)
+        yield HOST_TIME if any(section.phases for section in incident.steps) else ""
     if incident.timeline:
-        yield from ("## Timeline", _timeline(incident, incident.timeline))
+        yield from ("## Timeline", _timeline(incident, incident.timeline, incident.timeline.tracks))
     if incident.jobs:
         rows = (
             (job_title(job), incident.job_line(job), "; ".join(ledger_lines(job.ledger, job.details)))
@@ -134,6 +159,11 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
             "## Where the time went",
             _table(("job", "cost", "ledger"), (list(map(plain, row)) for row in rows)),
             _list(f"{job.id}: {ranks}" for job in incident.jobs[:MAX_IN_FULL] if (ranks := ranks_line(job))),
+            _list(
+                f"The steps of {job.id} are unknown: {job.steps_unknown}"
+                for job in incident.jobs[:MAX_IN_FULL]
+                if job.steps_unknown and not job.steps
+            ),
         )
     for flame in (flame for flame in incident.flames() if flame.folded):
         yield from (f"## {flame.title}", _table(("share", "heaviest stacks, shortened"), _heaviest_stacks(flame)))

@@ -6,26 +6,30 @@ recorded, and a break takes a fixed width. So neither a clock that was set back 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from statistics import fmean
 
+from stallwatch.analyzers.history.figures import STEP_MS
 from stallwatch.cli.render import job_title
 from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
-from stallwatch.schema.history import Digest
+from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time
-from stallwatch.text import figure, percent
+from stallwatch.text import figure, percent, step_time
 from stallwatch.util.times import local_time, zone_name
 
 COLUMNS = 400
 MAX_VERDICTS, MAX_SUBJECTS = 24, 3
 BREAK_WIDTH = 0.012
 LABEL_WIDTH = 0.11
+MS_A_STEP = "ms a step"
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 # The figures, in the order in which they are drawn. Each has a label, a unit, and a peak below which it is left out.
 _FIGURES = {
+    STEP_MS: ("step time", MS_A_STEP, 0.0),
     "held_up": ("held up", "%", 0.0),
     "running": ("running", "%", 0.0),
     "sm_active": ("GPUs' SM activity", "%", 0.0),
@@ -42,11 +46,25 @@ _FIGURES = {
     "sent_gbit_per_s": ("sent", "Gb/s", 0.01),
     "port_events_per_s": ("congestion events", "a second", 0.01),
 }
+_OF_JOBS = (STEP_MS, "held_up", "running")
+# Further from a stored span than this, a verdict's own times are those of another bout, or of a clock that was set.
+_MAX_LAG_S = 120
 
 Span = tuple[float, float]
 """A start and an end on the axis."""
 SeriesKey = tuple[str, str]
 """A figure's name, and its subject, such as a disk or a job."""
+
+
+def held_times(verdict: Verdict, part: VerdictSpan, *, is_first: bool) -> tuple[float, float] | None:
+    """Returns when a verdict held within a stored span. It opens and closes some seconds late, which this corrects.
+
+    None if the cause had ended, and the verdict was only waiting to close.
+    """
+    since, until = unix_time(verdict.since), unix_time(verdict.until) + 1 if verdict.until else math.inf
+    first = since if is_first and 0 < part.first_time - since < _MAX_LAG_S else part.first_time
+    last = min(part.last_time, until) if part.last_time - until < _MAX_LAG_S else part.last_time
+    return (first, last) if first <= last else None
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,8 @@ class Track:
     unit: str
     points: list[list[tuple[float, float]]]
     """Runs of (place, value). A run ends at an unknown value or a break."""
+    top: float | None = None
+    """The value at full height, where several tracks share a scale."""
 
     @property
     def values(self) -> list[float]:
@@ -65,9 +85,11 @@ class Track:
     @property
     def full(self) -> float:
         """Returns the value that is drawn at full height."""
-        return 1.0 if self.unit == "%" else max(self.values) or 1.0
+        return self.top or (1.0 if self.unit == "%" else max(self.values) or 1.0)
 
     def text(self, value: float) -> str:
+        if self.unit == MS_A_STEP:
+            return step_time(value / 1000)
         return percent(value) if self.unit == "%" else f"{figure(value)} {self.unit}"
 
 
@@ -106,27 +128,28 @@ class Timeline:
         self.left_out = max(0, len(shown) - MAX_VERDICTS)
         self.bars = [(verdict, self._spans(verdict)) for verdict in shown[:MAX_VERDICTS]]
         self.shaded = next((spans for verdict, spans in self.bars if verdict.alarming), [])
-        self.tracks = list(self._tracks(verdicts, jobs))
+        self._verdicts, self._jobs = verdicts, jobs
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        return list(self._tracks(self._verdicts, self._jobs))
 
     def _spans(self, verdict: Verdict) -> list[Span]:
-        """Returns where a verdict held. It opens and closes some seconds late, which its own times correct."""
+        """Returns where a verdict held."""
         stored = ((one, part) for one in self._stretches for digest in one.digests for part in digest.spells)
         found = [(stretch, part) for stretch, part in stored if part.id == verdict.id]
-        since, until = unix_time(verdict.since), unix_time(verdict.until) + 1 if verdict.until else math.inf
         spans: list[Span] = []
         for stretch, part in found:
-            first = since if not spans and 0 < part.first_time - since < 120 else part.first_time
-            last = min(part.last_time, until) if part.last_time - until < 120 else part.last_time
-            if last < first:  # the cause had ended, and the verdict was only waiting to close
+            if not (held := held_times(verdict, part, is_first=not spans)):
                 continue
-            start = stretch.x(first)
+            start, end = map(stretch.x, held)
             if spans and start - spans[-1][1] <= max(1 / COLUMNS, (LONGEST_TICK_S + 1) * stretch.per_s):
                 start = spans.pop()[0]
-            spans.append((start, stretch.x(last)))
+            spans.append((start, end))
         return spans
 
-    def _points(self) -> dict[SeriesKey, list[list[tuple[float, float]]]]:
-        """Returns each series as runs of points, with the values that fall in one column averaged."""
+    def points(self, only: Collection[SeriesKey] = ()) -> dict[SeriesKey, list[list[tuple[float, float]]]]:
+        """Returns each series, or `only` these, as runs of points. The values that fall in one column are averaged."""
         tracks: defaultdict[SeriesKey, list[list[tuple[float, float]]]] = defaultdict(list)
         for stretch in self._stretches:
             columns: dict[SeriesKey, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -134,31 +157,34 @@ class Timeline:
             for digest in stretch.digests:
                 places = [round(COLUMNS * stretch.x(moment)) for moment in digest.times]
                 used.update(places)
-                for series in digest.series:
+                for series in (one for one in digest.series if not only or (one.name, one.subject) in only):
                     for place, value in zip(places, series.values, strict=False):
                         if value is not None:
                             columns[series.name, series.subject][place].append(value)
             order = {place: index for index, place in enumerate(sorted(used))}
             for key, values in columns.items():
-                previous = -9
+                previous = None
                 for place in sorted(values):
-                    if order[place] - previous > 2:  # some sources are read on every second tick
+                    mean = fmean(values[place])
+                    # Some sources are read on every second tick, and a step's time is known only as it ends.
+                    reach = 2 * mean / 1000 * stretch.per_s * COLUMNS if key[0] == STEP_MS else 0
+                    if previous is None or (order[place] - order[previous] > 2 and place - previous > reach):
                         tracks[key].append([])
-                    tracks[key][-1].append((place / COLUMNS, fmean(values[place])))
-                    previous = order[place]
+                    tracks[key][-1].append((place / COLUMNS, mean))
+                    previous = place
         return tracks
 
     def _tracks(self, verdicts: Sequence[Verdict], jobs: Sequence[JobSignal]) -> Iterator[Track]:
         """Yields the tracks worth drawing: for each figure, the subjects that verdicts mention, then the busiest."""
         first = sorted(jobs, key=lambda job: not (verdicts and job.id == verdicts[0].job))[:MAX_SUBJECTS]
-        points, named = self._points(), {job.id: job_title(job) for job in first}
+        points, named = self.points(), {job.id: job_title(job) for job in first}
         mentioned = " ".join(f"{v.subject} {v.summary}" for v in verdicts[:MAX_VERDICTS] if v.kind != "note").split()
         traffic = {subject: Track("", "", runs) for (name, subject), runs in points.items() if name == "disk_mb_per_s"}
         for name, (label, unit, min_peak) in _FIGURES.items():
             tracks = {
                 subject: Track(f"{named.get(subject, subject)} {label}".strip(), unit, runs)
                 for (figure_name, subject), runs in points.items()
-                if figure_name == name and (subject in named or name not in ("held_up", "running"))
+                if figure_name == name and (subject in named or name not in _OF_JOBS)
             }
             ranked = sorted(
                 (subject not in mentioned, -sum(traffic.get(subject, track).values), subject)

@@ -109,7 +109,8 @@ def _is_short(history: History, within: Range) -> bool:
     return sum(max(0.0, seconds) for seconds in overlaps) <= FINE_UP_TO_S
 
 
-def _not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
+def not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
+    """Returns the error for a job that a range does not hold."""
     others = f"; the jobs of that time are {some_of(sorted(watched), 8)}" if watched else ""
     return StallwatchError(printable(f"{wanted} was no job that was watched then{others}"))
 
@@ -130,7 +131,7 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
                     add_profile(on_cpu, digest, wanted, off_cpu=False)
                     add_profile(off_cpu, digest, wanted, off_cpu=True)
         if unknown := [one for one, found in jobs.items() if not found]:
-            raise _not_watched(unknown[0], watched)
+            raise not_watched(unknown[0], watched)
         parts = with_losses_backdated(history, parts)
         *earlier, last = (part.digest for part in parts if part.digest)
         digests = [*earlier, replace(last, answer=replace(last.answer, signals=latest.answer.signals))]
@@ -160,5 +161,5 @@ def read_profile(
     if not folded and all(why):
         raise StallwatchError(f"{path}: holds no {'off-CPU' if off_cpu else 'kernel'} profile: {why[-1]}")
     if not folded and (unknown := set(wanted) - known):
-        raise _not_watched(min(unknown), watched)
+        raise not_watched(min(unknown), watched)
     return dict(folded), (times[0], times[-1])

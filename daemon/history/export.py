@@ -15,11 +15,12 @@ from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack
 from stallwatch.errors import StallwatchError
+from stallwatch.schema.history import Tick
 from stallwatch.schema.verdicts import Verdict
 from stallwatch.util.times import Range
 
 
-def _redactor(history: History, within: Range) -> Redactor:
+def redactor_for(history: History, within: Range) -> Redactor:
     """Returns a redactor that has learnt the names in a range.
 
     A verdict's final text may be from after the range, so the names of that time are learnt too.
@@ -41,22 +42,28 @@ def _redactor(history: History, within: Range) -> Redactor:
     return redactor
 
 
-def _details(history: History, part: Part, redactor: Redactor | None) -> bytes:
-    """Returns a part's packed ticks for the export, or nothing if they are gone."""
+def ticks_of(history: History, part: Part) -> list[Tick]:
+    """Returns a part's ticks, or none if they are gone, or damaged in a store."""
     if not part.segment.detail_bytes:
-        return b""
+        return []
     try:
-        ticks = part.ticks or history.ticks(part.segment)
+        return part.ticks or history.ticks(part.segment)
     except Damaged:
         if not history.is_store:
             raise
+        return []
+
+
+def _details(history: History, part: Part, redactor: Redactor | None) -> bytes:
+    """Returns a part's packed ticks for the export, or nothing if they are gone."""
+    if not (ticks := ticks_of(history, part)):
         return b""
     if not (redactor or part.ticks):
         return storefile.details_of(history.database, part.segment.id)
     return TickPacker().piece([redactor.of(tick) for tick in ticks] if redactor else ticks, last=True)
 
 
-def _redactable_entry(history: History, entry: Entry, last: int, as_in_range: Verdict) -> Entry:
+def redactable_entry(history: History, entry: Entry, last: int, as_in_range: Verdict) -> Entry:
     """Returns the entry with a text that can be redacted.
 
     If the segment of its final text is gone, the names in that text are unknown, so the text from the range is used.
@@ -78,7 +85,7 @@ def _copy_verdicts_and_silences(
     for name, given in verdicts.items():
         if found := history.entry(name):
             entry = replace(found[0], key=name)  # the key holds names, and only a daemon has a use for it
-            entry = redactor.of(_redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
+            entry = redactor.of(redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
             storefile.put_verdict(out, entry, given[0][0], given[-1][0])
     held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
     for row in storefile.read_silences(history.database, "WHERE added <= ? AND ends >= ?", *held):
@@ -88,7 +95,7 @@ def _copy_verdicts_and_silences(
 def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> None:
     """Writes a range of the history at `path` to the recording `target`, which must not exist."""
     with open_history(path) as history:
-        redactor = _redactor(history, within) if redact else None
+        redactor = redactor_for(history, within) if redact else None
         hide: Callable[[Any], Any] = redactor.of if redactor else lambda value: value
         kept, verdicts = list[Segment](), dict[str, list[tuple[int, Verdict]]]()
         try:

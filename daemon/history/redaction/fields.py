@@ -14,7 +14,7 @@ from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.samples import devices, environment
 from stallwatch.samples.records import Sample
-from stallwatch.schema import history, resources, signals, verdicts
+from stallwatch.schema import history, resources, signals, steps, verdicts
 
 
 class Text(Enum):
@@ -101,6 +101,11 @@ FIELDS: dict[type, dict[Rule, str]] = {
     },
     samples.Profile: {SENTENCE: "partial"},
     samples.Burst: {PUBLIC: "function frames"},
+    # Steps
+    samples.JobSteps: {Text.JOB: "id", Text.PATH: "checkpoint_folder", SENTENCE: "reason enable"},
+    steps.StepSignal: {PUBLIC: "counted_by"},
+    steps.HotLine: {PUBLIC: "phase", Text.PYTHON_FRAME: "function"},
+    steps.StepChange: {PUBLIC: "phase", Text.PYTHON_FRAME: "functions"},
     # CPUs and memory
     samples.Pressure: {PUBLIC: "some"},
     samples.Clocks: {PUBLIC: "turbo_off_by hot_cpus"},
@@ -178,7 +183,13 @@ FIELDS: dict[type, dict[Rule, str]] = {
     verdicts.Break: {PUBLIC: "since until"},
     resources.Headroom: {PUBLIC: "lowered_by"},
     signals.Signals: {PUBLIC: "pressure idle_states", SENTENCE: "missing"},
-    signals.JobSignal: {**_OF_A_JOB, Text.JOB: "id part_of overlaps", **_OF_A_POD, PUBLIC: "origin currency usage"},
+    signals.JobSignal: {
+        **_OF_A_JOB,
+        **_OF_A_POD,
+        Text.JOB: "id part_of overlaps",
+        PUBLIC: "origin currency usage",
+        SENTENCE: "steps_unknown",
+    },
     signals.RankSignal: {Text.PROCESS: "name", PUBLIC: "allowed_cpus accelerators"},
     signals.LedgerDetail: {PUBLIC: "part", SENTENCE: "name"},
     signals.SymbolSignal: {PUBLIC: "symbol"},

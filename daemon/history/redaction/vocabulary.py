@@ -10,6 +10,7 @@ from pathlib import Path
 
 import stallwatch
 from stallwatch.schema.signals import Signals
+from stallwatch.schema.steps import PhaseShares
 
 WORD = re.compile(r"\w+")
 
@@ -33,7 +34,7 @@ def own_words() -> frozenset[str]:
     left_out = (package / "cli", package / "daemon/history", package / "daemon/metrics")
     sources = [source for source in package.rglob("*.py") if not any(map(source.is_relative_to, left_out))]
     texts = [text for source in sources for text in _literals(source)]
-    texts += (*map(os.strerror, errno.errorcode), *Signals.__struct_fields__)
+    texts += (*map(os.strerror, errno.errorcode), *Signals.__struct_fields__, *PhaseShares.__struct_fields__)
     return frozenset(WORD.findall(" ".join(texts).lower()))
 
 
