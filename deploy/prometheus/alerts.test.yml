@@ -40,6 +40,38 @@ tests:
           - exp_labels: {instance: eight, case: cpu-quota, silenced: "false", severity: warning}
             exp_annotations: {summary: Jobs on eight lose 30% of their time to cpu-quota}
 
+  - name: steps that stay slow fire; a slight, a short, a silenced and an ended slowdown do not, nor a job with no baseline
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_step_median_seconds{instance="slow",gpu="a"}', values: 0.3x4 0.42x25}
+      - {series: 'stallwatch_step_baseline_seconds{instance="slow",gpu="a"}', values: 0.3x30}
+      - {series: 'stallwatch_step_median_seconds{instance="slow",gpu="b"}', values: 2x30}
+      - {series: 'stallwatch_step_baseline_seconds{instance="slow",gpu="b"}', values: 2x30}
+      - {series: 'stallwatch_step_median_seconds{instance="slight",gpu="a"}', values: 0.33x30}
+      - {series: 'stallwatch_step_baseline_seconds{instance="slight",gpu="a"}', values: 0.3x30}
+      - {series: 'stallwatch_step_median_seconds{instance="short",gpu="a"}', values: 0.3x12 0.6x10 0.3x6}
+      - {series: 'stallwatch_step_baseline_seconds{instance="short",gpu="a"}', values: 0.3x30}
+      - {series: 'stallwatch_step_median_seconds{instance="learning",gpu="a"}', values: 0.9x30}
+      - {series: 'stallwatch_step_median_seconds{instance="ended",gpu="a"}', values: 0.6x20 stale}
+      - {series: 'stallwatch_step_baseline_seconds{instance="ended",gpu="a"}', values: 0.3x20 stale}
+      - {series: 'stallwatch_step_median_seconds{instance="silenced",gpu="a"}', values: 0.6x30}
+      - {series: 'stallwatch_step_baseline_seconds{instance="silenced",gpu="a"}', values: 0.3x30}
+      - {series: 'stallwatch_step_median_seconds{instance="partly",gpu="a"}', values: 0.6x30}
+      - {series: 'stallwatch_step_baseline_seconds{instance="partly",gpu="a"}', values: 0.3x30}
+      - {series: 'stallwatch_verdicts_open{instance="slow",case="gpu-fault",kind="risk",silenced="true"}', values: 1x30}
+      - {series: 'stallwatch_verdicts_open{instance="silenced",case="step-slowdown",kind="stall",silenced="true"}', values: 1x30}
+      - {series: 'stallwatch_verdicts_open{instance="partly",case="python-gc",kind="stall",silenced="true"}', values: 1x30}
+      - {series: 'stallwatch_verdicts_open{instance="partly",case="cpu-quota",kind="stall",silenced="false"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: StallwatchSlowSteps, eval_time: 14m, exp_alerts: []}
+      - alertname: StallwatchSlowSteps
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {instance: slow, gpu: a, severity: warning}
+            exp_annotations: {summary: A job's steps on slow take 40% longer than its baseline}
+          - exp_labels: {instance: partly, gpu: a, severity: warning}
+            exp_annotations: {summary: A job's steps on partly take 100% longer than its baseline}
+
   - name: only an unsilenced fault that warrants a drain fires
     interval: 1m
     input_series:

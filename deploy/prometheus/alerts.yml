@@ -17,6 +17,19 @@ groups:
         annotations:
           summary: "Jobs on {{ $labels.instance }} lose {{ $value | humanizePercentage }} of their time to {{ $labels.case }}"
 
+      - alert: StallwatchSlowSteps
+        # It holds whatever the cause, and ends as soon as all of the node's stalls are silenced.
+        expr: |
+          stallwatch_step_median_seconds / stallwatch_step_baseline_seconds - 1 > 0.15
+          unless on (instance) (
+            stallwatch_verdicts_open{kind="stall", silenced="true"}
+            unless on (instance) stallwatch_verdicts_open{kind="stall", silenced="false"}
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job's steps on {{ $labels.instance }} take {{ $value | humanizePercentage }} longer than its baseline"
+
       - alert: StallwatchDrain
         expr: max without (kind, owner, drain, silenced) (stallwatch_verdicts_open{drain="true", silenced="false"})
         for: 2m
