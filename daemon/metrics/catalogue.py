@@ -2,6 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+Series = tuple[str, ...]
+"""A metric's name, then its labels' values."""
+Value = tuple[Series, float | None]
+
 
 class Metric(NamedTuple):
     """Describes one metric: its type, its labels and its help text."""
@@ -28,6 +32,11 @@ METRICS = {
         ("store_failing", "", "1 while the history cannot be written."),
         ("shedding", "", "1 while detail is left out to keep to the CPU budget."),
         ("jobs", "", "Jobs that are watched."),
+        ("step_median_seconds", "gpu", "A job's median step in the last minute. The label is its first GPU."),
+        ("step_p99_seconds", "gpu", "The 99th percentile of the same steps."),
+        ("step_baseline_seconds", "gpu", "The job's own healthy median step."),
+        ("step_idle_seconds", "gpu", "Time since the job's latest step ended."),
+        ("goodput_ratio", "gpu", "The part of the job's last minute that its steps needed at the baseline pace."),
         ("busy_cpu_hertz", "", "Median clock of the busy CPUs."),
         ("gpu_utilisation_ratio", "gpu", "Time in which any kernel ran, be it one that only waits."),
         ("gpu_sm_active_ratio", "gpu", "SM activity."),
@@ -45,6 +54,9 @@ METRICS = {
         ("lost_gpu_seconds_total", "case silenced", "The same, times each job's accelerators."),
         ("job_seconds_total", "", "Wall time of the watched jobs, summed."),
         ("job_gpu_seconds_total", "", "The same, times each job's accelerators."),
+        ("productive_gpu_seconds_total", "", "The part of that which is goodput, or where that is unknown, not lost."),
+        ("steps_total", "gpu", "A job's training steps. The label is its first GPU."),
+        ("step_seconds_total", "gpu phase", "The wall time of those steps, as the mean over the job's ranks."),
         ("rank_seconds_total", "part", "The ledger: time of the ranks' critical threads."),
         ("cpu_seconds_total", "mode", "Time of all CPUs: user, system, irq, steal or idle."),
         ("pressure_seconds_total", "resource", "Time in which some task stalled."),

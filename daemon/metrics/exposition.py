@@ -13,15 +13,13 @@ from stallwatch.analyzers.answer.signals import clock_signal
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import overlaps_among, without_repeats
 from stallwatch.analyzers.history.playback import coverage_of
-from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX
-from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Series, Totals, bool_label
+from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX, Value
+from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Totals, bool_label
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Clocks, CpuLoad, Jobs
 from stallwatch.samples.devices import Gpus
 from stallwatch.schema.status import Status
 from stallwatch.text import printable
-
-Value = tuple[Series, float | None]
 
 _OF_GPUS = {
     "gpu_utilisation_ratio": ("utilisation", 1),

@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from stallwatch.analyzers.answer.ledgers import rank_seconds
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import DistinctCharges, overlaps_among
-from stallwatch.samples import CpuLoad, Disk, Disks, Frame, Jobs, Nic, Nics, Pressure, Rdma, RdmaPort
+from stallwatch.daemon.metrics.catalogue import Series
+from stallwatch.daemon.metrics.steps import StepMetrics
+from stallwatch.samples import CpuLoad, Disk, Disks, Frame, Jobs, Nic, Nics, Pressure, Rdma, RdmaPort, Steps
 from stallwatch.util.histogram import STEPS
-
-Series = tuple[str, ...]
-"""A metric's name, then its labels' values."""
 
 MAX_DEVICES = 32
 OTHER = "other"
@@ -33,6 +33,7 @@ class Totals:
         self.latency_sums: defaultdict[Series, float] = defaultdict(float)
         self._names: defaultdict[str, set[str]] = defaultdict(set)
         self._distinct = DistinctCharges()
+        self.steps = StepMetrics(partial(self._bounded, "gpu"))
         self._start_at_zero(engine)
 
     def note(self, engine: Engine, frame: Frame) -> None:
@@ -42,6 +43,8 @@ class Totals:
                 continue
             if isinstance(sample, Jobs):
                 self._of_jobs(engine, sample, span_s)
+            elif isinstance(sample, Steps):
+                self._add(self.steps.finished(sample))
             elif isinstance(sample, CpuLoad):
                 self._of_cpus(sample, span_s)
             elif isinstance(sample, Pressure):
@@ -51,6 +54,10 @@ class Totals:
                 self._of_disks(sample.disks)
             elif isinstance(sample, Rdma | Nics):
                 self._of_ports(sample.ports if isinstance(sample, Rdma) else sample.nics)
+
+    def _add(self, rises: Iterable[tuple[Series, float]]) -> None:
+        for series, rise in rises:
+            self.counters[series] += rise
 
     def _bounded(self, kind: str, name: str) -> str:
         """Returns a device's label, or `other` beyond `MAX_DEVICES`. Devices come and go, but a counter stays."""
@@ -75,6 +82,7 @@ class Totals:
         jobs = [job for job in sample.jobs if job.ranks and job.id not in overlaps]
         self.counters["job_seconds_total",] += span_s * len(jobs)
         self.counters["job_gpu_seconds_total",] += span_s * sum(job.gpus for job in jobs)
+        self._add(self.steps.add(engine.window, sample, jobs, engine.charges.latest))
         for rank in (rank for job in jobs for rank in job.ranks):
             for part, seconds in rank_seconds(engine.window, sample, rank).items():
                 self.counters["rank_seconds_total", part] += seconds

@@ -17,7 +17,8 @@ class Metered(Player):
         return self
 
     def page(self, *more):
-        return exposition(self.totals, [*node_values(self.engine), *more]).decode()
+        steps = self.totals.steps.gauges(self.engine.window)
+        return exposition(self.totals, [*node_values(self.engine), *steps, *more]).decode()
 
     def series(self, *more):
         rows = (

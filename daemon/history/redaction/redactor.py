@@ -116,7 +116,8 @@ class Redactor:
     def _functions_of(self, verdict: Verdict) -> frozenset[str]:
         """Returns the words of the job's functions that a verdict is about. Its remedy may use them with no file."""
         texts = (verdict.summary, verdict.remedy, *(one.name for one in verdict.evidence))
-        functions = list(private_functions((*texts, *(verdict.steps.functions if verdict.steps else ()))))
+        # The lines that grew are always cited in full, and a model's `forward` must not take the phase's name with it.
+        functions = list(private_functions(texts, but=verdict.steps.functions if verdict.steps else ()))
         if verdict.culprit in self._functions:
             functions.append(verdict.culprit)
         return frozenset(word for function in functions for word in function.split("."))

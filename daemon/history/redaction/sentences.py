@@ -24,11 +24,11 @@ _SHAPES = (
 )
 
 
-def private_functions(texts: Iterable[str]) -> Iterator[str]:
-    """Yields the job's own functions that the texts cite as frames."""
+def private_functions(texts: Iterable[str], but: Collection[str] = ()) -> Iterator[str]:
+    """Yields the job's own functions that the texts cite as frames, `but` for these frames."""
     for text in texts:
         for frame in re.finditer(_FRAME, text):
-            if not is_public_frame(frame["function"], frame["file"]):
+            if frame[0] not in but and not is_public_frame(frame["function"], frame["file"]):
                 yield frame["function"]
 
 
