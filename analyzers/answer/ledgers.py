@@ -180,7 +180,8 @@ class _Totals:
     steps: StepTotals = field(default_factory=StepTotals)
 
 
-def _gpu_idle_share(window: Window, sample: Jobs, job: Job) -> float:
+def gpu_idle_share(window: Window, sample: Jobs, job: Job) -> float:
+    """Returns the share of one tick in which a job's GPUs had nothing to do."""
     rank = job.ranks[0]
     if not (job.gpus and rank.ledger and rank.ledger.wall_s):
         return 1.0
@@ -243,7 +244,7 @@ class JobTotals:
                 totals.watched_s += sample.span_s or 0.0
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
-                totals.steps.add(window, sample, job, _gpu_idle_share(window, sample, job))
+                totals.steps.add(window, sample, job, gpu_idle_share(window, sample, job))
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
             for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)

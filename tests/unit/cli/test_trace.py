@@ -86,7 +86,7 @@ def test_the_counters_and_the_verdicts_need_only_digests(recording, only_digests
     if only_digests:
         sqlite3.connect(recording).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
     trace = Trace(recording, name="trace.json.gz")
-    assert [(second, ms) for second, ms in trace.counters["step time"] if ms != 250][0] == (70, 500)
+    assert next((second, ms) for second, ms in trace.counters["step time"] if ms != 250) == (70, 500)
     assert max(second for second, ms in trace.counters["step time"] if ms == 500) == (130 if only_digests else 139)
     assert [ms for _, ms in trace.counters["baseline"]] == [250]
     ((name, start, length),) = trace.slices["cpu-quota"]
