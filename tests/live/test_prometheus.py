@@ -15,6 +15,7 @@ from support.command import answer, assert_one_line, stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 from support.metrics import Metered
 from support.services import DEPLOY, Prometheus, fetch, scrape
+from support.stepping_node import SteppingJob
 
 pytestmark = [needs_ebpf, needs("prometheus")]
 
@@ -22,11 +23,16 @@ pytestmark = [needs_ebpf, needs("prometheus")]
 def simulated_node(stage):
     """For the GPUs and ports that this machine lacks. It takes a tick for each scrape."""
     endpoint, node, lock = Endpoint("127.0.0.1", 0), Metered(), threading.Lock()
-    ticks = with_others(samples(), ranks(waits=0.1, quota=0.4))
+    jobs, *others = with_others(samples(), ranks(waits=0.1, quota=0.4))
+    training = SteppingJob(jobs).play(node, 20, *others)
+
+    def page():
+        training.play(node, 1, *others)
+        return node.page().encode()
 
     def tick():
         with lock:
-            endpoint.answer(lambda: node.play(1, *ticks).page().encode())
+            endpoint.answer(page)
 
     endpoint.start(tick)
     stage.callback(endpoint.stop)

@@ -15,10 +15,13 @@ from support.cluster import address, gpus, ranks, samples, with_others
 from support.command import PROJECT, assert_one_line, stallwatch
 from support.marks import needs
 from support.metrics import Metered
+from support.samples import job, rank
 from support.services import DEPLOY
+from support.stepping_node import SteppingJob
 
 THROTTLED = with_others(samples(), ranks(waits=0.0, quota=0.3))
 LOST = '{case="cpu-quota",silenced="false"}'
+PRODUCTIVE = "productive_gpu_seconds_total"
 
 
 def test_a_wide_node_has_under_1000_series_however_its_jobs_and_disks_change():
@@ -60,6 +63,49 @@ def test_what_is_unknown_is_absent():
     assert [f'gpu_sm_active_ratio{{gpu="{address(n)}"}}' in series for n in (0, 1)] == [False, True]
     assert "lost_seconds_total" + LOST not in series and not [name for name in series if name.startswith("disk_")]
     assert not [name for name in node.play(1, Missing(kind="Gpus", reason="gone")).series() if name.startswith("gpu_")]
+
+
+def of_gpu(node, name, gpu=None):
+    return node.series().get(f'{name}{{gpu="{gpu or address(0)}"}}')
+
+
+def test_steps_are_counted_once_for_a_job_and_the_gauges_follow_a_slowdown():
+    node, training = Metered(), SteppingJob(ranks(waits=0.0))
+    training.play(node, 3)
+    assert of_gpu(node, "step_median_seconds") == pytest.approx(0.25, rel=0.01)
+    assert (of_gpu(node, "step_baseline_seconds"), of_gpu(node, "goodput_ratio")) == (None, None)
+    training.play(node, 57)
+    before = node.series()
+    training.play(node, 90, extra_s=0.25)
+    after = node.series()
+    gauges = ("step_median_seconds", "step_p99_seconds", "step_baseline_seconds", "goodput_ratio", "step_idle_seconds")
+    assert [of_gpu(node, name) for name in gauges] == pytest.approx([0.5, 0.5, 0.25, 0.45, 0], abs=0.005)
+    assert of_gpu(node, "steps_total") == 60 * 4 + 90 * 2
+    phases = {name.split('"')[3]: value for name, value in after.items() if name.startswith("step_seconds_total")}
+    assert (sum(phases.values()), phases["input"]) == pytest.approx((150, 420 * 0.025))
+    productive_s, held_s = (after[name] - before[name] for name in (PRODUCTIVE, "job_gpu_seconds_total"))
+    assert (held_s, productive_s / held_s) == pytest.approx((8 * 90, 0.45), abs=0.01)
+    training.play(node, 10, extra_s=99)
+    assert of_gpu(node, "step_idle_seconds") == 10
+    ended = node.play(1, replace(job(), jobs=())).series()
+    assert of_gpu(node, "step_median_seconds") is None and ended[PRODUCTIVE] >= after[PRODUCTIVE]
+
+
+def test_with_no_steps_gpu_time_is_productive_unless_it_is_lost_and_its_counter_never_falls():
+    node = Metered().play(5, *samples())
+    values = [node.play(1, *THROTTLED).series()[PRODUCTIVE] for _ in range(40)]
+    series = node.series()
+    assert values == sorted(values) and not [name for name in series if name.startswith(("step", "goodput"))]
+    assert values[-1] == pytest.approx(series["job_gpu_seconds_total"] - series["lost_gpu_seconds_total" + LOST])
+
+
+def test_new_jobs_make_no_new_series_of_steps():
+    node, names = Metered(), set()
+    for number in range(5):
+        (one,) = job(rank(70 + number)).jobs
+        SteppingJob(replace(job(), jobs=(replace(one, id=f"slurm:{number}"),)), second=node.second).play(node, 2)
+        names.add(frozenset(name for name in node.series() if name.startswith("step")))
+    assert len(names) == 1 and of_gpu(node, "steps_total", "none") == 5 * 8
 
 
 def test_each_metric_is_in_the_manual():

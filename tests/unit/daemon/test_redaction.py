@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.redaction.redactor import Redactor
-from stallwatch.samples import Job, Jobs, Stack
+from stallwatch.samples import Job, Jobs, JobSteps, Stack, Steps
 from stallwatch.samples.records import Record
 from stallwatch.schema.verdicts import Evidence
 from support.command import PROJECT, answer, only, stallwatch
 from support.history import THROTTLED, Recorder
-from support.samples import Player, fed, job, loader, profile
+from support.samples import Player, fed, job, loader, profile, rank
+from support.stepping_node import SteppingJob
 
 
 def everything_in(path):
@@ -115,6 +116,38 @@ def test_an_export_holds_no_name_of_the_code_or_the_user_and_each_has_one_alias(
     assert verdict["culprit"] in verdict["summary"] and verdict["culprit"] in verdict["remedy"]
     if not only_digests:
         assert only(answer("analyze", hidden, "--rejudge"), "input-bound")["summary"] == verdict["summary"]
+
+
+@pytest.mark.parametrize("only_digests", [False, True])
+def test_a_redacted_recording_shows_its_steps_and_none_of_their_names(tmp_path, only_digests):
+    jobs = job(rank(70, rank=0), rank(71, rank=1), lockstep=True)
+    jobs = replace(jobs, jobs=(replace(jobs.jobs[0], id="pod:team-x/fold-7"),))
+    unread = JobSteps("pod:team-x/fold-7", reason="/opt/acme/libtorch_cpu.so is stripped", enable="replace /opt/acme")
+    with Recorder(source := tmp_path / "a.rec") as recorder:
+        training = SteppingJob(jobs).play(recorder, 60).play(recorder, 40, extra_s=0.25).play(recorder, 20)
+        training.play(recorder, 60, save_every=32)
+        recorder.play(3, jobs, Steps(jobs=(unread,)))
+    if only_digests:
+        sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
+    stallwatch("export", source, "--redact", "-o", hidden := tmp_path / "b.rec")
+    stallwatch("export", source, "--redact", "-o", trace := tmp_path / "b.json")
+
+    secrets = ("team-x", "fold-7", "moonshot", "amino", "alice", "folding", "acme", "forward (")
+    assert [word for word in secrets if word not in everything_in(source)] == []
+    text = everything_in(hidden) + trace.read_text()
+    assert [word for word in (*secrets, "word-", "text-") if word in text] == []
+    (before,), result = answer("analyze", source)["signals"]["jobs"], answer("analyze", hidden)
+    (after,), slowdown = result["signals"]["jobs"], only(result, "step-slowdown")
+    (line,) = after["steps"]["lines"]
+    assert after["steps"] | {"lines": []} == before["steps"] | {"lines": []} and after["goodput"] == before["goodput"]
+    assert (line["phase"], [line["function"]]) == (slowdown["steps"]["phase"], slowdown["steps"]["functions"])
+    assert slowdown["summary"].endswith(f"their forward phase takes 250 ms more, in {line['function']}")
+    assert "to write 1 GiB to /path-" in only(result, "checkpoint-stall")["summary"]
+    assert "| mean step time |" in stallwatch("report", hidden).stdout
+    if not only_digests:
+        again = answer("analyze", hidden, "--rejudge")
+        for case in ("step-slowdown", "checkpoint-stall"):
+            assert only(again, case)["summary"] == only(result, case)["summary"]
 
 
 def test_a_user_whose_name_is_a_word_of_ours_is_replaced_only_as_a_user():
