@@ -12,7 +12,7 @@ from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
 from stallwatch.cli.reports.steps import StepSection, step_section
 from stallwatch.cli.reports.timeline import Timeline
-from stallwatch.cli.step_text import change_sentence
+from stallwatch.cli.step_text import cause_text, what_rows
 from stallwatch.daemon.history.excerpt import Excerpt
 from stallwatch.schema.history import VerdictSpan
 from stallwatch.schema.signals import JobSignal
@@ -61,7 +61,7 @@ class Incident:
         if not self.alarms:
             return headline(self.answer)
         first = self.alarms[0]
-        return f"{first.summary if self._share_of_period(first) is None else without_share(first.summary)}."
+        return f"{cause_text(first) if self._share_of_period(first) is None else without_share(cause_text(first))}."
 
     def _share_of_period(self, verdict: Verdict) -> float | None:
         """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
@@ -80,7 +80,7 @@ class Incident:
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
         share = self._share_of_period(first)
         part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
-        steps = f"{sentence} " if (sentence := change_sentence(first)) else ""
+        steps = f"{sentence} " if (sentence := dict(what_rows(first)).get("steps")) else ""
         return f"{steps}The case is {first.case}{when}.{part}{more if others else ''}"
 
     @property

@@ -21,7 +21,7 @@ from stallwatch.cli.reports import fleet as wording
 from stallwatch.cli.reports.incident import FlameSection, Incident
 from stallwatch.cli.reports.steps import HOST_TIME, StepSection
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
-from stallwatch.cli.step_text import change_sentence, steps_line
+from stallwatch.cli.step_text import other_evidence, steps_line, what_rows
 from stallwatch.schema.fleets import Fleet
 from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
@@ -59,13 +59,12 @@ def _list(lines: Iterable[str]) -> str:
 
 
 def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, where: str = "") -> Iterator[str]:
-    why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in verdict.evidence)
+    ((_, what), *of_steps), evidence = what_rows(verdict), other_evidence(verdict)
+    why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in evidence)
     yield f"### {verdict.kind.upper()} {plain(verdict.case + where)}"
-    yield plain(f"{verdict.summary} ({remarks}).")
+    yield plain(f"{what} ({remarks}).")
     rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
-    if verdict.steps:
-        grown = f" Grew: {'; '.join(verdict.steps.functions)}." if verdict.steps.functions else ""
-        rows.insert(0, ("Steps", plain(f"{change_sentence(verdict)}{grown}")))
+    rows[:0] = ((label.capitalize(), plain(text)) for label, text in of_steps)
     yield "\n".join(f"- **{label}:** {text}" for label, text in rows)
 
 

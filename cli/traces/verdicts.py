@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from stallwatch.cli.reports.timeline import held_times
-from stallwatch.cli.step_text import MAX_RANKS, change_sentence
+from stallwatch.cli.step_text import MAX_RANKS, what_rows
 from stallwatch.cli.traces.events import Details, TraceWriter, Track
 from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
 from stallwatch.schema.history import VerdictSpan
@@ -36,14 +36,7 @@ def _title(verdict: Verdict) -> str:
 
 
 def _details(verdict: Verdict) -> Details:
-    texts = {
-        "id": verdict.id,
-        "subject": verdict.subject,
-        "summary": verdict.summary,
-        "steps": change_sentence(verdict),
-        "grew": "; ".join(verdict.steps.functions) if verdict.steps else None,
-        "next": verdict.remedy,
-    }
+    texts = {"id": verdict.id, "subject": verdict.subject, **dict(what_rows(verdict)), "next": verdict.remedy}
     return {name: printable(text) for name, text in texts.items() if text}
 
 

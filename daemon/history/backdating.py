@@ -24,7 +24,7 @@ def with_losses_backdated(history: History, parts: Sequence[Part]) -> list[Part]
         if not digest or not any(span.backdated for span in digest.spells):
             continue
         if position < len(result):
-            own = replace(digest, spells=tuple(map(_without_backdated, digest.spells)))
+            own = replace(digest, spells=tuple(_without_backdated(span, digest) for span in digest.spells))
             result[position] = dataclasses.replace(part, digest=own)
         for span in digest.spells:
             for loss in span.backdated:
@@ -50,7 +50,9 @@ def _scaled(span: VerdictSpan, lost_s: float) -> VerdictSpan:
     return replace(span, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
 
 
-def _without_backdated(span: VerdictSpan) -> VerdictSpan:
+def _without_backdated(span: VerdictSpan, digest: Digest) -> VerdictSpan:
+    """Returns a span's own part. With losses before the digest, its cause held from the digest's start."""
+    span = replace(span, first_time=digest.first_time) if span.backdated else span
     return _scaled(span, max(0.0, span.lost_s - sum(loss.lost_s for loss in span.backdated)))
 
 
