@@ -40,8 +40,8 @@ class Finding:
     """The findings that are only symptoms of this one, each as a case id and a subject."""
     last_resort: bool = False
     """It stands only if no other case has a stall for its job, nor a fault of an accelerator."""
-    rest_of: Literal["loaders", "ranks", "steps"] | None = None
-    """Of the job's wait for these, or of its steps' slowdown, it is charged only what no other finding explains."""
+    rest_of: Literal["loaders", "ranks", "gpu", "steps"] | None = None
+    """It is charged only what others leave of the wait for these, of its GPUs' idle time, or of its steps' slowdown."""
     in_pauses: bool = False
     """Its loss falls between the steps, and is spread evenly over the ticks. So no other loss limits it."""
     steps: StepChange | None = None

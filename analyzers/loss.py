@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from stallwatch.analyzers.gpu_waits import only_waits
-from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Ledger, Loader, Rank
-from stallwatch.samples.devices import Gpu, Gpus
+from stallwatch.analyzers.gpu_idle import Overlap, awaits_burst, most_lost_share, overlap_of, read_idle_share
+from stallwatch.analyzers.window import TooFewSamples, Window
+from stallwatch.samples import Job, Jobs, Ledger, Loader, Queues, Rank
 
 _losing_jobs: ContextVar[set[str]] = ContextVar("losing_jobs")
 
@@ -202,27 +201,35 @@ def _in_lockstep(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bo
     return worst._replace(lost_s=max(left), via_loaders_s=min(worst.via_loaders_s, max(left))), thread
 
 
-def _busy_share(gpu: Gpu | None, job: Job) -> float | None:
-    """Returns the share of the time in which a GPU did the job's work, if its readings tell."""
-    if gpu is None or gpu.slices is not None:
+def _overlap_with(window: Window, job: Job, estimate: Estimator) -> Overlap | None:
+    """Returns what the latest bursts showed. A cause that was there before and during them is among their delays.
+
+    That matters for one that makes no pause between launches, such as interrupts or a slow clock.
+    """
+    if (overlap := overlap_of(window, job)) is None:
         return None
-    if {pid in job.pids for pid in gpu.pids or ()} == {True, False}:
-        return None  # another job keeps it busy too
-    if only_waits(gpu):
-        return gpu.sm_active or 0.0
-    return max((share for share in (gpu.utilisation, gpu.sm_active) if share is not None), default=None)
+    since = overlap.began - window.ticks_s(1)
+    around = list(takewhile(lambda threads: threads[0].clock > since, job_history(window, job)))[-2:]
+    if not around or around[-1][0].clock > overlap.began + window.ticks_s(1):
+        return overlap
+    share = min(interval.lost_s / interval.span_s for interval, _ in map(estimate, around))
+    return overlap._replace(delayed=min(1.0, max(overlap.delayed, share)))
 
 
-def gpu_idle_s(window: Window, thread: ThreadInterval) -> float:
-    """Returns the time in which the job's GPUs had nothing to do. Their work is queued: the host costs no more."""
-    sample = window.at(Gpus, thread.clock)
-    by_address = {gpu.address: gpu for gpu in sample.gpus} if sample else {}
-    active = [_busy_share(by_address.get(gpu), thread.job) for rank in thread.job.ranks for gpu in rank.accelerators]
-    known = [share for share in active if share is not None]
-    if not known or len(known) < len(active):
-        return thread.ledger.wall_s
-    # In lockstep, the GPUs that wait for a late one look busy.
-    return thread.ledger.wall_s * (1 - (min(known) if thread.job.lockstep else sum(known) / len(known)))
+def _capped(window: Window, job: Job, interval: Interval, overlap: Overlap | None) -> Interval:
+    """Returns an interval's loss, without the part in which the job's GPUs had queued work to do."""
+    most_s = interval.span_s * most_lost_share(window, job, interval.end, interval.lost_s / interval.span_s, overlap)
+    if interval.lost_s <= most_s:
+        return interval
+    return interval._replace(lost_s=most_s, via_loaders_s=min(interval.via_loaders_s, most_s))
+
+
+def _wait_for_burst(window: Window, job: Job) -> None:
+    """Ends the case for now, if a burst is about to show whether the job's queue hides a new loss."""
+    is_new = awaits_burst(window, job) and not window.has_stall(job.id)
+    if is_new and read_idle_share(window, job, window.require_latest(Jobs).clock) is None:
+        report_loss(job, Measurement(None, shows_loss=True))
+        raise TooFewSamples(Queues)
 
 
 def measure(window: Window, job: Job, lost_s: LostSeconds, *, intervals: int = 0, guesses: bool = False) -> Loss | None:
@@ -279,10 +286,11 @@ def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
     worst: list[ThreadInterval] = []
+    overlap = _overlap_with(window, job, estimate)
     for threads in job_history(window, job):
         interval, thread = estimate(threads)
-        if interval.lost_s and interval.lost_s > (most_s := gpu_idle_s(window, threads[0])):
-            interval = interval._replace(lost_s=most_s, via_loaders_s=min(interval.via_loaders_s, most_s))
+        if interval.lost_s:
+            interval = _capped(window, threads[0].job, interval, overlap)
         stretch.append(interval)
         if interval.lost_s >= window.min_loss_share * interval.span_s:
             worst.append(thread)
@@ -290,6 +298,7 @@ def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 
             break
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:
         return Measurement(None, shows_loss=bool(worst))
+    _wait_for_burst(window, job)
     first, *rest = reversed(stretch)
     if rest:  # the stall began somewhere inside its first interval
         first = first._replace(span_s=min(first.span_s, first.lost_s / Loss(tuple(rest), ()).share))

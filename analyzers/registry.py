@@ -26,6 +26,7 @@ _MODULES = (
     "iommu_contention",
     "irq_saturation",
     "kernel_hotspot",
+    "launch_bound",
     "memory_pressure",
     "nccl_queue_pairs",
     "nccl_socket_fallback",

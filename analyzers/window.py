@@ -99,6 +99,10 @@ class Window:
         """
         return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self._open_stalls)
 
+    def has_stall(self, job: str) -> bool:
+        """Tells whether any case has an open stall for a job."""
+        return any(one[1] == job for one in self._open_stalls)
+
     def per_latest(self, sample: Sample | None, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns a value that is computed from a rare sample, cached until the next sample of that type."""
         cached_for, values = self._derived.get(type(sample), (None, {}))

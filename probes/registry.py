@@ -20,6 +20,7 @@ from stallwatch.probes.pci.probe import PciProbe
 from stallwatch.probes.probe import Probe
 from stallwatch.probes.profiling.profile import ProfileProbe
 from stallwatch.probes.profiling.spy import SpyProbe
+from stallwatch.probes.queues.probe import QueuesProbe
 from stallwatch.probes.steps.probe import StepsProbe
 from stallwatch.probes.storage.block import BlockProbe
 from stallwatch.probes.storage.drives import DrivesProbe
@@ -50,6 +51,7 @@ PROBES = in_tick_order(
     ProfileProbe,
     SpyProbe,
     StepsProbe,
+    QueuesProbe,
     MountsProbe,
     PressureProbe,
     InterruptsProbe,

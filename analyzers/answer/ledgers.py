@@ -15,7 +15,7 @@ from stallwatch.analyzers.answer.steps import StepTotals
 from stallwatch.analyzers.answer.usage import WeightedMeans, gpu_figures, usage_of
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.engine.repeats import overlaps_among
-from stallwatch.analyzers.loss import ThreadInterval, gpu_idle_s
+from stallwatch.analyzers.gpu_idle import most_idle_share
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
@@ -180,13 +180,6 @@ class _Totals:
     steps: StepTotals = field(default_factory=StepTotals)
 
 
-def _gpu_idle_share(window: Window, sample: Jobs, job: Job) -> float:
-    rank = job.ranks[0]
-    if not (job.gpus and rank.ledger and rank.ledger.wall_s):
-        return 1.0
-    return gpu_idle_s(window, ThreadInterval(sample.clock, job, rank, rank.ledger)) / rank.ledger.wall_s
-
-
 def with_cost(job: JobSignal, gpu_hours: float, lost_s: float, lost_gpu_s: float, price: PriceConfig) -> JobSignal:
     """Fills in what a job lost in its `watched_s`, during which it held `gpu_hours`."""
     lost_hours = min(gpu_hours, max(0.0, lost_gpu_s) / 3600) if gpu_hours else None
@@ -243,7 +236,7 @@ class JobTotals:
                 totals.watched_s += sample.span_s or 0.0
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
-                totals.steps.add(window, sample, job, _gpu_idle_share(window, sample, job))
+                totals.steps.add(window, sample, job, most_idle_share(window, job, sample.clock))
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
             for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)

@@ -4,9 +4,8 @@ import re
 from itertools import islice
 from statistics import mean
 
-from msgspec.structs import replace
-
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact, lacks
+from stallwatch.analyzers.gpu_idle import awaits_burst, own_slice
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
 from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
 from stallwatch.analyzers.queries import phases, python
@@ -16,7 +15,7 @@ from stallwatch.analyzers.queries.spinning import why_spin_is_unknown, working_s
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples import Job, Jobs
-from stallwatch.samples.devices import Gpu, Gpus, Slice
+from stallwatch.samples.devices import Gpu, Gpus
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import some_of
 
@@ -50,7 +49,7 @@ def judge(window: Window, limits: StarvedLimits) -> Outcome:
         return _judge_snapshot(gpus, limits)
 
     def is_known(job: Job) -> bool:
-        parts = (_own_slice(gpu, job) for gpu in gpus)
+        parts = (own_slice(gpu, job) for gpu in gpus)
         known = {gpu.address for gpu in parts if gpu.utilisation is not None or gpu.sm_active is not None}
         return all(known.issuperset(rank.accelerators) for rank in job.ranks)
 
@@ -74,17 +73,7 @@ def _is_starved(gpu: Gpu | None, limits: StarvedLimits) -> bool:
 
 def _cards(window: Window, thread: ThreadInterval) -> list[Gpu | None]:
     sample, addresses = window.at(Gpus, thread.clock), {one for rank in thread.job.ranks for one in rank.accelerators}
-    return [(gpu := gpu_at(sample, address)) and _own_slice(gpu, thread.job) for address in sorted(addresses)]
-
-
-def _own_slice(gpu: Gpu, job: Job) -> Gpu:
-    """Returns the readings of the job's own MIG slice, since those of the whole card include all its users."""
-    if gpu.slices is None:
-        return gpu
-    own = [part for part in gpu.slices if set(part.pids) & set(job.pids)]
-    part = max(own, key=lambda part: part.sm_active or 0.0, default=Slice(name=""))
-    sizes = {"memory_bytes": part.memory_bytes, "used_bytes": part.used_bytes}
-    return replace(gpu, utilisation=None, sm_active=part.sm_active, memory_active=None, power_w=None, **sizes)
+    return [(gpu := gpu_at(sample, address)) and own_slice(gpu, thread.job) for address in sorted(addresses)]
 
 
 def _judge_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | CannotTell | None:
@@ -109,6 +98,8 @@ def _judge_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Can
         running = (thread for thread in recent if thread.ledger.running_s >= AT_WORK_SHARE * thread.ledger.wall_s)
         unknown = next(filter(None, (why_spin_is_unknown(window, thread) for thread in running)), None)
         return unknown or CannotTell("the job and its GPUs rest", "look again under load", idle=True)
+    if awaits_burst(window, job) and not window.is_open(CASE.id, job.id):
+        return CannotTell("the job's GPUs wait, and its launches are being counted", "watch for a few seconds more")
 
     def estimate(threads: list[ThreadInterval]) -> Estimate:
         cards, wall_s = _cards(window, threads[0]), threads[0].ledger.wall_s

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import Finding, Outcome, symptom_of
-from stallwatch.analyzers.loss import Interval, Loss, gpu_idle_s
+from stallwatch.analyzers.gpu_idle import most_lost_share, overlap_of, read_idle_share
+from stallwatch.analyzers.loss import Interval, Loss
 from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job
 
 # A finding with `rest_of` is kept only if what the causes leave of it is this much of the time, and of its estimate.
 MIN_REST_SHARE, MIN_REST_OF_ESTIMATE = 0.1, 0.25
@@ -49,7 +51,7 @@ def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str,
         estimates = [one for one in stalls if one.finding.rest_of != "steps" and not one.finding.in_pauses]
         if len(estimates) < 2:
             continue
-        estimates.sort(key=lambda estimate: (None, "loaders", "ranks").index(estimate.finding.rest_of))
+        estimates.sort(key=lambda estimate: (None, "loaders", "ranks", "gpu").index(estimate.finding.rest_of))
         fitted = _fit(window, [(finding, loss) for _, finding, loss in estimates])
         for (case, finding, _), loss in zip(estimates, fitted, strict=True):
             kept = with_finding(shared[case], finding, replace(finding, loss=loss) if loss else None)
@@ -63,7 +65,7 @@ def _fit(window: Window, estimates: list[tuple[Finding, Loss]]) -> list[Loss | N
     fitted: list[Loss | None] = [*causes]
     for finding, loss in estimates[len(causes) :]:
         earlier = list(filter(None, fitted))
-        rest = replace(loss, intervals=tuple(_rest(finding, one, earlier) for one in loss.intervals))
+        rest = replace(loss, intervals=tuple(_rest(window, finding, one, earlier) for one in loss.intervals))
         explained = rest.share < loss.share and rest.share < max(MIN_REST_SHARE, MIN_REST_OF_ESTIMATE * loss.share)
         fitted.append(None if explained else rest)
     return fitted
@@ -77,22 +79,24 @@ def _at(losses: list[Loss], end: float) -> list[Interval]:
 def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
     """Scales the losses down to fit first into the wait for data loaders, then into the most that the job can lose."""
 
-    def fit(interval: Interval, most_share: float) -> Interval:
+    def fit(interval: Interval, job: Job, clock: float) -> Interval:
         others = _at(losses, interval.end)
         waited_s, via_loaders_s = max(one.waited_s for one in others), sum(one.via_loaders_s for one in others)
         fed = waited_s / via_loaders_s if via_loaders_s > waited_s else 1.0
         total = sum((one.lost_s - one.via_loaders_s * (1 - fed)) / one.span_s for one in others if one.lost_s)
+        most_share = most_lost_share(window, job, clock, total, overlap_of(window, job))
         whole = most_share / total if total > most_share else 1.0
         lost_s = whole * (interval.lost_s - interval.via_loaders_s * (1 - fed))
         return interval._replace(lost_s=lost_s, via_loaders_s=whole * fed * interval.via_loaders_s)
 
-    def most_share(loss: Loss) -> float:
-        return gpu_idle_s(window, loss.threads[-1]) / loss.threads[-1].ledger.wall_s
+    def fit_all(loss: Loss) -> Loss:
+        latest = loss.threads[-1]
+        return replace(loss, intervals=tuple(fit(one, latest.job, latest.clock) for one in loss.intervals))
 
-    return [replace(loss, intervals=tuple(fit(one, most_share(loss)) for one in loss.intervals)) for loss in losses]
+    return list(map(fit_all, losses))
 
 
-def _rest(finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval:
+def _rest(window: Window, finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval:
     """Returns the part of an interval's loss that the `earlier` losses do not explain."""
     others = _at(earlier, interval.end)
     taken_s = interval.span_s * sum(one.lost_s / one.span_s for one in others if one.lost_s)
@@ -102,6 +106,8 @@ def _rest(finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval
             interval.lost_s - interval.via_loaders_s + min(interval.via_loaders_s, unexplained_s),
             interval.span_s - taken_s,
         )
+    elif finding.rest_of == "gpu" and finding.job:
+        left_s = interval.span_s * (read_idle_share(window, finding.job, interval.end) or 0.0) - taken_s
     else:
         left_s = interval.lost_s - taken_s
     return interval._replace(lost_s=max(0.0, min(interval.lost_s, left_s)))

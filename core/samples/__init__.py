@@ -13,6 +13,7 @@ from stallwatch.samples.frames import *
 from stallwatch.samples.jobs import *
 from stallwatch.samples.memory import *
 from stallwatch.samples.profiles import *
+from stallwatch.samples.queues import *
 from stallwatch.samples.settings import *
 from stallwatch.samples.steps import *
 from stallwatch.samples.storage import *

@@ -3,6 +3,7 @@
 The rules in the docstring of `stallwatch.samples` hold here too.
 """
 
+from collections.abc import Collection
 from typing import Literal
 
 from stallwatch.samples.records import Record, Sample
@@ -126,6 +127,10 @@ class Gpu(Record, frozen=True):
     pids: tuple[int, ...] | None = None
     slices: tuple[Slice, ...] | None = None
     """None unless MIG is on."""
+
+    def serves_only(self, pids: Collection[int]) -> bool:
+        """Tells whether its activity is that of these processes alone: it is not split, and no other job is on it."""
+        return self.slices is None and {pid in pids for pid in self.pids or ()} != {True, False}
 
     def cite(self, field: str) -> str:
         """Returns where a field was read: the source, with the line if that is known."""

@@ -7,6 +7,7 @@ from stallwatch.samples.fabric import Nics, Rdma
 from stallwatch.samples.jobs import Jobs
 from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
+from stallwatch.samples.queues import Queues
 from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
 from stallwatch.samples.steps import Steps
@@ -56,6 +57,7 @@ AnySample = (
     | KernelLog
     | Views
     | Steps
+    | Queues
 )
 
 

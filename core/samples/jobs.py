@@ -110,6 +110,14 @@ class Rank(Record, frozen=True):
     written_bytes: int | None = None
     """Bytes that its process wrote to files. Read only if it holds an accelerator, or while others wait for it."""
 
+    @property
+    def stopped_share(self) -> float:
+        """Returns the share of the interval in which it neither ran nor waited for a thread of its own process."""
+        if self.ledger is None:
+            return 1.0
+        awaited_s = sum(one.waited_s for one in self.loaders if one.thread.pid == self.pid)
+        return max(0.0, 1 - (self.ledger.running_s + awaited_s) / self.ledger.wall_s)
+
 
 class Loader(Record, frozen=True):
     """Describes a data loader: a thread of the job that a critical thread waited for, directly or through others."""

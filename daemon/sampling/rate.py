@@ -8,6 +8,7 @@ from stallwatch.daemon.sampling.budget import CpuBudget, own_cpu_s
 from stallwatch.daemon.sampling.interval import AdaptiveInterval
 from stallwatch.probes.pacing import Rates
 from stallwatch.probes.probe import Context
+from stallwatch.probes.queues.probe import QueueState
 from stallwatch.schema.verdicts import Verdict
 
 
@@ -43,6 +44,7 @@ class RateController:
         if alarmed and clock >= self._next_burst:
             self._next_burst = clock + profile.burst_every_s
             self.burst(profile.burst_s)
+        self._context.shared(QueueState).losing_jobs = frozenset(engine.losing_jobs)
         self._bursting = clock < self._burst_until
         if not self._embedded and self._budget.is_due(clock):
             self._budget.update(time.monotonic(), own_cpu_s(self._context.helpers))

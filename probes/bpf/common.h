@@ -73,6 +73,7 @@ static u32 (*const this_cpu)(void) = (void *)8;
 static u64 (*const current_pid_tgid)(void) = (void *)14;
 static long (*const current_comm)(void *name, u32 size) = (void *)16;
 static long (*const get_stack)(void *ctx, void *addresses, u32 size, u64 flags) = (void *)67;
+static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *)113;
 
 // Reads a field through a pointer whose type the verifier does not know.

@@ -248,6 +248,38 @@ class Hits(CStruct):
     passes: U64
 
 
+class QueueEventKey(CStruct):
+    """Numbers the events of one process in a burst (`queue.bpf.c`)."""
+
+    tgid: U32
+    number: U32
+
+
+class QueueEvent(CStruct):
+    """Holds a process's sums at a moment when it fed its GPU's queue, or let it run empty (`queue.bpf.c`)."""
+
+    at_ns: U64
+    blocked_ns: U64
+    copied_bytes: U64
+    pause_ns: U64
+    launches: U32
+    kind: U32
+
+
+class Feeder(CStruct):
+    """Starts the record of one process's calls to its GPU (`queue.bpf.c`)."""
+
+    sample_every_ns: U64
+    size = 64
+
+
+class GpuCall(CStruct):
+    """Starts the record of the call that a sampled thread is in (`queue.bpf.c`)."""
+
+    began_ns: U64 = 0
+    size = 48
+
+
 # The fields of these two structs of `python.h` are already named by modules that cannot import this one.
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
@@ -275,4 +307,7 @@ CALLERS = MapSpec("callers", int, Caller)
 MARKS = MapSpec("marks", MarkKey, Mark)
 HITS = MapSpec("hits", int, Hits)
 TIMED = MapSpec("timed", int, int)
+FEEDERS = MapSpec("feeders", int, Feeder)
+GPU_CALLS = MapSpec("gpu_calls", int, GpuCall)
+QUEUE_EVENTS = MapSpec("queue_events", QueueEventKey, QueueEvent)
 STEPPERS = MapSpec("steppers", int, Stepper)

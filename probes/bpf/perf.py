@@ -35,14 +35,14 @@ def _open(head: bytes, cpu: int, leader: int = -1, pid: int = -1) -> int:
     return fd
 
 
-def open_event(event: tuple[int, int], cpu: int, *, period: int = 0, leader: int = -1) -> int:
-    """Opens a `(type, config)` event for all tasks on a CPU. Reading a leader gives its whole group.
+def open_event(event: tuple[int, int], cpu: int, *, period: int = 0, leader: int = -1, tid: int = -1) -> int:
+    """Opens a `(type, config)` event for all tasks on a CPU, or for a thread on CPU -1.
 
-    With a `period` it samples stacks, and starts disabled.
+    Reading a leader gives its whole group. With a `period` it samples stacks, and starts disabled.
     """
     sample, read_format, disabled = (_SAMPLE_TID_AND_CALLCHAIN, 0, 1) if period else (0, _FORMAT_GROUP, 0)
     head = struct.pack("=IIQQQQQ", event[0], _ATTR_BYTES, event[1], period, sample, read_format, disabled)
-    return _open(head, cpu, leader)
+    return _open(head, cpu, leader, tid)
 
 
 def open_kprobe(context: Context, symbol: str, *, on_return: bool) -> int:

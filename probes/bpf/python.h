@@ -71,8 +71,6 @@ MAP(workspace, MAP_PERCPU_ARRAY, u32, struct workspace, 1);
 MAP(functions, MAP_LRU_HASH, u64, struct function, 4096);
 MAP(python_stacks, MAP_LRU_HASH, u64, struct frames, 2048);
 
-static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
-
 #define USER(type, address)                                  \
 	({                                                   \
 		type value_;                                 \

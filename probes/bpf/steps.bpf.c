@@ -59,13 +59,6 @@ MAP(hits, MAP_HASH, u32, struct hits, 512);
 // Holds the processes in which the ends of ranges are probed too. Elsewhere a range ends as it begins.
 MAP(timed, MAP_HASH, u32, u32, 512);
 
-INLINE int is_x86(void)
-{
-	struct pt_regs *regs = 0;
-
-	return HAS(regs->di);
-}
-
 // Returns the first argument of a function that returns a struct. On x86-64, the struct's address comes before it.
 INLINE u64 argument(u64 *registers)
 {

@@ -71,6 +71,13 @@ struct pt_regs {
 } KERNEL;
 enum bpf_func_id { BPF_FUNC_task_pt_regs = 175 }; // from 5.15
 
+INLINE int is_x86(void)
+{
+	struct pt_regs *regs = 0;
+
+	return HAS(regs->di);
+}
+
 static struct task_struct *(*const current_task)(void) = (void *)35;
 static struct task_struct *(*const typed_current_task)(void) = (void *)158; // older than task_pt_regs
 static struct pt_regs *(*const task_pt_regs)(struct task_struct *task) = (void *)BPF_FUNC_task_pt_regs;

@@ -101,6 +101,11 @@ class Uprobes:
     def attached(self) -> frozenset[str]:
         return frozenset(self._links)
 
+    @property
+    def is_settled(self) -> bool:
+        """Tells whether the last `want` has been carried out, or has failed."""
+        return not self._working
+
     def want(self, functions: Collection[str]) -> None:
         """Starts to attach these functions, in this order, and to detach the others. Call it on every tick."""
         with self._lock:

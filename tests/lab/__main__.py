@@ -14,6 +14,7 @@ from functools import partial
 import msgspec
 
 from lab import images, kernels, loaders, prices, pythons, scoreboard, service, trial
+from lab.cuda import delays
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
 from lab.scenario import HERE
@@ -60,6 +61,11 @@ def _price(name, run, _place, _machine):
     return f"{prices.wrong(name, rows) or 'right'} {rows}"
 
 
+def _delay(name, view, run, _place, _machine):
+    result = run.delays[f"{name}.{view}"] = delays.measure(name, view)
+    return f"{delays.wrong(result) or 'right'} {result}"
+
+
 def _spy(find, run, _place, _machine):
     if not (python := find()):
         return "skipped: needs micromamba"
@@ -81,6 +87,8 @@ def _steps(unwatched):
         yield machine, f"loader.{loader}.{name}", partial(_play, name, loader)
     for name in prices.FAULTS:
         yield HERE, f"price.{name}", partial(_price, name)
+    for name, view in delays.STEPS:
+        yield HERE, f"cuda.{name}.{view.lower()}", partial(_delay, name, view)
     for version in pythons.VERSIONS:
         yield HERE, f"python.{version}", partial(_spy, partial(pythons.from_conda_forge, version))
     for number, python in enumerate(pythons.installed()):

@@ -6,6 +6,7 @@ from statistics import median
 import msgspec
 
 from lab import kernels, loaders, prices, pythons
+from lab.cuda import delays as cuda
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
 from stallwatch.analyzers.registry import CASES
@@ -26,6 +27,7 @@ class Run(msgspec.Struct, kw_only=True):
     kernels: dict[str, list[tuple[str, float, float, float]]] = {}
     service: dict[str, dict[str, bool]] = {}
     prices: dict[str, list[tuple[float, float | None, list[str]]]] = {}
+    delays: dict[str, cuda.Result] = {}
     pythons: dict[str, list[tuple[str, float, float]]] = {}
     done: list[str] = []
     crashes: list[str] = []
@@ -60,6 +62,7 @@ def failures(run):
     found += [f"{one.scenario} with {one.loader}: {end}" for one, end in lesser if end.startswith("WRONG")]
     found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
     found += [f"{name}: {what}" for name, rows in run.prices.items() for what in prices.wrong(name, rows)]
+    found += [f"CUDA {name}: {what}" for name, result in run.delays.items() for what in cuda.wrong(result)]
     found += [f"Python {name}: {what}" for name, rows in run.pythons.items() for what in pythons.wrong(rows)]
     return found + [
         f"{name}: not so that {what}" for name, held in run.service.items() for what in held if not held[what]
@@ -137,6 +140,35 @@ def _prices(run):
     return ["## Costs\n", note, _table(head, rows)] if rows else []
 
 
+def _delay_row(result):
+    is_bound = (result.play, result.view) in cuda.UNKNOWABLE
+    stated = [
+        f"`{case}`, no cost" if share is None else f"`{case}` {'at most ' * is_bound}{100 * share:.0f}"
+        for case, share in result.stated.items()
+    ]
+    return (
+        f"`{result.play}`",
+        result.view,
+        f"{1000 * result.step_s:.0f}",
+        f"{round(result.launches_per_s, -2):,.0f}",
+        *(f"{100 * share:.0f}" for share in (result.slack, result.delayed, result.truth)),
+        ", ".join(stated) or "nothing",
+        "; ".join(cuda.wrong(result)) or "right",
+    )
+
+
+def _delays(run):
+    note = (
+        "**Simulated:** PyTorch's real CUDA build runs over [stand-ins](lab.md#the-simulated-gpu) for CUDA and NVML.\n"
+        "Slack, delay and costs are in percent of the time. The true cost is the idle time that the\n"
+        f"delay adds, by the stand-in's clock, and a stated one may be {cuda.POINTS} points off. With no utilisation"
+        " and no slack, only\nan upper bound [can be known](gpu-waits.md#limits).\n"
+    )
+    head = ("job", "GPU", "step, ms", "launches a second", "slack", "delay", "true cost", "stated", "score")
+    rows = list(map(_delay_row, run.delays.values()))
+    return ["## Host delays on a simulated GPU\n", note, _table(head, rows)] if rows else []
+
+
 def _pythons(run):
     rows = [
         (name, *(f"{100 * ours:.1f} / {100 * theirs:.1f}" for _, ours, theirs in shares))
@@ -183,5 +215,5 @@ def _service(run):
 
 def markdown(run):
     errors = ["## Not run\n", "".join(f"- {name}: {why}\n" for name, why in run.errors.items())] if run.errors else []
-    rest = [*_prices(run), *_pythons(run), *_loaders(run), *_kernels(run), *_service(run)]
+    rest = [*_prices(run), *_delays(run), *_pythons(run), *_loaders(run), *_kernels(run), *_service(run)]
     return "\n".join([INTRODUCTION, *_trials(run), *errors, *rest])

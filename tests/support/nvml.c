@@ -247,11 +247,14 @@ int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned tim
 // Again the older name.
 int nvmlDeviceGetComputeRunningProcesses_v2(long handle, unsigned *count, unsigned *processes)
 {
-	unsigned room = *count, pid = INSTANCE(handle) > 0 ? 0 : get(INDEX(handle), "pid");
+	enum { WORDS_PER_PROCESS = 6 };
+	const char *keys[] = { "pid", "other_pid" };
+	unsigned room = *count, pid;
 
-	*count = !!pid;
-	if (pid && room)
-		*processes = pid;
+	*count = 0;
+	for (int key = 0; key < 2 && INSTANCE(handle) <= 0; key++)
+		if ((pid = get(INDEX(handle), keys[key])) && ++*count <= room)
+			processes[WORDS_PER_PROCESS * (*count - 1)] = pid;
 	return enter(INDEX(handle)) ?: get(INDEX(handle), "pids_error") ?: room < *count ? TOO_SMALL : 0;
 }
 

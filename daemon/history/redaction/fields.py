@@ -142,6 +142,8 @@ FIELDS: dict[type, dict[Rule, str]] = {
     },
     devices.PcieLink: {SENTENCE: "source"},
     devices.Slice: {SYSTEM: "name"},
+    samples.RankQueue: {SENTENCE: "reason enable"},
+    samples.Feeding: {Text.LIBRARY: "library"},
     devices.Hang: {PUBLIC: "address"},
     devices.Pci: {PUBLIC: "others"},
     devices.PciDevice: {PUBLIC: "address driver parent errors", SYSTEM: "name", SENTENCE: "source acs_source"},
