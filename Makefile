@@ -9,7 +9,7 @@ COMPILE := $(BIN)/python -m compileall -q build/__editable__*
 # PyTorch and the launchers that the tests run, apart from the product's environment.
 FRAMEWORKS := .lab/frameworks
 
-.PHONY: run install dev test test-fast test-install lab fuzz lint bench dist docs golden clean
+.PHONY: run install dev test test-fast test-install test-gpu lab fuzz lint bench dist docs golden clean
 
 run: install
 	$(BIN)/stallwatch top
@@ -38,6 +38,10 @@ test-fast: .venv/dev
 # Installs from each file of dist/ and from git, on the oldest and the newest Python.
 test-install: dist
 	$(BIN)/pytest tests/install $(ARGS)
+
+# Installs nothing, so it needs no network. GPU_PYTHON names the Python that has PyTorch for CUDA.
+test-gpu:
+	@PYTHONPATH=tests$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m gpu $(ARGS)
 
 lab: dev $(FRAMEWORKS)/installed
 	@scripts/system-packages lab

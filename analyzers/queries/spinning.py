@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, lacks
+from stallwatch.analyzers.gpu_idle import queue_of
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile, Rank, Stack
@@ -53,11 +54,15 @@ def _spin_library(window: Window, tid: int) -> str:
 
 
 def utilisation_of(window: Window, rank: Rank, clock: float) -> float | None:
-    """Returns how busy the busiest of a rank's accelerators was, if that is known of all."""
+    """Returns how busy the busiest of a rank's accelerators was, if that is known of all, or else by its last burst."""
     sample = window.at(Gpus, clock) if rank.accelerators else None
     by_address = {gpu.address: gpu.utilisation for gpu in sample.gpus} if sample else {}
     known = [share for address in rank.accelerators if (share := by_address.get(address)) is not None]
-    return max(known) if known and len(known) == len(rank.accelerators) else None
+    if known and len(known) == len(rank.accelerators):
+        return max(known)
+    feeding = queue.feeding if (queue := queue_of(window, rank)) else None
+    # A rank that has never had slack spends its time in the driver on launches.
+    return None if feeding is None else 0.0 if feeding.idle is None else 1 - feeding.idle
 
 
 def spun_samples(

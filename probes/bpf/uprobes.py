@@ -79,14 +79,20 @@ class Uprobes:
     """
 
     def __init__(
-        self, context: Context, program: BpfProgram, pid: int, library: str, targets: Mapping[str, tuple[str, ...]]
+        self,
+        context: Context,
+        program: BpfProgram,
+        pid: int,
+        library: str,
+        targets: Mapping[str, tuple[str, ...]],
+        path: str | None = None,
     ) -> None:
         """`library` is a pattern for the file's name. `targets` gives, for each BPF function, the symbols to try.
 
-        A mangled C++ symbol is given by how it starts, and a C symbol in full.
+        A mangled C++ symbol is given by how it starts, and a C symbol in full. `path` chooses among several copies.
         """
         self._context, self._program, self._pid = context, program, pid
-        self._library, self._targets = re.compile(library), targets
+        self._library, self._targets, self._path = re.compile(library), targets, path
         self._links: dict[str, int] = {}
         self._wanted: tuple[str, ...] = ()
         self._lock, self._working = threading.Lock(), False
@@ -144,7 +150,8 @@ class Uprobes:
         if not functions:
             return
         host = self._context.host
-        mapping = next((one for one in read_mappings(host, self._pid) if self._library.fullmatch(one.name)), None)
+        copies = (one for one in read_mappings(host, self._pid) if self._library.fullmatch(one.name))
+        mapping = next((one for one in copies if self._path in (None, one.path)), None)
         if mapping is None:
             raise NotLoaded("the library is not loaded")
         self.name = mapping.name

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import NamedTuple
 
 from stallwatch.errors import reason
@@ -16,7 +17,7 @@ from stallwatch.probes.queues.runtimes import RUNTIMES
 from stallwatch.probes.symbols.mappings import read_mappings
 from stallwatch.samples import Rank
 
-MAX_RANKS = 16
+MAX_RANKS, MAX_COPIES = 16, 4
 SAMPLE_EVERY_NS = 1_000_000
 BACKWARD_THREAD = "pt_autograd"
 # PyTorch starts a backward thread for each GPU that it sees.
@@ -42,7 +43,7 @@ class Bursts:
     def run(self, ranks: Sequence[Rank], seconds: float) -> dict[int, Recorded | Unavailable]:
         """Returns what each rank did, or why that is unknown, by PID. It blocks for `seconds` and more."""
         failed: dict[int, Unavailable] = {}
-        probes: dict[int, Uprobes] = {}
+        probes: dict[int, list[Uprobes]] = {}
         with ExitStack() as undo:
             undo.callback(self._program.detach)
             for rank in ranks:
@@ -59,16 +60,20 @@ class Bursts:
         events: defaultdict[int, list[maps.QueueEvent]] = defaultdict(list)
         for key, event in sorted(self._events.items(drain=True), key=lambda row: row[0].number):
             events[key.tgid].append(event)
-        return {**{pid: Recorded(one.name, events[pid]) for pid, one in probes.items()}, **failed}
+        return {**{pid: Recorded(copies[0].name, events[pid]) for pid, copies in probes.items()}, **failed}
 
-    def _attach(self, pid: int, undo: ExitStack) -> Uprobes:
-        names = {mapping.name for mapping in read_mappings(self._context.host, pid)}
-        runtime = next((one for one in RUNTIMES if any(re.fullmatch(one.library, name) for name in names)), None)
-        if runtime is None:
+    def _attach(self, pid: int, undo: ExitStack) -> list[Uprobes]:
+        """Probes each copy of the runtime that a process has loaded, since packages bring their own."""
+        mappings, probes = read_mappings(self._context.host, pid), []
+        copies = {
+            one.path: runtime for runtime in RUNTIMES for one in mappings if re.fullmatch(runtime.library, one.name)
+        }
+        if not copies:
             raise Unavailable("it has loaded neither libcudart nor libamdhip64")
-        probes = Uprobes(self._context, self._program, pid, runtime.library, runtime.targets)
-        undo.callback(probes.close)
-        probes.want(runtime.targets)
+        for path, runtime in islice(copies.items(), MAX_COPIES):
+            probes.append(Uprobes(self._context, self._program, pid, runtime.library, runtime.targets, path))
+            undo.callback(probes[-1].close)
+            probes[-1].want(runtime.targets)
         return probes
 
     def _sample_threads(self, rank: Rank, undo: ExitStack) -> None:
@@ -92,10 +97,10 @@ class Bursts:
             undo.callback(self._calls.delete, tid)
 
 
-def _await_attachment(probes: dict[int, Uprobes]) -> dict[int, Unavailable]:
+def _await_attachment(probes: dict[int, list[Uprobes]]) -> dict[int, Unavailable]:
     """Waits until each rank's probes are in place, and returns why those of some are not."""
-    deadline = time.monotonic() + FIND_DEADLINE_S
-    while not all(one.is_settled for one in probes.values()) and time.monotonic() < deadline:
+    deadline, everyone = time.monotonic() + FIND_DEADLINE_S, [(pid, one) for pid in probes for one in probes[pid]]
+    while not all(one.is_settled for _, one in everyone) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     late = Unavailable("attaching to it takes too long", "look for a hung mount")
-    return {pid: one.error or late for pid, one in probes.items() if one.error or not one.is_settled}
+    return {pid: one.error or late for pid, one in everyone if one.error or not one.is_settled}

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 FEATURES = 4
-QUEUED_RUNS, PROFILED_STEPS = 5, 12
+QUEUED_RUNS = 5
 
 
 def parse():
@@ -35,6 +35,7 @@ def parse():
         help="wait for the GPU after loading, in the batch's copy; or before, by reading the loss",
     )
     parser.add_argument("--measure", type=Path, metavar="FOLDER", help="write events.json and trace.json there")
+    parser.add_argument("--profiled-steps", type=int, default=0)
     return parser.parse_args()
 
 
@@ -114,16 +115,14 @@ def work_s(trainer):
     return min(times_s, default=None)
 
 
-def measure(trainer, marks, folder):
+def measure(trainer, marks, folder, profiled_steps):
     """Writes when each step ended on the host, and how long it took by the GPU's clock; then a trace."""
     torch.cuda.synchronize()
-    steps = [
-        (at, before.elapsed_time(event) / 1000) for (_, before), (at, event) in pairwise(marks)
-    ]
+    steps = [(at, before.elapsed_time(event) / 1000) for (_, before), (at, event) in pairwise(marks)]
     (folder / "events.json").write_text(json.dumps({"steps": steps, "work_s": work_s(trainer)}))
     # Recording the host's operators too would slow the launches.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        for _ in range(PROFILED_STEPS):
+        for _ in range(profiled_steps):
             trainer.step()
         torch.cuda.synchronize()
     profiler.export_chrome_trace(str(folder / "trace.json"))
@@ -145,7 +144,7 @@ def main():
         sys.stdout.flush()
         began = now
     if options.measure:
-        measure(trainer, marks, options.measure)
+        measure(trainer, marks, options.measure, options.profiled_steps)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from functools import partial
 import msgspec
 
 from lab import images, kernels, loaders, prices, pythons, scoreboard, service, trial
-from lab.cuda import delays
+from lab.cuda import delays, dry_run
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
 from lab.scenario import HERE
@@ -66,6 +66,10 @@ def _delay(name, view, run, _place, _machine):
     return f"{delays.wrong(result) or 'right'} {result}"
 
 
+def _dry_run(_run, _place, _machine):
+    return dry_run.run()
+
+
 def _spy(find, run, _place, _machine):
     if not (python := find()):
         return "skipped: needs micromamba"
@@ -89,6 +93,7 @@ def _steps(unwatched):
         yield HERE, f"price.{name}", partial(_price, name)
     for name, view in delays.STEPS:
         yield HERE, f"cuda.{name}.{view.lower()}", partial(_delay, name, view)
+    yield HERE, "cuda.test-gpu", _dry_run
     for version in pythons.VERSIONS:
         yield HERE, f"python.{version}", partial(_spy, partial(pythons.from_conda_forge, version))
     for number, python in enumerate(pythons.installed()):

@@ -39,16 +39,17 @@ def _compile(folder, name, source, imports=()):
     stubs, versions = folder / f"{name}.c", folder / f"{name}.map"
     stubs.write_text("".join(f"__attribute__((weak)) int {one}(void) {{ return 0; }}\n" for one in names))
     versions.write_text(f"{name} {{ global: *; }};")
-    linked = [f"-Wl,--version-script={versions}", folder / DRIVER] if imports else []
+    linked = [f"-Wl,--version-script={versions}", folder / DRIVER] if name != DRIVER else []
     # With frame pointers a function begins with `push`, as the real ones do, and a uprobe on it costs as little.
     options = "-O0", "-Wall", "-shared", "-fPIC", f"-Wl,-soname,{name}"
     subprocess.run(["gcc", *options, "-o", folder / name, SOURCES / source, stubs, *linked], check=True)
 
 
-def libraries(folder):
+def libraries(folder, *, for_torch):
     """Builds the stand-ins, NVML's included, into `folder`."""
-    imports = _imports(install())
+    nvml.build(folder)
+    imports = _imports(install()) if for_torch else ()
     _compile(folder, DRIVER, "driver.c")
     _compile(folder, RUNTIME, "runtime.c", imports)
     _compile(folder, BLAS, "blas.c", imports)
-    return nvml.build(folder)
+    return folder

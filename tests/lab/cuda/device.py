@@ -42,10 +42,10 @@ class Totals(NamedTuple):
 class Device:
     """One GPU for one process. It feeds NVML until `rig` is closed."""
 
-    def __init__(self, rig, view=ALONE):
+    def __init__(self, rig, view=ALONE, *, for_torch=True):
         folder = rig.public / "cuda"
         folder.mkdir()
-        path = build.libraries(folder) / "clock"
+        path = build.libraries(folder, for_torch=for_torch) / "clock"
         path.write_bytes(bytes(ctypes.sizeof(_Clock)))
         path.chmod(0o666)
         with path.open("r+b") as file:

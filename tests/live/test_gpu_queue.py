@@ -1,0 +1,71 @@
+"""Bursts of real uprobes and timers, on a process that feeds a simulated GPU."""
+
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from lab.cuda import build
+from lab.cuda.device import Device
+from lab.rig import Rig
+from stallwatch.config import Config
+from stallwatch.probes.host import Host
+from stallwatch.probes.probe import Context
+from stallwatch.probes.queues.burst import Bursts
+from stallwatch.probes.queues.rank import RankWatch
+from stallwatch.probes.queues.runtimes import CUDA_RUNTIME
+from stallwatch.probes.symbols.elf import Elf
+from stallwatch.samples import Rank
+from support.command import wait_for
+from support.marks import needs_ebpf
+
+BARE_JOB = Path(build.__file__).with_name("bare_job.py")
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path, 0) as made:
+        yield made
+
+
+def burst_on(pid):
+    rank, watch = Rank(pid=pid, tid=pid, name="python"), RankWatch(pid)
+    with closing(Context(Host(), Config())) as context:
+        watch.add(rank, Bursts(context).run([rank], 1.5)[pid], 0.0, time.monotonic())
+    return watch.describe()
+
+
+@needs_ebpf
+@pytest.mark.parametrize(
+    ("actions", "idle"), [("launch load sync", 0.0), ("launch sync load", 0.33), ("launch load", 0.0)]
+)
+def test_a_burst_tells_a_hidden_delay_from_an_exposed_one(rig, actions, idle):
+    device = Device(rig, for_torch=False)
+    job, seen = rig.start(sys.executable, BARE_JOB, *actions.split(), env=device.job_env), []
+    wait_for(lambda: device.totals().launches > 3000)
+
+    def agrees():
+        seen.append(feeding := burst_on(job.pid).feeding)
+        return feeding and feeding.idle == pytest.approx(idle, abs=0.05) and feeding.slack > 0.3
+
+    wait_for(agrees, lambda: seen)
+    assert job.poll() is None
+
+
+@needs_ebpf
+def test_a_process_that_launches_nothing_or_has_no_runtime_is_unknown(rig):
+    device = Device(rig, for_torch=False)
+    quiet = rig.workload("asleep", env=device.job_env)
+    assert burst_on(quiet.pid).reason == "next to no launch was seen in libcudart.so.13"
+    assert burst_on(rig.workload("asleep").pid).reason == "it has loaded neither libcudart nor libamdhip64"
+
+
+def test_nvidias_own_runtime_has_each_function_that_is_probed():
+    libraries = list(build.ENVIRONMENT.glob("lib/*/site-packages/nvidia/*/lib/libcudart.so.*"))
+    if not libraries:
+        pytest.skip("needs the CUDA environment that `make lab` builds")
+    names = [name for (name,) in CUDA_RUNTIME.targets.values()]
+    with libraries[0].open("rb") as file:
+        assert len(set(Elf(file.fileno()).function_offsets(names).values())) == len(names)
