@@ -93,7 +93,6 @@ def require_nvml():
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         raise Missing(f"There is no NVIDIA driver to ask: {error}.\n  Run it where `nvidia-smi` works.") from None
     if not count:

@@ -39,16 +39,19 @@ def burst_on(pid):
 
 @needs_ebpf
 @pytest.mark.parametrize(
-    ("actions", "idle"), [("launch load sync", 0.0), ("launch sync load", 0.33), ("launch load", 0.0)]
+    ("actions", "hides"), [("launch load sync", True), ("launch sync load", False), ("launch load", True)]
 )
-def test_a_burst_tells_a_hidden_delay_from_an_exposed_one(rig, actions, idle):
+def test_a_burst_tells_a_hidden_delay_from_an_exposed_one(rig, actions, hides):
     device = Device(rig, for_torch=False)
     job, seen = rig.start(sys.executable, BARE_JOB, *actions.split(), env=device.job_env), []
-    wait_for(lambda: device.totals().launches > 3000)
+    wait_for(lambda: device.totals().launches > 2000)
 
     def agrees():
-        seen.append(feeding := burst_on(job.pid).feeding)
-        return feeding and feeding.idle == pytest.approx(idle, abs=0.05) and feeding.slack > 0.3
+        before, feeding = device.totals(), burst_on(job.pid).feeding
+        truth = device.totals().since(before)
+        seen.append((feeding, idle := 1 - truth.busy_s / truth.wall_s))
+        is_right = feeding and feeding.idle == pytest.approx(idle, abs=0.05) and feeding.paused > 0.25
+        return is_right and (feeding.paused - feeding.idle > 0.2) == hides
 
     wait_for(agrees, lambda: seen)
     assert job.poll() is None

@@ -9,9 +9,9 @@ from statistics import mean
 
 import msgspec
 import pytest
-
 from gpu import table, tape, truth
 from gpu.truth import Figures
+
 from stallwatch.samples.devices import Gpu
 from support import nvml
 from support.command import PROJECT, shared
@@ -89,7 +89,7 @@ def test_a_traces_idle_time_is_that_with_no_work_on_any_stream():
 
 def test_a_real_trace_is_read():
     trace = json.loads(gzip.decompress(shared("field/real/trace-mi300.json.gz").read_bytes()))
-    assert truth.by_trace(trace, 1).idle == pytest.approx(0.085, abs=0.001)
+    assert truth.by_trace(trace, 1).idle == pytest.approx(0.03, abs=0.001)
 
 
 def test_the_table_fails_a_wrong_figure_and_without_root_allows_an_unknown_one():

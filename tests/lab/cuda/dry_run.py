@@ -11,7 +11,7 @@ from lab.rig import Rig
 
 
 def run(prefix=()):
-    """Returns what it prints, and raises if it fails. The stand-in has no CUPTI, so the profiler's columns are empty."""
+    """Returns what it prints, and raises if it fails. With no CUPTI, the profiler's columns are empty."""
     with tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder, Rig(Path(folder), 0) as rig:
         device, results = Device(rig), rig.public / "results"
         results.mkdir()
