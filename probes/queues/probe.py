@@ -16,7 +16,7 @@ from stallwatch.samples import Job, Jobs, Queues, Rank, Steps
 from stallwatch.samples.devices import Gpus
 
 # A burst lasts for so many steps, within these limits.
-BURST_STEPS, SHORTEST_BURST_S, LONGEST_BURST_S = 4, 1.0, 4.0
+BURST_STEPS, SHORTEST_BURST_S, LONGEST_BURST_S = 5, 1.0, 4.0
 # A GPU that is busier than this is fed. A rank that is stopped for longer is not held up by its launches.
 FED_UTILISATION, MAX_STOPPED_SHARE = 0.9, 0.5
 RETRY_S = 60.0

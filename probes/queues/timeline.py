@@ -9,6 +9,8 @@ from stallwatch.probes.bpf.maps import QueueEvent
 FED, DRAINED, RESUMED = range(3)
 # The slowest that a copy between host and GPU is taken to be. A wait for the copy itself is no sign of queued work.
 COPIED_BYTES_PER_S = 4e9
+# A pause that is this many times as long as any other is no part of every step.
+HICCUP_FACTOR = 1.5
 
 
 class Stretch(NamedTuple):
@@ -39,7 +41,16 @@ def stretches_of(events: Sequence[QueueEvent], asleep_share: float = 0.0) -> lis
         else:
             pause_s, launches = min(span_s - blocked_s, event.pause_ns / 1e9), event.launches - before.launches
             stretches.append(Stretch(launches, span_s - blocked_s - pause_s, pause_s, event.kind == DRAINED, blocked_s))
-    return _with_sleep(_whole_steps(stretches), asleep_share)
+    return _with_sleep(_whole_steps(_without_hiccup(stretches)), asleep_share)
+
+
+def _without_hiccup(stretches: list[Stretch]) -> list[Stretch]:
+    """Returns the longer side of a pause that stands out. A burst speaks for many seconds, which lack that one."""
+    second_s, longest_s = sorted((0.0, 0.0, *(one.pause_s for one in stretches)))[-2:]
+    if longest_s <= HICCUP_FACTOR * second_s:
+        return stretches
+    at = [one.pause_s for one in stretches].index(longest_s)
+    return max(stretches[:at], stretches[at + 1 :], key=lambda side: sum(one.span_s for one in side))
 
 
 def _whole_steps(stretches: list[Stretch]) -> list[Stretch]:

@@ -114,7 +114,7 @@ def _trials(run):
     return [
         f"With seed {run.seed}, the right cause came first in **{named} of {len(faults)}** fault scenarios.\n"
         f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
-        f"Plays repeated because something else took the job's CPU: {sum(one.repeats for one in run.trials)};"
+        f"Plays repeated because something else took the job's CPU: {sum(one.repeats for one in (*run.trials, *run.delays.values()))};"
         f" because the emulator crashed: {len(run.crashes)}.\n"
         + f"Of its {len(run.done)} steps, {len(run.updated)} are from later code, by `--update`.\n"
         * bool(run.updated),

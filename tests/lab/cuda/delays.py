@@ -18,7 +18,7 @@ from stallwatch import Client
 from support.command import PROJECT, wait_for
 
 JOB = PROJECT / "tests/gpu/job.py"
-POINTS = 5
+POINTS, MAX_REPEATS = 5, 2
 WARM_UP_STEPS, HEALTHY_S, SETTLE_S, FAULTY_S = 5, 4, 6, 12
 
 
@@ -76,6 +76,7 @@ class Result(msgspec.Struct, kw_only=True):
     """The share of each verdict on the job; None for a risk or a note."""
     found: bool
     """The daemon found the job and its GPU by itself."""
+    repeats: int = 0
 
 
 class _Job:
@@ -113,6 +114,15 @@ class _Job:
 
 
 def measure(name, view):
+    """No play stages a wait for a CPU, so one that shows it was disturbed, and is repeated."""
+    for repeats in range(MAX_REPEATS + 1):
+        result = msgspec.structs.replace(_play(name, view), repeats=repeats)
+        if "cpu-contention" not in result.stated:
+            break
+    return result
+
+
+def _play(name, view):
     """The true cost is the GPU's idle time in a step, beyond that of a step with no delay."""
     play = PLAYS[name]
     with tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder, Rig(Path(folder), 0) as rig:

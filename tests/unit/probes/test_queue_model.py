@@ -88,6 +88,11 @@ def test_a_rank_with_slack_shows_how_long_its_gpu_idles(name):
     assert feeding.idle == pytest.approx(truth, abs=0.02) and feeding.slack > 0.15
 
 
+def test_one_hiccup_in_a_burst_does_not_expose_a_hidden_delay():
+    feeding, _ = burst(lambda loop: loop.launch(500, 50).load(130 if loop.launches == 500 * 25 else 30).sync())
+    assert (feeding.idle, feeding.paused) == pytest.approx((0, 0.6), abs=0.01)
+
+
 def test_with_no_slack_the_idle_time_is_known_only_from_an_earlier_burst():
     def starved(loop):
         return loop.launch(500, 50).load(80).sync()
