@@ -5,6 +5,7 @@ from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
 from stallwatch.analyzers.engine.apportion import apportion_loss
+from stallwatch.analyzers.engine.bounds import mark_upper_bounds
 from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
 from stallwatch.analyzers.engine.progress import join_progress
@@ -44,7 +45,7 @@ class Engine:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
             with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
-            fit = partial(apportion_loss, self.window), partial(join_progress, self.window)
+            fit = (partial(step, self.window) for step in (apportion_loss, join_progress, mark_upper_bounds))
             for combine in (suppress_symptoms, *fit, trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)

@@ -277,7 +277,7 @@ class GpuCall(CStruct):
     """Starts the record of the call that a sampled thread is in (`queue.bpf.c`)."""
 
     began_ns: U64 = 0
-    size = 48
+    size = 56
 
 
 # The fields of these two structs of `python.h` are already named by modules that cannot import this one.

@@ -34,7 +34,7 @@ struct feeder {
 };
 
 struct call_in_progress {
-	u64 began_ns, sampled_ns;
+	u64 began_ns, sampled_ns, unproven_ns;
 	// The call lasts while the stack is this deep, and the slot holds this return address.
 	u64 stack_pointer, slot, return_address;
 	u64 kind;
@@ -109,8 +109,8 @@ INLINE int enter(void *registers, enum call_kind kind)
 		kind = LAUNCH;
 	}
 	if (call) {
-		call->began_ns = now;
-		call->sampled_ns = 0;
+		call->began_ns = call->sampled_ns = now;
+		call->unproven_ns = 0;
 		call->stack_pointer = STACK_POINTER(registers);
 		// On arm64 the return address is still in a register, so the caller's own is used, from its frame record.
 		call->slot = REGISTER(registers, 19, 29) + (is_x86() ? 0 : 8);
@@ -123,7 +123,7 @@ INLINE int enter(void *registers, enum call_kind kind)
 SEC("perf_event")
 int on_timer(void *registers)
 {
-	u64 now = monotonic_ns(), ids = current_pid_tgid(), stack_pointer = STACK_POINTER(registers), blocked_ns;
+	u64 now = monotonic_ns(), ids = current_pid_tgid(), stack_pointer = STACK_POINTER(registers), gap_ns;
 	u32 tgid = ids >> 32, tid = ids;
 	struct feeder *feeder = map_lookup(feeders, &tgid);
 	struct call_in_progress *call = map_lookup(gpu_calls, &tid);
@@ -135,12 +135,18 @@ int on_timer(void *registers)
 		call->kind = NO_CALL;
 		return 0;
 	}
+	gap_ns = now - call->sampled_ns;
+	call->sampled_ns = now;
+	// It was off its CPU, and may have only the call's end left to run. If the next sample finds it here too, it waited.
+	if (2 * gap_ns > 3 * feeder->sample_every_ns) {
+		call->unproven_ns += gap_ns;
+		return 0;
+	}
 	if (call->kind == COPY) // of pageable memory, which waits for all that is queued
 		drain(feeder, call->began_ns);
-	// A sample stands for one period, and also for the time that the thread was off its CPU inside the call.
-	blocked_ns = now - (call->sampled_ns ?: call->began_ns);
-	ADD(feeder->sums.blocked_ns, blocked_ns > feeder->sample_every_ns ? blocked_ns : feeder->sample_every_ns);
-	feeder->active_ns = call->sampled_ns = now;
+	ADD(feeder->sums.blocked_ns, call->unproven_ns + feeder->sample_every_ns);
+	call->unproven_ns = 0;
+	feeder->active_ns = now;
 	return 0;
 }
 

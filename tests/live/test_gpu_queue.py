@@ -9,7 +9,7 @@ import pytest
 
 from lab.cuda import build
 from lab.cuda.device import Device
-from lab.rig import Rig
+from lab.rig import CORE, Rig
 from stallwatch.config import Config
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
@@ -55,6 +55,16 @@ def test_a_burst_tells_a_hidden_delay_from_an_exposed_one(rig, actions, hides):
 
     wait_for(agrees, lambda: seen)
     assert job.poll() is None
+
+
+@needs_ebpf
+def test_a_wait_for_a_cpu_inside_a_launch_is_no_slack(rig):
+    device = Device(rig, for_torch=False)
+    device.clock.slowness = 0.001
+    job = rig.start("taskset", "-c", CORE, sys.executable, BARE_JOB, "launch", env=device.job_env)
+    rig.neighbour("busy", cpus=[CORE])
+    feeding = wait_for(lambda: burst_on(job.pid).feeding)
+    assert feeding.idle is None and feeding.paused > 0.2
 
 
 @needs_ebpf

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from stallwatch.analyzers.engine.bounds import UPPER_BOUND
 from stallwatch.samples import Feeding, Holder, Missing, Profile, Queues, RankQueue, Stack
 from stallwatch.samples.devices import Gpu, Gpus, Slice
 from support.samples import Player, fed, job, loader, outcome, profile, rank
@@ -53,7 +54,9 @@ def test_a_delay_costs_the_idle_time_that_a_burst_saw_and_not_what_slack_there_i
 
 
 def test_a_delay_is_priced_whole_where_nothing_tells_how_long_the_gpu_works():
-    assert outcome("input-bound", waits(0.3), MIG, burst(paused=0.3)).lost.share == 0.3
+    verdict = outcome("input-bound", waits(0.3), MIG, burst(paused=0.3))
+    assert verdict.lost.share == 0.3 and UPPER_BOUND in verdict.evidence
+    assert UPPER_BOUND not in outcome("input-bound", waits(0.3), MIG, burst(paused=0.3, idle=0.3)).evidence
     assert outcome("input-bound", waits(0.3), MIG, Missing(kind="Queues", reason="no eBPF")).lost.share == 0.3
 
 
