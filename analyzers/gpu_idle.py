@@ -62,9 +62,12 @@ def queue_of(window: Window, rank: Rank) -> RankQueue | None:
     return by_pid.get(rank.pid)
 
 
-def awaits_burst(window: Window, job: Job) -> bool:
-    """Tells whether a burst is about to show how the job feeds its GPUs now."""
-    return any(queue.pending for rank in job.ranks if (queue := queue_of(window, rank)))
+def awaits_burst(window: Window, job: Job, lost_since: float | None = None) -> bool:
+    """Tells whether a burst is about to show how the job feeds its GPUs now, or will once a new loss is reported."""
+    queues = [queue for rank in job.ranks if (queue := queue_of(window, rank))]
+    answering = (queue.feeding for queue in queues if queue.on_call and queue.feeding)
+    is_outdated = lost_since is not None and any(feeding.end < lost_since for feeding in answering)
+    return is_outdated or any(queue.pending for queue in queues)
 
 
 class Overlap(NamedTuple):

@@ -224,9 +224,9 @@ def _capped(window: Window, job: Job, interval: Interval, overlap: Overlap | Non
     return interval._replace(lost_s=most_s, via_loaders_s=min(interval.via_loaders_s, most_s))
 
 
-def _wait_for_burst(window: Window, job: Job) -> None:
+def _wait_for_burst(window: Window, job: Job, lost_since: float) -> None:
     """Ends the case for now, if a burst is about to show whether the job's queue hides a new loss."""
-    is_new = awaits_burst(window, job) and not window.has_stall(job.id)
+    is_new = awaits_burst(window, job, lost_since) and not window.has_stall(job.id)
     if is_new and read_idle_share(window, job, window.require_latest(Jobs).clock) is None:
         report_loss(job, Measurement(None, shows_loss=True))
         raise TooFewSamples(Queues)
@@ -298,7 +298,7 @@ def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 
             break
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:
         return Measurement(None, shows_loss=bool(worst))
-    _wait_for_burst(window, job)
+    _wait_for_burst(window, job, stretch[-1].end)
     first, *rest = reversed(stretch)
     if rest:  # the stall began somewhere inside its first interval
         first = first._replace(span_s=min(first.span_s, first.lost_s / Loss(tuple(rest), ()).share))

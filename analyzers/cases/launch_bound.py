@@ -171,8 +171,8 @@ CASE = Case(
         " GPU idles for a fifth of the time in the short gaps between them. Where the GPU has no utilisation that is"
         " the job's own, as under MIG, it is a note.",
         quiet="Many launches that hide behind long kernels; a GPU that idles in pauses of 2 ms or more, as for input;"
-        " idle time that another verdict explains; start-up, evaluation and checkpoints. Launches that do not pass"
-        " through libcudart or libamdhip64 are not seen, so a job that makes no others is unchecked.",
+        " idle time that another verdict explains; start-up, evaluation and checkpoints. A job that has loaded"
+        " neither libcudart nor libamdhip64, or in which no launch is seen, is unchecked.",
         cost="The GPU's idle time, less the rank's pauses and what other verdicts explain.",
         fix="Fewer and larger kernels: a larger batch, torch.compile, CUDA graphs, a fused optimizer.",
         proof="simulated",

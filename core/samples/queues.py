@@ -27,6 +27,8 @@ class RankQueue(Record, frozen=True):
     """The latest burst, however old."""
     pending: bool = False
     """Something has changed, and a burst that will show it is due or under way."""
+    on_call: bool = False
+    """A loss that shows now would get a burst at once."""
     reason: str | None = None
     """Why the latest burst showed nothing."""
     enable: str | None = None

@@ -9,7 +9,7 @@
 #define BLOCKED_NS 50000
 #define ON_DEVICE 3 // the kind of a copy, in CUDA and in HIP
 
-enum call_kind { NO_CALL, LAUNCH, GRAPH, SYNC, COPY };
+enum call_kind { NO_CALL, LAUNCH, SLOW_LAUNCH, SYNC, COPY };
 enum event_kind { FED, DRAINED, RESUMED };
 
 // Holds the sums since the burst began, at a moment when the queue was fed, was left to run empty, or was fed again.
@@ -87,7 +87,7 @@ INLINE int enter(void *registers, enum call_kind kind)
 	u32 tgid = ids >> 32, tid = ids;
 	struct feeder *feeder = map_lookup(feeders, &tgid);
 	struct call_in_progress *call = map_lookup(gpu_calls, &tid);
-	int launches = kind == LAUNCH || kind == GRAPH;
+	int launches = kind == LAUNCH || kind == SLOW_LAUNCH;
 
 	// The copies and waits of other threads, such as a data loader's, are on streams of their own.
 	if (!feeder || !(call || launches))
@@ -115,7 +115,7 @@ INLINE int enter(void *registers, enum call_kind kind)
 		// On arm64 the return address is still in a register, so the caller's own is used, from its frame record.
 		call->slot = REGISTER(registers, 19, 29) + (is_x86() ? 0 : 8);
 		call->return_address = user_word(call->slot);
-		call->kind = kind == GRAPH ? NO_CALL : kind; // a large graph takes long to launch, with no wait
+		call->kind = kind == SLOW_LAUNCH ? NO_CALL : kind; // it takes long even with no wait
 	}
 	return 0;
 }
@@ -158,8 +158,10 @@ ENTRY(launch_0, LAUNCH)
 ENTRY(launch_1, LAUNCH)
 ENTRY(launch_2, LAUNCH)
 ENTRY(launch_3, LAUNCH)
-ENTRY(graph_0, GRAPH)
-ENTRY(graph_1, GRAPH)
+ENTRY(slow_launch_0, SLOW_LAUNCH)
+ENTRY(slow_launch_1, SLOW_LAUNCH)
+ENTRY(slow_launch_2, SLOW_LAUNCH)
+ENTRY(slow_launch_3, SLOW_LAUNCH)
 ENTRY(sync_0, SYNC)
 ENTRY(sync_1, SYNC)
 ENTRY(sync_2, SYNC)

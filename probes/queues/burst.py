@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice
 from typing import NamedTuple
 
 from stallwatch.errors import reason
@@ -13,11 +12,11 @@ from stallwatch.probes.bpf import maps, perf
 from stallwatch.probes.bpf.loader import load_with_btf
 from stallwatch.probes.bpf.uprobes import FIND_DEADLINE_S, Uprobes
 from stallwatch.probes.probe import Context, Unavailable
-from stallwatch.probes.queues.runtimes import RUNTIMES
-from stallwatch.probes.symbols.mappings import read_mappings
+from stallwatch.probes.queues.runtimes import MATH_LIBRARIES, RUNTIMES, Runtime
+from stallwatch.probes.symbols.mappings import Mapping, read_mappings
 from stallwatch.samples import Rank
 
-MAX_RANKS, MAX_COPIES = 16, 4
+MAX_RANKS, MAX_LIBRARIES = 16, 10
 SAMPLE_EVERY_NS = 1_000_000
 BACKWARD_THREAD = "pt_autograd"
 # PyTorch starts a backward thread for each GPU that it sees.
@@ -63,14 +62,11 @@ class Bursts:
         return {**{pid: Recorded(copies[0].name, events[pid]) for pid, copies in probes.items()}, **failed}
 
     def _attach(self, pid: int, undo: ExitStack) -> list[Uprobes]:
-        """Probes each copy of the runtime that a process has loaded, since packages bring their own."""
+        """Probes each copy of the libraries that a process has loaded, since packages bring their own."""
         mappings, probes = read_mappings(self._context.host, pid), []
-        copies = {
-            one.path: runtime for runtime in RUNTIMES for one in mappings if re.fullmatch(runtime.library, one.name)
-        }
-        if not copies:
+        if not (runtimes := _copies(RUNTIMES, mappings)):
             raise Unavailable("it has loaded neither libcudart nor libamdhip64")
-        for path, runtime in islice(copies.items(), MAX_COPIES):
+        for path, runtime in (runtimes + _copies(MATH_LIBRARIES, mappings))[:MAX_LIBRARIES]:
             probes.append(Uprobes(self._context, self._program, pid, runtime.library, runtime.targets, path))
             undo.callback(probes[-1].close)
             probes[-1].want(runtime.targets)
@@ -95,6 +91,13 @@ class Bursts:
                 raise Unavailable(f"its threads cannot be sampled: {reason(error)}", enable) from None
             self._calls.set(tid, maps.GpuCall())
             undo.callback(self._calls.delete, tid)
+
+
+def _copies(libraries: Sequence[Runtime], mappings: Sequence[Mapping]) -> list[tuple[str, Runtime]]:
+    """Returns the path of each mapped file that is one of these libraries."""
+    return list(
+        {one.path: kind for kind in libraries for one in mappings if re.fullmatch(kind.library, one.name)}.items()
+    )
 
 
 def _await_attachment(probes: dict[int, list[Uprobes]]) -> dict[int, Unavailable]:

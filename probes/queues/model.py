@@ -12,7 +12,7 @@ from stallwatch.probes.queues.timeline import Stretch
 # A stream holds about so many pending operations, and then a launch blocks.
 QUEUE_DEPTH = 1024
 # With less slack than this, a rank is not known to have been ahead of its GPU.
-MIN_SLACK = 0.03
+MIN_SLACK = 0.05
 _BISECTIONS = 10
 
 

@@ -12,7 +12,7 @@ MIN_GAP_S = 20.0
 # A new sign of trouble calls for a burst at once: for so many in a row, and then for one in this time.
 URGENT_BURSTS, URGENT_EVERY_S = 3, 60.0
 # A loss that is reported so soon after a rank's first burst began was there before it.
-FIRST_REPORT_S = 3.5
+FIRST_REPORT_S = 2.5
 # A job that starts up launches nothing yet, so a burst that showed nothing is repeated, ever more rarely.
 FIRST_RETRY_S, LAST_RETRY_S = 2.0, 60.0
 MIN_LAUNCHES, MIN_SPAN_S = 5, 0.25
@@ -26,7 +26,7 @@ class RankWatch:
         self._feeding: Feeding | None = None
         self._why_not: Unavailable | None = None
         self._retry_s = FIRST_RETRY_S
-        self._was_troubled = False
+        self._on_call = False
         self._first_at: float | None = None
         self._asked_at: float | None = None
         """Since when a burst has been awaited."""
@@ -34,15 +34,16 @@ class RankWatch:
 
     def update(self, now: float, *, in_question: bool, is_troubled: bool) -> None:
         """Takes note, on each tick, of whether the rank loses time or its GPU idles while it runs."""
-        is_new, self._was_troubled = is_troubled and not self._was_troubled, is_troubled
         if not in_question:
             self._asked_at = None
         elif self._first_at is None:
             self._first_at = self._asked_at = now
-        elif is_new and self._asked_at is None and now - self._first_at > FIRST_REPORT_S:
-            until = max(now, self._urgent_until) + URGENT_EVERY_S
-            if until <= now + URGENT_BURSTS * URGENT_EVERY_S:
-                self._asked_at, self._urgent_until = now, until
+        elif is_troubled and self._on_call and self._asked_at is None:
+            self._asked_at, self._urgent_until = now, max(now, self._urgent_until) + URGENT_EVERY_S
+        is_settled = self._first_at is not None and now - self._first_at > FIRST_REPORT_S
+        self._on_call = (
+            is_settled and not is_troubled and self._urgent_until <= now + (URGENT_BURSTS - 1) * URGENT_EVERY_S
+        )
 
     def is_due(self, now: float) -> bool:
         return self._asked_at is not None or now >= self._due_at
@@ -83,6 +84,7 @@ class RankWatch:
             pid=self._pid,
             feeding=self._feeding,
             pending=self._asked_at is not None,
+            on_call=self._on_call,
             reason=why.reason if why else None,
             enable=why.enable if why else None,
         )

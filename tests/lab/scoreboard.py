@@ -96,6 +96,7 @@ def _case_row(run, case):
 def _trials(run):
     faults, healthy = run.played(faults=True), run.played(faults=False)
     named, alarmed = sum(one.named for one in faults), sum(bool(one.false_alarms) for one in healthy)
+    repeats = sum(one.repeats for one in (*run.trials, *run.delays.values()))
     head = (
         "case",
         "faults",
@@ -114,7 +115,7 @@ def _trials(run):
     return [
         f"With seed {run.seed}, the right cause came first in **{named} of {len(faults)}** fault scenarios.\n"
         f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
-        f"Plays repeated because something else took the job's CPU: {sum(one.repeats for one in (*run.trials, *run.delays.values()))};"
+        f"Plays repeated because something else took the job's CPU: {repeats};"
         f" because the emulator crashed: {len(run.crashes)}.\n"
         + f"Of its {len(run.done)} steps, {len(run.updated)} are from later code, by `--update`.\n"
         * bool(run.updated),

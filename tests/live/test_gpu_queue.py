@@ -1,5 +1,6 @@
 """Bursts of real uprobes and timers, on a process that feeds a simulated GPU."""
 
+import re
 import sys
 import time
 from contextlib import closing
@@ -15,7 +16,7 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
 from stallwatch.probes.queues.burst import Bursts
 from stallwatch.probes.queues.rank import RankWatch
-from stallwatch.probes.queues.runtimes import CUDA_RUNTIME
+from stallwatch.probes.queues.runtimes import CUDA_RUNTIME, MATH_LIBRARIES
 from stallwatch.probes.symbols.elf import Elf
 from stallwatch.samples import Rank
 from support.command import wait_for
@@ -75,10 +76,11 @@ def test_a_process_that_launches_nothing_or_has_no_runtime_is_unknown(rig):
     assert burst_on(rig.workload("asleep").pid).reason == "it has loaded neither libcudart nor libamdhip64"
 
 
-def test_nvidias_own_runtime_has_each_function_that_is_probed():
-    libraries = list(build.ENVIRONMENT.glob("lib/*/site-packages/nvidia/*/lib/libcudart.so.*"))
-    if not libraries:
+@pytest.mark.parametrize("library", [CUDA_RUNTIME, *MATH_LIBRARIES])
+def test_nvidias_own_libraries_have_each_function_that_is_probed(library):
+    if not (files := list(build.ENVIRONMENT.glob("lib/*/site-packages/nvidia/*/lib/*"))):
         pytest.skip("needs the CUDA environment that `make lab` builds")
-    names = [name for (name,) in CUDA_RUNTIME.targets.values()]
-    with libraries[0].open("rb") as file:
+    (path,) = (one for one in files if re.fullmatch(library.library, one.name))
+    names = [name for (name,) in library.targets.values()]
+    with path.open("rb") as file:
         assert len(set(Elf(file.fileno()).function_offsets(names).values())) == len(names)

@@ -23,9 +23,9 @@ def gpus(utilisation):
     return Gpus(gpus=(Gpu(address=A, utilisation=utilisation, memory_bytes=100 << 30, used_bytes=60 << 30),))
 
 
-def queue(pid=70, *, pending=False, **fields):
+def queue(pid=70, *, pending=False, on_call=False, **fields):
     usual = {"end": 1.0, "span_s": 1.0, "launches": 12_000, "slack": 0.0, "paused": 0.0, "library": "libcudart.so.13"}
-    return RankQueue(pid=pid, feeding=Feeding(**usual | fields), pending=pending)
+    return RankQueue(pid=pid, feeding=Feeding(**usual | fields), pending=pending, on_call=on_call)
 
 
 def burst(**fields):
@@ -79,7 +79,8 @@ def test_a_stall_that_the_burst_missed_is_not_taken_for_hidden():
 def test_a_new_delay_is_unchecked_until_its_burst_tells():
     def after_onset(idle):
         player = Player().play(5, RUNS, MIG, burst(slack=0.7, idle=0.0))
-        player.play(4, waits(0.3), MIG, burst(slack=0.7, idle=0.0, pending=True))
+        player.play(3, waits(0.3), MIG, burst(slack=0.7, idle=0.0, on_call=True))
+        player.play(2, waits(0.3), MIG, burst(slack=0.7, idle=0.0, pending=True))
         assert player.outcome("input-bound") == "not watched for long enough" and player.engine.shows_loss
         return player.play(3, waits(0.3), MIG, burst(end=9.0, slack=0.4, paused=0.3, idle=idle))
 
