@@ -154,7 +154,7 @@ def _delay_row(result):
         f"{round(result.launches_per_s, -2):,.0f}",
         *(f"{100 * share:.0f}" for share in (result.slack, result.delayed, result.truth)),
         ", ".join(stated) or "nothing",
-        "; ".join(cuda.wrong(result)) or "right",
+        "; ".join(cuda.wrong(result)) or ("cost unknown" if is_bound else "right"),
     )
 
 

@@ -1,6 +1,7 @@
 """The lab's own bookkeeping, on made-up results."""
 
 from lab import scoreboard
+from lab.cuda import delays
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
 from stallwatch.analyzers.registry import CASES
@@ -44,3 +45,19 @@ def test_a_run_fails_on_many_misses_a_fault_ruled_out_or_a_wrong_count():
         "quota with perf: WRONG: ruled out",
         "6.12: requests: 999, not 1000",
     ]
+
+
+def test_a_cost_on_the_simulated_gpu_must_be_near_the_truth_and_a_hidden_delay_must_get_none():
+    def played(play, view, truth, stated):
+        figures = {"step_s": 0.1, "launches_per_s": 9000, "slack": 0.3, "delayed": 0.4}
+        return delays.Result(play=play, view=view, truth=truth, stated=stated, found=True, **figures)
+
+    run = perfect_run()
+    run.delays = {
+        "near": played("exposed", "MIG", 0.34, {"input-bound": 0.3}),
+        "off": played("exposed", "MIG", 0.34, {"input-bound": 0.4}),
+        "bound": played("longer-than-slack-from-start", "MIG", 0.4, {"input-bound": 0.8}),
+        "hidden": played("hidden-by-copy", "NVML", 0.0, {"input-bound": 0.05}),
+    }
+    assert scoreboard.failures(run) == ["CUDA off: said 0.4 of a true 0.34", "CUDA hidden: blamed input-bound"]
+    assert "| MIG | 100 | 9,000 | 30 | 40 | 40 | `input-bound` at most 80 | cost unknown |" in scoreboard.markdown(run)
