@@ -45,8 +45,8 @@ class Engine:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
             with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
-            fit = (partial(step, self.window) for step in (apportion_loss, join_progress, mark_upper_bounds))
-            for combine in (suppress_symptoms, *fit, trace_causes):
+            fit = partial(apportion_loss, self.window), partial(join_progress, self.window)
+            for combine in (suppress_symptoms, *fit, partial(mark_upper_bounds, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))
