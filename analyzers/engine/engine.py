@@ -5,6 +5,7 @@ from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
 from stallwatch.analyzers.engine.apportion import apportion_loss
+from stallwatch.analyzers.engine.bounds import mark_upper_bounds
 from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
 from stallwatch.analyzers.engine.progress import join_progress
@@ -45,7 +46,7 @@ class Engine:
             with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
             fit = partial(apportion_loss, self.window), partial(join_progress, self.window)
-            for combine in (suppress_symptoms, *fit, trace_causes):
+            for combine in (suppress_symptoms, *fit, partial(mark_upper_bounds, self.window), trace_causes):
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))

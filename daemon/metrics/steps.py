@@ -5,9 +5,9 @@ from statistics import fmean
 
 from msgspec.structs import asdict
 
-from stallwatch.analyzers.answer.ledgers import gpu_idle_share
 from stallwatch.analyzers.answer.steps import StepTotals, merge_steps
 from stallwatch.analyzers.engine.charges import Charge
+from stallwatch.analyzers.gpu_idle import most_idle_share
 from stallwatch.analyzers.queries.steps import steps_in, steps_of
 from stallwatch.analyzers.window import Window
 from stallwatch.daemon.metrics.catalogue import Series, Value
@@ -99,7 +99,7 @@ class StepMetrics:
             period = self._periods[job.id]
             period.gpu_s += span_s * job.gpus
             if _is_stepping(steps_in(of_tick, job)):
-                period.totals.add(window, sample, job, gpu_idle_share(window, sample, job))
+                period.totals.add(window, sample, job, most_idle_share(window, job, sample.clock))
         for charge in (charge for charge in charges if charge.job in self._periods):
             self._periods[charge.job].charge(charge)
         # A counter cannot fall, so after a loss that was found late it stands still until that is made up.
