@@ -58,7 +58,7 @@ lint: .venv/dev
 	$(BIN)/mypy benchmarks scripts setup.py
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/dev
+bench: .venv/dev $(FRAMEWORKS)/installed
 	@scripts/system-packages bench
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/cost.py --watched
@@ -67,6 +67,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/pauses.py
 	$(BIN)/python benchmarks/reaction.py
 	$(BIN)/python benchmarks/slowdown.py
+	$(BIN)/python benchmarks/step_probes.py
 	$(BIN)/python benchmarks/history.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_check.py

@@ -13,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from lab import images, kernels, loaders, prices, pythons, scoreboard, service, trial
+from lab import harmless, images, kernels, loaders, prices, pythons, scoreboard, service, step_times, trial
 from lab.cuda import delays, dry_run
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
@@ -61,6 +61,16 @@ def _price(name, run, _place, _machine):
     return f"{prices.wrong(name, rows) or 'right'} {rows}"
 
 
+def _time_steps(name, run, _place, _machine):
+    compared = run.step_times[name] = step_times.measure(name)
+    return f"{step_times.wrong(name, compared) or 'right'} {compared}"
+
+
+def _attach_often(run, _place, _machine):
+    run.equal_losses = harmless.check()
+    return f"right: {run.equal_losses} equal losses"
+
+
 def _delay(name, view, run, _place, _machine):
     result = run.delays[f"{name}.{view}"] = delays.measure(name, view)
     return f"{delays.wrong(result) or 'right'} {result}"
@@ -91,6 +101,9 @@ def _steps(unwatched):
         yield machine, f"loader.{loader}.{name}", partial(_play, name, loader)
     for name in prices.FAULTS:
         yield HERE, f"price.{name}", partial(_price, name)
+    for name in step_times.JOBS:
+        yield HERE, f"step-time.{name}", partial(_time_steps, name)
+    yield HERE, "harmless", _attach_often
     for name, view in delays.STEPS:
         yield HERE, f"cuda.{name}.{view.lower()}", partial(_delay, name, view)
     yield HERE, "cuda.test-gpu", _dry_run

@@ -39,6 +39,8 @@ class Scenario:
     """False where the machine is healthy only until the change is first made."""
     found: tuple[int, ...] = ()
     """With these, the daemon starts first and has to find the job itself, as one job with these global ranks."""
+    script: str = "torch_job.py"
+    """The name under which it has to be found."""
     ranks: tuple[int, ...] | None = None
     """The ranks that the verdict has to blame."""
     watch_s: float = 6.0

@@ -5,11 +5,12 @@ from statistics import median
 
 import msgspec
 
-from lab import kernels, loaders, prices, pythons
+from lab import harmless, kernels, loaders, prices, pythons, step_times
 from lab.cuda import delays as cuda
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
 from stallwatch.analyzers.registry import CASES
+from support.own_clock import Comparison
 
 MIN_NAMED_SHARE = 0.95
 INTRODUCTION = """\
@@ -27,6 +28,8 @@ class Run(msgspec.Struct, kw_only=True):
     kernels: dict[str, list[tuple[str, float, float, float]]] = {}
     service: dict[str, dict[str, bool]] = {}
     prices: dict[str, list[tuple[float, float | None, list[str]]]] = {}
+    step_times: dict[str, Comparison] = {}
+    equal_losses: int = 0
     delays: dict[str, cuda.Result] = {}
     pythons: dict[str, list[tuple[str, float, float]]] = {}
     done: list[str] = []
@@ -62,6 +65,7 @@ def failures(run):
     found += [f"{one.scenario} with {one.loader}: {end}" for one, end in lesser if end.startswith("WRONG")]
     found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
     found += [f"{name}: {what}" for name, rows in run.prices.items() for what in prices.wrong(name, rows)]
+    found += [f"{name}: {what}" for name, one in run.step_times.items() for what in step_times.wrong(name, one)]
     found += [f"CUDA {name}: {what}" for name, result in run.delays.items() for what in cuda.wrong(result)]
     found += [f"Python {name}: {what}" for name, rows in run.pythons.items() for what in pythons.wrong(rows)]
     return found + [
@@ -117,7 +121,7 @@ def _trials(run):
         f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
         f"Plays repeated because something else took the job's CPU: {repeats};"
         f" because the emulator crashed: {len(run.crashes)}.\n"
-        + f"Of its {len(run.done)} steps, {len(run.updated)} are from later code, by `--update`.\n"
+        + f"Of its {len(run.done)} steps, {len({*run.updated} & {*run.done})} are from later code, by `--update`.\n"
         * bool(run.updated),
         _table(head, [_case_row(run, case) for case in CASES]),
         "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
@@ -139,6 +143,26 @@ def _prices(run):
     )
     head = ("fault", "job", "case", "weak", "medium", "strong", "worst error", "allowed")
     return ["## Costs\n", note, _table(head, rows)] if rows else []
+
+
+def _step_times(run):
+    rows = [
+        (
+            f"`{name}`",
+            one.counted_by,
+            *(f"{1000 * seconds:.1f}" for seconds in one.medians_s),
+            f"{one.median_error:.1%}",
+            "not seen" if one.phase_error is None else f"{100 * one.phase_error:.1f}",
+        )
+        for name, one in run.step_times.items()
+    ]
+    head = ("job", "counted by", "own median, ms", "stated", "error", "worst phase, points")
+    note = "Real loops around a small model, which sleep for the rest of each phase, against their own clocks.\n"
+    unharmed = (
+        f"A job under a seccomp filter had the probes attached {harmless.ROUNDS} times, and the daemon ended by SIGKILL"
+        f" and SIGTERM in turn.\nIts {run.equal_losses:,} losses were those of an unwatched run.\n"
+    )
+    return ["## Step times\n", note, _table(head, rows), *[unharmed] * bool(run.equal_losses)] if rows else []
 
 
 def _delay_row(result):
@@ -216,5 +240,13 @@ def _service(run):
 
 def markdown(run):
     errors = ["## Not run\n", "".join(f"- {name}: {why}\n" for name, why in run.errors.items())] if run.errors else []
-    rest = [*_prices(run), *_delays(run), *_pythons(run), *_loaders(run), *_kernels(run), *_service(run)]
+    rest = [
+        *_prices(run),
+        *_step_times(run),
+        *_delays(run),
+        *_pythons(run),
+        *_loaders(run),
+        *_kernels(run),
+        *_service(run),
+    ]
     return "\n".join([INTRODUCTION, *_trials(run), *errors, *rest])

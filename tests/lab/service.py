@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from lab import uprobes
 from lab.machine import Machine
 from lab.rig import CORE, Rig
 from support import nvml
@@ -71,7 +72,7 @@ def check_unit():
         )
         member, pid = _user(grp.getgrnam("stallwatch").gr_gid), int(_show(rig, "MainPID"))
         status = Path(f"/proc/{pid}/status").read_text()
-        loaders = [probe["loader"] or "" for probe in _probes(member).values()]
+        loaders = [_probes(member)[name]["loader"] or "" for name in ("jobs", "block", "profile", "iommu-wait")]
         hog = rig.neighbour("busy", name="greedy", cpus=[CORE])
         held = {
             "it runs as its own user, under its filter": "Uid:\t0" not in status and "Seccomp:\t2" in status,
@@ -87,6 +88,7 @@ def check_unit():
         named = re.search(r"draw_random \(.*\] (syscall|\w*getrandom);", stallwatch(*flame).stdout)
         held["it names another user's Python and native frames"] = bool(named)
         rig.stop(job)
+        held["as root, the step probes count steps"] = uprobes.counts_steps()
         rig.slow_the_iommu()
         reader = rig.job("read_deep", disk, 64)
         wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), lambda: _probes()["iommu-wait"])

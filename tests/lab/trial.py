@@ -12,7 +12,6 @@ from lab.rig import Rig
 from lab.scenarios import SCENARIOS
 from stallwatch import Client
 from stallwatch.daemon.sampling.rate import FIRST_TICKS
-from support.launchers import SCRIPT
 
 GIVE_UP_S = 40.0
 # A lesser loader may rightly never name a fault.
@@ -91,7 +90,7 @@ class _Trial:
         """A job's start is healthy too, unless the scenario's fault is there from the start."""
         for case, summary in re.findall(r"\bopen (?:stall|risk) (\S+) .*?: (.*)", self.daemon.log.read_text()):
             is_staged = self.staged and case in self.scenario.cases
-            if SCRIPT.name in summary and not is_staged and case not in self.result.false_alarms:
+            if self.scenario.script in summary and not is_staged and case not in self.result.false_alarms:
                 self.result.disturbed |= bool(re.search(r"hypervisor|held by (?!python|pt_)", summary))
                 self.result.false_alarms.append(case)
 
@@ -191,7 +190,7 @@ class _Trial:
         real = [job for job in answer.signals.jobs or () if job.origin != "busiest"]
         jobs = [(job.name, tuple(rank.rank for rank in job.ranks)) for job in real]
         if self.scenario.found and [(name, set(ranks)) for name, ranks in jobs] != [
-            (SCRIPT.name, {*self.scenario.found})
+            (self.scenario.script, {*self.scenario.found})
         ]:
             result.false_alarms.append(f"the jobs {jobs}")
 
