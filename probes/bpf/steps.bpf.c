@@ -194,6 +194,8 @@ INLINE void begin_batch(struct thread *thread)
 	thread->sums.batches++;
 	thread->last_input_ns = 0;
 	thread->after_batch = 1;
+	if (thread->backward_depth)
+		thread->misses_backward_ends = 1;
 	thread->backward_depth = 0;
 }
 
