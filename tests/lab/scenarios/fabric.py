@@ -32,7 +32,8 @@ def sends(rig):
     link(rig, 0)
     rig.run("ip link set lo up")
     # A connection gives up after seven retries, so the job starts it again, as a launcher would.
-    test = "ib_write_bw -x 1 -s 16384 -t 8 --run_infinitely -F"
+    # -D puts off its reports, for each of which a second thread spins on its CPU to measure the clock.
+    test = "ib_write_bw -x 1 -s 16384 -t 8 --run_infinitely -D 3600 -F"
     script = f"""while :; do
         taskset -c {OTHER} {test} -d rxe1 & until ss -Hlt | grep -q .; do sleep 0.1; done
         {test} -d rxe0 127.0.0.1; kill -9 $!; wait

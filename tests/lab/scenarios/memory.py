@@ -53,7 +53,12 @@ def neighbour_at_its_limit(rig):
 
 
 def node_runs_out(rig):
+    """The guest's idle pages go to swap first, so more is taken until some of the job's are there."""
     rig.neighbour("take_memory", rig.draw("missing_mib", 50, 100))
+    for _ in range(8):
+        if int(rig.run(f"grep VmSwap /proc/{rig.process.pid}/status").split()[1]) > 20 << 10:
+            break
+        rig.neighbour("take_memory", 20)
     return "node is short"
 
 
