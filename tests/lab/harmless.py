@@ -4,6 +4,7 @@ import itertools
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from support import own_clock
@@ -23,14 +24,12 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
-def _uprobe_links(pid):
-    infos = (info for info in Path(f"/proc/{pid}/fdinfo").iterdir())
+def _uprobes_of(pid):
+    """Counts the uprobe links that a process holds. Linux has them from 6.6."""
     count = 0
-    for info in infos:
-        try:
+    for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with suppress(OSError):
             count += "uprobe" in info.read_text()
-        except OSError:
-            continue
     return count
 
 
@@ -46,7 +45,7 @@ def check(rounds=ROUNDS):
         for number in range(rounds):
             daemon = stage.daemon("--config", config, "--pid", job.process.pid)
             links = 5 if number % 3 else 1
-            wait_for(lambda pid=daemon.pid, links=links: _uprobe_links(pid) >= links, daemon.log.read_text, 0.01)
+            wait_for(lambda pid=daemon.pid, links=links: _uprobes_of(pid) >= links, daemon.log.read_text, 0.01)
             job.wait_for_steps(number % 3)
             daemon.send_signal(signal.SIGTERM if number % 2 else signal.SIGKILL)
             daemon.wait()

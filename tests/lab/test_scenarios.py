@@ -13,7 +13,7 @@ from support.marks import needs_ebpf, needs_two_cpus
 pytestmark = [needs_ebpf, needs_two_cpus]
 SEED = int(os.environ.get("LAB_SEED", 1))
 # The first is slow by its nature. The second's flood of requests makes many a hypervisor steal the job's CPU.
-LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|\.twin$")
+LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps|\.twin$")
 PLAYS = [one for one in SCENARIOS.values() if one.machine is HERE and not LEFT_OUT.search(one.name)]
 # The first fault and the first look-alike of each case. `live/test_cpu_cases.py` has those of three cases, and the
 # PyTorch scenarios below have the faults of two more.
@@ -25,6 +25,8 @@ NAMES = [one.name for one in PLAYS if one.name in FIRST.values()]
 # Each launcher, and each way in which a DataLoader or a pool of threads stalls a job. `live/test_pytorch.py` has more.
 NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "spawn", "mpirun", "srun")]
 NAMES += ["torch-no-workers", "torch-four-workers", "torch-a-thread-for-every-core"]
+# `live/test_steps.py` has a slowdown.
+NAMES += ["steps-rank-0-checkpoints"]
 
 
 def play(name, loader="auto"):

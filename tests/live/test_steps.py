@@ -14,6 +14,7 @@ from support.command import PROJECT, wait_for
 from support.marks import needs_ebpf, needs_two_cpus
 
 pytestmark = [needs_ebpf, needs_two_cpus]
+HAS_UPROBE_LINKS = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 6)
 
 
 def test_loops_of_several_styles_are_timed_as_by_their_own_clocks(stage):
@@ -74,6 +75,7 @@ def test_a_library_with_no_use_costs_only_the_steps(stage, damage, reason):
         assert own().steps is None and own().ledger is not None and not client.status().failures
 
 
+@pytest.mark.skipif(not HAS_UPROBE_LINKS, reason="it counts uprobe links, which came in Linux 6.6")
 def test_a_job_under_seccomp_computes_the_same_whatever_ends_the_daemon():
     assert harmless.check(rounds=3) > 3
 
@@ -87,7 +89,7 @@ def test_the_capabilities_of_the_service_are_enough(stage):
     stage.daemon("--state-dir", stage.public / "state", prefix=prefix)
     job = own_clock.start(stage, container=True).wait_for_steps(3)
     with Client(stage.socket, timeout_s=120) as client:
-        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 6):
+        if HAS_UPROBE_LINKS:
             own_clock.wait_until(client, job, lambda steps: steps.phases and steps.phases.input > 0.05)
         else:
             wait_for(lambda: any("CAP_SYS_ADMIN" in one.reason for one in client.check().unchecked))
