@@ -237,6 +237,8 @@ class JobTotals:
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
                 totals.steps.add(window, sample, job, most_idle_share(window, job, sample.clock))
+        for ended in self._totals.keys() - {job.id for job in sample.jobs if job.ranks}:
+            self._totals[ended].steps.end()
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
             for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)

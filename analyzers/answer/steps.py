@@ -17,6 +17,8 @@ MAX_LINES_PER_PHASE, LEAST_LINE_SHARE = 3, 0.01
 MAX_RANKS = 128
 # With less time in stacks than this, they cannot tell a forward pass from the rest of a loop that has no DataLoader.
 LEAST_SAMPLED_S = 0.5
+# A rank that ends within this time of its last step was exiting. One that takes longer hung.
+EXIT_S = 15.0
 _TRAINING = "training"
 """The time of steps whose phases were not timed. It is split as that of the others."""
 
@@ -50,7 +52,7 @@ class _RankSum:
         self.times: Counter[int] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.last: StepRun | None = None
-        self._start = start
+        self._start, self._tail_s = start, 0.0
         self._counted_until: float | None = None
 
     def add(self, rank: RankSteps, clock: float) -> None:
@@ -65,11 +67,18 @@ class _RankSum:
         self.times.update(rank.times)
         for run in rank.runs:
             self._add_run(run, max(0.0, self._counted_until - (run.end - run.span_s)))
-            self._counted_until = run.end
+            self._counted_until, self._tail_s = run.end, 0.0
         overdue_s = clock - self._counted_until - (step_s if rank.pause else 2 * step_s)
         if not rank.runs and overdue_s > 0:
             self.seconds[rank.pause or "other"] += overdue_s
             self._counted_until += overdue_s
+            self._tail_s += 0.0 if rank.pause else overdue_s
+
+    def end(self) -> None:
+        """Takes back the time since its last step, if that was only its exit."""
+        if self._tail_s and self._counted_until is not None and self.latest.idle_s <= EXIT_S:
+            self.seconds["other"] = max(0.0, self.seconds["other"] - self._tail_s)
+            self._counted_until, self._tail_s = self._counted_until - self._tail_s, 0.0
 
     def _add_run(self, run: StepRun, counted_s: float) -> None:
         """Adds a run, less the time at its start that is already counted, or lies before the period."""
@@ -143,6 +152,11 @@ class StepTotals:
             self._most_ranks = max(self._most_ranks, len(pids))
             self._wall_s += sample.span_s or 0.0
             self._idle_s += idle_share * (sample.span_s or 0.0)
+
+    def end(self) -> None:
+        """Notes that the job has ended."""
+        for rank in self._ranks.values():
+            rank.end()
 
     def of_rank(self, pid: int) -> StepSignal | None:
         return self._signal([self._ranks[pid]], 1) if pid in self._ranks else None

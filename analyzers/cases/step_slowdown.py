@@ -20,6 +20,8 @@ STAYS_OPEN = 0.7
 PAUSED_STEPS, PAUSED_S = 3.0, 3.0
 # A change is described from the steps of at most this time.
 DESCRIBE_S = 20.0
+# The pace may have returned within a block that loses less than this part of what its neighbours do.
+EASING = 0.95
 SOURCE = "step marks"
 LEARNING = CannotTell("the job's baseline is not learnt yet", "watch it train for 15 s, and 25 steps", idle=True)
 PAUSED = CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
@@ -56,7 +58,8 @@ def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits
         return None
     start = min(blocks[0].end - blocks[0].training_s for _, blocks in slow if blocks)
     now = window.require_latest(Steps).clock
-    stretches = stretches_of(window, job, max(start, now - DESCRIBE_S), start)
+    until = max(_slow_until(blocks, baseline) for baseline, blocks in slow if blocks)
+    stretches = stretches_of(window, job, max(start, until - DESCRIBE_S), start, until)
     loss = steady_loss(window, job, fmean(shares), now if is_open else start)
     if not (stretches and loss):
         return PAUSED
@@ -90,8 +93,14 @@ def _slow_blocks(rank: RankSteps, baseline: Baseline, limits: SlowdownLimits, is
 
 
 def _lost_share(blocks: list[Block], baseline: Baseline) -> float:
-    recent = blocks[-RECENT_BLOCKS:]
-    return 1 - baseline.pace.mean_s * sum(one.count for one in recent) / sum(one.training_s for one in recent)
+    """Returns the share that the latest blocks lose. A median leaves out the block in which the pace returns."""
+    return 1 - baseline.pace.mean_s / median(block.mean_s for block in blocks[-RECENT_BLOCKS:])
+
+
+def _slow_until(blocks: list[Block], baseline: Baseline) -> float:
+    """Returns up to when the steps are known to be slow. Later ones may be at the baseline pace again."""
+    is_easing = _lost_share(blocks[-1:], baseline) < EASING * _lost_share(blocks, baseline)
+    return blocks[-2 if is_easing else -1].end
 
 
 def _what(change: StepChange) -> str:

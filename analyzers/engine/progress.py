@@ -1,5 +1,6 @@
 """Joins each job's stalls with its steps: the stated losses fit into the measured slowdown, and show the step times."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,10 @@ from msgspec import structs
 from stallwatch.analyzers.case import Finding, Outcome, fact, symptom_of
 from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_finding
 from stallwatch.analyzers.loss import Loss
-from stallwatch.analyzers.queries.steps import Stretch, change_of, steps_of, stretches_of
+from stallwatch.analyzers.queries.steps import Stretch, change_of, steps_of, stretches_of, times_of
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job
+from stallwatch.samples import Job, JobSteps, Steps
 from stallwatch.schema.steps import StepChange
 
 # Stalls that follow each other within this time are one stretch of trouble.
@@ -35,15 +36,48 @@ class _Trouble:
     """The clock, the share, and the case with the largest part."""
 
 
+@dataclass
+class _Cleared:
+    """Remembers which cases have found a job free of their stall at the pace of its baseline.
+
+    A case may need long to find a stall. Unless it has ruled that out first, the stall may be a part of the baseline.
+    """
+
+    baseline_s: float = math.inf
+    since: dict[str, float] = field(default_factory=dict)
+    """By case, the clock at which it first ruled its stall out."""
+    is_new: dict[str, bool] = field(default_factory=dict)
+    """By case, whether the stall that it found began after the baseline was learnt."""
+
+    def note(self, steps: JobSteps, outcomes: Mapping[str, Outcome], stalls: Sequence[Stall], clock: float) -> None:
+        paces = [rank.baseline.pace.mean_s for rank in steps.ranks if rank.baseline and rank.baseline.healthy]
+        if not paces:
+            return
+        if fmean(paces) < (1 - STALE_SHARE) * self.baseline_s:  # a stall that was a part of it has gone
+            self.baseline_s, self.is_new = fmean(paces), {}
+        for case in outcomes.keys() - self.since.keys() - {stall.case for stall in stalls}:
+            if isinstance(outcomes[case], list):
+                self.since[case] = clock
+
+    def began_later(self, stall: Stall, measured: float) -> bool:
+        was_ruled_out = self.since.get(stall.case, math.inf) <= _start_of(stall.loss)
+        return self.is_new.setdefault(stall.case, was_ruled_out or 2 * measured >= stall.loss.share)
+
+
 def join_progress(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Returns the outcomes with each stall fitted to its job's steps, where those are known."""
-    joined = dict(outcomes)
-    for stalls in stalls_by_job(outcomes).values():
+    joined, by_job = dict(outcomes), stalls_by_job(outcomes)
+    if sample := window.latest(Steps):
+        for one in sample.jobs:
+            window.learnt(("cleared", one.id), _Cleared).note(one, outcomes, by_job.get(one.id, ()), sample.clock)
+    for stalls in by_job.values():
         job = stalls[0].finding.job
         if job and (steps := steps_of(window, job)) and any(rank.counted_by for rank in steps.ranks):
-            causes = _fit_causes(window, job, [one for one in stalls if one.finding.rest_of != "steps"], joined)
-            for stall in (one for one in stalls if one.finding.rest_of == "steps"):
-                _keep_the_rest(window, job, stall, causes, joined)
+            slowdown = next((one for one in stalls if one.finding.rest_of == "steps"), None)
+            others = [one for one in stalls if one is not slowdown]
+            explained = _fit_causes(window, job, others, slowdown.loss.share if slowdown else 0.0, joined)
+            if slowdown:
+                _keep_the_rest(window, job, slowdown, explained, joined)
     return joined
 
 
@@ -55,7 +89,7 @@ def _trouble(window: Window, job: Job) -> _Trouble:
     return window.learnt(("trouble", job.id), _Trouble)
 
 
-def _fit_causes(window: Window, job: Job, stalls: list[Stall], outcomes: dict[str, Outcome]) -> float:
+def _fit_causes(window: Window, job: Job, stalls: list[Stall], slowdown: float, outcomes: dict[str, Outcome]) -> float:
     """Caps the stalls and adds their step times, in `outcomes`. Returns the share of the time that they explain."""
     if not stalls:
         return 0.0
@@ -66,25 +100,38 @@ def _fit_causes(window: Window, job: Job, stalls: list[Stall], outcomes: dict[st
         trouble.since = min(trouble.since, start) if start - trouble.until < SAME_TROUBLE_S else start
         trouble.until = now
     stretches = stretches_of(window, job, start, trouble.since if causes else 0.0)
-    stated = sum(stall.loss.share for stall in causes)
     measured, error = _measured_share(job, stretches)
+    cleared = window.learnt(("cleared", job.id), _Cleared)
+    capped = [stall for stall in causes if measured is not None and cleared.began_later(stall, measured)]
     is_hidden = measured is not None and measured + 2 * error < window.min_loss_share
-    most = 1.0 if measured is None else max(window.min_loss_share, measured + max(0.0, error - IGNORED_ERROR))
-    factor = min(1.0, most / stated) if stated else 1.0
-    unexplained = None if measured is None or not causes else round(max(0.0, measured - stated), 3)
+    most = max(window.min_loss_share, (measured or 0.0) + max(0.0, error - IGNORED_ERROR))
+    factor = most / max(most, sum(stall.loss.share for stall in capped)) if most else 0.0
+    explained = sum(stall.loss.share * (factor if stall in capped else 1.0) for stall in causes)
+    unexplained = None if measured is None else round(max(0.0, measured - explained), 3)
+    largest = max(causes, key=lambda stall: stall.loss.share, default=None)
     for stall in stalls:
         finding: Finding | None = stall.finding
-        if stall in causes and is_hidden and not CASES[stall.case].of_node:
+        if stall in capped and is_hidden and not CASES[stall.case].of_node:
             finding = None
+        elif stretches and stall.finding.in_pauses:
+            finding = _with_steps(stall.finding, times_of(stretches))
         elif stretches:
-            change = change_of(window, job, stretches, stall.finding.ranks)
-            change = structs.replace(change, unexplained_share=unexplained)
-            loss = stall.loss.scaled(factor) if stall in causes else stall.loss
-            finding = _with_steps(replace(stall.finding, loss=loss), change)
+            change = _change_by(window, job, stretches, stall, takes_most=stall is largest and 2 * explained >= slowdown)
+            loss = stall.loss.scaled(factor) if stall in capped else stall.loss
+            finding = _with_steps(replace(stall.finding, loss=loss), structs.replace(change, unexplained_share=unexplained))
         outcomes[stall.case] = with_finding(outcomes[stall.case], stall.finding, finding)
-    if causes and not is_hidden:
-        trouble.explained.append((now, factor * stated, max(causes, key=lambda stall: stall.loss.share).case))
-    return 0.0 if is_hidden else factor * stated
+    if largest and not is_hidden:
+        trouble.explained.append((now, explained, largest.case))
+    return 0.0 if is_hidden else explained
+
+
+def _change_by(window: Window, job: Job, stretches: Sequence[Stretch], stall: Stall, *, takes_most: bool) -> StepChange:
+    """Returns what grew if the stall takes most of the time, or falls on the ranks that grew. Else only the times."""
+    if takes_most:
+        return change_of(window, job, stretches, stall.finding.ranks)
+    change = change_of(window, job, stretches)
+    blamed = stall.finding.ranks or [thread.owning_rank.rank for thread in stall.loss.threads]
+    return change if change.ranks and all(rank in change.ranks for rank in blamed) else times_of(stretches)
 
 
 def _measured_share(job: Job, stretches: Sequence[Stretch]) -> tuple[float | None, float]:

@@ -181,6 +181,8 @@ class Tracker:
             return None  # a stall does not turn into a risk for one good interval
         if live is None and finding.loss and key in self._counted_until:
             finding = _after(finding, finding.loss, self._counted_until[key])
+        if old and old.state == "open" and old.job == job and finding.loss and not finding.steps:
+            finding = dataclasses.replace(finding, steps=old.steps)  # no step has ended in this tick
         first = finding.loss.intervals[0] if finding.loss else None
         late_rank = _late_rank(finding)
         late_numbers: tuple[int, ...] = (late_rank.rank,) if late_rank and late_rank.rank is not None else ()

@@ -1,10 +1,12 @@
 """Answers the cases' questions about a job's steps: how they compare with its baseline, and what grew."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Unjudgeable, lacks
 from stallwatch.analyzers.queries import step_lines
@@ -12,9 +14,14 @@ from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Baseline, Job, Jobs, JobSteps, Pace, Phases, RankSteps, StepRun, Steps
 from stallwatch.schema.steps import StepChange
+from stallwatch.util.step_times import bucket_of, quantile_s
 
 # Steps must have grown by this share for a phase or a rank to be named.
 LEAST_GROWTH = 0.04
+# Step times are given as medians if those show this part of the slowdown that the means show.
+MEDIANS_SHOW = 0.75
+# The ends of runs and of blocks are rounded differently.
+ROUNDING_S = 0.001
 NO_STEPS = CannotTell("the job has made no training step", "look again while it trains", idle=True)
 
 
@@ -51,6 +58,8 @@ class Stretch(NamedTuple):
     runs: list[StepRun]
     waited_share: float
     """The share of that time in which it waited for other ranks."""
+    times: Counter[int]
+    """The steps of the ticks that hold these runs, as in `RankSteps`."""
 
     @property
     def steps(self) -> int:
@@ -58,12 +67,14 @@ class Stretch(NamedTuple):
 
     @property
     def pace(self) -> Pace:
-        """Returns its mean step, which stands for the median too."""
         mean_s = sum(run.training_s for run in self.runs) / self.steps
+        median_s = quantile_s(self.times, 0.5) or mean_s
+        if bucket_of(median_s) == bucket_of(mean_s):  # the mean is the more exact
+            median_s = mean_s
         timed = [astuple(run.phases) for run in self.runs if run.phases]
         scale = mean_s / (sum(map(sum, timed)) or 1.0)
         phases = Phases(*(scale * sum(column) for column in zip(*timed, strict=True))) if timed else None
-        return Pace(mean_s=mean_s, median_s=mean_s, phases=phases, waited_s=self.waited_share * mean_s)
+        return Pace(mean_s=mean_s, median_s=median_s, phases=phases, waited_s=self.waited_share * mean_s)
 
     def lost_share(self, baseline: Baseline) -> float:
         """Returns the share of the time that it lost against a baseline, with its pauses and an overdue step."""
@@ -77,26 +88,33 @@ class Stretch(NamedTuple):
         return max(baseline.block_spread, baseline.step_spread / float(self.steps**0.5))
 
 
-def stretches_of(window: Window, job: Job, start: float, begun_after: float) -> list[Stretch]:
+def stretches_of(window: Window, job: Job, start: float, begun_after: float, until: float = math.inf) -> list[Stretch]:
     """Returns each rank's steps that ended after `start`, or else its latest. Ranks that have none are left out.
 
-    Steps that began well before `begun_after` do not count.
+    Steps that began well before `begun_after` do not count, nor do those that ended after `until` if there are others.
     """
     latest = window.latest(Steps)
     if latest is None or (steps := steps_in(latest, job)) is None:
         return []
     seconds = latest.clock - start + window.interval_s
     earlier = [rank for one in window.last(Steps, seconds) if (of_job := steps_in(one, job)) for rank in of_job.ranks]
-    ticks = [one for sample in window.last(Jobs, latest.clock - start) for one in sample.jobs if one.id == job.id]
+    samples = (one for one in window.last(Jobs, latest.clock - start) if one.clock - (one.span_s or 0.0) < until)
+    ticks = [one for sample in samples for one in sample.jobs if one.id == job.id]
     stretches = []
     for rank in steps.ranks:
-        runs = [run for one in earlier if one.pid == rank.pid for run in one.runs if run.end > start]
+        own = [one for one in earlier if one.pid == rank.pid and one.runs]
+        runs = [run for one in own for run in one.runs if run.end > start]
+        runs = [run for run in runs if run.end <= until + ROUNDING_S] or runs
         runs = [run for run in runs or filter(None, [rank.last]) if run.end - 0.75 * run.span_s >= begun_after]
         threads = [thread for one in ticks for thread in one.ranks if thread.pid == rank.pid]
         waited_s = sum(wait.wait_s for thread in threads for wait in thread.waits if wait.kind == "rank")
         wall_s = sum(thread.ledger.wall_s for thread in threads if thread.ledger)
         if sum(run.training_s for run in runs) > 0 and all(run.count for run in runs):
-            stretches.append(Stretch(rank, runs, waited_s / (wall_s or 1.0)))
+            times = Counter[int]()
+            for one in own:
+                if runs[0].end <= one.runs[len(one.runs) // 2].end <= runs[-1].end:
+                    times.update(one.times)
+            stretches.append(Stretch(rank, runs, waited_s / (wall_s or 1.0), times))
     return stretches
 
 
@@ -128,17 +146,34 @@ def _phase_that_grew(growths: Sequence[_Growth]) -> tuple[str | None, float | No
     return phase, round(grown_s, 6)
 
 
+def _has_grown(growths: Sequence[_Growth]) -> bool:
+    return sum(one.step_s for one in growths) >= LEAST_GROWTH * sum(one.before.mean_s for one in growths)
+
+
+def _growths(stretches: Sequence[Stretch]) -> list[_Growth]:
+    return [_Growth(one.rank, one.pace, one.rank.baseline.pace) for one in stretches if one.rank.baseline]
+
+
+def times_of(stretches: Sequence[Stretch]) -> StepChange:
+    """Returns only the step times: medians, or means if the slowdown is in too few steps for medians to show it."""
+    if not (growths := _growths(stretches)):
+        return StepChange(now_s=round(fmean(one.pace.median_s for one in stretches), 6))
+    now_s, before_s = fmean(one.now.median_s for one in growths), fmean(one.before.median_s for one in growths)
+    if _has_grown(growths):
+        mean_s, mean_before_s = fmean(one.now.mean_s for one in growths), fmean(one.before.mean_s for one in growths)
+        if now_s / before_s - 1 < max(LEAST_GROWTH, MEDIANS_SHOW * (mean_s / mean_before_s - 1)):
+            now_s, before_s = mean_s, mean_before_s
+    elif not all(one.rank.baseline and one.rank.baseline.healthy for one in growths):
+        return StepChange(now_s=round(now_s, 6))  # a baseline that was learnt during the stall is not from before it
+    return StepChange(now_s=round(now_s, 6), before_s=round(before_s, 6))
+
+
 def change_of(window: Window, job: Job, stretches: Sequence[Stretch], blamed: Collection[int] = ()) -> StepChange:
     """Compares the steps with the baseline. `blamed` are the ranks that a case has found at fault."""
-    now_s = fmean(one.pace.mean_s for one in stretches)
-    growths = [_Growth(one.rank, one.pace, one.rank.baseline.pace) for one in stretches if one.rank.baseline]
-    if not growths:
-        return StepChange(now_s=round(now_s, 6))
-    before_s, grown_s = fmean(one.before.mean_s for one in growths), max(one.step_s for one in growths)
-    if now_s < (1 + LEAST_GROWTH) * before_s:  # a baseline that was learnt during the stall is not from before it
-        is_earlier = all(one.rank.baseline and one.rank.baseline.healthy for one in growths)
-        return StepChange(now_s=round(now_s, 6), before_s=round(before_s, 6) if is_earlier else None)
-    most_s = max(one.own_work_s for one in growths)
+    times, growths = times_of(stretches), _growths(stretches)
+    if not (growths and _has_grown(growths)):
+        return times
+    grown_s, most_s = max(one.step_s for one in growths), max(one.own_work_s for one in growths)
     late = [one for one in growths if one.rank.rank in blamed]
     late = late or [one for one in growths if one.own_work_s >= max(most_s, grown_s / 2) / 2] or growths
     phase, phase_s = _phase_that_grew(late)
@@ -147,9 +182,8 @@ def change_of(window: Window, job: Job, stretches: Sequence[Stretch], blamed: Co
     lines = step_lines.grown_lines(window, job, paces, start, grown_s)
     if phase == "forward" and lines and not late[0].rank.has_loader:  # only its stacks tell forward from the rest
         phase = "forward" if lines[0].phase == "forward" else "other"
-    return StepChange(
-        now_s=round(now_s, 6),
-        before_s=round(before_s, 6),
+    return replace(
+        times,
         phase=phase,
         grown_s=phase_s,
         ranks=tuple(one.rank.rank for one in late if one.rank.rank is not None) if len(late) < len(growths) else (),

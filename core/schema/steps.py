@@ -54,7 +54,7 @@ class StepChange(Struct, frozen=True, kw_only=True):
     """Compares a stalled job's steps with its baseline."""
 
     now_s: float
-    """This and `before_s` are means, so that a stall that hits only some of the steps shows."""
+    """This and `before_s` are medians. They are means if a stall hits too few of the steps for medians to show it."""
     before_s: float | None = None
     """Null if the job has no baseline from before the stall."""
     phase: str | None = None

@@ -1,7 +1,7 @@
 """Sums a range of a history up: the verdicts as they were given, the jobs' time, and the profiles."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -32,7 +32,7 @@ class Excerpt:
 
     answer: Answer
     stretches: Sequence[Sequence[Digest]] = ()
-    """The digests, split at the breaks. They have lost their profiles, and all but their jobs' signals."""
+    """The digests, split at the breaks. They have lost their profiles, their own step times, and all but their jobs' signals."""
     on_cpu: Folded | None = None
     off_cpu: Folded | None = None
     unit: str = MICROSECONDS
@@ -68,6 +68,26 @@ def _slim(part: Part) -> Part:
         return part
     answer = replace(digest.answer, signals=Signals(jobs=digest.answer.signals.jobs))
     return Part(part.segment, part.run, replace(digest, answer=answer, on_cpu=(), off_cpu=None, members={}, names={}))
+
+
+class _StepTimes:
+    """Gathers the step times of each job and rank into its latest digest. Kept in all, a week's fill the memory."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[tuple[str, int | None], Counter[int]] = defaultdict(Counter)
+        self._latest: dict[tuple[str, int | None], dict[int, int]] = {}
+
+    def take_from(self, digest: Digest) -> None:
+        for job in digest.answer.signals.jobs or ():
+            for pid, steps in ((None, job.steps), *((rank.pid, rank.steps) for rank in job.ranks)):
+                if steps:
+                    self._sums[job.id, pid].update(steps.times)
+                    self._latest[job.id, pid] = steps.times
+                    steps.times.clear()
+
+    def put_back(self) -> None:
+        for key, times in self._latest.items():
+            times.update(sorted(self._sums[key].items()))
 
 
 def _verdicts(history: History, digests: Sequence[Digest], since: float, lag_s: float) -> Iterator[Verdict]:
@@ -118,12 +138,13 @@ def not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
 def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), *, profiles: bool = False) -> Excerpt:
     """Summarises a range of a history, for the `wanted` jobs or else for all."""
     on_cpu, off_cpu, traced, parts = Counter[str](), Counter[str](), False, list[Part]()
-    jobs, watched = {one: set[str]() for one in wanted}, set[str]()
+    jobs, watched, step_times = {one: set[str]() for one in wanted}, set[str](), _StepTimes()
     with open_history(path) as history:
         for part in history.parts(within, fine=profiles and _is_short(history, within)):
             parts.append(_slim(part))
             if digest := part.digest:
                 latest, config, traced = digest, part.run.config, traced or digest.off_cpu is not None
+                step_times.take_from(digest)
                 watched.update(digest.members)
                 for one, found in jobs.items():
                     found.update(matching_jobs(digest.members, one))
@@ -132,6 +153,7 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
                     add_profile(off_cpu, digest, wanted, off_cpu=True)
         if unknown := [one for one, found in jobs.items() if not found]:
             raise not_watched(unknown[0], watched)
+        step_times.put_back()
         parts = with_losses_backdated(history, parts)
         *earlier, last = (part.digest for part in parts if part.digest)
         digests = [*earlier, replace(last, answer=replace(last.answer, signals=latest.answer.signals))]

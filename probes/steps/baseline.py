@@ -137,6 +137,8 @@ class BaselineLearner:
             if block.summary.mean_s > self.baseline.pace.mean_s * (1 + usual):
                 self._slower = [*self._slower, block][: LONGEST_EXCURSION + 1]
                 return
+            if block.shows_loss and self.baseline.healthy:
+                return
         excursion, self._slower = self._slower, []
         if len(excursion) <= LONGEST_EXCURSION:
             learnt += (one for one in excursion if not one.shows_loss)
@@ -148,7 +150,9 @@ class BaselineLearner:
 
     def _learn(self, learnt: list[_Block]) -> None:
         first = learnt[:PACE_BLOCKS]
-        pace = _pace(first)
+        pace, before = _pace(first), self.baseline
+        if before and not _is_healthy(first):
+            pace = min(before.pace, pace, key=lambda one: one.mean_s + one.median_s)  # a stall must not raise it
         if pace.phases is None:  # they are timed only in bursts
             pace = replace(pace, phases=_pace(learnt).phases)
         self.baseline = Baseline(
