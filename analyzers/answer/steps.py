@@ -63,9 +63,11 @@ class _RankSum:
         if self._counted_until is None:  # the step that is under way at the start counts in full
             first = rank.runs[0] if rank.runs else None
             began = first.end - first.span_s if first else self.last.end
-            self._counted_until = max(began, self._start - 2 * step_s)
+            was_paused = first.checkpoint_s or first.evaluation_s if first else rank.pause
+            self._counted_until = max(began, self._start - (step_s if was_paused else 2 * step_s))
         self.times.update(rank.times)
         for run in rank.runs:
+            self._counted_until -= self._take_back(self._tail_s if run.phases else run.span_s - run.training_s)
             self._add_run(run, max(0.0, self._counted_until - (run.end - run.span_s)))
             self._counted_until, self._tail_s = run.end, 0.0
         overdue_s = clock - self._counted_until - (step_s if rank.pause else 2 * step_s)
@@ -76,9 +78,15 @@ class _RankSum:
 
     def end(self) -> None:
         """Takes back the time since its last step, if that was only its exit."""
-        if self._tail_s and self._counted_until is not None and self.latest.idle_s <= EXIT_S:
-            self.seconds["other"] = max(0.0, self.seconds["other"] - self._tail_s)
-            self._counted_until, self._tail_s = self._counted_until - self._tail_s, 0.0
+        if self._counted_until is not None and self.latest.idle_s <= EXIT_S:
+            self._counted_until -= self._take_back(self._tail_s)
+
+    def _take_back(self, most_s: float) -> float:
+        """Takes out of `other` what an overdue step put there, once it is known what that was. Returns how much."""
+        taken_s = min(most_s, self._tail_s)
+        self.seconds["other"] = max(0.0, round(self.seconds["other"] - taken_s, 9))
+        self._tail_s -= taken_s
+        return taken_s
 
     def _add_run(self, run: StepRun, counted_s: float) -> None:
         """Adds a run, less the time at its start that is already counted, or lies before the period."""

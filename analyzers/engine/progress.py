@@ -116,9 +116,13 @@ def _fit_causes(window: Window, job: Job, stalls: list[Stall], slowdown: float, 
         elif stretches and stall.finding.in_pauses:
             finding = _with_steps(stall.finding, times_of(stretches))
         elif stretches:
-            change = _change_by(window, job, stretches, stall, takes_most=stall is largest and 2 * explained >= slowdown)
+            change = _change_by(
+                window, job, stretches, stall, takes_most=stall is largest and 2 * explained >= slowdown
+            )
             loss = stall.loss.scaled(factor) if stall in capped else stall.loss
-            finding = _with_steps(replace(stall.finding, loss=loss), structs.replace(change, unexplained_share=unexplained))
+            finding = _with_steps(
+                replace(stall.finding, loss=loss), structs.replace(change, unexplained_share=unexplained)
+            )
         outcomes[stall.case] = with_finding(outcomes[stall.case], stall.finding, finding)
     if largest and not is_hidden:
         trouble.explained.append((now, explained, largest.case))

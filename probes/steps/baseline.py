@@ -20,7 +20,9 @@ KEPT_BLOCKS, RECENT_BLOCKS = 12, 3
 USUAL_SHARE, USUAL_SPREADS = 0.05, 2.0
 # Slower blocks count towards the spread if the pace is as usual again within so many of them.
 LONGEST_EXCURSION = 8
-FASTER_SHARE = 0.03
+FASTER_SHARE, FASTER_ERRORS = 0.03, 4.0
+# Where blocks vary by more than this, their median is far from their mean, and a few of them tell neither.
+WIDE_SPREAD, OUTLIER_SPREADS = 0.1, 5.0
 
 
 class _Block(NamedTuple):
@@ -36,6 +38,9 @@ class _Block(NamedTuple):
 
 def _pace(blocks: Sequence[_Block]) -> Pace:
     mean_s = median(one.summary.mean_s for one in blocks)
+    if (spread := _spread(blocks)) > WIDE_SPREAD:
+        usual = [one.summary for one in blocks if one.summary.mean_s <= mean_s * (1 + OUTLIER_SPREADS * spread)]
+        mean_s = sum(one.training_s for one in usual) / sum(one.count for one in usual)
     # The phases of the middle half, scaled to the mean, leave out hiccups as the median does.
     timed = sorted((one for one in blocks if one.phases), key=lambda one: one.summary.mean_s)
     middle = timed[len(timed) // 4 : len(timed) - len(timed) // 4]
@@ -73,7 +78,7 @@ class BaselineLearner:
         self._steps: list[Step] = []
         self._training_s = self._waited_s = self._wall_s = self._losing_s = 0.0
         self._warm_up = WARM_UP_STEPS
-        self._latest: deque[_Block] = deque(maxlen=PACE_BLOCKS)
+        self._latest: deque[_Block] = deque(maxlen=SPREAD_BLOCKS)
         self._learnt: list[_Block] | None = None if baseline else []
         """The blocks that the baseline rests on, until it is final."""
         self._slower: list[_Block] = []
@@ -120,13 +125,17 @@ class BaselineLearner:
         """Returns the latest blocks if they make a better baseline: a faster one, or as fast and healthy."""
         if self.baseline is None:
             return []
-        needed, before = min(self.baseline.blocks, PACE_BLOCKS), self.baseline.pace.mean_s
+        is_wide = self.baseline.healthy and self.baseline.block_spread > WIDE_SPREAD
+        needed = min(self.baseline.blocks, SPREAD_BLOCKS if is_wide else PACE_BLOCKS)
+        before = self.baseline.pace.mean_s
         latest = list(self._latest)[-needed:]
         if len(latest) < needed:
             return []
         slowest_s = sorted(one.summary.mean_s for one in latest)[-1 - needed // 4]
         if slowest_s < before * (1 - FASTER_SHARE):
-            return latest
+            error = _spread(latest) / needed**0.5  # in hours of steps that vary, some stretch is fast by chance
+            if _pace(latest).mean_s * (1 + FASTER_ERRORS * error) < before:
+                return latest
         has_recovered = not self.baseline.healthy and not any(one.shows_loss for one in latest)
         return latest if has_recovered and slowest_s <= before * (1 + FASTER_SHARE) else []
 
@@ -149,7 +158,8 @@ class BaselineLearner:
             self._learnt = None
 
     def _learn(self, learnt: list[_Block]) -> None:
-        first = learnt[:PACE_BLOCKS]
+        spread = _spread(learnt)
+        first = learnt if spread > WIDE_SPREAD else learnt[:PACE_BLOCKS]
         pace, before = _pace(first), self.baseline
         if before and not _is_healthy(first):
             pace = min(before.pace, pace, key=lambda one: one.mean_s + one.median_s)  # a stall must not raise it
@@ -158,7 +168,7 @@ class BaselineLearner:
         self.baseline = Baseline(
             pace=pace,
             blocks=len(learnt),
-            block_spread=round(_spread(learnt), 4),
+            block_spread=round(spread, 4),
             step_spread=round(median(one.variance for one in learnt) ** 0.5, 4),
             healthy=_is_healthy(first),
         )

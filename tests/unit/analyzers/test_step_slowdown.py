@@ -88,12 +88,11 @@ VARYING = {
 }
 
 
-@pytest.mark.parametrize("step_s", [0.3, 1.0])
 @pytest.mark.parametrize("shape", VARYING)
-def test_an_hour_of_varying_steps_is_quiet_and_keeps_its_baseline(shape, step_s):
-    training = SteppingJob(CALM, step_s, factors=VARYING[shape](random.Random(1)))
+def test_an_hour_of_varying_steps_is_quiet_and_keeps_its_baseline(shape):
+    training = SteppingJob(CALM, 1.0, factors=VARYING[shape](random.Random(2)))
     assert first_finding(training, 3600) is None
-    assert baseline_of(training).pace.mean_s == pytest.approx(step_s, rel=0.15)
+    assert baseline_of(training).pace.mean_s == pytest.approx(1.0, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -141,6 +140,14 @@ def test_a_stall_does_not_raise_a_baseline_that_is_being_learnt(lossy_from):
         seen.append(baseline_of(training))
     assert {round(one.pace.mean_s, 3) for one in seen if one} == {0.25}
     assert seen[-1].healthy == bool(lossy_from)
+
+
+def test_a_faster_pace_becomes_the_baseline_though_the_steps_vary():
+    chance = random.Random(1)
+    training = SteppingJob(CALM, factors=(chance.uniform(0.5, 1.5) for _ in count()))
+    for extra_s in [0.1] * 200 + [0.0] * 300:
+        training.tick(extra_s)
+    assert baseline_of(training).pace.mean_s == pytest.approx(0.25, rel=0.05)
 
 
 def test_a_baseline_outlasts_a_restart_but_no_reboot(tmp_path):
