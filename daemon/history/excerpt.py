@@ -32,7 +32,7 @@ class Excerpt:
 
     answer: Answer
     stretches: Sequence[Sequence[Digest]] = ()
-    """The digests, split at the breaks. They have lost their profiles, their own step times, and all but their jobs' signals."""
+    """The digests, split at the breaks. They keep only their jobs' signals, with no step times of their own."""
     on_cpu: Folded | None = None
     off_cpu: Folded | None = None
     unit: str = MICROSECONDS

@@ -11,14 +11,12 @@ from support.history import CALM, THROTTLED
 from support.samples import Player, job, rank
 from support.stepping_node import FOLDER, SteppingJob
 
+PAIR = job(rank(70, rank=0), rank(71, rank=1), lockstep=True)
+
 
 def held(quota, cpu_wait, pid=70, **fields):
     holders = (Holder(pid=9, name="backup", wait_s=cpu_wait),) if cpu_wait else ()
     return rank(pid, running=1 - quota - cpu_wait, quota=quota, cpu_wait=cpu_wait, holders=holders, **fields)
-
-
-def pair(first=(0, 0), second=(0, 0)):
-    return job(held(*first, rank=0), held(*second, 71, rank=1), lockstep=True)
 
 
 def stalls(player):
@@ -62,14 +60,17 @@ def test_what_no_cause_explains_is_given_and_from_half_on_is_a_slowdown():
     assert {case: one.steps.phase for case, one in found.items()} == {"cpu-quota": None, "step-slowdown": "forward"}
 
 
-@pytest.mark.parametrize(
-    ("jobs", "has_growth"), [(pair((0.4, 0.1), (0.4, 0.1)), False), (pair(second=(0.4, 0.1)), True)]
-)
-def test_what_grew_goes_to_the_largest_stall_and_to_one_on_that_rank(jobs, has_growth):
-    found = after_a_baseline(10, pair(), jobs=jobs, extra_s=0.25, only=1)
-    largest, other = found["cpu-quota"].steps, found["cpu-contention"].steps
-    assert (largest.phase, largest.ranks) == ("forward", (1,))
-    assert (other.now_s, other.phase, other.ranks) == (0.5, *(("forward", (1,)) if has_growth else (None, ())))
+def test_what_grew_goes_only_to_the_stall_that_takes_most():
+    found = after_a_baseline(10, jobs=job(held(0.4, 0.1)), extra_s=0.25)
+    assert found["cpu-quota"].steps.phase == "forward"
+    assert found["cpu-contention"].steps == StepChange(now_s=0.5, before_s=0.25, unexplained_share=0.0)
+
+
+def test_and_to_a_stall_of_the_rank_that_grew():
+    found = after_a_baseline(
+        10, PAIR, jobs=job(held(0, 0, rank=0), held(0.4, 0.1, 71, rank=1), lockstep=True), extra_s=0.25, only=1
+    )
+    assert [(one.steps.phase, one.steps.ranks) for one in found.values()] == [("forward", (1,))] * 2
 
 
 @pytest.mark.parametrize("gap", [Steps(jobs=(JobSteps("slurm:8812"),)), Missing(kind="Steps", reason="it is late")])
@@ -89,7 +90,7 @@ def test_checkpoints_cost_their_time_over_their_interval(save_every, share):
 
 
 def test_a_rank_that_saves_alone_is_named_and_the_wait_for_it_is_no_slowdown():
-    (verdict,) = after_a_baseline(40, pair(), save_every=8, only=0).values()
+    (verdict,) = after_a_baseline(40, PAIR, save_every=8, only=0).values()
     assert (verdict.case, verdict.ranks, verdict.lost.share) == ("checkpoint-stall", (0,), 0.5)
     assert verdict.steps == StepChange(now_s=0.25, before_s=0.25)
 

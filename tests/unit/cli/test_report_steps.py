@@ -29,7 +29,7 @@ def slowed(request, tmp_path_factory):
 
 def test_the_markdown_has_the_sentence_the_step_time_over_time_and_the_phases(slowed):
     text = stallwatch("report", slowed).stdout
-    assert "**Steps:** Steps took 500 ms, up from 250 ms" in text and "50% of its time was unexplained" in text
+    assert "**Steps:** Steps took 500 ms, up from 250 ms" in text and "50% of the job's time was unexplained" in text
     assert re.search("840 steps of 25[01] ms", text) and "baseline 250 ms, goodput 79%" in text
     assert re.search(r"\| mean step time \| `▅{15,17}█{7,9}▅{7,9}` \| 250 ms to 500 ms \|", text.replace("·", "▅"))
     assert re.search(r"\| its baseline \| `·*▅+` \| 250 ms to 250 ms \|", text)
