@@ -112,7 +112,7 @@ class Attachment:
                 return library.error
         if isinstance(self._torch.error, NotLoaded) and isinstance(self._jax.error, NotLoaded):
             return Unavailable("it uses neither PyTorch nor JAX", "start it with `stallwatch run --steps`")
-        return None
+        return None if self.is_watching else Unavailable("its probes are still being attached", "watch for longer")
 
     def close(self) -> None:
         self._set_timed(False)
