@@ -119,7 +119,7 @@ class Session:
                 return None
             case wire.End() if self._period:
                 period, self._period = self._period, None
-                return wire.Answered(node.answer_of(period, KEEP_S))
+                return wire.Answered(node.answer_of(period.end(), KEEP_S))
             case wire.AddSilence():
                 self._require_root("silence")
                 silence = node.silences.add(request)

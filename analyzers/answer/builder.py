@@ -83,6 +83,12 @@ class AnswerBuilder:
             self._add_outcome(case, outcome)
         return self
 
+    def end(self) -> "AnswerBuilder":
+        """Notes that the period has ended because its jobs have."""
+        if self._totals:
+            self._totals.end()
+        return self
+
     def _add_outcome(self, case: str, outcome: Outcome) -> None:
         """Keeps a case's outcome for the period.
 

@@ -244,6 +244,11 @@ class JobTotals:
                 table.pop(gone, None)
         return self
 
+    def end(self) -> None:
+        """Notes that the jobs have ended, though no sample may show it yet."""
+        for totals in self._totals.values():
+            totals.steps.end()
+
     def charge(self, charges: Iterable[Charge]) -> None:
         """Adds the losses of the ticks whose samples were added. Those of earlier ticks are not of this period."""
         for charge in charges:

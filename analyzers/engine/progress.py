@@ -40,27 +40,30 @@ class _Trouble:
 class _Cleared:
     """Remembers which cases have found a job free of their stall at the pace of its baseline.
 
-    A case may need long to find a stall. Unless it has ruled that out first, the stall may be a part of the baseline.
+    A case may need long to find a stall. Unless it has first ruled that out for as long as it then measured it, the
+    stall may be a part of the baseline.
     """
 
     baseline_s: float = math.inf
+    learnt_at: float = math.inf
     since: dict[str, float] = field(default_factory=dict)
-    """By case, the clock at which it first ruled its stall out."""
+    """By case, the clock at which it first ruled its stall out while the job trained."""
     is_new: dict[str, bool] = field(default_factory=dict)
     """By case, whether the stall that it found began after the baseline was learnt."""
 
     def note(self, steps: JobSteps, outcomes: Mapping[str, Outcome], stalls: Sequence[Stall], clock: float) -> None:
         paces = [rank.baseline.pace.mean_s for rank in steps.ranks if rank.baseline and rank.baseline.healthy]
-        if not paces:
+        if not any(rank.blocks for rank in steps.ranks):
             return
-        if fmean(paces) < (1 - STALE_SHARE) * self.baseline_s:  # a stall that was a part of it has gone
-            self.baseline_s, self.is_new = fmean(paces), {}
+        if paces and fmean(paces) < (1 - STALE_SHARE) * self.baseline_s:  # a stall that was a part of it has gone
+            self.baseline_s, self.learnt_at, self.is_new = fmean(paces), clock, {}
         for case in outcomes.keys() - self.since.keys() - {stall.case for stall in stalls}:
             if isinstance(outcomes[case], list):
                 self.since[case] = clock
 
     def began_later(self, stall: Stall, measured: float) -> bool:
-        was_ruled_out = self.since.get(stall.case, math.inf) <= _start_of(stall.loss)
+        ruled_out_at = self.since.get(stall.case, math.inf) + stall.loss.span_s
+        was_ruled_out = max(ruled_out_at, self.learnt_at) <= _start_of(stall.loss)
         return self.is_new.setdefault(stall.case, was_ruled_out or 2 * measured >= stall.loss.share)
 
 

@@ -34,8 +34,10 @@ def test_stated_losses_add_up_to_no_more_than_the_steps_lose():
     assert shares == pytest.approx({"cpu-quota": 0.2, "cpu-contention": 0.1}, abs=0.015)
 
 
-def test_a_delay_that_does_not_slow_the_steps_is_no_stall():
-    assert not after_a_baseline(10, jobs=THROTTLED)
+@pytest.mark.parametrize("calm_s", [11, 30])
+def test_a_delay_that_does_not_slow_the_steps_is_no_stall(calm_s):
+    SteppingJob(CALM).play(player := Player(), calm_s).play(player, 10, jobs=THROTTLED)
+    assert not player.events
 
 
 def test_a_stall_from_the_start_is_not_capped():

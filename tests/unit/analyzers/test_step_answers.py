@@ -71,6 +71,12 @@ def test_the_exit_after_the_last_step_does_not_count_but_a_hang_does(tail_s, has
     assert (signal.steps.span_s, signal.goodput) == pytest.approx((span_s, 18 / span_s), abs=0.001)
 
 
+def test_nor_does_the_exit_of_a_job_that_ends_between_two_ticks():
+    SteppingJob(CALM).play(watched := Watched(), 20).play(watched, 4, extra_s=1000)
+    watched.builder.end()
+    assert watched.signal().goodput == 0.9
+
+
 def test_an_excerpt_keeps_one_histogram_for_each_job_and_rank(tmp_path):
     with Recorder(path := tmp_path / "a.rec") as recorder:
         SteppingJob(CALM).play(recorder, 100).play(recorder, 30, extra_s=0.25)
