@@ -21,6 +21,8 @@ ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 POSIX_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
+Stream = IO[bytes] | int | None
+
 
 def _original_environment() -> dict[bytes, bytes]:
     """Returns the environment as we were given it. Python adds LC_CTYPE under the C locale."""
@@ -81,7 +83,7 @@ class Child:
                         return file
         return files[0] if files else None
 
-    def start(self, streams: tuple[IO[bytes], IO[bytes]] | tuple[None, None] = (None, None)) -> int:
+    def start(self, streams: tuple[Stream, Stream] = (None, None)) -> int:
         """Starts the command and returns its PID. `streams` take the place of its output and its errors."""
         self._streams = streams
         try:

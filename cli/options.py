@@ -191,3 +191,14 @@ def scope_options(command: Command) -> Command:
         return command(scope=Scope(socket, config, pids, cgroups), **rest)
 
     return job_options(socket_option(config_option(with_scope)))
+
+
+def compile_pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> re.Pattern[str] | None:
+    """Checks the value of --pattern or --time-pattern."""
+    try:
+        pattern = None if value is None else re.compile(value, re.MULTILINE)
+    except re.error as error:
+        raise click.BadParameter(str(error)) from None
+    if pattern and pattern.groups != 1:
+        raise click.BadParameter(r"it needs one group around the number, as in 'speed=([\d.]+)'")
+    return pattern

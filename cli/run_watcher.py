@@ -7,6 +7,7 @@ parent waits for that process only up to a deadline, so the job always starts an
 import ctypes
 import os
 import signal
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,11 +24,14 @@ from stallwatch.errors import StallwatchError, reason
 
 if TYPE_CHECKING:
     from stallwatch.client import Client
+    from stallwatch.probes.files.results.training import OwnPattern
 
 # Together with Python's own start-up, this lets the job start within 5 s.
 START_TIMEOUT_S = 3.5
 # How long to wait for the answer once the job has ended. An embedded daemon takes longer: it has a recording to close.
 DAEMON_TIMEOUT_S, EMBEDDED_TIMEOUT_S = 3.0, 10.0
+# With --steps, the last lines have to be read first, and to reach a tick.
+LAST_STEPS_S = 2.0
 NOT_WATCHED = "the job is not watched"
 _PR_SET_PDEATHSIG = 1
 
@@ -43,6 +47,9 @@ class WatchOptions:
     record: Path | None
     json_out: Path | None
     as_json: bool
+    copies: socket.socket | None = None
+    """Brings the job's output, if its steps are to be read from that."""
+    own_pattern: "OwnPattern | None" = None
 
 
 class Watcher:
@@ -54,6 +61,7 @@ class Watcher:
         self._waits_for = "stallwatch's own code"
         self._is_ready = False
         self._socket = ""
+        self._reads_steps = options.copies is not None
         parent = os.getpid()
         try:
             self._connection, watcher_end = Pipe()
@@ -78,7 +86,7 @@ class Watcher:
             warn(f"{NOT_WATCHED} for now: still waiting for {self._waits_for} after {START_TIMEOUT_S:g} s")
 
     def watch(self, pid: int) -> None:
-        self._send(pid)
+        self._send((pid, time.monotonic()))
 
     def finish(self, timeout_s: float | None = None) -> None:
         """Prints the answer and has the files written, if the job was watched. Then ends the watcher."""
@@ -86,6 +94,7 @@ class Watcher:
         if self._is_ready:
             self._send(None)
             timeout_s = timeout_s or (DAEMON_TIMEOUT_S if self._socket else EMBEDDED_TIMEOUT_S)
+            timeout_s += LAST_STEPS_S if self._reads_steps else 0.0
             reports += self._reports(timeout_s)
             if self._pid:
                 warn(f"gave up waiting for {self._waits_for} after {timeout_s:g} s")
@@ -104,7 +113,7 @@ class Watcher:
             while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
                 time.sleep(0.005)
 
-    def _send(self, message: int | None) -> None:
+    def _send(self, message: tuple[int, float] | None) -> None:
         if self._pid:
             with suppress(OSError):
                 self._connection.send(message)
@@ -168,7 +177,15 @@ def _watch(connection: Connection, options: WatchOptions) -> None:
     with open_daemon(scope, record=record, find_jobs=False, waits_for=waits_for) as daemon:
         daemon.client.status()  # the probes are open once it answers
         connection.send(("ready", daemon.socket or ""))
-        _begin(daemon.client, connection.recv())
+        pid, started = connection.recv()
+        _begin(daemon.client, pid)
+        if options.copies:
+            from stallwatch.cli.job_output.reporter import StepReporter
+
+            reporter = StepReporter(daemon, pid, started, options.copies, options.own_pattern)
+            reporter.follow(connection)
+            if warning := reporter.finish():
+                warn(warning)
         connection.recv()  # the job has ended
         daemon.freeze()
         answer = daemon.client.end()

@@ -77,6 +77,15 @@ class Client:
         self._jobs += jobs
         return jobs
 
+    def report_steps(self, job: str, runs: Iterable[wire.ReportedRun], series: int = 0) -> None:
+        """Reports the latest steps of a job that `track` has named by its PID. A new `series` starts a new baseline."""
+        self._ask(wire.ReportSteps(job, tuple(runs), series), wire.Reported)
+
+    def await_steps(self, job: str, timeout_s: float) -> None:
+        """Returns when the steps that were reported are part of a tick, and so of the answers."""
+        self._send(wire.ReportSteps(job, wait=True))
+        self._receive(wire.Reported, timeout_s)
+
     def check(self, duration_s: float = 0.0) -> Answer:
         """Returns the open verdicts, as soon as the daemon has seen enough.
 

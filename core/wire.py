@@ -16,6 +16,8 @@ DEFAULT_SOCKET = "/run/stallwatch/stallwatch.sock"
 MAX_REQUEST_BYTES = 64 << 10
 MAX_REPLY_BYTES = 64 << 20
 MAX_SILENCE_S = 366 * 86400
+MAX_REPORTED_RUNS, MAX_STEPS_IN_RUN = 512, 10**9
+MIN_SPAN_S, MAX_SPAN_S = 1e-6, 7 * 86400
 
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SILENCE_S)]
 
@@ -65,6 +67,29 @@ class Track(Message, frozen=True, tag="track"):
 
     pids: tuple[int, ...] = ()
     cgroups: tuple[str, ...] = ()
+
+
+class ReportedRun(Struct, frozen=True):
+    """Sums consecutive steps of a job, of which the last ended `ago_s` before the request."""
+
+    steps: Annotated[int, Meta(ge=1, le=MAX_STEPS_IN_RUN)]
+    span_s: Annotated[float, Meta(ge=MIN_SPAN_S, le=MAX_SPAN_S)]
+    ago_s: Seconds = 0.0
+
+
+class ReportSteps(Message, frozen=True, tag="report_steps"):
+    """Gives the latest steps of a job that this connection has named by its PID, oldest first."""
+
+    job: str
+    runs: Annotated[tuple[ReportedRun, ...], Meta(max_length=MAX_REPORTED_RUNS)] = ()
+    series: int = 0
+    """Another number than before says that steps are now counted in another way, which needs a new baseline."""
+    wait: bool = False
+    """Puts off the reply until all reported steps are part of a tick."""
+
+
+class Reported(Message, frozen=True, tag="reported"):
+    """Replies to `ReportSteps`."""
 
 
 class Flame(Message, frozen=True, tag="flame"):
@@ -199,8 +224,21 @@ class Refused(Message, frozen=True, tag="error"):
 
 
 _Command = AddSilence | RemoveSilence | ListSilences | Pause | Flush | AddPin | RemovePin | ListPins
-Request = Hello | Check | Begin | End | Watch | Follow | Track | Flame | GetAccount | GetStatus | _Command
-Reply = Hello | Answered | Changed | Tracking | Stacks | StatusReport | Silences | Paused | Flushed | Pins | Refused
+Request = Hello | Check | Begin | End | Watch | Follow | Track | Flame | GetAccount | GetStatus | ReportSteps | _Command
+Reply = (
+    Hello
+    | Answered
+    | Changed
+    | Tracking
+    | Stacks
+    | StatusReport
+    | Silences
+    | Paused
+    | Flushed
+    | Pins
+    | Reported
+    | Refused
+)
 
 
 class BadMessage(ValueError):

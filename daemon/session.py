@@ -18,6 +18,7 @@ from stallwatch.daemon.history import pins
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
+from stallwatch.daemon.step_reports import StepReports
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.processes.targets import Target, belongs_to, resolve_targets
 from stallwatch.probes.symbols.cache import SymbolCache
@@ -34,6 +35,8 @@ GPU_TIMEOUT_S = 20.0
 MAX_FLAME_S = 600.0
 # On a busy node it takes a while to tell that a program is a Python, and samples lack its frames until then.
 MAX_FRAMES_FOR_PYTHON = 5
+# Reported steps miss the tick that is under way, and every tick if their probe is off.
+MAX_FRAMES_FOR_STEPS = 2
 # An answer with no duration sums its signals over this period.
 SIGNAL_S = 5.0
 # The loop blocks on the store for the first of these, and then polls once a tick until the second has passed.
@@ -67,6 +70,7 @@ class Session:
         self._task: Task | None = None
         self._stream: wire.Watch | wire.Follow | None = None
         self._period: AnswerBuilder | None = None
+        self._reports = StepReports(node.context)
 
     def handle(self, request: wire.Request) -> None:
         if self.greeted:
@@ -95,6 +99,7 @@ class Session:
 
     def end(self) -> None:
         self._node.untrack(self._targets)
+        self._reports.close()
 
     def _advance(self) -> None:
         try:
@@ -114,6 +119,8 @@ class Session:
         match request:
             case wire.Track():
                 return self._track(request)
+            case wire.ReportSteps():
+                return (yield from self._report_steps(request))
             case wire.Begin():
                 self._period = AnswerBuilder(request.jobs, whole=True).add(node.engine)
                 return None
@@ -187,6 +194,14 @@ class Session:
         self._targets += targets
         self._node.track(targets)
         return wire.Tracking(tuple(target.id for target in targets))
+
+    def _report_steps(self, request: wire.ReportSteps) -> Task:
+        inbox = self._reports.add(request, self._targets)
+        for _ in range(MAX_FRAMES_FOR_STEPS if request.wait else 0):
+            yield
+            if inbox.taken == inbox.reports:
+                break
+        return wire.Reported()
 
     def _store(self) -> Store:
         if not self._node.store:

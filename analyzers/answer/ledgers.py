@@ -19,7 +19,7 @@ from stallwatch.analyzers.gpu_idle import most_idle_share
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
-from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank
+from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank, Steps
 from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 
 Part = tuple[str, str, bool]
@@ -237,10 +237,18 @@ class JobTotals:
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)
                 totals.steps.add(window, sample, job, most_idle_share(window, job, sample.clock))
+        self._add_last_steps(window, sample)
         for gone in list(self._latest)[: -max(MAX_JOBS, len(sample.jobs))]:
             for table in (self._latest, self._sums, self._ranks, self._totals):
                 table.pop(gone, None)
         return self
+
+    def _add_last_steps(self, window: Window, sample: Jobs) -> None:
+        """Adds the steps that jobs reported just before they ended."""
+        steps, running = window.at(Steps, sample.clock), {job.id for job in sample.jobs if job.ranks}
+        for one in steps.jobs if steps else ():
+            if one.id not in running and one.id in self._totals and any(rank.runs for rank in one.ranks):
+                self._totals[one.id].steps.add(window, sample, self._latest[one.id], 1.0)
 
     def charge(self, charges: Iterable[Charge]) -> None:
         """Adds the losses of the ticks whose samples were added. Those of earlier ticks are not of this period."""

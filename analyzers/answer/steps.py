@@ -58,15 +58,18 @@ class _RankSum:
         if self.last is None or not self.last.count:
             return
         step_s = rank.recent.mean_s if rank.recent else self.last.training_s / self.last.count
+        is_reported = rank.counted_by == "output"  # then steps may be under way that the next line will show
         if self._counted_until is None:  # the step that is under way at the start counts in full
             first = rank.runs[0] if rank.runs else None
             began = first.end - first.span_s if first else self.last.end
-            self._counted_until = max(began, self._start - 2 * step_s)
+            self._counted_until = began if is_reported else max(began, self._start - 2 * step_s)
         self.times.update(rank.times)
         for run in rank.runs:
             self._add_run(run, max(0.0, self._counted_until - (run.end - run.span_s)))
             self._counted_until = run.end
         overdue_s = clock - self._counted_until - (step_s if rank.pause else 2 * step_s)
+        if is_reported and rank.idle_s <= 2 * step_s:
+            return
         if not rank.runs and overdue_s > 0:
             self.seconds[rank.pause or "other"] += overdue_s
             self._counted_until += overdue_s

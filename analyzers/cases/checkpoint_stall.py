@@ -29,7 +29,9 @@ def judge(window: Window, limits: CheckpointLimits) -> Outcome:
     return combine([one if isinstance(one, CannotTell) else _judge_job(window, *one, limits) for one in jobs])
 
 
-def _judge_job(window: Window, job: Job, steps: JobSteps, limits: CheckpointLimits) -> Finding | None:
+def _judge_job(window: Window, job: Job, steps: JobSteps, limits: CheckpointLimits) -> Finding | CannotTell | None:
+    if any(rank.counted_by == "output" for rank in steps.ranks):
+        return CannotTell("a job's output does not show its checkpoints", "watch a PyTorch or JAX job as root")
     if len(steps.checkpoints) < max(2, limits.min_checkpoints):
         return None
     now, (first, *later) = window.require_latest(Steps).clock, steps.checkpoints

@@ -90,7 +90,8 @@ def _fit_causes(window: Window, job: Job, stalls: list[Stall], outcomes: dict[st
 def _measured_share(job: Job, stretches: Sequence[Stretch]) -> tuple[float | None, float]:
     """Returns the share of its time that a job loses against a healthy baseline, if it has one, and the error."""
     known = [(one, one.rank.baseline) for one in stretches if one.rank.baseline and one.rank.baseline.healthy]
-    if len(known) < len(job.ranks):
+    is_of_whole_job = any(one.rank.counted_by == "output" for one, _ in known)
+    if len(known) < len(job.ranks) and not is_of_whole_job:
         return None, 0.0
     share = fmean(one.lost_share(baseline) for one, baseline in known)
     error = fmean(one.error(baseline) for one, baseline in known)

@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from stallwatch.cli.connect import load_config
-from stallwatch.cli.options import FILE, NAME, Scope, config_option, json_option, socket_option
+from stallwatch.cli.options import FILE, NAME, Scope, compile_pattern, config_option, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress_bar import reading
 from stallwatch.cli.render import to_json
@@ -28,16 +28,6 @@ class _CommandAfterDashes(click.Command):
         cut = args.index("--") if "--" in args else len(args)
         ctx.meta["command"] = args[cut + 1 :]
         return super().parse_args(ctx, args[:cut])
-
-
-def _compile_pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> re.Pattern[str] | None:
-    try:
-        pattern = None if value is None else re.compile(value, re.MULTILINE)
-    except re.error as error:
-        raise click.BadParameter(str(error)) from None
-    if pattern and pattern.groups != 1:
-        raise click.BadParameter(r"it needs one group around the number, as in 'speed=([\d.]+)'")
-    return pattern
 
 
 def _save_reference(path: Path, source: ResultSource, config: Config, log: "type[TrainingLog]", as_json: bool) -> None:
@@ -78,9 +68,9 @@ def _save_reference(path: Path, source: ResultSource, config: Config, log: "type
 @click.option("--here", is_flag=True, help="The files are of this node: take its configuration and faults.")
 @click.option("--node", metavar="FILE", type=NAME, help="Take them from this recording or output of `check --json`.")
 @click.option(
-    "--pattern", metavar="REGEX", callback=_compile_pattern, help="Finds the throughput in a log, as its one group."
+    "--pattern", metavar="REGEX", callback=compile_pattern, help="Finds the throughput in a log, as its one group."
 )
-@click.option("--time-pattern", metavar="REGEX", callback=_compile_pattern, help="Or the step time.")
+@click.option("--time-pattern", metavar="REGEX", callback=compile_pattern, help="Or the step time.")
 @click.option("--junit", metavar="FILE", type=FILE, help="Write JUnit XML there.")
 @socket_option
 @config_option

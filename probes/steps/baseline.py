@@ -100,11 +100,12 @@ class BaselineLearner:
 
     def _end_block(self) -> None:
         steps, self._steps, training_s, self._training_s = self._steps, [], self._training_s, 0.0
-        mean_s, timed = training_s / len(steps), [step.phases for step in steps if step.phases]
+        count = sum(step.count for step in steps)
+        mean_s, timed = training_s / count, [step.phases for step in steps if step.phases]
         block = _Block(
-            summary=Block(round(steps[-1].end, 3), len(steps), round(training_s, 4)),
-            median_s=median(step.training_s for step in steps),
-            variance=sum((step.training_s / mean_s - 1) ** 2 for step in steps) / max(1, len(steps) - 1),
+            summary=Block(round(steps[-1].end, 3), count, round(training_s, 4)),
+            median_s=median(step.mean_s for step in steps),
+            variance=sum(step.count * (step.mean_s / mean_s - 1) ** 2 for step in steps) / max(1, len(steps) - 1),
             phases=sum_phases(timed, mean_s / (sum(map(sum, timed)) or 1.0)) if timed else None,
             waited_share=min(1.0, self._waited_s / (self._wall_s or 1.0)),
             shows_loss=2 * self._losing_s > self._wall_s,

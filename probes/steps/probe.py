@@ -17,6 +17,7 @@ from stallwatch.probes.steps.attachment import Attachment
 from stallwatch.probes.steps.boundaries import Boundaries
 from stallwatch.probes.steps.pauses import JobPauses
 from stallwatch.probes.steps.rank import RankTracker
+from stallwatch.probes.steps.reported import Inboxes, ReportedSteps
 from stallwatch.probes.steps.writes import WriteWatcher
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import Job, Jobs, JobSteps, Rank, RankSteps, Steps
@@ -115,6 +116,7 @@ class StepsProbe(Probe):
         self._load_at = 0.0
         self._ranks: dict[int, _ProbedRank] = {}
         self._pauses: dict[str, JobPauses] = {}
+        self._reported = ReportedSteps(context.shared(Inboxes))
         try:
             require_bpf(context, "libbpf")
         except Unavailable as error:
@@ -131,7 +133,9 @@ class StepsProbe(Probe):
         for job in jobs:
             self._pauses[job.id].add(job, trackers)
         described = self._describe_ranks(jobs, now, span_s or 0.0)
-        return Steps(source="uprobes", jobs=tuple(self._describe(job, described) for job in jobs))
+        probed = (self._describe(job, described) for job in jobs)
+        joined = self._reported.join(probed, self.jobs, self._state.losing_jobs, now, span_s or 0.0)
+        return Steps(source="uprobes", jobs=joined)
 
     def close(self) -> None:
         while self._ranks:

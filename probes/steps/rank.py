@@ -20,12 +20,19 @@ CHECKPOINT_BYTES, CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE = MIB, 0.05, 0.5
 def _run(steps: Sequence[Step]) -> StepRun:
     return StepRun(
         end=round(steps[-1].end, 4),
-        count=len(steps),
+        count=sum(step.count for step in steps),
         span_s=round(sum(step.span_s for step in steps), 6),
         phases=sum_phases(step.phases or () for step in steps) if steps[0].phases else None,
         checkpoint_s=round(sum(step.checkpoint_s for step in steps), 6),
         evaluation_s=round(sum(step.evaluation_s for step in steps), 6),
     )
+
+
+def _times(steps: Sequence[Step]) -> dict[int, int]:
+    times: Counter[int] = Counter()
+    for step in steps:
+        times[bucket_of(step.mean_s)] += step.count
+    return dict(times)
 
 
 def runs_of(steps: Sequence[Step]) -> tuple[StepRun, ...]:
@@ -102,7 +109,7 @@ class RankTracker:
             started=self.started,
             counted_by=self.counted_by,
             runs=runs,
-            times=dict(Counter(bucket_of(step.training_s) for step in steps)),
+            times=_times(steps),
             last=None if runs else self._last,
             idle_s=round(max(0.0, now - self.idle_since), 3),
             pause=self.pause,

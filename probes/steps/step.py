@@ -25,10 +25,16 @@ class Step(Struct, gc=False):
     evaluation_s: float = 0.0
     saved_bytes: int = 0
     """What the rank itself wrote in its checkpoint."""
+    count: int = 1
+    """How many steps it sums. Only a job that reports its own steps gives several at once."""
 
     @property
     def training_s(self) -> float:
         return self.span_s - self.checkpoint_s - self.evaluation_s
+
+    @property
+    def mean_s(self) -> float:
+        return self.training_s / self.count
 
     @property
     def is_paused(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stallwatch.probes.files.intake.lines import PADDED, SPELLED, Lines
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[!-/]*[@-~]|\][^\x07\x1b\n]{0,256}(?:\x07|\x1b\\)|[()][A-Z0-9]|[=>78M])")
+ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[!-/]*[@-~]|\][^\x07\x1b\n]{0,256}(?:\x07|\x1b\\)|[()][A-Z0-9]|[=>78M])")
 CONTROL = re.compile("|".join(map(re.escape, ("\x1b", "\r", *SPELLED))))
 _SPELLINGS = {"^[[": "\x1b[", "#033[": "\x1b[", "\u241b[": "\x1b[", "^M\n": "\n", "#011": "\t", "#015": "\r"}
 
@@ -22,7 +22,7 @@ def without_controls(lines: Lines) -> Lines:
         text = text.replace(spelling, _SPELLINGS[spelling])
     if not lines.words.isdisjoint(("&gt;", "&lt;")) and "</" not in text:  # in XML they are meant
         text = re.sub(r"&(?:lt|gt|amp|quot|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
-    text = _ESCAPE.sub("", text).replace("\r", " ")
+    text = ESCAPE.sub("", text).replace("\r", " ")
     return lines if text == lines.text else replace(lines, text=text)
 
 

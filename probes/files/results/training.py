@@ -35,6 +35,8 @@ MAX_FIGURE_CHARS, MAX_CITED_CHARS = 120, 120
 
 Key = tuple[str, str, str]
 """A series: its pattern, its unit and its progress bar."""
+OwnPattern = tuple[re.Pattern[str], bool]
+"""The user's pattern, and whether it gives a time."""
 
 # The group `figure` marks where a figure starts. `quantities` reads it from there, with what follows it.
 _FIGURE = r"(?=(?P<figure>\.?\d))"
@@ -103,11 +105,16 @@ def _cite(text: str, first_line: int, offset: int) -> str:
     return f"line {number}, '{shown}'"
 
 
+def follows_training(text: str, offset: int) -> bool:
+    """Returns False if the line speaks of an evaluation or a download before this offset."""
+    before = _line_before(text, offset).rpartition("]  ")[2]
+    return not (_NO_TRAINING.search(before[-12:]) or (_NO_TRAINING.search(before[:48]) and "train" not in before))
+
+
 def _is_of_training(name: str, match: re.Match[str]) -> bool:
     """Returns False for the figures of an evaluation or a download, and for the times of a step's parts."""
     text = match.string
-    before = _line_before(text, match.start()).rpartition("]  ")[2]
-    if _NO_TRAINING.search(before[-12:]) or (_NO_TRAINING.search(before[:48]) and "train" not in before):
+    if not follows_training(text, match.start()):
         return False
     key_at = match.start("key") if name == "time in a step's line" else match.start()
     if name == "time in a step's line" and match["key"] != "time":
@@ -207,12 +214,30 @@ def _read_user_figure(match: re.Match[str], is_time: bool) -> Figure | None:
     return figure
 
 
+def figures_in(text: str, own: OwnPattern | None) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
+    """Yields each figure's series and match, with the function that reads it. The likeliest patterns come first."""
+    if own:
+        pattern, is_time = own
+        for match in pattern.finditer(text):
+            if match[1]:
+                key = "step time" if is_time else "throughput", "", ""
+                yield key, match, partial(_read_user_figure, match, is_time)
+        return
+    text = text.lower()
+    for name, pattern in _COMPILED.items():
+        for match in pattern.finditer(text):
+            if _is_of_training(name, match) and not _is_value_of_other_key(name, match):
+                found = match.groupdict()
+                things = found.get("things")
+                unit = {None: "s", "throughput": "", "tps": "tps", "wps": "wps"}.get(things, f"{things}/s")
+                yield (name, unit, found.get("bar") or ""), match, partial(_read_figure, name, match)
+
+
 class TrainingLog(Reader):
     """Collects a series of figures for each pattern that matches, and reports the likeliest time and throughput."""
 
     kind = "training log"
-    own: ClassVar[tuple[re.Pattern[str], bool] | None] = None
-    """The user's pattern, and whether it gives a time."""
+    own: ClassVar[OwnPattern | None] = None
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -229,7 +254,7 @@ class TrainingLog(Reader):
         for name, pattern in _SHAPE.items():
             if name not in self._shape and (match := pattern.search(text)):
                 self._shape[name] = re.sub("[,_]", "", match[1]) + match[2]
-        for key, match, read in self._user_matches(block.text) if self.own else self._matches(text):
+        for key, match, read in figures_in(block.text, self.own):
             if key in self._series or len(self._series) < MAX_SERIES:
                 series = self._series[key] if key in self._series else self._series.setdefault(key, Series())
                 cite = partial(_cite, match.string, block.numbers[0], match.end())
@@ -238,25 +263,6 @@ class TrainingLog(Reader):
                         series.add(figure, cite)
                 except Unreadable as error:
                     series.add_unreadable(error, cite)
-
-    def _user_matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
-        """Yields what `_matches` does, for the user's pattern."""
-        assert self.own
-        pattern, is_time = self.own
-        for match in pattern.finditer(text):
-            if match[1]:
-                key = "step time" if is_time else "throughput", "", ""
-                yield key, match, partial(_read_user_figure, match, is_time)
-
-    def _matches(self, text: str) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
-        """Yields each figure's series and match, with the function that reads it."""
-        for name, pattern in _COMPILED.items():
-            for match in pattern.finditer(text):
-                if _is_of_training(name, match) and not _is_value_of_other_key(name, match):
-                    found = match.groupdict()
-                    things = found.get("things")
-                    unit = {None: "s", "throughput": "", "tps": "tps", "wps": "wps"}.get(things, f"{things}/s")
-                    yield (name, unit, found.get("bar") or ""), match, partial(_read_figure, name, match)
 
     def _best_key(self, is_time: bool) -> Key | None:
         """Returns the series of the first pattern that has at least 5% as many figures as the longest series."""
