@@ -5,6 +5,7 @@ from statistics import fmean, median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact
 from stallwatch.analyzers.loss import steady_loss
+from stallwatch.analyzers.queries import core_speed
 from stallwatch.analyzers.queries.step_lines import learn_usual_lines
 from stallwatch.analyzers.queries.steps import change_of, stepping_jobs, stretches_of
 from stallwatch.analyzers.window import Window
@@ -24,6 +25,9 @@ DESCRIBE_S = 20.0
 EASING = 0.95
 SOURCE = "step marks"
 LEARNING = CannotTell("the job's baseline is not learnt yet", "watch it train for 15 s, and 25 steps", idle=True)
+SHARED_CORES = CannotTell(
+    "the steps are slower in all their computing alike, as on cores that others share", "look on cores of its own"
+)
 PAUSED = CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
 
 
@@ -56,6 +60,8 @@ def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits
     shares = [_lost_share(blocks, baseline) if blocks else 0.0 for baseline, blocks in slow]
     if fmean(shares) < window.min_loss_share:
         return None
+    if not is_open and core_speed.may_explain(job, steps, limits.min_slowdown):
+        return SHARED_CORES
     start = min(blocks[0].end - blocks[0].training_s for _, blocks in slow if blocks)
     now = window.require_latest(Steps).clock
     until = max(_slow_until(blocks, baseline) for baseline, blocks in slow if blocks)
@@ -122,7 +128,8 @@ CASE = Case(
         " did, and the lines of the job's code. A slow decline counts too, since a baseline never becomes slower.",
         quiet="Warm-up and compilation; steps that always vary, unless the slowdown is three times that variation; a"
         " few slow steps; evaluation and checkpoints; a cause that another verdict names, which then shows the step"
-        " times. A job that does more work in a step by design, as with a larger batch, is not told from one that"
+        " times. A job that computes on CPUs at a varying pace, and whose passes have both grown by under 80%, is unchecked:"
+        " a virtual machine's cores do that. A job that does more work in a step by design, as with a larger batch, is not told from one that"
         " became slow: silence that verdict.",
         cost="The time beyond what its steps took at the baseline, less what other verdicts explain.",
         fix="Undo what changed in the job or its data.",

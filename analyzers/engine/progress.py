@@ -11,6 +11,7 @@ from msgspec import structs
 from stallwatch.analyzers.case import Finding, Outcome, fact, symptom_of
 from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_finding
 from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.queries import core_speed
 from stallwatch.analyzers.queries.steps import Stretch, change_of, steps_of, stretches_of, times_of
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.window import Window
@@ -104,6 +105,8 @@ def _fit_causes(window: Window, job: Job, stalls: list[Stall], slowdown: float, 
         trouble.until = now
     stretches = stretches_of(window, job, start, trouble.since if causes else 0.0)
     measured, error = _measured_share(job, stretches)
+    if (steps := steps_of(window, job)) and core_speed.follows_core_speed(job, steps):
+        error = max(error, core_speed.LEAST_ERROR)
     cleared = window.learnt(("cleared", job.id), _Cleared)
     capped = [stall for stall in causes if measured is not None and cleared.began_later(stall, measured)]
     is_hidden = measured is not None and measured + 2 * error < window.min_loss_share
@@ -144,7 +147,8 @@ def _change_by(window: Window, job: Job, stretches: Sequence[Stretch], stall: St
 def _measured_share(job: Job, stretches: Sequence[Stretch]) -> tuple[float | None, float]:
     """Returns the share of its time that a job loses against a healthy baseline, if it has one, and the error."""
     known = [(one, one.rank.baseline) for one in stretches if one.rank.baseline and one.rank.baseline.healthy]
-    if len(known) < len(job.ranks):
+    is_of_whole_job = any(one.rank.counted_by == "output" for one, _ in known)
+    if len(known) < len(job.ranks) and not is_of_whole_job:
         return None, 0.0
     share = fmean(one.lost_share(baseline) for one, baseline in known)
     error = fmean(one.error(baseline) for one, baseline in known)

@@ -161,3 +161,23 @@ def test_a_baseline_outlasts_a_restart_but_no_reboot(tmp_path):
     training.trackers[70].learner.adopt(earlier[70, 1].baseline)
     assert first_finding(training, 30, extra_s=0.05)
     assert math.isclose(baseline_of(training).pace.mean_s, 0.25)
+
+
+def computing(*factors):
+    """A job on CPUs, whose steps take each of these many times as long for a minute, give or take 5%."""
+    dice, jobs = random.Random(1), job(rank(), running_s=1.0)
+    lengths = chain(*(repeat(factor, round(240 / factor)) for factor in factors), repeat(factors[-1]))
+    return SteppingJob(jobs, factors=(length * dice.uniform(0.95, 1.05) for length in lengths))
+
+
+def test_cores_that_slow_all_computing_alike_are_no_slowdown_of_the_job():
+    player = Player()
+    computing(1, 1.6).play(player, 110)
+    assert "cores that others share" in player.outcome("step-slowdown") and slowdowns(player) == []
+
+
+def test_on_such_cores_twice_the_work_or_one_slower_phase_still_is():
+    assert 60 < first_finding(computing(1, 2), 120) < 90
+    training, window = computing(1), Window(Config())
+    assert first_finding(training, 60, window) is None
+    assert first_finding(training, 30, window, extra_s=0.05)
