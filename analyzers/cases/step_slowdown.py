@@ -127,10 +127,10 @@ CASE = Case(
         " and no other verdict explains half of that. The verdict names the phase that grew, the ranks whose own work"
         " did, and the lines of the job's code. A slow decline counts too, since a baseline never becomes slower.",
         quiet="Warm-up and compilation; steps that always vary, unless the slowdown is three times that variation; a"
-        " few slow steps; evaluation and checkpoints; a cause that another verdict names, which then shows the step"
-        " times. A job that computes on CPUs at a varying pace, and whose passes have both grown by under 80%, is unchecked:"
-        " a virtual machine's cores do that. A job that does more work in a step by design, as with a larger batch, is not told from one that"
-        " became slow: silence that verdict.",
+        " few slow steps; evaluation and checkpoints; a cause that another verdict names, which then shows the"
+        " step times. A job that computes on CPUs at a varying pace, and whose passes have both grown by under"
+        " 80%, is unchecked: a virtual machine's cores do that. A job that does more work in a step by design, as"
+        " with a larger batch, is not told from one that became slow: silence that verdict.",
         cost="The time beyond what its steps took at the baseline, less what other verdicts explain.",
         fix="Undo what changed in the job or its data.",
         proof="lab",
