@@ -93,9 +93,15 @@ def test_a_helper_that_outlives_the_job_does_not_hold_up_run(stage):
 def test_the_output_flows_when_stallwatch_is_killed_or_stuck(stage, number):
     run = stage.start(*RUN, "sh", "-c", "echo $$; read _; seq 500000", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     job, top = int(run.stdout.readline()), psutil.Process(run.pid)
-    ours = [top, *(one for one in top.children() if one.pid != job)]
-    if number == signal.SIGSTOP:  # all but the relays
-        ours = [one for one in ours if "sh" not in [child.name() for child in one.children()] or one is top]
+
+    def relays():
+        """Returns them once each has its standby."""
+        found = [one for one in top.children() if "sh" in [child.name() for child in one.children()]]
+        return found if len(found) == 2 else None
+
+    ready = wait_for(relays)
+    spared = {job, *(one.pid for one in ready if number == signal.SIGSTOP)}
+    ours = [top, *(one for one in top.children() if one.pid not in spared)]
     for process in reversed(ours):
         process.send_signal(number)
     run.stdin.close()
