@@ -199,11 +199,15 @@ INLINE void begin_batch(struct thread *thread)
 	thread->backward_depth = 0;
 }
 
-#define STARTS_WITH(text, word)                                \
-	({                                                     \
-		int same_ = 1;                                 \
-		_Pragma("unroll") for (int i_ = 0; i_ < sizeof(word) - 1; i_++) same_ &= text[i_] == word[i_]; \
-		same_;                                         \
+// It has no branch for each letter: an older kernel's verifier would follow them all, and give up.
+#define STARTS_WITH(text, word)                                         \
+	({                                                              \
+		u64 differs_ = 0;                                       \
+		_Pragma("unroll") for (int i_ = 0; i_ < sizeof(word) - 1; i_++) { \
+			differs_ |= (u8)text[i_] ^ (u8)word[i_];        \
+			asm volatile("" : "+r"(differs_));              \
+		}                                                       \
+		!differs_;                                              \
 	})
 
 // Runs where PyTorch opens a named range, which it does with no profiler too.
