@@ -9,6 +9,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Section
 from stallwatch.samples import Job
 from stallwatch.samples.records import Sample
+from stallwatch.schema.stacks import StackGroup
 from stallwatch.schema.steps import StepChange
 from stallwatch.schema.verdicts import Evidence, Kind, Owner
 
@@ -45,6 +46,9 @@ class Finding:
     in_pauses: bool = False
     """Its loss falls between the steps, and is spread evenly over the ticks. So no other loss limits it."""
     steps: StepChange | None = None
+    halts: bool = False
+    """Its job has stopped. `what` is then the whole summary, and the job's other stalls are its symptoms."""
+    stacks: tuple[StackGroup, ...] = ()
 
     @property
     def kind(self) -> Kind:

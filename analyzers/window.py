@@ -35,6 +35,7 @@ class Window:
         self.interval_s = config.interval_s
         self.capacity = config.capacity
         self.min_loss_share = config.tracker.min_loss_share
+        self.hang_s = config.tracker.hang_s
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
         self._open_stalls: Collection[tuple[str, str | None, str]] = ()
         self._sample_cache: dict[float, dict[Hashable, Any]] = {}

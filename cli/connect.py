@@ -124,6 +124,7 @@ def open_daemon(
 
     from stallwatch.daemon.history.storefile import STORE_NAME
     from stallwatch.daemon.service import embedded
+    from stallwatch.probes.hangs.exits import ExitState
     from stallwatch.probes.host import Host
     from stallwatch.probes.probe import Context
     from stallwatch.probes.processes.targets import resolve_targets
@@ -145,7 +146,7 @@ def open_daemon(
             service.node.rate.burst(look_s + 60)
 
         def freeze() -> None:
-            service.sampling = False
+            service.sampling = context.shared(ExitState).has_news()  # a crash is yet to be seen
 
         def connect() -> Client:
             return _track_named_jobs(Client(service.connect()), scope)

@@ -22,6 +22,7 @@ COMMANDS = {
     "run": "Watch one command from start to end.",
     "watch": "Print verdicts as they open, change and close.",
     "flame": "Draw Python, native and kernel stacks as a flame graph.",
+    "stacks": "Print the stacks of a job's ranks, with equal ranks merged.",
     "analyze": "Give the verdicts of logs, dumps and recordings.",
     "report": "Write one page on an incident.",
     "export": "Write one recording that opens anywhere, with no root.",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import click
 import msgspec
 
+from stallwatch.cli.stack_text import stack_lines
 from stallwatch.cli.step_text import other_evidence, step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
@@ -93,7 +94,9 @@ def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False
     if cited:
         rows.append(("from", where))
     rows += [("next", verdict.remedy), ("verify", verdict.verify)]
-    return verdict_block(verdict, ", ".join(remarks(verdict, cited=cited, with_id=with_id)), rows)
+    block = verdict_block(verdict, ", ".join(remarks(verdict, cited=cited, with_id=with_id)), rows)
+    stacks = enumerate(stack_lines(verdict.stacks, brief=True))
+    return "\n".join([block, *(f"{'' if index else '  stacks':<{INDENT}}{line}" for index, line in stacks)])
 
 
 def ledger_parts(ledger: LedgerShares, details: Iterable[LedgerDetail]) -> Iterator[tuple[str, str]]:
@@ -206,6 +209,10 @@ def headline(answer: Answer) -> str:
         return f"No stall or risk on {printable(answer.host)}, silenced ones aside."
     if is_of_files(answer):
         return "No cause is visible in what was given."
+    for job in answer.signals.jobs or ():
+        if job.pause and job.pause.may_hang:
+            still = f"{job.id} has stood still for {duration(job.pause.stopped_s)}"
+            return f"No verdict on {printable(answer.host)} yet, but {printable(still)}."
     if not answer.ruled_out:
         return f"No verdict on {printable(answer.host)}, but no case could be ruled out either."
     return f"No stall or risk found on {printable(answer.host)}."

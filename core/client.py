@@ -10,6 +10,7 @@ import msgspec
 
 from stallwatch import wire
 from stallwatch.errors import DaemonUnreachable, StallwatchError, reason
+from stallwatch.schema.stacks import JobStacks
 from stallwatch.schema.status import Status
 from stallwatch.schema.verdicts import Answer, Pin, Silence, Verdict
 from stallwatch.version import VERSION
@@ -120,6 +121,10 @@ class Client:
         threads of jobs were blocked.
         """
         return self._ask(wire.Flame(duration_s, self._jobs, off_cpu), wire.Stacks, duration_s).folded
+
+    def stacks(self, job: str | None = None) -> tuple[JobStacks, ...]:
+        """Returns the stacks of each job's ranks now, with equal ranks merged. `job` chooses one by its name."""
+        return self._ask(wire.GetStacks(self._jobs, job), wire.RankStacks).jobs
 
     def account(self, job: str) -> Answer:
         """Returns the answer on the whole time of a running or recently ended job, such as `slurm:8812`.

@@ -36,6 +36,7 @@ class TrackerConfig(Section, frozen=True):
     confirm_intervals: Annotated[int, Meta(ge=1, le=30)] = 3
     close_after_s: Positive = 8.0
     reopen_within_s: Positive = 120.0
+    hang_s: Positive = 18.0
     drain_cases: tuple[str, ...] = DRAIN_CASES
 
 

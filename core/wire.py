@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from stallwatch.schema.stacks import JobStacks
 from stallwatch.schema.status import Status
 from stallwatch.schema.verdicts import Answer, Pin, Silence, Verdict
 
@@ -98,6 +99,19 @@ class Flame(Message, frozen=True, tag="flame"):
     duration_s: Seconds = 0.0
     jobs: tuple[str, ...] = ()
     off_cpu: bool = False
+
+
+class GetStacks(Message, frozen=True, tag="get_stacks"):
+    """Asks for the stacks of the jobs' ranks now. `name` chooses a job by its id, number, program or pod."""
+
+    jobs: tuple[str, ...] = ()
+    name: str | None = None
+
+
+class RankStacks(Message, frozen=True, tag="rank_stacks"):
+    """Replies to `GetStacks`."""
+
+    jobs: tuple[JobStacks, ...]
 
 
 class GetAccount(Message, frozen=True, tag="get_account"):
@@ -224,13 +238,15 @@ class Refused(Message, frozen=True, tag="error"):
 
 
 _Command = AddSilence | RemoveSilence | ListSilences | Pause | Flush | AddPin | RemovePin | ListPins
-Request = Hello | Check | Begin | End | Watch | Follow | Track | Flame | GetAccount | GetStatus | ReportSteps | _Command
+_Question = Check | Flame | GetStacks | GetAccount | GetStatus
+Request = Hello | Begin | End | Watch | Follow | Track | ReportSteps | _Question | _Command
 Reply = (
     Hello
     | Answered
     | Changed
     | Tracking
     | Stacks
+    | RankStacks
     | StatusReport
     | Silences
     | Paused

@@ -63,6 +63,10 @@ class Accounts:
     def add(self, engine: Engine) -> None:
         """Adds the engine's latest step to the account of each Slurm job that runs."""
         present = [job.id for job in current_jobs(engine.window) if job.id.startswith(SLURM)]
+        for job in {verdict.job or "" for verdict in engine.open_verdicts()}.difference(
+            present
+        ) & self._accounts.keys():
+            self._accounts[job].builder.add(engine)  # a crash shows only once the job has gone
         for job in present:
             account = self._accounts.pop(job, None)
             account = account or _Account(AnswerBuilder((job,), whole=True), engine.time, engine.time)

@@ -23,6 +23,7 @@ from stallwatch.daemon.history.storefile import Run
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.daemon.sampling.rate import RateController
 from stallwatch.daemon.silences import Silences
+from stallwatch.daemon.stacks import StackReader
 from stallwatch.probes.gpu.state import GpuState
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.targets import Target
@@ -52,6 +53,7 @@ class Node:
         self.accounts = Accounts(self.store)
         self._baselines = BaselineKeeper(context, self.store)
         self.news = JournalFilter()
+        self.stacks = StackReader(context)
         if self.store and self.store.pause:  # before any probe is opened
             boot = identity.boot_id(context.host)
             self.gpu.paused_until = self.store.pause.end_on_clock(boot, time.monotonic(), time.time())

@@ -7,19 +7,24 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent import futures
+from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
 from stallwatch import wire
 from stallwatch.analyzers.answer.builder import AnswerBuilder, concerns
 from stallwatch.analyzers.case import CannotTell, lacks
+from stallwatch.analyzers.cluster.stragglers import find_job
+from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.accounts import MAX_JOBS
 from stallwatch.daemon.history import pins
 from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.node import Node
 from stallwatch.daemon.server import Connection
+from stallwatch.daemon.stacks import job_stacks
 from stallwatch.daemon.step_reports import StepReports
 from stallwatch.errors import StallwatchError
+from stallwatch.probes.hangs.exits import ExitState
 from stallwatch.probes.processes.targets import Target, belongs_to, resolve_targets
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import Jobs, Profile, Spied
@@ -37,6 +42,8 @@ MAX_FLAME_S = 600.0
 MAX_FRAMES_FOR_PYTHON = 5
 # Reported steps miss the tick that is under way, and every tick if their probe is off.
 MAX_FRAMES_FOR_STEPS = 2
+# A crash may need a second tick to tell that the whole job was not cancelled.
+MAX_FRAMES_FOR_CRASH = 2
 # An answer with no duration sums its signals over this period.
 SIGNAL_S = 5.0
 # The loop blocks on the store for the first of these, and then polls once a tick until the second has passed.
@@ -125,6 +132,7 @@ class Session:
                 self._period = AnswerBuilder(request.jobs, whole=True).add(node.engine)
                 return None
             case wire.End() if self._period:
+                yield from self._await_crashes()
                 period, self._period = self._period, None
                 return wire.Answered(node.answer_of(period.end(), KEEP_S))
             case wire.AddSilence():
@@ -152,6 +160,8 @@ class Session:
                 return (yield from self._check(request))
             case wire.Flame():
                 return (yield from self._flame(request))
+            case wire.GetStacks():
+                return (yield from self._stacks(request))
             case wire.Flush():
                 return wire.Flushed(str(self._store().path), (yield from self._flush_store()))
             case wire.GetStatus():
@@ -203,6 +213,37 @@ class Session:
                 break
         return wire.Reported()
 
+    def _await_crashes(self) -> Generator[None, None, None]:
+        """Waits until the ticks have seen a rank that has just failed. The last word on a job must not miss it."""
+        for _ in range(MAX_FRAMES_FOR_CRASH):
+            if not self._node.context.shared(ExitState).has_news():
+                break
+            yield
+
+    def _await_python(self) -> Generator[None, None, None]:
+        for _ in range(MAX_FRAMES_FOR_PYTHON):
+            if not (symbols := self._node.context.shared_if_made(SymbolCache)) or symbols.settled:
+                break
+            yield
+
+    def _stacks(self, request: wire.GetStacks) -> Task:
+        node = self._node
+        is_new = node.context.shared_if_made(SymbolCache) is None
+        node.context.shared(SymbolCache)
+        for _ in range(max(2 * is_new, node.frames_to_settle(request.jobs))):
+            yield
+        yield from self._await_python()
+        jobs = [job for job in current_jobs(node.engine.window) if job.ranks and job.id in (request.jobs or [job.id])]
+        if request.name:
+            found = find_job(node.answer(request.jobs, 0), request.name)
+            jobs = [job for job in jobs if found and job.id == found.id]
+        real = [job for job in jobs if job.origin != "busiest"]
+        readings = node.stacks.start(real or jobs)
+        with suppress(StallwatchError):
+            for _, reading in readings:
+                yield from _wait_for(reading, HISTORY_BLOCK_S, "")
+        return wire.RankStacks(tuple(job_stacks(*one) for one in readings))
+
     def _store(self) -> Store:
         if not self._node.store:
             raise StallwatchError("this daemon keeps no history")
@@ -226,6 +267,7 @@ class Session:
 
     def _account(self, job: str) -> Task:
         node = self._node
+        yield from self._await_crashes()
         if reading := node.accounts.load_history(node.engine):
             yield from _wait_for(reading, HISTORY_BLOCK_S, "the history from before the restart has not been read")
         if answer := node.accounts.answer(node.engine, job):
@@ -295,13 +337,10 @@ class Session:
         node, window, kinds = self._node, self._node.engine.window, (Jobs, Profile, Spied)
         for _ in range(node.frames_to_settle(request.jobs) - window.confirm_intervals):
             yield  # until there is a profile, and the jobs' processes are known
-        for _ in range(MAX_FRAMES_FOR_PYTHON if request.duration_s else 0):
-            if not (symbols := node.context.shared_if_made(SymbolCache)) or symbols.settled:
-                break
-            yield
         if not request.duration_s:
             kept = [sample for kind in kinds for sample in window.series(kind)]
             return fold_jobs(kept, request.jobs, off_cpu=request.off_cpu)
+        yield from self._await_python()
         node.rate.burst(request.duration_s)
         deadline, last = self._deadline(request.duration_s), [window.latest(kind) for kind in kinds]
         folded: Counter[str] = Counter()

@@ -7,6 +7,8 @@ from stallwatch.probes.cpu.interrupts import InterruptsProbe
 from stallwatch.probes.cpu.load import CpuProbe
 from stallwatch.probes.cpu.pressure import PressureProbe
 from stallwatch.probes.gpu.probe import GpuProbe
+from stallwatch.probes.hangs.exits import ExitsProbe
+from stallwatch.probes.hangs.probe import PausesProbe
 from stallwatch.probes.jobs.environment.probe import EnvironmentProbe
 from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.memory.numa import NumaProbe
@@ -52,6 +54,8 @@ PROBES = in_tick_order(
     SpyProbe,
     StepsProbe,
     QueuesProbe,
+    PausesProbe,
+    ExitsProbe,
     MountsProbe,
     PressureProbe,
     InterruptsProbe,

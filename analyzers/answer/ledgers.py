@@ -16,6 +16,7 @@ from stallwatch.analyzers.answer.usage import WeightedMeans, gpu_figures, usage_
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.gpu_idle import most_idle_share
+from stallwatch.analyzers.pauses.ranks import pause_signal
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
@@ -276,7 +277,8 @@ class JobTotals:
         """Returns the totals of each job, or None if no sample was added."""
         placement = window.latest(Placement)
         pages = {entry.pid: entry.bytes_by_node for entry in placement.ranks} if placement else {}
-        return tuple(self._job(job, pages, price) for job in self._latest.values()) if self._last else None
+        jobs = (replace(self._job(job, pages, price), pause=pause_signal(window, job)) for job in self._latest.values())
+        return tuple(jobs) if self._last else None
 
     def _job(self, job: Job, pages: dict[int, dict[int, int]], price: PriceConfig) -> JobSignal:
         def rank_signal(rank: Rank) -> RankSignal:

@@ -5,6 +5,7 @@ from shlex import quote
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
+from stallwatch.analyzers.pauses.crashes import killed_for_memory
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, held_recently, label, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.kernel_threads import holders_for
@@ -36,6 +37,11 @@ class PressureLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: PressureLimits) -> Outcome:
+    waits, killed = _judge_waits(window, limits), killed_for_memory(window)
+    return [*killed, *waits] if isinstance(waits, list) else killed or waits
+
+
+def _judge_waits(window: Window, limits: PressureLimits) -> Outcome:
     samples = window.recent(Memory)
     if not samples or samples[-1].events is None:
         return lacks(window, Memory)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from stallwatch.analyzers.answer.builder import concerns
+from stallwatch.analyzers.cluster.failures import Failure, judge_failure
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
 from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
@@ -60,14 +63,22 @@ def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
         doubts |= {node: "its jobs are unknown" for node, one in gathered.answers.items() if one.signals.jobs is None}
     answers = {node: answer for node, answer in gathered.answers.items() if node in jobs or not wanted}
     trusted = {node: answer for node, answer in answers.items() if node not in doubts}
-    kinds, groups = kinds_of_hardware(trusted), sorted(_groups(answers, jobs), key=_severity)
+    silent = {node for node, _ in gathered.unanswered}
+    failure = judge_failure(wanted, gathered.answers, jobs, silent) if wanted else Failure()
+    kinds = kinds_of_hardware(trusted)
+    groups = sorted((one for one in _groups(answers, jobs) if one.case not in failure.overrules), key=_severity)
     odd = tuple(odd_nodes(trusted, kinds, of_one_job=bool(wanted)))
     unanswered = [*gathered.unanswered, *doubts.items()]
     on_time = {node: job for node, job in jobs.items() if node in trusted} or jobs
     job = judge_job(wanted, answers, on_time, len(unanswered)) if wanted else None
+    if job and (failure.verdict or failure.remark):
+        summary, settled = failure.verdict.summary if failure.verdict else failure.remark, bool(failure.overrules)
+        job = replace(
+            job, summary=summary, failure=failure.verdict, settled=settled, straggler=None, straggler_nodes=()
+        )
     alarmed = {node for group in groups if group.verdict.alarming for node in group.nodes}
     standing_out = {node for one in odd for node in one.nodes}
-    slow = set(job.straggler_nodes if job else ())
+    slow = set(job.straggler_nodes if job else ()) | (jobs.keys() if failure.verdict else set())
     healthy = trusted.keys() - alarmed - standing_out - slow
     counts = {
         "healthy": healthy,

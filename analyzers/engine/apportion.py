@@ -27,10 +27,11 @@ class Stall(NamedTuple):
 
 
 def stalls_by_job(outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
+    """Returns the stalls of each job. A hang takes all of its job's time, so it is left out."""
     by_job: defaultdict[str, list[Stall]] = defaultdict(list)
     for case, outcome in outcomes.items():
         for finding in outcome if isinstance(outcome, list) else ():
-            if finding.job and finding.loss:
+            if finding.job and finding.loss and not finding.halts:
                 by_job[finding.job.id].append(Stall(case, finding, finding.loss))
     return by_job
 

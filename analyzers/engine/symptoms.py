@@ -11,8 +11,12 @@ def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
     found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
     causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.symptoms]
+    hangs = {one.job.id: case for case, findings in found.items() for one in findings if one.halts and one.job}
 
     def cause_of(case: str, symptom: Finding) -> str | None:
+        is_of_job = symptom.loss and not symptom.halts and symptom.owner == "job"
+        if is_of_job and symptom.job and symptom.job.id in hangs:
+            return hangs[symptom.job.id]
         if symptom.last_resort:
             return next((name for name in found if name != case and _accounts_for(name, found[name], symptom)), None)
         for name, cause in causes:

@@ -190,6 +190,7 @@ class Tracker:
             old
             and finding.loss
             and finding.rest_of != "steps"
+            and not finding.halts
             and {interval.owning_rank.rank for interval in finding.loss.threads} == set(old.ranks)
         ):
             late_numbers = old.ranks  # the others may wait too little for a moment, as at the job's end
@@ -212,6 +213,7 @@ class Tracker:
             hosts=finding.hosts,
             overlaps=overlaps.get(job, ()) if job else (),
             steps=finding.steps,
+            stacks=finding.stacks,
             summary=finding.what,
             evidence=finding.evidence,
             remedy=finding.remedy,
@@ -281,7 +283,7 @@ def _lost(entry: Entry, loss: Loss, price: PriceConfig) -> Lost:
 
 def _late_rank(finding: Finding) -> Rank | None:
     """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
-    if not (loss := finding.loss) or finding.rest_of == "steps" or finding.in_pauses:
+    if not (loss := finding.loss) or finding.rest_of == "steps" or finding.in_pauses or finding.halts:
         return None
     pids, last = {interval.owning_rank.pid for interval in loss.threads}, loss.threads[-1]
     others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.owning_rank.pid]
@@ -291,6 +293,8 @@ def _late_rank(finding: Finding) -> Rank | None:
 
 def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -> str:
     assert finding.job
+    if finding.halts:
+        return finding.what
     summary = f"{label(finding.job)} loses {percent(lost.share)} of its time {finding.what}"
     remarks = []
     if late_rank and finding.rest_of != "ranks":  # a straggler's finding says so itself

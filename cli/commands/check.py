@@ -1,5 +1,7 @@
 """Implements `stallwatch check`, which gives one answer: on the node now, on its history, or on a copied tree."""
 
+import time
+
 import click
 from msgspec.structs import replace
 
@@ -16,8 +18,11 @@ from stallwatch.cli.options import (
 )
 from stallwatch.cli.progress_bar import READING_HISTORY, progress
 from stallwatch.cli.render import show_answer
+from stallwatch.client import Client
 from stallwatch.schema.verdicts import Answer, brief
 from stallwatch.util.times import Range
+
+HANG_LOOK_S, MAX_HANG_LOOK_S = 2.0, 20.0
 
 
 def _answer_from_history(scope: Scope, within: Range) -> Answer:
@@ -30,6 +35,17 @@ def _answer_from_history(scope: Scope, within: Range) -> Answer:
         return answer
     # With no daemon, nobody knows that an open verdict still holds.
     return replace(answer, verdicts=tuple(replace(verdict, drain=False) for verdict in answer.verdicts))
+
+
+def _settle_hangs(client: Client, answer: Answer) -> Answer:
+    """Watches on while a job may hang. The node's daemon would have known by now, but ours has only just started."""
+    deadline = time.monotonic() + MAX_HANG_LOOK_S
+    with progress("A job has stopped; watching whether it hangs,"):
+        while time.monotonic() < deadline and any(
+            job.pause and job.pause.may_hang for job in answer.signals.jobs or ()
+        ):
+            answer = client.check(HANG_LOOK_S)
+    return answer
 
 
 @click.command()
@@ -75,6 +91,8 @@ def check(
     else:
         with look_at_node(scope, duration) as (client, seconds):
             answer = client.check(seconds)
+            if seconds and not duration:
+                answer = _settle_hangs(client, answer)
     if is_brief and not as_json:
         click.echo(brief(answer))
     else:

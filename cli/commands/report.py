@@ -42,7 +42,8 @@ def _fleet_report(found: "tuple[NodeAnswers, dict[str, str]]", job: str | None, 
     (nodes, files), fleet = found, survey(found[0], job)
     if form != "html":
         return markdown.fleet_page(fleet)
-    stragglers = fleet.job.straggler_nodes[:1] if fleet.job else ()
+    judged = fleet.job
+    stragglers = (judged.failure.hosts if judged.failure else judged.straggler_nodes)[:1] if judged else ()
     worst = [*stragglers, *(group.worst for group in fleet.groups if group.verdict.alarming)]
     excerpts = (
         read_excerpt(Path(files[node]), within, profiles=True)

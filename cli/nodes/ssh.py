@@ -3,10 +3,12 @@
 import configparser
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import click
+import msgspec
 from ClusterShell.Defaults import config_paths
 from ClusterShell.Event import EventHandler
 from ClusterShell.NodeSet import NodeSet, NodeSetException
@@ -16,9 +18,12 @@ from ClusterShell.Task import task_self
 
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.cli.nodes.files import without_pci
-from stallwatch.cli.offline.answers import MalformedAnswer, NoAnswer, decode_answer
+from stallwatch.cli.offline.answers import MalformedAnswer, decode_answer
 from stallwatch.cli.progress_bar import progress
+from stallwatch.schema.verdicts import Answer
 from stallwatch.text import count
+
+T = TypeVar("T")
 
 MAX_NODES = 100_000
 MAX_BYTES = 8 << 20
@@ -39,12 +44,14 @@ def _expand_node_set(nodes: str) -> Any:
     return found
 
 
-class _ReplyCollector(EventHandler):  # type: ignore[misc]
-    """Gathers each node's output, and decodes it as an answer when its command ends."""
+class _ReplyCollector(EventHandler, Generic[T]):  # type: ignore[misc]
+    """Gathers each node's output, and decodes it when its command ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, decode: Callable[[bytes], T]) -> None:
         super().__init__()
-        self.collected = NodeAnswers()
+        self.replies: dict[str, T] = {}
+        self.failed: list[tuple[str, str]] = []
+        self._decode = decode
         self._output: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._last_error: dict[str, str] = {}
 
@@ -57,14 +64,12 @@ class _ReplyCollector(EventHandler):  # type: ignore[misc]
     def ev_hup(self, worker: Any, node: str, rc: int) -> None:
         output, error = bytes(self._output.pop(node, b"")), self._last_error.pop(node, "")
         try:
-            answer = decode_answer(output)
-        except (NoAnswer, MalformedAnswer) as why:
+            self.replies[node] = self._decode(output)
+        except (ValueError, msgspec.DecodeError) as why:
             # The node's name is masked, so that the same error from many nodes is grouped into one line.
-            message = error.replace(node, "NODE") if error and isinstance(why, NoAnswer) else str(why)
+            message = error.replace(node, "NODE") if error and not isinstance(why, MalformedAnswer) else str(why)
             hint = "; give its path with --command" if message.endswith(_NOT_FOUND) else ""
-            self.collected.unanswered.append((node, f"{'unreachable: ' if rc == 255 else ''}{message}{hint}"))
-        else:
-            self.collected.answers[node] = without_pci(answer)
+            self.failed.append((node, f"{'unreachable: ' if rc == 255 else ''}{message}{hint}"))
 
 
 def _clush_settings() -> dict[str, str]:
@@ -74,9 +79,16 @@ def _clush_settings() -> dict[str, str]:
     return dict(parser["Main"]) if parser.has_section("Main") else {}
 
 
-def ask_nodes(nodes: str, command: str, timeout_s: float, fanout: int | None, ssh_options: str | None) -> NodeAnswers:
-    """Runs the command on the nodes in parallel. Returns their answers, and why each of the others gave none."""
-    wanted, task, settings, replies = _expand_node_set(nodes), task_self(), _clush_settings(), _ReplyCollector()
+def run_on_nodes(
+    nodes: str,
+    command: str,
+    decode: Callable[[bytes], T],
+    timeout_s: float,
+    fanout: int | None,
+    ssh_options: str | None,
+) -> tuple[dict[str, T], list[tuple[str, str]]]:
+    """Runs the command on the nodes in parallel. Returns their decoded replies, and why the others gave none."""
+    wanted, task, settings, collector = _expand_node_set(nodes), task_self(), _clush_settings(), _ReplyCollector(decode)
     settings |= {"ssh_options": ssh_options} if ssh_options else {}
     for name in settings.keys() & {"ssh_user", "ssh_path", "ssh_options"}:
         task.set_info(name, settings[name])
@@ -86,20 +98,28 @@ def ask_nodes(nodes: str, command: str, timeout_s: float, fanout: int | None, ss
         task.set_default(name, False)
     # The answer is joined into one line: ClusterShell calls us for each line, and an answer has thousands.
     command = f"{command} | tr -d '\\n'"
-    task.shell(command, nodes=wanted, handler=replies, timeout=timeout_s, stderr=True, stdin=False)
+    task.shell(command, nodes=wanted, handler=collector, timeout=timeout_s, stderr=True, stdin=False)
 
     def meter(elapsed_s: float) -> tuple[float, str]:
-        done = len(collected.answers) + len(collected.unanswered)
+        done = len(replies) + len(failed)
         return done / total, f"{done} of {count(total, 'node')}, {elapsed_s:.0f} s"
 
-    collected, total = replies.collected, len(wanted)
+    replies, failed, total = collector.replies, collector.failed, len(wanted)
     try:
         with progress("Asking", meter):
             task.resume()
     except KeyboardInterrupt:
         task.abort(kill=True)
         raise
-    replied = collected.answers.keys() | dict(collected.unanswered)
-    collected.unanswered += [(node, f"no answer in {timeout_s:g} s") for node in wanted if node not in replied]
-    collected.answers = dict(sorted(collected.answers.items()))
-    return collected
+    replied = replies.keys() | dict(failed)
+    failed += [(node, f"no answer in {timeout_s:g} s") for node in wanted if node not in replied]
+    return dict(sorted(replies.items())), failed
+
+
+def ask_nodes(nodes: str, command: str, timeout_s: float, fanout: int | None, ssh_options: str | None) -> NodeAnswers:
+    """Returns the answers that a command gives on the nodes."""
+
+    def decode(output: bytes) -> Answer:
+        return without_pci(decode_answer(output))
+
+    return NodeAnswers(*run_on_nodes(nodes, command, decode, timeout_s, fanout, ssh_options))

@@ -84,7 +84,7 @@ def _rest_note(rest: int, what: str = "more") -> list[str]:
 def _text_blocks(fleet: Fleet) -> Iterator[str]:
     yield click.style(f"{fleet.summary}.", bold=True)
     if job := fleet.job:
-        yield verdict_text(job.straggler) if job.straggler else paragraph("", f"{job.summary}.", 0)
+        yield verdict_text(found) if (found := job.failure or job.straggler) else paragraph("", f"{job.summary}.", 0)
         yield "\n".join([table(JOB_COLUMNS, map(job_cells, job_nodes(job))), *_rest_note(len(job.nodes) - MAX_NODES)])
         if steps := step_table(job):
             yield table(*steps)

@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from stallwatch.cli import render, step_text
+from stallwatch.cli import render, stack_text, step_text
 from stallwatch.cli.flames import svg
 from stallwatch.cli.flames.difference import difference_graph
 from stallwatch.cli.reports import changes, fleet
@@ -67,6 +67,7 @@ def _render_page(template: str, **values: object) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=VERSION,
         render=render,
+        stack_text=stack_text,
         step_text=step_text,
         host_time=HOST_TIME,
         max_in_full=MAX_IN_FULL,

@@ -21,6 +21,7 @@ from stallwatch.cli.reports import fleet as wording
 from stallwatch.cli.reports.incident import FlameSection, Incident
 from stallwatch.cli.reports.steps import HOST_TIME, StepSection
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
+from stallwatch.cli.stack_text import stack_lines
 from stallwatch.cli.step_text import other_evidence, steps_line, what_rows
 from stallwatch.schema.fleets import Fleet
 from stallwatch.schema.verdicts import Verdict, without_share
@@ -66,6 +67,8 @@ def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, wher
     rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
     rows[:0] = ((label.capitalize(), plain(text)) for label, text in of_steps)
     yield "\n".join(f"- **{label}:** {text}" for label, text in rows)
+    if verdict.stacks:
+        yield "Stacks:\n\n" + "\n".join(f"    {line}" for line in stack_lines(verdict.stacks, brief=True))
 
 
 def _cell(place: float) -> int:
@@ -190,8 +193,8 @@ def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
     yield from ("# stallwatch report on several nodes", f"**{plain(fleet.summary)}.**")
     if job := fleet.job:
         yield f"## Job {plain(job.id)}"
-        if job.straggler:
-            yield from _verdict_blocks(job.straggler, f"owner: {job.straggler.owner}")
+        if found := job.failure or job.straggler:
+            yield from _verdict_blocks(found, f"owner: {found.owner}")
         else:
             yield plain(f"{job.summary}.")
         yield _table(wording.JOB_COLUMNS, (list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)))

@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
+from stallwatch.cli.stack_text import stack_lines
 from stallwatch.cli.step_text import what_rows
 from stallwatch.cli.top.colours import BLUE, GREY, RED, YELLOW
 from stallwatch.cli.top.device_panels import GPUS, TOPOLOGY
@@ -76,6 +77,7 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
             ("Why", Group(*evidence)),
             ("Next", _with_commands(verdict.remedy)),
             ("Verify", _with_commands(verdict.verify)),
+            *([("Stacks", Text("\n".join(stack_lines(verdict.stacks))))] if verdict.stacks else []),
             ("More", _with_commands(f"`stallwatch explain {verdict.case}`")),
         ),
     )

@@ -8,10 +8,12 @@ field is only ever added, with a default.
 """
 
 from stallwatch.samples.cpus import *
+from stallwatch.samples.exits import *
 from stallwatch.samples.fabric import *
 from stallwatch.samples.frames import *
 from stallwatch.samples.jobs import *
 from stallwatch.samples.memory import *
+from stallwatch.samples.pauses import *
 from stallwatch.samples.profiles import *
 from stallwatch.samples.queues import *
 from stallwatch.samples.settings import *

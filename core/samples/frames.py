@@ -3,9 +3,11 @@
 from stallwatch.samples.cpus import Clocks, CpuLoad, IdleStates, Interrupts, Pressure
 from stallwatch.samples.devices import Gpus, KernelLog, Pci
 from stallwatch.samples.environment import Views
+from stallwatch.samples.exits import Exits
 from stallwatch.samples.fabric import Nics, Rdma
 from stallwatch.samples.jobs import Jobs
 from stallwatch.samples.memory import Memory, Numa, Placement
+from stallwatch.samples.pauses import Pauses
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
 from stallwatch.samples.queues import Queues
 from stallwatch.samples.records import Record, Sample
@@ -58,6 +60,8 @@ AnySample = (
     | Views
     | Steps
     | Queues
+    | Pauses
+    | Exits
 )
 
 

@@ -217,6 +217,8 @@ class Job(Record, frozen=True):
     """A rank has loaded a library such as PyTorch's."""
     user: str | None = None
     """The login name of the user who runs it, or the number where the node has no name for it."""
+    world_size: int | None = None
+    """The number of its ranks on all nodes, where its launcher has told them."""
 
     @property
     def gpus(self) -> int:

@@ -107,6 +107,8 @@ class FleetJob(Struct, frozen=True, kw_only=True):
     nodes: tuple[JobNode, ...]
     phase: str | None = None
     """The phase of a step that takes longer on the straggler, where its host is late."""
+    failure: Verdict | None = None
+    """Its hang or crash, as all nodes together show it. It then has no straggler."""
 
 
 class Fleet(Struct, frozen=True, kw_only=True):
@@ -128,7 +130,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     def exit_status(self) -> int:
         """Returns the exit status as `check` would, with 5 for nodes whose state is unknown."""
         alarms = [group.verdict for group in self.groups if group.verdict.alarming]
-        if alarms or (self.job and self.job.straggler):
+        if alarms or (self.job and (self.job.straggler or self.job.failure)):
             return 4 if any(verdict.drain for verdict in alarms) else 3
         return 5 if self.unanswered or (self.job and not self.job.settled) else 0
 

@@ -5,6 +5,7 @@ These are public JSON, unlike the samples that they are made from: fields are on
 
 from msgspec import Struct
 
+from stallwatch.schema.stacks import PauseSignal
 from stallwatch.schema.steps import StepSignal
 
 
@@ -102,6 +103,8 @@ class JobSignal(Struct, frozen=True):
     """The share of its wall time that its steps would have needed at the baseline pace, with no wait for input."""
     gpu_hours: float | None = None
     """All that it held. What is neither productive nor lost to a stall went to pauses, input and start-up."""
+    pause: PauseSignal | None = None
+    """What its ranks do, while it makes no step and no collective."""
 
 
 class SymbolSignal(Struct, frozen=True):

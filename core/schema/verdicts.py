@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from stallwatch.schema.resources import Headroom
 from stallwatch.schema.signals import Signals
+from stallwatch.schema.stacks import StackGroup
 from stallwatch.schema.steps import StepChange
 from stallwatch.text import printable
 
@@ -103,6 +104,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """For a job that a user named, the other jobs that hold its processes too. The same fault shows in them."""
     steps: StepChange | None = None
     """For a stall of a job whose steps are known, their time before and now."""
+    stacks: tuple[StackGroup, ...] = ()
+    """For a hang, the threads of the job's ranks on this node, with equal ranks merged."""
 
     @property
     def alarming(self) -> bool:

@@ -307,6 +307,38 @@ class GpuCall(CStruct):
     size = 56
 
 
+class GroupKey(CStruct):
+    """Identifies one process group in one process (`collectives.bpf.c`)."""
+
+    tgid: U32
+    library: U32
+    id: U64
+
+
+class Calls(CStruct):
+    """Describes the collectives that a process has called in one group (`collectives.bpf.c`)."""
+
+    at_ns: U64
+    count: U64
+    number: U64
+    kinds_before: U64
+    kind: U32
+    members: Annotated[U32, At("size")]
+
+
+class Fate(CStruct):
+    """Tells how a process was asked to end, and how it did (`exits.bpf.c`)."""
+
+    left_ns: U64 = 0
+    ended_ns: U64 = 0
+    asked_ns: U64 = 0
+    sender_name: Comm = b""
+    sender: U32 = 0
+    asked_signal: U32 = 0
+    code: U32 = 0
+    out_of_memory: U32 = 0
+
+
 # The fields of these two structs of `python.h` are already named by modules that cannot import this one.
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
@@ -341,3 +373,5 @@ FEEDERS = MapSpec("feeders", int, Feeder)
 GPU_CALLS = MapSpec("gpu_calls", int, GpuCall)
 QUEUE_EVENTS = MapSpec("queue_events", QueueEventKey, QueueEvent)
 STEPPERS = MapSpec("steppers", int, Stepper)
+GROUPS = MapSpec("groups", GroupKey, Calls)
+FATES = MapSpec("fates", int, Fate)

@@ -151,12 +151,12 @@ class PythonFrames:
 
     def _function(self, key: int) -> _Function | None:
         found = None if key in self._known_functions else self._functions.get(key)
-        if found and (name := _text(found.name, found.name_bytes, found.name_width)):
-            path = _text(found.file, found.file_bytes, found.file_width)
+        if found and (name := python_text(found.name, found.name_bytes, found.name_width)):
+            path = python_text(found.file, found.file_bytes, found.file_width)
             self._known_functions[key] = _Function(python_frame(name, path, found.line), name, path, found.line)
         return self._known_functions.get(key)
 
 
-def _text(data: bytes, size: int, width: int) -> str:
+def python_text(data: bytes, size: int, width: int) -> str:
     """Decodes the data of a Python string, whose characters take `width` bytes each."""
     return data[:size].decode(_ENCODINGS[width], errors="replace") if width in _ENCODINGS else ""

@@ -45,6 +45,13 @@ struct files_struct {
 struct task_io_accounting {
 	u64 wchar, write_bytes;
 } KERNEL;
+struct signal_struct {
+	struct {
+		int counter;
+	} KERNEL live;
+	int group_exit_code;
+	struct mm_struct *oom_mm;
+} KERNEL;
 struct task_struct {
 	unsigned int __state; // from 5.14
 	long state;
@@ -60,6 +67,8 @@ struct task_struct {
 	struct task_struct *real_parent;
 	char comm[16];
 	struct files_struct *files;
+	struct signal_struct *signal;
+	int exit_code;
 	struct task_io_accounting ioac;
 	struct thread_struct thread;
 } KERNEL;

@@ -18,7 +18,7 @@ from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.launches import RankNumber, RankNumbering, RankStart, find_starts
 from stallwatch.probes.jobs.discovery.locator import JobMembers
-from stallwatch.probes.jobs.discovery.programs import ProgramCache
+from stallwatch.probes.jobs.discovery.programs import WORLD_VARIABLES, ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
@@ -133,6 +133,7 @@ class JobSampleBuilder:
             running_s=round(sum(thread.running_s for thread in threads.values()), 3) if span_s else None,
             resident_bytes=self._resident_bytes(processes, active.keys() - {rank.pid for rank in ranks}),
             has_framework=any(self.programs.of(rank).has_framework for rank in ranks),
+            world_size=self.programs.of(ranks[-1]).first_of(WORLD_VARIABLES) if ranks else None,
             pids=tuple(sorted(processes)),
             ranks=described,
             lockstep=lockstep,

@@ -21,10 +21,12 @@ RENDEZVOUS = ["env", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
 # `spawn` gives its semaphores names, which a job that is killed would leave behind.
 OWN_SHM = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
-# The command before the script, and the script's `api`. Each starts two ranks, but the first.
+# The command before the script, and the script's `api`. Each starts two ranks, unless its line says otherwise.
 LAUNCHERS = {
     "python": ([PYTHON], "plain"),
     "torchrun": ([BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"], "plain"),
+    "torchrun-3": ([BIN / "torchrun", "--nproc-per-node=3", "--master-addr=127.0.0.1"], "plain"),
+    "elastic": ([BIN / "torchrun", "--nproc-per-node=3", "--master-addr=127.0.0.1", "--max-restarts=1"], "plain"),
     "lightning": ([PYTHON], "lightning"),
     # With no GPU, --multi_gpu still starts the ranks as it does on GPUs, and the script asks for the CPU.
     "accelerate": ([BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2"], "accelerate"),

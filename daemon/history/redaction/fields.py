@@ -14,7 +14,7 @@ from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.samples import devices, environment
 from stallwatch.samples.records import Sample
-from stallwatch.schema import history, resources, signals, steps, verdicts
+from stallwatch.schema import history, resources, signals, stacks, steps, verdicts
 
 
 class Text(Enum):
@@ -106,6 +106,22 @@ FIELDS: dict[type, dict[Rule, str]] = {
     steps.StepSignal: {PUBLIC: "counted_by"},
     steps.HotLine: {PUBLIC: "phase", Text.PYTHON_FRAME: "function"},
     steps.StepChange: {PUBLIC: "phase", Text.PYTHON_FRAME: "functions"},
+    # Hangs and crashes
+    samples.JobPause: {Text.JOB: "id", SENTENCE: "reason"},
+    samples.ThreadState: {
+        Text.PROCESS: "name",
+        SENTENCE: "target",
+        Text.PATH: "mount",
+        PUBLIC: "kernel",
+        Text.PYTHON_FRAME: "frames",
+    },
+    samples.GroupCalls: {PUBLIC: "kind group"},
+    samples.JobExits: {Text.JOB: "id"},
+    samples.RankExit: {PUBLIC: "accelerators"},
+    samples.StopRequest: {Text.PROCESS: "sender_name"},
+    stacks.StackGroup: {Text.HOST: "hosts"},
+    stacks.ThreadStack: {SENTENCE: "name doing", Text.PYTHON_FRAME: "frames"},
+    stacks.RankPause: {SENTENCE: "what", Text.PYTHON_FRAME: "function", PUBLIC: "doing collective counts"},
     # CPUs and memory
     samples.Pressure: {PUBLIC: "some"},
     samples.Clocks: {PUBLIC: "turbo_off_by hot_cpus"},

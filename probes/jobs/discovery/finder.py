@@ -10,7 +10,7 @@ from stallwatch.probes.jobs.discovery.busiest import ACTIVE_TICKS, BUSY_SHARE, B
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
 from stallwatch.probes.jobs.discovery.grouping import WorkerGrouper
 from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
-from stallwatch.probes.jobs.discovery.programs import ProgramCache
+from stallwatch.probes.jobs.discovery.programs import FRAMEWORK_PAGES, ProgramCache
 from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
@@ -18,6 +18,8 @@ from stallwatch.probes.processes.table import Process, ProcessTable, with_descen
 from stallwatch.probes.processes.targets import Target
 
 MAX_FRAMEWORK_JOBS = 32
+# Sleeping processes are looked at in so many ticks, if they are as large as a rank is at least.
+FIRST_TICKS, RANK_PAGES = 3, 4 * FRAMEWORK_PAGES
 
 
 class JobFinder:
@@ -114,7 +116,9 @@ class JobFinder:
         """Returns the jobs of the processes that have loaded a framework and have been seen to work."""
         working = sorted((one for one in demand if one.pid in self._working), key=lambda one: -demand[one])
         self._programs.read(working, self._working)
-        workers = {one for one in (*self._workers, *working) if one.alive and self._is_worker(one)}
+        workers = {
+            one for one in (*self._workers, *working, *self._sleeping_ranks()) if one.alive and self._is_worker(one)
+        }
         # A launcher only waits, so it is found by its ranks.
         above = {
             ancestor for one in workers - self._workers for ancestor in one.ancestors()
@@ -130,6 +134,15 @@ class JobFinder:
             return is_idle and any(in_jobs.get(child, job) is not job for child in children)
 
         return [job for job in jobs if not only_launches(job)]
+
+    def _sleeping_ranks(self) -> list[Process]:
+        """Returns the ranks that were there before our first ticks. A job that hangs is never seen to work."""
+        if self._ticks > FIRST_TICKS or not self._context.host.live:
+            return []
+        large = [one for one in self._table.by_pid.values() if (one.stat.rss_pages or 0) >= RANK_PAGES]
+        self._programs.read(large, ())
+        programs = ((one, self._programs.of(one)) for one in large)
+        return [one for one, program in programs if program.has_framework and (program.in_group or program.has_peers)]
 
     def _is_worker(self, process: Process) -> bool:
         program = self._programs.of(process)

@@ -1,0 +1,14 @@
+"""Temporary."""
+
+from stallwatch.analyzers.case import Case, Limits, Page
+from stallwatch.analyzers.pauses.hangs import collective_hangs
+
+CASE = Case(
+    "collective-hang",
+    Limits,
+    lambda window, _: collective_hangs(window),
+    Page(title="x", raised="x", quiet="x", cost="x", fix="x", proof="lab", proof_detail="x"),
+    needs_load=False,
+    tenant_safe=True,
+    lowers=(),
+)

@@ -1,0 +1,1 @@
+"""Judges live jobs that have stopped: who makes progress, who waits for whom, and which rank failed first."""

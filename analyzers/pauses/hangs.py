@@ -1,0 +1,140 @@
+"""Finds the hangs of live jobs, for the cases `collective-hang` and `job-hang`."""
+
+from collections.abc import Callable, Sequence
+
+from stallwatch.analyzers.case import CannotTell, Finding, Outcome, combine, fact
+from stallwatch.analyzers.loss import steady_loss
+from stallwatch.analyzers.pauses.blame import SURELY_STUCK, Blame, blame, is_hung, stop_text, stuck_text, who
+from stallwatch.analyzers.pauses.progress import looks_at
+from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job, Pauses
+from stallwatch.schema.stacks import PauseSignal, RankPause
+from stallwatch.schema.verdicts import Owner
+from stallwatch.text import duration
+from stallwatch.util.stacks import stacks_of
+
+COLLECTIVE_HANG, JOB_HANG = "collective-hang", "job-hang"
+SOURCE = "/proc/PID/task"
+# A job that has once gone on after a hang at the same place gets so many times as long there.
+PATIENCE = 2.0
+_RESTART = "stallwatch does not end the job: restart it from its last checkpoint."
+_BY_WAIT = {
+    "lock": "Find who holds that lock in `stallwatch stacks`; two threads may each hold what the other needs.",
+    "gil": "The call that holds the GIL has to return or release it.",
+    "loader": "Find in `stallwatch stacks` what the loader's workers do.",
+    "file": "Check the server or the device behind that file. The job goes on once it answers.",
+    "flush": "Check the server or the device behind that file. The job goes on once it answers.",
+    "socket": "Check that peer, and give the call a timeout.",
+    "stopped": "`kill -CONT` lets that process go on. Find out who stopped it.",
+    "driver": "Look for an Xid in `dmesg`, and whether `nvidia-smi` answers.",
+    "running": "See whether that loop can end.",
+}
+REMEDIES = {
+    "mismatch": "All ranks have to call the same collectives in the same order. Look for a branch that depends on the"
+    f" rank, or on its data. {_RESTART}",
+    "missing": f"Read that rank's output, and check the world size that the launcher was given. {_RESTART}",
+    "fabric": "Check the network and the GPUs: `stallwatch fleet --job` names a port that has stopped or has errors."
+    f" Also check that all ranks give the collective the same sizes. {_RESTART}",
+    "elsewhere": "Ask all of its nodes with `stallwatch fleet --job`. This node cannot see whether a rank on another"
+    " is stuck, or only saves a checkpoint.",
+}
+VERIFY = "`stallwatch top` shows steps again."
+
+
+def remedy_for(found: Blame) -> str:
+    if found.kind in REMEDIES:
+        return REMEDIES[found.kind]
+    return f"{_BY_WAIT.get(found.at_fault[0].doing, 'Read its stack in `stallwatch stacks`.')} {_RESTART}"
+
+
+def _ended_hangs(window: Window, job: Job) -> dict[str | None, tuple[float, float]]:
+    """Returns, by the function at fault, when each of the job's hangs began and for how long it was seen."""
+    return window.learnt(("hangs", job.id), dict[str | None, tuple[float, float]])
+
+
+def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Blame) -> Finding | CannotTell:
+    now = window.require_latest(Pauses).clock
+    began, history = now - pause.stopped_s, _ended_hangs(window, job)
+    function = found.at_fault[0].function if found.at_fault else None
+    place = function or pause.ranks[0].function
+    earlier, lasted_s = history.get(place, (began, 0.0))
+    is_open = window.is_open(case, job.id)
+    if not is_open and pause.has_stepped and began > earlier + lasted_s and pause.stopped_s < PATIENCE * lasted_s:
+        return CannotTell(f"the job has gone on before after {duration(lasted_s)} at this place", "watch for longer")
+    history[place] = began, pause.stopped_s
+    quiet_s = min(rank.quiet_s for rank in pause.ranks)
+    # Another verdict has already been charged with the time so far.
+    loss = steady_loss(window, job, 1.0, now if window.has_stall(job.id) else now - quiet_s)
+    owner: Owner = "shared" if found.kind == "fabric" else "job"
+    return Finding(
+        subject="ranks" if case == COLLECTIVE_HANG else "job",
+        owner=owner,
+        job=job,
+        loss=loss,
+        halts=True,
+        ranks=found.ranks,
+        culprit=function,
+        what=f"{label(job)} {stop_text(pause)} {found.text}",
+        evidence=(fact("no progress of any kind for", round(quiet_s), "s", SOURCE),),
+        stacks=stacks_of(looks_at(window, job.id)[0][1].ranks),
+        remedy=remedy_for(found),
+        verify=VERIFY,
+    )
+
+
+def _undecided(job: Job, pause: PauseSignal) -> CannotTell | None:
+    """Says why a pause is neither a hang nor ruled out. One in which a rank is seen to work is ruled out."""
+    if any(rank.state == "working" for rank in pause.ranks):
+        return None
+    if not pause.ranks or pause.may_hang:
+        return CannotTell(
+            f"{label(job)} {stop_text(pause)[:-1]}, too short a time to tell", "watch for 30 s", idle=True
+        )
+    return None
+
+
+def _collective_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotTell | None:
+    if is_hung(pause):
+        return _finding(window, job, pause, COLLECTIVE_HANG, blame(pause))
+    return _undecided(job, pause) if (pause.world_size or 0) > 1 else None
+
+
+def _stuck(pause: PauseSignal) -> Sequence[RankPause]:
+    """Returns the ranks that hang with no collective to blame. A job whose ranks are all stopped is suspended."""
+    states = {rank.state for rank in pause.ranks}
+    if states & {"working", "unsure", "waiting"} or states == {"stopped"}:
+        return ()
+    stuck = [rank for rank in pause.ranks if rank.state != "idle"]
+    return stuck if pause.has_stepped else [rank for rank in stuck if rank.doing in SURELY_STUCK]
+
+
+def _job_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotTell | None:
+    if stuck := _stuck(pause):
+        return _finding(window, job, pause, JOB_HANG, Blame("outside", stuck_text(stuck), stuck))
+    if {rank.state for rank in pause.ranks} == {"stuck"}:
+        what = f"{who(pause.ranks[:1]).lower()} of {label(job)} {pause.ranks[0].what}, but was never seen to train"
+        return CannotTell(what, "read `stallwatch stacks`", idle=True)
+    return _undecided(job, pause)
+
+
+def _judge(window: Window, judge_job: Callable[[Window, Job, PauseSignal], Finding | CannotTell | None]) -> Outcome:
+    window.require_latest(Pauses)
+    results: list[Finding | CannotTell | None] = []
+    for job in (jobs := current_jobs(window)):
+        pause, signal = pause_of(window, job), pause_signal(window, job)
+        reasons = (one.reason for one in (pause, *(one for _, one in looks_at(window, job.id)[:1])) if one)
+        if signal and not signal.ranks and (reason := next(filter(None, reasons), None)):
+            results.append(CannotTell(f"{label(job)}: {reason}"))
+        elif signal:
+            results.append(judge_job(window, job, signal))
+    return combine(results) if jobs else NO_JOB
+
+
+def collective_hangs(window: Window) -> Outcome:
+    return _judge(window, _collective_hang)
+
+
+def job_hangs(window: Window) -> Outcome:
+    return _judge(window, _job_hang)

@@ -1,0 +1,201 @@
+"""Tells what each rank of a pausing job does: whether it works, waits in a collective or is stuck, and on what."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from stallwatch.analyzers.pauses.progress import Look, Quiet, looks_at, quiet_of, waits_for_gpu
+from stallwatch.analyzers.queries.phases import phase_named_by
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import DATA_WORKER, Job, JobPause, Pauses, RankSnapshot, ThreadState
+from stallwatch.schema.stacks import PauseSignal, RankPause, RankState
+from stallwatch.text import some_of
+from stallwatch.util.stacks import doing_text
+
+RENDEZVOUS, GPU_WAIT = "rendezvous", "a wait for the GPU"
+# A rank is stuck after `tracker.hang_s` with no progress, and no sooner than after so many of its steps.
+HANG_STEPS = 3.0
+# This holds instead where slow work may look like none: a file that is written out, a loop or a poll under a name
+# such as `save_checkpoint`, one sleep that will end by then, and a rendezvous with other nodes.
+PATIENT_S = 120.0
+MAX_CHAIN = 3
+_SETTING_UP = re.compile(
+    r"(init_process_group|_new_process_group_helper|_store_based_barrier|_create_c10d_store) \(distributed/"
+    r"|initialize \(_src/distributed\.py"
+)
+_CALLED = re.compile(
+    r"_?(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|monitored_barrier|barrier|gather|scatter|reduce"
+    r"|send|recv|destroy_process_group)\w* \(distributed/distributed_c10d\.py:"
+)
+_KINDS = {"monitored-barrier": "barrier", "recv": "receive", "destroy-process-group": "shutdown"}
+_BACKWARD = re.compile(r"backward \((autograd/\w+|torch/_tensor)\.py:")
+_AT_REST = ("queue", "event", "sleep", "native", "socket", "pipe", "join")
+
+
+def _collective(window: Window, look: Look) -> str | None:
+    """Returns the kind of collective that a rank waits in, if it does."""
+    driver, calls = look.driver, look.rank.calls
+    is_blocked = driver.doing in ("native", "lock")
+    if (is_blocked or driver.doing in ("sleep", "socket", "running")) and any(map(_SETTING_UP.match, driver.frames)):
+        return RENDEZVOUS
+    called = next(filter(None, map(_CALLED.match, reversed(driver.frames))), None)
+    if called and (is_blocked or driver.doing == "socket"):
+        kind = called[1].replace("_", "-")
+        return _KINDS.get(kind, kind)
+    if is_blocked and look.rank.in_gloo:
+        is_backward = any(map(_BACKWARD.search, driver.frames))
+        return calls[0].kind if calls else "all-reduce" if is_backward else "collective"
+    if waits_for_gpu(window, look):
+        return calls[0].kind if calls else GPU_WAIT
+    return None
+
+
+def _where(thread: ThreadState) -> str | None:
+    return thread.own_line or next(reversed(thread.frames), None)
+
+
+def _awaited(thread: ThreadState, rank: RankSnapshot) -> ThreadState | None:
+    """Returns the thread or process of the rank that a thread most likely waits for."""
+    others = [one for one in rank.threads if one is not thread and one is not rank.threads[0]]
+    if thread.holder:
+        return next((one for one in others if one.tid == thread.holder), None)
+    children = [one for one in others if one.pid != rank.pid]
+    workers = [one for one in children if one.name == DATA_WORKER]
+    # An idle worker has the rank's frames from the fork, and then only PyTorch's.
+    loading = [one for one in workers if one.doing in ("stopped", "dead") or any("/fetch.py:" in f for f in one.frames)]
+    threads = [one for one in others if one.pid == thread.pid and one.own is not None]
+    dead = [one for one in children if one.doing in ("dead", "stopped")]
+    candidates = {
+        "loader": loading,
+        "child": [one for one in children if one not in workers and one.pid != thread.pid][::-1],
+        "join": threads,
+        "queue": dead,
+        "pipe": dead,
+    }.get(thread.doing, [])
+    return min(candidates, key=lambda one: one.doing in _AT_REST, default=None)
+
+
+def _chain(rank: RankSnapshot) -> list[ThreadState]:
+    """Follows a rank's wait through its threads and processes, as far as it leads."""
+    chain = [rank.threads[0]]
+    while len(chain) < MAX_CHAIN and (awaited := _awaited(chain[-1], rank)) and awaited not in chain:
+        chain.append(awaited)
+    return chain
+
+
+def _deed(thread: ThreadState) -> str:
+    doing = "runs in a loop" if thread.doing == "running" else doing_text(thread)
+    where = f"{',' if thread.target else ''} in {place}" if (place := _where(thread)) else ""
+    holder = f", which process {thread.holder} holds" if thread.doing == "file lock" and thread.holder else ""
+    return doing + holder + where + (f", in the kernel's {thread.kernel}" if thread.kernel else "")
+
+
+def _stuck_text(rank: RankSnapshot, chain: Sequence[ThreadState]) -> str:
+    text, last = _deed(chain[0]), chain[-1]
+    for waiter, thread in pairwise(chain):
+        kind = "worker" if thread.name == DATA_WORKER else f"child {thread.name}"
+        who = f"its thread {thread.name}" if thread.pid == waiter.pid else f"its {kind} (PID {thread.pid})"
+        text += f"; {who}{', which holds it,' * (waiter.doing == 'gil')} {_deed(thread)}"
+    locked = [one for one in rank.threads if one.doing == "lock" and one.pid == last.pid and one not in chain]
+    if last.doing == "lock" and (names := [one.name for one in locked if one.own is not None]):
+        text += f", as {'do its threads' if len(names) > 1 else 'does its thread'} {some_of(names)}"
+    return text
+
+
+def _is_idle(thread: ThreadState) -> bool:
+    """Tells whether a thread waits for work or for a person, as a server's, a notebook's or a pool's does."""
+    return thread.doing in ("input", "debugger") or (thread.own is None and thread.doing in _AT_REST)
+
+
+def _patience_s(look: Look, last: ThreadState, quiet: Quiet, collective: str | None, hang_s: float) -> float:
+    """Returns after how long with no progress a rank is stuck."""
+    if collective:
+        is_slow = collective == RENDEZVOUS and look.pause.spans_nodes is not False
+    elif last.doing == "sleep" and not quiet.has_woken and last.ends_in_s is not None:
+        is_slow = quiet.seconds + last.ends_in_s <= PATIENT_S
+    else:
+        is_named = last.doing in ("sleep", "running") and any(map(phase_named_by, last.frames))
+        is_slow = is_named or last.doing == "flush"
+    return max(
+        PATIENT_S * is_slow, hang_s, HANG_STEPS * (look.pause.step_s or 0.0) - look.pause.stopped_s + quiet.seconds
+    )
+
+
+def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_peers: bool) -> RankPause:
+    look, chain = looks[0], _chain(looks[0].rank)
+    collective = _collective(window, look) if has_peers else None
+    quiet, last = quiet_of(window, looks, is_waiting=bool(collective)), chain[-1]
+    # The window holds only a minute, and a job's pause may be longer.
+    is_whole = quiet.has_worked or looks[-1].pause.span_s is None
+    quiet = quiet if is_whole else quiet._replace(seconds=max(quiet.seconds, _quiet_before_s(window, looks)))
+    _remember(window, look, quiet)
+    what = f"waits in {_where(look.driver)}" if collective else _stuck_text(look.rank, chain)
+    what = f"waits for its GPU in {_where(last)}" if not collective and waits_for_gpu(window, look) else what
+    state: RankState = "waiting" if collective else "stopped" if last.doing == "stopped" and len(chain) < 2 else "stuck"
+    if not collective and _is_idle(last) and look.driver.doing != "loader":
+        state = "idle"
+    if quiet.seconds < _patience_s(look, last, quiet, collective, hang_s):
+        works = quiet.has_worked and quiet.seconds < hang_s / 3
+        state = "working" if works else "unsure"
+        what = f"makes progress in {_where(look.driver)}" if works and not collective else what
+    calls = look.rank.calls or ()
+    call = calls[0] if calls and calls[0].kind == collective else None
+    return RankPause(
+        pid=look.rank.pid,
+        rank=look.rank.rank,
+        state=state,
+        what=what.removesuffix(" in None"),
+        quiet_s=round(quiet.seconds, 1),
+        function=_where(last),
+        doing=last.doing,
+        collective=collective,
+        number=call.number if call and collective not in ("send", "receive") else None,
+        is_new=bool(call and call.is_new),
+        counts={one.group: one.number for one in calls if one.group and one.number},
+    )
+
+
+def _last_progress(window: Window, look: Look) -> dict[int, float]:
+    return window.learnt(("last progress", look.pause.id), dict[int, float])
+
+
+def _remember(window: Window, look: Look, quiet: Quiet) -> None:
+    _last_progress(window, look)[look.rank.pid] = look.clock - quiet.seconds
+
+
+def _quiet_before_s(window: Window, looks: Sequence[Look]) -> float:
+    return looks[0].clock - _last_progress(window, looks[0]).get(looks[0].rank.pid, looks[0].clock)
+
+
+def pause_of(window: Window, job: Job) -> JobPause | None:
+    sample = window.latest(Pauses)
+    return next((one for one in sample.jobs if one.id == job.id), None) if sample else None
+
+
+def pause_signal(window: Window, job: Job) -> PauseSignal | None:
+    """Describes a job's pause and the state of each rank. None if it makes progress."""
+
+    def describe() -> PauseSignal | None:
+        if (pause := pause_of(window, job)) is None:
+            return None
+        snapshots = looks_at(window, job.id)
+        by_pid: dict[int, list[Look]] = {rank.pid: [] for _, latest in snapshots[:1] for rank in latest.ranks}
+        for clock, earlier in snapshots:
+            for rank in earlier.ranks:
+                by_pid.get(rank.pid, []).append(Look(clock, earlier, rank))
+        sizes = [call.size or 0 for looks in by_pid.values() for call in looks[0].rank.calls or ()]
+        world_size = max(job.world_size or 0, len(by_pid), *sizes)
+        has_peers = world_size > 1 or any(looks[0].rank.in_gloo for looks in by_pid.values())
+        ranks = tuple(_rank_pause(window, looks, window.hang_s, has_peers=has_peers) for looks in by_pid.values())
+        has_stepped = pause.step_s is not None
+        waited_s = min((rank.quiet_s for rank in ranks if rank.collective), default=0.0)
+        longest_s = waited_s or min((rank.quiet_s for rank in ranks), default=0.0)
+        return PauseSignal(
+            stopped_s=round(pause.stopped_s if has_stepped else max(pause.stopped_s, longest_s), 1),
+            has_stepped=has_stepped,
+            world_size=world_size,
+            spans_nodes=snapshots[0][1].spans_nodes if snapshots else None,
+            ranks=ranks,
+        )
+
+    return window.per_tick(("pause", job.id), describe)

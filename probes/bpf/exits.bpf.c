@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Notes how the processes that probes/hangs/exits.py has put in the map are asked to end, and how they do.
+#include "task.h"
+
+// SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGUSR1, SIGUSR2, SIGTERM and SIGXCPU: users and schedulers end jobs with these.
+#define STOP_REQUESTS (1 << 1 | 1 << 2 | 1 << 3 | 1 << 9 | 1 << 10 | 1 << 12 | 1 << 15 | 1 << 24)
+#define SIGNAL_IGNORED 1
+// A process that has outlived a request by this long has taken it for something else.
+#define FORGET_REQUEST_NS 120000000000ULL
+// The first eight letters of `pt_gloo_runloop` and of `pt_nccl_watchdg`.
+#define GLOO_THREAD 0x5f6f6f6c675f7470ULL
+#define NCCL_THREAD 0x5f6c63636e5f7470ULL
+
+struct fate {
+	u64 left_ns; // when a thread of a process group last ended
+	u64 ended_ns, asked_ns;
+	char sender_name[16];
+	u32 sender, asked_signal;
+	u32 code; // as `wait` gives it
+	u32 out_of_memory;
+};
+
+MAP(fates, MAP_HASH, u32, struct fate, 2048);
+
+SEC("raw_tp/signal_generate")
+int on_signal(u64 *args)
+{
+	struct task_struct *task = (struct task_struct *)args[2];
+	u32 signal = args[0], result = args[4], sender = current_pid_tgid() >> 32, tgid;
+	struct fate *fate;
+	u64 now;
+
+	if (signal > 31 || !(STOP_REQUESTS >> signal & 1) || result == SIGNAL_IGNORED)
+		return 0;
+	tgid = READ(task->tgid);
+	now = monotonic_ns();
+	if (tgid == sender || !(fate = map_lookup(fates, &tgid)) || fate->ended_ns)
+		return 0;
+	if (!fate->asked_ns || now - fate->asked_ns > FORGET_REQUEST_NS) {
+		current_comm(fate->sender_name, sizeof(fate->sender_name));
+		fate->sender = sender;
+		fate->asked_signal = signal;
+		fate->asked_ns = now;
+	}
+	return 0;
+}
+
+SEC("raw_tp/sched_process_exit")
+int on_exit(u64 *args)
+{
+	struct task_struct *task = current_task();
+	u32 tgid = current_pid_tgid() >> 32;
+	struct fate *fate = map_lookup(fates, &tgid);
+	struct signal_struct *signal;
+	u64 name[2] = {};
+
+	if (!fate || fate->ended_ns)
+		return 0;
+	signal = READ(task->signal);
+	current_comm(name, sizeof(name));
+	if (name[0] == GLOO_THREAD || name[0] == NCCL_THREAD)
+		fate->left_ns = monotonic_ns();
+	if (READ(signal->oom_mm))
+		fate->out_of_memory = 1;
+	if (!READ(signal->live.counter)) {
+		fate->code = READ(signal->group_exit_code) ?: READ(task->exit_code);
+		fate->ended_ns = monotonic_ns();
+	}
+	return 0;
+}

@@ -1,0 +1,178 @@
+"""Gives the `Exits` sample: how and when the ranks of jobs have ended, and who asked them to.
+
+It reads the tracepoints `sched_process_exit` and `signal_generate`, through `exits.bpf.c`.
+"""
+
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from stallwatch.probes.bpf import maps
+from stallwatch.probes.bpf.kernel import Map
+from stallwatch.probes.bpf.loader import load_with_btf, require_bpf
+from stallwatch.probes.bpf.program import BpfProgram, c_text
+from stallwatch.probes.hangs.collectives import WORLD, Collectives
+from stallwatch.probes.hangs.probe import world_size_of
+from stallwatch.probes.probe import Context, Probe, SharedState
+from stallwatch.probes.processes.table import read_stat
+from stallwatch.samples import Exits, Job, JobExits, Jobs, Pauses, RankExit, Steps, StopRequest
+
+# An ended rank is reported for so long.
+KEEP_S = 30.0
+MAX_RANKS, MAX_LAUNCHERS = 256, 8
+# Who else was asked to end, and who left first, is known for sure only after this time.
+SETTLED_S = 0.5
+
+
+class ExitState(SharedState):
+    """Lets the daemon see between two ticks whether a rank has failed."""
+
+    fates: Map[int, maps.Fate] | None = None
+    read_at = 0.0
+
+    def has_news(self) -> bool:
+        """Tells whether the next tick may show a crash that the last one could not."""
+        rows = self.fates.items() if self.fates else ()
+        return any(fate.code and fate.ended_ns / 1e9 > self.read_at - SETTLED_S for _, fate in rows)
+
+
+@dataclass
+class _Members:
+    """Holds the processes of one job whose ends are watched for."""
+
+    ranks: dict[int, RankExit] = field(default_factory=dict)
+    launchers: set[int] = field(default_factory=set)
+    pids: frozenset[int] = frozenset()
+    seen: float = 0.0
+
+
+class ExitsProbe(Probe):
+    """Watches the ranks of each job that uses a framework or an accelerator. With no such job, it loads nothing."""
+
+    name = "exits"
+    yields = Exits
+    needs = (Jobs, Steps, Pauses)
+    loader = "ebpf, libbpf"
+    deadline_s = 2.0  # the tick that meets the first job loads the program
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        require_bpf(context, "libbpf")
+        self._state, self._collectives = context.shared(ExitState), context.shared(Collectives)
+        self._program: BpfProgram | None = None
+        self._jobs: dict[str, _Members] = {}
+        self._watched: set[int] = set()
+
+    def read(self, span_s: float | None) -> Exits:
+        now, jobs = time.monotonic(), [job for job in self.jobs if job.has_framework or job.gpus]
+        if not (jobs or self._jobs):
+            return Exits()
+        table = self._fates or self._load()
+        fates = dict(table.items())
+        for job in jobs:
+            self._add(job, fates, now)
+        for job_id, members in self._jobs.items():
+            members.seen = now if any(job.id == job_id for job in self.jobs) else members.seen
+            ranks = (_with_fate(rank, fates.get(rank.pid), members) for rank in members.ranks.values())
+            members.ranks = {rank.pid: rank for rank in ranks if now - (rank.ended or members.seen) < KEEP_S}
+        self._jobs = {job_id: members for job_id, members in self._jobs.items() if members.ranks}
+        wanted = {pid for members in self._jobs.values() for pid in (*members.ranks, *members.launchers)}
+        for pid in wanted - self._watched:
+            table.set(pid, maps.Fate())
+        for pid in self._watched - wanted:
+            table.delete(pid)
+        self._watched, self._state.read_at = wanted, now
+        failed = (
+            JobExits(id=job_id, ranks=tuple(members.ranks.values()), launcher_asked=_launcher_asked(members, fates))
+            for job_id, members in self._jobs.items()
+            if any(rank.has_failed for rank in members.ranks.values())
+        )
+        found = tuple(failed)
+        return Exits(
+            source="sched_process_exit", jobs=found, unix_offset_s=time.time() - time.monotonic() if found else 0.0
+        )
+
+    def close(self) -> None:
+        self._state.fates = None
+        if self._program:
+            self._program.close()
+
+    _fates: Map[int, maps.Fate] | None = None
+
+    def _load(self) -> Map[int, maps.Fate]:
+        self._program = program = load_with_btf(self.context, "exits", {})
+        for function in ("on_signal", "on_exit"):
+            program.attach(function)
+        self._fates, self._state.fates = program.map(maps.FATES), program.map(maps.FATES)  # one for each thread
+        return self._fates
+
+    def _add(self, job: Job, fates: dict[int, maps.Fate], now: float) -> None:
+        """Notes a job's current ranks. The processes above them are its launchers, and no ranks."""
+        members, steps = self._jobs.setdefault(job.id, _Members()), self.latest(Steps)
+        members.pids = frozenset(job.pids) | members.launchers | members.ranks.keys()
+        stepping = {rank.pid for one in (steps.jobs if steps else ()) for rank in one.ranks if rank.counted_by}
+        current = {rank.pid for rank in job.ranks}
+        for rank in job.ranks:
+            if rank.pid not in members.ranks:
+                if rank.pid in members.launchers or len(members.ranks) >= MAX_RANKS:
+                    continue
+                members.ranks[rank.pid] = RankExit(pid=rank.pid, seen=now)
+                members.launchers |= self._above(rank.pid, members.pids)
+            known = members.ranks[rank.pid]
+            members.ranks[rank.pid] = replace(
+                known,
+                rank=known.rank if rank.rank is None else rank.rank,
+                has_stepped=known.has_stepped or rank.pid in stepping,
+                accelerators=rank.accelerators or known.accelerators,
+            )
+        for pid, known in list(members.ranks.items()):
+            is_alive = not (pid in fates and fates[pid].ended_ns)
+            if (
+                pid not in current
+                and is_alive
+                and not known.has_stepped
+                and (known.rank is None or pid in members.launchers)
+            ):
+                del members.ranks[pid]  # it only stood in for ranks that had yet to start
+            elif calls := [one for one in self._collectives.calls(pid, world_size_of(job)) or () if one.group == WORLD]:
+                members.ranks[pid] = replace(known, collectives=calls[0].number)
+
+    def _above(self, pid: int, within: frozenset[int]) -> set[int]:
+        found: set[int] = set()
+        while len(found) < MAX_LAUNCHERS and (stat := read_stat(self.host, pid)) and stat.parent in within - found:
+            found.add(pid := stat.parent)
+        return found
+
+
+def _request(fate: maps.Fate | None, members: _Members) -> StopRequest | None:
+    if not (fate and fate.asked_ns):
+        return None
+    return StopRequest(
+        at=fate.asked_ns / 1e9,
+        signal=fate.asked_signal,
+        sender=fate.sender,
+        sender_name=c_text(fate.sender_name),
+        from_job=fate.sender in members.pids,
+    )
+
+
+def _launcher_asked(members: _Members, fates: dict[int, maps.Fate]) -> StopRequest | None:
+    requests = (_request(fates.get(pid), members) for pid in members.launchers - members.ranks.keys())
+    return min(filter(None, requests), key=lambda request: request.at, default=None)
+
+
+def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> RankExit:
+    if fate is None or rank.ended:
+        return rank
+    ended = fate.ended_ns / 1e9 or None
+    left = fate.left_ns / 1e9 or None
+    return replace(
+        rank,
+        left=left if left and (ended or left) - left < KEEP_S else ended,
+        ended=ended,
+        status=fate.code >> 8 & 0xFF,
+        signal=fate.code & 0x7F,
+        out_of_memory=bool(fate.out_of_memory),
+        asked=_request(fate, members),
+    )
