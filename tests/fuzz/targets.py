@@ -51,6 +51,7 @@ from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
 from stallwatch.probes.files.results.nccl import NcclResults
+from stallwatch.probes.files.results.step_lines import read_step_line
 from stallwatch.probes.files.results.training import TrainingLog
 from stallwatch.probes.symbols.elf import Elf
 from stallwatch.probes.symbols.elf_child import answer as elf_answer
@@ -156,6 +157,11 @@ def _accepted(reference, measures):
     accepted = gate.accept(reference, measures, Answer(host="", time=iso_time(START)), ReferenceLimits())
     printed(accepted, acceptance.acceptance_text)
     acceptance.junit(accepted)
+
+
+def _step_lines(data, _folder):
+    for line in data.decode(errors="replace").splitlines():
+        read_step_line(line)
 
 
 def _result(data, folder):
@@ -349,6 +355,7 @@ TARGETS = {
     **{reader.__name__: Target(_flame, of_kinds(reader)) for reader in STACK_READERS},
     **{reader.__name__: Target(_result, of_kinds(reader)) for reader in (NcclResults, Fio, TrainingLog)},
     **{f"tree-{name}": Target(_tree, _these(seed)) for name, seed in trees.seeds().items()},
+    "step-lines": Target(_step_lines, of_kinds(TrainingLog)),
     "encodings": Target(_analyze, _encodings),
     "wrappers": Target(_analyze, cache(_wrapped)),
     "archives": Target(_unpack, _archives),

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -64,7 +65,8 @@ def test_a_library_with_no_use_costs_only_the_steps(stage, damage, reason):
         with library.open("r+b") as file:
             file.seek(0x28)
             file.write((library.stat().st_size - 7).to_bytes(8, "little"))
-    job = stage.workload("busy", prefix=("env", f"LD_PRELOAD={library}"))
+    as_large_as_a_framework = "kept = b'x' * (32 << 20)\nwhile True: pass"
+    job = stage.start("env", f"LD_PRELOAD={library}", sys.executable, "-c", as_large_as_a_framework)
     stage.daemon("--pid", job.pid)
     with Client(stage.socket, timeout_s=120) as client:
 
