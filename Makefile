@@ -72,6 +72,7 @@ bench: .venv/dev $(FRAMEWORKS)/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_check.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/fleet.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/hung_fleet.py
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/churn.py

@@ -15,7 +15,8 @@ PEER = "import json, pathlib, sys\nfor path in pathlib.Path(sys.argv[1]).iterdir
 
 def timed(*command: object) -> tuple[float, str]:
     began = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    assert done.returncode in (0, 3), done.stderr
     return time.perf_counter() - began, done.stdout
 
 

@@ -72,6 +72,19 @@ tests:
           - exp_labels: {instance: partly, gpu: a, severity: warning}
             exp_annotations: {summary: A job's steps on partly take 100% longer than its baseline}
 
+  - name: a lasting hang fires; a short or a silenced one does not
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_verdicts_open{instance="hung",case="collective-hang",kind="stall",silenced="false"}', values: 1x10}
+      - {series: 'stallwatch_verdicts_open{instance="saves",case="collective-hang",kind="stall",silenced="false"}', values: _x3 1x1 stale}
+      - {series: 'stallwatch_verdicts_open{instance="known",case="job-hang",kind="stall",silenced="true"}', values: 1x10}
+    alert_rule_test:
+      - alertname: StallwatchJobHangs
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: hung, case: collective-hang, severity: warning}
+            exp_annotations: {summary: A job hangs on hung; see `stallwatch check`}
+
   - name: only an unsilenced fault that warrants a drain fires
     interval: 1m
     input_series:

@@ -30,6 +30,14 @@ groups:
         annotations:
           summary: "A job's steps on {{ $labels.instance }} take {{ $value | humanizePercentage }} longer than its baseline"
 
+      - alert: StallwatchJobHangs
+        # A node whose ranks all wait cannot see that one elsewhere only saves, so this outlasts most checkpoints.
+        expr: max without (kind, owner, drain, silenced) (stallwatch_verdicts_open{case=~"collective-hang|job-hang", silenced="false"})
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job hangs on {{ $labels.instance }}; see `stallwatch check`"
+
       - alert: StallwatchDrain
         expr: max without (kind, owner, drain, silenced) (stallwatch_verdicts_open{drain="true", silenced="false"})
         for: 2m

@@ -213,6 +213,7 @@ def asleep_s(host: Host, folder: str, cpu: int) -> float | None:
     try:
         os.sched_setaffinity(0, {cpu})
         now = scheduler_clock_s(host, "/proc/thread-self")
-    finally:
         os.sched_setaffinity(0, allowed)
+    except OSError:  # the CPU has gone offline, or the call is filtered
+        return None
     return now and round(max(0.0, now - last_ran), 1)

@@ -13,7 +13,20 @@ from functools import partial
 
 import msgspec
 
-from lab import harmless, images, kernels, loaders, prices, pythons, scoreboard, service, step_times, trial
+from lab import (
+    failures,
+    harmless,
+    images,
+    kernels,
+    loaders,
+    prices,
+    pythons,
+    scoreboard,
+    service,
+    step_times,
+    trial,
+    two_nodes,
+)
 from lab.cuda import delays, dry_run
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
@@ -71,6 +84,16 @@ def _attach_often(run, _place, _machine):
     return f"right: {run.equal_losses} equal losses"
 
 
+def _fail(batch, watched, run, _place, _machine):
+    results = failures.measure(list(failures.BATCHES[batch]), run.seed, watched=watched)
+    run.failures.setdefault("watched" if watched else "calm", {}).update(results)
+    return "".join(f"\n  {name}: {failures.wrong(name, one) or 'right'} {one}" for name, one in results.items())
+
+
+def _split_job(run, _place, _machine):
+    return f"right: {two_nodes.check(run.seed)}"
+
+
 def _delay(name, view, run, _place, _machine):
     result = run.delays[f"{name}.{view}"] = delays.measure(name, view)
     return f"{delays.wrong(result) or 'right'} {result}"
@@ -104,6 +127,10 @@ def _steps(unwatched):
     for name in step_times.JOBS:
         yield HERE, f"step-time.{name}", partial(_time_steps, name)
     yield HERE, "harmless", _attach_often
+    for batch in failures.BATCHES:
+        yield HERE, f"failure.{batch}", partial(_fail, batch, False)
+    yield HERE, "failure.hangs.watched", partial(_fail, "hangs", True)
+    yield HERE, "failure.two-nodes", _split_job
     for name, view in delays.STEPS:
         yield HERE, f"cuda.{name}.{view.lower()}", partial(_delay, name, view)
     yield HERE, "cuda.test-gpu", _dry_run

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -58,9 +59,14 @@ def small_cgroup(stage):
     return cgroup.folder
 
 
-def unread_pipe(stage):
-    os.mkfifo(path := stage.public / "manifest")
-    return path
+def dead_mount(stage):
+    """Returns a file on a FUSE mount whose server has stopped."""
+    (mount := stage.public / "data").mkdir()
+    stage.panel.server_s = 0
+    server = stage.workload("serve", "fuse", stage.panel_path, mount, name="slowfs")
+    stage.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
+    server.send_signal(signal.SIGSTOP)
+    return mount / "manifest"
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ BATCHES = {
     },
     "waits": {
         "dead-producer": Play(HANG, ("waits on a queue in dead_producer", "has died")),
-        "hung-file": Play(HANG, ("/manifest", "hung_file"), path=unread_pipe),
+        "hung-file": Play(HANG, ("/manifest on the mount", "hung_file"), path=dead_mount),
         "silent-peer": Play(HANG, ("127.0.0.1:4455", "silent_peer")),
         "file-lock": Play(HANG, ("a lock on the file", "file_lock")),
         "stuck-child": Play(HANG, ("stuck_child", "sleep")),
@@ -156,7 +162,7 @@ class Result(Struct):
     """The cases of its other stalls and risks."""
 
 
-def wrong(name, result):
+def wrong(name, result, *, timed=True):
     play = PLAYS[name]
     if not play.case:
         return [f"raised {case}: {summary}" for case, _, summary in result.verdicts]
@@ -165,7 +171,7 @@ def wrong(name, result):
     lacking = [
         f"no '{words}' in: {result.verdicts[0][2]}" for words in play.words if words not in result.verdicts[0][2]
     ]
-    return lacking + [f"took {result.seconds} s"] * (result.seconds > LIMITS_S[play.case])
+    return lacking + [f"took {result.seconds} s"] * (timed and result.seconds > LIMITS_S[play.case])
 
 
 class _Job:
@@ -204,10 +210,10 @@ def _wait(jobs, daemon):
         time.sleep(0.1)
 
 
-def measure(names, seed, *, watched=False):
+def measure(names, seed, config="", *, watched=False):
     """Returns the result of each play. Jobs start one by one, and crash so too, since that takes the CPUs."""
     with tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder, Stage(Path(folder)) as stage:
-        daemon, jobs = stage.daemon(), {}
+        daemon, jobs = stage.daemon("--config", stage.config(config)), {}
         for name in sorted(names, key=lambda name: not PLAYS[name].trains_first):
             job = jobs[name] = _Job(stage, name, seed)
             if job.play.trains_first:

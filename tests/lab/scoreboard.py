@@ -5,6 +5,7 @@ from statistics import median
 
 import msgspec
 
+from lab import failures as job_failures
 from lab import harmless, kernels, loaders, prices, pythons, step_times
 from lab.cuda import delays as cuda
 from lab.scenarios import SCENARIOS
@@ -30,6 +31,8 @@ class Run(msgspec.Struct, kw_only=True):
     prices: dict[str, list[tuple[float, float | None, list[str]]]] = {}
     step_times: dict[str, Comparison] = {}
     equal_losses: int = 0
+    failures: dict[str, dict[str, job_failures.Result]] = {}
+    """By whether a client was connected, then by play."""
     delays: dict[str, cuda.Result] = {}
     pythons: dict[str, list[tuple[str, float, float]]] = {}
     done: list[str] = []
@@ -66,6 +69,8 @@ def failures(run):
     found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
     found += [f"{name}: {what}" for name, rows in run.prices.items() for what in prices.wrong(name, rows)]
     found += [f"{name}: {what}" for name, one in run.step_times.items() for what in step_times.wrong(name, one)]
+    played = [row for results in run.failures.values() for row in results.items()]
+    found += [f"{name}: {what}" for name, result in played for what in job_failures.wrong(name, result)]
     found += [f"CUDA {name}: {what}" for name, result in run.delays.items() for what in cuda.wrong(result)]
     found += [f"Python {name}: {what}" for name, rows in run.pythons.items() for what in pythons.wrong(rows)]
     return found + [
@@ -123,7 +128,7 @@ def _trials(run):
         f" because the emulator crashed: {len(run.crashes)}.\n"
         + f"Of its {len(run.done)} steps, {len({*run.updated} & {*run.done})} are from later code, by `--update`.\n"
         * bool(run.updated),
-        _table(head, [_case_row(run, case) for case in CASES]),
+        _table(head, [_case_row(run, case) for case in CASES if case not in job_failures.CASES]),
         "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
         *(["## Misses and false alarms\n", "".join(slips)] if slips else []),
     ]
@@ -163,6 +168,29 @@ def _step_times(run):
         f" and SIGTERM in turn.\nIts {run.equal_losses:,} losses were those of an unwatched run.\n"
     )
     return ["## Step times\n", note, _table(head, rows), *[unharmed] * bool(run.equal_losses)] if rows else []
+
+
+def _hangs_and_crashes(run):
+    calm, watched = (run.failures.get(mode, {}) for mode in ("calm", "watched"))
+
+    def row(name):
+        results = [one for one in (calm[name], watched.get(name)) if one]
+        times = ", ".join(f"{one.seconds:g}" for one in results if one.seconds is not None)
+        slips = "; ".join(what for one in results for what in job_failures.wrong(name, one))
+        return f"`{name}`", job_failures.PLAYS[name].case, calm[name].rank, times, slips or "right"
+
+    alike = [name for name in calm if not job_failures.PLAYS[name].case]
+    alarmed = [name for name in alike if job_failures.wrong(name, calm[name])]
+    note = (
+        "Real DDP jobs of three ranks over gloo, up to nine at once, which the daemon finds by itself. The verdict has to"
+        " name the drawn rank\nalone, and its function or signal. The time is with no client, and then with one.\n"
+    )
+    quiet = (
+        f"Of {len(alike)} look-alikes, **{len(alarmed)}** got a hang or a crash{''.join(f', `{name}`' for name in alarmed)}."
+        f" They were {', '.join(f'`{name}`' for name in alike)}.\n"
+    )
+    table = _table(("fault", "case", "rank", "seconds", "score"), [row(name) for name in calm if name not in alike])
+    return ["## Hangs and crashes\n", note, table, quiet] if calm else []
 
 
 def _delay_row(result):
@@ -243,6 +271,7 @@ def markdown(run):
     rest = [
         *_prices(run),
         *_step_times(run),
+        *_hangs_and_crashes(run),
         *_delays(run),
         *_pythons(run),
         *_loaders(run),

@@ -1,6 +1,6 @@
 """The lab's own bookkeeping, on made-up results."""
 
-from lab import scoreboard
+from lab import failures, scoreboard
 from lab.cuda import delays
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
@@ -18,7 +18,7 @@ def result(run, name):
 
 def test_a_case_is_labelled_lab_only_if_it_has_a_fault_and_a_healthy_scenario():
     staged = {case for one in SCENARIOS.values() for case in one.cases}
-    assert staged == {name for name, case in CASES.items() if case.page.proof == "lab"}
+    assert staged | {*failures.CASES} == {name for name, case in CASES.items() if case.page.proof == "lab"}
     assert staged == {one.like for one in SCENARIOS.values() if not one.cases}
 
 

@@ -1,0 +1,30 @@
+"""Hangs and crashes of real jobs. `make lab` has every kind, with the default wait before a verdict."""
+
+from pathlib import Path
+
+from lab import failures
+from support.command import answer, stallwatch, wait_for
+from support.launchers import launch
+from support.marks import needs_ebpf, needs_two_cpus
+
+pytestmark = [needs_ebpf, needs_two_cpus]
+IMPATIENT = "[tracker]\nhang_s = 4"
+
+
+def test_the_rank_that_crashed_or_called_the_wrong_collective_is_named_and_a_cancel_is_quiet():
+    results = failures.measure(["exception", "wrong-collective", "cancelled"], 1, IMPATIENT)
+    assert {name: failures.wrong(name, result, timed=False) for name, result in results.items()} == dict.fromkeys(
+        results, []
+    )
+
+
+def test_a_command_finds_a_job_that_hung_before_it_started(stage):
+    job = launch(stage, "torchrun", container=True, script=failures.SCRIPT, play="deadlock", rank=1).wait_for_steps(1)
+    Path(f"{job.panel_path}.go").touch()
+    wait_for(Path(f"{job.panel_path}.began").exists)
+    config = "--config", stage.config(IMPATIENT)
+    found = answer("check", *config)
+    (verdict,) = (one for one in found["verdicts"] if one["case"] == failures.HANG)
+    assert found["status"] == 3 and verdict["ranks"] == [1] and "as does its thread prefetch" in verdict["summary"]
+    text = stallwatch("stacks", *config).stdout
+    assert text.index("Rank 1, PID") < text.index("prefetch waits for a lock") < text.index("Rank 0, PID"), text
