@@ -181,12 +181,13 @@ def _hangs_and_crashes(run):
 
     alike = [name for name in calm if not job_failures.PLAYS[name].case]
     alarmed = [name for name in alike if job_failures.wrong(name, calm[name])]
+    listed = "".join(f", `{name}`" for name in alarmed)
     note = (
-        "Real DDP jobs of three ranks over gloo, up to nine at once, which the daemon finds by itself. The verdict has to"
-        " name the drawn rank\nalone, and its function or signal. The time is with no client, and then with one.\n"
+        "Real DDP jobs of three ranks over gloo, up to nine at once, which the daemon finds by itself. The verdict"
+        " has to name the drawn rank\nalone, and its function or signal. The time is with no client, and then with one.\n"
     )
     quiet = (
-        f"Of {len(alike)} look-alikes, **{len(alarmed)}** got a hang or a crash{''.join(f', `{name}`' for name in alarmed)}."
+        f"Of {len(alike)} look-alikes, **{len(alarmed)}** got a hang or a crash{listed}."
         f" They were {', '.join(f'`{name}`' for name in alike)}.\n"
     )
     table = _table(("fault", "case", "rank", "seconds", "score"), [row(name) for name in calm if name not in alike])

@@ -13,9 +13,7 @@ IMPATIENT = "[tracker]\nhang_s = 4"
 
 def test_the_rank_that_crashed_or_called_the_wrong_collective_is_named_and_a_cancel_is_quiet():
     results = failures.measure(["exception", "wrong-collective", "cancelled"], 1, IMPATIENT)
-    assert {name: failures.wrong(name, result, timed=False) for name, result in results.items()} == dict.fromkeys(
-        results, []
-    )
+    assert [what for name, result in results.items() for what in failures.wrong(name, result, timed=False)] == []
 
 
 def test_a_command_finds_a_job_that_hung_before_it_started(stage):
