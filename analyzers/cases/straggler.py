@@ -11,6 +11,7 @@ from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs
 from stallwatch.analyzers.queries.slack import Slack
 from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
+from stallwatch.analyzers.queries.steps import steps_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile, Rank
@@ -94,6 +95,10 @@ def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) 
     hangs = loss.mean_share(lambda one: one.ledger.running_s + (one.ledger.disk_s or 0.0)) < window.min_loss_share
     if phase and not (phase == phases.NO_STEPS and (hangs or slack.measure(NO_STEPS_INTERVALS).loss)):
         return phases.in_phase("the others wait for a rank", phase)
+    if saved_share := _saving_share(window, loss):
+        if loss.share - saved_share < limits.min_share:
+            return phases.in_phase("the others wait for a rank", phases.CHECKPOINT)
+        loss = loss.scaled(1 - saved_share / loss.share)
     if not _has_same_role(window, late):
         return None
     if not _exchanges_data(window, late.job):
@@ -106,6 +111,17 @@ def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) 
         enough_s = (limits.waiting_intervals + 2) * window.interval_s
         return CannotTell("a rank is late, perhaps by chance", f"watch for {enough_s:.0f} s", look_closer=True)
     return _finding(window, slack, loss, extra.frame if extra else None)
+
+
+def _saving_share(window: Window, loss: Loss) -> float:
+    """Returns the share of a loss's time in which the late rank alone wrote checkpoints between its steps."""
+    late, last = loss.threads[-1], loss.intervals[-1].end
+    steps, first = steps_of(window, late.job), loss.intervals[0].end - window.ticks_s(1)
+    own = [one for one in steps.checkpoints if one.rank == late.rank.rank is not None] if steps else []
+    saved_s = sum(one.span_s for one in own if one.end > first)
+    # One that is under way is not listed yet. If they come often, it is taken to be there.
+    is_due = len(own) > 1 and 0.5 < (last - own[-1].end) / (own[-1].end - own[-2].end) < 1.5
+    return min(loss.share, (saved_s + is_due * own[-1].span_s) / loss.span_s) if own else 0.0
 
 
 def _shared_wait_s(thread: ThreadInterval) -> float:

@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch.config import Config, PriceConfig
-from stallwatch.samples import GIL, Connection, Holder, Stack, Wait
+from stallwatch.samples import GIL, Checkpoint, Connection, Holder, JobSteps, Stack, Steps, Wait
 from stallwatch.samples.devices import Gpu, Gpus
 from support.samples import Player, fed, job, loader, outcome, profile, rank
 
@@ -134,6 +134,20 @@ def test_a_late_rank_is_blamed_and_not_those_that_wait():
     )
     verdict = outcome("straggler", together(waits_for(80, 0.4), rank(80)), stacks)
     assert (verdict.subject, verdict.lost.share) == ("PID 80", 0.4) and "log (app/train.py:9)" in verdict.summary
+
+
+def test_the_time_in_which_a_rank_alone_saves_does_not_make_it_a_straggler():
+    stacks = python((60, at(70, "train", "step")), (1, at(70, "train")), (99, at(80, "train", "step")))
+
+    def judged(saves_s):
+        player = Player()
+        for second in range(1, 16):
+            saved = tuple(Checkpoint(end=end, span_s=saves_s, written_bytes=1, rank=1) for end in range(second + 1))
+            steps = Steps(jobs=(JobSteps(id="slurm:8812", checkpoints=saved),))
+            player.play(1, together(waits_for(80, 0.6), rank(80, rank=1)), stacks, steps)
+        return player.outcome("straggler")
+
+    assert "in a checkpoint" in judged(0.55) and judged(0.2).lost.share == 0.4
 
 
 def test_ranks_with_other_roles_or_equal_waits_are_no_stragglers():
