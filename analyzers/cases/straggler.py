@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, combine, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
+from stallwatch.analyzers.pauses.ranks import has_stopped
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs
 from stallwatch.analyzers.queries.slack import Slack
@@ -69,6 +70,8 @@ def _judge_ranks(
     window: Window, job: Job, launcher: int | None, limits: StragglerLimits
 ) -> Finding | CannotTell | None:
     """Judges the ranks of one launch, on ever longer pools of samples until the result is beyond their noise."""
+    if has_stopped(window, job):
+        return CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
     shortest_s = window.ticks_s(window.confirm_intervals)
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
         slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)

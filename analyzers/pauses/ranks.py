@@ -199,3 +199,9 @@ def pause_signal(window: Window, job: Job) -> PauseSignal | None:
         )
 
     return window.per_tick(("pause", job.id), describe)
+
+
+def has_stopped(window: Window, job: Job) -> bool:
+    """Tells whether a job is known to stand still, be it in a hang, a checkpoint or any other pause of its steps."""
+    pause = pause_signal(window, job)
+    return bool(pause and (pause.has_stepped or any(rank.state == "waiting" for rank in pause.ranks)))

@@ -76,7 +76,7 @@ def ranks_text(ranks: Iterable[int | None], pids: Sequence[int]) -> str:
 def _threads_of(rank: RankSnapshot) -> tuple[ThreadStack, ...]:
     first, *others = (
         ThreadStack(f"{one.name}{'' if one.pid == rank.pid else ', a child process'}", doing_text(one), one.frames)
-        for one in rank.threads
+        for one in (rank.threads[0], *sorted(rank.threads[1:], key=lambda one: one.own is None))
     )
     if rank.in_gloo and rank.threads[0].doing in ("native", "lock"):
         first = replace(first, doing="waits in a collective")

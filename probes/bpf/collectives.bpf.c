@@ -6,8 +6,7 @@
 enum library { GLOO, TORCH_NCCL, NCCL };
 // These are values of PyTorch's `OpType`.
 enum { BROADCAST = 0, ALLREDUCE = 1, ALLGATHER = 4, REDUCE_SCATTER = 9, SEND = 12, RECV_ANY_SOURCE = 14 };
-// `gloo::Context` starts with its vtable, its rank and its size.
-#define GLOO_SIZE_OFFSET 12
+#define MOST_RANKS (1 << 20)
 #define NAME_WORDS 6
 
 struct group {
@@ -61,13 +60,23 @@ INLINE int note(enum library library, u64 id, u8 kind, u64 number, u32 size)
 	return 0;
 }
 
+// Returns the number of ranks in a `gloo::Context`, or 0. Its rank and size follow its vtable, and in later versions a
+// weak pointer to itself.
+INLINE u32 gloo_size(u64 context)
+{
+	u64 rank_at = context + (USER(u64, context + 8) == context ? 24 : 8);
+	u32 rank = USER(u32, rank_at), size = USER(u32, rank_at + 4);
+
+	return rank < size && size < MOST_RANKS ? size : 0;
+}
+
 // AsyncWork(this, context, outputs, kind, number, ...)
 SEC("uprobe")
 int on_gloo_work(void *ctx)
 {
 	u64 context = USER(u64, SECOND(ctx));
 
-	return note(GLOO, context, FOURTH(ctx), FIFTH(ctx), USER(u32, context + GLOO_SIZE_OFFSET));
+	return note(GLOO, context, FOURTH(ctx), FIFTH(ctx), gloo_size(context));
 }
 
 // WorkNCCL(this, group's name, description, device, rank, kind, number, ...)
