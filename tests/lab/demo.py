@@ -1,34 +1,61 @@
-"""Records the incident of `stallwatch top --demo` in a guest: `PYTHONPATH=tests .venv/bin/python -m lab.demo`."""
+"""Records the incident of `stallwatch top --demo` in a guest: `PYTHONPATH=tests .venv/bin/python -m lab.demo`.
+
+It needs the PyTorch that `make test` installs.
+"""
 
 import base64
 import importlib
+import os
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
+from lab import images
 from lab.guest import Guest
-from lab.rig import Rig
+from lab.rig import CORE, Rig
 from lab.scenarios import raid
 from lab.scenarios.common import NODE
-from support.command import PROJECT, stallwatch
+from support.command import PROJECT, answer, stallwatch, wait_for
+
+TORCH, SCRIPT = "/opt/site-packages", "/srv/train.py"
+
+
+def start_trainer(rig):
+    rig.run(f"mkdir -p {TORCH} /srv; mount /dev/vdc {TORCH}")
+    shutil.copy(Path(__file__).with_name("demo_job.py"), SCRIPT)
+    command = "taskset", "-c", CORE, sys.executable, SCRIPT, raid.make_array(rig, 1, "ab")
+    paths = dict.fromkeys(("PYTHONPATH", "LD_LIBRARY_PATH"), TORCH)
+    trainer = rig.start(*command, stdout=subprocess.PIPE, env=os.environ | paths)
+    assert trainer.stdout.readline() == b"ready\n"
+    return trainer
+
+
+def has_steps(rig):
+    return any(job["steps"] for job in answer("check", "--socket", rig.socket)["signals"]["jobs"])
 
 
 def record():
     with Rig(Path(tempfile.mkdtemp()), 3) as rig:
         rig.keep_off_the_job()
-        trainer = raid.MIRROR(rig)
+        cgroup, trainer = rig.cgroup(), start_trainer(rig)
+        cgroup.add(trainer)
         with rig.paused():
             rig.daemon("--pid", trainer.pid)
         changes = rig.watch("--socket", rig.socket)
-        time.sleep(20)
+        wait_for(lambda: has_steps(rig), pause_s=3)
+        time.sleep(10)
         began = time.time()
-        time.sleep(15)
-        rig.io.limit_cpu(0.35)
+        time.sleep(25)  # the baseline is final by then
+        cgroup.limit_cpu(0.5)
         changes.wait_for(case="cpu-quota")
         time.sleep(10)
-        rig.io.limit_cpu(None)
+        cgroup.limit_cpu(None)
         changes.wait_for(case="cpu-quota", state="closed")
-        time.sleep(25)
+        time.sleep(15)
         raid.rebuild(rig)
         changes.wait_for(case="raid-rebuild", kind="stall")
         time.sleep(22)
@@ -38,5 +65,5 @@ def record():
 
 
 if __name__ == "__main__":
-    with Guest(NODE) as guest:
+    with Guest(replace(NODE, node_mib=2048), images.torch_disk()) as guest:
         (PROJECT / "cli/demo.rec").write_bytes(base64.b64decode(guest.call(importlib.import_module("lab.demo").record)))

@@ -45,9 +45,9 @@ class _Channel:
 
 
 class Guest(contextlib.ExitStack):
-    def __init__(self, machine):
+    def __init__(self, machine, *more_disks):
         super().__init__()
-        self.machine = machine
+        self.machine, self._more_disks = machine, more_disks
         self.release = list(images.archive(machine.arch).kernels.values())[machine.kernel]
 
     def __enter__(self):
@@ -74,7 +74,7 @@ class Guest(contextlib.ExitStack):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="stallwatch-lab-")))
         self._console, self._agent, self._monitor = folder / "console", _Channel(self), _Channel(self)
         command = [*qemu_arguments(self.machine, folder), "-kernel", kernel / "vmlinuz", "-initrd", kernel / "initrd"]
-        for number, disk in enumerate(disks):
+        for number, disk in enumerate((*disks, *self._more_disks)):
             command += ["-drive", f"if=none,id=disk{number},file={disk},format=raw,snapshot=on"]
             command += ["-device", f"virtio-blk-pci,bus=pcie.0,drive=disk{number}"]
         fds = self._agent.theirs.fileno(), self._monitor.theirs.fileno()

@@ -43,6 +43,7 @@ MODULES = (
     "sch_netem",
     "veth",
 )
+TORCH = ("torch", "torch-*", "torchgen", "functorch", "sympy", "mpmath", "networkx", "typing_extensions.py")
 WHEELS = {"amd64": "x86_64", "arm64": "aarch64"}
 INIT = Path(__file__).with_name("init.sh")
 # The guest runs this machine's distribution, so this Python writes bytecode that the guest's can use.
@@ -138,6 +139,21 @@ def kernel(arch, release):
         shutil.copy(whole / f"boot/vmlinuz-{release}", result / "vmlinuz")
         result.rename(folder)
     return folder
+
+
+def torch_disk():
+    """The lab's PyTorch and what it imports, for an amd64 guest with the same version of Python."""
+    site = next(CACHE.glob("frameworks/lib/python3*/site-packages"), None)
+    if not site:
+        raise RuntimeError(f"PyTorch is not installed in {CACHE / 'frameworks'}")
+    sources = sorted(path for pattern in TORCH for path in site.glob(pattern))
+    image = _kept("amd64", "torch", [path.name for path in sources])
+    if not image.exists():
+        with _scratch() as folder:
+            call("cp", "-a", *sources, folder)
+            shutil.copy("/usr/lib/x86_64-linux-gnu/libstdc++.so.6", folder)
+            _make_disk(folder, image, spare_mib=512)
+    return image
 
 
 @cache

@@ -9,16 +9,17 @@ MDADM = "MDADM_NO_UDEV=1 mdadm"
 MD = Path("/sys/block/md0/md")
 
 
-def reads_array(level, serials):
-    def job(rig):
-        rig.serials, rig.members = serials, [rig.nvme(serial) for serial in serials]
-        members = " ".join(map(str, rig.members))
-        rig.run(f"modprobe raid{456 if level == 5 else level}")
-        rig.run(f"{MDADM} --create /dev/md0 --run --assume-clean -e 1.2 -l {level} -n {len(serials)} {members}")
-        rig.callback(rig.run, f"{MDADM} --stop /dev/md0 && {MDADM} --zero-superblock {members}")
-        return reads(rig, Path("/dev/md0"))
+def make_array(rig, level, serials):
+    rig.serials, rig.members = serials, [rig.nvme(serial) for serial in serials]
+    members = " ".join(map(str, rig.members))
+    rig.run(f"modprobe raid{456 if level == 5 else level}")
+    rig.run(f"{MDADM} --create /dev/md0 --run --assume-clean -e 1.2 -l {level} -n {len(serials)} {members}")
+    rig.callback(rig.run, f"{MDADM} --stop /dev/md0 && {MDADM} --zero-superblock {members}")
+    return Path("/dev/md0")
 
-    return job
+
+def reads_array(level, serials):
+    return lambda rig: reads(rig, make_array(rig, level, serials))
 
 
 MIRROR, PARITY = reads_array(1, "ab"), reads_array(5, "abc")
