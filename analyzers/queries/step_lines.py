@@ -62,10 +62,12 @@ class LineTimes:
 
     seconds: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
     wall_s: float = 0.0
+    until: float = float("-inf")
 
     def add(self, window: Window, sample: Jobs, tids: Collection[int], weight: float = 1.0) -> None:
         """Adds one tick of some threads. Each second counts `weight` times."""
         self.wall_s += (sample.span_s or 0.0) * len(tids)
+        self.until = sample.clock
         for line, seconds in lines_at(window, sample, tids):
             has_room = line in self.seconds or len(self.seconds) < MAX_LINES
             self.seconds[line if has_room else line._replace(function="")] += weight * seconds
@@ -76,11 +78,12 @@ def _usual(window: Window, job: Job) -> LineTimes:
     return window.learnt(("usual lines", job.id), LineTimes)
 
 
-def learn_usual_lines(window: Window, job: Job, step_s: float) -> None:
-    """Adds the latest tick, in which the job kept to its baseline, to what its lines usually take."""
-    usual, sample = _usual(window, job), window.latest(Jobs)
-    if sample and usual.wall_s < LEARN_S:
-        usual.add(window, sample, {rank.tid for rank in job.ranks}, step_s)
+def learn_usual_lines(window: Window, job: Job, step_s: float, start: float, end: float) -> None:
+    """Adds the new ticks between two times, in which the job kept to its baseline, to what its lines usually take."""
+    usual = _usual(window, job)
+    for sample in window.series(Jobs) if usual.wall_s < LEARN_S else ():
+        if start + (sample.span_s or 0.0) <= sample.clock <= end and sample.clock > usual.until:
+            usual.add(window, sample, {rank.tid for rank in job.ranks}, step_s)
 
 
 def grown_lines(window: Window, job: Job, step_s: Mapping[int, float], start: float, grown_s: float) -> list[Line]:
