@@ -14,7 +14,7 @@ def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     hangs = {one.job.id: case for case, findings in found.items() for one in findings if one.halts and one.job}
 
     def cause_of(case: str, symptom: Finding) -> str | None:
-        is_of_job = symptom.loss and not symptom.halts and symptom.owner == "job"
+        is_of_job = symptom.loss and not symptom.halts and not CASES[case].of_node
         if is_of_job and symptom.job and symptom.job.id in hangs:
             return hangs[symptom.job.id]
         if symptom.last_resort:

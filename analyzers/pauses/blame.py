@@ -76,7 +76,7 @@ def stuck_text(ranks: Sequence[RankPause], *, outside: bool = False) -> str:
 
     def say(group: Sequence[RankPause]) -> str:
         several = len(group) > 1
-        if outside:
+        if outside and group[0].state != "stopped":  # that may have come inside it
             verb, each = ("have", "each") if several else ("has", "it")
             return f"{who(group)} {verb} not entered it: {each} {group[0].what}."
         return f"{who(group)}{': each' * several} {group[0].what}."

@@ -183,8 +183,7 @@ def pause_signal(window: Window, job: Job) -> PauseSignal | None:
         for clock, earlier in snapshots:
             for rank in earlier.ranks:
                 by_pid.get(rank.pid, []).append(Look(clock, earlier, rank))
-        sizes = [call.size or 0 for looks in by_pid.values() for call in looks[0].rank.calls or ()]
-        world_size = max(job.world_size or 0, len(by_pid), *sizes)
+        world_size = max(job.world_size or 0, len(by_pid))
         has_peers = world_size > 1 or any(looks[0].rank.in_gloo for looks in by_pid.values())
         ranks = tuple(_rank_pause(window, looks, window.hang_s, has_peers=has_peers) for looks in by_pid.values())
         has_stepped = pause.step_s is not None

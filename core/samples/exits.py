@@ -29,7 +29,7 @@ class RankExit(Record, frozen=True):
     """The kernel's OOM killer chose it."""
     asked: StopRequest | None = None
     collectives: int | None = None
-    """The number of its last collective in the group of all ranks."""
+    """The number of its last collective in its only process group."""
     has_stepped: bool = False
     accelerators: tuple[str, ...] = ()
 

@@ -69,7 +69,6 @@ class GroupCalls(Record, frozen=True):
     """Its sequence number, as the group's other ranks count too."""
     group: str | None = None
     """The same on all of the group's ranks. None where they cannot be matched."""
-    size: int | None = None
     is_new: bool = False
     """The rank has called many collectives in this group, and none of this kind before."""
 

@@ -6,7 +6,6 @@
 enum library { GLOO, TORCH_NCCL, NCCL };
 // These are values of PyTorch's `OpType`.
 enum { BROADCAST = 0, ALLREDUCE = 1, ALLGATHER = 4, REDUCE_SCATTER = 9, SEND = 12, RECV_ANY_SOURCE = 14 };
-#define MOST_RANKS (1 << 20)
 #define NAME_WORDS 6
 
 struct group {
@@ -18,7 +17,7 @@ struct calls {
 	u64 at_ns, count;
 	u64 number; // the sequence number of the last collective; sends and receives have none
 	u64 kinds_before; // a bit for each kind of the earlier calls
-	u32 kind, size;
+	u64 kind;
 };
 
 MAP(groups, MAP_LRU_HASH, struct group, struct calls, 4096);
@@ -43,7 +42,7 @@ INLINE u64 seventh(struct pt_regs *regs)
 	return is_x86() ? USER(u64, value + 8) : value; // x86-64 has it on the stack, above the return address
 }
 
-INLINE int note(enum library library, u64 id, u8 kind, u64 number, u32 size)
+INLINE int note(enum library library, u64 id, u8 kind, u64 number)
 {
 	struct group group = { current_pid_tgid() >> 32, library, id };
 	struct calls none = {}, *calls = map_lookup(groups, &group) ?: map_insert(groups, &group, &none);
@@ -56,27 +55,14 @@ INLINE int note(enum library library, u64 id, u8 kind, u64 number, u32 size)
 		calls->number = library == NCCL ? calls->count : number;
 	calls->at_ns = monotonic_ns();
 	calls->kind = kind;
-	calls->size = size;
 	return 0;
-}
-
-// Returns the number of ranks in a `gloo::Context`, or 0. Its rank and size follow its vtable, and in later versions a
-// weak pointer to itself.
-INLINE u32 gloo_size(u64 context)
-{
-	u64 rank_at = context + (USER(u64, context + 8) == context ? 24 : 8);
-	u32 rank = USER(u32, rank_at), size = USER(u32, rank_at + 4);
-
-	return rank < size && size < MOST_RANKS ? size : 0;
 }
 
 // AsyncWork(this, context, outputs, kind, number, ...)
 SEC("uprobe")
 int on_gloo_work(void *ctx)
 {
-	u64 context = USER(u64, SECOND(ctx));
-
-	return note(GLOO, context, FOURTH(ctx), FIFTH(ctx), gloo_size(context));
+	return note(GLOO, USER(u64, SECOND(ctx)), FOURTH(ctx), FIFTH(ctx));
 }
 
 // WorkNCCL(this, group's name, description, device, rank, kind, number, ...)
@@ -88,11 +74,11 @@ int on_nccl_work(void *ctx)
 	read_user_text(name, sizeof(name), USER(u64, SECOND(ctx)));
 	for (int i = 0; i < NAME_WORDS; i++)
 		hash = hash * 0x9e3779b97f4a7c15ULL + name[NAME_WORDS - 1 - i];
-	return note(TORCH_NCCL, hash, SIXTH(ctx), seventh(ctx), 0);
+	return note(TORCH_NCCL, hash, SIXTH(ctx), seventh(ctx));
 }
 
 #define ON_NCCL(function, kind, COMMUNICATOR) \
-	SEC("uprobe") int function(void *ctx) { return note(NCCL, COMMUNICATOR(ctx), kind, 0, 0); }
+	SEC("uprobe") int function(void *ctx) { return note(NCCL, COMMUNICATOR(ctx), kind, 0); }
 
 ON_NCCL(on_all_reduce, ALLREDUCE, SIXTH)
 ON_NCCL(on_all_gather, ALLGATHER, FIFTH)

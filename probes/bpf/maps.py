@@ -322,8 +322,7 @@ class Calls(CStruct):
     count: U64
     number: U64
     kinds_before: U64
-    kind: U32
-    members: Annotated[U32, At("size")]
+    kind: U64
 
 
 class Fate(CStruct):

@@ -1,7 +1,7 @@
 """Counts the collectives of each rank, from entry uprobes in gloo, PyTorch's NCCL group and NCCL itself."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from stallwatch.probes.bpf import maps
@@ -54,7 +54,7 @@ MAX_RANKS, MAX_GROUPS = 128, 32
 # A kind is new only after so many calls of others.
 USUAL_CALLS = 10
 KEEP_GONE_S, RETRY_S = 10.0, 60.0
-WORLD = "all ranks"
+_NAMES = {GLOO: "gloo", NCCL: "NCCL"}
 
 Rows = list[tuple[maps.GroupKey, maps.Calls]]
 
@@ -89,22 +89,19 @@ class _CountedRank:
         for library, probes in self._probes.items():
             probes.want(LIBRARIES[library][1] if wanted[library] and self._guard.is_on else ())
 
-    def calls(self, world_size: int) -> tuple[GroupCalls, ...]:
-        """Returns the last call in each group. Gloo and NCCL do not name theirs, so only one of each is matched."""
+    def calls(self) -> tuple[GroupCalls, ...]:
+        """Returns the last call in each group. Gloo and NCCL do not name theirs, so only a sole one is matched."""
         is_torch = any(group.library == TORCH_NCCL for group, _ in self.rows)
         rows = [row for row in self.rows if not (is_torch and row[0].library == NCCL)]
-        of_all = [group for group, calls in rows if group.library == GLOO and calls.members >= world_size]
-        of_nccl = [group for group, _ in rows if group.library == NCCL]
+        groups = Counter(group.library for group, _ in rows)
 
         def describe(group: maps.GroupKey, calls: maps.Calls) -> GroupCalls:
             is_known = group.library != NCCL or self._saw_all
-            is_matched = is_known and [group] in (of_all, of_nccl)
-            name = f"{group.id:x}" if group.library == TORCH_NCCL else (WORLD, "", "NCCL")[group.library] * is_matched
+            name = _NAMES.get(group.library) if is_known and groups[group.library] == 1 else None
             return GroupCalls(
                 kind=KIND_OF.get(calls.kind, "collective"),
                 number=calls.number if is_known else None,
-                group=name or None,
-                size=calls.members or None,
+                group=f"{group.id:x}" if group.library == TORCH_NCCL else name,
                 is_new=calls.count > USUAL_CALLS and not calls.kinds_before >> (calls.kind & 63) & 1,
             )
 
@@ -149,10 +146,10 @@ class Collectives(SharedState):
         """Returns when a rank last called a collective, or 0."""
         return self._ranks[pid].called_at if pid in self._ranks else 0.0
 
-    def calls(self, pid: int, world_size: int) -> tuple[GroupCalls, ...] | None:
+    def calls(self, pid: int) -> tuple[GroupCalls, ...] | None:
         """Returns a rank's last call in each group, the latest first, or None if they are not counted."""
         rank = self._ranks.get(pid)
-        return rank.calls(world_size) if rank and rank.is_counted else None
+        return rank.calls() if rank and rank.is_counted else None
 
     def close(self) -> None:
         while self._ranks:

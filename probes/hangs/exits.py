@@ -12,8 +12,7 @@ from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.kernel import Map
 from stallwatch.probes.bpf.loader import load_with_btf, require_bpf
 from stallwatch.probes.bpf.program import BpfProgram, c_text
-from stallwatch.probes.hangs.collectives import WORLD, Collectives
-from stallwatch.probes.hangs.probe import world_size_of
+from stallwatch.probes.hangs.collectives import Collectives
 from stallwatch.probes.probe import Context, Probe, SharedState
 from stallwatch.probes.processes.table import read_stat
 from stallwatch.samples import Exits, Job, JobExits, Jobs, Pauses, RankExit, Steps, StopRequest
@@ -135,7 +134,7 @@ class ExitsProbe(Probe):
                 and (known.rank is None or pid in members.launchers)
             ):
                 del members.ranks[pid]  # it only stood in for ranks that had yet to start
-            elif calls := [one for one in self._collectives.calls(pid, world_size_of(job)) or () if one.group == WORLD]:
+            elif len(calls := self._collectives.calls(pid) or ()) == 1:
                 members.ranks[pid] = replace(known, collectives=calls[0].number)
 
     def _above(self, pid: int, within: frozenset[int]) -> set[int]:

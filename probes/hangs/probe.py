@@ -22,10 +22,6 @@ RUNNING_SHARE = 0.02
 WAIT_S, STUCK_S = 0.3, 10.0
 
 
-def world_size_of(job: Job) -> int:
-    return max(job.world_size or 0, len(job.ranks))
-
-
 def has_peers(job: Job) -> bool:
     return job.collective or job.gpus > 1 or (job.world_size or 0) > 1
 
@@ -85,7 +81,7 @@ class _WatchedJob:
         if snapshot is None:
             is_stuck = self.reading and now - self._looked_at > STUCK_S
             return replace(pause, reason="reading its threads hangs too") if is_stuck else pause
-        ranks = (replace(one, calls=self._collectives.calls(one.pid, world_size_of(job))) for one in snapshot.ranks)
+        ranks = (replace(one, calls=self._collectives.calls(one.pid)) for one in snapshot.ranks)
         return replace(pause, **snapshot._replace(ranks=tuple(ranks))._asdict())
 
 

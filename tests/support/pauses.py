@@ -20,7 +20,7 @@ def snapshot(number, doing, frames=LOOP, others=(), driver=(), **fields):
     return RankSnapshot(pid=70 + number, rank=number, threads=threads, **fields)
 
 
-def called(kind="all-reduce", number=5121, group="all ranks", **fields):
+def called(kind="all-reduce", number=5121, group="gloo", **fields):
     return GroupCalls(kind=kind, number=number, group=group, **fields)
 
 
