@@ -60,6 +60,7 @@ class ExitsProbe(Probe):
         require_bpf(context, "libbpf")
         self._state, self._collectives = context.shared(ExitState), context.shared(Collectives)
         self._program: BpfProgram | None = None
+        self._fates: Map[int, maps.Fate] | None = None
         self._jobs: dict[str, _Members] = {}
         self._watched: set[int] = set()
 
@@ -73,7 +74,7 @@ class ExitsProbe(Probe):
             self._add(job, fates, now)
         for job_id, members in self._jobs.items():
             members.seen = now if any(job.id == job_id for job in self.jobs) else members.seen
-            ranks = (_with_fate(rank, fates.get(rank.pid), members) for rank in members.ranks.values())
+            ranks = (_with_fate(self._with_count(rank), fates.get(rank.pid), members) for rank in members.ranks.values())
             members.ranks = {rank.pid: rank for rank in ranks if now - (rank.ended or members.seen) < KEEP_S}
         self._jobs = {job_id: members for job_id, members in self._jobs.items() if members.ranks}
         wanted = {pid for members in self._jobs.values() for pid in (*members.ranks, *members.launchers)}
@@ -97,8 +98,6 @@ class ExitsProbe(Probe):
         if self._program:
             self._program.close()
 
-    _fates: Map[int, maps.Fate] | None = None
-
     def _load(self) -> Map[int, maps.Fate]:
         self._program = program = load_with_btf(self.context, "exits", {})
         for function in ("on_signal", "on_exit"):
@@ -111,7 +110,6 @@ class ExitsProbe(Probe):
         members, steps = self._jobs.setdefault(job.id, _Members()), self.latest(Steps)
         members.pids = frozenset(job.pids) | members.launchers | members.ranks.keys()
         stepping = {rank.pid for one in (steps.jobs if steps else ()) for rank in one.ranks if rank.counted_by}
-        current = {rank.pid for rank in job.ranks}
         for rank in job.ranks:
             if rank.pid not in members.ranks:
                 if rank.pid in members.launchers or len(members.ranks) >= MAX_RANKS:
@@ -125,17 +123,14 @@ class ExitsProbe(Probe):
                 has_stepped=known.has_stepped or rank.pid in stepping,
                 accelerators=rank.accelerators or known.accelerators,
             )
-        for pid, known in list(members.ranks.items()):
-            is_alive = not (pid in fates and fates[pid].ended_ns)
-            if (
-                pid not in current
-                and is_alive
-                and not known.has_stepped
-                and (known.rank is None or pid in members.launchers)
-            ):
+        for pid in members.ranks.keys() - {rank.pid for rank in job.ranks}:
+            known, has_ended = members.ranks[pid], pid in fates and fates[pid].ended_ns
+            if not (has_ended or known.has_stepped) and (known.rank is None or pid in members.launchers):
                 del members.ranks[pid]  # it only stood in for ranks that had yet to start
-            elif len(calls := self._collectives.calls(pid) or ()) == 1:
-                members.ranks[pid] = replace(known, collectives=calls[0].number)
+
+    def _with_count(self, rank: RankExit) -> RankExit:
+        calls = self._collectives.calls(rank.pid) or ()
+        return replace(rank, collectives=calls[0].number) if len(calls) == 1 else rank
 
     def _above(self, pid: int, within: frozenset[int]) -> set[int]:
         found: set[int] = set()

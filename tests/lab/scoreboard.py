@@ -184,7 +184,8 @@ def _hangs_and_crashes(run):
     listed = "".join(f", `{name}`" for name in alarmed)
     note = (
         "Real DDP jobs of three ranks over gloo, up to nine at once, which the daemon finds by itself. The verdict"
-        " has to name the drawn rank\nalone, and its function or signal. The time is with no client, and then with one.\n"
+        " has to name the drawn rank\nalone, and its function or signal."
+        " The time is with no client, and then with one.\n"
     )
     quiet = (
         f"Of {len(alike)} look-alikes, **{len(alarmed)}** got a hang or a crash{listed}."
