@@ -44,7 +44,7 @@ def sends(number, to):
 
 
 def freezes(stage, job, _rank):
-    cgroup, pids = stage.cgroup("freezer"), [job.process.pid, *ranks_of(job).values()]
+    cgroup, pids = stage.cgroup("freezer"), ranks_of(job).values()  # a frozen launcher could not be ended
     for pid in pids:
         (cgroup.folder / "cgroup.procs").write_text(str(pid))
     file, on, off = ("cgroup.freeze", "1", "0") if cgroup.v2 else ("freezer.state", "FROZEN", "THAWED")
