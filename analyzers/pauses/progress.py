@@ -136,6 +136,7 @@ def _advanced(window: Window, look: Look, stacks: set[object], *, is_waiting: bo
     return (
         look.driver.io_bytes >= OWN_BYTES_PER_S * span_s
         or rank.io_bytes >= RANK_BYTES_PER_S * span_s
+        or rank.made_tensors
         or rank.grown_bytes >= GROWN_BYTES
         or max(native_s, rank.helpers_s) >= BUSY_SHARE * span_s
         or _was_served(window, look)

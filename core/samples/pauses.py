@@ -92,6 +92,8 @@ class RankSnapshot(Record, frozen=True):
     """That of its child processes that have ended, or run no Python."""
     io_bytes: int = 0
     grown_bytes: int = 0
+    made_tensors: bool = False
+    """This is probed only while it mostly sleeps."""
 
 
 class JobPause(Record, frozen=True):

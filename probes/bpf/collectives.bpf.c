@@ -21,6 +21,7 @@ struct calls {
 };
 
 MAP(groups, MAP_LRU_HASH, struct group, struct calls, 4096);
+MAP(tensor_made_at, MAP_LRU_HASH, u32, u64, 256);
 
 static long (*const read_user_text)(void *to, u32 size, u64 from) = (void *)114;
 
@@ -75,6 +76,17 @@ int on_nccl_work(void *ctx)
 	for (int i = 0; i < NAME_WORDS; i++)
 		hash = hash * 0x9e3779b97f4a7c15ULL + name[NAME_WORDS - 1 - i];
 	return note(TORCH_NCCL, hash, SIXTH(ctx), seventh(ctx));
+}
+
+// Runs where PyTorch makes a tensor. It is attached only to a rank that seems to do nothing but poll.
+SEC("uprobe")
+int on_tensor(void *ctx)
+{
+	u32 tgid = current_pid_tgid() >> 32;
+	u64 now = monotonic_ns();
+
+	map_update(tensor_made_at, &tgid, &now);
+	return 0;
 }
 
 #define ON_NCCL(function, kind, COMMUNICATOR) \

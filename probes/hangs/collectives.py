@@ -1,4 +1,7 @@
-"""Counts the collectives of each rank, from entry uprobes in gloo, PyTorch's NCCL group and NCCL itself."""
+"""Counts the collectives of each rank, from entry uprobes in gloo, PyTorch's NCCL group and NCCL itself.
+
+Its program also tells whether a rank that mostly sleeps still makes tensors, as a slow evaluation does.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -33,6 +36,7 @@ LIBRARIES: dict[int, tuple[str, dict[str, tuple[str, ...]]]] = {
         },
     ),
 }
+TENSOR_TARGETS = {"on_tensor": ("_ZN2at6detail13empty_genericE",)}
 # By the values of PyTorch's `OpType`.
 _KINDS = {
     "broadcast": (0,),
@@ -119,6 +123,7 @@ class Collectives(SharedState):
         super().__init__(context)
         self._program: BpfProgram | None = None
         self._ranks: dict[int, _CountedRank] = {}
+        self._polling: dict[int, Uprobes] = {}
         self._load_at = 0.0
 
     def update(self, pids: Collection[int], with_accelerator: Collection[int], span_s: float) -> None:
@@ -142,6 +147,20 @@ class Collectives(SharedState):
             else:
                 rank.update(rows[pid], now, span_s, has_accelerator=pid in with_accelerator)
 
+    def watch_tensors(self, pids: Collection[int]) -> None:
+        """Probes the making of tensors in these ranks, and in no others. Call it once a tick."""
+        for pid in self._polling.keys() - pids:
+            self._polling.pop(pid).close()
+        if pids and (program := self._load(time.monotonic())):
+            for pid in pids:
+                if pid not in self._polling:
+                    self._polling[pid] = Uprobes(self._context, program, pid, TORCH_LIBRARY, TENSOR_TARGETS)
+                self._polling[pid].want(TENSOR_TARGETS)
+
+    def tensor_made_at(self, pid: int) -> float:
+        """Returns when a rank was last seen to make a tensor, or 0."""
+        return (self._tensors.get(pid) or 0) / 1e9 if self._program else 0.0
+
     def called_at(self, pid: int) -> float:
         """Returns when a rank last called a collective, or 0."""
         return self._ranks[pid].called_at if pid in self._ranks else 0.0
@@ -152,6 +171,7 @@ class Collectives(SharedState):
         return rank.calls() if rank and rank.is_counted else None
 
     def close(self) -> None:
+        self.watch_tensors(())
         while self._ranks:
             self._ranks.popitem()[1].close()
 
@@ -159,7 +179,7 @@ class Collectives(SharedState):
         if self._program is None and now >= self._load_at:
             try:
                 self._program = load_with_btf(self._context, "collectives", {})
-                self._groups = self._program.map(maps.GROUPS)
+                self._groups, self._tensors = self._program.map(maps.GROUPS), self._program.map(maps.TENSOR_MADE_AT)
             except Unavailable:  # the stacks then have to tell who waits
                 self._load_at = now + RETRY_S
         return self._program

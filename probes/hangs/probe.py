@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stallwatch.probes.hangs.collectives import Collectives
 from stallwatch.probes.hangs.snapshots import JobReader, Snapshot
 from stallwatch.probes.probe import Context, Probe, Unavailable
-from stallwatch.samples import Job, JobPause, Jobs, Pauses, Rank, RankSteps, Steps
+from stallwatch.samples import Job, JobPause, Jobs, Pauses, Rank, RankSteps, Steps, ThreadState
 
 # A job pauses once it has made no progress for this time, and for so many of its steps.
 LEAST_PAUSE_S, LEAST_PAUSE_STEPS = 2.0, 2.0
@@ -19,6 +19,7 @@ LEAST_PAUSE_S, LEAST_PAUSE_STEPS = 2.0, 2.0
 LOOK_SHARE, SHORTEST_LOOK_S, LONGEST_LOOK_S, IDLE_LOOK_S = 1 / 15, 1.5, 15.0, 25.0
 # Such a process is not looked at while it runs for this share of the time.
 RUNNING_SHARE = 0.02
+POLLING_SHARE = 0.1
 WAIT_S, STUCK_S = 0.3, 10.0
 
 
@@ -38,6 +39,8 @@ class _WatchedJob:
         self._reader: JobReader | None = None
         self.reading: futures.Future[Snapshot] | None = None
         self._reading_for = 0.0
+        self.polling: set[int] = set()
+        """The ranks that woke now and then before the last snapshot, and did little else."""
 
     def update(self, job: Job, steps: tuple[RankSteps, ...], now: float) -> None:
         """Notes the job's progress, and starts a snapshot if one is due."""
@@ -76,13 +79,23 @@ class _WatchedJob:
             done, self.reading = self.reading, None
             snapshot = done.result() if self._reading_for == self._moved_at else None
         if not self._is_paused(now):
+            self.polling = set()
             return None
         pause = JobPause(id=job.id, stopped_s=round(now - self._moved_at, 2), step_s=self._step_s)
         if snapshot is None:
             is_stuck = self.reading and now - self._looked_at > STUCK_S
             return replace(pause, reason="reading its threads hangs too") if is_stuck else pause
-        ranks = (replace(one, calls=self._collectives.calls(one.pid)) for one in snapshot.ranks)
+        counts, span_s = self._collectives, snapshot.span_s or 0.0
+        ranks = (
+            replace(one, calls=counts.calls(one.pid), made_tensors=counts.tensor_made_at(one.pid) > now - span_s)
+            for one in snapshot.ranks
+        )
+        self.polling = {one.pid for one in snapshot.ranks if self._step_s and _polls(one.threads[0], span_s)}
         return replace(pause, **snapshot._replace(ranks=tuple(ranks))._asdict())
+
+
+def _polls(thread: ThreadState, span_s: float) -> bool:
+    return thread.wakeups > 0 and thread.running_s < POLLING_SHARE * span_s and thread.doing != "gil"
 
 
 def _is_asleep(job: Job) -> bool:
@@ -119,7 +132,8 @@ class PausesProbe(Probe):
         futures.wait(
             [one.reading for one in self._jobs.values() if one.reading and one.reading not in under_way], WAIT_S
         )
-        pauses = (self._jobs[job.id].describe(job, now) for job in jobs)
+        pauses = [self._jobs[job.id].describe(job, now) for job in jobs]
+        self._collectives.watch_tensors({pid for watched in self._jobs.values() for pid in watched.polling})
         return Pauses(source="/proc/PID/task", jobs=tuple(filter(None, pauses)))
 
     def close(self) -> None:

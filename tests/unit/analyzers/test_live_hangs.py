@@ -72,10 +72,11 @@ def test_a_job_with_long_steps_gets_three_of_them():
         snapshot(1, "child", helpers_s=0.9),
         snapshot(1, "sleep", driver={"running_s": 0.03, "wakeups": 3}),
         snapshot(1, "file", driver={"wakeups": 20}),
+        snapshot(1, "sleep", driver={"wakeups": 10}, made_tensors=True),
         snapshot(1, "running", (*LOOP, "compile_fx (_inductor/compile_fx.py:9)"), driver={"running_s": 1.0}),
         lambda second: snapshot(1, "sleep", driver={"ends_in_s": 90 - second}),
     ],
-    ids=["writes", "loads", "moves on", "helper", "works in bits", "disk", "compiles", "one sleep"],
+    ids=["writes", "loads", "moves on", "helper", "works in bits", "disk", "tensors", "compiles", "one sleep"],
 )
 def test_a_rank_that_makes_progress_is_no_hang(working):
     assert paused(waiting(0), working, seconds=50, beside=[sampled("python3.11", 1)]).events == []
