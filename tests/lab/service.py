@@ -89,6 +89,7 @@ def check_unit():
         held["it names another user's Python and native frames"] = bool(named)
         rig.stop(job)
         held["as root, the step probes count steps"] = uprobes.counts_steps()
+        held["as root, collectives and exits are noted"] = uprobes.notes_collectives_and_exits()
         rig.slow_the_iommu()
         reader = rig.job("read_deep", disk, 64)
         wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=iommu-contention"), lambda: _probes()["iommu-wait"])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lab import failures
+from lab import failures, uprobes
 from support.command import answer, stallwatch, wait_for
 from support.launchers import launch
 from support.marks import needs_ebpf, needs_two_cpus
@@ -26,3 +26,7 @@ def test_a_command_finds_a_job_that_hung_before_it_started(stage):
     assert found["status"] == 3 and verdict["ranks"] == [1] and "as does its thread prefetch" in verdict["summary"]
     text = stallwatch("stacks", *config).stdout
     assert text.index("Rank 1, PID") < text.index("prefetch waits for a lock") < text.index("Rank 0, PID"), text
+
+
+def test_the_arguments_of_an_nccl_collective_and_the_sender_of_a_signal_are_read():
+    assert uprobes.notes_collectives_and_exits()
