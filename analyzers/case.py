@@ -150,6 +150,8 @@ class Case(Generic[L]):
     """Its risks can idle a GPU though no loss is measured, so they suppress a `Finding.last_resort`."""
     in_job_log: bool = False
     """A job's log shows it for all of the job's nodes, so the log need not be among each node's files."""
+    of_ranks: bool = False
+    """It judges all the ranks of a job together, so `analyze` takes its coverage from the jobs, and not the nodes."""
     lowers: tuple[str, ...] = ("cpu",)
     """The dimensions of the node's headroom that its stalls reduce."""
     explains_wait: str | None = None

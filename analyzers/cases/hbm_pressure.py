@@ -4,6 +4,7 @@ from itertools import pairwise
 from statistics import mean
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.findings.rank_ends import failure_by, failure_finding, how_it_ended
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
@@ -13,6 +14,11 @@ from stallwatch.schema.verdicts import Evidence
 
 RECENT_S = 60.0
 MIN_READINGS = 3
+REMEDY = (
+    "Leave it some room: a smaller batch, or recomputed activations, which cost time. Against fragmentation"
+    " in PyTorch, `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+)
+VERIFY = "Used memory stands still, and so does num_alloc_retries in `torch.cuda.memory_stats()`."
 
 
 class HbmLimits(Limits, frozen=True):
@@ -26,6 +32,9 @@ class HbmLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: HbmLimits) -> Outcome:
+    if failed := failure_by(window, "device memory"):
+        what = f"ran out of device memory, with {how_it_ended(failed[1].first)}"
+        return [failure_finding(*failed, what, "job", REMEDY, VERIFY)]
     gpus = require_gpus(window)
     shares = [share for gpu in gpus if (share := _used_share(gpu)) is not None]
     if not shares:
@@ -82,9 +91,8 @@ def _finding(window: Window, gpu: Gpu, words: str, evidence: Evidence) -> Findin
         job=next(jobs, None),
         what=f"{title(gpu)} is out of memory, and {words}",
         evidence=(fact("memory in use", 100 * (_used_share(gpu) or 0), "%", gpu.cite("used_bytes")), evidence),
-        remedy="Leave it some room: a smaller batch, or recomputed activations, which cost time. Against fragmentation"
-        " in PyTorch, `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
-        verify="Used memory stands still, and so does num_alloc_retries in `torch.cuda.memory_stats()`.",
+        remedy=REMEDY,
+        verify=VERIFY,
     )
 
 
@@ -95,7 +103,8 @@ CASE = Case(
     Page(
         title="Device memory has run out",
         raised="97% of a GPU's memory is in use, and the driver logs failed allocations, or the allocator keeps giving"
-        " back its cache and filling it again, or the SMs' activity has halved since while the GPU reads busy.",
+        " back its cache and filling it again, or the SMs' activity has halved since while the GPU reads busy."
+        " In a job's log, its first failure is an out-of-memory error of the device.",
         quiet="A caching allocator that holds most of the memory steadily; a job that ends.",
         cost="A risk.",
         fix="A smaller batch, recomputation, or an allocator that fragments less.",

@@ -4,6 +4,7 @@ from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
+from stallwatch.analyzers.findings.rank_ends import failure_by, failure_finding, how_it_ended
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, held_recently, label, measured_jobs, mostly_sleeps
@@ -24,6 +25,10 @@ EVENTS = {
     "allocstall": "allocations that had to reclaim",
     "compact_stall": "allocations that had to compact",
 }
+AFTER_OOM = (
+    "Give the job more memory (--mem, limits.memory), or have it keep less: fewer workers, less prefetching."
+    " `sudo dmesg -T` on its node tells whether it met its own limit or the node's."
+)
 
 
 class PressureLimits(Limits, frozen=True):
@@ -36,6 +41,9 @@ class PressureLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: PressureLimits) -> Outcome:
+    if failed := failure_by(window, "host memory"):
+        what = f"ran out of the host's memory, and ended with {how_it_ended(failed[1].first)}"
+        return [failure_finding(*failed, what, "job", AFTER_OOM, "The job's peak memory stays under its limit.")]
     samples = window.recent(Memory)
     if not samples or samples[-1].events is None:
         return lacks(window, Memory)
@@ -185,7 +193,8 @@ CASE = Case(
     Page(
         title="The job waits for memory",
         raised="A critical thread reclaims or compacts memory, waits for swap, or reads again what was just dropped"
-        " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it.",
+        " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it."
+        " In a job's log, its first failure is a kill for lack of memory, or a failed allocation.",
         quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
         " reached; a neighbour at its own limit.",
         cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"

@@ -14,6 +14,7 @@ from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.offline.cross_node import judge_across
 from stallwatch.cli.offline.file_nodes import Node, sort_by_node
 from stallwatch.cli.offline.hints import most_helpful, without_requests_for
+from stallwatch.cli.offline.whole_jobs import judge_jobs
 from stallwatch.config import Config
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import ALL
@@ -93,6 +94,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers, judge_across(nodes, config))
+    answer = collected.with_jobs(answer, judge_jobs(parts, config, answer.host))
     shows_no_cause = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
     readings = [reading for part in parts for reading in part.readings]
     return replace(

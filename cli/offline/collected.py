@@ -12,6 +12,7 @@ from stallwatch.probes.registry import PROBES
 from stallwatch.samples import AnySample, Frame, Missing
 from stallwatch.samples.devices import Gpus
 from stallwatch.samples.environment import Views
+from stallwatch.samples.ranks import RankStates
 from stallwatch.schema.verdicts import NO_FILE, Answer, Unchecked, Verdict, worst_first
 from stallwatch.text import some_of
 from stallwatch.util.ids import id_of
@@ -58,6 +59,7 @@ def rounds(tree: Frame, readings: Sequence[Reading]) -> Iterator[tuple[AnySample
         ]
     )
     largest: dict[str, AnySample] = {probe.yields.__name__: _missing_sample(probe.yields) for probe in PROBES}
+    largest[RankStates.__name__] = _missing_sample(RankStates)
     largest |= {sample.kind: sample for sample in tree.samples if isinstance(sample, Missing)}
     for samples in sorted(sets, key=lambda samples: len(json.encode(samples))):
         largest |= {type(sample).__name__: sample for sample in samples}
@@ -132,3 +134,17 @@ def of_nodes(answers: Sequence[Answer], across_nodes: Sequence[Verdict]) -> Answ
     absent = {case for answer in answers for case in answer.not_applicable} - unchecked
     verdicts = [verdict for answer in answers for verdict in answer.verdicts]
     return _merged(answers, [*verdicts, *across_nodes], ruled_out, absent)
+
+
+def with_jobs(answer: Answer, jobs: Sequence[Answer]) -> Answer:
+    """Adds the answers on whole jobs to that on their nodes. They settle the cases that judge all ranks together."""
+    if not jobs:
+        return answer
+    of_ranks = {case.id for case in CASES.values() if case.of_ranks}
+    unchecked = [entry for job in jobs for entry in job.unchecked if entry.case in of_ranks]
+    ruled_out = {case for job in jobs for case in job.ruled_out if case in of_ranks}
+    ruled_out -= {entry.case for entry in unchecked if entry.reason != NO_FILE}
+    unchecked.sort(key=lambda entry: entry.reason != NO_FILE)  # the last reason for a case is the one that is given
+    of_nodes = replace(answer, unchecked=(*answer.unchecked, *unchecked))
+    verdicts = [*answer.verdicts, *of_one_node(jobs).verdicts]
+    return _merged([of_nodes], verdicts, {*answer.ruled_out} - of_ranks | ruled_out, set(answer.not_applicable))

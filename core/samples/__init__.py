@@ -1,6 +1,6 @@
 """Defines the samples that probes, file readers and recordings yield. Analyzers know nothing else.
 
-Those of `devices.py` and `environment.py` are imported from their own modules.
+Those of `devices.py`, `environment.py` and `ranks.py` are imported from their own modules.
 
 A sample tells a state, or what happened in the `span_s` before its `clock`: counters are turned into
 differences where they are read. `None` always means unknown. These types are the stored format, so a

@@ -8,6 +8,7 @@ from stallwatch.samples.jobs import Jobs
 from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
 from stallwatch.samples.queues import Queues
+from stallwatch.samples.ranks import RankStates
 from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
 from stallwatch.samples.steps import Steps
@@ -58,6 +59,7 @@ AnySample = (
     | Views
     | Steps
     | Queues
+    | RankStates
 )
 
 

@@ -17,6 +17,7 @@ from stallwatch.probes.bpf.structs import addresses_in
 from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import Image
 from stallwatch.probes.symbols.kallsyms import UNKNOWN, shared_symbols
+from stallwatch.probes.symbols.own_code import python_frame
 
 Frames = tuple[str, ...]
 
@@ -74,11 +75,6 @@ def without_scheduler(frames: Frames) -> Frames:
     """Cuts the frames of the scheduler, and of our BPF program in it, off a sleeping thread's stack."""
     end = next((at for at, frame in enumerate(frames) if frame.startswith(_SCHEDULER)), len(frames))
     return frames[:end]
-
-
-def python_frame(name: str, path: str, line: int) -> str:
-    """Formats a Python frame as `name (folder/file:line)`."""
-    return f"{name} ({'/'.join(path.split('/')[-2:]).lstrip('/')}:{line})"
 
 
 class _Function(NamedTuple):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from stallwatch.samples import AnySample
+from stallwatch.samples.ranks import RankStates
 
 HEAD_CHARS = HEAD_BYTES = 1 << 16
 MAX_OUTPUT_CHARS, MAX_OUTPUT_LINES = 32 << 20, 1_000_000
@@ -36,6 +37,8 @@ class Block:
     """All lines are labelled with one host's name."""
     has_syslog_headers: bool = False
     """The lines still begin with the header that has that name."""
+    labels: Sequence[tuple[bool, Sequence[str | None]]] = ()
+    """For each wrapper that was removed, the outermost first: whether it names hosts, and its label on each line."""
 
     def __post_init__(self) -> None:
         self.numbers = self.numbers or range(1, self.text.count("\n") + 2)
@@ -94,6 +97,9 @@ class Reading:
     """For a flame graph: weights by PID, thread and folded stack."""
     records: list[object] = field(default_factory=list)
     """What no case reads, but a step that compares nodes and ranks does: see `cli/offline/cross_node.py`."""
+    host: str | None = None
+    label: str | None = None
+    """These two say whose lines it was read from. They are set for `BaseReader.states_of`."""
 
     def samples_among(self, readings: "Sequence[Reading]") -> list[AnySample]:
         """Returns its samples, given all the readings of its node. A subclass overrides it to use other files too."""
@@ -154,6 +160,11 @@ class BaseReader:
     def needs_another_run(cls, readings: Sequence[Reading]) -> bool:
         """Returns whether these readings, which are all of this kind, show nothing until `command` is run again."""
         return False
+
+    @classmethod
+    def states_of(cls, readings: Sequence[Reading]) -> list[RankStates]:
+        """Returns what these readings, which are all of this kind and from any node, show of the ranks of jobs."""
+        return [one for reading in readings for one in reading.records if isinstance(one, RankStates)]
 
 
 class ByteReader(BaseReader, ABC):

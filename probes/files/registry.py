@@ -3,6 +3,7 @@
 from stallwatch.probes.files import unjudged
 from stallwatch.probes.files.collectives import hcl_log, nccl_log, nccl_tests, nccl_topology
 from stallwatch.probes.files.devices import cufile, ethtool, ibstat, nvme_smart, smi_links, smi_query
+from stallwatch.probes.files.jobs import flight_recorder, job_log, py_spy, ras
 from stallwatch.probes.files.procfs import mdstat
 from stallwatch.probes.files.profiles import folded, perf_report, perf_script
 from stallwatch.probes.files.reader import BaseReader
@@ -14,6 +15,10 @@ READERS: tuple[type[BaseReader], ...] = (
     nccl_tests.NcclTests,
     nccl_topology.NcclTopology,
     hcl_log.HclLog,
+    job_log.JobLog,
+    flight_recorder.FlightRecorder,
+    ras.Ras,
+    py_spy.PySpy,
     lspci.Lspci,
     smi_query.SmiText,
     smi_query.SmiXml,

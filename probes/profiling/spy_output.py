@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stallwatch.probes.bpf.stack_maps import Frames, python_frame
-from stallwatch.probes.symbols.own_code import own_frame
+from stallwatch.probes.bpf.stack_maps import Frames
+from stallwatch.probes.symbols.own_code import own_frame, python_frame
 
 # The names in py-spy's output come from the job, and may imitate any other part of that output.
 MAX_NAME, MAX_PATH = 124, 1020

@@ -59,3 +59,8 @@ def own_frame(paths: Sequence[str]) -> int | None:
     """Returns the position of the job's innermost own frame, given the file of each frame, outermost first."""
     origin, position = max(((origin_of(path), at) for at, path in enumerate(paths)), default=(Origin.LIBRARY, 0))
     return None if origin == Origin.LIBRARY else position
+
+
+def python_frame(name: str, path: str, line: int) -> str:
+    """Formats a Python frame as `name (folder/file:line)`."""
+    return f"{name} ({'/'.join(path.split('/')[-2:]).lstrip('/')}:{line})"

@@ -48,6 +48,7 @@ from stallwatch.probes.files.intake.streams import Stream
 from stallwatch.probes.files.intake.text import read_text
 from stallwatch.probes.files.intake.walk import CopiedTree, walk
 from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
+from stallwatch.probes.files.reader import ByteReader
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
 from stallwatch.probes.files.results.nccl import NcclResults
@@ -91,6 +92,9 @@ def _corpus():
 
 
 def known_to(readers, pool):
+    of_bytes = [reader for reader in readers if issubclass(reader, ByteReader)]
+    if of_bytes:
+        return [data for data in pool if any(reader.recognizes(data) for reader in of_bytes)]
     return [data for data in pool if read_text("", Stream(io.BytesIO(data).read), readers).parts]
 
 
@@ -99,7 +103,7 @@ def of_kinds(*readers):
 
 
 def _analyze_as(reader, data, folder):
-    paths = [saved(data, folder)]
+    paths = [saved(data, folder, "input_0")]
     answered(analyze_found(paths, list(walk(paths, [reader])), AnalyzeOptions(CONFIG)))
 
 

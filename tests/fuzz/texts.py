@@ -3,6 +3,7 @@
 import json
 
 from support import files
+from support import job_files as job
 from support.trees import config_space
 
 NCCL_TESTS = """# Collective test starting: all_reduce_perf
@@ -99,6 +100,15 @@ OTHERS = [
     "| NVIDIA-SMI 550.54.15 |\n|   0  Acme 100  On  |   00000000:3B:00.0 Off |  0 |\n",
     "".join(f"gpu{host}: {line}\n" for host in (1, 2) for line in files.MDSTAT.splitlines()),
     "".join(f"2026-12-25 01:47:03 [rank 3] {line}\n" for line in files.smi().splitlines()),
+    job.traceback("KeyError: 'a'", 2) + job.timeouts(0, 1) + job.dump_signal(3, 70, 69) + job.torchrun({0: -6, 2: 1}),
+    "world_size=4\n" + job.timeouts(0, 1) + job.timeout(2, 9, "BROADCAST", group="5(tp)", in_group=0),
+    job.traceback(job.GLOO_TIMEOUT, None, "barrier") + "srun: error: gpu17: tasks 0-2,5: Out Of Memory\n",
+    job.ras(job.behind(11)) * 2,
+    job.ras_json({0: 9, 1: 8, 2: "unresponsive"}) + job.ras_json({0: 9, 1: 8, 2: "considered_dead"}, second=60),
+    job.stack(job.IN_ALL_REDUCE, options="--local-rank=0") + job.stack(job.IN_LOADER, 701),
+    job.stack_json(job.IN_LOADER) * 2,
 ]
+_ENTRIES = [*job.waiting(9), job.call(3, "recv 0<-1", "scheduled", group="1")]
+DUMPS = [job.dump(_ENTRIES, 2, [(0, 1)], as_json=as_json) for as_json in (False, True)]
 # A few samples of a profile are as good as hundreds.
-TEXTS = [text.encode()[:6000] for text in (*(text for _, text in files.FAULTS.values()), *OTHERS)]
+TEXTS = [text.encode()[:6000] for text in (*(text for _, text in files.FAULTS.values()), *OTHERS)] + DUMPS

@@ -17,8 +17,7 @@ import pytest
 from lab import pythons
 from stallwatch import Client
 from stallwatch.daemon.history.reader import open_history
-from stallwatch.probes.bpf.stack_maps import python_frame
-from stallwatch.probes.symbols.own_code import Origin
+from stallwatch.probes.symbols.own_code import Origin, python_frame
 from stallwatch.samples import GIL, Jobs, Profile, Spied
 from support import two_lines
 from support.command import STALLWATCH, stallwatch, wait_for

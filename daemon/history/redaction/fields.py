@@ -12,7 +12,7 @@ from stallwatch import config, samples
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.samples import devices, environment
+from stallwatch.samples import devices, environment, ranks
 from stallwatch.samples.records import Sample
 from stallwatch.schema import history, resources, signals, steps, verdicts
 
@@ -106,6 +106,12 @@ FIELDS: dict[type, dict[Rule, str]] = {
     steps.StepSignal: {PUBLIC: "counted_by"},
     steps.HotLine: {PUBLIC: "phase", Text.PYTHON_FRAME: "function"},
     steps.StepChange: {PUBLIC: "phase", Text.PYTHON_FRAME: "functions"},
+    # Hangs and crashes. A group's name and an error's text are the job's own.
+    ranks.RankStates: {Text.HOST: "hosts"},
+    ranks.Call: {PUBLIC: "name dtype", Text.PYTHON_FRAME: "line", SENTENCE: "source"},
+    ranks.RankProgress: {SENTENCE: "source"},
+    ranks.RankStack: {Text.HOST: "host", Text.PYTHON_FRAME: "frames line", SENTENCE: "source"},
+    ranks.RankEnd: {Text.HOST: "host", PUBLIC: "signal", Text.PYTHON_FRAME: "line", SENTENCE: "source"},
     # CPUs and memory
     samples.Pressure: {PUBLIC: "some"},
     samples.Clocks: {PUBLIC: "turbo_off_by hot_cpus"},

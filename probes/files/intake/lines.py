@@ -109,6 +109,7 @@ class Lines:
             self.unknown_prefixes,
             names_host=names_host,
             has_syslog_headers=self.has_syslog_headers,
+            labels=self.labels,
         )
 
 

@@ -156,7 +156,7 @@ _OTHERS = (
     *_PDSHS,
 )
 # Where a prefix of an unknown kind is followed by a host's name, a task's number or a rank.
-_INNER_LABEL = re.compile(r"\s+(?=(?:[a-z][a-z-]*\d[\w.-]*|\d+):(?:\s|$)|\[(?:rank|default)\d)")
+_INNER_LABEL = re.compile(r"\s+(?=(?:[a-z][a-z-]*\d[\w.-]*|\d+):(?:\s|$))|(?<=\S)\s*(?=\[(?:rank|default)\d)")
 
 
 def has_log_header(row: str) -> bool:

@@ -161,7 +161,8 @@ def _at_column(rows: Sequence[str], width: int, longer: int, begins_line: Begins
     if longer:
         is_wrapped = shapes >= 3 + 2 * longer
     else:
-        within_words = sum(row[-1] != " " != rest[0] for row, rest in breaks)
+        # Every rank of a job may print the same long line.
+        within_words = len({row for row, rest in breaks if row[-1] != " " != rest[0]})
         is_wrapped = shapes >= (1 if width in USUAL_WIDTHS else 2) or within_words >= 3
     return Wrapping(width, False, begins_line, [rest for _, rest in breaks]) if is_wrapped else None
 

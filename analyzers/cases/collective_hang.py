@@ -1,0 +1,195 @@
+"""Detects ranks that wait in a collective which does not complete, and names the ranks that they wait for."""
+
+from collections.abc import Iterator
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, symptom_of
+from stallwatch.analyzers.cases.rank_crash import CASE_OF_CAUSE
+from stallwatch.analyzers.findings import hang_words, rank_stacks
+from stallwatch.analyzers.findings.rank_ends import SUBJECT, first_failure
+from stallwatch.analyzers.findings.rank_stacks import Split, name_stacks
+from stallwatch.analyzers.findings.rank_waits import Waits, follow_waits
+from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_call, name_ranks, sentences, verb
+from stallwatch.analyzers.queries.ranks import require_ranks
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.ranks import Call, RankStack, RankStates
+from stallwatch.schema.verdicts import NO_FILE, Evidence
+from stallwatch.text import duration
+
+FILES = "the job's log, or its ranks' Flight Recorder dumps"
+AGAIN = "take the same again a minute later, and give both"
+VERIFY = "The job makes steps again."
+ONE_MOMENT = "This shows one moment. If no timeout brought it about, look again in a minute before you end the job."
+
+
+def judge(window: Window, limits: Limits) -> Outcome:
+    job = require_ranks(window, FILES)
+    waits = follow_waits(job)
+    if (failure := first_failure(job)) and (waits.roots or job.is_stuck or job.progress):
+        return symptom_of(CASE_OF_CAUSE[failure.first.cause])
+    of_calls, of_stacks = _judge_calls(job, waits), _judge_stacks(job)
+    findings = [one for outcome in (of_calls, of_stacks) if isinstance(outcome, list) for one in outcome]
+    if findings:
+        return [max(findings, key=lambda finding: bool(finding.ranks))]
+    return of_calls if of_stacks is None else of_stacks
+
+
+def _judge_calls(job: RankStates, waits: Waits) -> Outcome:
+    if unresponsive := [one.rank for one in job.progress if one.is_unresponsive]:
+        return [_of_unresponsive(job, unresponsive)]
+    if waits.is_moving or (job.is_moving and not job.is_stuck):
+        return []
+    if waits.roots and (job.is_stuck or _is_shown_by_one_look(job, waits)):
+        return [_finding(job, waits)]
+    if waits.roots:
+        return CannotTell("calls are open, as they also are in a job that runs", AGAIN)
+    if any(one.is_whole for one in job.progress):
+        if waits.silent:
+            return CannotTell(f"no call is open, but nothing shows {name_ranks(waits.silent)}", "add every rank's dump")
+        return []
+    if job.is_stuck:
+        return [_of_unnamed(job)]
+    if job.ends is None and job.world_size:
+        return CannotTell("no rank is seen to stay behind the others", AGAIN)
+    return CannotTell(NO_FILE, f"add {FILES}")
+
+
+def _is_shown_by_one_look(job: RankStates, waits: Waits) -> bool:
+    """Tells whether these waits are a hang, though nothing shows that they last."""
+    if len(job.progress) < 2 and not any(root.is_certain and root.odd for root in waits.roots):
+        return False
+    return any(
+        (root.is_certain and root.reason != "unknown") or root.reason in ("mismatch", "order", "silent", "late")
+        for root in waits.roots
+    )
+
+
+def _judge_stacks(job: RankStates) -> Outcome | None:
+    """Judges the stacks, or returns None if there are too few to compare."""
+    if len(job.stacks) < 2:
+        return None
+    split = rank_stacks.split_by_wait(job.stacks)
+    if any(stack.has_moved for stack in split.waiters):
+        return []
+    is_lasting = job.is_stuck or all(map(rank_stacks.is_still, split.waiters))
+    if len(split.others) > len(split.waiters):
+        if any(stack.has_moved for stack in split.others) and not split.waiters:
+            return []
+        return CannotTell("most ranks are in no collective", AGAIN)
+    for stack in () if job.is_stuck else split.others:
+        who = name_stacks([stack])
+        if phase := rank_stacks.long_phase_of(stack):
+            return CannotTell(f"the ranks wait for {who}, which is in {phase}", "see whether that ends")
+        if stack.has_moved or not (stack.is_blocked or rank_stacks.is_still(stack)):
+            return CannotTell(f"the ranks wait for {who}, which is at work", AGAIN)
+    if not (split.others or job.is_stuck or all(map(rank_stacks.collective_in, split.waiters))):
+        return CannotTell(
+            "the ranks wait for their GPUs or gradients, as they also do in a job that runs", f"add {FILES}"
+        )
+    return [_of_stacks(job, split, is_lasting)]
+
+
+def _of_stacks(job: RankStates, split: Split, is_lasting: bool) -> Finding:
+    called = [(stack, rank_stacks.collective_in(stack)) for stack in split.waiters]
+    usual = (None, split.collective)
+    strays = [stack for stack, name in called if name not in usual and not split.others]
+    waiters = [stack for stack, name in called if name in usual or split.others]
+    shown = next((stack for stack, name in called if name == split.collective), waiters[0])
+    call = f"in {name_call(Call(name=split.collective))}" if split.collective else "for gradients or for the GPU"
+    wait = f"{name_stacks(waiters)} {'waits' if len(waiters) == 1 else 'wait'} {call}"
+    odd: list[RankStack] = split.others or (strays if len(strays) < len(waiters) else [])
+    if split.others:
+        causes = [f"{name_stacks([stack])} {rank_stacks.activity(stack)}" for stack in split.others[:3]]
+        causes += [f"{name_stacks(split.others[3:])} did not come either"] if split.others[3:] else []
+        remedy = rank_stacks.remedy_for(split.others[0])
+    elif strays:
+        other = name_call(Call(name=rank_stacks.collective_in(strays[0])))
+        causes = [f"{name_stacks(strays)} called {other} instead{hang_words.at(strays[0].line)}"]
+        remedy = hang_words.REMEDIES["mismatch"]
+    else:
+        causes, remedy = ["every rank that was dumped is there, so none of them is to blame"], hang_words.FABRIC
+    return Finding(
+        subject=SUBJECT,
+        owner="job" if split.others or strays else "shared",
+        what=sentences(wait + hang_words.at(shown.line), *causes),
+        evidence=tuple(fact(f"dumps of {name_stacks([one])}", one.looks, "", one.source) for one in (*odd[:3], shown)),
+        remedy=remedy if is_lasting else f"{remedy} {ONE_MOMENT}",
+        verify=VERIFY,
+        ranks=rank_stacks.ranks_of(odd),
+        hosts=rank_stacks.hosts_of_stacks(odd, job),
+    )
+
+
+def _duration(job: RankStates, source: str) -> Iterator[Evidence]:
+    if job.stuck_s:
+        yield fact("no progress for", duration(job.stuck_s), "", source)
+
+
+def _of_unresponsive(job: RankStates, ranks: list[int]) -> Finding:
+    source = next(one.source for one in job.progress if one.is_unresponsive)
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what=sentences(
+            f"{name_ranks(ranks, job)} {verb(ranks, 'does', 'do')} not answer NCCL's RAS, so no collective can complete"
+        ),
+        evidence=(fact("ranks that do not answer", len(ranks), "", source), *_duration(job, source)),
+        remedy="On its node, see with `ps -o stat,wchan -p PID` whether the process is stopped, blocked or gone.",
+        verify=VERIFY,
+        ranks=known_ranks(ranks),
+        hosts=hosts_of(ranks, job),
+    )
+
+
+def _of_unnamed(job: RankStates) -> Finding:
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what="A collective has timed out, but on none of the ranks that are shown",
+        evidence=(fact("ranks shown", len(job.progress), "", job.source),),
+        remedy=hang_words.REMEDIES["unknown"],
+        verify=VERIFY,
+    )
+
+
+def _finding(job: RankStates, waits: Waits) -> Finding:
+    blamed = {rank for root in waits.roots if root.is_certain for rank in root.odd}
+    root = next((root for root in waits.roots if root.is_certain), waits.roots[0])
+    evidence = [fact("ranks that wait", len(set(waits.waiting) - blamed), "", root.call.source)]
+    evidence += _duration(job, root.call.source)
+    at_fault = sorted((one for one in job.progress if one.rank in blamed), key=lambda one: one.rank)
+    evidence += (hang_words.evidence_on(job, one, root) for one in at_fault[: hang_words.MAX_ROOTS])
+    remedy = hang_words.remedy(job, root)
+    return Finding(
+        subject=SUBJECT,
+        owner="shared" if root.reason == "inside" else "job",
+        what=hang_words.summary(job, waits),
+        evidence=tuple(evidence),
+        remedy=remedy if job.is_stuck or root.reason in ("mismatch", "late") else f"{remedy} {ONE_MOMENT}",
+        verify=VERIFY,
+        ranks=known_ranks(blamed),
+        hosts=hosts_of(blamed, job),
+    )
+
+
+CASE = Case(
+    "collective-hang",
+    Limits,
+    judge,
+    Page(
+        title="Ranks wait in a collective that does not complete",
+        raised="By `stallwatch analyze`, from timeouts in a job's log, Flight Recorder dumps, two RAS reports with the"
+        " same uneven counts, or py-spy dumps. The waits are followed across process groups to the ranks that have not"
+        " entered a collective, have called another, or do not run what they enqueued. With all ranks inside one"
+        " collective it blames none, and points to the fabric.",
+        quiet="Dumps in which every call has completed, or between which the job went on; all-to-alls of unequal sizes;"
+        " one RAS report, or counts that rise; a rank whose stack shows that it saves, loads, evaluates, compiles or"
+        " works, unless the others have timed out; waits that follow from a crash.",
+        cost="A risk. It never warrants a drain.",
+        fix="By where the rank at fault is in its code.",
+        proof="real file",
+        proof_detail="The Flight Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency"
+        " extension. Watchdog logs, RAS reports and py-spy dumps are written after public bug reports.",
+    ),
+    needs_load=False,
+    of_ranks=True,
+)

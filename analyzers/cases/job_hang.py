@@ -1,0 +1,108 @@
+"""Detects a job that has stopped with no collective to blame."""
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.findings import rank_stacks
+from stallwatch.analyzers.findings.rank_ends import SUBJECT, ends_by_rank, first_failure
+from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_ranks, sentences
+from stallwatch.analyzers.queries.ranks import require_ranks
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.ranks import RankEnd, RankStack, RankStates
+from stallwatch.schema.verdicts import NO_FILE
+
+FILES = "the output of `py-spy dump --pid PID` for each rank, twice and a minute apart"
+VERIFY = "The job makes steps."
+AT_START = (
+    "Check that every node's launcher has started, with the same world size, and can reach MASTER_ADDR and its port."
+)
+
+
+def judge(window: Window, limits: Limits) -> Outcome:
+    job = require_ranks(window, FILES)
+    if job.is_stuck or first_failure(job):
+        return CannotTell(NO_FILE, f"add {FILES}")
+    if ends := [end for end in ends_by_rank(job) if end.cause in ("rendezvous", "watchdog")]:
+        return [_of_errors(job, [end for end in ends if end.cause == ends[0].cause])]
+    if not job.stacks:
+        return CannotTell(NO_FILE, f"add {FILES}")
+    if any(stack.has_moved for stack in job.stacks):
+        return []
+    if not all(map(rank_stacks.is_still, job.stacks)):
+        return CannotTell("one stack of a rank does not show that it has stopped", "add a second, a minute later")
+    if rank_stacks.split_by_wait(job.stacks).waiters:
+        return CannotTell("the ranks wait in collectives or for their GPUs")
+    stuck = [stack for stack in job.stacks if _is_stuck(stack)]
+    return [_finding(job, stuck)] if stuck else CannotTell("no rank waits in a training loop or in the rendezvous")
+
+
+def _is_stuck(stack: RankStack) -> bool:
+    """Tells whether a rank that has not moved is stuck. One that runs may just be in its hottest line."""
+    if rank_stacks.awaited_by(stack) == rank_stacks.RENDEZVOUS:
+        return True
+    return stack.is_blocked and rank_stacks.is_in_training(stack) and not rank_stacks.long_phase_of(stack)
+
+
+def _of_errors(job: RankStates, ends: list[RankEnd]) -> Finding:
+    ranks = {end.rank for end in ends if end.rank is not None}
+    who, first = name_ranks(ranks) if ranks else "a rank or its launcher", ends[0]
+    blamed = ranks if first.cause == "watchdog" and len(ends) == 1 else set()
+    if first.cause == "watchdog":
+        what = f"on {who}, PyTorch's {first.error}: a call into CUDA or NCCL does not return, or holds the GIL"
+        remedy = "Look for an Xid in `sudo dmesg -T` on its node. Next time, take `py-spy dump --native` of that rank."
+    else:
+        what, remedy = f"the job never started: {who} gave up waiting for the others, with {first.error}", AT_START
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what=sentences(what),
+        evidence=(fact("first error", first.error or "", "", first.source),),
+        remedy=remedy,
+        verify=VERIFY,
+        ranks=known_ranks(blamed),
+        hosts=hosts_of(blamed, job),
+    )
+
+
+def _finding(job: RankStates, stuck: list[RankStack]) -> Finding:
+    joining = [stack for stack in stuck if rank_stacks.awaited_by(stack) == rank_stacks.RENDEZVOUS]
+    # The ranks in the rendezvous only wait for those that are not.
+    odd = (
+        [stack for stack in job.stacks if rank_stacks.awaited_by(stack) != rank_stacks.RENDEZVOUS] if joining else stuck
+    )
+    first = (odd or joining)[0]
+    alike = [stack for stack in odd or joining if stack.frames == first.frames]
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what=sentences(
+            "the job has not moved between two dumps",
+            f"{rank_stacks.name_stacks(joining)} {'has' if len(joining) == 1 else 'have'} come to the rendezvous"
+            if joining and odd
+            else "",
+            f"{'each of ' * (len(alike) > 1)}{rank_stacks.name_stacks(alike)} {rank_stacks.activity(first)}",
+        ),
+        evidence=(fact("dumps", first.looks, "", first.source),),
+        remedy=AT_START if joining else rank_stacks.remedy_for(first),
+        verify=VERIFY,
+        ranks=rank_stacks.ranks_of(odd),
+        hosts=rank_stacks.hosts_of_stacks(odd, job),
+    )
+
+
+CASE = Case(
+    "job-hang",
+    Limits,
+    judge,
+    Page(
+        title="A job has stopped, with no collective to blame",
+        raised="By `stallwatch analyze`: two py-spy dumps show the job blocked at the same place of its training loop,"
+        " or in the rendezvous; or its log shows that the rendezvous timed out, or that PyTorch's watchdog was stuck.",
+        quiet="One dump alone; a rank that has moved, runs, saves, loads, evaluates or compiles; an idle server, shell"
+        " or notebook; a debugger. A job that nearly always waits for its loader looks the same in two dumps.",
+        cost="A risk. It never warrants a drain.",
+        fix="By what the stack waits for.",
+        proof="simulated",
+        proof_detail="Simulated dumps and logs.",
+    ),
+    needs_load=False,
+    of_ranks=True,
+)

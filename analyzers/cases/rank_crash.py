@@ -1,0 +1,129 @@
+"""Detects a job that has died, and names the first rank to fail."""
+
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, symptom_of
+from stallwatch.analyzers.findings.rank_ends import (
+    SUBJECT,
+    Failure,
+    ends_by_rank,
+    failure_finding,
+    first_failure,
+    how_it_ended,
+)
+from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks, sentences
+from stallwatch.analyzers.queries.ranks import require_ranks
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
+from stallwatch.schema.verdicts import NO_FILE
+
+FILES = "the job's log, with its launcher's last lines"
+CASE_OF_CAUSE: dict[EndCause, str] = {
+    "own": "rank-crash",
+    "unreachable": "rank-crash",
+    "device memory": "hbm-pressure",
+    "host memory": "memory-pressure",
+    "ecc": "gpu-fault",
+}
+VERIFY = "The job gets past that point."
+_NATIVE = "Native code has crashed. Run it with `PYTHONFAULTHANDLER=1`, which prints the Python line, or keep its core."
+REMEDIES = {
+    "SIGKILL": "Nothing in the job sends that signal. It is most often the OOM killer's: look for `Killed process` in"
+    " `sudo dmesg -T` on its node, or for OOMKilled in its pod's status.",
+    "SIGBUS": "A mapped file could not be read or grown. Most often /dev/shm is full, or a file was replaced in use.",
+    "SIGTERM": "Something outside the job ended this one process. Ask the node's logs who sent the signal.",
+    "SIGABRT": "Add that rank's last lines. They tell whether native code gave up, or PyTorch's watchdog ended a rank"
+    " that only waited.",
+}
+
+
+def judge(window: Window, limits: Limits) -> Outcome:
+    job = require_ranks(window, FILES)
+    if job.ends is None:
+        return CannotTell(NO_FILE, f"add {FILES}")
+    if failure := first_failure(job):
+        case = CASE_OF_CAUSE[failure.first.cause]
+        return [_finding(job, failure)] if case == CASE.id else symptom_of(case)
+    ends = ends_by_rank(job)
+    causes = {end.cause for end in ends}
+    if job.is_stuck:
+        waiting = {one.rank for one in job.progress}
+        of_nccl = [end for end in ends if end.cause == "library" and end.rank is not None and end.rank not in waiting]
+        return [_of_followers(job, of_nccl)] if of_nccl else symptom_of("collective-hang")
+    if job.progress and causes == {"own"}:
+        return symptom_of("collective-hang")
+    if causes & {"rendezvous", "watchdog"}:
+        return symptom_of("job-hang")
+    if job.was_stopped and causes <= {"peer lost", "own"}:
+        return []
+    return [_of_followers(job, ends)] if causes - {"own"} else []
+
+
+def _of_followers(job: RankStates, ends: list[RankEnd]) -> Finding:
+    """Returns the finding on a job of which only the ranks that followed have left a report."""
+    first = min((end for end in ends if end.cause != "own"), key=lambda end: (end.cause == "peer lost", end.order))
+    ranks = {end.rank for end in ends if end.rank is not None and end.cause == first.cause}
+    who = name_ranks(ranks) if ranks else "a rank"
+    blamed: list[int] = []
+    if first.cause == "library":
+        what = f"{who} ended with an error of NCCL itself, which shows no fault of a rank: {first.error}"
+        remedy = "Run the job with `NCCL_DEBUG=INFO`, and read the first line with NCCL WARN, on any rank."
+    elif first.cause == "mismatch":
+        what = f"{who} got a message of the wrong size, so the ranks have called different collectives"
+        remedy = "Run the job with `TORCH_DISTRIBUTED_DEBUG=DETAIL`, which names the ranks and their calls."
+    else:
+        size = max(job.world_size or 0, max(ranks, default=0) + 1)
+        silent = [rank for rank in range(size) if rank not in ranks]
+        # A launcher that saw these ranks fail first has ended the silent one itself.
+        is_alone = len(silent) == 1 and len(ranks) > 1 and not any(end.pid or end.rank is None for end in ends)
+        blamed = silent if is_alone else []
+        gone = f"only {name_ranks(blamed)} has not reported that" if blamed else "nothing tells which, or why it ended"
+        what = sentences(f"{who} lost the connection to another rank", gone)
+        remedy = "Add the logs of the other ranks and nodes, and look in `sudo dmesg -T` on the peer's node."
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what=sentences(what),
+        evidence=(fact("first error", first.error or "", "", first.source),),
+        remedy=remedy,
+        verify=VERIFY,
+        ranks=tuple(blamed),
+        hosts=hosts_of(blamed, job),
+        advice=first.cause == "library",
+    )
+
+
+def _finding(job: RankStates, failure: Failure) -> Finding:
+    first = failure.first
+    if first.cause == "unreachable":
+        what = "has died, or its node cannot be reached"
+        remedy = "See whether its node is up and its process is there, and read `sudo dmesg -T` on that node."
+    elif first.error:
+        what = f"failed first, with {how_it_ended(first)}"
+        remedy = "Start from that rank's traceback. What the other ranks and the launcher print after it only follows."
+    elif first.signal:
+        what, remedy = f"was ended by {first.signal}", REMEDIES.get(first.signal, _NATIVE)
+    else:
+        what = f"exited with status {first.status}"
+        remedy = "Add that rank's own output, which has the reason. Under torchrun, `@record` puts it in the summary."
+    return failure_finding(job, failure, what, "job", remedy, VERIFY)
+
+
+CASE = Case(
+    "rank-crash",
+    Limits,
+    judge,
+    Page(
+        title="A rank has crashed",
+        raised="By `stallwatch analyze`: a job's log shows that a rank ended by an exception, a signal or a bad status,"
+        " or NCCL's RAS holds it for dead. It names the first to fail, which is often not torchrun's root cause."
+        " Running out of memory is `memory-pressure` or `hbm-pressure`, and an ECC error `gpu-fault`, with that rank.",
+        quiet="A normal end, Ctrl-C, a cancel, a preemption and a time limit; an exception after which steps go on; the"
+        " ranks that lose their peer, time out, or are ended by their launcher. An error inside NCCL is a note.",
+        cost="A risk. It never warrants a drain.",
+        fix="By the first rank's exception or signal.",
+        proof="simulated",
+        proof_detail="Logs written after public bug reports, and tried on the logs of real torchrun and spawn jobs on"
+        " CPUs. Those of srun, mpirun, DeepSpeed and RAS are simulated.",
+    ),
+    needs_load=False,
+    of_ranks=True,
+)

@@ -1,0 +1,155 @@
+"""Finds the first of a job's ranks to fail, among the reports of those that only followed it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.case import Finding, fact
+from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks, sentences
+from stallwatch.analyzers.window import Window
+from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
+from stallwatch.schema.verdicts import Owner
+
+SUBJECT = "job"
+ECHOES: tuple[EndCause, ...] = ("peer lost", "timeout", "mismatch", "library", "rendezvous", "watchdog")
+"""A rank that ends so has failed because of other ranks, or of what joins them."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Holds the first failure of a job."""
+
+    first: RankEnd
+    ranks: tuple[int, ...]
+    """The rank of `first`, and any that the same report names."""
+    alike: tuple[int, ...]
+    """The ranks that later failed in the same way."""
+    followers: tuple[int, ...]
+    """The ranks that then timed out, or lost their peer."""
+
+
+def ends_by_rank(job: RankStates) -> list[RankEnd]:
+    """Returns one end for each rank, which joins its first error with its exit, and then the ends of unknown ranks."""
+    joined: dict[int, RankEnd] = {}
+    for end in sorted(job.ends or (), key=lambda end: end.error is None):
+        if end.rank is None:
+            continue
+        known = joined.setdefault(end.rank, end)
+        # An error inside NCCL may come before the report of what caused it on the same rank.
+        if known.cause in ECHOES and end.cause in ("ecc", "host memory") and known.cause != "timeout":
+            known = joined[end.rank] = end
+        if end.error is None and known.error is not None:
+            joined[end.rank] = replace(
+                known, pid=end.pid, host=end.host or known.host, signal=end.signal, status=end.status, time=end.time
+            )
+    return [*joined.values(), *(end for end in job.ends or () if end.rank is None)]
+
+
+def _strength(end: RankEnd) -> int:
+    """Returns 0 for an end that tells its own cause. A bare abort or status may be that of any rank that followed."""
+    if end.error or end.cause != "own" or end.signal not in (None, "SIGABRT", "SIGTERM"):
+        return 0
+    return 1 if end.signal == "SIGABRT" else 2
+
+
+def _candidates(job: RankStates, ends: Sequence[RankEnd]) -> list[RankEnd]:
+    """Returns the ends that may be the first. A rank that has timed out is torn down, and may then fail in any way."""
+    timed_out = {one.rank for one in job.progress if one.has_timed_out}
+    own = [end for end in ends if end.cause not in ECHOES and (end.rank not in timed_out or end.cause == "ecc")]
+    echoes = [end for end in ends if end.cause in ECHOES]
+    if any(end.rank is None for end in echoes if end.error) or min(timed_out, default=0) < 0:
+        return [end for end in own if not _strength(end)]  # any bare exit may be that of a rank which only followed
+    with_calls = {one.rank for one in job.progress}
+    files = {_file_of(one.source) for one in job.progress}
+
+    def may_follow(end: RankEnd) -> bool:
+        if end.rank is None:
+            return bool(echoes or job.progress)
+        # Only in one file does the order of the lines show that an exit came before the timeouts.
+        return end.rank in with_calls or (job.is_stuck and _file_of(end.source) not in files)
+
+    return [end for end in own if not (_strength(end) and may_follow(end))]
+
+
+def _file_of(source: str) -> str:
+    return source.rpartition(":")[0]
+
+
+def first_failure(job: RankStates) -> Failure | None:
+    """Returns the first failure that does not follow from another, if there is one."""
+    ends = ends_by_rank(job)
+    if not (own := _candidates(job, ends)):
+        return None
+    least = min(map(_strength, own))
+    own = [end for end in own if _strength(end) == least]
+    files = {_file_of(end.source) for end in own}
+    by_time = all(end.time is not None for end in own) and (len(files) > 1 or not any(end.error for end in own))
+    first = min(own, key=lambda end: (end.time if by_time else 0, end.order))
+    # A scheduler may name only the task or the node, and the launcher under it the rank.
+    named = (end for end in own if end.rank is not None and (end.cause, end.error) == (first.cause, first.error))
+    first = next(named, first) if first.rank is None and first.error is None else first
+    alike = [
+        end for end in own if end.rank is not None and (end.cause, _kind_of(end)) == (first.cause, _kind_of(first))
+    ]
+    ranks = {end.rank for end in alike if end.rank is not None and end.source == first.source}
+    if len(ranks) > 1 and least:  # one line of srun's, which cannot tell the first from the rest
+        first, ranks = replace(first, rank=None), set()
+    followers = {end.rank for end in ends if end.rank is not None and end.cause in ECHOES}
+    followers |= {one.rank for one in job.progress if one.has_timed_out and one.rank >= 0}
+    others = {end.rank for end in alike if end.rank is not None} - ranks
+    return Failure(first, tuple(sorted(ranks)), tuple(sorted(others)), tuple(sorted(followers - ranks - others)))
+
+
+def _kind_of(end: RankEnd) -> str:
+    """Returns the name of an end's exception, its signal or its status."""
+    if end.error:
+        return end.error.partition(":")[0]
+    return end.signal or (end.cause if end.status is None else f"exit status {end.status}")
+
+
+def failure_by(window: Window, cause: EndCause) -> tuple[RankStates, Failure] | None:
+    """Returns the job and its first failure, if that has this cause."""
+    job = window.latest(RankStates)
+    failure = window.per_tick("first failure", lambda: first_failure(job)) if job else None
+    return (job, failure) if job and failure and failure.first.cause == cause else None
+
+
+def how_it_ended(end: RankEnd) -> str:
+    """Returns the error, the signal or the status of an end, as it reads after "failed with"."""
+    if end.error:
+        return f"{end.error}{f', in {end.line}' if end.line else ''}"
+    return _kind_of(end)
+
+
+def name_failed(failure: Failure) -> str:
+    """Names the rank that failed, as closely as it is known."""
+    first = failure.first
+    if failure.ranks:
+        return name_ranks(failure.ranks)
+    if first.local_rank is not None:
+        return f"local rank {first.local_rank}" + (f" (PID {first.pid})" if first.pid else "")
+    return f"the rank with PID {first.pid}" if first.pid else "a rank"
+
+
+def failure_finding(job: RankStates, failure: Failure, what: str, owner: Owner, remedy: str, verify: str) -> Finding:
+    """Returns the finding on a job's first failure. `what` follows the rank's name."""
+    first, alike, followers = failure.first, failure.alike, failure.followers
+    evidence = [fact("first failure", _kind_of(first), "", first.source)]
+    evidence += [fact("PID", first.pid, "", first.source)] if first.pid else []
+    return Finding(
+        subject=SUBJECT,
+        owner=owner,
+        what=sentences(
+            f"{name_failed(failure)} {what}",
+            f"{name_ranks(alike)} {'also ' * bool(failure.ranks)}ended that way" if alike else "",
+            f"{name_ranks(followers)} failed only because of that" if followers else "",
+            "nothing tells which rank was first" if first.rank is first.local_rank is first.pid is None else "",
+        ),
+        evidence=tuple(evidence),
+        remedy=remedy,
+        verify=verify,
+        ranks=failure.ranks,
+        hosts=hosts_of(failure.ranks, job) or ((first.host,) if first.host else ()),
+        inconclusive=True,
+    )

@@ -1,0 +1,202 @@
+"""Reads how a job failed from its log: its ranks' errors, the timeouts of collectives, and its launchers' reports.
+
+It gives one `RankStates` for each run in the log, since a launcher may restart a job, or a scheduler requeue it.
+"""
+
+import re
+from bisect import bisect_left
+from itertools import islice
+
+from stallwatch.probes.files.jobs.launchers import Exit, Launchers
+from stallwatch.probes.files.jobs.layout import NODE_WORDS, SIZE_WORDS, Layout
+from stallwatch.probes.files.jobs.log_lines import LogLine, Writer, log_lines
+from stallwatch.probes.files.jobs.names import rank_in_path
+from stallwatch.probes.files.jobs.runs import Run, RunStates
+from stallwatch.probes.files.jobs.timeouts import Report, report_in
+from stallwatch.probes.files.jobs.tracebacks import Error, Tracebacks
+from stallwatch.probes.files.reader import Block, Reader, Reading, known
+
+MAX_EVENTS, MAX_RUNS = 500_000, 32
+# After so many lines of progress, an exception was handled.
+STEPS_AFTER = 3
+_STEP = re.compile(r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,8}\d", re.IGNORECASE)
+_STUCK_WATCHDOG = re.compile(r"watchdog got stuck for \d+ seconds")
+_RANK_IN_WORLD = re.compile(r"\[PG (?:ID )?0\b[^\]]{0,100}Rank (\d{1,5})\]")
+_OLD_LAUNCHER = re.compile(r"CalledProcessError.*(?:Signals\.SIG\w+: (\d\d?)>|exit status (\d{1,3}))")
+# In any other name, the rank may be that of an adapter.
+_RANKS_OWN_LOG = re.compile(r"(?:^|/)(?:(?:stderr|stdout|log|worker)[._-])?rank[_.-]?\d")
+_CUDA_ADVICE = ("CUDA kernel errors", "For debugging", "Compile with", "Search for", "```")
+# These show a job's log in which nothing may have gone wrong.
+_OF_A_JOB = (
+    *("[rank0]:", "[default0]:", "distributed/run.py:", "torch.distributed.run:", "agent/server/api.py:"),
+    *("ProcessGroupNCCL.cpp", "[launch.py:", "srun: ", "slurmstepd", "[Gloo] Rank"),
+)
+_OF_AN_END = (
+    *("Traceback (most recent", "collective operation timeout", "ast enqueued ", "watchdog got stuck", "what(): "),
+    *("terminated with ", "(exitcode: ", "exitcode  :", "closing signal", "death signal", "exits with return code"),
+    *(
+        "srun: error",
+        "srun: sending",
+        "srun: Terminating",
+        "srun: forcing",
+        "CANCELLED AT",
+        "oom-kill event",
+        "oom_kill event",
+    ),
+    *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
+    *("exited with code", "job killed", "memory limit", "will restart worker"),
+)
+_OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
+_OF_GPU_JOBS = ("device memory", "ecc", "timeout", "rendezvous")
+
+
+class JobLog(Reader):
+    """Collects the lines that tell of a failure. A block with none of them is only searched for the job's size."""
+
+    kind = "job log"
+    marks = _OF_AN_END
+    words = (*_OF_A_JOB, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", "Error: ")
+    start = re.compile(
+        r"(?<!Error: )(?<!tion: )Traceback \(most recent call last\)|\[[EWF][ \d:.]{1,40}\w{1,40}\.cpp:\d+\]"
+        r"|[EW]\d{4} \d\d:\d\d:\d\d\.\d+ \d+ |(?:ERROR|WARNING):torch\.distributed|srun: |slurmstepd(?:-\S+)?: "
+        r"|\[\d{4}-\d\d-\d\d [\d:,]{8,12}\] (?:\[[A-Z]+\] \[launch|torch\.distributed)|Root Cause \(first"
+        r"|(?:mpirun|mpiexec|prterun) (?:noticed|detected|has exited)|= +BAD TERMINATION"
+    )
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._layout, self._tracebacks, self._launchers = Layout(), Tracebacks(), Launchers()
+        self._reports: list[Report] = []
+        self._named_rank = rank_in_path(name) if _RANKS_OWN_LOG.search(name) else None
+        self._is_of_a_job = self._is_in_failure = False
+        self._recent: list[Error] = []
+        """The errors since the last sign of progress or of the job's end."""
+        self._steps = 0
+        self._last_is_final = False
+        """Nothing follows the last error."""
+        self._next_rank: dict[Writer, int] = {}
+        """The process whose traceback `spawn` has announced."""
+
+    def wants(self, block: Block) -> bool:
+        return self._is_in_failure or bool(self._recent) or block.has(*self.marks, *self.words)
+
+    def feed(self, block: Block) -> None:
+        self._layout.feed(block)
+        is_labelled = any(label in ("rank0", "default0") for _, labels in block.labels for label in set(labels))
+        self._is_of_a_job |= is_labelled or block.has(*_OF_A_JOB)
+        has_errors = block.has("Error: ") and "[rank" in block.text
+        is_restart = block.has(*_OF_A_START)
+        was_in_failure, self._is_in_failure = self._is_in_failure, block.has(*self.marks) or has_errors
+        if was_in_failure or self._is_in_failure or is_restart:
+            for line in log_lines(block):
+                self._take(line)
+        else:
+            self._last_is_final = False
+            self._note_steps(len(list(islice(_STEP.finditer(block.text), STEPS_AFTER))) if self._recent else 0)
+
+    def _note_steps(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps >= STEPS_AFTER:
+            for error in self._recent:
+                error.is_survived = True
+            self._recent, self._steps = [], 0
+
+    def _take(self, line: LogLine) -> None:
+        launchers, errors = self._launchers, self._tracebacks.errors
+        if len(errors) + len(self._reports) + len(launchers.exits) + len(launchers.marks) > MAX_EVENTS:
+            return
+        exits, marks = len(launchers.exits), len(launchers.marks)
+        if launchers.take(line):
+            if len(launchers.marks) > marks and (mark := launchers.marks[-1]).kind == "raised":
+                self._next_rank[line.writer] = mark.number or 0
+                launchers.exits.append(Exit(line, local_rank=mark.number))
+            self._recent = [] if len(launchers.exits) > exits else self._recent
+            if "Exception: " not in line.text:  # which also ends a traceback
+                return
+        if line.writer.rank is None and self._named_rank is not None:
+            line = line._replace(writer=line.writer._replace(rank=self._named_rank))
+        if report := report_in(line, self.cite(line.number)):
+            self._reports.append(report)
+        elif stuck := _STUCK_WATCHDOG.search(line.text):
+            rank = _RANK_IN_WORLD.search(line.text)
+            writer = line.writer._replace(rank=int(rank[1])) if rank else line.writer
+            errors.append(Error(stuck[0], line.number, writer))
+        if error := self._tracebacks.take(line):
+            self._take_error(error, line)
+        elif not report:
+            self._last_is_final &= line.text.strip().startswith(_CUDA_ADVICE)
+            self._note_steps(bool(self._recent and not self._tracebacks.are_open and _STEP.search(line.text)))
+
+    def _take_error(self, error: Error, line: LogLine) -> None:
+        """Gives an error the rank that a launcher has announced for it, and notes it as not yet survived."""
+        self._last_is_final = True
+        if error.is_of_launcher:
+            return
+        if entry := self._launchers.entry_at(line):
+            error.writer = error.writer._replace(rank=entry.rank)
+        elif line.writer in self._next_rank:
+            error.writer = error.writer._replace(local_rank=self._next_rank.pop(line.writer))
+        is_in_launcher = any(frame.path.endswith("/launch.py") for frame in error.frames)
+        if is_in_launcher and (passed_on := _OLD_LAUNCHER.search(error.text)):
+            self._launchers.exits.append(Exit(line, code=-int(passed_on[1]) if passed_on[1] else int(passed_on[2])))
+            self._tracebacks.errors[-1:] = [one for one in self._tracebacks.errors[-1:] if one is not error]
+            return
+        self._recent.append(error)
+        self._steps = 0
+
+    def _cuts(self) -> list[int]:
+        """Returns the last line of each run but the last."""
+        marks = self._launchers.marks
+        cuts = {mark.line.number for mark in marks if mark.kind == "restarted"}
+        starts = [mark.line.number for mark in marks if mark.kind == "started"]
+        for cancel in (mark.line.number for mark in marks if mark.kind == "cancelled"):
+            at = bisect_left(starts, cancel)
+            cuts.update(start - 1 for start in starts[at : at + 1])
+        # A rank that fails after torchrun has reported its end has been started again.
+        summaries = [mark.line.number for mark in marks if mark.kind == "summary"]
+        ended = [(one.line.number, one.rank, True) for one in self._launchers.exits if one.time is not None]
+        events = [(one.number, one.writer.rank, False) for one in self._tracebacks.errors]
+        events += ((one.line.number, one.line.writer.rank, False) for one in self._reports)
+        reported: dict[int, int] = {}
+        for number, rank, is_end in sorted(one for one in (*ended, *events) if one[1] is not None):
+            at = bisect_left(summaries, number)
+            if at and reported.get(rank or 0, number) < summaries[at - 1]:
+                cuts.add(summaries[at - 1])
+                reported.clear()
+            if is_end:
+                reported[rank or 0] = number
+        return sorted(cuts)
+
+    def _runs(self) -> list[Run]:
+        cuts = self._cuts()
+        runs = [Run() for _ in range(len(cuts) + 1)]
+        for error in self._tracebacks.errors:
+            runs[bisect_left(cuts, error.number)].errors.append(error)
+        for report in self._reports:
+            runs[bisect_left(cuts, report.line.number)].reports.append(report)
+        for one in self._launchers.exits:
+            runs[bisect_left(cuts, one.line.number)].exits.append(one)
+        for mark in self._launchers.marks:
+            runs[bisect_left(cuts, mark.line.number)].marks.append(mark)
+        failed = [run for run in runs if run.errors or run.reports or run.exits] or runs[-1:]
+        return failed if len(failed) <= MAX_RUNS else [failed[0], *failed[1 - MAX_RUNS :]]
+
+    def finish(self) -> Reading | None:
+        launchers, errors = self._launchers, self._tracebacks.errors
+        has_ranks = any(error.writer.rank is not None or error.writer.local_rank is not None for error in errors)
+        is_launched = bool(launchers.exits or launchers.marks or self._reports)
+        if not (is_launched or has_ranks):
+            # Any program's traceback may stand in a system's log. With no launcher, only its last words count.
+            for error in errors[: len(errors) - self._last_is_final]:
+                error.is_survived |= error.cause != "timeout"
+            if not self._is_of_a_job and not any(one.cause in _OF_GPU_JOBS and not one.is_survived for one in errors):
+                return None
+        nested = launchers.has_node_launcher
+        runs = [RunStates(run, self._layout, self.name, nested=nested).states() for run in self._runs()]
+        facts = known(
+            ranks=self._layout.world_size,
+            failed_runs=len(runs) if len(runs) > 1 else None,
+            timeouts=sum(any(one.calls) for run in runs for one in run.progress) or None,
+            ended="from outside" if runs[-1].was_stopped else None,
+        )
+        return Reading(facts, records=list(runs))
