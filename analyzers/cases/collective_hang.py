@@ -11,6 +11,7 @@ from stallwatch.analyzers.findings.rank_waits import Waits, follow_waits
 from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_call, name_ranks, sentences, verb
 from stallwatch.analyzers.queries.ranks import require_ranks
 from stallwatch.analyzers.window import Window
+from stallwatch.config import Share
 from stallwatch.samples.ranks import Call, RankStack, RankStates
 from stallwatch.schema.verdicts import NO_FILE, Evidence
 from stallwatch.text import duration
@@ -21,9 +22,16 @@ VERIFY = "The job makes steps again."
 ONE_MOMENT = "This shows one moment. If no timeout brought it about, look again in a minute before you end the job."
 
 
-def judge(window: Window, limits: Limits) -> Outcome:
+class HangLimits(Limits, frozen=True):
+    """Sets when ranks of which nothing is known are blamed."""
+
+    # Of the job's ranks. Where more are silent, it is likelier that their files were left out.
+    max_silent_share: Share = 0.25
+
+
+def judge(window: Window, limits: HangLimits) -> Outcome:
     job = require_ranks(window, FILES)
-    waits = follow_waits(job)
+    waits = follow_waits(job, limits.max_silent_share)
     if (failure := first_failure(job)) and (waits.roots or job.is_stuck or job.progress):
         return symptom_of(CASE_OF_CAUSE[failure.first.cause])
     of_calls, of_stacks = _judge_calls(job, waits), _judge_stacks(job)
@@ -173,7 +181,7 @@ def _finding(job: RankStates, waits: Waits) -> Finding:
 
 CASE = Case(
     "collective-hang",
-    Limits,
+    HangLimits,
     judge,
     Page(
         title="Ranks wait in a collective that does not complete",

@@ -22,7 +22,8 @@ _COLLECTIVE = re.compile(
 # On a GPU a collective is only enqueued, so a rank waits for it wherever it next needs a result.
 _MAY_WAIT = re.compile(
     r"(?:synchronize|wait) \((?:cuda|xpu)/|(?:_engine_run_backward|backward) \((?:autograd/|torch/_tensor)"
-    r"|_(?:sync_\w+|distributed_broadcast_coalesced|pre_forward|verify_param\w+) \((?:parallel/distributed|distributed/utils)"
+    r"|_(?:sync_\w+|distributed_broadcast_coalesced|pre_forward|verify_param\w+)"
+    r" \((?:parallel/distributed|distributed/utils)"
 )
 _WAITS = {
     DEBUGGER: re.compile(r"\((?:\w+/)?(?:pdb|bdb|pydevd\w*|code)\.py|\((?:IPython|ipykernel|ipdb)/"),

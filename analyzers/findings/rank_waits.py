@@ -14,8 +14,6 @@ from stallwatch.samples.ranks import WORLD, Call, RankProgress, RankStates
 
 # A root can finish these alone, and go on while the others have not come yet.
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
-# Ranks of which nothing is known are blamed up to this share of the job. More are likelier files that were left out.
-MAX_SILENT_SHARE = 0.25
 # A rank that came this share of the timeout after the first came too late.
 LATE_SHARE = 0.9
 
@@ -258,7 +256,7 @@ def _awaited(job: _Job, calls: Iterable[tuple[int, Call]], reason: Literal["abse
             yield Root(reason, next(iter(waiting.values())), list(waiting), odd)
 
 
-def _of_silence(job: _Job, heads: list[tuple[int, Call]]) -> list[Root]:
+def _of_silence(job: _Job, heads: list[tuple[int, Call]], max_share: float) -> list[Root]:
     """Returns the ranks of which nothing is known and that others wait for. They are blamed only if they are few."""
     roots = list(_awaited(job, heads, "silent"))
     if not roots and any(job.members(call.group) is None or call.number is None for _, call in heads):
@@ -269,7 +267,7 @@ def _of_silence(job: _Job, heads: list[tuple[int, Call]]) -> list[Root]:
         roots = [Root("silent", job.open[ranks[0]][0], ranks, odd)] if odd and is_all_named else []
     odd_count = len({rank for root in roots for rank in root.odd})
     is_size_known = job.states.world_size or job.states.min_world_size or len(job.open) > 1
-    is_few = bool(is_size_known) and odd_count <= max(1, MAX_SILENT_SHARE * len(job.world))
+    is_few = bool(is_size_known) and odd_count <= max(1, max_share * len(job.world))
     is_named = all(root.call.peers and root.call.name not in ("send", "recv") for root in roots)
     return [Root("silent", one.call, one.waiters, one.odd, is_certain=is_few or is_named) for one in roots]
 
@@ -305,7 +303,7 @@ def _in_a_circle(job: _Job) -> Root:
     return Root("unknown", call, usual)
 
 
-def _roots(job: _Job) -> list[Root]:
+def _roots(job: _Job, max_silent_share: float) -> list[Root]:
     """Returns the roots of the first kind that is found, from the best shown to the least."""
     heads = [(rank, calls[0]) for rank, calls in job.open.items()]
     roots = list(_in_meetings(job))
@@ -320,13 +318,13 @@ def _roots(job: _Job) -> list[Root]:
     return (
         roots
         or list(_full_meetings(job))
-        or _of_silence(job, heads)
+        or _of_silence(job, heads, max_silent_share)
         or list(_awaited(job, all_calls, "absent"))
         or [_in_a_circle(job)]
     )
 
 
-def follow_waits(states: RankStates) -> Waits:
+def follow_waits(states: RankStates, max_silent_share: float) -> Waits:
     """Returns the roots of the waits among a job's ranks. There are none if no call is open."""
     job = _Job(states)
     silent = [rank for rank in job.world if job.is_silent(rank)]
@@ -334,4 +332,4 @@ def follow_waits(states: RankStates) -> Waits:
         return Waits(silent=silent)
     if not states.is_stuck and job.is_moving:
         return Waits(silent=silent, is_moving=True)
-    return Waits(_roots(job), job.open.keys(), silent)
+    return Waits(_roots(job, max_silent_share), job.open.keys(), silent)

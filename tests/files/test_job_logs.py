@@ -42,8 +42,9 @@ OLD_TIMEOUT = (
     " OpType=BROADCAST, Timeout(ms)=1800000) ran for 1800123 milliseconds before timing out.\n"
 )
 FINGERPRINTS = (
-    "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: CollectiveFingerPrint("
-    "SequenceNumber=5, OpType={}), but Rank {} is running collective: CollectiveFingerPrint(SequenceNumber=5, OpType={})"
+    "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective:"
+    " CollectiveFingerPrint(SequenceNumber=5, OpType={}), but Rank {} is running collective:"
+    " CollectiveFingerPrint(SequenceNumber=5, OpType={})"
 )
 
 

@@ -4,7 +4,7 @@ import gzip
 import shutil
 import tarfile
 
-from support import files, trees
+from support import files, job_files, trees
 from support.cluster import node, samples, save
 from support.command import PROJECT
 from support.history import CALM, THROTTLED, Recorder
@@ -32,6 +32,9 @@ def write_examples(folder):
     kernel_log = files.dmesg(files.xid(79, "GPU has fallen off the bus."))
     texts = {"train.log": files.nccl(*files.channels("Socket/0")), "dmesg.txt": kernel_log}
     trees.write(folder, texts | {"good.log": nccl_test(470), "new.log": nccl_test(300)})
+    (folder / "dumps").mkdir()
+    for name, dump in job_files.dumps(job_files.waiting(9), job_files.done(8)).items():
+        (folder / "dumps" / name).write_bytes(dump)
     (folder / "nvidia-bug-report.log.gz").write_bytes(gzip.compress((files.smi() + kernel_log).encode()))
     for step, name in enumerate(("before", "after")):
         uptime = {"proc/uptime": f"{5000 + trees.APART_S * step}.00 1.00"}

@@ -48,7 +48,7 @@ class _Entry(msgspec.Struct, gc=False):
     is_p2p: bool = False
     state: _Name = ""
     retired: bool = False
-    time_created_ns: _Number = 0
+    time_created_ns: Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)] = 0
     timeout_ms: _Number = 0
     input_sizes: Any = None
     input_dtypes: Any = None
@@ -67,7 +67,7 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class _Config(msgspec.Struct):
-    desc: _Name = ""
+    desc: str | None = None
     ranks: str = ""
 
 
@@ -128,7 +128,7 @@ def _groups(dump: _Dump) -> dict[str, Group]:
     for name, config in msgspec.convert(configs, dict[_Name, _Config]).items():
         members = _members(config.ranks)
         own_name = f"{name}@{members[0]}" if members and name != names.DEFAULT_GROUP else names.group_name(name)
-        description = None if config.desc == "undefined" else config.desc[: names.MAX_NAME_CHARS]
+        description = None if config.desc == "undefined" else (config.desc or "")[: names.MAX_NAME_CHARS]
         groups[name] = Group(own_name, description or None, members)
     return groups
 
@@ -139,7 +139,10 @@ def _elements(sizes: Any) -> int | None:
         return None
     if not all(isinstance(shape, list) and len(shape) <= MAX_DIMENSIONS for shape in sizes):
         return None
-    total = sum(map(math.prod, msgspec.convert(sizes, list[list[_Number]])))
+    try:
+        total = sum(map(math.prod, msgspec.convert(sizes, list[list[_Number]], strict=False)))
+    except msgspec.ValidationError:
+        return None
     return total if 0 <= total < 1 << 63 else None
 
 

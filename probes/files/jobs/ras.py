@@ -326,7 +326,7 @@ class Ras(CommandOutputReader):
     kind = "NCCL RAS report"
     command = "`ncclras -v`, twice and a minute apart"
     of_node = False
-    marks = ("Job summary", "Communicators...", '"communicators"')
+    marks = ("Job summary", "Communicators...", '"communicators"', '"collective_counts"')
     start = re.compile(
         r"NCCL version \S{1,40} compiled with|Job summary\n|Communicators\.\.\. "
         r'|\{(?=[^{}]{0,1200}"communicators(?:_count)?")'
