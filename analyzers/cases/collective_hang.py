@@ -7,9 +7,9 @@ from stallwatch.analyzers.cases.rank_crash import CASE_OF_CAUSE
 from stallwatch.analyzers.findings import hang_words, rank_stacks
 from stallwatch.analyzers.findings.rank_ends import SUBJECT, first_failure
 from stallwatch.analyzers.findings.rank_stacks import Split, name_stacks
+from stallwatch.analyzers.findings.rank_states import require_ranks
 from stallwatch.analyzers.findings.rank_waits import Waits, follow_waits
 from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_call, name_ranks, sentences, verb
-from stallwatch.analyzers.queries.ranks import require_ranks
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples.ranks import Call, RankStack, RankStates
@@ -53,6 +53,10 @@ def _judge_calls(job: RankStates, waits: Waits) -> Outcome:
     if any(one.is_whole for one in job.progress):
         if waits.silent:
             return CannotTell(f"no call is open, but nothing shows {name_ranks(waits.silent)}", "add every rank's dump")
+        if any(one.calls and one.calls[-1].state == "over" for one in job.progress):
+            return CannotTell(
+                "no call is open, but gloo also records one that timed out as completed", "add the job's log"
+            )
         return []
     if job.is_stuck:
         return [_of_unnamed(job)]
@@ -196,7 +200,8 @@ CASE = Case(
         fix="By where the rank at fault is in its code.",
         proof="real file",
         proof_detail="The Flight Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency"
-        " extension. Watchdog logs, RAS reports and py-spy dumps are written after public bug reports.",
+        " extension. It was also tried on the dumps, logs and stacks of real three-rank gloo jobs. NCCL's watchdog"
+        " logs and RAS reports are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

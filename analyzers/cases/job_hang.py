@@ -3,8 +3,8 @@
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.findings import rank_stacks
 from stallwatch.analyzers.findings.rank_ends import SUBJECT, ends_by_rank, first_failure
+from stallwatch.analyzers.findings.rank_states import require_ranks
 from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_ranks, sentences
-from stallwatch.analyzers.queries.ranks import require_ranks
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import RankEnd, RankStack, RankStates
 from stallwatch.schema.verdicts import NO_FILE

@@ -9,8 +9,8 @@ from stallwatch.analyzers.findings.rank_ends import (
     first_failure,
     how_it_ended,
 )
+from stallwatch.analyzers.findings.rank_states import require_ranks
 from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks, sentences
-from stallwatch.analyzers.queries.ranks import require_ranks
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
 from stallwatch.schema.verdicts import NO_FILE

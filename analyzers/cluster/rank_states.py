@@ -14,8 +14,10 @@ Part = list[RankStates]
 def _claims(states: RankStates) -> Iterator[tuple[Hashable, Hashable]]:
     """Yields what a source says that another of the same run could not say differently."""
     yield ("source", states.source), id(states)
-    if states.world_size and states.ends is None:
-        yield "world size", states.world_size
+    if states.world_size:  # a log may only print a figure of that name, so it is compared with other logs
+        yield ("world size", states.ends is None), states.world_size
+    if states.job:
+        yield "job", states.job
     for one in states.progress:
         if one.is_whole:
             yield ("dump", one.rank), one.source
@@ -24,6 +26,8 @@ def _claims(states: RankStates) -> Iterator[tuple[Hashable, Hashable]]:
     for end in states.ends or ():
         if end.rank is not None and end.pid:
             yield ("process", end.rank), end.pid
+            if end.local_rank is not None:
+                yield ("launcher", end.rank - end.local_rank), states.source
     errors = {end.rank: end.error for end in reversed(states.ends or ()) if end.rank is not None and end.error}
     yield from ((("error", rank), error.partition(":")[0]) for rank, error in errors.items())
 
@@ -69,6 +73,7 @@ def joined(run: Sequence[RankStates]) -> RankStates:
     groups = sorted((group for states in run for group in states.groups), key=lambda group: bool(group.ranks))
     return RankStates(
         source=run[0].source,
+        job=next((states.job for states in run if states.job), None),
         world_size=sizes[0] if sizes else None,
         min_world_size=max(states.min_world_size or 0 for states in run) or None,
         hosts={stack.rank: stack.host for stack in stacks if stack.rank is not None and stack.host}

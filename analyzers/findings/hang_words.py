@@ -66,8 +66,8 @@ def _cause(job: RankStates, root: Root) -> str:
     if root.reason == "absent":
         return f"{who} {has} not entered it"
     if root.reason == "silent":
-        is_of_dumps = any(one.is_whole for one in job.progress)
-        trace = "left no dump that can be read" if is_of_dumps else "reported no timeout"
+        dumped = {one.rank for one in job.progress if one.is_whole}
+        trace = "left no dump that can be read" if dumped and dumped.isdisjoint(odd) else "reported no timeout"
         return f"only {who} {has} {trace}" if root.is_certain else f"{who} {has} {trace}, so none can be blamed"
     if root.reason == "late" and other:
         return f"{who} entered it {duration((other.time or 0) - (root.call.time or 0))} later, after the timeout"

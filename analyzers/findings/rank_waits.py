@@ -112,15 +112,12 @@ class _Job:
         self.gave_up = {one.rank for one in echoes if one.rank is not None and one.rank not in self.progress}
 
     def members(self, group: str | None) -> Collection[int] | None:
-        """Returns the members of a group, or None if they are unknown."""
-        if group in self._listed or group == WORLD:
-            return self._listed.get(group or "", self.world)
-        is_all_known = len(self.progress) >= len(self.world) and self.are_whole
-        return self._seen_in.get(group) if is_all_known else None
+        """Returns all members of a group, or None if they are unknown."""
+        return self._listed.get(group or "", self.world if group == WORLD else None)
 
-    @cached_property
-    def are_whole(self) -> bool:
-        return all(one.is_whole for one in self.progress.values())
+    def known_members(self, group: str | None) -> Collection[int]:
+        """Returns the members of a group, or else the ranks that are seen to use it."""
+        return self.members(group) or self._seen_in.get(group, ())
 
     def _open_calls(self, one: RankProgress) -> list[Call]:
         calls = [call for call in one.calls if call.is_open]
@@ -242,7 +239,7 @@ def _awaited(job: _Job, calls: Iterable[tuple[int, Call]], reason: Literal["abse
         elif call.number is not None:
             by_group[call.group].setdefault(rank, call)
     for group, waiting in sorted(by_group.items(), key=lambda found: -len(found[1])):
-        members = job.members(group) or ()
+        members = job.known_members(group)
         number = Counter(call.number or 0 for call in waiting.values()).most_common(1)[0][0]
         odd = [rank for rank in members if is_root(rank)]
         if reason == "absent":
@@ -259,7 +256,8 @@ def _awaited(job: _Job, calls: Iterable[tuple[int, Call]], reason: Literal["abse
 def _of_silence(job: _Job, heads: list[tuple[int, Call]], max_share: float) -> list[Root]:
     """Returns the ranks of which nothing is known and that others wait for. They are blamed only if they are few."""
     roots = list(_awaited(job, heads, "silent"))
-    if not roots and any(job.members(call.group) is None or call.number is None for _, call in heads):
+    has_unknown_members = any(job.members(call.group) is None or call.number is None for _, call in heads)
+    if not roots and has_unknown_members and job.states.is_stuck:
         # Where the members are unknown, any rank that does not wait may be the one.
         ranks = next(iter(job.meetings.values()))
         is_all_named = min(job.open) >= 0
@@ -292,7 +290,7 @@ def _in_a_circle(job: _Job) -> Root:
         is_all = len(usual) >= len(job.world) > 1
         unnumbered = {rank: one for rank, one in heads.items() if one.name not in ("send", "recv")}
         return _mismatch(unnumbered) or Root("inside" if is_all else "unknown", call, usual)
-    members = set(job.members(call.group) or ()) if call.number is not None else set()
+    members = set(job.known_members(call.group)) if call.number is not None else set()
     odd = [rank for rank in others if rank in members]
     # They are behind this only if they in turn wait for the ranks that wait for them.
     is_circle = bool(odd) and all(

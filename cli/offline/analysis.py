@@ -94,7 +94,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers, judge_across(nodes, config))
-    answer = collected.with_jobs(answer, judge_jobs(parts, config, answer.host))
+    answer = _with_jobs(answer, parts, skipped, config)
     shows_no_cause = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
     readings = [reading for part in parts for reading in part.readings]
     return replace(
@@ -104,6 +104,18 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
         collect=most_helpful(readings, has_recording=has_recording) if shows_no_cause else None,
         period=answer.period if len(answers) == 1 else None,
     )
+
+
+def _with_jobs(of_nodes: Answer, parts: Sequence[FilePart], skipped: Sequence[Skipped], config: Config) -> Answer:
+    """Adds what the files show of whole jobs. A wrapped file rules no case out."""
+
+    def judged(some: Sequence[FilePart]) -> Answer:
+        return collected.with_jobs(of_nodes, judge_jobs(some, skipped, config, of_nodes.host))
+
+    unwrapped = [part for part in parts if not part.is_wrapped]
+    if len(unwrapped) == len(parts):
+        return judged(parts)
+    return collected.settled_only_by(judged(unwrapped), judged(parts))
 
 
 def _inputs(parts: Sequence[FilePart]) -> list[Input]:

@@ -119,6 +119,8 @@ class RankEnd(Record, frozen=True):
 class RankStates(Sample, frozen=True):
     """Holds what is known of the ranks of one run of a job, on any number of nodes."""
 
+    job: str | None = None
+    """Its id, such as `slurm:8812`."""
     world_size: int | None = None
     min_world_size: int | None = None
     """The job has at least this many ranks, as one of its launchers shows."""

@@ -97,6 +97,8 @@ class Reading:
     """For a flame graph: weights by PID, thread and folded stack."""
     records: list[object] = field(default_factory=list)
     """What no case reads, but a step that compares nodes and ranks does: see `cli/offline/cross_node.py`."""
+    is_last_resort: bool = False
+    """Only a label shows its kind, so it counts only if no other reader knows the file."""
     host: str | None = None
     label: str | None = None
     """These two say whose lines it was read from. They are set for `BaseReader.states_of`."""

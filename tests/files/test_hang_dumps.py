@@ -77,6 +77,11 @@ HANGS = {
         "Rank 3 waits for them in all-reduce 1 of group 1",
     ),
     "gloo, during the hang": (dumps(*[waiting(6, backend="gloo")] * 2, gloo(5)), [2], "not entered"),
+    "gloo, which lists no ranks, and the last file is empty": (
+        {f"t{rank}": dump(waiting(6, backend="gloo"), 0) for rank in (0, 1)} | {"t2": b""},
+        [2],
+        "left no dump",
+    ),
     "gloo, after its timeout": (dumps(gloo(6), gloo(5), gloo(6)), [1], "not entered"),
     "gloo, after a mismatch": (dumps(gloo(6), gloo(6), gloo(6, name="broadcast")), [2], "broadcast 6"),
 }
@@ -84,13 +89,14 @@ BATCH = [*opened(4, name="send 0->1"), *opened(4, name="recv 0<-1"), call(4, "co
 HEALTHY = {
     "all completed": (dumps(*[IDLE] * 4), "ruled out"),
     "all-to-alls of unequal sizes": (dumps(*([call(1, "all_to_all", size=size)] for size in (1, 2, 3))), "ruled out"),
-    "gloo": (dumps(*[gloo(6)] * 3), "ruled out"),
-    "gloo, at different steps": (dumps(gloo(6), gloo(9), gloo(12)), "ruled out"),
+    "gloo": (dumps(*[gloo(6)] * 3), "unchecked"),
+    "gloo, at different steps": (dumps(gloo(6), gloo(9), gloo(12)), "unchecked"),
     "taken at different steps": (dumps(waiting(9), waiting(40), done(70, 60)), "ruled out"),
     "the sends of a finished batch": (dumps(BATCH, BATCH), "ruled out"),
     "one rank a moment behind": (dumps(WAITS, done(9), done(9), done(9)), "unchecked"),
     "one rank a moment ahead": (dumps(WAITS, IDLE, IDLE, IDLE), "unchecked"),
     "in two calls that follow each other": (dumps(WAITS, waiting(10), waiting(10), done(9)), "unchecked"),
+    "in a group whose members are unknown": (dumps(*[waiting(9, group="1")] * 2, IDLE), "unchecked"),
     "one dump alone": ({"trace_0": dump(WAITS)}, "unchecked"),
     "a dump is missing": (dumps(IDLE, IDLE, None), "unchecked"),
 }

@@ -357,6 +357,12 @@ def test_a_file_for_each_rank_or_node(tmp_path):
     assert blamed(saved(tmp_path / "b", files)) == {"rank-crash": [6]}
 
 
+@pytest.mark.parametrize(("names", "last_words"), [(("slurm-7.out", "slurm-8.out"), False), (("a", "b"), True)])
+def test_the_logs_of_two_jobs_are_judged_apart(tmp_path, names, last_words):
+    logs = traceback(KEY_ERROR, 2) + torchrun({2: 1}) * last_words, timeouts(0, 1, 3) + torchrun({0: -6}) * last_words
+    assert blamed(saved(tmp_path, dict(zip(names, logs, strict=True)))) == {"rank-crash": [2], "collective-hang": [2]}
+
+
 @pytest.mark.parametrize("summary", [True, False])
 def test_each_start_of_a_job_has_its_own_first_failure(tmp_path, summary):
     first = traceback(KEY_ERROR, 2) + lost(0) + torchrun({2: 1}, summary=summary)

@@ -107,7 +107,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     steps.HotLine: {PUBLIC: "phase", Text.PYTHON_FRAME: "function"},
     steps.StepChange: {PUBLIC: "phase", Text.PYTHON_FRAME: "functions"},
     # Hangs and crashes. A group's name and an error's text are the job's own.
-    ranks.RankStates: {Text.HOST: "hosts"},
+    ranks.RankStates: {Text.JOB: "job", Text.HOST: "hosts"},
     ranks.Call: {PUBLIC: "name dtype", Text.PYTHON_FRAME: "line", SENTENCE: "source"},
     ranks.RankProgress: {SENTENCE: "source"},
     ranks.RankStack: {Text.HOST: "host", Text.PYTHON_FRAME: "frames line", SENTENCE: "source"},

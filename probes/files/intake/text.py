@@ -147,13 +147,16 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
                 held_chars += of_source[source].feed(block, keep_output=held_chars < MAX_HELD_CHARS)
     names = sources.names()
     parts = [HostReadings(its.finish(), *names[source]) for source, its in of_source.items()]
+    of_whole_file = of_file.finish()
+    if len(of_whole_file) > 1 or any(part.readings for part in parts):
+        of_whole_file = [(kind, reading) for kind, reading in of_whole_file if not reading.is_last_resort]
     if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
         parts = read
     if len(parts) == 1:
-        readings = sorted(parts[0].readings + of_file.finish(), key=lambda reading: readers.index(reading[0]))
+        readings = sorted(parts[0].readings + of_whole_file, key=lambda reading: readers.index(reading[0]))
         parts = [HostReadings(readings, parts[0].host if parts[0].readings else None)]
     else:
-        parts.insert(0, HostReadings(of_file.finish()))
+        parts.insert(0, HostReadings(of_whole_file))
     contents = Contents([part for part in parts if part.readings])
     if wrapping := unwrapper.wrapping:
         contents.wrapped_at, contents.is_doubtful = wrapping.width, wrapping.is_doubtful

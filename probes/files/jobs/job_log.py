@@ -28,7 +28,7 @@ _RANKS_OWN_LOG = re.compile(r"(?:^|/)(?:(?:stderr|stdout|log|worker)[._-])?rank[
 _CUDA_ADVICE = ("CUDA kernel errors", "For debugging", "Compile with", "Search for", "```")
 # These show a job's log in which nothing may have gone wrong.
 _OF_A_JOB = (
-    *("[rank0]:", "[default0]:", "distributed/run.py:", "torch.distributed.run:", "agent/server/api.py:"),
+    *("distributed/run.py:", "torch.distributed.run:", "agent/server/api.py:"),
     *("ProcessGroupNCCL.cpp", "[launch.py:", "srun: ", "slurmstepd", "[Gloo] Rank"),
 )
 _OF_AN_END = (
@@ -46,6 +46,7 @@ _OF_AN_END = (
     *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
     *("exited with code", "job killed", "memory limit", "will restart worker"),
 )
+_LABELS = ("[rank0]:", "[default0]:")
 _OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
 _OF_GPU_JOBS = ("device memory", "ecc", "timeout", "rendezvous")
 
@@ -55,7 +56,7 @@ class JobLog(Reader):
 
     kind = "job log"
     marks = _OF_AN_END
-    words = (*_OF_A_JOB, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", "Error: ")
+    words = (*_OF_A_JOB, *_LABELS, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", "Error: ")
     start = re.compile(
         r"(?<!Error: )(?<!tion: )Traceback \(most recent call last\)|\[[EWF][ \d:.]{1,40}\w{1,40}\.cpp:\d+\]"
         r"|[EW]\d{4} \d\d:\d\d:\d\d\.\d+ \d+ |(?:ERROR|WARNING):torch\.distributed|srun: |slurmstepd(?:-\S+)?: "
@@ -68,7 +69,7 @@ class JobLog(Reader):
         self._layout, self._tracebacks, self._launchers = Layout(), Tracebacks(), Launchers()
         self._reports: list[Report] = []
         self._named_rank = rank_in_path(name) if _RANKS_OWN_LOG.search(name) else None
-        self._is_of_a_job = self._is_in_failure = False
+        self._is_of_a_job = self._is_labelled = self._is_in_failure = False
         self._recent: list[Error] = []
         """The errors since the last sign of progress or of the job's end."""
         self._steps = 0
@@ -83,7 +84,8 @@ class JobLog(Reader):
     def feed(self, block: Block) -> None:
         self._layout.feed(block)
         is_labelled = any(label in ("rank0", "default0") for _, labels in block.labels for label in set(labels))
-        self._is_of_a_job |= is_labelled or block.has(*_OF_A_JOB)
+        self._is_labelled |= is_labelled or block.has(*_LABELS)
+        self._is_of_a_job |= block.has(*_OF_A_JOB)
         has_errors = block.has("Error: ") and "[rank" in block.text
         is_restart = block.has(*_OF_A_START)
         was_in_failure, self._is_in_failure = self._is_in_failure, block.has(*self.marks) or has_errors
@@ -185,12 +187,14 @@ class JobLog(Reader):
         launchers, errors = self._launchers, self._tracebacks.errors
         has_ranks = any(error.writer.rank is not None or error.writer.local_rank is not None for error in errors)
         is_launched = bool(launchers.exits or launchers.marks or self._reports)
-        if not (is_launched or has_ranks):
+        is_known = is_launched or has_ranks
+        if not is_known:
             # Any program's traceback may stand in a system's log. With no launcher, only its last words count.
             for error in errors[: len(errors) - self._last_is_final]:
                 error.is_survived |= error.cause != "timeout"
-            if not self._is_of_a_job and not any(one.cause in _OF_GPU_JOBS and not one.is_survived for one in errors):
-                return None
+            is_known = self._is_of_a_job or any(one.cause in _OF_GPU_JOBS and not one.is_survived for one in errors)
+        if not (is_known or self._is_labelled):
+            return None
         nested = launchers.has_node_launcher
         runs = [RunStates(run, self._layout, self.name, nested=nested).states() for run in self._runs()]
         facts = known(
@@ -199,4 +203,4 @@ class JobLog(Reader):
             timeouts=sum(any(one.calls) for run in runs for one in run.progress) or None,
             ended="from outside" if runs[-1].was_stopped else None,
         )
-        return Reading(facts, records=list(runs))
+        return Reading(facts, records=list(runs), is_last_resort=not is_known)

@@ -1,5 +1,6 @@
 """Puts the errors, timeouts and exits of one run of a job together, and leaves out what its launcher caused."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from stallwatch.samples.ranks import Call, RankEnd, RankProgress, RankStates
 
 # No launcher sends these, so they count also where srun reports them after it began to end the job.
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+_SLURM_OUTPUT = re.compile(r"(?:^|/)slurm-(\d{1,12})\.(?:out|err)[^/]*$")
 
 
 @dataclass
@@ -215,6 +217,7 @@ class RunStates:
         size = self._layout.world_size
         return RankStates(
             source=self._name,
+            job=f"slurm:{job[1]}" if (job := _SLURM_OUTPUT.search(self._name)) else None,
             world_size=size if size and size > max(progress, default=0) else None,
             min_world_size=self._numbering.min_world_size,
             hosts=self._numbering.hosts,
