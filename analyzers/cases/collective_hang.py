@@ -54,9 +54,7 @@ def _judge_calls(job: RankStates, waits: Waits) -> Outcome:
         if waits.silent:
             return CannotTell(f"no call is open, but nothing shows {name_ranks(waits.silent)}", "add every rank's dump")
         if any(one.calls and one.calls[-1].state == "over" for one in job.progress):
-            return CannotTell(
-                "no call is open, but gloo also records one that timed out as completed", "add the job's log"
-            )
+            return CannotTell("no call is open, but gloo records a timeout as an end", "add the job's log")
         return []
     if job.is_stuck:
         return [_of_unnamed(job)]

@@ -2,15 +2,14 @@
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.findings import rank_stacks
-from stallwatch.analyzers.findings.rank_ends import SUBJECT, ends_by_rank, first_failure
+from stallwatch.analyzers.findings.rank_ends import SUBJECT, VERIFY, ends_by_rank, error_finding, first_failure
 from stallwatch.analyzers.findings.rank_states import require_ranks
-from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_ranks, sentences
+from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import RankEnd, RankStack, RankStates
 from stallwatch.schema.verdicts import NO_FILE
 
 FILES = "the output of `py-spy dump --pid PID` for each rank, twice and a minute apart"
-VERIFY = "The job makes steps."
 AT_START = (
     "Check that every node's launcher has started, with the same world size, and can reach MASTER_ADDR and its port."
 )
@@ -50,16 +49,7 @@ def _of_errors(job: RankStates, ends: list[RankEnd]) -> Finding:
         remedy = "Look for an Xid in `sudo dmesg -T` on its node. Next time, take `py-spy dump --native` of that rank."
     else:
         what, remedy = f"the job never started: {who} gave up waiting for the others, with {first.error}", AT_START
-    return Finding(
-        subject=SUBJECT,
-        owner="job",
-        what=sentences(what),
-        evidence=(fact("first error", first.error or "", "", first.source),),
-        remedy=remedy,
-        verify=VERIFY,
-        ranks=known_ranks(blamed),
-        hosts=hosts_of(blamed, job),
-    )
+    return error_finding(job, first, what, remedy, blamed)
 
 
 def _finding(job: RankStates, stuck: list[RankStack]) -> Finding:

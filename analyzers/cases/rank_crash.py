@@ -1,16 +1,17 @@
 """Detects a job that has died, and names the first rank to fail."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, symptom_of
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, symptom_of
 from stallwatch.analyzers.findings.rank_ends import (
-    SUBJECT,
+    VERIFY,
     Failure,
     ends_by_rank,
+    error_finding,
     failure_finding,
     first_failure,
     how_it_ended,
 )
 from stallwatch.analyzers.findings.rank_states import require_ranks
-from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks, sentences
+from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
 from stallwatch.schema.verdicts import NO_FILE
@@ -23,7 +24,6 @@ CASE_OF_CAUSE: dict[EndCause, str] = {
     "host memory": "memory-pressure",
     "ecc": "gpu-fault",
 }
-VERIFY = "The job gets past that point."
 _NATIVE = "Native code has crashed. Run it with `PYTHONFAULTHANDLER=1`, which prints the Python line, or keep its core."
 REMEDIES = {
     "SIGKILL": "Nothing in the job sends that signal. It is most often the OOM killer's: look for `Killed process` in"
@@ -78,17 +78,7 @@ def _of_followers(job: RankStates, ends: list[RankEnd]) -> Finding:
         gone = f"only {name_ranks(blamed)} has not reported that" if blamed else "nothing tells which, or why it ended"
         what = sentences(f"{who} lost the connection to another rank", gone)
         remedy = "Add the logs of the other ranks and nodes, and look in `sudo dmesg -T` on the peer's node."
-    return Finding(
-        subject=SUBJECT,
-        owner="job",
-        what=sentences(what),
-        evidence=(fact("first error", first.error or "", "", first.source),),
-        remedy=remedy,
-        verify=VERIFY,
-        ranks=tuple(blamed),
-        hosts=hosts_of(blamed, job),
-        advice=first.cause == "library",
-    )
+    return error_finding(job, first, what, remedy, blamed)
 
 
 def _finding(job: RankStates, failure: Failure) -> Finding:

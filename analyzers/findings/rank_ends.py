@@ -1,17 +1,18 @@
 """Finds the first of a job's ranks to fail, among the reports of those that only followed it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import Finding, fact
-from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks, sentences
+from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_ranks, sentences
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
 from stallwatch.schema.verdicts import Owner
 
 SUBJECT = "job"
+VERIFY = "The job gets past that point."
 ECHOES: tuple[EndCause, ...] = ("peer lost", "timeout", "mismatch", "library", "rendezvous", "watchdog")
 """A rank that ends so has failed because of other ranks, or of what joins them."""
 
@@ -152,4 +153,19 @@ def failure_finding(job: RankStates, failure: Failure, what: str, owner: Owner, 
         ranks=failure.ranks,
         hosts=hosts_of(failure.ranks, job) or ((first.host,) if first.host else ()),
         inconclusive=True,
+    )
+
+
+def error_finding(job: RankStates, first: RankEnd, what: str, remedy: str, blamed: Collection[int]) -> Finding:
+    """Returns a finding that rests on an error which is not that of a rank's own code."""
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        what=sentences(what),
+        evidence=(fact("first error", _kind_of(first), "", first.source),),
+        remedy=remedy,
+        verify=VERIFY,
+        ranks=known_ranks(blamed),
+        hosts=hosts_of(blamed, job),
+        advice=first.cause == "library",
     )

@@ -110,6 +110,7 @@ class _Job:
         # A rank that has lost its peer, or that NCCL or its watchdog has ended, was in a call too.
         echoes = (one for one in states.ends or () if one.cause in ("peer lost", "timeout", "library"))
         self.gave_up = {one.rank for one in echoes if one.rank is not None and one.rank not in self.progress}
+        self.gave_up -= {one.rank for one in states.ends or () if one.cause == "watchdog"}
 
     def members(self, group: str | None) -> Collection[int] | None:
         """Returns all members of a group, or None if they are unknown."""
@@ -262,7 +263,9 @@ def _of_silence(job: _Job, heads: list[tuple[int, Call]], max_share: float) -> l
         ranks = next(iter(job.meetings.values()))
         is_all_named = min(job.open) >= 0
         odd = [rank for rank in job.world if rank not in job.open and rank not in job.gave_up]
-        roots = [Root("silent", job.open[ranks[0]][0], ranks, odd)] if odd and is_all_named else []
+        are_alike = len({job.open[rank][0].name for rank in ranks}) == 1
+        call = job.open[ranks[0]][0] if are_alike else Call(source=job.open[ranks[0]][0].source)
+        roots = [Root("silent", call, ranks, odd)] if odd and is_all_named else []
     odd_count = len({rank for root in roots for rank in root.odd})
     is_size_known = job.states.world_size or job.states.min_world_size or len(job.open) > 1
     is_few = bool(is_size_known) and odd_count <= max(1, max_share * len(job.world))

@@ -38,7 +38,7 @@ def _runs(parts: Sequence[FilePart], skipped: Sequence[Skipped]) -> list[Part]:
     for path in (one.path for one in skipped):
         # An empty or damaged file among the dumps shows that the job has such a rank.
         (folder, name), number = _series_of(path), _LAST_NUMBER.search(path.rpartition("/")[2][-200:])
-        alike = series.get(folder, {}).get(name, [])
+        alike = series[folder].get(name) if folder in series else None
         if number and alike and int(number[0]) <= 2 * len(alike) and any(one.is_whole for one in alike[0][0].progress):
             alike.append([RankStates(source=path, min_world_size=int(number[0]) + 1)])
     of_folders = (by_run(run for alike in its.values() for run in by_run(alike)) for its in series.values())

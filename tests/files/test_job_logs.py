@@ -23,7 +23,7 @@ from support.job_files import (
     torchrun,
     traceback,
 )
-from support.wrappers import FINISHES, PREFIXES
+from support.wrappers import FINISHES, PREFIXES, prefixed
 
 KEY_ERROR = "KeyError: 'boxes'"
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -40,6 +40,10 @@ DEEPSPEED = "[2026-01-05 03:11:00,123] [ERROR] [launch.py:325:sigkill_handler] [
 OLD_TIMEOUT = (
     "[E ProcessGroupNCCL.cpp:828] [Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=70,"
     " OpType=BROADCAST, Timeout(ms)=1800000) ran for 1800123 milliseconds before timing out.\n"
+)
+STUCK = (
+    "[rank3]:[F105 03:10:00.1 ProcessGroupNCCL.cpp:1169] [PG 0 Rank 3] ProcessGroupNCCL's watchdog got stuck for"
+    " 480 seconds without making progress\n"
 )
 FINGERPRINTS = (
     "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective:"
@@ -72,6 +76,7 @@ CRASHES = {
         [3],
         "Ranks 0-2 also ended that way",
     ),
+    "behind a progress bar": (lost(0) + " 9%|# | 9/99 [00:09<01:30]" + traceback(KEY_ERROR, 2), [2], "train.py:40"),
     "with no launcher": (traceback(KEY_ERROR, 5), [5], KEY_ERROR),
     "before steps that were buffered": (traceback(KEY_ERROR, 2) + STEPS + torchrun({2: 1}), [2], KEY_ERROR),
     "after one that was handled": (
@@ -183,6 +188,13 @@ CRASHES = {
         [7],
         KEY_ERROR,
     ),
+    "mpirun names a rank that only followed": (
+        labelled("[1,3]<stderr>:", traceback(KEY_ERROR))
+        + labelled("[1,0]<stderr>:", traceback(PEER_LOST))
+        + "  Process name: [[6341,1],0]\n",
+        [3],
+        KEY_ERROR,
+    ),
     "Intel MPI": (
         "".join(
             f"=   RANK {at} PID 7{at} RUNNING AT gpu17\n=   KILLED BY SIGNAL: {code} (x)\n"
@@ -201,6 +213,12 @@ HANGS = {
         "rank 3",
     ),
     "it answers the dump signal": (timeouts(1) + dump_signal(0, 70, 69) + dump_signal(2, 69, 69), [2], "not entered"),
+    "behind a progress bar": (
+        timeouts(0, 1) + "\r 9%|# | 9/99 [00:09<01:30, 1.00s/it]" * 80 + timeouts(3),
+        [2],
+        "rank 2",
+    ),
+    "two ranks in one line": (timeout(0).replace("\n", "") + timeouts(1, 3), [2], "rank 2"),
     "an old version": ("".join(map(OLD_TIMEOUT.format, (0, 2, 3))), [1], "broadcast 70"),
     "one rank's log alone": (timeouts(1), [], "none can be blamed"),
     "one node's log of two": ("world_size=8\n" + timeouts(0, 1, 2, 3), [], "none can be blamed"),
@@ -275,12 +293,7 @@ OTHERS = {
         "job-hang",
         [],
     ),
-    "a stuck watchdog": (
-        "[rank3]:[F105 03:10:00.1 ProcessGroupNCCL.cpp:1169] [PG 0 Rank 3] ProcessGroupNCCL's watchdog got stuck for"
-        " 480 seconds without making progress\n" + torchrun({3: -6}),
-        "job-hang",
-        [3],
-    ),
+    "a stuck watchdog": (STUCK + torchrun({3: -6}), "job-hang", [3]),
 }
 QUIET = {
     "a normal end": launcher("Setting OMP_NUM_THREADS environment variable for each process") + STEPS,
@@ -291,6 +304,7 @@ QUIET = {
     + srun("Killed"),
     "a cancel that is logged late": lost(1) + torchrun({1: 1, 0: -15}) + CANCELLED.format("") + srun("Terminated"),
     "a preemption": CANCELLED.format(" DUE TO PREEMPTION") + torchrun({0: -15}),
+    "all ranks are told to end": torchrun(dict.fromkeys(range(4), -15)),
     "Ctrl-C": traceback("KeyboardInterrupt", 0) + lost(1) + torchrun({1: 1}),
     "a pod is deleted": SIGNALLED
     + traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Terminated.", 1),
@@ -381,6 +395,7 @@ def test_a_log_under_any_wrapper_and_in_any_pieces(tmp_path, monkeypatch, name):
     clean = of_texts(tmp_path, log).verdicts[0].summary
     for wrapper, wrap in (PREFIXES | FINISHES).items():
         assert [one.summary for one in of_texts(tmp_path, wrap(log)).verdicts] == [clean], wrapper
+    assert of_texts(tmp_path, prefixed("[{n}] ")(log)).verdicts[0].summary == clean
     monkeypatch.setattr(intake, "CHUNK_BYTES", 300)
     assert [one.summary for one in of_texts(tmp_path, log).verdicts] == [clean]
 

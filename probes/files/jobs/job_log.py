@@ -34,15 +34,8 @@ _OF_A_JOB = (
 _OF_AN_END = (
     *("Traceback (most recent", "collective operation timeout", "ast enqueued ", "watchdog got stuck", "what(): "),
     *("terminated with ", "(exitcode: ", "exitcode  :", "closing signal", "death signal", "exits with return code"),
-    *(
-        "srun: error",
-        "srun: sending",
-        "srun: Terminating",
-        "srun: forcing",
-        "CANCELLED AT",
-        "oom-kill event",
-        "oom_kill event",
-    ),
+    *("srun: error", "srun: sending", "srun: Terminating", "srun: forcing"),
+    *("CANCELLED AT", "oom-kill event", "oom_kill event"),
     *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
     *("exited with code", "job killed", "memory limit", "will restart worker"),
 )

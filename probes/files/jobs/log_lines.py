@@ -1,8 +1,9 @@
 """Tells which rank, task or host wrote each line of a job's log."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from stallwatch.probes.files.host_names import is_default_name
@@ -12,6 +13,11 @@ from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block
 # The intake learns a prefix from one line. In a job's log that may be the launcher's, which lacks the ranks' own.
 _TAGS = re.compile(r"(?: {0,6}\d{1,6}: |\[[a-z_]{1,20}\d{1,6}\]: ?)+")
 _TAG = re.compile(r"[a-z_]*\d+")
+# A progress bar ends in no newline, and ranks write into each other's lines.
+_TORN_IN = re.compile(
+    r"\[rank(\d{1,5})\]: ?|(?<=\])(?=\[[EF][ \d:.]{1,40}ProcessGroup|Traceback \(most|[EW]\d{4} \d\d:)"
+)
+_SAMPLED_LABELS = 200
 _ROLE = re.compile(r"(rank|default|trainer|worker)(\d{1,6})")
 
 
@@ -60,12 +66,25 @@ def _writer(labels: tuple[tuple[bool, str | None], ...], tags: str) -> Writer:
     return writer
 
 
+def _are_line_numbers(labels: Sequence[str | None]) -> bool:
+    """Returns whether labels that look like tasks only count the lines, as some platforms' log viewers do."""
+    numbers = [int(label) for label in labels[:_SAMPLED_LABELS] if label and label.isdecimal()]
+    return len(numbers) > 4 and numbers[0] > 0 and all(0 < after - before < 4 for before, after in pairwise(numbers))
+
+
 def log_lines(block: Block) -> Iterator[LogLine]:
-    """Yields the lines of a block that are not blank."""
+    """Yields the lines of a block that are not blank. A message that begins within another's line is a line too."""
+    columns = [(are_hosts, names) for are_hosts, names in block.labels if not _are_line_numbers(names)]
     for row, (number, line) in enumerate(zip(block.numbers, block.text.split("\n"), strict=False)):
+        if not line.strip():
+            continue
+        labels = tuple((are_hosts, names[row]) for are_hosts, names in columns)
+        own = "".join(f"[{label}] " for _, label in labels if label and "Rank " in label)  # taken for a prefix
         tags = _TAGS.match(line, 0, 200)
-        text = line[tags.end() if tags else 0 :][:MAX_LINE_CHARS]
-        if text.strip():
-            labels = tuple((are_hosts, names[row]) for are_hosts, names in block.labels)
-            own = "".join(f"[{label}] " for _, label in labels if label and "Rank " in label)  # taken for a prefix
-            yield LogLine(own + text, number, _writer(labels, tags[0] if tags else ""))
+        first, *torn = _TORN_IN.split(line[tags.end() if tags else 0 :])
+        writer = _writer(labels, tags[0] if tags else "")
+        if first.strip():
+            yield LogLine(own + first[:MAX_LINE_CHARS], number, writer)
+        for rank, text in zip(torn[::2], torn[1::2], strict=True):
+            if text.strip():
+                yield LogLine(text[:MAX_LINE_CHARS], number, writer._replace(rank=int(rank)) if rank else writer)

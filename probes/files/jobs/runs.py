@@ -72,6 +72,10 @@ class RunStates:
     def _own_exits(self) -> list[Exit]:
         """Returns the exits that no launcher caused, each once, and a launcher's first before its others."""
         run, is_signalled = self._run, any(mark.kind == "signalled" for mark in self._run.marks)
+        is_closing = any(mark.kind == "closed" for mark in run.marks)
+        # Several ranks that get such a signal, and not from their launcher, are being ended from outside.
+        of_ranks = {one.pid: one.signal for one in run.exits if one.local_rank is not None}
+        is_signalled |= sum(signal in STOP_SIGNALS for signal in of_ranks.values()) > 1 and not is_closing
         closed = {(mark.line.writer.node, mark.number) for mark in run.marks if mark.kind == "closed"}
         by_process: dict[object, Exit] = {}
         for one in run.exits:
@@ -102,13 +106,15 @@ class RunStates:
         failed_ranks = set(map(self._numbering.of_exit, failed))
         failed = [one for one in failed if not self._is_after_timeout(one.line.number)]
         last_of_rank = {self._numbering.of(error.writer): error for error in errors}
+        # An error with only a task's label may have been handled. It counts if the launcher or other ranks bear it out.
+        has_echoes = self._first_timeout is not None or any(one.cause == "peer lost" for one in errors)
         unlabelled: defaultdict[Writer, list[Error]] = defaultdict(list)
         for error in errors:
             if (rank := self._numbering.of(error.writer)) is None:
                 unlabelled[error.writer.node].append(error)
             elif error.is_survived:
                 yield from [(rank, error)] if rank in failed_ranks and last_of_rank[rank] is error else []
-            elif error.writer.rank is not None or error.cause != "own" or rank in failed_ranks or None in failed_ranks:
+            elif error.writer.rank is not None or error.cause != "own" or has_echoes or {rank, None} & failed_ranks:
                 yield rank, error
         of_node: defaultdict[Writer, list[Exit]] = defaultdict(list)
         for one in failed:
@@ -125,6 +131,7 @@ class RunStates:
         own = [one for one in errors if one.cause not in ("peer lost", "timeout")]
         # Where some ranks only lost a peer, the first that a launcher lists may be one of those.
         is_certain = len(failed) == 1 or (len(own) == len(errors) and len(own) >= len(failed))
+        is_certain &= len(failed) < 2 or failed[0].line is not failed[1].line  # srun lists tasks by their numbers
         first = own[0] if own else errors[0] if errors and len(failed) == 1 else None
         for error in errors:
             if error is first and own and not self._is_after_timeout(error.number) and len(self._silent) == 1:
@@ -193,10 +200,11 @@ class RunStates:
         """Yields the watchdog's lines with their ranks. One with no label has only its rank within its group."""
         reports = [one for one in self._run.reports if self._is_before_stop(one.line.number)]
         ranks = [self._numbering.of(one.line.writer) for one in reports]
-        are_labelled = any(rank is not None for rank in ranks)
+        are_global = all(rank in (None, one.rank_in_group) for rank, one in zip(ranks, reports, strict=True))
         for rank, report in zip(ranks, reports, strict=True):
-            if not are_labelled or (rank is not None and not self._has_failed_before(rank, report.line.number)):
-                yield report.rank_in_group if rank is None else rank, report
+            number = report.rank_in_group if rank is None and are_global else rank
+            if number is not None and not self._has_failed_before(number, report.line.number):
+                yield number, report
 
     def _has_failed_before(self, rank: int, number: int) -> bool:
         """Returns whether a rank had an error of its own by this line. Its watchdog may run on, and time out."""
