@@ -33,9 +33,11 @@ def analyze(
     """Give the verdicts of logs, dumps and recordings.
 
     A PATH is a file, a folder, an archive, or - for standard input. Files are known by their content: NCCL and HCL
-    logs, dmesg, lspci -vvv, nvidia-smi -q, perf script, copies of /proc and /sys, sosreports and more. The logs,
-    Flight Recorder dumps and py-spy dumps of a job that hangs or has died give the rank at fault. A recording
+    logs, dmesg, lspci -vvv, nvidia-smi -q, perf script, copies of /proc and /sys, sosreports and more. A recording
     gives the verdicts of its time. The exit status is that of `check`.
+
+    The logs, Flight Recorder dumps, RAS reports and py-spy dumps of a job that hangs or has died give the rank at
+    fault.
     """
     from stallwatch.cli.offline.analysis import AnalyzeOptions, analyze_paths
 

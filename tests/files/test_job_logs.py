@@ -218,6 +218,7 @@ HANGS = {
         [2],
         "rank 2",
     ),
+    "its watchdog is stuck": (STUCK + timeouts(0, 1, 2) + torchrun({3: -6}), [3], "rank 3"),
     "two ranks in one line": (timeout(0).replace("\n", "") + timeouts(1, 3), [2], "rank 2"),
     "an old version": ("".join(map(OLD_TIMEOUT.format, (0, 2, 3))), [1], "broadcast 70"),
     "one rank's log alone": (timeouts(1), [], "none can be blamed"),
