@@ -10,6 +10,7 @@ from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.pauses import Pauses
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
 from stallwatch.samples.queues import Queues
+from stallwatch.samples.ranks import RankStates
 from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
 from stallwatch.samples.steps import Steps
@@ -62,6 +63,7 @@ AnySample = (
     | Queues
     | Pauses
     | Exits
+    | RankStates
 )
 
 

@@ -9,6 +9,7 @@ from stallwatch.samples import Doing, RankSnapshot, ThreadState
 from stallwatch.schema.stacks import StackGroup, ThreadStack
 
 MAX_THREADS, MAX_RANGES = 16, 8
+IN_COLLECTIVE = "waits in a collective"
 _WORDS: dict[Doing, str] = {
     "running": "runs",
     "lock": "waits for a lock",
@@ -79,15 +80,15 @@ def _threads_of(rank: RankSnapshot) -> tuple[ThreadStack, ...]:
         for one in (rank.threads[0], *sorted(rank.threads[1:], key=lambda one: one.own is None))
     )
     if rank.in_gloo and rank.threads[0].doing in ("native", "lock"):
-        first = replace(first, doing="waits in a collective")
+        first = replace(first, doing=IN_COLLECTIVE)
     return first, *(replace(one, count=count) for one, count in Counter(others).items())
 
 
 def merge_groups(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
     """Joins the groups whose first threads are alike, and returns the smallest first."""
     alike: dict[object, list[StackGroup]] = {}
-    for group in groups:
-        alike.setdefault(tuple((one.doing, one.frames) for one in group.threads[:1]), []).append(group)
+    for group in (group for group in groups if group.threads):
+        alike.setdefault((group.threads[0].doing, group.threads[0].frames), []).append(group)
     merged = (
         replace(
             same[0],
@@ -97,7 +98,7 @@ def merge_groups(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
         )
         for same in alike.values()
     )
-    return tuple(sorted(merged, key=lambda group: (len(group.pids), group.ranks)))
+    return tuple(sorted(merged, key=lambda one: (len(one.pids), one.threads[0].doing == IN_COLLECTIVE, one.ranks)))
 
 
 def stacks_of(ranks: Iterable[RankSnapshot]) -> tuple[StackGroup, ...]:

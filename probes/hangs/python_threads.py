@@ -8,10 +8,10 @@ import platform
 from contextlib import suppress
 from typing import NamedTuple
 
-from stallwatch.probes.bpf.stack_maps import TRUNCATED, python_frame, python_text
+from stallwatch.probes.bpf.stack_maps import TRUNCATED, python_text
 from stallwatch.probes.symbols.interpreters import Layout
 from stallwatch.probes.symbols.line_tables import LineTable
-from stallwatch.probes.symbols.own_code import own_frame
+from stallwatch.probes.symbols.own_code import own_frame, python_frame
 
 MAX_THREADS, MAX_FRAMES, MAX_CODES = 256, 128, 2048
 MAX_TEXT, MAX_TABLE_BYTES = 256, 64 << 10

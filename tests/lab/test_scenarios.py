@@ -15,18 +15,18 @@ SEED = int(os.environ.get("LAB_SEED", 1))
 # The first is slow by its nature. The second's flood of requests makes many a hypervisor steal the job's CPU.
 LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps|\.twin$")
 PLAYS = [one for one in SCENARIOS.values() if one.machine is HERE and not LEFT_OUT.search(one.name)]
-# The first fault and the first look-alike of each case. `live/test_cpu_cases.py` has those of three cases, and the
-# PyTorch scenarios below have the faults of two more.
+# A look-alike has to be watched for a while, so most are left to `make lab`.
+LOOK_ALIKES = ("input-bound", "storage-contention")
+# The first fault of each case. `live/test_cpu_cases.py` has those of three cases, and the PyTorch scenarios below have
+# the faults of two more.
 FIRST = {one.cases or one.like or one.name: one.name for one in reversed(PLAYS)}
 for case in ("cpu-quota", "cpu-contention", "cpu-affinity"):
     del FIRST[(case,)], FIRST[case]
 del FIRST[("input-bound",)], FIRST[("straggler",)]
-NAMES = [one.name for one in PLAYS if one.name in FIRST.values()]
+NAMES = [one.name for one in PLAYS if one.name in FIRST.values() and (one.cases or one.like in LOOK_ALIKES)]
 # Each launcher, and each way in which a DataLoader or a pool of threads stalls a job. `live/test_pytorch.py` has more.
 NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "spawn", "mpirun", "srun")]
 NAMES += ["torch-no-workers", "torch-four-workers", "torch-a-thread-for-every-core"]
-# `live/test_steps.py` has a slowdown.
-NAMES += ["steps-rank-0-checkpoints"]
 
 
 def play(name, loader="auto"):

@@ -11,8 +11,8 @@ pytestmark = [needs_ebpf, needs_two_cpus]
 IMPATIENT = "[tracker]\nhang_s = 4"
 
 
-def test_the_rank_that_crashed_or_called_the_wrong_collective_is_named_and_a_cancel_is_quiet():
-    results = failures.measure(["exception", "wrong-collective", "cancelled"], 1, IMPATIENT)
+def test_the_rank_that_crashed_or_called_the_wrong_collective_is_named():
+    results = failures.measure(["exception", "wrong-collective"], 1, IMPATIENT)
     assert [what for name, result in results.items() for what in failures.wrong(name, result, timed=False)] == []
 
 

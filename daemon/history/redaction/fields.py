@@ -12,7 +12,7 @@ from stallwatch import config, samples
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.samples import devices, environment
+from stallwatch.samples import devices, environment, ranks
 from stallwatch.samples.records import Sample
 from stallwatch.schema import history, resources, signals, stacks, steps, verdicts
 
@@ -122,6 +122,12 @@ FIELDS: dict[type, dict[Rule, str]] = {
     stacks.StackGroup: {Text.HOST: "hosts"},
     stacks.ThreadStack: {SENTENCE: "name doing", Text.PYTHON_FRAME: "frames"},
     stacks.RankPause: {SENTENCE: "what", Text.PYTHON_FRAME: "function", PUBLIC: "doing collective counts"},
+    # A group's name and an error's text are the job's own.
+    ranks.RankStates: {Text.JOB: "job", Text.HOST: "hosts"},
+    ranks.Call: {PUBLIC: "name dtype", Text.PYTHON_FRAME: "line", SENTENCE: "source"},
+    ranks.RankProgress: {SENTENCE: "source"},
+    ranks.RankStack: {Text.HOST: "host", Text.PYTHON_FRAME: "frames line", SENTENCE: "source"},
+    ranks.RankEnd: {Text.HOST: "host", PUBLIC: "signal", Text.PYTHON_FRAME: "line", SENTENCE: "source"},
     # CPUs and memory
     samples.Pressure: {PUBLIC: "some"},
     samples.Clocks: {PUBLIC: "turbo_off_by hot_cpus"},
