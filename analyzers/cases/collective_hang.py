@@ -8,9 +8,9 @@ from stallwatch.analyzers.findings import hang_words, rank_stacks
 from stallwatch.analyzers.findings.rank_ends import SUBJECT, first_failure
 from stallwatch.analyzers.findings.rank_stacks import Split, name_stacks
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
-from stallwatch.analyzers.pauses.hangs import collective_hangs
 from stallwatch.analyzers.findings.rank_waits import Waits, follow_waits
 from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_call, name_ranks, sentences, verb
+from stallwatch.analyzers.pauses.hangs import collective_hangs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples.ranks import Call, RankStack, RankStates
@@ -203,9 +203,10 @@ CASE = Case(
         cost="All of the job's time; from files, a risk. It never warrants a drain.",
         fix="By where the rank at fault is in its code.",
         proof="lab",
-        proof_detail="Locks, loops, files, sockets, stopped ranks and wrong collectives in real jobs over gloo; live waits"
-        " on GPUs are simulated. The Flight Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency"
-        " extension. It was also tried on the dumps, logs and stacks of real three-rank gloo jobs. NCCL's watchdog"
+        proof_detail="Locks, loops, files, sockets, stopped ranks and wrong collectives in real jobs over gloo; live"
+        " waits on GPUs are simulated. The Flight Recorder dumps of two 16-rank jobs with injected faults, from"
+        " NVIDIA's resiliency extension."
+        " It was also tried on the dumps, logs and stacks of real three-rank gloo jobs. NCCL's watchdog"
         " logs and RAS reports are simulated.",
     ),
     needs_load=False,

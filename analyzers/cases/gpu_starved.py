@@ -23,6 +23,7 @@ from stallwatch.text import some_of
 LOADED_MEMORY_SHARE = 0.05
 GROWTH_BYTES_PER_S = 10_000_000
 AT_WORK_SHARE = 0.2
+FULL_SHARE, NEAR_IDLE_POWER_SHARE = 0.99, 0.25
 # The functions in which an idle server polls for requests. Only whole words count: `observe` does not serve.
 _SERVING = re.compile(
     r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
@@ -172,15 +173,23 @@ def _readings(gpu: Gpu) -> tuple[Evidence, ...]:
     )
 
 
+def _spins_by_power_alone(gpu: Gpu) -> bool:
+    """Judges a GPU of nvidia-smi's table, which has no memory traffic. A collective has several such GPUs."""
+    is_full = gpu.memory_active is None and gpu.sm_active is None and (gpu.utilisation or 0) >= FULL_SHARE
+    return is_full and bool(gpu.power_w and gpu.limit_w and gpu.power_w <= NEAR_IDLE_POWER_SHARE * gpu.limit_w)
+
+
 def _judge_snapshot(gpus: list[Gpu], limits: StarvedLimits) -> Outcome:
     """Judges a single reading, which shows a waiting collective but cannot tell an idle GPU from a pause."""
     used = [gpu for gpu in gpus if gpu.pids or is_loaded(gpu)]
-    if waiting := [gpu for gpu in used if _only_waits(gpu, limits)]:
+    spinning = [gpu for gpu in used if _spins_by_power_alone(gpu)]
+    if waiting := [gpu for gpu in used if _only_waits(gpu, limits)] or (spinning if len(spinning) > 1 else []):
+        traffic = "" if waiting[0].memory_active is None else "moving no data and "
         finding = Finding(
             subject=waiting[0].address,
             owner="job",
             last_resort=True,
-            what=f"{some_of(map(title, waiting))}: busy by utilisation, but moving no data and drawing little power",
+            what=f"{some_of(map(title, waiting))}: busy by utilisation, but {traffic}drawing little power",
             evidence=_readings(waiting[0]),
             remedy=f"If it stays so, a collective hangs. {_FIND_THE_LATE_RANK}: `py-spy dump --pid PID` on each.",
             verify="Power rises in `nvidia-smi`.",
@@ -199,7 +208,8 @@ CASE = Case(
         title="The job's GPUs wait, and the host does not explain it",
         raised="All GPUs of a job are idle while it works, or read busy with few SMs active, no memory traffic and"
         " little power, as in a collective that hangs. It lasts 10 s, or for as long as the job has been watched. No"
-        " other case has a stall for the job, and no GPU is faulty or throttled.",
+        " other case has a stall for the job, and no GPU is faulty or throttled. In nvidia-smi's table, several GPUs"
+        " read 100% at under a quarter of their power limit.",
         quiet="No job; a job that rests or polls for requests, as an idle server does; start-up, evaluation and"
         " checkpoints, told by Python frames, by large writes, by memory that fills, or by GPUs that hold no model yet;"
         " inference that is bound by memory. With no profiler, a rank that only runs may be polling: that is"

@@ -4,8 +4,8 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.findings import rank_stacks
 from stallwatch.analyzers.findings.rank_ends import SUBJECT, VERIFY, ends_by_rank, error_finding, first_failure
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
-from stallwatch.analyzers.pauses.hangs import job_hangs
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
+from stallwatch.analyzers.pauses.hangs import job_hangs
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import RankEnd, RankStack, RankStates
 from stallwatch.schema.verdicts import NO_FILE
@@ -87,7 +87,8 @@ CASE = Case(
     judge,
     Page(
         title="A job has stopped, with no collective to blame",
-        raised="Live: a job that made steps has made no progress of any kind for 18 s, and no rank waits in a collective."
+        raised="Live: a job that made steps has made no progress of any kind for 18 s, and no rank waits in a"
+        " collective."
         " By `stallwatch analyze`: two py-spy dumps show the job blocked at the same place of its training loop,"
         " or in the rendezvous; or its log shows that the rendezvous timed out, or that PyTorch's watchdog was stuck.",
         quiet="One dump alone; a rank that has moved, runs, saves, loads, evaluates or compiles; an idle server, shell"
@@ -95,7 +96,8 @@ CASE = Case(
         cost="All of the job's time; from files, a risk. It never warrants a drain.",
         fix="By what the stack waits for.",
         proof="lab",
-        proof_detail="A real job that deadlocks, beside ones that prompt, serve or are debugged. Its files are simulated.",
+        proof_detail="A real job that deadlocks, beside ones that prompt, serve or are debugged."
+        " Its files are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

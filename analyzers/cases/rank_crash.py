@@ -11,8 +11,8 @@ from stallwatch.analyzers.findings.rank_ends import (
     how_it_ended,
 )
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
-from stallwatch.analyzers.pauses.crashes import rank_crashes
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
+from stallwatch.analyzers.pauses.crashes import rank_crashes
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
 from stallwatch.schema.verdicts import NO_FILE
@@ -106,8 +106,9 @@ CASE = Case(
     judge,
     Page(
         title="A rank has crashed",
-        raised="Live: a rank has died of a signal or exited with an error, and the job was not asked to end. The first to"
-        " leave its process group is named. By `stallwatch analyze`: a job's log shows that a rank ended by an exception, a signal or a bad status,"
+        raised="Live: a rank has died of a signal or exited with an error, and the job was not asked to end. The first"
+        " to leave its process group is named. By `stallwatch analyze`:"
+        " a job's log shows that a rank ended by an exception, a signal or a bad status,"
         " or NCCL's RAS holds it for dead. It names the first to fail, which is often not torchrun's root cause."
         " Running out of memory is `memory-pressure` or `hbm-pressure`, and an ECC error `gpu-fault`, with that rank.",
         quiet="A normal end, Ctrl-C, a cancel, a preemption and a time limit; an exception after which steps go on; the"

@@ -2,7 +2,7 @@
 
 from stallwatch.probes.files import unjudged
 from stallwatch.probes.files.collectives import hcl_log, nccl_log, nccl_tests, nccl_topology
-from stallwatch.probes.files.devices import cufile, ethtool, ibstat, nvme_smart, smi_links, smi_query
+from stallwatch.probes.files.devices import cufile, ethtool, ibstat, nvme_smart, smi_links, smi_query, smi_table
 from stallwatch.probes.files.jobs import flight_recorder, job_log, py_spy, ras
 from stallwatch.probes.files.procfs import mdstat
 from stallwatch.probes.files.profiles import folded, perf_report, perf_script
@@ -38,6 +38,6 @@ READERS: tuple[type[BaseReader], ...] = (
     unjudged.Mountstats,
     unjudged.LustreStats,
     unjudged.SmiTopology,
-    unjudged.SmiTable,
+    smi_table.SmiTable,
     unjudged.BugReport,
 )

@@ -66,19 +66,6 @@ class SmiTopology(CommandOutputReader):
         return Reading({"gpus": len({row[1] for row in rows if row})})
 
 
-class SmiTable(CommandOutputReader):
-    """Counts the GPUs in the table of plain `nvidia-smi`."""
-
-    kind = "nvidia-smi's table"
-    lists_gpus = True
-    marks = ("| NVIDIA-SMI ",)
-    start = re.compile(r"\| NVIDIA-SMI ")
-
-    def parse(self) -> Reading | None:
-        rows = (re.match(r"\s*\|[^|]+\| +([0-9A-F]{4,8}:[0-9A-F:.]{7}) ", line) for _, line in self.lines())
-        return Reading({"gpus": len({row[1] for row in rows if row})})
-
-
 class BugReport(Reader):
     """Recognizes nvidia-bug-report.log. Its sections have readers of their own."""
 

@@ -74,7 +74,9 @@ class ExitsProbe(Probe):
             self._add(job, fates, now)
         for job_id, members in self._jobs.items():
             members.seen = now if any(job.id == job_id for job in self.jobs) else members.seen
-            ranks = (_with_fate(self._with_count(rank), fates.get(rank.pid), members) for rank in members.ranks.values())
+            ranks = (
+                _with_fate(self._with_count(rank), fates.get(rank.pid), members) for rank in members.ranks.values()
+            )
             members.ranks = {rank.pid: rank for rank in ranks if now - (rank.ended or members.seen) < KEEP_S}
         self._jobs = {job_id: members for job_id, members in self._jobs.items() if members.ranks}
         wanted = {pid for members in self._jobs.values() for pid in (*members.ranks, *members.launchers)}

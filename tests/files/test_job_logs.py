@@ -416,3 +416,11 @@ def test_the_field_inputs():
                 entry["culprit_ranks"]
             )
             assert all(words in result.verdicts[0].summary for words in entry.get("mention", ()))
+
+
+def test_gpus_that_spin_in_a_hang_show_in_the_plain_table(tmp_path):
+    hung = shared("field/smi-table-b.txt")
+    assert raised(analyzed(hung)) == {"gpu-starved"}
+    assert analyzed(shared("field/smi-table-c.txt")).ruled_out == ("gpu-starved",)
+    (one_card := tmp_path / "smi.txt").write_text("".join(hung.read_text().splitlines(keepends=True)[:12]))
+    assert raised(analyzed(one_card)) == set()

@@ -97,7 +97,8 @@ OTHERS = [
     "CA 'mlx5_0'\n\tCA type: MT4129\n\tPort 1:\n\t\tState: Active\n\t\tRate: 400\n\t\tLink layer: InfiniBand\n",
     "Device r/s rkB/s rrqm/s %util\nnvme0n1 10.00 40.00 0.00 1.50\n",
     "\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV18\t0-7\nGPU1\tNV18\t X \t0-7\n",
-    "| NVIDIA-SMI 550.54.15 |\n|   0  Acme 100  On  |   00000000:3B:00.0 Off |  0 |\n",
+    "| NVIDIA-SMI 550.54.15 |\n|   0  Acme 100  On  |   00000000:3B:00.0 Off |  0 |\n"
+    "| N/A 35C P0  114W / 700W |  61739MiB / 81559MiB |  100%  Default |\n",
     "".join(f"gpu{host}: {line}\n" for host in (1, 2) for line in files.MDSTAT.splitlines()),
     "".join(f"2026-12-25 01:47:03 [rank 3] {line}\n" for line in files.smi().splitlines()),
     job.traceback("KeyError: 'a'", 2) + job.timeouts(0, 1) + job.dump_signal(3, 70, 69) + job.torchrun({0: -6, 2: 1}),
