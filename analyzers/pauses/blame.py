@@ -5,15 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from stallwatch.analyzers.pauses.ranks import GPU_WAIT, RENDEZVOUS
-from stallwatch.schema.stacks import PauseSignal, RankPause
+from stallwatch.schema.stacks import SURELY_STUCK, PauseSignal, RankPause
 from stallwatch.text import duration
 from stallwatch.util.stacks import ranges_text, ranks_text
 
 MAX_PARTS = 3
 # The workers of an idle server wait in these for its next request.
 _SERVING = ("broadcast", "receive", "scatter", GPU_WAIT)
-# A process that has never stepped may wait for work in any other way.
-SURELY_STUCK = ("lock", "gil", "loader", "file", "flush", "file lock", "driver", "stopped", "dead")
 
 
 class Blame(NamedTuple):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, combine, fact
 from stallwatch.analyzers.loss import steady_loss
-from stallwatch.analyzers.pauses.blame import SURELY_STUCK, Blame, blame, is_hung, stop_text, stuck_text, who
+from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text, stuck_text
 from stallwatch.analyzers.pauses.progress import looks_at
 from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Pauses
-from stallwatch.schema.stacks import PauseSignal, RankPause
+from stallwatch.schema.stacks import SURELY_STUCK, PauseSignal, RankPause
 from stallwatch.schema.verdicts import Owner
 from stallwatch.text import duration
 from stallwatch.util.stacks import stacks_of
@@ -113,8 +113,12 @@ def _stuck(pause: PauseSignal) -> Sequence[RankPause]:
 def _job_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotTell | None:
     if stuck := _stuck(pause):
         return _finding(window, job, pause, JOB_HANG, Blame("outside", stuck_text(stuck), stuck))
-    if {rank.state for rank in pause.ranks} == {"stuck"}:
-        what = f"{who(pause.ranks[:1]).lower()} of {label(job)} {pause.ranks[0].what}, but was never seen to train"
+    if (
+        {rank.state for rank in pause.ranks} <= {"stuck", "unsure"}
+        and pause.ranks
+        and not (pause.may_hang or pause.has_stepped)
+    ):
+        what = f"{label(job)} {pause.ranks[0].what}, but was never seen to train"
         return CannotTell(what, "read `stallwatch stacks`", idle=True)
     return _undecided(job, pause)
 

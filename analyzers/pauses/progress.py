@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from stallwatch.analyzers.queries.phases import pass_of
 from stallwatch.analyzers.queries.spinning import spun_samples
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import JobPause, Jobs, Pauses, Profile, RankSnapshot, Stack, ThreadState
@@ -98,9 +99,17 @@ def _was_served(window: Window, look: Look) -> bool:
     since = look.clock - (look.pause.span_s or 0.0)
     jobs = (job for sample in window.series(Jobs) if since < sample.clock <= look.clock for job in sample.jobs)
     ranks = (rank for job in jobs if job.id == look.pause.id for rank in job.ranks if rank.pid == look.rank.pid)
-    threads = (thread for rank in ranks for thread in (rank, *(loader.thread for loader in rank.loaders)))
+    driving = (rank for rank in ranks if rank.tid == look.driver.tid)  # a busier thread may have taken its place
+    threads = (thread for rank in driving for thread in (rank, *(loader.thread for loader in rank.loaders)))
     waits = (wait for one in threads for wait in one.waits if not (wait.connection and wait.connection.to_rank))
     return any(wait.count and wait.kind in ("network", "file system") for wait in waits)
+
+
+def _has_trained(pause: JobPause) -> bool:
+    """Tells whether a job has made steps, or was already waiting in a backward pass when we began to watch."""
+    waiters = (rank.threads[0] for rank in pause.ranks if rank.in_gloo)
+    earlier = (one for one in waiters if (one.asleep_s or 0.0) > pause.stopped_s + 1)
+    return pause.step_s is not None or any(pass_of(one.frames) == "backward" for one in earlier)
 
 
 def _computes(window: Window, look: Look, thread: ThreadState, stacks: set[object]) -> bool:
@@ -118,7 +127,7 @@ def _computes(window: Window, look: Look, thread: ThreadState, stacks: set[objec
     if is_driver and waits_for_gpu(window, look):
         return look.rank.calls is None and look.pause.step_s is None  # nothing would show it if its work did end
     stacks.update((thread.tid, stack.python) for stack in working)
-    is_unknown = not any(stack.python for stack, _ in samples) or look.pause.step_s is None
+    is_unknown = not any(stack.python for stack, _ in samples) or not _has_trained(look.pause)
     return is_unknown or len(stacks) > LOOP_STACKS or any(map(_TOOLS.search, thread.frames))
 
 
@@ -163,7 +172,8 @@ def quiet_of(window: Window, looks: Sequence[Look], *, is_waiting: bool) -> Quie
         # A loop comes back to its few places. A rank that waits has just one.
         is_looping = has_woken and not is_waiting
         has_moved = len(places) > LOOP_STACKS // 2 if is_looping else before and _has_moved(before.driver, look.driver)
-        if has_moved or (look.pause.span_s and _advanced(window, look, stacks, is_waiting=is_waiting)):
+        has_resumed = before and before.driver.doing == "stopped" and look.driver.doing != "stopped"
+        if has_moved or has_resumed or (look.pause.span_s and _advanced(window, look, stacks, is_waiting=is_waiting)):
             return Quiet(latest.clock - look.clock, True, has_woken)
         has_woken |= bool(look.driver.wakeups) or look.driver.doing == "running"
     first = looks[-1]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from stallwatch.analyzers.pauses.progress import Look, Quiet, looks_at, quiet_of, waits_for_gpu
-from stallwatch.analyzers.queries.phases import phase_named_by
+from stallwatch.analyzers.queries.phases import pass_of, phase_named_by
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import DATA_WORKER, Job, JobPause, Pauses, RankSnapshot, ThreadState
 from stallwatch.schema.stacks import PauseSignal, RankPause, RankState
@@ -28,7 +28,6 @@ _CALLED = re.compile(
     r"|send|recv|destroy_process_group)\w* \(distributed/distributed_c10d\.py:"
 )
 _KINDS = {"monitored-barrier": "barrier", "recv": "receive", "destroy-process-group": "shutdown"}
-_BACKWARD = re.compile(r"backward \((autograd/\w+|torch/_tensor)\.py:")
 _AT_REST = ("queue", "event", "sleep", "native", "socket", "pipe", "join")
 
 
@@ -43,7 +42,7 @@ def _collective(window: Window, look: Look) -> str | None:
         kind = called[1].replace("_", "-")
         return _KINDS.get(kind, kind)
     if is_blocked and look.rank.in_gloo:
-        is_backward = any(map(_BACKWARD.search, driver.frames))
+        is_backward = pass_of(driver.frames) == "backward"
         return calls[0].kind if calls else "all-reduce" if is_backward else "collective"
     if waits_for_gpu(window, look):
         return calls[0].kind if calls else GPU_WAIT
@@ -136,7 +135,7 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
         state = "idle"
     if quiet.seconds < _patience_s(look, last, quiet, collective, hang_s):
         works = quiet.has_worked and quiet.seconds < hang_s / 3
-        state = "working" if works else "unsure"
+        state = "working" if works else "idle" if state == "idle" else "unsure"
         what = f"makes progress in {_where(look.driver)}" if works and not collective else what
     calls = look.rank.calls or ()
     call = calls[0] if calls and calls[0].kind == collective else None

@@ -53,7 +53,7 @@ _FORWARD = re.compile(r"\b_call_impl \(modules/module\.py:")
 
 
 @lru_cache(maxsize=4096)
-def _pass_of(frames: Frames) -> str | None:
+def pass_of(frames: Frames) -> str | None:
     """Returns whether a stack is in PyTorch's `backward` pass or optimizer, or in a model's `forward` pass."""
     if any(map(_BACKWARD.search, frames)):
         return "backward"
@@ -78,7 +78,7 @@ def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
 
     def learn() -> None:
         for stack, _ in (*python.running(window, tid, KEEP_S), *python.waiting(window, tid, KEEP_S)):
-            if _pass_of(stack.python) == "backward" and len(frames) < MAX_TRAINING_FRAMES:
+            if pass_of(stack.python) == "backward" and len(frames) < MAX_TRAINING_FRAMES:
                 frames.update(stack.python)
 
     if not frames:
@@ -93,7 +93,7 @@ def _stacks(window: Window, interval: ThreadInterval) -> Iterator[tuple[Stack, f
 
 def runs_backward(window: Window, interval: ThreadInterval) -> bool:
     """Tells whether the rank was seen in a backward pass or the optimizer in this interval."""
-    return any(_pass_of(stack.python) == "backward" for stack, _ in _stacks(window, interval))
+    return any(pass_of(stack.python) == "backward" for stack, _ in _stacks(window, interval))
 
 
 def named_phase(window: Window, interval: ThreadInterval) -> str | None:
@@ -152,7 +152,7 @@ def phase_during(
     stacks = {
         id(stack): stack for one in paused for stack, _ in python.running_at(window, one.owning_rank.tid, one.clock)
     }
-    forward_samples = sum(stack.count for stack in stacks.values() if _pass_of(stack.python) == "forward")
+    forward_samples = sum(stack.count for stack in stacks.values() if pass_of(stack.python) == "forward")
     has_trained = bool(_training_frames(window, loss.threads[-1]))
     if not has_trained and (not forward_samples or sum(one.ledger.wall_s for one in run) >= INFERENCE_AFTER_S):
         return None

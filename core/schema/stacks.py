@@ -49,6 +49,9 @@ class Stacks(Struct, frozen=True, kw_only=True):
 
 RankState = Literal["working", "unsure", "waiting", "stuck", "idle", "stopped"]
 
+# A process that has never stepped may wait for work in any other way.
+SURELY_STUCK = ("lock", "gil", "loader", "file", "flush", "file lock", "driver", "stopped", "dead")
+
 
 class RankPause(Struct, frozen=True, kw_only=True):
     """Tells what one rank does while its job makes no step."""
@@ -86,4 +89,5 @@ class PauseSignal(Struct, frozen=True, kw_only=True):
     def may_hang(self) -> bool:
         """Tells whether only more time is needed to tell a hang."""
         states = {rank.state for rank in self.ranks}
-        return "unsure" in states and "working" not in states
+        is_suspect = self.has_stepped or any(rank.collective or rank.doing in SURELY_STUCK for rank in self.ranks)
+        return is_suspect and "unsure" in states and "working" not in states

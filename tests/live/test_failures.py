@@ -1,8 +1,11 @@
 """Hangs and crashes of real jobs. `make lab` has every kind, with the default wait before a verdict."""
 
+import subprocess
 from pathlib import Path
 
-from lab import failures, uprobes
+import pytest
+
+from lab import failures, pythons, uprobes
 from support.command import answer, stallwatch, wait_for
 from support.launchers import launch
 from support.marks import needs_ebpf, needs_two_cpus
@@ -30,3 +33,16 @@ def test_a_command_finds_a_job_that_hung_before_it_started(stage):
 
 def test_the_arguments_of_an_nccl_collective_and_the_sender_of_a_signal_are_read():
     assert uprobes.notes_collectives_and_exits()
+
+
+@pytest.mark.parametrize("python", pythons.installed())
+def test_the_stacks_of_each_installed_python(stage, python):
+    (script := stage.public / "locked.py").write_text(
+        "import threading\nlock = threading.Lock()\ndef refill():\n    with lock: pass\nlock.acquire()\n"
+        "threading.Thread(target=refill).start()\nprint(flush=True)\nthreading.Event().wait()\n"
+    )
+    job = stage.start(python, script, stdout=subprocess.PIPE)
+    job.stdout.readline()
+    main, other = answer("stacks", "--pid", job.pid, "--config", stage.config(""))["jobs"][0]["groups"][0]["threads"]
+    assert main["doing"] == "waits for an event or a condition" and main["frames"][0].endswith("/locked.py:8)")
+    assert other["doing"] == "waits for a lock" and other["frames"][-1].endswith("/locked.py:4)")

@@ -5,7 +5,7 @@ import pytest
 from stallwatch.analyzers.cluster.fleet import survey
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.samples import Pauses, Rdma, RdmaPort
-from support.pauses import LOCKED, LOOP, called, paused, snapshot, thread, waiting
+from support.pauses import BACKWARD, LOCKED, LOOP, called, paused, snapshot, thread, waiting
 from support.samples import job, profile, rank
 
 HANG, ALONE = "collective-hang", "job-hang"
@@ -170,3 +170,23 @@ def test_with_all_ranks_inside_the_fleet_names_a_port_with_errors():
     ports = Rdma(ports=(RdmaPort(name="mlx5_3", active=True, events={"local_ack_timeout_err": 2}),))
     failure = across(node(waiting(2), waiting(3), beside=[ports])).job.failure
     assert (failure.ranks, failure.hosts) == ((), ("gpu2",)) and "rose on mlx5_3" in failure.summary
+
+
+def test_the_time_in_which_a_job_was_suspended_does_not_count():
+    def resumes(number):
+        return lambda second: snapshot(number, "stopped" if second < 30 else "lock")
+
+    assert paused(resumes(0), resumes(1), seconds=40).events == []
+
+
+@pytest.mark.parametrize(("doing", "step_s"), [("input", 0.3), ("sleep", None)])
+def test_a_process_that_only_rests_keeps_no_check_waiting(doing, step_s):
+    assert not paused(snapshot(0, doing), step_s=step_s, seconds=5).answer().signals.jobs[0].pause.may_hang
+
+
+def test_a_loop_hangs_a_job_that_was_found_waiting_in_its_backward_pass():
+    def asleep(second):
+        return snapshot(0, "native", BACKWARD, driver={"asleep_s": 300.0 + second}, in_gloo=True)
+
+    looping = snapshot(1, "running", driver={"running_s": 1.0})
+    assert raised(paused(asleep, looping, step_s=None, beside=[sampled("python3.11", 1)])) == [(HANG, (1,))]
