@@ -24,7 +24,7 @@ class StackReader:
         self._readings = {job_id: one for job_id, one in self._readings.items() if not one.done()}
         for job in jobs[:MAX_JOBS]:
             if job.id not in self._readings:
-                self._readings[job.id] = JobReader(self._context).start(job.ranks, job.pids)
+                self._readings[job.id] = JobReader(self._context).start(job.ranks, job.pids, {})
         return [(job, self._readings[job.id]) for job in jobs[:MAX_JOBS]]
 
 

@@ -292,13 +292,14 @@ class JobTotals:
         # A launcher takes the place of its ranks before they start, and for a moment after they end.
         past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
         past = [rank for rank in past if rank.pid not in job.pids or len(job.ranks) < 2]
+        stands_in = len(job.ranks) == 1 and len(past) > 1 and job.ranks[0].rank in (None, *(one.rank for one in past))
         signal = JobSignal(
             id=job.id,
             name=job.name,
             origin=job.origin,
             processes=len(job.pids),
             ledger=whole.shares(),
-            ranks=tuple(map(rank_signal, (*past, *job.ranks))),
+            ranks=tuple(map(rank_signal, past if stands_in else (*past, *job.ranks))),
             details=whole.details(),
             watched_s=round(watched_s, 1),
             gpus=totals.gpus,

@@ -23,6 +23,8 @@ BUSY_SHARE, TRANSFER_SHARE = 0.1, 0.03
 POLL_S = 0.002
 # A loop that is seen in more different stacks than this is taken to be work.
 LOOP_STACKS = 6
+START_UP_COLLECTIVES = 50
+_ALL_REDUCE = re.compile(r"all_reduce \(distributed/")
 _INTERPRETER = re.compile(r"(lib)?python|lib(c|m|pthread)[.-]|ld-|vdso|(math|select|_random|_queue|_socket)\.cpython")
 _TOOLS = re.compile(r"\((_dynamo|_inductor|_functorch|triton|compiler)/|<frozen importlib")
 
@@ -106,10 +108,12 @@ def _was_served(window: Window, look: Look) -> bool:
 
 
 def _has_trained(pause: JobPause) -> bool:
-    """Tells whether a job has made steps, or was already waiting in a backward pass when we began to watch."""
+    """Tells whether a job is past its start: it has made steps or many collectives, or was found reducing gradients."""
     waiters = (rank.threads[0] for rank in pause.ranks if rank.in_gloo)
-    earlier = (one for one in waiters if (one.asleep_s or 0.0) > pause.stopped_s + 1)
-    return pause.step_s is not None or any(pass_of(one.frames) == "backward" for one in earlier)
+    found = [one.frames for one in waiters if (one.asleep_s or 0.0) > pause.stopped_s + 1]
+    reduces = any(pass_of(frames) == "backward" or any(map(_ALL_REDUCE.match, frames)) for frames in found)
+    numbers = (call.number or 0 for rank in pause.ranks for call in rank.calls or ())
+    return pause.step_s is not None or reduces or max(numbers, default=0) >= START_UP_COLLECTIVES
 
 
 def _computes(window: Window, look: Look, thread: ThreadState, stacks: set[object]) -> bool:

@@ -80,6 +80,8 @@ class RankSteps(Record, frozen=True):
     """When its process started, in clock ticks since boot. It tells a reused PID."""
     counted_by: CountedBy | None = None
     """None until it has made a step."""
+    tid: int | None = None
+    """The thread that makes its steps, if that is not its main thread."""
     runs: tuple[StepRun, ...] = ()
     """Oldest first. A step with a checkpoint or an evaluation is a run of its own."""
     times: dict[int, int] = {}

@@ -35,6 +35,7 @@ class _WatchedJob:
         self.ranks: dict[int, Rank] = {}
         """Its ranks as they last made steps. Once they idle, others may be taken for its ranks."""
         self._step_s: float | None = None
+        self._steppers: dict[int, int] = {}
         self._moved_at, self._has_moved, self._looked_at = now, False, 0.0
         self._reader: JobReader | None = None
         self.reading: futures.Future[Snapshot] | None = None
@@ -50,6 +51,7 @@ class _WatchedJob:
         kept = {pid: rank for pid, rank in self.ranks.items() if pid in job.pids and self._step_s is not None}
         is_stepping = any(one.runs for one in stepping)
         self.ranks = ranks if is_stepping or not kept else (ranks if has_peers(job) else {}) | kept
+        self._steppers = {one.pid: one.tid or one.pid for one in stepping} or self._steppers
         moments = [at for pid in self.ranks if (at := self._collectives.called_at(pid))]
         for one in stepping:
             if run := one.runs[-1] if one.runs else one.last:
@@ -61,7 +63,7 @@ class _WatchedJob:
             self._moved_at, self._has_moved, self._reader = max(moments), True, None
         if self._is_paused(now) and self.reading is None and now >= self._looked_at + self._interval_s(job, now):
             self._reader = self._reader or JobReader(self._context)
-            self.reading = self._reader.start(list(self.ranks.values()), job.pids)
+            self.reading = self._reader.start(list(self.ranks.values()), job.pids, self._steppers)
             self._looked_at, self._reading_for = now, self._moved_at
 
     def _is_paused(self, now: float) -> bool:

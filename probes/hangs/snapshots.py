@@ -66,6 +66,12 @@ def _thread_name(name: str, process_name: str, frames: Sequence[str], *, is_main
     return next((frame.partition(" (")[0] for frame in frames if not _THREADING.search(frame)), name)
 
 
+def _training_thread(pid: int, stacks: Mapping[int, PythonStack]) -> int:
+    """Returns the main thread, unless that runs none of the job's own code and another does, as under Ray."""
+    with_own_code = [tid for tid, stack in stacks.items() if stack.own is not None]
+    return pid if pid in with_own_code or len(with_own_code) != 1 else with_own_code[0]
+
+
 class JobReader:
     """Takes successive snapshots of one job, and turns the counters in them into differences."""
 
@@ -75,11 +81,13 @@ class JobReader:
         self._now: dict[object, float] = {}
         self._taken_at: float | None = None
         self._layouts: Mapping[Image, tuple[int, ...]] = {}
+        self._steppers: Mapping[int, int] = {}
         self._reason: str | None = None
 
-    def start(self, ranks: Sequence[Rank], pids: Sequence[int]) -> Future[Snapshot]:
-        """Starts to take a snapshot. `pids` are all of the job's processes."""
+    def start(self, ranks: Sequence[Rank], pids: Sequence[int], steppers: Mapping[int, int]) -> Future[Snapshot]:
+        """Starts to take a snapshot. `pids` are all of the job's processes, and `steppers` has threads by their rank."""
         future: Future[Snapshot] = Future()
+        self._steppers = dict(steppers)
 
         def work() -> None:
             leave_descriptors()
@@ -106,7 +114,7 @@ class JobReader:
         return Snapshot(taken, span_s, spans_nodes, self._reason)
 
     def _rank(self, rank: Rank, stats: Mapping[int, Stat], children: Mapping[int, list[int]]) -> RankSnapshot | None:
-        own, below = self._process(rank.pid, stats[rank.pid], rank.tid), list(children.get(rank.pid, ()))
+        own, below = self._process(rank.pid, stats[rank.pid], self._steppers.get(rank.pid, rank.pid)), list(children.get(rank.pid, ()))
         if not own.threads:
             return None
         for pid in below:
@@ -174,7 +182,7 @@ class JobReader:
         is_contained = len(status_field(host.text(f"/proc/{pid}/status"), "NSpid").split()) > 1
         outer = {self._inner_tid(f"{task}/{tid}") if is_contained else tid: tid for tid in tids}
         stacks = {outer[tid]: stack for tid, stack in python.stacks.items() if tid in outer} if python else {}
-        first = driver if driver in stacks else pid
+        first = driver if driver in stacks and driver != pid else _training_thread(pid, stacks) if driver else pid
         waits, is_frozen = WaitReader(host, pid, memory), bool(driver) and self._is_frozen(pid)
         for tid in sorted(tids, key=lambda tid: tid != first):
             folder, stack = f"{task}/{tid}", stacks.get(tid, _NO_STACK)

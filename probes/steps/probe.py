@@ -59,6 +59,7 @@ class _ProbedRank:
             self._unit, bounds = boundaries.unit, []
             tracker.start_over()
         tracker.counted_by = boundaries.counted_by
+        tracker.tid = boundaries.under_way[0] if boundaries.under_way else tracker.tid
         tracker.steps = [tracker.builder.build(one, sees_ranges=self._saw_ranges) for one in bounds]
         tracker.note_writes(self.writes.read(rank, made_steps=bool(bounds)))
         if not bounds and (under_way := boundaries.under_way):

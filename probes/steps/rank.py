@@ -56,6 +56,7 @@ class RankTracker:
         self.pid, self.started = pid, started
         self.builder, self.learner = StepBuilder(), BaselineLearner()
         self.counted_by: CountedBy | None = None
+        self.tid = pid
         self.steps: list[Step] = []
         """Those of the current tick."""
         self.idle_since = now
@@ -108,6 +109,7 @@ class RankTracker:
             rank=rank.rank,
             started=self.started,
             counted_by=self.counted_by,
+            tid=None if self.tid == self.pid else self.tid,
             runs=runs,
             times=_times(steps),
             last=None if runs else self._last,

@@ -269,7 +269,13 @@ def train(rank):
             break
 
 
+def heartbeat():
+    while True:
+        time.sleep(0.25)
+
+
 def main():
+    threading.Thread(target=heartbeat, daemon=True).start()
     torch.set_num_threads(1)
     rank = int(os.environ.get("RANK", 0))
     if PLAY == "never_joins" and rank == VICTIM:

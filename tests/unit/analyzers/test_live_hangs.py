@@ -87,7 +87,9 @@ def test_a_loop_in_python_hangs_and_one_in_a_library_works():
     assert raised(paused(waiting(0), looping, beside=[sampled("python3.11", 1)])) == [(HANG, (1,))]
     assert raised(paused(waiting(0), looping, beside=[sampled("libtorch_cpu.so", 1)])) == []
     assert raised(paused(waiting(0), looping)) == []
-    assert raised(paused(waiting(0), looping, step_s=None, beside=[sampled("python3.11", 1)])) == []
+    for number, hangs in ((3, False), (300, True)):
+        unstepped = paused(waiting(0, called(number=number)), looping, step_s=None, beside=[sampled("python3.11", 1)])
+        assert raised(unstepped) == [(HANG, (1,))] * hangs
 
 
 def test_the_rank_in_another_collective_is_named_and_a_tie_names_none():
