@@ -32,7 +32,7 @@ class HangLimits(Limits, frozen=True):
 
 def judge(window: Window, limits: HangLimits) -> Outcome:
     if not is_of_files(window):
-        return collective_hangs(window)
+        return collective_hangs(window, CASE.id)
     job = require_ranks(window, FILES)
     waits = follow_waits(job, limits.max_silent_share)
     if (failure := first_failure(job)) and (waits.roots or job.is_stuck or job.progress):

@@ -18,7 +18,7 @@ AT_START = (
 
 def judge(window: Window, limits: Limits) -> Outcome:
     if not is_of_files(window):
-        return job_hangs(window)
+        return job_hangs(window, CASE.id)
     job = require_ranks(window, FILES)
     if job.is_stuck or first_failure(job):
         return CannotTell(NO_FILE, f"add {FILES}")

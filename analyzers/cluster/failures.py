@@ -7,9 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import fact
+from stallwatch.analyzers.cases import collective_hang
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text
 from stallwatch.analyzers.pauses.crashes import FAILED_AT
-from stallwatch.analyzers.pauses.hangs import COLLECTIVE_HANG, VERIFY, remedy_for
+from stallwatch.analyzers.pauses.hangs import VERIFY, remedy_for
 from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.fleets import fold
 from stallwatch.schema.signals import JobSignal
@@ -58,7 +59,7 @@ def _first_crash(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, 
         return None
     later = {other for other, _ in crashes} - {node}
     summary = f"On {node}: {first.summary}" + (f" The ranks on {fold(later)} failed after it." if later else "")
-    return Failure(replace(first, hosts=(node,), summary=summary), (first.case, COLLECTIVE_HANG))
+    return Failure(replace(first, hosts=(node,), summary=summary), (first.case, collective_hang.CASE.id))
 
 
 def _suspects(answers: Mapping[str, Answer]) -> Iterator[tuple[str, str]]:
@@ -108,7 +109,7 @@ def judge_failure(
         for verdict in answers[node].verdicts
         if verdict.job == job.id and verdict.stacks and verdict.state == "open" and verdict.alarming
     }
-    waiting = [verdict for verdict in hangs.values() if verdict.case == COLLECTIVE_HANG]
+    waiting = [verdict for verdict in hangs.values() if verdict.case == collective_hang.CASE.id]
     if not waiting:
         return Failure()
     pauses = {node: job.pause for node, job in jobs.items() if job.pause and job.pause.ranks}
@@ -138,7 +139,7 @@ def judge_failure(
     groups = (replace(group, hosts=(node,)) for node, verdict in hangs.items() for group in verdict.stacks)
     verdict = replace(
         first,
-        id=id_of(wanted, COLLECTIVE_HANG, first.since),
+        id=id_of(wanted, collective_hang.CASE.id, first.since),
         owner="shared" if found.kind == "fabric" else "job",
         subject=fold(hosts) or "ranks",
         culprit=found.at_fault[0].function if found.at_fault else None,

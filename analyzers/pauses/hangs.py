@@ -15,7 +15,6 @@ from stallwatch.schema.verdicts import Owner
 from stallwatch.text import duration
 from stallwatch.util.stacks import stacks_of
 
-COLLECTIVE_HANG, JOB_HANG = "collective-hang", "job-hang"
 SOURCE = "/proc/PID/task"
 # A job that has once gone on after a hang at the same place gets so many times as long there.
 PATIENCE = 2.0
@@ -69,7 +68,7 @@ def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Bla
     loss = steady_loss(window, job, 1.0, now if window.has_stall(job.id) else now - quiet_s)
     owner: Owner = "shared" if found.kind == "fabric" else "job"
     return Finding(
-        subject="ranks" if case == COLLECTIVE_HANG else "job",
+        subject="ranks",
         owner=owner,
         job=job,
         loss=loss,
@@ -95,9 +94,9 @@ def _undecided(job: Job, pause: PauseSignal) -> CannotTell | None:
     return None
 
 
-def _collective_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotTell | None:
+def _collective_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
     if is_hung(pause):
-        return _finding(window, job, pause, COLLECTIVE_HANG, blame(pause))
+        return blame(pause)
     return _undecided(job, pause) if (pause.world_size or 0) > 1 else None
 
 
@@ -110,9 +109,9 @@ def _stuck(pause: PauseSignal) -> Sequence[RankPause]:
     return stuck if pause.has_stepped else [rank for rank in stuck if rank.doing in SURELY_STUCK]
 
 
-def _job_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotTell | None:
+def _job_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
     if stuck := _stuck(pause):
-        return _finding(window, job, pause, JOB_HANG, Blame("outside", stuck_text(stuck), stuck))
+        return Blame("outside", stuck_text(stuck), stuck)
     if (
         {rank.state for rank in pause.ranks} <= {"stuck", "unsure"}
         and pause.ranks
@@ -123,7 +122,7 @@ def _job_hang(window: Window, job: Job, pause: PauseSignal) -> Finding | CannotT
     return _undecided(job, pause)
 
 
-def _judge(window: Window, judge_job: Callable[[Window, Job, PauseSignal], Finding | CannotTell | None]) -> Outcome:
+def _judge(window: Window, case: str, judge_job: Callable[[Job, PauseSignal], Blame | CannotTell | None]) -> Outcome:
     window.require_latest(Pauses)
     results: list[Finding | CannotTell | None] = []
     for job in (jobs := current_jobs(window)):
@@ -132,13 +131,14 @@ def _judge(window: Window, judge_job: Callable[[Window, Job, PauseSignal], Findi
         if signal and not signal.ranks and (reason := next(filter(None, reasons), None)):
             results.append(CannotTell(f"{label(job)}: {reason}"))
         elif signal:
-            results.append(judge_job(window, job, signal))
+            found = judge_job(job, signal)
+            results.append(_finding(window, job, signal, case, found) if isinstance(found, Blame) else found)
     return combine(results) if jobs else NO_JOB
 
 
-def collective_hangs(window: Window) -> Outcome:
-    return _judge(window, _collective_hang)
+def collective_hangs(window: Window, case: str) -> Outcome:
+    return _judge(window, case, _collective_hang)
 
 
-def job_hangs(window: Window) -> Outcome:
-    return _judge(window, _job_hang)
+def job_hangs(window: Window, case: str) -> Outcome:
+    return _judge(window, case, _job_hang)

@@ -81,7 +81,7 @@ def values(kind):
         case of.FloatType():
             return st.floats(kind.ge, kind.le, allow_nan=False)
         case of.IntType():
-            return st.integers(-(1 << 63), (1 << 64) - 1)
+            return st.integers(-(1 << 63) if kind.ge is None else kind.ge, kind.le or (1 << 64) - 1)
     return {of.StrType: st.text(max_size=4), of.BoolType: st.booleans(), of.NoneType: st.none()}[type(kind)]
 
 

@@ -11,7 +11,11 @@ from pathlib import Path
 
 import click
 import msgspec
+from contextlib import nullcontext
+from types import SimpleNamespace
 import pytest
+from msgspec.structs import replace
+from support.pauses import paused, snapshot, waiting
 from markdown_it import MarkdownIt
 
 from lab.scenarios import storage
@@ -228,8 +232,19 @@ def test_the_units_have_the_scores_that_are_stated(tmp_path):
         assert re.search(r"exposure level for \S+ ([\d.]+)", printed)[1] == score, names
 
 
+def test_the_operators_script_cancels_only_a_long_hang(monkeypatch):
+    (block,), cancelled = blocks("python", DOCS / "hangs.md"), []
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: cancelled.append(command))
+    (verdict,) = paused(waiting(0), snapshot(1, "lock")).answer().verdicts
+    for one in (verdict, replace(verdict, lost=replace(verdict.lost, seconds=700))):
+        client = SimpleNamespace(check=lambda one=one: SimpleNamespace(verdicts=[one]))
+        monkeypatch.setattr("stallwatch.Client", lambda client=client: nullcontext(client))
+        exec(block, {})
+    assert cancelled == [["scancel", "8812"]]
+
+
 def test_no_python_example_goes_untried():
-    assert {page.name for page in PAGES if blocks("python", page)} == {"CONTRIBUTING.md", "api.md", "lab.md"}
+    assert {page.name for page in PAGES if blocks("python", page)} == {"CONTRIBUTING.md", "api.md", "hangs.md", "lab.md"}
 
 
 def test_the_cases_page_is_what_explain_prints():
