@@ -141,7 +141,7 @@ def judge_failure(
         first,
         id=id_of(wanted, collective_hang.CASE.id, first.since),
         owner="shared" if found.kind == "fabric" else "job",
-        subject=fold(hosts) or "ranks",
+        subject=fold(hosts) or first.subject,
         culprit=found.at_fault[0].function if found.at_fault else None,
         summary=f"Job {wanted} {stop_text(whole)} {found.text}",
         lost=first.lost and replace(first.lost, gpu_hours=_gpu_hours(first, jobs), money=None, currency=None),

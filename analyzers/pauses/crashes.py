@@ -180,7 +180,7 @@ def _finding(window: Window, crash: Crash) -> Finding:
         what += " It was the first to fail on this node."
         remedy += " `stallwatch fleet --job` tells whether one on another node failed before it."
     return Finding(
-        subject="ranks",
+        subject="job",
         key=str(first.pid),
         owner="job",
         job=crash.job,

@@ -68,7 +68,7 @@ def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Bla
     loss = steady_loss(window, job, 1.0, now if window.has_stall(job.id) else now - quiet_s)
     owner: Owner = "shared" if found.kind == "fabric" else "job"
     return Finding(
-        subject="ranks",
+        subject="job",
         owner=owner,
         job=job,
         loss=loss,

@@ -85,7 +85,7 @@ class JobReader:
         self._reason: str | None = None
 
     def start(self, ranks: Sequence[Rank], pids: Sequence[int], steppers: Mapping[int, int]) -> Future[Snapshot]:
-        """Starts to take a snapshot. `pids` are all of the job's processes, and `steppers` has threads by their rank."""
+        """Starts to take a snapshot. `pids` are the job's processes, and `steppers` has a thread for each rank."""
         future: Future[Snapshot] = Future()
         self._steppers = dict(steppers)
 
@@ -114,7 +114,10 @@ class JobReader:
         return Snapshot(taken, span_s, spans_nodes, self._reason)
 
     def _rank(self, rank: Rank, stats: Mapping[int, Stat], children: Mapping[int, list[int]]) -> RankSnapshot | None:
-        own, below = self._process(rank.pid, stats[rank.pid], self._steppers.get(rank.pid, rank.pid)), list(children.get(rank.pid, ()))
+        own, below = (
+            self._process(rank.pid, stats[rank.pid], self._steppers.get(rank.pid, rank.pid)),
+            list(children.get(rank.pid, ())),
+        )
         if not own.threads:
             return None
         for pid in below:

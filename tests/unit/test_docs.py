@@ -6,17 +6,16 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from itertools import pairwise, takewhile
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import msgspec
-from contextlib import nullcontext
-from types import SimpleNamespace
 import pytest
-from msgspec.structs import replace
-from support.pauses import paused, snapshot, waiting
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 
 from lab.scenarios import storage
 from stallwatch.analyzers.registry import CASES, read_limits
@@ -29,6 +28,7 @@ from support.command import PROJECT, STALLWATCH, answer, stallwatch
 from support.examples import DEMO, write_examples
 from support.history import CALM, THROTTLED, Recorder
 from support.marks import needs, needs_ebpf
+from support.pauses import paused, snapshot, waiting
 from support.samples import START
 from support.step_signals import recording
 
@@ -244,7 +244,12 @@ def test_the_operators_script_cancels_only_a_long_hang(monkeypatch):
 
 
 def test_no_python_example_goes_untried():
-    assert {page.name for page in PAGES if blocks("python", page)} == {"CONTRIBUTING.md", "api.md", "hangs.md", "lab.md"}
+    assert {page.name for page in PAGES if blocks("python", page)} == {
+        "CONTRIBUTING.md",
+        "api.md",
+        "hangs.md",
+        "lab.md",
+    }
 
 
 def test_the_cases_page_is_what_explain_prints():
