@@ -28,6 +28,7 @@ from lab import (
     two_nodes,
 )
 from lab.cuda import delays, dry_run
+from lab.cuda import hangs as cuda_hangs
 from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
 from lab.scenario import HERE
@@ -99,6 +100,10 @@ def _delay(name, view, run, _place, _machine):
     return f"{delays.wrong(result) or 'right'} {result}"
 
 
+def _hang_on_gpus(name, _run, _place, _machine):
+    return f"right: {cuda_hangs.check(name)}"
+
+
 def _dry_run(_run, _place, _machine):
     return dry_run.run()
 
@@ -133,6 +138,8 @@ def _steps(unwatched):
     yield HERE, "failure.two-nodes", _split_job
     for name, view in delays.STEPS:
         yield HERE, f"cuda.{name}.{view.lower()}", partial(_delay, name, view)
+    for name in cuda_hangs.PLAYS:
+        yield HERE, f"cuda.hang.{name}", partial(_hang_on_gpus, name)
     yield HERE, "cuda.test-gpu", _dry_run
     for version in pythons.VERSIONS:
         yield HERE, f"python.{version}", partial(_spy, partial(pythons.from_conda_forge, version))

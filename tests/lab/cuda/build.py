@@ -11,7 +11,7 @@ ENVIRONMENT = CACHE / "cuda"
 PYTHON = ENVIRONMENT / "bin/python"
 # The stand-ins follow the CUDA 13 of this release.
 PACKAGES = ("torch==2.14.1", "numpy")
-DRIVER, RUNTIME, BLAS = "libcuda.so.1", "libcudart.so.13", "libcublas.so.13"
+DRIVER, RUNTIME, BLAS, NCCL = "libcuda.so.1", "libcudart.so.13", "libcublas.so.13", "libnccl.so.2"
 SOURCES = Path(__file__).parent
 
 
@@ -52,4 +52,5 @@ def libraries(folder, *, for_torch):
     _compile(folder, DRIVER, "driver.c")
     _compile(folder, RUNTIME, "runtime.c", imports)
     _compile(folder, BLAS, "blas.c", imports)
+    _compile(folder, NCCL, "nccl.c", [f"{name}@{NCCL}" for name in imports if name.startswith("nccl")])
     return folder

@@ -20,6 +20,11 @@ static volatile struct clock {
 	double slowness; // multiplies each kernel's time
 } *shared;
 static u64 ends[QUEUE_DEPTH];
+static struct {
+	volatile u64 *entered;
+	u64 number, at_ns;
+	int ranks;
+} collective; // the latest
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void open_clock(void)
@@ -63,6 +68,9 @@ void rig_wait_until(u64 moment)
 {
 	u64 now = rig_now();
 
+	for (int rank = 0; rank < collective.ranks && moment >= collective.at_ns; rank++)
+		while (collective.entered[rank] < collective.number)
+			;
 	if (moment > now) {
 		spin_until(moment);
 		__sync_fetch_and_add(&shared->blocked_ns, moment - now);
@@ -93,6 +101,12 @@ void rig_launch(u64 ns)
 	shared->launches++;
 	shared->version++;
 	pthread_mutex_unlock(&lock);
+}
+
+void rig_launch_collective(u64 ns, volatile u64 *entered, int ranks, u64 number)
+{
+	rig_launch(ns);
+	collective = (__typeof__(collective)){ entered, number, rig_queue_end(), ranks };
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
