@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stallwatch.analyzers.queries.phases import pass_of
-from stallwatch.analyzers.queries.spinning import spun_samples
+from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES, DRIVER_LIBRARIES, spun_samples
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import JobPause, Jobs, Pauses, Profile, RankSnapshot, Stack, ThreadState
 from stallwatch.text import MIB
@@ -26,6 +26,7 @@ LOOP_STACKS = 6
 START_UP_COLLECTIVES = 50
 _ALL_REDUCE = re.compile(r"all_reduce \(distributed/")
 _INTERPRETER = re.compile(r"(lib)?python|lib(c|m|pthread)[.-]|ld-|vdso|(math|select|_random|_queue|_socket)\.cpython")
+_WAITING_LIBRARIES = (*DRIVER_LIBRARIES, *COLLECTIVE_LIBRARIES, "libcudart.so", "libamdhip64.so")
 _TOOLS = re.compile(r"\((_dynamo|_inductor|_functorch|triton|compiler)/|<frozen importlib")
 
 
@@ -65,7 +66,9 @@ def _samples(window: Window, look: Look, tid: int) -> Iterator[tuple[Stack, bool
     """Yields a thread's sampled stacks, each with whether it spins."""
     for profile in _profiles(window, look):
         spinning = {id(stack) for stack, _ in spun_samples(window, profile, tid)} if look.rank.has_accelerator else ()
-        yield from ((stack, id(stack) in spinning) for stack in window.stacks_of(profile, tid))
+        for stack in window.stacks_of(profile, tid):
+            # An interrupt or a system call in the midst of a spin is no work either.
+            yield stack, id(stack) in spinning or (stack.library or "").startswith(_WAITING_LIBRARIES)
 
 
 def waits_for_gpu(window: Window, look: Look) -> bool:

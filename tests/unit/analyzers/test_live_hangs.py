@@ -192,3 +192,8 @@ def test_a_loop_hangs_a_job_that_was_found_waiting_in_its_backward_pass():
 
     looping = snapshot(1, "running", driver={"running_s": 1.0})
     assert raised(paused(asleep, looping, step_s=None, beside=[sampled("python3.11", 1)])) == [(HANG, (1,))]
+
+
+def test_an_interrupt_in_a_spin_is_no_progress():
+    spins = (19, "", {"library": "libcuda.so.1"}), (1, "handle_irq", {"library": "libcuda.so.1"})
+    assert raised(paused(on_gpu(0, called()), snapshot(1, "lock"), beside=[profile(*spins)])) == [(HANG, (1,))]
