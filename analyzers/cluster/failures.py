@@ -116,7 +116,7 @@ def judge_failure(
     host_of = {id(rank): node for node, pause in pauses.items() for rank in pause.ranks}
     ranks = tuple(rank for pause in pauses.values() for rank in pause.ranks)
     cases = tuple({verdict.case for verdict in hangs.values()})
-    if working := next((rank for rank in ranks if rank.state == "working" and not rank.collective), None):
+    if working := next((rank for rank in ranks if rank.state == "working"), None):
         node = host_of[id(working)]
         return Failure(None, cases, f"Job {wanted} does not hang: rank {working.rank} on {node} {working.what}")
     whole = PauseSignal(

@@ -72,14 +72,19 @@ def _was_asked(rank: RankExit) -> bool:
 
 def _is_cancel(exits: JobExits, job: Job, first: RankExit, ranks: Sequence[RankExit]) -> bool:
     """Tells whether the whole job was asked to end, as by Ctrl-C, a cancel or a time limit."""
-    launcher, asked = exits.launcher_asked, first.asked
-    if launcher and -TOGETHER_S * (not launcher.from_job) <= _left(first) - launcher.at <= REQUEST_S:
+    launcher, asked, ended = exits.launcher_asked, first.asked, first.ended or _left(first)
+    if launcher and 0 <= (_left(first) if launcher.from_job else ended + TOGETHER_S) - launcher.at <= REQUEST_S:
         return True
-    if not (asked and _was_asked(first)):
+    # A rank may have left its group long before, to save. It then died of the request, and no other went first.
+    was_running = (
+        asked and first.signal and all((one.ended or ended) >= asked.at or not one.has_failed for one in ranks)
+    )
+    if not (asked and (_was_asked(first) or was_running)):
         return first.signal == signal.SIGINT
-    others = [one for one in ranks if one is not first and _left(one) > asked.at]
-    if not others:
-        return asked.signal != signal.SIGKILL or asked.from_job or (job.world_size or 1) < 2
+    has_peers = job.collective or (job.world_size or 1) > 1
+    others = [one for one in ranks if one is not first and (one.ended or ended) > asked.at]
+    if not others or (asked.from_job and not has_peers):  # the latter is a sweep that stops one trial
+        return asked.signal != signal.SIGKILL or asked.from_job or not has_peers
     requests = (one.asked for one in others)
     return all(one and one.at <= asked.at + TOGETHER_S and one.from_job == asked.from_job for one in requests)
 
@@ -98,11 +103,13 @@ def _first_failure(ranks: Sequence[RankExit], now: float) -> RankExit | None:
 
 
 def _runs(ranks: Sequence[RankExit]) -> Iterator[list[RankExit]]:
-    """Splits a job's ranks by the restarts of an elastic launcher, and yields the runs in which one failed."""
+    """Splits a job's ranks by when they ran, as after a restart, and yields the runs in which one failed."""
     rest = list(ranks)
-    while ends := [one.ended for one in rest if one.has_failed and one.ended]:
-        yield [one for one in rest if one.seen <= min(ends)] or rest
-        rest = [one for one in rest if one.seen > min(ends) and one.ended != min(ends)]
+    while failed := [one for one in rest if one.has_failed]:
+        first = min(failed, key=_left)
+        ended = max(first.ended or 0.0, first.seen)
+        yield [one for one in rest if one is first or (one.seen <= ended and (one.ended or ended) >= first.seen)]
+        rest = [one for one in rest if one.seen > ended]
 
 
 def crashes(window: Window) -> list[Crash]:
@@ -118,7 +125,7 @@ def crashes(window: Window) -> list[Crash]:
                 assert job and sample
                 first = _first_failure(ranks, sample.clock)
                 # Any script may import a framework and exit with an error.
-                is_rank = first and (first.signal or first.has_stepped or len(ranks) > 1 or (job.world_size or 1) > 1)
+                is_rank = first and (first.signal or first.has_stepped or job.collective or (job.world_size or 1) > 1)
                 if first and is_rank and (first.out_of_memory or not _is_cancel(exits, job, first, ranks)):
                     yield Crash(job, first, ranks, _left(first) + sample.unix_offset_s)
 

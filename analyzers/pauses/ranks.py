@@ -110,8 +110,8 @@ def _patience_s(look: Look, last: ThreadState, quiet: Quiet, collective: str | N
     """Returns after how long with no progress a rank is stuck."""
     if collective:
         is_slow = collective == RENDEZVOUS and look.pause.spans_nodes is not False
-    elif last.doing == "sleep" and not quiet.has_woken and last.ends_in_s is not None:
-        is_slow = quiet.seconds + last.ends_in_s <= PATIENT_S
+    elif last.doing == "sleep" and not quiet.has_woken and (last.ends_in_s or last.lasts_s):
+        is_slow = (last.lasts_s or quiet.seconds + (last.ends_in_s or 0.0)) <= PATIENT_S
     else:
         is_named = last.doing in ("sleep", "running") and any(map(phase_named_by, last.frames))
         is_slow = is_named or last.doing == "flush"
@@ -131,12 +131,12 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
     what = f"waits in {_where(look.driver)}" if collective else _stuck_text(look.rank, chain)
     what = f"waits for its GPU in {_where(last)}" if not collective and waits_for_gpu(window, look) else what
     state: RankState = "waiting" if collective else "stopped" if last.doing == "stopped" and len(chain) < 2 else "stuck"
-    if not collective and _is_idle(last) and look.driver.doing != "loader":
+    if not collective and _is_idle(last) and look.driver.doing not in ("loader", "child"):
         state = "idle"
     if quiet.seconds < _patience_s(look, last, quiet, collective, hang_s):
         works = quiet.has_worked and quiet.seconds < hang_s / 3
         state = "working" if works else "idle" if state == "idle" else "unsure"
-        what = f"makes progress in {_where(look.driver)}" if works and not collective else what
+        what = f"makes progress in {_where(look.driver)}" if works else what
     calls = look.rank.calls or ()
     call = calls[0] if calls and calls[0].kind == collective else None
     return RankPause(

@@ -52,6 +52,8 @@ class ThreadState(Record, frozen=True):
     asleep_s: float | None = None
     ends_in_s: float | None = None
     """The time left of a sleep."""
+    lasts_s: float | None = None
+    """The whole length of a sleep whose end is unknown."""
     running_s: float = 0.0
     wakeups: int = 0
     io_bytes: int = 0

@@ -5,6 +5,7 @@
 // SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGUSR1, SIGUSR2, SIGTERM and SIGXCPU: users and schedulers end jobs with these.
 #define STOP_REQUESTS (1 << 1 | 1 << 2 | 1 << 3 | 1 << 9 | 1 << 10 | 1 << 12 | 1 << 15 | 1 << 24)
 #define SIGNAL_IGNORED 1
+#define SIGTERM 15
 // A process that has outlived a request by this long has taken it for something else.
 #define FORGET_REQUEST_NS 120000000000ULL
 // The first eight letters of `pt_gloo_runloop` and of `pt_nccl_watchdg`.
@@ -30,7 +31,10 @@ int on_signal(u64 *args)
 	struct fate *fate;
 	u64 now;
 
-	if (signal > 31 || !(STOP_REQUESTS >> signal & 1) || result == SIGNAL_IGNORED)
+	if (signal > 31 || !(STOP_REQUESTS >> signal & 1))
+		return 0;
+	// A container's first process ignores SIGTERM unless it has a handler, and is then killed for it.
+	if (result == SIGNAL_IGNORED && signal != SIGTERM)
 		return 0;
 	tgid = READ(task->tgid);
 	now = monotonic_ns();

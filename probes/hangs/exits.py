@@ -41,9 +41,24 @@ class _Members:
     """Holds the processes of one job whose ends are watched for."""
 
     ranks: dict[int, RankExit] = field(default_factory=dict)
-    launchers: set[int] = field(default_factory=set)
+    above: dict[int, set[int]] = field(default_factory=dict)
+    """The launchers of each rank."""
     pids: frozenset[int] = frozenset()
     seen: float = 0.0
+
+    @property
+    def launchers(self) -> set[int]:
+        return {pid for pids in self.above.values() for pid in pids}
+
+    def forget_ended(self, now: float) -> None:
+        """Drops the ranks whose run has long ended. Those of one run go together, or a victim would seem first."""
+        ends = [(rank.seen, rank.ended) for rank in self.ranks.values() if rank.ended]
+
+        def last_news(rank: RankExit) -> float:
+            return max(ended for seen, ended in ends if seen <= max(rank.ended, rank.seen)) if rank.ended else self.seen
+
+        self.ranks = {pid: rank for pid, rank in self.ranks.items() if now - last_news(rank) < KEEP_S}
+        self.above = {pid: above for pid, above in self.above.items() if pid in self.ranks}
 
 
 class ExitsProbe(Probe):
@@ -77,7 +92,8 @@ class ExitsProbe(Probe):
             ranks = (
                 _with_fate(self._with_count(rank), fates.get(rank.pid), members) for rank in members.ranks.values()
             )
-            members.ranks = {rank.pid: rank for rank in ranks if now - (rank.ended or members.seen) < KEEP_S}
+            members.ranks = {rank.pid: rank for rank in ranks}
+            members.forget_ended(now)
         self._jobs = {job_id: members for job_id, members in self._jobs.items() if members.ranks}
         wanted = {pid for members in self._jobs.values() for pid in (*members.ranks, *members.launchers)}
         for pid in wanted - self._watched:
@@ -117,7 +133,7 @@ class ExitsProbe(Probe):
                 if rank.pid in members.launchers or len(members.ranks) >= MAX_RANKS:
                     continue
                 members.ranks[rank.pid] = RankExit(pid=rank.pid, seen=now)
-                members.launchers |= self._above(rank.pid, members.pids)
+                members.above[rank.pid] = self._above(rank.pid, members.pids)
             known = members.ranks[rank.pid]
             members.ranks[rank.pid] = replace(
                 known,
@@ -155,7 +171,7 @@ def _request(fate: maps.Fate | None, members: _Members) -> StopRequest | None:
 
 def _launcher_asked(members: _Members, fates: dict[int, maps.Fate]) -> StopRequest | None:
     requests = (_request(fates.get(pid), members) for pid in members.launchers - members.ranks.keys())
-    return min(filter(None, requests), key=lambda request: request.at, default=None)
+    return max(filter(None, requests), key=lambda request: request.at, default=None)
 
 
 def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> RankExit:

@@ -4,6 +4,7 @@ It reads `/proc/PID/task` and the memory of the ranks, and counts their collecti
 """
 
 import time
+from collections import Counter
 from concurrent import futures
 
 from msgspec.structs import replace
@@ -45,7 +46,7 @@ class _WatchedJob:
 
     def update(self, job: Job, steps: tuple[RankSteps, ...], now: float) -> None:
         """Notes the job's progress, and starts a snapshot if one is due."""
-        ranks, stepping = {rank.pid: rank for rank in job.ranks}, [one for one in steps if one.counted_by]
+        ranks, stepping = {rank.pid: rank for rank in _main_launch(job)}, [one for one in steps if one.counted_by]
         if self._step_s is not None and not any(pid in job.pids for pid in self.ranks):  # it has been restarted
             self._step_s, self._moved_at, self._reader = None, now, None
         kept = {pid: rank for pid, rank in self.ranks.items() if pid in job.pids and self._step_s is not None}
@@ -94,6 +95,12 @@ class _WatchedJob:
         )
         self.polling = {one.pid for one in snapshot.ranks if self._step_s and _polls(one.threads[0], span_s)}
         return replace(pause, **snapshot._replace(ranks=tuple(ranks))._asdict())
+
+
+def _main_launch(job: Job) -> list[Rank]:
+    """Returns the ranks of a job's largest launch. A Slurm job or a pod may hold others, such as a server."""
+    largest = Counter(rank.launcher for rank in job.ranks).most_common(1)
+    return [rank for rank in job.ranks if rank.launcher == largest[0][0]]
 
 
 def _polls(thread: ThreadState, span_s: float) -> bool:

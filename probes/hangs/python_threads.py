@@ -13,8 +13,9 @@ from stallwatch.probes.symbols.interpreters import Layout
 from stallwatch.probes.symbols.line_tables import LineTable
 from stallwatch.probes.symbols.own_code import own_frame, python_frame
 
-MAX_THREADS, MAX_FRAMES, MAX_CODES = 256, 128, 2048
-MAX_TEXT, MAX_TABLE_BYTES = 256, 64 << 10
+MAX_THREADS, MAX_STACKS, MAX_FRAMES, MAX_CODES = 1024, 64, 128, 2048
+MAX_TEXT, MAX_TABLE_BYTES, MAX_DECODED_BYTES = 256, 64 << 10, 1 << 20
+_NO_LINES = LineTable(b"", 0, True)
 # As in `python.h`.
 _FIRST_SHIM_OWNER, _GIL_BYTES, _STRING_LENGTH, _STRING_STATE, _IS_ASCII = 3, 200, 16, 32, 1 << 6
 _BYTES_DATA = 32
@@ -54,11 +55,27 @@ class _Code(NamedTuple):
     lines: LineTable
 
 
+class LineTables:
+    """Decodes the line tables of one snapshot, each once. Beyond a budget, a frame gets its function's first line."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, int, bool], LineTable] = {}
+        self._left_bytes = MAX_DECODED_BYTES
+
+    def of(self, data: bytes, first_line: int, has_columns: bool) -> LineTable:
+        key = data, first_line, has_columns
+        if key not in self._known:
+            if len(data) > self._left_bytes:
+                return _NO_LINES
+            self._known[key], self._left_bytes = LineTable(*key), self._left_bytes - len(data)
+        return self._known[key]
+
+
 class PythonThreads:
     """Walks the threads of one interpreter once. Thread ids are those of the process's own PID namespace."""
 
-    def __init__(self, memory: Memory, runtime: int, layout: Layout) -> None:
-        self._memory, self._layout = memory, layout
+    def __init__(self, memory: Memory, runtime: int, layout: Layout, tables: LineTables, *, only_main: bool) -> None:
+        self._memory, self._layout, self._tables = memory, layout, tables
         self._codes: dict[int, _Code] = {}
         interpreter = memory.number(runtime + layout.main_interpreter)
         self._gil = (runtime if layout.gil_in_runtime else interpreter) + layout.gil_holder
@@ -69,11 +86,13 @@ class PythonThreads:
             if not state:
                 break
             tid = memory.number(memory.number(state + layout.thread_id) + _TID_OFFSET, 4)
-            if (stack := self._stack(state)).frames:
+            following = memory.number(state + layout.next_thread)
+            is_wanted = len(self.stacks) < MAX_STACKS and not only_main
+            if (is_wanted or not following) and (stack := self._stack(state)).frames:  # the main thread is the last
                 self.stacks[tid] = stack
             if state == holder:
                 self.gil_holder = tid
-            state = memory.number(state + layout.next_thread)
+            state = following
 
     def is_gil(self, futex: int) -> bool:
         return 0 <= futex - self._gil < _GIL_BYTES
@@ -99,12 +118,14 @@ class PythonThreads:
     def _code(self, address: int) -> _Code:
         if address not in self._codes:
             if len(self._codes) >= MAX_CODES:
-                return _Code("", "", 0, LineTable(b"", 0, True))
+                return _Code("", "", 0, _NO_LINES)
             layout, number = self._layout, self._memory.number
             table, first_line = number(address + layout.line_table), number(address + layout.line, 4)
             data = self._memory.data(table + _BYTES_DATA, min(number(table + _STRING_LENGTH), MAX_TABLE_BYTES))
             name, path = (self._text(number(address + offset)) for offset in (layout.name, layout.file))
-            self._codes[address] = _Code(name, path, first_line, LineTable(data, first_line, bool(layout.bytecode)))
+            self._codes[address] = _Code(
+                name, path, first_line, self._tables.of(data, first_line, bool(layout.bytecode))
+            )
         return self._codes[address]
 
     def _text(self, address: int) -> str:

@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stallwatch.probes.hangs.python_threads import Memory, PythonStack, PythonThreads
+from stallwatch.probes.hangs.python_threads import LineTables, Memory, PythonStack, PythonThreads
 from stallwatch.probes.hangs.waits import Wait, WaitReader, asleep_s, parse_call
 from stallwatch.probes.host import to_int
 from stallwatch.probes.jobs.environment.process import RankProcess
@@ -100,7 +100,7 @@ class JobReader:
         return future
 
     def _take(self, ranks: Sequence[Rank], pids: Sequence[int]) -> Snapshot:
-        now, host = time.monotonic(), self._host
+        now, host, self._tables = time.monotonic(), self._host, LineTables()
         self._before, self._now, self._layouts, self._reason = self._now, {}, self._symbols.layouts, None
         span_s, self._taken_at = None if self._taken_at is None else round(now - self._taken_at, 3), now
         of_ranks = {rank.pid for rank in ranks}
@@ -180,7 +180,7 @@ class JobReader:
     def _read_threads(self, found: _Process, pid: int, stat: Stat, driver: int | None, memory: Memory) -> None:
         host, task = self._host, f"/proc/{pid}/task"
         runtime, *layout = (self._layouts.get(stat.image) if stat.image else None) or (0,)
-        python = PythonThreads(memory, runtime, Layout(*layout)) if layout else None
+        python = PythonThreads(memory, runtime, Layout(*layout), self._tables, only_main=not driver) if layout else None
         tids = host.numbered(task)[:MAX_THREADS] if driver else [pid]
         is_contained = len(status_field(host.text(f"/proc/{pid}/status"), "NSpid").split()) > 1
         outer = {self._inner_tid(f"{task}/{tid}") if is_contained else tid: tid for tid in tids}

@@ -88,6 +88,8 @@ class Wait(NamedTuple):
     mount: str = ""
     holder: int | None = None
     ends_in_s: float | None = None
+    lasts_s: float | None = None
+    """For a sleep whose start the kernel keeps to itself, its whole length."""
 
 
 class WaitReader:
@@ -111,13 +113,13 @@ class WaitReader:
             case "futex":
                 return Wait("lock" if self._is_semaphore(first) else "native")
             case "nanosleep":
-                return Wait("sleep", ends_in_s=self._seconds(first))
+                return Wait("sleep", lasts_s=self._seconds(first))
             case "clock_nanosleep" if second & _ABSOLUTE_TIME:
                 return Wait("sleep", ends_in_s=self._seconds(third) - (time.monotonic() if first else time.time()))
             case "clock_nanosleep":
-                return Wait("sleep", ends_in_s=self._seconds(third))
+                return Wait("sleep", lasts_s=self._seconds(third))
             case "select" if not first & 0xFFFFFFFF:  # Python 3.10 sleeps so
-                return Wait("sleep", ends_in_s=self._seconds(call.arguments[4], whole_only=True))
+                return Wait("sleep", lasts_s=self._seconds(call.arguments[4], whole_only=True))
             case "select":
                 return self._on_descriptor((first & 0xFFFFFFFF) - 1)
             case "poll":
@@ -165,6 +167,7 @@ class WaitReader:
         return self._on_file(posixpath.normpath(posixpath.join(folder or "", path)))
 
     def _on_file(self, path: str) -> Wait:
+        path = os.fsencode(path).decode(errors="backslashreplace")
         if _ACCELERATOR.match(path):
             return Wait("driver", path)
         mounts = remote_mounts(self._host.text(f"/proc/{self._pid}/mountinfo") or "")

@@ -1,6 +1,8 @@
 """Hangs and crashes of real jobs. `make lab` has every kind, with the default wait before a verdict."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,18 @@ def test_a_command_finds_a_job_that_hung_before_it_started(stage):
     assert found["status"] == 3 and verdict["ranks"] == [1] and "as does its thread prefetch" in verdict["summary"]
     text = stallwatch("stacks", *config).stdout
     assert text.index("Rank 1, PID") < text.index("prefetch waits for a lock") < text.index("Rank 0, PID"), text
+
+
+def test_a_file_whose_name_is_no_text_spoils_no_answer(stage):
+    os.mkfifo(path := os.fsencode(stage.public) + b"/caf\xe9")
+    job = stage.start(
+        sys.executable,
+        "-c",
+        f"import os; print(flush=True); os.read(os.open({path}, os.O_RDWR), 1)",
+        stdout=subprocess.PIPE,
+    )
+    job.stdout.readline()
+    assert "/caf\\xe9" in stallwatch("stacks", "--pid", job.pid, "--config", stage.config("")).stdout
 
 
 def test_the_arguments_of_an_nccl_collective_and_the_sender_of_a_signal_are_read():

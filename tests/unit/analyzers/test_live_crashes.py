@@ -90,3 +90,18 @@ def test_the_fleet_names_the_node_that_failed_first():
     answers = {node: play(one, world_size=2).answer() for node, one in exits.items()}
     fleet = survey(NodeAnswers(answers), "8812")
     assert (fleet.job.failure.ranks, fleet.job.failure.hosts, fleet.groups) == ((1,), ("gpu2",), ())
+
+
+def test_an_earlier_run_that_ended_well_is_no_part_of_a_later_crash():
+    earlier = ended(1, 4.0, pid=50, collectives=20)
+    assert blamed(earlier, ended(0, 10.0, status=1, seen=6.0, collectives=200)) == [(0,)]
+
+
+def test_a_sweep_may_stop_one_of_its_trials():
+    ranks = ended(0, 10.0, signal=TERM, asked=asked(9.99)), RankExit(pid=71)
+    assert blamed(*ranks) == [] and blamed(*ranks, collective=True) == [(0,)]
+
+
+def test_a_cancel_of_ranks_that_have_left_their_group_to_save_is_quiet():
+    ranks = [ended(number, 10.0, 3.0, signal=TERM, asked=asked(9.99)) for number in (0, 1)]
+    assert blamed(*ranks, collective=True) == []

@@ -197,3 +197,23 @@ def test_a_loop_hangs_a_job_that_was_found_waiting_in_its_backward_pass():
 def test_an_interrupt_in_a_spin_is_no_progress():
     spins = (19, "", {"library": "libcuda.so.1"}), (1, "handle_irq", {"library": "libcuda.so.1"})
     assert raised(paused(on_gpu(0, called()), snapshot(1, "lock"), beside=[profile(*spins)])) == [(HANG, (1,))]
+
+
+def test_a_lone_job_hangs_on_a_child_that_runs_no_python():
+    child = thread(90, "socket", (), name="rsync")
+    assert (
+        "its child rsync (PID 90) waits on a socket"
+        in paused(snapshot(0, "child", others=[child])).outcome(ALONE).summary
+    )
+
+
+def test_one_sleep_of_a_known_length_is_no_hang():
+    assert paused(snapshot(0, "sleep", driver={"lasts_s": 90.0}), seconds=85).events == []
+
+
+def test_the_fleet_sees_a_rank_evaluate_on_its_gpu():
+    work = profile(
+        (15, "", {"pid": 72, "tid": 72, "library": "libcuda.so.1"}),
+        (4, "", {"pid": 72, "tid": 72, "library": "libtorch_cuda.so"}),
+    )
+    assert across(node(on_gpu(2, called(number=5120)), waiting(3), beside=[work])).job.failure is None
