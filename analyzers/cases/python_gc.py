@@ -47,7 +47,7 @@ def _long_passes(window: Window, thread: ThreadInterval) -> Counter[int]:
     """Counts the samples of each pass that took every generation, or lasted from one sample to the next."""
     passes: Counter[int] = Counter()
     for stack in stacks_in(window, thread):
-        if stack.collection:
+        if stack.collection and stack.python:  # the passes of an interpreter that exits have no frames
             passes[stack.collection] += stack.count
     return Counter({one: samples for one, samples in passes.items() if one & 1 or samples > 1})
 

@@ -196,6 +196,7 @@ def test_a_fault_on_a_rank_with_time_to_spare_costs_nothing():
 def test_long_passes_of_the_collector_count_and_short_ones_do_not():
     young = [(1, at(70, collection=4 * number + 2)) for number in range(30)]
     assert outcome("python-gc", job(rank()), python((70, at(70)), *young)) == "ruled out"
+    assert outcome("python-gc", job(rank()), python((99, at(70, collection=3) | {"python": ()}))) == "ruled out"
     for long in ([(30, at(70, collection=2))], [(1, at(70, collection=4 * number + 3)) for number in range(30)]):
         assert outcome("python-gc", job(rank()), python((70, at(70)), *long)).lost.share == 0.3
         assert outcome("python-gc", job(rank(grown_pages=50_000)), python((70, at(70)), *long)) == "ruled out"
