@@ -125,7 +125,7 @@ def test_the_same_bytes_give_the_same_verdict_whatever_the_page_size(page_bytes)
     def grows(mib, one):
         return replace(job(replace(one, grown_pages=(mib << 20) // page_bytes), waiting=()), page_bytes=page_bytes)
 
-    collecting = profile((70, ""), (30, "", {"collection": 3}), sees_python=True)
+    collecting = profile((70, ""), (30, "", {"collection": 3, "python": ("train (a.py:1)",)}), sees_python=True)
     assert outcome("python-gc", grows(100, rank()), collecting) == "ruled out"
     assert outcome("python-gc", grows(1, rank()), collecting).kind == "stall"
     on_nfs = rank(running=0.1, waits=(Wait(kind="file system", wait_s=0.9, whom="/data", system="NFS"),))
