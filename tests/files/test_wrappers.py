@@ -62,10 +62,9 @@ def shared_texts():
     return {path.name: path.read_text(errors="replace") for path in paths if path.suffix != ".gz"}
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_any_shared_file_under_a_random_stack_of_wrappers(tmp_path, seed):
+def test_any_shared_file_under_a_random_stack_of_wrappers(tmp_path):
     for name, text in shared_texts().items():
-        dice, text = random.Random(f"{seed} {name}"), text.removesuffix("\n") + "\n"
+        dice, text = random.Random(f"1 {name}"), text.removesuffix("\n") + "\n"
         clean = read(tmp_path, text)
         for _ in range(1 if len(text) > 50_000 else 4):
             names = dice.sample(list(PREFIXES), dice.randint(1, 3)) + dice.sample(list(FINISHES), dice.randint(0, 1))

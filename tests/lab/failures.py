@@ -210,10 +210,10 @@ def _wait(jobs, daemon):
         time.sleep(0.1)
 
 
-def measure(names, seed, config="", *, watched=False):
+def measure(names, seed, *, watched=False):
     """Returns the result of each play. Jobs start one by one, and crash so too, since that takes the CPUs."""
     with tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder, Stage(Path(folder)) as stage:
-        daemon, jobs = stage.daemon("--config", stage.config(config)), {}
+        daemon, jobs = stage.daemon(), {}
         for name in sorted(names, key=lambda name: not PLAYS[name].trains_first):
             job = jobs[name] = _Job(stage, name, seed)
             if job.play.trains_first:

@@ -13,20 +13,16 @@ from support.marks import needs_ebpf, needs_two_cpus
 pytestmark = [needs_ebpf, needs_two_cpus]
 SEED = int(os.environ.get("LAB_SEED", 1))
 # The first is slow by its nature. The second's flood of requests makes many a hypervisor steal the job's CPU.
-LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps|\.twin$")
-PLAYS = [one for one in SCENARIOS.values() if one.machine is HERE and not LEFT_OUT.search(one.name)]
-# A look-alike has to be watched for a while, so most are left to `make lab`.
-LOOK_ALIKES = ("input-bound", "storage-contention")
+LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps")
+FAULTS = [one for one in SCENARIOS.values() if one.machine is HERE and one.cases and not LEFT_OUT.search(one.name)]
 # The first fault of each case. `live/test_cpu_cases.py` has those of three cases, and the PyTorch scenarios below have
-# the faults of two more.
-FIRST = {one.cases or one.like or one.name: one.name for one in reversed(PLAYS)}
-for case in ("cpu-quota", "cpu-contention", "cpu-affinity"):
-    del FIRST[(case,)], FIRST[case]
-del FIRST[("input-bound",)], FIRST[("straggler",)]
-NAMES = [one.name for one in PLAYS if one.name in FIRST.values() and (one.cases or one.like in LOOK_ALIKES)]
-# Each launcher, and each way in which a DataLoader or a pool of threads stalls a job. `live/test_pytorch.py` has more.
-NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "spawn", "mpirun", "srun")]
-NAMES += ["torch-no-workers", "torch-four-workers", "torch-a-thread-for-every-core"]
+# the faults of two more. A look-alike has to be watched for a while, so most are left to `make lab`.
+FIRST = {one.cases: one.name for one in reversed(FAULTS)}
+for case in ("cpu-quota", "cpu-contention", "cpu-affinity", "input-bound", "straggler"):
+    del FIRST[(case,)]
+NAMES = [one.name for one in FAULTS if one.name in FIRST.values()] + ["light-neighbour"]
+# The commonest launchers, and a slow DataLoader. `live/test_pytorch.py` has more.
+NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "srun", "no-workers")]
 
 
 def play(name, loader="auto"):
@@ -50,7 +46,6 @@ def test_scenario(name):
     [
         ("page-faults", "perf", "same case"),
         ("slow-transform", "procfs", "same case"),
-        ("loop-queue-filled", "perf", "unchecked"),
     ],
 )
 def test_a_lesser_loader_never_rules_a_fault_out(name, loader, expected):

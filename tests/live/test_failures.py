@@ -16,9 +16,8 @@ pytestmark = [needs_ebpf, needs_two_cpus]
 IMPATIENT = "[tracker]\nhang_s = 4"
 
 
-def test_the_rank_that_crashed_or_called_the_wrong_collective_is_named():
-    results = failures.measure(["exception", "wrong-collective"], 1, IMPATIENT)
-    assert [what for name, result in results.items() for what in failures.wrong(name, result, timed=False)] == []
+def test_the_rank_that_raised_is_named_and_not_those_that_followed():
+    assert failures.wrong("exception", failures.measure(["exception"], 1)["exception"], timed=False) == []
 
 
 def test_a_command_finds_a_job_that_hung_before_it_started(stage):

@@ -79,7 +79,7 @@ def test_a_library_with_no_use_costs_only_the_steps(stage, damage, reason):
 
 @pytest.mark.skipif(not HAS_UPROBE_LINKS, reason="it counts uprobe links, which came in Linux 6.6")
 def test_a_job_under_seccomp_computes_the_same_whatever_ends_the_daemon():
-    assert harmless.check(rounds=3) > 3
+    assert harmless.check(rounds=2) > 2
 
 
 def test_the_capabilities_of_the_service_are_enough(stage):

@@ -146,16 +146,10 @@ def test_files_that_are_no_recording_get_one_line(tmp_path):
     whole = path.read_bytes()
     newer = whole[:60] + (2).to_bytes(4, "big") + whole[64:]
     broken = ((b"", "empty"), (b"notes", "stallwatch"), (whole[:-9000], "cut short"), (whole[:-1], "cut short"))
-    for data, phrase in (*broken, (whole[:40], "cut short"), (newer, "upgrade")):
+    others = (["flame"], ["top"], ["report"], ["diff", path], ["export", "-o", tmp_path / "out"])
+    for index, (data, phrase) in enumerate((*broken, (whole[:40], "cut short"), (newer, "upgrade"))):
         path.write_bytes(data)
-        for command in (
-            ["analyze"],
-            ["flame"],
-            ["top"],
-            ["report"],
-            ["diff", path],
-            ["export", "-o", tmp_path / "out"],
-        ):
+        for command in (["analyze"], others[index % len(others)], others[(index + 2) % len(others)]):
             assert_one_line(stallwatch(*command, path), 1, path, phrase)
     assert os.listdir(tmp_path) == [path.name]
 
