@@ -58,7 +58,7 @@ def _first_crash(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, 
     if not first.ranks:  # it only gave up on ranks that hang elsewhere
         return None
     later = {other for other, _ in crashes} - {node}
-    summary = f"On {node}: {first.summary}" + (f" The ranks on {fold(later)} failed after it." if later else "")
+    summary = f"On {node}: {first.summary}" + (f". The ranks on {fold(later)} failed after it" if later else "")
     return Failure(replace(first, hosts=(node,), summary=summary), (first.case, collective_hang.CASE.id))
 
 
@@ -143,7 +143,7 @@ def judge_failure(
         owner="shared" if found.kind == "fabric" else "job",
         subject=fold(hosts) or first.subject,
         culprit=found.at_fault[0].function if found.at_fault else None,
-        summary=f"Job {wanted} {stop_text(whole)} {found.text}",
+        summary=f"Job {wanted} {stop_text(whole)} {found.text}".removesuffix("."),
         lost=first.lost and replace(first.lost, gpu_hours=_gpu_hours(first, jobs), money=None, currency=None),
         evidence=(fact("ranks seen", len(ranks), "", SOURCE), fact("world size", whole.world_size or 0, "", SOURCE)),
         ranks=found.ranks,

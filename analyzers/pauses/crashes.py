@@ -192,7 +192,7 @@ def _finding(window: Window, crash: Crash) -> Finding:
         owner="job",
         job=crash.job,
         ranks=ranks,
-        what=what + _xid_text(window, first),
+        what=(what + _xid_text(window, first)).removesuffix("."),
         evidence=(
             fact("signal", _signal_name(first.signal), "", SOURCE)
             if first.signal

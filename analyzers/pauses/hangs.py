@@ -75,7 +75,7 @@ def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Bla
         halts=True,
         ranks=found.ranks,
         culprit=function,
-        what=f"{label(job)} {stop_text(pause)} {found.text}",
+        what=f"{label(job)} {stop_text(pause)} {found.text}".removesuffix("."),
         evidence=(fact("no progress of any kind for", round(quiet_s), "s", SOURCE),),
         stacks=stacks_of(looks_at(window, job.id)[0][1].ranks),
         remedy=remedy_for(found),

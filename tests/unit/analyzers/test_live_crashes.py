@@ -43,9 +43,7 @@ def test_the_rank_that_left_its_group_first_is_named_though_it_exits_last():
 def test_one_rank_that_is_killed_is_a_crash_with_its_sender():
     killed = ended(1, 10.0, signal=KILL, asked=asked(9.99, KILL, from_job=False))
     verdict = play(killed, ended(0, 10.1, signal=TERM, asked=asked(10.09))).outcome("rank-crash")
-    assert (
-        verdict.summary == "Rank 1 of job 8812 was ended by SIGKILL from bash (PID 60). Rank 0 ended only after that."
-    )
+    assert verdict.summary == "Rank 1 of job 8812 was ended by SIGKILL from bash (PID 60). Rank 0 ended only after that"
     assert (verdict.kind, verdict.ranks, verdict.drain) == ("risk", (1,), False)
 
 

@@ -1,4 +1,4 @@
-"""Hangs of live jobs, on simulated snapshots. The lab has real ones over gloo; those on GPUs are only here."""
+"""Hangs of live jobs, on simulated snapshots. The lab has real ones."""
 
 import pytest
 
@@ -30,7 +30,7 @@ def test_the_rank_outside_the_collective_is_named_with_its_lock():
     verdict = paused(waiting(0), waiting(1), DEADLOCKED, waiting(3), seconds=23).outcome(HANG)
     assert verdict.summary == (
         "Job 8812 has made no step for 24 s. Ranks 0, 1 and 3 wait in all-reduce 5,121. Rank 2 has not entered it:"
-        " it waits for a lock in evict_cache (app/cache.py:88), as does its thread prefetch."
+        " it waits for a lock in evict_cache (app/cache.py:88), as does its thread prefetch"
     )
     assert (verdict.kind, verdict.lost.share, verdict.ranks, verdict.drain) == ("stall", 1.0, (2,), False)
     assert [group.ranks for group in verdict.stacks] == [(2,), (0, 1, 3)]

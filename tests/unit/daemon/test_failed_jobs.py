@@ -23,6 +23,7 @@ def test_a_report_has_the_stacks_of_a_hang_and_a_redacted_one_none_of_their_name
     ]
     secrets = ("fold_protein", "amino", "moonshot", "10.1.2.3", "acme")
     assert [[word for word in secrets if word in page] for page in pages] == [list(secrets), []]
+    assert "<pre>Rank 1, PID 71\n  python waits" in pages[0]
     assert "waits on a socket" in pages[1] and "waits in a collective" in stallwatch("report", source).stdout
 
 
@@ -33,4 +34,4 @@ def test_a_slurm_summary_has_the_crash_that_showed_after_its_job_had_gone():
     for samples in (*[(running, Exits())] * 5, ended):
         accounts.add(player.play(1, *samples).engine)
     (verdict,) = accounts.answer(player.engine, "slurm:8812").verdicts
-    assert verdict.summary == "Rank 0 of job 8812 died of SIGSEGV."
+    assert verdict.summary == "Rank 0 of job 8812 died of SIGSEGV"
