@@ -7,7 +7,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.queries import core_speed
 from stallwatch.analyzers.queries.step_lines import learn_usual_lines
-from stallwatch.analyzers.queries.steps import change_of, stepping_jobs, stretches_of
+from stallwatch.analyzers.queries.steps import PAUSED, change_of, stepping_jobs, stretches_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples import Baseline, Block, Job, JobSteps, RankSteps, Steps
@@ -28,7 +28,6 @@ LEARNING = CannotTell("the job's baseline is not learnt yet", "watch it train fo
 SHARED_CORES = CannotTell(
     "the steps are slower in all their computing alike, as on cores that others share", "look on cores of its own"
 )
-PAUSED = CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
 
 
 class SlowdownLimits(Limits, frozen=True):

@@ -12,7 +12,7 @@ from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs
 from stallwatch.analyzers.queries.slack import Slack
 from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
-from stallwatch.analyzers.queries.steps import steps_of
+from stallwatch.analyzers.queries.steps import PAUSED, steps_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile, Rank
@@ -71,7 +71,7 @@ def _judge_ranks(
 ) -> Finding | CannotTell | None:
     """Judges the ranks of one launch, on ever longer pools of samples until the result is beyond their noise."""
     if has_stopped(window, job):
-        return CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
+        return PAUSED
     shortest_s = window.ticks_s(window.confirm_intervals)
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
         slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)

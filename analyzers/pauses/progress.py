@@ -57,7 +57,7 @@ def looks_at(window: Window, job: str) -> list[tuple[float, JobPause]]:
 
 
 def _profiles(window: Window, look: Look) -> list[Profile]:
-    """Returns the profiles since the rank's previous snapshot, without the tick in which it may still have trained."""
+    """Returns the profiles since the rank's previous snapshot."""
     since = look.clock - (look.pause.span_s or 0.0)
     return [one for one in window.series(Profile) if since < one.clock <= look.clock]
 

@@ -23,6 +23,7 @@ MEDIANS_SHOW = 0.75
 # The ends of runs and of blocks are rounded differently.
 ROUNDING_S = 0.001
 NO_STEPS = CannotTell("the job has made no training step", "look again while it trains", idle=True)
+PAUSED = CannotTell("the job makes no steps at the moment", "look again while it trains", idle=True)
 
 
 def steps_in(sample: Steps | None, job: Job) -> JobSteps | None:
