@@ -12,6 +12,7 @@ from stallwatch.analyzers.engine.progress import join_progress
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
+from stallwatch.analyzers.findings.matches import matched_findings, with_matches
 from stallwatch.analyzers.loss import watch_losses
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
@@ -74,15 +75,20 @@ class Engine:
         if not self._limits[name].enabled:
             return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
         try:
-            outcome = CASES[name].judge(self.window, self._limits[name])
+            matched = self.window.per_tick("matches", lambda: matched_findings(self.window))
+            outcome = with_matches(self._judge_samples(name), matched.get(name, ()))
             check_outcome(outcome)
+        except Exception as error:
+            return self._failed(f"the case {name}", error)
+        return outcome
+
+    def _judge_samples(self, name: str) -> Outcome:
+        try:
+            return CASES[name].judge(self.window, self._limits[name])
         except TooFewSamples as early:
             return lacks(self.window, early.kind)
         except Unjudgeable as early:
             return early.outcome
-        except Exception as error:
-            return self._failed(f"the case {name}", error)
-        return outcome
 
     def _mark_failed(self, case: str, error: Exception) -> None:
         self.outcomes = trace_causes(self.outcomes | {case: self._failed(f"the case {case}", error)})

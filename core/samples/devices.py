@@ -6,6 +6,7 @@ The rules in the docstring of `stallwatch.samples` hold here too.
 from collections.abc import Collection
 from typing import Literal
 
+from stallwatch.samples.matches import Match
 from stallwatch.samples.records import Record, Sample
 
 SPEEDS_GTS = (2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0)
@@ -239,3 +240,4 @@ class KernelLog(Sample, frozen=True):
     boot_time: int | None = None
     has_driver_start: bool = False
     cmdqv: Cmdqv | None = None
+    matches: tuple[Match, ...] = ()

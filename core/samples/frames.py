@@ -6,6 +6,7 @@ from stallwatch.samples.environment import Views
 from stallwatch.samples.exits import Exits
 from stallwatch.samples.fabric import Nics, Rdma
 from stallwatch.samples.jobs import Jobs
+from stallwatch.samples.matches import Matches
 from stallwatch.samples.memory import Memory, Numa, Placement
 from stallwatch.samples.pauses import Pauses
 from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
@@ -15,6 +16,7 @@ from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.settings import Settings
 from stallwatch.samples.steps import Steps
 from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
+from stallwatch.samples.traces import Traces
 
 
 class Missing(Sample, frozen=True):
@@ -64,6 +66,8 @@ AnySample = (
     | Pauses
     | Exits
     | RankStates
+    | Matches
+    | Traces
 )
 
 

@@ -102,6 +102,8 @@ class Reading:
     host: str | None = None
     label: str | None = None
     """These two say whose lines it was read from. They are set for `BaseReader.states_of`."""
+    moments: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+    """For a timeline: by the source that a fault's evidence cites, the `time_of` and source of each of its bouts."""
 
     def samples_among(self, readings: "Sequence[Reading]") -> list[AnySample]:
         """Returns its samples, given all the readings of its node. A subclass overrides it to use other files too."""

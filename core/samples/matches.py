@@ -1,0 +1,24 @@
+"""Defines the messages that were found to match a signature of `stallwatch.signatures`."""
+
+from stallwatch.samples.records import Record, Sample
+
+
+class Match(Record, frozen=True):
+    """Counts the messages that match one signature, and have one subject."""
+
+    signature: str
+    source: str
+    """Where the first is."""
+    text: str = ""
+    """The first message, without its prefix."""
+    values: dict[str, str] = {}
+    """What fills the signature's sentences."""
+    count: int = 1
+    over: str | None = None
+    """Why it is only a note, such as `the node has restarted since`."""
+
+
+class Matches(Sample, frozen=True):
+    """Holds the matches in the output of one tool."""
+
+    matches: tuple[Match, ...] = ()

@@ -1,0 +1,5 @@
+"""Lists the signatures of a job's log."""
+
+from stallwatch.signatures.signature import Signature
+
+SIGNATURES: tuple[Signature, ...] = ()

@@ -1,0 +1,5 @@
+"""Lists the signatures of the kernel's log."""
+
+from stallwatch.signatures.signature import Signature
+
+SIGNATURES: tuple[Signature, ...] = ()
