@@ -14,6 +14,7 @@ from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.offline.cross_node import judge_across
 from stallwatch.cli.offline.file_nodes import Node, sort_by_node
 from stallwatch.cli.offline.hints import most_helpful, without_requests_for
+from stallwatch.cli.offline.traces import with_traces
 from stallwatch.cli.offline.whole_jobs import judge_jobs
 from stallwatch.config import Config
 from stallwatch.daemon.history.excerpt import read_excerpt
@@ -94,7 +95,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
     answer = collected.of_nodes(answers, judge_across(nodes, config))
-    answer = _with_jobs(answer, parts, skipped, config)
+    answer = with_traces(_with_jobs(answer, parts, skipped, config), parts, config)
     shows_no_cause = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
     readings = [reading for part in parts for reading in part.readings]
     return replace(

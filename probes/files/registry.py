@@ -8,6 +8,7 @@ from stallwatch.probes.files.procfs import mdstat
 from stallwatch.probes.files.profiles import folded, perf_report, perf_script
 from stallwatch.probes.files.reader import BaseReader
 from stallwatch.probes.files.system import kernel_messages, lspci, turbostat
+from stallwatch.probes.files.traces import kineto
 
 READERS: tuple[type[BaseReader], ...] = (
     kernel_messages.KernelMessages,
@@ -17,6 +18,7 @@ READERS: tuple[type[BaseReader], ...] = (
     hcl_log.HclLog,
     job_log.JobLog,
     flight_recorder.FlightRecorder,
+    *kineto.READERS,
     ras.Ras,
     py_spy.PySpy,
     lspci.Lspci,

@@ -1,0 +1,3 @@
+"""Simulated errors in the logs of jobs."""
+
+SEEDS = []

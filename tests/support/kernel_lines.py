@@ -1,0 +1,3 @@
+"""Simulated messages of the kernel."""
+
+SEEDS = []

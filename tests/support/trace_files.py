@@ -1,0 +1,3 @@
+"""Simulated traces of PyTorch's profiler."""
+
+SEEDS = []
