@@ -1,7 +1,7 @@
 """Reads the kernel's log, from `dmesg`, `journalctl`, syslog or `/dev/kmsg`, and gives a `KernelLog` sample."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
@@ -13,6 +13,7 @@ from stallwatch.probes.devices.pci_identity import full_address
 from stallwatch.probes.files.log_times import is_later, time_of
 from stallwatch.probes.files.reader import Block, Hint, Reader, Reading, known
 from stallwatch.probes.files.system import boot_pci
+from stallwatch.probes.files.system.bouts import Bouts
 from stallwatch.probes.files.system.origins import Origin, Origins
 from stallwatch.samples import AnySample
 from stallwatch.samples.devices import Cmdqv, DeviceEvent, EventKind, KernelLog
@@ -136,6 +137,7 @@ class KernelMessages(Reader):
         self._numbered = numbered
         self._events: dict[Key, DeviceEvent] = {}
         self._counts: Counter[Key] = Counter()
+        self._bouts: defaultdict[Key, Bouts] = defaultdict(Bouts)
         self._origins = Origins()
         self._last: dict[Key, dict[Origin, _LogPosition]] = {}
         """Each event's latest message from each origin. The latest of all comes last."""
@@ -244,6 +246,8 @@ class KernelMessages(Reader):
                 nonfatal=nonfatal,
             )
         self._counts[key] += 1
+        if self._numbered:
+            self._bouts[key].add(time_of(self._block.dated(match.start())), self._cite(match))
         offsets, origin = self._offsets.setdefault(key, {}), self._origin(match, is_fault=True)
         offsets.pop(origin, None)
         offsets[origin] = match.start()
@@ -315,4 +319,6 @@ class KernelMessages(Reader):
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
         facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
         origins = {*self._restarts, *(origin for positions in self._last.values() for origin in positions)}
-        return KernelReading(facts, [sample], label=origins.pop().label if len(origins) == 1 else None)
+        moments = {self._events[key].source: starts for key, bouts in self._bouts.items() if (starts := bouts.starts())}
+        label = origins.pop().label if len(origins) == 1 else None
+        return KernelReading(facts, [sample], moments=moments, label=label)
