@@ -10,7 +10,7 @@ import msgspec
 from stallwatch.cli.stack_text import stack_lines
 from stallwatch.cli.step_text import other_evidence, step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
-from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Evidence, Input, Period, Verdict, unix_time
+from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Event, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
 from stallwatch.util.times import span_text, time_text
 
@@ -85,12 +85,21 @@ def verdict_block(verdict: Verdict, notes: str, rows: Iterable[tuple[str, str]])
     return "\n".join([head, *(paragraph(f"  {label}", text) for label, text in rows)])
 
 
+def event_text(event: Event) -> str:
+    """Returns one line of a timeline, as in `Mar 9 01:47:03 gpu17: Xid 79`."""
+    where = " ".join(filter(None, (event.time, event.host)))
+    return f"{where}: {event.what}" if where else event.what
+
+
 def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False) -> str:
     """Formats a verdict in full. `cited` is for one that was found in files, and adds where its evidence is."""
     why = "; ".join(f"{evidence.name}: {evidence_value(evidence)}" for evidence in other_evidence(verdict))
     sources = dict.fromkeys(evidence.source for evidence in verdict.evidence if evidence.source)
     where = ", ".join(source for source in sources if not any(other.startswith(f"{source}:") for other in sources))
-    rows = [*what_rows(verdict), ("why", why)]
+    events = (
+        ("" if index else "when", f"{event_text(one)} ({one.source})") for index, one in enumerate(verdict.timeline)
+    )
+    rows = [*what_rows(verdict), *events, ("why", why)]
     if cited:
         rows.append(("from", where))
     rows += [("next", verdict.remedy), ("verify", verdict.verify)]

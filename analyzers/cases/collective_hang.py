@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, symptom_of
-from stallwatch.analyzers.cases.rank_crash import CASE_OF_CAUSE
 from stallwatch.analyzers.findings import hang_words, rank_stacks
-from stallwatch.analyzers.findings.rank_ends import SUBJECT, first_failure
+from stallwatch.analyzers.findings.rank_ends import SUBJECT, first_failure, left_early
 from stallwatch.analyzers.findings.rank_stacks import Split, name_stacks
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
 from stallwatch.analyzers.findings.rank_waits import Waits, follow_waits
@@ -36,7 +35,9 @@ def judge(window: Window, limits: HangLimits) -> Outcome:
     job = require_ranks(window, FILES)
     waits = follow_waits(job, limits.max_silent_share)
     if (failure := first_failure(job)) and (waits.roots or job.is_stuck or job.progress):
-        return symptom_of(CASE_OF_CAUSE[failure.first.cause])
+        return symptom_of(failure.case)
+    if job.is_stuck and left_early(job):
+        return symptom_of("rank-crash")
     of_calls, of_stacks = _judge_calls(job, waits), _judge_stacks(job)
     findings = [one for outcome in (of_calls, of_stacks) if isinstance(outcome, list) for one in outcome]
     if findings:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings.gpu_signs import Sign, signs_of_state
-from stallwatch.analyzers.findings.rank_ends import failure_by, failure_finding, how_it_ended
 from stallwatch.analyzers.findings.xid_signs import signs_of_events
 from stallwatch.analyzers.queries import xids
 from stallwatch.analyzers.queries.gpus import gpu_at, selector, title
@@ -40,10 +39,6 @@ REMEDIES: dict[Action, str] = {
 }
 # Collected files are what the vendor asks for, and may be the driver's bug report itself.
 _REBOOT_WITH_FILES = f"Drain the node and power-cycle it, and keep these files for the vendor. {_IF_IT_RETURNS}"
-_AFTER_ECC_ERROR = (
-    "The fault is the GPU's, and not the job's. Add `sudo dmesg -T` and `nvidia-smi -q` of that node: they name the"
-    " GPU, and tell whether it needs a reset and a drain, or only a restart of the job."
-)
 _VERIFY = "`nvidia-smi -q` shows no errors, and `sudo dmesg` no new Xid."
 
 
@@ -60,9 +55,6 @@ class FaultLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: FaultLimits) -> Outcome:
-    if failed := failure_by(window, "ecc"):
-        what = f"met an uncorrectable ECC error in its GPU, and ended with {how_it_ended(failed[1].first)}"
-        return [failure_finding(*failed, what, "node", _AFTER_ECC_ERROR, _VERIFY)]
     gpus, pci = window.latest(Gpus), window.latest(Pci)
     missing = window.missing(Gpus)
     if missing and missing.planned:
@@ -158,7 +150,7 @@ CASE = Case(
         " of this node. So it does not where a job's restart, an end to peer-to-peer traffic or a later reset will do,"
         " as for a memory error after which the driver needs no recovery; where the node has restarted since; where"
         " the fabric is in progress or degraded, or has not started for only a few minutes; or where every GPU of a"
-        " rack's tray has lost as many links. An ECC error that is the first failure in a job's log raises it too, with"
+        " rack's tray has lost as many links. An ECC or NVLink error or a lost GPU in a job's log raises it too, with"
         " that rank, and by itself warrants no drain.",
         quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
         " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"

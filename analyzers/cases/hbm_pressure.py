@@ -4,7 +4,6 @@ from itertools import pairwise
 from statistics import mean
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
-from stallwatch.analyzers.findings.rank_ends import failure_by, failure_finding, how_it_ended
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
@@ -32,9 +31,6 @@ class HbmLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: HbmLimits) -> Outcome:
-    if failed := failure_by(window, "device memory"):
-        what = f"ran out of device memory, with {how_it_ended(failed[1].first)}"
-        return [failure_finding(*failed, what, "job", REMEDY, VERIFY)]
     gpus = require_gpus(window)
     shares = [share for gpu in gpus if (share := _used_share(gpu)) is not None]
     if not shares:

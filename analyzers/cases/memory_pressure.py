@@ -4,7 +4,6 @@ from shlex import quote
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
-from stallwatch.analyzers.findings.rank_ends import failure_by, failure_finding, how_it_ended
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.pauses.crashes import killed_for_memory
 from stallwatch.analyzers.queries.evidence import time_spent
@@ -26,10 +25,6 @@ EVENTS = {
     "allocstall": "allocations that had to reclaim",
     "compact_stall": "allocations that had to compact",
 }
-AFTER_OOM = (
-    "Give the job more memory (--mem, limits.memory), or have it keep less: fewer workers, less prefetching."
-    " `sudo dmesg -T` on its node tells whether it met its own limit or the node's."
-)
 
 
 class PressureLimits(Limits, frozen=True):
@@ -47,9 +42,6 @@ def judge(window: Window, limits: PressureLimits) -> Outcome:
 
 
 def _judge_waits(window: Window, limits: PressureLimits) -> Outcome:
-    if failed := failure_by(window, "host memory"):
-        what = f"ran out of the host's memory, and ended with {how_it_ended(failed[1].first)}"
-        return [failure_finding(*failed, what, "job", AFTER_OOM, "The job's peak memory stays under its limit.")]
     samples = window.recent(Memory)
     if not samples or samples[-1].events is None:
         return lacks(window, Memory)

@@ -49,7 +49,9 @@ def _judge_job(window: Window, sample: Views, view: Collectives) -> environment.
     if view.many_nodes is None:
         return environment.UNKNOWN_SPREAD
     where = "on a host with RDMA" if rdma else "though other ranks use RDMA"
-    if not (rdma := rdma or _rdma_in_use(sample)):
+    if not (rdma := rdma or _rdma_in_use(sample)) and view.no_plugin:
+        where = "though it has a plugin for a faster network"
+    elif not rdma:
         return CannotTell("the job uses TCP, and whether its hosts have RDMA is unknown", "add the output of `ibstat`")
     why, remedy, seen = cause or ("", UNKNOWN_CAUSE, None)
     sockets = view.sockets
@@ -80,8 +82,8 @@ CASE = Case(
         title="NCCL falls back to TCP",
         raised="A job spans nodes on a host with an active RDMA port, and its log shows the Socket network, or a"
         " setting turns RDMA off, or its container lacks the verbs library or the devices. In a log, it is enough that"
-        " other ranks use RDMA.",
-        quiet="One node; bootstrap over Ethernet; a network plugin; a host with no RDMA.",
+        " other ranks use RDMA, or that its network plugin fails to start.",
+        quiet="One node; bootstrap over Ethernet; a network plugin that works; a host with no RDMA.",
         cost="A risk.",
         fix="The missing piece, which the verdict names.",
         proof="lab",

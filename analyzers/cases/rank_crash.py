@@ -1,7 +1,9 @@
 """Detects a job that has died, and names the first rank to fail."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, symptom_of
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, symptom_of
+from stallwatch.analyzers.findings.job_errors import finding_of_failure
 from stallwatch.analyzers.findings.rank_ends import (
+    SUBJECT,
     VERIFY,
     Failure,
     ends_by_rank,
@@ -9,22 +11,18 @@ from stallwatch.analyzers.findings.rank_ends import (
     failure_finding,
     first_failure,
     how_it_ended,
+    is_remote,
+    left_early,
 )
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
 from stallwatch.analyzers.pauses.crashes import rank_crashes
 from stallwatch.analyzers.window import Window
-from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
+from stallwatch.samples.environment import SourcedValue
+from stallwatch.samples.ranks import RankEnd, RankStates
 from stallwatch.schema.verdicts import NO_FILE
 
 FILES = "the job's log, with its launcher's last lines"
-CASE_OF_CAUSE: dict[EndCause, str] = {
-    "own": "rank-crash",
-    "unreachable": "rank-crash",
-    "device memory": "hbm-pressure",
-    "host memory": "memory-pressure",
-    "ecc": "gpu-fault",
-}
 _NATIVE = "Native code has crashed. Run it with `PYTHONFAULTHANDLER=1`, which prints the Python line, or keep its core."
 REMEDIES = {
     "SIGKILL": "Nothing in the job sends that signal. It is most often the OOM killer's: look for `Killed process` in"
@@ -43,32 +41,61 @@ def judge(window: Window, limits: Limits) -> Outcome:
     if job.ends is None:
         return CannotTell(NO_FILE, f"add {FILES}")
     if failure := first_failure(job):
-        case = CASE_OF_CAUSE[failure.first.cause]
-        return [_finding(job, failure)] if case == CASE.id else symptom_of(case)
+        if failure.case != CASE.id:
+            return symptom_of(failure.case)
+        return [finding_of_failure(job, failure) if failure.first.match else _finding(job, failure)]
     ends = ends_by_rank(job)
     causes = {end.cause for end in ends}
     if job.is_stuck:
-        waiting = {one.rank for one in job.progress}
-        of_nccl = [end for end in ends if end.cause == "library" and end.rank is not None and end.rank not in waiting]
-        return [_of_followers(job, of_nccl)] if of_nccl else symptom_of("collective-hang")
+        gone = left_early(job)
+        return [_of_followers(job, gone)] if gone else symptom_of("collective-hang")
     if job.progress and causes == {"own"}:
         return symptom_of("collective-hang")
     if causes & {"rendezvous", "watchdog"}:
         return symptom_of("job-hang")
-    if job.was_stopped and causes <= {"peer lost", "own"}:
-        return []
+    if job.stop and causes <= {"peer lost", "own", "passed on"}:
+        return [_of_stop(job.stop)]
     return [_of_followers(job, ends)] if causes - {"own"} else []
+
+
+def _of_stop(stop: SourcedValue) -> Finding:
+    is_limit = "time limit" in stop.value
+    return Finding(
+        subject=SUBJECT,
+        owner="job",
+        advice=True,
+        what=f"The job was ended from outside, by {stop.value}. The errors after that only follow from it",
+        evidence=(fact("ended by", stop.value, "", stop.source),),
+        remedy="Ask for more time, or save before the end: `sbatch --signal` warns the job."
+        if is_limit
+        else "If that was not meant, ask the scheduler who ended it, as with `sacct -j JOB`.",
+        verify=VERIFY,
+    )
+
+
+def _vagueness(end: RankEnd) -> tuple[bool, bool, int]:
+    """Orders echoes by how much they tell of the cause."""
+    return end.cause == "passed on" and not end.match, end.cause == "peer lost", end.order
 
 
 def _of_followers(job: RankStates, ends: list[RankEnd]) -> Finding:
     """Returns the finding on a job of which only the ranks that followed have left a report."""
-    first = min((end for end in ends if end.cause != "own"), key=lambda end: (end.cause == "peer lost", end.order))
+    first = min((end for end in ends if end.cause != "own"), key=_vagueness)
+    if first.match:
+        followers = {end.rank for end in ends if end.rank is not None and end.rank != first.rank}
+        failure = Failure(first, () if first.rank is None else (first.rank,), (), tuple(sorted(followers)))
+        return finding_of_failure(job, failure)
     ranks = {end.rank for end in ends if end.rank is not None and end.cause == first.cause}
     who = name_ranks(ranks) if ranks else "a rank"
     blamed: list[int] = []
     if first.cause == "library":
-        what = f"{who} ended with an error of NCCL itself, which shows no fault of a rank: {first.error}"
+        blamed = list(ranks) if len(ranks) == 1 and not is_remote(first) else []
+        whose = "which may come from another rank or the network" if is_remote(first) else "and no other cause is shown"
+        what = f"{who} ended with an error inside NCCL, {whose}: {how_it_ended(first)}"
         remedy = "Run the job with `NCCL_DEBUG=INFO`, and read the first line with NCCL WARN, on any rank."
+    elif first.cause == "passed on":
+        what = f"a process of the job has failed, and only its supervisor's report is here: {first.error}"
+        remedy = "Add the lines before it, or the log of the process that failed. They have the cause."
     elif first.cause == "mismatch":
         what = f"{who} got a message of the wrong size, so the ranks have called different collectives"
         remedy = "Run the job with `TORCH_DISTRIBUTED_DEBUG=DETAIL`, which names the ranks and their calls."
@@ -110,9 +137,10 @@ CASE = Case(
         " to leave its process group is named. By `stallwatch analyze`:"
         " a job's log shows that a rank ended by an exception, a signal or a bad status,"
         " or NCCL's RAS holds it for dead. It names the first to fail, which is often not torchrun's root cause."
-        " Running out of memory is `memory-pressure` or `hbm-pressure`, and an ECC error `gpu-fault`, with that rank.",
-        quiet="A normal end, Ctrl-C, a cancel, a preemption and a time limit; an exception after which steps go on; the"
-        " ranks that lose their peer, time out, or are ended by their launcher. An error inside NCCL is a note.",
+        " An error that has a case of its own is raised as that, with its rank: `memory-pressure`, `hbm-pressure`,"
+        " `gpu-fault`, `nccl-init-failure` or `rdma-link`.",
+        quiet="A normal end; an exception after which steps go on; the ranks that lose their peer, time out, or are"
+        " ended by their launcher. In a log, Ctrl-C, a cancel, a preemption and a time limit are notes.",
         cost="A risk. It never warrants a drain.",
         fix="By the first rank's exception or signal.",
         proof="lab",

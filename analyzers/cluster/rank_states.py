@@ -86,5 +86,9 @@ def joined(run: Sequence[RankStates]) -> RankStates:
         is_moving=any(states.is_moving for states in run),
         stacks=tuple(stacks),
         ends=tuple(end for states in run for end in states.ends or ()) if has_ends else None,
-        was_stopped=any(states.was_stopped for states in run),
+        stop=next((states.stop for states in run if states.stop), None),
+        survived=tuple(match for states in run for match in states.survived),
+        timed_out_at=min((states.timed_out_at for states in run if states.timed_out_at), default=None),
+        gpus={rank: address for states in run for rank, address in states.gpus.items()},
+        has_started_nccl=any(states.has_started_nccl for states in run),
     )

@@ -12,6 +12,7 @@ from stallwatch.analyzers.engine.progress import join_progress
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
+from stallwatch.analyzers.findings.job_errors import findings_of_job
 from stallwatch.analyzers.findings.matches import matched_findings, with_matches
 from stallwatch.analyzers.loss import watch_losses
 from stallwatch.analyzers.queries.jobs import current_jobs
@@ -76,7 +77,8 @@ class Engine:
             return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
         try:
             matched = self.window.per_tick("matches", lambda: matched_findings(self.window))
-            outcome = with_matches(self._judge_samples(name), matched.get(name, ()))
+            of_job = self.window.per_tick("job's matches", lambda: findings_of_job(self.window))
+            outcome = with_matches(self._judge_samples(name), matched.get(name) or of_job.get(name, ()))
             check_outcome(outcome)
         except Exception as error:
             return self._failed(f"the case {name}", error)

@@ -7,14 +7,16 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import Finding, fact
 from stallwatch.analyzers.findings.rank_words import hosts_of, known_ranks, name_ranks, sentences
-from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
-from stallwatch.schema.verdicts import Owner
+from stallwatch.schema.verdicts import Evidence, Owner
+from stallwatch.signatures.jobs import BY_ID
+from stallwatch.signatures.jobs.signature import JobSignature
 
 SUBJECT = "job"
 VERIFY = "The job gets past that point."
-ECHOES: tuple[EndCause, ...] = ("peer lost", "timeout", "mismatch", "library", "rendezvous", "watchdog")
+ECHOES: tuple[EndCause, ...] = ("peer lost", "timeout", "mismatch", "library", "rendezvous", "watchdog", "passed on")
 """A rank that ends so has failed because of other ranks, or of what joins them."""
+_BEFORE_TIMEOUTS: tuple[EndCause, ...] = ("device fault", "fabric", "setup")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Failure:
     followers: tuple[int, ...]
     """The ranks that then timed out, or lost their peer."""
 
+    @property
+    def case(self) -> str:
+        return signature.case if (signature := signature_of(self.first)) else "rank-crash"
+
+
+def signature_of(end: RankEnd) -> JobSignature | None:
+    return BY_ID.get(end.match.signature) if end.match else None
+
 
 def ends_by_rank(job: RankStates) -> list[RankEnd]:
     """Returns one end for each rank, which joins its first error with its exit, and then the ends of unknown ranks."""
@@ -38,13 +48,38 @@ def ends_by_rank(job: RankStates) -> list[RankEnd]:
             continue
         known = joined.setdefault(end.rank, end)
         # An error inside NCCL may come before the report of what caused it on the same rank.
-        if known.cause in ECHOES and end.cause in ("ecc", "host memory") and known.cause != "timeout":
+        is_vague = (known.cause in ECHOES and known.cause != "timeout") or _may_follow(known)
+        if is_vague and end.cause not in ("own", *ECHOES) and not (_may_follow(end) and known.match):
             known = joined[end.rank] = end
         if end.error is None and known.error is not None:
             joined[end.rank] = replace(
-                known, pid=end.pid, host=end.host or known.host, signal=end.signal, status=end.status, time=end.time
+                known,
+                pid=end.pid or known.pid,
+                host=end.host or known.host,
+                signal=end.signal,
+                status=end.status,
+                time=known.time or end.time,
             )
     return [*joined.values(), *(end for end in job.ends or () if end.rank is None)]
+
+
+def _may_follow(end: RankEnd) -> bool:
+    return bool((signature := signature_of(end)) and signature.may_follow)
+
+
+def _without_followers(ends: list[RankEnd]) -> list[RankEnd]:
+    """Leaves out the errors that a peer's death also causes, if some rank has died of something else.
+
+    A later error of CUDA or NCCL is not something else: a broken communicator leads to it.
+    """
+    firsts = {_file_of(end.source): end.order for end in sorted(filter(_may_follow, ends), key=lambda end: -end.order)}
+
+    def is_independent(end: RankEnd) -> bool:
+        is_later = end.order > firsts.get(_file_of(end.source), end.order)
+        is_vague = end.cause == "own" and any(name in (end.error or "") for name in ("CUDA", "HIP", "NCCL"))
+        return not _may_follow(end) and not (is_later and is_vague)
+
+    return [end for end in ends if not _may_follow(end)] if firsts and any(map(is_independent, ends)) else ends
 
 
 def _strength(end: RankEnd) -> int:
@@ -57,7 +92,8 @@ def _strength(end: RankEnd) -> int:
 def _candidates(job: RankStates, ends: Sequence[RankEnd]) -> list[RankEnd]:
     """Returns the ends that may be the first. A rank that has timed out is torn down, and may then fail in any way."""
     timed_out = {one.rank for one in job.progress if one.has_timed_out}
-    own = [end for end in ends if end.cause not in ECHOES and (end.rank not in timed_out or end.cause == "ecc")]
+    own = [end for end in ends if end.cause not in ECHOES]
+    own = [end for end in own if end.rank not in timed_out or end.cause in _BEFORE_TIMEOUTS]
     echoes = [end for end in ends if end.cause in ECHOES]
     if any(end.rank is None for end in echoes if end.error) or min(timed_out, default=0) < 0:
         return [end for end in own if not _strength(end)]  # any bare exit may be that of a rank which only followed
@@ -83,7 +119,7 @@ def first_failure(job: RankStates) -> Failure | None:
     if not (own := _candidates(job, ends)):
         return None
     least = min(map(_strength, own))
-    own = [end for end in own if _strength(end) == least]
+    own = _without_followers([end for end in own if _strength(end) == least])
     files = {_file_of(end.source) for end in own}
     by_time = all(end.time is not None for end in own) and (len(files) > 1 or not any(end.error for end in own))
     first = min(own, key=lambda end: (end.time if by_time else 0, end.order))
@@ -102,18 +138,23 @@ def first_failure(job: RankStates) -> Failure | None:
     return Failure(first, tuple(sorted(ranks)), tuple(sorted(others)), tuple(sorted(followers - ranks - others)))
 
 
+def left_early(job: RankStates) -> list[RankEnd]:
+    """Returns the ends of ranks that did not wait with the others, and left only NCCL's or a supervisor's report."""
+    waiting = {None, *(one.rank for one in job.progress)}
+    gone = (end for end in ends_by_rank(job) if end.cause in ("library", "passed on") and end.rank not in waiting)
+    return [end for end in gone if not is_remote(end)]
+
+
+def is_remote(end: RankEnd) -> bool:
+    """Returns whether NCCL says that its error may be a peer's."""
+    return "remote process exit" in (end.message or "") or "ncclRemoteError" in (end.message or "")
+
+
 def _kind_of(end: RankEnd) -> str:
     """Returns the name of an end's exception, its signal or its status."""
     if end.error:
         return end.error.partition(":")[0]
     return end.signal or (end.cause if end.status is None else f"exit status {end.status}")
-
-
-def failure_by(window: Window, cause: EndCause) -> tuple[RankStates, Failure] | None:
-    """Returns the job and its first failure, if that has this cause."""
-    job = window.latest(RankStates)
-    failure = window.per_tick("first failure", lambda: first_failure(job)) if job else None
-    return (job, failure) if job and failure and failure.first.cause == cause else None
 
 
 def how_it_ended(end: RankEnd) -> str:
@@ -123,31 +164,47 @@ def how_it_ended(end: RankEnd) -> str:
     return _kind_of(end)
 
 
-def name_failed(failure: Failure) -> str:
+def name_failed(job: RankStates, failure: Failure) -> str:
     """Names the rank that failed, as closely as it is known."""
     first = failure.first
     if failure.ranks:
         return name_ranks(failure.ranks)
+    if first.process:
+        return f"the process {first.process} (PID {first.pid})"
     if first.local_rank is not None:
         return f"local rank {first.local_rank}" + (f" (PID {first.pid})" if first.pid else "")
+    if not _has_ranks(job):
+        return "the job"
     return f"the rank with PID {first.pid}" if first.pid else "a rank"
+
+
+def _has_ranks(job: RankStates) -> bool:
+    """Returns whether anything shows that the job is more than one process."""
+    ends = job.ends or ()
+    is_launched = any(end.rank is not None or end.local_rank is not None or end.cause in ECHOES for end in ends)
+    return bool(is_launched or job.progress or (job.world_size or 0) > 1 or job.min_world_size or len(ends) > 1)
+
+
+def evidence_on(end: RankEnd) -> tuple[Evidence, ...]:
+    """Returns the line that tells of an end, and its process."""
+    pid = (fact("PID", end.pid, "", end.source),) if end.pid else ()
+    return (fact("first failure", end.message or _kind_of(end), "", end.source), *pid)
 
 
 def failure_finding(job: RankStates, failure: Failure, what: str, owner: Owner, remedy: str, verify: str) -> Finding:
     """Returns the finding on a job's first failure. `what` follows the rank's name."""
     first, alike, followers = failure.first, failure.alike, failure.followers
-    evidence = [fact("first failure", _kind_of(first), "", first.source)]
-    evidence += [fact("PID", first.pid, "", first.source)] if first.pid else []
+    is_unknown = first.rank is first.local_rank is first.pid is None and _has_ranks(job)
     return Finding(
         subject=SUBJECT,
         owner=owner,
         what=sentences(
-            f"{name_failed(failure)} {what}",
+            f"{name_failed(job, failure)} {what}",
             f"{name_ranks(alike)} {'also ' * bool(failure.ranks)}ended that way" if alike else "",
             f"{name_ranks(followers)} failed only because of that" if followers else "",
-            "nothing tells which rank was first" if first.rank is first.local_rank is first.pid is None else "",
+            "nothing tells which rank was first" if is_unknown else "",
         ),
-        evidence=tuple(evidence),
+        evidence=evidence_on(first),
         remedy=remedy,
         verify=verify,
         ranks=failure.ranks,
@@ -162,10 +219,9 @@ def error_finding(job: RankStates, first: RankEnd, what: str, remedy: str, blame
         subject=SUBJECT,
         owner="job",
         what=sentences(what),
-        evidence=(fact("first error", _kind_of(first), "", first.source),),
+        evidence=evidence_on(first),
         remedy=remedy,
         verify=VERIFY,
         ranks=known_ranks(blamed),
         hosts=hosts_of(blamed, job),
-        advice=first.cause == "library",
     )

@@ -128,6 +128,9 @@ def kept_from_verbs(view: Collectives) -> tuple[str, str, SourcedValue] | None:
         return None
     if nccl_number(settings, "NCCL_IB_DISABLE"):
         return "NCCL_IB_DISABLE is set", "Unset NCCL_IB_DISABLE", settings["NCCL_IB_DISABLE"]
+    if view.no_plugin:
+        remedy = "Give the job its EFA devices (`--device=/dev/infiniband`, or the resource vpc.amazonaws.com/efa), and"
+        return "its network plugin fails to start", f"{remedy} check them with `fi_info -p efa`", view.no_plugin
     no_library = "Add the verbs library and its providers to the image: `apt-get install libibverbs1 ibverbs-providers`"
     no_devices = (
         "Give the container the devices and let it lock memory: `--device=/dev/infiniband --ulimit memlock=-1`, or the"

@@ -14,6 +14,7 @@ from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.offline.cross_node import judge_across
 from stallwatch.cli.offline.file_nodes import Node, sort_by_node
 from stallwatch.cli.offline.hints import most_helpful, without_requests_for
+from stallwatch.cli.offline.stories import with_stories
 from stallwatch.cli.offline.traces import with_traces
 from stallwatch.cli.offline.whole_jobs import judge_jobs
 from stallwatch.config import Config
@@ -111,7 +112,7 @@ def _with_jobs(of_nodes: Answer, parts: Sequence[FilePart], skipped: Sequence[Sk
     """Adds what the files show of whole jobs. A wrapped file rules no case out."""
 
     def judged(some: Sequence[FilePart]) -> Answer:
-        return collected.with_jobs(of_nodes, judge_jobs(some, skipped, config, of_nodes.host))
+        return with_stories(of_nodes, judge_jobs(some, skipped, config, of_nodes.host), some)
 
     unwrapped = [part for part in parts if not part.is_wrapped]
     if len(unwrapped) == len(parts):

@@ -45,7 +45,12 @@ def _runs(parts: Sequence[FilePart], skipped: Sequence[Skipped]) -> list[Part]:
     return by_run(run for runs in of_folders for run in runs)
 
 
-def judge_jobs(parts: Sequence[FilePart], skipped: Sequence[Skipped], config: Config, name: str) -> list[Answer]:
-    """Returns an answer for each run of a job that the files show."""
-    frames = (Frame(time=time.time(), clock=1.0, samples=(joined(run),)) for run in _runs(parts, skipped))
-    return [snapshots.judge_frames([frame], config, name, {}) for frame in frames]
+def judge_jobs(
+    parts: Sequence[FilePart], skipped: Sequence[Skipped], config: Config, name: str
+) -> list[tuple[RankStates, Answer]]:
+    """Returns each run of a job that the files show, with the answer on it."""
+
+    def judged(job: RankStates) -> Answer:
+        return snapshots.judge_frames([Frame(time=time.time(), clock=1.0, samples=(job,))], config, name, {})
+
+    return [(job, judged(job)) for job in map(joined, _runs(parts, skipped))]

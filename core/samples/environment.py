@@ -100,6 +100,8 @@ class Collectives(Record, frozen=True):
     """The host's name, as a log gives it."""
     bounced_by_whole_ranks: int = 0
     """How many of the bounced channels are of ranks that have no direct one."""
+    no_plugin: SourcedValue | None = None
+    """A network plugin that was loaded, and failed to start."""
 
     def setting(self, name: str) -> str | None:
         return self.settings[name].value if name in self.settings else None

@@ -5,6 +5,8 @@ A rank is given by its global number. A negative number stands for a rank whose 
 
 from typing import Literal
 
+from stallwatch.samples.environment import SourcedValue
+from stallwatch.samples.matches import Match
 from stallwatch.samples.records import Record, Sample
 
 WORLD = "default"
@@ -14,7 +16,9 @@ EndCause = Literal[
     "own",
     "device memory",
     "host memory",
-    "ecc",
+    "device fault",
+    "setup",
+    "fabric",
     "unreachable",
     "peer lost",
     "timeout",
@@ -22,9 +26,11 @@ EndCause = Literal[
     "library",
     "rendezvous",
     "watchdog",
+    "passed on",
 ]
-"""`own` is any error, signal or status that is none of the others. `library` is an error inside NCCL, and `watchdog`
-means that PyTorch's watchdog thread was itself stuck."""
+"""`own` is any error, signal or status that is none of the others. `setup` is a failure of NCCL's start, `fabric` one
+of RDMA, and `library` any other error inside NCCL. `watchdog` means that PyTorch's watchdog thread was itself stuck.
+`passed on` is a supervisor's report that some process under it has failed."""
 
 
 class Group(Record, frozen=True):
@@ -112,8 +118,14 @@ class RankEnd(Record, frozen=True):
     order: int = 0
     """Of the reports in one source, an earlier one has a lower number."""
     time: float | None = None
-    """Seconds on a clock that all of the job's reports share."""
+    """Seconds into the year, by the clock of its log."""
     source: str = ""
+    process: str | None = None
+    """The name that its log gives a process which is no rank, such as `EngineCore`."""
+    message: str | None = None
+    """The error's lines as they were logged, where `error` has only their gist."""
+    match: Match | None = None
+    """The signature of its error, if there is one."""
 
 
 class RankStates(Sample, frozen=True):
@@ -136,5 +148,12 @@ class RankStates(Sample, frozen=True):
     stacks: tuple[RankStack, ...] = ()
     ends: tuple[RankEnd, ...] | None = None
     """None if nothing shows how ranks end. A rank that its launcher ended has no entry."""
-    was_stopped: bool = False
-    """The job was ended from outside: by Ctrl-C, a cancel, a preemption or its time limit."""
+    stop: SourcedValue | None = None
+    """What ended the job from outside, such as `its time limit`."""
+    survived: tuple[Match, ...] = ()
+    """The errors with a signature that need not have ended the job."""
+    timed_out_at: float | None = None
+    """When the first timeout was logged, as in `RankEnd.time`."""
+    gpus: dict[int, str] = {}
+    """By rank, the PCI address of its GPU."""
+    has_started_nccl: bool = False

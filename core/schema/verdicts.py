@@ -71,6 +71,16 @@ class Pin(Struct, frozen=True, kw_only=True):
     size_bytes: int
 
 
+class Event(Struct, frozen=True, kw_only=True):
+    """Holds one step of how a job came to fail, as a log tells it."""
+
+    time: str | None = None
+    """By the log's own clock, as in `Mar 9 02:41:17`. Null if the line has none."""
+    host: str | None = None
+    what: str
+    source: str
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
     """Reports one cause: what it affects, what it costs, the evidence and the remedy."""
 
@@ -106,6 +116,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """For a stall of a job whose steps are known, their time before and now."""
     stacks: tuple[StackGroup, ...] = ()
     """For a hang, the threads of the job's ranks on this node, with equal ranks merged."""
+    timeline: tuple[Event, ...] = ()
+    """For a job's failure that files show, its first cause and what followed, in order."""
 
     @property
     def alarming(self) -> bool:

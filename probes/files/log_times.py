@@ -8,6 +8,8 @@ MONTH = f"(?:{'|'.join(_MONTHS)})"
 WEEKDAY = "(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
 _UNIX_TIME = re.compile(r"(?<![\d.])(1\d{9})\.\d{3}")
 _TIME = re.compile(rf"(?:({MONTH}) +|\d{{4}}-(\d\d)-)(\d\d?)[ T](\d\d):(\d\d):(\d\d)")
+# glog's `E0309 02:41:18`, PyTorch's `[E309 02:41:18`, vLLM's `ERROR 03-09 02:41:18` and ts's `[03/09 02:41:18`.
+_SHORT_TIME = re.compile(r"(?:\b[IWEF]|(?<![\w/-]))([01]?\d)[-/]?([0-3]\d) (\d\d):(\d\d):(\d\d)")
 _YEAR_S = 12 * 31 * 86400
 
 
@@ -24,3 +26,11 @@ def time_of(prefix: str) -> int | None:
 def is_later(one: int | None, other: int | None) -> bool:
     """Returns whether `one` is less than half a year after `other`. It is False if either is unknown."""
     return one is not None and other is not None and 0 < (one - other) % _YEAR_S < _YEAR_S / 2
+
+
+def time_in_job_log(text: str) -> int | None:
+    """Returns what `time_of` does, also for the short forms of a job's loggers."""
+    if (found := time_of(text)) is not None or not (match := _SHORT_TIME.search(text)):
+        return found
+    month, day, hour, minute, second = map(int, match.groups())
+    return ((((month - 1) * 31 + day) * 24 + hour) * 60 + minute) * 60 + second if 1 <= month <= 12 else None

@@ -49,7 +49,8 @@ class Block:
         """Returns whether the text holds any of these words. A reader has to list them among its `marks` or `words`."""
         return any(map(self._found.__contains__, words))
 
-    def _row_at(self, offset: int) -> int:
+    def row_at(self, offset: int) -> int:
+        """Returns the index among the block's lines of the one at this offset."""
         if offset < self._offset:
             self._row -= self.text.count("\n", offset, self._offset)
         else:
@@ -59,19 +60,19 @@ class Block:
 
     def line_at(self, offset: int) -> int:
         """Returns the number in the file of the line at this offset."""
-        return self.numbers[self._row_at(offset)]
+        return self.numbers[self.row_at(offset)]
 
     def since(self, offset: int) -> "Block":
         """Returns the text from an offset on, with its line numbers."""
-        return Block(self.text[offset:], self.numbers[self._row_at(offset) :])
+        return Block(self.text[offset:], self.numbers[self.row_at(offset) :])
 
     def removed_time(self, offset: int) -> str:
         """Returns the timestamp that was removed from the line at this offset, if any."""
-        return (self.times[self._row_at(offset)] or "") if self.times else ""
+        return (self.times[self.row_at(offset)] or "") if self.times else ""
 
     def unknown_prefix(self, offset: int) -> str:
         """Returns what was removed from the line at this offset without being understood, if anything."""
-        return (self.unknown_prefixes[self._row_at(offset)] or "") if self.unknown_prefixes else ""
+        return (self.unknown_prefixes[self.row_at(offset)] or "") if self.unknown_prefixes else ""
 
     def dated(self, offset: int) -> str:
         """Returns the start of the line, followed by what was removed from it that may hold a timestamp."""

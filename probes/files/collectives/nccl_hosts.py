@@ -81,6 +81,7 @@ class HostLog:
             ports=ports or seen.get("unopened") or seen.get("socket on ib") or seen.get("bootstrap on ib"),
             wide_port=SourcedValue(value=bonded[0], source=ports.source) if ports and bonded else seen.get("wide"),
             no_verbs=seen.get("no verbs") or seen.get("unopened") or seen.get("no device"),
+            no_plugin=seen.get("no plugin"),
             no_direct=seen.get("no direct"),
             can_direct=seen.get("can direct"),
             too_far=seen.get("too far"),

@@ -41,6 +41,10 @@ _FIRSTS = {
     "unopened": ("Unable to open device", r"NET/IB : Unable to open device \S+"),
     "no verbs": ("Failed to open libibverbs", r"Failed to open libibverbs\S*"),
     "no device": ("No device found", r"NET/IB : No device found"),
+    "no plugin": (
+        "NCCL WARN NET/OFI ",
+        r"NET/OFI (?:aws-ofi-nccl initialization failed|Initializing plugin failed|Failed to initialize \w+ protocol)",
+    ),
     "no direct": ("RDMA Disabled for HCA", r"GPU Direct RDMA Disabled for HCA \d+ '[^'\n]{1,64}'"),
     "can direct": ("RDMA Enabled for ", r"GPU Direct RDMA Enabled for [^\n]{1,60}"),
     # 2.29 has a slash after GPU, and may name a PXN hop. From 2.30 on, only trace builds log this line.

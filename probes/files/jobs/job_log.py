@@ -5,31 +5,38 @@ It gives one `RankStates` for each run in the log, since a launcher may restart 
 
 import re
 from bisect import bisect_left
-from itertools import islice
+from collections.abc import Iterator
 
+from stallwatch.probes.files.jobs import errors as known_errors
+from stallwatch.probes.files.jobs.errors import Error
 from stallwatch.probes.files.jobs.launchers import Exit, Launchers
 from stallwatch.probes.files.jobs.layout import NODE_WORDS, SIZE_WORDS, Layout
 from stallwatch.probes.files.jobs.log_lines import LogLine, Writer, log_lines
 from stallwatch.probes.files.jobs.names import rank_in_path
-from stallwatch.probes.files.jobs.runs import Run, RunStates
+from stallwatch.probes.files.jobs.run import Run
+from stallwatch.probes.files.jobs.run_states import RunStates
+from stallwatch.probes.files.jobs.survival import WENT_WELL, Survival
 from stallwatch.probes.files.jobs.timeouts import Report, report_in
-from stallwatch.probes.files.jobs.tracebacks import Error, Tracebacks
+from stallwatch.probes.files.jobs.tracebacks import Tracebacks
 from stallwatch.probes.files.reader import Block, Reader, Reading, known
 
 MAX_EVENTS, MAX_RUNS = 500_000, 32
-# After so many lines of progress, an exception was handled.
-STEPS_AFTER = 3
-_STEP = re.compile(r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,8}\d", re.IGNORECASE)
+# So many lines before and after a mark are read one by one. Other ranks' lines may lie between those of a report.
+ROWS_BEFORE, ROWS_AFTER, MAX_OPEN_ROWS = 30, 60, 2000
 _STUCK_WATCHDOG = re.compile(r"watchdog got stuck for \d+ seconds")
 _RANK_IN_WORLD = re.compile(r"\[PG (?:ID )?0\b[^\]]{0,100}Rank (\d{1,5})\]")
 _OLD_LAUNCHER = re.compile(r"CalledProcessError.*(?:Signals\.SIG\w+: (\d\d?)>|exit status (\d{1,3}))")
 # In any other name, the rank may be that of an adapter.
 _RANKS_OWN_LOG = re.compile(r"(?:^|/)(?:(?:stderr|stdout|log|worker)[._-])?rank[_.-]?\d")
-_CUDA_ADVICE = ("CUDA kernel errors", "For debugging", "Compile with", "Search for", "```")
+_FRAMEWORK = re.compile(
+    r"-packages/(?:torch|jax|vllm|sglang|ray|deepspeed|megatron|transformers|accelerate|tensorflow|\w*lightning)"
+)
 # These show a job's log in which nothing may have gone wrong.
 _OF_A_JOB = (
     *("distributed/run.py:", "torch.distributed.run:", "agent/server/api.py:"),
-    *("ProcessGroupNCCL.cpp", "[launch.py:", "srun: ", "slurmstepd", "[Gloo] Rank"),
+    *("ProcessGroupNCCL.cpp", "[launch.py:", "srun: ", "slurmstepd", "[Gloo] Rank", "NCCL INFO", "NCCL WARN"),
+    *("[real_accelerator.py:", "GPU available: ", "consumed samples:", "vLLM API server", "LLM engine (v"),
+    *("Started a local Ray instance", "Connected to Ray cluster", "***** Running training", "xla_bridge"),
 )
 _OF_AN_END = (
     *("Traceback (most recent", "collective operation timeout", "ast enqueued ", "watchdog got stuck", "what(): "),
@@ -38,10 +45,19 @@ _OF_AN_END = (
     *("CANCELLED AT", "oom-kill event", "oom_kill event"),
     *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
     *("exited with code", "job killed", "memory limit", "will restart worker"),
+    *("Killed", "Segmentation fault", "Bus error", "Aborted", "Illegal instruction", "Floating point exception"),
+    *("/job:jax_worker", "Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Check failed: "),
+    *("Terminating process because", "Termination timeout", "Error: ", *known_errors.WORDS),
 )
+_STEPS = re.compile(r"\b(?:step|iter|iteration|epoch)\b\W{1,12}\d.{0,200}?\bloss\b", re.IGNORECASE)
 _LABELS = ("[rank0]:", "[default0]:")
 _OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
-_OF_GPU_JOBS = ("device memory", "ecc", "timeout", "rendezvous")
+
+
+def _is_in_framework(error: Error) -> bool:
+    return bool(error.signed and not error.signed[0].needs_exception) or any(
+        _FRAMEWORK.search(frame.path) for frame in error.frames
+    )
 
 
 class JobLog(Reader):
@@ -49,7 +65,8 @@ class JobLog(Reader):
 
     kind = "job log"
     marks = _OF_AN_END
-    words = (*_OF_A_JOB, *_LABELS, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", "Error: ")
+    shape = _STEPS
+    words = (*_OF_A_JOB, *_LABELS, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", *WENT_WELL)
     start = re.compile(
         r"(?<!Error: )(?<!tion: )Traceback \(most recent call last\)|\[[EWF][ \d:.]{1,40}\w{1,40}\.cpp:\d+\]"
         r"|[EW]\d{4} \d\d:\d\d:\d\d\.\d+ \d+ |(?:ERROR|WARNING):torch\.distributed|srun: |slurmstepd(?:-\S+)?: "
@@ -62,39 +79,51 @@ class JobLog(Reader):
         self._layout, self._tracebacks, self._launchers = Layout(), Tracebacks(), Launchers()
         self._reports: list[Report] = []
         self._named_rank = rank_in_path(name) if _RANKS_OWN_LOG.search(name) else None
-        self._is_of_a_job = self._is_labelled = self._is_in_failure = False
-        self._recent: list[Error] = []
-        """The errors since the last sign of progress or of the job's end."""
-        self._steps = 0
-        self._last_is_final = False
-        """Nothing follows the last error."""
+        self._is_of_a_job = self._is_labelled = False
+        self._survival = Survival()
+        self._rows_left = 0
+        """So many rows of the next block still follow a mark."""
         self._next_rank: dict[Writer, int] = {}
         """The process whose traceback `spawn` has announced."""
 
     def wants(self, block: Block) -> bool:
-        return self._is_in_failure or bool(self._recent) or block.has(*self.marks, *self.words)
+        return super().wants(block) or bool(self._rows_left) or self._survival.is_waiting or block.has(*self.words)
 
     def feed(self, block: Block) -> None:
         self._layout.feed(block)
-        is_labelled = any(label in ("rank0", "default0") for _, labels in block.labels for label in set(labels))
-        self._is_labelled |= is_labelled or block.has(*_LABELS)
+        if not self._is_labelled:
+            is_labelled = any(label in labels for _, labels in block.labels for label in ("rank0", "default0"))
+            self._is_labelled = is_labelled or block.has(*_LABELS)
         self._is_of_a_job |= block.has(*_OF_A_JOB)
-        has_errors = block.has("Error: ") and "[rank" in block.text
-        is_restart = block.has(*_OF_A_START)
-        was_in_failure, self._is_in_failure = self._is_in_failure, block.has(*self.marks) or has_errors
-        if was_in_failure or self._is_in_failure or is_restart:
-            for line in log_lines(block):
-                self._take(line)
-        else:
-            self._last_is_final = False
-            self._note_steps(len(list(islice(_STEP.finditer(block.text), STEPS_AFTER))) if self._recent else 0)
+        marked = sorted(set(self._marked_rows(block)))
+        if not (marked or self._rows_left):
+            self._survival.take_text(block.text)
+            return
+        rows, done = block.text.split("\n"), 0
+        spans = [(0, self._rows_left), *((row - ROWS_BEFORE, row + ROWS_AFTER) for row in marked)]
+        for start, end in spans:
+            if start > done:
+                self._tracebacks.forget_open()
+                self._survival.take_text("\n".join(rows[done:start]))
+            done = max(done, start)
+            # A traceback is followed to its end, however long it is.
+            while done < len(rows) and (done < end or (self._tracebacks.are_open and done < end + MAX_OPEN_ROWS)):
+                until = min(len(rows), max(end, done + ROWS_AFTER))
+                for line in log_lines(block, rows, range(done, until)):
+                    self._take(line)
+                done = until
+        is_open = self._tracebacks.are_open and done >= len(rows)
+        self._rows_left = max(spans[-1][1] - len(rows), ROWS_AFTER * is_open, 0)
+        self._survival.take_text("\n".join(rows[done:]))
 
-    def _note_steps(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps >= STEPS_AFTER:
-            for error in self._recent:
-                error.is_survived = True
-            self._recent, self._steps = [], 0
+    def _marked_rows(self, block: Block) -> Iterator[int]:
+        """Yields the rows that may tell of a failure or a restart."""
+        words = (*self.marks, *_OF_A_START, *(("Init COMPLETE",) if self._survival.is_waiting else ()))
+        for word in filter(block.has, words):
+            at = block.text.find(word)
+            while at >= 0:
+                yield block.row_at(at)
+                at = block.text.find(word, at + 1)
 
     def _take(self, line: LogLine) -> None:
         launchers, errors = self._launchers, self._tracebacks.errors
@@ -105,7 +134,8 @@ class JobLog(Reader):
             if len(launchers.marks) > marks and (mark := launchers.marks[-1]).kind == "raised":
                 self._next_rank[line.writer] = mark.number or 0
                 launchers.exits.append(Exit(line, local_rank=mark.number))
-            self._recent = [] if len(launchers.exits) > exits else self._recent
+            if len(launchers.exits) > exits:
+                self._survival.end()
             if "Exception: " not in line.text:  # which also ends a traceback
                 return
         if line.writer.rank is None and self._named_rank is not None:
@@ -115,16 +145,14 @@ class JobLog(Reader):
         elif stuck := _STUCK_WATCHDOG.search(line.text):
             rank = _RANK_IN_WORLD.search(line.text)
             writer = line.writer._replace(rank=int(rank[1])) if rank else line.writer
-            errors.append(Error(stuck[0], line.number, writer))
+            errors.append(Error(stuck[0], line.number, writer, time=line.time))
         if error := self._tracebacks.take(line):
             self._take_error(error, line)
-        elif not report:
-            self._last_is_final &= line.text.strip().startswith(_CUDA_ADVICE)
-            self._note_steps(bool(self._recent and not self._tracebacks.are_open and _STEP.search(line.text)))
+        elif not (report or self._tracebacks.is_printing(line.writer)):
+            self._survival.take(line)
 
     def _take_error(self, error: Error, line: LogLine) -> None:
         """Gives an error the rank that a launcher has announced for it, and notes it as not yet survived."""
-        self._last_is_final = True
         if error.is_of_launcher:
             return
         if entry := self._launchers.entry_at(line):
@@ -136,8 +164,7 @@ class JobLog(Reader):
             self._launchers.exits.append(Exit(line, code=-int(passed_on[1]) if passed_on[1] else int(passed_on[2])))
             self._tracebacks.errors[-1:] = [one for one in self._tracebacks.errors[-1:] if one is not error]
             return
-        self._recent.append(error)
-        self._steps = 0
+        self._survival.add(error)
 
     def _cuts(self) -> list[int]:
         """Returns the last line of each run but the last."""
@@ -179,14 +206,11 @@ class JobLog(Reader):
     def finish(self) -> Reading | None:
         launchers, errors = self._launchers, self._tracebacks.errors
         has_ranks = any(error.writer.rank is not None or error.writer.local_rank is not None for error in errors)
-        is_launched = bool(launchers.exits or launchers.marks or self._reports)
-        is_known = is_launched or has_ranks
-        if not is_known:
-            # Any program's traceback may stand in a system's log. With no launcher, only its last words count.
-            for error in errors[: len(errors) - self._last_is_final]:
-                error.is_survived |= error.cause != "timeout"
-            is_known = self._is_of_a_job or any(one.cause in _OF_GPU_JOBS and not one.is_survived for one in errors)
-        if not (is_known or self._is_labelled):
+        is_launched = bool(launchers.marks or self._reports or any(not one.is_own_report for one in launchers.exits))
+        of_gpus = (one for one in errors if one.cause not in ("own", "host memory") or _is_in_framework(one))
+        is_known = is_launched or has_ranks or self._is_of_a_job or any(of_gpus)
+        # Any program's traceback may stand in a system's log, so such a file counts only if it is nothing else.
+        if not (is_known or self._is_labelled or self.claimed or errors or launchers.exits):
             return None
         nested = launchers.has_node_launcher
         runs = [RunStates(run, self._layout, self.name, nested=nested).states() for run in self._runs()]
@@ -194,6 +218,7 @@ class JobLog(Reader):
             ranks=self._layout.world_size,
             failed_runs=len(runs) if len(runs) > 1 else None,
             timeouts=sum(any(one.calls) for run in runs for one in run.progress) or None,
-            ended="from outside" if runs[-1].was_stopped else None,
+            ended="from outside" if runs[-1].stop else None,
         )
-        return Reading(facts, records=list(runs), is_last_resort=not is_known)
+        has_failed = any(run.ends or run.progress or run.survived for run in runs)
+        return Reading(facts, records=list(runs), is_last_resort=not (is_known and (has_failed or is_launched)))

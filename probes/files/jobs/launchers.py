@@ -42,7 +42,7 @@ def _signal_name(number: int) -> str:
     return f"SIG{_SIGNALS[number - 1]}" if 0 < number <= len(_SIGNALS) else f"signal {number}"
 
 
-@dataclass
+@dataclass(slots=True)
 class Exit:
     """Holds a launcher's report that a process has ended badly."""
 
@@ -58,6 +58,8 @@ class Exit:
     time: int | None = None
     is_first: bool = True
     """Its launcher saw it fail before the others that it lists."""
+    is_own_report: bool = False
+    """The process printed it as it died, so the line's labels are its own."""
 
     @property
     def signal(self) -> str | None:
@@ -109,7 +111,7 @@ class Launchers:
         elif _BROKEN_OFF.search(text):
             self._last_text[line.writer] = text
             return True
-        for pattern, take in _LINES:
+        for pattern, take in _LINES if _ANY_LINE.search(text) else ():
             if match := pattern.search(text):
                 take(self, line, match)
                 return True
@@ -171,6 +173,17 @@ class Launchers:
         first = Exit(line, host=match["host"], code=code, cause="host memory" if how == "Out Of Memory" else "own")
         self.exits += (replace(first, task=task) for task in _tasks(match["tasks"]))
 
+    def _of_signal(self, line: LogLine, match: re.Match[str]) -> None:
+        """Takes a report of a signal by a shell, or by the process itself."""
+        found, writer = match.groupdict(), line.writer
+        code = -int(found["signal"]) if found.get("signal") else -_DESCRIBED[found["how"]]
+        pid, host = int(found.get("pid") or 0) or writer.pid, found.get("host")
+        rank = int(found["rank"]) if found.get("rank") else writer.rank
+        self.exits.append(Exit(line, rank, writer.local_rank, None, pid, host, code, is_own_report=True))
+
+    def _task_is_silent(self, line: LogLine, match: re.Match[str]) -> None:
+        self.exits.append(Exit(line, rank=int(match[1]), cause="unreachable"))
+
     def _node_failed(self, line: LogLine, match: re.Match[str]) -> None:
         host = match.groupdict().get("host")
         self.exits.append(Exit(line, host=host, cause="unreachable"))
@@ -198,6 +211,7 @@ def _marks(kind: MarkKind) -> _Take:
 
 
 _HOST, _PID, _RANK, _CODE = r"(?P<host>[\w.-]{1,253})", r"(?P<pid>\d{1,9})", r"\d{1,6}", r"(?P<code>-?\d{1,4})"
+_FATAL = "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exception"
 _BROKEN_OFF = re.compile(r"noticed that process rank (?!.*signal \d)|has exited due to process rank .* on$")
 _PATTERNS: tuple[tuple[str, _Take], ...] = (
     # torchrun
@@ -234,6 +248,12 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
     (r"srun: Terminating (?:StepId|job step)", _marks("aborted")),
     (r"=>> PBS: job killed|TERM_(?:RUNLIMIT|OWNER|PREEMPT): job killed", _marks("cancelled")),
     (r"Detected \d+ oom[-_]kill event|[Ee]xceeded (?:job |step )?memory limit", _marks("oom")),
+    # JAX's coordination service
+    (r"(?:Task |^)/job:jax_worker/replica:0/task:(\d{1,5})(?: heartbeat timeout|$)", Launchers._task_is_silent),
+    # A shell, Python's fault handler and UCX's
+    (rf"(?:^|: line \d+: +{_PID} +|\d\])(?P<how>{_FATAL})(?: +\(core dumped\)| {{2}}|$)", Launchers._of_signal),
+    (rf"Fatal Python error: (?P<how>{_FATAL})", Launchers._of_signal),
+    (rf"\[{_HOST} *:{_PID} *:\d+(?::\d+)? *\] Caught signal (?P<signal>4|7|8|11) ", Launchers._of_signal),
     # Open MPI, MPICH and Cray's PALS
     (
         rf"noticed that process rank (?P<task>{_RANK}) with PID {_PID} on node {_HOST}"
@@ -250,3 +270,8 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
     ),
 )
 _LINES = [(re.compile(pattern), take) for pattern, take in _PATTERNS]
+# Each of the patterns needs one of these, which is far quicker to look for.
+_ANY_LINE = re.compile(
+    r"^[=\-RFthreEPKS]|exit|signal|SIGTERM|worker|OMP_NUM|WORLD INFO|terminated|srun: |CANCELLED|job killed|oom"
+    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating"
+)

@@ -23,6 +23,7 @@ _WORLD_SIZE = re.compile(
 _NODES = re.compile(r"(?:nnodes[= ]| nNodes )(\d{1,6})")
 _NCCL_RANK = re.compile(
     r"([\w.-]{1,253}):(\d{1,8}):\d{1,8} \[\d{1,3}\] NCCL INFO [^\n]{0,80}? rank (\d{1,6}) nranks (\d{1,6}) cudaDev"
+    r"(?:[^\n]{0,40} busId ([0-9a-f]{4,9})\b)?"
 )
 
 
@@ -33,6 +34,7 @@ class Layout:
         self.stated_size = self.nodes = 0
         self.hosts: dict[int, str] = {}
         self.pids: dict[int, int] = {}
+        self.gpus: dict[int, str] = {}
         self._nccl_size = 0
 
     @property
@@ -50,15 +52,21 @@ class Layout:
         at = text.find("Init COMPLETE") if block.has("Init COMPLETE") else -1
         while at >= 0:
             if started := _NCCL_RANK.search(block.before(at)[-600:]):
-                self._note_nccl_rank(started[1], *map(int, started.groups()[1:]))
+                self._note_nccl_rank(started[1], int(started[2]), int(started[3]), int(started[4]), started[5])
             at = text.find("Init COMPLETE", at + 1)
 
-    def _note_nccl_rank(self, host: str, pid: int, rank: int, size: int) -> None:
+    def _note_nccl_rank(self, host: str, pid: int, rank: int, size: int, bus: str | None) -> None:
         """Keeps the ranks of the largest communicator, which are the global ones unless two processes share one."""
         if self._nccl_size < size <= MAX_RANKS:
-            self._nccl_size, self.hosts, self.pids = size, {}, {}
+            self._nccl_size, self.hosts, self.pids, self.gpus = size, {}, {}, {}
         if rank < size == self._nccl_size:
             self.hosts[rank], self.pids[rank] = host if self.hosts.get(rank, host) == host else "", pid
+            if bus := bus and bus.zfill(9):
+                self.gpus[rank] = f"{bus[:4]}:{bus[4:6]}:{bus[6:8]}.{bus[8]}"
+
+    @property
+    def has_started_nccl(self) -> bool:
+        return bool(self._nccl_size)
 
     def known_hosts(self) -> dict[int, str]:
         is_of_world = self._nccl_size >= self.stated_size and all(self.hosts.values())
@@ -74,6 +82,11 @@ class Numbering:
         """`nested` tells that a launcher on each node starts the ranks."""
         self.tasks_are_ranks = not nested and all(one.task is None or one.rank in (None, one.task) for one in writers)
         self.hosts = layout.known_hosts()
+        of_nccl = ((host, layout.pids[rank], rank) for rank, host in self.hosts.items())
+        of_launchers = ((one.host, one.pid, one.rank) for one in exits)
+        self._by_process = {
+            (host.partition(".")[0], pid): rank for host, pid, rank in (*of_nccl, *of_launchers) if host and pid
+        }
         self._bases: defaultdict[Writer, set[int]] = defaultdict(set)
         pids: defaultdict[Writer, set[int | None]] = defaultdict(set)
         for mark in (mark for mark in marks if mark.kind == "closed"):
@@ -117,10 +130,15 @@ class Numbering:
         bases = self._bases.get(node) or ({0} if self._is_one_node else set())
         return min(min(bases) + local_rank, MAX_RANKS) if len(bases) == 1 else None
 
+    def _of_process(self, host: str | None, pid: int | None) -> int | None:
+        return self._by_process.get((host.partition(".")[0], pid)) if host and pid else None
+
     def of(self, writer: Writer) -> int | None:
         """Returns the global rank that wrote a line, if that can be told."""
         if writer.rank is not None:
             return writer.rank
+        if (rank := self._of_process(writer.host, writer.pid)) is not None:
+            return rank
         if writer.local_rank is not None:
             return self.of_local(writer.local_rank, writer.node)
         return writer.task if self.tasks_are_ranks else None
@@ -130,4 +148,6 @@ class Numbering:
             return one.rank
         if one.local_rank is not None:
             return self.of_local(one.local_rank, one.line.writer.node)
+        if one.is_own_report:
+            return self.of(one.line.writer._replace(host=one.host or one.line.writer.host, pid=one.pid))
         return one.task if self.tasks_are_ranks else None

@@ -8,11 +8,20 @@ from typing import NamedTuple
 
 from stallwatch.probes.files.host_names import is_default_name
 from stallwatch.probes.files.jobs.names import MAX_RANKS
+from stallwatch.probes.files.log_times import time_in_job_log
 from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block
 
 # The intake learns a prefix from one line. In a job's log that may be the launcher's, which lacks the ranks' own.
-_TAGS = re.compile(r"(?: {0,6}\d{1,6}: |\[[a-z_]{1,20}\d{1,6}\]: ?)+")
-_TAG = re.compile(r"[a-z_]*\d+")
+_PROCESS = r"\(([^()\n]{0,100}pid=\d+[^()\n]{0,60}|raylet[^()\n]{0,40})\)"  # of Ray and vLLM
+_TAGS = re.compile(rf"(?: {{0,6}}\d{{1,6}}: |\[[a-z_]{{1,20}}\d{{1,6}}\]: ?|{_PROCESS} ?)+")
+_TAG = re.compile(rf"{_PROCESS}|([a-z_]*\d+)")
+# vLLM's logger puts its header before each line of a traceback.
+_HEADER = re.compile(r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]{8,15} \[?[\w./-]{1,100}:\d+\](?: |$)")
+_LOW_LEVEL = re.compile(r"\b(?:WARNING|UserWarning)\b|\[W[\d ]|(?:^| )W\d{4} |: W ")
+_REPEATS = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_NCCL_WRITER = re.compile(r"([\w.-]{1,253}):(\d{1,8}):\d{1,8} \[\d{1,3}\] ")
+_PROCESS_LABEL = re.compile(r"(?P<name>[\w.]*).*?pid=(?P<pid>\d{1,9})(?:, ip=(?P<host>[\d.]{7,15}))?")
+_RANK_OF_WORKER = re.compile(r"(?:VllmWorker rank=|(?:VllmWorker|Worker)_?TP)(\d{1,5})(?:_EP\d+)? ")
 # A progress bar ends in no newline, and ranks write into each other's lines.
 _TORN_IN = re.compile(
     r"\[rank(\d{1,5})\]: ?|(?<=\])(?=\[[EF][ \d:.]{1,40}ProcessGroup|Traceback \(most|[EW]\d{4} \d\d:)"
@@ -33,6 +42,9 @@ class Writer(NamedTuple):
     host: str | None = None
     others: tuple[str, ...] = ()
     """Any other labels, such as a pod's."""
+    pid: int | None = None
+    process: str | None = None
+    """These two are from the labels of Ray and vLLM, or from NCCL's own lines."""
 
     @property
     def node(self) -> "Writer":
@@ -46,12 +58,32 @@ class LogLine(NamedTuple):
     text: str
     number: int
     writer: Writer
+    header: str = ""
+    """What a logger put before it, which may hold its time and level."""
+
+    @property
+    def time(self) -> int | None:
+        """Seconds into the year. The line's own time is nearer to the event than a wrapper's."""
+        return time_in_job_log(self.text[:100]) or time_in_job_log(self.header)
+
+    @property
+    def is_warning(self) -> bool:
+        """It was logged as a warning."""
+        return bool(_LOW_LEVEL.search(self.header) or _LOW_LEVEL.search(self.text, 0, 60))
+
+    @property
+    def nccl_writer(self) -> Writer:
+        """Its writer, with the host and process that a line of NCCL names."""
+        if not (named := _NCCL_WRITER.search(self.text, 0, 600)):
+            return self.writer
+        host = self.writer.host if is_default_name(named[1]) else named[1]
+        return self.writer._replace(host=host, pid=int(named[2]))
 
 
 @lru_cache(maxsize=1 << 14)
 def _writer(labels: tuple[tuple[bool, str | None], ...], tags: str) -> Writer:
     writer = Writer()
-    for is_host, label in (*labels, *((False, tag) for tag in _TAG.findall(tags))):
+    for is_host, label in (*labels, *((False, process or tag) for process, tag in _TAG.findall(tags))):
         if not label:
             continue
         if is_host:
@@ -61,6 +93,10 @@ def _writer(labels: tuple[tuple[bool, str | None], ...], tags: str) -> Writer:
             writer = writer._replace(**{field: int(role[2])})  # type: ignore[arg-type]
         elif label.isdecimal() and int(label) < MAX_RANKS:
             writer = writer._replace(task=int(label)) if writer.task is None else writer
+        elif process := _PROCESS_LABEL.match(label):
+            rank = _RANK_OF_WORKER.match(label)
+            writer = writer._replace(pid=int(process["pid"]), process=process["name"][:60] or None)
+            writer = writer._replace(host=process["host"] or writer.host, rank=int(rank[1]) if rank else writer.rank)
         elif "Rank " not in label:
             writer = writer._replace(others=(*writer.others, label))
     return writer
@@ -72,19 +108,26 @@ def _are_line_numbers(labels: Sequence[str | None]) -> bool:
     return len(numbers) > 4 and numbers[0] > 0 and all(0 < after - before < 4 for before, after in pairwise(numbers))
 
 
-def log_lines(block: Block) -> Iterator[LogLine]:
-    """Yields the lines of a block that are not blank. A message that begins within another's line is a line too."""
+def log_lines(block: Block, rows: Sequence[str], wanted: range) -> Iterator[LogLine]:
+    """Yields those of a block's rows that are wanted and not blank. A message within another's line is a line too."""
     columns = [(are_hosts, names) for are_hosts, names in block.labels if not _are_line_numbers(names)]
-    for row, (number, line) in enumerate(zip(block.numbers, block.text.split("\n"), strict=False)):
-        if not line.strip():
+    removed = [column for column in (block.times, block.unknown_prefixes) if column]
+    for row in wanted:
+        if not (line := rows[row]).strip():
             continue
-        labels = tuple((are_hosts, names[row]) for are_hosts, names in columns)
+        labels, number = tuple((are_hosts, names[row]) for are_hosts, names in columns), block.numbers[row]
         own = "".join(f"[{label}] " for _, label in labels if label and "Rank " in label)  # taken for a prefix
-        tags = _TAGS.match(line, 0, 200)
-        first, *torn = _TORN_IN.split(line[tags.end() if tags else 0 :])
+        tags = _TAGS.match(line, 0, 300)
+        start = tags.end() if tags else 0
+        logged = _HEADER.match(line, start)
+        header = " ".join([logged[0] if logged else "", *(column[row] or "" for column in removed)])
+        text = line[logged.end() if logged else start :]
+        first, *torn = _TORN_IN.split(_REPEATS.sub("", text) if "across cluster]" in text else text)
         writer = _writer(labels, tags[0] if tags else "")
         if first.strip():
-            yield LogLine(own + first[:MAX_LINE_CHARS], number, writer)
+            yield LogLine(own + first[:MAX_LINE_CHARS], number, writer, header)
         for rank, text in zip(torn[::2], torn[1::2], strict=True):
             if text.strip():
-                yield LogLine(text[:MAX_LINE_CHARS], number, writer._replace(rank=int(rank)) if rank else writer)
+                yield LogLine(
+                    text[:MAX_LINE_CHARS], number, writer._replace(rank=int(rank)) if rank else writer, header
+                )

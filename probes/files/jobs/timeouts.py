@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.probes.files.jobs import names
+from stallwatch.probes.files.jobs.errors import Error
 from stallwatch.probes.files.jobs.log_lines import LogLine
-from stallwatch.probes.files.jobs.tracebacks import Error
 from stallwatch.samples.ranks import WORLD, Call, Group, RankProgress
 
 # Where a log names no group, collectives whose numbers are further apart than this are taken to be of different ones.
@@ -38,7 +38,7 @@ _FINGERPRINT = re.compile(
 )
 
 
-@dataclass
+@dataclass(slots=True)
 class Report:
     """Holds one line in which a rank tells of a collective."""
 
@@ -68,6 +68,8 @@ def _group(prefix: re.Match[str], rank: int | None) -> Group | None:
 
 def report_in(line: LogLine, source: str) -> Report | None:
     """Returns what a line of the watchdog says, or None for any other line."""
+    if "Rank " not in line.text:
+        return None
     timeout, counters = _TIMEOUT.search(line.text), _COUNTERS.search(line.text)
     prefixes = list(_PREFIX.finditer(line.text)) if timeout or counters else []
     if not prefixes or int(prefixes[0]["rank"]) >= names.MAX_RANKS:

@@ -1,92 +1,43 @@
-"""Finds the errors in a job's log, and tells a rank's own from those that only follow from another rank's."""
+"""Finds the errors in a job's log: Python's tracebacks, the last words of native code, and NCCL's fatal warnings."""
 
 import re
+import sys
 from dataclasses import dataclass, field
+from functools import lru_cache
 
+from stallwatch.probes.files.jobs.errors import ECHOES, Error, echo_in, signature_in
 from stallwatch.probes.files.jobs.log_lines import LogLine, Writer
-from stallwatch.probes.files.jobs.names import CodeFrame, collective_name, own_line
-from stallwatch.samples.ranks import EndCause
+from stallwatch.probes.files.jobs.names import CodeFrame
 
-MAX_FRAMES, MAX_ERROR_CHARS = 500, 200
+MAX_FRAMES = 500
 # A traceback that has not ended after so many of its writer's other lines was torn.
 MAX_OTHER_LINES = 50
+# So many of a writer's lines after an exception may still be its message.
+MAX_MESSAGE_LINES = 6
 
-_CAUSES: dict[EndCause, str] = {
-    "ecc": r"uncorrectable ECC error|ECC_UNCORRECTABLE|cudaErrorECCUncorrectable",
-    "timeout": r"Watchdog caught collective|Timed out waiting \d+ms for|failed to pass monitoredBarrier"
-    r"|retrieving ncclUniqueId.*(?:[Tt]imeout|timed out)|Detected mismatch between collectives"
-    r"|successfully reached monitoredBarrier|gloo.*Read timeout|[Ww]ork ran for \d+ milliseconds before timing out",
-    "mismatch": r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match expected",
-    "library": r"NCCL [Ee]rror|nccl(?:Remote|System|Internal|UnhandledCuda)Error|ncclInvalid",
-    "device memory": r"(?:CUDA|HIP|XPU)(?: error:)? out of memory|^torch\.(?:\w+\.)?OutOfMemoryError"
-    r"|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of memory|CUDA_ERROR_OUT_OF_MEMORY",
-    "host memory": r"^(?:[\w.]+\._Array)?MemoryError|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
-    r"|\[Errno 12\] Cannot allocate memory|std::bad_alloc",
-    "rendezvous": r"RendezvousTimeoutError|Timed out after \d+ seconds waiting for clients|client socket has timed out"
-    r"|Timed out initializing process group|DistStoreError.*[Tt]imeout|^RuntimeError: Socket Timeout",
-    "peer lost": r"(?:gloo|^RuntimeError|Dist\w+Error).*(?:Connection (?:closed|reset) by (?:remote )?peer|Broken pipe)"
-    r"|gloo.*(?:Read error|Socket closed|unexpectedly closed|pair closure)|Application timeout caused pair closure"
-    r"|NCCL communicator was aborted|Rendezvous(?:Connection|Closed)Error|DistNetworkError.*[Ff]ailed to recv"
-    r"|retrieving ncclUniqueId",
-}
-_CAUSE_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _CAUSES.items()}
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}), in (\S{1,200})')
 _EXCEPTION = re.compile(r"((?:[A-Za-z_]\w{0,80}\.){0,12})(_?[A-Za-z]\w{0,80})(?::(?: |$)|$)")
 _USUAL_NAME = re.compile(r"(?:[A-Z_]\w*)?(?:Error|Exception|Interrupt|Exit|Iteration)")
-_OF_CPP = re.compile(r"(?:terminated with exception|what\(\)): +(.*)")
+_OF_GPUS = re.compile(r"CUDA|HIP error|cuDNN|CUBLAS|^(?:torch|jax|jaxlib|vllm|ray)\.")
+_OF_CPP = re.compile(
+    r"(?:terminated with exception|what\(\)): +(.*)"
+    r"|(?:^F\d{4} [\d:.]{8,20} +\d+|: F) \S{1,200}:\d+\] (.*)"  # glog's and XLA's fatal level
+    r"|(Test (?:NCCL|CUDA|HIP) failure \S+ '.*)"
+)
 _GROUP_PREFIX = re.compile(r".*\[[^\]]*Rank \d+\] (?:.*terminated with exception: )?")
+_NCCL_WARNING = re.compile(r"\S{0,200} ?NCCL WARN ")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
-_HANDLED = re.compile(r"Exception ignored |Exception in thread |--- Logging error|Process \S+-\d+:$|Error in atexit")
-_OF_LAUNCHER = re.compile(r"[\w.]*(?:ChildFailedError|SignalException|Process(?:Raised|Exited)Exception)")
+_HANDLED = re.compile(r"Exception ignored |--- Logging error|Error in atexit")
+_ASIDE = re.compile(r"Exception in thread |Process \S+-\d+(?::\d+)*:$")
 _ONLY_SIGNALS_END = re.compile(r"StopIteration|_?queue\.Empty")
+_BOX = ("\u2502", "\u256d", "\u2570")
 
 
-def cause_of(error: str) -> EndCause:
-    """Returns what kind of failure the text of an error tells of."""
-    return next((cause for cause, pattern in _CAUSE_PATTERNS.items() if pattern.search(error)), "own")
-
-
-@dataclass
-class Error:
-    """Holds an exception that was printed, with the lines of code that led to it."""
-
-    text: str
-    number: int
-    writer: Writer
-    frames: list[CodeFrame] = field(default_factory=list)
-    is_survived: bool = False
-    """The log goes on with steps after it."""
-
-    @property
-    def cause(self) -> EndCause:
-        cause = cause_of(self.text)
-        is_at_start = any(frame.name in ("init_process_group", "next_rendezvous") for frame in self.frames)
-        is_of_torch = not self.frames or any("torch/distributed" in frame.path for frame in self.frames)
-        if cause == "rendezvous" and not is_at_start and self.frames and is_of_torch:
-            return "timeout"
-        return cause
-
-    @property
-    def brief(self) -> str:
-        """The exception's name and the start of its message."""
-        text = re.sub(r"^(?:\w+\.)+(?=[A-Z]\w*(?:Error|Exception))|\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", self.text)
-        if allocation := re.match(r".*Tried to allocate [\d.]+ \w+", text):
-            return allocation[0][:MAX_ERROR_CHARS]
-        return text.rstrip(" .:") if len(text) <= MAX_ERROR_CHARS else f"{text[:MAX_ERROR_CHARS].rstrip()}..."
-
-    @property
-    def line(self) -> str | None:
-        return own_line(self.frames)
-
-    @property
-    def collective(self) -> str | None:
-        """The collective that raised it, if the traceback shows one."""
-        of_c10d = (frame.name for frame in self.frames if frame.path.endswith("distributed_c10d.py"))
-        return next(filter(None, map(collective_name, of_c10d)), None)
-
-    @property
-    def is_of_launcher(self) -> bool:
-        return bool(_OF_LAUNCHER.match(self.text))
+@lru_cache(maxsize=4096)
+def _frame_in(text: str) -> CodeFrame | None:
+    """Returns the frame that a line names. The ranks of a job share theirs, which saves memory."""
+    match = _FRAME.match(text)
+    return CodeFrame(match[3], match[1], int(match[2])) if match else None
 
 
 @dataclass
@@ -98,71 +49,129 @@ class _Open:
     other_lines: int = 0
     frames: list[CodeFrame] = field(default_factory=list)
     is_handled: bool = False
+    is_aside: bool = False
     follows: Error | None = None
 
 
 class Tracebacks:
-    """Follows each writer's lines, and collects the exceptions in `errors`. Of a chain it keeps the telling one."""
+    """Follows each writer's lines, and collects the errors in `errors`. Of a chain it keeps the telling one."""
 
     def __init__(self) -> None:
         self.errors: list[Error] = []
         self._open: dict[Writer, _Open] = {}
         self._last: dict[Writer, Error] = {}
+        self._message_lines: dict[Writer, int] = {}
+        """How many more of a writer's lines may be the message of its last exception."""
         self._chained: set[Writer] = set()
-        self._handled: set[Writer] = set()
+        self._announced: dict[Writer, str] = {}
         self._last_was_handled: set[Writer] = set()
 
     @property
     def are_open(self) -> bool:
         return bool(self._open or self._chained)
 
+    def is_printing(self, writer: Writer) -> bool:
+        return writer in self._open or writer in self._chained
+
+    def forget_open(self) -> None:
+        """Drops the tracebacks that have not ended, since lines were skipped."""
+        for unended in (self._open, self._chained, self._message_lines):
+            unended.clear()
+
     def take(self, line: LogLine) -> Error | None:
         """Takes the next line. Returns the error that it adds or changes, if any."""
         text, writer = line.text.strip(), line.writer
         indent = len(line.text) - len(line.text.lstrip())
-        is_announced = writer in self._handled
-        self._handled.discard(writer)
+        announcement = self._announced.pop(writer, "")
         if text.startswith(_CHAINED):
             self._chained.add(writer)
+        if "NCCL WARN " in text:
+            return self._of_message(line)
         if "Traceback (most recent call last)" in text:
-            self._begin(writer, indent if text.startswith(("Traceback", "Original")) else 2, is_announced)
-        elif _HANDLED.match(text):
-            self._handled.add(writer)
-        elif (frame := _FRAME.match(text)) and writer in self._open:
+            self._begin(line, indent if text.startswith(("Traceback", "Original")) else 2, announcement)
+        elif _HANDLED.match(text) or _ASIDE.match(text):
+            self._announced[writer] = text
+        elif writer in self._open and (frame := _frame_in(text)):
             frames, self._open[writer].other_lines = self._open[writer].frames, 0
             frames[MAX_FRAMES:] = []
-            frames.append(CodeFrame(frame[3], frame[1], int(frame[2])))
+            frames.append(frame)
         elif of_cpp := _OF_CPP.search(text):
-            return self._add(Error(_GROUP_PREFIX.sub("", of_cpp[1], count=1), line.number, writer), None)
+            message = _GROUP_PREFIX.sub("", of_cpp[of_cpp.lastindex or 0], count=1)
+            return self._add(self._error(message, line), None)
+        elif self._continues(line) or (not self._is_exception(text, indent, writer) and writer not in self._open):
+            return self._of_message(line)
         elif self._is_exception(text, indent, writer):
             return self._end(line)
-        elif traceback := self._open.get(writer):
-            traceback.other_lines += 1
-            if traceback.other_lines > MAX_OTHER_LINES:
+        elif not text.startswith(_BOX):
+            self._open[writer].other_lines += 1
+            if self._open[writer].other_lines > MAX_OTHER_LINES:
                 del self._open[writer]
         return None
 
-    def _begin(self, writer: Writer, indent: int, is_announced: bool) -> None:
+    def _begin(self, line: LogLine, indent: int, announcement: str) -> None:
+        writer = line.writer
         traceback = self._open.setdefault(writer, _Open(indent))
         traceback.count = 1 if writer.rank is not None else traceback.count + 1
         is_chained = writer in self._chained
+        is_announced = bool(_HANDLED.match(announcement)) or line.is_warning
         traceback.is_handled = is_announced or (is_chained and writer in self._last_was_handled)
+        traceback.is_aside = bool(announcement)
         traceback.follows = self._last.get(writer) if is_chained else None
         self._chained.discard(writer)
 
+    def _continues(self, line: LogLine) -> bool:
+        """Returns whether the line is NCCL's description of its error, which looks like an exception of its own."""
+        return line.text.lstrip().startswith("nccl") and self._message_lines.get(line.writer, 0) > 0
+
     def _is_exception(self, text: str, indent: int, writer: Writer) -> bool:
         traceback, name = self._open.get(writer), _EXCEPTION.match(text)
-        if not name or indent > (traceback.indent if traceback else 0):
+        if not name:
             return False
         is_usual = bool(_USUAL_NAME.fullmatch(name[2]))
-        if traceback is None:  # the start of the log may be cut off
-            return is_usual and writer.rank is not None and writer not in self._last
+        if traceback is None:  # people paste an error without its traceback, and the start of a log may be cut off
+            if not is_usual or name[2] == "Error":
+                return False
+            is_first_of_rank = not indent and writer.rank is not None and writer not in self._last
+            return is_first_of_rank or bool(_OF_GPUS.search(text) or echo_in(text) or signature_in(text))
         is_next = bool(traceback.frames) and traceback.other_lines <= 3
-        return is_usual or (is_next and bool(name[1] or re.match(r"[A-Z][a-z]+[A-Z]", name[2])))
+        is_named = is_usual or (is_next and bool(name[1] or re.match(r"[A-Z][a-z]+[A-Z]", name[2])))
+        return is_named and indent <= traceback.indent
+
+    @staticmethod
+    def _error(text: str, line: LogLine) -> Error:
+        return Error(sys.intern(text), line.number, line.writer, signed=signature_in(text), time=line.time)
+
+    def _of_message(self, line: LogLine) -> Error | None:
+        """Takes a line outside any traceback. It may tell more of the last exception, or be an error by itself."""
+        text, writer = line.text.strip(), line.writer
+        last, room = self._last.get(writer), self._message_lines.pop(writer, 0)
+        is_of_last = last is not None and room > 0 and "NCCL WARN " not in text
+        if room > 1:
+            self._message_lines[writer] = room - 1
+        if last and is_of_last and (last.cause in ("library", "setup") or last.text.endswith(":")):
+            signed = signature_in(text)
+            if signed and (not last.signed or last.signed[0].id == "nccl-start"):
+                last.signed, last.detail = signed, text
+            elif not last.detail and text != "Last error:" and not text.startswith("nccl") and room > 3:
+                last.detail = text
+            return last
+        if not (signed := signature_in(text, is_exception=False)):
+            return None
+        if line.is_warning and "NCCL WARN " not in text and signed[0].cause in ("own", "device memory"):
+            return None  # a library has tried something, and goes on without it
+        if rank := signed[1].get("rank"):
+            writer = Writer(rank=int(rank), host=writer.host)
+        if warning := _NCCL_WARNING.search(text):
+            text, writer = text[warning.end() :], line.nccl_writer
+        elif (start := signed[0].regex.search(text)) and "|" in text[: start.start()]:  # after a progress bar
+            text = text[start.start() :]
+        self.errors.append(error := Error(text, line.number, writer, [], signed, time=line.time, is_exception=False))
+        return error
 
     def _end(self, line: LogLine) -> Error | None:
-        traceback = self._open.get(line.writer) or _Open(0)
-        error = Error(line.text.strip(), line.number, line.writer, traceback.frames)
+        traceback = self._open.get(line.writer) or _Open(0, is_handled=line.is_warning)
+        error = self._error(line.text.strip(), line)
+        error.frames, error.is_aside = traceback.frames, traceback.is_aside
         traceback.count -= 1
         if traceback.count <= 0:
             self._open.pop(line.writer, None)
@@ -175,9 +184,10 @@ class Tracebacks:
     def _add(self, error: Error, earlier: Error | None) -> Error:
         if earlier is None or error.is_of_launcher:
             self.errors.append(error)
-            self._last[error.writer] = error
+            self._last[error.writer], self._message_lines[error.writer] = error, MAX_MESSAGE_LINES
             return error
-        is_an_echo = error.cause in ("timeout", "peer lost", "library")
-        if _ONLY_SIGNALS_END.match(earlier.text) or (earlier.cause == "own" and not is_an_echo):
-            earlier.text, earlier.frames = error.text, error.frames if error.line else earlier.frames
+        is_telling = earlier.cause in ("own", "passed on") and error.cause not in ECHOES and not earlier.signed
+        if _ONLY_SIGNALS_END.match(earlier.text) or is_telling or (error.signed and earlier.cause == "passed on"):
+            earlier.text, earlier.signed = error.text, error.signed
+            earlier.frames = error.frames if error.line else earlier.frames
         return earlier

@@ -1,47 +1,27 @@
 """Puts the errors, timeouts and exits of one run of a job together, and leaves out what its launcher caused."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
 from stallwatch.probes.files.host_names import is_default_name
-from stallwatch.probes.files.jobs.launchers import STOP_SIGNALS, Exit, Mark
+from stallwatch.probes.files.jobs.errors import Error
+from stallwatch.probes.files.jobs.fatal_errors import FatalErrors
+from stallwatch.probes.files.jobs.launchers import STOP_SIGNALS, Exit
 from stallwatch.probes.files.jobs.layout import Layout, Numbering
-from stallwatch.probes.files.jobs.log_lines import Writer
+from stallwatch.probes.files.jobs.run import Run
+from stallwatch.probes.files.jobs.signed import match_of, survived_matches
 from stallwatch.probes.files.jobs.timeouts import Report, calls_in, waits_in
-from stallwatch.probes.files.jobs.tracebacks import Error
-from stallwatch.samples.ranks import Call, RankEnd, RankProgress, RankStates
+from stallwatch.samples.environment import SourcedValue
+from stallwatch.samples.matches import Match
+from stallwatch.samples.ranks import Call, EndCause, RankEnd, RankProgress, RankStates
 
 # No launcher sends these, so they count also where srun reports them after it began to end the job.
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+MAX_MESSAGE_CHARS = 400
 _SLURM_OUTPUT = re.compile(r"(?:^|/)slurm-(\d{1,12})\.(?:out|err)[^/]*$")
-
-
-@dataclass
-class Run:
-    """Holds the events of one start of a job, in the order of its log."""
-
-    errors: list[Error] = field(default_factory=list)
-    reports: list[Report] = field(default_factory=list)
-    exits: list[Exit] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
-
-    def stop_line(self) -> int | None:
-        """Returns the line at which the job was ended from outside. All failures after it follow from that.
-
-        One launcher may be told to end because another node has failed, whose lines may come later.
-        """
-        failures = (one for one in self.exits if one.pid and one.signal not in (*STOP_SIGNALS, "SIGKILL"))
-        last_failure = max((one.line.number for one in failures), default=0)
-        stops = [error.number for error in self.errors if error.text.startswith("KeyboardInterrupt")]
-        stops += (one.line.number for one in self.marks if one.kind == "cancelled")
-        stops += (one.line.number for one in self.marks if one.kind == "signalled" and one.line.number > last_failure)
-        stops += (one.line.number for one in self.exits if one.signal == "SIGINT")
-        return min(stops, default=None)
 
 
 class RunStates:
@@ -51,23 +31,18 @@ class RunStates:
         self._run, self._layout, self._name = run, layout, name
         writers = [*(error.writer for error in run.errors), *(report.line.writer for report in run.reports)]
         self._numbering = Numbering(layout, list(dict.fromkeys(writers)), run.exits, run.marks, nested=nested)
-        self._stop = run.stop_line()
-        self._is_aborted = any(mark.kind == "aborted" and self._is_before_stop(mark.line.number) for mark in run.marks)
-        timeouts = [
-            *(one.line.number for one in run.reports),
-            *(one.number for one in run.errors if one.cause == "timeout"),
-        ]
-        self._first_timeout = min(timeouts, default=None)
+        self._is_aborted = any(
+            mark.kind == "aborted" and self._run.is_before_stop(mark.line.number) for mark in run.marks
+        )
         self._exits = self._own_exits()
-        self._errors = list(self._ranks_errors())
+        self._errors = list(FatalErrors(run, self._exits, layout, self._numbering).with_ranks())
         own = (one for one in reversed(self._errors) if one[1].cause in ("own", "device memory", "host memory"))
         self._first_own_errors = {rank: error.number for rank, error in own}
 
-    def _is_before_stop(self, number: int) -> bool:
-        return self._stop is None or number <= self._stop
-
-    def _is_after_timeout(self, number: int) -> bool:
-        return self._first_timeout is not None and number >= self._first_timeout
+    def _without_repeats(self, exits: list[Exit]) -> list[Exit]:
+        """Leaves out a dying process's report that has no rank, where its launcher reports the same signal."""
+        signals = {one.signal for one in exits if not one.is_own_report}
+        return [one for one in exits if not (one.is_own_report and one.signal in signals)]
 
     def _own_exits(self) -> list[Exit]:
         """Returns the exits that no launcher caused, each once, and a launcher's first before its others."""
@@ -78,7 +53,7 @@ class RunStates:
         is_signalled |= sum(signal in STOP_SIGNALS for signal in of_ranks.values()) > 1 and not is_closing
         closed = {(mark.line.writer.node, mark.number) for mark in run.marks if mark.kind == "closed"}
         by_process: dict[object, Exit] = {}
-        for one in run.exits:
+        for one in self._without_repeats(run.exits):
             process = one.line.writer.node, one.pid
             is_caused = one.signal in STOP_SIGNALS and (is_signalled or not one.is_first or one.local_rank is None)
             if (one.pid and process in closed and not one.is_first) or is_caused:
@@ -90,7 +65,7 @@ class RunStates:
         exits = [
             one
             for one in by_process.values()
-            if self._is_before_stop(one.line.number)
+            if self._run.is_before_stop(one.line.number)
             or (self._is_aborted and (one.signal in _FAULTS or one.cause == "host memory"))
         ]
         if not self._numbering.tasks_are_ranks and any(one.task is None for one in exits):
@@ -98,66 +73,29 @@ class RunStates:
             exits = [one for one in exits if one.task is None or one.signal]
         return sorted(exits, key=lambda one: (not one.is_first, one.line.number))
 
-    def _ranks_errors(self) -> Iterator[tuple[int | None, Error]]:
-        """Yields the errors that ended a rank, each with that rank if it can be told."""
-        errors = [one for one in self._run.errors if self._is_before_stop(one.number) and not one.is_of_launcher]
-        errors = [one for one in errors if not one.text.startswith(("KeyboardInterrupt", "SystemExit"))]
-        failed = [one for one in self._exits if one.signal in (None, "SIGABRT") and one.cause == "own"]
-        failed_ranks = set(map(self._numbering.of_exit, failed))
-        failed = [one for one in failed if not self._is_after_timeout(one.line.number)]
-        last_of_rank = {self._numbering.of(error.writer): error for error in errors}
-        # An error with only a task's label may have been handled. It counts if the launcher or other ranks bear it out.
-        has_echoes = self._first_timeout is not None or any(one.cause == "peer lost" for one in errors)
-        unlabelled: defaultdict[Writer, list[Error]] = defaultdict(list)
-        for error in errors:
-            if (rank := self._numbering.of(error.writer)) is None:
-                unlabelled[error.writer.node].append(error)
-            elif error.is_survived:
-                yield from [(rank, error)] if rank in failed_ranks and last_of_rank[rank] is error else []
-            elif error.writer.rank is not None or error.cause != "own" or has_echoes or {rank, None} & failed_ranks:
-                yield rank, error
-        of_node: defaultdict[Writer, list[Exit]] = defaultdict(list)
-        for one in failed:
-            of_node[one.line.writer.node if one.task is None else Writer(task=one.task)].append(one)
-        for node, its in unlabelled.items():
-            yield from self._with_ranks(its, of_node.get(node) or (failed if node == Writer() else []), last_of_rank)
+    def _host_of(self, rank: int | None, error: Error) -> str | None:
+        return error.writer.host or (None if rank is None else self._numbering.hosts.get(rank))
 
-    def _with_ranks(
-        self, errors: list[Error], failed: list[Exit], labelled: dict[int | None, Error]
-    ) -> Iterator[tuple[int | None, Error]]:
-        """Yields one node's errors that name no rank. Its launcher's report tells whether they count, and whose."""
-        failed = [one for one in failed if (rank := self._numbering.of_exit(one)) is None or rank not in labelled]
-        errors = [one for one in errors if not one.is_survived] or (errors[-1:] if failed else [])
-        own = [one for one in errors if one.cause not in ("peer lost", "timeout")]
-        # Where some ranks only lost a peer, the first that a launcher lists may be one of those.
-        is_certain = len(failed) == 1 or (len(own) == len(errors) and len(own) >= len(failed))
-        is_certain &= len(failed) < 2 or failed[0].line is not failed[1].line  # srun lists tasks by their numbers
-        first = own[0] if own else errors[0] if errors and len(failed) == 1 else None
-        for error in errors:
-            if error is first and own and not self._is_after_timeout(error.number) and len(self._silent) == 1:
-                yield self._silent[0], error
-            elif error is first and failed and is_certain:
-                yield self._numbering.of_exit(failed[0]), error
-            elif failed or (error.cause != "own" and len(labelled) == 1):
-                yield None, error
-
-    @cached_property
-    def _silent(self) -> list[int]:
-        """The ranks that the watchdog's lines leave out, if there are such lines."""
-        told = {self._numbering.of(one.line.writer) or one.rank_in_group for one in self._run.reports}
-        size = max(self._layout.world_size or 0, self._numbering.min_world_size or 0)
-        return [rank for rank in range(size) if rank not in told] if told else []
+    def _cause_of(self, error: Error) -> EndCause:
+        if error.text.startswith("watchdog got stuck"):
+            return "watchdog"
+        return "peer lost" if error.cause == "library" and self._run.is_after_timeout(error.number) else error.cause
 
     def _end_of_error(self, rank: int | None, error: Error) -> RankEnd:
         return RankEnd(
             rank=rank,
             local_rank=error.writer.local_rank,
             host=error.writer.host,
-            cause="watchdog" if error.text.startswith("watchdog got stuck") else error.cause,
+            cause=self._cause_of(error),
             error=error.brief,
             line=error.line,
             order=error.number,
+            time=error.time,
             source=f"{self._name}:{error.number}",
+            pid=error.writer.pid,
+            process=error.writer.process,
+            message=f"{error.text[:MAX_MESSAGE_CHARS]} {error.detail[:MAX_MESSAGE_CHARS]}".strip(),
+            match=match_of(error, self._host_of(rank, error), self._name),
         )
 
     def _ends(self) -> Iterator[RankEnd]:
@@ -171,7 +109,7 @@ class RunStates:
         for one in self._exits:
             is_short = bool(ooms) or (one.host or "").partition(".")[0] in short_hosts
             cause = "host memory" if one.signal == "SIGKILL" and is_short else one.cause
-            if cause == "own" and self._is_after_timeout(one.line.number):
+            if cause == "own" and self._run.is_after_timeout(one.line.number):
                 if one.signal is None:
                     continue  # a status says nothing once the job is falling apart
                 cause = "timeout" if one.signal == "SIGABRT" else cause  # which is how the watchdog ends a rank
@@ -184,21 +122,23 @@ class RunStates:
                 signal=one.signal,
                 status=None if one.signal or one.cause == "unreachable" else one.code,
                 order=one.line.number + (0 if one.is_first else last_line),
-                time=one.time,
+                time=one.time or one.line.time,
                 source=f"{self._name}:{one.line.number}",
             )
-        if ooms and not (self._exits or self._errors) and self._is_before_stop(number := ooms[0].line.number):
+        if ooms and not (self._exits or self._errors) and self._run.is_before_stop(number := ooms[0].line.number):
             yield RankEnd(cause="host memory", signal="SIGKILL", order=number, source=f"{self._name}:{number}")
 
-    def _with_loader_kills(self, ends: list[RankEnd]) -> list[RankEnd]:
-        """Returns the ends, with a loader's worker that was killed put down to the OOM killer, if that struck."""
-        if not any(mark.kind == "oom" for mark in self._run.marks):
-            return ends
-        return [replace(one, cause="host memory") if "by signal: Killed" in (one.error or "") else one for one in ends]
+    def _with_oom_kills(self, ends: Iterable[RankEnd]) -> Iterator[RankEnd]:
+        """Yields the ends, with the OOM killer's signature on its victims. A loader's worker may be one."""
+        has_struck = any(mark.kind == "oom" for mark in self._run.marks)
+        for end in ends:
+            is_of_worker = has_struck and re.search("by signal: Killed|exited unexpectedly", end.error or "")
+            is_victim = is_of_worker or (end.cause == "host memory" and not end.match)
+            yield replace(end, cause="host memory", match=Match("job-oom-kill", end.source)) if is_victim else end
 
     def _reports(self) -> Iterator[tuple[int, Report]]:
         """Yields the watchdog's lines with their ranks. One with no label has only its rank within its group."""
-        reports = [one for one in self._run.reports if self._is_before_stop(one.line.number)]
+        reports = [one for one in self._run.reports if self._run.is_before_stop(one.line.number)]
         ranks = [self._numbering.of(one.line.writer) for one in reports]
         are_global = all(rank in (None, one.rank_in_group) for rank, one in zip(ranks, reports, strict=True))
         for rank, report in zip(ranks, reports, strict=True):
@@ -222,7 +162,9 @@ class RunStates:
                 if number not in progress or not progress[number].calls:
                     progress[number] = RankProgress(number, calls=(call,), has_timed_out=True, source=call.source)
         is_stuck = bool(calls) or any("timeout" in report.line.text.lower() for _, report in reports)
-        size = self._layout.world_size
+        size, run = self._layout.world_size, self._run
+        stop = SourcedValue(run.stop_reason(), f"{self._name}:{run.stop_line}") if run.stop_line else None
+        times = chain((one.line.time for _, one in reports), (one.time for _, one in self._errors))
         return RankStates(
             source=self._name,
             job=f"slurm:{job[1]}" if (job := _SLURM_OUTPUT.search(self._name)) else None,
@@ -233,6 +175,10 @@ class RunStates:
             progress=tuple(progress.values()) if is_stuck else (),
             is_stuck=is_stuck,
             stuck_s=max((call.timeout_s for call in calls if call.timeout_s), default=None),
-            ends=tuple(self._with_loader_kills(list(self._ends()))),
-            was_stopped=self._stop is not None and not self._is_aborted,
+            ends=tuple(self._with_oom_kills(self._ends())),
+            stop=None if self._is_aborted else stop,
+            survived=survived_matches([one for one in run.errors if run.is_before_stop(one.number)], self._name),
+            timed_out_at=next(filter(None, times), None) if is_stuck else None,
+            gpus=self._layout.gpus if self._layout.known_hosts() else {},
+            has_started_nccl=self._layout.has_started_nccl,
         )

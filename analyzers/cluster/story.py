@@ -1,0 +1,220 @@
+"""Ties a job's failure to the fault of a node that caused it, and tells what happened in order."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.findings.rank_ends import ECHOES, Failure, ends_by_rank, first_failure
+from stallwatch.analyzers.findings.rank_words import name_ranks, sentences, verb
+from stallwatch.samples.ranks import RankEnd, RankStates
+from stallwatch.schema.verdicts import Event, Verdict
+
+# A fault is a cause if it came at most so long before the job stopped, or so long after. The launcher's report may be
+# a failure's only time, and comes late; and the clocks of two hosts differ.
+BEFORE_S, AFTER_S = 300, 60
+# PyTorch's longest default, for a timeout whose length is not logged.
+USUAL_TIMEOUT_S = 1800
+MAX_ERROR_CHARS = 80
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_OF_A_GPU = r"CUDA|HIP|NCCL|(?i:cu(?:blas|dnn))|GPU|SIG(?:ABRT|SEGV|BUS)|^gpu-fault"
+_OF_STORAGE = r"OSError|IOError|Errno|SIGBUS|Bus error|failed (?:writing|reading)"
+# By the case of a node's fault, the failures of a job that it can cause. All can cause a hang, or a lost peer.
+_CAN_CAUSE = {
+    "gpu-fault": _OF_A_GPU,
+    "pcie-link": f"{_OF_A_GPU}|{_OF_STORAGE}|^rdma-link",
+    "iommu-fault": f"{_OF_A_GPU}|^rdma-link",
+    "machine-check": r"SIG(?:BUS|KILL|SEGV)",
+    "memory-pressure": r"SIGKILL|signal: Killed|exited unexpectedly|^memory-pressure",
+    "rdma-link": r"NCCL|^rdma-link",
+    "storage-health": _OF_STORAGE,
+    "remote-storage": _OF_STORAGE,
+}
+
+
+@dataclass(frozen=True)
+class NodeFault:
+    """Holds a verdict on a node, with what places it in time."""
+
+    verdict: Verdict
+    moments: Sequence[tuple[int, str]]
+    """The time, in seconds into the year, and the source of each of its bouts."""
+    hosts: frozenset[str]
+    """The short names of its hosts, from its lines or from the name of its file."""
+    pid: int | None = None
+    """The process that it ended."""
+
+
+def short_name(host: str) -> str:
+    return host.lower() if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()
+
+
+def _time_text(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    days, of_day = divmod(int(seconds), 86400)
+    month, day = divmod(days - 1, 31)
+    return f"{_MONTHS[month % 12]} {day + 1} {of_day // 3600:02}:{of_day // 60 % 60:02}:{of_day % 60:02}"
+
+
+class Story:
+    """Tells the story of one run of a job, given the verdict on its failure."""
+
+    def __init__(self, job: RankStates, verdict: Verdict) -> None:
+        self._job, self._verdict, self._ends = job, verdict, ends_by_rank(job)
+        self._failure: Failure | None = first_failure(job)
+        sources = {one.source for one in verdict.evidence}
+        of_verdict = (end for end in self._ends if end.source in sources and verdict.case != "collective-hang")
+        self._first = self._failure.first if self._failure else next(of_verdict, None)
+
+    def with_timeline(self) -> Verdict:
+        """Returns the job's verdict, with a timeline if there is more to tell than its first failure."""
+        events = tuple(self._events())
+        return replace(self._verdict, timeline=events) if len(events) > 1 else self._verdict
+
+    def first_cause(self, faults: Sequence[NodeFault]) -> tuple[NodeFault, Verdict] | None:
+        """Returns the earliest fault that explains the failure, and its verdict with the job's story in it."""
+        causes = [(fault, moment) for fault in faults if (moment := self._moment_of(fault))]
+        if not causes:
+            return None
+        # Among those of one minute, a lasting fault is the one to act on.
+        earliest = min((time for _, (time, _) in causes if time is not None), default=0)
+        fault, (time, source) = min(
+            causes,
+            key=lambda one: ((one[1][0] or earliest) > earliest + AFTER_S, not one[0].verdict.drain, one[1][0] or 0),
+        )
+        verdict, job = fault.verdict, self._job
+        of_job = (host for host in (*self._verdict.hosts, *job.hosts.values()) if short_name(host) in fault.hosts)
+        hosts = verdict.hosts or tuple(dict.fromkeys(of_job))[:1]
+        what = verdict.summary.removeprefix(f"{hosts[0]}: " if hosts else "")
+        first = Event(time=_time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
+        ranks = self._ranks_hit(fault)
+        return fault, replace(
+            verdict,
+            summary=f"{verdict.summary}. That {self._effect(ranks)}",
+            hosts=hosts,
+            ranks=ranks,
+            evidence=(*verdict.evidence, *self._verdict.evidence[:1]),
+            timeline=(first, *self._events()),
+        )
+
+    def _effect(self, ranks: Sequence[int]) -> str:
+        if self._first is None:
+            return f"stopped {name_ranks(ranks)}, and the job hung" if ranks else "made the job hang"
+        ended = f"{name_ranks(ranks)}, and with it the job" if ranks else "the job"
+        return f"ended {ended}: {self._first.error or self._first.signal or 'it has died'}"
+
+    def _ranks_hit(self, fault: NodeFault) -> tuple[int, ...]:
+        """Returns the ranks that the job's files blame, or else the one whose GPU or process the fault is of."""
+        job = self._job
+        if self._verdict.ranks:
+            return self._verdict.ranks
+        on_host = [rank for rank, host in job.hosts.items() if short_name(host) in fault.hosts]
+        device = fault.verdict.subject.rpartition(".")[0]
+        of_device = [rank for rank in on_host if device and job.gpus.get(rank, "").startswith(device)]
+        return tuple(of_device or [end.rank for end in self._ends if end.pid == fault.pid and end.pid and end.rank])
+
+    def _span(self) -> tuple[float, float] | None:
+        """Returns the earliest and the latest time at which the job's trouble can have begun."""
+        job = self._job
+        if self._first and self._first.time:
+            is_after_wait = bool(job.timed_out_at and job.timed_out_at <= self._first.time + AFTER_S)
+            if not is_after_wait:
+                return self._first.time, self._first.time
+        if job.timed_out_at:
+            return job.timed_out_at - (job.stuck_s or USUAL_TIMEOUT_S), job.timed_out_at
+        times = [end.time for end in self._ends if end.time]
+        return (min(times), min(times)) if times else None
+
+    def _can_cause(self, case: str) -> bool:
+        first = self._first
+        if case not in _CAN_CAUSE or self._verdict.case == "hbm-pressure":
+            return False
+        if first is None or first.cause == "unreachable" or (first.cause in ECHOES and first.cause != "rendezvous"):
+            return True
+        return bool(re.search(_CAN_CAUSE[case], f"{self._verdict.case} {first.message or first.signal}"))
+
+    def _moment_of(self, fault: NodeFault) -> tuple[int | None, str] | None:
+        """Returns the time and source of the bout with which a fault caused the failure, or None if it did not."""
+        verdict = fault.verdict
+        if not self._can_cause(verdict.case):
+            return None
+        # A path between two ports can fail at either end.
+        blamed = set() if self._verdict.case == "rdma-link" else set(map(short_name, self._verdict.hosts))
+        if blamed and fault.hosts and not blamed & fault.hosts:
+            return None
+        if (span := self._span()) and fault.moments:
+            begin, end = span[0] - BEFORE_S, span[1] + AFTER_S
+            is_of_job = not (fault.hosts and self._has_all_hosts()) or any(
+                short_name(host) in fault.hosts for host in self._job.hosts.values()
+            )
+            return next((one for one in sorted(fault.moments) if begin <= one[0] <= end and is_of_job), None)
+        # With no times, it takes the same process, or a fault that lasts on the very host.
+        is_same_process = fault.pid is not None and any(end.pid == fault.pid for end in self._ends)
+        is_same_kind = verdict.case == self._verdict.case and (not blamed or not fault.hosts or blamed & fault.hosts)
+        if is_same_process or (verdict.drain and (blamed & fault.hosts or is_same_kind)):
+            time, source = max(fault.moments, default=(None, verdict.evidence[0].source if verdict.evidence else ""))
+            return time, source
+        return None
+
+    def _has_all_hosts(self) -> bool:
+        return len(self._job.hosts) >= (self._job.world_size or len(self._job.hosts) + 1)
+
+    def _events(self) -> Iterator[Event]:
+        job, first = self._job, self._first
+        if first:
+            yield self._event([first], _failure_text(first), job.hosts.get(first.rank or -1) or first.host)
+        others = [end for end in self._ends if end is not first and end != first]
+        waits = [one for one in job.progress if one.has_timed_out and (not first or one.rank != first.rank)]
+        waiting = {one.rank for one in waits}
+        groups = {
+            ("fails in the same way", "fail in the same way"): [
+                end for end in others if self._failure and end.rank in self._failure.alike
+            ],
+            ("loses its peer", "lose their peer"): [
+                end for end in others if end.cause in ("peer lost", "library") and end.rank not in waiting
+            ],
+        }
+        later = [
+            (min(end.order for end in ends), self._event(ends, f"{_who(ends)} {verb(ends, *words)}"))
+            for words, ends in groups.items()
+            if ends
+        ]
+        if waits:
+            if not first and job.timed_out_at and job.stuck_s:
+                who = f"{name_ranks(self._verdict.ranks)} {verb(self._verdict.ranks, 'does', 'do')} not come to"
+                what = f"{who} a collective" if self._verdict.ranks else "a collective begins that never ends"
+                host = self._verdict.hosts[0] if len(self._verdict.hosts) == 1 else None
+                time = _time_text(job.timed_out_at - job.stuck_s)
+                yield Event(time=time, host=host, what=sentences(what), source=waits[0].source)
+            who = f"the {len(waits):,} others" if len(waits) > 8 else name_ranks(waiting)
+            what = sentences(f"{who} {verb(waits, 'times', 'time')} out")
+            source = min((call.source for one in waits for call in one.calls), key=_line_in, default=waits[0].source)
+            later.append((_line_in(source), Event(time=_time_text(job.timed_out_at), what=what, source=source)))
+        yield from (event for _, event in sorted(later, key=lambda one: one[0]))
+
+    @staticmethod
+    def _event(ends: Sequence[RankEnd], what: str, host: str | None = None) -> Event:
+        time = min((end.time for end in ends if end.time), default=None)
+        source = min(ends, key=lambda end: end.order).source
+        return Event(time=_time_text(time), host=host, what=sentences(what), source=source)
+
+
+def _line_in(source: str) -> int:
+    number = source.rpartition(":")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def _who(ends: Sequence[RankEnd]) -> str:
+    return name_ranks({-1 - at if end.rank is None else end.rank for at, end in enumerate(ends)})
+
+
+def _failure_text(end: RankEnd) -> str:
+    who = end.process or "a process" if end.rank is None else f"rank {end.rank}"
+    if end.error:
+        cut = "..." * (len(end.error) > MAX_ERROR_CHARS)
+        return f"{who} fails: {end.error[:MAX_ERROR_CHARS]}{cut}"
+    if end.signal:
+        return f"{who} is ended by {end.signal}"
+    return f"{who} stops answering" if end.status is None else f"{who} exits with status {end.status}"

@@ -1,0 +1,83 @@
+"""Tells whether a job went on after an error, from the lines that follow it."""
+
+import re
+from itertools import islice
+
+from stallwatch.probes.files.jobs.errors import Error
+from stallwatch.probes.files.jobs.log_lines import LogLine
+
+# After so many different lines of progress, an error was handled. A dying rank redraws its last one.
+STEPS_AFTER = 3
+MAX_PENDING = 20_000
+_STEP = re.compile(
+    r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,12}\d[\d.]*(?:.{0,200}?\| *\d+/\d+ \[)?|\| *\d+/\d+ \[\d"
+    r'|:\d+ - "POST \S+ HTTP/1.1" 200',
+    re.IGNORECASE,
+)
+WENT_WELL = (
+    *("Application startup complete", "Avg bus bandwidth", "train_runtime", "exits successfully"),
+    *("Training complete", "Training finished", "worker group successfully finished", "`Trainer.fit` stopped"),
+)
+_WENT_WELL = re.compile("|".join(map(re.escape, (*WENT_WELL, "100%|"))))
+_GOES_ON = re.compile(r"\b(?:(?:re)?trying\b|fall(?:ing|s) back|skipping|continuing|reducing batch)", re.IGNORECASE)
+_AFTER_ANY_END = ("wandb: ", "frame #", "[W", "warnings.warn", "Exception raised from", "/", "NCCL INFO")
+
+
+class Survival:
+    """Marks errors as survived, and counts the ordinary lines after each."""
+
+    def __init__(self) -> None:
+        self._pending: list[Error] = []
+        self._steps: set[str] = set()
+        self._last: Error | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending)
+
+    def add(self, error: Error) -> None:
+        if not (self._pending and self._pending[-1] is error) and len(self._pending) < MAX_PENDING:
+            self._pending.append(error)
+        self._last = error
+        # A port that keeps flapping must not hide the steps between its messages.
+        self._steps = self._steps if error.signed and error.signed[0].outlasts_steps else set()
+
+    def end(self) -> None:
+        """Notes that a launcher has reported a failure, so that no later step takes back what came before."""
+        self._pending, self._last = [], None
+
+    def take(self, line: LogLine) -> None:
+        """Takes a line that is no part of an error."""
+        if not self._pending:
+            return
+        text = line.text.strip()
+        if last := self._last:
+            last.lines_after += not (text.startswith(_AFTER_ANY_END) or "NCCL INFO" in text)
+            is_next = last.writer == line.writer and last.lines_after <= 2
+            last.is_survived |= is_next and last.cause in ("own", "device memory") and bool(_GOES_ON.search(text))
+        if "Init COMPLETE" in text:
+            self._note_start(line)
+        self._note_progress(text)
+
+    def take_text(self, text: str) -> None:
+        """Takes many lines, none of which is part of an error."""
+        if self._pending:
+            if self._last:
+                self._last.lines_after += text.count("\n") - text.count("NCCL INFO")
+            self._note_progress(text)
+
+    def _note_start(self, line: LogLine) -> None:
+        """Takes the line with which a process tells that its communicator has started, whatever it warned of."""
+        writer = line.nccl_writer
+        for error in self._pending[-64:]:
+            error.is_survived |= error.writer == writer and not error.is_exception
+
+    def _note_progress(self, text: str) -> None:
+        self._steps.update(islice((step[0] for step in map(_STEP.search, text.split("\n")) if step), 64))
+        if len(self._steps) >= STEPS_AFTER:
+            for error in self._pending:
+                error.is_survived = True
+            self._pending, self._steps, self._last = [], set(), None
+        elif _WENT_WELL.search(text):
+            for error in self._pending:
+                error.is_survived |= error.writer.rank is None
