@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness import STALLWATCH
+from support import job_files
 
 MB = 10**6
 PEER = "import sys; print(sum(1 for _ in open(sys.argv[1], errors='replace')))"
@@ -39,6 +40,21 @@ def training(n: int) -> str:
     return nccl(n) if n % 1000 == 1 else f"[rank{n % 8}]: step {n} | loss {1 / (n + 1):.6f} | lr 3e-4 | 412.6 ms/step\n"
 
 
+def ranks(n: int) -> str:
+    """A job of 4,096 ranks under `srun -l` and torchrun, each of which logs its steps."""
+    rank, step = n % 4096, n // 4096
+    clock = f"2026-12-25 01:{step // 60 % 60:02}:{step % 60:02},{n % 1000:03}"
+    return f"{rank // 8:3}: [rank{rank}]: {clock} - INFO - step {step} | loss {1 / (n + 1):.6f} | 412.6 ms/step\n"
+
+
+def crash() -> str:
+    """How that job ends: one rank raises, the others time out, and 512 launchers report it."""
+    logs = [job_files.labelled(" 17: ", job_files.traceback(job_files.CUDA_OOM, 139))]
+    logs += (job_files.labelled(f"{rank // 8:3}: ", job_files.timeout(rank)) for rank in range(4096) if rank != 139)
+    reports = (job_files.torchrun({0: -6}, 8, base=8 * node, host=f"gpu{node}") for node in range(512))
+    return "".join([*logs, *(job_files.labelled(f"{node:3}: ", report) for node, report in enumerate(reports))])
+
+
 def perf_script(n: int) -> str:
     dice = random.Random(n % 50_000)
     frames = (
@@ -56,6 +72,7 @@ def write_log(path: Path, line: Callable[[int], str], size_bytes: int) -> None:
     with path.open("w") as file:
         for _ in range(round(size_bytes / written)):
             file.writelines(lines)
+        file.write(crash() if line is ranks else "")
 
 
 def timed(*command: str) -> tuple[float, float]:
@@ -74,9 +91,11 @@ def timed(*command: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    kinds = {line.__name__: line for line in (nccl, kernel, training, ranks, perf_script)}
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=list(kinds))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        for line in (nccl, kernel, training, perf_script):
+        for line in (kinds[name] for name in options.kinds):
             for megabytes in options.megabytes:
                 write_log(path := Path(folder, "log"), line, megabytes * MB)
                 os.sync()

@@ -97,7 +97,8 @@ def verdict_text(verdict: Verdict, *, cited: bool = False, with_id: bool = False
     sources = dict.fromkeys(evidence.source for evidence in verdict.evidence if evidence.source)
     where = ", ".join(source for source in sources if not any(other.startswith(f"{source}:") for other in sources))
     events = (
-        ("" if index else "when", f"{event_text(one)} ({one.source})") for index, one in enumerate(verdict.timeline)
+        ("" if index else "when", f"{event_text(one)} ({one.source.rpartition('/')[2]})")
+        for index, one in enumerate(verdict.timeline)
     )
     rows = [*what_rows(verdict), *events, ("why", why)]
     if cited:

@@ -1,14 +1,15 @@
-"""Ties a job's failure to the fault of a node that caused it, and tells what happened in order."""
+"""Ties a job's failure to the fault of a node that caused it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.findings.rank_ends import ECHOES, Failure, ends_by_rank, first_failure
-from stallwatch.analyzers.findings.rank_words import name_ranks, sentences, verb
-from stallwatch.samples.ranks import RankEnd, RankStates
+from stallwatch.analyzers.cluster.timeline import job_events, time_text
+from stallwatch.analyzers.findings.rank_ends import ECHOES, ends_by_rank, first_failure
+from stallwatch.analyzers.findings.rank_words import name_ranks
+from stallwatch.samples.ranks import RankStates
 from stallwatch.schema.verdicts import Event, Verdict
 
 # A fault is a cause if it came at most so long before the job stopped, or so long after. The launcher's report may be
@@ -16,8 +17,6 @@ from stallwatch.schema.verdicts import Event, Verdict
 BEFORE_S, AFTER_S = 300, 60
 # PyTorch's longest default, for a timeout whose length is not logged.
 USUAL_TIMEOUT_S = 1800
-MAX_ERROR_CHARS = 80
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _OF_A_GPU = r"CUDA|HIP|NCCL|(?i:cu(?:blas|dnn))|GPU|SIG(?:ABRT|SEGV|BUS)|^gpu-fault"
 _OF_STORAGE = r"OSError|IOError|Errno|SIGBUS|Bus error|failed (?:writing|reading)"
 # By the case of a node's fault, the failures of a job that it can cause. All can cause a hang, or a lost peer.
@@ -50,28 +49,22 @@ def short_name(host: str) -> str:
     return host.lower() if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()
 
 
-def _time_text(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    days, of_day = divmod(int(seconds), 86400)
-    month, day = divmod(days - 1, 31)
-    return f"{_MONTHS[month % 12]} {day + 1} {of_day // 3600:02}:{of_day // 60 % 60:02}:{of_day % 60:02}"
-
-
 class Story:
     """Tells the story of one run of a job, given the verdict on its failure."""
 
     def __init__(self, job: RankStates, verdict: Verdict) -> None:
         self._job, self._verdict, self._ends = job, verdict, ends_by_rank(job)
-        self._failure: Failure | None = first_failure(job)
+        failure = first_failure(job)
         sources = {one.source for one in verdict.evidence}
         of_verdict = (end for end in self._ends if end.source in sources and verdict.case != "collective-hang")
-        self._first = self._failure.first if self._failure else next(of_verdict, None)
+        self._first = failure.first if failure else next(of_verdict, None)
 
     def with_timeline(self) -> Verdict:
-        """Returns the job's verdict, with a timeline if there is more to tell than its first failure."""
-        events = tuple(self._events())
-        return replace(self._verdict, timeline=events) if len(events) > 1 else self._verdict
+        """Returns the job's verdict, with a timeline if its events have more than one time."""
+        events = job_events(self._job, self._first, self._verdict)
+        return (
+            replace(self._verdict, timeline=events) if len({one.time for one in events} - {None}) > 1 else self._verdict
+        )
 
     def first_cause(self, faults: Sequence[NodeFault]) -> tuple[NodeFault, Verdict] | None:
         """Returns the earliest fault that explains the failure, and its verdict with the job's story in it."""
@@ -88,7 +81,7 @@ class Story:
         of_job = (host for host in (*self._verdict.hosts, *job.hosts.values()) if short_name(host) in fault.hosts)
         hosts = verdict.hosts or tuple(dict.fromkeys(of_job))[:1]
         what = verdict.summary.removeprefix(f"{hosts[0]}: " if hosts else "")
-        first = Event(time=_time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
+        first = Event(time=time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
         ranks = self._ranks_hit(fault)
         return fault, replace(
             verdict,
@@ -96,7 +89,7 @@ class Story:
             hosts=hosts,
             ranks=ranks,
             evidence=(*verdict.evidence, *self._verdict.evidence[:1]),
-            timeline=(first, *self._events()),
+            timeline=(first, *job_events(job, self._first, self._verdict)),
         )
 
     def _effect(self, ranks: Sequence[int]) -> str:
@@ -113,7 +106,9 @@ class Story:
         on_host = [rank for rank, host in job.hosts.items() if short_name(host) in fault.hosts]
         device = fault.verdict.subject.rpartition(".")[0]
         of_device = [rank for rank in on_host if device and job.gpus.get(rank, "").startswith(device)]
-        return tuple(of_device or [end.rank for end in self._ends if end.pid == fault.pid and end.pid and end.rank])
+        return tuple(
+            of_device or [end.rank for end in self._ends if end.rank is not None and end.pid == (fault.pid or -1)]
+        )
 
     def _span(self) -> tuple[float, float] | None:
         """Returns the earliest and the latest time at which the job's trouble can have begun."""
@@ -160,61 +155,3 @@ class Story:
 
     def _has_all_hosts(self) -> bool:
         return len(self._job.hosts) >= (self._job.world_size or len(self._job.hosts) + 1)
-
-    def _events(self) -> Iterator[Event]:
-        job, first = self._job, self._first
-        if first:
-            yield self._event([first], _failure_text(first), job.hosts.get(first.rank or -1) or first.host)
-        others = [end for end in self._ends if end is not first and end != first]
-        waits = [one for one in job.progress if one.has_timed_out and (not first or one.rank != first.rank)]
-        waiting = {one.rank for one in waits}
-        groups = {
-            ("fails in the same way", "fail in the same way"): [
-                end for end in others if self._failure and end.rank in self._failure.alike
-            ],
-            ("loses its peer", "lose their peer"): [
-                end for end in others if end.cause in ("peer lost", "library") and end.rank not in waiting
-            ],
-        }
-        later = [
-            (min(end.order for end in ends), self._event(ends, f"{_who(ends)} {verb(ends, *words)}"))
-            for words, ends in groups.items()
-            if ends
-        ]
-        if waits:
-            if not first and job.timed_out_at and job.stuck_s:
-                who = f"{name_ranks(self._verdict.ranks)} {verb(self._verdict.ranks, 'does', 'do')} not come to"
-                what = f"{who} a collective" if self._verdict.ranks else "a collective begins that never ends"
-                host = self._verdict.hosts[0] if len(self._verdict.hosts) == 1 else None
-                time = _time_text(job.timed_out_at - job.stuck_s)
-                yield Event(time=time, host=host, what=sentences(what), source=waits[0].source)
-            who = f"the {len(waits):,} others" if len(waits) > 8 else name_ranks(waiting)
-            what = sentences(f"{who} {verb(waits, 'times', 'time')} out")
-            source = min((call.source for one in waits for call in one.calls), key=_line_in, default=waits[0].source)
-            later.append((_line_in(source), Event(time=_time_text(job.timed_out_at), what=what, source=source)))
-        yield from (event for _, event in sorted(later, key=lambda one: one[0]))
-
-    @staticmethod
-    def _event(ends: Sequence[RankEnd], what: str, host: str | None = None) -> Event:
-        time = min((end.time for end in ends if end.time), default=None)
-        source = min(ends, key=lambda end: end.order).source
-        return Event(time=_time_text(time), host=host, what=sentences(what), source=source)
-
-
-def _line_in(source: str) -> int:
-    number = source.rpartition(":")[2]
-    return int(number) if number.isdecimal() else 0
-
-
-def _who(ends: Sequence[RankEnd]) -> str:
-    return name_ranks({-1 - at if end.rank is None else end.rank for at, end in enumerate(ends)})
-
-
-def _failure_text(end: RankEnd) -> str:
-    who = end.process or "a process" if end.rank is None else f"rank {end.rank}"
-    if end.error:
-        cut = "..." * (len(end.error) > MAX_ERROR_CHARS)
-        return f"{who} fails: {end.error[:MAX_ERROR_CHARS]}{cut}"
-    if end.signal:
-        return f"{who} is ended by {end.signal}"
-    return f"{who} stops answering" if end.status is None else f"{who} exits with status {end.status}"

@@ -33,7 +33,7 @@ def name_call(call: Call, *, sized: bool = False) -> str:
     return text
 
 
-def verb(ranks: Collection[int], singular: str, plural: str) -> str:
+def verb(ranks: Collection[object], singular: str, plural: str) -> str:
     return singular if len(ranks) == 1 else plural
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from stallwatch.cli.render import (
+    event_text,
     evidence_value,
     explained_lines,
     input_line,
@@ -67,6 +68,9 @@ def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, wher
     rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
     rows[:0] = ((label.capitalize(), plain(text)) for label, text in of_steps)
     yield "\n".join(f"- **{label}:** {text}" for label, text in rows)
+    if verdict.timeline:
+        events = enumerate(verdict.timeline, 1)
+        yield "\n".join(f"{number}. {plain(f'{event_text(one)} ({one.source})')}" for number, one in events)
     if verdict.stacks:
         yield "Stacks:\n\n" + "\n".join(f"    {line}" for line in stack_lines(verdict.stacks, brief=True))
 
