@@ -70,6 +70,7 @@ bench: .venv/dev $(FRAMEWORKS)/installed
 	$(BIN)/python benchmarks/step_probes.py
 	$(BIN)/python benchmarks/history.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_check.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/fleet.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/hung_fleet.py

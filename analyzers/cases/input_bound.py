@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Outcome, Page, combine
 from stallwatch.analyzers.findings.input_bound import (
     CROWDED,
     LOADERS,
@@ -12,6 +12,8 @@ from stallwatch.analyzers.findings.input_bound import (
     own_loading_finding,
     waiting_finding,
 )
+from stallwatch.analyzers.findings.traced_input import judge_traced_input
+from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, rank_loss, recent_intervals
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, unexplained_s
@@ -21,6 +23,7 @@ from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack
+from stallwatch.samples.traces import Traces
 
 LOOK_BACK_S = 10.0
 # A loop counts as started once it has been handed batches in this many recent intervals.
@@ -37,7 +40,7 @@ _WRITES_OR_SLEEPS = re.compile(r"pipe_write|sendmsg|nanosleep")
 _NOT_LOADING = re.compile(r"\((asyncio/base_events|_inductor/\w+|_dynamo/\w+|datasets/arrow_dataset)\.py:")
 
 
-class InputLimits(Limits, frozen=True):
+class InputLimits(TraceLimits, frozen=True):
     """Sets how much time the loading of data may take."""
 
     # The least share of a loader's busy time in which it computes. With less, what it waits for is the cause.
@@ -46,9 +49,13 @@ class InputLimits(Limits, frozen=True):
     min_own_loading_share: Share = 0.2
     # The least share of a loop's time in which it waits for a CPU behind its own loaders.
     min_crowded_share: Share = 0.2
+    # In a trace, the least share of the steps' time in which the GPU waits for a loader, or for a pageable copy.
+    min_traced_share: Share = 0.1
 
 
 def judge(window: Window, limits: InputLimits) -> Outcome:
+    if traces := window.latest(Traces):
+        return judge_traced_input(traces, limits.min_traced_share)
     jobs = require_jobs(window)
     if window.snapshots:
         return CannotTell("a copied tree does not show whom a thread waits for", "run stallwatch on the node itself")
@@ -229,7 +236,8 @@ CASE = Case(
         raised="A critical thread takes steps, and between them waits for child processes or Python threads that spend"
         " most of their time computing. Or it spends a fifth of its time inside a DataLoader with no workers, or"
         " waiting for a CPU behind its own workers. The verdict names the Python function. Without eBPF, the wait is"
-        " taken to be for workers that never rest.",
+        " taken to be for workers that never rest. In a profiler's trace: for a tenth of the steps' time, the GPU"
+        " idles while the host is in a DataLoader, or only copies from pageable memory.",
         quiet="Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly wait for"
         " storage, which other cases judge; a rank's own native threads, such as OpenMP's and the backward pass; the"
         " wait for the first batch, for the interpreter's lock, to write, in an event loop or for torch.compile; a"
@@ -240,7 +248,8 @@ CASE = Case(
         fix="A cheaper transform. More workers, where CPUs are free: the verdict says how many.",
         proof="lab",
         proof_detail="PyTorch's DataLoader with a slow transform and no, one and four workers, with eBPF and as an"
-        " ordinary user; loader processes and threads of our own. An evaluation and a checkpoint under other names.",
+        " ordinary user; loader processes and threads of our own. An evaluation and a checkpoint under other names."
+        " Real traces of one job with no and four workers.",
     ),
     tenant_safe=True,
     culprit_kind="function",

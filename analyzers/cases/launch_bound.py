@@ -4,7 +4,6 @@ from stallwatch.analyzers.case import (
     CannotTell,
     Case,
     Finding,
-    Limits,
     NotApplicable,
     Outcome,
     Page,
@@ -12,6 +11,7 @@ from stallwatch.analyzers.case import (
     fact,
     lacks,
 )
+from stallwatch.analyzers.findings.traces import TraceLimits, judge_idle, place
 from stallwatch.analyzers.gpu_idle import busy_share, queue_of
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.queries import phases
@@ -21,17 +21,20 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples import Feeding, Job, Queues, Rank
 from stallwatch.samples.devices import Gpus
+from stallwatch.samples.traces import Traces, TraceSite
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import percent
 
 KEEP_OPEN_FACTOR = 2 / 3
+# In a trace, fewer launches show no pace.
+MIN_TRACED_LAUNCHES = 10
 _REMEDY = (
     'Launch fewer and larger kernels: a larger batch, `torch.compile(model, mode="reduce-overhead")` or CUDA graphs,'
     " and an optimizer with `fused=True`."
 )
 
 
-class LaunchLimits(Limits, frozen=True):
+class LaunchLimits(TraceLimits, frozen=True):
     """Sets when the host's launches count as setting the pace."""
 
     # Of the time, in the short gaps between launches.
@@ -42,6 +45,8 @@ class LaunchLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: LaunchLimits) -> Outcome:
+    if traces := window.latest(Traces):
+        return _judge_traces(traces, limits)
     if not any(job.gpus for job in current_jobs(window)):
         window.require_latest(Gpus)
     if window.snapshots:
@@ -50,6 +55,17 @@ def judge(window: Window, limits: LaunchLimits) -> Outcome:
     if not jobs:
         return CannotTell("no job uses a GPU", "look again under load", idle=True)
     return combine([_judge_job(window, job, limits) for job in jobs])
+
+
+def _judge_traces(traces: Traces, limits: LaunchLimits) -> Outcome:
+    def what(site: TraceSite) -> str:
+        return f"to the host's pace: the GPU idles in short gaps between small kernels, most before {place(site)}"
+
+    remedy = f"{_REMEDY} The profiler slows the host, most with `with_stack=True`, so the share is lower without it."
+    found = judge_idle(traces, ("launch",), limits.min_idle_share, "launches", what, remedy)
+    if isinstance(found, Finding) and all(rank.launches < MIN_TRACED_LAUNCHES for rank in traces.ranks):
+        return CannotTell("the trace has too few kernels", "profile a few whole steps")
+    return combine([found])
 
 
 def _idle_share(window: Window, thread: ThreadInterval) -> float | None:
@@ -169,15 +185,16 @@ CASE = Case(
         title="The host cannot launch kernels as fast as the GPU runs them",
         raised="A rank runs, launches at least 1,000 kernels a second and hardly ever blocks in CUDA's calls, while its"
         " GPU idles for a fifth of the time in the short gaps between them. Where the GPU has no utilisation that is"
-        " the job's own, as under MIG, it is a note.",
+        " the job's own, as under MIG, it is a note. In a profiler's trace: the GPU idles for a fifth of the steps'"
+        " time in gaps of under 1 ms, each before a kernel that the host had yet to launch.",
         quiet="Many launches that hide behind long kernels; a GPU that idles in pauses of 2 ms or more, as for input;"
         " idle time that another verdict explains; start-up, evaluation and checkpoints. A job that has loaded"
         " neither libcudart nor libamdhip64, or in which no launch is seen, is unchecked.",
         cost="The GPU's idle time, less the rank's pauses and what other verdicts explain.",
         fix="Fewer and larger kernels: a larger batch, torch.compile, CUDA graphs, a fused optimizer.",
         proof="simulated",
-        proof_detail="PyTorch's CUDA build over stand-ins for the runtime, the driver and NVML. The thresholds have not"
-        " met a real GPU.",
+        proof_detail="PyTorch's CUDA build over stand-ins for the runtime, the driver and NVML. The live thresholds"
+        " have not met a real GPU. Traces are real files from V100, A100, H100, B200 and MI300X.",
     ),
     tenant_safe=True,
     lowers=("sm",),

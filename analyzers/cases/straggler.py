@@ -5,7 +5,9 @@ from itertools import islice, takewhile
 from math import sqrt
 from typing import NamedTuple
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, combine, fact
+from stallwatch.analyzers.case import CannotTell, Case, Finding, NotApplicable, Outcome, Page, combine, fact
+from stallwatch.analyzers.findings.traced_ranks import judge_traced_ranks
+from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
 from stallwatch.analyzers.pauses.ranks import has_stopped
 from stallwatch.analyzers.queries import phases, python
@@ -16,6 +18,7 @@ from stallwatch.analyzers.queries.steps import PAUSED, steps_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile, Rank
+from stallwatch.samples.traces import Traces
 from stallwatch.schema.signals import rank_label
 
 LOOK_BACK_S = 10.0
@@ -32,7 +35,7 @@ EXACT_HZ = 100.0
 NO_STEPS_INTERVALS = 10
 
 
-class StragglerLimits(Limits, frozen=True):
+class StragglerLimits(TraceLimits, frozen=True):
     """Sets how late a rank must be, and for how long."""
 
     # How much more of their time the others wait than it does. Equal ranks differ by a few percent.
@@ -52,6 +55,8 @@ class _ExtraWork(NamedTuple):
 
 
 def judge(window: Window, limits: StragglerLimits) -> Outcome:
+    if traces := window.latest(Traces):
+        return judge_traced_ranks(traces, limits.min_share)
     jobs = require_jobs(window)
     jobs, latest = [job for job in jobs if len(job.ranks) > 1], window.latest(Jobs)
     if not jobs:
@@ -223,18 +228,20 @@ CASE = Case(
         title="One rank holds up the others",
         raised="Among a node's ranks in lockstep, the same one keeps arriving last or hangs, while the others wait or"
         " spin. The verdict names it, and the Python function that takes its extra time. Where another case explains"
-        " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for.",
+        " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for."
+        " In the profiler's traces of several ranks: step after step, the others' GPUs spend 12% more of the time in"
+        " collectives than its own.",
         quiet="Ranks that are equally slow, or take turns at being last; a rank that does the same work a little more"
         " slowly for under 10 s; ranks of another program, or in another"
         " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
         " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"
-        " takes up to a minute on a wide node. A slower GPU of the same node is not compared.",
+        " takes up to a minute on a wide node. A slower GPU of the same node shows only in traces.",
         cost="How much longer the next slowest rank waits than it does, less what other verdicts explain.",
         fix="Even out the work.",
         proof="lab",
         proof_detail="Ranks at a barrier, and PyTorch's over gloo under torchrun, Lightning, accelerate, spawn, mpirun"
         " and srun, one with extra work. Ranks that spin use a stand-in for CUDA's library. Among nodes, a late host"
-        " was staged, and slow GPUs and links are simulated.",
+        " was staged, and slow GPUs and links are simulated, as are traces with a late rank.",
     ),
     tenant_safe=True,
     idles_gpus=True,
