@@ -41,8 +41,12 @@ def training(n: int) -> str:
 
 
 def ranks(n: int) -> str:
-    """A job of 4,096 ranks under `srun -l` and torchrun, each of which logs its steps."""
+    """A job of 4,096 ranks under `srun -l` and torchrun, which log NCCL's start and then their steps."""
     rank, step = n % 4096, n // 4096
+    if step == 0:
+        return f"{rank // 8:3}: {job_files.launcher('Setting OMP_NUM_THREADS environment variable')}" * (rank % 8 == 0)
+    if step < 30:
+        return f"{rank // 8:3}: {nccl(n)}"
     clock = f"2026-12-25 01:{step // 60 % 60:02}:{step % 60:02},{n % 1000:03}"
     return f"{rank // 8:3}: [rank{rank}]: {clock} - INFO - step {step} | loss {1 / (n + 1):.6f} | 412.6 ms/step\n"
 

@@ -16,11 +16,17 @@ SPELLED = ("^[[", "#033[", "\u241b[", "^M\n", "#011", "#015", "&gt;", "&lt;")
 PADDED = (" \n", "  \n", "\t \n", "\t\n")
 
 
+# A log may have these on every line, and the search would list each of them.
+_FREQUENT = ("NCCL INFO", "] via NET/", "Init COMPLETE")
+_LONG_CHARS, _SAMPLE_CHARS = 1 << 19, 1 << 14
+
+
 @cache
-def _searcher() -> tuple[list[str], BytesAhoCorasick]:
-    """Returns all the words that are looked for, and an automaton that finds them in one pass."""
+def _searcher(without: tuple[str, ...]) -> tuple[list[str], BytesAhoCorasick]:
+    """Returns all the words that are looked for but these, and an automaton that finds them in one pass."""
     readers = [reader for reader in READERS if issubclass(reader, Reader)]
-    words = sorted({*SPELLED, *PADDED, *(word for reader in readers for word in (*reader.marks, *reader.words))})
+    of_readers = (word for reader in readers for word in (*reader.marks, *reader.words))
+    words = sorted({*SPELLED, *PADDED, *of_readers}.difference(without))
     return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
 
 
@@ -56,9 +62,11 @@ class Lines:
     @cached_property
     def words(self) -> set[str]:
         """The readers' marks and words, and the strings of `SPELLED` and `PADDED`, that the text holds."""
-        words, searcher = _searcher()
+        sample = self.text[:_SAMPLE_CHARS] if len(self.text) > _LONG_CHARS else ""
+        seen = tuple(word for word in _FREQUENT if word in sample)
+        words, searcher = _searcher(seen)
         matches = searcher.find_matches_as_indexes(self.text.encode(), overlapping=True)
-        return {words[index] for index in set(map(itemgetter(0), matches))}
+        return {*seen, *(words[index] for index in set(map(itemgetter(0), matches)))}
 
     def shortened(self, text: str) -> "Lines":
         """Returns the same lines with less at their ends, which need not be searched for words again."""

@@ -103,7 +103,7 @@ class _Readers:
 
     @property
     def are_under_way(self) -> bool:
-        return any(reader.is_under_way for reader in self._fed)
+        return any(reader.is_under_way and reader.needs_line_starts for reader in self._fed)
 
     def feed(self, block: Block, *, keep_output: bool = True) -> int:
         """Feeds the block to the readers that want it. Returns how many of its characters they keep in memory."""
@@ -137,9 +137,11 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     of_file = _Readers(name, [kind for kind in kinds if not kind.of_node])
     of_source: dict[Source, _Readers] = {}
     held_chars = 0
-    for lines in map(unwrapper.unwrap, _pieces(stream)):
+    for piece in _pieces(stream):
+        are_under_way = any(one.are_under_way for one in of_source.values())
+        lines = unwrapper.unwrap(piece, is_wanted=are_under_way or of_file.are_under_way)
         of_file.feed(lines.block())
-        if not of_source or lines.words & node_marks or any(one.are_under_way for one in of_source.values()):
+        if not of_source or lines.words & node_marks or are_under_way:
             for source, own in sources.split(lines):
                 if source not in of_source:
                     of_source[source] = _Readers(name, node_kinds)

@@ -40,6 +40,7 @@ class Unwrapper:
     def __init__(self, readers: Sequence[type[Reader]]) -> None:
         self._readers = readers
         self._output_starts = [kind.start for kind in readers if issubclass(kind, CommandOutputReader)]
+        self._marks = {mark for kind in readers if kind.needs_line_starts for mark in kind.marks}
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None
         self._is_first, self._needs_line_starts = True, False
@@ -48,7 +49,12 @@ class Unwrapper:
     def wrapping(self) -> Wrapping | None:
         return next((wrapper for wrapper in self._wrappers if isinstance(wrapper, Wrapping)), None)
 
-    def unwrap(self, lines: Lines) -> Lines:
+    def unwrap(self, lines: Lines, *, is_wanted: bool = True) -> Lines:
+        """Cleans the next piece. One with no marks keeps its prefixes, unless it `is_wanted` by a reader under way."""
+        if not (is_wanted or self._is_first or self._headings) and all(map(_only_adds_text, self._wrappers)):
+            bare = without_controls(lines) if may_have_controls(lines) else lines
+            if bare.words.isdisjoint(self._marks):
+                return bare
         for wrapper in self._wrappers:
             lines = wrapper(lines)
         while len(self._wrappers) < MAX_WRAPPERS and (found := self._outermost(lines)):

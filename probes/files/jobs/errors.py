@@ -34,8 +34,8 @@ _ECHOES: dict[EndCause, str] = {
 }
 _ECHO_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _ECHOES.items()}
 ECHOES = frozenset(_ECHOES)
-WORDS = tuple(dict.fromkeys(word for signature in SIGNATURES for word in signature.words))
-_ANY_WORD = re.compile("|".join(map(re.escape, WORDS)))
+STANDALONE_WORDS = frozenset(word for one in SIGNATURES if not one.needs_exception for word in one.words)
+_ANY_WORD = re.compile("|".join(re.escape(word) for signature in SIGNATURES for word in signature.words))
 _OF_LAUNCHER = re.compile(r"[\w.]*(?:ChildFailedError|SignalException|Process(?:Raised|Exited)Exception)")
 _STARTS_NCCL = frozenset(
     ("init_process_group", "_verify_param_shape_across_processes", "_sync_params_and_buffers", "ncclCommInitRank")

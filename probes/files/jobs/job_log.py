@@ -7,8 +7,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from stallwatch.probes.files.jobs import errors as known_errors
-from stallwatch.probes.files.jobs.errors import Error
+from stallwatch.probes.files.jobs.errors import STANDALONE_WORDS, Error, signature_in
 from stallwatch.probes.files.jobs.launchers import Exit, Launchers
 from stallwatch.probes.files.jobs.layout import NODE_WORDS, SIZE_WORDS, Layout
 from stallwatch.probes.files.jobs.log_lines import LogLine, Writer, log_lines
@@ -18,7 +17,7 @@ from stallwatch.probes.files.jobs.run_states import RunStates
 from stallwatch.probes.files.jobs.survival import WENT_WELL, Survival
 from stallwatch.probes.files.jobs.timeouts import Report, report_in
 from stallwatch.probes.files.jobs.tracebacks import Tracebacks
-from stallwatch.probes.files.reader import Block, Reader, Reading, known
+from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known
 
 MAX_EVENTS, MAX_RUNS = 500_000, 32
 # So many lines before and after a mark are read one by one. Other ranks' lines may lie between those of a report.
@@ -45,9 +44,10 @@ _OF_AN_END = (
     *("CANCELLED AT", "oom-kill event", "oom_kill event"),
     *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
     *("exited with code", "job killed", "memory limit", "will restart worker"),
-    *("Killed", "Segmentation fault", "Bus error", "Aborted", "Illegal instruction", "Floating point exception"),
+    *("Killed", "Segmentation fault", "Bus error", "Illegal instruction", "Floating point exception"),
+    *("Aborted (core", "Aborted  ", "error: Aborted"),
     *("/job:jax_worker", "Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Check failed: "),
-    *("Terminating process because", "Termination timeout", "Error: ", *known_errors.WORDS),
+    *("Terminating process because", "Termination timeout", "Error: "),
 )
 _STEPS = re.compile(r"\b(?:step|iter|iteration|epoch)\b\W{1,12}\d.{0,200}?\bloss\b", re.IGNORECASE)
 _LABELS = ("[rank0]:", "[default0]:")
@@ -64,7 +64,7 @@ class JobLog(Reader):
     """Collects the lines that tell of a failure. A block with none of them is only searched for the job's size."""
 
     kind = "job log"
-    marks = _OF_AN_END
+    marks = (*_OF_AN_END, *STANDALONE_WORDS)
     shape = _STEPS
     words = (*_OF_A_JOB, *_LABELS, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", *WENT_WELL)
     start = re.compile(
@@ -85,6 +85,10 @@ class JobLog(Reader):
         """So many rows of the next block still follow a mark."""
         self._next_rank: dict[Writer, int] = {}
         """The process whose traceback `spawn` has announced."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._rows_left)
 
     def wants(self, block: Block) -> bool:
         return super().wants(block) or bool(self._rows_left) or self._survival.is_waiting or block.has(*self.words)
@@ -118,12 +122,21 @@ class JobLog(Reader):
 
     def _marked_rows(self, block: Block) -> Iterator[int]:
         """Yields the rows that may tell of a failure or a restart."""
+        text = block.text
         words = (*self.marks, *_OF_A_START, *(("Init COMPLETE",) if self._survival.is_waiting else ()))
         for word in filter(block.has, words):
-            at = block.text.find(word)
+            at = text.find(word)
             while at >= 0:
-                yield block.row_at(at)
-                at = block.text.find(word, at + 1)
+                end = text.find("\n", at) + 1 or len(text)
+                # A healthy job may print some of these words with each step, as in `Test Error: 0.1`.
+                if word == "Error: ":
+                    is_marked = text[at - 1 : at].isalpha()
+                else:
+                    line = block.before(at) + text[at : min(end, at + MAX_LINE_CHARS)]
+                    is_marked = word not in STANDALONE_WORDS or bool(signature_in(line, is_exception=False))
+                if is_marked:
+                    yield block.row_at(at)
+                at = text.find(word, end if is_marked or word != "Error: " else at + 1)
 
     def _take(self, line: LogLine) -> None:
         launchers, errors = self._launchers, self._tracebacks.errors
