@@ -181,14 +181,19 @@ def name_failed(job: RankStates, failure: Failure) -> str:
 def _has_ranks(job: RankStates) -> bool:
     """Returns whether anything shows that the job is more than one process."""
     ends = job.ends or ()
-    is_launched = any(end.rank is not None or end.local_rank is not None or end.cause in ECHOES for end in ends)
-    return bool(is_launched or job.progress or (job.world_size or 0) > 1 or job.min_world_size or len(ends) > 1)
+    is_numbered = any(end.rank is not None or end.local_rank is not None for end in ends)
+    has_peers = any(end.cause in ECHOES and end.cause != "passed on" for end in ends)
+    has_exits = any(end.status is not None for end in ends)
+    return bool(
+        is_numbered or has_peers or has_exits or job.progress or (job.world_size or 0) > 1 or job.min_world_size
+    )
 
 
 def evidence_on(end: RankEnd) -> tuple[Evidence, ...]:
     """Returns the line that tells of an end, and its process."""
     pid = (fact("PID", end.pid, "", end.source),) if end.pid else ()
-    return (fact("first failure", end.message or _kind_of(end), "", end.source), *pid)
+    before = (fact("logged before it", end.complaint.value, "", end.complaint.source),) if end.complaint else ()
+    return (fact("first failure", end.message or _kind_of(end), "", end.source), *before, *pid)
 
 
 def failure_finding(job: RankStates, failure: Failure, what: str, owner: Owner, remedy: str, verify: str) -> Finding:

@@ -124,6 +124,8 @@ class RankEnd(Record, frozen=True):
     """The name that its log gives a process which is no rank, such as `EngineCore`."""
     message: str | None = None
     """The error's lines as they were logged, where `error` has only their gist."""
+    complaint: SourcedValue | None = None
+    """For an end with no error, the nearest line before it that tells of one."""
     match: Match | None = None
     """The signature of its error, if there is one."""
 

@@ -186,6 +186,18 @@ def test_a_job_that_went_on(tmp_path, name):
     assert not raised(of_texts(tmp_path, STEPS + WENT_ON[name]))
 
 
+def test_an_end_with_no_traceback_shows_the_error_before_it(tmp_path):
+    log = STEPS + "*** An error occurred in MPI_Init_thread\nsrun: error: gpu17: task 0: Exited with exit code 1\n"
+    evidence = of_texts(tmp_path, log).verdicts[0].evidence[1]
+    assert (evidence.value, evidence.source) == ("*** An error occurred in MPI_Init_thread", f"{tmp_path}/file0:6")
+
+
+@pytest.mark.parametrize("log", ["{'loss': 1.25, 'epoch': 0.1}", " 9%|# | 9/99 [00:09<01:30, 1.05s/it]", ":::MLLOG {}"])
+def test_a_healthy_log_is_known_by_its_progress(tmp_path, log):
+    result = of_texts(tmp_path, f"starting\n{log}\n")
+    assert [one.kind for one in result.inputs] == ["job log"] and not result.verdicts and result.collect
+
+
 def test_a_traceback_in_a_system_log_is_no_jobs(tmp_path):
     log = dmesg("Linux version 6.8.0 (gcc)", "eth0: link up") + traceback("OSError: [Errno 28] No space left on device")
     assert [one.kind for one in of_texts(tmp_path, log).inputs] == ["kernel log"]

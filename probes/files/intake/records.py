@@ -10,7 +10,7 @@ import msgspec
 
 from stallwatch.probes.files.intake.lines import Lines, Wrapper
 
-_MESSAGE_KEYS = ("MESSAGE", "log", "message", "msg", "textPayload", "line")
+_MESSAGE_KEYS = ("MESSAGE", "log", "message", "msg", "textPayload", "line", "data")
 _HOST_KEYS = ("_HOSTNAME", "hostname", "host", "host.name", "node", "nodename", "node_name")
 _TIME_KEYS = ("time", "timestamp", "@timestamp")
 _KEYS_OF_NO_HOST = frozenset((*_MESSAGE_KEYS, *_TIME_KEYS, "stream", "level", "severity", "priority", "PRIORITY"))

@@ -49,7 +49,9 @@ _OF_AN_END = (
     *("/job:jax_worker", "Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Check failed: "),
     *("Terminating process because", "Termination timeout", "Error: "),
 )
-_STEPS = re.compile(r"\b(?:step|iter|iteration|epoch)\b\W{1,12}\d.{0,200}?\bloss\b", re.IGNORECASE)
+# The lines of a job's progress: a loss, a progress bar, or MLPerf's log.
+_PROGRESS = re.compile(r"oss(?<!packet loss)(?<=[Ll]oss)\w{0,20}\W{1,4}\d+\.\d|\d(?:it/s|s/it)[],]|:::MLLOG ")
+_COMPLAINT = re.compile(r"\b(?:[Ee]rror|ERROR|[Ff]atal|FATAL|[Ff]ailed|not found|No such file)\b")
 _LABELS = ("[rank0]:", "[default0]:")
 _OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
 
@@ -65,7 +67,7 @@ class JobLog(Reader):
 
     kind = "job log"
     marks = (*_OF_AN_END, *STANDALONE_WORDS)
-    shape = _STEPS
+    shape = _PROGRESS
     words = (*_OF_A_JOB, *_LABELS, *_OF_A_START, *SIZE_WORDS, *NODE_WORDS, "Init COMPLETE", *WENT_WELL)
     start = re.compile(
         r"(?<!Error: )(?<!tion: )Traceback \(most recent call last\)|\[[EWF][ \d:.]{1,40}\w{1,40}\.cpp:\d+\]"
@@ -81,6 +83,7 @@ class JobLog(Reader):
         self._named_rank = rank_in_path(name) if _RANKS_OWN_LOG.search(name) else None
         self._is_of_a_job = self._is_labelled = False
         self._survival = Survival()
+        self._complaint: LogLine | None = None
         self._rows_left = 0
         """So many rows of the next block still follow a mark."""
         self._next_rank: dict[Writer, int] = {}
@@ -149,6 +152,8 @@ class JobLog(Reader):
                 launchers.exits.append(Exit(line, local_rank=mark.number))
             if len(launchers.exits) > exits:
                 self._survival.end()
+                is_near = self._complaint and line.number - self._complaint.number <= ROWS_BEFORE
+                launchers.exits[exits].complaint = self._complaint if is_near else None
             if "Exception: " not in line.text:  # which also ends a traceback
                 return
         if line.writer.rank is None and self._named_rank is not None:
@@ -163,6 +168,7 @@ class JobLog(Reader):
             self._take_error(error, line)
         elif not (report or self._tracebacks.is_printing(line.writer)):
             self._survival.take(line)
+            self._complaint = line if _COMPLAINT.search(line.text) and not line.is_warning else self._complaint
 
     def _take_error(self, error: Error, line: LogLine) -> None:
         """Gives an error the rank that a launcher has announced for it, and notes it as not yet survived."""

@@ -58,6 +58,8 @@ class Exit:
     time: int | None = None
     is_first: bool = True
     """Its launcher saw it fail before the others that it lists."""
+    complaint: LogLine | None = None
+    """The nearest line before it that tells of an error, for an end with no traceback."""
     is_own_report: bool = False
     """The process printed it as it died, so the line's labels are its own."""
 
@@ -140,7 +142,7 @@ class Launchers:
         elif not (entry := self._entries.get(line.writer)):
             return
         elif name == "host":
-            entry.host = value[:253]
+            entry.host = value[:253] if re.fullmatch(_HOST, value) else None
         elif rank := re.match(r"(\d{1,6}) \(local_rank: (\d{1,6})\)", value):
             entry.rank, entry.local_rank = min(int(rank[1]), MAX_RANKS), int(rank[2])
         elif (code := re.match(r"(-?\d{1,4}) \(pid: (\d{1,9})\)", value)) and entry.pid is None:

@@ -11,6 +11,7 @@ from stallwatch.probes.files.jobs.errors import Error
 from stallwatch.probes.files.jobs.fatal_errors import FatalErrors
 from stallwatch.probes.files.jobs.launchers import STOP_SIGNALS, Exit
 from stallwatch.probes.files.jobs.layout import Layout, Numbering
+from stallwatch.probes.files.jobs.log_lines import LogLine
 from stallwatch.probes.files.jobs.run import Run
 from stallwatch.probes.files.jobs.signed import match_of, survived_matches
 from stallwatch.probes.files.jobs.timeouts import Report, calls_in, waits_in
@@ -61,6 +62,7 @@ class RunStates:
             key = (*process, one.local_rank) if one.pid else id(one)
             if earlier := by_process.get(key):  # torchrun's summary repeats its first line, with the global rank
                 one.line, one.is_first = earlier.line, one.is_first or earlier.is_first
+                one.complaint = earlier.complaint
             by_process[key] = one
         exits = [
             one
@@ -98,6 +100,9 @@ class RunStates:
             match=match_of(error, self._host_of(rank, error), self._name),
         )
 
+    def _cited(self, line: LogLine | None) -> SourcedValue | None:
+        return line and SourcedValue(line.text.strip()[:MAX_MESSAGE_CHARS], f"{self._name}:{line.number}")
+
     def _ends(self) -> Iterator[RankEnd]:
         yield from (self._end_of_error(rank, error) for rank, error in self._errors)
         ooms = [mark for mark in self._run.marks if mark.kind == "oom"]
@@ -123,6 +128,7 @@ class RunStates:
                 status=None if one.signal or one.cause == "unreachable" else one.code,
                 order=one.line.number + (0 if one.is_first else last_line),
                 time=one.time or one.line.time,
+                complaint=self._cited(one.complaint),
                 source=f"{self._name}:{one.line.number}",
             )
         if ooms and not (self._exits or self._errors) and self._run.is_before_stop(number := ooms[0].line.number):
