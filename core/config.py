@@ -16,7 +16,7 @@ from stallwatch.text import size, unknown_name
 
 DEFAULT_PATH = Path("/etc/stallwatch/config.toml")
 MAX_BYTES, MAX_LINE_BYTES = 256 << 10, 4 << 10
-DRAIN_CASES = ("gpu-fault", "gpu-throttle", "pcie-link", "rdma-link")
+DRAIN_CASES = ("gpu-fault", "gpu-throttle", "machine-check", "pcie-link", "rdma-link")
 
 Share = Annotated[float, Meta(gt=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]

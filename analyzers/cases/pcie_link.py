@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
+from stallwatch.analyzers.queries.device_roles import device_words, role_at
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, recent_readings, title
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
@@ -18,7 +19,6 @@ from stallwatch.text import link_text, some_of
 
 # On these the GPU's path to the host is NVLink-C2C, and PCIe only serves its management.
 C2C_NAMES, C2C_DEVICES = ("GH200", "GB200", "GB300", "GB10"), (0x2342, 0x2348, 0x2941, 0x31C2, 0x2E12)
-DRIVERS = ("nvidia", "amdgpu", "habanalabs", "mlx5_core", "mlx4_core", "nvme")
 IDLE = CannotTell("an idle GPU's link is slow, as it may be to save power", "see `nvidia-smi -q` under load", idle=True)
 UNKNOWN_SLOT = CannotTell("a GPU's link is narrower than the card, and its slot is unknown", "see lspci -vvv")
 # Four lanes at 5 GT/s carry no job's traffic.
@@ -220,12 +220,11 @@ def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: L
             what = f"The PCIe link of {title(gpu)} has to send again and again"
             yield _finding(gpu.address, what, evidence, inconclusive=sum(replays) < 10 * limits.min_replays)
     log = window.latest(KernelLog) if window.snapshots else None
-    listed = {*known, *(device.address for device in log.devices)} if log else set()
     for event in log.events if log else ():
-        many = event.kind == "fatal" or (event.kind in ("correctable", "nonfatal") and event.count >= limits.min_errors)
-        if many and not event.before_restart and (event.address in listed or event.text in DRIVERS):
+        many = event.kind in ("correctable", "nonfatal") and event.count >= limits.min_errors
+        if many and not event.before_restart and (role := role_at(window, event.address)) not in (None, "other"):
             evidence = (fact(f"{event.kind} errors logged", event.count, "", event.source),)
-            what = f"The PCIe link of {event.address} has logged errors"
+            what = f"The PCIe link of {device_words(role, event.address)} has logged errors"
             yield _finding(event.address, what, evidence, inconclusive=True)
 
 
@@ -251,9 +250,11 @@ CASE = Case(
         raised="A link on the way to a GPU, NIC or NVMe drive runs slower or narrower than the lower maximum of its two"
         " ends, or its error or replay counts keep rising. It warrants a drain, unless all links of its kind are alike"
         " or a lone drive's is only narrow, which may be by design, or the errors are few and corrected. A management"
-        " NIC's link is a note.",
+        " NIC's link is a note. In a kernel log: a fatal error, a contained one, a slot that goes down, or a flood of"
+        " corrected errors. A fatal error whose recovery failed warrants a drain.",
         quiet="A GPU's low speed with no sign of load; a fast card in a slower or unknown slot; ports inside a switch;"
-        " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C.",
+        " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C; a stray"
+        " corrected error; the errors of another device, such as a Wi-Fi card.",
         cost="A risk.",
         fix="The hop that the verdict names: reseat it, or mend the slot's settings.",
         proof="simulated",

@@ -138,7 +138,8 @@ CASE = Case(
     Page(
         title="A RAID array rebuilds or is degraded",
         raised="An md array recovers, resyncs or reshapes, or lacks a member: a risk. It is a stall once a job waits"
-        " for its members, and then a scrub counts too. A member that is slow meanwhile is part of the same verdict.",
+        " for its members, and then a scrub counts too. A member that is slow meanwhile is part of the same verdict."
+        " In a kernel log, a member that failed is a risk until the array has been rebuilt.",
         quiet="A scrub that holds nobody up; a delayed or pending resync of a whole array; spares; inactive arrays.",
         cost="The ledger's wait for the members, less what idle devices would have taken, and for a CPU"
         " behind the array's threads.",

@@ -207,7 +207,9 @@ CASE = Case(
         title="The job waits for remote storage",
         raised="A critical thread, or a loader that it waits for, is blocked in NFS, Lustre or FUSE, or on a TCP"
         " connection that the job opened and that brings far more than it takes. The verdict names the mount or the"
-        " peer. In copied trees, an NFS or Lustre mount that is busy and slow is a risk.",
+        " peer. In copied trees, an NFS or Lustre mount that is busy and slow is a risk. In a kernel log, so is a"
+        " server that does not answer or has evicted the node, and a task that hangs on a mount. A server that has"
+        " answered since is a note.",
         quiet="Idle mounts and sockets; loaders that keep ahead; a server waiting for its clients, and a worker for"
         " its message broker; ranks that talk to each other; loading a model, evaluation, and writes that end as soon"
         " as a checkpoint's. A connection that answers less than about once a second is left unchecked.",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from stallwatch.analyzers.case import Finding, Outcome, fact
+from stallwatch.analyzers.queries.kernel_matches import kernel_matches
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import KernelLog
 from stallwatch.samples.matches import Match, Matches
@@ -27,16 +28,16 @@ def evidence_of(match: Match) -> Evidence:
 
 def finding_of(match: Match) -> Finding:
     signature = SIGNATURES[match.signature]
-    what = filled(signature.what, match)
+    what, later = filled(signature.what, match), match.over or match.since
     return Finding(
         subject=filled(signature.subject, match),
         owner=signature.owner,
-        what=f"{what}; {match.over}" if match.over else what,
+        what=f"{what}; {later}" if later else what,
         evidence=(evidence_of(match),),
         remedy=filled(signature.remedy, match),
         verify=filled(signature.verify, match),
         advice=signature.severity == "note" or bool(match.over),
-        inconclusive=signature.severity != "drain",
+        inconclusive=signature.severity != "drain" or bool(match.since),
     )
 
 
@@ -46,8 +47,9 @@ def one_for_each_subject(findings: Iterable[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=lambda one: (not one.loss, one.advice, one.inconclusive)):
         key = finding.subject, finding.job.id if finding.job else None
         if (known := worst.setdefault(key, finding)) is not finding:
-            room = max(0, MAX_EVIDENCE - len(known.evidence))
-            worst[key] = replace(known, evidence=(*known.evidence, *finding.evidence[:room]))
+            room, cited = max(0, MAX_EVIDENCE - len(known.evidence)), {(e.value, e.source) for e in known.evidence}
+            more = [one for one in finding.evidence if (one.value, one.source) not in cited]
+            worst[key] = replace(known, evidence=(*known.evidence, *more[:room]))
     return list(worst.values())
 
 
@@ -62,7 +64,7 @@ def _by_case(matches: Sequence[Match]) -> dict[str, list[Finding]]:
 def matched_findings(window: Window) -> dict[str, list[Finding]]:
     """Returns, by case, the findings on the matches in the kernel's log and in tools' output."""
     log, tools = window.latest(KernelLog), window.latest(Matches)
-    matches = (*(log.matches if log else ()), *(tools.matches if tools else ()))
+    matches = (*(kernel_matches(window, log) if log else ()), *(tools.matches if tools else ()))
     return _by_case(matches) if matches else {}
 
 

@@ -241,3 +241,5 @@ class KernelLog(Sample, frozen=True):
     has_driver_start: bool = False
     cmdqv: Cmdqv | None = None
     matches: tuple[Match, ...] = ()
+    roles: dict[str, Role] = {}
+    """By address, what the devices with faults are for, where a file's other messages show it."""

@@ -16,6 +16,8 @@ class Match(Record, frozen=True):
     count: int = 1
     over: str | None = None
     """Why it is only a note, such as `the node has restarted since`."""
+    since: str | None = None
+    """What has ended the fault after it did harm. It is then still a risk, but warrants no drain."""
 
 
 class Matches(Sample, frozen=True):

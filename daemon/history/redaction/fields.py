@@ -12,7 +12,7 @@ from stallwatch import config, samples
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.samples import devices, environment, ranks
+from stallwatch.samples import devices, environment, matches, ranks
 from stallwatch.samples.records import Sample
 from stallwatch.schema import history, resources, signals, stacks, steps, verdicts
 
@@ -175,7 +175,8 @@ FIELDS: dict[type, dict[Rule, str]] = {
     devices.Pci: {PUBLIC: "others"},
     devices.PciDevice: {PUBLIC: "address driver parent errors", SYSTEM: "name", SENTENCE: "source acs_source"},
     devices.Bar: {SENTENCE: "source"},
-    devices.KernelLog: {PUBLIC: "host_windows"},
+    devices.KernelLog: {PUBLIC: "host_windows roles"},
+    matches.Match: {PUBLIC: "signature", SYSTEM: "text values", SENTENCE: "source over since"},
     devices.DeviceEvent: {PUBLIC: "address", SYSTEM: "text", SENTENCE: "source"},
     # What a job's libraries see
     environment.Views: {Text.JOB: "unread_jobs"},

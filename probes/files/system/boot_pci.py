@@ -1,7 +1,7 @@
 """Rebuilds the PCI tree from a boot's kernel messages: the devices, the host's windows, and the unassigned BARs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from stallwatch.probes.devices.pci_identity import is_emulated, listed_tree, role_of
 from stallwatch.samples.devices import Bar, PciDevice
@@ -61,6 +61,11 @@ class BootPci:
         resource, failed_at = bars.get(index, ("pref", None))
         bars[index] = resource, failed_at or source
         self._identities.setdefault(address, (0x10DE, 0, 0x0302))
+
+    @property
+    def addresses(self) -> Collection[str]:
+        """Those of all the devices that the boot listed."""
+        return self._identities.keys()
 
     def devices(self, source: str) -> tuple[tuple[PciDevice, ...], bool]:
         """Returns the devices that matter to the cases, and whether they are those of a virtual machine."""

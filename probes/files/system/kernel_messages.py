@@ -3,9 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import starmap
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -14,16 +12,17 @@ from stallwatch.probes.files.log_times import is_later, time_of
 from stallwatch.probes.files.reader import Block, Hint, Reader, Reading, known
 from stallwatch.probes.files.system import boot_pci
 from stallwatch.probes.files.system.bouts import Bouts
-from stallwatch.probes.files.system.origins import Origin, Origins
+from stallwatch.probes.files.system.device_roles import DeviceRoles
+from stallwatch.probes.files.system.kernel_signatures import RESTARTED, WORDS, KernelSignatures, ended
+from stallwatch.probes.files.system.restarts import Restarts
 from stallwatch.samples import AnySample
 from stallwatch.samples.devices import Cmdqv, DeviceEvent, EventKind, KernelLog
+from stallwatch.samples.matches import Match
 
 Key = tuple[EventKind, str, int | None, bool]
 """Identifies an event by its kind, address and code, and by whether the message calls itself harmless."""
 
 MAX_EVENTS = 512
-# An event with more origins than this is taken to be current.
-MAX_ORIGINS = 64
 MAX_TEXT = 160
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
 _XID = re.compile(rf"Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): (\d{{1,6}}),([^\n]{{0,400}})")
@@ -51,26 +50,10 @@ _GUEST = ("Hypervisor detected", "Booting paravirtualized kernel on KVM")
 _NVRM_WORDS = ("fallen off the bus", "RmInitAdapter", " is 0M @ ", "NV_ERR_NO_MEMORY")
 _XIDS_WITH_SEVERITY = range(144, 151)
 _PCI_WORDS = (": BAR ", ": reg 0x", "PCI bridge to", "] type 0", "root bus resource")
-
-
-_ONE_MACHINE, _FURTHER_MACHINES = Origin("", 0), Origin("", -1)
-
-
-class _Restarts(NamedTuple):
-    """Counts one origin's boots and loads of the driver so far."""
-
-    boots: int = 0
-    loads: int = 0
-    time: int | None = None
-    """When the latest of them was."""
-
-
-class _LogPosition(NamedTuple):
-    """Places a message after so many boots and loads of the driver. `prefix` may hold its timestamp."""
-
-    boots: int
-    loads: int
-    prefix: str
+# The roles of devices are looked for near a boot, and near the faults that name a device by its address alone.
+_ROLE_WORDS = ("Linux version ", "PCIe Bus Error", "Request device [", "IO_PAGE_FAULT", "event: F_", "device_id: ")
+# The NVSwitch errors that are fatal to the whole fabric, whichever of their lines is seen.
+_FATAL_SXIDS = (12020, 22003, 22011, *range(23001, 23018))
 
 
 @dataclass
@@ -79,6 +62,8 @@ class KernelReading(Reading):
 
     label: str | None = None
     """The words around its messages that could name a machine. None if these may be of several machines."""
+    times: dict[str, int | None] = field(default_factory=dict)
+    """By the source of each match, the time of its latest message."""
 
     def samples_among(self, readings: Sequence[Reading]) -> list[AnySample]:
         """Returns its sample, dated by the node's other kernel logs whose lines are labelled like its own."""
@@ -86,28 +71,36 @@ class KernelReading(Reading):
             return self.samples
         alike = (other for other in readings if isinstance(other, KernelReading) and other.label == self.label)
         logs = [sample for other in alike for sample in other.samples if isinstance(sample, KernelLog)]
-        return [_dated(one, logs) if isinstance(one, KernelLog) else one for one in self.samples]
+        return [_dated(one, logs, self.times) if isinstance(one, KernelLog) else one for one in self.samples]
 
 
-def _dated(log: KernelLog, logs: list[KernelLog]) -> KernelLog:
+def _dated(log: KernelLog, logs: list[KernelLog], times: dict[str, int | None]) -> KernelLog:
     """Returns the log with those faults marked as before a restart that another log shows to be of an earlier boot."""
 
+    booted = [other for other in logs if other is not log and other.has_boot]
+
+    def has_booted_since(time: int | None) -> bool:
+        # A boot with no wall time is from the kernel's own buffer, which is always the latest.
+        return any(is_later(other.boot_time, time) or (time and other.boot_time is None) for other in booted)
+
     def is_old(event: DeviceEvent) -> bool:
-        booted = [other for other in logs if other is not log and other.has_boot]
         again = any(
             (one.address, one.kind, one.code) == (event.address, event.kind, event.code) and not one.before_restart
             for other in booted
             for one in other.events
         )
-        # A boot with no wall time is from the kernel's own buffer, which is always the latest.
-        since = (is_later(other.boot_time, event.time) or (event.time and other.boot_time is None) for other in booted)
-        return event.before_restart or (not again and any(since))
+        return event.before_restart or (not again and has_booted_since(event.time))
 
-    return replace(log, events=tuple(replace(event, before_restart=is_old(event)) for event in log.events))
+    def dated(match: Match) -> Match:
+        again = any(one.signature == match.signature and not one.over for other in booted for one in other.matches)
+        return ended(match, RESTARTED) if not again and has_booted_since(times[match.source]) else match
+
+    events = tuple(replace(event, before_restart=is_old(event)) for event in log.events)
+    return replace(log, events=events, matches=tuple(map(dated, log.matches)))
 
 
 class KernelMessages(Reader):
-    """Collects GPU and PCIe faults, the boot's PCI tree and restarts, from a file or from the live probe."""
+    """Collects the faults, the boot's PCI tree and restarts, from a file or from the live probe."""
 
     kind = "kernel log"
     command = "`sudo dmesg`"
@@ -115,74 +108,82 @@ class KernelMessages(Reader):
     hint = Hint("kernel log", r"dmesg", "it has to reach back to the boot", r"dmesg(?: -T)?", short_command=command)
     priority = 2
     shows_boots = True
-    marks = ("NVRM:", "Xid (", "pci 0000:", ": BAR ", "PCIe Bus Error")
-    words = ("Linux version ", "journalctl -", "NVRM: loading", *_NVRM_WORDS, *_PCI_WORDS, *_CMDQV, *_GUEST)
+    marks = ("NVRM:", "Xid (", "pci 0000:", ": BAR ", "PCIe Bus Error", *WORDS)
+    words = (
+        "Linux version ",
+        "journalctl -",
+        "NVRM: loading",
+        *_NVRM_WORDS,
+        *_PCI_WORDS,
+        *_CMDQV,
+        *_GUEST,
+        *_ROLE_WORDS,
+    )
     shape = re.compile(
         r"\[ {0,5}\d{1,9}\.\d{6}\] ?[\[A-Za-z]|(?:^| )kernel(?::| - -) |^\d{1,3},\d+,\d+,[-c+][;,]"
         r"|T\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d "
-        r"|^\[[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}\] ",
+        r"|^\[[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}\] "
+        r"|^\[ {0,3}\+\d{1,4}\.\d{6}\] |^[a-z][\w-]{1,31} [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]: "
+        r"|^(?:nvme nvme\d+|DMAR|AMD-Vi|EDAC MC\d*|Lustre|LNet|EXT4-fs \(\S+\)|XFS \(\S+\)): ",
         re.MULTILINE,
     )
     start = re.compile(
         r"(?:kern  :[a-z ]{6}: |<\d>)?(?:\[ {0,5}\d{1,9}\.\d{6}\](?! \S+ kernel:)"
         r"|\[\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}\]|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-])"
         r"|\b\d{1,3},\d+,\d+,[-c+][;,]|\bkernel(?::| - -) "
-        r"|NVRM: |nvidia-nvswitch\d|Linux version \d|\b(?:pci|pcieport|nvidia) [0-9a-f]{4}:"
+        r"|NVRM: |nvidia-nvswitch\d|Linux version \d|\b(?:pci|pcieport|nvidia|amdgpu|mlx5_core) [0-9a-f]{4}:"
+        r"|\b(?:nvme nvme\d+: |nfs: server |Lustre(?:Error)?: |DMAR: |INFO: task |EDAC MC\d|mce: \[|Killed /\S+ due to)"
+        r"|(?:Memory cgroup o|O)ut of memory: Kill"
     )
     of_node = True
 
     def __init__(self, name: str, *, numbered: bool = True) -> None:
         super().__init__(name)
-        self.changes = 0
+        self._changes = 0
         self._numbered = numbered
         self._events: dict[Key, DeviceEvent] = {}
         self._counts: Counter[Key] = Counter()
         self._bouts: defaultdict[Key, Bouts] = defaultdict(Bouts)
-        self._origins = Origins()
-        self._last: dict[Key, dict[Origin, _LogPosition]] = {}
-        """Each event's latest message from each origin. The latest of all comes last."""
-        self._offsets: dict[Key, dict[Origin, int]] = {}
-        """Likewise, in the text at hand."""
-        self._restarts: dict[Origin, _Restarts] = {}
+        self._restarts = Restarts(is_one_machine=not numbered)
+        self._signatures = KernelSignatures(self._restarts, self._cite, live=not numbered)
+        self._roles = DeviceRoles()
         self._pci, self._virtual = boot_pci.BootPci(), False
         self._boot_time: int | None = None
-        self._of_earlier_boot = False
         self._kernel = self._driver = ""
         self._cmdqv: Cmdqv | None = None
+
+    @property
+    def changes(self) -> int:
+        """A count that rises with each message that may change the sample."""
+        return self._changes + self._signatures.changes
 
     def feed(self, block: Block) -> None:
         text, start = block.text, 0
         self._block = block
-        self._origins.begin(block)
+        self._restarts.begin(block)
+        if self._numbered and (block.numbers[0] == 1 or block.has(*_ROLE_WORDS)):
+            self._roles.read(text)
         found = _BOOT.finditer(text) if block.has("Linux version ") else ()
         boots = [one for one in found if "/proc/version" not in text[max(0, one.start() - 200) : one.start()]]
         loads = _DRIVER.finditer(text) if block.has("NVRM: loading") else ()
-        sections = _SECTION.finditer(text) if self._of_earlier_boot or block.has("journalctl -") else ()
+        sections = _SECTION.finditer(text) if self._restarts.in_earlier_boot or block.has("journalctl -") else ()
         latest_boot = boots[-1].start() if boots else 0
         for match in sorted((*boots, *loads, *sections), key=re.Match.start):
             self._read(start, match.start(), pci=start >= latest_boot and match.re is not _BOOT)
             start = match.end()
             if match.re is _SECTION:
-                self._of_earlier_boot = match[1] not in (None, "0")
-            elif not self._of_earlier_boot:
+                self._restarts.in_earlier_boot = match[1] not in (None, "0")
+            elif not self._restarts.in_earlier_boot:
                 self._note_restart(match)
         self._read(start, len(text), pci=True)
 
-    def _origin(self, match: re.Match[str], *, is_fault: bool) -> Origin:
-        """Returns the message's origin. Only a file, whose lines are numbered, can hold several machines' messages."""
-        return self._origins.at(match.start(), is_fault=is_fault) if self._numbered else _ONE_MACHINE
-
     def _note_restart(self, match: re.Match[str]) -> None:
         """Notes a boot, or a load of the driver."""
-        time, self.changes = time_of(self._block.dated(match.start())), self.changes + 1
-        origin, is_boot = self._origin(match, is_fault=False), match.re is _BOOT
-        boots, loads, latest = self._restarts.get(origin, _Restarts())
-        if origin in self._restarts or len(self._restarts) < MAX_EVENTS:
-            latest = latest if is_later(latest, time) else time
-            self._restarts[origin] = _Restarts(boots + is_boot, loads + (not is_boot), latest)
+        is_boot, self._changes = match.re is _BOOT, self._changes + 1
+        self._restarts.note_restart(match.start(), is_boot=is_boot)
         if is_boot:
             self._kernel, self._driver, self._cmdqv, self._pci = match[1], "", None, boot_pci.BootPci()
-            self._boot_time = time
+            self._boot_time = self._signatures.boot_time = time_of(self._block.dated(match.start()))
         else:
             self._driver = match[1]
 
@@ -191,7 +192,7 @@ class KernelMessages(Reader):
 
     def _read(self, start: int, end: int, *, pci: bool) -> None:
         """Reads a stretch of the block that holds no restart. With `pci`, its messages on the PCI tree count too."""
-        text, pci = self._block.text, pci and not self._of_earlier_boot
+        text, pci = self._block.text, pci and not self._restarts.in_earlier_boot
 
         def has(words: str) -> bool:
             return self._block.has(words) and text.find(words, start, end) >= 0
@@ -201,19 +202,17 @@ class KernelMessages(Reader):
             rest = match[3]
             code = int(match[2])
             harmless = (
-                "Fatal" not in rest
+                "Fatal" not in rest and code not in _FATAL_SXIDS
                 if kind != "xid" or code in _XIDS_WITH_SEVERITY
                 else code == 154 and "to 0x0 (" in rest
             )
             self._note(match, (kind, match[1], code, harmless), rest)
             if code == 154 and harmless:  # the recovery has been made
-                origin = self._origin(match, is_fault=False)
-                for table in (self._last, self._offsets):
-                    table.get((kind, match[1], code, False), {}).pop(origin, None)
+                self._restarts.note_recovery((kind, match[1], code, False), match.start())
         for match in _NVRM.finditer(text, start, end) if any(map(has, _NVRM_WORDS)) else ():
             if match[4]:
                 self._pci.note_unassigned_bar(full_address(match[5]) or match[5], int(match[4]), self._cite(match))
-                self.changes += 1
+                self._changes += 1
             else:
                 kind = "out of memory" if match[6] else "start failed" if match[2] else "lost"
                 self._note(match, (kind, match[1] or match[3] or "", None, False), match[2] or "")
@@ -224,10 +223,11 @@ class KernelMessages(Reader):
         if pci and any(map(has, _PCI_WORDS)):
             for match in boot_pci.MESSAGE.finditer(text, start, end):
                 self._pci.note(match, self._cite)
-                self.changes += 1
+                self._changes += 1
         if pci:
             self._cmdqv = next((state for words, state in reversed(_CMDQV.items()) if has(words)), self._cmdqv)
-        self._date_events()
+        self._signatures.read(self._block, start, end)
+        self._restarts.end_stretch()
         self._virtual |= pci and bool(self._kernel) and any(map(has, _GUEST))
 
     def _note(self, match: re.Match[str], key: Key, text: str) -> None:
@@ -235,7 +235,7 @@ class KernelMessages(Reader):
         if key not in self._events and len(self._events) >= MAX_EVENTS:
             return
         # Each Xid 154 takes the place of the one before: it may ask for a reboot where that asked for a reset.
-        if key not in self._events or (key[2] == 154 and not (self._of_earlier_boot or self._is_older(match, key))):
+        if key not in self._events or (key[2] == 154 and not self._restarts.is_older(key, match.start())):
             kind, address, code, nonfatal = key
             self._events[key] = DeviceEvent(
                 kind=kind,
@@ -248,55 +248,27 @@ class KernelMessages(Reader):
         self._counts[key] += 1
         if self._numbered:
             self._bouts[key].add(time_of(self._block.dated(match.start())), self._cite(match))
-        offsets, origin = self._offsets.setdefault(key, {}), self._origin(match, is_fault=True)
-        offsets.pop(origin, None)
-        offsets[origin] = match.start()
-        self.changes += 1
+        self._restarts.note_fault(key, match.start())
+        self._changes += 1
 
-    def _is_older(self, match: re.Match[str], key: Key) -> bool:
-        """Returns whether this message is older than the event's previous one, as in `journalctl -r`."""
-        if offsets := self._offsets.get(key):
-            last = self._block.dated(next(reversed(offsets.values())))
-        else:
-            last = next((position.prefix for position in reversed(self._last.get(key, {}).values())), "")
-        return is_later(time_of(last), time_of(self._block.dated(match.start())))
-
-    def _date_events(self) -> None:
-        """Records after how many restarts each event of the stretch just read came."""
-        for key, offsets in self._offsets.items():
-            positions = self._last.setdefault(key, {})
-            for origin, offset in offsets.items():
-                # A card that is gone when the driver looks for it is logged before the driver's own start.
-                ahead = self._block.text.startswith("NVRM: The NVIDIA GPU", offset)
-                boots, loads, _ = self._restarts.get(origin, _Restarts())
-                position = _LogPosition(boots, loads + ahead, self._block.dated(offset))
-                if not self._of_earlier_boot:
-                    positions.pop(origin, None)
-                    positions[origin if len(positions) < MAX_ORIGINS else _FURTHER_MACHINES] = position
-                elif not positions:
-                    positions[origin] = position._replace(boots=-1)
-        self._offsets.clear()
-
-    def _is_before_restart(self, origin: Origin, position: _LogPosition) -> bool:
-        boots, loads, time = self._restarts.get(origin, _Restarts())
-        is_followed = position.boots < boots or position.loads < loads
-        return is_followed and not is_later(time_of(position.prefix), time)  # as from `journalctl -r`
-
-    def _event(self, key: Key, positions: dict[Origin, _LogPosition], uptime_s: float | None) -> DeviceEvent:
-        prefix = next(reversed(positions.values())).prefix
+    def _event(self, key: Key, prefix: str, uptime_s: float | None) -> DeviceEvent:
         record, time = _KMSG.match(prefix), time_of(prefix)
         return replace(
             self._events[key],
             count=self._counts[key],
             age_s=round(max(0.0, uptime_s - int(record[1]) / 1e6)) if uptime_s and record else None,
-            before_restart=all(starmap(self._is_before_restart, positions.items())),
+            before_restart=self._restarts.have_followed(key),
             time=time,
         )
 
     def sample(self, uptime_s: float | None = None) -> KernelLog:
         """Returns what the log has shown so far. With `uptime_s`, events from `/dev/kmsg` get their age."""
         devices, emulated = self._pci.devices(self.name)
-        events = tuple(self._event(key, positions, uptime_s) for key, positions in self._last.items() if positions)
+        prefixes = ((key, self._restarts.latest_prefix(key)) for key in self._events)
+        events = tuple(self._event(key, prefix, uptime_s) for key, prefix in prefixes if prefix is not None)
+        matches = self._signatures.matches(uptime_s)
+        named = {one.values[name] for one in matches for name in ("address", "below") if name in one.values}
+        addresses = sorted(named | {event.address for event in events}) if self._numbered else ()
         return KernelLog(
             source=self.name,
             events=events,
@@ -307,6 +279,8 @@ class KernelMessages(Reader):
             boot_time=self._boot_time,
             has_driver_start=bool(self._driver),
             cmdqv=self._cmdqv,
+            matches=matches,
+            roles=self._roles.of(addresses, self._pci.addresses),
         )
 
     def finish(self) -> Reading | None:
@@ -318,7 +292,8 @@ class KernelMessages(Reader):
                 xids[event.code or 0] += event.count
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
         facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
-        origins = {*self._restarts, *(origin for positions in self._last.values() for origin in positions)}
         moments = {self._events[key].source: starts for key, bouts in self._bouts.items() if (starts := bouts.starts())}
-        label = origins.pop().label if len(origins) == 1 else None
-        return KernelReading(facts, [sample], moments=moments, label=label)
+        moments |= self._signatures.moments()
+        return KernelReading(
+            facts, [sample], moments=moments, label=self._restarts.label, times=self._signatures.latest_times()
+        )

@@ -1,0 +1,28 @@
+"""Detects an error of the host's CPUs or memory. The signatures of the kernel's log raise it."""
+
+from stallwatch.analyzers.case import Case, Limits, Outcome, Page
+from stallwatch.analyzers.queries.kernel_matches import without_a_match
+from stallwatch.analyzers.window import Window
+
+
+def judge(window: Window, limits: Limits) -> Outcome:
+    return without_a_match(window)
+
+
+CASE = Case(
+    "machine-check",
+    Limits,
+    judge,
+    Page(
+        title="The host's CPU or memory has errors",
+        raised="A machine check, EDAC or the firmware reports an uncorrected error. One of the memory or a CPU warrants"
+        " a drain, unless the node has restarted since. The daemon reports it for an hour.",
+        quiet="Corrected errors are notes, and so is the firmware's record of an earlier boot.",
+        cost="A risk: the kernel ends the process that reads the damaged data, or panics.",
+        fix="Replace the memory module or the CPU that the BMC's event log names.",
+        proof="simulated",
+        proof_detail="Messages in the wording of the kernel's source, and of public reports.",
+    ),
+    of_node=True,
+    needs_load=False,
+)

@@ -1,0 +1,1 @@
+"""Lists the signatures of the kernel's log, in one table for each subsystem."""
