@@ -56,6 +56,7 @@ def test_a_later_boot_ends_it(signature):
 QUIET = {
     "a server that came back": stamped([k.NFS_DOWN, k.NFS_BACK, k.LUSTRE_LOST, k.LUSTRE_BACK]),
     "the same, newest first": "".join(reversed(journal([k.NFS_DOWN, k.NFS_BACK]).splitlines(keepends=True))),
+    "a kill of a service": stamped(["Out of memory: Killed process 77, UID 48, (httpd)."]),
     "one burst of timeouts": stamped([k.NVME_TIMEOUT] * 8, step=0.001),
     "timeouts days apart": stamped([k.NVME_TIMEOUT] * 8, step=90_000),
     "no drive": stamped([k.IO_ERROR.replace("nvme1n1", name) for name in ("loop3", "sr0", "fd0", "nbd0") * 2]),
@@ -90,6 +91,7 @@ def test_a_look_alike_is_quiet(tmp_path, name):
         ("remote-storage", "risk", [k.NFS_DOWN, k.NFS_BACK, k.NFS_DOWN]),
         ("remote-storage", "risk", [k.NFS_DOWN, k.NFS_BACK.replace("7", "8")]),
         ("remote-storage", "risk", [k.NFS_DOWN, "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07"]),
+        ("memory-pressure", "risk", ["oom-kill:constraint=CONSTRAINT_NONE,cpuset=/,task=python3,pid=7,uid=0"]),
         ("rdma-link", "risk", [k.mlx5("Fatal error 1 detected"), k.mlx5("health recovery succeeded")]),
         ("pcie-link", "risk", [k.FATAL, k.RECOVERY_FAILED]),
         ("pcie-link", "risk", [CORRECTED.format(f"snd_hda_intel {k.GPU[:-1]}1")] * 10 + [k.ON_GPU]),

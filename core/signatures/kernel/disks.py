@@ -111,7 +111,12 @@ SIGNATURES = (
     ),
     _volume(
         id="file-system-stopped",
-        words=("Remounting filesystem read-only", "Shutting down filesystem", "has been shut down", "forced readonly"),
+        words=(
+            "Remounting filesystem read-only",
+            "Shutting down filesystem",
+            "shut down due to log",
+            "forced readonly",
+        ),
         pattern=rf"(?:EXT[34]-fs|XFS|BTRFS \w+) \((?:device )?{_VOLUME}[^)]{{0,20}}\): .{{0,160}}?"
         r"(?:Remounting filesystem read-only|Shutting down filesystem|has been shut down due to|forced readonly)",
         what="The file system on {volume} has stopped taking writes after an error",

@@ -53,7 +53,7 @@ SIGNATURES = (
     ),
     _fault(
         id="smmu-unnamed-fault",
-        words=(" received:\n", "Unhandled context fault"),
+        words=(*(f"event 0x1{number} received" for number in range(4)), "Unhandled context fault"),
         pattern=r"arm-smmu(?:-v3)? (?P<unit>\S{1,64}): (?:event 0x1[0-3] received|Unhandled context fault)",
         origin=f"{LINUX}drivers/iommu/arm",
         subject="{unit}",

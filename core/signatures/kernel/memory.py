@@ -5,6 +5,7 @@ from functools import partial
 from stallwatch.signatures.kernel.signature import LINUX, OLDER, KernelSignature
 
 _VICTIM = r"(?P<pid>\d{1,9})(?:, UID \d+,)? \((?P<victim>.{1,64}?)\)"
+_AT_LIMIT = r"Memory cgroup out of memory|CONSTRAINT_MEMCG|as a result of limit of"
 _LESS = "use fewer loader workers, a smaller prefetch_factor or less pinned memory"
 _kill = partial(
     KernelSignature,
@@ -20,26 +21,27 @@ _kill = partial(
 SIGNATURES = (
     _kill(
         id="oom-kill",
-        words=("Killed process ", "Kill process "),
+        words=("Killed process ", "Kill process ", "oom-kill:constraint="),
         pattern=r"(?:(?:Memory cgroup o|O)ut of memory(?: \(\w+\))?: Kill(?:ed)? process "
-        rf"|Killed process (?=.{{1,100}}total-vm)){_VICTIM}",
+        rf"|Killed process (?=.{{1,100}}total-vm)){_VICTIM}"
+        r"|oom-kill:constraint=\S{1,1500},task=(?P<task>.{1,64}?),pid=(?P<task_pid>\d{1,9})",
         what="The node ran out of memory, and the OOM killer ended {victim} (PID {pid}){of_job}",
         remedy=f"Run less on the node at once, or {_LESS}. A memory limit for each job protects the others.",
     ),
     _kill(
         id="oom-kill-at-limit",
         words=(),
-        pattern=r"Memory cgroup out of memory|CONSTRAINT_MEMCG|as a result of limit of",
+        pattern=_AT_LIMIT,
         what="The OOM killer ended {victim} (PID {pid}){of_job} at its cgroup's memory limit{limit}",
         remedy=f"Give the job more memory (Slurm's --mem, or the pod's limit), or {_LESS}.",
     ),
     _kill(
         id="oom-kill-of-service",
         words=(),
-        pattern=r"Memory cgroup out of memory|CONSTRAINT_MEMCG|as a result of limit of",
+        pattern=_AT_LIMIT,
         severity="note",
-        what="The OOM killer ended {victim} (PID {pid}) at a memory limit{limit}, which is too small to be a GPU job's",
-        remedy="If that service matters, raise its limit.",
+        what="The OOM killer ended {victim} (PID {pid}), which seems to be no GPU job",
+        remedy="If it matters, give it more memory.",
     ),
     _kill(
         id="oomd-kill",

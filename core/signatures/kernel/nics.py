@@ -47,7 +47,7 @@ SIGNATURES = (
     ),
     _nic(
         id="mlx5-hot",
-        words=("High temperature", "High Temperature"),
+        words=("High temperature on sensors", "Cable error, High Temperature", ": High temperature"),
         pattern=rf"{_MLX5}(?:High temperature on sensors|Cable error, High Temperature|synd 0x\w+: High temperature)",
         what="The NIC {address} or its transceiver is too hot",
         remedy="Check the fans and the air flow over the card. `mget_temp -d {address}` shows its temperature.",

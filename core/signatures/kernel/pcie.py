@@ -6,6 +6,7 @@ from stallwatch.signatures.kernel.signature import LINUX, OLDER, PCI, TAG, Kerne
 
 _BELOW = rf"(?P<below>{PCI}): (?:(?:AER: )?can't recover|.{{0,60}}(?:pci_err_detected|PCI error: detected))"
 _FAILED = r"(?:AER: )?(?:[Dd]evice recovery failed|subordinate device reset failed)"
+_REPORT_END = r"recovery successful|(?<=recovery failed)|\(Fatal\), type|containment event"
 _DEVICE_ID = rf"device_id: (?P<address>{PCI})(?:(?s:.{{0,500}}?)vendor_id: 0x(?P<vendor>[0-9a-f]{{4}}))?"
 _link = partial(
     KernelSignature,
@@ -17,7 +18,7 @@ _link = partial(
     " link anew.",
     verify="`sudo lspci -vv -s {address}` shows the link up, and `sudo dmesg` no new errors.",
 )
-_error = partial(_link, report_end=r"recovery successful|(?<=recovery failed)", details=_BELOW, min_count_if_unknown=1)
+_error = partial(_link, report_end=_REPORT_END, details=_BELOW, min_count_if_unknown=1)
 _of_firmware = partial(_link, origin=f"{LINUX}drivers/firmware/efi/cper.c", words=(), pattern=_DEVICE_ID)
 
 SIGNATURES = (
@@ -83,6 +84,7 @@ SIGNATURES = (
         r"(?:Link Down(?!/)|Power fault)",
         origin=f"{LINUX}drivers/pci/hotplug/pciehp_ctrl.c{OLDER}",
         settle_s=120,
+        is_secondary=True,
         ended_by=rf"(?P<address>{PCI})(?::pcie\w+)?: (?:pciehp: )?Slot\([^)]{{1,32}}\): Link Up",
         ending="it has come up again",
         what="The PCIe link of {device} went down",

@@ -5,9 +5,7 @@ from functools import partial
 from stallwatch.signatures.kernel.signature import LINUX, OLDER, KernelSignature
 
 _TASK = "{task} was blocked for more than {seconds} s"
-_STACK_END = (
-    r"</TASK>|---\[ end |blocked for more than|soft lockup|hard LOCKUP|(?<=entry_SYSCALL_64)|(?<=ret_from_fork)"
-)
+_STACK_END = r"</TASK>|---\[ end |blocked for more than|soft lockup|hard LOCKUP|BUG[: ]|entry_SYSCALL_64|ret_from_fork"
 _kernel = partial(
     KernelSignature,
     case="kernel-fault",
@@ -120,7 +118,7 @@ SIGNATURES = (
     ),
     _kernel(
         id="rcu-stall",
-        words=("detected stall",),
+        words=("detected stalls on CPU", "detected stall on CPU"),
         pattern=r"(?:rcu: )?INFO: rcu_\w+ (?:self-)?detected stalls? on CPU",
         origin="RCU's stall detector, from public reports",
         is_secondary=True,

@@ -132,7 +132,8 @@ class KernelMessages(Reader):
         r"|\[\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}\]|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-])"
         r"|\b\d{1,3},\d+,\d+,[-c+][;,]|\bkernel(?::| - -) "
         r"|NVRM: |nvidia-nvswitch\d|Linux version \d|\b(?:pci|pcieport|nvidia|amdgpu|mlx5_core) [0-9a-f]{4}:"
-        r"|\b(?:nvme nvme\d+: |nfs: server |Lustre(?:Error)?: |DMAR: |INFO: task |EDAC MC\d|mce: \[|Killed /\S+ due to)"
+        r"|\b(?:nvme nvme\d+: |nfs: server |Lustre(?:Error)?: |DMAR: |INFO: task \S+:\d+ blocked"
+        r"|EDAC MC\d|mce: \[|Killed /\S+ due to)"
         r"|(?:Memory cgroup o|O)ut of memory: Kill"
     )
     of_node = True

@@ -13,13 +13,16 @@ MAX_REPORT_CHARS = 6000
 # The OOM killer lists every process before it names its victim.
 MAX_OOM_REPORT_CHARS = 1 << 18
 # No job that uses a GPU starts in less.
-SERVICE_LIMIT_BYTES = 1 << 30
+SERVICE_KIB = 1 << 20
 _BY_ID = {one.id: one for one in SIGNATURES}
 _WITHIN: defaultdict[str, list[KernelSignature]] = defaultdict(list)
 for _signature in SIGNATURES:
     for _head in _signature.within:
         _WITHIN[_head].append(_signature)
 
+_OOM_LINES = ("Killed process ", "Kill process ", "oom-kill:constraint=")
+_RESIDENT = re.compile(r",? total-vm:\d+kB(?:, anon-rss:(\d{1,15})kB)?")
+_JOB_NAME = re.compile(r"(?i)python|^pt_|^ray::|torch|vllm|sglang|triton|train|deepspeed|jupyter")
 _LIMIT = re.compile(r"memory: usage \d+kB, limit (\d{1,15})kB")
 _SLURM_JOB = re.compile(r"(?:task_memcg=|Task in )\S{0,300}?/job_(\d{1,12})")
 _POD = re.compile(r"(?:task_memcg=|Task in )\S{0,300}?pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
@@ -60,22 +63,29 @@ def message_at(signature: KernelSignature, match: re.Match[str]) -> Message | No
     return Message(signature, values, is_old)
 
 
-def _oom_kill(match: re.Match[str], values: dict[str, str]) -> Message | None:
+def _oom_kill(match: re.Match[str], groups: dict[str, str]) -> Message | None:
     """Returns the kill, with the limit and the job from the report before it."""
     text, start = match.string, match.start()
-    # Before Linux 5.1 a second line names the victim, which may be a child of the first line's.
-    if "Kill process" in match[0] and "Killed process" in text[match.end() : match.end() + 400]:
+    marker = next(words for words in _OOM_LINES if words in match[0])
+    # Another line announces the kill. On old kernels it may name the victim's parent.
+    if marker != _OOM_LINES[0] and text.find(_OOM_LINES[0], match.end(), match.end() + 400) >= 0:
         return None
     least = max(0, start - MAX_OOM_REPORT_CHARS)
-    least = max(least, text.rfind("Killed process ", least, start))
-    least = max(least, text.rfind("invoked oom-killer", least, start))
+    for words in (marker, _OOM_LINES[0], "invoked oom-killer"):
+        least = max(least, text.rfind(words, least, start))
     report = text[least : match.end()]
     job, pod, limit = (pattern.search(report) for pattern in (_SLURM_JOB, _POD, _LIMIT))
-    values["of_job"] = f" of job {job[1]}" if job else f" of pod {pod[1].replace('_', '-')}" if pod else ""
-    if not _BY_ID["oom-kill-at-limit"].regex.search(report):
-        return Message(_BY_ID["oom-kill"], values)
-    limit_bytes = 1024 * int(limit[1]) if limit else None
-    values["limit"] = f" of {size(limit_bytes)}" if limit_bytes else ""
-    may_be_a_job = job or values["victim"].startswith(("python", "pt_"))
-    is_service = limit_bytes and limit_bytes <= SERVICE_LIMIT_BYTES and not may_be_a_job
-    return Message(_BY_ID["oom-kill-of-service" if is_service else "oom-kill-at-limit"], values)
+    values = {
+        "pid": groups.get("pid") or groups["task_pid"],
+        "victim": groups.get("victim") or groups["task"],
+        "of_job": f" of job {job[1]}" if job else f" of pod {pod[1].replace('_', '-')}" if pod else "",
+    }
+    is_at_limit = bool(_BY_ID["oom-kill-at-limit"].regex.search(report))
+    if is_at_limit:
+        values["limit"] = f" of {size(1024 * int(limit[1]))}" if limit else ""
+    resident = _RESIDENT.match(text, match.end())
+    kib = int(found[1] or 0) if (found := limit or resident) else 0
+    # A node that runs out threatens every job, however small the victim.
+    matters = kib > SERVICE_KIB or (resident and not is_at_limit) or job or _JOB_NAME.search(values["victim"])
+    name = "oom-kill-at-limit" if is_at_limit else "oom-kill"
+    return Message(_BY_ID[name if matters else "oom-kill-of-service"], values)
