@@ -5,6 +5,7 @@ from itertools import islice
 from statistics import mean
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact, lacks
+from stallwatch.analyzers.findings.gpu_outliers import idle_among_busy, seems_to_spin
 from stallwatch.analyzers.gpu_idle import awaits_burst, own_slice
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
 from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
@@ -23,7 +24,6 @@ from stallwatch.text import some_of
 LOADED_MEMORY_SHARE = 0.05
 GROWTH_BYTES_PER_S = 10_000_000
 AT_WORK_SHARE = 0.2
-FULL_SHARE, NEAR_IDLE_POWER_SHARE = 0.99, 0.25
 # The functions in which an idle server polls for requests. Only whole words count: `observe` does not serve.
 _SERVING = re.compile(
     r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
@@ -40,6 +40,8 @@ class StarvedLimits(Limits, frozen=True):
     waiting_sm_share: Share = WAITING_SM_SHARE
     waiting_memory_share: Share = WAITING_MEMORY_SHARE
     waiting_power_share: Share = WAITING_POWER_SHARE
+    # The same in a table that shows no memory traffic, for several GPUs at 100%.
+    spinning_power_share: Share = 0.3
     # GPUs that were seen at work must be starved for this long. The pause at an epoch's end is shorter.
     lasts_s: Positive = 10.0
 
@@ -173,31 +175,42 @@ def _readings(gpu: Gpu) -> tuple[Evidence, ...]:
     )
 
 
-def _spins_by_power_alone(gpu: Gpu) -> bool:
-    """Judges a GPU of nvidia-smi's table, which has no memory traffic. A collective has several such GPUs."""
-    is_full = gpu.memory_active is None and gpu.sm_active is None and (gpu.utilisation or 0) >= FULL_SHARE
-    return is_full and bool(gpu.power_w and gpu.limit_w and gpu.power_w <= NEAR_IDLE_POWER_SHARE * gpu.limit_w)
-
-
 def _judge_snapshot(gpus: list[Gpu], limits: StarvedLimits) -> Outcome:
-    """Judges a single reading, which shows a waiting collective but cannot tell an idle GPU from a pause."""
+    """Judges a single reading. It shows a waiting collective, but tells an idle GPU from a pause only by the others."""
     used = [gpu for gpu in gpus if gpu.pids or is_loaded(gpu)]
-    spinning = [gpu for gpu in used if _spins_by_power_alone(gpu)]
-    if waiting := [gpu for gpu in used if _only_waits(gpu, limits)] or (spinning if len(spinning) > 1 else []):
-        traffic = "" if waiting[0].memory_active is None else "moving no data and "
-        finding = Finding(
-            subject=waiting[0].address,
-            owner="job",
-            last_resort=True,
-            what=f"{some_of(map(title, waiting))}: busy by utilisation, but {traffic}drawing little power",
-            evidence=_readings(waiting[0]),
-            remedy=f"If it stays so, a collective hangs. {_FIND_THE_LATE_RANK}: `py-spy dump --pid PID` on each.",
-            verify="Power rises in `nvidia-smi`.",
+    spinning = [gpu for gpu in used if seems_to_spin(gpu, limits.spinning_power_share)]
+    waiting = [gpu for gpu in used if _only_waits(gpu, limits)] or (spinning if len(spinning) > 1 else [])
+    if idle := idle_among_busy(gpus):
+        others = [gpu for gpu in gpus if is_loaded(gpu)]
+        state = "read busy and only wait" if waiting else "are busy"
+        what = (
+            f"{some_of(map(title, idle))}: idle while it holds the job's memory, and {len(others)} of its GPUs {state}"
         )
-        return [finding]
-    if used and all(is_loaded(gpu) and gpu.power_w for gpu in used):
+        remedy = "If it stays so, its rank holds up the others. See where that is: `py-spy dump --pid {}`."
+        pid = idle[0].pids[0] if len(idle[0].pids or ()) == 1 and idle[0].pids else "PID"
+        return [_snapshot_finding(idle[0], what, remedy.format(pid), (*_readings(idle[0]), *_readings(others[0])))]
+    if waiting:
+        signs = {"moving no data": waiting[0].memory_active is not None, "drawing little power": waiting[0].limit_w}
+        what = f"{some_of(map(title, waiting))}: busy by utilisation, but {' and '.join(filter(signs.get, signs))}"
+        unused = [gpu for gpu in gpus if gpu.utilisation == 0]
+        what += f"; {title(unused[0])} is idle" if len(unused) == 1 else ""
+        remedy = f"If it stays so, a collective hangs. {_FIND_THE_LATE_RANK}: `py-spy dump --pid PID` on each."
+        return [_snapshot_finding(waiting[0], what, remedy, _readings(waiting[0]))]
+    if used and not spinning and all(is_loaded(gpu) and gpu.power_w and gpu.limit_w for gpu in used):
         return []
     return CannotTell("one moment does not show why a GPU is idle", "run `stallwatch check` beside the job")
+
+
+def _snapshot_finding(gpu: Gpu, what: str, remedy: str, evidence: tuple[Evidence, ...]) -> Finding:
+    return Finding(
+        subject=gpu.address,
+        owner="job",
+        last_resort=True,
+        what=what,
+        evidence=evidence,
+        remedy=remedy,
+        verify="The power of all the job's GPUs rises.",
+    )
 
 
 CASE = Case(
@@ -208,12 +221,14 @@ CASE = Case(
         title="The job's GPUs wait, and the host does not explain it",
         raised="All GPUs of a job are idle while it works, or read busy with few SMs active, no memory traffic and"
         " little power, as in a collective that hangs. It lasts 10 s, or for as long as the job has been watched. No"
-        " other case has a stall for the job, and no GPU is faulty or throttled. In nvidia-smi's table, several GPUs"
-        " read 100% at under a quarter of their power limit.",
+        " other case has a stall for the job, and no GPU is faulty or throttled. In the table of nvidia-smi,"
+        " amd-smi or rocm-smi, several GPUs read 100% at under 30% of their power limit, or a few are idle among busy"
+        " ones and hold as much memory.",
         quiet="No job; a job that rests or polls for requests, as an idle server does; start-up, evaluation and"
         " checkpoints, told by Python frames, by large writes, by memory that fills, or by GPUs that hold no model yet;"
         " inference that is bound by memory. With no profiler, a rank that only runs may be polling: that is"
-        " unchecked.",
+        " unchecked. In a table: an empty GPU that the job does not use; another job's GPU; GPUs that take turns at"
+        " being idle.",
         cost="The time in which the SMs were idle. It is a risk for a busy GPU that gives no SM activity, as before"
         " Hopper.",
         fix="The verdict lists what was ruled out. Flame graphs show what each rank does instead.",

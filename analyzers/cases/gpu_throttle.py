@@ -3,6 +3,7 @@
 from statistics import median
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
+from stallwatch.analyzers.findings.gpu_outliers import is_held_by_heat, siblings_of, usual
 from stallwatch.analyzers.queries.gpus import is_loaded, past_readings, recent_readings, require_gpus, selector, title
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
@@ -36,7 +37,12 @@ class ThrottleLimits(Limits, frozen=True):
 
 def judge(window: Window, limits: ThrottleLimits) -> Outcome:
     gpus = require_gpus(window)
-    checked = (_slowdown_finding(window, gpu, limits) or _power_limit_finding(gpu, limits) for gpu in gpus)
+    checked = (
+        _slowdown_finding(window, gpu, limits)
+        or _power_limit_finding(gpu, limits)
+        or (_outlier_finding(gpu, gpus, limits) if window.snapshots and gpu.reasons is None else None)
+        for gpu in gpus
+    )
     if findings := list(filter(None, checked)):
         return findings
     if any(gpu.reasons is None for gpu in gpus):
@@ -113,6 +119,32 @@ def _power_limit_finding(gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     )
 
 
+def _outlier_finding(gpu: Gpu, gpus: list[Gpu], limits: ThrottleLimits) -> Finding | None:
+    """Judges a GPU by its siblings, where a table gives neither the reasons for its clocks nor its default limit."""
+    siblings = siblings_of(gpu, gpus)
+    usual_w, usual_c = usual(siblings, "limit_w"), usual(list(filter(is_loaded, siblings)), "temperature_c")
+    if is_held_by_heat(gpu, gpus):
+        what = f"is at {gpu.temperature_c:.0f} °C and its siblings at {usual_c:.0f} °C, so heat probably holds it down"
+        culprit, remedy, evidence = "heat", _COOLING, _readings(gpu)
+    elif gpu.limit_w and usual_w and not gpu.default_limit_w and gpu.limit_w < limits.min_limit_share * usual_w:
+        what = f"is limited to {gpu.limit_w:.0f} W, and its siblings to {usual_w:.0f} W"
+        culprit, remedy = "power limit", "If the rack can supply and cool it, lift the limit. Find what set it."
+        evidence = [fact("power limit", gpu.limit_w, "W", gpu.cite("limit_w")), *_readings(gpu)]
+    else:
+        return None
+    return Finding(
+        subject=gpu.address,
+        owner="node",
+        culprit=culprit,
+        advice=not is_loaded(gpu),
+        inconclusive=True,
+        what=f"{title(gpu)} {what}",
+        evidence=tuple(evidence),
+        remedy=remedy,
+        verify="Under load, its power and its clock are like its siblings'.",
+    )
+
+
 CASE = Case(
     "gpu-throttle",
     ThrottleLimits,
@@ -122,7 +154,9 @@ CASE = Case(
         raised="A thermal, hardware or power-brake slowdown lasts, or a GPU works under a power limit of less than"
         " three quarters of its default. A slowdown by the hardware warrants a drain. The"
         " software's thermal slowdown is ordinary regulation, and does so only after minutes with the clock well down,"
-        " which one `nvidia-smi -q` cannot show. A limit never does.",
+        " which one `nvidia-smi -q` cannot show. A limit never does. A table, which gives no reasons, shows a busy GPU"
+        " that is far hotter and slower than its siblings, or has a far lower limit. `dcgmi` and `amd-smi` report"
+        " slowdowns too.",
         quiet="An idle GPU, where a low limit is a note; the power cap at full load under the default limit; a slowdown"
         " of a moment.",
         cost="A risk: how much a job gains from the clock depends on its kernels.",

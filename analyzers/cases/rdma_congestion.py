@@ -53,6 +53,8 @@ class CongestionLimits(Limits, frozen=True):
     min_pause_frame_share: Share = 0.001
     # Ticks of port_xmit_wait for each four bytes sent. A healthy H100 port's lifetime ratio is 0.00001.
     min_wait_ticks_per_word: Positive = 0.005
+    # Ticks between two readings of perfquery whose count of the traffic is saturated: some tenths of a second.
+    min_wait_ticks_alone: Count = 100_000_000
     # At this share of the line rate, back pressure is only the link being full.
     full_rate_share: Share = 0.8
 
@@ -84,6 +86,9 @@ def judge(window: Window, limits: CongestionLimits) -> Outcome:
             findings.append(_finding(port, symptoms, samples[-1].span_s))
     if findings or judged:
         return findings
+    if any(port.source for port in samples[-1].ports):
+        counters = "`sudo perfquery -x` or `ethtool -S` twice, a minute apart under load"
+        return CannotTell("no rise in the ports' traffic is shown", f"add the output of {counters}")
     if window.snapshots and len(window.series(Rdma)) == 1:
         return lacks(window, Rdma)
     if any(_packets(port) >= limits.min_packets for port in samples[-1].ports):
@@ -126,6 +131,8 @@ def _port_symptoms(port: RdmaPort, span_s: float | None, limits: CongestionLimit
     least_ticks = max(MIN_WAIT_TICKS, limits.min_wait_ticks_per_word * words)
     if not full and port.sent_bytes is not None and ticks >= least_ticks:
         yield Symptom("wait", fact("port_xmit_wait", ticks / words, "ticks per word sent", source))
+    elif port.source and port.sent_bytes is None and ticks >= limits.min_wait_ticks_alone:
+        yield Symptom("wait", fact("port_xmit_wait", ticks, "ticks between the readings", source))
 
 
 def _pause_symptoms(port: RdmaPort, sample: Nics, packets_per_s: float, limits: CongestionLimits) -> Iterator[Symptom]:
@@ -170,7 +177,8 @@ CASE = Case(
     Page(
         title="The RDMA fabric is congested",
         raised="On a port with traffic, loss, retransmits, congestion notifications, waits for credit or pause frames"
-        " rise against that traffic, interval after interval. The verdict says which side pauses.",
+        " rise against that traffic, interval after interval. The verdict says which side pauses. Where plain"
+        " `perfquery` cannot count the traffic, the waits must rise by 100 million ticks.",
         quiet="Old totals; counters that were reset or are saturated; notifications, waits and pauses at line rate;"
         " the retries that Soft-RoCE makes on a clean link.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",

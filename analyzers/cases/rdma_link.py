@@ -18,6 +18,7 @@ RETRAINS = "link_error_recovery"
 DOWN_S = 10.0
 # If this many physical ports are in use and all of them go down, the switch is at fault.
 MIN_PORTS_FOR_SWITCH = 3
+_COUNTERS = "`sudo perfquery -x` or `ethtool -S` twice, a minute apart under load"
 
 
 class PortLimits(Limits, frozen=True):
@@ -30,6 +31,8 @@ class PortLimits(Limits, frozen=True):
 def judge(window: Window, limits: PortLimits) -> Outcome:
     latest = window.require_latest(Rdma)
     used = [port for port in latest.ports if port.used]
+    if not used and any(port.source for port in latest.ports):
+        return CannotTell("nothing shows which RDMA ports are used", f"add the output of {_COUNTERS}")
     if not used:
         return CannotTell("no RDMA port has carried traffic", "look again under load", idle=True)
     if _is_healthy(window, latest):
@@ -54,6 +57,8 @@ def judge(window: Window, limits: PortLimits) -> Outcome:
         )
     if any(readings.values()):
         return []
+    if any(port.source for port in used):
+        return CannotTell("the ports are up, but no link errors can be counted", f"add the output of {_COUNTERS}")
     if window.snapshots and len(window.series(Rdma)) > 1:
         return CannotTell("the used ports have no link counters that work")
     return lacks(window, Rdma) if len(window.series(Rdma)) < 10 else CannotTell("the ports have no link counters")
@@ -101,7 +106,8 @@ def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Findi
     state = f"went down {count(drops, 'time')}" if _has_link(port) or drops > 1 else "was in use, and is down"
     recent = (one for sample in window.last(Rdma, DOWN_S) for one in sample.ports if one.name == port.name)
     transient = any(map(_has_link, recent)) and drops < 2
-    finding = _finding(port, state, {"link down": drops}, "times", shared=switch, inconclusive=transient)
+    errors = {name: rise for name, rise in (port.link_events or {}).items() if name not in DOWNS and window.snapshots}
+    finding = _finding(port, state, {"link down": drops, **errors}, "times", shared=switch, inconclusive=transient)
     past = (one for sample in window.series(Rdma) for one in sample.ports if one.name == port.name)
     if any(one.down_because == "set down" for one in past):
         interface = port.netdevs[0] if port.netdevs else "INTERFACE"
@@ -111,6 +117,13 @@ def _flapping(window: Window, port: RdmaPort, drops: int, switch: bool) -> Findi
             inconclusive=True,
             what=f"{finding.what}: its interface was set down",
             remedy=f"If that was not meant, find what did it, and run `sudo ip link set {interface} up`.",
+        )
+    if port.down_because == "disabled":
+        return replace(
+            finding,
+            inconclusive=True,
+            what=f"{finding.what}: it is disabled",
+            remedy="If that was not meant, see that its cable is plugged in, and enable it with `sudo ibportstate`.",
         )
     if drops < 2 and port.down_because == "no subnet manager":
         return replace(
@@ -151,7 +164,7 @@ def _finding(
     advice: bool = False,
     inconclusive: bool = False,
 ) -> Finding:
-    device = port.name.rpartition(":")[0] or port.name
+    device = "DEVICE" if " " in port.name else port.name.rpartition(":")[0] or port.name
     repair = f"Reseat, clean or replace its cable and transceivers; `mlxlink -d {device} -m -c` shows the signal."
     return Finding(
         subject=port.name,
@@ -177,10 +190,11 @@ CASE = Case(
         " taking link errors, or runs slower than the other ports of its kind. It warrants a drain, except for a"
         " single drop that is over; a lower rate, which may be by design; an interface that was set down; a port that"
         " waits for the subnet manager; or when three or more physical ports are used and all drop, which points to"
-        " the switch.",
-        quiet="Unused ports; old totals; saturated or reset counters; a stray error; a virtual function that goes down,"
-        " as when its pod ends, while its physical function's port stays up. Several ports at one lower rate are a"
-        " note.",
+        " the switch. In `ibstat`, an InfiniBand port was in use if it has a LID, and a disabled one warrants no drain."
+        " `perfquery` shows errors only in two readings.",
+        quiet="Unused ports, and ones that were never cabled; old totals; saturated or reset counters; a stray error; a"
+        " virtual function that goes down, as when its pod ends, while its physical function's port stays up. Several"
+        " ports at one lower rate are a note.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
         fix="The cable, the transceivers or the port.",
         proof="lab",

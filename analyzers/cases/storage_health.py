@@ -1,11 +1,11 @@
-"""Detects an NVMe drive that is hot, worn or failing, and a data volume that is nearly full."""
+"""Detects a drive that is hot, worn or failing, and a data volume that is nearly full."""
 
 from collections.abc import Iterator
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.samples import Drive, Drives, Volume, Volumes
+from stallwatch.samples import Drive, Drives, Sectors, Volume, Volumes
 from stallwatch.text import count, figure, percent, size
 
 HEAT_BIT = 2
@@ -23,6 +23,8 @@ class HealthLimits(Limits, frozen=True):
     # Wear is a note from this percentage of the rated endurance, and a risk from 100.
     note_used_pct: Count = 90
     full_share: Share = 0.8
+    # An ATA or SCSI drive has thousands of spare sectors. Fewer than this in use are a note.
+    min_reallocated: Count = 100
 
 
 def judge(window: Window, limits: HealthLimits) -> Outcome:
@@ -35,14 +37,18 @@ def judge(window: Window, limits: HealthLimits) -> Outcome:
     if drives is None:
         outcome = lacks(window, Drives)
         return [] if sized and isinstance(outcome, NotApplicable) else outcome
-    if unreadable := [drive.name for drive in drives.drives if not drive.smart]:
+    if unreadable := [drive.name for drive in drives.drives if not (drive.smart or drive.sectors)]:
         enable = "run as root on the node, or start stallwatch-devices.timer"
+        if window.snapshots and not drives.drives[0].source.startswith("/sys/"):
+            enable = "add the output of `sudo smartctl -a`"
         return CannotTell(f"the wear and errors of {', '.join(unreadable)} cannot be read", enable)
     return []
 
 
 def _smart_log(drive: Drive) -> str:
     """Returns the command that shows a drive's SMART log, with a placeholder where nvme-cli's log named no drive."""
+    if drive.sectors:
+        return f"`smartctl -a /dev/{drive.name if drive.name.isalnum() else 'sdX'}`"
     return f"`nvme smart-log /dev/{drive.name if drive.name.startswith('nvme') else 'nvmeN'}`"
 
 
@@ -61,8 +67,10 @@ def _drive_findings(window: Window, drive: Drive, limits: HealthLimits) -> Itera
             evidence=tuple(fact(name, c, "°C", drive.source) for name, c in readings.items() if c is not None)
             or (fact("temperature alarm", "raised", "", drive.source),),
             remedy="Check the fans, the air flow and the blanks in empty bays. Until then, give the drive less to do.",
-            verify=f"{_smart_log(drive)} shows critical_warning 0 under load.",
+            verify=f"{_smart_log(drive)} shows {'no failure' if drive.sectors else 'critical_warning 0'} under load.",
         )
+    if drive.sectors and (finding := _sectors_finding(drive, drive.sectors, limits)):
+        yield finding
     if smart is None:
         return
     worn = f"has used {smart.used_pct}% of its rated endurance"
@@ -94,6 +102,31 @@ def _drive_findings(window: Window, drive: Drive, limits: HealthLimits) -> Itera
         )
 
 
+def _sectors_finding(drive: Drive, sectors: Sectors, limits: HealthLimits) -> Finding | None:
+    counts = {"pending": sectors.pending, "uncorrectable": sectors.uncorrectable, "reallocated": sectors.reallocated}
+    signs = [
+        *sectors.failures,
+        *(f"it has {count(number, f'{name} sector')}" for name, number in counts.items() if number),
+    ]
+    if not signs:
+        return None
+    # Some SSDs show one pending sector now and then while they move data.
+    has_lost_data = sectors.pending > 1 or sectors.uncorrectable > 0
+    is_failing = bool(sectors.failures) or has_lost_data or sectors.reallocated >= limits.min_reallocated
+    which = f"the drive with serial {drive.serial}" if drive.serial else "the drive"
+    return Finding(
+        key=f"{drive.name} sectors",
+        subject=drive.name,
+        owner="node",
+        culprit=drive.serial or None,
+        advice=not is_failing,
+        what=f"{drive.name} {'is failing' if is_failing else 'shows wear'}: {'; '.join(signs)}",
+        evidence=tuple(fact(f"{name} sectors", number, "", drive.source) for name, number in counts.items()),
+        remedy=f"Copy off what matters, and replace {which}." if is_failing else f"Have a spare ready for {which}.",
+        verify=f"{_smart_log(drive)} shows no failure, and these counts stand still.",
+    )
+
+
 def _full_volume_note(volume: Volume, limits: HealthLimits) -> Finding | None:
     used, free = volume.used_bytes or 0, volume.free_bytes or 0
     if used <= limits.full_share * (used + free):
@@ -118,14 +151,16 @@ CASE = Case(
         title="A drive is hot, worn or failing",
         raised="An NVMe drive is past its own temperature threshold, sets a critical warning, has used up its"
         " endurance or takes new media errors: a risk. Old errors, 90% wear and a local data volume over 80% full"
-        " are notes.",
+        " are notes. In a file, media errors are a risk, since it cannot show that they have stopped. So is an ATA or"
+        " SCSI drive that fails its own check, or has sectors that it cannot read, or 100 reallocated ones.",
         quiet="A warm drive under its threshold; a drive that reports 0% spare and no warning; the system's own and"
-        " read-only volumes.",
+        " read-only volumes; entries in the error log, unsafe shutdowns, a cable's CRC errors, and the raw error rates"
+        " of ATA drives.",
         cost="A risk. What a slow drive costs is in storage-latency.",
         fix="Cool it or replace it; free space.",
         proof="lab",
         proof_detail="An emulated drive past its threshold and with critical warnings, through the real driver; a file"
-        " system that fills; a real drive's log with media errors. Wear is simulated.",
+        " system that fills; a real drive's log with media errors. Wear, and ATA and SCSI drives, are simulated.",
     ),
     of_node=True,
     lowers=("storage",),

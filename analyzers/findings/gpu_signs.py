@@ -42,7 +42,9 @@ def signs_of_state(window: Window, gpu: Gpu, all_gpus: Sequence[Gpu], drain_fabr
     """Yields the signs in a GPU's status, memory, recovery action, fabric state and NVLinks."""
     if gpu.lost:
         yield _lost_sign(window, gpu, all_gpus)
-    if gpu.status:
+    if gpu.status and gpu.make != "gaudi":
+        yield Sign(f"is out of order: {gpu.status}", "reset", _evidence(gpu, "status", "status"))
+    elif gpu.status:
         resetting = "reset" in gpu.status.lower() and "needs" not in gpu.status.lower()
         transient = resetting or not _lasts(window, gpu, lambda reading: bool(reading.status))
         remedy = "See `sudo dmesg | grep habanalabs`. If it stays so, drain the node and reload the driver."

@@ -4,8 +4,11 @@ from typing import Literal
 
 from stallwatch.samples.records import Record, Sample
 
-DownReason = Literal["released", "parent unseen", "set down", "no subnet manager"]
-"""`released` is a virtual function that is down while its physical function's port is up, as after its pod."""
+DownReason = Literal["released", "parent unseen", "set down", "no subnet manager", "disabled"]
+"""`released` is a virtual function that is down while its physical function's port is up, as after its pod.
+
+`disabled` is a port whose link is turned off, as `ibstat` shows it.
+"""
 
 
 class RdmaPort(Record, frozen=True):
@@ -23,7 +26,7 @@ class RdmaPort(Record, frozen=True):
     link_events: dict[str, int] | None = None
     """The same for link faults, which are not read on every tick."""
     used: bool = False
-    """It has carried traffic in the last hour; in a tree, at any time."""
+    """It has carried traffic in the last hour; in a tree or a file, at any time."""
     kind: str = ""
     """Link layer and card. Ports of one kind are siblings."""
     device_id: int | None = None

@@ -116,8 +116,19 @@ class Smart(Record, frozen=True):
     """In the last hour of watching."""
 
 
+class Sectors(Record, frozen=True):
+    """Holds the health of an ATA or SCSI drive. The counts are of its whole life."""
+
+    failures: tuple[str, ...] = ()
+    """What the drive itself calls a failure."""
+    reallocated: int = 0
+    pending: int = 0
+    """Sectors that could not be read, and have not been replaced."""
+    uncorrectable: int = 0
+
+
 class Drive(Record, frozen=True):
-    """Holds the temperature and health of an NVMe controller."""
+    """Holds the temperature and health of an NVMe controller, or of any drive in a file."""
 
     name: str
     source: str
@@ -127,6 +138,7 @@ class Drive(Record, frozen=True):
     critical_c: float | None = None
     alarm: bool = False
     smart: Smart | None = None
+    sectors: Sectors | None = None
 
 
 class Drives(Sample, frozen=True):

@@ -2,7 +2,22 @@
 
 from stallwatch.probes.files import unjudged
 from stallwatch.probes.files.collectives import hcl_log, nccl_log, nccl_tests, nccl_topology
-from stallwatch.probes.files.devices import cufile, ethtool, ibstat, nvme_smart, smi_links, smi_query, smi_table
+from stallwatch.probes.files.devices import (
+    amd_smi,
+    cufile,
+    dcgm,
+    ethtool,
+    gpu_burn,
+    ibstat,
+    nvme_smart,
+    perfquery,
+    rocm_smi,
+    smart_text,
+    smi_columns,
+    smi_links,
+    smi_query,
+    smi_table,
+)
 from stallwatch.probes.files.jobs import flight_recorder, job_log, py_spy, ras
 from stallwatch.probes.files.procfs import mdstat
 from stallwatch.probes.files.profiles import folded, perf_report, perf_script
@@ -35,11 +50,24 @@ READERS: tuple[type[BaseReader], ...] = (
     cufile.GdsCheck,
     ethtool.Ethtool,
     ibstat.Ibstat,
+    perfquery.Perfquery,
     nvme_smart.NvmeSmart,
+    smart_text.SmartText,
     unjudged.Iostat,
     unjudged.Mountstats,
     unjudged.LustreStats,
     unjudged.SmiTopology,
     smi_table.SmiTable,
+    smi_table.SmiErrors,
+    smi_columns.SmiCsv,
+    smi_columns.SmiDmon,
+    dcgm.Dcgm,
+    amd_smi.AmdSmi,
+    rocm_smi.RocmSmi,
+    gpu_burn.GpuBurn,
     unjudged.BugReport,
+    unjudged.HostLoad,
+    unjudged.Inventory,
+    unjudged.JobState,
+    unjudged.FabricTool,
 )

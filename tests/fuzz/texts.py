@@ -2,7 +2,7 @@
 
 import json
 
-from support import files, job_errors, kernel_lines, trace_files
+from support import files, job_errors, kernel_lines, tool_output, trace_files
 from support import job_files as job
 from support.trees import config_space
 
@@ -113,4 +113,4 @@ _ENTRIES = [*job.waiting(9), job.call(3, "recv 0<-1", "scheduled", group="1")]
 DUMPS = [job.dump(_ENTRIES, 2, [(0, 1)], as_json=as_json) for as_json in (False, True)]
 # A few samples of a profile are as good as hundreds.
 TEXTS = [text.encode()[:6000] for text in (*(text for _, text in files.FAULTS.values()), *OTHERS)] + DUMPS
-TEXTS += [text.encode() for module in (job_errors, kernel_lines, trace_files) for text in module.SEEDS]
+TEXTS += [text.encode() for module in (job_errors, kernel_lines, tool_output, trace_files) for text in module.SEEDS]
