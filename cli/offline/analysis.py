@@ -22,7 +22,7 @@ from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import ALL
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.intake.walk import CopiedTree, FilePart, Found, Recording, walk
+from stallwatch.probes.files.intake.walk import UNKNOWN, CopiedTree, FilePart, Found, Recording, walk
 from stallwatch.probes.files.reader import known
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.processes.targets import resolve_targets
@@ -31,6 +31,11 @@ from stallwatch.samples import AnySample, Frame, Missing
 from stallwatch.schema.verdicts import Answer, Input, Skipped, Verdict
 from stallwatch.text import printable, some_of
 from stallwatch.util.times import Range
+
+INSTEAD = (
+    "For a job that failed, give its whole log, and `sudo dmesg -T` and `nvidia-smi -q` of its nodes; for a slow one,"
+    " a trace of PyTorch's profiler, or run `stallwatch check` beside it"
+)
 
 
 @dataclass(frozen=True)
@@ -142,7 +147,8 @@ def _is_result(sample: AnySample) -> bool:
 def _why_nothing(paths: Sequence[str], skipped: Sequence[Skipped]) -> str:
     """Returns the error message for paths of which nothing could be read."""
     reasons = some_of((f"{one.path}: {one.reason}" for one in skipped), 3)
-    return reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
+    why = reasons if len(skipped) == 1 else f"nothing in {some_of(paths)} can be read; {reasons}"
+    return f"{why}. {INSTEAD}" if any(one.reason == UNKNOWN for one in skipped) else why
 
 
 def _judge_parts(node: Node, parts: Sequence[FilePart], config: Config) -> Answer:

@@ -80,6 +80,12 @@ FAILED = {
         [3],
         "Rank 3 has died",
     ),
+    "a task of JAX 0.10 is silent": (
+        f"{JAX_FOLLOWS[:-1]} The following tasks are unhealthy (stopped sending heartbeats):\n2\n{JAX_FOLLOWS}",
+        "rank-crash",
+        [2],
+        "Rank 2 has died",
+    ),
     "JAX under srun": (
         labelled("0: ", JAX_FOLLOWS) + labelled("2: ", traceback(KEY_ERROR)),
         "rank-crash",

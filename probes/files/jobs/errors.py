@@ -40,7 +40,7 @@ _OF_LAUNCHER = re.compile(r"[\w.]*(?:ChildFailedError|SignalException|Process(?:
 _STARTS_NCCL = frozenset(
     ("init_process_group", "_verify_param_shape_across_processes", "_sync_params_and_buffers", "ncclCommInitRank")
 )
-_NOISE = re.compile(r"^(?:\w+\.)+(?=[A-Z]\w*(?:Error|Exception))|\[[^\]]{0,300}\.(?:cc|cpp|h):\d+\] ")
+_NOISE = re.compile(r"^(?:\w+\.)+(?=[A-Z]\w*(?:Error|Exception))|\[[^\]]{0,300}\.(?:cc|cpp|h):\d+\] (?:\. )?")
 
 Signed = tuple[JobSignature, dict[str, str]]
 """A signature that matches, with the values of its groups."""

@@ -3,9 +3,11 @@
 It gives a `RankStates` with the rank's open calls, the last few before them, and the members of its groups.
 """
 
+import io
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, BinaryIO
 
@@ -14,7 +16,7 @@ import webencodings
 
 from stallwatch.probes.files.jobs import names
 from stallwatch.probes.files.jobs.plain_pickle import load_plain
-from stallwatch.probes.files.reader import ByteReader, Reading, known
+from stallwatch.probes.files.reader import ByteReader, CommandOutputReader, Reading, known
 from stallwatch.samples.ranks import WORLD, Call, Group, RankProgress, RankStates
 from stallwatch.text import size
 
@@ -26,7 +28,7 @@ MAX_ENTRIES, MAX_GROUPS = 100_000, 1024
 MAX_OPEN, MAX_DONE = 16, 4
 MAX_FRAMES, MAX_TENSORS, MAX_DIMENSIONS = 200, 64, 16
 _KEYS = "version|entries|pg_config|pg_status|nccl_version|comm_lib_version|nccl_comm_state"
-_JSON_START = re.compile(rf'[^{{]{{0,500}}\{{\s*"(?:{_KEYS})"\s*:')
+_JSON_START = re.compile(rf'[^{{]{{0,500}}(?<!out P )(?<!err P )\{{\s*"(?:{_KEYS})"\s*:')
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05].{0,24}(?:%b)" % _KEYS.encode(), re.DOTALL)
 _OWN_KEY = re.compile(rb"pg_config|pg_status|profiling_name|seq_id")
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})(?:\.[a-z][a-z\d]*)*$", re.IGNORECASE)
@@ -97,7 +99,7 @@ def _decoded(data: bytes) -> _Dump:
         raise ValueError(f"a dump may hold {MAX_CONTAINERS:,} lists and dicts")
     if _PICKLE_START.match(data):
         return msgspec.convert(load_plain(data), _Dump, strict=False)
-    text = _as_text(data)
+    text = _as_text(data).replace("\n", "").replace("\r", "")  # a terminal may have wrapped its one line
     return msgspec.json.decode(text[text.find("{") : text.rfind("}") + 1], type=_Dump, strict=False)
 
 
@@ -247,6 +249,15 @@ def _progress(dump: _Dump, groups: dict[str, Group], rank: int, source: str) -> 
     return RankProgress(rank, entered, tuple(calls), is_whole=True, source=source)
 
 
+def _rank_in(path: str) -> int:
+    number = _LAST_NUMBER.search(path.rpartition("/")[2])
+    if (rank := names.rank_in_path(path)) is None and number:
+        rank = int(number[1])
+    if rank is None or rank >= names.MAX_RANKS:
+        raise ValueError("only its name can tell a dump's rank; end the name with the rank, as in trace_3")
+    return rank
+
+
 class FlightRecorder(ByteReader):
     """Reads a dump. Only the file's name tells whose it is."""
 
@@ -257,18 +268,10 @@ class FlightRecorder(ByteReader):
         is_begun = _PICKLE_START.match(head) or _JSON_START.match(_as_text(head[:2048]))
         return bool(is_begun and _OWN_KEY.search(head.replace(b"\0", b"")))
 
-    def _rank(self) -> int:
-        number = _LAST_NUMBER.search(self.name.rpartition("/")[2])
-        if (rank := names.rank_in_path(self.name)) is None and number:
-            rank = int(number[1])
-        if rank is None or rank >= names.MAX_RANKS:
-            raise ValueError("only its name can tell a dump's rank; end the name with the rank, as in trace_3")
-        return rank
-
     def read(self, file: BinaryIO) -> Reading:
         try:
             dump = _decoded(file.read(MAX_BYTES + 1))
-            groups, rank = _groups(dump), self._rank()
+            groups, rank = _groups(dump), _rank_in(self.name)
             progress = _progress(dump, groups, rank, self.name)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(f"the dump is cut off or damaged ({str(error)[:120]})") from None
@@ -284,3 +287,17 @@ class FlightRecorder(ByteReader):
         )
         facts = known(rank=rank, ranks=states.world_size, entries=len(dump.entries), version=dump.version)
         return Reading(facts, records=[states])
+
+
+class PastedDump(CommandOutputReader):
+    """Reads a dump in JSON that a container's log or the journal has wrapped in records of its own."""
+
+    kind = FlightRecorder.kind
+    marks = ("profiling_name", "pg_config")
+    start = re.compile(rf'\{{\s*"(?:{_KEYS})"\s*:')
+    of_node = False
+
+    def parse(self) -> Reading | None:
+        with suppress(ValueError):
+            return FlightRecorder(self.name).read(io.BytesIO(self.whole_text().encode()))
+        return None

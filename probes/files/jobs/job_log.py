@@ -46,7 +46,14 @@ _OF_AN_END = (
     *("exited with code", "job killed", "memory limit", "will restart worker"),
     *("Killed", "Segmentation fault", "Bus error", "Illegal instruction", "Floating point exception"),
     *("Aborted (core", "Aborted  ", "error: Aborted"),
-    *("/job:jax_worker", "Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Check failed: "),
+    *(
+        "heartbeat timeout",
+        "sending heartbeats",
+        "Test NCCL failure",
+        "Test CUDA failure",
+        "Test HIP failure",
+        "Check failed: ",
+    ),
     *("Terminating process because", "Termination timeout", "Error: "),
 )
 # The lines of a job's progress: a loss, a progress bar, or MLPerf's log.

@@ -214,7 +214,9 @@ def _marks(kind: MarkKind) -> _Take:
 
 _HOST, _PID, _RANK, _CODE = r"(?P<host>[\w.-]{1,253})", r"(?P<pid>\d{1,9})", r"\d{1,6}", r"(?P<code>-?\d{1,4})"
 _FATAL = "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exception"
-_BROKEN_OFF = re.compile(r"noticed that process rank (?!.*signal \d)|has exited due to process rank .* on$")
+_BROKEN_OFF = re.compile(
+    r"noticed that process rank (?!.*signal \d)|has exited due to process rank .* on$|sending heartbeats\):$"
+)
 _PATTERNS: tuple[tuple[str, _Take], ...] = (
     # torchrun
     (
@@ -252,6 +254,7 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
     (r"Detected \d+ oom[-_]kill event|[Ee]xceeded (?:job |step )?memory limit", _marks("oom")),
     # JAX's coordination service
     (r"(?:Task |^)/job:jax_worker/replica:0/task:(\d{1,5})(?: heartbeat timeout|$)", Launchers._task_is_silent),
+    (r"stopped sending heartbeats\): (?:/job:jax_worker/replica:0/task:)?(\d{1,5})\b", Launchers._task_is_silent),
     # A shell, Python's fault handler and UCX's
     (rf"(?:^|: line \d+: +{_PID} +|\d\])(?P<how>{_FATAL})(?: +\(core dumped\)| {{2}}|$)", Launchers._of_signal),
     (rf"Fatal Python error: (?P<how>{_FATAL})", Launchers._of_signal),
@@ -275,5 +278,5 @@ _LINES = [(re.compile(pattern), take) for pattern, take in _PATTERNS]
 # Each of the patterns needs one of these, which is far quicker to look for.
 _ANY_LINE = re.compile(
     r"^[=\-RFthreEPKS]|exit|signal|SIGTERM|worker|OMP_NUM|WORLD INFO|terminated|srun: |CANCELLED|job killed|oom"
-    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating"
+    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating|heartbeat"
 )
