@@ -5,6 +5,7 @@ These are public JSON, unlike the samples that they are made from: fields are on
 
 from msgspec import Struct
 
+from stallwatch.schema.requests import RequestSignal, ServerSignal, StartSignal
 from stallwatch.schema.stacks import PauseSignal
 from stallwatch.schema.steps import StepSignal
 
@@ -105,6 +106,11 @@ class JobSignal(Struct, frozen=True):
     """All that it held. What is neither productive nor lost to a stall went to pauses, input and start-up."""
     pause: PauseSignal | None = None
     """What its ranks do, while it makes no step and no collective."""
+    requests: RequestSignal | None = None
+    requests_unknown: str | None = None
+    """Why `requests` is null for a server."""
+    server: ServerSignal | None = None
+    start: StartSignal | None = None
 
 
 class SymbolSignal(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stallwatch.schema.requests import LatencyChange
 from stallwatch.schema.resources import Headroom
 from stallwatch.schema.signals import Signals
 from stallwatch.schema.stacks import StackGroup
@@ -118,6 +119,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """For a hang, the threads of the job's ranks on this node, with equal ranks merged."""
     timeline: tuple[Event, ...] = ()
     """For a job's failure that files show, its first cause and what followed, in order."""
+    requests: LatencyChange | None = None
+    """For a stall of a server whose requests are known, their latency before and now."""
 
     @property
     def alarming(self) -> bool:

@@ -1,0 +1,74 @@
+"""Defines the samples of servers: their requests as the kernel sees them, their own metrics, and how they started."""
+
+from stallwatch.samples.records import Record, Sample
+
+
+class JobRequests(Record, frozen=True):
+    """Holds the requests of one server in one interval. Health checks and metric scrapes are no part of any figure.
+
+    A request begins when its first byte arrives, even before the server accepts it, and ends with its reply's last.
+    """
+
+    id: str
+    ports: tuple[int, ...] = ()
+    started: int = 0
+    count: int = 0
+    """The requests that ended."""
+    times: dict[int, int] = {}
+    """Those by their time, in the buckets of `util.step_times`."""
+    total_s: float = 0.0
+    first_byte_times: dict[int, int] = {}
+    """The requests whose reply began, by the time to its first byte."""
+    reply_bytes: int = 0
+    """Of the requests that ended."""
+    request_bytes: int = 0
+    in_flight: int = 0
+    """At the interval's end."""
+    busy_s: float = 0.0
+    """The time in which at least one request was in flight."""
+    flight_s: float = 0.0
+    """The time in flight that falls into this interval, summed over the requests."""
+    silent_s: float = 0.0
+    """For how long requests have been in flight without a break, while no byte of a reply was sent."""
+    abandoned: int = 0
+    """The requests whose clients closed the connection before the reply had ended."""
+    reason: str | None = None
+    """Why its requests cannot be told apart. The figures are then unknown, and not zero."""
+    enable: str | None = None
+
+
+class Requests(Sample, frozen=True):
+    """Holds the requests of all servers in one interval. A job is among them from its first request until it ends."""
+
+    jobs: tuple[JobRequests, ...] = ()
+
+
+class ServerReading(Record, frozen=True):
+    """Holds what one server's own metrics show of one interval. None means that it has no such metric."""
+
+    server: str
+    """`vLLM`, `SGLang`, `Triton`, `TGI` or `llama.cpp`."""
+    source: str
+    job: str | None = None
+    """The job that listens on its port, if that is known."""
+    span_s: float | None = None
+    running: float | None = None
+    waiting: float | None = None
+    kv_cache_share: float | None = None
+    preemptions: float | None = None
+    finished: float | None = None
+    """Requests."""
+    generated_tokens: float | None = None
+    progress: float | None = None
+    """The rise of a counter that moves with each step of its engine."""
+    latency_s: float | None = None
+    queue_s: float | None = None
+    first_token_s: float | None = None
+    between_tokens_s: float | None = None
+    """These four are means."""
+
+
+class ServerMetrics(Sample, frozen=True):
+    """Holds a reading of each server whose metrics were asked for, and answered."""
+
+    servers: tuple[ServerReading, ...] = ()

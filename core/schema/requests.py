@@ -1,0 +1,70 @@
+"""Defines the public figures of a server's requests. Fields are only ever added."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+LatencyCause = Literal["host", "load", "kv cache", "longer replies", "unknown"]
+
+
+class RequestSignal(Struct, frozen=True, kw_only=True):
+    """Holds the requests of a server over a period, without its health checks and metric scrapes."""
+
+    count: int
+    per_s: float
+    in_flight: int
+    """At the period's end."""
+    p50_s: float | None
+    p99_s: float | None
+    first_byte_p50_s: float | None
+    first_byte_p99_s: float | None
+    baseline_p50_s: float | None
+    baseline_p99_s: float | None
+    """Its own figures while it was healthy. Null until they are learnt."""
+    baseline_per_s: float | None = None
+    span_s: float = 0.0
+    times: dict[int, int] = {}
+    """The requests by time. The key `n` counts those that took 1.01 ** n seconds."""
+    first_byte_times: dict[int, int] = {}
+
+
+class ServerSignal(Struct, frozen=True, kw_only=True):
+    """Holds what a server's own metrics show of a period. Null means that it has no such metric."""
+
+    server: str
+    running: float | None = None
+    waiting: float | None = None
+    kv_cache_share: float | None = None
+    """These three are the latest readings."""
+    preemptions: float | None = None
+    first_token_s: float | None = None
+    between_tokens_s: float | None = None
+    queue_s: float | None = None
+    """These three are means."""
+
+
+class StartSignal(Struct, frozen=True, kw_only=True):
+    """Tells how long a server took to start, and how it read its model."""
+
+    seconds: float
+    read_bytes: int | None = None
+    read_from: str | None = None
+    """A disk or a mount."""
+    read_s: float | None = None
+    bytes_per_s: float | None = None
+
+
+class LatencyChange(Struct, frozen=True, kw_only=True):
+    """Compares a stalled server's requests with its baseline. A `before` is null if it has none from before."""
+
+    p50_s: float | None
+    p99_s: float | None
+    per_s: float
+    before_p50_s: float | None = None
+    before_p99_s: float | None = None
+    before_per_s: float | None = None
+    added_s: float | None = None
+    """What this verdict's cause adds to the mean request, the wait in the queue behind others included."""
+    cause: LatencyCause = "unknown"
+    replicas_help: bool | None = None
+    """Whether more replicas on this node would bring the latency back. Null if that is unknown."""

@@ -1,0 +1,1 @@
+"""Times the requests of servers from the kernel."""
