@@ -9,6 +9,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Section
 from stallwatch.samples import Job
 from stallwatch.samples.records import Sample
+from stallwatch.schema.requests import LatencyChange
 from stallwatch.schema.stacks import StackGroup
 from stallwatch.schema.steps import StepChange
 from stallwatch.schema.verdicts import Evidence, Kind, Owner
@@ -41,11 +42,12 @@ class Finding:
     """The findings that are only symptoms of this one, each as a case id and a subject."""
     last_resort: bool = False
     """It stands only if no other case has a stall for its job, nor a fault of an accelerator."""
-    rest_of: Literal["loaders", "ranks", "gpu", "steps"] | None = None
-    """It is charged only what others leave of the wait for these, of its GPUs' idle time, or of its steps' slowdown."""
+    rest_of: Literal["loaders", "ranks", "gpu", "steps", "requests"] | None = None
+    """It is charged only what others leave of the wait for these, of its GPUs' idle time, or of a measured slowdown."""
     in_pauses: bool = False
     """Its loss falls between the steps, and is spread evenly over the ticks. So no other loss limits it."""
     steps: StepChange | None = None
+    requests: LatencyChange | None = None
     halts: bool = False
     """Its job has stopped. `what` is then the whole summary, and the job's other stalls are its symptoms."""
     stacks: tuple[StackGroup, ...] = ()
@@ -53,6 +55,11 @@ class Finding:
     @property
     def kind(self) -> Kind:
         return "stall" if self.loss else "note" if self.advice else "risk"
+
+    @property
+    def is_slowdown(self) -> bool:
+        """Tells whether it is a measured slowdown of steps or requests, which is no cause of anything."""
+        return self.rest_of in ("steps", "requests")
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str,
     """
     shared = dict(outcomes)
     for stalls in stalls_by_job(outcomes).values():
-        estimates = [one for one in stalls if one.finding.rest_of != "steps" and not one.finding.in_pauses]
+        estimates = [one for one in stalls if not (one.finding.is_slowdown or one.finding.in_pauses)]
         if len(estimates) < 2:
             continue
         estimates.sort(key=lambda estimate: (None, "loaders", "ranks", "gpu").index(estimate.finding.rest_of))

@@ -51,7 +51,7 @@ def trace_causes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
 def _accounts_for(case: str, findings: list[Finding], symptom: Finding) -> bool:
     """Tells whether a case has a stall, or a risk that idles GPUs, that explains a finding of last resort."""
     same_job = (one for one in findings if not one.job or not symptom.job or one.job.id == symptom.job.id)
-    same_job = (one for one in same_job if one.rest_of != "steps")  # a slowdown is no cause
+    same_job = (one for one in same_job if not one.is_slowdown)
     return any(one.loss or (CASES[case].idles_gpus and not one.advice) for one in same_job)
 
 

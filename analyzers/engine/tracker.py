@@ -189,7 +189,7 @@ class Tracker:
         if (
             old
             and finding.loss
-            and finding.rest_of != "steps"
+            and not finding.is_slowdown
             and not finding.halts
             and {interval.owning_rank.rank for interval in finding.loss.threads} == set(old.ranks)
         ):
@@ -213,6 +213,7 @@ class Tracker:
             hosts=finding.hosts,
             overlaps=overlaps.get(job, ()) if job else (),
             steps=finding.steps,
+            requests=finding.requests,
             stacks=finding.stacks,
             summary=finding.what,
             evidence=finding.evidence,
@@ -283,7 +284,7 @@ def _lost(entry: Entry, loss: Loss, price: PriceConfig) -> Lost:
 
 def _late_rank(finding: Finding) -> Rank | None:
     """Returns the one rank of a lockstep job that a loss falls on, if the other ranks wait for it."""
-    if not (loss := finding.loss) or finding.rest_of == "steps" or finding.in_pauses or finding.halts:
+    if not (loss := finding.loss) or finding.is_slowdown or finding.in_pauses or finding.halts:
         return None
     pids, last = {interval.owning_rank.pid for interval in loss.threads}, loss.threads[-1]
     others_s = [waiting_for_ranks_s(rank) for rank in last.job.ranks if rank.pid != last.owning_rank.pid]
