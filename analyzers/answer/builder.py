@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from stallwatch.analyzers.answer.configuration import configuration_of
 from stallwatch.analyzers.answer.headroom import headroom_of
 from stallwatch.analyzers.answer.ledgers import JobTotals
+from stallwatch.analyzers.answer.requests import ServerTotals
 from stallwatch.analyzers.answer.signals import signals_of
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Outcome, symptom_of
 from stallwatch.analyzers.engine.charges import Charges
@@ -17,6 +20,8 @@ from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
 from stallwatch.samples import Jobs
+from stallwatch.schema.history import UsualRequests
+from stallwatch.schema.signals import Signals
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict, iso_time, worst_first
 from stallwatch.version import VERSION
 
@@ -32,6 +37,8 @@ class EngineState(Protocol):
     charges: Charges
 
     def verdicts(self) -> Sequence[Verdict]: ...
+
+    def baselines(self) -> Mapping[str, UsualRequests]: ...
 
 
 def concerns(verdict: Verdict, jobs: Collection[str]) -> bool:
@@ -59,6 +66,7 @@ class AnswerBuilder:
         """With `whole`, the ledgers cover every step that is added, however many."""
         self._jobs = jobs
         self._totals = JobTotals(jobs) if whole else None
+        self._servers = ServerTotals(jobs) if whole else None
         self._verdicts: dict[str, Verdict] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._symptoms: dict[tuple[str, str], None] = {}
@@ -72,6 +80,8 @@ class AnswerBuilder:
                 self._verdicts[verdict.id] = verdict
         if self._totals and (sample := engine.window.latest(Jobs)):
             self._totals.add(engine.window, sample).charge(engine.charges.latest)
+        if self._servers:
+            self._servers.add_tick(engine.window, engine.baselines())
         named = measured_jobs(engine.window, self._jobs) if self._jobs and not engine.window.snapshots else []
         for case, outcome in engine.outcomes.items():
             if isinstance(outcome, CannotTell) and outcome.explained_by:
@@ -118,7 +128,6 @@ class AnswerBuilder:
         unjudged = [
             Unchecked(case, one.reason, one.enable) for case, one in rest.items() if isinstance(one, CannotTell)
         ]
-        totals = self._totals or self._latest_totals(engine, signal_s)
         answer = Answer(
             host=engine.host,
             time=iso_time(engine.time),
@@ -126,12 +135,19 @@ class AnswerBuilder:
             ruled_out=tuple(case for case, outcome in rest.items() if isinstance(outcome, list)),
             not_applicable=tuple(case for case, outcome in rest.items() if isinstance(outcome, NotApplicable)),
             unchecked=(*unjudged, *explained.values()),
-            signals=signals_of(engine.window, signal_s, totals.signals(engine.window, engine.price)),
+            signals=self._signals(engine, signal_s),
             configuration={**configuration, **configuration_of(engine.window)},
             headroom=headroom_of(engine.window, engine.verdicts()),
             version=VERSION,
         )
         return answer if repeats else without_neighbours(answer, self._jobs)
+
+    def _signals(self, engine: EngineState, seconds: float) -> Signals:
+        window = engine.window
+        jobs = (self._totals or self._latest_totals(engine, seconds)).signals(window, engine.price)
+        servers = self._servers or ServerTotals(self._jobs).add_last(window, seconds, engine.baselines())
+        jobs = jobs and tuple(servers.fill(window, job) for job in jobs)
+        return replace(signals_of(window, seconds, jobs), servers=servers.of_no_job())
 
     def _latest_totals(self, engine: EngineState, seconds: float) -> JobTotals:
         totals = JobTotals(self._jobs)

@@ -20,6 +20,7 @@ from stallwatch.analyzers.registry import CASES, read_limits
 from stallwatch.analyzers.window import TooFewSamples, Window
 from stallwatch.config import Config
 from stallwatch.samples import Frame
+from stallwatch.schema.history import UsualRequests
 from stallwatch.schema.verdicts import Silence, Verdict
 
 
@@ -67,6 +68,10 @@ class Engine:
 
     def open_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts() if verdict.state == "open"]
+
+    def baselines(self) -> dict[str, UsualRequests]:
+        """Returns the baseline of each server that has one, by job."""
+        return {}
 
     def needs_more_samples(self) -> bool:
         """Tells whether more samples of the kernel could settle a case."""

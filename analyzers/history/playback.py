@@ -1,7 +1,7 @@
 """Turns the engine's steps into ticks for the store, and plays ticks back without judging them again."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.samples import AnySample, Frame, Missing
-from stallwatch.schema.history import Backdated, Coverage, Tick
+from stallwatch.schema.history import Backdated, Coverage, Tick, UsualRequests
 from stallwatch.schema.verdicts import Verdict
 
 _CHECKED, _ABSENT = Coverage(state="checked"), Coverage(state="not applicable")
@@ -62,6 +62,7 @@ class TickBuilder:
             lost_s=self._added_s(engine),
             sight={case: coverage for case, coverage in self._coverage.items() if coverage != before.get(case)},
             backdated=dict(backdated),
+            baselines=engine.baselines(),
         )
 
     def _added_s(self, engine: Engine) -> dict[str, float]:
@@ -118,13 +119,14 @@ class Playback:
         self.charges = Charges()
         self.time = 0.0
         self._verdicts: tuple[Verdict, ...] = ()
+        self._baselines: Mapping[str, UsualRequests] = {}
 
     def step(self, tick: Tick) -> "Playback":
         if tick.carried:
             self.window.add(lacking(self.window, tick))
         self.window.add(tick.frame)
         self.outcomes.update((case, _outcome(coverage)) for case, coverage in tick.sight.items())
-        self.time, self._verdicts = tick.frame.time, tick.verdicts
+        self.time, self._verdicts, self._baselines = tick.frame.time, tick.verdicts, tick.baselines
         self.charges.begin_step(tick.frame.clock)
         for charge in self._charges_of(tick):
             self.charges.add(charge)
@@ -141,3 +143,6 @@ class Playback:
 
     def verdicts(self) -> Sequence[Verdict]:
         return self._verdicts
+
+    def baselines(self) -> Mapping[str, UsualRequests]:
+        return self._baselines

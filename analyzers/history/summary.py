@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import concerns, explained_cases
 from stallwatch.analyzers.answer.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
+from stallwatch.analyzers.answer.requests import merge_servers
 from stallwatch.analyzers.answer.steps import merge_steps
 from stallwatch.analyzers.answer.usage import WeightedMeans
 from stallwatch.analyzers.engine.neighbours import without_neighbours
@@ -107,6 +108,7 @@ def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceC
         goodput=_goodput(parts),
         overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),
     )
+    whole = merge_servers(whole, parts)
     return with_cost(whole, hours, sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans), price)
 
 

@@ -24,6 +24,14 @@ class Backdated(Record, frozen=True):
     lost_s: float
 
 
+class UsualRequests(Record, frozen=True):
+    """Holds a server's baseline: its latency and its rate while it was healthy."""
+
+    p50_s: float | None
+    p99_s: float | None
+    per_s: float | None
+
+
 class Tick(Record, frozen=True):
     """Holds one tick's samples, with the verdicts and the coverage that were given at the time."""
 
@@ -38,6 +46,8 @@ class Tick(Record, frozen=True):
     """In a segment's first tick, the earlier samples that still hold, so that it can be read by itself."""
     backdated: dict[str, tuple[Backdated, ...]] = {}
     """By verdict, the parts of `lost_s` that belong to earlier ticks."""
+    baselines: dict[str, UsualRequests] = {}
+    """By job, the servers' baselines. They are learnt from more than a segment's samples."""
 
 
 class VerdictSpan(Record, frozen=True):

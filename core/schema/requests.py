@@ -26,6 +26,16 @@ class RequestSignal(Struct, frozen=True, kw_only=True):
     times: dict[int, int] = {}
     """The requests by time. The key `n` counts those that took 1.01 ** n seconds."""
     first_byte_times: dict[int, int] = {}
+    mean_s: float | None = None
+    mean_reply_bytes: int | None = None
+    mean_in_flight: float = 0.0
+    busy_share: float = 0.0
+    """The share of the period in which a request was in flight."""
+    silent_s: float = 0.0
+    """At the period's end, for how long requests had been in flight with no byte of a reply."""
+    abandoned: int = 0
+    """The requests whose clients left before the reply had ended."""
+    ports: tuple[int, ...] = ()
 
 
 class ServerSignal(Struct, frozen=True, kw_only=True):
@@ -40,7 +50,12 @@ class ServerSignal(Struct, frozen=True, kw_only=True):
     first_token_s: float | None = None
     between_tokens_s: float | None = None
     queue_s: float | None = None
-    """These three are means."""
+    latency_s: float | None = None
+    """These four are means."""
+    finished: float | None = None
+    """The requests that ended."""
+    source: str | None = None
+    """Where the metrics were read, for a server whose job is not known."""
 
 
 class StartSignal(Struct, frozen=True, kw_only=True):

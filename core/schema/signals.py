@@ -112,6 +112,10 @@ class JobSignal(Struct, frozen=True):
     server: ServerSignal | None = None
     start: StartSignal | None = None
 
+    @property
+    def is_server(self) -> bool:
+        return bool(self.requests or self.requests_unknown)
+
 
 class SymbolSignal(Struct, frozen=True):
     """Tells how much CPU time one kernel function takes."""
@@ -299,3 +303,5 @@ class Signals(Struct, frozen=True, kw_only=True):
     gpus: tuple[GpuSignal, ...] | None = None
     pci: tuple[PciSignal, ...] | None = None
     missing: dict[str, str] = {}
+    servers: tuple[ServerSignal, ...] = ()
+    """The own metrics of the servers whose job is not known. Those of the others are with their jobs."""
