@@ -15,6 +15,7 @@ from stallwatch.samples.ranks import RankStates
 from stallwatch.samples.records import Record, Sample
 from stallwatch.samples.requests import Requests, ServerMetrics
 from stallwatch.samples.settings import Settings
+from stallwatch.samples.starts import Starts
 from stallwatch.samples.steps import Steps
 from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
 from stallwatch.samples.traces import Traces
@@ -71,6 +72,7 @@ AnySample = (
     | Traces
     | Requests
     | ServerMetrics
+    | Starts
 )
 
 

@@ -55,6 +55,7 @@ class ServerReading(Record, frozen=True):
     running: float | None = None
     waiting: float | None = None
     kv_cache_share: float | None = None
+    """Of the engine whose cache is fullest. The other figures are summed over models and engines."""
     preemptions: float | None = None
     finished: float | None = None
     """Requests."""
@@ -65,7 +66,9 @@ class ServerReading(Record, frozen=True):
     queue_s: float | None = None
     first_token_s: float | None = None
     between_tokens_s: float | None = None
-    """These four are means."""
+    """These four are means, and None where nothing was counted."""
+    earlier: "ServerReading | None" = None
+    """For saved scrapes: the first one's gauges, and what the server had counted in its whole life until then."""
 
 
 class ServerMetrics(Sample, frozen=True):

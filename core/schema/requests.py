@@ -62,11 +62,19 @@ class StartSignal(Struct, frozen=True, kw_only=True):
     """Tells how long a server took to start, and how it read its model."""
 
     seconds: float
+    """From its first process's start until it both listened and had read its model."""
     read_bytes: int | None = None
     read_from: str | None = None
-    """A disk or a mount."""
+    """A disk, a mount, or the page cache."""
     read_s: float | None = None
+    """The time that the reading took. Null if most of it was not watched."""
     bytes_per_s: float | None = None
+    waited_s: float | None = None
+    """For how long it was seen to wait for disks and mounts."""
+    unwatched_s: float = 0.0
+    """The first part of `seconds`, before the job was found."""
+    throttled: bool = False
+    """It read at an I/O limit."""
 
 
 class LatencyChange(Struct, frozen=True, kw_only=True):
