@@ -12,6 +12,7 @@ from stallwatch.cli.step_text import other_evidence, step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Event, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
+from stallwatch.util.request_text import request_lines
 from stallwatch.util.times import span_text, time_text
 
 COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
@@ -241,6 +242,7 @@ def answer_text(answer: Answer) -> str:
         "Collect next": [answer.collect or ""],
         "Read": _truncated(list(map(input_line, answer.inputs))) if is_of_files(answer) else [],
         "Skipped": _truncated([f"{entry.path}: {entry.reason}" for entry in answer.skipped]),
+        "Requests": list(request_lines(answer.signals.jobs or (), answer.signals.servers)),
         "Steps": list(step_lines(answer.signals.jobs or ())),
         "Jobs": list(job_lines(answer.signals.jobs or ())),
         "Symptoms": explained_lines(answer),

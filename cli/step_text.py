@@ -8,7 +8,8 @@ from msgspec.structs import asdict, replace
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.steps import StepChange, StepSignal
 from stallwatch.schema.verdicts import Evidence, Verdict, unix_time
-from stallwatch.text import count, duration, figure, percent, some_of, step_time
+from stallwatch.text import count, duration, figure, percent, rate_text, some_of, step_time
+from stallwatch.util.request_text import change_line, dated_summary
 from stallwatch.util.step_figures import has_paused, phase_times
 from stallwatch.util.times import local_time
 
@@ -79,14 +80,14 @@ def change_sentence(verdict: Verdict) -> str | None:
 
 def cause_text(verdict: Verdict) -> str:
     """Returns a verdict's summary without its remark on the step time, to go with `change_sentence`."""
-    return _STEP_REMARK.sub("", verdict.summary) if verdict.steps else verdict.summary
+    return _STEP_REMARK.sub("", verdict.summary) if verdict.steps else dated_summary(verdict)
 
 
 def what_rows(verdict: Verdict) -> list[tuple[str, str]]:
-    """Returns the labels and texts that say what happened: the cause, what it did to the steps, the lines that grew."""
+    """Returns the labels and texts that say what happened: the cause, and what it did to the steps or requests."""
     what, change = cause_text(verdict), verdict.steps
     if not change:
-        return [("what", what)]
+        return [("what", what), *([("server", line)] if (line := change_line(verdict)) else [])]
     if change.grown_s and f"{change.phase} phase takes {step_time(change.grown_s)}" in what:
         verdict = replace(verdict, steps=replace(change, phase=None))  # a slowdown's summary has said it
     grown = ", ".join(function for function in change.functions if function not in what)
@@ -96,12 +97,6 @@ def what_rows(verdict: Verdict) -> list[tuple[str, str]]:
 def other_evidence(verdict: Verdict) -> list[Evidence]:
     """Returns a verdict's evidence without the step times, which `change_sentence` gives."""
     return [one for one in verdict.evidence if not (verdict.steps and one.name.startswith(_STEP_EVIDENCE))]
-
-
-def rate_text(per_s: float) -> str:
-    """Formats a rate of steps, in the shortest unit of time that holds one."""
-    unit, seconds = ("a second", 1) if per_s >= 1 else ("a minute", 60) if per_s >= 1 / 60 else ("an hour", 3600)
-    return f"{figure(per_s * seconds)} {unit}"
 
 
 def _figures(steps: StepSignal) -> Iterator[str]:

@@ -33,6 +33,13 @@ def step_time(seconds: float) -> str:
     return f"{figure(1000 * seconds)} ms" if seconds < 0.9995 else f"{figure(seconds)} s"
 
 
+def rate_text(per_s: float, noun: str = "") -> str:
+    """Formats a rate in the shortest unit of time that holds one, as in `3 a minute` or `40 requests a second`."""
+    unit, seconds = ("a second", 1) if per_s >= 1 else ("a minute", 60) if per_s >= 1 / 60 else ("an hour", 3600)
+    number = figure(per_s * seconds)
+    return f"{number} {noun}{'' if number == '1' else 's'} {unit}" if noun else f"{number} {unit}"
+
+
 def size(size_bytes: int) -> str:
     units = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", MIB))
     unit, scale = next(((unit, scale) for unit, scale in units if size_bytes >= scale), ("KiB", 1 << 10))

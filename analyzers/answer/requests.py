@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.serving.starts import start_signal
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.requests import JobRequests, Requests, ServerMetrics, ServerReading
 from stallwatch.schema.history import UsualRequests
-from stallwatch.schema.requests import RequestSignal, ServerSignal
+from stallwatch.schema.requests import RequestSignal, ServerSignal, StartSignal
 from stallwatch.schema.signals import JobSignal
 from stallwatch.util import step_times
 
@@ -189,6 +190,7 @@ class ServerTotals:
         self._readings: dict[tuple[str | None, str], ServerSignal | None] = {}
         """By job and source."""
         self._usual: dict[str, UsualRequests] = {}
+        self._starts: dict[str, StartSignal | None] = {}
         self._added: tuple[Requests | None, ServerMetrics | None] = None, None
 
     def add_tick(self, window: Window, baselines: Mapping[str, UsualRequests]) -> "ServerTotals":
@@ -200,6 +202,7 @@ class ServerTotals:
             self._add_metrics(metrics)
         self._added = requests, metrics
         self._usual = {job: usual for job, usual in (self._usual | dict(baselines)).items() if job in self._sums}
+        self._starts = {job: start_signal(window, job) or self._starts.get(job) for job in self._sums}
         return self
 
     def add_last(self, window: Window, seconds: float, baselines: Mapping[str, UsualRequests]) -> "ServerTotals":
@@ -239,4 +242,5 @@ class ServerTotals:
         missing = window.missing(Requests)
         unknown = total.unknown if total else missing.reason if missing else NO_REQUEST
         requests = total.signal(self._usual.get(job.id)) if total else None
-        return as_server(replace(job, requests=requests, requests_unknown=unknown, server=server))
+        start = start_signal(window, job.id) or self._starts.get(job.id)
+        return as_server(replace(job, requests=requests, requests_unknown=unknown, server=server, start=start))

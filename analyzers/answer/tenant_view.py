@@ -27,7 +27,8 @@ def _is_shown(verdict: Verdict, job: str) -> bool:
 
 
 def _tenant_verdict(verdict: Verdict, job: str) -> Verdict:
-    verdict = replace(verdict, silenced=None, drain=False, overlaps=(), steps=verdict.steps if verdict.job else None)
+    verdict = replace(verdict, silenced=None, drain=False, overlaps=())
+    verdict = verdict if verdict.job else replace(verdict, steps=None, requests=None)
     if _is_shown_in_full(verdict, job):
         return verdict
     page, lost = CASES[verdict.case].page, verdict.lost

@@ -1,6 +1,6 @@
 """Sums many nodes' answers up: equal findings, odd nodes, and a job's straggler."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -8,10 +8,11 @@ from stallwatch.analyzers.answer.builder import concerns
 from stallwatch.analyzers.cluster.failures import Failure, judge_failure
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
+from stallwatch.analyzers.cluster.replicas import is_replica, services_of
 from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
 from stallwatch.analyzers.history.comparison import without_node_details
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.fleets import Fleet, Group, Nodes, named, remarks_of
+from stallwatch.schema.fleets import Fleet, FleetJob, Group, Nodes, Service, named, remarks_of
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Answer, Verdict, iso_time, worst_first
 from stallwatch.text import count, some_of
@@ -29,8 +30,9 @@ def _groups(answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal]) -> Ite
     """
     found: dict[tuple[object, ...], dict[str, Verdict]] = {}
     for node, answer in answers.items():
+        own = [one.id for one in answer.signals.jobs or () if is_replica(one, jobs[node])] if jobs else []
         for verdict in reversed(worst_first(answer.verdicts)):
-            if not jobs or concerns(verdict, [jobs[node].id]):
+            if concerns(verdict, own):
                 words = "" if verdict.lost or verdict.job else without_node_details(verdict.summary)
                 key = verdict.case, verdict.kind, verdict.state, verdict.drain, verdict.alarming, words
                 found.setdefault(key, {})[node] = verdict
@@ -56,6 +58,15 @@ def _severity(group: Group) -> tuple[object, ...]:
     return not verdict.alarming, not verdict.drain, kind, -nodes * _share(verdict), -nodes
 
 
+def _as_replicas(wanted: str, services: Sequence[Service], unseen: int) -> FleetJob:
+    """Describes a job whose nodes are servers. They do not wait for each other, so none is a straggler."""
+    summary = f"Job {wanted} is a server, " + (
+        "so its replicas are compared by their latency" if services else "and its requests are unknown"
+    )
+    settled = any(one.replicas[0].slow for one in services) or (not unseen and any(one.compared for one in services))
+    return FleetJob(id=wanted, summary=summary, straggler=None, straggler_nodes=(), settled=settled, nodes=())
+
+
 def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
     """Builds the result of `fleet`. With a `wanted` job, it covers that job's nodes and looks for its straggler."""
     doubts, jobs = gathered.doubts(), _jobs(gathered.answers, wanted) if wanted else {}
@@ -64,13 +75,16 @@ def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
     answers = {node: answer for node, answer in gathered.answers.items() if node in jobs or not wanted}
     trusted = {node: answer for node, answer in answers.items() if node not in doubts}
     silent = {node for node, _ in gathered.unanswered}
-    failure = judge_failure(wanted, gathered.answers, jobs, silent) if wanted else Failure()
+    is_service = 2 * sum(job.is_server and not job.steps for job in jobs.values()) > len(jobs)
+    failure = judge_failure(wanted, gathered.answers, jobs, silent) if wanted and not is_service else Failure()
     kinds = kinds_of_hardware(trusted)
     groups = sorted((one for one in _groups(answers, jobs) if one.case not in failure.overrules), key=_severity)
     odd = tuple(odd_nodes(trusted, kinds, of_one_job=bool(wanted)))
     unanswered = [*gathered.unanswered, *doubts.items()]
     on_time = {node: job for node, job in jobs.items() if node in trusted} or jobs
-    job = judge_job(wanted, answers, on_time, len(unanswered)) if wanted else None
+    services = services_of(trusted, kinds, jobs)
+    job = judge_job(wanted, answers, on_time, len(unanswered)) if wanted and not is_service else None
+    job = _as_replicas(wanted, services, len(unanswered)) if wanted and is_service else job
     if job and (failure.verdict or failure.remark):
         summary, settled = failure.verdict.summary if failure.verdict else failure.remark, bool(failure.overrules)
         job = replace(
@@ -78,6 +92,7 @@ def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
         )
     alarmed = {node for group in groups if group.verdict.alarming for node in group.nodes}
     standing_out = {node for one in odd for node in one.nodes}
+    standing_out |= {one.node for service in services for one in service.replicas if one.slow} - alarmed
     slow = set(job.straggler_nodes if job else ()) | (jobs.keys() if failure.verdict else set())
     healthy = trusted.keys() - alarmed - standing_out - slow
     counts = {
@@ -103,4 +118,5 @@ def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
         unanswered=remarks_of(unanswered),
         remarks=remarks_of(remarks),
         job=job,
+        services=services,
     )

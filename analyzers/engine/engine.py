@@ -17,6 +17,7 @@ from stallwatch.analyzers.findings.matches import matched_findings, with_matches
 from stallwatch.analyzers.loss import watch_losses
 from stallwatch.analyzers.queries.jobs import current_jobs
 from stallwatch.analyzers.registry import CASES, read_limits
+from stallwatch.analyzers.serving.servers import baseline_of, servers_of
 from stallwatch.analyzers.window import TooFewSamples, Window
 from stallwatch.config import Config
 from stallwatch.samples import Frame
@@ -71,7 +72,13 @@ class Engine:
 
     def baselines(self) -> dict[str, UsualRequests]:
         """Returns the baseline of each server that has one, by job."""
-        return {}
+        found = {}
+        with self.failures.guard("learning the servers' baselines"):
+            for job in servers_of(self.window):
+                if usual := baseline_of(self.window, job):
+                    figures = usual.p50_s, usual.p99_s, usual.per_s.mean
+                    found[job] = UsualRequests(*(float(f"{value:.4g}") for value in figures))
+        return found
 
     def needs_more_samples(self) -> bool:
         """Tells whether more samples of the kernel could settle a case."""

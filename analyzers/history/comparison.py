@@ -10,6 +10,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.history.request_changes import have_requests, request_changes, requests_headline
 from stallwatch.analyzers.history.step_changes import are_comparable, step_changes, steps_headline
 from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.analyzers.registry import CASES
@@ -62,7 +63,7 @@ class ComparedSide:
 
         def weight(job: JobSignal) -> tuple[object, ...]:
             prominence = job.watched_s * job.gpus, job.origin == "named", bool(job.steps)
-            return *prominence, job.lost_s, job.watched_s, len(job.ranks)
+            return *prominence, job.requests.count if job.requests else 0, job.lost_s, job.watched_s, len(job.ranks)
 
         return max((job for job in self.answer.signals.jobs or () if job.ledger), key=weight, default=None)
 
@@ -87,7 +88,9 @@ class ComparedSide:
     def side(self) -> Side:
         answer, job = self.answer, self.job
         side = Side(self.name, answer.host, answer.time, answer.period, None)
-        return replace(side, job=job.id, steps=job.steps, goodput=job.goodput) if job else side
+        if not job:
+            return replace(side, server=next(iter(answer.signals.servers), None))
+        return replace(side, job=job.id, steps=job.steps, goodput=job.goodput, requests=job.requests, server=job.server)
 
     def verdicts(self, case: str) -> list[Verdict]:
         return [verdict for verdict in self.answer.verdicts if verdict.case == case and verdict.kind != "note"]
@@ -277,14 +280,18 @@ def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     first, second = a.side, b.side
     if (first.steps or second.steps) and not are_comparable(first, second):
         one_sided.add("steps")
-    if a.job and b.job and (headline := steps_headline(first, second, (a.job.name, b.job.name))):
-        summary = f"{headline}. {summary}"
+    if (first.requests or second.requests) and not have_requests(first, second):
+        one_sided.add("requests")
+    for headline_of in (steps_headline, requests_headline):
+        if a.job and b.job and (headline := headline_of(first, second, (a.job.name, b.job.name))):
+            summary = f"{headline}. {summary}"
+    of_work = *step_changes(first, second), *request_changes(first, second)
     return Difference(
         a=first,
         b=second,
         summary=summary,
         host_changed=changed,
-        changes=(*sure, *unsure, *step_changes(first, second), *ledger, *_profile_changes(a.profile, b.profile)),
+        changes=(*sure, *unsure, *of_work, *ledger, *_profile_changes(a.profile, b.profile)),
         compared=tuple(shared),
         not_compared=tuple(sorted(one_sided - {change.name for change in unsure})),
     )

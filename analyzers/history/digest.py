@@ -9,6 +9,7 @@ from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.history.figures import weighted_figures
 from stallwatch.analyzers.history.names import names_in
 from stallwatch.analyzers.history.playback import Playback
+from stallwatch.analyzers.history.request_series import request_figures
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config
 from stallwatch.samples import Jobs, Stack
@@ -27,12 +28,17 @@ def _mean(weighted: Sequence[tuple[float, float]]) -> float:
 def _series(ticks: Sequence[Tick], step_s: float) -> tuple[tuple[float, ...], tuple[Series, ...]]:
     """Returns the end time of each step, and each figure's mean by step. With a `step_s` of 0, a step is one tick."""
     ends: dict[int, float] = {}
+    ticks_of: defaultdict[int, list[Tick]] = defaultdict(list)
     values: defaultdict[tuple[str, str], dict[int, list[tuple[float, float]]]] = defaultdict(dict)
     for index, tick in enumerate(ticks):
         step = int((tick.frame.clock - ticks[0].frame.clock) / step_s + 0.01) if step_s else index
         ends[step] = tick.frame.time
+        ticks_of[step].append(tick)
         for (name, subject, value), weight in weighted_figures(tick.frame):
             values[name, subject].setdefault(step, []).append((value, weight))
+    for step, some in ticks_of.items():
+        for name, subject, value in request_figures(some):
+            values[name, subject][step] = [(value, 1)]
     series = []
     for (name, subject), by_step in values.items():
         means = tuple(float(f"{_mean(by_step[step]):.3g}") if step in by_step else None for step in ends)

@@ -1,12 +1,13 @@
 """Extracts the few figures of each tick that a timeline draws."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from statistics import fmean, harmonic_mean
 
 from stallwatch.analyzers.answer.signals import busy_cpu_mhz
 from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.samples import Clocks, CpuLoad, Disks, Frame, Jobs, Nics, Pressure, Profile, Raid, Rdma
 from stallwatch.samples.devices import Gpus
+from stallwatch.samples.requests import Requests
 from stallwatch.samples.steps import JobSteps, Steps
 
 Figure = tuple[str, str, float]
@@ -14,11 +15,13 @@ Figure = tuple[str, str, float]
 STEP_MS, BASELINE_MS = "step_ms", "baseline_ms"
 
 
-def _of_jobs(sample: Jobs) -> Iterator[Figure]:
+def _of_jobs(sample: Jobs, servers: Collection[str]) -> Iterator[Figure]:
+    """Yields each job's shares. A server waits for the network and for its own threads whenever it is idle."""
     for job in sample.jobs:
         ledgers = [rank.ledger for rank in job.ranks if rank.ledger]
         if wall_s := sum(one.wall_s for one in ledgers):
-            waits_s = sum(w.wait_s for rank in job.ranks for w in rank.waits if w.kind not in ("accelerator", "sleep"))
+            by_choice = ("accelerator", "sleep", *(("network", "thread", "rank") if job.id in servers else ()))
+            waits_s = sum(w.wait_s for rank in job.ranks for w in rank.waits if w.kind not in by_choice)
             held_s = sum(one.cpu_wait_s + one.quota_s + (one.disk_s or 0) + (one.memory_s or 0) for one in ledgers)
             yield "held_up", job.id, min(1.0, (held_s + waits_s) / wall_s)
             yield "running", job.id, sum(one.running_s for one in ledgers) / wall_s
@@ -50,9 +53,10 @@ def _of_ports(sample: Rdma | Nics, span_s: float) -> Iterator[Figure]:
 
 def _of_host(frame: Frame) -> Iterator[Figure]:
     load = next((sample for sample in frame.samples if isinstance(sample, CpuLoad)), None)
+    servers = {job.id for sample in frame.samples if isinstance(sample, Requests) for job in sample.jobs}
     for sample in frame.samples:
         if isinstance(sample, Jobs):
-            yield from _of_jobs(sample)
+            yield from _of_jobs(sample, servers)
         elif isinstance(sample, Gpus):
             yield from _of_gpus(sample)
         elif isinstance(sample, CpuLoad) and sample.busy:

@@ -17,6 +17,7 @@ from stallwatch.client import Client
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import duration, figure, percent, printable
+from stallwatch.util.request_text import request_lines
 
 TIMEOUT_S = 1.2
 
@@ -40,9 +41,8 @@ def summary_text(answer: Answer, number: str) -> str:
     lost = f"lost {duration(lost_s)} ({percent(lost_s / watched_s)})" if lost_s else "had no stall"
     head = f"Job {number} on {printable(answer.host)} {lost} in the {duration(watched_s)} that stallwatch watched it."
     unchecked = ", ".join(one.case for one in answer.unjudged)
-    rest = labelled(
-        {"Steps": step_lines(jobs), "Time": job_lines(jobs), "Symptoms": explained_lines(answer), "Unseen": [unchecked]}
-    )
+    figures = {"Requests": request_lines(jobs), "Steps": step_lines(jobs), "Time": job_lines(jobs)}
+    rest = labelled({**figures, "Symptoms": explained_lines(answer), "Unseen": [unchecked]})
     return "\n\n".join(filter(None, (head, *map(_verdict_text, answer.verdicts), rest))) + "\n"
 
 

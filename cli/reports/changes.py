@@ -2,6 +2,7 @@
 
 import click
 
+from stallwatch.analyzers.history.request_changes import request_rows
 from stallwatch.analyzers.history.step_changes import step_rows
 from stallwatch.cli.render import labelled, period_lines
 from stallwatch.schema.differences import Difference, Side
@@ -29,6 +30,7 @@ def side_line(side: Side) -> str:
 def sections(difference: Difference) -> dict[str, list[str]]:
     """Returns the lines under each heading that has any."""
     found = {"Steps": [row.change.summary for row in step_rows(difference.a, difference.b)]}
+    found["Requests"] = [row.change.summary for row in request_rows(difference.a, difference.b)]
     found |= {label: [c.summary for c in difference.changes if c.kind == kind] for kind, label in HEADINGS.items()}
     found["Compared"] = [f"cases and settings: {len(difference.compared)}"]
     if difference.not_compared:

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 import click
 
 from stallwatch.cli.render import labelled, paragraph, table, verdict_block, verdict_text
-from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes
+from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes, Service
 from stallwatch.schema.resources import amount_text
 from stallwatch.schema.steps import PhaseShares
 from stallwatch.schema.verdicts import unix_time
-from stallwatch.text import count, percent, step_time
+from stallwatch.text import count, figure, percent, step_time
 from stallwatch.util.step_figures import phase_times
 from stallwatch.util.times import time_text
 
 MAX_NODES, MAX_LINES = 12, 30
 JOB_COLUMNS = ("node", "waits", "running", "SM activity", "SM clock", "traffic", "fullest port")
+REPLICA_COLUMNS = ("node", "replica", "requests/s", "in flight", "p50", "p99", "stall")
 
 
 def nodes_text(nodes: Nodes) -> str:
@@ -58,9 +59,29 @@ def step_table(job: FleetJob, limit: int = MAX_NODES) -> tuple[Sequence[str], li
     return ("node", "step", "own work", *phases), [cells(*row) for row in rows]
 
 
+def services_in_full(fleet: Fleet) -> list[Service]:
+    """Returns the services that get a table: those of the job that was asked for, and those with a slow replica."""
+    return [service for service in fleet.services if fleet.job or service.replicas[0].slow][:MAX_LINES]
+
+
+def service_lines(service: Service) -> list[str]:
+    """Returns a service's summary, and a line for each slow replica."""
+    slow = [f"{one.node}, {one.pod or one.job}: {one.slow}." for one in service.replicas if one.slow]
+    return [f"{service.summary}.", *slow[:MAX_NODES], *_rest_note(len(slow) - MAX_NODES)]
+
+
+def replica_rows(service: Service, limit: int = MAX_NODES) -> Iterator[Sequence[str]]:
+    """Yields the cells of `REPLICA_COLUMNS` for the slowest replicas."""
+    for one in service.replicas[:limit]:
+        times = (step_time(seconds) if seconds else "-" for seconds in (one.p50_s, one.p99_s))
+        yield one.node, one.pod or one.job, figure(one.per_s), str(one.in_flight), *times, one.case or "-"
+
+
 def sections(fleet: Fleet) -> dict[str, list[str]]:
     """Returns the lines under each heading that has any."""
+    in_full = services_in_full(fleet)
     found = {
+        "Replicas": [service.summary for service in fleet.services if service not in in_full],
         "Stand out": [f"{nodes_text(one)}: {one.summary}" for one in fleet.odd],
         "Unknown": [f"{nodes_text(one)}: {one.reason}" for one in fleet.unanswered],
         "Remarks": [f"{nodes_text(one)}: {one.reason}" for one in fleet.remarks],
@@ -85,9 +106,13 @@ def _text_blocks(fleet: Fleet) -> Iterator[str]:
     yield click.style(f"{fleet.summary}.", bold=True)
     if job := fleet.job:
         yield verdict_text(found) if (found := job.failure or job.straggler) else paragraph("", f"{job.summary}.", 0)
-        yield "\n".join([table(JOB_COLUMNS, map(job_cells, job_nodes(job))), *_rest_note(len(job.nodes) - MAX_NODES)])
+        if rows := list(map(job_cells, job_nodes(job))):
+            yield "\n".join([table(JOB_COLUMNS, rows), *_rest_note(len(job.nodes) - MAX_NODES)])
         if steps := step_table(job):
             yield table(*steps)
+    for service in services_in_full(fleet):
+        yield labelled({"Replicas": service_lines(service)}, 11)
+        yield "\n".join([table(REPLICA_COLUMNS, replica_rows(service)), *_rest_note(len(service.replicas) - MAX_NODES)])
     yield from map(_group_text, fleet.groups[:MAX_LINES])
     yield from _rest_note(len(fleet.groups) - MAX_LINES, "more findings")
     for label, lines in sections(fleet).items():

@@ -19,6 +19,7 @@ from stallwatch.daemon.history.excerpt import Excerpt
 from stallwatch.schema.differences import Difference
 from stallwatch.schema.fleets import Fleet
 from stallwatch.text import percent, printable, step_time
+from stallwatch.util import request_text
 from stallwatch.version import VERSION
 
 MAX_IN_FULL, MAX_LISTED = 30, 300
@@ -67,6 +68,7 @@ def _render_page(template: str, **values: object) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=VERSION,
         render=render,
+        request_text=request_text,
         stack_text=stack_text,
         step_text=step_text,
         host_time=HOST_TIME,

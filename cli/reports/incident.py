@@ -10,6 +10,7 @@ from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.cli.flames.svg import Graph, graph_of
 from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
+from stallwatch.cli.reports.requests import RequestSection, request_section
 from stallwatch.cli.reports.steps import StepSection, step_section
 from stallwatch.cli.reports.timeline import Timeline
 from stallwatch.cli.step_text import cause_text, what_rows
@@ -19,6 +20,7 @@ from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time, without_share
 from stallwatch.text import count, duration, figure, percent, some_of, step_time
 from stallwatch.util.profiles import NO_WAITS, Folded
+from stallwatch.util.request_text import replica_advice
 from stallwatch.util.times import span_text, time_text
 
 MAX_JOBS = 16
@@ -41,7 +43,7 @@ class Incident:
         self.excerpt, self.answer = excerpt, excerpt.answer
         self.spans = spans_of(excerpt.digests)
         self.verdicts = sorted(self.answer.verdicts, key=self._sort_key)
-        jobs = (job for job in self.answer.signals.jobs or () if job.ledger or job.steps)
+        jobs = (job for job in self.answer.signals.jobs or () if job.ledger or job.steps or job.is_server)
         self.all_jobs = sorted(jobs, key=lambda job: (-job.lost_s, -job.gpus * job.watched_s, -job.watched_s))
         self.jobs = self.all_jobs[:MAX_JOBS]
 
@@ -61,7 +63,8 @@ class Incident:
         if not self.alarms:
             return headline(self.answer)
         first = self.alarms[0]
-        return f"{cause_text(first) if self._share_of_period(first) is None else without_share(cause_text(first))}."
+        cause = cause_text(first) if self._share_of_period(first) is None else without_share(cause_text(first))
+        return f"{cause}."
 
     def _share_of_period(self, verdict: Verdict) -> float | None:
         """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
@@ -80,7 +83,7 @@ class Incident:
         more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
         share = self._share_of_period(first)
         part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
-        steps = f"{sentence} " if (sentence := dict(what_rows(first)).get("steps")) else ""
+        steps = f"{sentence} " if (sentence := dict(what_rows(first)).get("steps") or replica_advice(first)) else ""
         return f"{steps}The case is {first.case}{when}.{part}{more if others else ''}"
 
     @property
@@ -119,6 +122,11 @@ class Incident:
             yield step_time(jobs[0].steps.median_s), "median step"
         if len(jobs) == 1 and jobs[0].goodput is not None:
             yield percent(jobs[0].goodput), "goodput"
+        served = [job.requests for job in jobs if job.requests and job.requests.count]
+        if len(served) == 1:
+            yield f"{served[0].count:,}", "requests"
+            times = {"median latency": served[0].p50_s, "p99 latency": served[0].p99_s}
+            yield from ((step_time(seconds), label) for label, seconds in times.items() if seconds)
         if hours:
             yield figure(sum(hours)), "GPU-hours lost"
             yield figure(sum(job.productive_gpu_hours or 0 for job in jobs)), "GPU-hours productive"
@@ -144,6 +152,10 @@ class Incident:
     @cached_property
     def steps(self) -> list[StepSection]:
         return [step_section(job, job.steps, self.excerpt.stretches, self.verdicts) for job in self.jobs if job.steps]
+
+    @cached_property
+    def requests(self) -> list[RequestSection]:
+        return [request_section(job, self.excerpt.stretches, self.verdicts) for job in self.jobs if job.is_server]
 
     def period_text(self, verdict: Verdict) -> str:
         since = unix_time(verdict.since)

@@ -20,6 +20,7 @@ from stallwatch.cli.render import (
 )
 from stallwatch.cli.reports import fleet as wording
 from stallwatch.cli.reports.incident import FlameSection, Incident
+from stallwatch.cli.reports.requests import RequestSection
 from stallwatch.cli.reports.steps import HOST_TIME, StepSection
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
 from stallwatch.cli.stack_text import stack_lines
@@ -27,6 +28,7 @@ from stallwatch.cli.step_text import other_evidence, steps_line, what_rows
 from stallwatch.schema.fleets import Fleet
 from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
+from stallwatch.util.request_text import detail_lines, head_line, own_line
 from stallwatch.version import VERSION
 
 MAX_IN_FULL, MAX_LISTED, MAX_STACKS = 8, 20, 5
@@ -122,6 +124,13 @@ def _step_blocks(incident: Incident, section: StepSection) -> Iterator[str]:
         yield _with_commands(f"Unknown: {job.steps_unknown}.")
 
 
+def _request_blocks(incident: Incident, section: RequestSection) -> Iterator[str]:
+    yield f"### {plain(job_title(section.job))}"
+    yield _list((head_line(section.job), *detail_lines(section.job)))
+    if chart := section.chart:
+        yield _timeline(incident, chart.timeline, filter(None, (chart.p99, chart.p50, chart.baseline, chart.rate)))
+
+
 def _shorten_stack(stack: str) -> str:
     """Keeps a stack's process, its two innermost Python functions, and its innermost frame if that is the kernel's."""
     process, *frames = stack.split(";")
@@ -148,6 +157,11 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
         for verdict in incident.verdicts[:MAX_IN_FULL]:
             yield from _verdict_blocks(verdict, incident.remarks(verdict), cited=is_of_files(answer))
         yield _list(f"{v.kind.upper()} {v.case}: {v.summary}" for v in incident.verdicts[MAX_IN_FULL:])
+    if incident.requests or answer.signals.servers:
+        yield "## Requests"
+        for server in incident.requests[:MAX_IN_FULL]:
+            yield from _request_blocks(incident, server)
+        yield _list(f"{own_line(one)} ({one.source})" for one in answer.signals.servers)
     if incident.steps:
         yield "## Steps"
         for section in incident.steps[:MAX_IN_FULL]:
@@ -201,9 +215,13 @@ def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
             yield from _verdict_blocks(found, f"owner: {found.owner}")
         else:
             yield plain(f"{job.summary}.")
-        yield _table(wording.JOB_COLUMNS, (list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)))
+        if rows := [list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)]:
+            yield _table(wording.JOB_COLUMNS, rows)
         if steps := wording.step_table(job):
             yield _table(steps[0], (list(map(plain, row)) for row in steps[1]))
+    for service in wording.services_in_full(fleet):
+        yield from (f"## Replicas of {plain(service.program)}", _list(wording.service_lines(service)))
+        yield _table(wording.REPLICA_COLUMNS, (list(map(plain, row)) for row in wording.replica_rows(service)))
     if fleet.groups:
         yield "## Findings and fixes"
     for group in fleet.groups[:MAX_IN_FULL]:

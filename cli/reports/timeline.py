@@ -13,6 +13,7 @@ from functools import cached_property
 from statistics import fmean
 
 from stallwatch.analyzers.history.figures import STEP_MS
+from stallwatch.analyzers.history.request_series import IN_FLIGHT, P50_MS, P99_MS
 from stallwatch.cli.render import job_title
 from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
 from stallwatch.schema.history import Digest, VerdictSpan
@@ -25,11 +26,13 @@ COLUMNS = 400
 MAX_VERDICTS, MAX_SUBJECTS = 24, 3
 BREAK_WIDTH = 0.012
 LABEL_WIDTH = 0.11
-MS_A_STEP = "ms a step"
+MS_A_STEP, MS_A_REQUEST = "ms a step", "ms a request"
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 # The figures, in the order in which they are drawn. Each has a label, a unit, and a peak below which it is left out.
 _FIGURES = {
     STEP_MS: ("step time", MS_A_STEP, 0.0),
+    P99_MS: ("p99 latency", MS_A_REQUEST, 0.0),
+    IN_FLIGHT: ("requests in flight", "", 0.0),
     "held_up": ("held up", "%", 0.0),
     "running": ("running", "%", 0.0),
     "sm_active": ("GPUs' SM activity", "%", 0.0),
@@ -46,7 +49,8 @@ _FIGURES = {
     "sent_gbit_per_s": ("sent", "Gb/s", 0.01),
     "port_events_per_s": ("congestion events", "a second", 0.01),
 }
-_OF_JOBS = (STEP_MS, "held_up", "running")
+_OF_JOBS = (STEP_MS, P99_MS, IN_FLIGHT, "held_up", "running")
+_KNOWN_AT_THE_END = (STEP_MS, P50_MS, P99_MS)
 # Further from a stored span than this, a verdict's own times are those of another bout, or of a clock that was set.
 _MAX_LAG_S = 120
 
@@ -88,9 +92,9 @@ class Track:
         return self.top or (1.0 if self.unit == "%" else max(self.values) or 1.0)
 
     def text(self, value: float) -> str:
-        if self.unit == MS_A_STEP:
+        if self.unit in (MS_A_STEP, MS_A_REQUEST):
             return step_time(value / 1000)
-        return percent(value) if self.unit == "%" else f"{figure(value)} {self.unit}"
+        return percent(value) if self.unit == "%" else f"{figure(value)} {self.unit}".strip()
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,8 @@ class Timeline:
                 previous = None
                 for place in sorted(values):
                     mean = fmean(values[place])
-                    # Some sources are read on every second tick, and a step's time is known only as it ends.
-                    reach = 2 * mean / 1000 * stretch.per_s * COLUMNS if key[0] == STEP_MS else 0
+                    # Some sources are read on every second tick, and a step's or request's time only as it ends.
+                    reach = 2 * mean / 1000 * stretch.per_s * COLUMNS if key[0] in _KNOWN_AT_THE_END else 0
                     if previous is None or (order[place] - order[previous] > 2 and place - previous > reach):
                         tracks[key].append([])
                     tracks[key][-1].append((place / COLUMNS, mean))

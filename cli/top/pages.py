@@ -10,11 +10,13 @@ from stallwatch.cli.step_text import what_rows
 from stallwatch.cli.top.colours import BLUE, GREY, RED, YELLOW
 from stallwatch.cli.top.device_panels import GPUS, TOPOLOGY
 from stallwatch.cli.top.panels import CPUS, DISKS, FABRIC, JOBS, KERNEL, NUMA
+from stallwatch.cli.top.server_panel import SERVERS
 from stallwatch.cli.top.step_panel import STEPS
 from stallwatch.schema.verdicts import Answer, Verdict
 from stallwatch.text import percent, printable
+from stallwatch.util.request_text import dated_summary, replica_advice
 
-PANELS = (STEPS, JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
+PANELS = (STEPS, SERVERS, JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
 BADGE_COLOURS = {"stall": RED, "risk": YELLOW, "note": BLUE}
 
 
@@ -37,9 +39,14 @@ def _badge(verdict: Verdict) -> Text:
     )
 
 
+def _row_text(verdict: Verdict) -> str:
+    summary, advice = dated_summary(verdict), replica_advice(verdict)
+    return f"{summary.removesuffix('.')}. {advice}" if advice else summary
+
+
 def row_key(verdict: Verdict) -> tuple[object, ...]:
     """Returns all that `verdict_row` shows. Laying out the list is costly, so it is redone only if this changes."""
-    return verdict.id, verdict.summary, verdict.drain, verdict.silenced, verdict.until
+    return verdict.id, _row_text(verdict), verdict.drain, verdict.silenced, verdict.until
 
 
 def verdict_row(verdict: Verdict) -> Table:
@@ -49,7 +56,7 @@ def verdict_row(verdict: Verdict) -> Table:
     row = Table.grid()
     row.add_column(width=13)
     row.add_column(overflow="fold")
-    row.add_row(_badge(verdict), Text.assemble((name, "bold"), "  ", printable(verdict.summary)))
+    row.add_row(_badge(verdict), Text.assemble((name, "bold"), "  ", printable(_row_text(verdict))))
     return row
 
 
@@ -114,7 +121,8 @@ def help_page() -> RenderableType:
         " asleep by choice. The dark rest is unexplained. Histories run left to right, a cell for each tick. A dash is"
         " unknown, never zero.\n\nA rank's bar of letters splits its steps into phases, each by its first letter;"
         " dots are the rest. The history of a step's time rises from the job's baseline, and is blank while no step"
-        " comes."
+        " comes.\n\nA server's figures cover the last 10 s. Active requests are those in flight, and the usual p99 is"
+        " its baseline, from which the history of its p99 rises."
     )
     return Group(
         Text("Keys\n", "bold"),

@@ -2,7 +2,8 @@
 
 Each `Panel` at the end of this module pairs a `_..._rows` function with its column headings. To add a column, add the
 cell to that function and the heading to the `Panel`. Rows are text for a given width, the worst first, and nothing here
-knows of widgets. The GPU and PCI panels are in `device_panels.py`, and that of steps is in `step_panel.py`.
+knows of widgets. The GPU and PCI panels are in `device_panels.py`, and those of steps and servers have
+files of their own.
 """
 
 from collections.abc import Callable, Iterator
@@ -161,7 +162,7 @@ def _job_rows(data: PanelData) -> Iterator[Text]:
     bar_cells = max(MIN_BAR_CELLS, min(BAR_CELLS, data.width - width - FIGURES_WIDTH - 1))
     if not jobs:
         yield data.missing("jobs", "missing") if jobs is None else Text("none is running", "dim")
-    for job in sorted(jobs or (), key=lambda job: -waiting_share(job.ledger) if job.ledger else 1):
+    for job in sorted(jobs or (), key=lambda job: -waiting_share(job) if job.ledger else 1):
         figures = Text.assemble(fitted_job_label(job, width), _ledger_cells(job.ledger, bar_cells))
         yield data.with_sparkline(figures, ("job", job.id), 1.0)
         if data.full_screen and len(job_label(job)) > width:

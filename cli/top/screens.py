@@ -12,7 +12,7 @@ from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from stallwatch.cli.render import headline
-from stallwatch.cli.top import device_panels, pages, panels, step_panel
+from stallwatch.cli.top import device_panels, pages, panels, server_panel, step_panel
 from stallwatch.cli.top.panels import Panel, panel_lines
 from stallwatch.cli.top.state import TopState
 from stallwatch.schema.verdicts import Answer, Verdict
@@ -30,7 +30,7 @@ Horizontal.short { height: 3fr; }
 Horizontal > PanelWidget { width: 1fr; height: 100%; }
 Horizontal > PanelWidget:first-child { margin-right: 1; }
 VerticalScroll { scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
-#steps, #gpus { display: none; }
+#servers, #steps, #gpus { display: none; }
 TimePrompt { background: transparent; }
 TimePrompt Input, TimePrompt Input:focus { dock: bottom; height: 1; border: none; background: #1f3a5f; }
 #flame { height: 1fr; }
@@ -104,6 +104,7 @@ class OverviewScreen(FeedScreen):
         yield Static(id="origin", classes="bar")
         yield OptionList(id="verdicts")
         yield Static(id="coverage")
+        yield PanelWidget(state, server_panel.SERVERS, "servers")
         yield PanelWidget(state, step_panel.STEPS, "steps")
         yield PanelWidget(state, panels.JOBS)
         yield PanelWidget(state, device_panels.GPUS, "gpus")
@@ -120,10 +121,16 @@ class OverviewScreen(FeedScreen):
         if coverage != self._coverage:
             self._coverage = coverage
             self.query_one("#coverage", Static).update(coverage)
+        self._fit_servers(answer)
         self._fit_steps(answer)
         self._fit_gpus(answer)
         for panel in self.query(PanelWidget):
             panel.refresh()
+
+    def _fit_servers(self, answer: Answer | None) -> None:
+        """Sizes the panel of servers, and hides it where no job is one."""
+        rows = sum(job.is_server for job in answer.signals.jobs or ()) if answer else 0
+        self._fit("#servers", bool(rows), min(1 + rows, max(2, self.size.height // 6)))
 
     def _fit_steps(self, answer: Answer | None) -> None:
         """Sizes the panel of steps, and hides it where no job's steps are known."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from stallwatch.schema.signals import DiskSignal, LedgerShares, Signals
+from stallwatch.schema.signals import DiskSignal, JobSignal, Signals
 from stallwatch.util.step_figures import has_paused
 
 SPARKLINE_TICKS = 60
@@ -15,10 +15,15 @@ FULL_RISE = 0.5
 Key = tuple[str, object]
 
 
-def waiting_share(ledger: LedgerShares) -> float:
-    """Returns the share of time spent waiting for a CPU, a quota, a disk, the network, memory or another thread."""
-    waits = (ledger.cpu_wait, ledger.quota, ledger.disk, ledger.network, ledger.memory, ledger.thread)
-    return sum(filter(None, waits))
+def waiting_share(job: JobSignal) -> float:
+    """Returns the share of time spent waiting for a CPU, a quota, a disk, the network, memory or another thread.
+
+    A server waits for the network and for its own threads whenever it is idle, so those do not count for it.
+    """
+    if not (ledger := job.ledger):
+        return 0.0
+    for_work = () if job.is_server else (ledger.network, ledger.thread)
+    return sum(filter(None, (ledger.cpu_wait, ledger.quota, ledger.disk, ledger.memory, *for_work)))
 
 
 def latency_ms(disk: DiskSignal) -> float | None:
@@ -34,7 +39,9 @@ def _plotted_values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
     """Yields every figure that has a sparkline, under the key by which a panel asks for it."""
     for job in signals.jobs or ():
         if job.ledger:
-            yield ("job", job.id), waiting_share(job.ledger)
+            yield ("job", job.id), waiting_share(job)
+        if job.requests:
+            yield ("p99", job.id), job.requests.p99_s
         if job.steps and not has_paused(job.steps):
             yield ("step", job.id), job.steps.median_s
     for gpu in signals.gpus or ():

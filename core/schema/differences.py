@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stallwatch.schema.requests import RequestSignal, ServerSignal
 from stallwatch.schema.steps import StepSignal
 from stallwatch.schema.verdicts import Period
 
@@ -16,15 +17,17 @@ class Side(Struct, frozen=True):
     time: str
     period: Period | None
     job: str | None
-    """The job whose steps and ledger are compared."""
+    """The job whose steps or requests, and whose ledger, are compared."""
     steps: StepSignal | None = None
     goodput: float | None = None
+    requests: RequestSignal | None = None
+    server: ServerSignal | None = None
 
 
 class Change(Struct, frozen=True):
     """Describes one difference between the two sides."""
 
-    kind: Literal["verdict", "configuration", "signal", "ledger", "frame", "steps"]
+    kind: Literal["verdict", "configuration", "signal", "ledger", "frame", "steps", "requests"]
     name: str
     a: str | float | None
     b: str | float | None

@@ -111,6 +111,34 @@ class FleetJob(Struct, frozen=True, kw_only=True):
     """Its hang or crash, as all nodes together show it. It then has no straggler."""
 
 
+class Replica(Struct, frozen=True, kw_only=True):
+    """Holds the requests of one replica of a server."""
+
+    node: str
+    job: str
+    pod: str | None
+    count: int
+    per_s: float
+    in_flight: int
+    p50_s: float | None
+    p99_s: float | None
+    case: str | None
+    """That of its worst stall."""
+    slow: str | None
+    """How it is slower than its equals at no more load. Null if it is not."""
+
+
+class Service(Nodes, frozen=True, kw_only=True):
+    """Groups the servers that run the same program on like hardware."""
+
+    program: str
+    summary: str
+    compared: int
+    """The replicas that had enough requests to be compared."""
+    replicas: tuple[Replica, ...]
+    """The slow ones first."""
+
+
 class Fleet(Struct, frozen=True, kw_only=True):
     """Holds the whole result of `fleet`."""
 
@@ -126,6 +154,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     unanswered: tuple[Remark, ...]
     remarks: tuple[Remark, ...]
     job: FleetJob | None
+    services: tuple[Service, ...] = ()
 
     def exit_status(self) -> int:
         """Returns the exit status as `check` would, with 5 for nodes whose state is unknown."""

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 Series = tuple[str, ...]
 """A metric's name, then its labels' values."""
 Value = tuple[Series, float | None]
+Buckets = tuple[list[tuple[str, float]], float]
+"""A histogram's upper edges, each with the count up to it, and then its sum."""
 
 
 class Metric(NamedTuple):
@@ -37,6 +39,12 @@ METRICS = {
         ("step_baseline_seconds", "gpu", "The job's own healthy median step."),
         ("step_idle_seconds", "gpu", "Time since the job's latest step ended."),
         ("goodput_ratio", "gpu", "The part of the job's last minute that its steps needed at the baseline pace."),
+        ("requests_in_flight", "gpu port", "A server's requests in flight. The labels are its first GPU and its port."),
+        ("request_median_seconds", "gpu port", "A server's median latency in the last minute."),
+        ("request_p99_seconds", "gpu port", "The 99th percentile of the same requests."),
+        ("request_baseline_median_seconds", "gpu port", "The server's own healthy median latency."),
+        ("request_baseline_p99_seconds", "gpu port", "Its healthy 99th percentile."),
+        ("server_host_stalled", "gpu port", "1 while a cause on the host stalls the server, else 0."),
         ("busy_cpu_hertz", "", "Median clock of the busy CPUs."),
         ("gpu_utilisation_ratio", "gpu", "Time in which any kernel ran, be it one that only waits."),
         ("gpu_sm_active_ratio", "gpu", "SM activity."),
@@ -57,6 +65,7 @@ METRICS = {
         ("productive_gpu_seconds_total", "", "The part of that which is goodput, or where that is unknown, not lost."),
         ("steps_total", "gpu", "A job's training steps. The label is its first GPU."),
         ("step_seconds_total", "gpu phase", "The wall time of those steps, as the mean over the job's ranks."),
+        ("requests_abandoned_total", "gpu port", "Requests whose clients left before the reply had ended."),
         ("rank_seconds_total", "part", "The ledger: time of the ranks' critical threads."),
         ("cpu_seconds_total", "mode", "Time of all CPUs: user, system, irq, steal or idle."),
         ("pressure_seconds_total", "resource", "Time in which some task stalled."),
@@ -69,5 +78,10 @@ METRICS = {
         ("probe_dropped_total", "probe", "Events that found a kernel map full."),
         ("process_cpu_seconds_total", "", "CPU time of the daemon's main process."),
     ),
-    **_table("histogram", ("disk_request_duration_seconds", "class operation", "Latency of block requests.")),
+    **_table(
+        "histogram",
+        ("disk_request_duration_seconds", "class operation", "Latency of block requests."),
+        ("request_duration_seconds", "gpu port", "Latency of a server's requests, to the last byte of the reply."),
+        ("request_first_byte_seconds", "gpu port", "The same, to its first byte."),
+    ),
 }

@@ -27,5 +27,5 @@ class Exporter:
         self._endpoint.answer(self._page)
 
     def _page(self) -> bytes:
-        of_node = [*node_values(self._engine), *self._totals.steps.gauges(self._engine.window)]
+        of_node = [*node_values(self._engine), *self._totals.job_values(self._engine)]
         return exposition(self._totals, [*daemon_values(self._status(), self._runners), *of_node])

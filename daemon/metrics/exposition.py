@@ -14,7 +14,7 @@ from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import overlaps_among, without_repeats
 from stallwatch.analyzers.history.playback import coverage_of
 from stallwatch.daemon.metrics.catalogue import METRICS, PREFIX, Value
-from stallwatch.daemon.metrics.totals import DOUBLINGS, MAX_DEVICES, Totals, bool_label
+from stallwatch.daemon.metrics.totals import MAX_DEVICES, Totals, bool_label
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.samples import Clocks, CpuLoad, Jobs
 from stallwatch.samples.devices import Gpus
@@ -82,13 +82,10 @@ class _Scrape(Collector):
                 plain[name].add_metric(list(map(printable, labels)), round(value, 6))
         yield from plain.values()
         histograms: dict[str, HistogramMetricFamily] = {}
-        for series, counts in self._totals.latencies.items():
-            name, metric = series[0], METRICS[series[0]]
-            family = histograms.setdefault(
-                name, HistogramMetricFamily(PREFIX + name, metric.help, labels=metric.labels)
-            )
-            below = [(str(2**edge / 1e9), sum(n for at, n in counts.items() if at < edge)) for edge in DOUBLINGS]
-            family.add_metric(series[1:], [*below, ("+Inf", counts.total())], self._totals.latency_sums[series])
+        for (name, *labels), buckets in self._totals.histograms():
+            if name not in histograms:
+                histograms[name] = HistogramMetricFamily(PREFIX + name, METRICS[name].help, labels=METRICS[name].labels)
+            histograms[name].add_metric(labels, *buckets)
         yield from histograms.values()
 
 

@@ -1,15 +1,17 @@
 """Adds each tick to the counters. A series exists only once its source has been read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from stallwatch.analyzers.answer.ledgers import rank_seconds
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import DistinctCharges, overlaps_among
-from stallwatch.daemon.metrics.catalogue import Series
+from stallwatch.daemon.metrics.catalogue import Buckets, Series, Value
+from stallwatch.daemon.metrics.requests import RequestMetrics
 from stallwatch.daemon.metrics.steps import StepMetrics
 from stallwatch.samples import CpuLoad, Disk, Disks, Frame, Jobs, Nic, Nics, Pressure, Rdma, RdmaPort, Steps
+from stallwatch.samples.requests import Requests
 from stallwatch.util.histogram import STEPS
 
 MAX_DEVICES = 32
@@ -34,6 +36,7 @@ class Totals:
         self._names: defaultdict[str, set[str]] = defaultdict(set)
         self._distinct = DistinctCharges()
         self.steps = StepMetrics(partial(self._bounded, "gpu"))
+        self.requests = RequestMetrics()
         self._start_at_zero(engine)
 
     def note(self, engine: Engine, frame: Frame) -> None:
@@ -45,6 +48,8 @@ class Totals:
                 self._of_jobs(engine, sample, span_s)
             elif isinstance(sample, Steps):
                 self._add(self.steps.finished(sample))
+            elif isinstance(sample, Requests):
+                self.requests.add(engine.window, sample)
             elif isinstance(sample, CpuLoad):
                 self._of_cpus(sample, span_s)
             elif isinstance(sample, Pressure):
@@ -54,6 +59,16 @@ class Totals:
                 self._of_disks(sample.disks)
             elif isinstance(sample, Rdma | Nics):
                 self._of_ports(sample.ports if isinstance(sample, Rdma) else sample.nics)
+
+    def job_values(self, engine: Engine) -> list[Value]:
+        """Returns the values of the jobs' steps and requests that are not among the counters."""
+        return [*self.steps.gauges(engine.window), *self.requests.values(engine)]
+
+    def histograms(self) -> Iterator[tuple[Series, Buckets]]:
+        for series, counts in self.latencies.items():
+            below = [(str(2**edge / 1e9), sum(n for at, n in counts.items() if at < edge)) for edge in DOUBLINGS]
+            yield series, ([*below, ("+Inf", counts.total())], self.latency_sums[series])
+        yield from self.requests.histograms()
 
     def _add(self, rises: Iterable[tuple[Series, float]]) -> None:
         for series, rise in rises:

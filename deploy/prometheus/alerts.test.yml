@@ -137,3 +137,25 @@ tests:
             exp_annotations: {summary: stallwatch on gone no longer watches}
           - exp_labels: {job: gpus, instance: stuck, severity: warning}
             exp_annotations: {summary: stallwatch on stuck no longer watches}
+
+  - name: a server that the host slows, or that stays slow, fires; a healthy, a briefly slow and a silenced one do not
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_server_host_stalled{instance="rebuilds",gpu="a",port="8000"}', values: 0x4 1x25}
+      - {series: 'stallwatch_server_host_stalled{instance="healthy",gpu="a",port="8000"}', values: 0x30}
+      - {series: 'stallwatch_server_host_stalled{instance="brief",gpu="a",port="8000"}', values: 0x17 1x3 0x9}
+      - {series: 'stallwatch_verdicts_open{instance="loaded",case="request-latency",kind="stall",silenced="false"}', values: 1x30}
+      - {series: 'stallwatch_verdicts_open{instance="scaled",case="request-latency",kind="stall",silenced="false"}', values: _x12 1x9}
+      - {series: 'stallwatch_verdicts_open{instance="known",case="request-latency",kind="stall",silenced="true"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: StallwatchHostSlowsServer, eval_time: 8m, exp_alerts: []}
+      - alertname: StallwatchHostSlowsServer
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: rebuilds, gpu: a, port: "8000", severity: warning}
+            exp_annotations: {summary: The host slows the server on port 8000 of rebuilds; see `stallwatch check`}
+      - alertname: StallwatchSlowRequests
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: loaded, case: request-latency, severity: warning}
+            exp_annotations: {summary: A server on loaded answers more slowly than it did; see `stallwatch check`}

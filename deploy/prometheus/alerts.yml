@@ -30,6 +30,21 @@ groups:
         annotations:
           summary: "A job's steps on {{ $labels.instance }} take {{ $value | humanizePercentage }} longer than its baseline"
 
+      - alert: StallwatchHostSlowsServer
+        expr: stallwatch_server_host_stalled == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The host slows the server on port {{ $labels.port }} of {{ $labels.instance }}; see `stallwatch check`"
+
+      - alert: StallwatchSlowRequests
+        # No cause on the host explains it. The wait leaves an autoscaler time to answer a rise in load.
+        expr: max without (kind, owner, drain, silenced) (stallwatch_verdicts_open{case="request-latency", silenced="false"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A server on {{ $labels.instance }} answers more slowly than it did; see `stallwatch check`"
+
       - alert: StallwatchJobHangs
         # A node whose ranks all wait cannot see that one elsewhere only saves, so this outlasts most checkpoints.
         expr: max without (kind, owner, drain, silenced) (stallwatch_verdicts_open{case=~"collective-hang|job-hang", silenced="false"})

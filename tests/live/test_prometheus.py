@@ -8,12 +8,15 @@ import threading
 from contextlib import ExitStack
 
 import yaml
+from msgspec.structs import replace
 
 from stallwatch.daemon.metrics.endpoint import Endpoint
 from support.cluster import ranks, samples, with_others
 from support.command import answer, assert_one_line, stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 from support.metrics import Metered
+from support.request_signals import requests
+from support.samples import job, rank
 from support.services import DEPLOY, Prometheus, fetch, scrape
 from support.stepping_node import SteppingJob
 
@@ -21,9 +24,11 @@ pytestmark = [needs_ebpf, needs("prometheus")]
 
 
 def simulated_node(stage):
-    """For the GPUs and ports that this machine lacks. It takes a tick for each scrape."""
+    """For the GPUs, ports and servers that this machine lacks. It takes a tick for each scrape."""
     endpoint, node, lock = Endpoint("127.0.0.1", 0), Metered(), threading.Lock()
     jobs, *others = with_others(samples(), ranks(waits=0.1, quota=0.4))
+    server = replace(job(rank(999)).jobs[0], id="pid:999")
+    jobs, others = replace(jobs, jobs=(*jobs.jobs, server)), (*others, requests(id=server.id))
     training = SteppingJob(jobs).play(node, 20, *others)
 
     def page():

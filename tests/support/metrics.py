@@ -17,8 +17,8 @@ class Metered(Player):
         return self
 
     def page(self, *more):
-        steps = self.totals.steps.gauges(self.engine.window)
-        return exposition(self.totals, [*node_values(self.engine), *steps, *more]).decode()
+        of_jobs = self.totals.job_values(self.engine)
+        return exposition(self.totals, [*node_values(self.engine), *of_jobs, *more]).decode()
 
     def series(self, *more):
         rows = (

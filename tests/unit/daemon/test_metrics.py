@@ -11,10 +11,14 @@ from msgspec.structs import replace
 from stallwatch.daemon.metrics.catalogue import METRICS
 from stallwatch.probes.registry import PROBES
 from stallwatch.samples import Disk, Disks, Missing, Transfers
+from stallwatch.samples.requests import Requests
+from stallwatch.schema.verdicts import Silence
 from support.cluster import address, gpus, ranks, samples, with_others
 from support.command import PROJECT, assert_one_line, stallwatch
+from support.history import CALM
 from support.marks import needs
 from support.metrics import Metered
+from support.request_signals import BY_THE_HOST, requests, slowed
 from support.samples import job, rank
 from support.services import DEPLOY
 from support.stepping_node import SteppingJob
@@ -108,16 +112,55 @@ def test_new_jobs_make_no_new_series_of_steps():
     assert len(names) == 1 and of_gpu(node, "steps_total", "none") == 5 * 8
 
 
+SERVER = '{gpu="none",port="8000"}'
+
+
+def test_a_servers_requests_make_histograms_and_gauges():
+    series = Metered().play(20, CALM, requests(seconds=0.08)).series()
+    bucket = 'request_%s_seconds_bucket{gpu="none",le="%s",port="8000"}'
+    assert [series[bucket % ("duration", le)] for le in ("0.05", "0.1", "0.35", "+Inf")] == [0, 760, 800, 800]
+    assert [series[bucket % ("first_byte", le)] for le in ("0.01", "0.02", "0.05")] == [0, 760, 800]
+    names = ("duration_seconds_sum", "median_seconds", "p99_seconds", "baseline_p99_seconds")
+    assert [series[f"request_{name}{SERVER}"] for name in names] == pytest.approx([70.4, 0.08, 0.24, 0.24], rel=0.01)
+    assert (series["requests_in_flight" + SERVER], series["server_host_stalled" + SERVER]) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "stalled"),
+    [
+        ({}, 1),
+        ({"requests": None}, 1),
+        ({"case": "request-latency", "requests": replace(BY_THE_HOST, cause="load")}, 0),
+        ({"case": "job-hang", "requests": None}, 0),
+        ({"job": "slurm:1"}, 0),
+        ({"silenced": Silence(id="1", reason="known", until="")}, 0),
+    ],
+)
+def test_the_autoscalers_metric_is_1_only_while_the_host_is_the_cause(fields, stalled):
+    node = Metered().play(1, CALM, requests())
+    node.engine.open_verdicts = lambda: [replace(slowed(), **fields)]
+    assert node.series()["server_host_stalled" + SERVER] == stalled
+
+
+def test_unknown_requests_are_absent_and_servers_that_come_and_go_make_few_series():
+    node = Metered().play(1, CALM, requests(0, reason="it speaks HTTP/2"))
+    assert [name for name in node.series() if SERVER in name] == ["server_host_stalled" + SERVER]
+    for port in range(30):
+        node.play(1, CALM, requests(ports=(port,)))
+    assert node.series()['request_duration_seconds_count{gpu="other",port="other"}'] == 15 * 40
+    node.second += 600
+    assert not [name for name in node.play(1, CALM, Requests()).series() if name.startswith(("request", "server"))]
+
+
 def test_each_metric_is_in_the_manual():
     text = (PROJECT / "docs/prometheus.md").read_text()
     assert [name for name in METRICS if f"`{name}`" not in text] == []
 
 
 @needs("promtool")
-def test_the_alert_rules():
-    done = subprocess.run(
-        ["promtool", "test", "rules", DEPLOY / "prometheus/alerts.test.yml"], capture_output=True, text=True
-    )
+def test_the_alert_and_autoscaling_rules():
+    tests = sorted(DEPLOY.glob("prometheus/*.test.yml"))
+    done = subprocess.run(["promtool", "test", "rules", *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
