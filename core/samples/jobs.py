@@ -76,6 +76,14 @@ class Wait(Record, frozen=True):
     connection: Connection | None = None
 
 
+class Pool(Record, frozen=True):
+    """Describes the threads of a server's process that did anything in one interval."""
+
+    threads: int
+    longest_runnable_s: float
+    """The most that one of them ran or waited for a CPU."""
+
+
 class Rank(Record, frozen=True):
     """Describes a rank, or one of its data loaders, in one interval."""
 
@@ -109,6 +117,8 @@ class Rank(Record, frozen=True):
     """The workers of its DataLoaders that ran."""
     written_bytes: int | None = None
     """Bytes that its process wrote to files. Read only if it holds an accelerator, or while others wait for it."""
+    pool: Pool | None = None
+    """Set for a server. The ledger is then the sum of these threads, and `tid` the one that has worked most lately."""
 
     @property
     def stopped_share(self) -> float:
@@ -219,6 +229,8 @@ class Job(Record, frozen=True):
     """The login name of the user who runs it, or the number where the node has no name for it."""
     world_size: int | None = None
     """The number of its ranks on all nodes, where its launcher has told them."""
+    serves: bool = False
+    """It had answered requests before this interval."""
 
     @property
     def gpus(self) -> int:

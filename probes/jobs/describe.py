@@ -11,6 +11,7 @@ from msgspec import structs
 from stallwatch.probes.jobs.accounting.affinity import allowed_cpus, mask_source
 from stallwatch.probes.jobs.accounting.blame import Blame, share_waits
 from stallwatch.probes.jobs.accounting.chains import WaitChains
+from stallwatch.probes.jobs.accounting.pools import Pools, RecentWork, fold
 from stallwatch.probes.jobs.accounting.quotas import QuotaReader, split_quota_waits
 from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder, ThreadStats, difference, with_growth
 from stallwatch.probes.jobs.accounting.writes import WriteCounter
@@ -20,10 +21,11 @@ from stallwatch.probes.jobs.discovery.launches import RankNumber, RankNumbering,
 from stallwatch.probes.jobs.discovery.locator import JobMembers
 from stallwatch.probes.jobs.discovery.programs import WORLD_VARIABLES, ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
+from stallwatch.probes.jobs.discovery.servers import name_of_server
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, Stat
-from stallwatch.samples import DATA_WORKER, Crowd, Job, Quota, Rank
+from stallwatch.samples import DATA_WORKER, Crowd, Job, Pool, Quota, Rank
 from stallwatch.util.cpulist import format_cpulist, format_mask
 
 BUSY_SHARE = 0.1
@@ -63,6 +65,7 @@ class JobSampleBuilder:
     _now: dict[Process, _ProcessCounters] = field(default_factory=dict)
     _unlimited: dict[str, int] = field(default_factory=dict)
     """The tick on which each job was last found to have no quota."""
+    _servers: dict[str, RecentWork] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._numbering, self._writes = RankNumbering(self.programs), WriteCounter(self.context.host)
@@ -75,6 +78,7 @@ class JobSampleBuilder:
         self._ticks += 1
         self._loops = {one: tick for one, tick in self._loops.items() if one.alive and tick > self._ticks - LOOP_TICKS}
         self._unlimited = {job: at for job, at in self._unlimited.items() if at > self._ticks - QUOTAS_EVERY_TICKS}
+        self._servers = {job.id: self._servers.get(job.id) or RecentWork() for job in jobs if job.serves and span_s}
         self.quotas.next_tick()
         self.stats.next_tick()
         self._numbering.next_tick()
@@ -85,11 +89,15 @@ class JobSampleBuilder:
         return tuple(map(self._job, jobs))
 
     def _job(self, members: JobMembers) -> Job:
-        processes, span_s = members.processes, self._span_s
+        processes, span_s, held = members.processes, self._span_s, self.gpu_users.held
         active = {pid: self._threads[pid] for pid in processes.keys() & self._threads.keys()}
         starts = self._starts(members)
-        ranks = self._find_ranks(members, active, starts)
         threads = {tid: thread for of_process in active.values() for tid, thread in of_process.items()}
+        if server := self._servers.get(members.id):
+            server.add(threads, span_s)
+            ranks = server.ranks(processes, [one for one in processes.values() if holds_by_itself(one, held)])
+        else:
+            ranks = self._find_ranks(members, active, starts)
         busy = [thread for thread in threads.values() if span_s and thread.runnable_s >= BUSY_SHARE * span_s]
         busy_cpus = {thread.cpu for thread in busy if thread.cpu is not None}
         throttled = {thread.pid for thread in threads.values() if thread.quota_s}
@@ -102,29 +110,36 @@ class JobSampleBuilder:
             for tid, part_s in (quota_s or {}).items():
                 threads[tid] = threads[tid]._replace(cpu_wait_s=waits_s[tid] - part_s, quota_s=part_s)
             activity = replace(activity, threads=activity.threads | threads)
+        # A server may be busy for a small part of the tick, and its threads may have ended with their requests.
+        least_s = WAITING_SHARE * (max((one.runnable_s for one in threads.values()), default=0) if server else span_s)
         masks = {
-            tid: allowed_cpus(self._host, thread.pid, tid)
+            tid: allowed_cpus(self._host, thread.pid, thread.pid if server else tid)
             for tid, thread in threads.items()
-            if timed and thread.cpu_wait_s >= WAITING_SHARE * span_s
+            if timed and thread.cpu_wait_s >= least_s > 0
         }
         # The idle task holds a CPU only while it wakes up, and `status` reports our own overhead.
         ignored = {0, os.getpid(), *self.context.helpers} if self._host.live else {0}
         blames = share_waits(activity, masks, processes, ignored, span_s)
-        chains = WaitChains(activity, processes, ranks, span_s)
-        builder = ThreadSampleBuilder(
-            self._host, self.table, self.programs, activity, blames, chains, self.stats, span_s if timed else 0.0
-        )
+        tids = {rank.pid: server.busiest(rank.pid) if server else self._critical_thread(rank) for rank in ranks}
+        pools = fold(activity, blames, active, tids, span_s) if server else Pools(activity, blames)
+        chains = WaitChains(pools.activity, processes, [] if server else ranks, span_s)
+        sources = self._host, self.table, self.programs, pools.activity, pools.blames, chains, self.stats
+        builder = ThreadSampleBuilder(*sources, span_s if timed else 0.0)
         numbers = self._numbering.numbers(ranks, starts) if members.origin != "busiest" else {}
-        described = tuple(self._rank(rank, builder, numbers.get(rank, RankNumber(None))) for rank in ranks)
+        described = tuple(
+            self._rank(rank, tids[rank.pid], builder, numbers.get(rank, RankNumber(None)), pools.by_pid.get(rank.pid))
+            for rank in ranks
+        )
         described = self._writes.with_writes(described, span_s)
         first = min(ranks or processes.values(), key=lambda process: process.pid, default=None)
-        lockstep, collective = self._coupling(members, ranks, described)
+        lockstep, collective = (False, False) if server else self._coupling(members, ranks, described)
+        name = self.programs.of(first).name if first else ""
         if len(ranks) > 1 and not (starts or lockstep):  # unrelated processes have no rank numbers
             described = tuple(structs.replace(rank, rank=None) for rank in described)
         scheduled, io_pids = members.scheduled, {*active, *(rank.pid for rank in ranks)}
         return Job(
             id=members.id,
-            name=self.programs.of(first).name if first else "",
+            name=name_of_server(self.programs, first, processes) if server and first else name,
             user=self.programs.user_name(first) if first else None,
             origin=members.origin,
             part_of=scheduled.id if scheduled and scheduled.id != members.id else None,
@@ -134,6 +149,7 @@ class JobSampleBuilder:
             resident_bytes=self._resident_bytes(processes, active.keys() - {rank.pid for rank in ranks}),
             has_framework=any(self.programs.of(rank).has_framework for rank in ranks),
             world_size=self.programs.of(ranks[-1]).first_of(WORLD_VARIABLES) if ranks else None,
+            serves=members.serves,
             pids=tuple(sorted(processes)),
             ranks=described,
             lockstep=lockstep,
@@ -211,14 +227,20 @@ class JobSampleBuilder:
             self._now[process] = _ProcessCounters(process.stat)
         return before, self._now[process]
 
-    def _rank(self, process: Process, builder: ThreadSampleBuilder, number: RankNumber) -> Rank:
-        pid, accelerators = process.pid, self.gpu_users.accelerators(process)
-        threads, loops = self._threads.get(pid, {}), process in self._loops
-        tid = pid if loops else critical_thread(pid, threads, self._span_s, on_accelerator=bool(accelerators))
-        before, now = self._counters(process)
+    def _critical_thread(self, process: Process) -> int:
+        if process in self._loops:
+            return process.pid
+        threads, accelerators = self._threads.get(process.pid, {}), self.gpu_users.accelerators(process)
+        return critical_thread(process.pid, threads, self._span_s, on_accelerator=bool(accelerators))
+
+    def _rank(
+        self, process: Process, tid: int, builder: ThreadSampleBuilder, number: RankNumber, pool: Pool | None
+    ) -> Rank:
+        threads, (before, now) = self._threads.get(process.pid, {}), self._counters(process)
         rank = structs.replace(
             builder.rank(process, tid),
-            accelerators=accelerators,
+            pool=pool,
+            accelerators=self.gpu_users.accelerators(process),
             rank=number.rank,
             launcher=number.launcher,
             workers=self._workers_of(process),

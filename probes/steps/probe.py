@@ -124,7 +124,7 @@ class StepsProbe(Probe):
             self.loader, self.limit = "output", Unavailable(error.reason, error.enable)
 
     def read(self, span_s: float | None) -> Steps:
-        now, jobs = time.monotonic(), [job for job in self.jobs if job.has_framework]
+        now, jobs = time.monotonic(), [job for job in self.jobs if job.has_framework and not job.serves]
         if jobs and (bpf := self._load(now)):
             self._read_ranks(bpf, jobs, now, span_s or 0.0)
         for pid in [pid for pid, probed in self._ranks.items() if now - probed.seen > KEEP_GONE_S]:

@@ -1,10 +1,11 @@
 """Decides which processes make up which job.
 
 The jobs are those that a user named, and those that hold accelerators. A node with no accelerator has those that
-run a framework such as PyTorch, and while none of these is active, its busiest process groups.
+run a framework such as PyTorch, and while none of these is active, its busiest process groups. A job that has
+answered requests stays one until it ends.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from stallwatch.probes.jobs.discovery.busiest import ACTIVE_TICKS, BUSY_SHARE, BusiestGroups
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
@@ -12,10 +13,12 @@ from stallwatch.probes.jobs.discovery.grouping import WorkerGrouper
 from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
 from stallwatch.probes.jobs.discovery.programs import FRAMEWORK_PAGES, ProgramCache
 from stallwatch.probes.jobs.discovery.schedulers import SchedulerJob
+from stallwatch.probes.jobs.discovery.servers import ServerFinder
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import Process, ProcessTable, with_descendants
 from stallwatch.probes.processes.targets import Target
+from stallwatch.samples.requests import Requests
 
 MAX_FRAMEWORK_JOBS = 32
 # Sleeping processes are looked at in so many ticks, if they are as large as a rank is at least.
@@ -39,6 +42,9 @@ class JobFinder:
         self._by_accelerator = WorkerGrouper(host, self._locator, programs, hierarchies, "accelerator")
         self._by_framework = WorkerGrouper(host, self._locator, programs, hierarchies, "framework")
         self._busiest = BusiestGroups(host, table, self._locator)
+        self._servers = ServerFinder(host, table, self._locator, programs)
+        self._serving: dict[str, bool] = {}
+        """Whether each server had requests in the last tick."""
         self._named: dict[Target, dict[int, Process]] = {}
         self._workers: set[Process] = set()
         """The processes with a framework that have been seen at work."""
@@ -52,6 +58,9 @@ class JobFinder:
         self._ticks += 1
         self._locator.next_tick()
         self._programs.next_tick()
+        self._servers.next_tick()
+        requests = self._context.latest(Requests)  # of the last tick, since that probe runs after this one
+        self._serving = {one.id: bool(one.busy_s or one.reason) for one in requests.jobs} if requests else {}
         self._working = frozenset(self._context.working_pids)
         self._named = {target: self._members_of(target) for target in self._context.targets}
         jobs = {
@@ -60,12 +69,14 @@ class JobFinder:
             if processes or target.cgroup
         }
         taken = {pid for target, processes in self._named.items() if target.permanent for pid in processes}
-        for job in self._discover(list(jobs.values()), demand) if self._context.find_jobs else ():
+        found = self._discover(list(jobs.values()), demand) if self._context.find_jobs else []
+        for job in self._servers.with_kept(found, self._serving):
             if taken.isdisjoint(job.processes):
                 jobs.setdefault(job.id, job)
         for job in jobs.values():
             self._programs.read(job.processes.values(), self._working)
             job.processes = {pid: one for pid, one in job.processes.items() if not self._is_ours(one)}
+            job.serves = job.id in self._serving
         return [job for job in jobs.values() if job.processes or job.cgroup]
 
     def _is_ours(self, process: Process) -> bool:
@@ -89,7 +100,7 @@ class JobFinder:
     def _discover(self, named: list[JobMembers], demand: Mapping[int, float]) -> list[JobMembers]:
         """Returns the jobs that nobody named: by accelerator, else by framework and by CPU demand."""
         self._programs.read(self._gpu_users.held, self._working)
-        found = self._by_accelerator.jobs(self._gpu_users.held)
+        found = self._servers.join(self._by_accelerator.jobs(self._gpu_users.held))
         if found or self._gpu_users.addresses or any(target.permanent for target in self._named):
             return found
         by_pid = self._table.by_pid
@@ -116,21 +127,21 @@ class JobFinder:
         """Returns the jobs of the processes that have loaded a framework and have been seen to work."""
         working = sorted((one for one in demand if one.pid in self._working), key=lambda one: -demand[one])
         self._programs.read(working, self._working)
-        workers = {
-            one for one in (*self._workers, *working, *self._sleeping_ranks()) if one.alive and self._is_worker(one)
-        }
+        known = (*self._workers, *working, *self._sleeping_ranks(), *self._quiet_servers(demand))
+        workers = {one for one in known if one.alive and self._is_worker(one)}
         # A launcher only waits, so it is found by its ranks.
         above = {
             ancestor for one in workers - self._workers for ancestor in one.ancestors()
         } - self._locator.own_lineage
         self._workers = workers | {one for one in above if one.alive and self._programs.of(one).has_framework}
-        jobs = self._by_framework.jobs(self._workers)
+        jobs = self._servers.join(self._by_framework.jobs(self._workers))
         in_jobs = {process: job for job in jobs for process in job.processes.values()}
 
         def only_launches(job: JobMembers) -> bool:
             """Returns whether it idles above another job, as accelerate over mpirun or a notebook over torchrun."""
             children = (child for process in job.processes.values() for child in process.children.values())
             is_idle = sum(demand.get(process, 0.0) for process in job.processes.values()) < BUSY_SHARE
+            is_idle &= job.id not in self._serving
             return is_idle and any(in_jobs.get(child, job) is not job for child in children)
 
         return [job for job in jobs if not only_launches(job)]
@@ -144,14 +155,23 @@ class JobFinder:
         programs = ((one, self._programs.of(one)) for one in large)
         return [one for one, program in programs if program.has_framework and (program.in_group or program.has_peers)]
 
+    def _quiet_servers(self, awake: Iterable[Process]) -> list[Process]:
+        """Returns the servers among the processes that woke, and in our first ticks among those that sleep too."""
+        if not self._context.host.live:
+            return []
+        if self._ticks <= FIRST_TICKS:
+            large = (one for one in self._table.by_pid.values() if (one.stat.rss_pages or 0) >= FRAMEWORK_PAGES)
+            awake = sorted(large, key=lambda one: -(one.stat.rss_pages or 0))
+        return self._servers.among(one for one in awake if one not in self._workers)
+
     def _is_worker(self, process: Process) -> bool:
         program = self._programs.of(process)
         return program.has_framework or (program.has_peers and not program.is_shell and not program.is_ours)
 
     def _note_activity(self, jobs: list[JobMembers], demand: Mapping[int, float]) -> bool:
-        """Notes which of the jobs want a CPU now, and returns whether one has done so lately."""
+        """Notes which of the jobs want a CPU or have requests now, and returns whether one has done so lately."""
         self._busy_at = {job.id: self._busy_at[job.id] for job in jobs if job.id in self._busy_at}
         for job in jobs:
-            if sum(demand.get(pid, 0.0) for pid in job.processes) >= BUSY_SHARE:
+            if self._serving.get(job.id) or sum(demand.get(pid, 0.0) for pid in job.processes) >= BUSY_SHARE:
                 self._busy_at[job.id] = self._ticks
         return any(tick > self._ticks - ACTIVE_TICKS for tick in self._busy_at.values())

@@ -66,3 +66,4 @@ class JobMembers:
     processes: dict[int, Process]
     cgroup: Cgroup | None = None
     scheduled: SchedulerJob | None = None
+    serves: bool = False

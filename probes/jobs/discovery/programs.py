@@ -30,7 +30,7 @@ _VARIABLE = re.compile(rf"\0({'|'.join(_KEPT)})=([0-9]{{1,9}})(?=\0)".encode())
 # Matches the libraries of PyTorch, JAX, TensorFlow, ONNX Runtime, Triton's server and llama.cpp.
 _FRAMEWORK = re.compile(
     rb"/(?:libtorch_cpu\.so|jaxlib/|libtensorflow_(?:cc|framework)\.so|libonnxruntime|onnxruntime_pybind"
-    rb"|libtritonserver\.so|libllama\.so)"
+    rb"|libtritonserver\.so|libllama\.so|libggml)"
 )
 COLLECTIVE_THREADS = ("gloo_tcp_loop", "pt_gloo_", "pt_nccl_", "NCCL ")
 """How the names of the threads of a process group start."""
@@ -62,6 +62,8 @@ class ProgramInfo:
     """It is a stallwatch command, or a helper of one."""
     is_shell: bool = False
     is_forkserver: bool = False
+    is_spawned: bool = False
+    """Python's `multiprocessing` started it."""
     has_framework: bool = False
     in_group: bool = False
     """It has the threads of a PyTorch process group."""
@@ -128,6 +130,7 @@ def read_program(host: Host, process: Process, parent: ProgramInfo | None) -> Pr
         is_ours=name == "stallwatch" or is_helper,
         is_shell=executable in SHELLS,
         is_forkserver=bool(by_multiprocessing and by_multiprocessing[1] == "forkserver"),
+        is_spawned=bool(by_multiprocessing),
     )
 
 
