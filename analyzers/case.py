@@ -48,6 +48,8 @@ class Finding:
     """Its loss falls between the steps, and is spread evenly over the ticks. So no other loss limits it."""
     steps: StepChange | None = None
     requests: LatencyChange | None = None
+    load: Literal["more", "same", "less"] | None = None
+    """A server's load, against its baseline's."""
     halts: bool = False
     """Its job has stopped. `what` is then the whole summary, and the job's other stalls are its symptoms."""
     stacks: tuple[StackGroup, ...] = ()
@@ -163,6 +165,10 @@ class Case(Generic[L]):
     """A job's log shows it for all of the job's nodes, so the log need not be among each node's files."""
     of_ranks: bool = False
     """It judges all the ranks of a job together, so `analyze` takes its coverage from the jobs, and not the nodes."""
+    replicas_help: bool | None = None
+    """Whether more replicas on this node would help a server that it stalls."""
+    is_always_some: bool = False
+    """Every server has some of it, so it is a stall there only where latency has risen at no higher load."""
     lowers: tuple[str, ...] = ("cpu",)
     """The dimensions of the node's headroom that its stalls reduce."""
     explains_wait: str | None = None

@@ -1,20 +1,28 @@
 """Measures how much time a cause takes from a job. Every verdict's `lost` comes from here.
 
-The input is the ledgers of the job's critical threads, and of the data loaders that they wait for.
+The input is the ledgers of the job's critical threads, and of the data loaders that they wait for. A server's time
+is only that in which it has requests in flight.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from stallwatch.analyzers import in_flight
 from stallwatch.analyzers.gpu_idle import Overlap, awaits_burst, most_lost_share, overlap_of, read_idle_share
+from stallwatch.analyzers.in_flight import is_server
 from stallwatch.analyzers.window import TooFewSamples, Window
 from stallwatch.samples import Job, Jobs, Ledger, Loader, Queues, Rank
 
 _losing_jobs: ContextVar[set[str]] = ContextVar("losing_jobs")
+_spared_jobs: ContextVar[Collection[str]] = ContextVar("spared_jobs", default=())
+
+# A healthy server that is hardly busy loses small shares of that time again and again, though not this much.
+LARGE_SHARE = 0.2
 
 
 class ThreadInterval(NamedTuple):
@@ -26,6 +34,8 @@ class ThreadInterval(NamedTuple):
     ledger: Ledger
     loader_of: Rank | None = None
     """For a loader, the rank that waits for it."""
+    kept_share: float | None = None
+    """For a server, the part of the thread's runnable time that the ledger has kept. The rest was idle polling."""
 
     @property
     def owning_rank(self) -> Rank:
@@ -69,7 +79,13 @@ class Loss:
 
     @property
     def thread(self) -> str:
-        return "loader" if self.threads[-1].loader_of else "critical thread"
+        last = self.threads[-1]
+        return "loader" if last.loader_of else "server" if self.is_of_server else "critical thread"
+
+    @property
+    def is_of_server(self) -> bool:
+        """Tells whether its intervals hold only the time in which requests were in flight."""
+        return self.threads[-1].kept_share is not None
 
     def scaled(self, factor: float) -> "Loss":
         parts = (
@@ -111,6 +127,16 @@ def watch_losses() -> Iterator[set[str]]:
         _losing_jobs.reset(token)
 
 
+@contextmanager
+def sparing(jobs: Collection[str]) -> Iterator[None]:
+    """Makes each measurement in the block find no loss for the jobs with these ids."""
+    token = _spared_jobs.set(jobs)
+    try:
+        yield
+    finally:
+        _spared_jobs.reset(token)
+
+
 def report_loss(job: Job, measured: Measurement) -> Loss | None:
     """Passes a measurement on to `watch_losses`, and returns its confirmed loss."""
     if measured.shows_loss:
@@ -120,6 +146,7 @@ def report_loss(job: Job, measured: Measurement) -> Loss | None:
 
 def job_history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
     """Yields the critical threads of each of the job's measured intervals, latest first."""
+    serves = is_server(window, job.id)
     for sample in reversed(window.series(Jobs)):
         earlier = next((other for other in sample.jobs if other.id == job.id), None)
         if earlier is None:
@@ -127,7 +154,22 @@ def job_history(window: Window, job: Job) -> Iterator[list[ThreadInterval]]:
         threads = [ThreadInterval(sample.clock, earlier, rank, rank.ledger) for rank in earlier.ranks if rank.ledger]
         if not threads:
             return
-        yield threads
+        yield window.per_sample(sample, job.id, partial(_in_flight, window, threads)) if serves else threads
+
+
+def _in_flight(window: Window, threads: list[ThreadInterval]) -> list[ThreadInterval]:
+    """Cuts one interval of a server down to its time with requests in flight, or leaves it all if that is unknown."""
+    known_s = in_flight.busy_s(window, threads[0].job.id, threads[0].clock)
+    busy_s = threads[0].ledger.wall_s if known_s is None else known_s
+    return [
+        ThreadInterval(
+            one.clock,
+            one.job,
+            *in_flight.while_in_flight(one.rank, one.ledger, busy_s),
+            kept_share=in_flight.working_share(one.rank, one.ledger, busy_s),
+        )
+        for one in threads
+    ]
 
 
 def recent_intervals(window: Window, job: Job) -> list[list[ThreadInterval]]:
@@ -179,6 +221,8 @@ def by_launch(threads: list[ThreadInterval]) -> list[list[ThreadInterval]]:
 
 def _estimate_for_job(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bool) -> Estimate:
     """Returns a job's loss in one interval: the mean over its ranks, of which those in lockstep lose alike."""
+    if threads[0].kept_share is not None:
+        return _estimate_for_server(threads, lost_s)
     groups = by_launch(threads) if threads[0].job.lockstep else [[thread] for thread in threads]
     parts = [_in_lockstep(group, lost_s, guesses) for group in groups]
     worst, thread = max(parts, key=lambda part: part[0].lost_s)
@@ -187,6 +231,17 @@ def _estimate_for_job(threads: list[ThreadInterval], lost_s: LostSeconds, guesse
     of_ranks = [part[2:] for group, (part, _) in zip(groups, parts, strict=True) for _ in group]
     means = (sum(column) / len(threads) for column in zip(*of_ranks, strict=True))
     return Interval(worst.end, worst.span_s, *means), thread
+
+
+def _estimate_for_server(threads: list[ThreadInterval], lost_s: LostSeconds) -> Estimate:
+    """Returns a server's loss in one interval: its part of all the ranks' work, and at least the worst rank's loss.
+
+    The first holds for workers that take turns, and the second for an engine that the others wait for.
+    """
+    wall_s = threads[0].ledger.wall_s
+    parts = [min(wall_s, lost_s(thread)) for thread in threads]
+    pooled_s = wall_s * sum(parts) / max(wall_s, sum(in_flight.active_s(thread.rank) for thread in threads))
+    return Interval(threads[0].clock, wall_s, min(wall_s, max(pooled_s, *parts))), threads[parts.index(max(parts))]
 
 
 def _in_lockstep(threads: list[ThreadInterval], lost_s: LostSeconds, guesses: bool) -> Estimate:
@@ -241,7 +296,7 @@ def measure(window: Window, job: Job, lost_s: LostSeconds, *, intervals: int = 0
     `lost_s` is called for critical threads and data loaders alike; with `guesses`, also for threads that are only
     guessed to be loaders. `intervals` raises the number of intervals that are needed.
     """
-    if not _may_lose_now(window, job, lost_s):
+    if not (is_server(window, job.id) or _may_lose_now(window, job, lost_s)):
         return None
     return measure_job(window, job, lambda threads: _estimate_for_job(threads, lost_s, guesses), intervals)
 
@@ -283,26 +338,31 @@ def measure_job(window: Window, job: Job, estimate: Estimator, intervals: int = 
 
 def try_measure(window: Window, job: Job, estimate: Estimator, intervals: int = 0) -> Measurement:
     """Measures a loss and does not report it, for a caller that may yet discard the result as noise."""
+    if job.id in _spared_jobs.get():
+        return Measurement(None, shows_loss=False)
+    serves = is_server(window, job.id)  # its latency tells what a GPU's queue hides
     needed = 1 if window.snapshots else max(intervals, window.confirm_intervals)
     stretch: list[Interval] = []
     worst: list[ThreadInterval] = []
-    overlap = _overlap_with(window, job, estimate)
+    overlap = None if serves else _overlap_with(window, job, estimate)
     for threads in job_history(window, job):
         interval, thread = estimate(threads)
-        if interval.lost_s:
+        if interval.lost_s and not serves:
             interval = _capped(window, threads[0].job, interval, overlap)
         stretch.append(interval)
         if interval.lost_s >= window.min_loss_share * interval.span_s:
             worst.append(thread)
         if not worst or len(worst) == needed:
             break
+    shows_loss = bool(worst) and (not serves or stretch[0].lost_s >= LARGE_SHARE * stretch[0].span_s)
     if len(worst) < needed or Loss(tuple(stretch), ()).share < window.min_loss_share:
-        return Measurement(None, shows_loss=bool(worst))
-    _wait_for_burst(window, job, stretch[-1].end)
+        return Measurement(None, shows_loss)
+    if not serves:
+        _wait_for_burst(window, job, stretch[-1].end)
     first, *rest = reversed(stretch)
     if rest:  # the stall began somewhere inside its first interval
         first = first._replace(span_s=min(first.span_s, first.lost_s / Loss(tuple(rest), ()).share))
-    return Measurement(Loss((first, *rest), tuple(reversed(worst))), shows_loss=True)
+    return Measurement(Loss((first, *rest), tuple(reversed(worst))), shows_loss)
 
 
 def steady_loss(window: Window, job: Job, share: float, since: float) -> Loss | None:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TypeVar, cast
 
 from stallwatch.config import Config
-from stallwatch.samples import Frame, Missing, Profile, Stack
+from stallwatch.samples import Frame, Jobs, Missing, Profile, Stack
 from stallwatch.samples.records import Sample
 
 KEEP_S = 60.0
@@ -168,9 +168,20 @@ class Window:
         return self._missing.get(kind.__name__)
 
     def stacks_of(self, profile: Profile, tid: int) -> Sequence[Stack]:
-        """Returns one thread's stacks. Several cases ask for those of each rank, so a profile is indexed once."""
+        """Returns one thread's stacks, or all of its process's if it stands for a server's pool of threads.
+
+        Several cases ask for those of each rank, so a profile is indexed once.
+        """
+        if pid := self.per_tick("pools", self._pools).get(tid):
+            return self.per_sample(profile, ("pool", pid), lambda: [one for one in profile.stacks if one.pid == pid])
         if (index := self._stacks_by_thread.get(profile.clock)) is None:
             index = self._stacks_by_thread[profile.clock] = {}
             for stack in profile.stacks:
                 index.setdefault(stack.tid, []).append(stack)
         return index.get(tid, ())
+
+    def _pools(self) -> dict[int, int]:
+        """Returns the PID of each thread that has stood for a pool lately."""
+        latest = self.latest(Jobs)
+        samples = self.series(Jobs) if latest and any(job.serves for job in latest.jobs) else ()
+        return {rank.tid: rank.pid for one in samples for job in one.jobs if job.serves for rank in job.ranks}

@@ -4,7 +4,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome
 from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.findings.input_bound import CROWDED
 from stallwatch.analyzers.loss import Loss, ThreadInterval, recent_intervals
-from stallwatch.analyzers.queries.jobs import label, ledger_source, mostly_sleeps, require_jobs
+from stallwatch.analyzers.queries.jobs import label, ledger_source, mostly_sleeps, require_jobs, without_servers
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
@@ -30,7 +30,7 @@ class AffinityLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: AffinityLimits) -> Outcome:
-    jobs = require_jobs(window)
+    jobs = without_servers(window, require_jobs(window))
     window.require_latest(CpuLoad)
 
     def crowds(thread: ThreadInterval) -> list[Crowd]:

@@ -195,4 +195,5 @@ CASE = Case(
     ),
     explains_wait="cpu_wait",
     culprit_kind="process",
+    replicas_help=False,
 )

@@ -284,4 +284,5 @@ CASE = Case(
     ),
     of_node=True,
     tenant_safe=True,
+    replicas_help=False,
 )

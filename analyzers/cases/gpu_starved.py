@@ -11,7 +11,7 @@ from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_S
 from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
-from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label
+from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label, without_servers
 from stallwatch.analyzers.queries.spinning import why_spin_is_unknown, working_share
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
@@ -56,7 +56,7 @@ def judge(window: Window, limits: StarvedLimits) -> Outcome:
         known = {gpu.address for gpu in parts if gpu.utilisation is not None or gpu.sm_active is not None}
         return all(known.issuperset(rank.accelerators) for rank in job.ranks)
 
-    jobs = [job for job in current_jobs(window) if job.gpus]
+    jobs = without_servers(window, [job for job in current_jobs(window) if job.gpus])
     if not jobs:
         return NO_JOB
     unknown = CannotTell("the activity of the job's GPUs is unknown")

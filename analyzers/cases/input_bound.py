@@ -16,7 +16,7 @@ from stallwatch.analyzers.findings.traced_input import judge_traced_input
 from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, rank_loss, recent_intervals
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, unexplained_s
+from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, unexplained_s, without_servers
 from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
 from stallwatch.analyzers.queries.spinning import unless_spinning, working_share
 from stallwatch.analyzers.queries.steady import measure_steady
@@ -56,7 +56,7 @@ class InputLimits(TraceLimits, frozen=True):
 def judge(window: Window, limits: InputLimits) -> Outcome:
     if traces := window.latest(Traces):
         return judge_traced_input(traces, limits.min_traced_share)
-    jobs = require_jobs(window)
+    jobs = without_servers(window, require_jobs(window))
     if window.snapshots:
         return CannotTell("a copied tree does not show whom a thread waits for", "run stallwatch on the node itself")
     return combine([check(window, job, limits) for job in jobs for check in (_judge_loaders, _judge_own_loading)])

@@ -218,4 +218,5 @@ CASE = Case(
     lowers=("io_cpu",),
     on_cpu_frames=IOMMU_INVALIDATION,
     culprit_kind="function",
+    replicas_help=False,
 )

@@ -228,4 +228,5 @@ CASE = Case(
     ),
     lowers=("io_cpu",),
     on_cpu_frames=INTERRUPT,
+    replicas_help=False,
 )

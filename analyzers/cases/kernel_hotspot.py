@@ -243,4 +243,5 @@ CASE = Case(
     ),
     frames_by_subject=PATHS,
     culprit_kind="function",
+    is_always_some=True,
 )

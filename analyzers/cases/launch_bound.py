@@ -16,7 +16,7 @@ from stallwatch.analyzers.gpu_idle import busy_share, queue_of
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.queries import phases
 from stallwatch.analyzers.queries.gpus import gpu_at
-from stallwatch.analyzers.queries.jobs import current_jobs, label, require_jobs
+from stallwatch.analyzers.queries.jobs import current_jobs, label, require_jobs, without_servers
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples import Feeding, Job, Queues, Rank
@@ -51,7 +51,7 @@ def judge(window: Window, limits: LaunchLimits) -> Outcome:
         window.require_latest(Gpus)
     if window.snapshots:
         return CannotTell("a copy does not show a job's launches", "run stallwatch on the node itself")
-    jobs = [job for job in require_jobs(window) if job.gpus]
+    jobs = without_servers(window, [job for job in require_jobs(window) if job.gpus])
     if not jobs:
         return CannotTell("no job uses a GPU", "look again under load", idle=True)
     return combine([_judge_job(window, job, limits) for job in jobs])

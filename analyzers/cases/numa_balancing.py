@@ -111,4 +111,5 @@ CASE = Case(
     ),
     lowers=("ram",),
     on_cpu_frames=BALANCING,
+    is_always_some=True,
 )

@@ -153,4 +153,5 @@ CASE = Case(
     lowers=("storage", "io_cpu"),
     off_cpu_frames=DISK_WAITS,
     culprit_kind="process",
+    replicas_help=False,
 )

@@ -101,4 +101,5 @@ CASE = Case(
     lowers=("storage",),
     off_cpu_frames=DISK_WAITS,
     culprit_kind="process",
+    replicas_help=False,
 )

@@ -212,4 +212,5 @@ CASE = Case(
     lowers=("storage",),
     explains_wait="disk",
     off_cpu_frames=DISK_WAITS,
+    replicas_help=False,
 )

@@ -11,7 +11,7 @@ from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
 from stallwatch.analyzers.pauses.ranks import has_stopped
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs
+from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs, without_servers
 from stallwatch.analyzers.queries.slack import Slack
 from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
 from stallwatch.analyzers.queries.steps import PAUSED, steps_of
@@ -57,7 +57,7 @@ class _ExtraWork(NamedTuple):
 def judge(window: Window, limits: StragglerLimits) -> Outcome:
     if traces := window.latest(Traces):
         return judge_traced_ranks(traces, limits.min_share)
-    jobs = require_jobs(window)
+    jobs = without_servers(window, require_jobs(window))
     jobs, latest = [job for job in jobs if len(job.ranks) > 1], window.latest(Jobs)
     if not jobs:
         return NotApplicable()

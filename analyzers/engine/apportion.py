@@ -45,7 +45,7 @@ def with_finding(outcome: Outcome, old: Finding, new: Finding | None) -> list[Fi
 def apportion_loss(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Returns the outcomes with each job's losses fitted together. A case that has nothing left becomes a symptom.
 
-    The losses that steps measure are left to `progress.py`.
+    The losses that steps or requests measure are left to `progress.py` and `requests.py`.
     """
     shared = dict(outcomes)
     for stalls in stalls_by_job(outcomes).values():
@@ -85,7 +85,7 @@ def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
         waited_s, via_loaders_s = max(one.waited_s for one in others), sum(one.via_loaders_s for one in others)
         fed = waited_s / via_loaders_s if via_loaders_s > waited_s else 1.0
         total = sum((one.lost_s - one.via_loaders_s * (1 - fed)) / one.span_s for one in others if one.lost_s)
-        most_share = most_lost_share(window, job, clock, total, overlap_of(window, job))
+        most_share = 1.0 if job.serves else most_lost_share(window, job, clock, total, overlap_of(window, job))
         whole = most_share / total if total > most_share else 1.0
         lost_s = whole * (interval.lost_s - interval.via_loaders_s * (1 - fed))
         return interval._replace(lost_s=lost_s, via_loaders_s=whole * fed * interval.via_loaders_s)

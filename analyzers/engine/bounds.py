@@ -19,6 +19,8 @@ def mark_upper_bounds(window: Window, outcomes: Mapping[str, Outcome]) -> dict[s
             job, clock = loss.threads[-1].job, loss.threads[-1].clock
             is_probed = any(queue_of(window, rank) for rank in job.ranks)
             is_timed = finding.in_pauses or (finding.steps and finding.steps.before_s)
+            if finding.requests and finding.requests.before_p50_s:
+                continue
             if is_probed and not (is_timed or overlap_of(window, job)) and read_idle_share(window, job, clock) is None:
                 bounded = replace(finding, evidence=(*finding.evidence, UPPER_BOUND))
                 marked[case] = with_finding(marked[case], finding, bounded)

@@ -1,6 +1,6 @@
 """Runs every case on each tick's samples. The daemon, `check --root` and a replay all go through here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
@@ -10,6 +10,7 @@ from stallwatch.analyzers.engine.charges import Charges
 from stallwatch.analyzers.engine.failures import Failures, check_outcome
 from stallwatch.analyzers.engine.progress import join_progress
 from stallwatch.analyzers.engine.repeats import overlaps_among
+from stallwatch.analyzers.engine.requests import drop_harmless, join_requests
 from stallwatch.analyzers.engine.symptoms import suppress_symptoms, trace_causes
 from stallwatch.analyzers.engine.tracker import Entry, Tracker
 from stallwatch.analyzers.findings.job_errors import findings_of_job
@@ -49,8 +50,14 @@ class Engine:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
             with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
-            fit = partial(apportion_loss, self.window), partial(join_progress, self.window)
-            for combine in (suppress_symptoms, *fit, partial(mark_upper_bounds, self.window), trace_causes):
+            fits = (apportion_loss, join_progress, join_requests, mark_upper_bounds)
+            steps: list[Callable[[dict[str, Outcome]], dict[str, Outcome]]] = [
+                partial(drop_harmless, self.window, self._judge),
+                suppress_symptoms,
+                *(partial(fit, self.window) for fit in fits),
+                trace_causes,
+            ]
+            for combine in steps:
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome
 from stallwatch.analyzers.engine.charges import Charge, Charges
+from stallwatch.analyzers.engine.request_words import summary_of
 from stallwatch.analyzers.loss import Loss, waiting_for_ranks_s
 from stallwatch.analyzers.queries.jobs import label
 from stallwatch.analyzers.queries.steps import LEAST_GROWTH
@@ -238,10 +239,13 @@ class Tracker:
         return None if old and old.state == "open" else key
 
     def _charge(self, live: _Live, loss: Loss, job: Job) -> None:
-        """Adds the new intervals to a verdict's totals. The healthy time between two bouts is part of its period."""
+        """Adds the new intervals to a verdict's totals. The healthy time between two bouts is part of its period.
+
+        A server's period is only its time with requests in flight.
+        """
         entry = live.entry
         for interval in loss.intervals:
-            if live.counted_until is None:
+            if live.counted_until is None or (loss.is_of_server and interval.end > live.counted_until):
                 entry.period_s += interval.span_s
             elif interval.end > live.counted_until:
                 passed_s = interval.end - live.counted_until
@@ -296,6 +300,8 @@ def _summary(finding: Finding, lost: Lost, count: int, late_rank: Rank | None) -
     assert finding.job
     if finding.halts:
         return finding.what
+    if finding.requests and (of_server := summary_of(finding, finding.requests)):
+        return of_server
     summary = f"{label(finding.job)} loses {percent(lost.share)} of its time {finding.what}"
     remarks = []
     if late_rank and finding.rest_of != "ranks":  # a straggler's finding says so itself

@@ -1,6 +1,7 @@
 """Finds ranks whose thread pools are larger than their CPUs, so that threads spin while they wait for each other."""
 
 from stallwatch.analyzers.case import CannotTell, Finding, fact, lacks
+from stallwatch.analyzers.in_flight import is_server
 from stallwatch.analyzers.loss import Estimate, Interval, Loss, ThreadInterval, measure_job, recent_intervals
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import cpus_of, ledger_source
@@ -18,6 +19,8 @@ MIN_SAMPLES = 40
 def judge(window: Window, job: Job, min_wait_share: float, is_open: bool) -> Finding | CannotTell | None:
     """Returns a finding if the job spins in oversized thread pools. While `is_open`, the thresholds are halved."""
     least_share = min_wait_share / (2 if is_open else 1)
+    if is_server(window, job.id):  # its threads queue behind each other whenever its load is high
+        return None
     if window.snapshots or not all(_is_crowded(threads, least_share) for threads in recent_intervals(window, job)):
         return None
     if window.latest(Profile) is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from stallwatch.analyzers.case import CannotTell, NotApplicable, Unjudgeable, lacks
+from stallwatch.analyzers.in_flight import is_server
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Rank
@@ -35,6 +36,14 @@ def require_jobs(window: Window) -> list[Job]:
     return jobs
 
 
+def without_servers(window: Window, jobs: Collection[Job]) -> list[Job]:
+    """Returns the jobs that are no servers, for a case of training. If all are, it ends the case."""
+    others = [job for job in jobs if not is_server(window, job.id)]
+    if jobs and not others:
+        raise Unjudgeable(NotApplicable())
+    return others
+
+
 def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotTell | NotApplicable:
     latest, needed = window.latest(Jobs), window.confirm_intervals
     if latest is None:
@@ -55,6 +64,8 @@ def _measured_jobs(window: Window, only: Collection[str]) -> list[Job] | CannotT
 
 def _is_at_work(intervals: list[ThreadInterval]) -> bool:
     """Tells whether a job did anything but sleep in one interval."""
+    if intervals[0].kept_share is not None:
+        return any(interval.ledger.other_s < interval.ledger.wall_s for interval in intervals)
     awake = any(interval.ledger.other_s <= (1 - AT_WORK_SHARE) * interval.ledger.wall_s for interval in intervals)
     # A thread that waits for storage, or for another rank, is not idle.
     for thread in intervals[0].job.threads:
@@ -97,7 +108,8 @@ def mostly_sleeps(job: Job) -> bool:
 
     A fault that hits only the job's other threads may then stall it, at a cost that is unknown.
     """
-    return any(rank.ledger and unexplained_s(rank) > rank.ledger.wall_s / 2 for rank in job.ranks)
+    ranks = () if job.serves else job.ranks  # a server's ledgers hold all of its threads
+    return any(rank.ledger and unexplained_s(rank) > rank.ledger.wall_s / 2 for rank in ranks)
 
 
 def sees_disk_waits(job: Job) -> bool:

@@ -98,6 +98,8 @@ def runs_backward(window: Window, interval: ThreadInterval) -> bool:
 
 def named_phase(window: Window, interval: ThreadInterval) -> str | None:
     """Returns the phase that a rank's functions name in one interval. One under which it also trains names none."""
+    if interval.kept_share is not None:  # a server's `predict` or `evaluate` is its work
+        return None
     weights: Counter[str | None] = Counter()
     for stack, seconds in _stacks(window, interval):
         named = ((frame, phase) for frame in stack.python if (phase := phase_named_by(frame)))

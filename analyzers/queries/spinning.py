@@ -107,7 +107,8 @@ def _recent_spin(window: Window, interval: ThreadInterval) -> Spin:
 
 def working_share(window: Window, interval: ThreadInterval) -> float:
     """Returns the part of a thread's CPU time that is not a spin-wait, as far as samples show one."""
-    return 1 - _recent_spin(window, interval).share
+    # A server's ledger has already lost its idle polling, which is among the samples.
+    return min(1.0, (1 - _recent_spin(window, interval).share) / (interval.kept_share or 1.0))
 
 
 def why_spin_is_unknown(window: Window, interval: ThreadInterval) -> CannotTell | None:

@@ -62,6 +62,7 @@ def _play(name, loader, run, place, _machine, unwatched=False):
         return f"{loaders.outcome(result)} {result.said or result.ends}"
     right = not result.false_alarms and (result.named or not SCENARIOS[name].cases)
     after = f" after {result.seconds} s" if result.seconds else ""
+    after += ", added {} s against the client's {} s".format(*result.added_s) if result.added_s else ""
     return f"{'right' if right else 'WRONG'}{after} {result.said or result.ends}"
 
 

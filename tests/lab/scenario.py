@@ -45,6 +45,8 @@ class Scenario:
     """The ranks that the verdict has to blame."""
     watch_s: float = 6.0
     """How long a healthy scenario is watched."""
+    serves: bool = False
+    """The job is a server under `rig.load`. The latency that the verdict says was added has to be the client's."""
 
     @property
     def cases(self):

@@ -13,7 +13,7 @@ from support.marks import needs_ebpf, needs_two_cpus
 pytestmark = [needs_ebpf, needs_two_cpus]
 SEED = int(os.environ.get("LAB_SEED", 1))
 # The first is slow by its nature. The second's flood of requests makes many a hypervisor steal the job's CPU.
-LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps")
+LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps|^server")
 FAULTS = [one for one in SCENARIOS.values() if one.machine is HERE and one.cases and not LEFT_OUT.search(one.name)]
 # The first fault of each case. `live/test_cpu_cases.py` has those of three cases, and the PyTorch scenarios below have
 # the faults of two more. A look-alike has to be watched for a while, so most are left to `make lab`.

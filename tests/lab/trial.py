@@ -5,8 +5,10 @@ import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
+import psutil
 
 from lab.rig import Rig
 from lab.scenarios import SCENARIOS
@@ -19,6 +21,8 @@ LESSER_GIVE_UP_S = 8.0
 # After the right verdict shows, a wrong one has this long to push past it.
 HOLD_S = 2.0
 RETRIES = 3
+# A server's verdict is compared with the client's clock this long after it shows, and may be off by this share.
+SETTLE_S, ADDED_TOLERANCE = 10.0, 0.25
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -34,6 +38,8 @@ class Result(msgspec.Struct, kw_only=True):
     said: list[str] = []
     ends: dict[str, str] = {}
     """What became of the cases that the scenario is about."""
+    added_s: tuple[float, float] | None = None
+    """The latency that a fault added to a server's mean request: by its verdict, and by the client's clock."""
     disturbed: bool = False
     repeats: int = 0
 
@@ -46,7 +52,8 @@ def play(name, seed, loader="auto", unwatched=False, *, quick=False):
             Rig(Path(folder), f"{seed} {name}") as rig,
         ):
             result = Result(scenario=name, loader=loader, repeats=repeats)
-            (_UnwatchedTrial if unwatched else _Trial)(SCENARIOS[name], rig, result, quick).play()
+            kind = _ServerTrial if SCENARIOS[name].serves else _UnwatchedTrial if unwatched else _Trial
+            kind(SCENARIOS[name], rig, result, quick).play()
         if not result.disturbed:
             break
     return msgspec.to_builtins(result)
@@ -221,3 +228,55 @@ class _UnwatchedTrial(_Trial):
         for verdict in self.answer.verdicts:
             self._note(verdict)
         return until()
+
+
+class _ServerTrial(_Trial):
+    """Outside a guest, the daemon has to find the server. Other servers on the machine are passed over."""
+
+    def play(self):
+        scenario, rig = self.scenario, self.rig
+        rig.keep_off_the_job()
+        self.server = scenario.job(rig)
+        if scenario.early:
+            self._change()
+        with rig.paused() if scenario.machine else nullcontext():
+            self.daemon = rig.daemon(*("--pid", self.server.pid) if scenario.machine else ())
+        with self._connect() as client:
+            self.answers = map(self._of_the_server, client.follow())
+            began = time.monotonic()
+            if not self.staged:
+                assert self._watch(2 * GIVE_UP_S, until=self._has_baseline), self.answer.signals.jobs
+                self._watch(rig.draw("onset_s", 1.0, 4.0))
+                changed = time.monotonic()
+                self._change()
+            if scenario.cases:
+                self._await_verdict()
+            else:
+                self._watch(scenario.watch_s)
+            if self.result.named and not scenario.early and self.answer.verdicts[0].requests.cause == "host":
+                self._compare_latency(began, changed)
+        self._sum_up()
+        if len(self.answer.signals.jobs) != 1:
+            self.result.false_alarms.append(f"the jobs {[job.id for job in self.answer.signals.jobs]}")
+
+    def _of_the_server(self, answer):
+        family = {self.server.pid, *(child.pid for child in psutil.Process(self.server.pid).children(True))}
+        jobs = tuple(job for job in answer.signals.jobs or () if any(rank.pid in family for rank in job.ranks))
+        verdicts = tuple(one for one in answer.verdicts if one.job in (None, *(job.id for job in jobs)))
+        return msgspec.structs.replace(
+            answer, verdicts=verdicts, signals=msgspec.structs.replace(answer.signals, jobs=jobs)
+        )
+
+    def _has_baseline(self):
+        return any(job.requests and job.requests.baseline_p50_s for job in self.answer.signals.jobs)
+
+    def _compare_latency(self, began, changed):
+        self._watch(SETTLE_S)
+        before, after = (
+            fmean(one.whole_s for one in self.rig.load.replies(*period))
+            for period in ((began + 2, changed), (changed + 1, time.monotonic()))
+        )
+        self.result.named = self._is_named()
+        said = self.answer.verdicts[0].requests.added_s if self.result.named else 0.0
+        self.result.added_s = said, round(after - before, 4)
+        self.result.named &= abs(said / (after - before) - 1) <= ADDED_TOLERANCE

@@ -1,0 +1,209 @@
+"""Joins each server's stalls with its requests: a delay is a stall only if it explains a rise in their latency."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from msgspec import structs
+
+from stallwatch.analyzers.case import CannotTell, Finding, Outcome, fact, symptom_of
+from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_finding
+from stallwatch.analyzers.gpu_idle import read_idle_share
+from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
+from stallwatch.analyzers.registry import CASES
+from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
+from stallwatch.analyzers.window import KEEP_S, Window
+
+# A cause that returns within this time is the same trouble.
+SAME_TROUBLE_S = 20.0
+# The mean latency has risen if it is up by this share of the baseline's, and by so many standard errors.
+LEAST_RISE, LEAST_ERRORS = 0.15, 3.0
+# A cause that accounts for this part of a rise by the queueing model is taken to explain it: the model is rough.
+EXPLAINS = 1 / 3
+# The model's wait in the queue grows without bound as a server fills up, and one that batches is always busy.
+MOST_BUSY = 0.9
+# With no baseline, a large delay has to last this long, and add this much to a request.
+UNMEASURED_S, UNMEASURED_ADDED_S = 5.0, 0.001
+SOURCE = "TCP sockets"
+TOO_EARLY = CannotTell("a server is delayed, and what that costs its requests is not yet known", "watch for longer")
+
+
+@dataclass
+class _Delay:
+    """Remembers what one case has found of one server."""
+
+    since: float = 0.0
+    seen: float = -math.inf
+    harmless: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=128))
+    """The clock and the share of each small delay that slowed no request."""
+    is_unmeasured: bool = False
+    """It was large before there was a baseline, so any that is learnt later may include it."""
+
+    def note(self, loss: Loss, start: float) -> None:
+        if start - self.seen > SAME_TROUBLE_S:
+            self.since, self.is_unmeasured = start, False
+        self.seen = loss.intervals[-1].end
+
+    def usual_share(self) -> float:
+        """Returns the share that it takes from the healthy server too. The latest may be the start of a stall."""
+        earlier = [share for clock, share in self.harmless if clock < self.seen - UNMEASURED_S]
+        return median(earlier) if len(earlier) > 2 else 0.0
+
+
+@dataclass
+class _Trouble:
+    """Remembers when the causes of a server last explained most of its rise, and which was the largest."""
+
+    explained_at: float = -math.inf
+    case: str = ""
+
+
+def _delay(window: Window, job: str, case: str) -> _Delay:
+    return window.learnt(("delays", job), dict[str, _Delay]).setdefault(case, _Delay())
+
+
+def _causes_by_server(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
+    by_job = stalls_by_job(outcomes) if servers_of(window) else {}
+    return {
+        job: [one for one in by_job[job] if not one.finding.is_slowdown] for job in by_job if is_server(window, job)
+    }
+
+
+def drop_harmless(
+    window: Window, judge: Callable[[str], Outcome], outcomes: Mapping[str, Outcome]
+) -> dict[str, Outcome]:
+    """Returns the outcomes without the delays that slowed no request.
+
+    A fault of the node is there all the same. So `judge` runs its case again, with no loss on those servers.
+    """
+    kept, spared = dict(outcomes), dict[str, set[str]]()
+    for job, stalls in _causes_by_server(window, outcomes).items():
+        for stall in stalls:
+            if (slows := _slows_requests(window, job, stall)) is True:
+                continue
+            if CASES[stall.case].of_node:
+                spared.setdefault(stall.case, set()).add(job)
+            kept[stall.case] = with_finding(kept[stall.case], stall.finding, None) or slows or []
+    for case, jobs in spared.items():
+        with sparing(jobs):
+            kept[case] = judge(case)
+    return kept
+
+
+def _start_of(window: Window, loss: Loss) -> float:
+    return loss.intervals[0].end - window.ticks_s(1) / 2
+
+
+def _comparison(window: Window, job: str, since: float) -> Comparison | None:
+    """Compares the requests since a delay began. Its first tick is only partly slow, so it is left out once it can."""
+    later = compare(window, job, since + window.ticks_s(1))
+    return later if later and later.now.count else compare(window, job, since)
+
+
+def _slows_requests(window: Window, job: str, stall: Stall) -> bool | CannotTell:
+    delay, share = _delay(window, job, stall.case), stall.loss.share
+    delay.note(stall.loss, _start_of(window, stall.loss))
+    is_open = window.is_open(stall.case, job)
+    leniency = 0.5 if is_open else 1.0
+    is_large = share >= leniency * LARGE_SHARE
+    if not is_open and not is_large:  # a small delay may have been there for long before the latency rose
+        delay.since = max(delay.since, min(_start_of(window, stall.loss), delay.seen - 2 * UNMEASURED_S))
+    compared = _comparison(window, job, delay.since)
+    if compared is None or compared.baseline is None or delay.is_unmeasured:
+        if not is_large:
+            delay.harmless.append((delay.seen, share))
+        return is_large and _is_plain_without_baseline(window, stall, delay, compared)
+    if compared.rise_s is None or compared.error_s is None:  # no request has ended since
+        return is_large and (is_open or TOO_EARLY)
+    if compared.rise_s < leniency * max(LEAST_RISE * compared.baseline.mean_s, LEAST_ERRORS * compared.error_s):
+        if not is_large:
+            delay.harmless.append((delay.seen, share))
+        return is_large and compared.rise_s >= LEAST_RISE * compared.baseline.mean_s and TOO_EARLY
+    new_share = share - delay.usual_share()
+    if new_share >= leniency * LARGE_SHARE:
+        return compared.load != "more" or not CASES[stall.case].is_always_some
+    # Under more load every small delay grows, and so does the queue that multiplies it.
+    is_plausible = _modelled_s(compared, new_share) >= leniency * EXPLAINS * compared.rise_s
+    return compared.load != "more" and new_share >= leniency * window.min_loss_share and is_plausible
+
+
+def _is_plain_without_baseline(
+    window: Window, stall: Stall, delay: _Delay, compared: Comparison | None
+) -> bool | CannotTell:
+    """Tells whether a large delay is a stall although no rise can be measured. A GPU's queue may hide it."""
+    last = stall.loss.threads[-1]
+    idle_share = read_idle_share(window, last.job, last.clock)
+    if CASES[stall.case].is_always_some or (idle_share is not None and idle_share < LARGE_SHARE):
+        return False
+    if compared and compared.now.count and stall.loss.share * compared.now.mean_s < UNMEASURED_ADDED_S:
+        return False
+    if delay.seen - delay.since < UNMEASURED_S:
+        return TOO_EARLY
+    delay.is_unmeasured = True
+    return True
+
+
+def _modelled_s(compared: Comparison, share: float) -> float:
+    """Returns what the mean request would save without a delay of this share, in a queue with one server (M/M/1)."""
+    busy, share = min(MOST_BUSY, compared.now.busy_share), min(1.0, max(0.0, share))
+    return compared.now.mean_s * (1 - (1 - share) * (1 - busy) / (1 - busy + busy * share))
+
+
+def join_requests(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
+    """Returns the outcomes with the latency on each stall of a server, and without a rise that those explain."""
+    joined, by_job = dict(outcomes), stalls_by_job(outcomes)
+    for job, causes in _causes_by_server(window, outcomes).items():
+        trouble, now = window.learnt(("slow requests", job), _Trouble), by_job[job][0].loss.intervals[-1].end
+        explained = _fit_causes(window, job, causes, joined) if causes else 0.0
+        if 2 * explained >= 1:
+            trouble.explained_at, trouble.case = now, max(causes, key=lambda one: one.loss.share).case
+        for slowdown in (one for one in by_job[job] if one.finding.is_slowdown):
+            # The queue that a cause has built up outlasts it, and so does the stretch over which a rise is judged.
+            is_explained = now - trouble.explained_at < SAME_TROUBLE_S
+            rest = None if is_explained else _rest_of(window, job, slowdown, 1 - explained)
+            others = with_finding(joined[slowdown.case], slowdown.finding, rest)
+            joined[slowdown.case] = others or symptom_of(trouble.case)
+    return joined
+
+
+def _rest_of(window: Window, job: str, slowdown: Stall, part: float) -> Finding:
+    """Returns a rise in latency with only this part of its cost."""
+    finding, change = slowdown.finding, slowdown.finding.requests
+    if change and change.added_s:
+        change = structs.replace(change, added_s=float(f"{part * change.added_s:.3g}"))
+    compared = _comparison(window, job, _start_of(window, slowdown.loss))
+    load = finding.load or (compared.load if compared and change and change.cause != "load" else None)
+    return replace(finding, loss=slowdown.loss.scaled(part), requests=change, load=load)
+
+
+def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dict[str, Outcome]) -> float:
+    """Shares the rise among the causes, in `outcomes`. Returns the part of it that they explain."""
+    delays = [_delay(window, job, one.case) for one in causes]
+    since = max(min(one.since for one in delays), delays[0].seen - KEEP_S)
+    if (compared := _comparison(window, job, since)) is None:
+        return 1.0
+    share = sum(one.loss.share for one in causes)
+    added_s, change, explained, factor = _modelled_s(compared, share), compared.change, 1.0, 1.0
+    if compared.rise_s and compared.rise_s > 0 and not all(one.is_unmeasured for one in delays):
+        is_all = compared.load != "more" and added_s >= EXPLAINS * compared.rise_s
+        added_s = compared.rise_s if is_all else min(added_s, compared.rise_s)
+        explained = added_s / compared.rise_s
+        factor = min(1.0, max(window.min_loss_share, added_s / compared.now.mean_s) / share)
+    elif compared.now.count:
+        change = structs.replace(change, before_p50_s=None, before_p99_s=None, before_per_s=None)
+    for stall in causes:
+        own_s = float(f"{added_s * stall.loss.share / share:.3g}") if compared.now.count else None
+        own = structs.replace(change, added_s=own_s, cause="host", replicas_help=CASES[stall.case].replicas_help)
+        finding = replace(stall.finding, loss=stall.loss.scaled(factor), requests=own, load=compared.load)
+        outcomes[stall.case] = with_finding(outcomes[stall.case], stall.finding, _with_evidence(finding, compared))
+    return explained
+
+
+def _with_evidence(finding: Finding, compared: Comparison) -> Finding:
+    has_before = compared.baseline and finding.requests and finding.requests.before_p50_s
+    before_s = compared.baseline.mean_s if compared.baseline and has_before else 0.0
+    times = (("the mean request takes", compared.now.mean_s), ("it took, at the baseline", before_s))
+    facts = (fact(name, 1000 * seconds, "ms", SOURCE) for name, seconds in times if seconds)
+    return replace(finding, evidence=(*finding.evidence, *facts))

@@ -1,0 +1,90 @@
+"""Causes on the host of a server: they count while requests are in flight, and only as far as those slow down."""
+
+import pytest
+
+from stallwatch.samples import Holder, Pool, Raid, RaidArray
+from stallwatch.samples.requests import JobRequests, Requests
+from stallwatch.util.step_times import bucket_of
+from support.samples import Player, fed, job, loader, rank
+
+LEARN_S = 22
+
+
+def requests(count, each_s, busy_s=None):
+    figures = {"started": count, "count": count, "total_s": count * each_s, "flight_s": count * each_s}
+    times = {bucket_of(each_s): count} if count else {}
+    busy_s = count * each_s if busy_s is None else busy_s
+    return Requests(jobs=(JobRequests(id="slurm:8812", times=times, busy_s=busy_s, **figures),))
+
+
+def server(running, held=0.0, by="greedy", **fields):
+    holders = (Holder(pid=9, name=by, wait_s=held, in_kernel=by != "greedy"),) if held else ()
+    pool = Pool(threads=2, longest_runnable_s=running + held + fields.get("quota", 0.0))
+    return job(rank(running=running, cpu_wait=held, holders=holders, pool=pool, **fields), serves=True)
+
+
+def learnt(*samples):
+    return Player().play(LEARN_S, *samples)
+
+
+def stalls(player):
+    return {verdict.case: verdict for _, verdict in player.events if verdict.kind == "stall"}
+
+
+def test_a_neighbour_of_a_server_that_is_hardly_busy_is_found():
+    player = learnt(server(0.02), requests(4, 0.005)).play(8, server(0.02, 0.02), requests(4, 0.01))
+    verdict = player.outcome("cpu-contention")
+    assert verdict.summary == (
+        "python's p99 latency is 9.98 ms, up from 5.02 ms, at the same load. Requests wait 5 ms for CPU 0, held by"
+        " greedy (PID 9). More replicas on this node will not help."
+    )
+    assert (verdict.requests.cause, verdict.requests.added_s) == ("host", 0.005)
+    assert (verdict.lost.share, verdict.lost.seconds) == (0.5, 0.2)
+    assert list(stalls(player)) == ["cpu-contention"]
+
+
+def test_the_added_latency_includes_the_queue():
+    player = learnt(server(0.5), requests(10, 0.08, 0.5)).play(8, server(0.5, quota=0.4), requests(10, 0.7, 0.9))
+    assert player.outcome("cpu-quota").requests.added_s == pytest.approx(0.62)
+    assert list(stalls(player)) == ["cpu-quota"]
+
+
+def test_an_idle_engine_that_polls_loses_nothing():
+    assert not stalls(learnt(server(1.0), requests(4, 0.01)).play(8, server(0.4, 0.6), requests(0, 0.0)))
+
+
+def test_an_engine_that_polls_loses_while_requests_are_in_flight():
+    player = learnt(server(1.0), requests(4, 0.01)).play(8, server(0.5, 0.5), requests(4, 0.02))
+    assert player.outcome("cpu-contention").lost.seconds == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_delay_that_slows_no_request_is_no_stall():
+    player = learnt(server(0.3), requests(10, 0.09)).play(8, server(0.3, 0.3), requests(10, 0.09))
+    assert player.outcome("cpu-contention") == "ruled out"
+
+
+def test_a_rebuild_that_slows_no_request_stays_a_risk():
+    raid = Raid(arrays=(RaidArray(name="md0", action="recover", source="/proc/mdstat"),))
+    player = learnt(server(0.3), requests(10, 0.09)).play(8, server(0.3, 0.3, "md0_resync"), requests(10, 0.09), raid)
+    assert player.outcome("raid-rebuild").kind == "risk"
+
+
+def test_more_load_is_not_blamed_on_a_small_delay_that_grows_with_it():
+    player = learnt(server(0.4, 0.01), requests(20, 0.03, 0.41)).play(12, server(0.8, 0.12), requests(40, 0.2, 0.92))
+    assert "cpu-contention" not in stalls(player)
+
+
+def test_a_small_delay_that_was_always_there_explains_no_rise():
+    player = learnt(server(0.36, 0.04), requests(10, 0.04)).play(12, server(0.45, 0.05), requests(10, 0.05))
+    assert "cpu-contention" not in stalls(player)
+
+
+def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
+    verdict = Player().play(LEARN_S, server(0.2, quota=0.2), requests(10, 0.04)).outcome("cpu-quota")
+    assert (verdict.requests.cause, verdict.requests.before_p99_s) == ("host", None)
+    assert "up from" not in verdict.summary
+
+
+def test_a_server_is_not_input_bound():
+    player = Player().play(5, job(fed(loader(0.6)), waiting=(), serves=True), requests(10, 0.1))
+    assert player.outcome("input-bound") == "not applicable"
