@@ -23,6 +23,7 @@ from stallwatch.probes.probe import Probe
 from stallwatch.probes.profiling.profile import ProfileProbe
 from stallwatch.probes.profiling.spy import SpyProbe
 from stallwatch.probes.queues.probe import QueuesProbe
+from stallwatch.probes.requests.probe import RequestsProbe
 from stallwatch.probes.steps.probe import StepsProbe
 from stallwatch.probes.storage.block import BlockProbe
 from stallwatch.probes.storage.drives import DrivesProbe
@@ -53,6 +54,7 @@ PROBES = in_tick_order(
     ProfileProbe,
     SpyProbe,
     StepsProbe,
+    RequestsProbe,
     QueuesProbe,
     PausesProbe,
     ExitsProbe,

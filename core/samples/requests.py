@@ -13,7 +13,7 @@ class JobRequests(Record, frozen=True):
     ports: tuple[int, ...] = ()
     started: int = 0
     count: int = 0
-    """The requests that ended."""
+    """The requests that ended, but for those that were abandoned, or refused with status 429 or 503."""
     times: dict[int, int] = {}
     """Those by their time, in the buckets of `util.step_times`."""
     total_s: float = 0.0
@@ -29,7 +29,10 @@ class JobRequests(Record, frozen=True):
     flight_s: float = 0.0
     """The time in flight that falls into this interval, summed over the requests."""
     silent_s: float = 0.0
-    """For how long requests have been in flight without a break, while no byte of a reply was sent."""
+    """For how long requests have been in flight without a break, while no byte of a reply was sent.
+
+    One that waits for its client, to send the rest or to take the reply, does not count.
+    """
     abandoned: int = 0
     """The requests whose clients closed the connection before the reply had ended."""
     reason: str | None = None

@@ -338,6 +338,59 @@ class Fate(CStruct):
     out_of_memory: U32 = 0
 
 
+class Endpoint(CStruct, frozen=True):  # type: ignore[misc]  # msgspec lets a subclass be frozen
+    """Tells where a socket listens (`sockets.h`)."""
+
+    network: U32
+    address: U32
+    port: U32
+
+
+class Listener(CStruct):
+    """Pairs an endpoint with a process that has its socket open (`listeners.bpf.c`)."""
+
+    network: Annotated[U32, At("endpoint.network")]
+    address: Annotated[U32, At("endpoint.address")]
+    port: Annotated[U32, At("endpoint.port")]
+    tgid: U32
+
+
+class PortSums(CStruct):
+    """Sums the requests to one endpoint (`flights.h`)."""
+
+    started: U64 = 0
+    abandoned: U64 = 0
+    total_ns: U64 = 0
+    request_bytes: U64 = 0
+    reply_bytes: U64 = 0
+    busy_ns: U64 = 0
+    flight_ns: U64 = 0
+    changed_ns: U64 = 0
+    in_flight: U64 = 0
+    owed: U64 = 0
+    silent_since_ns: U64 = 0
+    tls: Annotated[U64, At("untimed[0]")] = 0
+    http2: Annotated[U64, At("untimed[1]")] = 0
+    upgraded: Annotated[U64, At("untimed[2]")] = 0
+    pipelined: Annotated[U64, At("untimed[3]")] = 0
+    unseen: Annotated[U64, At("untimed[4]")] = 0
+
+
+class TimeKey(CStruct):
+    """Identifies a bucket of an endpoint's histogram of whole times, or of times to the first byte (`flights.h`)."""
+
+    port: U32
+    is_first_byte: Annotated[U32, At("histogram")]
+    from_us: U64
+
+
+class PageSymbols(CStruct):
+    """Holds the addresses of the two variables from which a page's address follows (`packets.h`)."""
+
+    pages: U64
+    memory: U64
+
+
 # The fields of these two structs of `python.h` are already named by modules that cannot import this one.
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
@@ -375,3 +428,8 @@ STEPPERS = MapSpec("steppers", int, Stepper)
 GROUPS = MapSpec("groups", GroupKey, Calls)
 FATES = MapSpec("fates", int, Fate)
 TENSOR_MADE_AT = MapSpec("tensor_made_at", int, int)
+LISTENERS = MapSpec("listeners", Listener, int)
+ENDPOINTS = MapSpec("endpoints", Endpoint, int)
+PORTS = MapSpec("ports", int, PortSums)
+TIMES = MapSpec("times", TimeKey, int)
+PAGE_SYMBOLS = MapSpec("page_symbols", int, PageSymbols)

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Keeps the sums and the histograms of each watched port, as its requests begin and end.
+#pragma once
+#include "http.h"
+
+// A bucket is a time in microseconds, cut to this many leading bits. So it is at most 1.6% wide.
+#define BUCKET_BITS 7
+
+// Why a connection's requests cannot be timed.
+enum obstacle { TLS, HTTP2, UPGRADED, PIPELINED, UNSEEN, OBSTACLES };
+enum histogram { WHOLE, FIRST_BYTE };
+
+struct port {
+	u64 started, abandoned, total_ns, request_bytes, reply_bytes;
+	u64 busy_ns, flight_ns, changed_ns; // the first two count up to the third
+	u64 in_flight;
+	u64 owed; // the requests in flight that wait for the server, and not for their client
+	u64 silent_since_ns;
+	u64 untimed[OBSTACLES];
+};
+
+struct time_key {
+	u32 port, histogram;
+	u64 from_us;
+};
+
+// Its key is a number that the daemon gives to each endpoint, and never gives again.
+MAP(ports, MAP_HASH, u32, struct port, 1024);
+MAP(times, MAP_HASH, struct time_key, u64, 16384);
+
+APART int count_time(u32 port, u32 histogram, u64 ns)
+{
+	struct time_key key = { port, histogram, ns / 1000 };
+	u64 *count, none = 0, below = key.from_us >> BUCKET_BITS;
+
+#pragma unroll
+	for (int shift = 1; shift < 64; shift *= 2)
+		below |= below >> shift;
+	key.from_us &= ~below;
+	if ((count = map_lookup(times, &key) ?: map_insert(times, &key, &none)))
+		ADD(*count, 1);
+	return 0;
+}
+
+// Changes the number of requests in flight. One that began `late_ns` ago gets that time too.
+INLINE void add_flights(struct port *port, long change, u64 now, u64 late_ns)
+{
+	u64 since = port->changed_ns, flights = port->in_flight, passed = now > since ? now - since : 0;
+
+	port->changed_ns = now;
+	ADD(port->in_flight, change);
+	ADD(port->flight_ns, passed * flights + late_ns);
+	ADD(port->busy_ns, flights || passed < late_ns ? passed : late_ns);
+}

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Lists the listening TCP sockets of every process, in any network namespace, for probes/requests/listeners.py.
+#include "sockets.h"
+
+#define FILE_TYPE 0170000
+#define SOCKET_FILE 0140000
+
+struct task_struct {
+	int tgid;
+} KERNEL;
+struct inode {
+	u16 i_mode;
+} KERNEL;
+struct file {
+	struct inode *f_inode;
+	void *private_data;
+} KERNEL;
+struct socket {
+	struct sock *sk;
+} KERNEL;
+struct bpf_iter__task_file {
+	struct task_struct *task;
+	struct file *file;
+} KERNEL;
+
+struct listener {
+	struct endpoint endpoint;
+	u32 tgid;
+};
+
+MAP(listeners, MAP_HASH, struct listener, u32, 4096);
+
+SEC("iter/task_file")
+int find_listeners(struct bpf_iter__task_file *ctx)
+{
+	struct task_struct *task = ctx->task;
+	struct file *file = ctx->file;
+	struct listener listener;
+	struct socket *socket;
+	struct sock *sock;
+	u32 family;
+
+	if (!task || !file || (file->f_inode->i_mode & FILE_TYPE) != SOCKET_FILE)
+		return 0;
+	socket = READ(file->private_data);
+	sock = READ(socket->sk);
+	if (READ(sock->__sk_common.skc_state) != TCP_LISTEN)
+		return 0;
+	family = READ(sock->__sk_common.skc_family);
+	if (family != AF_INET && family != AF_INET6)
+		return 0;
+	listener.endpoint = endpoint_of(sock);
+	listener.tgid = task->tgid;
+	if (map_update(listeners, &listener, &family))
+		count_drop();
+	return 0;
+}

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Declares the fields of sockets and packets that the programs read.
+#pragma once
+#include "common.h"
+
+typedef unsigned short u16;
+
+enum { AF_INET = 2, AF_INET6 = 10 };
+enum { TCP_ESTABLISHED = 1, TCP_SYN_RECV = 3, TCP_CLOSE = 7, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10 };
+
+struct ns_common {
+	unsigned int inum;
+} KERNEL;
+struct net {
+	struct ns_common ns;
+} KERNEL;
+typedef struct {
+	struct net *net;
+} KERNEL possible_net_t;
+struct sock_common {
+	u32 skc_rcv_saddr;
+	u16 skc_num, skc_family;
+	u8 skc_state;
+	possible_net_t skc_net;
+} KERNEL;
+struct sock {
+	struct sock_common __sk_common;
+	u32 sk_max_ack_backlog;
+} KERNEL;
+struct tcp_sock {
+	u32 rcv_nxt, snd_nxt, srtt_us, total_retrans;
+} KERNEL;
+struct sk_buff {
+	struct sock *sk;
+	char cb[48];
+	unsigned int len, data_len, end;
+	u16 transport_header;
+	unsigned char *head, *data;
+} KERNEL;
+
+// Tells where a socket listens. `address` is its IPv4 address, and 0 for any address or for IPv6.
+struct endpoint {
+	u32 network, address, port;
+};
+
+INLINE struct endpoint endpoint_of(struct sock *sock)
+{
+	struct net *net = READ(sock->__sk_common.skc_net.net);
+	struct endpoint endpoint = { READ(net->ns.inum), 0, READ(sock->__sk_common.skc_num) };
+
+	if (READ(sock->__sk_common.skc_family) == AF_INET)
+		endpoint.address = READ(sock->__sk_common.skc_rcv_saddr);
+	return endpoint;
+}
