@@ -22,6 +22,7 @@ MIN_INTERVALS = 5
 SHORTEST_INTERVAL_S = 0.2
 SYSTEM_STATE_DIR = Path("/var/lib/stallwatch")
 SCRATCH_MIB = 64.0
+URLS_ARE_FIXED = "a daemon that already runs reads only the servers that it was started with"
 
 
 def default_state_dir() -> Path:
@@ -61,6 +62,12 @@ def load_config(path: Path | None, *, must_be_readable: bool = False) -> Config:
     return config
 
 
+def config_of(scope: Scope, *, must_be_readable: bool = False) -> Config:
+    """Returns the config for probes that this process runs. `--server-metrics` takes the place of the file's URLs."""
+    config = load_config(scope.config, must_be_readable=must_be_readable)
+    return replace(config, server_metrics=scope.server_metrics or config.server_metrics)
+
+
 @dataclass(frozen=True)
 class Daemon:
     """Gives a command its connection to a daemon, which is either the node's or embedded in the command."""
@@ -90,8 +97,13 @@ def attach(scope: Scope, own_probes: bool = False) -> Client | None:
     if scope.socket:
         if scope.config or own_probes:
             raise click.UsageError("--config and --record are for probes that the command runs itself; drop --socket")
+        if scope.server_metrics:
+            raise click.UsageError(f"{URLS_ARE_FIXED}; give --server-metrics to `stallwatch daemon`, or drop --socket")
         return Client(scope.socket)
     if scope.config or own_probes or is_absent(wire.DEFAULT_SOCKET):
+        return None
+    if scope.server_metrics:
+        warn(f"{URLS_ARE_FIXED} (server_metrics in its config); running the probes here instead")
         return None
     try:
         return Client(timeout_s=10)
@@ -130,7 +142,7 @@ def open_daemon(
     from stallwatch.probes.processes.targets import resolve_targets
 
     waits_for(str(scope.config or DEFAULT_PATH))
-    config, host = load_config(scope.config), Host()
+    config, host = config_of(scope), Host()
     waits_for("the probes")
     if look_s:
         intervals = max(MIN_INTERVALS, config.tracker.confirm_intervals + 2, round(look_s / config.interval_s))

@@ -76,6 +76,8 @@ def node_history(scope: Scope, within: Range, duration_s: float | None = None) -
     """
     if within and (duration_s or scope.config):
         raise click.UsageError("--since and --until do not go with --duration or --config")
+    if within:
+        scope.refuse_server_metrics("--since and --until")
     if client := None if duration_s else attach(scope):
         with client:
             store = _flush_store(client)

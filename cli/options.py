@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ import click
 from stallwatch.text import unknown_name
 from stallwatch.util.durations import DURATION_FORMS, Ambiguous, parse_duration
 from stallwatch.util.times import FORMS, Range, parse_time
+from stallwatch.util.urls import parse_urls
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -91,6 +92,14 @@ def _parse_address(ctx: click.Context, param: click.Parameter, value: str | None
     return match[1] or match[2] or "", int(match[3])
 
 
+def _check_urls(ctx: click.Context, param: click.Parameter, urls: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        parse_urls(urls)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return urls
+
+
 def known_case(name: str) -> str:
     """Returns the name if it is a case's id, and raises a usage error if not."""
     from stallwatch.analyzers.registry import CASES
@@ -134,6 +143,13 @@ metrics_option = click.option(
     callback=_parse_address,
     help="Serve Prometheus metrics there. With no HOST, on every IPv4 address.",
 )
+server_metrics_option = click.option(
+    "--server-metrics",
+    metavar="URL",
+    multiple=True,
+    callback=_check_urls,
+    help="Read the metrics of vLLM, SGLang, Triton, TGI or llama.cpp there. May repeat.",
+)
 job_option = click.option(
     "--job", "jobs", metavar="ID", multiple=True, help="A job of the history, such as 8812 or pid:4711. May repeat."
 )
@@ -158,6 +174,11 @@ class Scope:
     config: Path | None = None
     pids: tuple[int, ...] = ()
     cgroups: tuple[str, ...] = ()
+    server_metrics: tuple[str, ...] = field(default=(), repr=False)
+
+    def refuse_server_metrics(self, source: str) -> None:
+        if self.server_metrics:
+            raise click.UsageError(f"--server-metrics does not go with {source}")
 
     def refuse_socket(self, source: str) -> None:
         """Raises a usage error if `--socket` was given along with `source`. STALLWATCH_SOCKET is no error."""
@@ -171,6 +192,7 @@ class Scope:
     def for_recording(self) -> tuple[str, ...]:
         """Returns the ids of the named jobs, and refuses the flags that do not go with reading a recording."""
         self.refuse_socket("a recording")
+        self.refuse_server_metrics("a recording")
         if self.config:
             raise click.UsageError("--config does not go with a recording, which has its own settings")
         return self.jobs
@@ -191,6 +213,16 @@ def scope_options(command: Command) -> Command:
         return command(scope=Scope(socket, config, pids, cgroups), **rest)
 
     return job_options(socket_option(config_option(with_scope)))
+
+
+def scope_options_with_servers(command: Command) -> Command:
+    """Adds `--server-metrics` to those of `scope_options`."""
+
+    @wraps(command)
+    def with_servers(scope: Scope, server_metrics: tuple[str, ...], **rest: Any) -> Any:
+        return command(scope=replace(scope, server_metrics=server_metrics), **rest)
+
+    return scope_options(server_metrics_option(with_servers))
 
 
 def compile_pattern(ctx: click.Context, param: click.Parameter, value: str | None) -> re.Pattern[str] | None:

@@ -13,10 +13,12 @@ from stallwatch.config_values import read_value
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.resources import parse_amount
 from stallwatch.text import size, unknown_name
+from stallwatch.util.urls import parse_urls
 
 DEFAULT_PATH = Path("/etc/stallwatch/config.toml")
 MAX_BYTES, MAX_LINE_BYTES = 256 << 10, 4 << 10
 DRAIN_CASES = ("gpu-fault", "gpu-throttle", "machine-check", "pcie-link", "rdma-link")
+_URLS_FORM = 'write server_metrics = ["http://127.0.0.1:8000/metrics"]'
 
 Share = Annotated[float, Meta(gt=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
@@ -104,6 +106,8 @@ class Config(Section, frozen=True):
     loader: Literal["auto", "libbpf", "bcc", "perf", "procfs"] = "auto"
     ebpf: bool = True
     """False is another way to say `loader = "procfs"`."""
+    server_metrics: tuple[str, ...] = ()
+    """The URLs of servers' metrics pages. They may hold passwords, so they are never stored or shown as they are."""
     tracker: TrackerConfig = TrackerConfig()
     profile: ProfileConfig = ProfileConfig()
     store: StoreConfig = StoreConfig()
@@ -136,12 +140,26 @@ def read_section(kind: type[S], table: object, path: str = "") -> S:
             values[key] = read_section(field.type, value, dotted)
         elif kind is Config and key in ("probes", "cases"):
             values[key] = _read_subtables(key, value)
+        elif kind is Config and key == "server_metrics":
+            values[key] = _read_urls(value)
         else:
             try:
                 values[key] = read_value(field, value)
             except ValueError as error:
                 raise ConfigError(f"{dotted}: {error}") from None
     return kind(**values)
+
+
+def _read_urls(value: object) -> tuple[str, ...]:
+    """Reads one URL or a list of them. Unlike `read_value`, it does not quote what it refuses."""
+    try:
+        urls = msgspec.convert(value.split() if isinstance(value, str) else value, tuple[str, ...])
+        parse_urls(urls)
+    except msgspec.ValidationError:
+        raise ConfigError(f"server_metrics: {_URLS_FORM}") from None
+    except ValueError as error:
+        raise ConfigError(f"server_metrics: {error}") from None
+    return urls
 
 
 def _read_subtables(key: str, tables: object) -> dict[str, Any]:
@@ -175,6 +193,8 @@ def _syntax_hint(text: str, error: Exception) -> str:
         return "give each key and each table once"
     if re.search(r"[^\S \t]", line.removesuffix("\r")):
         return "it has a no-break space or another unusual one; write plain spaces and line ends"
+    if re.search(r"server_metrics|://|@", line):  # it may hold a password
+        return _URLS_FORM
     if not setting:
         return 'a line is a [table], a key = "value" or a # comment'
     key, value = setting[1], re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", setting[2])

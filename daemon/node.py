@@ -43,7 +43,7 @@ class Node:
         self.rate = RateController(context, embedded=embedded)
         config, name = context.config, identity.host_name(context.host) or os.uname().nodename
         self.configuration = identity.configuration(context.host)
-        full_config = replace(config, cases=to_builtins(read_limits(config)))
+        full_config = replace(config, cases=to_builtins(read_limits(config)), server_metrics=())  # with no password
         run = Run(host=name, version=VERSION, config=full_config, configuration=self.configuration)
         self.store = Store(store_path, run, config.store if prune else None) if store_path else None
         self.engine = Engine(config, name, self.store.earlier if self.store else ())

@@ -137,6 +137,11 @@ class Probe(ABC):
     def host(self) -> Host:
         return self.context.host
 
+    @property
+    def threads_cpu_s(self) -> float:
+        """The CPU time that it has used outside `read`, on threads of its own."""
+        return 0.0
+
     def latest(self, kind: type[SampleT]) -> SampleT | None:
         """Returns the last sample of another probe, whose type must be in `needs`."""
         assert kind in self.needs, f"{kind.__name__} is not in the needs of the {self.name} probe"

@@ -14,7 +14,7 @@ from stallwatch.cli.options import (
     json_option,
     range_options,
     require_option,
-    scope_options,
+    scope_options_with_servers,
 )
 from stallwatch.cli.progress_bar import READING_HISTORY, progress
 from stallwatch.cli.render import show_answer
@@ -62,7 +62,7 @@ def _settle_hangs(client: Client, answer: Answer) -> Answer:
 )
 @range_options
 @require_option
-@scope_options
+@scope_options_with_servers
 @click.option("--brief", "is_brief", is_flag=True, help="Print one line that names no job, for a scheduler.")
 @json_option
 def check(
@@ -87,6 +87,7 @@ def check(
         from stallwatch.cli.offline.snapshots import check_trees
 
         scope.refuse_socket("--root")
+        scope.refuse_server_metrics("--root")
         answer = check_trees(roots, load_config(scope.config), scope.pids, scope.cgroups, duration)
     else:
         with look_at_node(scope, duration) as (client, seconds):

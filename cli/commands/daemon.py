@@ -10,8 +10,8 @@ import click
 
 from stallwatch import wire
 from stallwatch.cli import hangup
-from stallwatch.cli.connect import default_state_dir, load_config
-from stallwatch.cli.options import FILE, Scope, metrics_option, scope_options
+from stallwatch.cli.connect import config_of, default_state_dir
+from stallwatch.cli.options import FILE, Scope, metrics_option, scope_options_with_servers
 from stallwatch.schema.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def _open_metrics_endpoint(host: str, port: int) -> "Endpoint":
 )
 @metrics_option
 @click.option("--health-file", metavar="FILE", type=FILE, help="Keep one line there, for node-problem-detector.")
-@scope_options
+@scope_options_with_servers
 def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file: Path | None, scope: Scope) -> None:
     """Run the service in the foreground.
 
@@ -55,7 +55,7 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
 
     host, socket, folder = Host(), Path(scope.socket or wire.DEFAULT_SOCKET), state_dir or default_state_dir()
     has_terminal = os.isatty(hangup.STDOUT) and os.isatty(hangup.STDERR)  # its log goes to stderr
-    context = Context(host, load_config(scope.config, must_be_readable=True))
+    context = Context(host, config_of(scope, must_be_readable=True))
     footprint.prepare()
     raise_file_limit()
     give_up_admin(context)

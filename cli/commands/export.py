@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
+from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options_with_servers
 from stallwatch.cli.output import check_writable, make_file
 from stallwatch.cli.progress_bar import progress
 from stallwatch.text import count, duration, printable, size
@@ -66,7 +66,7 @@ def _write_timeline(
 @range_options
 @duration_option("--duration", help="Watch for this long, and export that.")
 @job_option
-@scope_options
+@scope_options_with_servers
 def export(
     path: Path | None,
     output: Path,
@@ -91,6 +91,8 @@ def export(
         raise click.UsageError("a recording holds the whole node; --job goes with a timeline, such as -o FILE.json")
     if path and (duration or (scope.for_recording() and form == "recording")):
         raise click.UsageError("--duration, --pid and --cgroup do not go with a recording")
+    if path:
+        scope.refuse_server_metrics("a recording")
     check_writable(output, [path] if path else [])
     with nullcontext(HistorySource(path, within)) if path else node_history(scope, within, duration) as source:
         check_writable(output, [source.path])

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import click
 
 from stallwatch.cli.nodes.options import RemoteOptions, remote_options
-from stallwatch.cli.options import FILE, NAME, Scope, duration_option, job_option, range_options, scope_options
+from stallwatch.cli.options import (
+    FILE,
+    NAME,
+    Scope,
+    duration_option,
+    job_option,
+    range_options,
+    scope_options_with_servers,
+)
 from stallwatch.cli.output import check_writable, write_file
 from stallwatch.cli.progress_bar import progress
 from stallwatch.util.times import Range
@@ -74,7 +82,7 @@ def _node_report(excerpt: "Excerpt", form: str) -> str:
 @duration_option("--duration", help="Watch for this long, and report on that.")
 @job_option
 @remote_options
-@scope_options
+@scope_options_with_servers
 def report(
     paths: tuple[str, ...],
     output: Path | None,
@@ -97,6 +105,8 @@ def report(
         raise click.UsageError("end the output's name in .html or .md, or give --format")
     if output:
         check_writable(output, map(Path, paths))
+    if remote.nodes or paths:
+        scope.refuse_server_metrics("files or other nodes")
     if remote.nodes or _are_several_nodes(paths):
         if scope.pids or scope.cgroups or scope.config or len(jobs) > 1:
             raise click.UsageError("a report on several nodes takes one --job, and no --pid, --cgroup or --config")

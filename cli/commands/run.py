@@ -9,7 +9,15 @@ from pathlib import Path
 import click
 
 from stallwatch.cli import hangup
-from stallwatch.cli.options import FILE, NAME, Scope, compile_pattern, config_option, socket_option
+from stallwatch.cli.options import (
+    FILE,
+    NAME,
+    Scope,
+    compile_pattern,
+    config_option,
+    server_metrics_option,
+    socket_option,
+)
 from stallwatch.cli.stderr import warn
 from stallwatch.errors import reason
 
@@ -28,6 +36,7 @@ HANGUP_TIMEOUT_S = 1.5
 @click.option("--pattern", metavar="REGEX", callback=compile_pattern, help="Or the throughput. Both imply --steps.")
 @socket_option
 @config_option
+@server_metrics_option
 @click.argument("command", nargs=-1, required=True, type=NAME)
 def run(
     json_out: Path | None,
@@ -38,6 +47,7 @@ def run(
     pattern: re.Pattern[str] | None,
     socket: str | None,
     config: Path | None,
+    server_metrics: tuple[str, ...],
     command: tuple[str, ...],
 ) -> int:
     """Watch one command from start to end.
@@ -56,6 +66,9 @@ def run(
     if record or config:
         Scope(socket).refuse_socket("--config or --record, which are for probes that the command runs itself")
         socket = None
+    if server_metrics:
+        Scope(socket).refuse_socket("--server-metrics, which a daemon that already runs cannot take")
+        socket = None
     child, has_terminal = Child(command), os.isatty(hangup.STDOUT)
     if not child.path():
         warn(f"{command[0]}: command not found")
@@ -63,7 +76,8 @@ def run(
     own = (custom, bool(time_pattern)) if (custom := pattern or time_pattern) else None
     relayed = RelayedStreams.if_possible() if steps or own else None
     copies = relayed.copies if relayed else None
-    watcher = Watcher(WatchOptions(Scope(socket, config), record, json_out, as_json, copies, own))
+    scope = Scope(socket, config, server_metrics=server_metrics)
+    watcher = Watcher(WatchOptions(scope, record, json_out, as_json, copies, own))
     watcher.wait_until_ready()
     try:
         with relayed.for_job() if relayed else nullcontext((None, None)) as streams:

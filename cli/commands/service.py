@@ -5,19 +5,23 @@ import shutil
 import subprocess
 import sys
 from importlib import resources
+from ipaddress import ip_address
 from pathlib import Path
 
 import click
 
 from stallwatch.cli.options import FILE, metrics_option
 from stallwatch.cli.output import write_file
+from stallwatch.config import DEFAULT_PATH, ConfigError, read_config
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.probes.host import Host
+from stallwatch.util.urls import parse_urls
 
 UNITS = ("stallwatch.service", "stallwatch-devices.service", "stallwatch-devices.timer")
 FILES = dict.fromkeys(UNITS, "etc/systemd/system") | {"stallwatch.conf": "etc/sysusers.d"}
 PERF_DROP_IN = {"perf.conf": "etc/systemd/system/stallwatch.service.d"}
 METRICS_DROP_IN = {"metrics.conf": "etc/systemd/system/stallwatch.service.d"}
+SERVERS_DROP_IN = {"server-metrics.conf": "etc/systemd/system/stallwatch.service.d"}
 PACKAGED_COMMAND = "/usr/local/bin/stallwatch"
 
 
@@ -45,8 +49,9 @@ def install(root: Path, metrics: tuple[str, int] | None) -> None:
         raise StallwatchError("systemd-sysusers is not installed; the service needs systemd")
     paranoid = Host().number("/proc/sys/kernel/perf_event_paranoid") or 0
     files = FILES | (PERF_DROP_IN if live and paranoid > 2 else {}) | (METRICS_DROP_IN if metrics else {})
-    for name, folder in files.items():
-        text = resources.files("stallwatch.systemd").joinpath(name).read_text()
+    servers = _server_addresses(root)
+    for name, folder in (files | (SERVERS_DROP_IN if servers else {})).items():
+        text = resources.files("stallwatch.systemd").joinpath(name).read_text().replace("=SERVERS", f"={servers}")
         text = text.replace("=ADDRESS", f"=[{metrics[0]}]:{metrics[1]}") if metrics else text
         try:
             (root / folder).mkdir(parents=True, exist_ok=True)
@@ -89,6 +94,19 @@ def save_devices() -> None:
             failures.append(f"the SMART log of {controller}: {reason(error)}")
     if failures:
         raise StallwatchError(f"cannot save {'; '.join(failures)}")
+
+
+def _server_addresses(root: Path) -> str:
+    """Returns what `IPAddressAllow=` needs for the config's `server_metrics`. A name may stand for any address."""
+    path = root / DEFAULT_PATH.relative_to("/")
+    try:
+        hosts = {url.host for url in parse_urls(read_config(path).server_metrics)} if path.exists() else set()
+    except ConfigError as error:
+        raise StallwatchError(f"{path}: {error}") from None
+    try:
+        return " ".join(sorted(host if host == "localhost" else str(ip_address(host)) for host in hosts))
+    except ValueError:
+        return "any"
 
 
 def _quoted(path: Path) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from stallwatch.cli.connect import open_daemon
-from stallwatch.cli.options import Scope, config_option, json_option, socket_option
+from stallwatch.cli.options import Scope, config_option, json_option, server_metrics_option, socket_option
 from stallwatch.cli.render import paragraph, to_json
 from stallwatch.schema.status import ProbeStatus, Status
 from stallwatch.text import count, duration, printable
@@ -16,13 +16,14 @@ COLOURS = {"ok": "green", "limited": "yellow", "unavailable": "yellow", "failed"
 @click.command()
 @socket_option
 @config_option
+@server_metrics_option
 @json_option
-def status(socket: str | None, config: Path | None, as_json: bool) -> None:
+def status(socket: str | None, config: Path | None, server_metrics: tuple[str, ...], as_json: bool) -> None:
     """Show each probe's state, loader and cost.
 
     For a probe that cannot see everything, it says why, and what would enable it.
     """
-    with open_daemon(Scope(socket, config)) as daemon:
+    with open_daemon(Scope(socket, config, server_metrics=server_metrics)) as daemon:
         if not daemon.socket:  # overhead is measured between two readings
             with daemon.connect() as follower:
                 answers = follower.follow()

@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 
 from stallwatch.cli.connect import open_daemon
-from stallwatch.cli.options import FILE, Scope, scope_options
+from stallwatch.cli.options import FILE, Scope, scope_options_with_servers
 
 
 @click.command()
 @click.argument("recording", required=False, type=FILE)
 @click.option("--demo", is_flag=True, help="Show a recording of faults that were staged in an emulated node.")
-@scope_options
+@scope_options_with_servers
 def top(recording: Path | None, demo: bool, scope: Scope) -> int:
     """Show the verdicts and the node, live.
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 import click
 
 from stallwatch.cli.connect import open_daemon
-from stallwatch.cli.options import Scope, json_option, scope_options
+from stallwatch.cli.options import Scope, json_option, scope_options_with_servers
 from stallwatch.cli.render import to_json, verdict_text
 from stallwatch.cli.stderr import on_terminal
 from stallwatch.text import printable
 
 
 @click.command()
-@scope_options
+@scope_options_with_servers
 @json_option
 def watch(scope: Scope, as_json: bool) -> None:
     """Print verdicts as they open, change and close.

@@ -83,12 +83,13 @@ class ProbeRunner:
 
     def status(self) -> ProbeStatus:
         probe, why = self._probe, self._why
+        cpu_s = self.cpu_s + (probe.threads_cpu_s if probe else 0.0)
         return ProbeStatus(
             name=self.kind.name,
             state=self._state,
             loader=probe.loader if probe else None,
             interval_s=self.interval_s,
-            cpu_share=round(self.cpu_s / (time.monotonic() - self._created_at), 6) if probe else None,
+            cpu_share=round(cpu_s / (time.monotonic() - self._created_at), 6) if probe else None,
             dropped=self.dropped,
             reason=why.reason if why else None,
             enable=why.enable if why else None,

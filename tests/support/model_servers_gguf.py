@@ -1,11 +1,11 @@
-"""Writes a tiny Llama of random weights, for llama.cpp. Run it as `model_servers_gguf.py FILE`."""
+"""Writes a tiny Llama of random weights, for llama.cpp. Run it as `model_servers_gguf.py FILE [HIDDEN]`."""
 
 import sys
 
 import gguf
 import numpy
 
-WIDTH, HIDDEN, LAYERS, HEADS = 256, 512, 4, 4
+WIDTH, HIDDEN, LAYERS, HEADS = 256, int(sys.argv[2]) if sys.argv[2:] else 512, 4, 4
 SPECIAL = {"<unk>": gguf.TokenType.UNKNOWN, "<s>": gguf.TokenType.CONTROL, "</s>": gguf.TokenType.CONTROL}
 BYTES = {f"<0x{byte:02X}>": gguf.TokenType.BYTE for byte in range(256)}
 WORDS = {f"▁word{number}": gguf.TokenType.NORMAL for number in range(253)}
