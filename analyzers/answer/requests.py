@@ -17,6 +17,8 @@ from stallwatch.util import step_times
 # An answer on the latest tick covers this long, since one tick holds too few requests for a percentile.
 LIVE_S = 10.0
 MAX_SERVERS = 256
+# A digest's histogram is made up to so many times coarser, until it has so few buckets. A week has 10,000 digests.
+MAX_STRIDE, DIGEST_BUCKETS = 7, 64
 NO_REQUEST = "none of its requests has been seen"
 
 T = TypeVar("T")
@@ -119,6 +121,23 @@ def merge_requests(parts: Sequence[RequestSignal | None]) -> RequestSignal | Non
     learnt = _last(part if part.baseline_p50_s else None for part in known)
     usual = UsualRequests(learnt.baseline_p50_s, learnt.baseline_p99_s, learnt.baseline_per_s) if learnt else None
     return total.signal(usual) if known else None
+
+
+def _coarse(times: dict[int, int]) -> dict[int, int]:
+    merged = times
+    for stride in range(3, MAX_STRIDE + 1, 2):
+        if len(merged) > DIGEST_BUCKETS:
+            merged = Counter[int]()
+            for bucket, count in times.items():
+                merged[stride * round(bucket / stride)] += count
+    return dict(merged)
+
+
+def with_coarse_times(job: JobSignal) -> JobSignal:
+    """Returns a job with histograms that are small enough to keep. A percentile of them is off by under 4%."""
+    if not (own := job.requests):
+        return job
+    return replace(job, requests=replace(own, times=_coarse(own.times), first_byte_times=_coarse(own.first_byte_times)))
 
 
 def _of_reading(reading: ServerReading) -> ServerSignal:

@@ -4,7 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from stallwatch.analyzers.answer.builder import AnswerBuilder
+from stallwatch.analyzers.answer.requests import with_coarse_times
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.history.figures import weighted_figures
 from stallwatch.analyzers.history.names import names_in
@@ -100,6 +103,9 @@ def digest_of(
         builder.add(playback.step(tick))
         charges += playback.charges.latest
     answer = builder.answer(playback, configuration, KEEP_S, repeats=True)
+    if answer.signals.jobs and not fine:
+        jobs = tuple(map(with_coarse_times, answer.signals.jobs))
+        answer = replace(answer, signals=replace(answer.signals, jobs=jobs))
     samples = [sample for tick in ticks for sample in tick.frame.samples]
     of_jobs = [sample for sample in samples if isinstance(sample, Jobs)]
     members: defaultdict[str, set[int]] = defaultdict(set)
