@@ -16,7 +16,7 @@ from stallwatch.daemon.history.reader import ALL, History, Part, open_history
 from stallwatch.daemon.history.store import CLOCK_STEP_S, FLUSH_S
 from stallwatch.errors import StallwatchError
 from stallwatch.schema.history import Digest
-from stallwatch.schema.signals import Signals
+from stallwatch.schema.signals import JobSignal, Signals
 from stallwatch.schema.verdicts import Answer, Break, Period, Verdict, iso_time, unix_time
 from stallwatch.text import printable, some_of
 from stallwatch.util.profiles import MICROSECONDS, NO_WAITS, Folded
@@ -70,20 +70,28 @@ def _slim(part: Part) -> Part:
     return Part(part.segment, part.run, replace(digest, answer=answer, on_cpu=(), off_cpu=None, members={}, names={}))
 
 
-class _StepTimes:
-    """Gathers the step times of each job and rank into its latest digest. Kept in all, a week's fill the memory."""
+def _histograms(job: JobSignal) -> Iterator[tuple[object, dict[int, int]]]:
+    """Yields each of a job's histograms, with a key that tells it from the job's others."""
+    for pid, steps in ((None, job.steps), *((rank.pid, rank.steps) for rank in job.ranks)):
+        if steps:
+            yield pid, steps.times
+    if job.requests:
+        yield from (("whole", job.requests.times), ("first byte", job.requests.first_byte_times))
+
+
+class _Times:
+    """Gathers each histogram of steps or requests into its latest digest. Kept in all, a week's fill the memory."""
 
     def __init__(self) -> None:
-        self._sums: defaultdict[tuple[str, int | None], Counter[int]] = defaultdict(Counter)
-        self._latest: dict[tuple[str, int | None], dict[int, int]] = {}
+        self._sums: defaultdict[tuple[str, object], Counter[int]] = defaultdict(Counter)
+        self._latest: dict[tuple[str, object], dict[int, int]] = {}
 
     def take_from(self, digest: Digest) -> None:
         for job in digest.answer.signals.jobs or ():
-            for pid, steps in ((None, job.steps), *((rank.pid, rank.steps) for rank in job.ranks)):
-                if steps:
-                    self._sums[job.id, pid].update(steps.times)
-                    self._latest[job.id, pid] = steps.times
-                    steps.times.clear()
+            for key, times in _histograms(job):
+                self._sums[job.id, key].update(times)
+                self._latest[job.id, key] = times
+                times.clear()
 
     def put_back(self) -> None:
         for key, times in self._latest.items():
@@ -138,13 +146,13 @@ def not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
 def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), *, profiles: bool = False) -> Excerpt:
     """Summarises a range of a history, for the `wanted` jobs or else for all."""
     on_cpu, off_cpu, traced, parts = Counter[str](), Counter[str](), False, list[Part]()
-    jobs, watched, step_times = {one: set[str]() for one in wanted}, set[str](), _StepTimes()
+    jobs, watched, times = {one: set[str]() for one in wanted}, set[str](), _Times()
     with open_history(path) as history:
         for part in history.parts(within, fine=profiles and _is_short(history, within)):
             parts.append(_slim(part))
             if digest := part.digest:
                 latest, config, traced = digest, part.run.config, traced or digest.off_cpu is not None
-                step_times.take_from(digest)
+                times.take_from(digest)
                 watched.update(digest.members)
                 for one, found in jobs.items():
                     found.update(matching_jobs(digest.members, one))
@@ -153,7 +161,7 @@ def read_excerpt(path: Path, within: Range = ALL, wanted: Collection[str] = (), 
                     add_profile(off_cpu, digest, wanted, off_cpu=True)
         if unknown := [one for one, found in jobs.items() if not found]:
             raise not_watched(unknown[0], watched)
-        step_times.put_back()
+        times.put_back()
         parts = with_losses_backdated(history, parts)
         *earlier, last = (part.digest for part in parts if part.digest)
         digests = [*earlier, replace(last, answer=replace(last.answer, signals=latest.answer.signals))]
