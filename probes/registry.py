@@ -24,6 +24,8 @@ from stallwatch.probes.profiling.profile import ProfileProbe
 from stallwatch.probes.profiling.spy import SpyProbe
 from stallwatch.probes.queues.probe import QueuesProbe
 from stallwatch.probes.requests.probe import RequestsProbe
+from stallwatch.probes.servers.metrics import ServerMetricsProbe
+from stallwatch.probes.servers.starts import StartsProbe
 from stallwatch.probes.steps.probe import StepsProbe
 from stallwatch.probes.storage.block import BlockProbe
 from stallwatch.probes.storage.drives import DrivesProbe
@@ -78,6 +80,8 @@ PROBES = in_tick_order(
     PciProbe,
     KernelLogProbe,
     EnvironmentProbe,
+    ServerMetricsProbe,
+    StartsProbe,
 )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from stallwatch.samples import OWN_THREADS, AnySample, Disks, Drives, IoLimits, Jobs, Memory, Mounts, Rank, Volumes
 from stallwatch.samples.devices import Gpus
 from stallwatch.samples.environment import Views
+from stallwatch.samples.requests import ServerMetrics
+from stallwatch.samples.starts import Starts
 from stallwatch.samples.steps import Steps
 from stallwatch.schema.history import NameKind
 
@@ -33,6 +35,10 @@ def names_in(sample: AnySample) -> Iterator[Name]:
     elif isinstance(sample, Steps):
         for steps in sample.jobs:
             yield from ((steps.id, "job"), (steps.checkpoint_folder or "", "path"))
+    elif isinstance(sample, ServerMetrics):
+        yield from ((reading.source, "host") for reading in sample.servers)
+    elif isinstance(sample, Starts):
+        yield from ((start.mount or "", "path") for start in sample.jobs)
     elif isinstance(sample, Disks):
         yield from ((one.name, "process") for disk in sample.disks for one in disk.issuers if not one.in_kernel)
         yield from ((one.name, "process") for one in sample.writers)

@@ -22,6 +22,7 @@ from lab import (
     prices,
     pythons,
     scoreboard,
+    server_starts,
     service,
     step_times,
     trial,
@@ -92,6 +93,10 @@ def _fail(batch, watched, run, _place, _machine):
     return "".join(f"\n  {name}: {failures.wrong(name, one) or 'right'} {one}" for name, one in results.items())
 
 
+def _check(check, _run, _place, _machine):
+    return f"right: {check()}"
+
+
 def _split_job(run, _place, _machine):
     return f"right: {two_nodes.check(run.seed)}"
 
@@ -132,6 +137,9 @@ def _steps(unwatched):
         yield HERE, f"price.{name}", partial(_price, name)
     for name in step_times.JOBS:
         yield HERE, f"step-time.{name}", partial(_time_steps, name)
+    for name in server_starts.STARTS:
+        yield HERE, f"server-start.{name}", partial(_check, partial(server_starts.check_start, name))
+    yield HERE, "server-metrics.llama", partial(_check, server_starts.check_llama_metrics)
     yield HERE, "harmless", _attach_often
     for batch in failures.BATCHES:
         yield HERE, f"failure.{batch}", partial(_fail, batch, False)

@@ -12,9 +12,10 @@ from stallwatch import config, samples
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.samples import devices, environment, matches, ranks
+from stallwatch.samples import devices, environment, matches, ranks, requests, starts
 from stallwatch.samples.records import Sample
 from stallwatch.schema import history, resources, signals, stacks, steps, verdicts
+from stallwatch.schema.requests import ServerSignal, StartSignal
 
 
 class Text(Enum):
@@ -106,6 +107,12 @@ FIELDS: dict[type, dict[Rule, str]] = {
     steps.StepSignal: {PUBLIC: "counted_by"},
     steps.HotLine: {PUBLIC: "phase", Text.PYTHON_FRAME: "function"},
     steps.StepChange: {PUBLIC: "phase", Text.PYTHON_FRAME: "functions"},
+    # Servers. A URL gets one alias as a whole, since a service's name may be made of plain words.
+    requests.JobRequests: {Text.JOB: "id", SENTENCE: "reason enable"},
+    requests.ServerReading: {PUBLIC: "server", Text.HOST: "source", Text.JOB: "job"},
+    starts.JobStart: {Text.JOB: "id", PUBLIC: "source disks", Text.PATH: "mount"},
+    ServerSignal: {PUBLIC: "server", Text.HOST: "source"},
+    StartSignal: {SENTENCE: "read_from"},
     # Hangs and crashes
     samples.JobPause: {Text.JOB: "id", SENTENCE: "reason"},
     samples.ThreadState: {
@@ -213,7 +220,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
         **_OF_A_POD,
         Text.JOB: "id part_of overlaps",
         PUBLIC: "origin currency usage",
-        SENTENCE: "steps_unknown",
+        SENTENCE: "steps_unknown requests_unknown",
     },
     signals.RankSignal: {Text.PROCESS: "name", PUBLIC: "allowed_cpus accelerators"},
     signals.LedgerDetail: {PUBLIC: "part", SENTENCE: "name"},
@@ -229,7 +236,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     signals.PciSignal: {PUBLIC: "address role parent", SYSTEM: "name"},
     signals.NeighbourSignal: {PUBLIC: "address path", SYSTEM: "name"},
     # The history's own records
-    history.Tick: {Text.VERDICT_ID: "lost_s backdated", PUBLIC: "sight"},
+    history.Tick: {Text.VERDICT_ID: "lost_s backdated", PUBLIC: "sight", Text.JOB: "baselines"},
     history.Coverage: {SENTENCE: "reason enable", PUBLIC: "explained_by"},
     history.Digest: {PUBLIC: "sight", Text.JOB: "members", Text.DROPPED: "names"},
     history.VerdictSpan: {Text.VERDICT_ID: "id", Text.JOB: "job"},
