@@ -14,6 +14,7 @@ from stallwatch.analyzers.gpu_idle import read_idle_share
 from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
+from stallwatch.analyzers.serving.workload import growths_of
 from stallwatch.analyzers.window import KEEP_S, Window
 
 # A cause that returns within this time is the same trouble.
@@ -37,7 +38,7 @@ class _Delay:
     since: float = 0.0
     seen: float = -math.inf
     harmless: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=128))
-    """The clock and the share of each small delay that slowed no request."""
+    """The clock and the share of each delay that slowed no request."""
     is_unmeasured: bool = False
     """It was large before there was a baseline, so any that is learnt later may include it."""
 
@@ -112,21 +113,27 @@ def _slows_requests(window: Window, job: str, stall: Stall) -> bool | CannotTell
         delay.since = max(delay.since, min(_start_of(window, stall.loss), delay.seen - 2 * UNMEASURED_S))
     compared = _comparison(window, job, delay.since)
     if compared is None or compared.baseline is None or delay.is_unmeasured:
-        if not is_large:
-            delay.harmless.append((delay.seen, share))
-        return is_large and _is_plain_without_baseline(window, stall, delay, compared)
+        if is_large and not CASES[stall.case].is_always_some:
+            return _is_plain_without_baseline(window, stall, delay, compared)
+        delay.harmless.append((delay.seen, share))
+        return False
     if compared.rise_s is None or compared.error_s is None:  # no request has ended since
         return is_large and (is_open or TOO_EARLY)
-    if compared.rise_s < leniency * max(LEAST_RISE * compared.baseline.mean_s, LEAST_ERRORS * compared.error_s):
-        if not is_large:
-            delay.harmless.append((delay.seen, share))
-        return is_large and compared.rise_s >= LEAST_RISE * compared.baseline.mean_s and TOO_EARLY
+    if compared.rise_s < leniency * LEAST_RISE * compared.baseline.mean_s:
+        delay.harmless.append((delay.seen, share))
+        return False
+    if compared.rise_s < leniency * LEAST_ERRORS * compared.error_s:
+        return is_large and TOO_EARLY
     new_share = share - delay.usual_share()
-    if new_share >= leniency * LARGE_SHARE:
-        return compared.load != "more" or not CASES[stall.case].is_always_some
-    # Under more load every small delay grows, and so does the queue that multiplies it.
+    if _asks_more(compared):  # every small delay grows then, and so does the queue that multiplies it
+        return new_share >= leniency * LARGE_SHARE and not CASES[stall.case].is_always_some
     is_plausible = _modelled_s(compared, new_share) >= leniency * EXPLAINS * compared.rise_s
-    return compared.load != "more" and new_share >= leniency * window.min_loss_share and is_plausible
+    return new_share >= leniency * (window.min_loss_share if is_plausible else LARGE_SHARE)
+
+
+def _asks_more(compared: Comparison) -> bool:
+    """Tells whether the clients send more requests, or longer ones, than at the baseline."""
+    return compared.load == "more" or bool(compared.baseline and growths_of(compared.baseline, compared.now))
 
 
 def _is_plain_without_baseline(
@@ -135,7 +142,7 @@ def _is_plain_without_baseline(
     """Tells whether a large delay is a stall although no rise can be measured. A GPU's queue may hide it."""
     last = stall.loss.threads[-1]
     idle_share = read_idle_share(window, last.job, last.clock)
-    if CASES[stall.case].is_always_some or (idle_share is not None and idle_share < LARGE_SHARE):
+    if idle_share is not None and idle_share < LARGE_SHARE:
         return False
     if compared and compared.now.count and stall.loss.share * compared.now.mean_s < UNMEASURED_ADDED_S:
         return False
@@ -187,7 +194,7 @@ def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dic
     share = sum(one.loss.share for one in causes)
     added_s, change, explained, factor = _modelled_s(compared, share), compared.change, 1.0, 1.0
     if compared.rise_s and compared.rise_s > 0 and not all(one.is_unmeasured for one in delays):
-        is_all = compared.load != "more" and added_s >= EXPLAINS * compared.rise_s
+        is_all = not _asks_more(compared) and added_s >= EXPLAINS * compared.rise_s
         added_s = compared.rise_s if is_all else min(added_s, compared.rise_s)
         explained = added_s / compared.rise_s
         factor = min(1.0, max(window.min_loss_share, added_s / compared.now.mean_s) / share)

@@ -9,12 +9,20 @@ import click
 from stallwatch.cli.connect import open_daemon
 from stallwatch.cli.options import FILE, Scope, scope_options_with_servers
 
+DEMOS = {"training": "demo.rec", "server": "demo-server.rec"}
+
 
 @click.command()
 @click.argument("recording", required=False, type=FILE)
-@click.option("--demo", is_flag=True, help="Show a recording of faults that were staged in an emulated node.")
+@click.option(
+    "--demo",
+    type=click.Choice(list(DEMOS)),
+    is_flag=False,
+    flag_value="training",
+    help="Show a recording of faults that were staged in an emulated node, under a training job or a server.",
+)
 @scope_options_with_servers
-def top(recording: Path | None, demo: bool, scope: Scope) -> int:
+def top(recording: Path | None, demo: str | None, scope: Scope) -> int:
     """Show the verdicts and the node, live.
 
     It attaches to the daemon, or runs an embedded one. Space pauses, and the arrows go back in time. A RECORDING, or a
@@ -37,7 +45,7 @@ def top(recording: Path | None, demo: bool, scope: Scope) -> int:
     if demo and recording:
         raise click.UsageError("--demo does not go with a recording")
     if demo:
-        with resources.as_file(resources.files("stallwatch.cli") / "demo.rec") as path:
+        with resources.as_file(resources.files("stallwatch.cli") / DEMOS[demo]) as path:
             return show(RecordedFeed(path, scope.for_recording(), "demo: faults staged in a guest"))
     if recording:
         return show(RecordedFeed(recording, scope.for_recording()))

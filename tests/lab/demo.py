@@ -1,6 +1,6 @@
-"""Records the incident of `stallwatch top --demo` in a guest: `PYTHONPATH=tests .venv/bin/python -m lab.demo`.
+"""Records an incident of `stallwatch top --demo` in a guest: `PYTHONPATH=tests .venv/bin/python -m lab.demo [server]`.
 
-It needs the PyTorch that `make test` installs.
+That of the training job needs the PyTorch that `make test` installs.
 """
 
 import base64
@@ -17,7 +17,7 @@ from pathlib import Path
 from lab import images
 from lab.guest import Guest
 from lab.rig import CORE, Rig
-from lab.scenarios import raid
+from lab.scenarios import raid, serving
 from lab.scenarios.common import NODE
 from support.command import PROJECT, answer, stallwatch, wait_for
 
@@ -59,11 +59,38 @@ def record():
         raid.rebuild(rig)
         changes.wait_for(case="raid-rebuild", kind="stall")
         time.sleep(22)
-        done = stallwatch("export", "--socket", rig.socket, "--since", f"@{began:.0f}", "-o", rig.folder / "demo")
-        assert not done.returncode, done.stderr
-        return base64.b64encode((rig.folder / "demo").read_bytes()).decode()
+        return export(rig, began)
+
+
+def has_baseline(rig):
+    jobs = answer("check", "--socket", rig.socket)["signals"]["jobs"]
+    return any(job["requests"] and job["requests"]["baseline_p50_s"] for job in jobs)
+
+
+def record_server():
+    with Rig(Path(tempfile.mkdtemp()), 3) as rig:
+        rig.keep_off_the_job()
+        server = serving.reads_array(rig)
+        with rig.paused():
+            rig.daemon("--pid", server.pid)
+        changes = rig.watch("--socket", rig.socket)
+        wait_for(lambda: has_baseline(rig), pause_s=3)
+        began = time.time()
+        time.sleep(20)
+        raid.rebuild(rig)
+        changes.wait_for(case="raid-rebuild", kind="stall")
+        time.sleep(25)
+        return export(rig, began)
+
+
+def export(rig, began):
+    done = stallwatch("export", "--socket", rig.socket, "--since", f"@{began:.0f}", "-o", rig.folder / "demo")
+    assert not done.returncode, done.stderr
+    return base64.b64encode((rig.folder / "demo").read_bytes()).decode()
 
 
 if __name__ == "__main__":
-    with Guest(replace(NODE, node_mib=2048), images.torch_disk()) as guest:
-        (PROJECT / "cli/demo.rec").write_bytes(base64.b64decode(guest.call(importlib.import_module("lab.demo").record)))
+    demo, serves = importlib.import_module("lab.demo"), sys.argv[1:] == ["server"]
+    with Guest(NODE) if serves else Guest(replace(NODE, node_mib=2048), images.torch_disk()) as guest:
+        recording = base64.b64decode(guest.call(demo.record_server if serves else demo.record))
+    (PROJECT / "cli" / ("demo-server.rec" if serves else "demo.rec")).write_bytes(recording)

@@ -69,8 +69,7 @@ class JobFinder:
             if processes or target.cgroup
         }
         taken = {pid for target, processes in self._named.items() if target.permanent for pid in processes}
-        found = self._discover(list(jobs.values()), demand) if self._context.find_jobs else []
-        for job in self._servers.with_kept(found, self._serving):
+        for job in self._discover(list(jobs.values()), demand) if self._context.find_jobs else ():
             if taken.isdisjoint(job.processes):
                 jobs.setdefault(job.id, job)
         for job in jobs.values():
@@ -102,7 +101,7 @@ class JobFinder:
         self._programs.read(self._gpu_users.held, self._working)
         found = self._servers.join(self._by_accelerator.jobs(self._gpu_users.held))
         if found or self._gpu_users.addresses or any(target.permanent for target in self._named):
-            return found
+            return self._servers.with_kept(found, self._serving)
         by_pid = self._table.by_pid
         busy = {by_pid[pid]: share for pid, share in demand.items() if pid in by_pid and not by_pid[pid].in_kernel}
         found = self._framework_jobs(busy)
@@ -116,10 +115,11 @@ class JobFinder:
             if process.pid != 1 and process.pid not in in_jobs and process not in outside and not self._is_ours(process)
         }
         in_named = {pid for job in named for pid in job.processes}
-        for job in self._busiest.jobs(others, self._ticks):
+        busiest = [job for job in self._busiest.jobs(others, self._ticks) if in_jobs.isdisjoint(job.processes)]
+        for job in self._servers.with_kept([*found, *busiest], self._serving)[len(found) :]:
             # Beside a real job, other busy programs are causes, and their own waits are no stall.
             is_real = job.id.startswith("slurm:") or not in_named.isdisjoint(job.processes)
-            if in_jobs.isdisjoint(job.processes) and (is_real or not has_real_job):
+            if is_real or job.origin != "busiest" or not has_real_job:
                 found.append(job)
         return found
 

@@ -130,6 +130,7 @@ def read_program(host: Host, process: Process, parent: ProgramInfo | None) -> Pr
         is_ours=name == "stallwatch" or is_helper,
         is_shell=executable in SHELLS,
         is_forkserver=bool(by_multiprocessing and by_multiprocessing[1] == "forkserver"),
+        has_framework=name == "llama-server",  # it is often linked statically
         is_spawned=bool(by_multiprocessing),
     )
 
