@@ -12,7 +12,7 @@ from stallwatch.cli.step_text import other_evidence, step_lines, what_rows
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
 from stallwatch.schema.verdicts import NO_FILE, Answer, Break, Event, Evidence, Input, Period, Verdict, unix_time
 from stallwatch.text import count, duration, figure, percent, printable, some_of
-from stallwatch.util.request_text import request_lines
+from stallwatch.util.request_text import idle_text, request_lines
 from stallwatch.util.times import span_text, time_text
 
 COLOURS = {"stall": "red", "risk": "yellow", "note": "cyan"}
@@ -153,7 +153,8 @@ def job_lines(jobs: Iterable[JobSignal]) -> Iterator[str]:
         lost = f", {figure(job.lost_s)} s lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
         productive = f", {figure(job.productive_gpu_hours)} productive GPU-hours" if job.productive_gpu_hours else ""
         ranks = f", {count(len(job.ranks), 'rank')}" if len(job.ranks) > 1 else ""
-        yield f"{job_title(job)}{ranks}, over {duration(job.watched_s)}{lost if job.lost_s else ''}{productive}:"
+        period = f"over {duration(job.watched_s)}{idle_text(job)}"
+        yield f"{job_title(job)}{ranks}, {period}{lost if job.lost_s else ''}{productive}:"
         yield from (f"- {line}" for line in ledger_lines(job.ledger, job.details))
         if listed := ranks_line(job):
             yield listed

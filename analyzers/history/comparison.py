@@ -1,16 +1,16 @@
 """Compares two nodes or two periods, and lists their differences with the most significant first."""
 
+import dataclasses
 import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.history.request_changes import have_requests, request_changes, requests_headline
+from stallwatch.analyzers.history.request_changes import have_requests, most_changed, request_changes, requests_headline
 from stallwatch.analyzers.history.step_changes import are_comparable, step_changes, steps_headline
 from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.analyzers.registry import CASES
@@ -22,6 +22,8 @@ from stallwatch.text import count, figure, percent, some_of
 from stallwatch.util.profiles import Folded
 
 UNCHANGED = "By verdicts and configuration, the host is unchanged; look at the workload"
+# Its verdict says that no cause on the host explains a rise in latency, so it is no change of the host.
+NO_HOST_CAUSE = "request-latency"
 LEAST_SHARE = 0.05
 MOST_FRAMES = 5
 # If the two sides have fewer cases and settings in common, finding no difference means nothing.
@@ -48,7 +50,7 @@ def without_node_details(summary: str) -> str:
     return _NODE_SPECIFIC.sub(lambda found: found[1] or "", summary)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ComparedSide:
     """Holds one side of a comparison, and derives what is compared from it."""
 
@@ -56,6 +58,8 @@ class ComparedSide:
     answer: Answer
     digests: Sequence[Digest] = ()
     profile: Folded | None = None
+    job_id: str | None = None
+    """The job to compare, if not the most prominent one."""
 
     @cached_property
     def job(self) -> JobSignal | None:
@@ -63,7 +67,8 @@ class ComparedSide:
 
         def weight(job: JobSignal) -> tuple[object, ...]:
             prominence = job.watched_s * job.gpus, job.origin == "named", bool(job.steps)
-            return *prominence, job.requests.count if job.requests else 0, job.lost_s, job.watched_s, len(job.ranks)
+            requests = job.requests.count if job.requests else 0
+            return job.id == self.job_id, *prominence, requests, job.lost_s, job.watched_s, len(job.ranks)
 
         return max((job for job in self.answer.signals.jobs or () if job.ledger), key=weight, default=None)
 
@@ -262,11 +267,21 @@ def _if_alike(
     return UNCHANGED, False
 
 
+def _on_the_same_server(a: ComparedSide, b: ComparedSide) -> tuple[ComparedSide, ComparedSide]:
+    """Returns the sides with one server picked on both, where they have the same ones. Else they stay as they are."""
+    serves = a.job and b.job and a.job.is_server and b.job.is_server
+    job = most_changed(a.answer.signals.jobs or (), b.answer.signals.jobs or ()) if serves else None
+    return (dataclasses.replace(a, job_id=job), dataclasses.replace(b, job_id=job)) if job else (a, b)
+
+
 def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     """Returns all differences between two sides, and a summary that names the most significant one."""
+    a, b = _on_the_same_server(a, b)
     settings = a.configuration.keys() & b.configuration.keys()
     shared = sorted({*a.checked & b.checked, *(name for name in settings if a.configuration[name])})
     verdicts, ledger = list(_verdict_changes(a, b)), list(_ledger_changes(a.job, b.job))
+    not_of_the_host = [change for change in verdicts if change.name == NO_HOST_CAUSE]
+    verdicts = [change for change in verdicts if change.name != NO_HOST_CAUSE]
     # A verdict whose case the other side could not check may be on both.
     unsure = [change for change in verdicts if change.name not in shared]
     sure = [change for change in verdicts if change.name in shared]
@@ -285,7 +300,7 @@ def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     for headline_of in (steps_headline, requests_headline):
         if a.job and b.job and (headline := headline_of(first, second, (a.job.name, b.job.name))):
             summary = f"{headline}. {summary}"
-    of_work = *step_changes(first, second), *request_changes(first, second)
+    of_work = *not_of_the_host, *step_changes(first, second), *request_changes(first, second)
     return Difference(
         a=first,
         b=second,

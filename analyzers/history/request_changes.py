@@ -1,12 +1,13 @@
 """Compares a server's requests on the two sides of a `diff`: their latency, the load, and the server's own figures."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from stallwatch.analyzers.history.step_changes import Row
 from stallwatch.schema.differences import Change, Side
 from stallwatch.schema.requests import RequestSignal
-from stallwatch.text import figure, percent, rate_text, size, step_time
+from stallwatch.schema.signals import JobSignal
+from stallwatch.text import figure, percent, rate_text, step_time
 from stallwatch.util.request_bounds import DEVIATIONS, PERCENTILES, bounds_s
 
 # Two healthy periods of one server differ by less than this ratio.
@@ -18,7 +19,7 @@ _OF_REQUESTS: _Figures = {
     "first_byte_p50_s": ("median time to the first byte", step_time),
     "first_byte_p99_s": ("p99 time to the first byte", step_time),
     "mean_in_flight": ("requests in flight", figure),
-    "mean_reply_bytes": ("mean reply", lambda value: size(round(value))),
+    "mean_reply_bytes": ("mean reply", lambda value: f"{value:,.0f} bytes"),
 }
 _OF_THE_SERVER: _Figures = {
     "queue_s": ("time in the queue", step_time),
@@ -32,6 +33,17 @@ _OF_THE_SERVER: _Figures = {
 def have_requests(a: Side, b: Side) -> bool:
     """Tells whether requests ended on both sides."""
     return bool(a.requests and b.requests and a.requests.count and b.requests.count)
+
+
+def most_changed(a: Sequence[JobSignal], b: Sequence[JobSignal]) -> str | None:
+    """Returns the id of the server whose mean latency has changed most, of those that are busy on both sides."""
+    fewest = PERCENTILES["p50_s"][1]
+    old, new = (
+        {(job.id, job.name): job.requests.mean_s for job in jobs if job.requests and job.requests.count >= fewest}
+        for jobs in (a, b)
+    )
+    means = {key[0]: (old_s, new_s) for key, old_s in old.items() if old_s and (new_s := new.get(key))}
+    return max(means, key=lambda job: max(means[job]) / min(means[job]), default=None)
 
 
 def _are_apart(old: float, new: float) -> bool:

@@ -40,4 +40,4 @@ def sections(difference: Difference) -> dict[str, list[str]]:
 
 def changes_text(difference: Difference) -> str:
     rows = {"A": [side_line(difference.a)], "B": [side_line(difference.b)], **sections(difference)}
-    return click.style(printable(f"{difference.summary}."), bold=True) + "\n\n" + labelled(rows, 16)
+    return click.style(printable(f"{difference.summary.removesuffix('.')}."), bold=True) + "\n\n" + labelled(rows, 16)

@@ -20,7 +20,7 @@ from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time, without_share
 from stallwatch.text import count, duration, figure, percent, some_of, step_time
 from stallwatch.util.profiles import NO_WAITS, Folded
-from stallwatch.util.request_text import replica_advice
+from stallwatch.util.request_text import idle_text, replica_advice
 from stallwatch.util.times import span_text, time_text
 
 MAX_JOBS = 16
@@ -64,7 +64,7 @@ class Incident:
             return headline(self.answer)
         first = self.alarms[0]
         cause = cause_text(first) if self._share_of_period(first) is None else without_share(cause_text(first))
-        return f"{cause}."
+        return f"{cause.removesuffix('.')}."
 
     def _share_of_period(self, verdict: Verdict) -> float | None:
         """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
@@ -143,7 +143,14 @@ class Incident:
         ranks = [count(len(job.ranks), "rank")] if len(job.ranks) > 1 else []
         gpus = [count(job.gpus, "GPU")] if job.gpus else []
         lost = f"{duration(job.lost_s)} lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
-        return ", ".join([*ranks, *gpus, f"watched for {duration(job.watched_s)}", lost if job.lost_s else "no stall"])
+        return ", ".join(
+            [
+                *ranks,
+                *gpus,
+                f"watched for {duration(job.watched_s)}{idle_text(job)}",
+                lost if job.lost_s else "no stall",
+            ]
+        )
 
     @cached_property
     def timeline(self) -> Timeline | None:

@@ -66,7 +66,7 @@ def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, wher
     ((_, what), *of_steps), evidence = what_rows(verdict), other_evidence(verdict)
     why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in evidence)
     yield f"### {verdict.kind.upper()} {plain(verdict.case + where)}"
-    yield plain(f"{what} ({remarks}).")
+    yield plain(f"{what.removesuffix('.')} ({remarks}).")
     rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
     rows[:0] = ((label.capitalize(), plain(text)) for label, text in of_steps)
     yield "\n".join(f"- **{label}:** {text}" for label, text in rows)

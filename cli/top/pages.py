@@ -53,6 +53,7 @@ def verdict_row(verdict: Verdict) -> Table:
     flags = {"drain": verdict.drain, "silenced": verdict.silenced, "closed": verdict.until}
     marks = [word for word, holds in flags.items() if holds]
     name = verdict.case + (f" ({', '.join(marks)})" if marks else "")
+    name += f" {printable(verdict.job)}" if verdict.requests and verdict.job else ""  # replicas have the same name
     row = Table.grid()
     row.add_column(width=13)
     row.add_column(overflow="fold")

@@ -1,8 +1,10 @@
 """Defines `top`'s panel of servers: each one's load and latency in the last seconds, and the history of its p99."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from stallwatch.cli.top.colours import YELLOW
@@ -55,7 +57,8 @@ def _figures(data: PanelData, requests: RequestSignal) -> Text:
 
 
 def _job_row(data: PanelData, job: JobSignal) -> Text:
-    label = fitted_job_label(job, _label_width(data))
+    width = _label_width(data)
+    label = fitted_job_label(job if len(job_label(job)) <= width else replace(job, user=None), width)
     if not (requests := job.requests):
         return Text.assemble(label, (f" {printable(head_line(job))}", "italic dim"))
     line = Text.assemble(label, _figures(data, requests))
@@ -68,12 +71,13 @@ def _wrapped(data: PanelData, line: str) -> Iterator[Text]:
     return map(Text, textwrap.wrap(printable(line), width, initial_indent="  ", subsequent_indent="      "))
 
 
-def _order(job: JobSignal) -> tuple[bool, bool, bool]:
-    """Sorts silent servers first, then slow ones, and idle ones last. Others keep their place from tick to tick."""
+def _order(job: JobSignal) -> tuple[bool, bool, int, bool]:
+    """Sorts silent servers first, then slow ones, and idle ones last. Like ones keep their place from tick to tick."""
     if not (requests := job.requests):
-        return True, True, True
+        return True, True, 0, True
     is_slow = bool(job.lost_s) or _ratio(requests.p50_s, requests.baseline_p50_s) >= MARKED_RATIO
-    return not is_silent(requests), not is_slow, not requests.count
+    magnitude = round(math.log10(requests.p50_s)) if is_slow and requests.p50_s else 0
+    return not is_silent(requests), not is_slow, -magnitude, not requests.count
 
 
 def _rows(data: PanelData) -> Iterator[Text]:

@@ -59,10 +59,10 @@ def replica_advice(verdict: Verdict) -> str:
 
 
 def change_line(verdict: Verdict) -> str | None:
-    """Gives a stalled server's latency and load, now and before. None if its requests are unknown."""
+    """Gives a stalled server's id, and its latency and load now and before. None if its requests are unknown."""
     if not verdict.requests:
         return None
-    return f"{', '.join(_change_figures(verdict.requests))}. {replica_advice(verdict)}".strip()
+    return f"{verdict.job}: {', '.join(_change_figures(verdict.requests))}. {replica_advice(verdict)}".strip()
 
 
 def load_line(requests: RequestSignal) -> str:
@@ -77,6 +77,13 @@ def load_line(requests: RequestSignal) -> str:
     if is_silent(requests):
         parts.append(f"no reply for {duration(requests.silent_s)}")
     return ", ".join(parts)
+
+
+def idle_text(job: JobSignal) -> str:
+    """Returns the words that tell how much of a server's ledger is only a wait for requests. Empty for other jobs."""
+    if not (job.requests and job.requests.span_s and job.requests.busy_share < 0.995):
+        return ""
+    return f", idle for {percent(1 - job.requests.busy_share)} of it"
 
 
 def _latency_lines(requests: RequestSignal) -> Iterator[str]:

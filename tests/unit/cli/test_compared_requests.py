@@ -26,7 +26,8 @@ def replica(count=400, seconds=0.1, reply_bytes=500, seed=0, spread=0.3, verdict
     """An answer on ten seconds of a server whose requests' times scatter."""
     chance, total = random.Random(seed), RequestSum()
     times = Counter(bucket_of(seconds * chance.lognormvariate(0, spread)) for _ in range(count))
-    total.add(JobRequests(id="", count=count, times=dict(times), reply_bytes=count * reply_bytes), 10.0)
+    sums = {"total_s": count * seconds, "reply_bytes": count * reply_bytes}
+    total.add(JobRequests(id="", count=count, times=dict(times), **sums), 10.0)
     (job,) = healthy().signals.jobs
     return replace(with_jobs(healthy(), replace(job, requests=total.signal(), **fields)), verdicts=verdicts)
 
@@ -53,6 +54,13 @@ def test_a_diff_shows_what_differs_by_chance_and_calls_it_no_change():
         found = difference(replica(30, spread=1), replica(36, spread=1, seed=seed))
         assert found.changes == () and sections(found)["Requests"][0].startswith("median latency: ")
     assert "requests" in difference(replica(), replica(0)).not_compared
+
+
+def test_a_diff_of_several_servers_is_of_the_one_that_changed():
+    (busy,), (before,), (after,) = (one.signals.jobs for one in (replica(900), replica(), replica(seconds=0.3)))
+    a, b = (with_jobs(healthy(), busy, replace(one, id="pid:2")) for one in (before, after))
+    found = difference(a, replace(b, verdicts=(slowed(case="request-latency"),)))
+    assert (found.a.job, found.b.job, found.host_changed) == ("pid:2", "pid:2", False)
 
 
 def fleet(*others, wanted=None):

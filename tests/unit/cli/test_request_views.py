@@ -23,7 +23,7 @@ from support.request_signals import JOB, OWN_METRICS, requests, serving, slowed
 from support.step_signals import with_jobs
 
 SAID = "vllm's p99 latency is 1.9 s, up from 1.2 s, at the same load. More replicas on this node will not help"
-FIGURES = "p50 1.1 s (before, 450 ms), p99 1.9 s (before, 1.2 s), 41 requests a second (before, 40 a second)."
+FIGURES = f"{JOB}: p50 1.1 s (before, 450 ms), p99 1.9 s (before, 1.2 s), 41 requests a second (before, 40 a second)."
 
 
 def flat(text):
@@ -49,6 +49,10 @@ def test_check_gives_the_load_the_latency_the_own_figures_and_the_start():
 )
 def test_idle_silent_and_unknown_are_told_apart(sample, line):
     assert f"Requests {line} Jobs" in flat(answer_text(serving(sample)))
+
+
+def test_an_idle_servers_waits_are_said_to_be_idle_time():
+    assert "over 5.0 s, idle for 90% of it:" in answer_text(serving(requests(1)))
 
 
 def test_a_verdict_says_since_when_and_speaks_of_replicas_once():
