@@ -1,13 +1,15 @@
 """Detects a job that has stopped with no collective to blame."""
 
-from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact
 from stallwatch.analyzers.findings import rank_stacks
 from stallwatch.analyzers.findings.rank_ends import SUBJECT, VERIFY, ends_by_rank, error_finding, first_failure
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
 from stallwatch.analyzers.pauses.hangs import job_hangs
+from stallwatch.analyzers.pauses.servers import judge_scrapes
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.ranks import RankEnd, RankStack, RankStates
+from stallwatch.samples.requests import ServerMetrics
 from stallwatch.schema.verdicts import NO_FILE
 
 FILES = "the output of `py-spy dump --pid PID` for each rank, twice and a minute apart"
@@ -19,6 +21,8 @@ AT_START = (
 def judge(window: Window, limits: Limits) -> Outcome:
     if not is_of_files(window):
         return job_hangs(window, CASE.id)
+    if (scraped := window.latest(ServerMetrics)) and not window.latest(RankStates):
+        return combine([judge_scrapes(window, reading) for reading in scraped.servers])
     job = require_ranks(window, FILES)
     if job.is_stuck or first_failure(job):
         return CannotTell(NO_FILE, f"add {FILES}")
@@ -88,16 +92,21 @@ CASE = Case(
     Page(
         title="A job has stopped, with no collective to blame",
         raised="Live: a job that made steps has made no progress of any kind for 18 s, and no rank waits in a"
-        " collective."
+        " collective. Or a server's requests have waited that long, while nothing was computed and no reply went on,"
+        " whatever its health check says. It takes a blocked thread, or several requests that have waited five times"
+        " as long as any before, or the server's own metrics."
         " By `stallwatch analyze`: two py-spy dumps show the job blocked at the same place of its training loop,"
-        " or in the rendezvous; or its log shows that the rendezvous timed out, or that PyTorch's watchdog was stuck.",
+        " or in the rendezvous; or its log shows that the rendezvous timed out, or that PyTorch's watchdog was stuck;"
+        " or two scrapes of a server's metrics show running requests, and no step in between.",
         quiet="One dump alone; a rank that has moved, runs, saves, loads, evaluates or compiles; an idle server, shell"
-        " or notebook; a debugger. A job that nearly always waits for its loader looks the same in two dumps.",
+        " or notebook; a debugger. A job that nearly always waits for its loader looks the same in two dumps. Of a"
+        " server: a long request that computes or waits for its GPU; a long poll or an event stream; a model that is"
+        " being loaded; one hung worker beside others that answer.",
         cost="All of the job's time; from files, a risk. It never warrants a drain.",
         fix="By what the stack waits for.",
         proof="lab",
         proof_detail="A real job that deadlocks, beside ones that prompt, serve or are debugged."
-        " Its files are simulated.",
+        " Real servers that deadlock or are stopped, beside long requests. Its files are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

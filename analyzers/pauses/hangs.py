@@ -7,7 +7,10 @@ from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text, stuck_text
 from stallwatch.analyzers.pauses.progress import looks_at
 from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
+from stallwatch.analyzers.pauses.remedies import remedy_for_wait
+from stallwatch.analyzers.pauses.servers import judge_server
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
+from stallwatch.analyzers.serving.servers import readings_of, servers_of
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Pauses
 from stallwatch.schema.stacks import SURELY_STUCK, PauseSignal, RankPause
@@ -19,17 +22,6 @@ SOURCE = "/proc/PID/task"
 # A job that has once gone on after a hang at the same place gets so many times as long there.
 PATIENCE = 2.0
 _RESTART = "stallwatch does not end the job: restart it from its last checkpoint."
-_BY_WAIT = {
-    "lock": "Find who holds that lock in `stallwatch stacks`; two threads may each hold what the other needs.",
-    "gil": "The call that holds the GIL has to return or release it.",
-    "loader": "Find in `stallwatch stacks` what the loader's workers do.",
-    "file": "Check the server or the device behind that file. The job goes on once it answers.",
-    "flush": "Check the server or the device behind that file. The job goes on once it answers.",
-    "socket": "Check that peer, and give the call a timeout.",
-    "stopped": "`kill -CONT` lets that process go on. Find out who stopped it.",
-    "driver": "Look for an Xid in `dmesg`, and whether `nvidia-smi` answers.",
-    "running": "See whether that loop can end.",
-}
 REMEDIES = {
     "mismatch": "All ranks have to call the same collectives in the same order. Look for a branch that depends on the"
     f" rank, or on its data. {_RESTART}",
@@ -45,7 +37,7 @@ VERIFY = "`stallwatch top` shows steps again."
 def remedy_for(found: Blame) -> str:
     if found.kind in REMEDIES:
         return REMEDIES[found.kind]
-    return f"{_BY_WAIT.get(found.at_fault[0].doing, 'Read its stack in `stallwatch stacks`.')} {_RESTART}"
+    return f"{remedy_for_wait(found.at_fault[0].doing)} {_RESTART}"
 
 
 def _ended_hangs(window: Window, job: Job) -> dict[str | None, tuple[float, float]]:
@@ -122,9 +114,23 @@ def _job_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
     return _undecided(job, pause)
 
 
-def _judge(window: Window, case: str, judge_job: Callable[[Job, PauseSignal], Blame | CannotTell | None]) -> Outcome:
+def _server_hang(window: Window, job: Job) -> Finding | CannotTell | None:
+    if (pause := pause_of(window, job)) and pause.requests:
+        return judge_server(window, job, pause, pause.requests)
+    requests = servers_of(window).get(job.id)
+    if requests and requests.reason and all(one.progress is None for one in readings_of(window, job.id, window.hang_s)):
+        return CannotTell(f"{label(job)}: {requests.reason}", requests.enable)
+    return None
+
+
+def _judge(
+    window: Window,
+    case: str,
+    judge_job: Callable[[Job, PauseSignal], Blame | CannotTell | None],
+    of_servers: Sequence[Finding | CannotTell | None] = (),
+) -> Outcome:
     window.require_latest(Pauses)
-    results: list[Finding | CannotTell | None] = []
+    results = list(of_servers)
     for job in (jobs := current_jobs(window)):
         pause, signal = pause_of(window, job), pause_signal(window, job)
         reasons = (one.reason for one in (pause, *(one for _, one in looks_at(window, job.id)[:1])) if one)
@@ -141,4 +147,4 @@ def collective_hangs(window: Window, case: str) -> Outcome:
 
 
 def job_hangs(window: Window, case: str) -> Outcome:
-    return _judge(window, case, _job_hang)
+    return _judge(window, case, _job_hang, [_server_hang(window, job) for job in current_jobs(window)])

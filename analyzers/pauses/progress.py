@@ -62,7 +62,7 @@ def _profiles(window: Window, look: Look) -> list[Profile]:
     return [one for one in window.series(Profile) if since < one.clock <= look.clock]
 
 
-def _samples(window: Window, look: Look, tid: int) -> Iterator[tuple[Stack, bool]]:
+def samples_of(window: Window, look: Look, tid: int) -> Iterator[tuple[Stack, bool]]:
     """Yields a thread's sampled stacks, each with whether it spins."""
     for profile in _profiles(window, look):
         spinning = {id(stack) for stack, _ in spun_samples(window, profile, tid)} if look.rank.has_accelerator else ()
@@ -71,13 +71,18 @@ def _samples(window: Window, look: Look, tid: int) -> Iterator[tuple[Stack, bool
             yield stack, id(stack) in spinning or (stack.library or "").startswith(_WAITING_LIBRARIES)
 
 
+def is_library_work(stack: Stack) -> bool:
+    """Tells whether a sample is of computing in a library, and not in the interpreter."""
+    return bool(stack.library and not _INTERPRETER.match(stack.library))
+
+
 def waits_for_gpu(window: Window, look: Look) -> bool:
     """Tells whether a rank spins or sleeps until its GPU has finished."""
     if not look.rank.has_accelerator:
         return False
     if look.driver.doing == "running":
         counts: Counter[bool] = Counter()
-        for stack, spins in _samples(window, look, look.driver.tid):
+        for stack, spins in samples_of(window, look, look.driver.tid):
             counts[spins] += stack.count
         return counts[True] > counts[False]
     sample = window.at(Jobs, look.clock)
@@ -125,9 +130,9 @@ def _computes(window: Window, look: Look, thread: ThreadState, stacks: set[objec
     is_busy = thread.running_s >= BUSY_SHARE * span_s
     if not (is_driver or is_busy):
         return False
-    samples = list(_samples(window, look, thread.tid))
+    samples = list(samples_of(window, look, thread.tid))
     working = [stack for stack, spins in samples if not spins]
-    if any(stack.library and not _INTERPRETER.match(stack.library) for stack in working):
+    if any(map(is_library_work, working)):
         return True
     if not is_busy:
         return thread.running_s >= POLL_S * max(1, thread.wakeups)

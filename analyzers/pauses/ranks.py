@@ -49,7 +49,7 @@ def _collective(window: Window, look: Look) -> str | None:
     return None
 
 
-def _where(thread: ThreadState) -> str | None:
+def place_of(thread: ThreadState) -> str | None:
     return thread.own_line or next(reversed(thread.frames), None)
 
 
@@ -82,19 +82,20 @@ def _chain(rank: RankSnapshot) -> list[ThreadState]:
     return chain
 
 
-def _deed(thread: ThreadState) -> str:
+def deed_text(thread: ThreadState) -> str:
+    """Says what a stuck thread does, and where."""
     doing = "runs in a loop" if thread.doing == "running" else doing_text(thread)
-    where = f"{',' if thread.target else ''} in {place}" if (place := _where(thread)) else ""
+    where = f"{',' if thread.target else ''} in {place}" if (place := place_of(thread)) else ""
     holder = f", which process {thread.holder} holds" if thread.doing == "file lock" and thread.holder else ""
     return doing + holder + where + (f", in the kernel's {thread.kernel}" if thread.kernel else "")
 
 
 def _stuck_text(rank: RankSnapshot, chain: Sequence[ThreadState]) -> str:
-    text, last = _deed(chain[0]), chain[-1]
+    text, last = deed_text(chain[0]), chain[-1]
     for waiter, thread in pairwise(chain):
         kind = "worker" if thread.name == DATA_WORKER else f"child {thread.name}"
         who = f"its thread {thread.name}" if thread.pid == waiter.pid else f"its {kind} (PID {thread.pid})"
-        text += f"; {who}{', which holds it,' * (waiter.doing == 'gil')} {_deed(thread)}"
+        text += f"; {who}{', which holds it,' * (waiter.doing == 'gil')} {deed_text(thread)}"
     locked = [one for one in rank.threads if one.doing == "lock" and one.pid == last.pid and one not in chain]
     if last.doing == "lock" and (names := [one.name for one in locked if one.own is not None]):
         text += f", as {'do its threads' if len(names) > 1 else 'does its thread'} {some_of(names)}"
@@ -128,15 +129,15 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
     is_whole = quiet.has_worked or looks[-1].pause.span_s is None
     quiet = quiet if is_whole else quiet._replace(seconds=max(quiet.seconds, _quiet_before_s(window, looks)))
     _remember(window, look, quiet)
-    what = f"waits in {_where(look.driver)}" if collective else _stuck_text(look.rank, chain)
-    what = f"waits for its GPU in {_where(last)}" if not collective and waits_for_gpu(window, look) else what
+    what = f"waits in {place_of(look.driver)}" if collective else _stuck_text(look.rank, chain)
+    what = f"waits for its GPU in {place_of(last)}" if not collective and waits_for_gpu(window, look) else what
     state: RankState = "waiting" if collective else "stopped" if last.doing == "stopped" and len(chain) < 2 else "stuck"
     if not collective and _is_idle(last) and look.driver.doing not in ("loader", "child"):
         state = "idle"
     if quiet.seconds < _patience_s(look, last, quiet, collective, hang_s):
         works = quiet.has_worked and quiet.seconds < hang_s / 3
         state = "working" if works else "idle" if state == "idle" else "unsure"
-        what = f"makes progress in {_where(look.driver)}" if works else what
+        what = f"makes progress in {place_of(look.driver)}" if works else what
     calls = look.rank.calls or ()
     call = calls[0] if calls and calls[0].kind == collective else None
     return RankPause(
@@ -145,7 +146,7 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
         state=state,
         what=what.removesuffix(" in None"),
         quiet_s=round(quiet.seconds, 1),
-        function=_where(last),
+        function=place_of(last),
         doing=last.doing,
         collective=collective,
         number=call.number if call and collective not in ("send", "receive") else None,
@@ -172,10 +173,10 @@ def pause_of(window: Window, job: Job) -> JobPause | None:
 
 
 def pause_signal(window: Window, job: Job) -> PauseSignal | None:
-    """Describes a job's pause and the state of each rank. None if it makes progress."""
+    """Describes a job's pause and the state of each rank. None if it makes progress, or is a server."""
 
     def describe() -> PauseSignal | None:
-        if (pause := pause_of(window, job)) is None:
+        if (pause := pause_of(window, job)) is None or pause.requests:
             return None
         snapshots = looks_at(window, job.id)
         by_pid: dict[int, list[Look]] = {rank.pid: [] for _, latest in snapshots[:1] for rank in latest.ranks}

@@ -22,6 +22,23 @@ Ratio = Callable[[Totals], tuple[float, float]]
 """Returns the sum and the count of which a figure is the quotient, such as bytes and requests."""
 
 
+def reply_bytes(totals: Totals) -> tuple[float, float]:
+    return totals.reply_bytes, totals.count
+
+
+def request_bytes(totals: Totals) -> tuple[float, float]:
+    return totals.request_bytes, totals.count
+
+
+def reply_tokens(totals: Totals) -> tuple[float, float]:
+    return totals.tokens, totals.finished
+
+
+def work_s(totals: Totals) -> tuple[float, float]:
+    """The time in which the server is busy, for each request. A queue that forms by chance does not raise it."""
+    return totals.busy_s, totals.count
+
+
 class Figure(NamedTuple):
     """Holds one usual figure of a server, with its noise."""
 
@@ -66,6 +83,7 @@ class Baseline:
     reply_bytes: Figure
     request_bytes: Figure
     reply_tokens: Figure
+    work_s: Figure
 
     @property
     def mean_s(self) -> float:
@@ -83,9 +101,10 @@ def _baseline_of(batches: Sequence[Totals]) -> Baseline:
         log_latency=figure_of(batches, lambda one: (one.log_sum, one.count), log_variance),
         log_spread=math.sqrt(log_variance),
         per_s=figure_of(batches, lambda one: (one.started, one.span_s), whole.per_s * min(1.0, whole.burstiness)),
-        reply_bytes=figure_of(batches, lambda one: (one.reply_bytes, one.count)),
-        request_bytes=figure_of(batches, lambda one: (one.request_bytes, one.count)),
-        reply_tokens=figure_of(batches, lambda one: (one.tokens, one.finished)),
+        reply_bytes=figure_of(batches, reply_bytes),
+        request_bytes=figure_of(batches, request_bytes),
+        reply_tokens=figure_of(batches, reply_tokens),
+        work_s=figure_of(batches, work_s),
     )
 
 

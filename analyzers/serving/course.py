@@ -41,7 +41,7 @@ class Course:
         self._block = Totals()
         self._gap = Totals()
         self._is_warm = False
-        self._stalled_at = -math.inf
+        self.stalled_at = -math.inf
 
     @property
     def baseline(self) -> Baseline | None:
@@ -59,7 +59,7 @@ class Course:
     def add(self, tick: Totals, *, is_stalled: bool) -> None:
         """Takes the next tick. `is_stalled` says that the server has an open stall."""
         if is_stalled:
-            self._stalled_at = tick.end
+            self.stalled_at = tick.end
         if not (tick.started or tick.count or tick.flight_s):
             self._gap.add(tick)
             if self.held and self.is_idle:
@@ -100,7 +100,7 @@ class Course:
     def _release(self, count: int) -> None:
         """Learns from the oldest blocks, except those that came before the end of a stall."""
         for block in self.held[:count]:
-            if block.end - block.span_s >= self._stalled_at:
+            if block.end - block.span_s >= self.stalled_at:
                 self._levels[0].learn(block)
         del self.held[:count]
 

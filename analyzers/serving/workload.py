@@ -1,21 +1,25 @@
 """Tells whether a server's clients ask more of it than at its baseline: more requests, more at once, or longer ones."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from stallwatch.analyzers.serving.baseline import Baseline, Figure
-from stallwatch.analyzers.serving.totals import Totals
+from stallwatch.analyzers.serving.baseline import Baseline, Figure, Ratio, reply_bytes, reply_tokens, request_bytes
+from stallwatch.analyzers.serving.totals import Totals, pooled
 
 # A smaller rise explains nothing. A reply's bytes rise less than its tokens, since much of it is of a fixed size.
 MORE_LOAD, LONGER_REPLIES, LONGER_PROMPTS = 1.2, 1.08, 1.25
 # In standard errors: a rise that is likely, and one that is beyond chance however often it is looked for.
 LIKELY, SURE = 2.5, 4.5
+LEAST_ERROR = 0.01
+# A baseline of fewer requests than this has likely missed the largest ones, and so understates the noise.
+RARE_ONE_IN = 150
 # A fixed set of clients keeps this share of the ticks at the same number in flight, or one below.
 PINNED_SHARE = 0.85
 # So many of those clients are between two requests, on average, or else this share of them.
 TURNING, TURNING_SHARE = 0.45, 0.06
 
-Kind = Literal["arrivals", "clients", "reply tokens", "reply bytes", "request bytes"]
+Kind = Literal["arrivals", "clients", "reply tokens", "reply bytes", "request bytes", "work"]
 
 
 class Growth(NamedTuple):
@@ -43,18 +47,31 @@ def clients_of(totals: Totals) -> int | None:
     return clients if clients and is_pinned and is_full else None
 
 
-def _growth(kind: Kind, usual: Figure, total: float, weight: float) -> Growth:
-    now = total / weight if weight else 0.0
-    # Noise grows with the figure, and even a constant one is off by a request at a stretch's ends.
-    error = usual.error(weight) * math.sqrt(max(1.0, now / usual.mean)) if usual.mean and weight else math.inf
-    least = 1 / min(weight, usual.weight) if kind == "arrivals" and weight and usual.weight else usual.mean / 200
-    return Growth(kind, usual.mean, now, (now - usual.mean) / max(error, least))
+def _arrivals(usual: Figure, now: Totals) -> Growth:
+    """Compares the rates. The noise of a count grows with its root, and even a fixed pace is off by one request."""
+    if not (usual.mean and now.span_s):
+        return Growth("arrivals", usual.mean, now.per_s, 0.0)
+    error = usual.error(now.span_s) * math.sqrt(max(1.0, (1 + now.per_s / usual.mean) / 2))
+    least = 1 / min(now.span_s, usual.weight)
+    return Growth("arrivals", usual.mean, now.per_s, (now.per_s - usual.mean) / max(error, least))
+
+
+def growth_of(kind: Kind, usual: Figure, ratio: Ratio, parts: Sequence[Totals]) -> Growth:
+    """Compares a figure of each request, such as its size. One giant moves a mean, so every part has to show it."""
+    known = [(total, weight) for total, weight in map(ratio, parts) if weight]
+    weight = sum(weight for _, weight in known)
+    if not (usual.mean and known and (least := min(total / weight for total, weight in known))):
+        return Growth(kind, usual.mean, 0.0, 0.0)
+    now = sum(total for total, _ in known) / weight
+    rise = math.log(min(now / usual.mean, max(1.0, least / usual.mean) ** 2))
+    error = usual.error(weight) / usual.mean * math.sqrt(1 + RARE_ONE_IN / usual.weight)
+    return Growth(kind, usual.mean, now, rise / max(error, LEAST_ERROR))
 
 
 def load_of(baseline: Baseline, now: Totals) -> Growth:
     """Returns the load: the number of clients where that is fixed, since their rate then only mirrors the latency."""
     before, clients = clients_of(baseline.totals), clients_of(now)
-    arrivals = _growth("arrivals", baseline.per_s, now.started, now.span_s)
+    arrivals = _arrivals(baseline.per_s, now)
     if before and clients and clients == before:
         return Growth("clients", before, clients, 0.0)
     # Requests also pile up in a server that has slowed down, but then fewer of them end in each second of its work.
@@ -64,16 +81,16 @@ def load_of(baseline: Baseline, now: Totals) -> Growth:
     return arrivals
 
 
-def growths_of(baseline: Baseline, now: Totals, errors: float = LIKELY) -> list[Growth]:
-    """Returns what has grown by enough to matter and by so many standard errors, the largest rise first."""
-    tokens = _growth("reply tokens", baseline.reply_tokens, now.tokens, now.finished)
-    in_bytes = _growth("reply bytes", baseline.reply_bytes, now.reply_bytes, now.count)
+def growths_of(baseline: Baseline, parts: Sequence[Totals]) -> list[Growth]:
+    """Returns what has likely grown by enough to matter in these stretches, the largest rise first."""
+    tokens = growth_of("reply tokens", baseline.reply_tokens, reply_tokens, parts)
+    in_bytes = growth_of("reply bytes", baseline.reply_bytes, reply_bytes, parts)
     measures = (
-        (load_of(baseline, now), MORE_LOAD),
-        (tokens, MORE_LOAD) if tokens.before and tokens.now else (in_bytes, LONGER_REPLIES),
-        (_growth("request bytes", baseline.request_bytes, now.request_bytes, now.count), LONGER_PROMPTS),
+        (load_of(baseline, pooled(parts)), MORE_LOAD),
+        (tokens, MORE_LOAD) if tokens.now else (in_bytes, LONGER_REPLIES),
+        (growth_of("request bytes", baseline.request_bytes, request_bytes, parts), LONGER_PROMPTS),
     )
-    grown = [one for one, least in measures if one.errors >= errors and one.now >= least * one.before > 0]
+    grown = [one for one, least in measures if one.errors >= LIKELY and one.now >= least * one.before > 0]
     return sorted(grown, key=lambda one: one.before / one.now)
 
 
@@ -88,4 +105,4 @@ def load_trend(baseline: Baseline, now: Totals) -> Literal["more", "same", "less
 def is_same_work(baseline: Baseline, now: Totals) -> bool:
     """Tells whether the clients ask about as much as at this baseline."""
     is_shorter = now.reply_bytes * MORE_LOAD < baseline.reply_bytes.mean * now.count
-    return load_trend(baseline, now) == "same" and not is_shorter and not growths_of(baseline, now)
+    return load_trend(baseline, now) == "same" and not is_shorter and not growths_of(baseline, [now])

@@ -98,8 +98,22 @@ class RankSnapshot(Record, frozen=True):
     """This is probed only while it mostly sleeps."""
 
 
+class Unanswered(Record, frozen=True):
+    """Describes the requests of a server that is silent."""
+
+    waiting: int = 0
+    """Those in flight or given up in this pause, less as many as the server always has open."""
+    arrivals: int = 0
+    answered: int = 0
+    """These two count from when it was first watched."""
+    slowest_s: float = 0.0
+    """The longest that an answered request has taken lately."""
+    engine_is_flat: bool = False
+    """Its own metrics show running requests, and no step."""
+
+
 class JobPause(Record, frozen=True):
-    """Describes a job that has made no step and no collective lately."""
+    """Describes a job that has made no step and no collective lately, or a server whose requests do not get on."""
 
     id: str
     stopped_s: float
@@ -113,6 +127,8 @@ class JobPause(Record, frozen=True):
     spans_nodes: bool | None = None
     reason: str | None = None
     """Why its threads cannot be read."""
+    requests: Unanswered | None = None
+    """Set for a server. Each of its processes is then among `ranks`."""
 
 
 class Pauses(Sample, frozen=True):

@@ -1,4 +1,4 @@
-"""Gives the `Pauses` sample: snapshots of the threads of each job that has stopped making steps and collectives.
+"""Gives the `Pauses` sample: snapshots of the threads of each job that has stopped making steps, or answering.
 
 It reads `/proc/PID/task` and the memory of the ranks, and counts their collectives with `collectives.bpf.c`.
 """
@@ -10,9 +10,11 @@ from concurrent import futures
 from msgspec.structs import replace
 
 from stallwatch.probes.hangs.collectives import Collectives
+from stallwatch.probes.hangs.servers import STUCK_S, WatchedServer
 from stallwatch.probes.hangs.snapshots import JobReader, Snapshot
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Job, JobPause, Jobs, Pauses, Rank, RankSteps, Steps, ThreadState
+from stallwatch.samples.requests import Requests, ServerMetrics
 
 # A job pauses once it has made no progress for this time, and for so many of its steps.
 LEAST_PAUSE_S, LEAST_PAUSE_STEPS = 2.0, 2.0
@@ -21,7 +23,7 @@ LOOK_SHARE, SHORTEST_LOOK_S, LONGEST_LOOK_S, IDLE_LOOK_S = 1 / 15, 1.5, 15.0, 25
 # Such a process is not looked at while it runs for this share of the time.
 RUNNING_SHARE = 0.02
 POLLING_SHARE = 0.1
-WAIT_S, STUCK_S = 0.3, 10.0
+WAIT_S = 0.3
 
 
 def has_peers(job: Job) -> bool:
@@ -112,11 +114,11 @@ def _is_asleep(job: Job) -> bool:
 
 
 class PausesProbe(Probe):
-    """Watches each job that uses a framework or an accelerator. While such a job makes steps, it reads none of it."""
+    """Watches each server, and each job that uses a framework or an accelerator. It reads none that makes progress."""
 
     name = "pauses"
     yields = Pauses
-    needs = (Jobs, Steps)
+    needs = (Jobs, Steps, Requests, ServerMetrics)
     loader = "procfs"
     deadline_s = 2.0  # the tick that meets the first job loads the program
 
@@ -126,22 +128,44 @@ class PausesProbe(Probe):
             raise Unavailable("a copied tree has no stacks", "run stallwatch on the node itself")
         self._collectives = context.shared(Collectives)
         self._jobs: dict[str, _WatchedJob] = {}
+        self._servers: dict[str, WatchedServer] = {}
+        self._requests: Requests | None = None
+        self._scraped: ServerMetrics | None = None
+
+    def _follow_servers(self, span_s: float, now: float) -> list[Job]:
+        """Passes on this tick's requests, and returns the servers. With no new sample, their silence is unknown."""
+        sample, scraped = self.latest(Requests), self.latest(ServerMetrics)
+        requests = {one.id: one for one in sample.jobs} if sample and sample is not self._requests else {}
+        readings = {one.job: one for one in scraped.servers} if scraped and scraped is not self._scraped else {}
+        self._requests, self._scraped = sample, scraped
+        jobs = [job for job in self.jobs if job.id in requests or job.id in self._servers]
+        self._servers = {job.id: self._servers.get(job.id) or WatchedServer(self.context, now) for job in jobs}
+        for job in jobs:
+            silence = self._servers[job.id].silence
+            if job.id in requests and span_s:
+                silence.update(requests[job.id], readings.get(job.id), span_s, now)
+            else:
+                silence.since = None
+        return jobs
 
     def read(self, span_s: float | None) -> Pauses:
         now, steps = time.monotonic(), self.latest(Steps)
+        servers = self._follow_servers(span_s or 0.0, now)
         jobs = [job for job in self.jobs if job.has_framework or job.gpus or job.id in self._jobs]
+        jobs = [job for job in jobs if job.id not in self._servers]
         ranks = [rank for job in jobs if has_peers(job) for rank in job.ranks]
         on_gpus = {rank.pid for rank in ranks if rank.accelerators}
         self._collectives.update({rank.pid for rank in ranks}, on_gpus, span_s or 0.0)
         self._jobs = {job.id: self._jobs.get(job.id) or _WatchedJob(self.context, now) for job in jobs}
         steps_of = {one.id: one.ranks for one in steps.jobs} if steps else {}
-        under_way = {watched.reading for watched in self._jobs.values()}
+        watchers: dict[str, _WatchedJob | WatchedServer] = {**self._jobs, **self._servers}
+        under_way = {watched.reading for watched in watchers.values()}
         for job in jobs:
             self._jobs[job.id].update(job, steps_of.get(job.id, ()), now)
-        futures.wait(
-            [one.reading for one in self._jobs.values() if one.reading and one.reading not in under_way], WAIT_S
-        )
-        pauses = [self._jobs[job.id].describe(job, now) for job in jobs]
+        for job in servers:
+            self._servers[job.id].look(job, now)
+        futures.wait([one.reading for one in watchers.values() if one.reading and one.reading not in under_way], WAIT_S)
+        pauses = [watchers[job.id].describe(job, now) for job in (*jobs, *servers)]
         self._collectives.watch_tensors({pid for watched in self._jobs.values() for pid in watched.polling})
         return Pauses(source="/proc/PID/task", jobs=tuple(filter(None, pauses)))
 

@@ -1,0 +1,161 @@
+"""Finds the servers that hang, for the case `job-hang`: requests wait, none gets on, and nothing is computed.
+
+One silent request may be a long poll, or a long wait for a GPU. So it takes a thread that is plainly blocked, the
+server's own word that its engine stands still, or several requests that have waited far longer than any before.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from stallwatch.analyzers.case import CannotTell, Finding, fact
+from stallwatch.analyzers.loss import steady_loss
+from stallwatch.analyzers.pauses.progress import Look, looks_at, waits_for_gpu
+from stallwatch.analyzers.pauses.ranks import PATIENT_S, deed_text, place_of
+from stallwatch.analyzers.pauses.remedies import remedy_for_wait
+from stallwatch.analyzers.pauses.server_work import engine_of, has_worked, is_at_rest, is_blocked
+from stallwatch.analyzers.queries.jobs import label
+from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job, JobPause, Jobs, Pauses, RankSnapshot, ThreadState
+from stallwatch.samples.pauses import Unanswered
+from stallwatch.samples.requests import ServerReading
+from stallwatch.text import count, duration
+from stallwatch.util.stacks import stacks_of
+
+SOURCE = "TCP sockets and /proc/PID/task"
+# With no blocked thread, so many requests must wait, for this multiple of the slowest of at least so many before.
+SEVERAL, PATIENCE, LEAST_ANSWERED = 2, 5.0, 10
+RESTART = "stallwatch does not end the server: restart it. Let its liveness probe send a real request."
+VERIFY = "`stallwatch top` shows requests that end."
+# Its counter moves only when a batch ends.
+COUNTS_BATCHES = ("Triton",)
+
+
+@dataclass
+class _Pause:
+    """Remembers a server's current pause, which may be longer than the window."""
+
+    began: float
+    usual_tids: set[int]
+    worked_at: float
+    judged_until: float = 0.0
+    idle_looks: int = 0
+    """The snapshots since `worked_at`."""
+
+
+def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, JobPause]]) -> _Pause:
+    """Returns the pause, with its new snapshots judged."""
+    began, pauses = window.require_latest(Pauses).clock - pause.stopped_s, window.learnt("silences", dict[str, _Pause])
+    if job.id not in pauses or began > pauses[job.id].began + 2:
+        before = (one for sample in window.series(Jobs) if sample.clock <= began + 1 for one in sample.jobs)
+        last = next((one for one in reversed(list(before)) if one.id == job.id), job)
+        for ended in [name for name, one in pauses.items() if one.judged_until < began - 3600]:
+            del pauses[ended]
+        pauses[job.id] = _Pause(began, {rank.tid for rank in last.ranks}, began)
+    state = pauses[job.id]
+    for (clock, look), (_, earlier) in reversed(list(pairwise(looks))):
+        if clock > state.judged_until and look.requests and earlier.requests:
+            works = has_worked(window, clock, look, look.requests.arrivals - earlier.requests.arrivals)
+            state.worked_at, state.idle_looks = (clock, 0) if works else (state.worked_at, state.idle_looks + 1)
+            state.judged_until = clock
+    return state
+
+
+def _patience_s(window: Window, requests: Unanswered, engine: ThreadState, *, on_gpu: bool) -> float | None:
+    """Returns after how long with no progress the server hangs, or None if it may well only be waiting."""
+    sleep_s = (engine.lasts_s or engine.ends_in_s or 0.0) if engine.doing == "sleep" else 0.0
+    if engine.doing == "debugger" or not (requests.waiting or requests.engine_is_flat):
+        return None
+    if not on_gpu and is_blocked(engine):
+        return PATIENT_S if engine.doing == "flush" else window.hang_s
+    if sleep_s > PATIENT_S and engine.own is not None and requests.answered:
+        return window.hang_s
+    if not (requests.engine_is_flat or requests.waiting >= SEVERAL):
+        return None
+    if requests.answered < LEAST_ANSWERED:  # it may be loading, and how long its requests take is unknown
+        return PATIENT_S if requests.engine_is_flat or not is_at_rest(engine) else None
+    is_long_sleep = sleep_s >= window.hang_s / 3 and not engine.wakeups
+    return max(window.hang_s, PATIENT_S * is_long_sleep, min(PATIENT_S, PATIENCE * requests.slowest_s))
+
+
+def judge_server(window: Window, job: Job, pause: JobPause, requests: Unanswered) -> Finding | CannotTell | None:
+    """Returns the hang of a server that is silent, or why that cannot be told. None if it works."""
+    looks = looks_at(window, job.id)
+    state, waits = _follow(window, job, pause, looks), f"{label(job)} has been silent for {duration(pause.stopped_s)}"
+    if not looks or not (found := engine_of(looks[0][1], state.usual_tids)):
+        reason = pause.reason or (looks[0][1].reason if looks else None)
+        return CannotTell(f"{waits}: {reason}") if reason else CannotTell(waits, "watch for 30 s", idle=True)
+    (clock, latest), engine = looks[0], found[1]
+    process = replace(found[0], threads=(engine, *(one for one in found[0].threads if one is not engine)))
+    on_gpu, quiet_s = waits_for_gpu(window, Look(clock, latest, process)), clock - state.worked_at
+    if (state.worked_at > state.began and quiet_s < window.hang_s / 3) or not requests.waiting:
+        return None
+    if (patience_s := _patience_s(window, requests, engine, on_gpu=on_gpu)) is None:
+        return CannotTell(f"{waits}, as in a long poll or a long request", "read `stallwatch stacks`", idle=True)
+    if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open("job-hang", job.id)):
+        return CannotTell(f"{waits}, too short a time to tell", f"watch for {duration(patience_s)}", idle=True)
+    others = [rank for rank in latest.ranks if rank.pid != process.pid]
+    return _finding(window, job, pause, requests, process, others, quiet_s, on_gpu=on_gpu)
+
+
+def _engine_text(engine: ThreadState, *, on_gpu: bool) -> str:
+    who = f"Its process {engine.pid} ({engine.name})" if engine.tid == engine.pid else f"Its thread {engine.name}"
+    if on_gpu:
+        return f"{who} waits for its GPU" + (f" in {place}" if (place := place_of(engine)) else "")
+    if is_at_rest(engine) or not (engine.frames or is_blocked(engine)):
+        return "None of its threads works on them"
+    return f"{who} {deed_text(engine)}"
+
+
+def _finding(
+    window: Window,
+    job: Job,
+    pause: JobPause,
+    requests: Unanswered,
+    process: RankSnapshot,
+    others: list[RankSnapshot],
+    quiet_s: float,
+    *,
+    on_gpu: bool,
+) -> Finding:
+    now, engine = window.require_latest(Pauses).clock, process.threads[0]
+    waiting = f"{count(requests.waiting, 'request')} {'is' if requests.waiting == 1 else 'are'} unanswered"
+    return Finding(
+        subject="job",
+        owner="job",
+        job=job,
+        # Another verdict has already been charged with the time so far.
+        loss=steady_loss(window, job, 1.0, now if window.has_stall(job.id) else now - quiet_s),
+        halts=True,
+        culprit=None if is_at_rest(engine) else place_of(engine),
+        what=f"{label(job)} has made no progress for {duration(pause.stopped_s)}, and {waiting}."
+        f" {_engine_text(engine, on_gpu=on_gpu)}",
+        evidence=(fact("no progress of any kind for", round(quiet_s), "s", SOURCE),),
+        stacks=(*stacks_of([process]), *stacks_of(others)),
+        remedy=f"{remedy_for_wait('driver' if on_gpu else engine.doing)} {RESTART}",
+        verify=VERIFY,
+    )
+
+
+def judge_scrapes(window: Window, reading: ServerReading) -> Finding | CannotTell | None:
+    """Judges a server by two saved scrapes of its metrics, which seldom say how far apart they are."""
+    before = reading.earlier
+    if before is None or reading.progress is None or reading.running is None:
+        return CannotTell("the server's metrics do not show its progress", "add a second scrape, a minute later")
+    if reading.progress or reading.finished or not (reading.running and before.running):
+        return None
+    if reading.server in COUNTS_BATCHES or (reading.span_s or window.hang_s) < window.hang_s:
+        return CannotTell("nothing ended between the scrapes, as in a long request", "take them further apart")
+    span = f"in the {duration(reading.span_s)} " if reading.span_s else ""
+    running, waiting = round(reading.running), round(reading.waiting or 0)
+    return Finding(
+        subject="server",
+        key=reading.source,
+        owner="job",
+        what=f"{reading.server} has made no progress {span}between two scrapes, with {count(running, 'request')}"
+        " running" + (f" and {waiting} waiting" if waiting else ""),
+        evidence=(fact("steps of its engine", 0, "", reading.source),),
+        remedy=f"Take `py-spy dump` of its engine's process. {RESTART}",
+        verify="Its count of generated tokens rises again.",
+    )
