@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
 
 from stallwatch.samples.starts import JobStart, ReadSource
 
@@ -15,6 +17,7 @@ BREAK_S = 5.0
 STORAGE_SHARE = 0.2
 # A job that listens when it is found counts as starting only if its growth since then could have filled its age.
 STARTUP_S, SLOWER_AT_MOST = 10.0, 3.0
+MOST_OVER_USUAL = 1.5
 
 Place = tuple[ReadSource, str]
 """A kind of storage, with the mount if it is one."""
@@ -67,13 +70,39 @@ def _last_loading(looks: Sequence[Look], listens_at: int) -> int:
     return last
 
 
-def _speed(looks: Sequence[Look], totals: Sequence[int]) -> float | None:
+class _Read(NamedTuple):
+    """Holds what a job read between two looks."""
+
+    size_bytes: int
+    span_s: float
+
+
+def _reads(looks: Sequence[Look], place: Place | None) -> list[_Read]:
+    """Returns what it read before the first look and in each interval, by the count that suits the place.
+
+    FUSE and Lustre share their count with the libraries that it loads, so theirs is capped at what the job's waits for
+    them can explain.
+    """
+    totals = [look.storage_bytes if place and place[0] in ("disk", "NFS") else look.file_bytes for look in looks]
+    ages_s = [look.age_s for look in looks]
+    reads = [
+        _Read(b - a, end - start) for (a, start), (b, end) in pairwise([(0, 0.0), *zip(totals, ages_s, strict=True)])
+    ]
+    if not place or place[0] not in ("FUSE", "Lustre"):
+        return reads
+    waits_s = [look.waits_s.get(place, 0.0) for look in looks]
+    per_waited_s = median(read.size_bytes / wait_s for read, wait_s in zip(reads, waits_s, strict=True) if wait_s)
+    if waits_s[1] >= reads[1].span_s / 2:  # it was reading when it was found
+        waits_s[0] = reads[0].span_s
+    most = (round(MOST_OVER_USUAL * per_waited_s * wait_s) for wait_s in waits_s)
+    return [read._replace(size_bytes=min(read.size_bytes, cap)) for read, cap in zip(reads, most, strict=True)]
+
+
+def _speed(reads: Sequence[_Read]) -> float | None:
     """Returns the speed at which the middle one of its bytes was read, which pauses and part intervals do not lower."""
-    spans = zip(pairwise(looks), pairwise(totals), strict=True)
-    rates = sorted(((b - a) / (look.age_s - before.age_s), b - a) for (before, look), (a, b) in spans if b > a)
-    left = sum(size for _, size in rates) / 2
-    for rate, size in rates:
-        if (left := left - size) <= 0:
+    left = sum(read.size_bytes for read in reads) / 2
+    for rate, size_bytes in sorted((read.size_bytes / read.span_s, read.size_bytes) for read in reads):
+        if (left := left - size_bytes) <= 0:
             return rate if rate >= LOADING_BYTES_PER_S else None
     return None
 
@@ -99,23 +128,22 @@ def start_of(job: str, looks: Sequence[Look], ports: Collection[int]) -> JobStar
         return None
     looks = looks[: (ready_at := _last_loading(looks, listens_at)) + 1]
     waits_s: dict[Place, float] = {}
-    for place, wait_s in (one for look in looks[1:] for one in look.waits_s.items()):
-        waits_s[place] = waits_s.get(place, 0.0) + wait_s
-    source, mount = _place(looks, waits_s) or (None, "")
-    totals = [look.storage_bytes if source in ("disk", "NFS") else look.file_bytes for look in looks]
-    speed, (before, last) = _speed(looks, totals), looks[-2:]
-    span_s = last.age_s - before.age_s
-    read_part_s = min(span_s, (totals[-1] - totals[-2]) / speed) if speed else 0.0
-    # It began to listen at some time in the last interval, after its reading.
-    seconds = before.age_s + ((read_part_s + span_s) / 2 if ready_at == listens_at else read_part_s or span_s / 2)
-    read_s = min(seconds, totals[-1] / speed) if speed and totals[-1] >= 2 * totals[0] else None
+    for awaited, wait_s in (one for look in looks[1:] for one in look.waits_s.items()):
+        waits_s[awaited] = waits_s.get(awaited, 0.0) + wait_s
+    place = _place(looks, waits_s)
+    (source, mount), reads, (before, last) = place or (None, ""), _reads(looks, place), looks[-2:]
+    read_bytes, speed, span_s = sum(read.size_bytes for read in reads), _speed(reads[1:]), reads[-1].span_s
+    reads_s = [min(read.span_s, read.size_bytes / speed) if speed else 0.0 for read in reads]
+    # If it began to listen in the last interval, that was at some time after its reading.
+    seconds = before.age_s + ((reads_s[-1] + span_s) / 2 if ready_at == listens_at else reads_s[-1] or span_s / 2)
+    read_s = sum(reads_s) if speed and read_bytes >= 2 * reads[0].size_bytes else None
     disks = sum((look.disk_bytes for look in looks), Counter[str]())
     main_disks = sorted(name for name, size in disks.items() if size >= max(disks.values()) / 2)
     return JobStart(
         id=job,
         seconds=round(seconds, 1),
         unwatched_s=round(looks[0].age_s, 1),
-        read_bytes=totals[-1] or None,
+        read_bytes=read_bytes or None,
         source=source,
         disks=tuple(main_disks) if source == "disk" else (),
         mount=mount or None,

@@ -55,6 +55,11 @@ def test_where_it_read_from(phase, source, mount):
     assert (start.source, start.mount, start.disks, start.bytes_per_s) == (source, mount, (), 100 * MIB)
 
 
+def test_its_libraries_are_not_taken_for_what_it_read_from_fuse():
+    start = started((2, {"files": 300}), (10, {"files": 5, "waits": {("FUSE", "/models"): 1.0}}), (1, SERVES), mib=40)
+    assert (start.read_bytes, start.bytes_per_s, start.read_s) == (50 * MIB, 5 * MIB, 10)
+
+
 def test_a_daemon_that_came_during_the_start_does_not_say_how_long_the_reading_took():
     start = started((5, DISK | LISTENS), (2, LISTENS), (1, SERVES), age_s=60, mib=5000)
     assert (start.seconds, start.unwatched_s, start.read_bytes, start.read_s) == (65, 60, 5500 * MIB, None)
