@@ -18,6 +18,7 @@ from lab import (
     harmless,
     images,
     kernels,
+    latency,
     loaders,
     prices,
     pythons,
@@ -140,6 +141,8 @@ def _steps(unwatched):
     for name in server_starts.STARTS:
         yield HERE, f"server-start.{name}", partial(_check, partial(server_starts.check_start, name))
     yield HERE, "server-metrics.llama", partial(_check, server_starts.check_llama_metrics)
+    for batch in latency.BATCHES:
+        yield HERE, f"latency.{batch}", partial(_check, partial(latency.check, batch))
     yield HERE, "harmless", _attach_often
     for batch in failures.BATCHES:
         yield HERE, f"failure.{batch}", partial(_fail, batch, False)

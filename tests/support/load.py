@@ -75,7 +75,9 @@ async def _read_reply(reader):
     return first_at, int(head.split()[1]), stays
 
 
-async def generate(host, port, requests, rate=None, clients=1, count=None, keep_alive=True, poisson=False, seed=0):
+async def generate(
+    host, port, requests, rate=None, clients=1, count=None, keep_alive=True, poisson=False, seed=0, timeout_s=None
+):
     """Sends `rate` requests a second whatever the server does, or else lets `clients` each wait for their reply."""
     dice, idle = random.Random(seed), []
     turns = iter(range(count)) if count else itertools.count()
@@ -92,7 +94,9 @@ async def generate(host, port, requests, rate=None, clients=1, count=None, keep_
             reader, writer = idle.pop() if idle else await asyncio.open_connection(host, port)
             began = time.monotonic()
             writer.write(dice.choice(messages))
-            first_at, status, stays = await _read_reply(reader)
+            first_at, status, stays = await asyncio.wait_for(_read_reply(reader), timeout_s)
+        except asyncio.TimeoutError:
+            stays = False
         except (OSError, asyncio.IncompleteReadError):
             stays, writer = False, None
         print(json.dumps([began, first_at - began, time.monotonic() - began, status]), flush=True)

@@ -46,7 +46,7 @@ KNOBS = {
     "touch_mib": 0,  # of `file` for each request, through a mapping
     "garbage": 0,  # lasting cycles for each request, which make the collector run by itself
     "collect": 0,  # 1: a full collection for each request
-    "hang": 0,  # 1: the engine waits for a lock for good
+    "hang": 0,  # 1: the engine waits for a lock for good; 2: it polls; 3: it spins
 }
 for name, _, value in (argument.partition("=") for argument in sys.argv[1:]):
     table = OPTIONS if name in OPTIONS else KNOBS
@@ -93,8 +93,10 @@ def wait_for_cache_lock():
 
 
 def engine_step(knobs, first):
-    if knobs["hang"]:
+    if knobs["hang"] == 1:
         wait_for_cache_lock()
+    while knobs["hang"]:
+        time.sleep(0.1) if knobs["hang"] == 2 else None
     if first:
         for knob, act in (("read_kib", read_features), ("touch_mib", touch_weights), ("garbage", make_garbage)):
             if knobs[knob]:
@@ -137,6 +139,16 @@ async def generate(request):
     if knobs["stream"]:
         return StreamingResponse((f"data: {word}\n\n" async for word in words(knobs)), media_type="text/event-stream")
     return PlainTextResponse(" ".join([word async for word in words(knobs)]))
+
+
+async def events(request):
+    """Sends one event, and then keeps the stream open."""
+
+    async def stream():
+        yield "data: hello\n\n"
+        await asyncio.Event().wait()
+
+    return StreamingResponse(stream(), media_type="text/event-stream")
 
 
 async def health(request):
@@ -187,7 +199,7 @@ def main():
             break
     state["engine"] = start_engine()
     routes = [Route("/generate", generate, methods=["GET", "POST"]), Route("/health", health)]
-    app = Starlette(routes=[*routes, Route("/metrics", metrics)])
+    app = Starlette(routes=[*routes, Route("/metrics", metrics), Route("/events", events, methods=["POST"])])
     tls = {"ssl_certfile": OPTIONS["certificate"] or None}
     uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600, **tls)).run([listener])
 
