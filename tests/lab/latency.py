@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,11 +28,16 @@ STEP = {"work": 1, "sleep_ms": 20}
 class Play:
     """Gives one play its server, and the verdicts on it."""
 
-    def __init__(self, stage, daemon):
+    def __init__(self, stage, daemon, turn, started):
         self.stage, self._daemon, self._lines, self._verdicts = stage, daemon, 0, []
+        self._turn, self._started = turn, started
 
     def serve(self, start=python_server, **options):
-        self.server = start(self.stage, **(STEP if start is python_server else {}) | options)
+        """Servers that start at once contend for the CPUs, so they take turns, and the play waits for the last."""
+        with self._turn:
+            self.server = start(self.stage, **(STEP if start is python_server else {}) | options)
+        self._started.wait(2 * GIVE_UP_S)
+        self.seconds_until(lambda verdicts: not verdicts, GIVE_UP_S)
         return self.server
 
     def load(self, *requests, **options):
@@ -153,7 +159,8 @@ def warm_up(play):
         play.stays_quiet(6)
         play.server.set(sleep_ms=sleep_ms)
     play.stays_quiet(45)
-    assert (usual_s := play.signal().baseline_p50_s) < 0.06, usual_s
+    usual_s = play.signal().baseline_p50_s
+    assert usual_s < 0.06, usual_s
     return f"a baseline of {usual_s} s"
 
 
@@ -264,9 +271,9 @@ BATCHES = {
 def check(batch):
     """Returns what the daemon said in each play."""
     with tempfile.TemporaryDirectory(prefix="stallwatch-lab-") as folder, Stage(Path(folder)) as stage:
-        daemon = stage.daemon()
+        shared = stage.daemon(), threading.Lock(), threading.Barrier(len(BATCHES[batch]))
         with ThreadPoolExecutor(len(BATCHES[batch])) as pool:
-            plays = {name: pool.submit(play, Play(stage, daemon)) for name, play in BATCHES[batch].items()}
+            plays = {name: pool.submit(play, Play(stage, *shared)) for name, play in BATCHES[batch].items()}
     results = {name: f"WRONG {one.exception()!r}" if one.exception() else one.result() for name, one in plays.items()}
     said = "".join(f"\n  {name}: {result or 'quiet'}" for name, result in results.items())
     assert not any(one.exception() for one in plays.values()), said
