@@ -35,6 +35,8 @@ class JobRequests(Record, frozen=True):
     """
     abandoned: int = 0
     """The requests whose clients closed the connection before the reply had ended."""
+    streamed: int = 0
+    """The segments that went on with a reply which had begun before."""
     reason: str | None = None
     """Why its requests cannot be told apart. The figures are then unknown, and not zero."""
     enable: str | None = None

@@ -12,6 +12,7 @@ enum histogram { WHOLE, FIRST_BYTE };
 
 struct port {
 	u64 started, abandoned, total_ns, request_bytes, reply_bytes;
+	u64 streamed; // the segments of replies that had begun before
 	u64 busy_ns, flight_ns, changed_ns; // the first two count up to the third
 	u64 in_flight;
 	u64 owed; // the requests in flight that wait for the server, and not for their client

@@ -363,6 +363,7 @@ class PortSums(CStruct):
     total_ns: U64 = 0
     request_bytes: U64 = 0
     reply_bytes: U64 = 0
+    streamed: U64 = 0
     busy_ns: U64 = 0
     flight_ns: U64 = 0
     changed_ns: U64 = 0

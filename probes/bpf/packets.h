@@ -54,7 +54,7 @@ APART int copy_from_pages(u32 slot, u32 bytes)
 	struct skb_shared_info *shared;
 	struct fragment fragment = {}, *fragments;
 	struct sk_buff *packet;
-	u64 at, size, from;
+	u64 at, size, from, count;
 
 	if (!cursor || !symbols)
 		return 0;
@@ -66,8 +66,12 @@ APART int copy_from_pages(u32 slot, u32 bytes)
 		shared = (void *)READ(packet->head) + READ(packet->end);
 		fragments = HAS(shared->frags) ? (void *)&shared->frags
 					       : (void *)&((struct skb_shared_info___old *)shared)->frags;
-		for (u32 i = 0, count = READ(shared->nr_frags); at >= size; i++) {
-			if (i >= MOST_FRAGMENTS || i >= count)
+		count = READ(shared->nr_frags);
+		for (u64 i = 0; at >= size; i++) {
+			if (i >= MOST_FRAGMENTS)
+				return 0;
+			asm volatile("" : "+r"(i)); // the compiler would join the two limits into one that the verifier cannot follow
+			if (i >= count)
 				return 0;
 			at -= size;
 			read_kernel(&fragment, sizeof(fragment), fragments + i);

@@ -323,7 +323,9 @@ INLINE void answer(struct connection *connection, struct port *port, struct segm
 	}
 	if (is_timed(connection)) {
 		port->silent_since_ns = now;
-		if (status_before < 200 && reply->status >= 200)
+		if (status_before >= 200)
+			ADD(port->streamed, 1);
+		else if (reply->status >= 200)
 			count_time(connection->port, FIRST_BYTE, now - connection->began_ns);
 	}
 	if (reply->phase == ENDED)

@@ -23,7 +23,8 @@ OBSTACLES = {
     "pipelined": ("its clients send requests without waiting for the replies", "use --server-metrics"),
     "unseen": ("its requests or replies cannot be followed to their end", "use --server-metrics"),
 }
-_RUNNING = ("started", "abandoned", "total_ns", "request_bytes", "reply_bytes", "busy_ns", "flight_ns", *OBSTACLES)
+_COUNTS = ("started", "abandoned", "streamed", "request_bytes", "reply_bytes")
+_RUNNING = (*_COUNTS, "total_ns", "busy_ns", "flight_ns", *OBSTACLES)
 _SHARED = ("another job listens on the same port", "give each server a port of its own")
 
 
@@ -100,6 +101,7 @@ class JobTally:
             busy_s=min(rises["busy_ns"] / 1e9, span_s),
             flight_s=rises["flight_ns"] / 1e9,
             silent_s=max(0, now_ns - silent_since_ns) / 1e9,
+            streamed=rises["streamed"],
             abandoned=rises["abandoned"],
         )
 
