@@ -65,7 +65,7 @@ def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, 
 def _patience_s(window: Window, requests: Unanswered, engine: ThreadState, *, on_gpu: bool) -> float | None:
     """Returns after how long with no progress the server hangs, or None if it may well only be waiting."""
     sleep_s = (engine.lasts_s or engine.ends_in_s or 0.0) if engine.doing == "sleep" else 0.0
-    if engine.doing == "debugger" or not (requests.waiting or requests.engine_is_flat):
+    if engine.doing == "debugger":
         return None
     if not on_gpu and is_blocked(engine):
         return PATIENT_S if engine.doing == "flush" else window.hang_s

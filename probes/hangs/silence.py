@@ -10,6 +10,8 @@ from stallwatch.samples.pauses import Unanswered
 from stallwatch.samples.requests import JobRequests, ServerReading
 from stallwatch.util.step_times import seconds_of
 
+# A stream may open with so many segments after its headers, which need no engine.
+OPENING_SEGMENTS = 2
 # A client that gives up is expected back within this time.
 RETRY_S = 12.0
 # Long polls and event streams are counted over about this time.
@@ -43,14 +45,15 @@ class Silence:
         self._arrivals += requests.started
         self._given_up += requests.abandoned
         self._given_up_at = now if requests.abandoned else self._given_up_at
-        was_waiting = self.since is not None and not (requests.abandoned or requests.started)
         # While the engine is known to stand still, what is sent only keeps the connections alive.
-        streams = was_waiting and requests.silent_s < span_s / 2 and not (requests.first_byte_times or self._is_flat)
-        if requests.count or streams or has_stepped or self.since is None:
+        streams = requests.streamed > OPENING_SEGMENTS * sum(requests.first_byte_times.values()) and not self._is_flat
+        waits_for_client = requests.in_flight and not requests.silent_s
+        if requests.count or streams or has_stepped or waits_for_client or self.since is None:
             self._note_progress(requests, span_s, now)
-            self._is_mid_reply = streams or has_stepped
+            self._is_mid_reply = streams and not requests.count
         standing = round(self._standing_s / self._watched_s) if self._answered else 0
-        self._waiting = max(requests.in_flight - max(0, standing), int(self._is_mid_reply)) + self._given_up
+        least = int(self._is_mid_reply or self._is_flat)
+        self._waiting = max(least, requests.in_flight - max(0, standing) + self._given_up)
         if not (requests.in_flight or now - self._given_up_at < RETRY_S):
             self.since = None
 
