@@ -114,9 +114,9 @@ def _job_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
     return _undecided(job, pause)
 
 
-def _server_hang(window: Window, job: Job) -> Finding | CannotTell | None:
+def _server_hang(window: Window, case: str, job: Job) -> Finding | CannotTell | None:
     if (pause := pause_of(window, job)) and pause.requests:
-        return judge_server(window, job, pause, pause.requests)
+        return judge_server(window, case, job, pause, pause.requests)
     requests = servers_of(window).get(job.id)
     if requests and requests.reason and all(one.progress is None for one in readings_of(window, job.id, window.hang_s)):
         return CannotTell(f"{label(job)}: {requests.reason}", requests.enable)
@@ -147,4 +147,4 @@ def collective_hangs(window: Window, case: str) -> Outcome:
 
 
 def job_hangs(window: Window, case: str) -> Outcome:
-    return _judge(window, case, _job_hang, [_server_hang(window, job) for job in current_jobs(window)])
+    return _judge(window, case, _job_hang, [_server_hang(window, case, job) for job in current_jobs(window)])

@@ -79,7 +79,9 @@ def _patience_s(window: Window, requests: Unanswered, engine: ThreadState, *, on
     return max(window.hang_s, PATIENT_S * is_long_sleep, min(PATIENT_S, PATIENCE * requests.slowest_s))
 
 
-def judge_server(window: Window, job: Job, pause: JobPause, requests: Unanswered) -> Finding | CannotTell | None:
+def judge_server(
+    window: Window, case: str, job: Job, pause: JobPause, requests: Unanswered
+) -> Finding | CannotTell | None:
     """Returns the hang of a server that is silent, or why that cannot be told. None if it works."""
     looks = looks_at(window, job.id)
     state, waits = _follow(window, job, pause, looks), f"{label(job)} has been silent for {duration(pause.stopped_s)}"
@@ -93,7 +95,7 @@ def judge_server(window: Window, job: Job, pause: JobPause, requests: Unanswered
         return None
     if (patience_s := _patience_s(window, requests, engine, on_gpu=on_gpu)) is None:
         return CannotTell(f"{waits}, as in a long poll or a long request", "read `stallwatch stacks`", idle=True)
-    if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open("job-hang", job.id)):
+    if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open(case, job.id)):
         return CannotTell(f"{waits}, too short a time to tell", f"watch for {duration(patience_s)}", idle=True)
     others = [rank for rank in latest.ranks if rank.pid != process.pid]
     return _finding(window, job, pause, requests, process, others, quiet_s, on_gpu=on_gpu)

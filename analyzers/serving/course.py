@@ -93,6 +93,8 @@ class Course:
         if len(self._levels) > 1 and not is_stalled:
             self._choose_level()
         ripe = sum(one.end <= block.end - HOLD_S for one in held)
+        if len(self._levels) > 1:  # it takes longer to see that they belong to another
+            ripe = len(held) - len(latest_of(held, 3 * NOW_S, 5 * NOW_REQUESTS))
         if (baseline := self.baseline) and is_raised(baseline, pooled(latest_of(held, NOW_S, NOW_REQUESTS))):
             ripe = next((index for index in range(ripe) if is_raised(baseline, held[index])), ripe)
         self._release(ripe)

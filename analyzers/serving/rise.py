@@ -117,7 +117,7 @@ def new_rise(course: Course, least: Thresholds, *, has_cause: bool = False) -> R
         whole, errors = pooled(parts), _errors(baseline, parts, least.p50, least.p99)
         if not errors or _come_in_bursts(baseline, whole):
             continue
-        growths = growths_of(baseline, parts)
+        growths = growths_of(baseline, *parts)
         is_sure = has_cause or any(one.errors >= SURE for one in growths)
         if errors * _clumping(baseline) >= WITH_CAUSE if is_sure else _stands_alone(baseline, run, parts, least):
             return Rise(run[0].end - run[0].span_s, whole, growths)
@@ -145,7 +145,7 @@ def lasting_rise(course: Course, least: Thresholds) -> Rise | None:
     if _p50_factor(baseline, now) < math.sqrt(least.p50) and not _has_tail(baseline, now, math.sqrt(least.p99)):
         return None
     parts = _in_parts(latest_of(run, least.lasts_s, 10 * LEAST_REQUESTS))
-    return Rise(run[0].end - run[0].span_s, pooled(parts), growths_of(baseline, parts))
+    return Rise(run[0].end - run[0].span_s, pooled(parts), growths_of(baseline, *parts))
 
 
 def is_overloaded(course: Course) -> bool:

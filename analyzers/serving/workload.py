@@ -81,7 +81,7 @@ def load_of(baseline: Baseline, now: Totals) -> Growth:
     return arrivals
 
 
-def growths_of(baseline: Baseline, parts: Sequence[Totals]) -> list[Growth]:
+def growths_of(baseline: Baseline, *parts: Totals) -> list[Growth]:
     """Returns what has likely grown by enough to matter in these stretches, the largest rise first."""
     tokens = growth_of("reply tokens", baseline.reply_tokens, reply_tokens, parts)
     in_bytes = growth_of("reply bytes", baseline.reply_bytes, reply_bytes, parts)
@@ -105,4 +105,4 @@ def load_trend(baseline: Baseline, now: Totals) -> Literal["more", "same", "less
 def is_same_work(baseline: Baseline, now: Totals) -> bool:
     """Tells whether the clients ask about as much as at this baseline."""
     is_shorter = now.reply_bytes * MORE_LOAD < baseline.reply_bytes.mean * now.count
-    return load_trend(baseline, now) == "same" and not is_shorter and not growths_of(baseline, [now])
+    return load_trend(baseline, now) == "same" and not is_shorter and not growths_of(baseline, now)

@@ -37,8 +37,8 @@ def test_a_client_that_gives_up_and_comes_back_does_not_end_it():
 
 
 def test_the_headers_of_new_streams_are_no_progress_but_tokens_are():
-    opening = waiting(9, started=2, first_byte_times={-500: 2}, streamed=2, silent_s=0.1)
-    assert after((20, SERVING), (20, opening)) == (19, 9)
+    opening = waiting(4, started=2, first_byte_times={-500: 2}, streamed=2, silent_s=0.1)
+    assert after((20, SERVING), (20, opening)) == (19, 4)
     assert after((20, SERVING), (20, opening | {"streamed": 90}))[0] == 0
 
 
