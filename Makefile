@@ -68,6 +68,7 @@ bench: .venv/dev $(FRAMEWORKS)/installed
 	$(BIN)/python benchmarks/reaction.py
 	$(BIN)/python benchmarks/slowdown.py
 	$(BIN)/python benchmarks/step_probes.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/requests.py
 	$(BIN)/python benchmarks/history.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py

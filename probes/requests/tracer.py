@@ -65,8 +65,11 @@ class Tracer:
         self._times = program.map(maps.TIMES)
         self._numbers: dict[maps.Endpoint, int] = {}
         self._unused_numbers = itertools.count(1)
+        self.attach()
+
+    def attach(self) -> None:
         for name in ("on_state", *_PACKET_FUNCTIONS):
-            program.attach(name if name in program.functions else f"{name}_pages")
+            self.program.attach(name if name in self.program.functions else f"{name}_pages")
 
     def watch(self, endpoints: Set[maps.Endpoint]) -> None:
         for endpoint in self._numbers.keys() - endpoints:

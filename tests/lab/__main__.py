@@ -22,6 +22,7 @@ from lab import (
     loaders,
     prices,
     pythons,
+    request_times,
     scoreboard,
     server_starts,
     service,
@@ -35,6 +36,7 @@ from lab.guest import EmulatorCrash, Guest
 from lab.packages import CACHE
 from lab.scenario import HERE
 from lab.scenarios import SCENARIOS
+from support import exchanges
 from support.command import PROJECT
 from support.stage import CGROUPS, CPUS, has_ebpf
 
@@ -115,6 +117,12 @@ def _dry_run(_run, _place, _machine):
     return dry_run.run()
 
 
+def _exchange(_run, place, _machine):
+    failed = place.call(exchanges.failed_checks)
+    assert not failed, failed
+    return f"right: {len(exchanges.CHECKS)} kinds of exchange"
+
+
 def _spy(find, run, _place, _machine):
     if not (python := find()):
         return "skipped: needs micromamba"
@@ -143,6 +151,10 @@ def _steps(unwatched):
     yield HERE, "server-metrics.llama", partial(_check, server_starts.check_llama_metrics)
     for batch in latency.BATCHES:
         yield HERE, f"latency.{batch}", partial(_check, partial(latency.check, batch))
+    for name in request_times.PLAYS:
+        yield HERE, f"request-time.{name}", partial(_check, partial(request_times.check, name))
+    for machine in request_times.MACHINES:
+        yield machine, f"request-time.kernel.{machine.arch}.{machine.kernel}", _exchange
     yield HERE, "harmless", _attach_often
     for batch in failures.BATCHES:
         yield HERE, f"failure.{batch}", partial(_fail, batch, False)

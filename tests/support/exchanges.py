@@ -57,10 +57,12 @@ class Wire(contextlib.ExitStack):
         self.context = Context(Host(), Config())
         self.probe, self._read_at, self._jobs = RequestsProbe(self.context), time.monotonic(), 0
         self.callback(self.probe.close)
+        self._sockets = self.enter_context(contextlib.ExitStack())
 
     def listen(self, host="127.0.0.1", backlog=16, watch=True, **job):
+        self._sockets.close()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.listener = self.enter_context(socket.create_server((host, 0), family=family, backlog=backlog))
+        self.listener = self._sockets.enter_context(socket.create_server((host, 0), family=family, backlog=backlog))
         self.sums, self._jobs = Counter(), self._jobs + 1
         self.job = Job(id=f"job{self._jobs}", name="server", origin="named", pids=(os.getpid(),), **job)
         if watch:
@@ -71,12 +73,12 @@ class Wire(contextlib.ExitStack):
         self.read()
 
     def dial(self):
-        client = self.enter_context(socket.create_connection(self.listener.getsockname()[:2]))
+        client = self._sockets.enter_context(socket.create_connection(self.listener.getsockname()[:2]))
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
 
     def accept(self):
-        server = self.enter_context(self.listener.accept()[0])
+        server = self._sockets.enter_context(self.listener.accept()[0])
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return server
 
