@@ -68,8 +68,9 @@ def _is_of_job(gpu: Gpu, busy: Sequence[Gpu]) -> bool:
 
 
 def usual(siblings: Sequence[Gpu], field: str) -> float | None:
-    """Returns the median of a figure over the GPUs that have it."""
-    return median(values) if (values := [value for one in siblings if (value := getattr(one, field))]) else None
+    """Returns the median of a figure over the GPUs that have it. One alone does not show what is usual."""
+    values = [value for one in siblings if (value := getattr(one, field))]
+    return median(values) if len(values) > 1 else None
 
 
 def is_held_by_heat(gpu: Gpu, gpus: Sequence[Gpu]) -> bool:

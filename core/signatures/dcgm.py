@@ -48,11 +48,13 @@ def _xid(codes: str) -> str:
 
 SETUP = _message(
     "setup",
-    r"Persistence mode|graphics contexts|other process|denylist|blacklist:|environment variable|could not be accessed"
+    r"Persistence mode|graphics contexts|other process|denylist|blacklisted driver|environment variable"
+    r"|could not be accessed"
     r"|Cannot open library|libnvidia-ml|have permissions|host engine|number of devices NVML|is skipped|Skipping"
     r"|aborted early|n't allocate at least|Cannot allocate|out of memory|in a pending state|MCUTIL|MIG (?:mode|conf)"
     r"|Unable to (?:add field|generate|get field)|Could not query|busy or unavailable|driver version is insufficient"
-    r"|no kernel image|Cannot reliably read|No such file|Permission denied|Bad parameter",
+    r"|no kernel image|Cannot reliably read|No such file|Permission denied|Bad parameter"
+    r"|Not enough memory|too small to run|A child process|of child process",
     "DCGM's {test} check stumbles on a setting or another process",
     "note",
     _SETUP,
@@ -69,7 +71,7 @@ MESSAGES = (
     ),
     _message(
         "wrong-memory",
-        r"faulty memory elements|memory mismatch|miscompare|NaN-value|unsuccessfully (?:written|wrote)",
+        r"faulty memory elements|(?:memory|buffer) mismatch|miscompare|NaN-value|unsuccessfully (?:written|wrote)",
         "{device} returned wrong data in DCGM's {test} test",
         "drain",
         _REPLACE,
@@ -194,6 +196,7 @@ _SETUP_TESTS = (
 TEST_NAMES = (
     rf"{_SETUP_TESTS}|Page Retirement(?:/Row Remap)?|Inforom|PCIe|(?:GPU )?Memory|Memory[ _]Bandwidth|Diagnostic"
     r"|(?:SM|Targeted)[ _](?:Stress|Power)|Memtest|Pulse[ _]Test|EUD(?: Test)?|nvbandwidth|Context[ _]Create"
+    r"|Fabric Manager"
 )
 """A pattern for the names of the tests, in any case."""
 

@@ -50,6 +50,15 @@ class AmdSmi(CommandOutputReader):
     follow_up = KernelMessages
     marks = (
         *(
+            "    BDF: ",
+            "REPLAY_COUNT: ",
+            "DEEP_SLEEP: ",
+            "PROCESS_INFO:",
+            "MEMORY_PARTITION: ",
+            "HOTSPOT: ",
+            "USED_VRAM: ",
+        ),
+        *(
             "| AMD-SMI ",
             " GFX-Uti ",
             "GPU  POWER ",

@@ -12,10 +12,12 @@ from stallwatch.signatures.signature import Signature
 
 # `dcgmi diag` cuts a message after this many characters, also within a word.
 ROW_CHARS = 45
-MAX_RESULTS, MAX_MESSAGE_CHARS, MAX_MESSAGES = 20_000, 4000, 64
+MAX_RESULTS, MAX_MESSAGE_CHARS, MAX_MESSAGES, MAX_DEVICES = 20_000, 4000, 64, 64
 _ROW = re.compile(r"\s*\|([^|]{1,60})\|([^|]*)\|?$")
 _STATUS = re.compile(r"(?:([A-Za-z]{3,12}) ?(\d{1,4}): )?(Pass|Fail|Warn|Skip|Not Run)(?: - (?:All|GPUs?: ([\d, ]+)))?")
 _HEALTH = {"Healthy": "Pass", "Warning": "Warn", "Failure": "Fail"}
+_OVERALL = "Overall Health"
+_SUBTEST = re.compile(rf"({dcgm.TEST_NAMES}): ")
 _MESSAGE_LABEL = re.compile(r"(Warning|Error|Info)(?:: ([A-Za-z]{3,12}) ?(\d{1,4}))?")
 _GPU = re.compile(r"\bGPU[ :]?(\d{1,3})\b")
 
@@ -58,7 +60,7 @@ def _table_results(lines: Iterable[tuple[int, str]]) -> Iterator[_Result]:
         label, value = row[1].strip(), row[2].strip()
         if status := _STATUS.fullmatch(value):
             test, message, cuts_words = label or test, None, True
-            listed = [f"GPU {index}" for index in re.findall(r"\d{1,4}", status[4] or "")]
+            listed = [f"GPU {index}" for index in re.findall(r"\d{1,4}", status[4] or "")[:MAX_DEVICES]]
             devices = [f"{status[1]} {status[2]}"] if status[1] else listed
             if not (label or status[1]) and result and result.status == "Fail":
                 continue  # the messages that follow are of the failure, and not of the GPUs that were skipped
@@ -67,11 +69,13 @@ def _table_results(lines: Iterable[tuple[int, str]]) -> Iterator[_Result]:
             name, message, cuts_words = label.removeprefix("->").strip(), None, False
             if not value:
                 test = name
-            elif index := re.fullmatch(r"(?:GPU ID: )?(\d{1,4})", name):
-                device = f"{test if test in ('Switch', 'CPU') else 'GPU'} {index[1]}"
-            else:
-                yield (result := _Result(number, name, _HEALTH[value], [device] if device else []))
-                message = result.message(number + 1)
+                continue
+            if index := re.fullmatch(r"(?:GPU ID: )?(\d{1,4})", name):  # old versions put the message right below it
+                device, name = f"{test if test in ('Switch', 'CPU') else 'GPU'} {index[1]}", _OVERALL
+            elif name == _OVERALL:
+                device = ""
+            yield (result := _Result(number, name, _HEALTH[value], [device] if device else []))
+            message = result.message(number + 1)
         elif head := _MESSAGE_LABEL.fullmatch(label):
             if result is None:
                 yield (result := _Result(number, "a test", "Fail"))
@@ -94,13 +98,13 @@ def _json_results(lines: Iterable[tuple[int, str]]) -> Iterator[_Result]:
         elif key == "entity_group" or key in ("GPU", "Switch"):
             group = value or key
         elif key in ("gpu_id", "gpu_ids", "entity_id") or key.isdecimal():
-            devices = [f"{group} {index}" for index in re.findall(r"\d{1,4}", value or key)[:64]]
+            devices = [f"{group} {index}" for index in re.findall(r"\d{1,4}", value or key)[:MAX_DEVICES]]
         elif key == "status" and (status := _STATUS.match(value.capitalize())):
             yield (result := _Result(number, test, status[3], devices))
             devices = []
         elif key == "runtime_error":
             yield (result := _Result(number, "software", "Fail", messages=[_Message(number, text=value)]))
-        elif key.endswith(" system") or key in ("Overall Health", "Driver"):
+        elif key.endswith(" system") or key in (_OVERALL, "Driver"):
             yield (result := _Result(number, key, devices=devices))
             message = result.message(number)
         elif result and key == "value" and not result.status:
@@ -118,14 +122,33 @@ def _signatures_of(text: str) -> list[Signature]:
     return [one for one in found if one is not dcgm.SETUP] or found
 
 
-def _add_matches(result: _Result, matches: MatchList, source: str) -> None:
-    by_test = next(one for one in dcgm.TESTS if one.regex.search(result.test))
-    test = result.test[:60]
+def _signature_of_test(test: str) -> Signature:
+    return next(one for one in dcgm.TESTS if one.regex.search(test))
+
+
+def _add_failures_without_message(results: list[_Result], matches: MatchList, source: str) -> None:
+    """Adds the failed tests that no message explains, but not a row that only sums up others."""
+    explained = {one.test for one in results if any(message.text.strip() for message in one.messages)}
+    if any(one.test != _OVERALL and one.status in ("Fail", "Warn") for one in results):
+        explained.add(_OVERALL)
+    failed = [one for one in results if one.status == "Fail" and one.test not in explained]
+    with_devices = {one.test for one in failed if one.devices}
+    for result in (one for one in failed if one.devices or one.test not in with_devices):
+        signature, test = _signature_of_test(result.test), result.test[:60]
+        for device in result.devices or ["A GPU"]:
+            matches.add(signature, f"{source}:{result.line}", f"{test}: Fail", device=device, test=test)
+
+
+def _add_messages(result: _Result, matches: MatchList, source: str) -> None:
     for message in (one for one in result.messages if one.text.strip()):
+        subtest = _SUBTEST.match(message.text)  # DCGM 4 runs its quick checks as one test
+        test = subtest[1] if subtest else result.test[:60]
         in_text = _GPU.search(message.text)
         devices = [message.device] if message.device else [f"GPU {in_text[1]}"] if in_text else result.devices
         over = None if result.status in ("Fail", "Warn") else "the test did not fail"
-        unknown = [by_test] if result.status == "Fail" else [dcgm.WARNING] if result.status == "Warn" else []
+        unknown = (
+            [_signature_of_test(test)] if result.status == "Fail" else [dcgm.WARNING] if result.status == "Warn" else []
+        )
         for signature in _signatures_of(message.text) or unknown:
             for device in devices or ["A GPU"]:
                 matches.add(signature, f"{source}:{message.line}", message.text, over, device=device, test=test)
@@ -148,20 +171,11 @@ class Dcgm(CommandOutputReader):
     def parse(self) -> Reading | None:
         both = chain(_table_results(self.lines()), _json_results(self.lines(whole=True)) if self._has_json() else ())
         results, matches = list(islice(both, MAX_RESULTS)), MatchList()
-        explained = {one.test for one in results if any(message.text.strip() for message in one.messages)}
-        of_devices = {one.test for one in results if one.status == "Fail" and one.devices}
-        has_details = any(one.test != "Overall Health" and one.status in ("Fail", "Warn") for one in results)
         for result in results:
-            _add_matches(result, matches, self.name)
-            is_summary = (
-                has_details if result.test == "Overall Health" else not result.devices and result.test in of_devices
-            )
-            if result.status == "Fail" and result.test not in explained and not is_summary:
-                signature = next(one for one in dcgm.TESTS if one.regex.search(result.test))
-                for device in result.devices or ["A GPU"]:
-                    text = f"{result.test}: Fail"
-                    matches.add(signature, self.cite(result.line), text, device=device, test=result.test[:60])
-        tests = {status: {one.test for one in results if one.status == status} for status in ("Pass", "Fail", "Skip")}
+            _add_messages(result, matches, self.name)
+        _add_failures_without_message(results, matches, self.name)
+        named = [one for one in results if one.test != _OVERALL] or results
+        tests = {status: {one.test for one in named if one.status == status} for status in ("Pass", "Fail", "Skip")}
         facts = known(passed=len(tests["Pass"] - tests["Fail"]), failed=len(tests["Fail"]), skipped=len(tests["Skip"]))
         return Reading(facts, matches.samples()) if results else None
 

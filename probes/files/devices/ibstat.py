@@ -97,7 +97,7 @@ class Ibstat(CommandOutputReader):
                 listing.model = listing.model or earlier.model
                 if earlier.state == listing.state:
                     listing.values = earlier.values | listing.values
-                elif earlier.state == "active":
+                elif earlier.state == "active" and earlier.is_ethernet:  # which has no LID to show it
                     was_active.add((earlier.name, earlier.values.get("guid")))
             latest[listing.name] = listing
         siblings = Counter(one.kind for one in latest.values() if one.state == "active" and one.model)

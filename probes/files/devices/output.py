@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from stallwatch.probes.files.reader import Block, CommandOutputReader
+from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, CommandOutputReader
 from stallwatch.samples import AnySample
 from stallwatch.samples.matches import Match, Matches
 from stallwatch.signatures.signature import Signature
 
-MAX_LEAD_CHARS, MAX_TEXT_CHARS, MAX_MATCHES = 2000, 300, 1024
-_JSON_ITEM = re.compile(r'"((?:[^"\\]|\\.){0,2000})"(?:\s*(:)\s*(?:"((?:[^"\\]|\\.){0,2000})"|([\w.+-]{1,40}))?)?')
+MAX_LEAD_CHARS, MAX_KEY_CHARS, MAX_TEXT_CHARS, MAX_MATCHES = 2000, 100, 300, 1024
+# A string that is cut off ends with its line, so that no part of the line is searched twice.
+_STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"?'
+_JSON_ITEM = re.compile(rf"{_STRING}(?:\s*(:)\s*(?:{_STRING}|([\w.+-]{{1,40}}))?)?")
 
 
 class PromptedOutputReader(CommandOutputReader):
@@ -37,7 +39,11 @@ def json_pairs(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, str
     """
     for number, line in lines:
         for first, colon, quoted, bare in (item.groups("") for item in _JSON_ITEM.finditer(line)):
-            yield (number, first, quoted or bare) if colon else (number, "", first)
+            yield (
+                (number, first[:MAX_KEY_CHARS], (quoted or bare)[:MAX_LINE_CHARS])
+                if colon
+                else (number, "", first[:MAX_LINE_CHARS])
+            )
 
 
 class MatchList:

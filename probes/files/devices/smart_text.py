@@ -116,7 +116,7 @@ class SmartText(PromptedOutputReader):
     )
     start = re.compile(
         rf"{_BANNER}|=== START OF |SMART(?: overall-health| Health Status|/Health Information)|ID# ATTRIBUTE_NAME"
-        rf"|(?:Critical Warning|critical_warning|Percentage Used|Media and Data Integrity Errors)\s*: "
+        rf"|(?:Critical Warning|critical_warning|Percentage Used|Media and Data Integrity Errors)\s*: +\d"
         rf"|Elements in grown|(?<!\d){_ATTRIBUTE_ROW}"
     )
 
@@ -157,8 +157,8 @@ class SmartText(PromptedOutputReader):
 
     def _drive(self, log: _Log, drives: int) -> Drive:
         values, serial = log.values, log.values.get("serial", "")
-        bits = re.match(r"(?:0x)?([0-9a-fA-F]{1,2})\b", values.get("warnings", ""))
-        warnings = log.warnings | (int(bits[1], 16) if bits else 0)
+        bits = re.fullmatch(r"0x[0-9a-fA-F]{1,2}|\d", values.get("warnings", ""))
+        warnings = log.warnings | (int(bits[0], 16) if bits else 0)
         is_nvme = "warnings" in values or "media_errors" in values or (log.warnings and "attributes" not in log.lines)
         smart = Smart(warnings=warnings, used_pct=log.count("used_pct"), media_errors=log.count("media_errors"))
         shown = (

@@ -73,7 +73,7 @@ class SmiCsv(CommandOutputReader):
                 row += 1
                 if number != cut_line or row == 1 or not cells[-1].isdecimal():
                     runs.add(self._gpu(dict(zip(fields, cells, strict=True)), row - 1, number))
-            elif line and row:
+            elif line:
                 fields = []
         return runs.reading()
 
