@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.device_roles import device_words, role_at
+from stallwatch.analyzers.queries.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, recent_readings, title
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
@@ -222,10 +222,11 @@ def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: L
     log = window.latest(KernelLog) if window.snapshots else None
     for event in log.events if log else ():
         many = event.kind in ("correctable", "nonfatal") and event.count >= limits.min_errors
-        if many and not event.before_restart and (role := role_at(window, event.address)) not in (None, "other"):
+        if many and not event.before_restart and (role := role_at(window, event.address)) != "other":
             evidence = (fact(f"{event.kind} errors logged", event.count, "", event.source),)
             what = f"The PCIe link of {device_words(role, event.address)} has logged errors"
-            yield _finding(event.address, what, evidence, inconclusive=True)
+            what += "" if role else f"; {UNKNOWN}"
+            yield dataclasses.replace(_finding(event.address, what, evidence, inconclusive=True), advice=not role)
 
 
 def _finding(subject: str, what: str, evidence: tuple[Evidence, ...], *, inconclusive: bool = False) -> Finding:

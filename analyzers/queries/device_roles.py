@@ -3,6 +3,7 @@
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import KernelLog, Pci, Role
 
+UNKNOWN = "nothing shows whether jobs use that device, as `sudo lspci -vvv` would"
 _NOUNS: dict[Role, str] = {"gpu": "GPU", "nic": "the NIC", "nvme": "the drive", "bridge": "the port"}
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Outcome
 from stallwatch.analyzers.queries import xids
-from stallwatch.analyzers.queries.device_roles import device_words, role_at
+from stallwatch.analyzers.queries.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import KernelLog, Role
 from stallwatch.samples.matches import Match
@@ -12,7 +12,6 @@ from stallwatch.signatures.kernel.table import SIGNATURES
 
 _BY_ID = {one.id: one for one in SIGNATURES}
 _VENDORS: dict[str, Role] = {"10de": "gpu", "1002": "gpu", "15b3": "nic"}
-_UNKNOWN = "nothing shows what that device is, which `lspci` would"
 
 
 def kernel_matches(window: Window, log: KernelLog) -> list[Match]:
@@ -55,9 +54,7 @@ def _of_device(window: Window, match: Match) -> Match | None:
         return match
     least = signature.min_count_if_unknown
     return (
-        replace(match, since=match.since or _UNKNOWN)
-        if least and match.count >= least
-        else replace(match, over=_UNKNOWN)
+        replace(match, since=match.since or UNKNOWN) if least and match.count >= least else replace(match, over=UNKNOWN)
     )
 
 

@@ -16,7 +16,7 @@ MAX_RECORDS, MAX_FIRST_RECORDS = 2000, 200_000
 
 
 class KernelLogProbe(Probe):
-    """Reports the kernel's messages about accelerators and the PCI bus, whenever they change."""
+    """Reports the kernel's messages about faults and the PCI bus, whenever they change."""
 
     name = "kernel-log"
     yields = KernelLog
@@ -30,7 +30,8 @@ class KernelLogProbe(Probe):
             self._fd = os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         except OSError as error:
             raise Unavailable(f"cannot read {KMSG}: {reason(error)}", AS_ROOT) from None
-        self._messages, self._changes = KernelMessages("dmesg", numbered=False), ChangeFilter(self.host)
+        self._messages = KernelMessages("dmesg", numbered=False, uptime_s=time.monotonic())
+        self._changes = ChangeFilter(self.host)
         self._read_records(MAX_FIRST_RECORDS)
 
     def read(self, span_s: float | None) -> KernelLog | None:

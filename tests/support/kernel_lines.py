@@ -148,10 +148,7 @@ EXAMPLES = {
     "amdgpu-start-failed": ("risk", [amdgpu("Fatal error during GPU init")]),
     "amdgpu-corrected": ("note", [amdgpu("2 correctable hardware errors detected in umc block")]),
     "amdgpu-page-fault": ("note", [amdgpu("[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:8 pasid:32770)")] * 20),
-    "amdgpu-reset": (
-        "note",
-        [amdgpu(text) for text in ("ring gfx timeout", "GPU reset begin!", "GPU reset(1) succeeded!")],
-    ),
+    "amdgpu-reset": ("risk", [amdgpu("ring gfx timeout"), amdgpu("GPU reset begin!")]),
     "nvidia-no-power": ("drain", [f"NVRM: GPU {GPU}: GPU does not have the necessary power cables connected."]),
     "nvidia-start-failed": ("risk", ["NVRM: RmInitAdapter failed! (0x26:0xffff:1113)"]),
     "nvidia-version-mismatch": ("note", ["NVRM: API mismatch: the client has the version 550.90.07, but"]),

@@ -96,11 +96,15 @@ SIGNATURES = (
         what="GPU {address} logged a job's bad memory access",
         remedy="Nothing is wrong with the node so far. If a job failed then, run it under `rocgdb`.",
     ),
-    _amd_note(
+    _amd(
         id="amdgpu-reset",
-        words=("GPU reset begin",),
+        words=("GPU reset begin", "GPU reset succe", "GPU reset(", "GPU reset end"),
         pattern=rf"{_AMD}GPU reset begin",
-        what="GPU {address} was reset, as after work that timed out",
+        severity="risk",
+        live_s=0,
+        ended_by=rf"{_AMD}GPU reset(?:(?:\(\d+\))? succe| end with ret = 0)",
+        ending="the reset succeeded",
+        what="GPU {address} stopped, and its driver began to reset it",
         remedy="Restart a job that failed then. A job's own kernel can cause it; if others do too, tell the vendor.",
     ),
     _nvidia(

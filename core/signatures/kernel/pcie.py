@@ -4,7 +4,8 @@ from functools import partial
 
 from stallwatch.signatures.kernel.signature import LINUX, OLDER, PCI, TAG, KernelSignature
 
-_BELOW = rf"(?P<below>{PCI}): (?:(?:AER: )?can't recover|.{{0,60}}(?:pci_err_detected|PCI error: detected))"
+_NO_HANDLER = r"(?:can't recover \(|device has no AER-aware driver)"
+_BELOW = rf"(?P<below>{PCI}): (?:(?:AER: )?{_NO_HANDLER}|.{{0,60}}(?:pci_err_detected|PCI error: detected))"
 _FAILED = r"(?:AER: )?(?:[Dd]evice recovery failed|subordinate device reset failed)"
 _REPORT_END = r"recovery successful|(?<=recovery failed)|\(Fatal\), type|containment event"
 _DEVICE_ID = rf"device_id: (?P<address>{PCI})(?:(?s:.{{0,500}}?)vendor_id: 0x(?P<vendor>[0-9a-f]{{4}}))?"
@@ -61,8 +62,8 @@ SIGNATURES = (
     # A driver with no handler for errors, as NVIDIA's, fails the recovery from a mild one too.
     _link(
         id="pcie-unrecovered",
-        words=("can't recover (",),
-        pattern=rf"{TAG}(?:AER: )?can't recover \(",
+        words=("can't recover (", "has no AER-aware driver"),
+        pattern=rf"{TAG}(?:AER: )?{_NO_HANDLER}",
         is_secondary=True,
         what="The PCIe link of {device} had an uncorrected error, from which its driver cannot recover",
     ),

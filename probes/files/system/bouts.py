@@ -21,10 +21,8 @@ class Bouts:
     def __init__(self) -> None:
         self._bouts: list[_Bout] = []
 
-    def add(self, time: int | None, source: str) -> None:
-        """Takes one message, with its `time_of`. One with no time is left out."""
-        if time is None:
-            return
+    def add(self, time: int, source: str) -> None:
+        """Takes one message, with its `time_of`."""
         for bout in reversed(self._bouts):
             if bout.first - GAP_S <= time <= bout.last + GAP_S:
                 if time < bout.first:

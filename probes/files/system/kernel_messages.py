@@ -138,7 +138,8 @@ class KernelMessages(Reader):
     )
     of_node = True
 
-    def __init__(self, name: str, *, numbered: bool = True) -> None:
+    def __init__(self, name: str, *, numbered: bool = True, uptime_s: float = 0.0) -> None:
+        """Records of `/dev/kmsg` are not `numbered`. Those long before `uptime_s` are searched for no signature."""
         super().__init__(name)
         self._changes = 0
         self._numbered = numbered
@@ -146,7 +147,7 @@ class KernelMessages(Reader):
         self._counts: Counter[Key] = Counter()
         self._bouts: defaultdict[Key, Bouts] = defaultdict(Bouts)
         self._restarts = Restarts(is_one_machine=not numbered)
-        self._signatures = KernelSignatures(self._restarts, self._cite, live=not numbered)
+        self._signatures = KernelSignatures(self._restarts, self._cite, live=not numbered, uptime_s=uptime_s)
         self._roles = DeviceRoles()
         self._pci, self._virtual = boot_pci.BootPci(), False
         self._boot_time: int | None = None
@@ -247,8 +248,8 @@ class KernelMessages(Reader):
                 nonfatal=nonfatal,
             )
         self._counts[key] += 1
-        if self._numbered:
-            self._bouts[key].add(time_of(self._block.dated(match.start())), self._cite(match))
+        if self._numbered and (time := time_of(self._block.dated(match.start()))) is not None:
+            self._bouts[key].add(time, self._cite(match))
         self._restarts.note_fault(key, match.start())
         self._changes += 1
 
@@ -293,7 +294,7 @@ class KernelMessages(Reader):
                 xids[event.code or 0] += event.count
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
         facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
-        moments = {self._events[key].source: starts for key, bouts in self._bouts.items() if (starts := bouts.starts())}
+        moments = {self._events[key].source: bouts.starts() for key, bouts in self._bouts.items()}
         moments |= self._signatures.moments()
         return KernelReading(
             facts, [sample], moments=moments, label=self._restarts.label, times=self._signatures.latest_times()

@@ -1,9 +1,12 @@
 """Finds the messages of the kernel's signatures in a log, and keeps a bounded tally of each fault."""
 
+import math
 import re
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +27,10 @@ MAX_STARTS = 1024
 MAX_TEXT = 240
 RESTARTED = "the node has restarted since"
 _UPTIME = re.compile(r"\[ {0,5}(\d{1,9}\.\d{6}) ?\]|^\d+,\d+,(\d{1,18}),")
+_RECORD = re.compile(r"^\d+,\d+,(\d{1,18}),", re.MULTILINE)
+_LIVE = tuple(one for one in SIGNATURES if one.live_s)
+# An older record can neither be reported, nor count towards a later one's `min_count`.
+_LIVE_S = HOUR_S + max(one.live_s for one in _LIVE)
 _BY_ID = {one.id: one for one in SIGNATURES}
 
 
@@ -62,6 +69,12 @@ def _clock(prefix: str) -> _Clock:
     return _Clock((float(found[1]) if found[1] else int(found[2]) / 1e6) if found else None, time_of(prefix))
 
 
+def _next_record_us(text: str, offset: int) -> float:
+    """Returns the uptime of the first record of `/dev/kmsg` that ends after this offset."""
+    found = _RECORD.search(text, text.rfind("\n", 0, offset) + 1)
+    return int(found[1]) if found else math.inf
+
+
 def _subject(signature: KernelSignature, values: dict[str, str]) -> str:
     return signature.subject.format_map(defaultdict(str, values))
 
@@ -74,11 +87,14 @@ def ended(match: Match, why: str) -> Match:
 class KernelSignatures:
     """Tallies the messages of one log. A live one has only the live signatures, and no text beyond their patterns."""
 
-    def __init__(self, restarts: Restarts, cite: Callable[[re.Match[str]], str], *, live: bool) -> None:
+    def __init__(
+        self, restarts: Restarts, cite: Callable[[re.Match[str]], str], *, live: bool, uptime_s: float
+    ) -> None:
         self.changes = 0
         self.boot_time: int | None = None
         self._restarts, self._cite, self._live = restarts, cite, live
-        self._signatures = [one for one in SIGNATURES if one.words and (one.live_s or not live)]
+        self._signatures = _LIVE if live else SIGNATURES
+        self._since_us = 1e6 * (uptime_s - _LIVE_S)
         self._tallies: defaultdict[str, dict[_Key, _Tally]] = defaultdict(dict)
         self._begun: dict[_Key, float | None] = {}
         self._endings: dict[_Key, int] = {}
@@ -87,6 +103,8 @@ class KernelSignatures:
     def read(self, block: Block, start: int, end: int) -> None:
         """Reads a stretch of the block that holds no restart."""
         text = block.text
+        if self._since_us > 0:
+            start = bisect_left(range(end), self._since_us, start, key=partial(_next_record_us, text))
         for (line_start, line_end), signatures in sorted(self._lines(block, start, end).items()):
             for signature in signatures:
                 if match := signature.regex.search(text, line_start, line_end):
@@ -106,7 +124,7 @@ class KernelSignatures:
         text = block.text
         lines: defaultdict[tuple[int, int], list[KernelSignature]] = defaultdict(list)
         for signature in self._signatures:
-            for word in filter(block.has, signature.words):
+            for word in signature.words if self._live else filter(block.has, signature.words):
                 at = text.find(word, start, end)
                 while at >= 0:
                     least, most = max(start, at - MAX_LINE_CHARS), min(end, at + MAX_LINE_CHARS)

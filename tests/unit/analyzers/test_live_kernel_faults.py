@@ -42,3 +42,10 @@ def test_the_node_s_devices_decide_on_an_iommu_fault():
     log = fed([AMD_VI]).sample(START_S)
     assert outcome("iommu-fault", log, Pci(devices=(PciDevice(address=GPU, role="gpu"),))).kind == "risk"
     assert outcome("iommu-fault", log, Pci()) == "ruled out"
+
+
+def test_the_start_skips_old_records_only():
+    reader = KernelMessages("dmesg", numbered=False, uptime_s=90_000)
+    times_us = (second * 10**6 for second in (100, 80_000, 89_000, 89_500))
+    reader.feed(Block("".join(f"3,1,{time_us},-;{NVME_RESET}\n DEVICE=c243:1\n" for time_us in times_us)))
+    assert reader.changes == reader.sample(90_000).matches[0].count == 2
