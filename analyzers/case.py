@@ -156,6 +156,8 @@ class Case(Generic[L]):
     """A job's log shows it for all of the job's nodes, so the log need not be among each node's files."""
     of_ranks: bool = False
     """It judges all the ranks of a job together, so `analyze` takes its coverage from the jobs, and not the nodes."""
+    breaks: tuple[Literal["gpu", "network", "storage", "memory", "process"], ...] = ()
+    """What its fault of a node can break for a job. `analyze` gives it as the cause of such a failure, or of a hang."""
     lowers: tuple[str, ...] = ("cpu",)
     """The dimensions of the node's headroom that its stalls reduce."""
     explains_wait: str | None = None

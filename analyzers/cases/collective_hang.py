@@ -35,7 +35,7 @@ def judge(window: Window, limits: HangLimits) -> Outcome:
     job = require_ranks(window, FILES)
     waits = follow_waits(job, limits.max_silent_share)
     if (failure := first_failure(job)) and (waits.roots or job.is_stuck or job.progress):
-        return symptom_of(failure.case)
+        return symptom_of(failure.case or "rank-crash")
     if job.is_stuck and left_early(job):
         return symptom_of("rank-crash")
     of_calls, of_stacks = _judge_calls(job, waits), _judge_stacks(job)

@@ -151,7 +151,9 @@ CASE = Case(
         " as for a memory error after which the driver needs no recovery; where the node has restarted since; where"
         " the fabric is in progress or degraded, or has not started for only a few minutes; or where every GPU of a"
         " rack's tray has lost as many links. An ECC or NVLink error or a lost GPU in a job's log raises it too, with"
-        " that rank, and by itself warrants no drain.",
+        " that rank, and by itself warrants no drain."
+        " In a kernel log, so do amdgpu's uncorrectable errors, failed resets and lost devices, and a task that is"
+        " stuck in the driver.",
         quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
         " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"
         " sleep or are unused by design, a GPU that is slow to start, a library that differs from the driver during an"
@@ -165,4 +167,5 @@ CASE = Case(
     ),
     of_node=True,
     idles_gpus=True,
+    breaks=("gpu",),
 )

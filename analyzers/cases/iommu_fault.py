@@ -26,4 +26,5 @@ CASE = Case(
     ),
     of_node=True,
     needs_load=False,
+    breaks=("gpu", "network"),
 )

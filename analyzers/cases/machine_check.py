@@ -25,4 +25,5 @@ CASE = Case(
     ),
     of_node=True,
     needs_load=False,
+    breaks=("process",),
 )

@@ -192,7 +192,9 @@ CASE = Case(
         title="The job waits for memory",
         raised="A critical thread reclaims or compacts memory, waits for swap, or reads again what was just dropped"
         " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it."
-        " In a job's log, its first failure is a kill for lack of memory, or a failed allocation.",
+        " In a job's log, its first failure is a kill for lack of memory, or a failed allocation."
+        " From files: a job's first failure is for lack of the host's memory, or a kernel log shows a kill by the"
+        " OOM killer, systemd-oomd or earlyoom. A small service's kill is a note.",
         quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
         " reached; a neighbour at its own limit.",
         cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"
@@ -206,4 +208,5 @@ CASE = Case(
     explains_wait="memory",
     on_cpu_frames=(*RECLAIM, *COMPACTION),
     off_cpu_frames=(*RECLAIM, "folio_wait_bit", "reclaim_throttle"),
+    breaks=("memory",),
 )

@@ -265,4 +265,5 @@ CASE = Case(
     of_node=True,
     tenant_safe=True,
     lowers=("sm",),
+    breaks=("gpu", "network", "storage"),
 )

@@ -41,9 +41,9 @@ def judge(window: Window, limits: Limits) -> Outcome:
     if job.ends is None:
         return CannotTell(NO_FILE, f"add {FILES}")
     if failure := first_failure(job):
-        if failure.case != CASE.id:
-            return symptom_of(failure.case)
-        return [finding_of_failure(job, failure) if failure.first.match else _finding(job, failure)]
+        if failure.case is None:
+            return [_finding(job, failure)]
+        return [] if failure.case == CASE.id else symptom_of(failure.case)  # the engine adds a signature's finding
     ends = ends_by_rank(job)
     causes = {end.cause for end in ends}
     if job.is_stuck:

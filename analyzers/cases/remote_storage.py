@@ -222,4 +222,5 @@ CASE = Case(
     lowers=("storage", "net"),
     explains_wait="network",
     off_cpu_frames=_WAIT_FRAMES,
+    breaks=("storage",),
 )

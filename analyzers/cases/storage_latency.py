@@ -199,7 +199,8 @@ CASE = Case(
     Page(
         title="The job waits for a slow disk",
         raised="A critical thread waits for requests that it issued to a device that is slow for its class, or five"
-        " times slower than its siblings or its own past. Each comparison allows for request size and queue depth.",
+        " times slower than its siblings or its own past. Each comparison allows for request size and queue depth."
+        " In a kernel log: a task that hangs on a local drive.",
         quiet="A fast device that is well used; a short burst of writes, such as a checkpoint (unchecked while it"
         " lasts); a slow device that the job does not wait for; a job that waits for its cgroup's I/O limit, or behind"
         " the requests of others.",

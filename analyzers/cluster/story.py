@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stallwatch.analyzers.cluster.timeline import job_events, time_text
 from stallwatch.analyzers.findings.rank_ends import ECHOES, ends_by_rank, first_failure
 from stallwatch.analyzers.findings.rank_words import name_ranks
+from stallwatch.analyzers.registry import CASES
 from stallwatch.samples.ranks import RankStates
 from stallwatch.schema.verdicts import Event, Verdict
 
@@ -17,18 +18,13 @@ from stallwatch.schema.verdicts import Event, Verdict
 BEFORE_S, AFTER_S = 300, 60
 # PyTorch's longest default, for a timeout whose length is not logged.
 USUAL_TIMEOUT_S = 1800
-_OF_A_GPU = r"CUDA|HIP|NCCL|(?i:cu(?:blas|dnn))|GPU|SIG(?:ABRT|SEGV|BUS)|^gpu-fault"
-_OF_STORAGE = r"OSError|IOError|Errno|SIGBUS|Bus error|failed (?:writing|reading)"
-# By the case of a node's fault, the failures of a job that it can cause. All can cause a hang, or a lost peer.
-_CAN_CAUSE = {
-    "gpu-fault": _OF_A_GPU,
-    "pcie-link": f"{_OF_A_GPU}|{_OF_STORAGE}|^rdma-link",
-    "iommu-fault": f"{_OF_A_GPU}|^rdma-link",
-    "machine-check": r"SIG(?:BUS|KILL|SEGV)",
-    "memory-pressure": r"SIGKILL|signal: Killed|exited unexpectedly|^memory-pressure",
-    "rdma-link": r"NCCL|^rdma-link",
-    "storage-health": _OF_STORAGE,
-    "remote-storage": _OF_STORAGE,
+# By what a node's fault breaks, the words of a job's failure that can follow from it.
+_SIGNS = {
+    "gpu": r"CUDA|HIP|NCCL|(?i:cu(?:blas|dnn))|GPU|SIG(?:ABRT|SEGV|BUS)|^device fault",
+    "network": r"NCCL|^fabric",
+    "storage": r"OSError|IOError|Errno|SIGBUS|Bus error|failed (?:writing|reading)",
+    "memory": r"SIGKILL|signal: Killed|exited unexpectedly|^host memory",
+    "process": r"SIG(?:BUS|KILL|SEGV)",
 }
 
 
@@ -56,7 +52,9 @@ class Story:
         self._job, self._verdict, self._ends = job, verdict, ends_by_rank(job)
         failure = first_failure(job)
         sources = {one.source for one in verdict.evidence}
-        of_verdict = (end for end in self._ends if end.source in sources and verdict.case != "collective-hang")
+        of_verdict = (
+            end for end in self._ends if end.source in sources and not (job.is_stuck and end.cause == "timeout")
+        )
         self._first = failure.first if failure else next(of_verdict, None)
 
     def with_timeline(self) -> Verdict:
@@ -123,12 +121,12 @@ class Story:
         return (min(times), min(times)) if times else None
 
     def _can_cause(self, case: str) -> bool:
-        first = self._first
-        if case not in _CAN_CAUSE or self._verdict.case == "hbm-pressure":
+        first, breaks = self._first, CASES[case].breaks if case in CASES else ()
+        if not breaks or (first and first.cause in ("device memory", "rendezvous")):
             return False
-        if first is None or first.cause == "unreachable" or (first.cause in ECHOES and first.cause != "rendezvous"):
+        if first is None or first.cause in ("unreachable", *ECHOES):
             return True
-        return bool(re.search(_CAN_CAUSE[case], f"{self._verdict.case} {first.message or first.signal}"))
+        return any(re.search(_SIGNS[broken], f"{first.cause} {first.message or first.signal}") for broken in breaks)
 
     def _moment_of(self, fault: NodeFault) -> tuple[int | None, str] | None:
         """Returns the time and source of the bout with which a fault caused the failure, or None if it did not."""
@@ -136,7 +134,8 @@ class Story:
         if not self._can_cause(verdict.case):
             return None
         # A path between two ports can fail at either end.
-        blamed = set() if self._verdict.case == "rdma-link" else set(map(short_name, self._verdict.hosts))
+        is_of_path = self._first is not None and self._first.cause == "fabric"
+        blamed = set() if is_of_path else set(map(short_name, self._verdict.hosts))
         if blamed and fault.hosts and not blamed & fault.hosts:
             return None
         if (span := self._span()) and fault.moments:

@@ -66,12 +66,12 @@ def finding_of_failure(job: RankStates, failure: Failure) -> Finding:
 
 
 def findings_of_job(window: Window) -> dict[str, list[Finding]]:
-    """Returns, by case, the findings on a job's errors that have a signature. `rank-crash` words its own."""
+    """Returns, by case, the findings on a job's errors that have a signature."""
     if not (job := window.latest(RankStates)):
         return {}
     findings: defaultdict[str, list[Finding]] = defaultdict(list)
     failure = first_failure(job)
-    if failure and failure.case != "rank-crash":
+    if failure and failure.case:
         findings[failure.case].append(finding_of_failure(job, failure))
     for match in job.survived:
         if not (failure and failure.first.source == match.source):

@@ -32,8 +32,9 @@ class Failure:
     """The ranks that then timed out, or lost their peer."""
 
     @property
-    def case(self) -> str:
-        return signature.case if (signature := signature_of(self.first)) else "rank-crash"
+    def case(self) -> str | None:
+        """The case of its signature, if it has one."""
+        return signature.case if (signature := signature_of(self.first)) else None
 
 
 def signature_of(end: RankEnd) -> JobSignature | None:
