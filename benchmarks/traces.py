@@ -1,6 +1,7 @@
 """Measures `analyze` on a profiler's traces, beside Holistic Trace Analysis (HTA): CPU time, memory and the figures.
 
-With no trace, it reads a simulated one of 1,000 MB, whose short events are the most that so many bytes hold.
+With no trace, it reads a simulated one of 1,000 MB, of nothing but short events. Do not give that one to HTA, which
+is very slow on so many steps.
 """
 
 import argparse

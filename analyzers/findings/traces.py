@@ -124,6 +124,7 @@ def judge_idle(
     """Judges one reason for which the host keeps the GPU from computing.
 
     Where only the late ranks of a job have it, the others' wait is its cost. It is then a risk, and counts only once.
+    It is a note unless it is about input: the others wait and launch alike at no cost, so that host is simply slower.
     """
     ranks = require_steps(traces)
     if why := next(filter(None, (rank.host_unseen for rank in ranks)), None):
@@ -143,6 +144,7 @@ def judge_idle(
             verify=VERIFY,
         )
 
+    is_input = uses[0] in ("input", "upload")
     for lag in filter(None, map(lag_among, peer_groups(traces))):
         cost = cost_of(lag.late, uses)
         if (
@@ -154,6 +156,6 @@ def judge_idle(
             summary = (
                 f"On {name_ranks(late) if late else 'a rank'}, {percent(cost.share)} of the time is lost {finding.what}"
             )
-            return replace(finding, what=summary, ranks=late, hosts=hosts_of(lag.late))
+            return replace(finding, what=summary, ranks=late, hosts=hosts_of(lag.late), advice=not is_input)
     cost = cost_of(ranks, uses)
     return traced_finding(ranks, cost, least_share, shown(ranks)) or why_not_ruled_out(traces)

@@ -27,6 +27,7 @@ FORMS = {
     "gzip": gzip.compress(TEXT.encode()),
     "one line": json.dumps(WHOLE, separators=(",", ":")),
     "indented, with sorted keys": json.dumps(WHOLE, indent=4, sort_keys=True),
+    "indented, under pdsh": wrappers.PREFIXES["pdsh"](json.dumps(WHOLE, indent=2)),
     "events first": json.dumps(dict(reversed(WHOLE.items()))),
     "reversed": json.dumps(WHOLE | {"traceEvents": WHOLE["traceEvents"][::-1]}),
     "bare array": json.dumps(WHOLE["traceEvents"]),
@@ -58,6 +59,11 @@ def clean(tmp_path_factory):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_answer(tmp_path, clean, form):
     assert told(of_texts(tmp_path, FORMS[form])) == told(clean)
+
+
+def test_a_name_that_is_no_text_can_be_printed(tmp_path):
+    (verdict,) = of_texts(tmp_path, TEXT.replace("aten::item", r"aten::\ud800")).verdicts
+    assert verdict.summary.encode().endswith(b"aten::?")
 
 
 @pytest.mark.parametrize("piece_bytes", [7, 333])

@@ -188,6 +188,11 @@ def test_a_late_ranks_own_cause_is_named_and_not_charged_again(tmp_path):
     assert told == [("straggler", "stall", (1,)), ("input-bound", "risk", (1,))]
 
 
+def test_a_late_hosts_work_after_a_wait_is_only_a_straggler(tmp_path):
+    result = of_ranks(tmp_path, lambda rank, _: 30_000 * (rank == 1), delay_in="log_images")
+    assert raised(result) == {"straggler"} and "log_images" in result.verdicts[0].summary
+
+
 def test_equal_ranks_with_long_collectives_have_no_straggler(tmp_path):
     result = of_ranks(tmp_path, lambda rank, _: 100 * rank, collective=10_000)
     assert [verdict.case for verdict in result.verdicts] == ["communication-bound"] and "straggler" in result.ruled_out

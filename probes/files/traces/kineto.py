@@ -1,5 +1,6 @@
 """Reads a trace of PyTorch's profiler, and recognizes those of other profilers."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -11,7 +12,7 @@ from stallwatch.probes.files.traces.json_events import EventStream
 from stallwatch.probes.files.traces.summary import summarize
 from stallwatch.probes.files.traces.timeline import Timeline
 from stallwatch.samples.traces import RankTrace
-from stallwatch.text import count
+from stallwatch.text import count, size
 
 PIECE_BYTES = 1 << 20
 MAX_BYTES = 4 << 30
@@ -63,9 +64,11 @@ class TraceFile(_OfProfiler, ByteReader):
 
     def read(self, file: BinaryIO) -> Reading:
         trace, decoder, line, read_bytes = _Trace(self.name), webencodings.IncrementalDecoder("utf-8"), 1, 0
+        saved_bytes = os.path.getsize(self.name) if os.path.isfile(self.name) else 0
         while data := file.read(PIECE_BYTES):
-            if (read_bytes := read_bytes + len(data)) > MAX_BYTES:
-                raise ValueError("a trace may have 4 GiB; profile fewer steps")
+            read_bytes += len(data)
+            if max(read_bytes, saved_bytes) > MAX_BYTES:
+                raise ValueError(f"a trace may have {size(MAX_BYTES)}; profile fewer steps")
             text = decoder.decode(data).replace("\0", "")
             first, line = line, line + text.count("\n")
             trace.feed(text, range(first, line + 1))
@@ -77,7 +80,7 @@ class PastedTrace(_OfProfiler, Reader):
 
     kind = TraceFile.kind
     marks = ('"traceEvents"', '"deviceProperties"', '"ph":')
-    start = re.compile(r'\{\s?"(?:ph|schemaVersion|traceEvents)"')
+    start = re.compile(r'(?:\{ ?)?"(?:ph|schemaVersion|deviceProperties|traceEvents)":')
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

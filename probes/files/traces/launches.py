@@ -28,7 +28,7 @@ class Mark(NamedTuple):
 
 def step_marks(timeline: Timeline) -> list[Mark]:
     """Returns the profiler's steps. Without them, a step ends with the optimizer, or else begins with a batch."""
-    if steps := heapq.nsmallest(MAX_STEPS, timeline.ranges(Role.STEP)):
+    if steps := heapq.nsmallest(MAX_STEPS, timeline.ranges(Role.STEP), key=lambda one: one.start):
         return [Mark(one.start, one.end, int(timeline.names[one.name].partition("#")[2] or 0)) for one in steps]
     if len(ends := heapq.nsmallest(MAX_STEPS, (one.end for one in timeline.ranges(Role.OPTIMIZER)))) > 2:
         return [Mark(*pair) for pair in pairwise(ends)]

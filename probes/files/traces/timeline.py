@@ -115,7 +115,7 @@ class Timeline:
         key = (default, name) if len(self._known) < MAX_NAMES else (role, "")
         if key not in self._known:
             self._known[key] = len(self.names), lanes
-            self.names.append(key[1])
+            self.names.append(key[1].encode(errors="replace").decode())  # JSON can spell half a character
             self.roles.append(role)
         return self._known[key]
 
