@@ -198,7 +198,7 @@ def test_each_kind_under_some_wrappers(tmp_path, kind):
     case, text = FAULTS[kind]
     clean = of_texts(tmp_path, text)
     assert raised(clean) == {case}
-    for wrap in (PREFIXES["pdsh"], PREFIXES["Python's logging"], FINISHES["script"]):
+    for wrap in (PREFIXES["pdsh"], PREFIXES["Python's logging"], FINISHES["script"], str.rstrip):
         assert summaries(of_texts(tmp_path, wrap(text))) == summaries(clean)
 
 

@@ -133,7 +133,7 @@ class AmdSmi(CommandOutputReader):
             yield from self._json_rows()
 
     def _text_rows(self) -> Iterator[Row]:
-        columns, cut_line = list[str](), self.cut_line
+        columns, cut_line, width = list[str](), self.cut_line, 0
         for (number, line), (_, following) in pairwise([*self.lines(), (0, "")]):
             if pair := _PAIR.match(line):
                 yield number, pair[1].lower(), pair[2] or ""
@@ -147,8 +147,8 @@ class AmdSmi(CommandOutputReader):
                 yield from ((number, key, value) for key, value in cells.items())
             elif _MONITOR_HEADER.match(line):
                 columns = line.lower().split()
-            elif columns and number != cut_line and line.lstrip()[:1].isdecimal():
-                values = _CELL.findall(line)
+            elif columns and (number != cut_line or len(line) >= width) and line.lstrip()[:1].isdecimal():
+                values, width = _CELL.findall(line), len(line)
                 pairs = zip(columns, values, strict=True) if len(values) == len(columns) else ()
                 yield from ((number, key, value) for key, value in pairs)
 

@@ -153,7 +153,7 @@ class Perfquery(PromptedOutputReader):
                 # A LID after the options is another port's.
                 is_local = not re.search(r"(?<!-P)(?<!--Port)(?<!sleep)(?<!-n) \d+ \d", line)
                 adapter = adapters.pop() if len(adapters) == 1 and is_local else ""
-            elif len(readings) == MAX_READINGS or number in (0, cut_line):
+            elif len(readings) == MAX_READINGS or not number:
                 continue
             elif heading := re.search(_HEADING, line):
                 port = f"{heading[2]} port {heading[3]}"
@@ -165,7 +165,10 @@ class Perfquery(PromptedOutputReader):
                     # With no heading, only the command can tell that two readings are of one port.
                     port = adapter or f"at line {number} of {self.name}"
                     readings.append(Totals(port, port, self.name, number))
-                readings[-1].counters[name] = int(counter[2])
+                # A total that is cut short would pass for a reset.
+                earlier = (one.counters.get(name, 0) for one in readings if one.port == readings[-1].port)
+                if number != cut_line or int(counter[2]) >= max(earlier):
+                    readings[-1].counters[name] = int(counter[2])
         readings = [one for one in readings if one.counters]
         facts: dict[str, float | str] = {"readings": len(readings), "ports": len({one.port for one in readings})}
         return PerfqueryReading(facts, totals=readings) if readings else None

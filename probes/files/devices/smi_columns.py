@@ -71,8 +71,9 @@ class SmiCsv(CommandOutputReader):
                 fields, row = list(map(_field, cells)), 0
             elif len(cells) == len(fields) > 1:
                 row += 1
-                if number != cut_line or row == 1 or not cells[-1].isdecimal():
-                    runs.add(self._gpu(dict(zip(fields, cells, strict=True)), row - 1, number))
+                if number == cut_line and fields[-1].startswith("power") and not cells[-1].endswith("W"):
+                    cells[-1] = ""  # the start of a figure would pass for a low one
+                runs.add(self._gpu(dict(zip(fields, cells, strict=True)), row - 1, number))
             elif line:
                 fields = []
         return runs.reading()
@@ -119,12 +120,12 @@ class SmiDmon(CommandOutputReader):
     start = re.compile(r"# ?(?:Date +)?(?:Time +)?gpu +(?:pwr|sm|mclk|fb|sbecc|pviol|rxpci) ")
 
     def parse(self) -> Reading | None:
-        runs, fields, cut_line = GpuRuns(self.name), list[str](), self.cut_line
+        runs, fields, cut_line, width = GpuRuns(self.name), list[str](), self.cut_line, 0
         for number, line in self.lines():
             if self.start.search(line):
                 fields = line.partition("#")[2].split()
-            elif len(values := line.split()) == len(fields) and number != cut_line:
-                cells = dict(zip(fields, values, strict=True))
+            elif len(values := line.split()) == len(fields) and (number != cut_line or len(line) >= width):
+                cells, width = dict(zip(fields, values, strict=True)), len(line)
                 if re.fullmatch(r"\d{1,3}", index := cells.get("gpu", "")):
                     runs.add(self._gpu(int(index), cells, number))
         return runs.reading()
