@@ -54,7 +54,7 @@ def evidence_value(evidence: Evidence) -> str:
 
 def is_timeless(verdict: Verdict) -> bool:
     """Returns whether a verdict that was found in files has no known time. Its `since` then means nothing."""
-    return not (verdict.lost or verdict.until)
+    return not (verdict.until or (verdict.lost and verdict.job))
 
 
 def remarks(verdict: Verdict, *, cited: bool = False, with_id: bool = False) -> list[str]:

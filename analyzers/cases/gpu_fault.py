@@ -153,7 +153,9 @@ CASE = Case(
         " rack's tray has lost as many links. An ECC or NVLink error or a lost GPU in a job's log raises it too, with"
         " that rank, and by itself warrants no drain."
         " In a kernel log, so do amdgpu's uncorrectable errors, failed resets and lost devices, and a task that is"
-        " stuck in the driver.",
+        " stuck in the driver."
+        " So do DCGM's hardware failures, ERR! or no device in nvidia-smi's table, a corrupt InfoROM, and the"
+        " uncorrectable errors that AMD's tools show.",
         quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
         " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"
         " sleep or are unused by design, a GPU that is slow to start, a library that differs from the driver during an"

@@ -100,7 +100,8 @@ def _power_limit_finding(gpu: Gpu, limits: ThrottleLimits) -> Finding | None:
     limit, default = gpu.limit_w, gpu.default_limit_w
     if not (limit and default) or limit >= limits.min_limit_share * default:
         return None
-    command = f"`sudo nvidia-smi -i {selector(gpu.address)} -pl {default:.0f}`" if gpu.make == "nvidia" else "hl-smi"
+    of_nvidia = f"`sudo nvidia-smi -i {selector(gpu.address)} -pl {default:.0f}`"
+    command = {"nvidia": of_nvidia, "amd": "amd-smi", "gaudi": "hl-smi"}[gpu.make]
     return Finding(
         subject=gpu.address,
         owner="node",

@@ -252,7 +252,8 @@ CASE = Case(
         " ends, or its error or replay counts keep rising. It warrants a drain, unless all links of its kind are alike"
         " or a lone drive's is only narrow, which may be by design, or the errors are few and corrected. A management"
         " NIC's link is a note. In a kernel log: a fatal error, a contained one, a slot that goes down, or a flood of"
-        " corrected errors. A fatal error whose recovery failed warrants a drain.",
+        " corrected errors. A fatal error whose recovery failed warrants a drain."
+        " A PCIe failure of DCGM's diagnostics is a risk.",
         quiet="A GPU's low speed with no sign of load; a fast card in a slower or unknown slot; ports inside a switch;"
         " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C; a stray"
         " corrected error; the errors of another device, such as a Wi-Fi card.",

@@ -191,7 +191,9 @@ CASE = Case(
         " single drop that is over; a lower rate, which may be by design; an interface that was set down; a port that"
         " waits for the subnet manager; or when three or more physical ports are used and all drop, which points to"
         " the switch. In `ibstat`, an InfiniBand port was in use if it has a LID, and a disabled one warrants no drain."
-        " `perfquery` shows errors only in two readings.",
+        " `perfquery` shows errors only in two readings."
+        " In a kernel log: failed firmware or a flapping link, which warrant a drain, and heat and cable errors. In"
+        " a job's log, with no drain: a port that went down, or a completion error with no death before it.",
         quiet="Unused ports, and ones that were never cabled; old totals; saturated or reset counters; a stray error; a"
         " virtual function that goes down, as when its pod ends, while its physical function's port stays up. Several"
         " ports at one lower rate are a note.",
@@ -205,4 +207,5 @@ CASE = Case(
     tenant_safe=True,
     idles_gpus=True,
     lowers=("net",),
+    breaks=("network",),
 )

@@ -152,7 +152,9 @@ CASE = Case(
         raised="An NVMe drive is past its own temperature threshold, sets a critical warning, has used up its"
         " endurance or takes new media errors: a risk. Old errors, 90% wear and a local data volume over 80% full"
         " are notes. In a file, media errors are a risk, since it cannot show that they have stopped. So is an ATA or"
-        " SCSI drive that fails its own check, or has sectors that it cannot read, or 100 reallocated ones.",
+        " SCSI drive that fails its own check, or has sectors that it cannot read, or 100 reallocated ones."
+        " In a kernel log: NVMe resets, repeated timeouts, medium and I/O errors, and a file system that has"
+        " stopped.",
         quiet="A warm drive under its threshold; a drive that reports 0% spare and no warning; the system's own and"
         " read-only volumes; entries in the error log, unsafe shutdowns, a cable's CRC errors, and the raw error rates"
         " of ATA drives.",
@@ -164,4 +166,5 @@ CASE = Case(
     ),
     of_node=True,
     lowers=("storage",),
+    breaks=("storage",),
 )

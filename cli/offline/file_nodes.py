@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
+from msgspec import structs
+
 from stallwatch.cli.offline.file_names import host_in, own_words, series_of
 from stallwatch.probes.files.host_names import Host, HostNames, is_default_name
 from stallwatch.probes.files.intake.sources import MAX_SOURCES
 from stallwatch.probes.files.intake.walk import FilePart
 from stallwatch.probes.files.reader import BaseReader
-from stallwatch.samples import Frame
+from stallwatch.samples import AnySample, Frame, Rdma
 from stallwatch.text import some_of
 
 
@@ -191,8 +193,21 @@ def _by_host(place: Node, names: HostNames) -> list[Node]:
         shared = (
             part for node in others for part in node.parts if {one.shared_with for one in part.readers} == {reader}
         )
-        rest.parts += islice(shared, 1)
+        rest.parts += map(_as_background, islice(shared, 1))
     return [rest, *others] if rest.parts or rest.frames else others
+
+
+def _as_background(part: FilePart) -> FilePart:
+    """Returns a host's file for use beside a job's log. Its faults are that host's, and are told there."""
+
+    def unused(sample: AnySample) -> AnySample:
+        if not isinstance(sample, Rdma):
+            return sample
+        return structs.replace(sample, ports=tuple(structs.replace(port, used=False) for port in sample.ports))
+
+    return replace(
+        part, readings=[(kind, replace(one, samples=list(map(unused, one.samples)))) for kind, one in part.readings]
+    )
 
 
 def _node_of(source: Host | _UnnamedMachine, parts: list[FilePart], is_beside_one_host: bool) -> Node:

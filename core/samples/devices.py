@@ -78,7 +78,7 @@ class Gpu(Record, frozen=True):
     index: int | None = None
     name: str = ""
     uuid: str = ""
-    make: Literal["nvidia", "gaudi"] = "nvidia"
+    make: Literal["nvidia", "gaudi", "amd"] = "nvidia"
     utilisation: float | None = None
     """The share of the time in which any kernel ran, even one that only waits."""
     sm_active: float | None = None

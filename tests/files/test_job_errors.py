@@ -86,6 +86,20 @@ FAILED = {
         [2],
         "Rank 2 has died",
     ),
+    "horovodrun": (
+        "Tue Jun 15 12:25:59 2021[1]<stderr>:Segmentation fault (core dumped)\nProcess 1 exit with status code 139.\n"
+        + traceback("RuntimeError: Horovod detected that one or more processes exited with non-zero status"),
+        "rank-crash",
+        [1],
+        "SIGSEGV",
+    ),
+    "Ray's monitor": (
+        "(raylet) A worker died or was killed while executing a task by an unexpected system error.\n"
+        "(raylet) node_manager.cc:3277: 2 Workers (tasks / actors) killed due to memory pressure (OOM), 0 Workers\n",
+        "memory-pressure",
+        [],
+        "host's memory",
+    ),
     "JAX under srun": (
         labelled("0: ", JAX_FOLLOWS) + labelled("2: ", traceback(KEY_ERROR)),
         "rank-crash",
@@ -151,8 +165,8 @@ WENT_ON = {
     "much else follows": traceback(KEY_ERROR) + CHATTER,
     "a bar comes to its end": traceback(CUDA_OOM) + " 9%|#  | 9/99 [00:09<01:30]\r100%|###| 99/99 [01:39<00:00]\n",
     "a warning of vLLM": of_vllm("APIServer pid=1", traceback("ImportError: triton"), "WARNING"),
-    "a bad request": traceback(KEY_ERROR)
-    + "".join(f'INFO:     10.0.0.1:{port} - "POST /v1/completions HTTP/1.1" 200 OK\n' for port in (51, 52, 53)),
+    "a bad request": traceback(KEY_ERROR) + 'INFO:     10.0.0.1:51 - "POST /v1/completions HTTP/1.1" 400 Bad Request\n',
+    "two steps follow": traceback(KEY_ERROR) + "step 15 | loss 2.1\nstep 16 | loss 2.0\n",
     "a thread of a logger": "Exception in thread Thread-3:\n" + traceback("BrokenPipeError: [Errno 32] Broken pipe"),
     "NCCL starts all the same": EXAMPLES["nccl-nvls"][0] + started(0),
     "steps follow a warning": EXAMPLES["nccl-registration"][0] + steps(0),

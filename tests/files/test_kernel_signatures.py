@@ -63,6 +63,7 @@ QUIET = {
     "a refused discard": stamped([k.IO_ERROR.replace("0x1:(WRITE)", "0x3:(DISCARD)")] * 3),
     "links at boot": stamped([k.LINK_DOWN, k.LINK_UP] * 3 + [k.LINK_DOWN], start=12, step=2),
     "an unused port": journal([f"mlx5_core {k.NIC}: firmware version: 28.39.1002", k.LINK_DOWN]),
+    "a card's second port": journal([f"mlx5_core {k.NIC[:-1]}1: firmware version: 28.39.1002", k.LINK_DOWN]),
     "one flap": stamped([k.LINK_DOWN, k.LINK_UP]),
     "a slot's power": k.mlx5("Detected insufficient power on the PCIe slot (27W).") + "\n",
     "no cable": stamped([k.mlx5("Port module event: module 1, Cable unplugged")]),

@@ -15,6 +15,7 @@ from fuzz.cpu_cap import cpu_cap
 from fuzz.targets import TARGETS, known_to
 from stallwatch import probes, wire
 from stallwatch.probes.files.registry import READERS
+from support import job_errors, kernel_lines
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 seeded = settings(seeded, phases=[Phase.generate])  # the edits are few, and a smaller seed makes none simpler
@@ -26,7 +27,8 @@ def test_every_reader_has_a_seed_of_ours():
 
 
 def test_every_file_of_parsers_is_run_by_some_target(tmp_path):
-    inputs, ran = [(target, target.seeds()[0]) for target in TARGETS.values()], set()
+    inputs, ran = [(target, data) for target in TARGETS.values() for data in target.seeds()[:1]], set()
+    inputs += [(TARGETS["encodings"], text.encode()) for text in (*job_errors.SEEDS, *kernel_lines.SEEDS)]
 
     def note(frame, event, _):
         ran.add(frame.f_code.co_filename)

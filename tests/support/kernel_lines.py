@@ -178,3 +178,4 @@ SEEDS = [
     stamped(EXAMPLES[name][1])
     for name in ("oom-kill-at-limit", "pcie-fatal-unrecovered", "pcie-fatal-by-firmware", "dmar-fault", "hung-on-nfs")
 ] + [stamped([LINK_DOWN, LINK_UP, NFS_DOWN, NFS_BACK, LUSTRE_LOST, NVME_TIMEOUT, BOOT])]
+SEEDS += [f"Jan  5 03:00:00 gpu17 kernel: {NFS_DOWN}\n"]

@@ -27,9 +27,10 @@ _OTHERS = "`nvidia-smi` shows whether another process holds some of it."
 SIGNATURES = (
     _host(
         id="job-ray-memory",
-        words=("running low on memory", "RayOutOfMemoryError"),
-        pattern=r"killed due to the node running low on memory|RayOutOfMemoryError: More than",
-        origin="Ray's manual, on out-of-memory prevention",
+        words=("running low on memory", "RayOutOfMemoryError", "due to memory pressure"),
+        pattern=r"killed due to the node running low on memory|RayOutOfMemoryError: More than"
+        r"|\b[1-9]\d{0,5} Workers \(tasks / actors\) killed due to memory pressure",
+        origin=f"Ray's manual, on out-of-memory prevention, and {PUBLIC_REPORTS}",
     ),
     _device(
         id="job-device-memory",

@@ -107,6 +107,7 @@ class AmdSmi(CommandOutputReader):
             gpu = Gpu(
                 address=full_address(cells.get("bdf", "")) or f"GPU {index}",
                 index=index,
+                make="amd",
                 name=cells.get("market_name", "").strip()[:100],
                 source=self.cite(line),
                 utilisation=share_in(cells.get("utilisation")),

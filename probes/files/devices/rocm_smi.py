@@ -46,6 +46,7 @@ class RocmSmi(CommandOutputReader):
         return Gpu(
             address=f"GPU {row[1]}",
             index=int(row[1]),
+            make="amd",
             source=self.cite(line),
             temperature_c=figure_in(row[2]),
             power_w=figure_in(row[3]) or None,

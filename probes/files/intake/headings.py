@@ -5,7 +5,10 @@ import re
 from stallwatch.probes.files.intake.lines import Lines
 
 _HOSTS = r"[A-Za-z0-9][\w.,\[\]-]{0,2000}"
-_COMMAND = r"(?:sudo )?(?:dmesg|journalctl|lspci|nvidia-smi|ethtool|ibstat|turbostat|smartctl|nvme|cat /proc/)"
+_COMMAND = (
+    r"(?:sudo )?(?:dmesg|journalctl|lspci|nvidia-smi|ethtool|ibstat|turbostat|smartctl|nvme|cat /proc/"
+    r"|dcgmi|amd-smi|rocm-smi|perfquery|ibv_devinfo)"
+)
 _SHOWS_ANY_FILE = r"(?:z?cat|tail|head|less|z?grep)(?![^\n]{0,200} /(?:proc/|sys/|var/log/(?:kern|syslog|messages)))"
 _HEADING = re.compile(
     r"\n[ \t]{0,80}(?:"

@@ -144,6 +144,7 @@ _OTHERS = (
     Prefix(r"> ?"),
     *(Prefix(rf"(?:<\d+>)?\[?(?P<time>{time})\]?:?(?:[ \t]|$|(?=\[))") for time in (*_WALL_TIMES, _CLOCK)),
     Prefix(r"\[[\w@.-]{1,100},(?P<source>\d+)\](?:\[[\w.:-]+\])?<std(?:out|err)>:"),  # mpirun --tag-output
+    Prefix(r"\[(?P<source>\d{1,7})\]<std(?:out|err)>:"),  # horovodrun
     Prefix(rf"\[{_NO_HOST}(?P<source>[A-Za-z][\w./ -]{{0,400}}|\d{{1,7}})\]:? ?"),  # torchrun, kubectl, MPICH
     Prefix(r"\((?P<source>[^()\n]{0,100}pid=\d+[^()\n]{0,60})\) ?"),  # Ray
     Prefix(rf"{_NO_HOST}(?P<source>[A-Za-z][\w.-]{{0,100}}) +\|(?: |$)"),  # docker compose

@@ -150,7 +150,7 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     names = sources.names()
     parts = [HostReadings(its.finish(), *names[source]) for source, its in of_source.items()]
     of_whole_file = of_file.finish()
-    if len(of_whole_file) > 1 or any(part.readings for part in parts):
+    if any(not one.is_last_resort for its in (of_whole_file, *(part.readings for part in parts)) for _, one in its):
         of_whole_file = [(kind, reading) for kind, reading in of_whole_file if not reading.is_last_resort]
     if len(read := [part for part in parts if part.readings]) == 1 and not any(part.label for part in parts):
         parts = read

@@ -36,7 +36,10 @@ _ECHO_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _ECHOES.items
 ECHOES = frozenset(_ECHOES)
 STANDALONE_WORDS = frozenset(word for one in SIGNATURES if not one.needs_exception for word in one.words)
 _ANY_WORD = re.compile("|".join(re.escape(word) for signature in SIGNATURES for word in signature.words))
-_OF_LAUNCHER = re.compile(r"[\w.]*(?:ChildFailedError|SignalException|Process(?:Raised|Exited)Exception)")
+_OF_LAUNCHER = re.compile(
+    r"[\w.]*(?:ChildFailedError|SignalException|Process(?:Raised|Exited)Exception)"
+    r"|RuntimeError: \w+ (?:job )?detected that one or more processes exited"
+)
 _STARTS_NCCL = frozenset(
     ("init_process_group", "_verify_param_shape_across_processes", "_sync_params_and_buffers", "ncclCommInitRank")
 )

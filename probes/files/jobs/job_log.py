@@ -43,7 +43,7 @@ _OF_AN_END = (
     *("srun: error", "srun: sending", "srun: Terminating", "srun: forcing"),
     *("CANCELLED AT", "oom-kill event", "oom_kill event"),
     *("due to process rank", "noticed that process rank", "Process name: [", "RUNNING AT", "died from signal"),
-    *("exited with code", "job killed", "memory limit", "will restart worker"),
+    *("exited with code", "exit with status code", "job killed", "memory limit", "will restart worker"),
     *("Killed", "Segmentation fault", "Bus error", "Illegal instruction", "Floating point exception"),
     *("Aborted (core", "Aborted  ", "error: Aborted"),
     *(

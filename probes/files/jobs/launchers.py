@@ -242,6 +242,7 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
     ),
     (rf"\[rank: (?P<rank>{_RANK})\] Child process with PID {_PID} terminated with code {_CODE}", Launchers._of_process),
     (rf"exits with return code = {_CODE}$", Launchers._of_process),
+    (rf"^Process (?P<task>{_RANK}) exit with status code {_CODE}", Launchers._of_process),  # horovodrun
     # Slurm
     (rf"srun: error: {_HOST}: tasks? (?P<tasks>[\d,-]+): (?P<how>.*)", Launchers._of_tasks),
     (rf"srun: error: Node failure on {_HOST}|CANCELLED AT \S+ DUE TO NODE FAILURE", Launchers._node_failed),

@@ -13,8 +13,9 @@ from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block
 
 # The intake learns a prefix from one line. In a job's log that may be the launcher's, which lacks the ranks' own.
 _PROCESS = r"\(([^()\n]{0,100}pid=\d+[^()\n]{0,60}|raylet[^()\n]{0,40})\)"  # of Ray and vLLM
-_TAGS = re.compile(rf"(?: {{0,6}}\d{{1,6}}: |\[[a-z_]{{1,20}}\d{{1,6}}\]: ?|{_PROCESS} ?)+")
-_TAG = re.compile(rf"{_PROCESS}|([a-z_]*\d+)")
+_OF_MPI = r"(?:[\w :]{24})?\[(?:\d{1,9},)?(\d{1,6})\]<std(?:out|err)>:"  # of mpirun and horovodrun, after any date
+_TAGS = re.compile(rf"(?: {{0,6}}\d{{1,6}}: |\[[a-z_]{{1,20}}\d{{1,6}}\]: ?|{_PROCESS} ?|{_OF_MPI})+")
+_TAG = re.compile(rf"{_PROCESS}|{_OF_MPI}|([a-z_]*\d+)")
 # vLLM's logger puts its header before each line of a traceback.
 _HEADER = re.compile(r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]{8,15} \[?[\w./-]{1,100}:\d+\](?: |$)")
 _LOW_LEVEL = re.compile(r"\b(?:WARNING|UserWarning)\b|\[W[\d ]|(?:^| )W\d{4} |: W ")
@@ -83,7 +84,7 @@ class LogLine(NamedTuple):
 @lru_cache(maxsize=1 << 14)
 def _writer(labels: tuple[tuple[bool, str | None], ...], tags: str) -> Writer:
     writer = Writer()
-    for is_host, label in (*labels, *((False, process or tag) for process, tag in _TAG.findall(tags))):
+    for is_host, label in (*labels, *((False, "".join(tag)) for tag in _TAG.findall(tags))):
         if not label:
             continue
         if is_host:

@@ -10,8 +10,7 @@ from stallwatch.probes.files.jobs.log_lines import LogLine
 STEPS_AFTER = 3
 MAX_PENDING = 20_000
 _STEP = re.compile(
-    r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,12}\d[\d.]*(?:.{0,200}?\| *\d+/\d+ \[)?|\| *\d+/\d+ \[\d"
-    r'|:\d+ - "POST \S+ HTTP/1.1" 200',
+    r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,12}\d[\d.]*(?:.{0,200}?\| *\d+/\d+ \[)?|\| *\d+/\d+ \[\d",
     re.IGNORECASE,
 )
 WENT_WELL = (
@@ -19,6 +18,8 @@ WENT_WELL = (
     *("Training complete", "Training finished", "worker group successfully finished", "`Trainer.fit` stopped"),
 )
 _WENT_WELL = re.compile("|".join(map(re.escape, (*WENT_WELL, "100%|"))))
+# A server goes on after an error in one request.
+_SERVES = re.compile(r'"POST \S{1,200} HTTP/[\d.]+" [24]0\d|Avg generation throughput: [1-9]|Decode batch')
 _GOES_ON = re.compile(r"\b(?:(?:re)?trying\b|fall(?:ing|s) back|skipping|continuing|reducing batch)", re.IGNORECASE)
 _AFTER_ANY_END = ("wandb: ", "frame #", "[W", "warnings.warn", "Exception raised from", "/", "NCCL INFO")
 
@@ -78,6 +79,7 @@ class Survival:
             for error in self._pending:
                 error.is_survived = True
             self._pending, self._steps, self._last = [], set(), None
-        elif _WENT_WELL.search(text):
+        elif _WENT_WELL.search(text) or _SERVES.search(text) or sum("|" not in one for one in self._steps) > 1:
+            # These signs are too weak for a job of many ranks, where some may go on for a moment.
             for error in self._pending:
-                error.is_survived |= error.writer.rank is None
+                error.is_survived |= error.writer.rank is None and error.cause in ("own", "device memory", "setup")

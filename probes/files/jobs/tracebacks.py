@@ -148,7 +148,7 @@ class Tracebacks:
         is_of_last = last is not None and room > 0 and "NCCL WARN " not in text
         if room > 1:
             self._message_lines[writer] = room - 1
-        if last and is_of_last and (last.cause in ("library", "setup") or last.text.endswith(":")):
+        if last and is_of_last and (last.cause in ("library", "setup") or last.text.endswith("Error:")):
             signed = signature_in(text)
             if signed and (not last.signed or last.signed[0].id == "nccl-start"):
                 last.signed, last.detail = signed, text

@@ -75,6 +75,11 @@ def _next_record_us(text: str, offset: int) -> float:
     return int(found[1]) if found else math.inf
 
 
+def _of_card(key: _Key) -> _Key:
+    """Returns the key without its PCI function, since the ports of one card start together."""
+    return _Key(key.signature, re.sub(r"\.[0-7]$", "", key.subject))
+
+
 def _subject(signature: KernelSignature, values: dict[str, str]) -> str:
     return signature.subject.format_map(defaultdict(str, values))
 
@@ -117,7 +122,7 @@ class KernelSignatures:
                     len(self._begun) < MAX_STARTS
                 ):
                     key = _Key(signature.id, _subject(signature, values_of(match)))
-                    self._begun[key] = _clock(block.dated(match.start())).seconds
+                    self._begun[_of_card(key)] = _clock(block.dated(match.start())).seconds
 
     def _lines(self, block: Block, start: int, end: int) -> dict[tuple[int, int], list[KernelSignature]]:
         """Returns the start and end of each line that holds a signature's words, with those signatures."""
@@ -160,8 +165,8 @@ class KernelSignatures:
         ages = [clock.uptime_s]
         if clock.wall is not None and self.boot_time is not None:
             ages.append(clock.wall - self.boot_time)
-        if key in self._begun:
-            ages.append((clock.seconds or 0) - (self._begun[key] or 0))
+        if _of_card(key) in self._begun:
+            ages.append((clock.seconds or 0) - (self._begun[_of_card(key)] or 0))
         return any(age is not None and 0 <= age < signature.settle_s for age in ages)
 
     def _new_tally(self, key: _Key, match: re.Match[str], message: Message) -> _Tally:

@@ -120,6 +120,3 @@ class NsightReport(_OfProfiler, ByteReader):
 
 def _unjudged(file: str, why: str) -> Reading:
     return Reading({"note": why}, records=[RankTrace(source=file, unjudged=why)])
-
-
-READERS: tuple[type[BaseReader], ...] = (TraceFile, PastedTrace, NsightReport)
