@@ -16,6 +16,9 @@ from stallwatch.schema.verdicts import Event, Verdict
 # A fault is a cause if it came at most so long before the job stopped, or so long after. The launcher's report may be
 # a failure's only time, and comes late; and the clocks of two hosts differ.
 BEFORE_S, AFTER_S = 300, 60
+# A container's clock is often in UTC, and its node's is not. Times that differ by whole hours, give or take so many
+# seconds, are taken as one.
+MAX_ZONE_HOURS, ZONE_SLACK_S = 14, 30
 # PyTorch's longest default, for a timeout whose length is not logged.
 USUAL_TIMEOUT_S = 1800
 # By what a node's fault breaks, the words of a job's failure that can follow from it.
@@ -43,6 +46,11 @@ class NodeFault:
 
 def short_name(host: str) -> str:
     return host.lower() if host.replace(".", "").isdecimal() else host.partition(".")[0].lower()
+
+
+def _are_hours_apart(one: float, other: float) -> bool:
+    hours = round((one - other) / 3600)
+    return abs(hours) <= MAX_ZONE_HOURS and abs(one - other - hours * 3600) <= ZONE_SLACK_S
 
 
 class Story:
@@ -78,17 +86,27 @@ class Story:
         verdict, job = fault.verdict, self._job
         of_job = (host for host in (*self._verdict.hosts, *job.hosts.values()) if short_name(host) in fault.hosts)
         hosts = verdict.hosts or tuple(dict.fromkeys(of_job))[:1]
-        what = verdict.summary.removeprefix(f"{hosts[0]}: " if hosts else "")
+        summary, file_name = verdict.summary, source.rpartition(":")[0].rpartition("/")[2]
+        if hosts and summary.startswith(f"{file_name}: "):  # the job's files tell whose that file is
+            summary = hosts[0] + summary.removeprefix(file_name)
+        what = summary.removeprefix(f"{hosts[0]}: " if hosts else "")
         first = Event(time=time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
         ranks = self._ranks_hit(fault)
         return fault, replace(
             verdict,
-            summary=f"{verdict.summary}. That {self._effect(ranks)}",
+            summary=f"{summary}. That {'most likely ' * (not self._is_placed(fault, time))}{self._effect(ranks)}",
             hosts=hosts,
             ranks=ranks,
             evidence=(*verdict.evidence, *self._verdict.evidence[:1]),
             timeline=(first, *job_events(job, self._first, self._verdict)),
         )
+
+    def _is_placed(self, fault: NodeFault, time: int | None) -> bool:
+        """Returns whether a time, a host or a process ties the fault to the job, and not only its kind."""
+        span = self._span()
+        if span and time is not None:
+            return span[0] - BEFORE_S <= time <= span[1] + AFTER_S
+        return bool(fault.hosts or fault.pid)
 
     def _effect(self, ranks: Sequence[int]) -> str:
         if self._first is None:
@@ -143,14 +161,25 @@ class Story:
             is_of_job = not (fault.hosts and self._has_all_hosts()) or any(
                 short_name(host) in fault.hosts for host in self._job.hosts.values()
             )
-            return next((one for one in sorted(fault.moments) if begin <= one[0] <= end and is_of_job), None)
+            within = (one for one in sorted(fault.moments) if begin <= one[0] <= end and is_of_job)
+            is_sure = verdict.drain and blamed & fault.hosts
+            in_other_zone = (one for one in fault.moments if is_sure and _are_hours_apart(one[0], span[0]))
+            return next(within, None) or next(in_other_zone, None)
         # With no times, it takes the same process, or a fault that lasts on the very host.
         is_same_process = fault.pid is not None and any(end.pid == fault.pid for end in self._ends)
         is_same_kind = verdict.case == self._verdict.case and (not blamed or not fault.hosts or blamed & fault.hosts)
-        if is_same_process or (verdict.drain and (blamed & fault.hosts or is_same_kind)):
+        # A kernel log that names no host was given as that of the job's node.
+        is_of_lost_gpu = not fault.hosts and "gpu" in CASES[verdict.case].breaks and self._looks_like_lost_gpu()
+        if is_same_process or (verdict.drain and (blamed & fault.hosts or is_same_kind or is_of_lost_gpu)):
             time, source = max(fault.moments, default=(None, verdict.evidence[0].source if verdict.evidence else ""))
             return time, source
         return None
+
+    def _looks_like_lost_gpu(self) -> bool:
+        """Returns whether one rank has stopped with no error, or with one that CUDA gives for a failed device."""
+        if self._first is None:
+            return len(self._verdict.ranks) == 1
+        return bool(self._first.match and self._first.match.signature == "job-gpu-error")
 
     def _has_all_hosts(self) -> bool:
         return len(self._job.hosts) >= (self._job.world_size or len(self._job.hosts) + 1)

@@ -1,6 +1,7 @@
 """Lists what a job's log tells of its failure, in order: the first rank to fail, and the groups that followed."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 
 from stallwatch.analyzers.findings.rank_ends import ends_by_rank, first_failure
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences, verb
@@ -9,16 +10,16 @@ from stallwatch.schema.verdicts import Event, Verdict
 
 MAX_ERROR_CHARS = 80
 MAX_NAMED_RANKS = 8
+_DAY_ZERO, _YEAR_S = datetime(1999, 12, 31), 366 * 86400
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
 def time_text(seconds: float | None) -> str | None:
-    """Formats a log's time, which is seconds into a year of 31-day months, as in `Mar 9 02:41:18`."""
+    """Formats a log's time, which is seconds into a leap year, as in `Mar 9 02:41:18`."""
     if seconds is None:
         return None
-    days, of_day = divmod(int(seconds), 86400)
-    month, day = divmod(days - 1, 31)
-    return f"{_MONTHS[month % 12]} {day + 1} {of_day // 3600:02}:{of_day // 60 % 60:02}:{of_day % 60:02}"
+    moment = _DAY_ZERO + timedelta(seconds=int(seconds) % _YEAR_S)
+    return f"{_MONTHS[moment.month - 1]} {moment.day} {moment:%H:%M:%S}"
 
 
 def job_events(job: RankStates, first: RankEnd | None, verdict: Verdict) -> tuple[Event, ...]:

@@ -36,6 +36,7 @@ def finding_of(match: Match) -> Finding:
         evidence=(evidence_of(match),),
         remedy=filled(signature.remedy, match),
         verify=filled(signature.verify, match),
+        hosts=tuple(match.values.get("hosts", "").split()),
         advice=signature.severity == "note" or bool(match.over),
         inconclusive=signature.severity != "drain" or bool(match.since),
     )

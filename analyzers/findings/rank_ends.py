@@ -127,6 +127,9 @@ def first_failure(job: RankStates) -> Failure | None:
     # A scheduler may name only the task or the node, and the launcher under it the rank.
     named = (end for end in own if end.rank is not None and (end.cause, end.error) == (first.cause, first.error))
     first = next(named, first) if first.rank is None and first.error is None else first
+    # NCCL or a loader's worker may print the error with no label, before the rank's own exception repeats it.
+    if first.rank is None and (signature := signature_of(first)) and signature.names_rank and first.line is None:
+        first = next((end for end in own if end.rank is not None and signature_of(end) is signature), first)
     alike = [
         end for end in own if end.rank is not None and (end.cause, _kind_of(end)) == (first.cause, _kind_of(first))
     ]
@@ -174,6 +177,8 @@ def name_failed(job: RankStates, failure: Failure) -> str:
         return f"the process {first.process} (PID {first.pid})"
     if first.local_rank is not None:
         return f"local rank {first.local_rank}" + (f" (PID {first.pid})" if first.pid else "")
+    if first.cause == "unreachable" and first.host:
+        return f"the job's part on {first.host}"
     if not _has_ranks(job):
         return "the job"
     return f"the rank with PID {first.pid}" if first.pid else "a rank"
@@ -201,6 +206,9 @@ def failure_finding(job: RankStates, failure: Failure, what: str, owner: Owner, 
     """Returns the finding on a job's first failure. `what` follows the rank's name."""
     first, alike, followers = failure.first, failure.alike, failure.followers
     is_unknown = first.rank is first.local_rank is first.pid is None and _has_ranks(job)
+    what = what if _has_ranks(job) else what.replace("failed first", "failed", 1)
+    if len(failure.ranks) > 1 and what.startswith("was "):
+        what = f"were {what.removeprefix('was ')}"
     return Finding(
         subject=SUBJECT,
         owner=owner,

@@ -12,7 +12,7 @@ class Match(Record, frozen=True):
     text: str = ""
     """The first message, without its prefix."""
     values: dict[str, str] = {}
-    """What fills the signature's sentences."""
+    """What fills the signature's sentences. `hosts`, with blanks between them, become those of the verdict."""
     count: int = 1
     over: str | None = None
     """Why it is only a note, such as `the node has restarted since`."""

@@ -13,6 +13,7 @@ from typing import BinaryIO, ClassVar, NamedTuple
 
 from stallwatch.samples import AnySample
 from stallwatch.samples.ranks import RankStates
+from stallwatch.text import size
 
 HEAD_CHARS = HEAD_BYTES = 1 << 16
 MAX_OUTPUT_CHARS, MAX_OUTPUT_LINES = 32 << 20, 1_000_000
@@ -207,6 +208,8 @@ class Reader(BaseReader, ABC):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.claimed = self._has_seen_head = False
+        self.unread: str | None = None
+        """What it has left out because the file is past a limit, as a sentence for the user."""
 
     @property
     def is_under_way(self) -> bool:
@@ -243,8 +246,6 @@ class CommandOutputReader(Reader):
         super().__init__(name)
         self._parts: list[Block] = []
         self._chars, self._lines, self._wants_next = 0, 0, False
-        self.is_cut_short = False
-        """The file has more of it than is read."""
 
     @property
     def is_under_way(self) -> bool:
@@ -253,7 +254,8 @@ class CommandOutputReader(Reader):
     def wants(self, block: Block) -> bool:
         has_room = self._chars < MAX_OUTPUT_CHARS and self._lines < MAX_OUTPUT_LINES
         wanted_last, self._wants_next = self._wants_next, has_room and super().wants(block)
-        self.is_cut_short |= not (has_room or wanted_last) and super().wants(block)
+        if not (has_room or wanted_last or self.unread) and super().wants(block):
+            self.unread = f"only the first {size(MAX_OUTPUT_CHARS)} or million lines were read of: {self.kind}"
         return self._wants_next or wanted_last
 
     def feed(self, block: Block) -> None:

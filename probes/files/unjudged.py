@@ -66,7 +66,6 @@ OTHER_OUTPUTS = (
     OtherOutput("numactl --hardware", "inventory", "node 0 cpus:"),
     OtherOutput("lsblk", "inventory", " MAJ:MIN "),
     OtherOutput("nvme list", "inventory", " FW Rev"),
-    OtherOutput("smartctl -j for an ATA or SCSI drive, whose text is read", "inventory", '"smart_status"'),
     OtherOutput("sinfo", "inventory", " TIMELIMIT ", r"PARTITION +AVAIL"),
     OtherOutput("scontrol show node", "inventory", "CPUAlloc="),
     OtherOutput("kubectl describe node", "inventory", "Allocatable:"),

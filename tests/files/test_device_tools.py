@@ -1,5 +1,7 @@
 """`analyze` on SMART logs, RDMA ports and counters, nccl-tests' checks, and output that it only names."""
 
+import json
+
 import pytest
 
 from stallwatch.probes.files.unjudged import OTHER_OUTPUTS
@@ -159,7 +161,7 @@ def test_the_check_of_nccl_tests(tmp_path, text, end):
 def test_wrong_values_name_their_sizes_hosts_and_line(tmp_path):
     (verdict,) = of_texts(tmp_path, out.nccl_tests("17", "2 FAILED")).verdicts
     assert verdict.summary.endswith("at 2 sizes from 2 MiB to 4 MiB, among 2 ranks on gpu0, gpu1")
-    assert verdict.evidence[0].source.endswith(":6")
+    assert verdict.evidence[0].source.endswith(":6") and verdict.hosts == ("gpu0", "gpu1")
 
 
 def test_each_output_that_is_not_judged_is_named(tmp_path):
@@ -217,3 +219,18 @@ def test_hosts_are_judged_apart(tmp_path):
     }
     result = of_texts(tmp_path, "".join(prefixed(f"{host}: ")(text) for host, text in hosts.items()))
     assert {(one.case, one.hosts) for one in result.verdicts} == {("rdma-link", ("gpu2",)), ("gpu-fault", ("gpu3",))}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(("passed", "pending", "end"), [(True, 0, "ruled out"), (True, 16, "risk"), (False, 0, "risk")])
+def test_smartctl_json_of_an_ata_drive(tmp_path, indent, passed, pending, end):
+    raws = {"Raw_Read_Error_Rate": 203948211, "Current_Pending_Sector": pending}
+    table = [{"name": name, "when_failed": "", "raw": {"value": raw, "string": str(raw)}} for name, raw in raws.items()]
+    log = {
+        "json_format_version": [1, 0],
+        "device": {"name": "/dev/sdb", "protocol": "ATA"},
+        "smart_status": {"passed": passed},
+        "ata_smart_attributes": {"table": table},
+    }
+    result = of_texts(tmp_path, json.dumps(log, indent=indent) + "\n")
+    assert ends(result)["storage-health"] == end and all("sdb" in one.summary for one in result.verdicts)

@@ -253,3 +253,12 @@ def _amd_json(watts):
 def test_amd_gpus_that_spin(tmp_path, text):
     (verdict,) = of_texts(tmp_path, text).verdicts
     assert (verdict.case, [one.value for one in verdict.evidence]) == ("gpu-starved", [100, 190, 750])
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_dcgm_json_with_its_keys_in_another_order(tmp_path, version):
+    text = out.diag_json(out.REMAP_FAILED, version)
+    backwards = json.loads(text, object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    (expected,) = of_texts(tmp_path, text).verdicts
+    (verdict,) = of_texts(tmp_path, json.dumps(backwards, indent=1)).verdicts
+    assert (verdict.summary, verdict.drain) == (expected.summary, True)

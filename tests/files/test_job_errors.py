@@ -5,7 +5,7 @@ import pytest
 from stallwatch.signatures.jobs import BY_ID
 from support.files import dmesg, ends, nccl, of_texts, raised
 from support.job_errors import EXAMPLES, completion, of_vllm, port_event, started, warning
-from support.job_files import CUDA_OOM, PEER_LOST, STEPS, blamed, labelled, timeouts, torchrun, traceback
+from support.job_files import CUDA_OOM, PEER_LOST, STEPS, blamed, labelled, saved, timeouts, torchrun, traceback
 
 KEY_ERROR = "KeyError: 'boxes'"
 REMOTE = "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error"
@@ -18,6 +18,10 @@ CHATTER = "".join(f"loading shard {letter}\n" for letter in "abcdefghijklmnopqrs
 JAX_FOLLOWS = "F0309 02:41:17.594200 1044 client.h:77] Terminating process because the JAX distributed service detected"
 JAX_FOLLOWS += " fatal errors.\n"
 
+NO_SHM = "Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm)."
+WORKER_ENDED = "RuntimeError: DataLoader worker (pid 9) is killed by signal: Terminated."
+CANCELLED = "slurmstepd: error: *** JOB 7 ON gpu17 CANCELLED AT 2026-01-05T03:11:00 ***\n"
+
 
 def steps(first):
     return "".join(f"step {step} | loss 2.1\n" for step in range(first, first + 4))
@@ -28,7 +32,7 @@ def flaps(*pids):
 
 
 FAILED = {
-    "a traceback alone": (traceback(KEY_ERROR), "rank-crash", [], "The job failed first, with KeyError"),
+    "a traceback alone": (traceback(KEY_ERROR), "rank-crash", [], "The job failed, with KeyError"),
     "an error with no traceback": (f"{CUDA_OOM}\n", "hbm-pressure", [], "2.00 GiB"),
     "an error that was caught and logged": (STEPS + f"ERROR - failed: {CUDA_OOM}\n", "hbm-pressure", [], "2.00 GiB"),
     "before wandb's last words": (traceback(KEY_ERROR) + labelled("wandb: ", CHATTER), "rank-crash", [], "KeyError"),
@@ -50,6 +54,22 @@ FAILED = {
         [],
         "KeyError",
     ),
+    "in a bug report": (f"```\n{traceback(KEY_ERROR)}```\n### Versions\n{CHATTER}", "rank-crash", [], "KeyError"),
+    "a worker's message, then its rank's": (
+        f"ERROR: {NO_SHM}\n" + traceback(f"RuntimeError: {NO_SHM}", 1),
+        "rank-crash",
+        [1],
+        "/dev/shm",
+    ),
+    "after a requeue": (
+        f"{CANCELLED}Resuming from step 90\n{STEPS}{traceback(CUDA_OOM, 2)}",
+        "hbm-pressure",
+        [2],
+        "Rank 2",
+    ),
+    "two tasks at once": ("srun: error: gpu17: tasks 2-3: Killed\n", "rank-crash", [2, 3], "Ranks 2-3 were ended"),
+    "a node fails": ("srun: error: Node failure on gpu18\n", "rank-crash", [], "part on gpu18 has died"),
+    "the last rank only prints": ("[rank3]: no more data\n" + timeouts(0, 1, 2), "collective-hang", [3], "rank 3"),
     "a shell's report": (STEPS + "run.sh: line 5:  4242 Killed      python train.py\n", "rank-crash", [], "SIGKILL"),
     "the fault handler": (labelled("[rank2]: ", "Fatal Python error: Segmentation fault"), "rank-crash", [2], "SEGV"),
     "in a child process": (
@@ -63,7 +83,7 @@ FAILED = {
         of_vllm("EngineCore_DP0 pid=7", traceback(KEY_ERROR)) + ENGINE_DEAD,
         "rank-crash",
         [],
-        "EngineCore_DP0 (PID 7) failed first, with KeyError",
+        "EngineCore_DP0 (PID 7) failed, with KeyError",
     ),
     "only vLLM's last words": (ENGINE_DEAD, "rank-crash", [], "only its supervisor's report"),
     "a task of Ray": (
@@ -161,6 +181,14 @@ FAILED = {
     ),
 }
 WENT_ON = {
+    "a batch is skipped": "[rank2]: CUDA out of memory. Tried to allocate 2.00 GiB, skipping batch\n",
+    "the autotuner": "[rank0]:E0105 03:00:00.1 77 torch/_inductor/select_algorithm.py:21] CUDA out of memory. Tried\n",
+    "a helper is killed": "run.sh: line 9:  4242 Killed      nvidia-smi dmon > gpu.log\n",
+    "a metric": "[rank0]: RelativeError: 0.0312\n",
+    "a folder on NFS cannot be removed": "Traceback (most recent call last):\n"
+    '  File "/usr/lib/python3.10/multiprocessing/util.py", line 300, in _run_finalizers\n'
+    "OSError: [Errno 16] Device or resource busy: '.nfs01'\n",
+    "a cancel reaches a worker first": traceback(WORKER_ENDED, 1) + CANCELLED,
     "a smaller batch": traceback(CUDA_OOM) + "trying a batch of 16\n",
     "much else follows": traceback(KEY_ERROR) + CHATTER,
     "a bar comes to its end": traceback(CUDA_OOM) + " 9%|#  | 9/99 [00:09<01:30]\r100%|###| 99/99 [01:39<00:00]\n",
@@ -174,8 +202,7 @@ WENT_ON = {
     "a new subnet manager": port_event("client reregistration") + port_event("GID table change"),
     "a plugin fails, and verbs are used": warning("NET/OFI aws-ofi-nccl initialization failed", "node-a")
     + nccl("Using network IB"),
-    "retries after a cancel": "slurmstepd: error: *** JOB 7 ON gpu17 CANCELLED AT 2026-01-05T03:11:00 ***\n"
-    + completion(),
+    "retries after a cancel": CANCELLED + completion(),
     "the words in a config": "on_error: 'skip when CUDA is out of memory or No space left on device'\n",
 }
 
@@ -226,6 +253,23 @@ def test_a_traceback_in_a_system_log_is_no_jobs(tmp_path):
 def test_a_port_that_flapped_is_told_beside_a_later_crash(tmp_path):
     result = of_texts(tmp_path, flaps(300) + steps(0) + traceback(KEY_ERROR, 2) + traceback(PEER_LOST, 0))
     assert blamed(result) == {"rdma-link": [], "rank-crash": [2]}
+
+
+def test_submitit_names_a_log_after_its_task(tmp_path):
+    logs = {f"77_{task}_log.err": traceback(CUDA_OOM if task == 2 else PEER_LOST) for task in range(4)}
+    assert blamed(saved(tmp_path, logs)) == {"hbm-pressure": [2]}
+
+
+@pytest.mark.parametrize("line", ["Killed\n", "(Worker pid={}) Traceback (most recent call last):\n"])
+def test_a_log_past_the_limit_says_how_far_it_was_read(tmp_path, monkeypatch, line):
+    monkeypatch.setattr("stallwatch.probes.files.jobs.job_log.MAX_EVENTS", 50)
+    result = of_texts(tmp_path, traceback(KEY_ERROR, 2) + "".join(map(line.format, range(1, 200))))
+    assert blamed(result) == {"rank-crash": [2]} and "read only to line" in str(result.skipped)
+
+
+def test_a_kernel_log_past_the_limit_says_so(tmp_path):
+    servers = (f"nfs: server filer{number} not responding, still trying" for number in range(40))
+    assert "some were left out" in str(of_texts(tmp_path, dmesg(*servers)).skipped)
 
 
 def test_only_a_completed_start_rules_a_failed_one_out(tmp_path):

@@ -1,5 +1,7 @@
 """A job's log with the kernel logs of its nodes gives one first cause. All files are simulated."""
 
+import re
+
 import pytest
 
 from stallwatch.cli.reports import html, markdown
@@ -70,6 +72,20 @@ def test_a_log_with_no_times_is_placed_by_its_name(tmp_path, name):
     result = saved(tmp_path, logs)
     assert alarms(result) == [("gpu-fault", (9,), ("gpu18",))]
     assert result.verdicts[0].timeline[0].time is None and ends(result)["rank-crash"] == "unchecked"
+
+
+@pytest.mark.parametrize(
+    "kernel", [syslog("gpu18", LOST, "Jan  5 10:59:59"), dmesg(LOST)], ids=["another time zone", "no host and no time"]
+)
+def test_a_lost_gpu_that_is_not_placed_for_certain_is_the_likely_cause(tmp_path, kernel):
+    (verdict,) = saved(tmp_path, {"job.log": job(), "dmesg.txt": kernel}).verdicts
+    assert (verdict.case, verdict.ranks) == ("gpu-fault", (9,)) and "That most likely ended rank 9" in verdict.summary
+
+
+def test_a_story_spans_the_end_of_a_short_month(tmp_path):
+    log = re.sub(r"E0?105 03:10", "E0501 00:05", STARTS + OTHERS_TIME_OUT)
+    (verdict,) = saved(tmp_path, {"job.log": log, "kern.log": syslog("gpu18", LOST, "Apr 30 23:54:59")}).verdicts
+    assert [one.time for one in verdict.timeline] == ["Apr 30 23:54:59", "Apr 30 23:55:00", "May 1 00:05:00"]
 
 
 def test_a_hang_alone_has_a_timeline(tmp_path):

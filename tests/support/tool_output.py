@@ -330,7 +330,6 @@ OTHERS = {
     "numactl --hardware": "node 0 cpus: 0 1 2 3",
     "lsblk": "NAME    MAJ:MIN RM  SIZE RO TYPE MOUNTPOINTS",
     "nvme list": "Node   SN   Model   Namespace Usage   Format   FW Rev",
-    "smartctl -j for an ATA or SCSI drive, whose text is read": '  "smart_status": {',
     "sinfo": "PARTITION AVAIL  TIMELIMIT  NODES  STATE NODELIST",
     "scontrol show node": "   CPUAlloc=0 CPUEfctv=112 CPUTot=112 CPULoad=0.10",
     "kubectl describe node": "Allocatable:",

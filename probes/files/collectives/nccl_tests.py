@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stallwatch.probes.files.collectives.nccl_log import NcclLog
+from stallwatch.probes.files.host_names import is_default_name
 from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known
 from stallwatch.samples.matches import Match, Matches
 from stallwatch.signatures.tools import VALUES_WERE_RIGHT, WRONG_VALUES
@@ -197,6 +198,7 @@ class NcclTests(Reader):
             "test": run.name or "nccl-tests",
             "sizes": span or "".join(f" at {one}" for one in sizes),
             "ranks": ranks,
+            "hosts": " ".join(sorted(host for host in run.hosts if not is_default_name(host))),
         }
         line, text = run.first_wrong
         return Match(signature=WRONG_VALUES.id, source=self.cite(line), text=text[:200], values=values)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from stallwatch.probes.files.devices.output import MatchList, json_pairs
+from stallwatch.probes.files.devices.output import MatchList, sorted_json_pairs
 from stallwatch.probes.files.reader import CommandOutputReader, Reading, known
 from stallwatch.signatures import dcgm
 from stallwatch.signatures.signature import Signature
@@ -89,9 +89,9 @@ def _table_results(lines: Iterable[tuple[int, str]]) -> Iterator[_Result]:
 
 
 def _json_results(lines: Iterable[tuple[int, str]]) -> Iterator[_Result]:
-    """Yields each result as it begins. dcgmi sorts its keys, so a device precedes its status, and that its warnings."""
+    """Yields each result as it begins. With the keys sorted, a device precedes its status, and that its warnings."""
     test, group, devices, result, message, list_key = "", "GPU", list[str](), None, None, ""
-    for number, key, value in json_pairs(lines):
+    for number, key, value in sorted_json_pairs(lines):
         list_key = key or list_key
         if key == "name":
             test, devices, result = value, [], None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, CommandOutputReader
 from stallwatch.samples import AnySample
@@ -12,6 +13,12 @@ MAX_LEAD_CHARS, MAX_KEY_CHARS, MAX_TEXT_CHARS, MAX_MATCHES = 2000, 100, 300, 102
 # A string that is cut off ends with its line, so that no part of the line is searched twice.
 _STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"?'
 _JSON_ITEM = re.compile(rf"{_STRING}(?:\s*(:)\s*(?:{_STRING}|([\w.+-]{{1,40}}))?)?")
+
+_JSON_ITEM_OR_BRACE = re.compile(rf"{_JSON_ITEM.pattern}|[{{}}]")
+MAX_JSON_ITEMS, MAX_JSON_DEPTH = 300_000, 32
+
+Pair = tuple[int, str, str]
+"""The line, key and value of a pair in JSON."""
 
 
 class PromptedOutputReader(CommandOutputReader):
@@ -32,7 +39,7 @@ class PromptedOutputReader(CommandOutputReader):
         return (self._lead or "").splitlines()
 
 
-def json_pairs(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+def json_pairs(lines: Iterable[tuple[int, str]]) -> Iterator[Pair]:
     """Yields the line, key and value of each pair. An object or list has no value, and a string in a list no key.
 
     A JSON parser would refuse a pasted fragment, and gives no line numbers.
@@ -44,6 +51,33 @@ def json_pairs(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, str
                 if colon
                 else (number, "", first[:MAX_LINE_CHARS])
             )
+
+
+def sorted_json_pairs(lines: Iterable[tuple[int, str]]) -> list[Pair]:
+    """Returns what `json_pairs` yields, with the keys of each object in order. A key's value stays with it."""
+    objects: list[list[list[Pair]]] = [[]]  # the members of each that is open, and the pairs of each member
+
+    def close() -> None:
+        members = sorted(objects.pop(), key=lambda member: member[0][1])
+        add([pair for member in members for pair in member], is_member=False)
+
+    def add(pairs: list[Pair], *, is_member: bool) -> None:
+        if objects[-1] and not is_member:
+            objects[-1][-1] += pairs
+        elif pairs:
+            objects[-1].append(pairs)
+
+    items = ((number, item[0]) for number, line in lines for item in _JSON_ITEM_OR_BRACE.finditer(line))
+    for number, item in islice(items, MAX_JSON_ITEMS):
+        if item == "{" and len(objects) < MAX_JSON_DEPTH:
+            objects.append([])
+        elif item == "}" and len(objects) > 1:
+            close()
+        for pair in json_pairs([(number, item)]):
+            add([pair], is_member=bool(pair[1]))
+    while len(objects) > 1:
+        close()
+    return [pair for member in objects[0] for pair in member]
 
 
 class MatchList:

@@ -1,10 +1,11 @@
-"""Reads the text of `smartctl` for NVMe, ATA and SCSI drives, and of `nvme smart-log`. Gives a `Drives` sample."""
+"""Reads the text of `smartctl` and `nvme smart-log`, and smartctl's JSON for ATA and SCSI. Gives a `Drives` sample."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stallwatch.probes.files.devices.nvme_smart import MAX_DRIVES, ZERO_C_IN_K, NvmeSmart
-from stallwatch.probes.files.devices.output import PromptedOutputReader
+from stallwatch.probes.files.devices.output import Pair, PromptedOutputReader, json_pairs
 from stallwatch.probes.files.reader import Reading, known
 from stallwatch.samples.storage import Drive, Drives, Sectors, Smart
 
@@ -25,6 +26,8 @@ _KEYS = {
     "smart_health_status": "assessment",
     "elements_in_grown_defect_list": "reallocated",
 }
+_JSON_KEYS = {"serial_number": "serial", "scsi_grown_defect_list": "reallocated", "protocol": "protocol"}
+_JSON_MARKS = ('"ata_smart_attributes"', '"scsi_grown_defect_list"', '"protocol": "ATA"', '"protocol": "SCSI"')
 # What smartctl prints for each bit of an NVMe drive's critical warning. With `-H`, it prints nothing else.
 _WARNING_BITS = {
     "- available spare has fallen": 1,
@@ -80,18 +83,20 @@ class _Log:
     def note(self, name: str, value: str, line: int) -> None:
         self.values[name], self.lines[name] = value, line
 
+    def note_attribute(self, name: str, raw: str, number: int, *, is_failing: bool) -> None:
+        self.lines.setdefault("attributes", number)
+        if name in _ATTRIBUTES:
+            self.note(_ATTRIBUTES[name], raw, number)
+        if is_failing and "Temp" in name:
+            self.warnings |= _HEAT_WARNING
+        elif is_failing:
+            self.failures = [*self.failures[:2], f"{name} is under its threshold"]
+            self.lines.setdefault("failure", number)
+
     def note_row(self, line: str, number: int) -> None:
         """Takes a line that is no pair of a key and a value."""
         if attribute := _ATTRIBUTE.match(line):
-            name, is_failing = attribute[1], attribute[2].endswith("NOW")
-            self.lines.setdefault("attributes", number)
-            if name in _ATTRIBUTES:
-                self.note(_ATTRIBUTES[name], attribute[3], number)
-            if is_failing and "Temp" in name:
-                self.warnings |= _HEAT_WARNING
-            elif is_failing:
-                self.failures = [*self.failures[:2], f"{name} is under its threshold"]
-                self.lines.setdefault("failure", number)
+            self.note_attribute(attribute[1], attribute[3], number, is_failing=attribute[2].endswith("NOW"))
         elif errors := _SCSI_ERRORS.match(line):
             self.note("uncorrectable", str(self.count("uncorrectable") + int(errors[2])), number)
         elif test := _LAST_SELF_TEST.match(line):
@@ -101,6 +106,31 @@ class _Log:
             self.has_torn_row = True
         else:
             self.warnings |= sum(bit for words, bit in _WARNING_BITS.items() if line.lstrip().startswith(words))
+
+
+def _json_logs(pairs: Iterable[Pair]) -> list[_Log]:
+    """Returns the ATA and SCSI drives in `smartctl -j`, whose keys come in a fixed order."""
+    logs, last_key, name, is_failing = [_Log()], "", "", False
+    for number, key, value in pairs:
+        if key == "json_format_version" and len(logs) < MAX_DRIVES:
+            logs.append(_Log())
+        log = logs[-1]
+        if key == "name" and last_key == "device":
+            log.device = value.removeprefix("/dev/")[:32]
+        elif key == "name":
+            name = value[:32]
+        elif key == "when_failed":
+            is_failing = value == "now"
+        elif key == "string" and last_key == "raw value":  # its number may pack several figures
+            log.note_attribute(name, value, number, is_failing=is_failing)
+        elif key == "passed" and last_key == "smart_status":
+            log.note("assessment", "FAILED" if value == "false" else "PASSED", number)
+        elif key == "total_uncorrected_errors" and value.isdecimal():
+            log.note("uncorrectable", str(log.count("uncorrectable") + int(value[:18])), number)
+        elif key in _JSON_KEYS:
+            log.note(_JSON_KEYS[key], value[:80], number)
+        last_key = "raw value" if (last_key, key) == ("raw", "value") else key
+    return [log for log in logs if log.values.get("protocol") != "NVMe"]
 
 
 class SmartText(PromptedOutputReader):
@@ -113,15 +143,19 @@ class SmartText(PromptedOutputReader):
         *("SMART overall-health", "SMART Health Status", "SMART/Health Information", "Smart Log for NVME", "Pre-fail "),
         *("Critical Warning: ", "critical_warning\t", "critical_warning ", "Data Integrity Errors:", "ATTRIBUTE_NAME"),
         *("www.smartmontools.org", " Old_age ", "grown defect list"),
+        *_JSON_MARKS,
     )
     start = re.compile(
         rf"{_BANNER}|=== START OF |SMART(?: overall-health| Health Status|/Health Information)|ID# ATTRIBUTE_NAME"
         rf"|(?:Critical Warning|critical_warning|Percentage Used|Media and Data Integrity Errors)\s*: +\d"
         rf"|Elements in grown|(?<!\d){_ATTRIBUTE_ROW}"
+        r'|(?:\{ ?)?"(?:json_format_version|ata_smart_attributes)": ?[\[{]'
     )
 
     def parse(self) -> Reading | None:
-        logs = [log for log in self._logs() if log.lines.keys() - {"serial", "temperature"}]
+        has_json = any(mark in line for _, line in self.lines(whole=True) for mark in _JSON_MARKS)
+        logs = self._logs() + (_json_logs(json_pairs(self.lines(whole=True))) if has_json else [])
+        logs = [log for log in logs if log.lines.keys() - {"serial", "temperature", "protocol"}]
         drives = {drive.name: drive for drive in (self._drive(log, len(logs)) for log in logs)}
         if not drives:
             return Reading({"drives": 0}) if any(re.search(_BANNER, line) for _, line in self.lines()) else None

@@ -11,8 +11,8 @@ from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
 from stallwatch.probes.files.intake.terminal import without_controls
 from stallwatch.probes.files.intake.unwrap import Unwrapper
-from stallwatch.probes.files.reader import MAX_OUTPUT_CHARS, BaseReader, Block, CommandOutputReader, Reader, Reading
-from stallwatch.text import size, some_of
+from stallwatch.probes.files.reader import BaseReader, Block, CommandOutputReader, Reader, Reading
+from stallwatch.text import size
 
 SNIFF_BYTES = 4096
 # The limit on the command output that is kept for all the hosts of a file together.
@@ -118,11 +118,9 @@ class _Readers:
         return len(block.text) if any(isinstance(reader, CommandOutputReader) for reader in wanting) else 0
 
     @property
-    def cut_short(self) -> list[str]:
-        """The kinds of which the file has more than is read."""
-        return [
-            reader.kind for reader in self._readers if isinstance(reader, CommandOutputReader) and reader.is_cut_short
-        ]
+    def unread(self) -> list[str]:
+        """What the readers have left out."""
+        return [reader.unread for reader in self._readers if reader.unread]
 
     def finish(self) -> list[tuple[type[BaseReader], Reading]]:
         return [(type(one), reading) for one in self._readers if one in self._fed and (reading := one.finish())]
@@ -166,6 +164,6 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
         contents.unread = f"only the lines of its first {MAX_SOURCES:,} hosts or ranks were read"
     elif held_chars >= MAX_HELD_CHARS:
         contents.unread = f"only the first {size(MAX_HELD_CHARS)} of its hosts' command output were read"
-    elif cut_short := {kind for its in of_source.values() for kind in its.cut_short}:
-        contents.unread = f"only the first {size(MAX_OUTPUT_CHARS)} or million lines were read of: {some_of(cut_short)}"
+    elif unread := dict.fromkeys(words for its in (of_file, *of_source.values()) for words in its.unread):
+        contents.unread = "; ".join(list(unread)[:3])
     return contents

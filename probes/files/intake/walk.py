@@ -192,7 +192,9 @@ def _parts_of_text(name: str, place: str, contents: text.Contents) -> Iterator[F
     for part in contents.parts:
         yield FilePart(name, place, part.readings, part.host, part.label, contents.is_doubtful)
     wrapped = f"its lines are wrapped at about column {contents.wrapped_at}"
-    if not contents.parts:
+    if contents.unread and not contents.parts:
+        yield Skipped(name, f"{UNKNOWN}; {contents.unread}")
+    elif not contents.parts:
         yield Skipped(name, f"{UNKNOWN}, perhaps because {wrapped}" if contents.wrapped_at else UNKNOWN)
     elif contents.is_doubtful:
         yield Skipped(name, f"{wrapped}, so some of them may be misread; give it as the program wrote it")

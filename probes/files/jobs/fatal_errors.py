@@ -26,6 +26,8 @@ class FatalErrors:
         """Yields the errors that ended a rank, each with that rank if it can be told."""
         errors = [one for one in self._run.errors if self._run.is_before_stop(one.number) and not one.is_of_launcher]
         errors = [one for one in errors if not one.text.startswith(("KeyboardInterrupt", "SystemExit"))]
+        if self._run.stop_line:  # its signal reaches a loader's workers too, which may be told first
+            errors = [one for one in errors if "killed by signal: Terminated" not in one.text]
         # Ranks that give up on a collective close their connections, which their peers then report.
         errors = [
             one for one in errors if not (one.cause in ("fabric", "setup") and self._run.is_after_timeout(one.number))

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from stallwatch.probes.files.jobs.errors import STANDALONE_WORDS, Error, signature_in
-from stallwatch.probes.files.jobs.launchers import Exit, Launchers
+from stallwatch.probes.files.jobs.launchers import RESUMED, Exit, Launchers
 from stallwatch.probes.files.jobs.layout import NODE_WORDS, SIZE_WORDS, Layout
 from stallwatch.probes.files.jobs.log_lines import LogLine, Writer, log_lines
 from stallwatch.probes.files.jobs.names import rank_in_path
@@ -19,7 +19,7 @@ from stallwatch.probes.files.jobs.timeouts import Report, report_in
 from stallwatch.probes.files.jobs.tracebacks import Tracebacks
 from stallwatch.probes.files.reader import MAX_LINE_CHARS, Block, Reader, Reading, known
 
-MAX_EVENTS, MAX_RUNS = 500_000, 32
+MAX_EVENTS, MAX_RUNS = 150_000, 32
 # So many lines before and after a mark are read one by one. Other ranks' lines may lie between those of a report.
 ROWS_BEFORE, ROWS_AFTER, MAX_OPEN_ROWS = 30, 60, 2000
 _STUCK_WATCHDOG = re.compile(r"watchdog got stuck for \d+ seconds")
@@ -27,6 +27,7 @@ _RANK_IN_WORLD = re.compile(r"\[PG (?:ID )?0\b[^\]]{0,100}Rank (\d{1,5})\]")
 _OLD_LAUNCHER = re.compile(r"CalledProcessError.*(?:Signals\.SIG\w+: (\d\d?)>|exit status (\d{1,3}))")
 # In any other name, the rank may be that of an adapter.
 _RANKS_OWN_LOG = re.compile(r"(?:^|/)(?:(?:stderr|stdout|log|worker)[._-])?rank[_.-]?\d")
+_TASKS_OWN_LOG = re.compile(r"(?:^|/)\d+(?:_\d+)?_(\d{1,4})_log\.(?:err|out)$")  # as submitit names them
 _FRAMEWORK = re.compile(
     r"-packages/(?:torch|jax|vllm|sglang|ray|deepspeed|megatron|transformers|accelerate|tensorflow|\w*lightning)"
 )
@@ -60,7 +61,7 @@ _OF_AN_END = (
 _PROGRESS = re.compile(r"oss(?<!packet loss)(?<=[Ll]oss)\w{0,20}\W{1,4}\d+\.\d|\d(?:it/s|s/it)[],]|:::MLLOG ")
 _COMPLAINT = re.compile(r"\b(?:[Ee]rror|ERROR|[Ff]atal|FATAL|[Ff]ailed|not found|No such file)\b")
 _LABELS = ("[rank0]:", "[default0]:")
-_OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT")
+_OF_A_START = ("Setting OMP_NUM_THREADS", "WORLD INFO DICT", *RESUMED)
 
 
 def _is_in_framework(error: Error) -> bool:
@@ -88,6 +89,7 @@ class JobLog(Reader):
         self._layout, self._tracebacks, self._launchers = Layout(), Tracebacks(), Launchers()
         self._reports: list[Report] = []
         self._named_rank = rank_in_path(name) if _RANKS_OWN_LOG.search(name) else None
+        self._named_task = int(named[1]) if (named := _TASKS_OWN_LOG.search(name)) else None
         self._is_of_a_job = self._is_labelled = False
         self._survival = Survival()
         self._complaint: LogLine | None = None
@@ -98,9 +100,11 @@ class JobLog(Reader):
 
     @property
     def is_under_way(self) -> bool:
-        return bool(self._rows_left)
+        return bool(self._rows_left) and not self.unread
 
     def wants(self, block: Block) -> bool:
+        if self.unread:
+            return False
         return super().wants(block) or bool(self._rows_left) or self._survival.is_waiting or block.has(*self.words)
 
     def feed(self, block: Block) -> None:
@@ -125,6 +129,9 @@ class JobLog(Reader):
                 until = min(len(rows), max(end, done + ROWS_AFTER))
                 for line in log_lines(block, rows, range(done, until)):
                     self._take(line)
+                    if self._held > MAX_EVENTS:
+                        self.unread = f"it was read only to line {line.number:,}, by which it has {MAX_EVENTS:,} errors"
+                        return
                 done = until
         is_open = self._tracebacks.are_open and done >= len(rows)
         self._rows_left = max(spans[-1][1] - len(rows), ROWS_AFTER * is_open, 0)
@@ -135,9 +142,10 @@ class JobLog(Reader):
         text = block.text
         words = (*self.marks, *_OF_A_START, *(("Init COMPLETE",) if self._survival.is_waiting else ()))
         for word in filter(block.has, words):
-            at = text.find(word)
+            at, end = text.find(word), 0
             while at >= 0:
-                end = text.find("\n", at) + 1 or len(text)
+                if at >= end:
+                    end = text.find("\n", at) + 1 or len(text)
                 # A healthy job may print some of these words with each step, as in `Test Error: 0.1`.
                 if word == "Error: ":
                     is_marked = text[at - 1 : at].isalpha()
@@ -148,10 +156,16 @@ class JobLog(Reader):
                     yield block.row_at(at)
                 at = text.find(word, end if is_marked or word != "Error: " else at + 1)
 
+    @property
+    def _held(self) -> int:
+        """How many events it keeps, ended or not."""
+        return self._tracebacks.held + self._launchers.held + len(self._reports)
+
     def _take(self, line: LogLine) -> None:
         launchers, errors = self._launchers, self._tracebacks.errors
-        if len(errors) + len(self._reports) + len(launchers.exits) + len(launchers.marks) > MAX_EVENTS:
-            return
+        if self._named_task is not None and line.writer.task is None:
+            line = line._replace(writer=line.writer._replace(task=self._named_task))
+        self._layout.labelled_size = max(self._layout.labelled_size, (line.writer.rank or 0) + 1)
         exits, marks = len(launchers.exits), len(launchers.marks)
         if launchers.take(line):
             if len(launchers.marks) > marks and (mark := launchers.marks[-1]).kind == "raised":
@@ -196,7 +210,7 @@ class JobLog(Reader):
         """Returns the last line of each run but the last."""
         marks = self._launchers.marks
         cuts = {mark.line.number for mark in marks if mark.kind == "restarted"}
-        starts = [mark.line.number for mark in marks if mark.kind == "started"]
+        starts = [mark.line.number for mark in marks if mark.kind in ("started", "resumed")]
         for cancel in (mark.line.number for mark in marks if mark.kind == "cancelled"):
             at = bisect_left(starts, cancel)
             cuts.update(start - 1 for start in starts[at : at + 1])
@@ -232,7 +246,8 @@ class JobLog(Reader):
     def finish(self) -> Reading | None:
         launchers, errors = self._launchers, self._tracebacks.errors
         has_ranks = any(error.writer.rank is not None or error.writer.local_rank is not None for error in errors)
-        is_launched = bool(launchers.marks or self._reports or any(not one.is_own_report for one in launchers.exits))
+        has_marks = any(mark.kind != "resumed" for mark in launchers.marks)
+        is_launched = bool(has_marks or self._reports or any(not one.is_own_report for one in launchers.exits))
         of_gpus = (one for one in errors if one.cause not in ("own", "host memory") or _is_in_framework(one))
         is_known = is_launched or has_ranks or self._is_of_a_job or any(of_gpus)
         # Any program's traceback may stand in a system's log, so such a file counts only if it is nothing else.

@@ -33,7 +33,14 @@ _SIGNALS = (
 _DESCRIBED = {"Hangup": 1, "Interrupt": 2, "Quit": 3, "Illegal instruction": 4, "Aborted": 6, "Bus error": 7}
 _DESCRIBED |= {"Floating point exception": 8, "Killed": 9, "Segmentation fault": 11, "Terminated": 15}
 STOP_SIGNALS = ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-MarkKind = Literal["closed", "cancelled", "aborted", "signalled", "oom", "started", "restarted", "summary", "raised"]
+# A trainer prints one of these as it begins, also where no launcher tells that a requeued job has started again.
+RESUMED = (
+    *("All distributed processes registered", "***** Running training", "successfully loaded checkpoint"),
+    *("Resuming from", "Resumed from", "Resuming training", "resuming from"),
+)
+MarkKind = Literal[
+    "closed", "cancelled", "aborted", "signalled", "oom", "started", "resumed", "restarted", "summary", "raised"
+]
 """`closed` is a process that its launcher ends, `aborted` a job that srun ends because a task has failed, and
 `signalled` a launcher that is itself told to end."""
 
@@ -100,6 +107,11 @@ class Launchers:
         self._at_root: set[Writer] = set()
         self._last_text: dict[Writer, str] = {}
         self._failures = Counter[tuple[Writer, str]]()
+
+    @property
+    def held(self) -> int:
+        """How many reports it keeps, ended or not."""
+        return len(self.exits) + len(self.marks) + len(self._entries) + len(self._last_text) + len(self._at_root)
 
     def entry_at(self, line: LogLine) -> Exit | None:
         """Returns the entry of torchrun's summary that this line's writer is printing, if any."""
@@ -178,6 +190,8 @@ class Launchers:
     def _of_signal(self, line: LogLine, match: re.Match[str]) -> None:
         """Takes a report of a signal by a shell, or by the process itself."""
         found, writer = match.groupdict(), line.writer
+        if found.get("pid") and _HELPER.match(match.string, match.end()):
+            return
         code = -int(found["signal"]) if found.get("signal") else -_DESCRIBED[found["how"]]
         pid, host = int(found.get("pid") or 0) or writer.pid, found.get("host")
         rank = int(found["rank"]) if found.get("rank") else writer.rank
@@ -214,6 +228,11 @@ def _marks(kind: MarkKind) -> _Take:
 
 _HOST, _PID, _RANK, _CODE = r"(?P<host>[\w.-]{1,253})", r"(?P<pid>\d{1,9})", r"\d{1,6}", r"(?P<code>-?\d{1,4})"
 _FATAL = "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exception"
+# A job's script starts these beside the job, and kills them at its end.
+_HELPER = re.compile(
+    r" *(?:nohup |\( ?)?(?:\S{0,200}/)?(?:nvidia-smi|rocm-smi|amd-smi|dcgmi|nvitop|gpustat|tensorboard|sleep|tail|watch"
+    r"|top|vmstat|iostat|sar|ssh|while)(?: |$)"
+)
 _BROKEN_OFF = re.compile(
     r"noticed that process rank (?!.*signal \d)|has exited due to process rank .* on$|sending heartbeats\):$"
 )
@@ -234,6 +253,7 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
     (r"death signal, shutting down|SignalException: Process \d+ got signal|\] Received SIGTERM", _marks("signalled")),
     (r"will restart worker group", _marks("restarted")),
     (r"Setting OMP_NUM_THREADS environment variable|\] WORLD INFO DICT", _marks("started")),
+    ("|".join(map(re.escape, RESUMED)), _marks("resumed")),
     # spawn, Lightning, DeepSpeed, and the launchers that only pass on a status
     (rf"^-- Process ({_RANK}) terminated with the following error", _marks("raised")),
     (
@@ -279,5 +299,5 @@ _LINES = [(re.compile(pattern), take) for pattern, take in _PATTERNS]
 # Each of the patterns needs one of these, which is far quicker to look for.
 _ANY_LINE = re.compile(
     r"^[=\-RFthreEPKS]|exit|signal|SIGTERM|worker|OMP_NUM|WORLD INFO|terminated|srun: |CANCELLED|job killed|oom"
-    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating|heartbeat"
+    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating|heartbeat|esum|registered|Running tr|loaded check"
 )

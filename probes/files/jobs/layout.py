@@ -32,6 +32,8 @@ class Layout:
 
     def __init__(self) -> None:
         self.stated_size = self.nodes = 0
+        self.labelled_size = 0
+        """One more than the highest rank that labels a line near a failure."""
         self.hosts: dict[int, str] = {}
         self.pids: dict[int, int] = {}
         self.gpus: dict[int, str] = {}
@@ -105,6 +107,8 @@ class Numbering:
         is_small = largest <= (local_size if local_size > 1 else MAX_LOCAL_RANKS)
         self._is_one_node = layout.nodes == 1 or (not layout.nodes and len(nodes) < 2 and is_small)
         self.min_world_size = self._place(writers, exits, {node: len(its) for node, its in pids.items()})
+        if layout.labelled_size > max([*ranks, (self.min_world_size or 1) - 1]) + 1:
+            self.min_world_size = layout.labelled_size
 
     def _place(self, writers: Sequence[Writer], exits: Sequence[Exit], local_sizes: dict[Writer, int]) -> int | None:
         """Fills `hosts`. Returns how many ranks the launchers' reports show the job to have at least."""

@@ -19,6 +19,8 @@ _TAG = re.compile(rf"{_PROCESS}|{_OF_MPI}|([a-z_]*\d+)")
 # vLLM's logger puts its header before each line of a traceback.
 _HEADER = re.compile(r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]{8,15} \[?[\w./-]{1,100}:\d+\](?: |$)")
 _LOW_LEVEL = re.compile(r"\b(?:WARNING|UserWarning)\b|\[W[\d ]|(?:^| )W\d{4} |: W ")
+# Inductor logs as an error each kernel that it tries and leaves out.
+_AUTOTUNER = "_inductor/select_algorithm.py:"
 _REPEATS = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _NCCL_WRITER = re.compile(r"([\w.-]{1,253}):(\d{1,8}):\d{1,8} \[\d{1,3}\] ")
 _PROCESS_LABEL = re.compile(r"(?P<name>[\w.]*).*?pid=(?P<pid>\d{1,9})(?:, ip=(?P<host>[\d.]{7,15}))?")
@@ -27,6 +29,8 @@ _RANK_OF_WORKER = re.compile(r"(?:VllmWorker rank=|(?:VllmWorker|Worker)_?TP)(\d
 _TORN_IN = re.compile(
     r"\[rank(\d{1,5})\]: ?|(?<=\])(?=\[[EF][ \d:.]{1,40}ProcessGroup|Traceback \(most|[EW]\d{4} \d\d:)"
 )
+# Of the messages within one line, only the last so many are read.
+MAX_TORN = 256
 _SAMPLED_LABELS = 200
 _ROLE = re.compile(r"(rank|default|trainer|worker)(\d{1,6})")
 
@@ -69,8 +73,9 @@ class LogLine(NamedTuple):
 
     @property
     def is_warning(self) -> bool:
-        """It was logged as a warning."""
-        return bool(_LOW_LEVEL.search(self.header) or _LOW_LEVEL.search(self.text, 0, 60))
+        """It was logged as a warning, or by code that goes on after its errors."""
+        is_low = _LOW_LEVEL.search(self.header) or _LOW_LEVEL.search(self.text, 0, 60)
+        return bool(is_low) or _AUTOTUNER in self.header or _AUTOTUNER in self.text
 
     @property
     def nccl_writer(self) -> Writer:
@@ -124,6 +129,7 @@ def log_lines(block: Block, rows: Sequence[str], wanted: range) -> Iterator[LogL
         header = " ".join([logged[0] if logged else "", *(column[row] or "" for column in removed)])
         text = line[logged.end() if logged else start :]
         first, *torn = _TORN_IN.split(_REPEATS.sub("", text) if "across cluster]" in text else text)
+        torn = torn[-2 * MAX_TORN :]
         writer = _writer(labels, tags[0] if tags else "")
         if first.strip():
             yield LogLine(own + first[:MAX_LINE_CHARS], number, writer, header)

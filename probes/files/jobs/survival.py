@@ -20,7 +20,11 @@ WENT_WELL = (
 _WENT_WELL = re.compile("|".join(map(re.escape, (*WENT_WELL, "100%|"))))
 # A server goes on after an error in one request.
 _SERVES = re.compile(r'"POST \S{1,200} HTTP/[\d.]+" [24]0\d|Avg generation throughput: [1-9]|Decode batch')
-_GOES_ON = re.compile(r"\b(?:(?:re)?trying\b|fall(?:ing|s) back|skipping|continuing|reducing batch)", re.IGNORECASE)
+_GOES_ON = re.compile(
+    r"\b(?:(?:re)?trying\b(?! to allocate)|fall(?:ing|s) back|skipping|continuing|reducing batch)", re.IGNORECASE
+)
+# In a bug report, what follows one of these is no longer the log.
+_END_OF_PASTE = re.compile(r"```|### [A-Z]|Collecting environment information|PyTorch version: ")
 _AFTER_ANY_END = ("wandb: ", "frame #", "[W", "warnings.warn", "Exception raised from", "/", "NCCL INFO")
 
 
@@ -52,6 +56,8 @@ class Survival:
         if not self._pending:
             return
         text = line.text.strip()
+        if _END_OF_PASTE.match(text):
+            self._last = None
         if last := self._last:
             last.lines_after += not (text.startswith(_AFTER_ANY_END) or "NCCL INFO" in text)
             is_next = last.writer == line.writer and last.lines_after <= 2

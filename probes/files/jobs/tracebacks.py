@@ -29,6 +29,14 @@ _NCCL_WARNING = re.compile(r"\S{0,200} ?NCCL WARN ")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 _HANDLED = re.compile(r"Exception ignored |--- Logging error|Error in atexit")
 _ASIDE = re.compile(r"Exception in thread |Process \S+-\d+(?::\d+)*:$")
+# Python prints the errors of these functions, which clean up after a process, and goes on.
+_CLEANERS = (
+    "multiprocessing/util.py:_run_finalizers",
+    "multiprocessing/resource_tracker.py:main",
+    "weakref.py:_exitfunc",
+)
+_SAYS_IT_GOES_ON = re.compile(r"\b(?:skipping|retrying|falling back|reducing (?:the )?batch)\b", re.IGNORECASE)
+_METRIC = re.compile(r"\w+: -?\d+\.\d+(?:e[+-]?\d+)?%?$")
 _ONLY_SIGNALS_END = re.compile(r"StopIteration|_?queue\.Empty")
 _BOX = ("\u2502", "\u256d", "\u2570")
 
@@ -69,6 +77,11 @@ class Tracebacks:
     @property
     def are_open(self) -> bool:
         return bool(self._open or self._chained)
+
+    @property
+    def held(self) -> int:
+        """How many errors it keeps, ended or not."""
+        return len(self.errors) + sum(map(len, (self._open, self._chained, self._announced, self._last_was_handled)))
 
     def is_printing(self, writer: Writer) -> bool:
         return writer in self._open or writer in self._chained
@@ -129,7 +142,7 @@ class Tracebacks:
             return False
         is_usual = bool(_USUAL_NAME.fullmatch(name[2]))
         if traceback is None:  # people paste an error without its traceback, and the start of a log may be cut off
-            if not is_usual or name[2] == "Error":
+            if not is_usual or name[2] == "Error" or _METRIC.match(text):
                 return False
             is_first_of_rank = not indent and writer.rank is not None and writer not in self._last
             return is_first_of_rank or bool(_OF_GPUS.search(text) or echo_in(text) or signature_in(text))
@@ -152,12 +165,16 @@ class Tracebacks:
             signed = signature_in(text)
             if signed and (not last.signed or last.signed[0].id == "nccl-start"):
                 last.signed, last.detail = signed, text
-            elif not last.detail and text != "Last error:" and not text.startswith("nccl") and room > 3:
+            elif not last.detail and text != "Last error:" and not text.startswith(("nccl", ".. ")) and room > 3:
                 last.detail = text
             return last
         if not (signed := signature_in(text, is_exception=False)):
             return None
-        if line.is_warning and "NCCL WARN " not in text and signed[0].cause in ("own", "device memory"):
+        if (
+            (line.is_warning or _SAYS_IT_GOES_ON.search(text))
+            and "NCCL WARN " not in text
+            and signed[0].cause in ("own", "device memory")
+        ):
             return None  # a library has tried something, and goes on without it
         if rank := signed[1].get("rank"):
             writer = Writer(rank=int(rank), host=writer.host)
@@ -175,7 +192,7 @@ class Tracebacks:
         traceback.count -= 1
         if traceback.count <= 0:
             self._open.pop(line.writer, None)
-        if traceback.is_handled:
+        if traceback.is_handled or any(f"{one.path}:{one.name}".endswith(_CLEANERS) for one in error.frames[:1]):
             self._last_was_handled.add(line.writer)
             return None
         self._last_was_handled.discard(line.writer)

@@ -23,7 +23,10 @@ Key = tuple[EventKind, str, int | None, bool]
 """Identifies an event by its kind, address and code, and by whether the message calls itself harmless."""
 
 MAX_EVENTS = 512
+# After so many subjects have been dropped for lack of room, the rest of a file is not read.
+MAX_LEFT_OUT = 30_000
 MAX_TEXT = 160
+_TOO_MANY = "it has errors of more devices or processes than are kept, so some were left out"
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
 _XID = re.compile(rf"Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): (\d{{1,6}}),([^\n]{{0,400}})")
 _NVRM = re.compile(
@@ -159,6 +162,12 @@ class KernelMessages(Reader):
         """A count that rises with each message that may change the sample."""
         return self._changes + self._signatures.changes
 
+    def wants(self, block: Block) -> bool:
+        if self._signatures.left_out <= MAX_LEFT_OUT:
+            return super().wants(block)
+        self.unread = f"{_TOO_MANY}, and it was read only to line {self._block.numbers[-1]:,}"
+        return False
+
     def feed(self, block: Block) -> None:
         text, start = block.text, 0
         self._block = block
@@ -229,12 +238,14 @@ class KernelMessages(Reader):
         if pci:
             self._cmdqv = next((state for words, state in reversed(_CMDQV.items()) if has(words)), self._cmdqv)
         self._signatures.read(self._block, start, end)
+        self.unread = _TOO_MANY if self._signatures.left_out else self.unread
         self._restarts.end_stretch()
         self._virtual |= pci and bool(self._kernel) and any(map(has, _GUEST))
 
     def _note(self, match: re.Match[str], key: Key, text: str) -> None:
         """Counts one message of an event. The first one gives the event its text and source."""
         if key not in self._events and len(self._events) >= MAX_EVENTS:
+            self.unread = _TOO_MANY
             return
         # Each Xid 154 takes the place of the one before: it may ask for a reboot where that asked for a reset.
         if key not in self._events or (key[2] == 154 and not self._restarts.is_older(key, match.start())):

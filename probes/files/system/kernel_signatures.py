@@ -96,6 +96,8 @@ class KernelSignatures:
         self, restarts: Restarts, cite: Callable[[re.Match[str]], str], *, live: bool, uptime_s: float
     ) -> None:
         self.changes = 0
+        self.left_out = 0
+        """How many subjects it has dropped, since their signature had more than are kept."""
         self.boot_time: int | None = None
         self._restarts, self._cite, self._live = restarts, cite, live
         self._signatures = _LIVE if live else SIGNATURES
@@ -172,6 +174,7 @@ class KernelSignatures:
     def _new_tally(self, key: _Key, match: re.Match[str], message: Message) -> _Tally:
         tallies = self._tallies[key.signature]
         if key not in tallies and len(tallies) >= MAX_SUBJECTS:
+            self.left_out += 1
             self._restarts.forget(dropped := list(tallies)[1])
             del tallies[dropped]
         line = match[0] if self._live else match.string[match.start() : match.start() + MAX_TEXT].partition("\n")[0]
