@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -122,11 +123,16 @@ class ConfigError(StallwatchError):
 S = TypeVar("S", bound=Section)
 
 
+@cache
+def _fields_of(kind: type[Section]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(kind)}
+
+
 def read_section(kind: type[S], table: object, path: str = "") -> S:
     """Checks a parsed table against its type, and returns it as that type. `path` is the table's dotted name."""
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: expected a table; write a line [{path}], with its keys below it")
-    fields, values = {field.name: field for field in msgspec.structs.fields(kind)}, dict[str, object]()
+    fields, values = _fields_of(kind), dict[str, object]()
     for key, value in table.items():
         dotted = f"{path}.{key}".lstrip(".")
         if key not in fields:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings.gpu_signs import Sign, signs_of_state
 from stallwatch.analyzers.findings.xid_signs import signs_of_events
-from stallwatch.analyzers.queries import xids
 from stallwatch.analyzers.queries.gpus import gpu_at, selector, title
-from stallwatch.analyzers.queries.xids import Action
+from stallwatch.analyzers.queries.kernel_log import xids
+from stallwatch.analyzers.queries.kernel_log.xids import Action
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples.devices import Gpu, Gpus, KernelLog, Pci

@@ -1,7 +1,7 @@
 """Detects DMA of a GPU, NIC or drive that the IOMMU rejects. The signatures of the kernel's log raise it."""
 
 from stallwatch.analyzers.case import Case, Limits, Outcome, Page
-from stallwatch.analyzers.queries.kernel_matches import without_a_match
+from stallwatch.analyzers.queries.kernel_log.matches import without_a_match
 from stallwatch.analyzers.window import Window
 
 

@@ -1,7 +1,7 @@
 """Detects an error of the host's CPUs or memory. The signatures of the kernel's log raise it."""
 
 from stallwatch.analyzers.case import Case, Limits, Outcome, Page
-from stallwatch.analyzers.queries.kernel_matches import without_a_match
+from stallwatch.analyzers.queries.kernel_log.matches import without_a_match
 from stallwatch.analyzers.window import Window
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, recent_readings, title
+from stallwatch.analyzers.queries.kernel_log.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.queries.gpus import gpu_at
-from stallwatch.analyzers.queries.xids import DRAINING, Action
+from stallwatch.analyzers.queries.kernel_log.xids import DRAINING, Action
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import Gpu, Gpus
 from stallwatch.schema.verdicts import Evidence

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from stallwatch.analyzers.case import Finding, Outcome, fact
-from stallwatch.analyzers.queries.kernel_matches import kernel_matches
+from stallwatch.analyzers.queries.kernel_log.matches import kernel_matches
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import KernelLog
 from stallwatch.samples.matches import Match, Matches

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.findings.gpu_signs import Sign
-from stallwatch.analyzers.queries import xids
 from stallwatch.analyzers.queries.gpus import gpu_at
-from stallwatch.analyzers.queries.xids import Meaning
+from stallwatch.analyzers.queries.kernel_log import xids
+from stallwatch.analyzers.queries.kernel_log.xids import Meaning
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import DeviceEvent, Gpu, Gpus, KernelLog
 from stallwatch.text import duration

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from stallwatch.analyzers.case import Finding, Outcome, fact
 from stallwatch.analyzers.pauses.blame import blame
 from stallwatch.analyzers.pauses.ranks import pause_signal
-from stallwatch.analyzers.queries import xids
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
+from stallwatch.analyzers.queries.kernel_log import xids
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Exits, Job, JobExits, Jobs, RankExit
 from stallwatch.samples.devices import Gpus, KernelLog

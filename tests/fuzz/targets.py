@@ -96,7 +96,7 @@ def known_to(readers, pool):
     of_bytes = [reader for reader in readers if issubclass(reader, ByteReader)]
     if of_bytes:
         return [data for data in pool if any(reader.recognizes(data) for reader in of_bytes)]
-    return [data for data in pool if read_text("", Stream(io.BytesIO(data).read), readers).parts]
+    return [data for data in pool if read_text("input_0", Stream(io.BytesIO(data).read), readers).parts]
 
 
 def of_kinds(*readers):

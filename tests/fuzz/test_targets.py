@@ -23,7 +23,7 @@ edits = st.lists(st.tuples(st.sampled_from(damage.EDITS), st.integers(0, 1 << 32
 
 
 def test_every_reader_has_a_seed_of_ours():
-    assert [reader.kind for reader in READERS if not known_to([reader], texts.TEXTS)] == []
+    assert [reader.__name__ for reader in READERS if not known_to([reader], texts.TEXTS)] == []
 
 
 def test_every_file_of_parsers_is_run_by_some_target(tmp_path):

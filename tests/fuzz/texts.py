@@ -111,7 +111,7 @@ OTHERS = [
 ]
 _ENTRIES = [*job.waiting(9), job.call(3, "recv 0<-1", "scheduled", group="1")]
 DUMPS = [job.dump(_ENTRIES, 2, [(0, 1)], as_json=as_json) for as_json in (False, True)]
-OTHERS.append(DUMPS[1].decode())
+OTHERS.append("2026-12-25T01:47:03.5Z stdout P " + DUMPS[1].decode())
 # A few samples of a profile are as good as hundreds.
 TEXTS = [text.encode()[:6000] for text in (*(text for _, text in files.FAULTS.values()), *OTHERS)] + DUMPS
 TEXTS += [text.encode() for module in (job_errors, kernel_lines, tool_output, trace_files) for text in module.SEEDS]

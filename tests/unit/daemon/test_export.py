@@ -15,7 +15,7 @@ from support.history import CALM, CROWDED, THROTTLED, Recorder, at
 from support.samples import job, profile, rank
 
 RECORDINGS = PROJECT / "tests/recordings"
-SECRETS = ("gpu-17", "alice", "8812", "moonshot", "filer", "10.1.2.3", "fd00", "S6XYZ", "rsyncd", "big data", "acme")
+SECRETS = ("gpu-17", "alice", "8812", "moonshot", "vault", "10.1.2.3", "fd00", "S6XYZ", "rsyncd", "big data", "acme")
 
 
 def everything_in(path):
@@ -44,7 +44,7 @@ def test_a_range_gives_the_verdicts_that_the_history_gives(tmp_path):
 def test_redaction_leaves_no_name_and_changes_no_figure(tmp_path):
     cgroup = "/slurm/uid_alice/job_8812"
     waits = (
-        Wait(kind="file system", wait_s=0.3, count=9, whom="/mnt/big data", system="NFS", server="filer.acme.org"),
+        Wait(kind="file system", wait_s=0.3, count=9, whom="/mnt/big data", system="NFS", server="vault.acme.org"),
         Wait(kind="network", wait_s=0.01, whom="10.1.2.3:9000"),
         Wait(kind="network", wait_s=0.01, whom="[fd00::7]:9000"),
     )
@@ -63,7 +63,7 @@ def test_redaction_leaves_no_name_and_changes_no_figure(tmp_path):
         Jobs(jobs=(Job(id="slurm:8812", name="moonshot", origin="named", pids=(70,), ranks=(held,), quotas=(limit,)),)),
         profile((5, "", frames), (5, "tcp_recvmsg", {"name": "rsyncd", "pid": 9})),
         Mounts(
-            mounts=(Mount(path="/mnt/big data", system="NFS", source="/proc/self/mountstats", server="filer.acme.org"),)
+            mounts=(Mount(path="/mnt/big data", system="NFS", source="/proc/self/mountstats", server="vault.acme.org"),)
         ),
         Drives(drives=(Drive(name="nvme0", source="/sys/class/nvme", serial="S6XYZ", temperature_c=90, warning_c=70),)),
         Views(

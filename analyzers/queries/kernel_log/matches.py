@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Outcome
-from stallwatch.analyzers.queries import xids
-from stallwatch.analyzers.queries.device_roles import UNKNOWN, device_words, role_at
+from stallwatch.analyzers.queries.kernel_log import xids
+from stallwatch.analyzers.queries.kernel_log.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.devices import KernelLog, Role
 from stallwatch.samples.matches import Match

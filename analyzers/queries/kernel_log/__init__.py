@@ -1,0 +1,1 @@
+"""Answers the cases' questions about the kernel's log."""
