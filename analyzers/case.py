@@ -169,6 +169,8 @@ class Case(Generic[L]):
     """Whether more replicas on this node would help a server that it stalls."""
     is_always_some: bool = False
     """Every server has some of it, so it is a stall there only where latency has risen at no higher load."""
+    breaks: tuple[Literal["gpu", "network", "storage", "memory", "process"], ...] = ()
+    """What its fault of a node can break for a job. `analyze` gives it as the cause of such a failure, or of a hang."""
     lowers: tuple[str, ...] = ("cpu",)
     """The dimensions of the node's headroom that its stalls reduce."""
     explains_wait: str | None = None

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.findings.gpu_signs import Sign, signs_of_state
 from stallwatch.analyzers.findings.xid_signs import signs_of_events
-from stallwatch.analyzers.queries import xids
 from stallwatch.analyzers.queries.gpus import gpu_at, selector, title
-from stallwatch.analyzers.queries.xids import Action
+from stallwatch.analyzers.queries.kernel_log import xids
+from stallwatch.analyzers.queries.kernel_log.xids import Action
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples.devices import Gpu, Gpus, KernelLog, Pci
@@ -151,7 +151,11 @@ CASE = Case(
         " as for a memory error after which the driver needs no recovery; where the node has restarted since; where"
         " the fabric is in progress or degraded, or has not started for only a few minutes; or where every GPU of a"
         " rack's tray has lost as many links. An ECC or NVLink error or a lost GPU in a job's log raises it too, with"
-        " that rank, and by itself warrants no drain.",
+        " that rank, and by itself warrants no drain."
+        " In a kernel log, so do amdgpu's uncorrectable errors, failed resets and lost devices, and a task that is"
+        " stuck in the driver."
+        " So do DCGM's hardware failures, ERR! or no device in nvidia-smi's table, a corrupt InfoROM, and the"
+        " uncorrectable errors that AMD's tools show.",
         quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
         " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"
         " sleep or are unused by design, a GPU that is slow to start, a library that differs from the driver during an"
@@ -165,4 +169,5 @@ CASE = Case(
     ),
     of_node=True,
     idles_gpus=True,
+    breaks=("gpu",),
 )

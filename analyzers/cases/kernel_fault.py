@@ -1,7 +1,7 @@
 """Detects a kernel that locks up, crashes or leaves a task blocked. The signatures of the kernel's log raise it."""
 
 from stallwatch.analyzers.case import Case, Limits, Outcome, Page
-from stallwatch.analyzers.queries.kernel_matches import without_a_match
+from stallwatch.analyzers.queries.kernel_log.matches import without_a_match
 from stallwatch.analyzers.window import Window
 
 
@@ -22,9 +22,10 @@ CASE = Case(
         " beside a fault that may explain it.",
         cost="A risk.",
         fix="Update or report the driver that the stack names; reboot.",
-        proof="real file",
-        proof_detail="Real logs of a panic and an oops. Lockups and hung tasks are simulated.",
+        proof="simulated",
+        proof_detail="Messages in the wording of the kernel's source, and of public reports.",
     ),
     of_node=True,
     needs_load=False,
+    breaks=("process",),
 )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
-from stallwatch.analyzers.queries.device_roles import device_words, role_at
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, recent_readings, title
+from stallwatch.analyzers.queries.kernel_log.device_roles import UNKNOWN, device_words, role_at
 from stallwatch.analyzers.queries.topology import Topology, name_of, topology_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count
@@ -222,10 +222,11 @@ def _error_findings(window: Window, pci: Pci | None, cards: list[Gpu], limits: L
     log = window.latest(KernelLog) if window.snapshots else None
     for event in log.events if log else ():
         many = event.kind in ("correctable", "nonfatal") and event.count >= limits.min_errors
-        if many and not event.before_restart and (role := role_at(window, event.address)) not in (None, "other"):
+        if many and not event.before_restart and (role := role_at(window, event.address)) != "other":
             evidence = (fact(f"{event.kind} errors logged", event.count, "", event.source),)
             what = f"The PCIe link of {device_words(role, event.address)} has logged errors"
-            yield _finding(event.address, what, evidence, inconclusive=True)
+            what += "" if role else f"; {UNKNOWN}"
+            yield dataclasses.replace(_finding(event.address, what, evidence, inconclusive=True), advice=not role)
 
 
 def _finding(subject: str, what: str, evidence: tuple[Evidence, ...], *, inconclusive: bool = False) -> Finding:
@@ -251,7 +252,8 @@ CASE = Case(
         " ends, or its error or replay counts keep rising. It warrants a drain, unless all links of its kind are alike"
         " or a lone drive's is only narrow, which may be by design, or the errors are few and corrected. A management"
         " NIC's link is a note. In a kernel log: a fatal error, a contained one, a slot that goes down, or a flood of"
-        " corrected errors. A fatal error whose recovery failed warrants a drain.",
+        " corrected errors. A fatal error whose recovery failed warrants a drain."
+        " A PCIe failure of DCGM's diagnostics is a risk.",
         quiet="A GPU's low speed with no sign of load; a fast card in a slower or unknown slot; ports inside a switch;"
         " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C; a stray"
         " corrected error; the errors of another device, such as a Wi-Fi card.",
@@ -264,4 +266,5 @@ CASE = Case(
     of_node=True,
     tenant_safe=True,
     lowers=("sm",),
+    breaks=("gpu", "network", "storage"),
 )

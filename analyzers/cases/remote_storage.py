@@ -223,4 +223,5 @@ CASE = Case(
     explains_wait="network",
     off_cpu_frames=_WAIT_FRAMES,
     replicas_help=False,
+    breaks=("storage",),
 )

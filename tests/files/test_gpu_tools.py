@@ -51,6 +51,7 @@ def test_each_message_of_dcgm(tmp_path, signature):
         out.diag_4,
         out.health,
         out.health_json,
+        lambda message: f"| Overall Health | Failure |\n| GPU ID: 2 | Failure |\n| | {message} |\n",
         lambda message: out.diag(("Page Retirement/Row Remap", "Fail"), ("Error", message)),
         lambda message: out.diag_3(message).split("\n", 6)[6],
         lambda message: out.diag_json(message, 2),
@@ -78,6 +79,7 @@ def test_a_message_may_be_cut_at_any_place(tmp_path):
         (out.health(), []),
         (out.diag(("Graphics Processes", "Fail")), [("host-tuning", "note", "Graphics Processes")]),
         (out.diag_4("Error using CUDA API cudaMalloc: out of memory"), [("host-tuning", "note", "memory")]),
+        (out.diag_4("Inforom: Something new", "software"), [("gpu-fault", "risk", "GPU 2")]),
         (out.diag_4("Something new", "software"), [("host-tuning", "note", "software")]),
         (out.diag_4("GPU 2 Thermal violations totaling 2.0 s", status="Pass"), [("gpu-throttle", "note", "GPU 2")]),
         (out.health("Something new", status="Warning"), [("gpu-fault", "note", "GPU 2")]),
@@ -125,6 +127,7 @@ def test_a_fault_in_the_table(tmp_path, gpus, expected, old):
         smi_table(eight(SPINS | {"mib": 1, "pid": None})),
         smi_table([SPINS]),
         smi_table(eight({"temp": "86C"})),
+        smi_table([{}, {"limit": "300W", "watts": "299W"}]),
         smi_table(eight(IDLE | {"mib": 1, "pid": None}, g5={"temp": "84C", "util": "99%"})),
         smi_table(eight(g5={"name": "Acme 4", "limit": "70W", "watts": "69W"})),
         smi_table(eight({"util": "N/A", "watts": "90W", "mig": "Enabled", "ecc": "On"})),
@@ -250,3 +253,12 @@ def _amd_json(watts):
 def test_amd_gpus_that_spin(tmp_path, text):
     (verdict,) = of_texts(tmp_path, text).verdicts
     assert (verdict.case, [one.value for one in verdict.evidence]) == ("gpu-starved", [100, 190, 750])
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_dcgm_json_with_its_keys_in_another_order(tmp_path, version):
+    text = out.diag_json(out.REMAP_FAILED, version)
+    backwards = json.loads(text, object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    (expected,) = of_texts(tmp_path, text).verdicts
+    (verdict,) = of_texts(tmp_path, json.dumps(backwards, indent=1)).verdicts
+    assert (verdict.summary, verdict.drain) == (expected.summary, True)

@@ -50,6 +50,15 @@ class AmdSmi(CommandOutputReader):
     follow_up = KernelMessages
     marks = (
         *(
+            "    BDF: ",
+            "REPLAY_COUNT: ",
+            "DEEP_SLEEP: ",
+            "PROCESS_INFO:",
+            "MEMORY_PARTITION: ",
+            "HOTSPOT: ",
+            "USED_VRAM: ",
+        ),
+        *(
             "| AMD-SMI ",
             " GFX-Uti ",
             "GPU  POWER ",
@@ -98,6 +107,7 @@ class AmdSmi(CommandOutputReader):
             gpu = Gpu(
                 address=full_address(cells.get("bdf", "")) or f"GPU {index}",
                 index=index,
+                make="amd",
                 name=cells.get("market_name", "").strip()[:100],
                 source=self.cite(line),
                 utilisation=share_in(cells.get("utilisation")),
@@ -124,7 +134,7 @@ class AmdSmi(CommandOutputReader):
             yield from self._json_rows()
 
     def _text_rows(self) -> Iterator[Row]:
-        columns, cut_line = list[str](), self.cut_line
+        columns, cut_line, width = list[str](), self.cut_line, 0
         for (number, line), (_, following) in pairwise([*self.lines(), (0, "")]):
             if pair := _PAIR.match(line):
                 yield number, pair[1].lower(), pair[2] or ""
@@ -138,8 +148,8 @@ class AmdSmi(CommandOutputReader):
                 yield from ((number, key, value) for key, value in cells.items())
             elif _MONITOR_HEADER.match(line):
                 columns = line.lower().split()
-            elif columns and number != cut_line and line.lstrip()[:1].isdecimal():
-                values = _CELL.findall(line)
+            elif columns and (number != cut_line or len(line) >= width) and line.lstrip()[:1].isdecimal():
+                values, width = _CELL.findall(line), len(line)
                 pairs = zip(columns, values, strict=True) if len(values) == len(columns) else ()
                 yield from ((number, key, value) for key, value in pairs)
 

@@ -23,7 +23,10 @@ Key = tuple[EventKind, str, int | None, bool]
 """Identifies an event by its kind, address and code, and by whether the message calls itself harmless."""
 
 MAX_EVENTS = 512
+# After so many subjects have been dropped for lack of room, the rest of a file is not read.
+MAX_LEFT_OUT = 30_000
 MAX_TEXT = 160
+_TOO_MANY = "it has errors of more devices or processes than are kept, so some were left out"
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
 _XID = re.compile(rf"Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): (\d{{1,6}}),([^\n]{{0,400}})")
 _NVRM = re.compile(
@@ -138,7 +141,8 @@ class KernelMessages(Reader):
     )
     of_node = True
 
-    def __init__(self, name: str, *, numbered: bool = True) -> None:
+    def __init__(self, name: str, *, numbered: bool = True, uptime_s: float = 0.0) -> None:
+        """Records of `/dev/kmsg` are not `numbered`. Those long before `uptime_s` are searched for no signature."""
         super().__init__(name)
         self._changes = 0
         self._numbered = numbered
@@ -146,7 +150,7 @@ class KernelMessages(Reader):
         self._counts: Counter[Key] = Counter()
         self._bouts: defaultdict[Key, Bouts] = defaultdict(Bouts)
         self._restarts = Restarts(is_one_machine=not numbered)
-        self._signatures = KernelSignatures(self._restarts, self._cite, live=not numbered)
+        self._signatures = KernelSignatures(self._restarts, self._cite, live=not numbered, uptime_s=uptime_s)
         self._roles = DeviceRoles()
         self._pci, self._virtual = boot_pci.BootPci(), False
         self._boot_time: int | None = None
@@ -157,6 +161,12 @@ class KernelMessages(Reader):
     def changes(self) -> int:
         """A count that rises with each message that may change the sample."""
         return self._changes + self._signatures.changes
+
+    def wants(self, block: Block) -> bool:
+        if self._signatures.left_out <= MAX_LEFT_OUT:
+            return super().wants(block)
+        self.unread = f"{_TOO_MANY}, and it was read only to line {self._block.numbers[-1]:,}"
+        return False
 
     def feed(self, block: Block) -> None:
         text, start = block.text, 0
@@ -228,12 +238,14 @@ class KernelMessages(Reader):
         if pci:
             self._cmdqv = next((state for words, state in reversed(_CMDQV.items()) if has(words)), self._cmdqv)
         self._signatures.read(self._block, start, end)
+        self.unread = _TOO_MANY if self._signatures.left_out else self.unread
         self._restarts.end_stretch()
         self._virtual |= pci and bool(self._kernel) and any(map(has, _GUEST))
 
     def _note(self, match: re.Match[str], key: Key, text: str) -> None:
         """Counts one message of an event. The first one gives the event its text and source."""
         if key not in self._events and len(self._events) >= MAX_EVENTS:
+            self.unread = _TOO_MANY
             return
         # Each Xid 154 takes the place of the one before: it may ask for a reboot where that asked for a reset.
         if key not in self._events or (key[2] == 154 and not self._restarts.is_older(key, match.start())):
@@ -247,8 +259,8 @@ class KernelMessages(Reader):
                 nonfatal=nonfatal,
             )
         self._counts[key] += 1
-        if self._numbered:
-            self._bouts[key].add(time_of(self._block.dated(match.start())), self._cite(match))
+        if self._numbered and (time := time_of(self._block.dated(match.start()))) is not None:
+            self._bouts[key].add(time, self._cite(match))
         self._restarts.note_fault(key, match.start())
         self._changes += 1
 
@@ -293,7 +305,7 @@ class KernelMessages(Reader):
                 xids[event.code or 0] += event.count
         counts = {f"xid_{code}": count for code, count in sorted(xids.items()) if count}
         facts = known(kernel=self._kernel, driver=self._driver, xids=xids.total(), **counts)
-        moments = {self._events[key].source: starts for key, bouts in self._bouts.items() if (starts := bouts.starts())}
+        moments = {self._events[key].source: bouts.starts() for key, bouts in self._bouts.items()}
         moments |= self._signatures.moments()
         return KernelReading(
             facts, [sample], moments=moments, label=self._restarts.label, times=self._signatures.latest_times()

@@ -1,9 +1,12 @@
 """Finds the messages of the kernel's signatures in a log, and keeps a bounded tally of each fault."""
 
+import math
 import re
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +27,10 @@ MAX_STARTS = 1024
 MAX_TEXT = 240
 RESTARTED = "the node has restarted since"
 _UPTIME = re.compile(r"\[ {0,5}(\d{1,9}\.\d{6}) ?\]|^\d+,\d+,(\d{1,18}),")
+_RECORD = re.compile(r"^\d+,\d+,(\d{1,18}),", re.MULTILINE)
+_LIVE = tuple(one for one in SIGNATURES if one.live_s)
+# An older record can neither be reported, nor count towards a later one's `min_count`.
+_LIVE_S = HOUR_S + max(one.live_s for one in _LIVE)
 _BY_ID = {one.id: one for one in SIGNATURES}
 
 
@@ -62,6 +69,17 @@ def _clock(prefix: str) -> _Clock:
     return _Clock((float(found[1]) if found[1] else int(found[2]) / 1e6) if found else None, time_of(prefix))
 
 
+def _next_record_us(text: str, offset: int) -> float:
+    """Returns the uptime of the first record of `/dev/kmsg` that ends after this offset."""
+    found = _RECORD.search(text, text.rfind("\n", 0, offset) + 1)
+    return int(found[1]) if found else math.inf
+
+
+def _of_card(key: _Key) -> _Key:
+    """Returns the key without its PCI function, since the ports of one card start together."""
+    return _Key(key.signature, re.sub(r"\.[0-7]$", "", key.subject))
+
+
 def _subject(signature: KernelSignature, values: dict[str, str]) -> str:
     return signature.subject.format_map(defaultdict(str, values))
 
@@ -74,11 +92,16 @@ def ended(match: Match, why: str) -> Match:
 class KernelSignatures:
     """Tallies the messages of one log. A live one has only the live signatures, and no text beyond their patterns."""
 
-    def __init__(self, restarts: Restarts, cite: Callable[[re.Match[str]], str], *, live: bool) -> None:
+    def __init__(
+        self, restarts: Restarts, cite: Callable[[re.Match[str]], str], *, live: bool, uptime_s: float
+    ) -> None:
         self.changes = 0
+        self.left_out = 0
+        """How many subjects it has dropped, since their signature had more than are kept."""
         self.boot_time: int | None = None
         self._restarts, self._cite, self._live = restarts, cite, live
-        self._signatures = [one for one in SIGNATURES if one.words and (one.live_s or not live)]
+        self._signatures = _LIVE if live else SIGNATURES
+        self._since_us = 1e6 * (uptime_s - _LIVE_S)
         self._tallies: defaultdict[str, dict[_Key, _Tally]] = defaultdict(dict)
         self._begun: dict[_Key, float | None] = {}
         self._endings: dict[_Key, int] = {}
@@ -87,6 +110,8 @@ class KernelSignatures:
     def read(self, block: Block, start: int, end: int) -> None:
         """Reads a stretch of the block that holds no restart."""
         text = block.text
+        if self._since_us > 0:
+            start = bisect_left(range(end), self._since_us, start, key=partial(_next_record_us, text))
         for (line_start, line_end), signatures in sorted(self._lines(block, start, end).items()):
             for signature in signatures:
                 if match := signature.regex.search(text, line_start, line_end):
@@ -99,14 +124,14 @@ class KernelSignatures:
                     len(self._begun) < MAX_STARTS
                 ):
                     key = _Key(signature.id, _subject(signature, values_of(match)))
-                    self._begun[key] = _clock(block.dated(match.start())).seconds
+                    self._begun[_of_card(key)] = _clock(block.dated(match.start())).seconds
 
     def _lines(self, block: Block, start: int, end: int) -> dict[tuple[int, int], list[KernelSignature]]:
         """Returns the start and end of each line that holds a signature's words, with those signatures."""
         text = block.text
         lines: defaultdict[tuple[int, int], list[KernelSignature]] = defaultdict(list)
         for signature in self._signatures:
-            for word in filter(block.has, signature.words):
+            for word in signature.words if self._live else filter(block.has, signature.words):
                 at = text.find(word, start, end)
                 while at >= 0:
                     least, most = max(start, at - MAX_LINE_CHARS), min(end, at + MAX_LINE_CHARS)
@@ -142,13 +167,14 @@ class KernelSignatures:
         ages = [clock.uptime_s]
         if clock.wall is not None and self.boot_time is not None:
             ages.append(clock.wall - self.boot_time)
-        if key in self._begun:
-            ages.append((clock.seconds or 0) - (self._begun[key] or 0))
+        if _of_card(key) in self._begun:
+            ages.append((clock.seconds or 0) - (self._begun[_of_card(key)] or 0))
         return any(age is not None and 0 <= age < signature.settle_s for age in ages)
 
     def _new_tally(self, key: _Key, match: re.Match[str], message: Message) -> _Tally:
         tallies = self._tallies[key.signature]
         if key not in tallies and len(tallies) >= MAX_SUBJECTS:
+            self.left_out += 1
             self._restarts.forget(dropped := list(tallies)[1])
             del tallies[dropped]
         line = match[0] if self._live else match.string[match.start() : match.start() + MAX_TEXT].partition("\n")[0]
