@@ -51,7 +51,8 @@ def install(root: Path, metrics: tuple[str, int] | None) -> None:
     files = FILES | (PERF_DROP_IN if live and paranoid > 2 else {}) | (METRICS_DROP_IN if metrics else {})
     servers = _server_addresses(root)
     for name, folder in (files | (SERVERS_DROP_IN if servers else {})).items():
-        text = resources.files("stallwatch.systemd").joinpath(name).read_text().replace("=SERVERS", f"={servers}")
+        text = resources.files("stallwatch.systemd").joinpath(name).read_text()
+        text = text.replace("=localhost", f"={servers}") if name in SERVERS_DROP_IN else text
         text = text.replace("=ADDRESS", f"=[{metrics[0]}]:{metrics[1]}") if metrics else text
         try:
             (root / folder).mkdir(parents=True, exist_ok=True)

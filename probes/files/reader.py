@@ -200,6 +200,8 @@ class Reader(BaseReader, ABC):
     """If this matches near the start of a file, the reader is fed all of that file."""
     start: ClassVar[re.Pattern[str] | None] = None
     """Matches where one of the program's own lines begins. What stands before it is removed from every line."""
+    start_begins_line: ClassVar[bool] = False
+    """A row that begins with `start` is never the rest of a wrapped line."""
     needs_line_starts: ClassVar[bool] = True
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
     of_node: ClassVar[bool] = False
@@ -240,7 +242,7 @@ class CommandOutputReader(Reader):
 
     start: ClassVar[re.Pattern[str]]
     """Matches where the command's own first line begins."""
-    of_node = True
+    start_begins_line = of_node = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -22,6 +22,7 @@ from stallwatch.probes.files.jobs import flight_recorder, job_log, py_spy, ras
 from stallwatch.probes.files.procfs import mdstat
 from stallwatch.probes.files.profiles import folded, perf_report, perf_script
 from stallwatch.probes.files.reader import BaseReader
+from stallwatch.probes.files.servers import scrapes
 from stallwatch.probes.files.system import kernel_messages, lspci, turbostat
 from stallwatch.probes.files.traces import kineto
 
@@ -68,6 +69,7 @@ READERS: tuple[type[BaseReader], ...] = (
     amd_smi.AmdSmi,
     rocm_smi.RocmSmi,
     gpu_burn.GpuBurn,
+    scrapes.Scrapes,
     unjudged.BugReport,
     unjudged.HostLoad,
     unjudged.Inventory,

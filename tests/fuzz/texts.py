@@ -2,7 +2,7 @@
 
 import json
 
-from support import files, job_errors, kernel_lines, tool_output, trace_files
+from support import files, job_errors, kernel_lines, server_pages, tool_output, trace_files
 from support import job_files as job
 from support.trees import config_space
 
@@ -72,6 +72,7 @@ _SMI = """    ECC Errors
 """
 _CONFIG = b"\xde\x10\x30\x23" + bytes(6) + b"\x02\x03" + config_space(resizable=(8, 15))[12:0x110]
 OTHERS = [
+    *server_pages.SEEDS,
     _BOOT,
     "".join(f"Dec 25 01:47:03 node kernel: {line}\n" for line in _BOOT.splitlines()),
     f"4,900,5000000,-;{files.xid(79)}\n",

@@ -33,6 +33,7 @@ from lab import (
 from lab.cuda import delays, dry_run
 from lab.cuda import hangs as cuda_hangs
 from lab.guest import EmulatorCrash, Guest
+from lab.machine import Machine
 from lab.packages import CACHE
 from lab.scenario import HERE
 from lab.scenarios import SCENARIOS
@@ -96,8 +97,8 @@ def _fail(batch, watched, run, _place, _machine):
     return "".join(f"\n  {name}: {failures.wrong(name, one) or 'right'} {one}" for name, one in results.items())
 
 
-def _check(check, _run, _place, _machine):
-    return f"right: {check()}"
+def _check(check, _run, place, _machine):
+    return f"right: {place.call(check)}"
 
 
 def _split_job(run, _place, _machine):
@@ -174,6 +175,7 @@ def _steps(unwatched):
         yield machine, f"kernel.{machine.arch}.{machine.kernel}.v{machine.cgroups}", _count
     for machine in service.MACHINES:
         yield machine, f"service.{machine.arch}", partial(_serve, service.check_unit)
+    yield Machine(systemd=True), "server-metrics.service", partial(_check, server_starts.check_service)
     yield service.NO_BTF, "service.bcc", partial(_serve, service.check_fallback)
 
 

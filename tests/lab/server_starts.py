@@ -1,5 +1,6 @@
 """Compares a server's start, and llama.cpp's own metrics, as the daemon gives them, with the server's own account."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -8,11 +9,13 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from stallwatch import Client
-from support.command import wait_for
+from stallwatch import Client, wire
+from stallwatch.config import DEFAULT_PATH
+from support.command import stallwatch, wait_for
 from support.launchers import PYTHON
 from support.load import start_load
 from support.model_servers import MODEL_WRITER, install_llama, llama_server, python_server
+from support.server_pages import page_server, reply, vllm
 from support.stage import Stage
 
 MIB = 1 << 20
@@ -105,3 +108,25 @@ def check_llama_metrics():
     assert own.server == "llama.cpp" and own.waiting in (1, 2), said
     assert abs(own.between_tokens_s / token_s - 1) < MAX_ERROR, said
     return said
+
+
+def check_service():
+    """In a guest with systemd: the unit's sandbox keeps a page out until `service install` has seen its URL."""
+
+    def scrape():
+        probes = json.loads(stallwatch("status", "--socket", wire.DEFAULT_SOCKET, "--json").stdout)["probes"]
+        return next(probe for probe in probes if probe["name"] == "scrape")
+
+    def run(command):
+        subprocess.run(command, shell=True, check=True, capture_output=True)
+
+    run("ip link set lo up && stallwatch service install")
+    with page_server(lambda number: [reply(vllm(number))]) as (port, requests):
+        DEFAULT_PATH.parent.mkdir(exist_ok=True)
+        DEFAULT_PATH.write_text(f'server_metrics = ["127.0.0.1:{port}"]')
+        run("systemctl restart stallwatch")
+        refused = wait_for(lambda: (probe := scrape())["reason"] and probe)
+        assert "service install" in refused["enable"] and not requests, refused
+        run("stallwatch service install && systemctl restart stallwatch")
+        wait_for(lambda: len(requests) > 1 and scrape()["state"] == "ok", scrape)
+    return refused["reason"]

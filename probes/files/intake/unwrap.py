@@ -11,7 +11,7 @@ from stallwatch.probes.files.intake.records import RECORD_START, find_records
 from stallwatch.probes.files.intake.spacing import is_double_spaced, single_spaced
 from stallwatch.probes.files.intake.terminal import CONTROL, may_have_controls, without_controls, without_padding
 from stallwatch.probes.files.intake.wrapping import Wrapping, find_wrapping
-from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, CommandOutputReader, Reader
+from stallwatch.probes.files.reader import HEAD_CHARS, MAX_LINE_CHARS, Reader
 
 MAX_WRAPPERS = 16
 _NEAR_CHARS, _NEAR_ROWS = 4096, 20
@@ -39,7 +39,7 @@ class Unwrapper:
 
     def __init__(self, readers: Sequence[type[Reader]]) -> None:
         self._readers = readers
-        self._output_starts = [kind.start for kind in readers if issubclass(kind, CommandOutputReader)]
+        self._output_starts = [kind.start for kind in readers if kind.start and kind.start_begins_line]
         self._marks = {mark for kind in readers if kind.needs_line_starts for mark in kind.marks}
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None

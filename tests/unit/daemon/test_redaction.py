@@ -6,13 +6,19 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.daemon.history.reader import open_history
+from stallwatch.daemon.history.excerpt import read_excerpt
+from stallwatch.daemon.history.export import export
+from stallwatch.daemon.history.reader import ALL, open_history
 from stallwatch.daemon.history.redaction.redactor import Redactor
+from stallwatch.daemon.history.replay import rejudge
 from stallwatch.samples import Job, Jobs, JobSteps, Stack, Steps
 from stallwatch.samples.records import Record
+from stallwatch.samples.requests import ServerMetrics
+from stallwatch.samples.starts import JobStart, Starts
 from stallwatch.schema.verdicts import Evidence
 from support.command import PROJECT, answer, only, stallwatch
 from support.history import THROTTLED, Recorder
+from support.request_signals import OWN_METRICS, requests
 from support.samples import Player, fed, job, loader, profile, rank
 from support.stepping_node import SteppingJob
 
@@ -153,6 +159,32 @@ def test_a_redacted_recording_shows_its_steps_and_none_of_their_names(tmp_path, 
         again = answer("analyze", hidden, "--rejudge")
         for case in ("step-slowdown", "checkpoint-stall"):
             assert only(again, case)["summary"] == only(result, case)["summary"]
+
+
+@pytest.mark.parametrize("only_digests", [False, True])
+def test_a_redacted_recording_shows_its_server_and_none_of_its_names(tmp_path, only_digests):
+    name = "pod:team-x/fold-7"
+    jobs = Jobs(jobs=(replace(job(rank()).jobs[0], id=name),))
+    own = replace(OWN_METRICS.servers[0], job=name, source="http://cache.queue:8000/moonshot")
+    other = replace(own, job=None, source="http://10.9.8.7:8000/metrics", kv_cache_share=1.0, span_s=1.0)
+    start = JobStart(id=name, seconds=40.0, read_bytes=1 << 30, source="NFS", mount="/acme/the cache")
+    with Recorder(source := tmp_path / "a.rec") as recorder:
+        recorder.play(1, jobs, Starts(jobs=(start,))).play(
+            70, jobs, requests(id=name), ServerMetrics(servers=(own, other))
+        )
+    if only_digests:
+        sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
+    export(source, ALL, hidden := tmp_path / "b.rec", redact=True)
+
+    secrets = ("team-x", "fold-7", "cache.queue", "moonshot", "10.9.8.7", "acme", "the cache")
+    assert [word for word in secrets if word not in everything_in(source)] == []
+    assert [word for word in (*secrets, "word-", "text-") if word in everything_in(hidden)] == []
+    answers = [read_excerpt(path, ALL, ()).answer for path in (source, hidden)]
+    (before,), (after,) = (one.signals.jobs for one in answers)
+    assert (after.requests, after.server) == (before.requests, before.server) and after.requests.baseline_p50_s
+    assert after.start == replace(before.start, read_from="NFS /path-1/path-2")
+    if not only_digests:
+        assert [one.summary for one in rejudge(hidden).verdicts] == [one.summary for one in answers[1].verdicts] != []
 
 
 def test_a_user_whose_name_is_a_word_of_ours_is_replaced_only_as_a_user():

@@ -7,7 +7,9 @@ import threading
 import time
 
 import pytest
+from click.testing import CliRunner
 
+from stallwatch.cli.commands.service import install
 from stallwatch.config import Config, ConfigError, read_config
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Absent, Context
@@ -17,6 +19,7 @@ from stallwatch.samples import Job, Jobs
 from stallwatch.samples.requests import JobRequests, Requests
 from stallwatch.util.urls import parse_url
 from support.command import wait_for
+from support.marks import needs
 from support.server_pages import page_server, reply, vllm
 
 HEAD = b"HTTP/1.1 200 OK\r\n\r\n"
@@ -160,3 +163,16 @@ def test_a_wrong_url_is_not_quoted(tmp_path, line):
     with pytest.raises(ConfigError) as error:
         read_config(path)
     assert "secret" not in str(error.value) and "server_metrics" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("urls", "allowed"),
+    [('"me:secret@10.0.0.7:8000", "[::1]:80", "localhost:1"', "10.0.0.7 ::1 localhost"), ('"vllm.lan:8000"', "any")],
+)
+@needs("systemd-sysusers")
+def test_the_service_may_reach_only_the_servers_in_its_config(tmp_path, urls, allowed):
+    (config := tmp_path / "etc/stallwatch/config.toml").parent.mkdir(parents=True)
+    config.write_text(f"server_metrics = [{urls}]")
+    assert CliRunner().invoke(install, ["--root", str(tmp_path)]).exit_code == 0
+    drop_in = (tmp_path / "etc/systemd/system/stallwatch.service.d/server-metrics.conf").read_text()
+    assert drop_in.endswith(f"IPAddressAllow={allowed}\n") and "secret" not in drop_in
