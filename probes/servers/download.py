@@ -5,6 +5,7 @@ import http.client
 import io
 import socket
 import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -41,13 +42,14 @@ class Download(NamedTuple):
 class _LimitedStream(io.RawIOBase):
     """Reads a socket up to a deadline and a size, which hold for the whole reply, however it is cut up."""
 
-    def __init__(self, connection: socket.socket, deadline: float) -> None:
-        self._connection, self._deadline, self._bytes = connection, deadline, 0
+    def __init__(self, connection: socket.socket, deadline: float, pause: Callable[[], None]) -> None:
+        self._connection, self._deadline, self._pause, self._bytes = connection, deadline, pause, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
+        self._pause()
         if (left_s := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         self._connection.settimeout(left_s)
@@ -79,14 +81,14 @@ class Downloader:
         self._url = url
         self._tls: ssl.SSLContext | None = None
 
-    def download(self) -> Download:
-        """Raises `Unavailable` with the reason, which quotes nothing that the server has sent."""
+    def download(self, pause: Callable[[], None]) -> Download:
+        """Calls `pause` often. Raises `Unavailable` with the reason, which quotes nothing that the server has sent."""
         deadline = time.monotonic() + TIMEOUT_S
         try:
             with self._connect() as connection:
                 address = connection.getpeername()[0]
                 connection.sendall(_request(self._url))
-                stream = cast(socket.socket, _LimitedStream(connection, deadline))
+                stream = cast(socket.socket, _LimitedStream(connection, deadline, pause))
                 with closing(http.client.HTTPResponse(stream)) as reply:
                     return Download(_body(reply).decode(errors="replace"), address)
         except TimeoutError:

@@ -14,6 +14,7 @@ from stallwatch.util.urls import MetricsUrl
 MAX_CPU_SHARE = 0.01
 # After a longer gap, a page's counts would be taken for those of the last minute.
 MAX_SPAN_S = 60.0
+MAX_CPU_S, RUN_S, PAUSE_S = 0.5, 0.002, 0.005
 
 
 class Scrape(NamedTuple):
@@ -21,6 +22,20 @@ class Scrape(NamedTuple):
 
     reading: ServerReading
     address: str
+
+
+class _Pacer:
+    """Leaves the interpreter to the daemon's other threads most of the time, and ends a scrape that costs too much."""
+
+    def __init__(self) -> None:
+        self._paused_at = 0.0
+
+    def pause(self) -> None:
+        if (cpu_s := time.thread_time()) > MAX_CPU_S:
+            raise Unavailable(f"its page takes over {MAX_CPU_S:g} s of CPU to read")
+        if cpu_s - self._paused_at > RUN_S:
+            self._paused_at = cpu_s
+            time.sleep(PAUSE_S)
 
 
 class Scraper:
@@ -59,8 +74,9 @@ class Scraper:
         self._rest_until = began + min(MAX_SPAN_S / 2, time.thread_time() / MAX_CPU_SHARE)
 
     def _scrape(self) -> Scrape:
-        text, address = self._downloader.download()
+        pause = _Pacer().pause
+        text, address = self._downloader.download(pause)
         now = time.monotonic()
-        page, span_s = parse_page(text), round(now - self._page_at, 3)
+        page, span_s = parse_page(text, pause), round(now - self._page_at, 3)
         before, self._page, self._page_at = self._page if span_s <= MAX_SPAN_S else None, page, now
         return Scrape(reading_between(self.url.shown, before, page, span_s), address)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ from stallwatch.samples.requests import ServerReading
 
 # The parser is slow, so it sees only the lines that the tables name, and only so many of these.
 MAX_SERIES, MAX_LINE_CHARS, MAX_PARSED_CHARS = 4096, 1000, 1 << 19
+PIECE_CHARS = 8192
 MAX_VALUE = 2.0**64
 PROCESS_START = "process_start_time_seconds"
 UNKNOWN_SERVER = "it has no metric of vLLM, SGLang, Triton, TGI or llama.cpp"
@@ -99,14 +100,26 @@ class Page:
         return all(earlier <= later for earlier, later in pairs) and (bool(pairs) or not before.counters)
 
 
-def parse_page(text: str) -> Page:
-    """Returns the page with this text. Raises `ValueError` with the reason if it is of no use."""
+def _wanted_lines(text: str, pause: Callable[[], None]) -> Iterator[str]:
+    """Searches a piece at a time, since a search keeps all other threads from running."""
+    begin = 0
+    while begin >= 0:
+        end = text.find("\n", begin + PIECE_CHARS)
+        for line in wanted_line().findall(text, begin, len(text) if end < 0 else end):
+            yield line
+            pause()
+        pause()
+        begin = end
+
+
+def parse_page(text: str, pause: Callable[[], None] = lambda: None) -> Page:
+    """Returns the page with this text, and calls `pause` often. Raises `ValueError` if it is of no use."""
     page, chars = Page(), 0
-    for count, match in enumerate(wanted_line().finditer(f"\n{text}")):
-        chars += len(match[1])
+    for count, line in enumerate(_wanted_lines(f"\n{text}", pause)):
+        chars += len(line)
         if count >= MAX_SERIES or chars > MAX_PARSED_CHARS:
             raise ValueError("it has too many series")
-        page.add(match[1])
+        page.add(line)
     if not page.series:
         raise ValueError(UNKNOWN_SERVER)
     return page

@@ -167,7 +167,7 @@ def test_a_redacted_recording_shows_its_server_and_none_of_its_names(tmp_path, o
     jobs = Jobs(jobs=(replace(job(rank()).jobs[0], id=name),))
     own = replace(OWN_METRICS.servers[0], job=name, source="http://cache.queue:8000/moonshot")
     other = replace(own, job=None, source="http://10.9.8.7:8000/metrics", kv_cache_share=1.0, span_s=1.0)
-    start = JobStart(id=name, seconds=40.0, read_bytes=1 << 30, source="NFS", mount="/acme/the cache")
+    start = JobStart(id=name, seconds=40.0, read_bytes=1 << 30, source="NFS", mount="/acme/idle disk")
     with Recorder(source := tmp_path / "a.rec") as recorder:
         recorder.play(1, jobs, Starts(jobs=(start,))).play(
             70, jobs, requests(id=name), ServerMetrics(servers=(own, other))
@@ -176,7 +176,7 @@ def test_a_redacted_recording_shows_its_server_and_none_of_its_names(tmp_path, o
         sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
     export(source, ALL, hidden := tmp_path / "b.rec", redact=True)
 
-    secrets = ("team-x", "fold-7", "cache.queue", "moonshot", "10.9.8.7", "acme", "the cache")
+    secrets = ("team-x", "fold-7", "cache.queue", "moonshot", "10.9.8.7", "acme", "idle disk")
     assert [word for word in secrets if word not in everything_in(source)] == []
     assert [word for word in (*secrets, "word-", "text-") if word in everything_in(hidden)] == []
     answers = [read_excerpt(path, ALL, ()).answer for path in (source, hidden)]

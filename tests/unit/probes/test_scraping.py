@@ -114,6 +114,12 @@ def test_a_reply_that_drips_for_ever_is_given_up(monkeypatch):
         assert "it has sent no whole page in 0.1 s" in problem(probe_of(f"127.0.0.1:{port}")).reason
 
 
+def test_a_page_that_is_costly_to_search_is_given_up(monkeypatch):
+    monkeypatch.setattr(scraper, "MAX_CPU_S", 0.01)
+    with page_server(lambda _: [reply("\n" * (3 << 20))]) as (port, _):
+        assert "takes over 0.01 s of CPU" in problem(probe_of(f"127.0.0.1:{port}")).reason
+
+
 def test_a_refused_connection_is_tried_again():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
