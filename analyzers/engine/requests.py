@@ -15,7 +15,7 @@ from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
 from stallwatch.analyzers.serving.workload import growths_of
-from stallwatch.analyzers.window import KEEP_S, Window
+from stallwatch.analyzers.window import Window
 
 # A cause that returns within this time is the same trouble.
 SAME_TROUBLE_S = 20.0
@@ -188,7 +188,7 @@ def _rest_of(window: Window, job: str, slowdown: Stall, part: float) -> Finding:
 def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dict[str, Outcome]) -> float:
     """Shares the rise among the causes, in `outcomes`. Returns the part of it that they explain."""
     delays = [_delay(window, job, one.case) for one in causes]
-    since = max(min(one.since for one in delays), delays[0].seen - KEEP_S)
+    since = _delay(window, job, max(causes, key=lambda one: one.loss.share).case).since
     if (compared := _comparison(window, job, since)) is None:
         return 1.0
     share = sum(one.loss.share for one in causes)

@@ -245,7 +245,10 @@ class _ServerTrial(_Trial):
             self.answers = map(self._of_the_server, client.follow())
             began = time.monotonic()
             if not self.staged:
-                assert self._watch(2 * GIVE_UP_S, until=self._has_baseline), self.answer.signals.jobs
+                self._watch(2 * GIVE_UP_S, until=lambda: self._has_baseline() or self.result.disturbed)
+                if self.result.disturbed:
+                    return
+                assert self._has_baseline(), self.answer.verdicts
                 self._watch(rig.draw("onset_s", 1.0, 4.0))
                 changed = time.monotonic()
                 self._change()
