@@ -121,7 +121,8 @@ CASE = Case(
         title="The job's workers are held on one or two CPUs",
         raised="Busy threads of one job share a narrow affinity mask and queue behind each other, while CPUs outside"
         " it idle. The verdict gives the mask and its likely source.",
-        quiet="One worker a core; a job that fills the whole machine or a wide allocation; no idle CPU to move to.",
+        quiet="One worker a core; a job that fills the whole machine or a wide allocation; no idle CPU to move to; a"
+        " server, whose threads queue whenever its load is high.",
         cost="The ledger's wait behind the job's own threads, as far as the idle CPUs could take it up."
         " When workers queue while a rank sleeps for an unknown reason, it is a risk.",
         fix="Widen the mask where it is set: the launcher, an OpenMP binding, or the cpuset.",

@@ -224,7 +224,7 @@ CASE = Case(
         " other case has a stall for the job, and no GPU is faulty or throttled. In the table of nvidia-smi,"
         " amd-smi or rocm-smi, several GPUs read 100% at under 30% of their power limit, or a few are idle among busy"
         " ones and hold as much memory.",
-        quiet="No job; a job that rests or polls for requests, as an idle server does; start-up, evaluation and"
+        quiet="No job; a server; a job that rests, or polls for its first request; start-up, evaluation and"
         " checkpoints, told by Python frames, by large writes, by memory that fills, or by GPUs that hold no model yet;"
         " inference that is bound by memory. With no profiler, a rank that only runs may be polling: that is"
         " unchecked. In a table: an empty GPU that the job does not use; another job's GPU; GPUs that take turns at"

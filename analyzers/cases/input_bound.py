@@ -238,7 +238,8 @@ CASE = Case(
         " waiting for a CPU behind its own workers. The verdict names the Python function. Without eBPF, the wait is"
         " taken to be for workers that never rest. In a profiler's trace: for a tenth of the steps' time, the GPU"
         " idles while the host is in a DataLoader, or only copies from pageable memory.",
-        quiet="Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly wait for"
+        quiet="A server. "
+        "Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly wait for"
         " storage, which other cases judge; a rank's own native threads, such as OpenMP's and the backward pass; the"
         " wait for the first batch, for the interpreter's lock, to write, in an event loop or for torch.compile; a"
         " program with neither Python nor an accelerator; start-up, evaluation and checkpoints. A loop that polls for"

@@ -187,7 +187,8 @@ CASE = Case(
         " GPU idles for a fifth of the time in the short gaps between them. Where the GPU has no utilisation that is"
         " the job's own, as under MIG, it is a note. In a profiler's trace: the GPU idles for a fifth of the steps'"
         " time in gaps of under 1 ms, each before a kernel that the host had yet to launch.",
-        quiet="Many launches that hide behind long kernels; a GPU that idles in pauses of 2 ms or more, as for input;"
+        quiet="A server. "
+        "Many launches that hide behind long kernels; a GPU that idles in pauses of 2 ms or more, as for input;"
         " idle time that another verdict explains; start-up, evaluation and checkpoints. A job that has loaded"
         " neither libcudart nor libamdhip64, or in which no launch is seen, is unchecked.",
         cost="The GPU's idle time, less the rank's pauses and what other verdicts explain.",

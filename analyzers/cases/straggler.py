@@ -231,7 +231,8 @@ CASE = Case(
         " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for."
         " In the profiler's traces of several ranks: step after step, the others' GPUs spend 12% more of the time in"
         " collectives than its own.",
-        quiet="Ranks that are equally slow, or take turns at being last; a rank that does the same work a little more"
+        quiet="A server. "
+        "Ranks that are equally slow, or take turns at being last; a rank that does the same work a little more"
         " slowly for under 10 s; ranks of another program, or in another"
         " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
         " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"

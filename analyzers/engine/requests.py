@@ -14,7 +14,7 @@ from stallwatch.analyzers.gpu_idle import read_idle_share
 from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
-from stallwatch.analyzers.serving.workload import growths_of
+from stallwatch.analyzers.serving.workload import clients_of, growths_of
 from stallwatch.analyzers.window import Window
 
 # A cause that returns within this time is the same trouble.
@@ -153,8 +153,13 @@ def _is_plain_without_baseline(
 
 
 def _modelled_s(compared: Comparison, share: float) -> float:
-    """Returns what the mean request would save without a delay of this share, in a queue with one server (M/M/1)."""
+    """Returns what the mean request would save without a delay of this share, in a queue with one server (M/M/1).
+
+    The queue cannot grow if a fixed set of clients waits for its replies.
+    """
     busy, share = min(MOST_BUSY, compared.now.busy_share), min(1.0, max(0.0, share))
+    if clients_of(compared.now):
+        return compared.now.mean_s * share
     return compared.now.mean_s * (1 - (1 - share) * (1 - busy) / (1 - busy + busy * share))
 
 
@@ -199,6 +204,8 @@ def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dic
         explained = added_s / compared.rise_s
         factor = min(1.0, max(window.min_loss_share, added_s / compared.now.mean_s) / share)
     elif compared.now.count:
+        if compared.now.busy_share > MOST_BUSY:  # it may be full or only batch, and no rise tells which
+            added_s = compared.now.mean_s * min(1.0, share)
         change = structs.replace(change, before_p50_s=None, before_p99_s=None, before_per_s=None)
     for stall in causes:
         own_s = float(f"{added_s * stall.loss.share / share:.3g}") if compared.now.count else None

@@ -211,3 +211,21 @@ def test_slurmstepd_holds_no_gpu_for_its_job_and_is_no_rank(tmp_path):
     parts = process(60, name="slurmstepd", gpus=range(8), running=0.2), program(70, parent=60), step
     (job,) = check(tmp_path, load([1]), *parts)["signals"]["jobs"]
     assert (job["id"], job["gpus"], [rank["pid"] for rank in job["ranks"]]) == ("slurm:8812", 0, [70])
+
+
+def test_vllms_http_process_engine_and_workers_are_one_job(tmp_path):
+    front = program(60, "python /venv/bin/vllm serve model", name="vllm", running=0)
+    engine = program(61, "VLLM::EngineCore", name="VLLM::EngineCor", parent=60, running=0.2)
+    workers = (program(pid, "VLLM::Worker_TP", parent=61, threads=["gloo_tcp_loop"], running=0.5) for pid in (62, 63))
+    assert jobs(tmp_path, front, engine, *workers) == {"pid:60": {62: 0, 63: 1}}
+
+
+def test_uvicorns_workers_are_one_job_although_their_parent_has_no_framework(tmp_path):
+    front = program(60, "python /venv/bin/uvicorn app:app --workers 2", name="uvicorn", maps="", running=0)
+    workers = (program(pid, SPAWNED, parent=60, running=0.3) for pid in (61, 62))
+    assert {job: set(ranks) for job, ranks in jobs(tmp_path, front, *workers).items()} == {"pid:60": {61, 62}}
+
+
+def test_the_trainers_of_a_parent_that_does_not_listen_stay_apart(tmp_path):
+    sweep = program(60, "python sweep.py", maps="", running=0)
+    assert set(jobs(tmp_path, sweep, *(program(pid, SPAWNED, parent=60) for pid in (61, 62)))) == {"pid:61", "pid:62"}

@@ -59,15 +59,19 @@ def reads_features(rig):
     return _python(rig, {"clients": 2}, [rig.io], work=100, file=rig.disk, read_kib=256)
 
 
-def maps_weights(rig):
+def warms_up(rig):
+    """Its first requests read the weights from the disk."""
     rig.memory, weights = rig.cgroup("memory"), rig.folder / "weights"
     with weights.open("wb") as file:
         file.write(b"x" * (256 << 20))
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # the server is then charged for its pages
-    server = _python(rig, {"rate": 8}, [rig.memory], work=50, file=weights, touch_mib=256)
-    server.get("/generate")
-    server.set(touch_mib=16)
+    return _python(rig, {"rate": 8}, [rig.memory], work=50, file=weights, touch_mib=16)
+
+
+def maps_weights(rig):
+    server = warms_up(rig)
+    server.get("/generate?touch_mib=256")
     return server
 
 
@@ -136,6 +140,7 @@ SCENARIOS = [
     served("server-memory", HERE, maps_weights, limit_memory, "memory-pressure", "stall"),
     served("server-twice-the-load", HERE, with_engine, double_the_load, "request-latency", "stall", twin=False),
     served("server-idle-beside-faults", HERE, threaded, hog_an_idle_server, like="cpu-contention"),
+    served("server-warm-up", HERE, warms_up, like="storage-latency"),
     served("server-bursts", HERE, threaded, burst, like="cpu-contention"),
     served("server-raid-rebuild", NODE, reads_array, raid.rebuild, "raid-rebuild", "stall", words=REBUILD_WORDS),
 ]
