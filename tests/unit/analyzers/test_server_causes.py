@@ -88,3 +88,10 @@ def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
 def test_a_server_is_not_input_bound():
     player = Player().play(5, job(fed(loader(0.6)), waiting=(), serves=True), requests(10, 0.1))
     assert player.outcome("input-bound") == "not applicable"
+
+
+def test_a_small_delay_does_not_explain_a_server_that_has_fallen_silent():
+    silent = Requests(jobs=(JobRequests(id="slurm:8812", in_flight=9, busy_s=1.0, flight_s=9.0, silent_s=8.0),))
+    player = learnt(server(0.2), requests(10, 0.02)).play(6, server(0.2, 0.2), requests(10, 0.04))
+    player.play(10, server(0.02, 0.12), silent)
+    assert stalls(player)["cpu-contention"].state == "closed"
