@@ -17,6 +17,7 @@ struct port {
 	u64 in_flight;
 	u64 owed; // the requests in flight that wait for the server, and not for their client
 	u64 silent_since_ns;
+	u64 caller; // the process that last connected by loopback
 	u64 untimed[OBSTACLES];
 };
 

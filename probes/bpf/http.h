@@ -19,6 +19,7 @@ enum phase {
 	BODY, CHUNK, UNTIL_CLOSE, ENDED, NOT_HTTP,
 };
 enum field { OTHER_FIELD, LENGTH_FIELD, AGENT_FIELD };
+enum check { FOR_GOOD = 1, BY_LAST_PART = 2 };
 enum framing { NO_FRAMING, BY_LENGTH, BY_CHUNKS };
 
 struct message {
@@ -67,7 +68,7 @@ APART int names_a_check(u32 word, u32 is_get)
 		return 1;
 	return is_get && (IS_WORD("ready") || IS_WORD("readyz") || IS_WORD("readiness") || IS_WORD("live") ||
 			  IS_WORD("livez") || IS_WORD("liveness") || IS_WORD("alive") || IS_WORD("startup") ||
-			  IS_WORD("heartbeat") || IS_WORD("status") || IS_WORD("stats") || IS_WORD("prometheus") ||
+			  IS_WORD("status") || IS_WORD("stats") || IS_WORD("prometheus") ||
 			  IS_WORD("version") || IS_WORD("info") || IS_WORD("models") || IS_WORD("config") ||
 			  IS_WORD("load") || IS_WORD("props") || IS_WORD("slots") || IS_WORD("tags") || IS_WORD("ps") ||
 			  IS_WORD("v2") || IS_WORD("get_load") || IS_WORD("model_info") || IS_WORD("get_model_info") ||
@@ -136,10 +137,10 @@ INLINE void take_first_line(struct message *message, u8 byte)
 		return;
 	case PATH:
 		if (byte == '/' || byte == '?' || byte == ' ') {
-			// Its last part decides, so that `/v2/models/m/infer` is work. The bit 2 is that part's.
+			// But for two words, the last part decides, so that `/v2/models/m/infer` is work.
 			if (message->letters)
-				message->is_check = (message->is_check & 1) | IS_WORD("health") |
-						    (names_a_check(word, message->is_get) ? 2 : 0);
+				message->is_check = (message->is_check & FOR_GOOD) | IS_WORD("health") | IS_WORD("heartbeat") |
+						    (names_a_check(word, message->is_get) ? BY_LAST_PART : 0);
 			next_word(message, byte == '/' ? PATH : byte == '?' ? QUERY : VERSION);
 		} else if (byte < ' ') {
 			message->phase = NOT_HTTP;

@@ -38,6 +38,7 @@ int find_listeners(struct bpf_iter__task_file *ctx)
 	struct listener listener;
 	struct socket *socket;
 	struct sock *sock;
+	struct net *net;
 	u32 family;
 
 	if (!task || !file || (file->f_inode->i_mode & FILE_TYPE) != SOCKET_FILE)
@@ -49,7 +50,10 @@ int find_listeners(struct bpf_iter__task_file *ctx)
 	family = READ(sock->__sk_common.skc_family);
 	if (family != AF_INET && family != AF_INET6)
 		return 0;
-	listener.endpoint = endpoint_of(sock);
+	net = READ(sock->__sk_common.skc_net.net);
+	listener.endpoint.network = READ(net->ns.inum);
+	listener.endpoint.address = family == AF_INET ? READ(sock->__sk_common.skc_rcv_saddr) : 0;
+	listener.endpoint.port = READ(sock->__sk_common.skc_num);
 	listener.tgid = task->tgid;
 	if (map_update(listeners, &listener, &family))
 		count_drop();

@@ -370,6 +370,7 @@ class PortSums(CStruct):
     in_flight: U64 = 0
     owed: U64 = 0
     silent_since_ns: U64 = 0
+    caller: U64 = 0
     tls: Annotated[U64, At("untimed[0]")] = 0
     http2: Annotated[U64, At("untimed[1]")] = 0
     upgraded: Annotated[U64, At("untimed[2]")] = 0

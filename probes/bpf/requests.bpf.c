@@ -85,19 +85,28 @@ INLINE void finish(struct connection *connection, struct port *port, u64 now)
 	leave(connection, port, IDLE, now);
 }
 
+// Returns the number of the watched endpoint at an address and a port in a socket's namespace.
+INLINE u32 *number_of(struct sock *sock, u32 address, u16 port)
+{
+	struct endpoint endpoint = { sock->__sk_common.skc_net.net->ns.inum, address, port };
+	u32 *number = map_lookup(endpoints, &endpoint);
+
+	endpoint.address = 0;
+	return number ?: map_lookup(endpoints, &endpoint);
+}
+
 // Starts to follow a connection, if it was made to a watched endpoint.
 INLINE struct connection *follow(struct sock *sock)
 {
-	struct endpoint endpoint = endpoint_of(sock);
+	u32 *number = number_of(sock, sock->__sk_common.skc_rcv_saddr, sock->__sk_common.skc_num);
 	struct tcp_sock *tcp = (struct tcp_sock *)sock;
-	u32 *number = map_lookup(endpoints, &endpoint);
-	struct connection fresh = {}, *connection;
+	struct connection fresh, *connection;
 	u64 key = (u64)sock;
 	struct port *port;
 
-	endpoint.address = 0;
-	if (!number && !(number = map_lookup(endpoints, &endpoint)))
+	if (!number)
 		return 0;
+	__builtin_memset(&fresh, 0, sizeof(fresh));
 	fresh.port = *number;
 	fresh.received_to = READ(tcp->rcv_nxt);
 	fresh.sent_to = READ(tcp->snd_nxt);
@@ -112,7 +121,9 @@ INLINE struct connection *connection_of(struct sock *sock)
 {
 	u64 key = (u64)sock;
 
-	return sock && sock->sk_max_ack_backlog ? map_lookup(connections, &key) : 0;
+	if (!sock || !sock->sk_max_ack_backlog || sock->__sk_common.skc_family == AF_UNIX)
+		return 0;
+	return map_lookup(connections, &key);
 }
 
 // Cuts off what was seen before `next`, and tells whether new data begins there.
@@ -276,9 +287,14 @@ INLINE int arrive(u64 *args, int has_views)
 	struct connection *connection;
 	struct tcp_header header;
 	struct segment segment;
+	u64 key = (u64)sock;
 
 	if (!sock->sk_max_ack_backlog || !(connection = connection_of(sock) ?: follow(sock)) || connection->mode == IGNORED)
 		return 0;
+	if (!map_lookup(ports, &connection->port)) { // its endpoint may be watched again, under another number
+		map_delete(connections, &key);
+		return 0;
+	}
 	if (read_kernel(&header, sizeof(header), packet->data))
 		return 0;
 	segment = (struct segment){ packet, __builtin_bswap32(header.seq), (header.words >> 4) * 4, packet->len };
@@ -372,6 +388,19 @@ BOTH_WAYS("tcp_probe", arrive)
 BOTH_WAYS("skb_copy_datagram_iovec", read)
 BOTH_WAYS("net_dev_queue", send)
 
+// Notes who connects to a watched endpoint by loopback, which shows a proxy within the job.
+INLINE void note_caller(struct sock *sock)
+{
+	u32 address = sock->__sk_common.skc_daddr, *number;
+	struct port *port;
+
+	if (sock->__sk_common.skc_family == AF_INET && (u8)address != 127)
+		return;
+	number = number_of(sock, address, __builtin_bswap16(sock->__sk_common.skc_dport));
+	if (number && (port = map_lookup(ports, number)))
+		port->caller = current_pid_tgid() >> 32;
+}
+
 SEC("tp_btf/inet_sock_set_state")
 int on_state(u64 *args)
 {
@@ -394,6 +423,8 @@ int on_state(u64 *args)
 		if (state != TCP_CLOSE_WAIT)
 			map_delete(connections, &key);
 	}
+	if (state == TCP_SYN_SENT)
+		note_caller(sock);
 	if (is_new && (connection = follow(sock))) {
 		// The answer to a SYN is sent again after 1 s, and then at doubling intervals.
 		resent = READ(tcp->total_retrans) & 7;

@@ -5,8 +5,8 @@
 
 typedef unsigned short u16;
 
-enum { AF_INET = 2, AF_INET6 = 10 };
-enum { TCP_ESTABLISHED = 1, TCP_SYN_RECV = 3, TCP_CLOSE = 7, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10 };
+enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
+enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_SYN_RECV = 3, TCP_CLOSE = 7, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10 };
 
 struct ns_common {
 	unsigned int inum;
@@ -18,8 +18,8 @@ typedef struct {
 	struct net *net;
 } KERNEL possible_net_t;
 struct sock_common {
-	u32 skc_rcv_saddr;
-	u16 skc_num, skc_family;
+	u32 skc_daddr, skc_rcv_saddr;
+	u16 skc_dport, skc_num, skc_family;
 	u8 skc_state;
 	possible_net_t skc_net;
 } KERNEL;
@@ -42,13 +42,3 @@ struct sk_buff {
 struct endpoint {
 	u32 network, address, port;
 };
-
-INLINE struct endpoint endpoint_of(struct sock *sock)
-{
-	struct net *net = READ(sock->__sk_common.skc_net.net);
-	struct endpoint endpoint = { READ(net->ns.inum), 0, READ(sock->__sk_common.skc_num) };
-
-	if (READ(sock->__sk_common.skc_family) == AF_INET)
-		endpoint.address = READ(sock->__sk_common.skc_rcv_saddr);
-	return endpoint;
-}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -51,20 +51,25 @@ class JobTally:
         """It is a part of a computation, so that calls by gRPC come from the other parts."""
         self.shared_ports: set[int] = set()
         """Those on which another job listens too."""
+        self._pids: set[tuple[maps.Endpoint, int]] = set()
+        self._proxies: dict[maps.Endpoint, set[maps.Endpoint]] = {}
+        """For an endpoint, the job's other ones whose process has connected to it."""
         self._before: dict[maps.Endpoint, maps.PortSums] = {}
         self._recent = dict.fromkeys(("started", *OBSTACLES), 0.0)
         self._ports: set[int] = set()
         self._obstacle: str | None = None
 
-    def update(self, listeners: Iterable[Listener], now: float) -> None:
+    def update(self, listeners: Sequence[Listener], now: float) -> None:
         """Takes the job's present listeners. One that has closed stays until its last requests have ended."""
         ending = {one: self.listeners[one] for one, sums in self._before.items() if sums.in_flight}
         self.listeners, self.seen = ending | {listener.endpoint: listener for listener in listeners}, now
         self._before = {one: sums for one, sums in self._before.items() if one in self.listeners}
+        self._proxies = {one: fronts for one, fronts in self._proxies.items() if one in self.listeners}
+        self._pids = {(listener.endpoint, listener.pid) for listener in listeners}
 
     def describe(self, readings: Mapping[maps.Endpoint, PortReading], now_ns: int, span_s: float) -> JobRequests | None:
         """Returns the requests since the last call, or None until the job's first request."""
-        own = {one: readings[one] for one in self.listeners if one in readings}
+        own = self._once_each({one: readings[one] for one in self.listeners if one in readings})
         rises = dict.fromkeys(_RUNNING, 0)
         for endpoint, reading in own.items():
             sums = _until(now_ns, reading.sums)
@@ -104,6 +109,21 @@ class JobTally:
             streamed=rises["streamed"],
             abandoned=rises["abandoned"],
         )
+
+    def _once_each(self, own: dict[maps.Endpoint, PortReading]) -> dict[maps.Endpoint, PortReading]:
+        """Leaves out one side of a proxy within the job: the inner, unless the outer times far fewer requests."""
+        twice = set()
+        for inner, reading in own.items():
+            if caller := reading.sums.caller:
+                fronts = {one for one, pid in self._pids if pid == caller and one.port != inner.port}
+                self._proxies[inner] = self._proxies.get(inner, set()) | fronts
+            if reading.sums.started and (fronts := self._proxies.get(inner, set()) & own.keys()):
+                sees_most = 2 * sum(own[one].sums.started for one in fronts) >= reading.sums.started
+                twice |= {inner} if sees_most else fronts
+        for endpoint in twice:
+            self._before[endpoint] = own[endpoint].sums
+            self._ports.discard(endpoint.port)
+        return {one: reading for one, reading in own.items() if one not in twice}
 
     def _find_obstacle(self, rises: Mapping[str, int], span_s: float) -> str | None:
         """Weighs the untimed requests against the timed. With neither, the last answer stands."""

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -84,6 +85,13 @@ class Wire(contextlib.ExitStack):
 
     def connect(self):
         return self.dial(), self.accept()
+
+    def connect_from_a_child(self):
+        """Lets another process make the connection, as a client that is no part of the job would."""
+        client = self._sockets.enter_context(socket.socket())
+        code = f"import socket; socket.socket(fileno={client.fileno()}).connect({self.listener.getsockname()})"
+        subprocess.run([sys.executable, "-IS", "-c", code], pass_fds=[client.fileno()], check=True)
+        return client, self.accept()
 
     def read(self):
         """Returns the job's requests since the last read, or None if it is no server, and adds them to `sums`."""
@@ -293,6 +301,33 @@ def requests_that_cannot_be_told_apart_are_unknown(wire):
     wire.listen(collective=True)
     wire.exchange(call, call, wire.exchange(preface, call))
     assert wire.read() is None
+
+
+@check
+def a_request_through_a_proxy_of_the_job_counts_once(wire):
+    for request, reply in ((POST, OK), (CLIENT_HELLO, b"\x17")):
+        wire.listen(watch=False)
+        with socket.create_server(("127.0.0.1", 0)) as inner:
+            wire.watch()
+            client, proxy = wire.connect_from_a_child()
+            with socket.create_connection(inner.getsockname()) as back, inner.accept()[0] as engine:
+                for _ in range(2):
+                    send(client, proxy, request)
+                    wire.exchange(ends=(back, engine))
+                    send(proxy, client, reply)
+            wire.expect(started=2, count=2)
+            assert wire.last.ports == ((proxy if request == POST else inner).getsockname()[1],)
+
+
+@check
+def a_connection_is_joined_again_after_its_listener_was_out_of_sight(wire):
+    wire.listen()
+    ends = wire.exchange()
+    wire.expect(count=1)
+    wire.probe._tracer.watch(frozenset())
+    wire.read()
+    wire.exchange(ends=wire.exchange(ends=ends))
+    wait_for(lambda: wire.read() and wire.sums["count"] > 1)
 
 
 @check
