@@ -13,7 +13,7 @@ from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_fin
 from stallwatch.analyzers.gpu_idle import read_idle_share
 from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
 from stallwatch.analyzers.registry import CASES
-from stallwatch.analyzers.serving.servers import Comparison, compare, course_of, is_server, servers_of
+from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
 from stallwatch.analyzers.serving.workload import clients_of, growths_of
 from stallwatch.analyzers.window import Window
 
@@ -127,7 +127,7 @@ def _slows_requests(window: Window, job: str, stall: Stall) -> bool | CannotTell
     if compared.rise_s < leniency * LEAST_ERRORS * compared.error_s:
         return is_large and TOO_EARLY
     new_share = share - delay.usual_share()
-    if _asks_more(window, job, compared):  # every small delay grows then, and so does the queue behind it
+    if _asks_more(compared):  # every small delay grows then, and so does the queue behind it
         return new_share >= leniency * LARGE_SHARE and not CASES[stall.case].is_always_some
     is_plausible = _modelled_s(compared, new_share) >= leniency * EXPLAINS * compared.rise_s
     return new_share >= leniency * (window.min_loss_share if is_plausible else LARGE_SHARE)
@@ -139,11 +139,9 @@ def _is_silent(window: Window, job: str, compared: Comparison | None) -> bool:
     return servers_of(window)[job].silent_s > max(UNMEASURED_S, 2 * usual_s)
 
 
-def _asks_more(window: Window, job: str, compared: Comparison) -> bool:
+def _asks_more(compared: Comparison) -> bool:
     """Tells whether the clients send more requests, or longer ones, than at the baseline."""
-    course, start = course_of(window, job), compared.now.end - compared.now.span_s
-    ticks = [one for one in course.ticks if one.end > start + window.interval_s / 2] if course else []
-    return compared.load == "more" or bool(compared.baseline and ticks and growths_of(compared.baseline, ticks))
+    return compared.load == "more" or bool(compared.baseline and growths_of(compared.baseline, compared.now))
 
 
 def _is_plain_without_baseline(
@@ -209,7 +207,7 @@ def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dic
     share = sum(one.loss.share for one in causes)
     added_s, change, explained, factor = _modelled_s(compared, share), compared.change, 1.0, 1.0
     if compared.rise_s and compared.rise_s > 0 and not all(one.is_unmeasured for one in delays):
-        is_all = not _asks_more(window, job, compared) and added_s >= EXPLAINS * compared.rise_s
+        is_all = not _asks_more(compared) and added_s >= EXPLAINS * compared.rise_s
         added_s = compared.rise_s if is_all else min(added_s, compared.rise_s)
         explained = added_s / compared.rise_s
         factor = min(1.0, max(window.min_loss_share, added_s / compared.now.mean_s) / share)
