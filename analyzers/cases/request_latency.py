@@ -26,6 +26,8 @@ from stallwatch.text import figure
 SOURCE = "the server's sockets"
 # A rise with no known cause takes so many times as long to become the baseline.
 UNEXPLAINED_SETTLING = 16
+# A backlog takes up to so many times its latency to clear.
+BACKLOG_LATENCIES = 10
 IDLE = CannotTell("the server has no requests", "look again under load", idle=True)
 LEARNING = CannotTell("the server's baseline is not learnt yet", "watch it serve for 15 s, and 25 requests", idle=True)
 REMEDIES: dict[LatencyCause, str] = {
@@ -84,22 +86,38 @@ def _judge_server(
         readings = readings_of(window, job.id, KEEP_S)
         found = judge_readings(window, readings, limits.lasts_s, job) if readings else None
         return found if isinstance(found, Finding) else CannotTell(f"{label(job)}: {requests.reason}", requests.enable)
-    if course.is_idle:
-        return IDLE
     if not (baseline := course.baseline):
         return LEARNING
+    if course.is_idle:
+        return IDLE
     cache = full_cache(readings_of(window, job.id, limits.lasts_s))
     # On cores that others share, the same computing takes longer at times, and nothing on the host shows why.
-    computes = not job.gpus and (job.running_s or 0.0) >= core_speed.COMPUTING_SHARE * requests.busy_s
-    unexplained = core_speed.MOST_FACTOR if computes else 1.0
+    unexplained = core_speed.MOST_FACTOR if _computes_on_cpus(window, job, limits.lasts_s) else 1.0
     least = Thresholds(1 + limits.min_p50_rise, 1 + limits.min_p99_rise, limits.lasts_s, unexplained)
     is_open = window.is_open(CASE.id, job.id)
     if not (rise := lasting_rise(course, least) if is_open else new_rise(course, least, has_cause=bool(cache))):
         return None
-    why = _why(rise.growths, cache)
+    why = _lasting_why(window, job, rise, _why(rise.growths, cache), is_open=is_open)
     if is_open and _has_settled(course, rise, why, limits):
         course.settle()
     return _finding(window, job, baseline, rise, why, cache, course.stalled_at)
+
+
+def _computes_on_cpus(window: Window, job: Job, seconds: float) -> bool:
+    running_s = sum(
+        one.running_s or 0.0 for jobs in window.last(Jobs, seconds) for one in jobs.jobs if one.id == job.id
+    )
+    busy_s = sum(one.busy_s for sample in window.last(Requests, seconds) for one in sample.jobs if one.id == job.id)
+    return not job.gpus and running_s >= core_speed.COMPUTING_SHARE * busy_s
+
+
+def _lasting_why(window: Window, job: Job, rise: Rise, why: _Why, *, is_open: bool) -> _Why:
+    """Keeps a verdict's cause for a while after that has ended, since the queue that it built up outlasts it."""
+    known = window.learnt(("cause of latency", job.id), list[tuple[float, _Why]])
+    if not is_open or why.cause != "unknown":
+        known[:] = [(rise.totals.end, why)]
+    is_recent = known and rise.totals.end - known[0][0] < KEEP_S + BACKLOG_LATENCIES * rise.totals.mean_s
+    return known[0][1] if is_recent else why
 
 
 def _has_settled(course: Course, rise: Rise, why: _Why, limits: LatencyLimits) -> bool:

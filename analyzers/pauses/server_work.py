@@ -23,6 +23,7 @@ from stallwatch.samples import JobPause, Profile, RankSnapshot, ThreadState
 ARRIVAL_S, ARRIVAL_BYTES = 0.002, 128 << 10
 # An event loop that is seen waiting for clients has done no more than that, unless it ran for this share of the time.
 SERVING_SHARE = 0.5
+SAME_MOMENT_S = 5.0
 _MODEL_LIBRARIES = re.compile(r"lib(torch|ggml|llama|onnxruntime|tensorflow|nvinfer|cublas|cudnn|mkl|\w*openblas)|jax")
 # Where Python's own pools and loops wait for work.
 _AT_REST = re.compile(
@@ -85,6 +86,11 @@ def is_at_rest(thread: ThreadState) -> bool:
     return is_in_pool or thread.doing in ("input", "queue", "join", "child")
 
 
+def stopped_with(pause: JobPause, thread: ThreadState) -> bool:
+    """Tells whether a thread may have last run when the server fell silent. One that slept before is a bystander."""
+    return (thread.asleep_s or 0.0) < pause.stopped_s + SAME_MOMENT_S
+
+
 def _threads(pause: JobPause) -> Iterator[tuple[RankSnapshot, ThreadState]]:
     """Yields each thread with its process. Dead children are left out: a server may never have waited for one."""
     return ((rank, one) for rank in pause.ranks for one in rank.threads if one.pid == rank.pid)
@@ -100,6 +106,7 @@ def engine_of(pause: JobPause, usual_tids: set[int]) -> tuple[RankSnapshot, Thre
         return (
             is_blocked(thread) and is_in_work,
             thread.tid in holders,
+            is_in_work and stopped_with(pause, thread),
             is_in_work and thread.tid in usual_tids,
             is_in_work and thread.doing == "running",
             is_in_work and thread.own is not None,
@@ -108,4 +115,16 @@ def engine_of(pause: JobPause, usual_tids: set[int]) -> tuple[RankSnapshot, Thre
             len(thread.frames),
         )
 
-    return max(_threads(pause), key=likelihood, default=None)
+    if (found := max(_threads(pause), key=likelihood, default=None)) is None:
+        return None
+    rank, waiter = found
+    return rank, next((one for one in rank.threads if _may_hold_lock(pause, one, waiter)), waiter)
+
+
+def _may_hold_lock(pause: JobPause, thread: ThreadState, waiter: ThreadState) -> bool:
+    """Tells whether a thread that is not blocked may hold the lock that another waits for, as a long request does."""
+    if waiter.doing != "lock" or thread.own is None or is_blocked(thread) or is_at_rest(thread):
+        return False
+    function = (waiter.own_line or "").partition(":")[0]
+    is_loading = pause.requests is not None and not pause.requests.answered and thread.doing in ("sleep", "socket")
+    return is_loading or thread.doing == "running" or any(one.partition(":")[0] == function for one in thread.frames)

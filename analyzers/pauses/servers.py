@@ -4,6 +4,7 @@ One silent request may be a long poll, or a long wait for a GPU. So it takes a t
 server's own word that its engine stands still, or several requests that have waited far longer than any before.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,7 +15,7 @@ from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.pauses.progress import Look, looks_at, waits_for_gpu
 from stallwatch.analyzers.pauses.ranks import PATIENT_S, deed_text, place_of
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
-from stallwatch.analyzers.pauses.server_work import engine_of, has_worked, is_at_rest, is_blocked
+from stallwatch.analyzers.pauses.server_work import engine_of, has_worked, is_at_rest, is_blocked, stopped_with
 from stallwatch.analyzers.queries.jobs import label
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, JobPause, Jobs, Pauses, RankSnapshot, ThreadState
@@ -62,21 +63,26 @@ def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, 
     return state
 
 
-def _patience_s(window: Window, requests: Unanswered, engine: ThreadState, *, on_gpu: bool) -> float | None:
+def _is_plainly_stuck(looks: Sequence[JobPause], requests: Unanswered, engine: ThreadState) -> bool:
+    """Tells whether the engine is blocked in both of the latest snapshots, or sleeps with no end in sight."""
+    earlier = [one for look in looks[1:2] for rank in look.ranks for one in rank.threads if one.tid == engine.tid]
+    if engine.doing == "sleep":
+        is_endless = (engine.lasts_s or engine.ends_in_s or 0.0) > PATIENT_S and engine.own is not None
+        return is_endless and bool(requests.answered) and stopped_with(looks[0], engine)
+    is_bystander = engine.doing == "lock" and requests.answered and not stopped_with(looks[0], engine)
+    return is_blocked(engine) and all(map(is_blocked, earlier)) and not is_bystander
+
+
+def _patience_s(window: Window, requests: Unanswered, engine: ThreadState, *, is_stuck: bool) -> float | None:
     """Returns after how long with no progress the server hangs, or None if it may well only be waiting."""
-    sleep_s = (engine.lasts_s or engine.ends_in_s or 0.0) if engine.doing == "sleep" else 0.0
-    if engine.doing == "debugger":
-        return None
-    if not on_gpu and is_blocked(engine):
+    if is_stuck:
         return PATIENT_S if engine.doing == "flush" else window.hang_s
-    if sleep_s > PATIENT_S and engine.own is not None and requests.answered:
-        return window.hang_s
-    if not (requests.engine_is_flat or requests.waiting >= SEVERAL):
+    if engine.doing == "debugger" or not (requests.engine_is_flat or requests.waiting >= SEVERAL):
         return None
     if requests.answered < LEAST_ANSWERED:  # it may be loading, and how long its requests take is unknown
         return PATIENT_S if requests.engine_is_flat or not is_at_rest(engine) else None
-    is_long_sleep = sleep_s >= window.hang_s / 3 and not engine.wakeups
-    return max(window.hang_s, PATIENT_S * is_long_sleep, min(PATIENT_S, PATIENCE * requests.slowest_s))
+    is_one_sleep = engine.doing == "sleep" and not engine.wakeups and bool(engine.lasts_s or engine.ends_in_s)
+    return max(window.hang_s, PATIENT_S * is_one_sleep, min(PATIENT_S, PATIENCE * requests.slowest_s))
 
 
 def judge_server(
@@ -93,7 +99,8 @@ def judge_server(
     on_gpu, quiet_s = waits_for_gpu(window, Look(clock, latest, process)), clock - state.worked_at
     if (state.worked_at > state.began and quiet_s < window.hang_s / 3) or not requests.waiting:
         return None
-    if (patience_s := _patience_s(window, requests, engine, on_gpu=on_gpu)) is None:
+    is_stuck = not on_gpu and _is_plainly_stuck([look for _, look in looks], requests, engine)
+    if (patience_s := _patience_s(window, requests, engine, is_stuck=is_stuck)) is None:
         return CannotTell(f"{waits}, as in a long poll or a long request", "read `stallwatch stacks`", idle=True)
     if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open(case, job.id)):
         return CannotTell(f"{waits}, too short a time to tell", f"watch for {duration(patience_s)}", idle=True)

@@ -73,7 +73,7 @@ class Course:
         if block.count >= BLOCK_REQUESTS and block.times and block.span_s >= max(BLOCK_S, block.mean_s):
             self._block = Totals()
             if self._is_warm:
-                self._hold(block, is_stalled=is_stalled)
+                self._hold(block)
             self._is_warm = True
 
     def settle(self) -> None:
@@ -84,13 +84,13 @@ class Course:
         if level.baseline:
             self._levels, self.held = [level, *self._levels[: MAX_LEVELS - 1]], []
 
-    def _hold(self, block: Totals, *, is_stalled: bool) -> None:
+    def _hold(self, block: Totals) -> None:
         held = self.held
         held.append(block)
         if len(held) > MAX_HELD:  # the latest stay short, to show at once when a rise ends
             index = min(range(MAX_HELD * 3 // 4), key=lambda at: held[at].span_s + held[at + 1].span_s)
             held[index].add(held.pop(index + 1))
-        if len(self._levels) > 1 and not is_stalled:
+        if len(self._levels) > 1:
             self._choose_level()
         ripe = sum(one.end <= block.end - HOLD_S for one in held)
         if len(self._levels) > 1:  # it takes longer to see that they belong to another

@@ -12,12 +12,14 @@ from typing import NamedTuple
 from stallwatch.analyzers.serving.baseline import Baseline, work_s
 from stallwatch.analyzers.serving.course import NOW_REQUESTS, NOW_S, Course, is_raised
 from stallwatch.analyzers.serving.totals import Totals, latest_of, pooled
-from stallwatch.analyzers.serving.workload import SURE, Growth, clients_of, growth_of, growths_of
+from stallwatch.analyzers.serving.workload import SURE, SURE_LOAD, Growth, clients_of, growth_of, growths_of
 
 # A rise has to show in each of so many parts of its time, and in so many requests.
 PARTS, LEAST_REQUESTS = 4, 12
 # With fewer requests there is no p99 to speak of.
 TAIL_REQUESTS = 150
+# A baseline of fewer may not have met the rare long requests, so a p99 with no cause must rise so much further.
+KNOWN_TAIL_REQUESTS, FAR_TAIL = 1000, 3.0
 # In standard errors: the rise that is needed with a sure cause, with more work for each request, and with neither.
 WITH_CAUSE, WITH_WORK, ALONE = 2.0, 3.0, 6.0
 MORE_WORK = 1.25
@@ -118,7 +120,7 @@ def new_rise(course: Course, least: Thresholds, *, has_cause: bool = False) -> R
         if not errors or _come_in_bursts(baseline, whole):
             continue
         growths = growths_of(baseline, *parts)
-        is_sure = has_cause or any(one.errors >= SURE for one in growths)
+        is_sure = has_cause or any(one.errors >= (SURE_LOAD if one.is_load else SURE) for one in growths)
         if errors * _clumping(baseline) >= WITH_CAUSE if is_sure else _stands_alone(baseline, run, parts, least):
             return Rise(run[0].end - run[0].span_s, whole, growths)
     return None
@@ -127,11 +129,16 @@ def new_rise(course: Course, least: Thresholds, *, has_cause: bool = False) -> R
 def _stands_alone(baseline: Baseline, run: list[Totals], parts: list[Totals], least: Thresholds) -> bool:
     """Tells whether a rise with no sure cause is more than a queue's slow spell, a burst's backlog or slower cores."""
     whole, factors = pooled(run), (max(least.p50, least.unexplained), max(least.p99, least.unexplained))
+    if baseline.totals.count < KNOWN_TAIL_REQUESTS:
+        factors = factors[0], FAR_TAIL * factors[1]
     if _come_in_bursts(baseline, whole):
         return False
     errors, work = _errors(baseline, parts, *factors), growth_of("work", baseline.work_s, work_s, parts)
     if work.errors >= SURE and work.now >= MORE_WORK * work.before:
-        return errors >= WITH_WORK
+        may_be_cores = (
+            work.now < least.unexplained * work.before and whole.mean_s < 2 * least.unexplained * baseline.mean_s
+        )
+        return errors >= WITH_WORK and not may_be_cores
     arrives_at_random = baseline.totals.burstiness > RANDOM and not clients_of(whole)
     is_even = not arrives_at_random and baseline.log_spread < EVEN
     return errors >= ALONE and (is_even or whole.span_s >= LONG_SPELL * baseline.mean_s * _clumping(baseline) ** 2)

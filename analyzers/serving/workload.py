@@ -10,8 +10,10 @@ from stallwatch.analyzers.serving.totals import Totals, pooled
 # A smaller rise explains nothing. A reply's bytes rise less than its tokens, since much of it is of a fixed size.
 MORE_LOAD, LONGER_REPLIES, LONGER_PROMPTS = 1.2, 1.08, 1.25
 # In standard errors: a rise that is likely, and one that is beyond chance however often it is looked for.
-LIKELY, SURE = 2.5, 4.5
+# The noise of a rate is better known than that of a size.
+LIKELY, SURE, SURE_LOAD = 2.5, 4.5, 3.75
 LEAST_ERROR = 0.01
+MUCH_MORE = 1.6
 # A baseline of fewer requests than this has likely missed the largest ones, and so understates the noise.
 RARE_ONE_IN = 150
 # A fixed set of clients keeps this share of the ticks at the same number in flight, or one below.
@@ -53,6 +55,8 @@ def _arrivals(usual: Figure, now: Totals) -> Growth:
         return Growth("arrivals", usual.mean, now.per_s, 0.0)
     error = usual.error(now.span_s) * math.sqrt(max(1.0, (1 + now.per_s / usual.mean) / 2))
     least = 1 / min(now.span_s, usual.weight)
+    if now.per_s < MUCH_MORE * usual.mean:  # a few ticks of random arrivals may look like a fixed pace
+        least = max(least, math.sqrt(usual.mean * (1 / usual.weight + 1 / now.span_s)))
     return Growth("arrivals", usual.mean, now.per_s, (now.per_s - usual.mean) / max(error, least))
 
 
@@ -81,6 +85,10 @@ def load_of(baseline: Baseline, now: Totals) -> Growth:
     return arrivals
 
 
+def _is_likely(growth: Growth) -> bool:
+    return growth.errors >= (LIKELY / 2 if growth.now >= MUCH_MORE * growth.before else LIKELY)
+
+
 def growths_of(baseline: Baseline, *parts: Totals) -> list[Growth]:
     """Returns what has likely grown by enough to matter in these stretches, the largest rise first."""
     tokens = growth_of("reply tokens", baseline.reply_tokens, reply_tokens, parts)
@@ -90,7 +98,7 @@ def growths_of(baseline: Baseline, *parts: Totals) -> list[Growth]:
         (tokens, MORE_LOAD) if tokens.now else (in_bytes, LONGER_REPLIES),
         (growth_of("request bytes", baseline.request_bytes, request_bytes, parts), LONGER_PROMPTS),
     )
-    grown = [one for one, least in measures if one.errors >= LIKELY and one.now >= least * one.before > 0]
+    grown = [one for one, least in measures if one.now >= least * one.before > 0 and _is_likely(one)]
     return sorted(grown, key=lambda one: one.before / one.now)
 
 

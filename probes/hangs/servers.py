@@ -42,7 +42,7 @@ class WatchedServer:
         if stopped_s < LEAST_PAUSE_S or self.reading or now < self._looked_at + interval_s:
             return
         if self._reader is None or self._reading_for != self.silence.since:
-            self._reader = JobReader(self._context)
+            self._reader = JobReader(self._context, of_server=True)
         self.reading = self._reader.start(_processes(job), job.pids, {})
         self._looked_at, self._reading_for = now, self.silence.since
 

@@ -75,7 +75,9 @@ def _training_thread(pid: int, stacks: Mapping[int, PythonStack]) -> int:
 class JobReader:
     """Takes successive snapshots of one job, and turns the counters in them into differences."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, of_server: bool = False) -> None:
+        """Any thread of a server may be its engine, so each one in its own code is asked how long it has slept."""
+        self._of_server = of_server
         self._host, self._symbols = context.host, context.shared(SymbolCache)
         self._before: dict[object, float] = {}
         self._now: dict[object, float] = {}
@@ -208,6 +210,7 @@ class JobReader:
                 wait = Wait("gil", holder=outer.get(python.gil_holder))
             else:
                 wait = waits.explain(call, stack.frames, is_uninterruptible=state == "D")
+            is_timed = stack.own is not None if self._of_server else tid == first
             running_ns, _, turns = map(int, (host.text(f"{folder}/schedstat") or "0 0 0").split())
             found.threads.append(
                 ThreadState(
@@ -218,7 +221,7 @@ class JobReader:
                     kernel=(host.text(f"{folder}/wchan") or "").strip("0") if state == "D" else "",
                     frames=stack.frames,
                     own=stack.own,
-                    asleep_s=asleep_s(host, folder, own.cpu or 0) if driver and tid == first and call else None,
+                    asleep_s=asleep_s(host, folder, own.cpu or 0) if driver and is_timed and call else None,
                     running_s=round(self._change((tid, "running"), running_ns / 1e9), 4),
                     wakeups=int(self._change((tid, "turns"), turns)),
                     io_bytes=self._io_bytes(folder) if tid == first else 0,

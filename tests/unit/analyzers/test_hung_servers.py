@@ -17,12 +17,12 @@ def engine(doing, frames=STEP, **fields):
     return thread(70, doing, frames, tid=71, name="engine", **fields)
 
 
-def silent(one, seconds=20, beside=(), process=(), **requests):
+def silent(one, seconds=20, beside=(), process=(), others=(), **requests):
     player, cards = Player(), ("0000:10:00.0",) * (SPINNING in beside)
     jobs = job(rank(running=0.0, tid=71, accelerators=cards), serves=True)
     for second in range(4, seconds + 1):
         unanswered = Unanswered(**{"waiting": 1, "answered": 500, "slowest_s": 0.5} | requests)
-        ranks = (RankSnapshot(pid=70, threads=(LOOP, one), has_accelerator=bool(cards), **dict(process)),)
+        ranks = (RankSnapshot(pid=70, threads=(LOOP, one, *others), has_accelerator=bool(cards), **dict(process)),)
         span_s = 1.0 if second > 4 else None
         pause = JobPause(id="slurm:8812", stopped_s=second, ranks=ranks, span_s=span_s, requests=unanswered)
         player.play(1, jobs, Pauses(jobs=(pause,)), *beside)
@@ -62,7 +62,12 @@ LOOK_ALIKES = {
     "a request that computes": (engine("running", running_s=1.0), {"waiting": 4, "beside": [COMPUTING]}),
     "one that computes in native threads": (engine("native"), {"waiting": 4, "process": {"native_s": 0.9}}),
     "one that waits for its GPU": (engine("running", running_s=1.0), {"beside": [SPINNING]}),
-    "one that sleeps for a known time": (engine("sleep", ends_in_s=30.0), {"waiting": 4}),
+    "one that sleeps for a known time": (engine("sleep", ends_in_s=2.0), {"waiting": 4}),
+    "one that holds the lock meanwhile": (
+        engine("lock"),
+        {"others": [thread(70, "sleep", STEP, tid=72, ends_in_s=9.0)]},
+    ),
+    "a long poll beside a thread that slept before": (engine("sleep", ends_in_s=3000.0, asleep_s=600.0), {}),
     "requests that are always long": (engine("socket"), {"waiting": 4, "slowest_s": 30.0}),
     "a model that is read": (engine("file"), {"waiting": 4, "answered": 0, "process": {"io_bytes": 1 << 26}}),
     "a model that is fetched": (engine("socket"), {"waiting": 4, "answered": 0}),

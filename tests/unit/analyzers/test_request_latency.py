@@ -49,6 +49,14 @@ def test_it_says_why(load, changes, cause, words):
     assert words in verdict.summary
 
 
+def test_a_verdict_keeps_its_cause_while_the_backlog_clears():
+    queue = Queue(0.05, rate=10, paced=True)
+    player = changed(queue, length=3)
+    queue.length = 1
+    closed = serve(player, queue, 51).events[-1][1]
+    assert (closed.state, closed.requests.cause) == ("closed", "longer replies")
+
+
 def test_a_full_cache_comes_before_the_load_and_the_verdict_closes_after():
     queue = Queue(0.02, clients=2)
     player = changed(queue, ServerMetrics(servers=(replace(FULL, job=JOB),)), clients=4)
