@@ -43,7 +43,7 @@ class RequestSum:
 
     def __init__(self) -> None:
         self._times, self._first_byte_times = Counter[int](), Counter[int]()
-        self._count = self._abandoned = self._in_flight = 0
+        self._count = self._started = self._abandoned = self._in_flight = 0
         self._span_s = self._total_s = self._busy_s = self._flight_s = self._silent_s = self._reply_bytes = 0.0
         self._ports: tuple[int, ...] = ()
         self.unknown: str | None = None
@@ -56,6 +56,7 @@ class RequestSum:
         self._times.update(tick.times)
         self._first_byte_times.update(tick.first_byte_times)
         self._count += tick.count
+        self._started += tick.started
         self._abandoned += tick.abandoned
         self._span_s += span_s
         self._total_s += tick.total_s
@@ -69,6 +70,7 @@ class RequestSum:
         as_tick = JobRequests(
             id="",
             ports=part.ports,
+            started=round(part.span_s * part.arrived_per_s),
             count=part.count,
             times=part.times,
             total_s=part.count * (part.mean_s or 0.0),
@@ -110,6 +112,7 @@ class RequestSum:
             silent_s=round(self._silent_s, 1),
             abandoned=self._abandoned,
             ports=self._ports,
+            arrived_per_s=per_second(self._started),
         )
 
 

@@ -57,7 +57,7 @@ def _does_more_work(member: _Member, per_s: float, reply_bytes: float) -> bool:
     if member.stall and member.stall.requests and member.stall.requests.cause in _OF_THE_WORKLOAD:
         return True
     own = member.requests
-    return own.per_s > MOST_WORK_RATIO * per_s or (own.mean_reply_bytes or 0) > MOST_WORK_RATIO * reply_bytes
+    return own.arrived_per_s > MOST_WORK_RATIO * per_s or (own.mean_reply_bytes or 0) > MOST_WORK_RATIO * reply_bytes
 
 
 def _slow(members: Sequence[_Member], name: str) -> Iterator[tuple[int, str]]:
@@ -69,7 +69,7 @@ def _slow(members: Sequence[_Member], name: str) -> Iterator[tuple[int, str]]:
     logs = {str(index): math.log(seconds) for index, seconds in times.items()}
     far = list(map(int, beyond(logs, math.log(SLOW_RATIOS[name]))))
     equals = [members[index].requests for index in times.keys() - set(far)]
-    usual_s, per_s = median(getattr(one, name) for one in equals), median(one.per_s for one in equals)
+    usual_s, per_s = median(getattr(one, name) for one in equals), median(one.arrived_per_s for one in equals)
     reply_bytes = median(one.mean_reply_bytes or 0 for one in equals)
     far = [index for index in far if not _does_more_work(members[index], per_s, reply_bytes)]
     # Many that are slow with no cause serve another model.
@@ -78,7 +78,7 @@ def _slow(members: Sequence[_Member], name: str) -> Iterator[tuple[int, str]]:
         own, stall = members[index].requests, members[index].stall
         if bounds[index][0] >= SURE_RATIO * usual_s and (stall or not are_many):
             slow = f"{name.removesuffix('_s')} {step_time(times[index])}, against {step_time(usual_s)}"
-            load = f"at {rate_text(own.per_s, 'request')} against {rate_text(per_s)}"
+            load = f"at {rate_text(own.arrived_per_s, 'request')} against {rate_text(per_s)}"
             cause = f"The cause is {stall.case}" if stall else "No cause shows on its node"
             yield index, f"{slow} on {count(len(equals), 'other replica')}, {load}. {cause}"
 
@@ -91,7 +91,7 @@ def _service(members: Sequence[_Member]) -> Service:
             job=job.id,
             pod=job.pod,
             count=requests.count,
-            per_s=requests.per_s,
+            arrived_per_s=requests.arrived_per_s,
             in_flight=requests.in_flight,
             p50_s=requests.p50_s,
             p99_s=requests.p99_s,

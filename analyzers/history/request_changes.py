@@ -62,7 +62,8 @@ def _is_beyond_chance(a: RequestSignal, b: RequestSignal, name: str) -> bool:
 
 def _rates_differ(a: RequestSignal, b: RequestSignal) -> bool:
     """Tells whether two rates are further apart than requests that arrive at random would leave them."""
-    return abs(a.per_s - b.per_s) > DEVIATIONS * math.hypot(*(one.per_s / math.sqrt(one.count) for one in (a, b)))
+    variance = sum(one.arrived_per_s / one.span_s for one in (a, b) if one.span_s)
+    return abs(a.arrived_per_s - b.arrived_per_s) > DEVIATIONS * math.sqrt(max(0.0, variance))
 
 
 def _known_rows(figures: _Figures, a: object, b: object, *, is_sure: bool) -> Iterator[Row]:
@@ -81,7 +82,8 @@ def request_rows(a: Side, b: Side) -> Iterator[Row]:
             for name in PERCENTILES
             if all(times := (getattr(old, name), getattr(new, name)))
         ]
-        rows.append(_row("per_s", "requests", rate_text, old.per_s, new.per_s, is_sure=_rates_differ(old, new)))
+        loads = old.arrived_per_s, new.arrived_per_s
+        rows.append(_row("arrived_per_s", "requests arriving", rate_text, *loads, is_sure=_rates_differ(old, new)))
         is_sure = any(row.differs for row in rows)
         yield from (*rows, *_known_rows(_OF_REQUESTS, old, new, is_sure=is_sure))
     if a.server and b.server:
@@ -99,7 +101,7 @@ def requests_headline(a: Side, b: Side, programs: tuple[str, str]) -> str | None
         return None
     old, new = changes[name]
     text = f"The {_LABELS[name]} is {step_time(new)} in B, {'up' if new > old else 'down'} from {step_time(old)} in A"
-    if rates := changes.get("per_s"):
+    if rates := changes.get("arrived_per_s"):
         text += f", at {rate_text(rates[1], 'request')} against {rate_text(rates[0])}"
     else:
         text += ", at the same load"

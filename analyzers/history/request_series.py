@@ -19,7 +19,7 @@ def request_figures(ticks: Sequence[Tick]) -> Iterator[tuple[str, str, float]]:
             totals[server.id].add(server, sample.span_s or 0.0)
     for job, total in totals.items():
         if requests := total.signal(ticks[-1].baselines.get(job)):
-            yield PER_S, job, requests.per_s
+            yield PER_S, job, requests.arrived_per_s
             yield IN_FLIGHT, job, requests.mean_in_flight
             times = {P50_MS: requests.p50_s, P99_MS: requests.p99_s, USUAL_P99_MS: requests.baseline_p99_s}
             yield from ((name, job, 1000 * seconds) for name, seconds in times.items() if seconds)

@@ -74,7 +74,7 @@ def replica_rows(service: Service, limit: int = MAX_NODES) -> Iterator[Sequence[
     """Yields the cells of `REPLICA_COLUMNS` for the slowest replicas."""
     for one in service.replicas[:limit]:
         times = (step_time(seconds) if seconds else "-" for seconds in (one.p50_s, one.p99_s))
-        yield one.node, one.pod or one.job, figure(one.per_s), str(one.in_flight), *times, one.case or "-"
+        yield one.node, one.pod or one.job, figure(one.arrived_per_s), str(one.in_flight), *times, one.case or "-"
 
 
 def sections(fleet: Fleet) -> dict[str, list[str]]:

@@ -41,7 +41,8 @@ def _ratio(now_s: float | None, usual_s: float | None) -> float:
 
 
 def _figures(data: PanelData, requests: RequestSignal) -> Text:
-    rate = figure(round(requests.per_s, 1)) if requests.per_s < 100 else scaled(requests.per_s)
+    load = requests.arrived_per_s
+    rate = figure(round(load, 1)) if load < 100 else scaled(load)
     line = Text(f"{rate:>6}{scaled(requests.in_flight):>7}")
     room = len(_headings(data)) - len(LOAD_HEADINGS)
     if is_silent(requests):

@@ -118,7 +118,7 @@ class Replica(Struct, frozen=True, kw_only=True):
     job: str
     pod: str | None
     count: int
-    per_s: float
+    arrived_per_s: float
     in_flight: int
     p50_s: float | None
     p99_s: float | None

@@ -36,6 +36,8 @@ class RequestSignal(Struct, frozen=True, kw_only=True):
     abandoned: int = 0
     """The requests whose clients left before the reply had ended."""
     ports: tuple[int, ...] = ()
+    arrived_per_s: float = 0.0
+    """The load. It is over `per_s`, the rate of those that ended, while the server cannot keep up."""
 
 
 class ServerSignal(Struct, frozen=True, kw_only=True):

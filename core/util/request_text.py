@@ -14,6 +14,8 @@ MAX_SERVERS = 8
 LEAST_SILENCE_S = 5.0
 # If a larger part of a start was not watched, the wait that was seen in the rest is only a lower bound.
 MOST_UNWATCHED_SHARE = 0.1
+# A server falls behind if so many times its replies, and so many more, have arrived.
+BEHIND_RATIO, BEHIND_REQUESTS = 1.2, 10
 LEAST_WAIT_SHARE = 0.05
 _RISE = re.compile(r"latency is [\d.]+ m?s, up from [\d.]+ m?s(?! since)")
 _REPLICAS = {True: "More replicas would help.", False: "More replicas on this node will not help."}
@@ -72,8 +74,10 @@ def load_line(requests: RequestSignal) -> str:
         return f"idle, with no request {period}"
     ended = f"{count(requests.count, 'request')} {period}, {rate_text(requests.per_s)}"
     parts = [ended if requests.count else f"no request ended {period}", f"{requests.in_flight} in flight"]
+    if requests.arrived_per_s * requests.span_s >= BEHIND_RATIO * requests.count + BEHIND_REQUESTS:
+        parts.insert(1, f"while {rate_text(requests.arrived_per_s)} arrived")
     if requests.abandoned:
-        parts.append(f"{requests.abandoned} given up by their clients")
+        parts.append(f"{requests.abandoned} abandoned")
     if is_silent(requests):
         parts.append(f"no reply for {duration(requests.silent_s)}")
     return ", ".join(parts)

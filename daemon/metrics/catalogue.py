@@ -65,6 +65,7 @@ METRICS = {
         ("productive_gpu_seconds_total", "", "The part of that which is goodput, or where that is unknown, not lost."),
         ("steps_total", "gpu", "A job's training steps. The label is its first GPU."),
         ("step_seconds_total", "gpu phase", "The wall time of those steps, as the mean over the job's ranks."),
+        ("requests_total", "gpu port", "Requests that arrived at a server."),
         ("requests_abandoned_total", "gpu port", "Requests whose clients left before the reply had ended."),
         ("rank_seconds_total", "part", "The ledger: time of the ranks' critical threads."),
         ("cpu_seconds_total", "mode", "Time of all CPUs: user, system, irq, steal or idle."),

@@ -51,6 +51,7 @@ class _Counters:
     is_known: bool = False
     whole: _Histogram = field(default_factory=_Histogram)
     first_byte: _Histogram = field(default_factory=_Histogram)
+    started: int = 0
     abandoned: int = 0
 
 
@@ -89,6 +90,7 @@ class RequestMetrics:
                 counters.is_known = True
                 counters.whole.add(server.times)
                 counters.first_byte.add(server.first_byte_times)
+                counters.started += server.started
                 counters.abandoned += server.abandoned
 
     def histograms(self) -> Iterator[tuple[Series, Buckets]]:
@@ -100,7 +102,9 @@ class RequestMetrics:
     def values(self, engine: Engine) -> Iterator[Value]:
         """Yields the counters and gauges. Of servers with the same labels, the busiest gives the percentiles."""
         for labels, counters in self._counters.items():
-            yield ("requests_abandoned_total", *labels), counters.abandoned if counters.is_known else None
+            if counters.is_known:
+                yield ("requests_total", *labels), counters.started
+                yield ("requests_abandoned_total", *labels), counters.abandoned
         if not (self._servers and engine.window.latest(Requests)):
             return
         stalled = {verdict.job for verdict in engine.open_verdicts() if _is_of_the_host(verdict)}

@@ -8,7 +8,6 @@ import threading
 from contextlib import ExitStack
 
 import yaml
-from msgspec.structs import replace
 
 from stallwatch.daemon.metrics.endpoint import Endpoint
 from support.cluster import ranks, samples, with_others
@@ -16,7 +15,6 @@ from support.command import answer, assert_one_line, stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 from support.metrics import Metered
 from support.request_signals import requests
-from support.samples import job, rank
 from support.services import DEPLOY, Prometheus, fetch, scrape
 from support.stepping_node import SteppingJob
 
@@ -27,8 +25,7 @@ def simulated_node(stage):
     """For the GPUs, ports and servers that this machine lacks. It takes a tick for each scrape."""
     endpoint, node, lock = Endpoint("127.0.0.1", 0), Metered(), threading.Lock()
     jobs, *others = with_others(samples(), ranks(waits=0.1, quota=0.4))
-    server = replace(job(rank(999)).jobs[0], id="pid:999")
-    jobs, others = replace(jobs, jobs=(*jobs.jobs, server)), (*others, requests(id=server.id))
+    others.append(requests(id="pid:999"))
     training = SteppingJob(jobs).play(node, 20, *others)
 
     def page():

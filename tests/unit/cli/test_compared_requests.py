@@ -22,11 +22,11 @@ from support.step_signals import with_jobs
 healthy = cache(serving)
 
 
-def replica(count=400, seconds=0.1, reply_bytes=500, seed=0, spread=0.3, verdicts=(), **fields):
+def replica(count=400, seconds=0.1, reply_bytes=500, seed=0, spread=0.3, verdicts=(), arrived=None, **fields):
     """An answer on ten seconds of a server whose requests' times scatter."""
     chance, total = random.Random(seed), RequestSum()
     times = Counter(bucket_of(seconds * chance.lognormvariate(0, spread)) for _ in range(count))
-    sums = {"total_s": count * seconds, "reply_bytes": count * reply_bytes}
+    sums = {"started": arrived or count, "total_s": count * seconds, "reply_bytes": count * reply_bytes}
     total.add(JobRequests(id="", count=count, times=dict(times), **sums), 10.0)
     (job,) = healthy().signals.jobs
     return replace(with_jobs(healthy(), replace(job, requests=total.signal(), **fields)), verdicts=verdicts)
@@ -41,6 +41,7 @@ def difference(a, b):
     [
         ({}, "at the same load"),
         ({"count": 800}, "at 80 requests a second against 40 a second"),
+        ({"arrived": 800}, "at 80 requests a second against 40 a second"),
         ({"reply_bytes": 1500}, "at the same load, with longer replies"),
     ],
 )
@@ -84,6 +85,7 @@ def test_the_slow_replica_is_named_with_its_cause():
     "other",
     [
         {"count": 600},
+        {"arrived": 600},
         {"reply_bytes": 1200},
         {"count": 10},
         {"name": "tritonserver"},

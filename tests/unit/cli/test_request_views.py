@@ -44,6 +44,7 @@ def test_check_gives_the_load_the_latency_the_own_figures_and_the_start():
     [
         (requests(0), "idle, with no request in 5.0 s"),
         (requests(0, in_flight=3, silent_s=12), "no request ended in 5.0 s, 3 in flight, no reply for 12 s"),
+        (requests(0, started=8, in_flight=40), "no request ended in 5.0 s, while 8 a second arrived, 40 in flight"),
         (requests(0, reason="it speaks HTTP/2"), "requests unknown: it speaks HTTP/2"),
     ],
 )

@@ -123,6 +123,7 @@ def test_a_servers_requests_make_histograms_and_gauges():
     names = ("duration_seconds_sum", "median_seconds", "p99_seconds", "baseline_p99_seconds")
     assert [series[f"request_{name}{SERVER}"] for name in names] == pytest.approx([70.4, 0.08, 0.24, 0.24], rel=0.01)
     assert (series["requests_in_flight" + SERVER], series["server_host_stalled" + SERVER]) == (4, 0)
+    assert series["requests_total" + SERVER] == 800
 
 
 @pytest.mark.parametrize(
