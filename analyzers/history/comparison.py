@@ -22,8 +22,6 @@ from stallwatch.text import count, figure, percent, some_of
 from stallwatch.util.profiles import Folded
 
 UNCHANGED = "By verdicts and configuration, the host is unchanged; look at the workload"
-# Its verdict says that no cause on the host explains a rise in latency, so it is no change of the host.
-NO_HOST_CAUSE = "request-latency"
 LEAST_SHARE = 0.05
 MOST_FRAMES = 5
 # If the two sides have fewer cases and settings in common, finding no difference means nothing.
@@ -280,8 +278,9 @@ def compare(a: ComparedSide, b: ComparedSide) -> Difference:
     settings = a.configuration.keys() & b.configuration.keys()
     shared = sorted({*a.checked & b.checked, *(name for name in settings if a.configuration[name])})
     verdicts, ledger = list(_verdict_changes(a, b)), list(_ledger_changes(a.job, b.job))
-    not_of_the_host = [change for change in verdicts if change.name == NO_HOST_CAUSE]
-    verdicts = [change for change in verdicts if change.name != NO_HOST_CAUSE]
+    causes = {v.case: v.requests.cause for side in (a, b) for v in side.answer.verdicts if v.requests}
+    not_of_the_host = [change for change in verdicts if causes.get(change.name, "host") != "host"]
+    verdicts = [change for change in verdicts if change not in not_of_the_host]
     # A verdict whose case the other side could not check may be on both.
     unsure = [change for change in verdicts if change.name not in shared]
     sure = [change for change in verdicts if change.name in shared]

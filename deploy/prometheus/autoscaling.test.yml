@@ -28,3 +28,6 @@ tests:
       - expr: ceil(sum(replica:vllm_requests:sum) / 10)
         eval_time: 8m
         exp_samples: [{labels: "{}", value: 7}]
+      - expr: ceil(sum(replica:vllm_requests:sum) / 10)
+        eval_time: 13m
+        exp_samples: [{labels: "{}", value: 10}]

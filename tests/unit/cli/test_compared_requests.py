@@ -20,6 +20,7 @@ from support.request_signals import BY_THE_HOST, serving, slowed
 from support.step_signals import with_jobs
 
 healthy = cache(serving)
+OVERLOADED = slowed(replace(BY_THE_HOST, cause="load"), case="request-latency")
 
 
 def replica(count=400, seconds=0.1, reply_bytes=500, seed=0, spread=0.3, verdicts=(), arrived=None, **fields):
@@ -60,7 +61,7 @@ def test_a_diff_shows_what_differs_by_chance_and_calls_it_no_change():
 def test_a_diff_of_several_servers_is_of_the_one_that_changed():
     (busy,), (before,), (after,) = (one.signals.jobs for one in (replica(900), replica(), replica(seconds=0.3)))
     a, b = (with_jobs(healthy(), busy, replace(one, id="pid:2")) for one in (before, after))
-    found = difference(a, replace(b, verdicts=(slowed(case="request-latency"),)))
+    found = difference(a, replace(b, verdicts=(OVERLOADED,)))
     assert (found.a.job, found.b.job, found.host_changed) == ("pid:2", "pid:2", False)
 
 
@@ -90,7 +91,7 @@ def test_the_slow_replica_is_named_with_its_cause():
         {"count": 10},
         {"name": "tritonserver"},
         {"pod": "big-model-0"},
-        {"verdicts": (slowed(replace(BY_THE_HOST, cause="load"), case="request-latency"),)},
+        {"verdicts": (OVERLOADED,)},
     ],
 )
 def test_a_replica_with_more_work_too_few_requests_or_another_program_is_not_slow(other):
