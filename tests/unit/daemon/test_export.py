@@ -134,6 +134,11 @@ def test_the_demo_shows_a_stall():
     assert only(answer("analyze", PROJECT / "cli/demo.rec"), "raid-rebuild")["kind"] == "stall"
 
 
+def test_the_servers_demo_shows_what_its_requests_lose():
+    summary = only(answer("analyze", PROJECT / "cli/demo-server.rec"), "raid-rebuild")["summary"]
+    assert "at the same load. Requests wait" in summary and summary.endswith("on this node will not help.")
+
+
 def test_words_from_after_the_range_are_redacted_too(tmp_path):
     later = job(rank(running=0.5, cpu_wait=0.5, holders=(Holder(pid=8, name="moonshot", wait_s=0.5),)))
     with Recorder(store := tmp_path / "a", configuration={"bios": "2.4.1.0"}) as recorder:
