@@ -164,12 +164,12 @@ INLINE enum obstacle recognise(struct cursor *cursor, u32 slot, struct bpf_dynpt
 }
 
 // Parses a segment as the next part of a message. Returns how many of its bytes lie past the message's end or, if
-// it is no HTTP/1, what `recognise` says.
+// it cannot be parsed, the obstacle.
 INLINE u32 parse(struct message *message, struct segment *segment, u32 slot, int has_views)
 {
 	struct cursor *cursor = map_lookup(cursors, &slot);
 	struct bpf_dynptr whole, *view = has_views ? &whole : 0;
-	u32 bytes, result;
+	u32 bytes, result, was_http = 0;
 
 	if (!cursor || cursor->is_in_use) {
 		message->phase = NOT_HTTP;
@@ -185,6 +185,7 @@ INLINE u32 parse(struct message *message, struct segment *segment, u32 slot, int
 	cursor->end = segment->end;
 	for (u32 pieces = 0; (bytes = skip_to_piece(slot, pieces)); pieces++) {
 		if (pieces == PIECES || !(bytes = copy_piece(cursor, slot, view, bytes))) {
+			was_http = cursor->message.phase >= NAME;
 			cursor->message.phase = NOT_HTTP;
 			break;
 		}
@@ -193,7 +194,7 @@ INLINE u32 parse(struct message *message, struct segment *segment, u32 slot, int
 	*message = cursor->message;
 	result = cursor->end - cursor->at;
 	if (slot != SEND_SLOT && message->phase == NOT_HTTP) {
-		result = recognise(cursor, slot, view, segment);
+		result = was_http ? UNSEEN : recognise(cursor, slot, view, segment);
 		__builtin_memset(cursor->piece, 0, 16);
 	}
 	cursor->is_in_use = 0;

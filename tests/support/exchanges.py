@@ -291,6 +291,7 @@ def requests_that_cannot_be_told_apart_are_unknown(wire):
         ("gRPC", preface, call, False),
         ("gRPC", call, call, True),
         ("WebSocket", b"GET /chat HTTP/1.1\r\n\r\n", upgrade, False),
+        ("to their end", POST.replace(b"Host: a", b"Cookie: " + b"a" * 9000), OK, False),
         ("without waiting", POST * 2, OK * 2, False),
     ):
         wire.listen(watch=not is_old)
