@@ -6,6 +6,7 @@ import socket
 import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from harness import median_with_interval
@@ -62,6 +63,8 @@ def main() -> None:
         address = int.from_bytes(socket.inet_aton(server.host), "little")
         tracer.watch({maps.Endpoint(os.stat("/proc/self/ns/net").st_ino, address, server.port)})
 
+        counts: Counter[str] = Counter()
+
         def run(probed: bool) -> list[float]:
             tracer.attach() if probed else tracer.program.detach()
             times: list[float] = []
@@ -71,7 +74,11 @@ def main() -> None:
                 while time.monotonic() < began + RUN_S or len(times) < 3:
                     times.append(ask(client, message))
                     time.sleep(max(0, began + len(times) / options.rate - time.monotonic()))
-            assert sum(sum(one.times.values()) for one in tracer.read().values()) == probed * len(times)
+            counts["sent"] += probed * len(times)
+            counts["runs"] += probed
+            if probed and not counts["runs"] % round(1 / RUN_S):  # as the daemon does, once for each second of load
+                counts["timed"] += sum(sum(one.times.values()) for one in tracer.read().values())
+                assert counts["timed"] == counts["sent"], counts
             tracer.program.detach()
             return times
 

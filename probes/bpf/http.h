@@ -35,8 +35,9 @@ struct cursor {
 	struct message message;
 	u32 at, end; // offsets in the packet
 	u64 packet;
-	u64 is_in_use;
-	u8 piece[PIECE_BYTES];
+	u32 is_in_use;
+	u32 used; // of the piece
+	u8 piece[PIECE_BYTES + 8];
 };
 
 // Has one for each program that parses, since one may interrupt another.
@@ -190,6 +191,8 @@ INLINE void take_name(struct message *message, u8 byte)
 			end_head(message);
 	} else if (byte != '\r') {
 		add_letter(message, byte);
+		if (message->letters == 1 && (byte | 0x20) != 'c' && (byte | 0x20) != 't' && (byte | 0x20) != 'u')
+			next_word(message, VALUE); // none of the three fields above
 	}
 }
 
@@ -238,32 +241,56 @@ INLINE void take_chunk_line(struct message *message, u8 byte)
 	}
 }
 
+// Returns how many of eight bytes come before the first line feed.
+INLINE u64 before_line_feed(u64 bytes)
+{
+	u64 ones = 0x0101010101010101, others = bytes ^ ones * '\n', found = (others - ones) & ~others & ones << 7;
+
+	return (((found & -found) - 1) >> 7 & ones) * ones >> 56;
+}
+
 // Parses the first `bytes` of the cursor's piece, until a phase comes that looks at no byte. It then wipes the piece.
 APART int parse_piece(u32 slot, u32 bytes)
 {
 	struct cursor *cursor = map_lookup(cursors, &slot);
 	struct message *message;
-	u64 i;
 
 	if (!cursor)
 		return 0;
 	message = &cursor->message;
-	for (i = 0; i < PIECE_BYTES && i < bytes; i++) {
-		u8 byte = cursor->piece[i], phase = *(volatile u8 *)&message->phase;
+	cursor->used = 0;
+	for (u64 round = 0; round < PIECE_BYTES; round++) {
+		u64 at, skipped;
+		u8 byte, phase;
 
-		if (phase == VALUE)
-			take_value(message, byte);
-		else if (phase == NAME)
+		asm volatile("" ::: "memory"); // with the state in memory, the verifier's paths join after each round
+		at = cursor->used;
+		phase = message->phase;
+		if (at >= bytes || phase >= BODY)
+			break;
+		asm volatile("" : "+r"(at));
+		at &= PIECE_BYTES - 1;
+		if (phase == VALUE && message->field == OTHER_FIELD) { // most of a head is passed over here
+			skipped = before_line_feed(*(u64 *)(cursor->piece + at));
+			cursor->used += skipped;
+			if (skipped < 8 && at + skipped < bytes) {
+				cursor->used++;
+				next_word(message, NAME);
+			}
+			continue;
+		}
+		byte = cursor->piece[at];
+		cursor->used++;
+		if (phase == NAME)
 			take_name(message, byte);
+		else if (phase == VALUE)
+			take_value(message, byte);
 		else if (phase < NAME)
 			take_first_line(message, byte);
-		else if (phase < BODY)
-			take_chunk_line(message, byte);
 		else
-			break;
-		asm volatile("" ::: "memory"); // with the state in memory, the verifier's paths join after each byte
+			take_chunk_line(message, byte);
 	}
-	cursor->at += i;
+	cursor->at += cursor->used < bytes ? cursor->used : bytes;
 	__builtin_memset(cursor->piece, 0, PIECE_BYTES);
 	return 0;
 }

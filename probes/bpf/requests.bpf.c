@@ -292,13 +292,13 @@ INLINE int arrive(u64 *args, int has_views)
 
 	if (!sock->sk_max_ack_backlog || !(connection = connection_of(sock) ?: follow(sock)) || connection->mode == IGNORED)
 		return 0;
-	if (!map_lookup(ports, &connection->port)) { // its endpoint may be watched again, under another number
-		map_delete(connections, &key);
-		return 0;
-	}
 	if (read_kernel(&header, sizeof(header), packet->data))
 		return 0;
 	segment = (struct segment){ packet, __builtin_bswap32(header.seq), (header.words >> 4) * 4, packet->len };
+	if (segment.offset < segment.end && !map_lookup(ports, &connection->port)) {
+		map_delete(connections, &key); // its endpoint may be watched again, under another number
+		return 0;
+	}
 	if (connection->mode == OBSTRUCTED) {
 		if (segment.offset < segment.end)
 			count_turn(connection, &header);
