@@ -51,12 +51,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=400)
     parser.add_argument("--rate", type=float, default=1000, help="the most requests a second")
+    parser.add_argument("--work", type=int, default=2, help="sets the length of a request to uvicorn")
     parser.add_argument("--tokens", type=int, default=1, help="with more than one, the reply is streamed")
     parser.add_argument("--llama", action="store_true", help="use llama.cpp's server instead of uvicorn")
     options = parser.parse_args()
     os.sched_setaffinity(0, CPUS[:1])
     with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-        server = llama_server(stage, cpus=CPUS[-1:]) if options.llama else python_server(stage, cpus=CPUS[-1:], work=2)
+        server = (
+            llama_server(stage, cpus=CPUS[-1:])
+            if options.llama
+            else python_server(stage, cpus=CPUS[-1:], work=options.work)
+        )
         path, body = server.request(tokens=options.tokens, stream=int(options.tokens > 1))
         message = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         tracer = Tracer(Context(Host(), Config()))
