@@ -14,7 +14,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from stallwatch.probes.jobs.discovery.programs import SHELLS
-from stallwatch.probes.probe import Absent, ChangeFilter, Context, Probe
+from stallwatch.probes.probe import Absent, ChangeFilter, Context, Probe, Unavailable
 from stallwatch.probes.processes.table import read_stat
 from stallwatch.probes.servers.listeners import MAX_PIDS, listeners_of
 from stallwatch.probes.servers.loading import Look, Place, is_over, start_of
@@ -77,8 +77,9 @@ class StartsProbe(Probe):
         self._filter = ChangeFilter(self.host)
 
     def read(self, span_s: float | None) -> Starts | None:
-        jobs = {job.id: job for job in self.jobs if job.pids}
         requests, steps = self.latest(Requests), self.latest(Steps)
+        self.limit = None if requests else Unavailable("servers are not found without the requests probe")
+        jobs = {job.id: job for job in self.jobs if job.pids and requests}
         servers = {server.id: server for server in requests.jobs} if requests else {}
         trainers = {one.id for one in steps.jobs if any(rank.runs for rank in one.ranks)} if steps else set()
         for job in jobs.values():
