@@ -22,11 +22,12 @@ TAIL_REQUESTS = 150
 KNOWN_TAIL_REQUESTS, FAR_TAIL = 1000, 3.0
 # In standard errors: the rise that is needed with a sure cause, with more work for each request, and with neither.
 WITH_CAUSE, WITH_WORK, ALONE = 2.0, 3.0, 6.0
-MORE_WORK = 1.25
+# Factors of the work for each request: one that counts, and one that a few giant requests do not reach.
+MORE_WORK, PLAIN_WORK = 1.25, 1.5
 # No queue forms by chance if arrivals are less bursty than this, and the logarithms of the times vary by less.
 RANDOM, EVEN = 0.3, 0.3
-# A spell of chance lasts for some multiples of the latency in it. This is too many, for a rise with no cause.
-LONG_SPELL = 60.0
+# A spell of chance lasts for fewer multiples of its latency than the first, and seldom raises that by the second.
+LONG_SPELL, DEEP_SPELL = 50.0, 12.0
 # Requests come in bursts if their number in a tick varies so many times as much as by chance, and as it used to.
 BURSTY = 3.5
 CLIMBING, ANSWERED_SHARE = 1.2, 0.95
@@ -134,14 +135,16 @@ def _stands_alone(baseline: Baseline, run: list[Totals], parts: list[Totals], le
     if _come_in_bursts(baseline, whole):
         return False
     errors, work = _errors(baseline, parts, *factors), growth_of("work", baseline.work_s, work_s, parts)
+    at_random = max(baseline.totals.burstiness, whole.burstiness) > RANDOM and not clients_of(whole)
+    may_queue = at_random or baseline.log_spread > EVEN
+    has_outlasted = whole.span_s >= LONG_SPELL * min(whole.mean_s, DEEP_SPELL * baseline.mean_s)
     if work.errors >= SURE and work.now >= MORE_WORK * work.before:
-        may_be_cores = (
-            work.now < least.unexplained * work.before and whole.mean_s < 2 * least.unexplained * baseline.mean_s
-        )
-        return errors >= WITH_WORK and not may_be_cores
-    arrives_at_random = baseline.totals.burstiness > RANDOM and not clients_of(whole)
-    is_even = not arrives_at_random and baseline.log_spread < EVEN
-    return errors >= ALONE and (is_even or whole.span_s >= LONG_SPELL * baseline.mean_s * _clumping(baseline) ** 2)
+        is_slight = whole.mean_s < 2 * least.unexplained * baseline.mean_s
+        may_be_cores = is_slight and work.now < least.unexplained * work.before
+        is_plain = not at_random or (work.now >= PLAIN_WORK * work.before and work.errors >= 2 * SURE)
+        return errors >= WITH_WORK and not may_be_cores and (is_plain or has_outlasted)
+    is_long = has_outlasted and whole.span_s >= LONG_SPELL * baseline.mean_s * (1 + _clumping(baseline) ** 2)
+    return errors >= ALONE and (is_long or not may_queue)
 
 
 def lasting_rise(course: Course, least: Thresholds) -> Rise | None:
