@@ -73,7 +73,7 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
     results += [judge_readings(window, readings, limits.lasts_s) for readings in others]
     if results:
         return combine(results)
-    if current_jobs(window) or not window.latest(Jobs):
+    if current_jobs(window) or window.snapshots or not window.latest(Jobs):
         window.require_latest(Requests)
     return NotApplicable()
 

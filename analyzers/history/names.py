@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from stallwatch.samples import OWN_THREADS, AnySample, Disks, Drives, IoLimits, Jobs, Memory, Mounts, Rank, Volumes
 from stallwatch.samples.devices import Gpus
 from stallwatch.samples.environment import Views
-from stallwatch.samples.requests import ServerMetrics
-from stallwatch.samples.starts import Starts
+from stallwatch.samples.requests import ServerMetrics, Starts
 from stallwatch.samples.steps import Steps
 from stallwatch.schema.history import NameKind
 

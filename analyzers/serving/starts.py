@@ -1,7 +1,7 @@
 """Gives the public figures of a server's start."""
 
 from stallwatch.analyzers.window import Window
-from stallwatch.samples.starts import JobStart, Starts
+from stallwatch.samples.requests import JobStart, Starts
 from stallwatch.schema.requests import StartSignal
 from stallwatch.text import some_of
 

@@ -13,9 +13,8 @@ from stallwatch.samples.profiles import Invalidations, Iommu, Profile, Spied
 from stallwatch.samples.queues import Queues
 from stallwatch.samples.ranks import RankStates
 from stallwatch.samples.records import Record, Sample
-from stallwatch.samples.requests import Requests, ServerMetrics
+from stallwatch.samples.requests import Requests, ServerMetrics, Starts
 from stallwatch.samples.settings import Settings
-from stallwatch.samples.starts import Starts
 from stallwatch.samples.steps import Steps
 from stallwatch.samples.storage import Disks, Drives, IoLimits, Mounts, Raid, Volumes
 from stallwatch.samples.traces import Traces

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from stallwatch.samples.starts import JobStart, ReadSource
+from stallwatch.samples.requests import JobStart, ReadSource
 
 # A job that reads or grows by less is not loading a model.
 LOADING_BYTES_PER_S = 256 << 10

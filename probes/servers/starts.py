@@ -19,8 +19,7 @@ from stallwatch.probes.processes.table import read_stat
 from stallwatch.probes.servers.listeners import MAX_PIDS, listeners_of
 from stallwatch.probes.servers.loading import Look, Place, is_over, start_of
 from stallwatch.samples import Disks, IoLimits, Job, Jobs, Raid, Rank, Steps
-from stallwatch.samples.requests import JobRequests, Requests
-from stallwatch.samples.starts import JobStart, ReadSource, Starts
+from stallwatch.samples.requests import JobRequests, JobStart, ReadSource, Requests, Starts
 
 MAX_AGE_S = 3600.0
 LOOK_EVERY_SHARE = 0.05

@@ -12,7 +12,7 @@ from stallwatch import config, samples
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history.redaction.public_code import is_public_library
 from stallwatch.daemon.history.storefile import Run
-from stallwatch.samples import devices, environment, matches, ranks, requests, starts
+from stallwatch.samples import devices, environment, matches, ranks, requests
 from stallwatch.samples.records import Sample
 from stallwatch.schema import history, resources, signals, stacks, steps, verdicts
 from stallwatch.schema.requests import ServerSignal, StartSignal
@@ -110,7 +110,7 @@ FIELDS: dict[type, dict[Rule, str]] = {
     # Servers. A URL gets one alias as a whole, since a service's name may be made of plain words.
     requests.JobRequests: {Text.JOB: "id", SENTENCE: "reason enable"},
     requests.ServerReading: {PUBLIC: "server", Text.HOST: "source", Text.JOB: "job"},
-    starts.JobStart: {Text.JOB: "id", PUBLIC: "source disks", Text.PATH: "mount"},
+    requests.JobStart: {Text.JOB: "id", PUBLIC: "source disks", Text.PATH: "mount"},
     ServerSignal: {PUBLIC: "server", Text.HOST: "source"},
     StartSignal: {SENTENCE: "read_from"},
     # Hangs and crashes

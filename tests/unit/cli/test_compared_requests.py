@@ -107,4 +107,5 @@ def test_replicas_that_differ_by_chance_are_not_slow():
 def test_the_nodes_of_a_server_have_a_table_and_no_straggler():
     found = fleet(wanted="vllm")
     assert (found.job.straggler, found.exit_status()) == (None, 0)
-    assert "none is slow for its load" in fleet_text(found) and "requests/s" in fleet_text(found)
+    text = " ".join(fleet_text(found).split())
+    assert "none is slow for its load" in text and "requests/s" in text

@@ -13,8 +13,7 @@ from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.samples import Job, Jobs, JobSteps, Stack, Steps
 from stallwatch.samples.records import Record
-from stallwatch.samples.requests import ServerMetrics
-from stallwatch.samples.starts import JobStart, Starts
+from stallwatch.samples.requests import JobStart, ServerMetrics, Starts
 from stallwatch.schema.verdicts import Evidence
 from support.command import PROJECT, answer, only, stallwatch
 from support.history import THROTTLED, Recorder

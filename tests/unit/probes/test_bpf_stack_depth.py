@@ -52,6 +52,8 @@ def test_no_chain_of_calls_takes_more_stack_than_an_old_kernel_allows(path):
     functions = functions_of(path)
 
     def depth(name):
+        if name.startswith("bpf_") and name not in functions:  # a function of the kernel, which has its own stack
+            return 0
         used, calls = functions[name]
         return -(-max(used, 1) // ROUNDING) * ROUNDING + max(map(depth, calls), default=0)
 

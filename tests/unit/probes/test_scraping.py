@@ -18,7 +18,7 @@ from stallwatch.probes.servers.metrics import ServerMetricsProbe
 from stallwatch.samples import Job, Jobs
 from stallwatch.samples.requests import JobRequests, Requests
 from stallwatch.util.urls import parse_url
-from support.command import wait_for
+from support.command import STALLWATCH, wait_for
 from support.marks import needs
 from support.server_pages import page_server, reply, vllm
 
@@ -176,7 +176,8 @@ def test_a_wrong_url_is_not_quoted(tmp_path, line):
     [('"me:secret@10.0.0.7:8000", "[::1]:80", "localhost:1"', "10.0.0.7 ::1 localhost"), ('"vllm.lan:8000"', "any")],
 )
 @needs("systemd-sysusers")
-def test_the_service_may_reach_only_the_servers_in_its_config(tmp_path, urls, allowed):
+def test_the_service_may_reach_only_the_servers_in_its_config(tmp_path, monkeypatch, urls, allowed):
+    monkeypatch.setattr("sys.argv", [STALLWATCH])
     (config := tmp_path / "etc/stallwatch/config.toml").parent.mkdir(parents=True)
     config.write_text(f"server_metrics = [{urls}]")
     assert CliRunner().invoke(install, ["--root", str(tmp_path)]).exit_code == 0
