@@ -7,6 +7,7 @@ import itertools
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -22,7 +23,7 @@ SERVERS = ((0.02, 1), (0.2, 1), (0.3, 4), (3.0, 1), (2.0, 16), (30.0, 8))
 CHANGES = {"twice the load": ("rate", 2), "twice the length": ("length", 2), "60% slower": ("service_s", 1.6)}
 
 
-def watch(queue, course, seconds):
+def watch(queue: Queue, course: Course, seconds: float) -> tuple[float, str] | None:
     """Returns the time to the first rise and its cause, or None."""
     began, judged = queue.clock, None
     while queue.clock < began + seconds:
@@ -36,16 +37,16 @@ def watch(queue, course, seconds):
     return None
 
 
-def queues(use, seeds):
+def queues(use: float, seeds: range) -> Iterator[tuple[str, Queue]]:
     for (service_s, slots), sizes, seed in itertools.product(SERVERS, SIZES, seeds):
         name = f"{service_s} s x {slots}, {sizes}"
         yield name, Queue(service_s, use * slots / service_s, slots, sizes, seed=f"{name} {use} {seed}")
 
 
-def main(seed=0, runs=4):
+def main(seed: int = 0, runs: int = 4) -> None:
     seeds = range(seed, seed + runs)
     for use in (0.3, 0.5, 0.7, 0.8, 0.9):
-        alarms, hours, servers = Counter(), 0.0, 0
+        alarms, hours, servers = Counter[str](), 0.0, 0
         for name, queue in queues(use, seeds):
             if found := watch(queue, Course(), min(3600, 6000 / queue.rate)):
                 alarms[f"{name}: {found[1]}"] += 1

@@ -59,18 +59,19 @@ def reads_features(rig):
     return _python(rig, {"clients": 2}, [rig.io], work=100, file=rig.disk, read_kib=256)
 
 
-def warms_up(rig):
+def warms_up(rig, touch_mib=16):
     """Its first requests read the weights from the disk."""
     rig.memory, weights = rig.cgroup("memory"), rig.folder / "weights"
     with weights.open("wb") as file:
         file.write(b"x" * (256 << 20))
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # the server is then charged for its pages
-    return _python(rig, {"rate": 8}, [rig.memory], work=50, file=weights, touch_mib=16)
+    return _python(rig, {"rate": 8}, [rig.memory], work=50, file=weights, touch_mib=touch_mib)
 
 
 def maps_weights(rig):
-    server = warms_up(rig)
+    """A fast disk reads a few MiB again in less time than a request varies by, so each request touches many."""
+    server = warms_up(rig, touch_mib=128)
     server.get("/generate?touch_mib=256")
     return server
 
@@ -141,6 +142,6 @@ SCENARIOS = [
     served("server-twice-the-load", HERE, with_engine, double_the_load, "request-latency", "stall", twin=False),
     served("server-idle-beside-faults", HERE, threaded, hog_an_idle_server, like="cpu-contention"),
     served("server-warm-up", HERE, warms_up, like="storage-latency"),
-    served("server-bursts", HERE, threaded, burst, like="cpu-contention"),
+    served("server-bursts", HERE, threaded, burst, like="request-latency"),
     served("server-raid-rebuild", NODE, reads_array, raid.rebuild, "raid-rebuild", "stall", words=REBUILD_WORDS),
 ]
