@@ -95,9 +95,10 @@ class Engine:
         if not self._limits[name].enabled:
             return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
         try:
-            matched = self.window.per_tick("matches", lambda: matched_findings(self.window))
-            of_job = self.window.per_tick("job's matches", lambda: findings_of_job(self.window))
-            outcome = with_matches(self._judge_samples(name), matched.get(name) or of_job.get(name, ()))
+            matched = self.window.per_tick(
+                "matches", lambda: findings_of_job(self.window) | matched_findings(self.window)
+            )
+            outcome = with_matches(self._judge_samples(name), matched.get(name, ()))
             check_outcome(outcome)
         except Exception as error:
             return self._failed(f"the case {name}", error)

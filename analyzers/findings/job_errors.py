@@ -48,8 +48,8 @@ def _of_match(match: Match, error: str, evidence: tuple[Evidence, ...]) -> Findi
 
 def finding_of_failure(job: RankStates, failure: Failure) -> Finding:
     """Returns the finding on a job's first failure, which has a signature."""
-    first = failure.first
-    match = first.match or Match("", first.source)
+    first, match = failure.first, failure.first.match
+    assert match
     signature, error = BY_ID[match.signature], how_it_ended(first)
     if signature.names_rank:
         what = signature.what.format_map(_values(match, error))

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stallwatch.probes.files.jobs.errors import Error
 from stallwatch.samples.matches import Match
 
@@ -30,5 +32,5 @@ def survived_matches(errors: Sequence[Error], name: str) -> tuple[Match, ...]:
     for its in list(of_device.values())[:MAX_MATCHES]:
         if match := match_of(its[0], its[0].writer.host, name):
             count = max(Counter(error.writer for error in its).values())
-            matches.append(Match(match.signature, match.source, match.text, match.values, count))
+            matches.append(replace(match, count=count))
     return tuple(matches)

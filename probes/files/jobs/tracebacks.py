@@ -111,10 +111,12 @@ class Tracebacks:
         elif of_cpp := _OF_CPP.search(text):
             message = _GROUP_PREFIX.sub("", of_cpp[of_cpp.lastindex or 0], count=1)
             return self._add(self._error(message, line), None)
-        elif self._continues(line) or (not self._is_exception(text, indent, writer) and writer not in self._open):
+        elif self._continues(line):
             return self._of_message(line)
         elif self._is_exception(text, indent, writer):
             return self._end(line)
+        elif writer not in self._open:
+            return self._of_message(line)
         elif not text.startswith(_BOX):
             self._open[writer].other_lines += 1
             if self._open[writer].other_lines > MAX_OTHER_LINES:
