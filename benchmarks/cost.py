@@ -1,19 +1,41 @@
-"""The daemon's CPU time and memory, beside the node exporter's, atop's and perf's over the same seconds."""
+"""The daemon's CPU time and memory on a real PyTorch job, beside the node exporter's over the same seconds.
+
+The job is two ranks under torchrun, each with a DataLoader worker. The daemon has its default config, finds the job by
+itself, and probes its steps and collectives. One daemon is measured in each of the given states, in turn.
+"""
 
 import argparse
-import os
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from harness import WATCHED, daemon, exporter, median_with_interval, report, running
-from meters import bpf_s, children_mib, cpu_s, memory_mib, timing_bpf
+from harness import STALLWATCH, daemon, exporter, median_with_interval, report, running
+from meters import bpf_programs, children_mib, cpu_s, memory_mib, started_s, thread_cpu_s, timing_bpf
+from stallwatch import Client
 from stallwatch.config import ProfileConfig
+from support.launchers import launch
+from support.stage import Stage
 
-# In its first minute the daemon looks up the names of the job's code.
-WARM_UP_ROUNDS = 5
+STATES = {
+    "calm": "no client, and a healthy job",
+    "watched": "`stallwatch watch` is connected",
+    "followed": "a client takes a whole answer on every tick, as `top` does",
+    "stalled": "no client, and a slow transform keeps `input-bound` open",
+}
+FOLLOWER = "import sys, stallwatch\nfor _ in stallwatch.Client(sys.argv[1]).follow(): pass"
+SLOW_TRANSFORM_S = 0.15
+# The ticks stay short for five more after a client has left, and a stall takes about as long to open.
+SETTLE_S = 6
+OWN, PROGRAMS, EXPORTER = "stallwatch, its processes", "stallwatch, its BPF programs", "node exporter"
+# A job with no framework, for other benchmarks.
 # Steps of 20 ms of arithmetic and a short sleep, fed by a loader that reads 64 KiB straight from a disk for each.
 JOB = """
 import mmap, os, queue, random, sys, threading, time
@@ -31,57 +53,137 @@ while True:
 """
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--seconds", type=int, default=12, help="of each round")
-    parser.add_argument("--watched", action="store_true", help=WATCHED)
-    parser.add_argument("-o", "--output", help="a pyperf JSON file")
-    options = parser.parse_args()
+def scrape_for(scrape: Callable[[], None], seconds: int) -> None:
+    began = time.monotonic()
+    for second in range(1, seconds + 1):
+        scrape()
+        time.sleep(max(0.0, began + second - time.monotonic()))
 
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        folder = enter(tempfile.TemporaryDirectory(dir="/var/tmp"))
-        Path(folder, "data").write_bytes(os.urandom(16 << 20))
-        job = enter(running(sys.executable, "-c", JOB, f"{folder}/data"))
-        (scraped, scrape), rate = enter(exporter()), f"{ProfileConfig().hz:.0f}"
-        peers = {
-            "node exporter": scraped,
-            "atop": enter(running("atop", "-w", f"{folder}/atop", "1")).pid,
-            "perf record": enter(running("perf", "record", "-ag", "-F", rate, "-o", f"{folder}/perf")).pid,
-        }
-        ours = enter(daemon(folder, "--pid", str(job.pid), watched=options.watched))
-        enter(timing_bpf())
 
-        def spent() -> list[float]:
-            return [cpu_s(ours), bpf_s(ours), *map(cpu_s, peers.values())]
+@contextmanager
+def in_state(state: str, socket: str, panel: Any) -> Iterator[None]:
+    clients = {
+        "watched": (STALLWATCH, "watch", "--socket", socket),
+        "followed": (sys.executable, "-c", FOLLOWER, socket),
+    }
+    panel.transform_s = SLOW_TRANSFORM_S if state == "stalled" else 0.0
+    if state not in clients:
+        yield
+        return
+    with running(*clients[state], stdout=subprocess.DEVNULL) as client:
+        yield
+        if client.poll() is not None:
+            sys.exit("The client ended early.")
 
-        rounds = []
-        for _ in range(WARM_UP_ROUNDS + options.rounds):
-            began, before = time.monotonic(), spent()
-            for second in range(1, options.seconds + 1):
-                scrape()
-                time.sleep(max(0.0, began + second - time.monotonic()))
-            rounds.append([(end - start) / options.seconds for start, end in zip(before, spent(), strict=True)])
-        del rounds[:WARM_UP_ROUNDS]
-        sizes = {"stallwatch": memory_mib(ours), "its children": children_mib(ours)}
-        sizes |= {name: memory_mib(pid) for name, pid in peers.items()}
-        if job.poll() is not None:
-            sys.exit("The job ended early.")
 
-    names = ("stallwatch, its processes", "stallwatch, its BPF programs", *peers)
-    columns = dict(zip(names, map(list, zip(*rounds, strict=True)), strict=True))
-    print("CPU time in each second:")
-    # perf wakes only when its buffer fills, and pyperf takes no zero.
-    report({name: [max(1e-9, value) for value in values] for name, values in columns.items()}, options.output)
-    totals = [own + programs for own, programs, *_ in rounds]
+def probes_cpu_s(socket: str) -> dict[str, float]:
+    """Returns the CPU time that each probe has taken so far. Asking makes the next few ticks short."""
+    with Client(socket) as client:
+        status = client.status()
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - started_s(status.pid)
+    return {probe.name: probe.cpu_share * age_s for probe in status.probes if probe.cpu_share}
+
+
+def describe_job(socket: str, ours: int) -> str:
+    """Returns what the daemon says of the job. Exits unless its ranks, steps and collectives are all seen."""
+    with Client(socket) as client:
+        answer = client.check()
+    steps = next((job.steps for job in answer.signals.jobs or () if len(job.ranks) == 2), None)
+    if not steps or not any(runs for name, (_, runs) in bpf_programs(ours).items() if name.startswith("on_gloo")):
+        sys.exit("The daemon does not see the job's two ranks, its steps or its collectives.")
+    return f"{steps.per_s:.0f} steps a second; open: {', '.join(one.case for one in answer.verdicts) or 'nothing'}"
+
+
+def print_ratios(rounds: dict[str, list[float]], peers: list[str]) -> None:
+    totals = [own + programs for own, programs in zip(rounds[OWN], rounds[PROGRAMS], strict=True)]
     for name in peers:
-        print(f"stallwatch over {name}: {sum(totals) / max(1e-9, sum(columns[name])):.2f}", end="")
+        print(f"stallwatch over {name}: {sum(totals) / max(1e-9, sum(rounds[name])):.2f}", end="")
         if name != "perf record":
-            ratios = [total / theirs for total, theirs in zip(totals, columns[name], strict=True)]
+            ratios = [total / theirs for total, theirs in zip(totals, rounds[name], strict=True)]
             print("; median {:.2f} (95% interval {:.2f} to {:.2f})".format(*median_with_interval(ratios)), end="")
         print()
-    print("Peak resident memory:", ", ".join(f"{name} {mib:.1f} MiB" for name, mib in sizes.items()))
+
+
+def print_split(rounds: dict[str, list[float]], probes: dict[str, float]) -> None:
+    means = {name: statistics.mean(values) for name, values in rounds.items()}
+    print(f"  the main thread, which judges and serves: {1e6 * means['main thread']:.0f} µs a second")
+    listed = (f"{name} {1e6 * share:.0f}" for name, share in sorted(probes.items(), key=lambda one: -one[1]))
+    print(f"  probes, {1e6 * sum(probes.values()):.0f} µs a second, settling included:", ", ".join(listed))
+    for name in sorted((name for name in means if means.get(f"{name} runs")), key=lambda name: -means[name]):
+        share, runs = means[name], means[f"{name} runs"]
+        print(f"  {name:<20} {1e6 * share:6.0f} µs a second: {runs:7.0f} runs of {1e9 * share / runs:6.0f} ns")
+
+
+def measure(
+    ours: int, peers: dict[str, int], wait: Callable[[int], None], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Returns, for each thing that is metered, what it spent in a second of each round."""
+
+    def spent() -> dict[str, float]:
+        programs = bpf_programs(ours)
+        totals = {OWN: cpu_s(ours), PROGRAMS: sum(seconds for seconds, _ in programs.values())}
+        totals |= {"main thread": thread_cpu_s(ours)} | {name: cpu_s(pid) for name, pid in peers.items()}
+        for name, (seconds, runs) in programs.items():
+            totals |= {f"BPF {name}": seconds, f"BPF {name} runs": runs}
+        return totals
+
+    rounds = defaultdict(list)
+    for _ in range(options.rounds):
+        before = spent()
+        wait(options.seconds)
+        for name, total in spent().items():
+            rounds[name].append((total - before.get(name, 0.0)) / options.seconds)
+    return rounds
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    states = "; ".join(f"{state}: {meaning}" for state, meaning in STATES.items())
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES), help=states)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--seconds", type=int, default=12, help="of each round")
+    parser.add_argument(
+        "--warm-up", type=int, default=65, help="seconds in which names are looked up and the window fills"
+    )
+    parser.add_argument(
+        "--short", action="store_true", help="15 s of warm-up and 3 rounds of 6 s, with no atop or perf"
+    )
+    parser.add_argument("--split", action="store_true", help="also list the time of each probe and BPF program")
+    parser.add_argument("-o", "--output", help="the start of the name of a pyperf JSON file for each state")
+    if parser.parse_args().short:
+        parser.set_defaults(warm_up=15, rounds=3, seconds=6)
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage, timing_bpf():
+        enter, socket = stage.enter_context, f"{folder}/socket"
+        job = launch(stage, "torchrun").wait_for_steps()
+        scraped, scrape = enter(exporter())
+        peers = {EXPORTER: scraped}
+        if not options.short:
+            record = ("perf", "record", "-ag", "-F", f"{ProfileConfig().hz:.0f}", "-o", f"{folder}/perf")
+            peers["atop"] = enter(running("atop", "-w", f"{folder}/atop", "1")).pid
+            peers["perf record"] = enter(running(*record)).pid
+        ours = enter(daemon(folder))
+        scrape_for(scrape, options.warm_up)
+        for state in options.states:
+            with in_state(state, socket, job.panel):
+                began, before = time.monotonic(), probes_cpu_s(socket) if options.split else {}
+                scrape_for(scrape, SETTLE_S)
+                rounds = measure(ours, peers, partial(scrape_for, scrape), options)
+                after, span_s = probes_cpu_s(socket), time.monotonic() - began
+                print(f"\n{state} ({describe_job(socket, ours)}). CPU time in each second:")
+            # perf wakes only when its buffer fills, and pyperf takes no zero.
+            columns = {name: [max(1e-9, value) for value in rounds[name]] for name in (OWN, PROGRAMS, *peers)}
+            report(columns, options.output and f"{options.output}-{state}.json")
+            print_ratios(rounds, list(peers))
+            if options.split:
+                print_split(rounds, {name: (total - before.get(name, 0.0)) / span_s for name, total in after.items()})
+        sizes = {"stallwatch": memory_mib(ours), "its children": children_mib(ours)}
+        sizes |= {name: memory_mib(pid) for name, pid in peers.items()}
+    print("\nPeak resident memory:", ", ".join(f"{name} {mib:.1f} MiB" for name, mib in sizes.items()))
 
 
 if __name__ == "__main__":
