@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import shutil
 import socket
 import subprocess
@@ -34,15 +35,32 @@ def _serve(stage, name, *command, **options):
     return log
 
 
+def alertmanager(stage, url_file):
+    """Starts Alertmanager with the shipped config, which is changed only to wait less. Returns its address."""
+    address, config = f"127.0.0.1:{free_port()}", stage.folder / "alertmanager.yml"
+    shipped = (DEPLOY / "prometheus/alertmanager.yml").read_text()
+    config.write_text(shipped.replace("/etc/prometheus/stallwatch-webhook", str(url_file)).replace(": 30s", ": 0s"))
+    flags = (f"--config.file={config}", f"--storage.path={stage.folder}/alerts", f"--web.listen-address={address}")
+    log = _serve(stage, "alertmanager", "prometheus-alertmanager", *flags, "--cluster.listen-address=")
+    wait_for(lambda: "Listening" in log.read_text(), log.read_text)
+    return address
+
+
 class Prometheus:
-    def __init__(self, stage, *targets):
+    """Scrapes the targets, with the shipped alerts. Given an Alertmanager, the alerts fire after seconds."""
+
+    def __init__(self, stage, *targets, alertmanager=None):
         self.address, config = f"127.0.0.1:{free_port()}", stage.folder / "prometheus.yml"
-        scrape = {"job_name": "gpus", "static_configs": [{"targets": targets}]}
-        rules, often = (
-            [str(DEPLOY / "prometheus/alerts.yml")],
-            {"scrape_interval": "500ms", "evaluation_interval": "1s"},
-        )
-        config.write_text(json.dumps({"global": often, "rule_files": rules, "scrape_configs": [scrape]}))
+        rules, shipped = stage.folder / "alerts.yml", (DEPLOY / "prometheus/alerts.yml").read_text()
+        rules.write_text(re.sub(r"for: \d+m", "for: 0s", shipped).replace("[5m]", "[5s]") if alertmanager else shipped)
+        settings = {
+            "global": {"scrape_interval": "500ms", "evaluation_interval": "1s"},
+            "rule_files": [str(rules)],
+            "scrape_configs": [{"job_name": "gpus", "static_configs": [{"targets": targets}]}],
+        }
+        if alertmanager:
+            settings["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]}
+        config.write_text(json.dumps(settings))
         flags = (
             f"--config.file={config}",
             f"--storage.tsdb.path={stage.folder}/tsdb",
