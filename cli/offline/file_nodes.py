@@ -1,4 +1,15 @@
-"""Sorts the files that `analyze` has read by the node that they describe."""
+"""Sorts the files that `analyze` has read by the node that they describe.
+
+`gpu17` and `gpu17.example.org` are one host. A default name such as `localhost` is another, and is never given in a
+verdict's `hosts`. Folders that repeat a kind of file are different nodes. Input that names no host is sorted as follows:
+
+- A file inside a copied tree belongs to that tree's host.
+- A file with a host in its name or its folder's, as in `smi-gpu17.txt`, goes with that host if other input names it.
+  Otherwise it is only kept apart from the other hosts of its series, such as gpu18.
+- Kernel logs whose names differ are kept apart, unless those are the usual ones, such as `kern.log.1` and `dmesg.txt`.
+  So are the lines of different tasks, ranks or pods, and a kernel's unnamed lines among those of a named host.
+- Any other file is of one node with the files beside it, unless those are of several nodes.
+"""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,17 @@
-"""Defines the format of the store and of recordings: one SQLite file. `docs/architecture.md` describes the tables."""
+"""Defines the format of the store and of recordings: one SQLite file.
+
+A row of each table holds the following. Blobs are JSON in zstd.
+
+- `runs`: one start of the daemon, with its host, version and settings, and the config with every threshold written out.
+- `segments`: up to a minute with no clock step in it: its times on both clocks, its boot and a checksum. The ids give
+  the order.
+- `details`: a segment's ticks, as one stream that is written in pieces and joined at its end. The first tick also
+  carries the older samples that still hold, so that each segment can be read or dropped by itself.
+- `digests`: a segment's summary. It holds an `Answer`, so a new field of the public types needs a default.
+- `claims`: a retention hold, which is a verdict for which a segment's details are kept.
+- `verdicts`: a verdict as it was last given, with its running totals.
+- `silences`, `pins`: a silence and when it applied; a pinned segment.
+"""
 
 import os
 import re

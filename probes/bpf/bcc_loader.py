@@ -2,6 +2,8 @@
 
 bcc takes over 100 MiB and belongs to the distribution's Python, so it runs in a child process. The child hands over the
 descriptors of the programs and maps, and exits.
+
+bcc cannot build the ledger's program: that reads the scheduler's private types, which no package of headers has.
 """
 
 import json

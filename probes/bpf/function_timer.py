@@ -1,4 +1,8 @@
-"""Times every call of one kernel function for a short while, with the kprobe or fentry programs of `timing.bpf.c`."""
+"""Times every call of one kernel function for a short while, with the kprobe or fentry programs of `timing.bpf.c`.
+
+Where `kernel.perf_event_paranoid` is over 2, the service is refused kprobes. It then uses fentry, which Linux 6.1 lacks
+on arm64.
+"""
 
 import ctypes
 import os

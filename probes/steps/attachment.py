@@ -1,4 +1,8 @@
-"""Chooses which uprobes stay attached to a rank, so that they never slow it by more than about 0.4%."""
+"""Chooses which uprobes stay attached to a rank, so that they never slow it by more than about 0.4%.
+
+A worker that a rank forks inherits them until they are detached. It is not counted, and hits one only if it opens named
+ranges itself. A library that has only its exported symbols still gives steps, but no phases.
+"""
 
 import time
 

@@ -1,6 +1,9 @@
 """Names the metrics of each inference server from which a `ServerReading` is made.
 
 Where a figure has several names, the newest comes first, and the first that a page has is used.
+
+Models and engines are summed, so Triton counts an ensemble's request once for each of its models. The KV cache is that
+of the fullest engine.
 """
 
 from typing import NamedTuple
