@@ -1,15 +1,36 @@
 """Builds a flame graph of what changed between two profiles."""
 
+import heapq
 from collections import Counter
+from collections.abc import Iterator
 
 from stallwatch.cli.flames.svg import Graph
-from stallwatch.cli.flames.tree import Node, build_tree
+from stallwatch.cli.flames.tree import Node, tree_of_sorted
+from stallwatch.probes.files.profiles.sorted_stacks import Weighted, in_order, total_weight
 from stallwatch.util.profiles import Folded
 
-# Both profiles are scaled to integers, in which this is one second a second, or all of an untimed profile.
-SCALE = 10**7
 # The deepest colour takes at least this change, so that noise stays pale.
 MIN_FULL_CHANGE = 0.1
+
+
+def _scaled(folded: Folded, factor: int) -> Iterator[Weighted]:
+    return ((stack, weight * factor) for stack, weight in in_order(folded))
+
+
+def _weights_in(root: Node, folded: Folded) -> Counter[Node]:
+    """Returns what each frame of a tree weighs in a profile."""
+    weights = Counter[Node]()
+    for stack, weight in folded.items():
+        node = root
+        for name in stack.split(";"):
+            if (callee := node.children.get(name)) is None:
+                break
+            node = callee
+        weights[node] += weight
+    for node in reversed(list(root.walk(0))):
+        if node.parent:
+            weights[node.parent] += weights[node]
+    return weights
 
 
 def difference_graph(before: Folded, after: Folded, watched_s: tuple[float, float] = (0, 0)) -> Graph:
@@ -18,20 +39,21 @@ def difference_graph(before: Folded, after: Folded, watched_s: tuple[float, floa
     A frame is as wide as its mean on the two sides, so that one shows even if only one side has it. Where both lengths
     are known, time per second is compared: by shares, all else would seem to grow when a job is held up.
     """
-    sides, timed = (before, after), all(watched_s)
-    totals = [1e6 * seconds if timed else sum(side.values()) for side, seconds in zip(sides, watched_s, strict=True)]
-    old, new = (
-        {stack: max(1, round(SCALE * weight / total)) for stack, weight in side.items()}
-        for side, total in zip(sides, totals, strict=True)
+    timed = all(watched_s)
+    whole_a, whole_b = (
+        max(1, round(1e6 * seconds) if timed else total_weight(side))
+        for side, seconds in zip((before, after), watched_s, strict=True)
     )
-    root, trees = build_tree(Counter(old) + Counter(new)), (build_tree(old), build_tree(new))
+    # Each side is multiplied by the other's whole, which puts both on one scale with no rounding.
+    root = tree_of_sorted(heapq.merge(_scaled(before, whole_b), _scaled(after, whole_a)))
+    in_before = _weights_in(root, before)
 
-    def amounts(node: Node) -> list[float]:
-        return [found.weight / SCALE if (found := tree.find(node)) else 0.0 for tree in trees]
+    def amounts(node: Node) -> tuple[float, float]:
+        return in_before[node] / whole_a, (node.weight - in_before[node] * whole_b) / (whole_a * whole_b)
 
     def change(node: Node) -> float:
         first, second = amounts(node)
-        return (second - first) * SCALE / max(tree.weight for tree in trees)
+        return (second - first) / max(amounts(root))
 
     full = max(MIN_FULL_CHANGE, *(abs(change(node)) for node in root.walk(root.weight * MIN_FULL_CHANGE / 4)))
 

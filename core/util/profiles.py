@@ -1,14 +1,18 @@
 """Sums sampled stacks, and folds them into the lines of a flame graph."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from stallwatch.samples import Jobs, Profile, Spied, Stack
 from stallwatch.samples.records import Sample
 
-Folded = dict[str, int]
-"""`process;Python frames;[library] symbol;kernel frames` to microseconds, so that different rates add up."""
+Folded = Mapping[str, int]
+"""`process;Python frames;[library] symbol;kernel frames` to microseconds, so that different rates add up.
 
+That of a text file may be larger than memory: iterate over its items, and do not copy it.
+"""
+
+MAX_COUNTED, MAX_COUNTED_CHARS = 10_000, 1000
 MICROSECONDS = "microseconds"
 COLLECTING = "[garbage collection]"
 NO_WAITS = "waits are traced only with eBPF, as root, on a kernel with BTF"
@@ -46,12 +50,28 @@ def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stac
     ]
 
 
+def count_heaviest(weighted: Iterable[tuple[str, int]]) -> tuple[Counter[str], int]:
+    """Sums weights by name in bounded memory, and returns the sums and the total of all weights.
+
+    Up to twice `MAX_COUNTED` names, the sums are exact. Past that, each is short by at most the total over
+    `MAX_COUNTED` (the Misra-Gries summary).
+    """
+    sums, total = Counter[str](), 0
+    for name, weight in weighted:
+        key = name[:MAX_COUNTED_CHARS]
+        sums[key], total = sums.get(key, 0) + weight, total + weight
+        if len(sums) > 2 * MAX_COUNTED:
+            cut = sorted(sums.values())[-MAX_COUNTED]
+            sums = Counter({name: summed - cut for name, summed in sums.items() if summed > cut})
+    return sums, total
+
+
 def pids_of(wanted: Iterable[str]) -> set[int]:
     """Returns the PIDs in the job ids of the form `pid:N`."""
     return {int(job[4:]) for job in wanted if job.startswith("pid:") and job[4:].isdecimal() and len(job) < 16}
 
 
-def fold_jobs(samples: Collection[Sample], wanted: Collection[str], *, off_cpu: bool = False) -> Folded:
+def fold_jobs(samples: Collection[Sample], wanted: Collection[str], *, off_cpu: bool = False) -> dict[str, int]:
     """Folds the stacks of the processes in the `wanted` jobs, or of all processes if none is wanted.
 
     An id `pid:N` also picks that process if it was no job.

@@ -4,12 +4,15 @@ The format does not tell kernel frames from others, so the profile is marked as 
 """
 
 import re
+import sys
 
 from stallwatch.probes.files.reader import Block, Reader, Reading
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Profile, Stack
 
 MAX_STACKS, KEPT_FRAMES = 20_000, 32
+# The limit on the text of those kept frames that are not short.
+MAX_CHARS, SHORT_FRAME_CHARS = 16 << 20, 50
 # A weight may be a count or a time, so only few stacks show that there were few samples.
 MIN_STACKS = 20
 _LINE = re.compile(r"^([^\s;][^\n;]{0,64};[^\n]+) (\d{1,18})(?:\.\d+)?$", re.MULTILINE)
@@ -26,17 +29,18 @@ class Folded(Reader):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._stacks: list[Stack] = []
-        self._lines = self._total = self._rest = 0
+        self._lines = self._total = self._rest = self._kept_chars = 0
 
     def feed(self, block: Block) -> None:
         for match in _LINE.finditer(block.text):
             self._lines, self._total = self._lines + 1, self._total + int(match[2])
-            if len(self._stacks) >= MAX_STACKS:
+            if len(self._stacks) >= MAX_STACKS or self._kept_chars >= MAX_CHARS:
                 self._rest += int(match[2])
                 continue
             program, *frames = match[1].replace("_[k]", "").split(";")
             if not (program.startswith("swapper") and is_idle(tuple(frames))):
-                kept, line = tuple(frames[-KEPT_FRAMES:]), block.line_at(match.start())
+                kept, line = tuple(map(sys.intern, frames[-KEPT_FRAMES:])), block.line_at(match.start())
+                self._kept_chars += sum(len(frame) for frame in kept if len(frame) > SHORT_FRAME_CHARS)
                 self._stacks.append(Stack(pid=0, tid=0, name="", frames=kept, count=int(match[2]), line=line))
 
     def finish(self) -> Reading | None:
