@@ -1,4 +1,4 @@
-"""Formats each case's page, for `explain` and for `docs/cases.md`. Run this module to print the latter."""
+"""Formats each case's page for `explain`, and the index of cases. Run this module to print `docs/cases.md`."""
 
 import textwrap
 from typing import Any
@@ -11,10 +11,18 @@ from stallwatch.analyzers.registry import CASES
 INTRODUCTION = """\
 # Cases
 
-`stallwatch explain CASE` prints the same pages. Each says how the case was proven: **lab** is a real fault on a real
-kernel, **real file** is a file from someone's machine, and **simulated** is a tree or samples that we made.
-The figures of incidents are other people's, and are never used as thresholds. Thresholds go in the table
-`[cases.CASE]` of the [config](configuration.md).
+A case is one kind of fault that stallwatch can name. This page lists them all. A command such as
+`stallwatch explain cpu-quota` gives a case's full page: when it is raised, what only looks like it, how its cost is
+measured, and public incidents of its kind.
+
+Each case was tested in one of three ways:
+
+- **lab:** a real fault was staged on a real kernel, in [the lab](lab.md).
+- **real file:** it was tested on a log or dump from somebody's real machine.
+- **simulated:** it was tested only on data that we made.
+
+Some parts of a case may be simulated even so, and `explain` says which. To change a threshold, put it in the table
+`[cases.CASE]` of the [config](configuration.md#cases).
 """
 
 
@@ -22,18 +30,21 @@ def _thresholds(case: Case[Any]) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(case.limits()).items() if name != "enabled"}
 
 
+def _thresholds_text(case: Case[Any]) -> str:
+    return ", ".join(
+        f"`{name}` (unset)" if value is None else f"`{name} = {value}`" for name, value in _thresholds(case).items()
+    )
+
+
 def sections(case: Case[Any]) -> list[tuple[str, str]]:
     """Returns the label and the text of each section of a case's page."""
     page = case.page
-    thresholds = (
-        f"`{name}` (unset)" if value is None else f"`{name} = {value}`" for name, value in _thresholds(case).items()
-    )
     return [
         ("Raised", page.raised),
         ("Quiet", page.quiet),
         ("Cost", page.cost),
         ("Fix", page.fix),
-        ("Thresholds", ", ".join(thresholds)),
+        ("Thresholds", _thresholds_text(case)),
         ("Proven", f"{page.proof}. {page.proof_detail}"),
         *(("Incident", incident) for incident in page.incidents),
     ]
@@ -47,11 +58,10 @@ def markdown() -> str:
     """Returns the text of `docs/cases.md`."""
     parts = [INTRODUCTION]
     for case in CASES.values():
-        parts.append(f"## {case.id}\n\n{case.page.title}.\n")
-        items = (f"- **{label}:** {text}" for label, text in sections(case))
-        parts.append(
-            "".join(textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) + "\n" for item in items)
-        )
+        lines = [f"## {case.id}", "", f"{case.page.title}. **Tested:** {case.page.proof}.", f"**Fix:** {case.page.fix}"]
+        if thresholds := _thresholds_text(case):
+            lines.append(f"**Thresholds:** {thresholds.replace(' = ', '=')}")
+        parts.append("".join(textwrap.fill(line, 120, break_on_hyphens=False) + "\n" for line in lines))
     return "\n".join(parts)
 
 

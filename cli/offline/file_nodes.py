@@ -1,7 +1,7 @@
 """Sorts the files that `analyze` has read by the node that they describe.
 
 `gpu17` and `gpu17.example.org` are one host. A default name such as `localhost` is another, and is never given in a
-verdict's `hosts`. Folders that repeat a kind of file are different nodes. Input that names no host is sorted as follows:
+verdict's `hosts`. Folders that repeat a kind of file are different nodes. For input that names no host:
 
 - A file inside a copied tree belongs to that tree's host.
 - A file with a host in its name or its folder's, as in `smi-gpu17.txt`, goes with that host if other input names it.

@@ -48,7 +48,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
         # The GPU Operator changes this label to stop the pod, which holds the driver open, during a driver upgrade.
-        # Before version 26.7 you have to set it up yourself: see docs/kubernetes.md.
+        # Before version 26.7 you have to set it up yourself: see docs/cluster.md.
         nvidia.com/gpu.deploy.client: "true"
       # Nodes that hand their GPUs to virtual machines have that label too, but no NVIDIA runtime.
       affinity:

@@ -217,7 +217,7 @@ def _delays(run):
         "**Simulated:** PyTorch's real CUDA build runs over [stand-ins](lab.md#the-simulated-gpu) for CUDA and NVML.\n"
         "Slack, delay and costs are in percent of the time. The true cost is the idle time that the\n"
         f"delay adds, by the stand-in's clock, and a stated one may be {cuda.POINTS} points off. With no utilisation"
-        " and no slack, only\nan upper bound [can be known](gpu-waits.md#limits).\n"
+        " and no slack, only\nan upper bound [can be known](architecture.md#does-the-gpu-wait).\n"
     )
     head = ("job", "GPU", "step, ms", "launches a second", "slack", "delay", "true cost", "stated", "score")
     rows = list(map(_delay_row, run.delays.values()))

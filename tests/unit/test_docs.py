@@ -3,9 +3,11 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -14,6 +16,7 @@ from types import SimpleNamespace
 import click
 import msgspec
 import pytest
+from click.testing import CliRunner
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
@@ -24,8 +27,8 @@ from stallwatch.cli.pages import markdown
 from stallwatch.config import Config, read_section
 from stallwatch.probes.registry import PROBES, check_probe_names
 from stallwatch.schema.verdicts import Answer, Verdict
-from support.command import PROJECT, STALLWATCH, answer, stallwatch
-from support.examples import DEMO, write_examples
+from support.command import PROJECT, STALLWATCH, answer
+from support.examples import DEMO, write_shown_examples
 from support.history import CALM, THROTTLED, Recorder
 from support.marks import needs, needs_ebpf
 from support.pauses import paused, snapshot, waiting
@@ -42,8 +45,9 @@ PAGES = {
         *sorted(DOCS.glob("*.md")),
     )
 }
-# These need other nodes or a terminal, never end, or change the machine.
-ONLY_PARSED = re.compile(r"stallwatch (top|watch|daemon|service)| -w ")
+FIGURES = ("accuracy.md", "performance.md")
+# These need other nodes, Slurm, a server or a terminal, never end, or change the machine.
+ONLY_PARSED = re.compile(r"stallwatch (top|watch|daemon|service|slurm)| -w |--server-metrics")
 
 
 def blocks(language, *pages):
@@ -54,9 +58,16 @@ def inline(page, kind):
     return [child for token in PAGES[page] for child in token.children or () if child.type == kind]
 
 
+def lines_of(block):
+    return [re.sub(r" +#.*", "", line) for line in block.replace("\\\n", "").splitlines()]
+
+
 def shell_lines():
-    lines = (line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines())
-    return list(dict.fromkeys(re.sub(r" +#.*", "", line) for line in lines))
+    return list(dict.fromkeys(line for block in blocks("sh") for line in lines_of(block)))
+
+
+def code_spans():
+    return list(dict.fromkeys(span.content for page in PAGES for span in inline(page, "code_inline")))
 
 
 def calls_of(program, line):
@@ -75,12 +86,11 @@ def parse(words):
 
 
 def test_each_command_line_parses():
-    spans = [span.content for page in PAGES for span in inline(page, "code_inline")]
     in_blocks, in_text = (
-        [words for one in some for words in calls_of("stallwatch", one)] for some in (shell_lines(), spans)
+        [words for one in some for words in calls_of("stallwatch", one)] for some in (shell_lines(), code_spans())
     )
     assert len(in_blocks) > 30 and len(in_text) > 15
-    for words in (*in_blocks, *(words for words in in_text if len(words) > 1 and words != ["--help"])):
+    for words in (*in_blocks, *(words for words in in_text if len(words) > 1 and "--help" not in words)):
         parse(words)
     assert {words[0] for words in in_text} <= {*main.COMMANDS, "--help"}
 
@@ -97,7 +107,7 @@ def test_each_command_and_its_flags_are_in_the_table():
 
 
 def test_each_make_target_exists():
-    lines = [*shell_lines(), *(span.content for page in PAGES for span in inline(page, "code_inline"))]
+    lines = [*shell_lines(), *code_spans()]
     named = {word for line in lines for words in calls_of("make", line) for word in words if "=" not in word}
     assert {"run", "test"} < named <= set(re.findall(r"(?m)^([\w-]+):", (PROJECT / "Makefile").read_text()))
 
@@ -119,13 +129,9 @@ def test_each_link_leads_somewhere_and_the_readme_lists_each_page():
 
 
 def test_each_source_path_exists():
-    spans = {span.content for page in PAGES for span in inline(page, "code_inline")}
-    paths = {
-        span for span in spans if re.fullmatch(r"(core|probes|analyzers|daemon|cli|tests|benchmarks)/[\w/.]*", span)
-    }
-    assert (
-        len(paths) > 30 and {path for path in paths if not (PROJECT / path).exists() and "ram_low" not in path} == set()
-    )
+    source = r"(core|probes|analyzers|daemon|cli|tests|benchmarks|deploy)/[\w/.-]*"
+    paths = [span for span in code_spans() if re.fullmatch(source, span) and "ram_low" not in span]
+    assert len(paths) > 30 and [path for path in paths if not (PROJECT / path).exists()] == []
 
 
 def test_the_map_names_each_folder_and_none_is_crowded():
@@ -138,13 +144,43 @@ def test_the_map_names_each_folder_and_none_is_crowded():
             assert len(list(folder.glob("*.py"))) <= 20 or folder.name in ("cases", "commands"), folder
 
 
-def test_the_output_that_is_shown_is_the_demos():
-    printed = stallwatch("analyze", DEMO, env={**os.environ, "TZ": "UTC", "COLUMNS": "110"}).stdout
-    without_ids, shown = (
-        re.sub(r", id \w+", "", printed),
-        blocks("text", PROJECT / "README.md", DOCS / "walkthrough.md"),
-    )
-    assert len(shown) > 3 and [block for block in shown if block not in printed and block not in without_ids] == []
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    return write_shown_examples(tmp_path_factory.mktemp("examples"))
+
+
+@pytest.fixture
+def printed(examples, monkeypatch):
+    """Runs a command among the example files, in UTC and 100 columns wide, and returns its output."""
+    with monkeypatch.context() as patch:
+        patch.chdir(examples)
+        patch.setenv("TZ", "UTC")
+        patch.setenv("COLUMNS", "100")
+        time.tzset()
+        yield lambda *words: CliRunner().invoke(main.stallwatch, list(map(str, words)), catch_exceptions=False).stdout
+    time.tzset()
+
+
+def is_excerpt(shown, output):
+    """A line of three dots stands for any lines that were left out."""
+    pieces = map(re.escape, re.split(r"(?m)^\.\.\.\n", shown))
+    return re.search("(?ms)^" + ".*?^".join(pieces), output) is not None
+
+
+def test_the_output_that_is_shown_under_a_command_is_its_own(printed):
+    sessions = [block.split("\n", 1) for block in blocks("console")]
+    assert len(sessions) > 4
+    for command, shown in sessions:
+        output = printed(*shlex.split(command.removeprefix("$ stallwatch ")))
+        assert is_excerpt(shown, output), f"{command}\n{output}"
+
+
+def test_the_output_that_is_shown_for_a_live_node_is_that_of_a_recording(printed):
+    outputs = [printed("analyze", path) for path in (DEMO, DEMO.with_name("demo-server.rec"), "hang.rec")]
+    outputs += [re.sub(r", id \w+", "", output) for output in outputs]  # only the past is shown with ids
+    shown = blocks("text", *(page for page in PAGES if page.name not in FIGURES))
+    assert len(shown) > 5
+    assert [block for block in shown if not any(is_excerpt(block, output) for output in outputs)] == []
 
 
 def test_the_demos_remedies_are_todays():
@@ -155,10 +191,13 @@ def test_the_demos_remedies_are_todays():
     assert remedies() == remedies("--rejudge") != {}
 
 
-def test_the_readme_gives_the_worst_slowdown_that_was_measured():
-    table = (DOCS / "performance.md").read_text().partition("## Slowdown")[2].partition("\n## ")[0]
-    worst = max(re.findall(r"^\|[^|]+\| \d+ \| ([\d.]+)% \|", table, re.MULTILINE), key=float)
-    assert f"by {worst}%" in " ".join((PROJECT / "README.md").read_text().split())
+def test_the_readmes_figures_stand_on_the_pages_that_give_their_method():
+    def figures(text):
+        return set(re.findall(r"\d+ of \d+|\d+(?:\.\d+)?%|\d+ MiB", " ".join(text.split())))
+
+    section = (PROJECT / "README.md").read_text().partition("## Accuracy and overhead")[2].partition("\n## ")[0]
+    measured = figures("".join((DOCS / name).read_text() for name in FIGURES))
+    assert len(figures(section)) > 2 and figures(section) - measured == set()
 
 
 def last_night(folder):
@@ -174,8 +213,8 @@ def last_night(folder):
 
 
 @needs_ebpf
-def test_the_commands_run_against_a_daemon_and_files(stage):
-    folder = write_examples(stage.folder / "work")
+def test_the_commands_run_against_a_daemon_and_files(stage, examples):
+    folder = shutil.copytree(examples, stage.folder / "work")
     (folder / "train.py").write_text("print('step 1')\n")
     (folder / "all_reduce_perf").write_text("#!/bin/sh\ncat good.log\n")
     (folder / "all_reduce_perf").chmod(0o755)
@@ -189,13 +228,23 @@ def test_the_commands_run_against_a_daemon_and_files(stage):
     def run(*command, **options):
         return subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment, **options)
 
-    lines = [line for line in shell_lines() if line.startswith("stallwatch ") and not ONLY_PARSED.search(line)]
-    assert len(lines) > 25
-    for line in lines:
-        done = run("sh", "-c", line.replace("4711", str(job.pid)).replace("3f9a61c07b2e", verdict))
-        assert done.returncode in (0, 3, 4), (line, done.stderr)
-        written = [folder / name for name in re.findall(r"(?:-o|--save|--junit) (\S+)", line)]
-        assert all(file.stat().st_size for file in written) and (written or done.stdout), line
+    def run_in_order(lines):
+        for line in lines:
+            typed = line.replace("4711", str(job.pid)).replace("3f9a61c07b2e", verdict)
+            done = run("sh", "-c", typed.replace("--duration 1m", "--duration 1s"))
+            assert done.returncode in (0, 3, 4), (line, done.stderr)
+            written = [folder / name for name in re.findall(r"(?:-o|--save|--junit) (\S+)", line)]
+            assert all(file.stat().st_size for file in written) and (written or done.stdout), line
+
+    # A block's lines may depend on each other. Separate blocks do not, and most of their time is spent waiting.
+    spans = [[span] for span in code_spans() if len(span.split()) > 2 and span not in shell_lines()]
+    scripts = [
+        [line for line in lines if line.startswith("stallwatch ") and not ONLY_PARSED.search(line)]
+        for lines in (*map(lines_of, dict.fromkeys(blocks("sh"))), *spans)
+    ]
+    assert sum(map(len, scripts)) > 25
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run_in_order, scripts))
 
     (client,) = blocks("python", DOCS / "api.md")
     script = f"import stallwatch.wire; stallwatch.wire.DEFAULT_SOCKET = {str(stage.socket)!r}\n{client}"
@@ -219,7 +268,7 @@ def test_the_scenario_in_the_lab_page_is_one():
 
 @needs("systemd-analyze")
 def test_the_units_have_the_scores_that_are_stated(tmp_path):
-    page = (DOCS / "security.md").read_text()
+    page = (DOCS / "service.md").read_text()
     stated = re.search(r"on (systemd \d+)", page)[1]
     if not subprocess.check_output(["systemd-analyze", "--version"], text=True).startswith(f"{stated} "):
         pytest.skip(f"the scores are those of {stated}, and each version weighs differently")
@@ -233,7 +282,7 @@ def test_the_units_have_the_scores_that_are_stated(tmp_path):
 
 
 def test_the_operators_script_cancels_only_a_long_hang(monkeypatch):
-    (block,), cancelled = blocks("python", DOCS / "hangs.md"), []
+    (block,), cancelled = blocks("python", DOCS / "hung-job.md"), []
     monkeypatch.setattr(subprocess, "run", lambda command, **_: cancelled.append(command))
     (verdict,) = paused(waiting(0), snapshot(1, "lock")).answer().verdicts
     for one in (verdict, replace(verdict, lost=replace(verdict.lost, seconds=700))):
@@ -247,12 +296,12 @@ def test_no_python_example_goes_untried():
     assert {page.name for page in PAGES if blocks("python", page)} == {
         "CONTRIBUTING.md",
         "api.md",
-        "hangs.md",
+        "hung-job.md",
         "lab.md",
     }
 
 
-def test_the_cases_page_is_what_explain_prints():
+def test_the_index_of_cases_is_up_to_date():
     assert (DOCS / "cases.md").read_text() == markdown(), "run make docs"
 
 
