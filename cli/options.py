@@ -66,8 +66,8 @@ def _check_time(ctx: click.Context, param: click.Parameter, value: str | None) -
 def range_options(command: Command) -> Command:
     """Adds `--since` and `--until`, and passes them on as `within`."""
 
-    @click.option("--since", metavar="WHEN", callback=_check_time, help=f"Read the history from then on: {FORMS}.")
-    @click.option("--until", metavar="WHEN", callback=_check_time, help="And up to then.")
+    @click.option("--since", metavar="WHEN", callback=_check_time, help=f"Read the history from this time: {FORMS}.")
+    @click.option("--until", metavar="WHEN", callback=_check_time, help="Read the history up to this time.")
     @wraps(command)
     def with_range(since: str | None, until: str | None, **rest: Any) -> Any:
         return command(within=Range(since, until), **rest)
@@ -134,24 +134,31 @@ socket_option = click.option(
     help="The daemon's socket, if it is not the usual one.",
 )
 config_option = click.option(
-    "--config", metavar="FILE", type=FILE, help="Settings for the probes that this command runs."
+    "--config",
+    metavar="FILE",
+    type=FILE,
+    help="Read settings from this file. It does not change a daemon that is already running.",
 )
 metrics_option = click.option(
     "--metrics",
     metavar="HOST:PORT",
     envvar="STALLWATCH_METRICS",
     callback=_parse_address,
-    help="Serve Prometheus metrics there. With no HOST, on every IPv4 address.",
+    help="Serve Prometheus metrics at this address. An empty HOST means every IPv4 address.",
 )
 server_metrics_option = click.option(
     "--server-metrics",
     metavar="URL",
     multiple=True,
     callback=_check_urls,
-    help="Read the metrics of vLLM, SGLang, Triton, TGI or llama.cpp there. May repeat.",
+    help="Read this metrics page of vLLM, SGLang, Triton, TGI or llama.cpp. May repeat.",
 )
 job_option = click.option(
-    "--job", "jobs", metavar="ID", multiple=True, help="A job of the history, such as 8812 or pid:4711. May repeat."
+    "--job",
+    "jobs",
+    metavar="ID",
+    multiple=True,
+    help="Choose a job from the history, such as 8812 or pid:4711. May repeat.",
 )
 _pid_option = click.option(
     "--pid",
@@ -159,10 +166,10 @@ _pid_option = click.option(
     metavar="PID",
     type=click.IntRange(1, 2**31 - 1),
     multiple=True,
-    help="A job: this process and its descendants. May repeat.",
+    help="Treat this process and its descendants as a job. May repeat.",
 )
 _cgroup_option = click.option(
-    "--cgroup", "cgroups", metavar="PATH", type=NAME, multiple=True, help="A job: this cgroup. May repeat."
+    "--cgroup", "cgroups", metavar="PATH", type=NAME, multiple=True, help="Treat this cgroup as a job. May repeat."
 )
 
 

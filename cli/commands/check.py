@@ -74,7 +74,7 @@ def check(
     is_brief: bool,
     as_json: bool,
 ) -> int:
-    """Give one answer now, or on a range of the history.
+    """Tell what slows the jobs on this node, now or at an earlier time.
 
     Exits with 0 if there is no stall or risk, 3 if there is, 4 if one warrants a drain,
     and 5 if a required case could not be checked.

@@ -33,13 +33,15 @@ def _open_metrics_endpoint(host: str, port: int) -> "Endpoint":
     metavar="DIR",
     envvar="STATE_DIRECTORY",
     type=FILE,
-    help="Where the store lies. By default /var/lib/stallwatch for root, else ~/.local/state/stallwatch.",
+    help="Where to keep the history. By default /var/lib/stallwatch for root, else ~/.local/state/stallwatch.",
 )
 @metrics_option
-@click.option("--health-file", metavar="FILE", type=FILE, help="Keep one line there, for node-problem-detector.")
+@click.option(
+    "--health-file", metavar="FILE", type=FILE, help="Keep the node's health in this file, for node-problem-detector."
+)
 @scope_options_with_servers
 def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file: Path | None, scope: Scope) -> None:
-    """Run the service in the foreground.
+    """Run the daemon in the foreground.
 
     It keeps samples and verdicts in the store, logs verdicts, and answers on the socket. SIGTERM ends it.
     """

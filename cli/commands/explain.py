@@ -10,7 +10,7 @@ from stallwatch.cli.render import paragraph, to_json
 @click.argument("case", required=False, shell_complete=complete_case)
 @json_option
 def explain(case: str | None, as_json: bool) -> None:
-    """Show a case's page, or list the cases."""
+    """Describe one kind of fault (a case), or list them all."""
     from stallwatch.analyzers.registry import CASES
     from stallwatch.cli.pages import page_json, sections
 

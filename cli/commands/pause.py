@@ -16,7 +16,7 @@ from stallwatch.client import Client
 @socket_option
 @json_option
 def pause(probe: str, duration: float | None, end: bool, socket: str | None, as_json: bool) -> None:
-    """Let go of the GPUs, for a reset or a driver upgrade.
+    """Release the GPU driver, for a reset or an upgrade.
 
     It returns once the daemon no longer holds the driver. It takes root and a running daemon.
     """

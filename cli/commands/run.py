@@ -26,14 +26,22 @@ HANGUP_TIMEOUT_S = 1.5
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--json-out", metavar="FILE", type=FILE, help="Write the answer there as JSON.")
-@click.option("--record", metavar="FILE", type=FILE, help="Keep a recording there, for report, analyze, flame and top.")
+@click.option("--json-out", metavar="FILE", type=FILE, help="Write the answer to this file as JSON.")
+@click.option("--record", metavar="FILE", type=FILE, help="Save a recording for report, analyze, flame and top.")
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON, on standard error.")
 @click.option("--steps", is_flag=True, help="Read the job's steps from its output.")
 @click.option(
-    "--time-pattern", metavar="REGEX", callback=compile_pattern, help="Finds the step time, as its one group."
+    "--time-pattern",
+    metavar="REGEX",
+    callback=compile_pattern,
+    help="Find the step time in the output with this pattern's one group.",
 )
-@click.option("--pattern", metavar="REGEX", callback=compile_pattern, help="Or the throughput. Both imply --steps.")
+@click.option(
+    "--pattern",
+    metavar="REGEX",
+    callback=compile_pattern,
+    help="Find the throughput likewise. Both patterns imply --steps.",
+)
 @socket_option
 @config_option
 @server_metrics_option
@@ -50,7 +58,7 @@ def run(
     server_metrics: tuple[str, ...],
     command: tuple[str, ...],
 ) -> int:
-    """Watch one command from start to end.
+    """Run a command, and tell where its time went.
 
     The command keeps its streams, signals and exit status, and runs even if it cannot be watched. The answer goes to
     standard error when it ends.

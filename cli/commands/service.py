@@ -40,7 +40,7 @@ def service() -> None:
 )
 @metrics_option
 def install(root: Path, metrics: tuple[str, int] | None) -> None:
-    """Write the units, and make its user and group. It does not start the service."""
+    """Write the systemd units, and create the user and group. It does not start the service."""
     root, command = root.resolve(), Path(sys.argv[0]).resolve()
     live = root == Path("/")
     if live and os.geteuid() != 0:

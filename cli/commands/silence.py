@@ -13,10 +13,10 @@ from stallwatch.text import printable
 
 @click.command()
 @click.argument("case_argument", metavar="[CASE]", required=False, shell_complete=complete_case)
-@click.option("--case", metavar="CASE", shell_complete=complete_case, help="The same as the argument.")
+@click.option("--case", metavar="CASE", shell_complete=complete_case, help="The same as the CASE argument.")
 @click.option("--subject", help="Only verdicts on this subject, such as md0.")
 @click.option("--job", help="Only verdicts on this job, such as slurm:8812.")
-@click.option("--reason", help="Why it is accepted.")
+@click.option("--reason", help="Why the verdict is silenced.")
 @duration_option("--for", "duration", help="How long, such as 2h or 7d.")
 @click.option("--list", "listing", is_flag=True, help="List the silences, as with no arguments.")
 @click.option("--remove", metavar="ID", help="End a silence.")
@@ -34,7 +34,7 @@ def silence(
     socket: str | None,
     as_json: bool,
 ) -> None:
-    """Accept a known finding for a time.
+    """Stop a known verdict from raising alerts for a time.
 
     A silenced verdict is still shown, but does not change the exit status. It takes root and a running daemon.
     """

@@ -56,7 +56,7 @@ def _fetch_account(number: str, socket: str | None) -> Answer:
 @socket_option
 @json_option
 def summary(job: int, socket: str | None, as_json: bool) -> None:
-    """Print what a running or lately ended job lost on this node, in words that name nobody else."""
+    """Print what a running or recent job lost on this node. It names no other job or user."""
     answer = _fetch_account(str(job), socket)
     click.echo(to_json(answer) if as_json else summary_text(answer, str(job)).rstrip())
 
@@ -90,10 +90,35 @@ def _write_files(folder: Path, files: Sequence[tuple[str, bytes]]) -> None:
 
 
 @slurm.command()
-@click.option("--job", envvar="SLURM_JOB_ID", type=click.IntRange(0), required=True, help="Or SLURM_JOB_ID.")
-@click.option("--uid", envvar="SLURM_JOB_UID", type=click.IntRange(0), required=True, help="Or SLURM_JOB_UID.")
-@click.option("--gid", envvar="SLURM_JOB_GID", type=click.IntRange(0), required=True, help="Or SLURM_JOB_GID.")
-@click.option("--dir", "folder", metavar="DIR", envvar="STALLWATCH_SUMMARY_DIR", type=FILE, help="Try this first.")
+@click.option(
+    "--job",
+    envvar="SLURM_JOB_ID",
+    type=click.IntRange(0),
+    required=True,
+    help="The job's number; by default SLURM_JOB_ID.",
+)
+@click.option(
+    "--uid",
+    envvar="SLURM_JOB_UID",
+    type=click.IntRange(0),
+    required=True,
+    help="Its owner's user id; by default SLURM_JOB_UID.",
+)
+@click.option(
+    "--gid",
+    envvar="SLURM_JOB_GID",
+    type=click.IntRange(0),
+    required=True,
+    help="Its owner's group id; by default SLURM_JOB_GID.",
+)
+@click.option(
+    "--dir",
+    "folder",
+    metavar="DIR",
+    envvar="STALLWATCH_SUMMARY_DIR",
+    type=FILE,
+    help="Write the summary under this folder if possible.",
+)
 @socket_option
 def epilog(job: int, uid: int, gid: int, folder: Path | None, socket: str | None) -> None:
     """Leave the summary in stallwatch-JOB/, in the job's working folder or else its owner's home.

@@ -19,7 +19,7 @@ COLOURS = {"ok": "green", "limited": "yellow", "unavailable": "yellow", "failed"
 @server_metrics_option
 @json_option
 def status(socket: str | None, config: Path | None, server_metrics: tuple[str, ...], as_json: bool) -> None:
-    """Show each probe's state, loader and cost.
+    """Show what stallwatch can see here, and its overhead.
 
     For a probe that cannot see everything, it says why, and what would enable it.
     """
