@@ -46,7 +46,7 @@ def top(recording: Path | None, demo: str | None, scope: Scope) -> int:
         raise click.UsageError("--demo does not go with a recording")
     if demo:
         with resources.as_file(resources.files("stallwatch.cli") / DEMOS[demo]) as path:
-            return show(RecordedFeed(path, scope.for_recording(), "demo: faults staged in a guest"))
+            return show(RecordedFeed(path, scope.for_recording(), "demo: staged faults"))
     if recording:
         return show(RecordedFeed(recording, scope.for_recording()))
     with open_daemon(scope, history=True) as daemon:

@@ -16,7 +16,7 @@ from stallwatch.cli.top.cursor import PastTick, Position
 from stallwatch.cli.top.feeds import Feed
 from stallwatch.cli.top.flame import FlameScreen
 from stallwatch.cli.top.pages import PANELS
-from stallwatch.cli.top.panels import panel_lines
+from stallwatch.cli.top.panels.panel import page_lines
 from stallwatch.cli.top.screens import CSS, FeedScreen, OverviewScreen, PageScreen, TimePrompt, clipped
 from stallwatch.cli.top.state import TopState
 from stallwatch.errors import reason
@@ -56,7 +56,7 @@ class TopApp(App[None]):
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
-        self._feed, self._state = feed, TopState(feed.origin)
+        self._feed, self._state = feed, TopState(feed.origin, is_recording=bool(feed.start))
         self._moves: SimpleQueue[tuple[Move, float]] = SimpleQueue()
         self._state.go_to(feed.start)
 
@@ -166,7 +166,7 @@ class TopApp(App[None]):
     def action_panel(self, index: int) -> None:
         def page(width: int) -> RenderableType:
             data = self._state.panel_data(width, full_screen=True)
-            return clipped(panel_lines(PANELS[index], data), width) if data else ""
+            return clipped(page_lines(PANELS[index], data), width) if data else ""
 
         self._open(PageScreen(self._state, page))
 

@@ -13,9 +13,22 @@ from textual.widgets import Static
 
 from stallwatch.cli.flames.svg import colour
 from stallwatch.cli.flames.tree import Node, build_tree
+from stallwatch.cli.top.screens import key_bar
 from stallwatch.errors import StallwatchError
 from stallwatch.text import printable
 from stallwatch.util.profiles import Folded
+
+MIN_LABEL_CELLS = 4
+KEYS = (("←↑↓→", "move"), ("Enter", "zoom in or out"), ("f", "refresh"), ("Esc", "back"))
+
+
+def _widest_first(root: Node) -> Node:
+    """Reorders each frame's callees by weight, so that the frames with room for a name are on the left."""
+    for node in root.walk(0):
+        node.children, start = dict(sorted(node.children.items(), key=lambda item: -item[1].weight)), node.start
+        for callee in node.children.values():
+            callee.start, start = start, start + callee.weight
+    return root
 
 
 class FlameScreen(Screen[None]):
@@ -40,7 +53,7 @@ class FlameScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         yield Static(id="flame-title", classes="bar")
         yield Static(id="flame")
-        yield Static(" ←↑↓→ move   Enter zoom in or out   f refresh   Esc back", classes="bar keys")
+        yield Static(key_bar(KEYS, 80), classes="bar keys")
 
     def on_mount(self) -> None:
         self.action_load()
@@ -58,7 +71,9 @@ class FlameScreen(Screen[None]):
         def load() -> None:
             try:
                 folded, self._period = self._read()
-                self.call_later(self._show_tree, build_tree(folded), "No samples yet. Press f to look again.")
+                self.call_later(
+                    self._show_tree, _widest_first(build_tree(folded)), "No samples yet. Press f to look again."
+                )
             except StallwatchError as error:
                 self.call_later(self._show_tree, Node("all"), str(error))
 
@@ -96,18 +111,19 @@ class FlameScreen(Screen[None]):
             graph.update(Text(printable(self._placeholder), "italic"))
             return
         selected, zoomed = self._selected, self._zoomed
-        title.update(
-            Text(
-                f" {selected.weight / self._root.weight:.1%} of {self._root.weight / 1e6:.1f} s on CPU: {selected.name}"
-            )
-            + Text(f"   {self._period}", "dim")
+        line = Text(
+            f" {selected.weight / self._root.weight:.1%} of {self._root.weight / 1e6:.1f} s on CPU: {selected.name}"
         )
+        if line.cell_len + len(self._period) + 2 < self.size.width:
+            line.append(self._period.rjust(self.size.width - line.cell_len - 1), "dim")
+        title.update(line)
         scale, rows = self.size.width / zoomed.weight, dict[int, Text]()
         for node in self._visible():
             row = rows.setdefault(node.depth, Text(no_wrap=True))
             left, right = (int((edge - zoomed.start) * scale) for edge in (node.start, node.start + node.weight))
             style = "bold white on #1d4ed8" if node is selected else f"#101010 on {colour(node)}"
+            name = node.name if right - left >= MIN_LABEL_CELLS else ""
             row.append(" " * (left - row.cell_len))
-            row.append(set_cell_size("▏" + node.name, right - left), style)
+            row.append(set_cell_size((">" if node is selected else "▏") + name, right - left), style)
         first = max(0, selected.depth - zoomed.depth - (self.size.height - 2) + 3)
         graph.update(Text("\n", no_wrap=True).join([rows[depth] for depth in sorted(rows)][first:]))

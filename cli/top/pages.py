@@ -1,4 +1,4 @@
-"""Builds the text of `top`'s full-screen pages, and the rows of its list of verdicts."""
+"""Builds the text of `top`'s full-screen pages."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -7,17 +7,48 @@ from rich.text import Text
 from stallwatch.cli.render import evidence_value, explained_lines, remarks, unchecked_lines
 from stallwatch.cli.stack_text import stack_lines
 from stallwatch.cli.step_text import what_rows
-from stallwatch.cli.top.colours import BLUE, GREY, RED, YELLOW
-from stallwatch.cli.top.device_panels import GPUS, TOPOLOGY
-from stallwatch.cli.top.panels import CPUS, DISKS, FABRIC, JOBS, KERNEL, NUMA
-from stallwatch.cli.top.server_panel import SERVERS
-from stallwatch.cli.top.step_panel import STEPS
+from stallwatch.cli.top.colours import BLUE, KEY
+from stallwatch.cli.top.panels.devices import GPUS, TOPOLOGY
+from stallwatch.cli.top.panels.jobs import JOBS
+from stallwatch.cli.top.panels.node import CPUS, KERNEL, NUMA
+from stallwatch.cli.top.panels.servers import SERVERS
+from stallwatch.cli.top.panels.steps import STEPS
+from stallwatch.cli.top.panels.traffic import DISKS, FABRIC
+from stallwatch.cli.top.verdict_list import LABELS, badge
 from stallwatch.schema.verdicts import Answer, Verdict
-from stallwatch.text import percent, printable
-from stallwatch.util.request_text import dated_summary, replica_advice
+from stallwatch.text import printable
 
-PANELS = (STEPS, SERVERS, JOBS, GPUS, TOPOLOGY, KERNEL, CPUS, DISKS, NUMA, FABRIC)
-BADGE_COLOURS = {"stall": RED, "risk": YELLOW, "note": BLUE}
+PANELS = (JOBS, STEPS, SERVERS, GPUS, TOPOLOGY, DISKS, CPUS, KERNEL, NUMA, FABRIC)
+KEYS = {
+    "↑ ↓ Enter": "choose a verdict; open its evidence and its whole fix",
+    "j  s  v": "jobs and ranks; training steps and their phases; servers",
+    "g  t": "GPUs; the PCI topology",
+    "d  c  k": "disks; CPUs; the kernel's hottest functions",
+    "n  r": "NUMA nodes; the fabric: RDMA ports and NICs",
+    "f": "flame graph",
+    "u": "what is unchecked, ruled out or not applicable",
+    "Space": "pause, and go on; in a recording, play",
+    "← →  < >": "go back or forward in time: one sample; one minute",
+    "[ ]": "go to the previous or next stall or risk",
+    ":": "go to a time: 01:47, 10m, yesterday 23:00",
+    "b  l": "go to the beginning; to the present, or a recording's end",
+    "Esc  q": "back; quit",
+}
+WORDS = {
+    "STALL 40%": "a cause was found, and costs the job 40% of its time",
+    "RISK": "something is wrong, but no loss of time is measured",
+    "slower": "steps or requests are slower than usual, with no verdict yet",
+    "at fault": "the rank that a verdict blames; the others only wait for it",
+    "usual": "the baseline: the job's own figure while it was healthy",
+    "goodput": "the share of the time that its steps would need at the usual pace",
+    "running": "the share of the time that a job's main thread is on a CPU",
+    "waiting": "where the rest of that time goes. To wait for the GPU is healthy. The threads may be data loaders, or"
+    " those of a collective. In the bar, work is tall and waits are low",
+    "phases": "a step, split by letter: input, forward, backward, optimizer, checkpoint, evaluation; dots are the rest",
+    "p50, p99": "the time that half of the requests, or 99%, stay under. A server's figures cover the last 10 s",
+    "history": "the last 60 samples, the latest on the right. That of a step time or a p99 rises from the baseline",
+    "-": "unknown, never zero",
+}
 
 
 def _grid(*rows: tuple[RenderableType, RenderableType], label_width: int = 9) -> Table:
@@ -28,37 +59,6 @@ def _grid(*rows: tuple[RenderableType, RenderableType], label_width: int = 9) ->
         grid.add_row(*row)
         grid.add_row()
     return grid
-
-
-def _badge(verdict: Verdict) -> Text:
-    live = verdict.state == "open" and not verdict.silenced
-    share = f" {percent(verdict.lost.share) if verdict.lost else '':>4} "
-    return Text.assemble(
-        (f" {verdict.kind.upper():<5} ", f"bold #101010 on {BADGE_COLOURS[verdict.kind] if live else GREY}"),
-        (share, "bold"),
-    )
-
-
-def _row_text(verdict: Verdict) -> str:
-    summary, advice = dated_summary(verdict), replica_advice(verdict)
-    return f"{summary.removesuffix('.')}. {advice}" if advice else summary
-
-
-def row_key(verdict: Verdict) -> tuple[object, ...]:
-    """Returns all that `verdict_row` shows. Laying out the list is costly, so it is redone only if this changes."""
-    return verdict.id, _row_text(verdict), verdict.drain, verdict.silenced, verdict.until
-
-
-def verdict_row(verdict: Verdict) -> Table:
-    flags = {"drain": verdict.drain, "silenced": verdict.silenced, "closed": verdict.until}
-    marks = [word for word, holds in flags.items() if holds]
-    name = verdict.case + (f" ({', '.join(marks)})" if marks else "")
-    name += f" {printable(verdict.job)}" if verdict.requests and verdict.job else ""  # replicas have the same name
-    row = Table.grid()
-    row.add_column(width=13)
-    row.add_column(overflow="fold")
-    row.add_row(_badge(verdict), Text.assemble((name, "bold"), "  ", printable(_row_text(verdict))))
-    return row
 
 
 def _with_commands(text: str) -> Text:
@@ -78,13 +78,13 @@ def verdict_page(verdict: Verdict, *, gone: bool) -> RenderableType:
     ]
     notice = "  It is not open at the time shown." if gone else ""
     return Group(
-        Text.assemble(_badge(verdict), (verdict.case, "bold"), (notice, "bold green")),
-        Text(", ".join(remarks(verdict)) + "\n", "dim"),
+        Text.assemble(badge(verdict), (notice, "bold green")),
+        Text(printable(", ".join(remarks(verdict))) + "\n", "dim"),
         _grid(
-            *((label.title(), Text(printable(text))) for label, text in what_rows(verdict)),
-            ("Why", Group(*evidence)),
-            ("Next", _with_commands(verdict.remedy)),
+            *((LABELS.get(label, label), Text(printable(text))) for label, text in what_rows(verdict)),
+            ("Fix", _with_commands(verdict.remedy)),
             ("Verify", _with_commands(verdict.verify)),
+            ("Why", Group(*evidence)),
             *([("Stacks", Text("\n".join(stack_lines(verdict.stacks))))] if verdict.stacks else []),
             ("More", _with_commands(f"`stallwatch explain {verdict.case}`")),
         ),
@@ -102,31 +102,14 @@ def coverage_page(answer: Answer) -> RenderableType:
     )
 
 
+def _glossary(entries: dict[str, str], style: str) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style=style, justify="right", width=11)
+    grid.add_column(overflow="fold")
+    for word, meaning in entries.items():
+        grid.add_row(Text(word), Text(meaning))
+    return grid
+
+
 def help_page() -> RenderableType:
-    keys = [
-        ("↑ ↓ Enter", "choose a verdict, and open its evidence and fix"),
-        *((panel.key, f"{panel.title}, in full") for panel in PANELS),
-        ("f", "flame graph"),
-        ("u", "what is unchecked, ruled out or not applicable"),
-        ("Space", "pause, and go on"),
-        ("← →  < >", "a tick back or forth; a minute"),
-        ("[ ]", "the previous or next verdict"),
-        (":", "go to a time: 01:47, 10m, yesterday 23:00"),
-        ("b l", "the beginning; the present, or a recording's end"),
-        ("Esc", "back"),
-        ("q", "quit"),
-    ]
-    legend = (
-        "\nA job's bar splits the time of its critical threads, in the colours of the figures beside it: running,"
-        " waiting for the accelerator, for a CPU, under a quota, for a disk, the network, memory or another thread, and"
-        " asleep by choice. The dark rest is unexplained. Histories run left to right, a cell for each tick. A dash is"
-        " unknown, never zero.\n\nA rank's bar of letters splits its steps into phases, each by its first letter;"
-        " dots are the rest. The history of a step's time rises from the job's baseline, and is blank while no step"
-        " comes.\n\nA server's figures cover the last 10 s. Active requests are those in flight, and the usual p99 is"
-        " its baseline, from which the history of its p99 rises."
-    )
-    return Group(
-        Text("Keys\n", "bold"),
-        *(Text.assemble((f"{key:>10}  ", "bold cyan"), does) for key, does in keys),
-        Text(legend),
-    )
+    return Group(Text("Keys", "bold"), _glossary(KEYS, KEY), Text("\nWords", "bold"), _glossary(WORDS, "bold"))

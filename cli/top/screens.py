@@ -1,59 +1,49 @@
 """Lays out the screens of `top`: the overview, the full-screen pages and the prompt for a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from rich.console import RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import Horizontal, VerticalScroll
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
 from textual.screen import ModalScreen, Screen
-from textual.widget import Widget
-from textual.widgets import Input, OptionList, Static
-from textual.widgets.option_list import Option
+from textual.widgets import Input, Static
 
-from stallwatch.cli.render import headline
-from stallwatch.cli.top import device_panels, pages, panels, server_panel, step_panel
-from stallwatch.cli.top.panels import Panel, panel_lines
+from stallwatch.cli.top import pages
+from stallwatch.cli.top.colours import KEY
+from stallwatch.cli.top.overview import overview_lines
 from stallwatch.cli.top.state import TopState
-from stallwatch.schema.verdicts import Answer, Verdict
-from stallwatch.text import count
+from stallwatch.cli.top.verdict_list import listed_verdicts
+from stallwatch.schema.verdicts import Verdict
 
 CSS = """
 Screen { overflow: hidden; }
 .bar { height: 1; background: #1f3a5f; text-wrap: nowrap; text-overflow: ellipsis; }
 .keys { dock: bottom; background: #2b3440; }
-#verdicts, #verdicts:focus { height: auto; max-height: 28%; border: none; padding: 0; background: transparent;
-    background-tint: transparent; scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
-#verdicts > .option-list--option-highlighted { background: #333c4a; color: $foreground; text-style: none; }
-Horizontal, PanelWidget { height: 4fr; }
-Horizontal.short { height: 3fr; }
-Horizontal > PanelWidget { width: 1fr; height: 100%; }
-Horizontal > PanelWidget:first-child { margin-right: 1; }
+#overview, #flame { height: 1fr; text-wrap: nowrap; }
 VerticalScroll { scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
-#servers, #steps, #gpus { display: none; }
 TimePrompt { background: transparent; }
 TimePrompt Input, TimePrompt Input:focus { dock: bottom; height: 1; border: none; background: #1f3a5f; }
-#flame { height: 1fr; }
 """
-KEYS = " Enter evidence  f flame  Space pause  ←→ step  [] verdict  ? keys  q quit"
+# The top bar and the bar of keys.
+BAR_LINES = 2
+LAST_KEYS = (("?", "help"), ("q", "quit"))
+
+
+def key_bar(keys: Sequence[tuple[str, str]], width: int) -> Text:
+    """Returns as many of these keys as fit, each with what it does, and then those for help and to quit."""
+    entries = [Text.assemble(" ", (key, KEY), f" {does} ") for key, does in (*keys, *LAST_KEYS)]
+    while len(entries) > len(LAST_KEYS) and sum(map(len, entries)) > width:
+        del entries[-len(LAST_KEYS) - 1]
+    return Text().join(entries)
 
 
 def clipped(lines: list[Text], width: int) -> Text:
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return Text("\n", no_wrap=True).join(lines)
-
-
-class PanelWidget(Widget):
-    """Draws one `Panel` in the room that the overview gives it."""
-
-    def __init__(self, state: TopState, panel: Panel, name: str | None = None) -> None:
-        super().__init__(id=name)
-        self._state, self._panel = state, panel
-
-    def render(self) -> Text:
-        data = self._state.panel_data(self.size.width)
-        return clipped(panel_lines(self._panel, data, self.size.height), data.width) if data else Text()
 
 
 class FeedScreen(Screen[None]):
@@ -84,7 +74,7 @@ class PageScreen(FeedScreen):
     def compose(self) -> ComposeResult:
         yield Static(id="origin", classes="bar")
         yield VerticalScroll(Static(id="page"))
-        yield Static(" ↑↓ scroll   Esc back   ? keys   q quit", classes="bar keys")
+        yield Static(key_bar([("↑↓", "scroll"), ("Esc", "back")], 80), classes="bar keys")
 
     def show(self) -> None:
         super().show()
@@ -92,96 +82,74 @@ class PageScreen(FeedScreen):
 
 
 class OverviewScreen(FeedScreen):
-    """Shows the list of verdicts above all the panels. It is the first screen."""
+    """Shows the verdicts, the jobs and the node. It is the first screen."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "select(-1)"),
+        Binding("down", "select(1)"),
+        Binding("enter", "open"),
+    ]
 
     def __init__(self, state: TopState) -> None:
         super().__init__(state)
-        self._listed: tuple[Verdict, ...] = ()
-        self._coverage = Text()
+        self._chosen: str | None = None
+        """The id of the verdict that the user went to. With none, the selection follows the worst."""
 
     def compose(self) -> ComposeResult:
-        state = self.state
         yield Static(id="origin", classes="bar")
-        yield OptionList(id="verdicts")
-        yield Static(id="coverage")
-        yield PanelWidget(state, server_panel.SERVERS, "servers")
-        yield PanelWidget(state, step_panel.STEPS, "steps")
-        yield PanelWidget(state, panels.JOBS)
-        yield PanelWidget(state, device_panels.GPUS, "gpus")
-        yield Horizontal(PanelWidget(state, panels.KERNEL), PanelWidget(state, panels.CPUS))
-        yield PanelWidget(state, panels.DISKS)
-        yield Horizontal(PanelWidget(state, panels.NUMA), PanelWidget(state, panels.FABRIC), classes="short")
-        yield Static(Text(KEYS), classes="bar keys")
+        yield Static(Text(" Starting the probes...", "italic"), id="overview")
+        yield Static(id="keys", classes="bar keys")
+
+    @property
+    def _verdicts(self) -> list[Verdict]:
+        return listed_verdicts(self.state.answer) if self.state.answer else []
+
+    @property
+    def _selected(self) -> int:
+        return next((index for index, verdict in enumerate(self._verdicts) if verdict.id == self._chosen), 0)
+
+    def _keys(self) -> list[tuple[str, str]]:
+        state, verdicts = self.state, self._verdicts
+        space = "pause" if state.playing or not state.position else "play" if state.is_recording else "go live"
+        return [
+            *([("↑↓", "choose")] if verdicts[1:] else []),
+            *([("Enter", "evidence")] if verdicts else []),
+            ("Space", space),
+            ("←→", "time"),
+            ("f", "flames"),
+            ("s", "steps"),
+            ("[ ]", "other stalls"),
+            (":", "go to a time"),
+            ("t", "PCI topology"),
+        ]
 
     def show(self) -> None:
         super().show()
-        answer = self.state.answer
-        self._list_verdicts(answer.verdicts if answer else ())
-        coverage = self._coverage_text(answer) if answer else Text(" Starting the probes...", "italic")
-        if coverage != self._coverage:
-            self._coverage = coverage
-            self.query_one("#coverage", Static).update(coverage)
-        self._fit_servers(answer)
-        self._fit_steps(answer)
-        self._fit_gpus(answer)
-        for panel in self.query(PanelWidget):
-            panel.refresh()
+        (width, height), answer = self.size, self.state.answer
+        self.query_one("#keys", Static).update(key_bar(self._keys(), width), layout=False)
+        if answer and (data := self.state.panel_data(width)):
+            is_current = not self.state.connection_error
+            lines = overview_lines(answer, data, max(0, height - BAR_LINES), self._selected, is_current=is_current)
+            self.query_one("#overview", Static).update(clipped(lines, width), layout=False)
 
-    def _fit_servers(self, answer: Answer | None) -> None:
-        """Sizes the panel of servers, and hides it where no job is one."""
-        rows = sum(job.is_server for job in answer.signals.jobs or ()) if answer else 0
-        self._fit("#servers", bool(rows), min(1 + rows, max(2, self.size.height // 6)))
+    def action_select(self, step: int) -> None:
+        if verdicts := self._verdicts:
+            index = (self._selected + step) % len(verdicts)
+            self._chosen = verdicts[index].id if index else None
+            self.show()
 
-    def _fit_steps(self, answer: Answer | None) -> None:
-        """Sizes the panel of steps, and hides it where no job's steps are known."""
-        rows = sum(bool(job.steps) for job in answer.signals.jobs or ()) if answer else 0
-        self._fit("#steps", bool(rows), min(1 + rows, max(2, self.size.height // 8)))
-
-    def _fit_gpus(self, answer: Answer | None) -> None:
-        """Sizes the GPU panel, and hides it where the node has no accelerators."""
-        gpus = answer.signals.gpus if answer else None
-        known = gpus is not None or bool(answer and any(one.role == "gpu" for one in answer.signals.pci or ()))
-        self._fit("#gpus", known, min(1 + max(1, len(gpus or ())), max(2, self.size.height // 5)))
-
-    def _fit(self, selector: str, shown: bool, height: int) -> None:
-        panel = self.query_one(selector)
-        if (panel.display, panel.size.height if shown else height) != (shown, height):
-            panel.display, panel.styles.height = shown, height
-
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        verdict = self._listed[event.option_index]
+    def action_open(self) -> None:
+        if not self._verdicts:
+            return
+        verdict = self._verdicts[self._selected]
 
         def page(_: int) -> RenderableType:
             nonlocal verdict
-            shown = self.state.answer.verdicts if self.state.answer else ()
-            now = next((one for one in shown if one.id == verdict.id), None)
+            now = next((one for one in self._verdicts if one.id == verdict.id), None)
             verdict = now or verdict
             return pages.verdict_page(verdict, gone=now is None)
 
         self.app.push_screen(PageScreen(self.state, page))
-
-    def _coverage_text(self, answer: Answer) -> Text:
-        verdicts = f"{len(answer.verdicts)} verdicts, " if len(answer.verdicts) > 1 else ""
-        ruled_out = count(len(answer.ruled_out), "case")
-        counts = f" {verdicts}{ruled_out} ruled out, {len(answer.not_applicable)} not applicable, "
-        text = Text.assemble(
-            (counts, "dim"), (f"{len(answer.unjudged)} unchecked (u)", "yellow" if answer.unjudged else "dim")
-        )
-        if any(verdict.alarming for verdict in answer.verdicts):
-            return text
-        healthy = answer.ruled_out and not self.state.connection_error
-        return Text.assemble((f" {headline(answer)}\n", "bold green" if healthy else "bold"), text)
-
-    def _list_verdicts(self, verdicts: tuple[Verdict, ...]) -> None:
-        """Rebuilds the list if its rows have changed, and keeps the same verdict selected."""
-        options = self.query_one(OptionList)
-        options.display = bool(verdicts)
-        before, self._listed = self._listed, verdicts
-        if list(map(pages.row_key, verdicts)) != list(map(pages.row_key, before)):
-            selected = before[options.highlighted].id if options.highlighted and before else None
-            options.set_options(Option(pages.verdict_row(verdict)) for verdict in verdicts)
-            options.highlighted = next((i for i, v in enumerate(verdicts) if v.id == selected), 0 if verdicts else None)
-            options.focus()
 
 
 class TimePrompt(ModalScreen[str]):

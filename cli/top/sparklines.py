@@ -15,7 +15,7 @@ FULL_RISE = 0.5
 Key = tuple[str, object]
 
 
-def waiting_share(job: JobSignal) -> float:
+def _waiting_share(job: JobSignal) -> float:
     """Returns the share of time spent waiting for a CPU, a quota, a disk, the network, memory or another thread.
 
     A server waits for the network and for its own threads whenever it is idle, so those do not count for it.
@@ -39,11 +39,12 @@ def _plotted_values(signals: Signals) -> Iterator[tuple[Key, float | None]]:
     """Yields every figure that has a sparkline, under the key by which a panel asks for it."""
     for job in signals.jobs or ():
         if job.ledger:
-            yield ("job", job.id), waiting_share(job)
+            yield ("job", job.id), _waiting_share(job)
         if job.requests:
             yield ("p99", job.id), job.requests.p99_s
         if job.steps and not has_paused(job.steps):
             yield ("step", job.id), job.steps.median_s
+            yield from ((("rank", rank.pid), rank.steps.median_s) for rank in job.ranks if rank.steps)
     for gpu in signals.gpus or ():
         yield ("gpu", gpu.address), gpu.utilisation if gpu.sm_active is None else gpu.sm_active
     if signals.kernel:
@@ -71,10 +72,10 @@ class Sparklines:
         self._ticks.append(dict(_plotted_values(signals)))
 
     def draw(self, key: Key, width: int, full: float | None = None) -> str:
-        """Draws a figure with the latest on the right, scaled to `full` or to its peak. An unknown value is a gap."""
+        """Draws a figure with the latest on the right, scaled to `full` or to a higher peak. Unknown is a gap."""
         values = self._values(key, width)
-        top = full or max(filter(None, values), default=1.0)
-        return "".join(" " if value is None else bar_glyph(value / top) for value in values).rjust(width)
+        top = max(filter(None, (full, *values)), default=1.0)
+        return "".join(" " if value is None else bar_glyph(value / top) for value in values)
 
     def draw_rise(self, key: Key, width: int, usual: float | None) -> str:
         """Draws how far a figure is over `usual`, or else over its lowest value. From zero, 20% would not show."""
@@ -82,7 +83,7 @@ class Sparklines:
         known = list(filter(None, values)) or [1.0]
         low = usual or min(known)
         span = max(max(known) - low, FULL_RISE * low)
-        return "".join(bar_glyph((value - low) / span) if value else " " for value in values).rjust(width)
+        return "".join(bar_glyph((value - low) / span) if value else " " for value in values)
 
     def _values(self, key: Key, width: int) -> list[float | None]:
         return [tick.get(key) for tick in self._ticks][-width:] if width > 0 else []

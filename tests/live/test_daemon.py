@@ -245,7 +245,7 @@ def test_without_btf_or_libbpf_it_still_finds_a_quota_and_samples_with_perf(thro
 def test_top_opens_the_evidence_and_outlives_the_daemon(stage, quick, throttled):
     daemon = stage.daemon(*quick, "--pid", throttled.pid)
     top = stage.terminal("top", "--socket", stage.socket)
-    top.wait_for("STALL", "cpu-quota", f"pid:{throttled.pid} trainer", "Disks", "NUMA", "Fabric")
+    top.wait_for("STALL", "cpu-quota", f"trainer pid:{throttled.pid}", "Disks", "NUMA", "Fabric")
     top.press("Enter")
     top.wait_for("critical thread throttled", "Raise the limit")
     top.press("?")

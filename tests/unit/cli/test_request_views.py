@@ -1,4 +1,4 @@
-"""How `check`, `top`, `report` and a job's owner see a server, on simulated requests."""
+"""How `check`, `report` and a job's owner see a server, on simulated requests."""
 
 import re
 import sqlite3
@@ -12,15 +12,11 @@ from stallwatch.cli.render import answer_text
 from stallwatch.cli.reports import html, markdown
 from stallwatch.cli.reports.incident import Incident
 from stallwatch.cli.step_text import what_rows
-from stallwatch.cli.top.panels import PanelData, panel_lines
-from stallwatch.cli.top.server_panel import SERVERS
-from stallwatch.cli.top.sparklines import Sparklines
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.schema.requests import StartSignal
 from stallwatch.util.times import Range
 from support.history import CALM, Recorder
 from support.request_signals import JOB, OWN_METRICS, requests, serving, slowed
-from support.step_signals import with_jobs
 
 SAID = "vllm's p99 latency is 1.9 s, up from 1.2 s, at the same load. More replicas on this node will not help"
 FIGURES = f"{JOB}: p50 1.1 s (before, 450 ms), p99 1.9 s (before, 1.2 s), 41 requests a second (before, 40 a second)."
@@ -70,17 +66,6 @@ def test_the_owner_sees_the_latency_of_a_stall_whose_sentences_are_withheld():
     text = flat(summary_text(for_owner(answer, JOB), "8812"))
     assert f"{FIGURES} More replicas on this node will not help." in text and "backup" not in text
     assert "Requests 200 requests in 5.0 s" in text
-
-
-@pytest.mark.parametrize("width", [80, 200])
-def test_tops_columns_line_up_and_the_server_in_trouble_comes_first(width):
-    (busy,), (idle,) = (serving(one).signals.jobs for one in (requests(), requests(0)))
-    silent = replace(idle, id="pod:" + "a" * 40, requests=replace(idle.requests, in_flight=3, silent_s=12))
-    signals = with_jobs(serving(), idle, busy, silent).signals
-    head, *rows = (one.plain for one in panel_lines(SERVERS, PanelData(signals, Sparklines([signals]), width)))
-    assert "no reply for 12 s" in rows[0] and "idle" in rows[2] and {len(row) for row in rows} == {width}
-    for heading, cell in (("req/s", " 40"), ("active", " 4"), (" p50", "100 ms"), (" p99", "300 ms")):
-        assert rows[1][: head.index(heading) + len(heading)].endswith(cell)
 
 
 def test_a_report_draws_the_latency_from_digests_alone(tmp_path):

@@ -1,6 +1,7 @@
 """`top` on a simulated node of 256 CPUs and 32 disks, at 80 by 24."""
 
 import asyncio
+import re
 
 from stallwatch.cli.top.app import TopApp
 from stallwatch.cli.top.feeds import RecordedFeed
@@ -46,13 +47,13 @@ class NoProfile(OneAnswer):
 
 
 def screens(steps, feed=None, size=(80, 24), first="cpu-contention"):
-    """Presses each step's keys, waits for its phrase, and gives the screen's lines."""
+    """Presses each step's keys or takes its size, waits for its phrase, and gives the screen's lines."""
 
     async def drive():
         app, seen = TopApp(feed or OneAnswer()), []
         async with app.run_test(size=size) as pilot:
             for keys, phrase in [("", first), *steps]:
-                await pilot.press(*keys.split())
+                await (pilot.press(*keys.split()) if isinstance(keys, str) else pilot.resize_terminal(*keys))
                 for _ in range(600):
                     await pilot.pause(0.05)
                     lines = [strip.text for strip in app.screen._compositor.render_strips()]
@@ -67,10 +68,27 @@ def screens(steps, feed=None, size=(80, 24), first="cpu-contention"):
 
 def test_the_overview_fits_with_the_worst_first():
     (screen,) = screens([])
-    order = ["cpu-contention", "cpu-quota", "Jobs", "Hot kernel symbols", "Disks", "nvme17n1", "NUMA", "q quit"]
+    order = [
+        "is stalled",
+        "cpu-contention",
+        "Fix",
+        "cpu-quota",
+        "Jobs",
+        "Disks",
+        "nvme17n1",
+        "Kernel",
+        "NUMA",
+        "q quit",
+    ]
     assert [screen.index(word) for word in order] == sorted(screen.index(word) for word in order)
-    assert "missing: eBPF needs root" in screen and "256 CPUs" in screen and "2900 MHz" in screen and " more" in screen
+    assert "unknown: eBPF needs root" in screen and "256 CPUs" in screen and "2900 MHz" in screen and " more" in screen
     assert "[red]\\x1b[2J" in screen
+
+
+def test_the_arrows_choose_whose_fix_is_shown_and_a_resize_lays_the_screen_out_anew():
+    first, second, wide, back = screens([("down", "Ask the operator"), ((200, 50), "Verify"), ("down", "")])
+    assert "Ask the operator" not in first + back and re.search(r"^> STALL +20% cpu-quota", second, re.MULTILINE)
+    assert re.search(r"^d Disks .* c CPUs", wide, re.MULTILINE) and "Ask the operator" in wide
 
 
 def test_idle_loop_devices_come_after_the_drives():
@@ -79,8 +97,8 @@ def test_idle_loop_devices_come_after_the_drives():
             disks = tuple(Disk(name=name, kind="other") for name in ("loop10", "loop2", "sda"))
             on_answer(Player().play(5, Disks(disks=disks)).answer())
 
-    (screen,) = screens([], Idle(), first="loop10")
-    assert screen.index("sda") < screen.index("loop2") < screen.index("loop10")
+    overview, screen = screens([("d", "loop10")], Idle(), first="sda")
+    assert "loop" not in overview and screen.index("sda") < screen.index("loop2") < screen.index("loop10")
 
 
 def test_every_page_opens_and_the_long_ones_scroll():
@@ -90,7 +108,7 @@ def test_every_page_opens_and_the_long_ones_scroll():
         ("c end", " 255 "),
         ("d end", "nvme31n1"),
         ("j", "CPUs 0"),
-        ("question_mark", "Fabric, in full"),
+        ("question_mark", "RDMA ports and NICs"),
         ("k n r escape", "Enter evidence"),
     ]
     assert "Ask the operator" in screens(steps)[1]
@@ -98,7 +116,7 @@ def test_every_page_opens_and_the_long_ones_scroll():
 
 def test_the_flame_view_moves_and_zooms():
     *_, zoomed = screens([("f", "100.0% of"), ("down down down right", "30.0% of"), ("up enter", "90.0% of")])
-    assert "other" not in zoomed and "▏b" in zoomed
+    assert "other" not in zoomed and "▏b" in zoomed and ">a" in zoomed
     assert (
         "▏" not in screens([("f", "no kernel profile"), ("down left enter up", "no kernel profile")], NoProfile())[-1]
     )
@@ -106,9 +124,9 @@ def test_the_flame_view_moves_and_zooms():
 
 def test_a_recording_shows_the_steps_of_each_tick(tmp_path):
     feed = RecordedFeed(recording(tmp_path / "a.rec", (10, 5), (5, 2)), ())
-    steps = [("b right", " 200 ms"), ("j", "iiifff"), ("s", "backward, 100 ms a step")]
-    at_end, *_ = screens(steps, feed, first="▁▆▆▆▆▆\n")
-    assert " 498 ms" in at_end and at_end.index("s Steps") < at_end.index("j Jobs")
+    steps = [("b right", " 200 ms"), ("s", "backward, 100 ms a step"), ("", "iiifff")]
+    at_end, *_ = screens(steps, feed, size=(120, 30), first="▁▆▆▆▆▆")
+    assert " 498 ms" in at_end
 
 
 def test_a_tiny_terminal_still_shows_the_worst_verdict():
@@ -130,10 +148,10 @@ class WithGpus(OneAnswer):
 
 
 def test_gpus_show_the_troubled_one_first_and_the_topology_their_neighbours():
-    steps = [("", "8 2a:00.0"), ("g", "7 17:00.0"), ("t", "NUMA node 1")]
+    steps = [("", "GPU 8: power brake"), ("g", "7 17:00.0"), ("t", "NUMA node 1")]
     _, overview, gpus, topology = screens(steps, WithGpus())
-    assert overview.index("8 2a:00.0") < overview.index("0 10:00.0") and "more" in overview
-    assert "100%  12%    -    -" in gpus and "power brake" in gpus
+    assert gpus.index("8 2a:00.0") < gpus.index("0 10:00.0") and "9 GPUs: 100% busy, 12% SM active" in overview
+    assert re.search(r"0 10:00.0 +100% +12% +- +-", gpus) and "power brake" in gpus
     assert "32 GT/s x8 of 32 GT/s x16" in topology
     assert "NIC mlx5_3 (PIX)" in topology and "ACS redirects" in topology and "└ 0000:10:00.1" in topology
 

@@ -7,7 +7,6 @@ from rich.text import Text
 from stallwatch.cli.step_text import phase_shares
 from stallwatch.cli.top.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, TEAL, YELLOW
 from stallwatch.schema.steps import StepSignal
-from stallwatch.text import step_time
 
 # By field of `PhaseShares`, its letter and its colour.
 PHASES = {
@@ -19,11 +18,6 @@ PHASES = {
     "evaluation": ("e", TEAL),
     "other": (".", GREY),
 }
-MAX_BAR_CELLS = 100
-
-
-def time_cell(seconds: float | None) -> str:
-    return f"{step_time(seconds) if seconds else '-':>9}"
 
 
 def _letters(phase: str, cells: int) -> Text:
@@ -31,12 +25,10 @@ def _letters(phase: str, cells: int) -> Text:
     return Text(letter * cells, f"#101010 on {colour}")
 
 
-def rank_phases(steps: StepSignal, width: int) -> Text:
-    """Returns a rank's step time, and the bar of its phases in the rest of the width."""
-    line = Text(f"{time_cell(steps.median_s)} ")
-    if not (shares := phase_shares(steps)):
-        return line.append("phases unknown", "italic dim")
-    cells, whole = max(0, min(MAX_BAR_CELLS, width - len(line))), sum(shares.values())
+def phase_bar(steps: StepSignal, cells: int) -> Text:
+    """Returns the bar of a step's phases, in so many cells."""
+    line, shares = Text(), phase_shares(steps)
+    whole = sum(shares.values())
     cumulative, drawn = 0.0, 0
     for phase, share in shares.items():
         cumulative += share
@@ -49,5 +41,5 @@ def rank_phases(steps: StepSignal, width: int) -> Text:
 def phase_legend(ranks: Iterable[StepSignal]) -> Text | None:
     """Returns the letters and names of the phases that these ranks have, or None if they have none."""
     seen = {phase for steps in ranks for phase in phase_shares(steps)}
-    entries = (Text.assemble(" ", _letters(phase, 1), (f" {phase}", "dim")) for phase in PHASES if phase in seen)
-    return Text.assemble(" ", *entries) if seen else None
+    entries = (Text.assemble(_letters(phase, 1), (f" {phase}", "dim")) for phase in PHASES if phase in seen)
+    return Text(" ").join(entries) if seen else None
