@@ -3,6 +3,7 @@
 `docs/api.md` describes the protocol.
 """
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
@@ -216,7 +217,7 @@ class Tracking(Message, frozen=True, tag="tracking"):
 class Stacks(Message, frozen=True, tag="stacks"):
     """Replies to `Flame` with microseconds by folded stack."""
 
-    folded: dict[str, int]
+    folded: Mapping[str, int]
 
 
 class StatusReport(Message, frozen=True, tag="status"):
