@@ -1,14 +1,17 @@
 """Implements `stallwatch flame`, which draws or exports the stacks of the node, its history or a file."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import IO
 
 import click
 
 from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
-from stallwatch.cli.output import check_writable, write_file
+from stallwatch.cli.output import check_writable, make_file
 from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
+from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError
 from stallwatch.util.profiles import MICROSECONDS, Folded
 from stallwatch.util.times import Range, span_text
@@ -39,11 +42,10 @@ def _load_stacks(
             return _stacks_from_history(path, within, named, off_cpu)
         from stallwatch.cli.offline.inputs import read_stacks
 
-        with reading(path):
-            found = read_stacks(str(path), scope.pids)
         if within or jobs or scope.cgroups or off_cpu:
             raise click.UsageError("of text, only --pid can choose; for a time, use `perf script --time`")
-        return *found, f" in {path.name}"
+        with reading(path):
+            return *read_stacks(str(path), scope.pids, warn), f" in {path.name}"
     if within or jobs:
         from stallwatch.cli.history_source import node_history
 
@@ -53,14 +55,17 @@ def _load_stacks(
         return client.flame(seconds, off_cpu=off_cpu), MICROSECONDS, ""
 
 
-def _render(form: str, folded: Folded, unit: str, title: str, off_cpu: bool) -> str | bytes:
+def _write(file: IO[bytes], form: str, folded: Folded, unit: str, title: str, off_cpu: bool) -> None:
     from stallwatch.cli.flames import formats, svg
 
     if form == "svg":
-        return svg.draw(svg.graph_of(folded, unit, off_cpu=off_cpu), title)
-    if form == "pprof":
-        return formats.pprof(folded, unit, off_cpu=off_cpu)
-    return formats.speedscope(folded, unit, title) if form == "speedscope" else formats.folded_text(folded)
+        file.write(svg.draw(svg.graph_of(folded, unit, off_cpu=off_cpu), title).encode(errors="backslashreplace"))
+    elif form == "pprof":
+        formats.write_pprof(file, folded, unit, off_cpu=off_cpu)
+    elif form == "speedscope":
+        formats.write_speedscope(file, folded, unit, title)
+    else:
+        formats.write_folded(file, folded)
 
 
 @click.command()
@@ -105,9 +110,16 @@ def flame(
         raise StallwatchError("no waits: no thread of a job was blocked; name a job with --pid or --cgroup")
     if not folded:
         raise StallwatchError(f"no samples: {'the job' if scope.jobs or jobs else 'the node'} was not on a CPU")
-    with progress("Drawing,"):
-        content = _render(form, folded, unit, f"{'Off' if off_cpu else 'On'}-CPU stacks{title_suffix}", off_cpu)
-    if output:
-        write_file(output, content)
-    else:
-        click.echo(content, nl=False)
+    title = f"{'Off' if off_cpu else 'On'}-CPU stacks{title_suffix}"
+
+    def write_draft(draft: Path) -> None:
+        with draft.open("wb") as file:
+            _write(file, form, folded, unit, title, off_cpu)
+
+    # On a terminal the output shows the progress itself, and a bar would be mixed into it.
+    with progress("Drawing," if form == "svg" else "Writing,") if output or not sys.stdout.isatty() else nullcontext():
+        if output:
+            make_file(output, write_draft)
+        else:
+            _write(sys.stdout.buffer, form, folded, unit, title, off_cpu)
+            sys.stdout.buffer.flush()

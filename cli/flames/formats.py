@@ -1,99 +1,167 @@
-"""Writes profiles as folded stacks, as speedscope's JSON, and as pprof's protocol buffer."""
+"""Writes profiles as folded stacks, as speedscope's JSON, and as pprof's protocol buffer.
+
+Each writer streams the stacks into a file, so a profile may be larger than memory.
+"""
 
 import gzip
+import io
+import itertools
 import json
 import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import IO
 
+from stallwatch.probes.files.profiles.sorted_stacks import in_order
 from stallwatch.text import printable
 from stallwatch.util.profiles import MICROSECONDS, Folded
 from stallwatch.version import VERSION
 
 _PYTHON_FRAME = re.compile(r"(.+) \(([^()]+):(\d{1,9})\)")
+# The memory for the names of frames, which is enough for about 400,000.
+MAX_NAME_BYTES = 80 << 20
+_ENTRY_BYTES = 160
+_BUFFER_BYTES = 1 << 20
 
 
-def _index_frames(folded: Folded) -> tuple[list[str], list[tuple[list[int], int]]]:
-    """Returns the frames' names, and each stack as indexes into them, outermost first, with its weight."""
-    numbers: dict[str, int] = {}
-    stacks = [
-        ([numbers.setdefault(name, len(numbers)) for name in printable(stack).split(";")], weight)
-        for stack, weight in sorted(folded.items())
-    ]
-    return list(numbers), stacks
+class _FrameTable(dict[str, bytes]):
+    """Maps a frame's name to its encoded number, and has `define` write each new frame and encode its number.
+
+    Where the names outgrow `MAX_NAME_BYTES`, the later half is forgotten, and one that comes again is defined again.
+    The current stack's are kept. Stacks come sorted, so a caller has one number for all its callees.
+    """
+
+    def __init__(self, define: Callable[[int, str], bytes]) -> None:
+        super().__init__()
+        self._define = define
+        self._count = self._size_bytes = 0
+        self._later: list[str] = []
+
+    def __missing__(self, name: str) -> bytes:
+        self[name] = encoded = self._define(self._count, printable(name))
+        self._count += 1
+        self._size_bytes += _ENTRY_BYTES + len(name)
+        if self._size_bytes > MAX_NAME_BYTES // 2:
+            self._later.append(name)
+        return encoded
+
+    def stacks(self, folded: Folded) -> Iterator[tuple[list[bytes], int]]:
+        """Yields each stack as the encoded numbers of its frames, outermost first, with its weight."""
+        for stack, weight in in_order(folded):
+            names = stack.split(";")
+            yield list(map(self.__getitem__, names)), weight
+            if self._size_bytes > MAX_NAME_BYTES:
+                forgotten = set(self._later).difference(names)
+                for name in forgotten:
+                    del self[name]
+                self._later, self._size_bytes = [name for name in self._later if name in self], MAX_NAME_BYTES // 2
 
 
 def _parse_frame(frame: str) -> tuple[str, str, int]:
     """Returns a frame's function, file and line. Only a Python frame has the last two."""
-    return (match[1], match[2], int(match[3])) if (match := _PYTHON_FRAME.fullmatch(frame)) else (frame, "", 0)
+    match = _PYTHON_FRAME.fullmatch(frame) if frame.endswith(")") else None
+    return (match[1], match[2], int(match[3])) if match else (frame, "", 0)
 
 
 def _is_clock(unit: str) -> bool:
     return unit in ("cpu-clock", "task-clock")
 
 
-def folded_text(folded: Folded) -> str:
-    return "".join(f"{printable(stack)} {weight}\n" for stack, weight in sorted(folded.items()))
+def write_folded(file: IO[bytes], folded: Folded) -> None:
+    file.writelines(f"{printable(stack)} {weight}\n".encode() for stack, weight in in_order(folded))
 
 
-def speedscope(folded: Folded, unit: str, title: str) -> str:
-    names, stacks = _index_frames(folded)
-    profile = {
-        "type": "sampled",
-        "name": printable(title),
-        "unit": unit if unit == MICROSECONDS else "nanoseconds" if _is_clock(unit) else "none",
-        "startValue": 0,
-        "endValue": sum(folded.values()),
-        "samples": [frames for frames, _ in stacks],
-        "weights": [weight for _, weight in stacks],
-    }
-    frames = [
-        {"name": name, **({"file": file, "line": line} if file else {})}
-        for name, file, line in map(_parse_frame, names)
-    ]
-    document = {
-        "$schema": "https://www.speedscope.app/file-format-schema.json",
-        "exporter": f"stallwatch@{VERSION}",
-        "name": printable(title),
-        "shared": {"frames": frames},
-        "profiles": [profile],
-    }
-    return json.dumps(document, separators=(",", ":")) + "\n"
+def write_speedscope(file: IO[bytes], folded: Folded, unit: str, title: str) -> None:
+    """Writes speedscope's JSON. The weights and the frames wait in temporary files until the samples are written."""
+    name, total = json.dumps(printable(title)), 0
+    its_unit = unit if unit == MICROSECONDS else "nanoseconds" if _is_clock(unit) else "none"
+    with tempfile.TemporaryFile() as weights, tempfile.TemporaryFile() as frames:
+
+        def define(number: int, frame: str) -> bytes:
+            function, source, line = _parse_frame(frame)
+            place = f',"file":{json.dumps(source)},"line":{line}' if source else ""
+            frames.write(f'{"," if number else ""}{{"name":{json.dumps(function)}{place}}}'.encode())
+            return b"%d" % number
+
+        file.write(
+            f'{{"$schema":"https://www.speedscope.app/file-format-schema.json","exporter":"stallwatch@{VERSION}",'
+            f'"name":{name},"profiles":[{{"type":"sampled","name":{name},"unit":"{its_unit}","samples":['.encode()
+        )
+        comma = b""
+        for numbers, weight in _FrameTable(define).stacks(folded):
+            file.write(b"%b[%b]" % (comma, b",".join(numbers)))
+            weights.write(b"%b%d" % (comma, weight))
+            comma, total = b",", total + weight
+        for before, part in (
+            (b'],"startValue":0,"endValue":%d,"weights":[' % total, weights),
+            (b']}],"shared":{"frames":[', frames),
+        ):
+            file.write(before)
+            part.seek(0)
+            shutil.copyfileobj(part, file)
+        file.write(b"]}}\n")
+
+
+_BYTES = [bytes([number]) for number in range(0x80)]
 
 
 def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return _BYTES[number]
     out = bytearray()
     while number > 0x7F:
         out.append(number & 0x7F | 0x80)
         number >>= 7
-    return bytes([*out, number])
+    out.append(number)
+    return bytes(out)
 
 
 def _message(*fields: tuple[int, int | bytes]) -> bytes:
-    """Encodes a protocol buffer message from its field numbers and values."""
-    return b"".join(
-        _varint(tag << 3) + _varint(value)
-        if isinstance(value, int)
-        else _varint(tag << 3 | 2) + _varint(len(value)) + value
-        for tag, value in fields
-    )
+    """Encodes a protocol buffer message from its field numbers, which are below 16, and values."""
+    encoded = b""
+    for tag, value in fields:
+        if isinstance(value, int):
+            encoded += _BYTES[tag << 3] + _varint(value)
+        else:
+            encoded += _BYTES[tag << 3 | 2] + _varint(len(value)) + value
+    return encoded
 
 
-def pprof(folded: Folded, unit: str, *, off_cpu: bool) -> bytes:
-    """Returns a gzipped pprof profile. The numbers below are the field numbers of pprof's `profile.proto`."""
-    (names, stacks), strings = _index_frames(folded), {"": 0}
+def write_pprof(file: IO[bytes], folded: Folded, unit: str, *, off_cpu: bool) -> None:
+    """Writes a gzipped pprof profile. The numbers below are the field numbers of pprof's `profile.proto`.
 
-    def string_index(value: str) -> int:
-        return strings.setdefault(value, len(strings))
-
+    A message's fields may come in any order, so each string, function and location is written when it is first met.
+    """
     timed = unit == MICROSECONDS or _is_clock(unit)
     kind = ("delay" if off_cpu else "cpu") if timed else printable(unit)
-    scale, fields = 1000 if unit == MICROSECONDS else 1, list[tuple[int, int | bytes]]()
-    fields.append((1, _message((1, string_index(kind)), (2, string_index("nanoseconds" if timed else "count")))))
-    for frames, weight in stacks:
-        locations = b"".join(_varint(index + 1) for index in reversed(frames))
-        fields.append((2, _message((1, locations), (2, _varint(min(weight * scale, 2**63 - 1))))))
-    # One mapping that has its functions and lines, so that pprof looks for no binary.
-    fields.append((3, _message((1, 1), (5, string_index("stallwatch")), (7, 1), (8, 1), (9, 1))))
-    for number, (name, file, line) in enumerate(map(_parse_frame, names), 1):
-        fields.append((4, _message((1, number), (2, 1), (4, _message((1, number), (2, line))))))
-        fields.append((5, _message((1, number), (2, string_index(name)), (4, string_index(file)), (5, line))))
-    return gzip.compress(_message(*fields, *((6, value.encode()) for value in strings)), mtime=0)
+    scale, indexes = 1000 if unit == MICROSECONDS else 1, itertools.count()
+    with gzip.GzipFile("", "wb", 4, file, mtime=0) as packed, io.BufferedWriter(packed, _BUFFER_BYTES) as out:
+
+        def string_index(value: str) -> int:
+            out.write(_message((6, value.encode())))
+            return next(indexes)
+
+        source_index = lru_cache(maxsize=1024)(string_index)
+
+        def define(index: int, frame: str) -> bytes:
+            (function, source, line), number = _parse_frame(frame), index + 1
+            location = _message((1, number), (2, 1), (4, _message((1, number), (2, line))))
+            source_at = source_index(source) if source else 0
+            out.write(
+                _message(
+                    (4, location), (5, _message((1, number), (2, string_index(function)), (4, source_at), (5, line)))
+                )
+            )
+            return _varint(number)
+
+        string_index("")
+        out.write(
+            _message((1, _message((1, string_index(kind)), (2, string_index("nanoseconds" if timed else "count")))))
+        )
+        # One mapping that has its functions and lines, so that pprof looks for no binary.
+        out.write(_message((3, _message((1, 1), (5, string_index("stallwatch")), (7, 1), (8, 1), (9, 1)))))
+        for numbers, weight in _FrameTable(define).stacks(folded):
+            value = _varint(min(weight * scale, 2**63 - 1))
+            out.write(_message((2, _message((1, b"".join(reversed(numbers))), (2, value)))))

@@ -95,8 +95,6 @@ class Reading:
     samples: list[AnySample] = field(default_factory=list)
     repeats: list[list[AnySample]] = field(default_factory=list)
     """The samples of each further run of the command in the file, on this node or on others."""
-    stacks: dict[tuple[int, int, str], int] = field(default_factory=dict)
-    """For a flame graph: weights by PID, thread and folded stack."""
     records: list[object] = field(default_factory=list)
     """What no case reads, but a step that compares nodes and ranks does: see `cli/offline/cross_node.py`."""
     is_last_resort: bool = False

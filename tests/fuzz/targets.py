@@ -153,8 +153,9 @@ def _tree(data, _):
 def _flame(data, folder):
     folded, unit = read_stacks(saved(data, folder))
     svg.draw(svg.graph_of(folded, unit), "title").encode()
-    json.loads(formats.speedscope(folded, unit, "title"))
-    formats.pprof(folded, unit, off_cpu=False)
+    formats.write_speedscope(written := io.BytesIO(), folded, unit, "title")
+    json.loads(written.getvalue())
+    formats.write_pprof(io.BytesIO(), folded, unit, off_cpu=False)
 
 
 def _accepted(reference, measures):
