@@ -120,7 +120,7 @@ class Client:
         With a duration, it samples the coming time at the higher rate. With `off_cpu`, it returns the time that the
         threads of jobs were blocked.
         """
-        return self._ask(wire.Flame(duration_s, self._jobs, off_cpu), wire.Stacks, duration_s).folded
+        return dict(self._ask(wire.Flame(duration_s, self._jobs, off_cpu), wire.Stacks, duration_s).folded)
 
     def stacks(self, job: str | None = None) -> tuple[JobStacks, ...]:
         """Returns the stacks of each job's ranks now, with equal ranks merged. `job` chooses one by its name."""
