@@ -129,6 +129,9 @@ def _message(*fields: tuple[int, int | bytes]) -> bytes:
     return encoded
 
 
+_FIELD_1, _IN_MAPPING_1 = _varint(1 << 3), _message((2, 1))
+
+
 def write_pprof(file: IO[bytes], folded: Folded, unit: str, *, off_cpu: bool) -> None:
     """Writes a gzipped pprof profile. The numbers below are the field numbers of pprof's `profile.proto`.
 
@@ -146,15 +149,15 @@ def write_pprof(file: IO[bytes], folded: Folded, unit: str, *, off_cpu: bool) ->
         source_index = lru_cache(maxsize=1024)(string_index)
 
         def define(index: int, frame: str) -> bytes:
-            (function, source, line), number = _parse_frame(frame), index + 1
-            location = _message((1, number), (2, 1), (4, _message((1, number), (2, line))))
-            source_at = source_index(source) if source else 0
-            out.write(
-                _message(
-                    (4, location), (5, _message((1, number), (2, string_index(function)), (4, source_at), (5, line)))
-                )
-            )
-            return _varint(number)
+            (name, source, line), number = _parse_frame(frame), _varint(index + 1)
+            # A location, its line and its function all begin with this number, in field 1.
+            own_id = _FIELD_1 + number
+            in_function, function = own_id, own_id + _message((2, string_index(name)))
+            if source:
+                in_function += _message((2, line))
+                function += _message((4, source_index(source)), (5, line))
+            out.write(_message((4, own_id + _IN_MAPPING_1 + _message((4, in_function))), (5, function)))
+            return number
 
         string_index("")
         out.write(
