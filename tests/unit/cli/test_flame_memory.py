@@ -70,7 +70,8 @@ def test_sums_are_exact_and_the_tree_has_the_heaviest_frames(seed, tmp_path):
 def test_a_difference_gives_each_sides_exact_share(tmp_path):
     (before, sums_a), (after, sums_b) = read_random(tmp_path / "a", 1), read_random(tmp_path / "b", 2, NAMES[2:])
     graph, in_a, in_b = difference_graph(before, after), by_frame(sums_a), by_frame(sums_b)
-    assert len(nodes := list(graph.root.walk(0))) > 40
+    nodes = list(graph.root.walk(0))
+    assert len(nodes) > 40
     for node in nodes:
         frames = frames_of(node)
         assert graph.tooltip(node) == f"{in_a[frames] / in_a[()]:.1%} in A, {in_b[frames] / in_b[()]:.1%} in B"
