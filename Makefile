@@ -9,7 +9,7 @@ COMPILE := $(BIN)/python -m compileall -q build/__editable__*
 # PyTorch and the launchers that the tests run, apart from the product's environment.
 FRAMEWORKS := .lab/frameworks
 
-.PHONY: run install dev test test-fast test-install test-gpu lab fuzz lint bench dist docs golden clean
+.PHONY: run install dev test test-fast test-install test-gpu lab healthy fuzz lint bench dist docs golden clean
 
 run: install
 	$(BIN)/stallwatch top
@@ -46,6 +46,10 @@ test-gpu:
 lab: dev $(FRAMEWORKS)/installed
 	@scripts/system-packages lab
 	PYTHONPATH=tests $(BIN)/python -m lab $(ARGS)
+
+healthy: dev .lab/healthy/installed
+	@scripts/system-packages lab
+	PYTHONPATH=tests $(BIN)/python -m lab.healthy $(ARGS)
 
 fuzz: .venv/dev
 	$(BIN)/pip install --quiet --disable-pip-version-check atheris
@@ -110,6 +114,13 @@ $(LISTING): pyproject.toml setup.py $(wildcard probes/bpf/*.c probes/bpf/*.h) | 
 $(FRAMEWORKS)/installed: tests/frameworks.txt | $(BIN)/pip
 	$(PYTHON) -m venv $(FRAMEWORKS)
 	$(FRAMEWORKS)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	@touch $@
+
+# It sees the frameworks' packages, so that PyTorch is not installed twice.
+.lab/healthy/installed: tests/lab/healthy/requirements.txt $(FRAMEWORKS)/installed
+	$(PYTHON) -m venv $(@D)
+	realpath $(FRAMEWORKS)/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/frameworks.pth
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
 .venv/dev: $(LISTING)

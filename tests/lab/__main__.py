@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import hashlib
 import os
 import random
 import re
@@ -179,8 +180,16 @@ def _steps(unwatched):
     yield service.NO_BTF, "service.bcc", partial(_serve, service.check_fallback)
 
 
+def _product_version():
+    """Returns a checksum of the product's source, which a change to the tests or the docs leaves as it is."""
+    files = (path for folder in ("core", "probes", "analyzers", "daemon") for path in (PROJECT / folder).rglob("*"))
+    source = b"".join(path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
 def _run_on(machine, steps, run, save):
     """After an error the machine's state is unknown, so the rest get a new one."""
+    version = _product_version()
     while steps:
         try:
             with Guest(machine) if machine else Here() as place:
@@ -190,6 +199,7 @@ def _run_on(machine, steps, run, save):
                     print(f"{name} ({time.monotonic() - began:.0f} s): {said}", flush=True)
                     del steps[0]
                     run.done.append(name)
+                    run.versions[name] = version
                     save()
         except Exception as error:
             if isinstance(error, EmulatorCrash) and run.crashes.count(steps[0][0]) < MAX_CRASHES:
@@ -242,7 +252,8 @@ def main():
         _run_on(machine, steps, run, lambda: whole and saved.write_bytes(msgspec.json.encode(run)))
     if whole:
         saved.write_bytes(msgspec.json.encode(run))
-        (PROJECT / "docs/accuracy.md").write_text(scoreboard.markdown(run))
+        kept = scoreboard.healthy_section(scoreboard.PAGE.read_text())
+        scoreboard.PAGE.write_text(scoreboard.with_healthy_section(scoreboard.markdown(run), kept))
     return "\n".join(scoreboard.failures(run)) or None
 
 

@@ -11,9 +11,12 @@ from lab.cuda import delays as cuda
 from lab.scenarios import SCENARIOS
 from lab.trial import Result
 from stallwatch.analyzers.registry import CASES
+from support.command import PROJECT
 from support.own_clock import Comparison
 
-MIN_NAMED_SHARE = 0.95
+PAGE = PROJECT / "docs/accuracy.md"
+HEALTHY_HEADING = "## Healthy programs"
+MIN_NAMED_SHARE = 0.99
 INTRODUCTION = """\
 # Accuracy
 
@@ -40,8 +43,8 @@ class Run(msgspec.Struct, kw_only=True):
     errors: dict[str, str] = {}
     """What could not be staged or run, and why."""
 
-    updated: list[str] = []
-    """The steps that were played later than the rest, on later code."""
+    versions: dict[str, str] = {}
+    """For each step, a checksum of the product's source when it was played."""
 
     def forget(self, steps):
         def step_of(one):
@@ -50,7 +53,7 @@ class Run(msgspec.Struct, kw_only=True):
         self.trials = [one for one in self.trials if step_of(one) not in steps]
         self.done = [name for name in self.done if name not in steps]
         self.errors = {name: why for name, why in self.errors.items() if name not in steps}
-        self.updated = sorted({*self.updated, *steps})
+        self.versions = {name: version for name, version in self.versions.items() if name not in steps}
 
     def played(self, *, faults):
         return [one for one in self.trials if one.loader == "auto" and bool(SCENARIOS[one.scenario].cases) == faults]
@@ -61,9 +64,8 @@ def failures(run):
     found = [f"{name}: {error}" for name, error in run.errors.items()]
     if sum(one.named for one in faults) < MIN_NAMED_SHARE * len(faults):
         found += [f"{one.scenario} was missed" for one in faults if not one.named]
-    found += [
-        f"{one.scenario} raised {', '.join(one.false_alarms)}" for one in run.played(faults=False) if one.false_alarms
-    ]
+    alarmed = [one for one in run.trials if one.loader == "auto" and one.false_alarms]
+    found += [f"{one.scenario} raised {', '.join(one.false_alarms)}" for one in alarmed]
     lesser = [(one, loaders.outcome(one)) for one in run.trials if one.loader != "auto"]
     found += [f"{one.scenario} with {one.loader}: {end}" for one, end in lesser if end.startswith("WRONG")]
     found += [f"{name}: {what}" for name, rows in run.kernels.items() for what in kernels.wrong(rows)]
@@ -78,7 +80,7 @@ def failures(run):
     ]
 
 
-def _table(head, rows):
+def table(head, rows):
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
 
 
@@ -106,6 +108,7 @@ def _trials(run):
     faults, healthy = run.played(faults=True), run.played(faults=False)
     named, alarmed = sum(one.named for one in faults), sum(bool(one.false_alarms) for one in healthy)
     repeats = sum(one.repeats for one in (*run.trials, *run.delays.values()))
+    emulated, versions = sum(bool(SCENARIOS[one.scenario].machine) for one in faults), len({*run.versions.values()})
     head = (
         "case",
         "faults",
@@ -126,9 +129,12 @@ def _trials(run):
         f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
         f"Plays repeated because something else took the job's CPU: {repeats};"
         f" because the emulator crashed: {len(run.crashes)}.\n"
-        + f"Of its {len(run.done)} steps, {len({*run.updated} & {*run.done})} are from later code, by `--update`.\n"
-        * bool(run.updated),
-        _table(head, [_case_row(run, case) for case in CASES if case not in job_failures.CASES]),
+        f"Its {len(run.done)} steps were played on {'one version' if versions < 2 else f'{versions} versions'}"
+        " of the product's code.\n",
+        f"Of the fault scenarios, {len(faults) - emulated} ran on the host's kernel, and {emulated} in a guest whose"
+        " devices are **emulated**.\nNone had a real GPU. A case that is marked *simulated* or *real file* has no"
+        " scenario here.\n",
+        table(head, [_case_row(run, case) for case in CASES if case not in job_failures.CASES]),
         "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
         *(["## Misses and false alarms\n", "".join(slips)] if slips else []),
     ]
@@ -147,7 +153,7 @@ def _prices(run):
         "with one worker or none it is the loop's time in the DataLoader, and for page faults the loop's system time.\n"
     )
     head = ("fault", "job", "case", "weak", "medium", "strong", "worst error", "allowed")
-    return ["## Costs\n", note, _table(head, rows)] if rows else []
+    return ["## Costs\n", note, table(head, rows)] if rows else []
 
 
 def _step_times(run):
@@ -167,7 +173,7 @@ def _step_times(run):
         f"A job under a seccomp filter had the probes attached {harmless.ROUNDS} times, and the daemon ended by SIGKILL"
         f" and SIGTERM in turn.\nIts {run.equal_losses:,} losses were those of an unwatched run.\n"
     )
-    return ["## Step times\n", note, _table(head, rows), *[unharmed] * bool(run.equal_losses)] if rows else []
+    return ["## Step times\n", note, table(head, rows), *[unharmed] * bool(run.equal_losses)] if rows else []
 
 
 def _hangs_and_crashes(run):
@@ -191,8 +197,21 @@ def _hangs_and_crashes(run):
         f"Of {len(alike)} look-alikes, **{len(alarmed)}** got a hang or a crash{listed}."
         f" They were {', '.join(f'`{name}`' for name in alike)}.\n"
     )
-    table = _table(("fault", "case", "rank", "seconds", "score"), [row(name) for name in calm if name not in alike])
-    return ["## Hangs and crashes\n", note, table, quiet] if calm else []
+    scores = table(("fault", "case", "rank", "seconds", "score"), [row(name) for name in calm if name not in alike])
+    return ["## Hangs and crashes\n", note, scores, quiet] if calm else []
+
+
+def _servers(run):
+    added = [
+        (f"`{one.scenario}`", *(f"{1000 * seconds:.0f}" for seconds in one.added_s))
+        for one in run.played(faults=True)
+        if one.added_s
+    ]
+    note = "Each fault adds latency to the mean request of a real server. The verdict may be 25% off the client.\n"
+    checks = [name for name in run.done if name.startswith(("latency.", "request-time.", "server-start."))]
+    passed = f"These checks of servers passed too: {', '.join(f'`{name}`' for name in checks)}.\n"
+    head = ("scenario", "stated, ms", "by the client's clock, ms")
+    return ["## Servers\n", note, table(head, added), *[passed] * bool(checks)] if added else []
 
 
 def _delay_row(result):
@@ -221,7 +240,7 @@ def _delays(run):
     )
     head = ("job", "GPU", "step, ms", "launches a second", "slack", "delay", "true cost", "stated", "score")
     rows = list(map(_delay_row, run.delays.values()))
-    return ["## Host delays on a simulated GPU\n", note, _table(head, rows)] if rows else []
+    return ["## Host delays on a simulated GPU\n", note, table(head, rows)] if rows else []
 
 
 def _pythons(run):
@@ -230,7 +249,7 @@ def _pythons(run):
         for name, shares in sorted(run.pythons.items())
     ]
     note = f"Each cell is a function's share, then py-spy's in the same {pythons.SECONDS} s, in percent.\n"
-    return ["## Python frames\n", note, _table(("CPython", *pythons.FUNCTIONS), rows)] if rows else []
+    return ["## Python frames\n", note, table(("CPython", *pythons.FUNCTIONS), rows)] if rows else []
 
 
 def _loaders(run):
@@ -243,7 +262,7 @@ def _loaders(run):
         (f"`{name}`", SCENARIOS[name].cases[0], *(row.get(one, "-") for one in names)) for name, row in ends.items()
     ]
     note = "Each loader is forced in the config. A stall may then come as a risk. A dash was not played.\n"
-    return ["## Loaders\n", note, _table(("fault", "case", *names), rows)]
+    return ["## Loaders\n", note, table(("fault", "case", *names), rows)]
 
 
 def _kernels(run):
@@ -254,7 +273,7 @@ def _kernels(run):
     columns = list(max(cells.values(), key=len))
     rows = [(name, *(row.get(what, "-") for what in columns)) for name, row in cells.items()]
     note = "Each cell is our figure, then the kernel's own account or the staged truth. A dash: no such controller.\n"
-    return ["## Kernels\n", note, _table(("kernel and cgroups", *columns), rows)]
+    return ["## Kernels\n", note, table(("kernel and cgroups", *columns), rows)]
 
 
 def _service(run):
@@ -264,7 +283,7 @@ def _service(run):
             places[what].append(name if holds else f"**not** {name}")
     return [
         "## Under systemd\n",
-        _table(("the shipped unit", "holds on"), [(w, "; ".join(n)) for w, n in places.items()]),
+        table(("the shipped unit", "holds on"), [(w, "; ".join(n)) for w, n in places.items()]),
     ]
 
 
@@ -274,6 +293,7 @@ def markdown(run):
         *_prices(run),
         *_step_times(run),
         *_hangs_and_crashes(run),
+        *_servers(run),
         *_delays(run),
         *_pythons(run),
         *_loaders(run),
@@ -281,3 +301,12 @@ def markdown(run):
         *_service(run),
     ]
     return "\n".join([INTRODUCTION, *_trials(run), *errors, *rest])
+
+
+def healthy_section(page):
+    """Returns the last section of a page, which `make healthy` writes, or nothing if it has none."""
+    return "".join(page.partition(HEALTHY_HEADING)[1:])
+
+
+def with_healthy_section(page, section):
+    return f"{page.partition(HEALTHY_HEADING)[0].rstrip()}\n\n{section}".rstrip() + "\n"

@@ -31,7 +31,29 @@ def test_a_miss_and_a_false_alarm_are_counted_and_listed():
     row = next(line for line in page.splitlines() if line.startswith("| [`irq-saturation`]")).split(" | ")
     assert (row[1], row[2], row[3], row[5]) == ("2", "1", "1", "1")
     assert "- `packet-flood`" in page and "- `compile`" in page
-    assert scoreboard.failures(run) == ["compile raised irq-saturation"]
+    assert scoreboard.failures(run) == ["packet-flood was missed", "compile raised irq-saturation"]
+
+
+def test_a_false_alarm_beside_a_fault_fails_the_run():
+    run = perfect_run()
+    result(run, "quota").false_alarms = ["input-bound"]
+    assert scoreboard.failures(run) == ["quota raised input-bound"]
+
+
+def test_the_page_says_on_how_many_versions_of_the_code_it_was_played():
+    run = perfect_run()
+    run.done, run.versions = ["quota", "hogs"], {"quota": "old", "hogs": "new"}
+    assert "on 2 versions of" in scoreboard.markdown(run)
+    run.forget({"quota"})
+    assert "on one version of" in scoreboard.markdown(run)
+
+
+def test_the_lab_and_the_healthy_run_each_keep_the_others_part_of_the_page():
+    first, second = (f"{scoreboard.HEALTHY_HEADING}\n\n{word}\n" for word in ("first", "second"))
+    page = scoreboard.with_healthy_section("# Accuracy\n", first)
+    assert scoreboard.healthy_section(page) == first
+    assert scoreboard.with_healthy_section(page, second) == f"# Accuracy\n\n{second}"
+    assert scoreboard.with_healthy_section("# Accuracy\n", scoreboard.healthy_section("# Old\n")) == "# Accuracy\n"
 
 
 def test_a_run_fails_on_many_misses_a_fault_ruled_out_or_a_wrong_count():
