@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from stallwatch.probes.probe import Absent, Context, Probe, Unavailable
-from stallwatch.probes.servers.listeners import has_address, listeners_of, plain_address
+from stallwatch.probes.processes.listeners import has_address, listeners_of, plain_address
 from stallwatch.samples import Jobs
 from stallwatch.samples.requests import Requests, ServerMetrics, ServerReading
 from stallwatch.util.urls import parse_urls

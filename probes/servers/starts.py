@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from stallwatch.probes.jobs.discovery.programs import SHELLS
 from stallwatch.probes.probe import Absent, ChangeFilter, Context, Probe, Unavailable
+from stallwatch.probes.processes.listeners import MAX_PIDS, listeners_of
 from stallwatch.probes.processes.table import read_stat
-from stallwatch.probes.servers.listeners import MAX_PIDS, listeners_of
 from stallwatch.probes.servers.loading import Look, Place, is_over, start_of
 from stallwatch.samples import Disks, IoLimits, Job, Jobs, Raid, Rank, Steps
 from stallwatch.samples.requests import JobRequests, JobStart, ReadSource, Requests, Starts
@@ -24,6 +24,8 @@ from stallwatch.samples.requests import JobRequests, JobStart, ReadSource, Reque
 MAX_AGE_S = 3600.0
 LOOK_EVERY_SHARE = 0.05
 """The time between two looks at a job, as a share of its age."""
+# Looks that take more CPU time than this in all are spaced to a share of a core, though by at most a share of the age.
+CHEAP_LOOKS_S, CPU_SHARE, LONGEST_LOOK_SHARE = 0.003, 0.0005, 0.25
 MAX_FOLLOWED = 16
 # A parent that is older than its child by more is a supervisor or a notebook, and no part of the start.
 MAX_LEAD_S = 300.0
@@ -43,6 +45,7 @@ class _Followed:
     looks: list[Look] = field(default_factory=list)
     pending: Look = field(default_factory=Look)
     """Gathers its waits until the next look."""
+    look_cpu_s: float = 0.0
     is_done: bool = False
     start: JobStart | None = None
 
@@ -73,6 +76,7 @@ class StartsProbe(Probe):
         if not self.host.live:
             raise Absent("a copied tree shows no start")
         self._followed: dict[str, _Followed] = {}
+        self._least_pause_s = 0.0
         self._filter = ChangeFilter(self.host)
 
     def read(self, span_s: float | None) -> Starts | None:
@@ -83,6 +87,8 @@ class StartsProbe(Probe):
         trainers = {one.id for one in steps.jobs if any(rank.runs for rank in one.ranks)} if steps else set()
         for job in jobs.values():
             self._follow(job, jobs)
+        looks_cpu_s = sum(one.look_cpu_s for one in self._followed.values() if not one.is_done)
+        self._least_pause_s = looks_cpu_s / CPU_SHARE if looks_cpu_s > CHEAP_LOOKS_S else 0.0
         for name, followed in list(self._followed.items()):
             if not followed.is_done:
                 self._advance(name, followed, jobs.get(name), servers.get(name), span_s or 0.0)
@@ -132,7 +138,8 @@ class StartsProbe(Probe):
         looks, age_s = followed.looks, followed.age_s
         if job and looks:
             self._add_waits(job, followed.pending, span_s)
-        is_due = age_s <= MAX_AGE_S and (not looks or age_s - looks[-1].age_s >= LOOK_EVERY_SHARE * age_s)
+        pause_s = min(max(LOOK_EVERY_SHARE * age_s, self._least_pause_s), LONGEST_LOOK_SHARE * age_s)
+        is_due = age_s <= MAX_AGE_S and (not looks or age_s - looks[-1].age_s >= pause_s)
         if not (server or is_due):
             return
         if not self._is_alive(followed):
@@ -146,7 +153,7 @@ class StartsProbe(Probe):
 
     def _look(self, followed: _Followed, age_s: float, *, served: bool) -> Look:
         """Completes the pending look with the job's totals. A process's count goes to its parent when it ends."""
-        look, followed.pending = followed.pending, Look()
+        look, followed.pending, began = followed.pending, Look(), time.thread_time()
         for pid in followed.pids[:MAX_PIDS]:
             io, memory = self.host.table(f"/proc/{pid}/io"), self.host.table(f"/proc/{pid}/status")
             look.storage_bytes += io.get("read_bytes", 0)
@@ -157,12 +164,15 @@ class StartsProbe(Probe):
             look.file_bytes = max(look.file_bytes, followed.looks[-1].file_bytes)
         look.age_s, look.served = age_s, served
         look.ports = frozenset(one.port for one in listeners_of(self.host, followed.pids))
+        followed.look_cpu_s = time.thread_time() - began
         return look
 
     def _add_waits(self, job: Job, look: Look, span_s: float) -> None:
         """Adds one tick's waits of the thread that waited longest for storage, and the disks that served the job."""
-        look.is_traced |= any(one.ledger and one.ledger.disk_s is not None for one in job.threads)
-        waits_s = max(map(_storage_waits, job.threads), key=lambda one: sum(one.values()), default={})
+        threads = list(job.threads)
+        look.is_traced |= any(one.ledger and one.ledger.disk_s is not None for one in threads)
+        waiting = (one for one in threads if one.waits or (one.ledger and one.ledger.disk_s))
+        waits_s = max(map(_storage_waits, waiting), key=lambda one: sum(one.values()), default={})
         for place, wait_s in waits_s.items():
             look.waits_s[place] = look.waits_s.get(place, 0.0) + wait_s
         limits = self.latest(IoLimits)
@@ -180,9 +190,11 @@ class StartsProbe(Probe):
         was read at all.
         """
         sample, raid = self.latest(Disks), self.latest(Raid)
+        if not (sample and any(disk.reads.size_bytes for disk in sample.disks)):
+            return
         arrays = {disk: array.name for array in raid.arrays for disk in array.disks} if raid else {}
         issued, read = Counter[str](), Counter[str]()
-        for disk in sample.disks if sample else ():
+        for disk in sample.disks:
             name = arrays.get(disk.name, disk.name)
             own_bytes = sum(issuer.size_bytes for issuer in disk.issuers if issuer.pid in job.pids)
             issued[name] += min(disk.reads.size_bytes, own_bytes)

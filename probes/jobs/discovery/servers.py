@@ -7,6 +7,7 @@ from stallwatch.probes.jobs.discovery.backoff import Backoff
 from stallwatch.probes.jobs.discovery.grouping import SUPERVISORS
 from stallwatch.probes.jobs.discovery.locator import JobMembers, ProcessLocator
 from stallwatch.probes.jobs.discovery.programs import FRAMEWORK_PAGES, ProgramCache
+from stallwatch.probes.processes.listeners import listeners_of
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, with_descendants
 from stallwatch.samples import Origin
 
@@ -16,19 +17,8 @@ FRONTS = (
     *("uvicorn", "gunicorn", "hypercorn", "granian", "fastapi"),
 )
 ENGINES = ("VLLM::", "sglang::")
-LISTEN = "0A"
 LONGEST_PAUSE_TICKS = 64
 MAX_LOOKS_PER_TICK = 8
-MAX_DESCRIPTORS = 1024
-
-
-def listens(host: Host, pid: int) -> bool:
-    """Returns whether a process has a listening TCP socket."""
-    links = (host.link(f"/proc/{pid}/fd/{fd}") or "" for fd in host.numbered(f"/proc/{pid}/fd")[:MAX_DESCRIPTORS])
-    inodes = {link[8:-1] for link in links if link.startswith("socket:[")}
-    tables = (host.text(f"/proc/{pid}/net/{table}") or "" for table in ("tcp", "tcp6") if inodes)
-    rows = (line.split() for table in tables for line in table.splitlines())
-    return any(len(row) > 9 and row[3] == LISTEN and row[9] in inodes for row in rows)
 
 
 def name_of_server(programs: ProgramCache, rank: Process, processes: Mapping[int, Process]) -> str:
@@ -125,6 +115,6 @@ class ServerFinder:
         backoff = self._listens.setdefault(process, Backoff())
         if backoff and backoff.due <= self._tick:
             backoff.postpone(self._tick, LONGEST_PAUSE_TICKS)
-            if listens(self._host, process.pid):
+            if listeners_of(self._host, [process.pid]):
                 self._listens[process] = None
         return self._listens[process] is None

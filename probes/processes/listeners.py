@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stallwatch.probes.host import Host
 
-MAX_PIDS, MAX_DESCRIPTORS, MAX_LISTENERS = 64, 512, 4096
+MAX_PIDS, MAX_DESCRIPTORS, MAX_LISTENERS = 64, 1024, 4096
 _LISTEN = "0A"
 
 Address = IPv4Address | IPv6Address
