@@ -21,6 +21,8 @@ class JobRequests(Record, frozen=True):
     times: dict[int, int] = {}
     """Those by their time, in the buckets of `util.step_times`."""
     total_s: float = 0.0
+    client_s: float = 0.0
+    """The part of that in which they waited for their clients, to send the rest or to take the reply."""
     first_byte_times: dict[int, int] = {}
     """The requests whose reply began, by the time to its first byte."""
     reply_bytes: int = 0

@@ -5,6 +5,8 @@
 
 // A bucket is a time in microseconds, cut to this many leading bits. So it is at most 1.6% wide.
 #define BUCKET_BITS 7
+// An entry of `times` holds this many buckets, so that most requests find theirs in the map already.
+#define ROW_BUCKETS 32
 
 // Why a connection's requests cannot be timed.
 enum obstacle { TLS, HTTP2, UPGRADED, PIPELINED, UNSEEN, OBSTACLES };
@@ -12,6 +14,7 @@ enum histogram { WHOLE, FIRST_BYTE };
 
 struct port {
 	u64 started, abandoned, total_ns, request_bytes, reply_bytes;
+	u64 client_ns; // the part of `total_ns` in which requests waited for their clients
 	u64 streamed; // the segments of replies that had begun before
 	u64 busy_ns, flight_ns, changed_ns; // the first two count up to the third
 	u64 in_flight;
@@ -26,21 +29,32 @@ struct time_key {
 	u64 from_us;
 };
 
+struct time_row {
+	u32 counts[ROW_BUCKETS];
+};
+
 // Its key is a number that the daemon gives to each endpoint, and never gives again.
 MAP(ports, MAP_HASH, u32, struct port, 1024);
-MAP(times, MAP_HASH, struct time_key, u64, 16384);
+MAP(times, MAP_HASH, struct time_key, struct time_row, 4096);
 
 APART int count_time(u32 port, u32 histogram, u64 ns)
 {
-	struct time_key key = { port, histogram, ns / 1000 };
-	u64 *count, none = 0, below = key.from_us >> BUCKET_BITS;
+	u64 us = ns / 1000, width = us >> BUCKET_BITS;
+	struct time_key key = { port, histogram };
+	struct time_row *row;
 
 #pragma unroll
 	for (int shift = 1; shift < 64; shift *= 2)
-		below |= below >> shift;
-	key.from_us &= ~below;
-	if ((count = map_lookup(times, &key) ?: map_insert(times, &key, &none)))
-		ADD(*count, 1);
+		width |= width >> shift;
+	width++;
+	key.from_us = us & -(width * ROW_BUCKETS);
+	if (!(row = map_lookup(times, &key))) {
+		struct time_row empty = {};
+
+		if (!(row = map_insert(times, &key, &empty)))
+			return 0;
+	}
+	ADD(row->counts[us / width % ROW_BUCKETS], 1);
 	return 0;
 }
 

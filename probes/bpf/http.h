@@ -37,7 +37,7 @@ struct cursor {
 	u64 packet;
 	u32 is_in_use;
 	u32 used; // of the piece
-	u8 piece[PIECE_BYTES + 8];
+	u8 piece[PIECE_BYTES + 24]; // three words are read from any place in it
 };
 
 // Has one for each program that parses, since one may interrupt another.
@@ -77,9 +77,12 @@ APART int names_a_check(u32 word, u32 is_get)
 			  IS_WORD("openapi.json") || IS_WORD("favicon.ico") || IS_WORD("robots.txt"));
 }
 
-// Tells whether a User-Agent, up to its first slash or space, is that of a prober or a scraper.
-APART int names_a_prober(u32 word)
+// Tells whether a User-Agent, up to its first slash or space, is that of a prober or a scraper. So is a browser that
+// only fetches: it shows the dashboard of a job that need not be a server at all.
+APART int names_an_onlooker(u32 word, u32 is_get)
 {
+	if (is_get && IS_WORD("mozilla"))
+		return 1;
 	return IS_WORD("kube-probe") || IS_WORD("prometheus") || IS_WORD("elb-healthchecker") || IS_WORD("googlehc") ||
 	       IS_WORD("consul") || IS_WORD("blackbox") || IS_WORD("blackbox-exporter") || IS_WORD("vm_promscrape") ||
 	       IS_WORD("stallwatch");
@@ -208,7 +211,7 @@ INLINE void take_value(struct message *message, u8 byte)
 		if (byte > ' ' && byte != '/') {
 			add_letter(message, byte);
 		} else if (message->letters) {
-			message->is_check |= names_a_prober(message->word);
+			message->is_check |= names_an_onlooker(message->word, message->is_get);
 			message->field = OTHER_FIELD;
 		}
 	}
@@ -241,10 +244,68 @@ INLINE void take_chunk_line(struct message *message, u8 byte)
 	}
 }
 
-// Returns how many of eight bytes come before the first line feed.
-INLINE u64 before_line_feed(u64 bytes)
+// Tells whether up to eight bytes spell a text. The compiler turns the text into a number.
+#define SPELLS(bytes, text)                                                     \
+	({                                                                      \
+		u64 number_ = 0;                                                \
+		_Pragma("unroll") for (int i_ = 0; i_ < sizeof(text) - 1; i_++) \
+			number_ |= (u64)text[i_] << 8 * i_;                     \
+		!(((bytes) ^ number_) << 8 * (9 - sizeof(text)));               \
+	})
+#define LOWER_CASE 0x2020202020202020ULL
+
+// Takes the usual forms of a method, a version or a status in one step. Returns how many of the `left` bytes it took.
+INLINE u32 take_first_line_word(struct message *message, u64 *words, u32 left)
 {
-	u64 ones = 0x0101010101010101, others = bytes ^ ones * '\n', found = (others - ones) & ~others & ones << 7;
+	u64 first = words[0], second = words[1];
+
+	if (message->phase == METHOD && left >= 5 && (SPELLS(first, "POST ") || SPELLS(first, "GET "))) {
+		message->is_get = (u8)first == 'G';
+		message->phase = PATH;
+		return message->is_get ? 4 : 5;
+	}
+	if (message->phase == VERSION && left >= 9 && SPELLS(first, "HTTP/1.1") && SPELLS(second, "\r")) {
+		message->phase = VALUE;
+		return 9;
+	}
+	if (message->phase == PROTOCOL && left >= 13 && SPELLS(first, "HTTP/1.1") && SPELLS(second, " 200 ")) {
+		message->status = 200;
+		message->phase = VALUE;
+		return 13;
+	}
+	return 0;
+}
+
+// Takes a field's name in one step, or the empty line. Returns how many of the `left` bytes it took.
+INLINE u32 take_whole_name(struct message *message, u64 *words, u32 left)
+{
+	u64 first = words[0] | LOWER_CASE, second = words[1] | LOWER_CASE;
+
+	if (left >= 2 && SPELLS(words[0], "\r\n")) {
+		end_head(message);
+		return 2;
+	}
+	if (left < 16 || (u8)words[0] < 'A' || (SPELLS(first, "transfer") && SPELLS(second, "-encodin") && left < 18))
+		return 0;
+	message->phase = VALUE;
+	if (SPELLS(first, "content-") && SPELLS(second, "length:") && !message->framing) {
+		message->framing = BY_LENGTH;
+		message->field = LENGTH_FIELD;
+		return 15;
+	}
+	if (SPELLS(first, "user-age") && SPELLS(second, "nt:")) {
+		message->field = AGENT_FIELD;
+		return 11;
+	}
+	if (SPELLS(first, "transfer") && SPELLS(second, "-encodin") && SPELLS(words[2] | LOWER_CASE, "g:"))
+		message->framing = BY_CHUNKS;
+	return 1;
+}
+
+// Returns how many of eight bytes come before the first that is less than `least`.
+INLINE u64 before_less(u64 bytes, u8 least)
+{
+	u64 ones = 0x0101010101010101, found = (bytes - ones * least) & ~bytes & ones << 7;
 
 	return (((found & -found) - 1) >> 7 & ones) * ones >> 56;
 }
@@ -260,7 +321,7 @@ APART int parse_piece(u32 slot, u32 bytes)
 	message = &cursor->message;
 	cursor->used = 0;
 	for (u64 round = 0; round < PIECE_BYTES; round++) {
-		u64 at, skipped;
+		u64 at, taken, *words;
 		u8 byte, phase;
 
 		asm volatile("" ::: "memory"); // with the state in memory, the verifier's paths join after each round
@@ -270,13 +331,26 @@ APART int parse_piece(u32 slot, u32 bytes)
 			break;
 		asm volatile("" : "+r"(at));
 		at &= PIECE_BYTES - 1;
+		words = (u64 *)(cursor->piece + at);
 		if (phase == VALUE && message->field == OTHER_FIELD) { // most of a head is passed over here
-			skipped = before_line_feed(*(u64 *)(cursor->piece + at));
-			cursor->used += skipped;
-			if (skipped < 8 && at + skipped < bytes) {
+			taken = before_less(*words ^ 0x0101010101010101 * '\n', 1);
+			cursor->used += taken;
+			if (taken < 8 && at + taken < bytes) {
 				cursor->used++;
 				next_word(message, NAME);
 			}
+			continue;
+		}
+		if (phase == QUERY)
+			taken = before_less(*words, ' ' + 1);
+		else if (phase > NAME || phase == PATH || message->letters)
+			taken = 0;
+		else if (phase == NAME)
+			taken = take_whole_name(message, words, bytes - at);
+		else
+			taken = take_first_line_word(message, words, bytes - at);
+		if (taken) {
+			cursor->used += taken;
 			continue;
 		}
 		byte = cursor->piece[at];

@@ -29,6 +29,21 @@ struct listener {
 };
 
 MAP(listeners, MAP_HASH, struct listener, u32, 4096);
+// Counts how often a socket began or ceased to listen, so that the list is made only when it may have changed.
+MAP(listen_changes, MAP_ARRAY, u32, u64, 1);
+
+SEC("tp_btf/inet_sock_set_state")
+int on_listen(u64 *args)
+{
+	u32 before = args[1], state = args[2], zero = 0;
+	u64 *changes;
+
+	if ((before == TCP_LISTEN) == (state == TCP_LISTEN) || state == TCP_SYN_RECV) // a new connection copies its listener
+		return 0;
+	if ((changes = map_lookup(listen_changes, &zero)))
+		ADD(*changes, 1);
+	return 0;
+}
 
 SEC("iter/task_file")
 int find_listeners(struct bpf_iter__task_file *ctx)

@@ -363,6 +363,7 @@ class PortSums(CStruct):
     total_ns: U64 = 0
     request_bytes: U64 = 0
     reply_bytes: U64 = 0
+    client_ns: U64 = 0
     streamed: U64 = 0
     busy_ns: U64 = 0
     flight_ns: U64 = 0
@@ -379,11 +380,23 @@ class PortSums(CStruct):
 
 
 class TimeKey(CStruct):
-    """Identifies a bucket of an endpoint's histogram of whole times, or of times to the first byte (`flights.h`)."""
+    """Identifies a row of an endpoint's histogram of whole times, or of times to the first byte (`flights.h`)."""
 
     port: U32
     is_first_byte: Annotated[U32, At("histogram")]
     from_us: U64
+
+
+class TimeRow(CStruct):
+    """Counts the requests in consecutive buckets of one width (`flights.h`)."""
+
+    counts: Annotated[bytes, f"{4 * 32}s"]
+
+
+class PortFilter(CStruct):
+    """Marks the port numbers that are watched, modulo its size (`requests.bpf.c`)."""
+
+    is_set: Annotated[bytes, "1024s"]
 
 
 class PageSymbols(CStruct):
@@ -431,7 +444,9 @@ GROUPS = MapSpec("groups", GroupKey, Calls)
 FATES = MapSpec("fates", int, Fate)
 TENSOR_MADE_AT = MapSpec("tensor_made_at", int, int)
 LISTENERS = MapSpec("listeners", Listener, int)
+LISTEN_CHANGES = MapSpec("listen_changes", int, int)
 ENDPOINTS = MapSpec("endpoints", Endpoint, int)
 PORTS = MapSpec("ports", int, PortSums)
-TIMES = MapSpec("times", TimeKey, int)
+TIMES = MapSpec("times", TimeKey, TimeRow)
+PORT_FILTER = MapSpec("port_filter", int, PortFilter)
 PAGE_SYMBOLS = MapSpec("page_symbols", int, PageSymbols)

@@ -16,10 +16,12 @@ enum mode { IDLE, IN_CHECK, IN_FLIGHT, OBSTRUCTED, IGNORED };
 struct connection {
 	struct message request, reply;
 	u64 began_ns, request_bytes, reply_bytes;
+	u64 client_ns, unowed_ns; // how long the request has waited for its client, and since when it does so now
 	u64 opened_ns, handshake_ns; // until its first request
 	u32 received_to, sent_to; // sequence numbers
 	u32 port, misses;
-	u8 mode, obstacle, is_owed, is_window_shut;
+	u8 mode, obstacle, is_owed;
+	u8 is_client_full, is_server_full; // it has told the other that it has no room
 };
 
 struct tcp_header {
@@ -34,15 +36,26 @@ struct segment {
 	u32 seq, offset, end;
 };
 
+struct port_filter {
+	u8 is_set[1024];
+};
+
 MAP(endpoints, MAP_HASH, struct endpoint, u32, 1024);
+// Has a byte for each port number, modulo its size, which is set if an endpoint may have that number.
+MAP(port_filter, MAP_ARRAY, u32, struct port_filter, 1);
 MAP(connections, MAP_HASH, u64, struct connection, 16384);
 
+// Notes whether a request waits for the server, or for its client to send the rest or to take the reply.
 INLINE void set_owed(struct connection *connection, struct port *port, u64 now)
 {
-	u8 is_owed = connection->mode == IN_FLIGHT && connection->request.phase == ENDED && !connection->is_window_shut;
+	u8 is_sent = connection->request.phase == ENDED || connection->is_server_full;
+	u8 is_owed = connection->mode == IN_FLIGHT && is_sent && !connection->is_client_full;
 
 	if (is_owed == connection->is_owed)
 		return;
+	if (is_owed)
+		connection->client_ns += now - connection->unowed_ns;
+	connection->unowed_ns = now;
 	if (!port->owed)
 		port->silent_since_ns = now;
 	ADD(port->owed, is_owed ? 1 : -1);
@@ -79,6 +92,7 @@ INLINE void finish(struct connection *connection, struct port *port, u64 now)
 	if (is_timed(connection)) {
 		count_time(connection->port, WHOLE, now - connection->began_ns);
 		ADD(port->total_ns, now - connection->began_ns);
+		ADD(port->client_ns, connection->client_ns + (connection->is_owed ? 0 : now - connection->unowed_ns));
 		ADD(port->request_bytes, connection->request_bytes);
 		ADD(port->reply_bytes, connection->reply_bytes);
 	}
@@ -116,13 +130,22 @@ INLINE struct connection *follow(struct sock *sock)
 	return connection;
 }
 
-// Returns the connection of a socket. Only one that a listener accepted has a backlog, which it inherits.
+// Tells at little cost whether a socket may be of a watched endpoint. Only one that a listener accepted has a backlog.
+INLINE int may_be_watched(struct sock *sock)
+{
+	struct port_filter *filter;
+	u32 zero = 0;
+
+	if (!sock || !sock->sk_max_ack_backlog || sock->__sk_common.skc_family == AF_UNIX)
+		return 0;
+	filter = map_lookup(port_filter, &zero);
+	return filter && filter->is_set[sock->__sk_common.skc_num % sizeof(filter->is_set)];
+}
+
 INLINE struct connection *connection_of(struct sock *sock)
 {
 	u64 key = (u64)sock;
 
-	if (!sock || !sock->sk_max_ack_backlog || sock->__sk_common.skc_family == AF_UNIX)
-		return 0;
 	return map_lookup(connections, &key);
 }
 
@@ -224,7 +247,8 @@ INLINE void receive(struct connection *connection, struct segment *segment, u32 
 	connection->received_to += bytes;
 	if (!connection->began_ns) {
 		connection->began_ns = beginning(connection, now, slot == READ_SLOT);
-		connection->request_bytes = 0;
+		connection->request_bytes = connection->client_ns = 0;
+		connection->unowed_ns = now;
 	}
 	connection->request_bytes += bytes;
 	result = parse(request, segment, slot, has_views);
@@ -256,9 +280,9 @@ INLINE void acknowledge(struct connection *connection, struct tcp_header *header
 	int has_unseen = (int)(ack - connection->sent_to) > 0;
 	struct port *port;
 
-	if ((!has_unseen && connection->is_window_shut == !header->window) || !(port = map_lookup(ports, &connection->port)))
+	if ((!has_unseen && connection->is_client_full == !header->window) || !(port = map_lookup(ports, &connection->port)))
 		return;
-	connection->is_window_shut = !header->window;
+	connection->is_client_full = !header->window;
 	if (has_unseen) {
 		connection->sent_to = ack;
 		if (connection->mode == IN_FLIGHT)
@@ -290,7 +314,7 @@ INLINE int arrive(u64 *args, int has_views)
 	struct segment segment;
 	u64 key = (u64)sock;
 
-	if (!sock->sk_max_ack_backlog || !(connection = connection_of(sock) ?: follow(sock)) || connection->mode == IGNORED)
+	if (!may_be_watched(sock) || !(connection = connection_of(sock) ?: follow(sock)) || connection->mode == IGNORED)
 		return 0;
 	if (read_kernel(&header, sizeof(header), packet->data))
 		return 0;
@@ -314,7 +338,7 @@ INLINE int arrive(u64 *args, int has_views)
 INLINE int read(u64 *args, int has_views)
 {
 	struct sk_buff *packet = (struct sk_buff *)args[0];
-	struct connection *connection = connection_of(packet->sk);
+	struct connection *connection = may_be_watched(packet->sk) ? connection_of(packet->sk) : 0;
 	struct segment segment = { packet };
 
 	if (!connection || connection->mode >= OBSTRUCTED)
@@ -334,6 +358,10 @@ INLINE void answer(struct connection *connection, struct port *port, struct segm
 
 	parse(reply, segment, SEND_SLOT, has_views);
 	connection->reply_bytes += segment->end - segment->offset;
+	if (reply->status == 101 && connection->mode == IN_CHECK) { // a dashboard's WebSocket
+		leave(connection, port, IGNORED, now);
+		return;
+	}
 	if (reply->phase == NOT_HTTP || reply->status == 101) {
 		obstruct(connection, port, reply->status == 101 ? UPGRADED : UNSEEN, now);
 		return;
@@ -353,7 +381,7 @@ INLINE void answer(struct connection *connection, struct port *port, struct segm
 INLINE int send(u64 *args, int has_views)
 {
 	struct sk_buff *packet = (struct sk_buff *)args[0];
-	struct connection *connection = connection_of(packet->sk);
+	struct connection *connection = may_be_watched(packet->sk) ? connection_of(packet->sk) : 0;
 	struct tcp_header header;
 	struct segment segment;
 	struct port *port;
@@ -366,6 +394,10 @@ INLINE int send(u64 *args, int has_views)
 		return 0;
 	segment = (struct segment){ packet, __builtin_bswap32(header.seq), 0, packet->len };
 	segment.offset = start - READ(packet->data) + (header.words >> 4) * 4;
+	if (connection->is_server_full != !header.window) {
+		connection->is_server_full = !header.window;
+		set_owed(connection, port, monotonic_ns());
+	}
 	if (trim(&segment, connection->sent_to)) {
 		connection->sent_to += segment.end - segment.offset;
 		if (connection->mode != IDLE)
@@ -407,7 +439,7 @@ int on_state(u64 *args)
 {
 	struct sock *sock = (struct sock *)args[0];
 	struct tcp_sock *tcp = (struct tcp_sock *)sock;
-	struct connection *connection = connection_of(sock);
+	struct connection *connection = sock->sk_max_ack_backlog ? connection_of(sock) : 0;
 	u32 before = args[1], state = args[2], resent;
 	int is_new = before == TCP_SYN_RECV && state == TCP_ESTABLISHED;
 	u64 key = (u64)sock;

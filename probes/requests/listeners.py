@@ -45,21 +45,26 @@ def is_bystander(command: Sequence[str]) -> bool:
 
 
 class Listeners:
-    """Searches now and then, and at once when a new job appears."""
+    """Searches when a new job appears, and soon after a socket begins or ceases to listen or a job gains a process."""
 
     def __init__(self, context: Context) -> None:
         self._host, self._program = context.host, load_with_btf(context, "listeners", {})
-        self._found = self._program.map(maps.LISTENERS)
+        self._program.attach("on_listen")
+        self._found, self._changes = self._program.map(maps.LISTENERS), self._program.map(maps.LISTEN_CHANGES)
         self._endpoints: dict[int, list[maps.Endpoint]] = {}
         self._commands: dict[int, list[str]] = {}
         self._job_ids: set[str] = set()
-        self._search_at = 0.0
+        self._searched_for: object = None
+        self._search_at = self._stale_at = 0.0
 
     def of(self, jobs: Sequence[Job], now: float) -> dict[str, list[Listener]]:
         """Returns the listeners of each job that has any."""
         earlier_ids, self._job_ids = self._job_ids, {job.id for job in jobs}
-        if now >= self._search_at or self._job_ids - earlier_ids:
+        state = self._changes.get(0), [job.pids for job in jobs]
+        is_due = now >= (self._stale_at if state == self._searched_for else self._search_at)
+        if is_due or self._job_ids - earlier_ids:
             self._search(now)
+            self._searched_for = state
         found: dict[str, list[Listener]] = {}
         for job in jobs:
             for pid in self._endpoints.keys() & job.pids:
@@ -75,6 +80,7 @@ class Listeners:
         began = time.thread_time()
         self._program.iterate("find_listeners")
         self._search_at = now + min((time.thread_time() - began) / SEARCH_SHARE, LONGEST_PAUSE_S)
+        self._stale_at = now + LONGEST_PAUSE_S  # a process may also be handed a socket that listens already
         self._endpoints = {}
         for one, _ in self._found.items(drain=True):
             self._endpoints.setdefault(one.tgid, []).append(maps.Endpoint(one.network, one.address, one.port))

@@ -20,7 +20,7 @@ KEEP_GONE_S = 30.0
 
 
 class RequestsProbe(Probe):
-    """Watches the endpoints of the jobs that listen. With no such job, nothing is attached."""
+    """Watches the endpoints of the jobs that listen. With no such job, nothing is attached to their packets."""
 
     name = "requests"
     yields = Requests

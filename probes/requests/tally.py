@@ -24,7 +24,7 @@ OBSTACLES = {
     "unseen": ("its requests or replies cannot be followed to their end", "use --server-metrics"),
 }
 _COUNTS = ("started", "abandoned", "streamed", "request_bytes", "reply_bytes")
-_RUNNING = (*_COUNTS, "total_ns", "busy_ns", "flight_ns", *OBSTACLES)
+_RUNNING = (*_COUNTS, "total_ns", "client_ns", "busy_ns", "flight_ns", *OBSTACLES)
 _SHARED = ("another job listens on the same port", "give each server a port of its own")
 
 
@@ -35,8 +35,11 @@ def _until(now_ns: int, sums: maps.PortSums) -> maps.PortSums:
 
 
 def _merged(histograms: Iterable[dict[int, int]]) -> dict[int, int]:
+    filled = list(filter(None, histograms))
+    if len(filled) == 1:
+        return filled[0]
     merged: Counter[int] = Counter()
-    for histogram in histograms:
+    for histogram in filled:
         merged.update(histogram)
     return dict(merged)
 
@@ -99,6 +102,7 @@ class JobTally:
             count=sum(times.values()),
             times=times,
             total_s=rises["total_ns"] / 1e9,
+            client_s=rises["client_ns"] / 1e9,
             first_byte_times=_merged(reading.first_byte_times for reading in own.values()),
             reply_bytes=rises["reply_bytes"],
             request_bytes=rises["request_bytes"],

@@ -14,7 +14,7 @@ from stallwatch.probes.probe import Context, Unavailable
 from stallwatch.util.step_times import bucket_of
 
 MOST_ENDPOINTS = 1024
-_BUCKET_BITS = 7  # as in `flights.h`
+_BUCKET_BITS, _ROW_BUCKETS, _FILTER_BYTES = 7, 32, 1024  # as in `flights.h` and `requests.bpf.c`
 # A request can begin only once the functions that end it are attached.
 _PACKET_FUNCTIONS = ("on_send", "on_read", "on_arrive")
 
@@ -28,10 +28,11 @@ class PortReading:
     first_byte_times: dict[int, int] = field(default_factory=dict)
 
 
-@lru_cache(maxsize=2048)
-def _bucket(from_us: int) -> int:
-    """Returns the bucket of `util.step_times` that holds the middle of one of BPF's."""
-    return bucket_of((from_us + (1 << max(0, from_us.bit_length() - _BUCKET_BITS)) / 2) / 1e6)
+@lru_cache(maxsize=64)
+def _buckets(from_us: int) -> tuple[int, ...]:
+    """Returns, for each bucket of a row of BPF's, the bucket of `util.step_times` that holds its middle."""
+    width_us = 1 << max(0, from_us.bit_length() - _BUCKET_BITS)
+    return tuple(bucket_of((from_us + (index + 0.5) * width_us) / 1e6) for index in range(_ROW_BUCKETS))
 
 
 def _page_symbols() -> maps.PageSymbols:
@@ -64,6 +65,7 @@ class Tracer:
         self._endpoints, self._ports = program.map(maps.ENDPOINTS), program.map(maps.PORTS)
         self._times = program.map(maps.TIMES)
         self._numbers: dict[maps.Endpoint, int] = {}
+        self._sums: dict[int, maps.PortSums] = {}
         self._unused_numbers = itertools.count(1)
         self.attach()
 
@@ -72,6 +74,10 @@ class Tracer:
             self.program.attach(name if name in self.program.functions else f"{name}_pages")
 
     def watch(self, endpoints: Set[maps.Endpoint]) -> None:
+        if endpoints == self._numbers.keys():
+            return
+        ports = {endpoint.port % _FILTER_BYTES for endpoint in endpoints}
+        self.program.map(maps.PORT_FILTER).set(0, maps.PortFilter(bytes(at in ports for at in range(_FILTER_BYTES))))
         for endpoint in self._numbers.keys() - endpoints:
             self._endpoints.delete(endpoint)
             self._ports.delete(self._numbers.pop(endpoint))
@@ -81,11 +87,14 @@ class Tracer:
             self._endpoints.set(endpoint, number)
 
     def read(self) -> dict[maps.Endpoint, PortReading]:
-        readings = {number: PortReading(sums) for number, sums in self._ports.items()}
-        for key, count in self._times.items(drain=True):
-            if count and (reading := readings.get(key.port)):
-                times, bucket = reading.first_byte_times if key.is_first_byte else reading.times, _bucket(key.from_us)
-                times[bucket] = times.get(bucket, 0) + count
+        before, self._sums = self._sums, dict(self._ports.items())
+        readings = {number: PortReading(sums) for number, sums in self._sums.items()}
+        for key, row in self._times.items(drain=True) if self._sums != before else ():
+            if reading := readings.get(key.port):
+                times = reading.first_byte_times if key.is_first_byte else reading.times
+                counts = memoryview(row.counts).cast("I").tolist()
+                for bucket, count in itertools.compress(zip(_buckets(key.from_us), counts, strict=True), counts):
+                    times[bucket] = times.get(bucket, 0) + count
         return {endpoint: readings[number] for endpoint, number in self._numbers.items() if number in readings}
 
     def close(self) -> None:

@@ -25,7 +25,8 @@ POST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{}
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 CLIENT_HELLO = b"\x16\x03\x01\x00\x20\x01" + bytes(31)
-SUMMED = ("started", "count", "abandoned", "streamed", "request_bytes", "reply_bytes", "total_s", "busy_s", "flight_s")
+SUMMED = ("started", "count", "abandoned", "streamed", "request_bytes", "reply_bytes")
+SUMMED += ("total_s", "client_s", "busy_s", "flight_s")
 CHECKS = {}
 
 
@@ -164,6 +165,20 @@ def a_message_may_be_cut_anywhere(wire):
 
 
 @check
+def a_head_may_be_cut_in_two_anywhere_and_spelt_in_any_case(wire):
+    wire.listen()
+    client, server = wire.connect()
+    request = b"POST /ask?a=1 HTTP/1.1\r\nContent-Type: a/b\r\nUser-Agent: curl/8\r\nCONTENT-LENGTH:  2\r\n\r\n{}"
+    reply = b"HTTP/1.1 200 OK\r\nContent-Language: 99\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"
+    for cut in range(len(request)):
+        send(client, server, request[:cut], request[cut:])
+        send(server, client, reply[:cut], reply[cut:])
+        padding = b"\r\nX: %s\r\n" % (b"x" * (cut + 20))  # moves each name across the end of a piece
+        wire.exchange(request.replace(b"\r\n", padding, 1), reply.replace(b"\r\n", padding, 1), (client, server))
+    wire.expect(started=2 * len(request), count=2 * len(request))
+
+
+@check
 def any_call_may_send_the_reply(wire):
     wire.listen()
     client, server = wire.connect()
@@ -205,14 +220,30 @@ def an_upload_is_in_flight_but_the_server_is_not_silent(wire):
     head = b"POST /transcribe HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
     wire.exchange(head + chunk(POST) + b"0\r\n\r\n", ends=(client, server))
     wire.expect(started=2, count=2, first_bytes=2)
+    assert 0 < wire.sums["client_s"] < wire.sums["total_s"]
+
+
+@check
+def an_upload_that_the_server_does_not_read_is_its_silence(wire):
+    wire.listen()
+    client, _ = wire.exchange(b"POST /transcribe HTTP/1.1\r\nContent-Length: 999999999\r\n\r\n", b"")
+    client.send(bytes(20 << 20), socket.MSG_DONTWAIT)
+    wait_for(lambda: wire.read().silent_s > 0.02, lambda: repr(wire.last))
 
 
 @check
 def a_client_that_does_not_read_is_no_silence_of_the_server(wire):
     wire.listen()
-    _, server = wire.exchange(reply=b"HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n")
+    client, server = wire.exchange(reply=b"HTTP/1.0 200 OK\r\n\r\n")
     server.send(bytes(20 << 20), socket.MSG_DONTWAIT)
     wait_for(lambda: wire.read().in_flight and not wire.last.silent_s, lambda: repr(wire.last))
+    full_at = time.monotonic()
+    server.close()
+    waited_s = time.monotonic() - full_at
+    while client.recv(1 << 20):
+        pass
+    wire.expect(count=1)
+    assert waited_s < wire.sums["client_s"] < wire.sums["total_s"]
 
 
 @check
@@ -247,6 +278,9 @@ def checks_and_other_protocols_make_no_server(wire):
     for path in paths.split():
         wire.exchange(b"GET %s HTTP/1.1\r\n\r\n" % path, ends=ends)
     wire.exchange(b"GET / HTTP/1.1\r\nUser-Agent: kube-probe/1.31\r\n\r\n", ends=ends)
+    browser = b" HTTP/1.1\r\nUser-Agent: Mozilla/5.0 (X11)\r\n\r\n"
+    wire.exchange(b"GET /dashboard" + browser, ends=ends)
+    wire.exchange(b"GET /updates" + browser, b"HTTP/1.1 101 Switching Protocols\r\n\r\n")
     wire.exchange(b"OPTIONS /v1/completions HTTP/1.1\r\n\r\n", ends=ends)
     for greeting in (b"\xff" + bytes(8) + b"\x7f\x03", b"GET key\r\n", bytes(range(256))):
         wire.exchange(POST, ends=wire.exchange(greeting, greeting))
@@ -254,7 +288,8 @@ def checks_and_other_protocols_make_no_server(wire):
     assert wire.read() is None
     for path in (b"/v2/models/m/infer", b"/v1/models/m:predict", b"/healthcare/ask"):
         wire.exchange(POST.replace(b"/v1/completions", path), ends=ends)
-    wire.expect(started=3, count=3)
+    wire.exchange(b"POST /chat" + browser, ends=ends)
+    wire.expect(started=4, count=4)
 
 
 @check
