@@ -5,7 +5,7 @@ Requests in a queue are slow together, so the noise is taken from whole batches 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ MAX_BATCHES, MEMORY_S, MEMORY_REQUESTS = 24, 3600.0, 2000
 # The first batches were warm-up if their requests took so many times as long as the later ones.
 WARM_UP = 1.25
 MAX_CORRELATION = 0.8
+LATEST_BLOCKS = 160
 
 Ratio = Callable[[Totals], tuple[float, float]]
 """Returns the sum and the count of which a figure is the quotient, such as bytes and requests."""
@@ -32,11 +33,6 @@ def request_bytes(totals: Totals) -> tuple[float, float]:
 
 def reply_tokens(totals: Totals) -> tuple[float, float]:
     return totals.tokens, totals.finished
-
-
-def work_s(totals: Totals) -> tuple[float, float]:
-    """The time in which the server is busy, for each request. A queue that forms by chance does not raise it."""
-    return totals.busy_s, totals.count
 
 
 class Figure(NamedTuple):
@@ -83,7 +79,6 @@ class Baseline:
     reply_bytes: Figure
     request_bytes: Figure
     reply_tokens: Figure
-    work_s: Figure
 
     @property
     def mean_s(self) -> float:
@@ -104,7 +99,6 @@ def _baseline_of(batches: Sequence[Totals]) -> Baseline:
         reply_bytes=figure_of(batches, reply_bytes),
         request_bytes=figure_of(batches, request_bytes),
         reply_tokens=figure_of(batches, reply_tokens),
-        work_s=figure_of(batches, work_s),
     )
 
 
@@ -133,6 +127,8 @@ class Level:
 
     def __init__(self) -> None:
         self.baseline: Baseline | None = None
+        self.latest: list[Totals] = []
+        """The blocks that were learnt last. Each one's histogram holds only its slowest request."""
         self._batches: list[Totals] = []
         self._new_requests = 0
 
@@ -140,6 +136,8 @@ class Level:
         """Adds healthy requests. The baseline is worked out again once they have grown by a twentieth."""
         batches = self._batches
         batches.append(pooled([block]))
+        self.latest.append(replace(block, times={max(block.times): 1}, in_flight={}))
+        del self.latest[:-LATEST_BLOCKS]
         if len(batches) > MAX_BATCHES:
             index = min(range(len(batches) - 1), key=lambda at: batches[at].count + batches[at + 1].count)
             batches[index].add(batches.pop(index + 1))
@@ -151,4 +149,5 @@ class Level:
         ):
             del batches[0]
         del batches[: _warm_up(batches)]
+        self.latest = [one for one in self.latest if one.end > batches[0].end - batches[0].span_s]
         self.baseline, self._new_requests = _baseline_of(batches), 0

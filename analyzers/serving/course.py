@@ -17,7 +17,7 @@ IDLE_S, IDLE_REQUESTS, LONGEST_GAP_S = 5.0, 7.0, 90.0
 # Requests are held back if they take so many times as long as usual, or a hundredth of them this multiple of the p99.
 RAISED, RAISED_TAIL = 1.12, 1.3
 # What is meant by "now": the latest time, and at least so many requests.
-NOW_S, NOW_REQUESTS = 6.0, 10
+NOW_S, NOW_REQUESTS, MOST_NOW_REQUESTS, NOW_ERROR = 6.0, 10, 100, 0.15
 KEEP_S, KEEP_REQUESTS, MAX_TICKS = 40.0, 100, 1200
 MAX_HELD, MAX_LEVELS = 48, 6
 
@@ -26,6 +26,12 @@ def is_raised(baseline: Baseline, totals: Totals) -> bool:
     """Tells whether requests look slower than usual. That may well be chance."""
     is_slower = totals.log_mean - baseline.log_latency.mean >= math.log(RAISED)
     return is_slower or 100 * totals.count_over(RAISED_TAIL * baseline.p99_s) >= max(1, totals.count)
+
+
+def now_requests(baseline: Baseline) -> int:
+    """Returns how many requests it takes to know their typical time to `NOW_ERROR`, within bounds."""
+    needed = round((baseline.log_latency.spread / NOW_ERROR) ** 2)
+    return max(NOW_REQUESTS, min(needed, MOST_NOW_REQUESTS, baseline.totals.count // 2))
 
 
 class Course:
@@ -76,6 +82,15 @@ class Course:
                 self._hold(block)
             self._is_warm = True
 
+    @property
+    def learnt(self) -> list[Totals]:
+        """The latest blocks of the baseline, as `Level.latest` holds them."""
+        return self._levels[0].latest
+
+    def now(self, baseline: Baseline) -> list[Totals]:
+        """Returns the fewest of the latest blocks that tell whether the server is slow at present."""
+        return latest_of(self.held, NOW_S, now_requests(baseline))
+
     def settle(self) -> None:
         """Makes the rise the new baseline. The old one is kept, for when the load returns to its level."""
         level = Level()
@@ -95,8 +110,12 @@ class Course:
         ripe = sum(one.end <= block.end - HOLD_S for one in held)
         if len(self._levels) > 1:  # it takes longer to see that they belong to another
             ripe = len(held) - len(latest_of(held, 3 * NOW_S, 5 * NOW_REQUESTS))
-        if (baseline := self.baseline) and is_raised(baseline, pooled(latest_of(held, NOW_S, NOW_REQUESTS))):
-            ripe = next((index for index in range(ripe) if is_raised(baseline, held[index])), ripe)
+        if baseline := self.baseline:
+            now = self.now(baseline)
+            if now_requests(baseline) > NOW_REQUESTS:
+                ripe = min(ripe, len(held) - len(now))
+            if ripe and is_raised(baseline, pooled(now)):
+                ripe = next((index for index in range(ripe) if is_raised(baseline, held[index])), ripe)
         self._release(ripe)
 
     def _release(self, count: int) -> None:

@@ -1,7 +1,7 @@
 """Decides whether a server's latency has risen well over its baseline, beyond chance and for long enough.
 
-A queue that is near its capacity has long slow spells by chance. So a rise for which nothing else speaks needs much
-more evidence than one that comes with more load, or longer replies.
+A queue that is near its capacity has long slow spells by chance, so its latency alone proves little. A rise counts
+when something that drives the queue has changed too: the arrivals, the size of the requests, or the server's speed.
 """
 
 import math
@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from stallwatch.analyzers.serving.baseline import Baseline, work_s
-from stallwatch.analyzers.serving.course import NOW_REQUESTS, NOW_S, Course, is_raised
+from stallwatch.analyzers.serving.baseline import Baseline
+from stallwatch.analyzers.serving.course import Course, is_raised
+from stallwatch.analyzers.serving.drivers import Drivers
 from stallwatch.analyzers.serving.totals import Totals, latest_of, pooled
-from stallwatch.analyzers.serving.workload import SURE, SURE_LOAD, Growth, clients_of, growth_of, growths_of
+from stallwatch.analyzers.serving.workload import Growth, clients_of
 
 # A rise has to show in each of so many parts of its time, and in so many requests.
 PARTS, LEAST_REQUESTS = 4, 12
@@ -20,10 +21,8 @@ PARTS, LEAST_REQUESTS = 4, 12
 TAIL_REQUESTS = 150
 # A baseline of fewer may not have met the rare long requests, so a p99 with no cause must rise so much further.
 KNOWN_TAIL_REQUESTS, FAR_TAIL = 1000, 3.0
-# In standard errors: the rise that is needed with a sure cause, with more work for each request, and with neither.
-WITH_CAUSE, WITH_WORK, ALONE = 2.0, 3.0, 6.0
-# Factors of the work for each request: one that counts, and one that a few giant requests do not reach.
-MORE_WORK, PLAIN_WORK = 1.25, 1.5
+# In standard errors: the rise that is needed beside a change in what drives the queue, and with none.
+WITH_CAUSE, ALONE = 2.0, 6.0
 # No queue forms by chance if arrivals are less bursty than this, and the logarithms of the times vary by less.
 RANDOM, EVEN = 0.3, 0.3
 # A spell of chance lasts for fewer multiples of its latency than the first, and seldom raises that by the second.
@@ -62,9 +61,9 @@ def _has_tail(baseline: Baseline, totals: Totals, factor: float) -> bool:
     return 100 * totals.count_over(factor * baseline.p99_s) >= max(1, totals.count)
 
 
-def _errors(baseline: Baseline, parts: list[Totals], p50: float, p99: float) -> float:
+def _errors(baseline: Baseline, parts: list[Totals], whole: Totals, p50: float, p99: float) -> float:
     """Returns the rise in standard errors, or 0 unless the p50 or the p99 is up by its factor, and in every part."""
-    whole, usual, found = pooled(parts), baseline.log_latency, 0.0
+    usual, found = baseline.log_latency, 0.0
     if _p50_factor(baseline, whole) >= p50 and all(_p50_factor(baseline, one) >= math.sqrt(p50) for one in parts):
         found = (whole.log_mean - usual.mean) / max(usual.error(whole.count), 0.005)
     has_tails = min(whole.count, baseline.totals.count) >= TAIL_REQUESTS and _has_tail(baseline, whole, p99)
@@ -86,9 +85,15 @@ def _clumping(baseline: Baseline) -> float:
 
 
 def _come_in_bursts(baseline: Baseline, now: Totals) -> bool:
-    per_tick = now.started / now.in_flight.total()
+    per_tick = now.started / now.ticks
     is_uneven = now.burstiness > max(BURSTY, BURSTY * baseline.totals.burstiness, per_tick / 4)
     return is_uneven and not clients_of(now)
+
+
+def _is_the_clients_own(baseline: Baseline, now: Totals) -> bool:
+    """Tells whether most of a rise is time in which clients were slow to send requests, or to take replies."""
+    usual = baseline.totals
+    return now.client_s / now.count - usual.client_s / usual.count > max(0.0, now.mean_s - usual.mean_s) / 2
 
 
 def _in_parts(blocks: list[Totals]) -> list[Totals]:
@@ -97,12 +102,12 @@ def _in_parts(blocks: list[Totals]) -> list[Totals]:
 
 
 def _stretches(run: list[Totals], lasts_s: float) -> Iterator[list[Totals]]:
-    """Yields ever longer ends of a run of blocks, each in `PARTS` parts. A slight rise needs a longer one to show."""
+    """Yields ever longer ends of a run of blocks. A slight rise needs a longer one to show."""
     size = max(PARTS, len(latest_of(run, lasts_s, LEAST_REQUESTS)))
     if sum(one.span_s for one in run) < lasts_s:
         return
     while size <= len(run):
-        yield _in_parts(run[-size:])
+        yield run[-size:]
         size = min(2 * size, len(run)) if size < len(run) else size + 1
 
 
@@ -116,46 +121,54 @@ def new_rise(course: Course, least: Thresholds, *, has_cause: bool = False) -> R
     if (baseline := course.baseline) is None:
         return None
     run = _run_of(course, baseline)
-    for parts in _stretches(run, least.lasts_s):
-        whole, errors = pooled(parts), _errors(baseline, parts, least.p50, least.p99)
-        if not errors or _come_in_bursts(baseline, whole):
+    for stretch in _stretches(run, least.lasts_s):
+        parts = _in_parts(stretch)
+        whole = pooled(parts)
+        errors = _errors(baseline, parts, whole, least.p50, least.p99)
+        if not errors or _come_in_bursts(baseline, whole) or _is_the_clients_own(baseline, whole):
             continue
-        growths = growths_of(baseline, *parts)
-        is_sure = has_cause or any(one.errors >= (SURE_LOAD if one.is_load else SURE) for one in growths)
-        if errors * _clumping(baseline) >= WITH_CAUSE if is_sure else _stands_alone(baseline, run, parts, least):
+        drivers = Drivers(baseline, course.learnt, course.held[: -len(run)], stretch)
+        growths = drivers.growths(parts)
+        if has_cause or any(one.is_sure for one in growths):
+            counts = errors * _clumping(baseline) >= WITH_CAUSE
+        else:
+            counts = _stands_alone(baseline, pooled(run), parts, drivers, least)
+        if counts:
             return Rise(run[0].end - run[0].span_s, whole, growths)
     return None
 
 
-def _stands_alone(baseline: Baseline, run: list[Totals], parts: list[Totals], least: Thresholds) -> bool:
+def _stands_alone(baseline: Baseline, run: Totals, parts: list[Totals], drivers: Drivers, least: Thresholds) -> bool:
     """Tells whether a rise with no sure cause is more than a queue's slow spell, a burst's backlog or slower cores."""
-    whole, factors = pooled(run), (max(least.p50, least.unexplained), max(least.p99, least.unexplained))
-    if baseline.totals.count < KNOWN_TAIL_REQUESTS:
-        factors = factors[0], FAR_TAIL * factors[1]
-    if _come_in_bursts(baseline, whole):
+    p50, p99 = max(least.p50, least.unexplained), max(least.p99, least.unexplained)
+    whole = pooled(parts)
+    errors = _errors(baseline, parts, whole, p50, p99)
+    if not errors or _come_in_bursts(baseline, run):
         return False
-    errors, work = _errors(baseline, parts, *factors), growth_of("work", baseline.work_s, work_s, parts)
-    at_random = max(baseline.totals.burstiness, whole.burstiness) > RANDOM and not clients_of(whole)
-    may_queue = at_random or baseline.log_spread > EVEN
-    has_outlasted = whole.span_s >= LONG_SPELL * min(whole.mean_s, DEEP_SPELL * baseline.mean_s)
-    if work.errors >= SURE and work.now >= MORE_WORK * work.before:
+    if factor := drivers.slowdown():
         is_slight = whole.mean_s < 2 * least.unexplained * baseline.mean_s
-        may_be_cores = is_slight and work.now < least.unexplained * work.before
-        is_plain = not at_random or (work.now >= PLAIN_WORK * work.before and work.errors >= 2 * SURE)
-        return errors >= WITH_WORK and not may_be_cores and (is_plain or has_outlasted)
-    is_long = has_outlasted and whole.span_s >= LONG_SPELL * baseline.mean_s * (1 + _clumping(baseline) ** 2)
-    return errors >= ALONE and (is_long or not may_queue)
+        may_be_cores = is_slight and factor < least.unexplained
+        return errors * _clumping(baseline) >= WITH_CAUSE and not may_be_cores
+    if baseline.totals.count < KNOWN_TAIL_REQUESTS:
+        errors = _errors(baseline, parts, whole, p50, FAR_TAIL * p99)
+    at_random = max(baseline.totals.burstiness, run.burstiness) > RANDOM and not clients_of(run)
+    may_queue = at_random or baseline.log_spread > EVEN
+    spell_s = max(min(whole.mean_s, DEEP_SPELL * baseline.mean_s), baseline.mean_s * (1 + _clumping(baseline) ** 2))
+    is_no_spell = whole.span_s >= LONG_SPELL * spell_s or not may_queue
+    return errors >= ALONE and is_no_spell and drivers.is_surely_slower()
 
 
 def lasting_rise(course: Course, least: Thresholds) -> Rise | None:
     """Returns the rise of an open verdict, for as long as half of the threshold is left of it."""
     if (baseline := course.baseline) is None or not (run := _run_of(course, baseline)):
         return None
-    now = pooled(latest_of(course.held, NOW_S, NOW_REQUESTS))
+    now = pooled(course.now(baseline))
     if _p50_factor(baseline, now) < math.sqrt(least.p50) and not _has_tail(baseline, now, math.sqrt(least.p99)):
         return None
-    parts = _in_parts(latest_of(run, least.lasts_s, 10 * LEAST_REQUESTS))
-    return Rise(run[0].end - run[0].span_s, pooled(parts), growths_of(baseline, *parts))
+    stretch = latest_of(run, least.lasts_s, 10 * LEAST_REQUESTS)
+    parts = _in_parts(stretch)
+    growths = Drivers(baseline, course.learnt, [], stretch).growths(parts)
+    return Rise(run[0].end - run[0].span_s, pooled(parts), growths)
 
 
 def is_overloaded(course: Course) -> bool:

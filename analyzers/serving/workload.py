@@ -9,9 +9,8 @@ from stallwatch.analyzers.serving.totals import Totals, pooled
 
 # A smaller rise explains nothing. A reply's bytes rise less than its tokens, since much of it is of a fixed size.
 MORE_LOAD, LONGER_REPLIES, LONGER_PROMPTS = 1.2, 1.08, 1.25
-# In standard errors: a rise that is likely, and one that is beyond chance however often it is looked for.
-# The noise of a rate is better known than that of a size.
-LIKELY, SURE, SURE_LOAD = 2.5, 4.5, 3.75
+# In standard errors: a rise that is likely, which is enough to describe a change but not to prove one.
+LIKELY = 2.5
 LEAST_ERROR = 0.01
 MUCH_MORE = 1.6
 # A baseline of fewer requests than this has likely missed the largest ones, and so understates the noise.
@@ -21,7 +20,7 @@ PINNED_SHARE = 0.85
 # So many of those clients are between two requests, on average, or else this share of them.
 TURNING, TURNING_SHARE = 0.45, 0.06
 
-Kind = Literal["arrivals", "clients", "reply tokens", "reply bytes", "request bytes", "work"]
+Kind = Literal["arrivals", "clients", "reply tokens", "reply bytes", "request bytes"]
 
 
 class Growth(NamedTuple):
@@ -32,21 +31,30 @@ class Growth(NamedTuple):
     now: float
     errors: float
     """The rise, in standard errors."""
+    is_sure: bool = False
+    """It is beyond chance, however often it is looked for."""
 
     @property
     def is_load(self) -> bool:
         return self.kind in ("arrivals", "clients")
 
 
+class Size(NamedTuple):
+    """Describes one measure of a request's size."""
+
+    kind: Kind
+    usual: Figure
+    ratio: Ratio
+    least_factor: float
+
+
 def clients_of(totals: Totals) -> int | None:
     """Returns the number of clients, if each sends its next request as soon as it has a reply (a closed loop)."""
-    ticks = totals.in_flight
     clients = math.ceil(totals.concurrency - 0.02)
-    is_pinned = (
-        ticks[clients] + ticks[clients - 1] >= PINNED_SHARE * ticks.total() and 2 * ticks[clients] > ticks.total()
-    )
+    full, one_short = totals.in_flight.get(clients, 0), totals.in_flight.get(clients - 1, 0)
+    is_pinned = full + one_short >= PINNED_SHARE * totals.ticks and 2 * full > totals.ticks
     is_full = clients - totals.concurrency <= max(TURNING, TURNING_SHARE * clients)
-    return clients if clients and is_pinned and is_full else None
+    return clients if clients and is_pinned and is_full and not totals.has_open_streams else None
 
 
 def _arrivals(usual: Figure, now: Totals) -> Growth:
@@ -60,8 +68,9 @@ def _arrivals(usual: Figure, now: Totals) -> Growth:
     return Growth("arrivals", usual.mean, now.per_s, (now.per_s - usual.mean) / max(error, least))
 
 
-def growth_of(kind: Kind, usual: Figure, ratio: Ratio, parts: Sequence[Totals]) -> Growth:
+def _growth_of(size: Size, parts: Sequence[Totals]) -> Growth:
     """Compares a figure of each request, such as its size. One giant moves a mean, so every part has to show it."""
+    kind, usual, ratio, _ = size
     known = [(total, weight) for total, weight in map(ratio, parts) if weight]
     weight = sum(weight for _, weight in known)
     if not (usual.mean and known and (least := min(total / weight for total, weight in known))):
@@ -89,15 +98,18 @@ def _is_likely(growth: Growth) -> bool:
     return growth.errors >= (LIKELY / 2 if growth.now >= MUCH_MORE * growth.before else LIKELY)
 
 
+def sizes_of(baseline: Baseline, now: Sequence[Totals]) -> tuple[Size, Size]:
+    """Returns the measures of a reply and of a prompt. That of a reply is its tokens, where the server counts them."""
+    reply = Size("reply bytes", baseline.reply_bytes, reply_bytes, LONGER_REPLIES)
+    if baseline.reply_tokens.mean and any(one.tokens and one.finished for one in now):
+        reply = Size("reply tokens", baseline.reply_tokens, reply_tokens, MORE_LOAD)
+    return reply, Size("request bytes", baseline.request_bytes, request_bytes, LONGER_PROMPTS)
+
+
 def growths_of(baseline: Baseline, *parts: Totals) -> list[Growth]:
     """Returns what has likely grown by enough to matter in these stretches, the largest rise first."""
-    tokens = growth_of("reply tokens", baseline.reply_tokens, reply_tokens, parts)
-    in_bytes = growth_of("reply bytes", baseline.reply_bytes, reply_bytes, parts)
-    measures = (
-        (load_of(baseline, pooled(parts)), MORE_LOAD),
-        (tokens, MORE_LOAD) if tokens.now else (in_bytes, LONGER_REPLIES),
-        (growth_of("request bytes", baseline.request_bytes, request_bytes, parts), LONGER_PROMPTS),
-    )
+    measures = [(load_of(baseline, pooled(parts)), MORE_LOAD)]
+    measures += [(_growth_of(size, parts), size.least_factor) for size in sizes_of(baseline, parts)]
     grown = [one for one, least in measures if one.now >= least * one.before > 0 and _is_likely(one)]
     return sorted(grown, key=lambda one: one.before / one.now)
 

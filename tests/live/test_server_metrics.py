@@ -8,7 +8,7 @@ import msgspec
 from stallwatch import Client
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.probes.host import Host
-from stallwatch.probes.servers.listeners import has_address, listeners_of, plain_address
+from stallwatch.probes.processes.listeners import has_address, listeners_of, plain_address
 from support.command import assert_one_line, stallwatch, wait_for
 from support.marks import needs, needs_ebpf
 from support.server_pages import vllm

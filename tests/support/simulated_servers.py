@@ -17,6 +17,14 @@ SIZES = {
     "two kinds": lambda dice: dice.choice((0.2, 1.8)),
     "rare giants": lambda dice: 20.2 if dice.random() < 0.01 else 0.806,
 }
+# No threshold was chosen on these.
+OTHER_SIZES = {
+    "pareto": lambda dice: min(dice.paretovariate(1.7), 200) / 2.394,
+    "weibull": lambda dice: dice.weibullvariate(0.665, 0.6),
+    "capped": lambda dice: min(dice.expovariate(1), 1.5) / 0.777,
+    "cache hits": lambda dice: 0.02 if dice.random() < 0.5 else dice.gammavariate(4, 0.495),
+    "three kinds": lambda dice: dice.choices((0.3, 3, 16), (85, 13, 2))[0] / 0.965,
+}
 
 
 class Queue:
@@ -24,8 +32,15 @@ class Queue:
 
     def __init__(self, service_s, rate=0.0, slots=1, sizes="fixed", clients=0, paced=False, seed=0):
         self.service_s, self.rate, self.sizes, self.clients, self.paced = service_s, rate, sizes, clients, paced
+        self.slots = slots
         self.length = 1.0
         """Scales both the time of a request and its reply."""
+        self.shows_size = True
+        """A reply's bytes follow its request's size, as with generated text and unlike with a classifier."""
+        self.client_share = 0.0
+        """The part of each request's time in which it waits for its client."""
+        self.streams = 0
+        """Requests that stay open beside the others."""
         self.clock = 0.0
         self._dice, self._free_at, self._flying, self._due, self._started = random.Random(seed), [0.0] * slots, [], 0, 0
 
@@ -34,7 +49,7 @@ class Queue:
             self._arrive(self.clock)
 
     def _arrive(self, at):
-        size = self.length * SIZES[self.sizes](self._dice)
+        size = self.length * (SIZES.get(self.sizes) or OTHER_SIZES[self.sizes])(self._dice)
         end = max(at, self._free_at[0]) + size * self.service_s
         heapq.heapreplace(self._free_at, end)
         heapq.heappush(self._flying, (end, at, size))
@@ -65,9 +80,10 @@ class Queue:
             count=count,
             times=dict(times),
             total_s=total_s,
-            reply_bytes=round(200 * count + 1000 * size),
+            reply_bytes=round(200 * count + 1000 * (size if self.shows_size else count)),
             request_bytes=300 * count,
-            in_flight=len(self._flying),
-            busy_s=busy_s,
-            flight_s=flight_s,
+            client_s=self.client_share * total_s,
+            in_flight=len(self._flying) + self.streams,
+            busy_s=span_s if self.streams else busy_s,
+            flight_s=flight_s + self.streams * span_s,
         )

@@ -131,6 +131,40 @@ def test_an_unchanged_mix_is_no_rise(sizes):
     assert not follow(Course(), Queue(0.3, rate=8, slots=4, sizes=sizes), 450, span_s=3.0)
 
 
+def test_giants_that_a_young_baseline_has_not_met_are_no_rise():
+    course, queue = Course(), Queue(0.0161, rate=25)
+    follow(course, queue, 18)
+    queue.sizes, queue.service_s = "rare giants", 0.02
+    assert not follow(course, queue, 120)
+
+
+@pytest.mark.parametrize(
+    ("service_s", "slots", "sizes"), [(0.2, 1, "lognormal"), (3, 1, "exponential"), (2, 16, "two kinds")]
+)
+def test_a_slowdown_shows_through_requests_of_very_different_sizes(service_s, slots, sizes):
+    course, queue = Course(), Queue(service_s, 0.45 * slots / service_s, slots, sizes)
+    assert not follow(course, queue, 300 / queue.rate, span_s=3.0)
+    queue.service_s *= 1.6
+    rise = follow(course, queue, 300 / queue.rate, span_s=3.0)
+    assert rise and not any(one.is_sure for one in rise.growths)
+
+
+@pytest.mark.parametrize(("client_share", "is_rise"), [(0.0, True), (0.6, False)])
+def test_slow_clients_are_no_rise(client_share, is_rise):
+    course, queue = Course(), Queue(0.1, rate=10, slots=16, paced=True)
+    follow(course, queue, 30)
+    queue.service_s, queue.client_share = 0.25, client_share
+    assert bool(follow(course, queue, 30)) == is_rise
+
+
+def test_event_streams_that_stay_open_are_no_load():
+    course, queue = Course(), Queue(0.002, rate=10)
+    queue.streams = 3
+    follow(course, queue, 30)
+    queue.streams, queue.service_s = 5, 0.004
+    assert not follow(course, queue, 30).growths
+
+
 def test_a_tail_that_grows_alone_is_a_rise():
     course, queue = Course(), Queue(0.02, rate=200, slots=64)
     follow(course, queue, 24, span_s=3.0)
