@@ -12,7 +12,7 @@ from stallwatch.samples.records import Sample
 from stallwatch.schema.requests import LatencyChange
 from stallwatch.schema.stacks import StackGroup
 from stallwatch.schema.steps import StepChange
-from stallwatch.schema.verdicts import Evidence, Kind, Owner
+from stallwatch.schema.verdicts import Evidence, Kind, Owner, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +183,13 @@ class Case(Generic[L]):
     """Prefixes of the stack frames that a report marks for its stalls in an off-CPU profile."""
     culprit_kind: Literal["process", "function"] | None = None
     """What `Finding.culprit` names, if a report should mark that in an on-CPU profile."""
+    cause: Callable[[Verdict], str] | None = None
+    """Names a verdict's cause in a phrase with no tense, such as `a slow disk (nvme0n1)`, for a report's sentences.
+
+    It may use only what stored verdicts have too. Verdicts with the same phrase share one card in a report.
+    """
+    event: Literal["hang", "crash"] | None = None
+    """What has happened to the job, if it is not only slowed or at risk. A crash's summary is in the past tense."""
 
 
 def fact(name: str, value: float | str, unit: str, source: str) -> Evidence:

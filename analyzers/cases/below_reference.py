@@ -40,4 +40,5 @@ CASE = Case(
         ),
     ),
     needs_load=False,
+    cause=lambda _: "a node slower than the reference",
 )

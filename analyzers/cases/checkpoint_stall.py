@@ -92,4 +92,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     lowers=(),
+    cause=lambda _: "pauses to save checkpoints",
 )

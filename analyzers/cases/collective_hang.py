@@ -214,4 +214,6 @@ CASE = Case(
     of_ranks=True,
     lowers=(),
     tenant_safe=True,
+    cause=lambda one: f"a hang in {one.culprit}" if one.culprit else "a hang in a collective",
+    event="hang",
 )

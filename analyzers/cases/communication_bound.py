@@ -86,4 +86,5 @@ CASE = Case(
     needs_load=False,
     tenant_safe=True,
     lowers=("sm",),
+    cause=lambda _: "communication with no compute beside it",
 )

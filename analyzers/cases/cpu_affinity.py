@@ -131,4 +131,5 @@ CASE = Case(
         incidents=("Forked loader workers were all pinned to one core (pytorch/pytorch#99625).",),
     ),
     tenant_safe=True,
+    cause=lambda one: f"an affinity mask with too many threads on {one.subject}",
 )

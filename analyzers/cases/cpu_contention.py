@@ -196,4 +196,5 @@ CASE = Case(
     explains_wait="cpu_wait",
     culprit_kind="process",
     replicas_help=False,
+    cause=lambda one: f"competition for the CPUs from {one.culprit or 'other processes'}",
 )

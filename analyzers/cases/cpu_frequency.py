@@ -285,4 +285,5 @@ CASE = Case(
     of_node=True,
     tenant_safe=True,
     replicas_help=False,
+    cause=lambda one: f"a low CPU clock ({one.culprit})" if one.culprit else "a low CPU clock",
 )

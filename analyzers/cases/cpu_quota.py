@@ -133,4 +133,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     explains_wait="quota",
+    cause=lambda one: f"the CPU quota of cgroup {one.culprit}" if one.culprit else "a CPU quota",
 )

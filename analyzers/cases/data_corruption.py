@@ -35,4 +35,5 @@ CASE = Case(
     of_node=True,
     needs_load=False,
     in_job_log=True,
+    cause=lambda _: "wrong values in a test",
 )

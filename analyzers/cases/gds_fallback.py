@@ -75,4 +75,5 @@ CASE = Case(
     ),
     needs_load=False,
     tenant_safe=True,
+    cause=lambda _: "GPUDirect Storage falling back on the CPU",
 )

@@ -170,4 +170,5 @@ CASE = Case(
     of_node=True,
     idles_gpus=True,
     breaks=("gpu",),
+    cause=lambda one: f"a GPU fault ({one.subject})",
 )

@@ -236,4 +236,5 @@ CASE = Case(
         proof_detail="A stand-in NVML, with a real process as the job. The thresholds have not met a real GPU.",
     ),
     lowers=("sm",),
+    cause=lambda _: "waiting GPUs, with no cause on the host",
 )

@@ -170,4 +170,5 @@ CASE = Case(
     tenant_safe=True,
     idles_gpus=True,
     lowers=("sm",),
+    cause=lambda one: f"the throttling of GPU {one.subject}",
 )

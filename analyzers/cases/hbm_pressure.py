@@ -109,4 +109,5 @@ CASE = Case(
         proof_detail="Simulated readings. The thresholds have not met a real GPU.",
     ),
     idles_gpus=True,
+    cause=lambda one: f"a lack of GPU memory ({one.subject})",
 )

@@ -212,4 +212,5 @@ CASE = Case(
     tenant_safe=True,
     idles_gpus=True,
     in_job_log=True,
+    cause=lambda _: "a detour through host memory for data between nodes",
 )

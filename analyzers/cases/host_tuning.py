@@ -123,4 +123,5 @@ CASE = Case(
         " a guest has no fast NIC.",
     ),
     of_node=True,
+    cause=lambda one: f"a slow setting of the host ({one.subject})",
 )

@@ -254,4 +254,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     culprit_kind="function",
+    cause=lambda one: f"slow data loading in {one.culprit}" if one.culprit else "slow data loading",
 )

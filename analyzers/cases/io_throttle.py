@@ -154,4 +154,7 @@ CASE = Case(
     tenant_safe=True,
     lowers=("storage",),
     off_cpu_frames=DISK_WAITS,
+    cause=lambda one: (
+        f"the I/O limit of cgroup {one.culprit} on {one.subject}" if one.culprit else f"an I/O limit on {one.subject}"
+    ),
 )

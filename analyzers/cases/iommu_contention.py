@@ -219,4 +219,5 @@ CASE = Case(
     on_cpu_frames=IOMMU_INVALIDATION,
     culprit_kind="function",
     replicas_help=False,
+    cause=lambda _: "contention for the IOMMU",
 )

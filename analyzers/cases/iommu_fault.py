@@ -27,4 +27,5 @@ CASE = Case(
     of_node=True,
     needs_load=False,
     breaks=("gpu", "network"),
+    cause=lambda one: f"DMA rejected by the IOMMU ({one.subject})",
 )

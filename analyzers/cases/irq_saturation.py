@@ -229,4 +229,5 @@ CASE = Case(
     lowers=("io_cpu",),
     on_cpu_frames=INTERRUPT,
     replicas_help=False,
+    cause=lambda one: f"interrupts from {one.culprit or 'a device'}",
 )

@@ -28,4 +28,5 @@ CASE = Case(
     of_node=True,
     needs_load=False,
     breaks=("process",),
+    cause=lambda _: "a fault in the kernel",
 )

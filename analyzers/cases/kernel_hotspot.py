@@ -244,4 +244,5 @@ CASE = Case(
     frames_by_subject=PATHS,
     culprit_kind="function",
     is_always_some=True,
+    cause=lambda one: f"work in the kernel ({one.subject})",
 )

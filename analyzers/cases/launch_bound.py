@@ -199,4 +199,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     lowers=("sm",),
+    cause=lambda _: "GPU kernels too small for the host to launch in time",
 )

@@ -26,4 +26,5 @@ CASE = Case(
     of_node=True,
     needs_load=False,
     breaks=("process",),
+    cause=lambda _: "hardware errors in the CPU or the memory",
 )

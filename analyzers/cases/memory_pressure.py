@@ -209,4 +209,5 @@ CASE = Case(
     on_cpu_frames=(*RECLAIM, *COMPACTION),
     off_cpu_frames=(*RECLAIM, "folio_wait_bit", "reclaim_throttle"),
     breaks=("memory",),
+    cause=lambda one: f"the memory limit of cgroup {one.culprit}" if one.culprit else "memory pressure",
 )

@@ -37,4 +37,5 @@ CASE = Case(
     of_ranks=True,
     lowers=(),
     tenant_safe=True,
+    cause=lambda _: "a failed start of NCCL",
 )

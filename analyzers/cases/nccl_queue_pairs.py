@@ -130,4 +130,5 @@ CASE = Case(
     tenant_safe=True,
     idles_gpus=True,
     in_job_log=True,
+    cause=lambda _: "too few RDMA queue pairs",
 )

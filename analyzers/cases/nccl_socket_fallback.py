@@ -97,4 +97,5 @@ CASE = Case(
     tenant_safe=True,
     idles_gpus=True,
     in_job_log=True,
+    cause=lambda _: "NCCL falling back to TCP",
 )

@@ -115,4 +115,5 @@ CASE = Case(
     needs_load=False,
     tenant_safe=True,
     in_job_log=True,
+    cause=lambda _: "a missing or wrong NCCL topology file",
 )

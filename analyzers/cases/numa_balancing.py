@@ -112,4 +112,5 @@ CASE = Case(
     lowers=("ram",),
     on_cpu_frames=BALANCING,
     is_always_some=True,
+    cause=lambda _: "automatic NUMA balancing",
 )

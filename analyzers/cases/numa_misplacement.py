@@ -154,4 +154,5 @@ CASE = Case(
         ),
     ),
     lowers=("ram",),
+    cause=lambda _: "memory or CPUs on the wrong NUMA node",
 )

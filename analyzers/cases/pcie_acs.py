@@ -76,4 +76,5 @@ CASE = Case(
     ),
     of_node=True,
     tenant_safe=True,
+    cause=lambda _: "ACS redirecting PCIe peer traffic",
 )

@@ -267,4 +267,5 @@ CASE = Case(
     tenant_safe=True,
     lowers=("sm",),
     breaks=("gpu", "network", "storage"),
+    cause=lambda one: f"a slow or faulty PCIe link ({one.subject})",
 )

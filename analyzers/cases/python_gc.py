@@ -108,4 +108,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     on_cpu_frames=(COLLECTING,),
+    cause=lambda _: "Python's garbage collector",
 )

@@ -11,6 +11,7 @@ from stallwatch.analyzers.queries.stacks import DISK_WAITS
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive
 from stallwatch.samples import Disk, DiskClass, Disks, Job, Raid, RaidArray, Transfers
+from stallwatch.schema.verdicts import Verdict
 from stallwatch.text import count, duration, percent
 
 REBUILDS = {"recover": "rebuilding", "resync": "resyncing", "reshape": "reshaping"}
@@ -131,6 +132,13 @@ def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None
     )
 
 
+def _cause(verdict: Verdict) -> str:
+    if not verdict.culprit:
+        return f"a degraded RAID array ({verdict.subject})"
+    is_scrub = any(one.name == "state" and one.value in SCRUBS for one in verdict.evidence)
+    return f"a {'scrub' if is_scrub else 'rebuild'} of RAID array {verdict.subject}"
+
+
 CASE = Case(
     "raid-rebuild",
     RaidLimits,
@@ -154,4 +162,5 @@ CASE = Case(
     off_cpu_frames=DISK_WAITS,
     culprit_kind="process",
     replicas_help=False,
+    cause=_cause,
 )

@@ -152,4 +152,6 @@ CASE = Case(
     of_ranks=True,
     lowers=(),
     tenant_safe=True,
+    cause=lambda _: "a crash",
+    event="crash",
 )

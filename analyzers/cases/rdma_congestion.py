@@ -190,4 +190,5 @@ CASE = Case(
     of_node=True,
     idles_gpus=True,
     lowers=("net",),
+    cause=lambda one: f"congestion at RDMA port {one.subject}",
 )

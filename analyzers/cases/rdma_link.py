@@ -208,4 +208,5 @@ CASE = Case(
     idles_gpus=True,
     lowers=("net",),
     breaks=("network",),
+    cause=lambda one: f"a faulty RDMA link ({one.subject})",
 )

@@ -224,4 +224,5 @@ CASE = Case(
     off_cpu_frames=_WAIT_FRAMES,
     replicas_help=False,
     breaks=("storage",),
+    cause=lambda one: f"slow remote storage ({one.subject})",
 )

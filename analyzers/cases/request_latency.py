@@ -21,6 +21,7 @@ from stallwatch.config import Positive
 from stallwatch.samples import Job, Jobs
 from stallwatch.samples.requests import JobRequests, Requests
 from stallwatch.schema.requests import LatencyCause
+from stallwatch.schema.verdicts import Verdict
 from stallwatch.text import figure
 
 SOURCE = "the server's sockets"
@@ -168,6 +169,11 @@ def _finding(
     )
 
 
+def _cause(verdict: Verdict) -> str:
+    known = {"load": "more load", "kv cache": "a full KV cache", "longer replies": "longer requests or replies"}
+    return known.get(verdict.requests.cause if verdict.requests else "", "a slowdown with no known cause")
+
+
 CASE = Case(
     "request-latency",
     LatencyLimits,
@@ -192,4 +198,5 @@ CASE = Case(
     needs_load=False,
     tenant_safe=True,
     lowers=(),
+    cause=_cause,
 )

@@ -206,4 +206,5 @@ CASE = Case(
     ),
     of_node=True,
     tenant_safe=True,
+    cause=lambda one: f"a small or unassigned PCI BAR ({one.subject})",
 )

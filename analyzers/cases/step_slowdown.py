@@ -139,4 +139,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     lowers=(),
+    cause=lambda one: f"slower steps in {one.culprit}" if one.culprit else "slower steps, with no cause on the host",
 )

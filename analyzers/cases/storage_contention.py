@@ -102,4 +102,5 @@ CASE = Case(
     off_cpu_frames=DISK_WAITS,
     culprit_kind="process",
     replicas_help=False,
+    cause=lambda one: f"competition for disk {one.subject} from {one.culprit or 'other processes'}",
 )

@@ -167,4 +167,5 @@ CASE = Case(
     of_node=True,
     lowers=("storage",),
     breaks=("storage",),
+    cause=lambda one: f"a hot, worn, full or failing drive ({one.subject})",
 )

@@ -214,4 +214,5 @@ CASE = Case(
     explains_wait="disk",
     off_cpu_frames=DISK_WAITS,
     replicas_help=False,
+    cause=lambda one: f"a slow disk ({one.subject})",
 )

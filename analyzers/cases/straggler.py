@@ -246,4 +246,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     idles_gpus=True,
+    cause=lambda one: f"a slow rank, {one.culprit or one.subject}",
 )

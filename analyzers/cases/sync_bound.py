@@ -52,4 +52,5 @@ CASE = Case(
     needs_load=False,
     tenant_safe=True,
     lowers=("sm",),
+    cause=lambda _: "synchronisation between the host and the GPU",
 )
