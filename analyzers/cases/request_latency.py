@@ -171,7 +171,7 @@ def _finding(
 
 def _cause(verdict: Verdict) -> str:
     known = {"load": "more load", "kv cache": "a full KV cache", "longer replies": "longer requests or replies"}
-    return known.get(verdict.requests.cause if verdict.requests else "", "a slowdown with no known cause")
+    return known.get(verdict.requests.cause if verdict.requests else "", "an unknown cause")
 
 
 CASE = Case(

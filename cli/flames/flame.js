@@ -75,6 +75,7 @@ function enliven(svg) {
   }
 
   const field = svg.closest("figure")?.querySelector("input");
+  field?.parentElement.removeAttribute("hidden");
   const ask = () => search(prompt("Find the frames whose name contains:") ?? "");
   function reset() {
     focus = frames[0];

@@ -7,6 +7,7 @@ from stallwatch.analyzers.history.step_changes import step_rows
 from stallwatch.cli.render import labelled, period_lines
 from stallwatch.schema.differences import Difference, Side
 from stallwatch.text import printable, some_of
+from stallwatch.util.profiles import Folded
 
 HEADINGS = {
     "verdict": "Verdicts",
@@ -15,6 +16,9 @@ HEADINGS = {
     "ledger": "Ledger",
     "frame": "Profile",
 }
+PAGE_HEADINGS = {"Ledger": "Where the job's time went", "Profile": "Functions", "Signals": "The host"}
+# A wait whose time a second differs by less than this share is the same on both sides.
+LEAST_CHANGE = 0.1
 
 
 def side_line(side: Side) -> str:
@@ -36,6 +40,16 @@ def sections(difference: Difference) -> dict[str, list[str]]:
     if difference.not_compared:
         found["Not compared"] = [f"seen on one side only: {some_of(difference.not_compared, 24)}"]
     return {label: lines for label, lines in found.items() if lines}
+
+
+def changed_waits(before: Folded, after: Folded, watched_s: tuple[float, float]) -> tuple[Folded, Folded]:
+    """Returns both profiles without the stacks that wait as long in one as in the other, as idle threads do."""
+    if not all(watched_s):
+        return before, after
+    rates = ((stack, weight / watched_s[0], after.get(stack, 0) / watched_s[1]) for stack, weight in before.items())
+    same = {stack for stack, old, new in rates if abs(new - old) < LEAST_CHANGE * max(old, new)}
+    old, new = ({stack: weight for stack, weight in side.items() if stack not in same} for side in (before, after))
+    return old, new
 
 
 def changes_text(difference: Difference) -> str:

@@ -5,10 +5,14 @@ from collections.abc import Iterator, Sequence
 import click
 
 from stallwatch.cli.render import labelled, paragraph, table, verdict_block, verdict_text
-from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes, Service
+from stallwatch.cli.reports.aftermath import Aftermath
+from stallwatch.cli.reports.cards import Card, Row
+from stallwatch.cli.reports.causes import causes_of
+from stallwatch.cli.reports.setting import Setting
+from stallwatch.schema.fleets import Fleet, FleetJob, Group, JobNode, Nodes, Service, fold
 from stallwatch.schema.resources import amount_text
 from stallwatch.schema.steps import PhaseShares
-from stallwatch.schema.verdicts import unix_time
+from stallwatch.schema.verdicts import Verdict, unix_time
 from stallwatch.text import count, figure, percent, step_time
 from stallwatch.util.step_figures import phase_times
 from stallwatch.util.times import time_text
@@ -16,6 +20,12 @@ from stallwatch.util.times import time_text
 MAX_NODES, MAX_LINES = 12, 30
 JOB_COLUMNS = ("node", "waits", "running", "SM activity", "SM clock", "traffic", "fullest port")
 REPLICA_COLUMNS = ("node", "replica", "requests/s", "in flight", "p50", "p99", "stall")
+PAGE_HEADINGS = {
+    "Stand out": "Nodes that differ from their peers",
+    "Unknown": "Nodes whose state is unknown",
+    "As of": "Time of the answers",
+    "Healthy": "Healthy nodes",
+}
 
 
 def nodes_text(nodes: Nodes) -> str:
@@ -30,6 +40,31 @@ def group_remarks(group: Group) -> str:
     flags = {"warrants a drain": verdict.drain, "silenced": verdict.silenced, "closed": verdict.state == "closed"}
     marks = (word for word, holds in flags.items() if holds)
     return ", ".join([count(len(group.nodes), "node"), *lost, f"owner: {verdict.owner}", *marks])
+
+
+def card_of(fleet: Fleet, verdict: Verdict, node: str) -> Card:
+    """Returns the card of a verdict that one node gave, or that several show together."""
+    setting = Setting(node, Aftermath(unix_time(fleet.time or verdict.since)))
+    return Card(causes_of([verdict], {})[0], setting)
+
+
+def card_facts(card: Card) -> list[Row]:
+    """Returns the rows that open the card of a finding that nodes share."""
+    return [row for row in card.facts() if row[0] in ("Job", "When", "Who should act")]
+
+
+def first_facts(fleet: Fleet) -> list[Row]:
+    """Returns the rows of a page's first screen, which are on the worst finding."""
+    if (job := fleet.job) and (verdict := job.failure or job.straggler):
+        nodes = fold(verdict.hosts or job.straggler_nodes)
+        card = card_of(fleet, verdict, nodes)
+    elif group := next((group for group in fleet.groups if group.verdict.alarming), None):
+        nodes = nodes_text(group) + (f"; the figures are those of {group.worst}" if group.nodes[1:] else "")
+        card = card_of(fleet, group.verdict, group.worst)
+    else:
+        return []
+    facts = (row for row in card.facts(in_full=True) if row[0] not in ("Node", "Nodes"))
+    return [("The worst", card.headline), *([("Nodes", nodes)] if nodes else []), *facts]
 
 
 def job_nodes(job: FleetJob, limit: int = MAX_NODES) -> list[JobNode]:
@@ -89,6 +124,11 @@ def sections(fleet: Fleet) -> dict[str, list[str]]:
         "Healthy": [nodes_text(fleet.healthy)] if fleet.healthy.nodes else [],
     }
     return {label: lines for label, lines in found.items() if lines}
+
+
+def page_sections(fleet: Fleet) -> dict[str, list[str]]:
+    """Returns the same as `sections`, under headings for a reader who does not know the command."""
+    return {PAGE_HEADINGS.get(label, label): lines for label, lines in sections(fleet).items()}
 
 
 def _group_text(group: Group) -> str:

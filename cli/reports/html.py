@@ -12,7 +12,8 @@ from stallwatch.cli import render, stack_text, step_text
 from stallwatch.cli.flames import svg
 from stallwatch.cli.flames.difference import difference_graph
 from stallwatch.cli.reports import changes, fleet
-from stallwatch.cli.reports.incident import Incident
+from stallwatch.cli.reports.cover import NO_COVER, Cover
+from stallwatch.cli.reports.incident import OVERVIEW_COLUMNS, Incident
 from stallwatch.cli.reports.steps import HOST_TIME
 from stallwatch.cli.reports.timeline import Track
 from stallwatch.daemon.history.excerpt import Excerpt
@@ -22,7 +23,7 @@ from stallwatch.text import percent, printable, step_time
 from stallwatch.util import request_text
 from stallwatch.version import VERSION
 
-MAX_IN_FULL, MAX_LISTED = 30, 300
+MAX_IN_FULL, MAX_BARS, MAX_LISTED = 12, 12, 300
 
 
 def _read_resource(name: str) -> str:
@@ -74,23 +75,26 @@ def _render_page(template: str, **values: object) -> str:
         host_time=HOST_TIME,
         max_in_full=MAX_IN_FULL,
         max_listed=MAX_LISTED,
+        max_bars=MAX_BARS,
+        overview_columns=OVERVIEW_COLUMNS,
+        flame_reading=svg.READING,
         **values,
     )
 
 
-def incident_page(incident: Incident) -> str:
-    return _render_page("incident.html", incident=incident, answer=incident.answer)
+def incident_page(incident: Incident, cover: Cover = NO_COVER) -> str:
+    return _render_page("incident.html", incident=incident, answer=incident.answer, cover=cover)
 
 
-def fleet_page(found: Fleet, incidents: Sequence[Incident]) -> str:
-    return _render_page("fleet.html", fleet=found, incidents=incidents, wording=fleet)
+def fleet_page(found: Fleet, incidents: Sequence[Incident], cover: Cover = NO_COVER) -> str:
+    return _render_page("fleet.html", fleet=found, incidents=incidents, wording=fleet, cover=cover)
 
 
 def changes_page(compared: Difference, a: Excerpt, b: Excerpt) -> str:
-    pairs = {"On a CPU": (a.on_cpu, b.on_cpu), "Off the CPU: where the jobs waited": (a.off_cpu, b.off_cpu)}
-    graphs = {
-        title: difference_graph(before, after, (a.watched_s, b.watched_s))
-        for title, (before, after) in pairs.items()
-        if before and after
-    }
+    watched_s, pairs = (a.watched_s, b.watched_s), {}
+    if a.on_cpu and b.on_cpu:
+        pairs["On a CPU"] = (a.on_cpu, b.on_cpu)
+    if a.off_cpu and b.off_cpu and any(waits := changes.changed_waits(a.off_cpu, b.off_cpu, watched_s)):
+        pairs["Off the CPU: the waits that changed"] = waits
+    graphs = {title: difference_graph(*pair, watched_s) for title, pair in pairs.items()}
     return _render_page("changes.html", difference=compared, changes=changes, graphs=graphs)

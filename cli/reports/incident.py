@@ -1,90 +1,101 @@
 """Works out what a report on one node says, for both the HTML and the Markdown page."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 
-from stallwatch.analyzers.history.attribution import blamed_by
 from stallwatch.analyzers.history.summary import spans_of
-from stallwatch.cli.flames.svg import Graph, graph_of
 from stallwatch.cli.offline.collected import TREE
-from stallwatch.cli.render import cost_text, headline, is_of_files, is_timeless, period_lines, remarks
+from stallwatch.cli.render import cost_text, headline, is_of_files, job_title, period_lines
+from stallwatch.cli.reports.aftermath import Aftermath, read_aftermath
+from stallwatch.cli.reports.cards import Card, Row, length_text
+from stallwatch.cli.reports.causes import causes_of
+from stallwatch.cli.reports.profiles import FlameSection, waits_section
 from stallwatch.cli.reports.requests import RequestSection, request_section
+from stallwatch.cli.reports.setting import Setting
 from stallwatch.cli.reports.steps import StepSection, step_section
 from stallwatch.cli.reports.timeline import Timeline
-from stallwatch.cli.step_text import cause_text, what_rows
-from stallwatch.daemon.history.excerpt import Excerpt
-from stallwatch.schema.history import VerdictSpan
+from stallwatch.cli.reports.waits import Waits, read_waits
+from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
+from stallwatch.daemon.history.pins import list_pins
+from stallwatch.daemon.history.reader import open_history
+from stallwatch.daemon.history.storefile import Damaged, explained
 from stallwatch.schema.signals import JobSignal
-from stallwatch.schema.verdicts import Verdict, unix_time, without_share
+from stallwatch.schema.verdicts import Pin, unix_time
 from stallwatch.text import count, duration, figure, percent, some_of, step_time
-from stallwatch.util.profiles import NO_WAITS, Folded
-from stallwatch.util.request_text import idle_text, replica_advice
-from stallwatch.util.times import span_text, time_text
+from stallwatch.util.request_text import idle_text
+from stallwatch.util.times import Range, span_text, time_text
 
-MAX_JOBS = 16
-
-
-@dataclass(frozen=True)
-class FlameSection:
-    """Holds one flame graph of a report, or the reason why there is none."""
-
-    title: str
-    folded: Folded
-    graph: Graph | None
-    why_none: str
+MAX_JOBS, MAX_CHARTS, MAX_PINS = 8, 4, 5
+OVERVIEW_COLUMNS = ("cause", "job", "lost", "status", "who should act")
 
 
 class Incident:
-    """Provides the contents of a report on one node: its title, totals, verdicts, jobs, steps, timeline and flames."""
+    """Provides the contents of a report on one node: its first screen, cards, jobs, charts and profiles."""
 
-    def __init__(self, excerpt: Excerpt) -> None:
-        self.excerpt, self.answer = excerpt, excerpt.answer
-        self.spans = spans_of(excerpt.digests)
-        self.verdicts = sorted(self.answer.verdicts, key=self._sort_key)
-        jobs = (job for job in self.answer.signals.jobs or () if job.ledger or job.steps or job.is_server)
-        self.all_jobs = sorted(jobs, key=lambda job: (-job.lost_s, -job.gpus * job.watched_s, -job.watched_s))
+    def __init__(self, excerpt: Excerpt, aftermath: Aftermath | None = None, pins: Sequence[Pin] = ()) -> None:
+        self.excerpt, self.answer, self._pins = excerpt, excerpt.answer, pins
+        self.waits: Waits | None = None
+        answer, spans = excerpt.answer, spans_of(excerpt.digests)
+        aftermath, of_files = aftermath or Aftermath(unix_time(answer.time)), is_of_files(answer)
+        verdicts = [aftermath.settled(one, spans.get(one.id)) for one in answer.verdicts]
+        self.causes = causes_of(verdicts, spans, of_files=of_files)
+        self.verdicts = [verdict for cause in self.causes for verdict in cause.all_verdicts]
+        jobs, breaks = {job.id: job for job in answer.signals.jobs or ()}, answer.period.breaks if answer.period else ()
+        setting = Setting(answer.host, aftermath, jobs, spans, breaks, of_files)
+        self.cards = [Card(cause, setting) for cause in self.causes]
+        self.alarms = [card for card in self.cards if card.lead.alarming]
+        first = self.alarms[0].lead.job if self.alarms else None
+        self.all_jobs = sorted(
+            (job for job in jobs.values() if job.ledger or job.steps or job.is_server),
+            key=lambda job: (job.id != first, -job.lost_s, -job.gpus * job.watched_s, -job.watched_s),
+        )
         self.jobs = self.all_jobs[:MAX_JOBS]
-
-    def _sort_key(self, verdict: Verdict) -> tuple[object, ...]:
-        """Orders verdicts by severity, then by their cost in the period. Being still open makes none rank higher."""
-        span = self.spans.get(verdict.id)
-        lost = (-span.lost_gpu_s, -span.lost_s) if span else (0.0, 0.0)
-        return not verdict.alarming, not verdict.drain, ("stall", "risk", "note").index(verdict.kind), lost
-
-    @property
-    def alarms(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.alarming]
 
     @property
     def title(self) -> str:
-        """Returns the report's first sentence: the summary of the worst verdict, or that there is none."""
-        if not self.alarms:
-            return headline(self.answer)
-        first = self.alarms[0]
-        cause = cause_text(first) if self._share_of_period(first) is None else without_share(cause_text(first))
-        return f"{cause.removesuffix('.')}."
-
-    def _share_of_period(self, verdict: Verdict) -> float | None:
-        """Returns what a stall that reaches beyond the period cost within it. The lead gives this share alone."""
-        span, job = self._partial_span(verdict), next((job for job in self.all_jobs if job.id == verdict.job), None)
-        return min(1.0, span.lost_s / job.watched_s) if span and job and job.watched_s else None
+        """Returns the report's first sentence: what the worst cause did, or that there is none."""
+        return self.alarms[0].headline if self.alarms else headline(self.answer)
 
     @property
     def lead(self) -> str:
         """Returns the sentences that follow the title."""
-        if not self.alarms:
-            unjudged = len(self.answer.unjudged)
-            unchecked = f"{count(unjudged, 'case')} could not be checked. " if unjudged else ""
-            return (unchecked + (f"Collect next: {self.answer.collect}." if self.answer.collect else "")).strip()
-        first, others = self.alarms[0], len(self.alarms) - 1
-        when = "" if is_of_files(self.answer) and is_timeless(first) else f", {remarks(first)[0]}"
-        more = f" There {'is one more stall or risk' if others == 1 else f'are {others} more stalls or risks'}."
-        share = self._share_of_period(first)
-        part = "" if share is None else f" In this period it cost {percent(share)} of the job's time."
-        steps = f"{sentence} " if (sentence := dict(what_rows(first)).get("steps") or replica_advice(first)) else ""
-        return f"{steps}The case is {first.case}{when}.{part}{more if others else ''}"
+        if others := self.alarms[1:]:
+            ongoing = sum(card.state == "ongoing" for card in others)
+            still = f", and {ongoing} of the others {'is' if ongoing == 1 else 'are'} not over" if ongoing else ""
+            return f"That is the worst of {count(len(self.alarms), 'cause')} in this report{still}."
+        if self.alarms:
+            return ""
+        unjudged = len(self.answer.unjudged)
+        unchecked = f"{count(unjudged, 'possible cause')} could not be checked. " if unjudged else ""
+        return (unchecked + (f"Collect next: {self.answer.collect}." if self.answer.collect else "")).strip()
+
+    @property
+    def _is_healthy(self) -> bool:
+        """Tells whether a node was judged, and has no stall or risk: no silenced one, and no hang in the making."""
+        may_hang = any(job.pause and job.pause.may_hang for job in self.all_jobs)
+        is_judged = bool(self.answer.ruled_out) and not is_of_files(self.answer)
+        return is_judged and not may_hang and all(verdict.kind == "note" for verdict in self.verdicts)
+
+    def facts(self) -> list[Row]:
+        """Returns the rows of the first screen."""
+        if self.alarms:
+            rows = self.alarms[0].facts(in_full=True)
+        else:
+            jobs = some_of(map(job_title, self.all_jobs), 3)
+            rows = [("Jobs" if self.all_jobs[1:] else "Job", jobs)] if jobs else []
+            if self._is_healthy:
+                rows.append(("Who should act", "Nobody, as far as it could be checked."))
+        for pin in self._pins[:MAX_PINS]:
+            kept = span_text(unix_time(pin.since), unix_time(pin.until))
+            rows.append(("Pinned", f"{pin.reason} ({kept})" if pin.reason else f"{kept}, with no reason on record"))
+        return rows + [("Pinned", f"and {len(self._pins) - MAX_PINS} more")] * (len(self._pins) > MAX_PINS)
+
+    def ids(self, card: Card) -> list[Row]:
+        """Returns the row with a lone verdict's id, which `pin` takes. Several have theirs in a table."""
+        return [("Verdict", card.lead.id)] if self.answer.period and len(card.cause.verdicts) == 1 else []
 
     @property
     def when(self) -> list[str]:
@@ -93,11 +104,6 @@ class Incident:
             return list(period_lines(self.answer.period))
         return [] if is_of_files(self.answer) else [time_text(unix_time(self.answer.time))]
 
-    def _partial_span(self, verdict: Verdict) -> VerdictSpan | None:
-        """Returns the part within the period of a stall that reaches beyond it, and None for any other verdict."""
-        span, lost = self.spans.get(verdict.id), verdict.lost
-        return span if span and lost and lost.seconds - span.lost_s >= max(1.0, 0.02 * lost.seconds) else None
-
     @property
     def subject(self) -> str:
         """Returns what the report is on: the host, or the names of loose files, which do not name their node."""
@@ -105,19 +111,14 @@ class Incident:
         has_node = not names or any(entry.kind in ("recording", TREE) for entry in self.answer.inputs)
         return self.answer.host if has_node else some_of(dict.fromkeys(map(os.path.basename, names)), 3)
 
-    def remarks(self, verdict: Verdict) -> str:
-        notes = remarks(verdict, cited=is_of_files(self.answer), with_id=bool(self.answer.period))
-        if span := self._partial_span(verdict):
-            notes.insert(2, f"{figure(span.lost_s)} s of that in this period")
-        return ", ".join(notes)
-
     def totals(self) -> Iterator[tuple[str, str]]:
-        """Yields the few figures for the top of the page, each with its label."""
+        """Yields the few figures on the whole period, each with its label."""
         listed = {job.id for job in self.all_jobs}
         jobs = [job for job in self.all_jobs if listed.isdisjoint(job.overlaps)]  # the same processes count once
         hours = [job.lost_gpu_hours for job in jobs if job.lost_gpu_hours is not None]
         if jobs:
-            yield duration(sum(job.lost_s for job in jobs)), "lost by the job" if len(jobs) == 1 else "lost by all jobs"
+            lost_s = sum(job.lost_s for job in jobs)
+            yield length_text(lost_s) if lost_s else "no time", f"lost by {'the job' if len(jobs) == 1 else 'all jobs'}"
         if len(jobs) == 1 and jobs[0].steps and jobs[0].steps.median_s:
             yield step_time(jobs[0].steps.median_s), "median step"
         if len(jobs) == 1 and jobs[0].goodput is not None:
@@ -130,27 +131,18 @@ class Incident:
         if hours:
             yield figure(sum(hours)), "GPU-hours lost"
             yield figure(sum(job.productive_gpu_hours or 0 for job in jobs)), "GPU-hours productive"
-        elif jobs:
-            yield "none", "GPU-hours held"
         if money := [job.lost_money for job in jobs if job.lost_money is not None]:
             yield f"{sum(money):,.2f}", f"{next(job.currency for job in jobs if job.lost_money is not None)} lost"
-        yield str(len(self.alarms)), "stall or risk" if len(self.alarms) == 1 else "stalls or risks"
-        yield str(len(self.answer.ruled_out)), "ruled out"
+        yield str(len(self.answer.ruled_out)), "causes ruled out"
         yield str(len(self.answer.unjudged)), "unchecked"
 
     @staticmethod
     def job_line(job: JobSignal) -> str:
         ranks = [count(len(job.ranks), "rank")] if len(job.ranks) > 1 else []
         gpus = [count(job.gpus, "GPU")] if job.gpus else []
-        lost = f"{duration(job.lost_s)} lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
-        return ", ".join(
-            [
-                *ranks,
-                *gpus,
-                f"watched for {duration(job.watched_s)}{idle_text(job)}",
-                lost if job.lost_s else "no stall",
-            ]
-        )
+        lost = f"{length_text(job.lost_s)} lost{cost_text(job.lost_gpu_hours, job.lost_money, job.currency)}"
+        watched = f"watched for {duration(job.watched_s)}{idle_text(job)}"
+        return ", ".join([*ranks, *gpus, watched, lost if job.lost_s else "no stall"])
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -158,37 +150,47 @@ class Incident:
 
     @cached_property
     def steps(self) -> list[StepSection]:
-        return [step_section(job, job.steps, self.excerpt.stretches, self.verdicts) for job in self.jobs if job.steps]
+        jobs = [(job, job.steps) for job in self.jobs if job.steps][:MAX_CHARTS]
+        return [step_section(job, steps, self.excerpt.stretches, self.verdicts) for job, steps in jobs]
 
     @cached_property
     def requests(self) -> list[RequestSection]:
-        return [request_section(job, self.excerpt.stretches, self.verdicts) for job in self.jobs if job.is_server]
+        servers = [job for job in self.jobs if job.is_server]
+        return [request_section(job, self.excerpt.stretches, self.verdicts) for job in servers]
 
-    def period_text(self, verdict: Verdict) -> str:
-        since = unix_time(verdict.since)
-        return span_text(since, unix_time(verdict.until)) if verdict.until else f"since {time_text(since)}, still open"
+    @property
+    def jobs_with_no_chart(self) -> int:
+        """Returns how many jobs have steps that the report leaves out."""
+        return sum(bool(job.steps) for job in self.all_jobs) - len(self.steps)
 
     def flames(self) -> list[FlameSection]:
-        answer, excerpt = self.answer, self.excerpt
-        if not answer.period:
-            return [self._flame("On a CPU", excerpt.on_cpu, "", off_cpu=False)] if excerpt.on_cpu else []
-        no_waits = NO_WAITS if excerpt.off_cpu is None else "no thread of a job was blocked"
-        return [
-            self._flame("On a CPU", excerpt.on_cpu, answer.signals.missing.get("kernel", "nothing ran"), off_cpu=False),
-            self._flame("Off the CPU: where the jobs waited", excerpt.off_cpu, no_waits, off_cpu=True),
-        ]
+        answer, excerpt, title = self.answer, self.excerpt, "On a CPU"
+        about = (
+            "These are all processes of the node, or of the chosen jobs, over the whole period."
+            if answer.period
+            else ""
+        )
+        if excerpt.on_cpu:
+            running = [FlameSection(title, about, excerpt.on_cpu, self.verdicts, excerpt.unit)]
+        else:
+            why = answer.signals.missing.get("kernel", "nothing ran")
+            running = [FlameSection(title, f"There is no profile: {why}.")] if answer.period else []
+        return [*([waits_section(self.waits, self.verdicts)] if self.waits else []), *running]
 
-    def _flame(self, title: str, folded: Folded | None, why_none: str, *, off_cpu: bool) -> FlameSection:
-        if not folded:
-            return FlameSection(title, {}, None, why_none)
-        distinct = {(v.case, v.subject, v.culprit, v.kind): v for v in self.verdicts}.values()
 
-        @cache
-        def case_of(name: str, is_process: bool) -> str | None:
-            return blamed_by(distinct, name, is_process=is_process, off_cpu=off_cpu)
+def read_incident(path: Path, within: Range, jobs: Collection[str] = ()) -> Incident:
+    """Returns the report on a range of a store or a recording."""
+    excerpt, pins = read_excerpt(path, within, jobs, profiles=True), list[Pin]()
+    period = excerpt.answer.period
+    with open_history(path) as history:
+        with suppress(Damaged), explained(path):
+            pins = [one for one in list_pins(history.database) if period and _overlaps(one, period.since, period.until)]
+        incident = Incident(excerpt, read_aftermath(history), pins)
+        if incident.all_jobs:
+            watched = {job.id for job in incident.all_jobs}
+            incident.waits = read_waits(history, history.bounds(within), incident.causes, watched)
+    return incident
 
-        graph = graph_of(folded, self.excerpt.unit, off_cpu=off_cpu)
-        graph = replace(graph, blame=lambda node: case_of(node.name, node.depth == 1) if node.depth else None)
-        cases = sorted({case for node in graph.nodes() if (case := graph.blame(node))})
-        notes = f" Dark red frames are those of {', '.join(cases)}." if cases else ""
-        return FlameSection(title, folded, replace(graph, caption=graph.caption + notes), why_none)
+
+def _overlaps(pin: Pin, since: str, until: str) -> bool:
+    return pin.since <= until and since <= pin.until

@@ -1,11 +1,8 @@
 """Formats a report as Markdown that is short enough for a ticket."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
-
-from msgspec.structs import replace
 
 from stallwatch.cli.render import (
     event_text,
@@ -19,19 +16,20 @@ from stallwatch.cli.render import (
     unchecked_lines,
 )
 from stallwatch.cli.reports import fleet as wording
-from stallwatch.cli.reports.incident import FlameSection, Incident
+from stallwatch.cli.reports.cards import Card, Row
+from stallwatch.cli.reports.cover import NO_COVER, Cover
+from stallwatch.cli.reports.incident import OVERVIEW_COLUMNS, Incident
 from stallwatch.cli.reports.requests import RequestSection
 from stallwatch.cli.reports.steps import HOST_TIME, StepSection
 from stallwatch.cli.reports.timeline import Span, Timeline, Track
 from stallwatch.cli.stack_text import stack_lines
-from stallwatch.cli.step_text import other_evidence, steps_line, what_rows
+from stallwatch.cli.step_text import other_evidence, steps_line
 from stallwatch.schema.fleets import Fleet
-from stallwatch.schema.verdicts import Verdict, without_share
 from stallwatch.text import percent, printable
 from stallwatch.util.request_text import detail_lines, head_line, own_line
 from stallwatch.version import VERSION
 
-MAX_IN_FULL, MAX_LISTED, MAX_STACKS = 8, 20, 5
+MAX_IN_FULL, MAX_LISTED = 8, 20
 CELLS = 32
 BARS = "▁▂▃▄▅▆▇█"
 # A single underscore inside a word starts no emphasis. A bare address, `@name` or `#1` would become a link.
@@ -62,19 +60,43 @@ def _list(lines: Iterable[str]) -> str:
     return "\n".join(every[:MAX_LISTED] + rest)
 
 
-def _verdict_blocks(verdict: Verdict, remarks: str, *, cited: bool = False, where: str = "") -> Iterator[str]:
-    ((_, what), *of_steps), evidence = what_rows(verdict), other_evidence(verdict)
-    why = "; ".join(f"{e.name}: {evidence_value(e)}" + (f" ({e.source})" if cited else "") for e in evidence)
-    yield f"### {verdict.kind.upper()} {plain(verdict.case + where)}"
-    yield plain(f"{what.removesuffix('.')} ({remarks}).")
-    rows = [("Why", plain(why)), ("Next", _with_commands(verdict.remedy)), ("Verify", _with_commands(verdict.verify))]
-    rows[:0] = ((label.capitalize(), plain(text)) for label, text in of_steps)
-    yield "\n".join(f"- **{label}:** {text}" for label, text in rows)
+def _rows(rows: Iterable[Row], *, with_commands: bool = False) -> str:
+    return "\n".join(f"- **{label}:** {(_with_commands if with_commands else plain)(text)}" for label, text in rows)
+
+
+def _plain_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a table of cells that are plain text, or nothing if there are no rows."""
+    cells = [list(map(plain, row)) for row in rows]
+    return _table(head, cells) if cells else ""
+
+
+def _notes(cover: Cover) -> Iterator[str]:
+    if paragraphs := cover.paragraphs:
+        yield "## Notes"
+        yield from ("  \n".join(map(plain, lines)) for lines in paragraphs)
+
+
+def _card_blocks(card: Card, facts: Sequence[Row], *, cited: bool = False) -> Iterator[str]:
+    """Yields the body of a card. `cited` adds where each piece of evidence was read."""
+    verdict = card.lead
+    why = "; ".join(
+        f"{one.name}: {evidence_value(one)}" + (f" ({one.source})" if cited else "") for one in other_evidence(verdict)
+    )
+    told = _rows([*facts, *card.details(), *([(f"Measured {card.measured_at}".strip(), why)] if why else [])])
+    yield f"{told}\n{_rows(card.actions(), with_commands=True)}"
     if verdict.timeline:
         events = enumerate(verdict.timeline, 1)
         yield "\n".join(f"{number}. {plain(f'{event_text(one)} ({one.source})')}" for number, one in events)
+    columns, occurrences, rest = card.occurrences()
+    yield from (_plain_table(columns, occurrences), rest)
     if verdict.stacks:
-        yield "Stacks:\n\n" + "\n".join(f"    {line}" for line in stack_lines(verdict.stacks, brief=True))
+        yield f"Stacks {card.measured_at}".strip() + ":"
+        yield "\n".join(f"    {line}" for line in stack_lines(verdict.stacks, brief=True))
+
+
+def _card_heading(card: Card, where: str = "") -> str:
+    state = f" ({card.state})" if card.state else ""
+    return f"### {card.lead.kind.upper()} {plain(f'{card.lead.case}{where}: {card.phrase}{state}')}"
 
 
 def _cell(place: float) -> int:
@@ -98,11 +120,10 @@ def _sparkline(track: Track) -> str:
 
 
 def _timeline(incident: Incident, timeline: Timeline, tracks: Iterable[Track]) -> str:
-    rows = [
-        (plain(v.case), f"`{_bar(spans)}`", plain(incident.period_text(v))) for v, spans in timeline.bars[:MAX_IN_FULL]
-    ]
-    if left_out := len(timeline.bars[MAX_IN_FULL:]) + timeline.left_out:
-        rows.append((f"{left_out} lesser verdicts", "", ""))
+    bars = timeline.bars(incident.cards)
+    rows = [(plain(card.lead.case), f"`{_bar(spans)}`", plain(card.when)) for card, spans in bars[:MAX_IN_FULL]]
+    if left_out := len(bars[MAX_IN_FULL:]):
+        rows.append((f"{left_out} lesser causes", "", ""))
     for track in tracks:
         spread = f"{track.text(min(track.values))} to {track.text(max(track.values))}"
         rows.append((plain(track.label), f"`{_sparkline(track)}`", spread))
@@ -131,32 +152,32 @@ def _request_blocks(incident: Incident, section: RequestSection) -> Iterator[str
         yield _timeline(incident, chart.timeline, filter(None, (chart.p99, chart.p50, chart.baseline, chart.rate)))
 
 
-def _shorten_stack(stack: str) -> str:
-    """Keeps a stack's process, its two innermost Python functions, and its innermost frame if that is the kernel's."""
-    process, *frames = stack.split(";")
-    python = [frame for frame in frames if frame.endswith(")")][-2:]
-    leaf = frames[-1:] if not python or not (frames[-1].startswith("[") or frames[-1] in python) else []
-    return " → ".join(name[:80] for name in (process, *python, *leaf))
+def _summary_blocks(incident: Incident, cover: Cover) -> Iterator[str]:
+    yield f"# {plain(cover.title or f'stallwatch report: {incident.subject}')}"
+    yield f"**{plain(incident.title)}** {_with_commands(incident.lead)}".strip()
+    node = [("Report on", incident.subject)] if cover.title else []
+    period = [("Period", incident.when[0])] if incident.when else []
+    totals = "; ".join(f"{label}: {value}" for value, label in incident.totals())
+    yield _rows([*incident.facts(), *node, *period, ("In all", totals)])
+    yield from _notes(cover)
 
 
-def _heaviest_stacks(flame: FlameSection) -> Iterator[tuple[str, str]]:
-    weights: Counter[str] = Counter()
-    for stack, weight in flame.folded.items():
-        weights[_shorten_stack(stack)] += max(0, weight)
-    heaviest = (+weights).most_common(MAX_STACKS)
-    return ((percent(weight / weights.total()), plain(stack)) for stack, weight in heaviest)
+def _cause_blocks(incident: Incident) -> Iterator[str]:
+    cards = incident.cards
+    yield "## Causes and fixes"
+    yield _plain_table(OVERVIEW_COLUMNS, (card.overview for card in cards[:MAX_LISTED])) if cards[1:] else ""
+    yield f"{len(cards) - MAX_LISTED} lesser causes are left out." if cards[MAX_LISTED:] else ""
+    for card in cards[:MAX_IN_FULL]:
+        yield _card_heading(card)
+        facts = [] if card in incident.alarms[:1] else card.facts()
+        yield from _card_blocks(card, [*facts, *incident.ids(card)], cited=is_of_files(incident.answer))
 
 
-def _incident_blocks(incident: Incident) -> Iterator[str]:
+def _incident_blocks(incident: Incident, cover: Cover) -> Iterator[str]:
     answer = incident.answer
-    yield f"# stallwatch report: {plain(incident.subject)}"
-    yield f"**{plain(incident.title)}** {_with_commands(incident.lead)}"
-    yield _list([*incident.when, "; ".join(f"{label}: {value}" for value, label in incident.totals())])
-    if incident.verdicts:
-        yield "## Verdicts and fixes"
-        for verdict in incident.verdicts[:MAX_IN_FULL]:
-            yield from _verdict_blocks(verdict, incident.remarks(verdict), cited=is_of_files(answer))
-        yield _list(f"{v.kind.upper()} {v.case}: {v.summary}" for v in incident.verdicts[MAX_IN_FULL:])
+    yield from _summary_blocks(incident, cover)
+    if incident.cards:
+        yield from _cause_blocks(incident)
     if incident.requests or answer.signals.servers:
         yield "## Requests"
         for server in incident.requests[:MAX_IN_FULL]:
@@ -166,9 +187,13 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
         yield "## Steps"
         for section in incident.steps[:MAX_IN_FULL]:
             yield from _step_blocks(incident, section)
+        yield (
+            f"The steps of {incident.jobs_with_no_chart} more jobs are left out." if incident.jobs_with_no_chart else ""
+        )
         yield HOST_TIME if any(section.phases for section in incident.steps) else ""
     if incident.timeline:
         yield from ("## Timeline", _timeline(incident, incident.timeline, incident.timeline.tracks))
+        yield _list(incident.when[1:])
     if incident.jobs:
         rows = (
             (job_title(job), incident.job_line(job), "; ".join(ledger_lines(job.ledger, job.details)))
@@ -185,8 +210,9 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
                 if job.steps_unknown and not job.steps
             ),
         )
-    for flame in (flame for flame in incident.flames() if flame.folded):
-        yield from (f"## {flame.title}", _table(("share", "heaviest stacks, shortened"), _heaviest_stacks(flame)))
+    for flame in incident.flames():
+        yield from (f"## {flame.title}", _with_commands(flame.about))
+        yield _plain_table(("share", "heaviest stacks, shortened"), flame.heaviest())
     yield "## What was checked"
     for label, cases in (("Ruled out", answer.ruled_out), ("Not applicable", answer.not_applicable)):
         yield f"**{label}:** {plain(', '.join(cases)) or 'none'}"
@@ -203,16 +229,18 @@ def _incident_blocks(incident: Incident) -> Iterator[str]:
     yield f"Written by stallwatch {VERSION}."
 
 
-def incident_page(incident: Incident) -> str:
-    return "\n\n".join(filter(None, _incident_blocks(incident))) + "\n"
+def incident_page(incident: Incident, cover: Cover = NO_COVER) -> str:
+    return "\n\n".join(filter(None, _incident_blocks(incident, cover))) + "\n"
 
 
-def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
-    yield from ("# stallwatch report on several nodes", f"**{plain(fleet.summary)}.**")
+def _fleet_blocks(fleet: Fleet, cover: Cover) -> Iterator[str]:
+    yield from (f"# {plain(cover.title or 'stallwatch report on several nodes')}", f"**{plain(fleet.summary)}.**")
+    yield _rows(wording.first_facts(fleet))
+    yield from _notes(cover)
     if job := fleet.job:
         yield f"## Job {plain(job.id)}"
         if found := job.failure or job.straggler:
-            yield from _verdict_blocks(found, f"owner: {found.owner}")
+            yield from _card_blocks(wording.card_of(fleet, found, found.subject), [])
         else:
             yield plain(f"{job.summary}.")
         if rows := [list(map(plain, wording.job_cells(row))) for row in wording.job_nodes(job)]:
@@ -225,14 +253,16 @@ def _fleet_blocks(fleet: Fleet) -> Iterator[str]:
     if fleet.groups:
         yield "## Findings and fixes"
     for group in fleet.groups[:MAX_IN_FULL]:
-        remarks = f"on {group.worst}; {wording.group_remarks(group)}"
-        worst = replace(group.verdict, summary=without_share(group.verdict.summary))  # the remarks give the shares
-        yield from _verdict_blocks(worst, remarks, where=f" on {group.nodeset}")
-    yield _list(f"{one.case} on {wording.nodes_text(one)}: {one.verdict.summary}" for one in fleet.groups[MAX_IN_FULL:])
-    for label, lines in wording.sections(fleet).items():
+        card = wording.card_of(fleet, group.verdict, group.worst)
+        yield _card_heading(card, f" on {group.nodeset}")
+        yield plain(f"{wording.group_remarks(group)}{f'; as {group.worst} has it:' if group.nodes[1:] else '.'}")
+        yield from _card_blocks(card, wording.card_facts(card))
+    lesser = ((one, wording.card_of(fleet, one.verdict, one.worst)) for one in fleet.groups[MAX_IN_FULL:])
+    yield _list(f"{one.case} on {wording.nodes_text(one)}: {card.headline}" for one, card in lesser)
+    for label, lines in wording.page_sections(fleet).items():
         yield from (f"## {label}", _list(lines))
     yield f"Written by stallwatch {VERSION}."
 
 
-def fleet_page(fleet: Fleet) -> str:
-    return "\n\n".join(filter(None, _fleet_blocks(fleet))) + "\n"
+def fleet_page(fleet: Fleet, cover: Cover = NO_COVER) -> str:
+    return "\n\n".join(filter(None, _fleet_blocks(fleet, cover))) + "\n"

@@ -6,7 +6,7 @@ recorded, and a break takes a fixed width. So neither a clock that was set back 
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -15,6 +15,7 @@ from statistics import fmean
 from stallwatch.analyzers.history.figures import STEP_MS
 from stallwatch.analyzers.history.request_series import IN_FLIGHT, P50_MS, P99_MS
 from stallwatch.cli.render import job_title
+from stallwatch.cli.reports.cards import Card
 from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
 from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.signals import JobSignal
@@ -111,7 +112,7 @@ class _Stretch:
 
 
 class Timeline:
-    """Places a bar for each verdict, a track for each figure, and the breaks and time labels on the axis."""
+    """Places a bar for each cause, a track for each figure, and the breaks and time labels on the axis."""
 
     def __init__(
         self,
@@ -128,29 +129,45 @@ class Timeline:
             left += length_s * per_s + gap
         self.breaks: list[Span] = [(one.left - gap, one.left) for one in self._stretches[1:]]
         self.zone = " and ".join(dict.fromkeys(zone_name(one[end].first_time) for one in stretches for end in (0, -1)))
-        shown = [verdict for verdict in verdicts if verdict.kind != "note"]
-        self.left_out = max(0, len(shown) - MAX_VERDICTS)
-        self.bars = [(verdict, self._spans(verdict)) for verdict in shown[:MAX_VERDICTS]]
-        self.shaded = next((spans for verdict, spans in self.bars if verdict.alarming), [])
         self._verdicts, self._jobs = verdicts, jobs
 
     @cached_property
     def tracks(self) -> list[Track]:
         return list(self._tracks(self._verdicts, self._jobs))
 
-    def _spans(self, verdict: Verdict) -> list[Span]:
-        """Returns where a verdict held."""
-        stored = ((one, part) for one in self._stretches for digest in one.digests for part in digest.spells)
-        found = [(stretch, part) for stretch, part in stored if part.id == verdict.id]
+    @cached_property
+    def _held(self) -> dict[str, list[Span]]:
+        """Returns where each of its verdicts held, by the verdict's id."""
+        verdicts = {verdict.id: verdict for verdict in self._verdicts if verdict.kind != "note"}
+        held: defaultdict[str, list[Span]] = defaultdict(list)
+        for stretch in self._stretches:
+            for part in (part for digest in stretch.digests for part in digest.spells if part.id in verdicts):
+                if times := held_times(verdicts[part.id], part, is_first=part.id not in held):
+                    held[part.id].append((stretch.x(times[0]), stretch.x(times[1])))
+        return dict(held)
+
+    def spans(self, verdicts: Iterable[Verdict]) -> list[Span]:
+        """Returns where any of these verdicts held. Spans that only a tick or a column parts are joined."""
+        reach = max(1 / COLUMNS, (LONGEST_TICK_S + 1) * self._stretches[0].per_s)
         spans: list[Span] = []
-        for stretch, part in found:
-            if not (held := held_times(verdict, part, is_first=not spans)):
-                continue
-            start, end = map(stretch.x, held)
-            if spans and start - spans[-1][1] <= max(1 / COLUMNS, (LONGEST_TICK_S + 1) * stretch.per_s):
-                start = spans.pop()[0]
+        for start, end in sorted(span for verdict in verdicts for span in self._held.get(verdict.id, ())):
+            if spans and start - spans[-1][1] <= reach:
+                start, earlier_end = spans.pop()
+                end = max(end, earlier_end)
             spans.append((start, end))
         return spans
+
+    def bars(self, cards: Iterable[Card]) -> list[tuple[Card, list[Span]]]:
+        """Returns the cards whose causes held on this axis, each with where. A crash is a moment."""
+        bars = []
+        for card in cards:
+            if card.event == "crash":
+                spans = [(start, start) for one in card.cause.verdicts for start, _ in self.spans([one])[:1]]
+            else:
+                spans = self.spans(card.cause.all_verdicts)
+            if spans:
+                bars.append((card, spans))
+        return bars
 
     def points(self, only: Collection[SeriesKey] = ()) -> dict[SeriesKey, list[list[tuple[float, float]]]]:
         """Returns each series, or `only` these, as runs of points. The values that fall in one column are averaged."""
@@ -181,7 +198,7 @@ class Timeline:
     def _tracks(self, verdicts: Sequence[Verdict], jobs: Sequence[JobSignal]) -> Iterator[Track]:
         """Yields the tracks worth drawing: for each figure, the subjects that verdicts mention, then the busiest."""
         first = sorted(jobs, key=lambda job: not (verdicts and job.id == verdicts[0].job))[:MAX_SUBJECTS]
-        points, named = self.points(), {job.id: job_title(job) for job in first}
+        points, named = self.points(), {job.id: job_title(job) if jobs[1:] else "the job:" for job in first}
         mentioned = " ".join(f"{v.subject} {v.summary}" for v in verdicts[:MAX_VERDICTS] if v.kind != "note").split()
         traffic = {subject: Track("", "", runs) for (name, subject), runs in points.items() if name == "disk_mb_per_s"}
         for name, (label, unit, min_peak) in _FIGURES.items():

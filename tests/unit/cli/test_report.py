@@ -7,6 +7,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from stallwatch.cli.reports.changes import changed_waits
 from stallwatch.config import Config, PriceConfig
 from stallwatch.samples import Holder, Iommu
 from stallwatch.samples.devices import Gpu, Gpus, PcieLink
@@ -25,7 +26,7 @@ def incident(tmp_path_factory):
     path, gpu = tmp_path_factory.mktemp("report") / "incident.rec", {"accelerators": ("0000:10:00.0",)}
     held = rank(running=0.5, cpu_wait=0.5, holders=(Holder(pid=9, name=NAME, wait_s=0.5),), **gpu)
     stacks = profile((30, "ksys_read;copy"), (10, "spin", {"name": NAME, "pid": 9, "tid": 9}))
-    waiting = profile((1000, "do_futex")).stacks
+    waiting = profile((100_000, "do_futex")).stacks
     with Recorder(path, Config(price=PriceConfig(gpu_hour=36)), host=NAME, configuration={"kernel": NAME}) as recorder:
         recorder.play(400, job(rank(**gpu)), profile((40, "ksys_read;copy"))).play(
             200, job(held, waiting=waiting), stacks
@@ -43,7 +44,8 @@ def test_the_markdown_has_the_answer_and_names_stay_text(incident):
     assert not {token.type for token in tokens} & {"html_inline", "html_block", "link_open", "image"}
     words = "".join(token.content for token in tokens)
     for phrase in (
-        f"loses 50% of its time waiting for CPU 0, held by {SHOWN}",
+        f"lost 100 s to competition for the CPUs from {SHOWN}",
+        f"The time was lost “waiting for CPU 0, held by {SHOWN}",
         "GPU-hours lost: 0.0278",
         "USD lost: 1.00",
     ):
@@ -52,14 +54,14 @@ def test_the_markdown_has_the_answer_and_names_stay_text(incident):
     (bar,) = re.findall(r"cpu-contention \| `(.+?)`", text)
     assert bar.index("█") in (15, 16) and bar.count("█") in (9, 10)
     assert (
-        "100 s lost (0.0278 GPU-hours, 1.00 USD), 50 s of that in this period"
+        "50 s (0.0139 GPU-hours, 0.50 USD) lost in this period, 50% of the job's time; 100 s with the time outside it"
         in stallwatch("report", incident, "--since", at(501), "--until", at(600)).stdout
     )
 
 
 DRIVER = """<iframe src="page.html" width="1200" height="900"></iframe><pre></pre><script>
 document.querySelector("iframe").onload = ({target}) => {
-  const page = target.contentDocument, view = target.contentWindow, [onCpu, offCpu] = page.querySelectorAll("figure");
+  const page = target.contentDocument, view = target.contentWindow, [offCpu, onCpu] = page.querySelectorAll("figure");
   const width = (name) => onCpu.querySelector(`[data-name="${name}"] rect`).getBoundingClientRect().width;
   const before = width("spin"), field = onCpu.querySelector("input");
   onCpu.querySelector('[data-name="spin"]').dispatchEvent(new MouseEvent("click"));
@@ -85,7 +87,7 @@ def test_the_page_works_in_a_browser_in_light_and_dark_and_prints(incident, tmp_
     dark = seen(driver, "--allow-file-access-from-files", "--blink-settings=preferredColorScheme=0")[-1]
     assert (light, dark) == ("rgb(255, 255, 255)", "rgb(20, 24, 29)")
     chromium(page, f"--print-to-pdf={tmp_path / 'page.pdf'}")
-    assert 1 <= len(re.findall(rb"/Type /Page\b", (tmp_path / "page.pdf").read_bytes())) <= 3
+    assert 1 <= len(re.findall(rb"/Type /Page\b", (tmp_path / "page.pdf").read_bytes())) <= 4
 
 
 def test_it_reports_on_collected_files(tmp_path):
@@ -144,6 +146,11 @@ def test_two_times_of_one_history(incident, tmp_path):
     assert_one_line(stallwatch("diff", before, "../gone.rec"), 1, "no such file")
 
 
+def test_a_comparison_leaves_out_the_waits_that_did_not_change():
+    before, after = {"idle": 1000, "read": 10, "gone": 5}, {"idle": 1980, "read": 900, "new": 7}
+    assert changed_waits(before, after, (1, 2)) == ({"read": 10, "gone": 5}, {"read": 900, "new": 7})
+
+
 def test_what_cannot_be_compared_is_not_called_unchanged(tmp_path):
     (blank := tmp_path / "blank.json").write_text(
         '{"schema": 1, "host": "a", "time": "2026-01-01T00:00:00Z", "verdicts": []}'
@@ -161,8 +168,8 @@ def test_a_stall_that_grew_is_a_change_and_a_report_gives_its_share_of_the_range
     assert (change["a"], change["b"]) == ("stall of 15%", "stall of 80%")
     assert re.findall(r"\d+%", change["summary"]) == ["15%", "80%"]
     report = stallwatch("report", path, "--since", at(11), "--until", at(90)).stdout
-    (lead,) = (line for line in report.splitlines() if "In this period it cost 15%" in line)
-    assert lead.count("%") == 1 and "Job 8812 loses time" in lead
+    assert "Job 8812 is losing time to a CPU quota" in report and "Job 8812 loses time" in report
+    assert "12 s lost in this period, 15% of the job's time; 95 s with the time outside it" in report
 
 
 def test_a_line_on_a_verdict_gives_one_share(tmp_path):
@@ -170,7 +177,9 @@ def test_a_line_on_a_verdict_gives_one_share(tmp_path):
         recorder.play(50, CALM).play(50, job(rank(running=0.9, quota=0.1))).play(10, job(rank(running=0.2, quota=0.8)))
     difference = answer("diff", f"{path}@{at(1)}..{at(40)}", f"{path}@{at(41)}..{at(110)}")
     assert re.findall(r"[\d.]+%", difference["summary"]) == ["19%"]
-    assert [line.count("%") for line in stallwatch("report", path).stdout.splitlines() if "loses" in line] == [1, 1]
+    assert [
+        line.count("%") for line in stallwatch("report", path).stdout.splitlines() if " los" in line and "%" in line
+    ][:3] == [1, 1, 1]
 
 
 def test_reports_give_each_ranks_number_and_the_jobs_user(tmp_path):

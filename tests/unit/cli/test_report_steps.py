@@ -55,7 +55,7 @@ document.querySelector("iframe").onload = ({target}) => {
 def test_the_chart_is_drawn_to_its_scale_with_the_stall_marked(slowed, tmp_path):
     stallwatch("report", slowed, "-o", tmp_path / "page.html")
     (driver := tmp_path / "driver.html").write_text(DRIVER)
-    assert seen(driver, "--allow-file-access-from-files") == [["500 ms"], True, [4, 6], "step-slowdown", 2]
+    assert seen(driver, "--allow-file-access-from-files") == [["500 ms"], True, [4, 6], f"Slower steps in {FORWARD}", 2]
 
 
 def chart_of(path):
