@@ -1,7 +1,6 @@
 """The time and memory of `flame` and `diff` on distinct stacks, beside a Python loop that only sums them in a dict."""
 
 import argparse
-import os
 import random
 import resource
 import sys
@@ -66,7 +65,7 @@ def write_stacks(path: Path, stack: Stack, size_bytes: int, seed: int) -> int:
 def measured(*command: str | Path) -> tuple[float, float]:
     """Seconds of CPU time, and the peak of its resident memory in MiB."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    _, mib = timed(*map(os.fspath, command))
+    _, mib = timed(*map(str, command))
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, mib
 
 

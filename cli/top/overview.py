@@ -10,6 +10,7 @@ from itertools import zip_longest
 from rich.text import Text
 
 from stallwatch.cli.top.cells import fitted
+from stallwatch.cli.top.chart import CHART_LINES, chart_lines
 from stallwatch.cli.top.panels.devices import GPUS
 from stallwatch.cli.top.panels.jobs import JOBS
 from stallwatch.cli.top.panels.node import CPUS, KERNEL, NUMA
@@ -31,6 +32,8 @@ FIRST_ROWS = 4
 ROOMY_HEIGHT = 40
 # On a lower one, blank lines set the jobs apart if so many lines are left for them and the node.
 SPACED_NODE_LINES = 8
+# A chart is drawn only if it leaves so many lines to the node.
+WHOLE_NODE_LINES = 20
 
 
 def _is_in_trouble(table: Table) -> bool:
@@ -40,17 +43,21 @@ def _is_in_trouble(table: Table) -> bool:
 def _job_lines(data: PanelData, height: int, gap: int) -> list[Text]:
     """Returns the tables of servers and of other jobs, the one with trouble first, in at most `height` lines."""
     jobs = data.signals.jobs or ()
-    has_others = not jobs or crashed_and_gone(jobs, data.verdicts) or not all(job.is_server for job in jobs)
+    has_others = not jobs or crashed_and_gone(data) or not all(job.is_server for job in jobs)
     panels = [SERVERS] * any(job.is_server for job in jobs) + [JOBS] * bool(has_others)
     tables = sorted(((panel, panel.table(data)) for panel in panels), key=lambda pair: not _is_in_trouble(pair[1]))
-    room = height - gap * len(tables)
-    # The rows of both tables compete by their importance, after each table has its headings and one row.
-    rest = sorted((row.optional, index) for index, (_, table) in enumerate(tables) for row in table.rows[1:])
-    granted = [index for _, index in rest[: max(0, room - 2 * len(tables))]]
+    # Each table has its headings, a row, and a line that counts the rest. Further rows compete by their importance.
+    least = [1 + min(2, len(table.rows)) for _, table in tables]
+    rest = sorted(
+        (row.optional, place, index)
+        for index, (_, table) in enumerate(tables)
+        for place, row in enumerate(table.rows[2:])
+    )
+    granted = [index for _, _, index in rest[: max(0, height - gap * len(tables) - sum(least))]]
     lines: list[Text] = []
     for index, (panel, table) in enumerate(tables):
         is_last = index == len(tables) - 1
-        own = height - len(lines) - gap if is_last else 2 + granted.count(index)
+        own = height - len(lines) - gap if is_last else least[index] + granted.count(index)
         lines += [Text()] * gap + table_lines(panel.label, table, data.width, max(0, own), panel.key)
     return lines[:height]
 
@@ -104,11 +111,13 @@ def overview_lines(
     """Returns at most `height` lines. `selected` is the index of the verdict that is shown with its fix."""
     verdicts, is_roomy = listed_verdicts(answer), height >= ROOMY_HEIGHT
     data = replace(data, is_roomy=is_roomy, selected_job=verdicts[selected].job if verdicts else None)
-    lines = [status_line(answer, data.past_names, data.width), *calm_lines(answer, data.width, is_current=is_current)]
+    lines = [status_line(answer, data), *calm_lines(answer, data, is_current=is_current)]
     lines += verdict_lines(verdicts, selected, data.width, max(MIN_VERDICT_LINES, round(VERDICT_SHARE * height)))
     room = max(MIN_JOB_LINES, height - len(lines) - int(NODE_SHARE * height))
     jobs = _job_lines(data, room, int(is_roomy))
     is_spaced = is_roomy or len(lines) + len(jobs) + SPACED_NODE_LINES <= height
     lines += jobs if is_roomy or not is_spaced else [Text(), *jobs, Text()]
+    if is_roomy and height - len(lines) > CHART_LINES + WHOLE_NODE_LINES and (chart := chart_lines(data)):
+        lines += [Text(), *chart]
     lines += _node_lines(data, max(0, height - len(lines)), int(is_roomy))
     return lines[:height]

@@ -73,17 +73,18 @@ class Sparklines:
 
     def draw(self, key: Key, width: int, full: float | None = None) -> str:
         """Draws a figure with the latest on the right, scaled to `full` or to a higher peak. Unknown is a gap."""
-        values = self._values(key, width)
+        values = self.values(key, width)
         top = max(filter(None, (full, *values)), default=1.0)
         return "".join(" " if value is None else bar_glyph(value / top) for value in values)
 
     def draw_rise(self, key: Key, width: int, usual: float | None) -> str:
         """Draws how far a figure is over `usual`, or else over its lowest value. From zero, 20% would not show."""
-        values = self._values(key, width)
+        values = self.values(key, width)
         known = list(filter(None, values)) or [1.0]
         low = usual or min(known)
         span = max(max(known) - low, FULL_RISE * low)
         return "".join(bar_glyph((value - low) / span) if value else " " for value in values)
 
-    def _values(self, key: Key, width: int) -> list[float | None]:
+    def values(self, key: Key, width: int) -> list[float | None]:
+        """Returns the last `width` values of a figure, the latest last."""
         return [tick.get(key) for tick in self._ticks][-width:] if width > 0 else []

@@ -1,7 +1,7 @@
 """Draws the top of the overview: how the jobs are doing in one line, and the verdicts, one of them with its fix."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -9,7 +9,8 @@ from stallwatch.cli.render import evidence_value, headline, remarks
 from stallwatch.cli.step_text import other_evidence, what_rows
 from stallwatch.cli.top.cells import fitted, shortened, wrapped
 from stallwatch.cli.top.colours import BLUE, GREEN, GREY, KEY, RED, YELLOW
-from stallwatch.cli.top.panels.status import State, crashed_and_gone, state_of, with_status
+from stallwatch.cli.top.panels.panel import PanelData
+from stallwatch.cli.top.panels.status import State, crashed_and_gone, jobs_with_status, state_of
 from stallwatch.schema.verdicts import Answer, Verdict, unix_time, without_share
 from stallwatch.text import count, duration, percent, printable
 from stallwatch.util.request_text import dated_summary, replica_advice
@@ -30,30 +31,28 @@ def listed_verdicts(answer: Answer) -> list[Verdict]:
     return sorted(answer.verdicts, key=lambda verdict: not (verdict.alarming and state_of(verdict) is State.CRASHED))
 
 
-def _jobs_text(answer: Answer, past_names: Mapping[str, str]) -> Text:
+def _jobs_text(data: PanelData) -> Text:
     """Returns how the jobs are doing, as in `train.py is stalled` or `20 jobs: 1 hung, 19 ok`."""
-    jobs = answer.signals.jobs or ()
-    states = [(printable(job.name), status.state) for job, status in with_status(jobs, answer.verdicts)]
+    states = [(printable(job.name), status.state) for job, status in jobs_with_status(data)]
     states[:0] = [
-        (printable(past_names.get(gone, f"Job {gone}")), State.CRASHED)
-        for gone in crashed_and_gone(jobs, answer.verdicts)
+        (printable(data.past_names.get(gone, f"Job {gone}")), State.CRASHED) for gone in crashed_and_gone(data)
     ]
     if not states:
-        return Text("Jobs are unknown" if answer.signals.jobs is None else "No job is running", "bold")
+        return Text("Jobs are unknown" if data.signals.jobs is None else "No job is running", "bold")
     if len(states) == 1:
         ((name, state),) = states
         verb = "has" if state in (State.CRASHED, State.ENDED) else "is"
         return Text.assemble(
             (f"{shortened(name, MAX_NAME_WIDTH)} {verb} ", "bold"), (state.phrase, f"bold {state.style}")
         )
-    counts = Counter(state for _, state in states)
+    counts = Counter(sorted((state for _, state in states), key=lambda state: state.order))
     parts = (Text(f"{number} {state.phrase}", f"bold {state.style}") for state, number in counts.items())
     return Text.assemble((f"{len(states)} jobs: ", "bold"), Text(", ").join(parts))
 
 
-def status_line(answer: Answer, past_names: Mapping[str, str], width: int) -> Text:
+def status_line(answer: Answer, data: PanelData) -> Text:
     """Returns how the jobs are doing and, as far as there is room, how many cases could be checked."""
-    jobs = Text.assemble(" ", _jobs_text(answer, past_names))
+    jobs, width = Text.assemble(" ", _jobs_text(data)), data.width
     if any(verdict.alarming and not verdict.job for verdict in answer.verdicts):
         jobs.append_text(Text.assemble(("; the node is ", "bold"), (State.AT_RISK.phrase, State.AT_RISK.style)))
     unchecked = Text(f"{len(answer.unjudged)} unchecked (u) ", YELLOW if answer.unjudged else "dim")
@@ -66,13 +65,13 @@ def status_line(answer: Answer, past_names: Mapping[str, str], width: int) -> Te
     return jobs
 
 
-def calm_lines(answer: Answer, width: int, *, is_current: bool) -> list[Text]:
+def calm_lines(answer: Answer, data: PanelData, *, is_current: bool) -> list[Text]:
     """Returns the sentence of an answer with no alarming verdict. It is green only if nothing casts a doubt on it."""
     if any(verdict.alarming for verdict in answer.verdicts):
         return []
-    has_doubt = any(status.is_in_trouble for _, status in with_status(answer.signals.jobs or (), answer.verdicts))
+    has_doubt = any(status.is_in_trouble for _, status in jobs_with_status(data))
     style = GREEN if answer.ruled_out and is_current and not has_doubt else ""
-    return [Text(f" {line.plain}", style) for line in wrapped(headline(answer), width - 1)]
+    return [Text(f" {line.plain}", style) for line in wrapped(headline(answer), data.width - 1)]
 
 
 def badge(verdict: Verdict) -> Text:

@@ -13,7 +13,7 @@ from stallwatch.cli.top.colours import RED, YELLOW
 from stallwatch.cli.top.panels.ledgers import LEDGER_COLUMNS, ledger_bar, ledger_cells, waits_text
 from stallwatch.cli.top.panels.panel import Panel, PanelData, only_a_note, remark, table_lines
 from stallwatch.cli.top.panels.phase_bars import phase_bar, phase_legend
-from stallwatch.cli.top.panels.status import SLOW_STEP_RATIO, State, Status, crashed_and_gone, ratio, with_status
+from stallwatch.cli.top.panels.status import SLOW_STEP_RATIO, State, Status, crashed_and_gone, jobs_with_status, ratio
 from stallwatch.cli.top.panels.table import Cell, Column, Row, Table
 from stallwatch.cli.top.sparklines import SPARKLINE_TICKS
 from stallwatch.schema.signals import JobSignal, RankSignal
@@ -105,7 +105,9 @@ def _job_row(data: PanelData, job: JobSignal, status: Status, history: Column) -
     if (stopped_s := _stopped_s(job, status)) is not None:
         words = f"no {'step' if job.steps else 'progress'} for {duration(stopped_s)}"
         usual = f", usually {time_text(job.steps.baseline_s)}" if job.steps and job.steps.baseline_s else ""
-        return Row(cells, Text.assemble((words, f"bold {YELLOW}"), usual), "job", optional)
+        return Row(
+            cells, Text.assemble((words, f"bold {YELLOW}" if status.is_in_trouble else ""), usual), "job", optional
+        )
     cells |= _figures(data, job, job.ranks)
     if job.goodput is not None:
         cells[GOODPUT] = share_text(job.goodput)
@@ -124,7 +126,7 @@ def _pause_text(pause: RankPause) -> str:
 
 def _rank_rows(data: PanelData, job: JobSignal, status: Status, optional: int) -> Iterator[Row]:
     """Yields a row for each rank. Where the job stands still, it says what the rank does, in place of its figures."""
-    is_still = job.pause and _stopped_s(job, status) is not None
+    is_still = status.is_in_trouble and _stopped_s(job, status) is not None
     pauses = {one.pid: one for one in job.pause.ranks} if job.pause and is_still else {}
     for rank in ranks_in_order(job):
         is_at_fault = rank.rank in status.ranks_at_fault
@@ -140,7 +142,8 @@ def _rank_rows(data: PanelData, job: JobSignal, status: Status, optional: int) -
 
 def _table(data: PanelData) -> Table:
     """Returns a row for each job, the worst first, and for its ranks. The overview has servers in their own panel."""
-    jobs = [job for job in data.signals.jobs or () if data.full_screen or not job.is_server]
+    listed = [(job, status) for job, status in jobs_with_status(data) if data.full_screen or not job.is_server]
+    jobs = [job for job, _ in listed]
     rows = [
         Row(
             {NAME: data.past_names.get(gone, "-"), ID: id_text(gone), STATUS: Status(State.CRASHED).cell()},
@@ -148,7 +151,7 @@ def _table(data: PanelData) -> Table:
             "job",
             0,
         )
-        for gone in crashed_and_gone(data.signals.jobs or (), data.verdicts)
+        for gone in crashed_and_gone(data)
     ]
     if not (jobs or rows):
         return only_a_note(data.missing("jobs") if data.signals.jobs is None else remark("no job is running"))
@@ -156,7 +159,7 @@ def _table(data: PanelData) -> Table:
     shows_all = (
         data.full_screen or len(jobs) == 1 or sum(len(job.ranks) for job in jobs if job.ranks[1:]) <= MAX_RANK_ROWS
     )
-    for job, status in with_status(jobs, data.verdicts):
+    for job, status in listed:
         rows.append(_job_row(data, job, status, history))
         if (len(job.ranks) > 1 or status.ranks_at_fault) and (shows_all or status.verdicts):
             is_selected = len(jobs) == 1 or job.id == data.selected_job
@@ -180,7 +183,7 @@ def _ledger_table(jobs: Sequence[JobSignal]) -> Table:
 
 def _details(data: PanelData) -> Iterator[Text]:
     """Yields the table of each job's and rank's whole ledger, and then where each rank runs and what it waits for."""
-    jobs = [job for job, _ in with_status(data.signals.jobs or (), data.verdicts)]
+    jobs = [job for job, _ in jobs_with_status(data)]
     if not jobs:
         return
     yield Text()

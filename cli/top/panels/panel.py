@@ -110,7 +110,9 @@ def table_lines(title: Text, table: Table, width: int, height: int | None = None
     lines = [title_bar(heading_line(title, widths), width), *(row_line(row, widths) for row in rows), *footer]
     for column in filter(widths.__contains__, table.legends):
         start = sum(widths[one] + GAP for one in takewhile(partial(is_not, column), widths))
-        lines.append(Text.assemble(" " * min(start, width - table.legends[column].cell_len), table.legends[column]))
+        legend = Text.assemble(" " * min(start, width - table.legends[column].cell_len), table.legends[column])
+        if height is None or len(lines) < height:
+            lines.insert(2 + max(index for index, row in enumerate(rows) if row.cells) + len(footer), legend)
     return lines[:height]
 
 

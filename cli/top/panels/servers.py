@@ -9,7 +9,7 @@ from stallwatch.cli.top.cells import indented, scaled, time_text
 from stallwatch.cli.top.colours import YELLOW
 from stallwatch.cli.top.panels.jobs import DETAIL, ID, NAME, OTHER_JOB, STATUS, USER, job_cells
 from stallwatch.cli.top.panels.panel import Panel, PanelData, only_a_note, remark
-from stallwatch.cli.top.panels.status import SLOW_REQUEST_RATIO, Status, ratio, with_status
+from stallwatch.cli.top.panels.status import SLOW_REQUEST_RATIO, Status, jobs_with_status, ratio
 from stallwatch.cli.top.panels.table import Cell, Column, Row, Table
 from stallwatch.cli.top.sparklines import SPARKLINE_TICKS
 from stallwatch.schema.requests import RequestSignal
@@ -63,12 +63,16 @@ def _time_line(job: JobSignal) -> str:
     return f"its time{idle_text(job)}: {', '.join(ledger_lines(job.ledger, ()))}" if job.ledger else ""
 
 
+def _servers(data: PanelData) -> list[tuple[JobSignal, Status]]:
+    return [(job, status) for job, status in jobs_with_status(data) if job.is_server]
+
+
 def _table(data: PanelData) -> Table:
-    servers = [job for job in data.signals.jobs or () if job.is_server]
+    servers = _servers(data)
     if not servers:
         return only_a_note(data.missing("jobs") if data.signals.jobs is None else remark("no job has had a request"))
     rows = []
-    for job, status in with_status(servers, data.verdicts):
+    for job, status in servers:
         rows.append(_row(data, job, status))
         if not data.full_screen and len(servers) <= MAX_DESCRIBED:
             facts = (job.server and own_line(job.server), _time_line(job), job.start and start_line(job.start))
@@ -78,7 +82,7 @@ def _table(data: PanelData) -> Table:
 
 
 def _details(data: PanelData) -> Iterator[Text]:
-    for job, _ in with_status((job for job in data.signals.jobs or () if job.is_server), data.verdicts):
+    for job, _ in _servers(data):
         yield from (Text(), Text(printable(job_title(job)), "bold"))
         for line in (head_line(job), *detail_lines(job), _time_line(job)):
             yield from indented(line, data.width)

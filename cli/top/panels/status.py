@@ -1,6 +1,6 @@
 """Tells in one word how each job is doing, and orders jobs so that those in trouble come first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -8,6 +8,7 @@ from rich.text import Text
 
 from stallwatch.analyzers.registry import CASES
 from stallwatch.cli.top.colours import GREEN, RED, YELLOW
+from stallwatch.cli.top.panels.panel import PanelData
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict
 from stallwatch.text import percent
@@ -16,6 +17,8 @@ from stallwatch.util.step_figures import has_paused
 
 # A step time or a latency is marked from so many times its baseline. Single steps and few requests vary by less.
 SLOW_STEP_RATIO, SLOW_REQUEST_RATIO = 1.25, 1.5
+# A job is called slower once so many samples in a row, or so many requests, show it.
+SLOW_SAMPLES, SLOW_REQUESTS = 5, 10
 
 
 class State(Enum):
@@ -29,6 +32,8 @@ class State(Enum):
     PAUSED = "no steps", "making no steps", YELLOW
     SLOW = "slower", "slower than usual", YELLOW
     SILENCED = "silenced", "under a silence", "dim"
+    EVALUATING = "eval", "evaluating", GREEN
+    SAVING = "saving", "saving a checkpoint", GREEN
     OK = "ok", "ok", GREEN
     UNMEASURED = "unknown", "not measured yet", "dim"
     ENDED = "ended", "ended", "dim"
@@ -77,43 +82,52 @@ def state_of(verdict: Verdict) -> State:
     return State.CRASHED if is_fatal else State.AT_RISK
 
 
-def _state_by_figures(job: JobSignal) -> State:
+def _state_by_figures(data: PanelData, job: JobSignal) -> State:
     """Returns what the figures show of a job that has no verdict, or none yet."""
     steps, requests = job.steps, job.requests
     if not job.processes:
         return State.ENDED
     if requests and is_silent(requests):
         return State.SILENT
-    if (steps and has_paused(steps)) or (job.pause and job.pause.may_hang):
+    if job.pause and job.pause.may_hang:
         return State.PAUSED
-    if steps and ratio(steps.median_s, steps.baseline_s) >= SLOW_STEP_RATIO:
+    if steps and has_paused(steps):
+        if steps.phases and steps.phases.evaluation + steps.phases.checkpoint > 0.5:
+            return State.EVALUATING if steps.phases.evaluation > steps.phases.checkpoint else State.SAVING
+        return State.PAUSED
+    recent = data.sparklines.values(("step", job.id), SLOW_SAMPLES)
+    if steps and sum(ratio(step_s, steps.baseline_s) >= SLOW_STEP_RATIO for step_s in recent) == SLOW_SAMPLES:
         return State.SLOW
-    if requests and ratio(requests.p50_s, requests.baseline_p50_s) >= SLOW_REQUEST_RATIO:
+    is_slow_server = requests and ratio(requests.p50_s, requests.baseline_p50_s) >= SLOW_REQUEST_RATIO
+    if requests and is_slow_server and requests.count >= SLOW_REQUESTS:
         return State.SLOW
     return State.OK if job.ledger or requests else State.UNMEASURED
 
 
-def _status(verdicts: Sequence[Verdict], job: JobSignal | None) -> Status:
+def _open_verdicts(data: PanelData) -> list[Verdict]:
+    return [verdict for verdict in data.verdicts if verdict.job and verdict.state == "open" and verdict.kind != "note"]
+
+
+def _status(data: PanelData, job: JobSignal) -> Status:
+    verdicts = [verdict for verdict in _open_verdicts(data) if job.id in (verdict.job, *verdict.overlaps)]
     if alarms := [verdict for verdict in verdicts if verdict.alarming]:
         return Status(min(map(state_of, alarms), key=lambda state: state.order), alarms)
-    return Status(State.SILENCED if verdicts else _state_by_figures(job) if job else State.ENDED)
+    return Status(State.SILENCED if verdicts else _state_by_figures(data, job))
 
 
-def _open(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    return [verdict for verdict in verdicts if verdict.job and verdict.state == "open" and verdict.kind != "note"]
+def jobs_with_status(data: PanelData) -> list[tuple[JobSignal, Status]]:
+    """Returns each job with its status, those in trouble first. The others keep their places from tick to tick."""
+
+    def place(pair: tuple[JobSignal, Status]) -> tuple[int, float, int, str]:
+        job, status = pair
+        order = status.state.order if status.is_in_trouble or status.state is State.ENDED else State.OK.order
+        return order, -status.lost_share, len(job.id), job.id
+
+    return sorted(((job, _status(data, job)) for job in data.signals.jobs or ()), key=place)
 
 
-def with_status(jobs: Iterable[JobSignal], verdicts: Iterable[Verdict]) -> list[tuple[JobSignal, Status]]:
-    """Returns each job with its status, the worst first. Jobs that are alike keep their places from tick to tick."""
-    known = _open(verdicts)
-    pairs = [(job, _status([one for one in known if one.job == job.id or job.id in one.overlaps], job)) for job in jobs]
-    return sorted(pairs, key=lambda pair: (pair[1].state.order, -pair[1].lost_share, len(pair[0].id), pair[0].id))
-
-
-def crashed_and_gone(jobs: Iterable[JobSignal], verdicts: Iterable[Verdict]) -> list[str]:
+def crashed_and_gone(data: PanelData) -> list[str]:
     """Returns the ids of the jobs that have crashed, and so are no longer among the signals."""
-    listed = {job.id for job in jobs}
-    crashes = (verdict for verdict in _open(verdicts) if verdict.alarming and state_of(verdict) is State.CRASHED)
-    return sorted(
-        {verdict.job for verdict in crashes if verdict.job and listed.isdisjoint((verdict.job, *verdict.overlaps))}
-    )
+    listed = {job.id for job in data.signals.jobs or ()}
+    crashes = (verdict for verdict in _open_verdicts(data) if verdict.alarming and state_of(verdict) is State.CRASHED)
+    return sorted({one.job for one in crashes if one.job and listed.isdisjoint((one.job, *one.overlaps))})

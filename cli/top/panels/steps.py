@@ -24,7 +24,7 @@ from stallwatch.cli.top.panels.jobs import (
 )
 from stallwatch.cli.top.panels.panel import Panel, PanelData, only_a_note, remark, table_lines
 from stallwatch.cli.top.panels.phase_bars import phase_legend
-from stallwatch.cli.top.panels.status import Status, with_status
+from stallwatch.cli.top.panels.status import Status, jobs_with_status
 from stallwatch.cli.top.panels.table import Cell, Column, Row, Table
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.steps import StepSignal
@@ -44,7 +44,7 @@ def _job_row(data: PanelData, job: JobSignal, status: Status, steps: StepSignal)
 
 
 def _table(data: PanelData) -> Table:
-    jobs = with_status(data.signals.jobs or (), data.verdicts)
+    jobs = jobs_with_status(data)
     if rows := [_job_row(data, job, status, job.steps) for job, status in jobs if job.steps]:
         return Table((NAME, OPTIONAL_ID, STATUS, STEP, USUAL_STEP, GOODPUT, STEP_HISTORY), rows)
     return only_a_note(data.missing("jobs") if data.signals.jobs is None else remark("no job's steps are known"))
@@ -63,7 +63,7 @@ def _rank_table(job: JobSignal) -> Table:
 
 def _details(data: PanelData) -> Iterator[Text]:
     """Yields, for each job, its figures, its phases with their heaviest lines, and its ranks' bars."""
-    for job, _ in with_status(data.signals.jobs or (), data.verdicts):
+    for job, _ in jobs_with_status(data):
         lines = [steps_line(job) or "", *phase_lines(job.steps)] if job.steps else []
         if job.steps_unknown:
             lines.append(f"{'phases' if job.steps else 'steps'} unknown: {job.steps_unknown}")
