@@ -55,10 +55,11 @@ def _callers_with_callees(stacks: Iterable[Weighted]) -> Iterator[Weighted]:
 
 
 class _HeaviestFrames:
-    """Keeps the frames that weigh at least `min_weight`, and raises that whenever they outgrow `MAX_TREE_BYTES`."""
+    """Keeps the frames that rank above `cut`, and raises that whenever they outgrow `MAX_TREE_BYTES`."""
 
     def __init__(self) -> None:
-        self.min_weight = 1
+        self.cut = (0, 0)
+        """A weight and a negated depth. Of frames that weigh the same, the deepest are left out first."""
         self.frames: list[tuple[int, int, int, str]] = []
         """The start, depth, weight and name of each."""
         self._size_bytes = 0
@@ -67,9 +68,9 @@ class _HeaviestFrames:
         self.frames.append((start, depth, weight, name))
         self._size_bytes += NODE_BYTES + len(name)
         if self._size_bytes > MAX_TREE_BYTES:
-            weights = sorted(frame[2] for frame in self.frames)
-            self.min_weight = weights[len(weights) // 2] + 1
-            self.frames = [frame for frame in self.frames if frame[2] >= self.min_weight]
+            ranks = [(weight, -depth) for _, depth, weight, _ in self.frames]
+            self.cut = sorted(ranks)[len(ranks) // 2]
+            self.frames = [frame for frame, rank in zip(self.frames, ranks, strict=True) if rank > self.cut]
             self._size_bytes = sum(NODE_BYTES + len(frame[3]) for frame in self.frames)
 
 
@@ -84,7 +85,7 @@ def tree_of_sorted(stacks: Iterable[Weighted]) -> Node:
 
     def end_frames(first: int) -> None:
         for index in range(first, len(names)):
-            if total - starts[index] < heaviest.min_weight:
+            if (total - starts[index], -index - 1) <= heaviest.cut:
                 break  # its callees weigh no more
             heaviest.add(starts[index], index + 1, total - starts[index], names[index])
 

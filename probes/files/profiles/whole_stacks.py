@@ -3,6 +3,7 @@
 Names are tidied as the usual folding tools do it, so that our output can stand in for theirs.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import ClassVar
 from stallwatch.probes.files.intake.streams import Refused
 from stallwatch.probes.files.profiles.folded import Folded
 from stallwatch.probes.files.profiles.perf_script import PerfScript
-from stallwatch.probes.files.profiles.sorted_stacks import SortedStacks, Weighted
+from stallwatch.probes.files.profiles.sorted_stacks import MAX_CHARS, SortedStacks, Weighted
 from stallwatch.probes.files.reader import Block, Reader, Reading
 from stallwatch.text import size
 
@@ -184,6 +185,8 @@ class FoldedStacks(StackReader):
     start = Folded.start
 
     def feed(self, block: Block) -> None:
+        if not self._has_stacks and os.path.isfile(self.name) and os.path.getsize(self.name) > MAX_CHARS:
+            raise Refused(f"it has more than {size(MAX_CHARS)} of folded stacks; record less")
         stacks = []
         for line in self._lines(block):
             stack, _, number = line.rstrip().rpartition(" ")

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import random
 from collections import Counter
 
@@ -60,11 +61,17 @@ def test_sums_are_exact_and_the_tree_has_the_heaviest_frames(seed, tmp_path):
     assert (len(folded), sum(folded.values()), folded["job;b"]) == (len(sums), sums.total(), sums["job;b"])
     nodes = list(tree.build_tree(folded).walk(0))
     kept = {frames_of(node): node.weight for node in nodes}
-    assert kept == {frames: weight for frames, weight in by_frame(sums).items() if weight >= min(kept.values())}
+    last = min((weight, -len(frames)) for frames, weight in kept.items())
+    assert kept == {frames: weight for frames, weight in by_frame(sums).items() if (weight, -len(frames)) >= last}
     assert 40 < len(nodes) <= 101
     for node in nodes:
         edges = [edge for child in node.children.values() for edge in (child.start, child.start + child.weight)]
         assert (bounded := [node.start, *edges, node.start + node.weight]) == sorted(bounded)
+
+
+def test_equally_heavy_stacks_that_are_too_deep_to_keep_lose_their_ends():
+    root = tree.build_tree({"job" + f";f{number}" * 200: 1 for number in range(5)})
+    assert [node.weight for node in root.children["job"].children.values()] == [1] * 5
 
 
 def test_a_difference_gives_each_sides_exact_share(tmp_path):
@@ -107,6 +114,13 @@ def test_an_input_past_a_limit_is_refused_whole(make, why, tmp_path, monkeypatch
     monkeypatch.setattr(sorted_stacks, "MAX_STACKS", 1000)
     (tmp_path / "a").write_text(make())
     with pytest.raises(StallwatchError, match=why):
+        read_stacks(str(tmp_path / "a"))
+
+
+def test_a_folded_file_past_the_limit_is_refused_by_its_size(tmp_path):
+    (tmp_path / "a").write_text(GOOD * 1000)
+    os.truncate(tmp_path / "a", sorted_stacks.MAX_CHARS + 1)
+    with pytest.raises(StallwatchError, match="more than 1 GiB of folded stacks"):
         read_stacks(str(tmp_path / "a"))
 
 
