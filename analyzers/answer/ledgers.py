@@ -293,9 +293,10 @@ class JobTotals:
         past = [self._ranks[job.id][pid] for pid in self._past_ranks(job) if self._rank_s(job, pid) > watched_s / 2]
         past = [rank for rank in past if rank.pid not in job.pids or len(job.ranks) < 2]
         stands_in = len(job.ranks) == 1 and len(past) > 1 and job.ranks[0].rank in (None, *(one.rank for one in past))
+        only_launcher = [rank.rank for rank in job.ranks] == [None] and any(rank.rank is not None for rank in past)
         signal = JobSignal(
             id=job.id,
-            name=job.name,
+            name=past[0].name if stands_in or only_launcher else job.name,
             origin=job.origin,
             processes=len(job.pids),
             ledger=whole.shares(),
