@@ -42,11 +42,12 @@ def ledger_cells(ledger: LedgerShares | None) -> dict[Column, Cell]:
 
 def ledger_bar(ledger: LedgerShares, width: int) -> Text:
     """Returns the shares as a stacked bar. Work is tall and waits are low, so that it can be read with no colour."""
-    bar, cumulative = Text(), 0.0
-    for part, (_, _, colour) in PARTS.items():
-        cumulative += getattr(ledger, part) or 0
-        bar.append(("▆" if part in _WORK else "▃") * (min(width, round(width * cumulative)) - len(bar)), colour)
-    return bar
+    exact = {part: width * (getattr(ledger, part) or 0) for part in PARTS}
+    cells = {part: int(share) for part, share in exact.items()}
+    left = max(0, round(sum(exact.values())) - sum(cells.values()))
+    for part in sorted(PARTS, key=lambda part: cells[part] - exact[part])[:left]:
+        cells[part] += 1  # the cells that are left go to the largest remainders
+    return Text.assemble(*((("▆" if part in _WORK else "▃") * cells[part], PARTS[part][2]) for part in PARTS))
 
 
 def waits_text(ledger: LedgerShares, details: Sequence[LedgerDetail], width: int) -> Text:
