@@ -111,7 +111,7 @@ def overview_lines(
     """Returns at most `height` lines. `selected` is the index of the verdict that is shown with its fix."""
     verdicts, is_roomy = listed_verdicts(answer), height >= ROOMY_HEIGHT
     data = replace(data, is_roomy=is_roomy, selected_job=verdicts[selected].job if verdicts else None)
-    lines = [status_line(answer, data), *calm_lines(answer, data, is_current=is_current)]
+    lines = [status_line(answer, data, is_current=is_current), *calm_lines(answer, data, is_current=is_current)]
     lines += verdict_lines(verdicts, selected, data.width, max(MIN_VERDICT_LINES, round(VERDICT_SHARE * height)))
     room = max(MIN_JOB_LINES, height - len(lines) - int(NODE_SHARE * height))
     jobs = _job_lines(data, room, int(is_roomy))

@@ -128,7 +128,7 @@ class OverviewScreen(FeedScreen):
         (width, height), answer = self.size, self.state.answer
         self.query_one("#keys", Static).update(key_bar(self._keys(), width), layout=False)
         if answer and (data := self.state.panel_data(width)):
-            is_current = not self.state.connection_error
+            is_current = bool(self.state.position) or not self.state.connection_error
             lines = overview_lines(answer, data, max(0, height - BAR_LINES), self._selected, is_current=is_current)
             self.query_one("#overview", Static).update(clipped(lines, width), layout=False)
 

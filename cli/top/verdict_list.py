@@ -50,11 +50,13 @@ def _jobs_text(data: PanelData) -> Text:
     return Text.assemble((f"{len(states)} jobs: ", "bold"), Text(", ").join(parts))
 
 
-def status_line(answer: Answer, data: PanelData) -> Text:
+def status_line(answer: Answer, data: PanelData, *, is_current: bool) -> Text:
     """Returns how the jobs are doing and, as far as there is room, how many cases could be checked."""
     jobs, width = Text.assemble(" ", _jobs_text(data)), data.width
     if any(verdict.alarming and not verdict.job for verdict in answer.verdicts):
         jobs.append_text(Text.assemble(("; the node is ", "bold"), (State.AT_RISK.phrase, State.AT_RISK.style)))
+    if not is_current:
+        jobs = Text(f" Out of date:{jobs.plain}", "bold")
     unchecked = Text(f"{len(answer.unjudged)} unchecked (u) ", YELLOW if answer.unjudged else "dim")
     for coverage in (
         Text.assemble((f"{count(len(answer.ruled_out), 'case')} ruled out, ", "dim"), unchecked),

@@ -39,8 +39,8 @@ COLUMNS = (NAME, ID, USER, STATUS, STEP, USUAL_STEP, GOODPUT, GPU_BUSY, RUNNING,
 OPTIONAL_ID = replace(ID, optional=4)
 LEDGER_NOTE = "The columns from GPU to thread are waits. CPU is the wait for a free one."
 
-# The values of `Row.optional`: after the jobs in trouble, the overview's height goes to these in turn.
-RANK_AT_FAULT, OTHER_JOB, SELECTED_RANK, DETAIL = 0, 1, 2, 3
+# The values of `Row.optional`: the overview's height goes to these in turn.
+IN_TROUBLE, OTHER_JOB, SELECTED_RANK, DETAIL = 0, 1, 2, 3
 # With more rows of ranks than this, the overview lists only the ranks of jobs that are in trouble.
 MAX_RANK_ROWS = 16
 
@@ -101,7 +101,7 @@ def _stopped_s(job: JobSignal, status: Status) -> float | None:
 
 
 def _job_row(data: PanelData, job: JobSignal, status: Status, history: Column) -> Row:
-    cells, optional = job_cells(job, status), 0 if status.is_in_trouble else OTHER_JOB
+    cells, optional = job_cells(job, status), IN_TROUBLE if status.is_in_trouble else OTHER_JOB
     if (stopped_s := _stopped_s(job, status)) is not None:
         words = f"no {'step' if job.steps else 'progress'} for {duration(stopped_s)}"
         usual = f", usually {time_text(job.steps.baseline_s)}" if job.steps and job.steps.baseline_s else ""
@@ -118,6 +118,11 @@ def _job_row(data: PanelData, job: JobSignal, status: Status, history: Column) -
     return Row(cells, None, "job", optional)
 
 
+def _gone_row(data: PanelData, job_id: str) -> Row:
+    name, status = data.past_names.get(job_id, "-"), Status(State.CRASHED)
+    return Row({NAME: name, ID: id_text(job_id), STATUS: status.cell()}, remark("it has ended"), "job", IN_TROUBLE)
+
+
 def _pause_text(pause: RankPause) -> str:
     if pause.state == "waiting" and pause.collective:
         return f"waits in {pause.collective}" + (f" {pause.number}" if pause.number is not None else "")
@@ -131,7 +136,7 @@ def _rank_rows(data: PanelData, job: JobSignal, status: Status, optional: int) -
     for rank in ranks_in_order(job):
         is_at_fault = rank.rank in status.ranks_at_fault
         cells = rank_cells(rank) | {STATUS: Text("at fault" if is_at_fault else "", f"bold {RED}")}
-        need = RANK_AT_FAULT if is_at_fault else optional
+        need = IN_TROUBLE if is_at_fault else optional
         if pause := pauses.get(rank.pid):
             yield Row(cells, Text(printable(_pause_text(pause)), "bold" if is_at_fault else ""), "rank", need)
             continue
@@ -144,15 +149,7 @@ def _table(data: PanelData) -> Table:
     """Returns a row for each job, the worst first, and for its ranks. The overview has servers in their own panel."""
     listed = [(job, status) for job, status in jobs_with_status(data) if data.full_screen or not job.is_server]
     jobs = [job for job, _ in listed]
-    rows = [
-        Row(
-            {NAME: data.past_names.get(gone, "-"), ID: id_text(gone), STATUS: Status(State.CRASHED).cell()},
-            remark("it has ended"),
-            "job",
-            0,
-        )
-        for gone in crashed_and_gone(data)
-    ]
+    rows = [_gone_row(data, job_id) for job_id in crashed_and_gone(data)]
     if not (jobs or rows):
         return only_a_note(data.missing("jobs") if data.signals.jobs is None else remark("no job is running"))
     history = STEP_HISTORY if any(job.steps for job in jobs) else WAIT_HISTORY
@@ -191,9 +188,8 @@ def _details(data: PanelData) -> Iterator[Text]:
     yield from (Text(line.plain, "dim") for line in indented(LEDGER_NOTE, data.width, 0))
     for job in jobs:
         yield Text()
-        title = f"{job_title(job)}: {count(len(job.ranks), 'rank')}" + (
-            f", {count(job.gpus, 'GPU')}" if job.gpus else ""
-        )
+        gpus = f", {count(job.gpus, 'GPU')}" if job.gpus else ""
+        title = f"{job_title(job)}: {count(len(job.ranks), 'rank')}{gpus}"
         yield from (Text(line.plain, "bold") for line in indented(title, data.width, 0))
         pauses = {one.pid: one.what for one in job.pause.ranks} if job.pause else {}
         for rank in ranks_in_order(job):

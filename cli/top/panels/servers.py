@@ -7,7 +7,7 @@ from rich.text import Text
 from stallwatch.cli.render import job_title, ledger_lines
 from stallwatch.cli.top.cells import indented, scaled, time_text
 from stallwatch.cli.top.colours import YELLOW
-from stallwatch.cli.top.panels.jobs import DETAIL, ID, NAME, OTHER_JOB, STATUS, USER, job_cells
+from stallwatch.cli.top.panels.jobs import DETAIL, ID, IN_TROUBLE, NAME, OTHER_JOB, STATUS, USER, job_cells
 from stallwatch.cli.top.panels.panel import Panel, PanelData, only_a_note, remark
 from stallwatch.cli.top.panels.status import SLOW_REQUEST_RATIO, Status, jobs_with_status, ratio
 from stallwatch.cli.top.panels.table import Cell, Column, Row, Table
@@ -56,7 +56,7 @@ def _row(data: PanelData, job: JobSignal, status: Status) -> Row:
         note = remark("idle")
     else:
         cells |= _figures(requests) | {HISTORY: data.rise(("p99", job.id), requests.baseline_p99_s)}
-    return Row(cells, note, "server", 0 if status.is_in_trouble else OTHER_JOB)
+    return Row(cells, note, "server", IN_TROUBLE if status.is_in_trouble else OTHER_JOB)
 
 
 def _time_line(job: JobSignal) -> str:
