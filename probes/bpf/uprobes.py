@@ -27,6 +27,17 @@ MAX_FILES = 256
 # A process may load the library late, so it is looked for again, ever more rarely.
 FIRST_RETRY_S, LAST_RETRY_S = 1.0, 60.0
 _CHILD = Path(__file__).parent.parent / "symbols" / "find_child.py"
+# On x86-64 the kernel emulates a probed push or jump, but single-steps most else, which takes five times as long. So a
+# probe goes behind these: `endbr64`, and `mov (%rdi),%rdi; add $N,%rdi` before a `jmp`. No BPF function reads %rdi.
+_PASSED_OVER = re.compile(rb"(\xf3\x0f\x1e\xfa)?(\x48\x8b\x3f\x48\x83\xc7.(?=\xe9))?", re.DOTALL)
+_PASSED_OVER_BYTES = 12
+
+
+def cheap_offset(fd: int, entry: int) -> int:
+    """Returns where in a file to probe the function that starts at `entry`."""
+    is_x86 = os.uname().machine == "x86_64"
+    passed = _PASSED_OVER.match(os.pread(fd, _PASSED_OVER_BYTES, entry)) if is_x86 else None
+    return entry + (passed.end() if passed else 0)
 
 
 class NotLoaded(Unavailable):
@@ -166,7 +177,7 @@ class Uprobes:
             found = {name: offsets[one] for name, choices in self._targets.items() for one in choices if one in offsets}
             self.absent = frozenset(self._targets.keys() - found.keys())
             for name in (name for name in functions if name in found):
-                link = self._open_link(name, f"/proc/self/fd/{fd}", found[name])
+                link = self._open_link(name, f"/proc/self/fd/{fd}", cheap_offset(fd, found[name]))
                 with self._lock:
                     self._links[name] = link
         finally:
