@@ -4,6 +4,8 @@
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 #ifdef BCC
 
@@ -35,7 +37,7 @@ typedef unsigned long long u64;
 
 #define SEC(name) __attribute__((section(name), used))
 // Marks a function that the verifier checks only once, however many paths lead to it. It may take and return only
-// numbers.
+// numbers. A static one may take pointers, is checked at each call, and only keeps rare code out of its caller's way.
 #define APART __attribute__((noinline))
 // Marks a kernel type. It lists only the fields that we read; libbpf finds their real offsets in BTF.
 #define KERNEL __attribute__((preserve_access_index))
@@ -43,7 +45,8 @@ typedef unsigned long long u64;
 // The kernel keeps the tracing helpers for GPL-compatible programs.
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_STACK = 23 };
+enum { MMAPABLE = 1 << 10 };
 enum { UPDATE_ANY = 0, UPDATE_NEW = 1 };
 
 #define MAP(name, kind, key_type, value_type, entries) \
@@ -54,9 +57,28 @@ enum { UPDATE_ANY = 0, UPDATE_NEW = 1 };
 		value_type *value;                     \
 	} name SEC(".maps")
 
+// Declares an array that Python can map into its memory. Its first value starts a page, and so a cache line.
+#define SHARED_ARRAY(name, value_type, entries) \
+	struct {                                \
+		int (*type)[MAP_ARRAY];         \
+		int (*map_flags)[MMAPABLE];     \
+		int (*max_entries)[entries];    \
+		u32 *key;                       \
+		value_type *value;              \
+	} name SEC(".maps")
+
+#define STACK_OF(name, value_type, entries)  \
+	struct {                             \
+		int (*type)[MAP_STACK];      \
+		int (*max_entries)[entries]; \
+		value_type *value;           \
+	} name SEC(".maps")
+
 static void *(*const lookup_element)(void *map, const void *key) = (void *)1;
 static long (*const update_element)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
 static long (*const delete_element)(void *map, const void *key) = (void *)3;
+static long (*const push_element)(void *map, const void *value, u64 flags) = (void *)87;
+static long (*const pop_element)(void *map, void *value) = (void *)88;
 #define map_lookup(map, key) lookup_element(&map, key)
 #define map_update(map, key, value) update_element(&map, key, value, UPDATE_ANY)
 #define map_add(map, key, value) update_element(&map, key, value, UPDATE_NEW)
@@ -65,6 +87,9 @@ static long (*const delete_element)(void *map, const void *key) = (void *)3;
 enum { FIELD_OFFSET, FIELD_SIZE, FIELD_EXISTS, FIELD_SIGNED, FIELD_LSHIFT, FIELD_RSHIFT };
 #define FIELD_INFO(field, what) __builtin_preserve_field_info(field, what)
 #define HAS(field) FIELD_INFO(field, FIELD_EXISTS)
+#define MIN(one, other) ((one) < (other) ? (one) : (other))
+#define MAX(one, other) ((one) > (other) ? (one) : (other))
+#define BARRIER() asm volatile("" ::: "memory")
 
 #endif
 

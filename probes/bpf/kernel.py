@@ -5,7 +5,7 @@ import errno
 import os
 import platform
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import addressof, create_string_buffer
 from functools import cached_property
 from itertools import chain
@@ -22,6 +22,7 @@ _TRACE_ITER, _PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # A batch has to hold all the entries of a hash bucket.
 _BATCH_ENTRIES = 128
 _BATCH_ATTR = struct.Struct("=4QII16x")
+_RUN, _RUN_ON_CPU, _RUN_ATTR = 10, 1, struct.Struct("=I60xII")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -80,6 +81,22 @@ def run_iterator(program: int) -> None:
         os.read(fd, 1)  # our iterators print nothing, so one read visits everything
     finally:
         os.close(fd)
+
+
+def run_on_cpus(program: int, cpus: Iterable[int]) -> None:
+    """Runs a raw tracepoint program once on each of these CPUs that is online, in an interrupt."""
+    attr = create_string_buffer(_RUN_ATTR.size)
+    for cpu in cpus:
+        _RUN_ATTR.pack_into(attr, 0, program, _RUN_ON_CPU, cpu)
+        _bpf(_RUN, attr)
+
+
+def push(stack: int, numbers: Iterable[int]) -> None:
+    """Puts 32-bit numbers on a map that is a stack, as far as it has room."""
+    value = ctypes.c_uint32()
+    attr = struct.pack("=I4xQQQ", stack, 0, addressof(value), 0)
+    for value.value in numbers:
+        _bpf(_UPDATE, attr)
 
 
 class Map(Generic[K, V]):

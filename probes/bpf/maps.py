@@ -9,7 +9,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import defstruct
 
-from stallwatch.probes.bpf.structs import U16, U32, U64, At, CStruct
+from stallwatch.probes.bpf.structs import U8, U16, U32, U64, At, CStruct
 from stallwatch.probes.processes.table import Image
 from stallwatch.probes.symbols.interpreters import Layout
 
@@ -20,7 +20,7 @@ RawSpot = Annotated[bytes, "40s"]
 """A packed `Spot`. Looking its bytes up in a cache is faster than unpacking them."""
 PYTHON_FRAMES = 96
 INSTRUCTION_BITS = 0xFFFFF
-"""The part of a Python stack's key that holds 1 + the instruction of the job's own frame (`python.h`)."""
+"""The part of a Python stack's key that holds 1 + the instruction of the job's own frame (`python_frames.h`)."""
 CHUNK_BYTES = 512
 
 
@@ -34,34 +34,35 @@ class MapSpec(Generic[K, V]):
 
 
 class Thread(CStruct):
-    """Holds one thread's state, and its total time in each state (`ledger.bpf.c`)."""
+    """Holds one thread's state, and its total time in each state (`threads.h`)."""
 
     since_ns: U64
-    state: U32
-    tgid: U32
-    running_ns: Annotated[U64, At("spent_ns[0]")]
+    tid: U32
+    state: Annotated[U8, At("state", offset=16)]
+    running_ns: Annotated[U64, At("spent_ns[0]", offset=24)]
     queued_ns: Annotated[U64, At("spent_ns[1]")]
     throttled_ns: Annotated[U64, At("spent_ns[2]")]
     on_disk_ns: Annotated[U64, At("spent_ns[3]")]
     on_memory_ns: Annotated[U64, At("spent_ns[4]")]
-    first_seen_ns: U64
+    tgid: Annotated[U32, At("tgid", offset=64)]
     cpu: U32
-    parent_tgid: U32
+    spot: Annotated[RawSpot, At("spot", offset=128)]
+    first_seen_ns: Annotated[U64, At("first_seen_ns", offset=216)]
     exec_ns: U64
     comm: Comm
-    spot: Annotated[RawSpot, At("sleeper.spot", offset=120)]
-    size = 200
+    parent_tgid: U32
+    size = 256
 
 
 class BlameKey(CStruct):
-    """Pairs a thread that waited for a CPU with a process that ran on it (`ledger.bpf.c`)."""
+    """Pairs a thread that waited for a CPU with a process that ran on it (`holders.h`)."""
 
     waiter_tid: U32
     holder_tgid: U32
 
 
 class Spot(CStruct):
-    """Tells where a thread went to sleep (`waits.h`)."""
+    """Tells where a thread went to sleep (`threads.h`)."""
 
     kernel_stack: U64
     python_stack: U64
@@ -90,7 +91,7 @@ class WaitSum(CStruct):
 
 
 class LinkKey(CStruct):
-    """Identifies a TCP connection that a thread read from. `port` is in network byte order (`waits.h`)."""
+    """Identifies a TCP connection that a thread read from. `port` is in network byte order (`links.h`)."""
 
     tid: U32
     port: U16
@@ -99,7 +100,7 @@ class LinkKey(CStruct):
 
 
 class Traffic(CStruct):
-    """Holds a thread's waits for a TCP connection, and that connection's counters (`waits.h`)."""
+    """Holds a thread's waits for a TCP connection, and that connection's counters (`links.h`)."""
 
     wait_ns: Annotated[U64, At("waits.ns")]
     wait_count: Annotated[U64, At("waits.count")]
@@ -112,10 +113,12 @@ class Traffic(CStruct):
 
 
 class WaitSettings(CStruct):
-    """Tells BPF when the tick began, and how often it may take a thread's stack (`waits.h`)."""
+    """Tells BPF when the tick began, and how often it may take a thread's stack (`sites.h`)."""
 
     read_ns: U64
     stack_every_ns: U64
+    reuse_ns: U64
+    images_version: U64
 
 
 class KernelStack(CStruct):
@@ -406,7 +409,7 @@ class PageSymbols(CStruct):
     memory: U64
 
 
-# The fields of these two structs of `python.h` are already named by modules that cannot import this one.
+# The fields of these two structs of `python_frames.h` are already named by modules that cannot import this one.
 ImageKey: Any = defstruct("ImageKey", [(name, U64) for name in Image._fields], bases=(CStruct,))
 PythonLayout: Any = defstruct(
     "PythonLayout",
@@ -417,8 +420,10 @@ PythonLayout: Any = defstruct(
 
 DROPPED = MapSpec("dropped", int, int)
 THREADS = MapSpec("threads", int, Thread)
+SLOTS = MapSpec("slots", int, int)
 HELD = MapSpec("held", BlameKey, int)
 MISSED_AT = MapSpec("missed_at", int, int)
+HAS_QUEUE_TIMES = MapSpec("has_queue_times", int, int)
 SETTINGS = MapSpec("settings", int, WaitSettings)
 WAITS = MapSpec("waits", WaitKey, WaitSum)
 LINKS = MapSpec("links", LinkKey, Traffic)

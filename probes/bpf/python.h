@@ -1,44 +1,24 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Walks the frames of the current thread in an unmodified CPython. All that it reads is a job's, and untrusted.
-// probes/symbols/interpreters.py works out the layouts, and probes/bpf/stack_maps.py reads the maps.
+// Takes the Python stack of the current thread, with the names of its functions. All that it reads is a job's, and
+// untrusted. probes/bpf/stack_maps.py reads the maps.
 #pragma once
+#include "cache.h"
 #include "own_code.h"
-#include "stacks.h"
-#include "task.h"
+#include "python_frames.h"
 
-#define FRAMES 96
-#define THREADS 256
 #define TEXT_BYTES 128
 #define GENERATION_BYTES 24
-#define GIL_BYTES 200
-// From 3.12, frames with these owners stand for a call from C.
-#define FIRST_SHIM_OWNER 3
-// On arm64 a thread's descriptor lies just below its thread pointer. On x86-64 they are the same.
-#define DESCRIPTOR_BYTES 4096
-// These bits of a stack's key hold 1 + the index of the instruction that the job's own frame runs, or 0. The other bits
-// are its key in `python_stacks`, so that a stack is stored once for all lines.
-#define INSTRUCTION_BITS 0xfffffULL
+// A code object that has been the same for some time is not read again for a part of that time, up to a limit.
+#define TRUSTED_PART 8
+#define MOST_TRUSTED_NS 2000000000
+// This turns nanoseconds into about milliseconds.
+#define MS_SHIFT 20
+// The fields that are read of a frame, or of a code object, lie within so many bytes.
+#define OBJECT_BYTES 256
+// The kernel refuses to read here at once, while address 0 would cost a page fault.
+#define NO_ADDRESS (1ULL << 63)
 
 enum { STRING_LENGTH = 16, STRING_HASH = 24, STRING_STATE = 32, STRING_IS_ASCII = 1 << 6 };
-
-// Identifies the program image of a process. An exec changes it and a fork inherits it, so a new child is known at
-// once, and a reused PID is never mistaken for a job's.
-struct image {
-	u64 start_code, end_code, start_stack;
-};
-
-struct layout { // the offsets of fields in one build of CPython
-	u64 runtime; // 0 if the image is no Python that we know
-	u32 main_interpreter, first_thread, next_thread, thread_id;
-	u32 frame, in_cframe; // `in_cframe` is 1 + the frame's offset in a _PyCFrame, or 0 if there is none
-	u32 caller, code, owner;
-	u32 name, file, line, ascii_bytes, compact_bytes;
-	u32 collecting, gil_holder, gil_in_runtime;
-	u32 generation_counts; // the offset of the middle generation's count; that of the oldest follows
-	u32 instruction; // in a frame: the index (3.10) or the address of its current instruction
-	u32 bytecode; // where a code object's instructions start; 0 if `instruction` is an index
-	u32 line_table;
-};
 
 struct text {
 	u32 bytes, width;
@@ -49,6 +29,13 @@ struct function {
 	struct text name, file;
 	u64 line;
 	u32 origin, table_is_copied;
+};
+
+// Tells which function a process has at the address of a code object.
+struct known_code {
+	struct cached cached;
+	u64 function;
+	u32 since_ms, origin;
 };
 
 // Holds the keys of a stack's functions, innermost first.
@@ -71,41 +58,38 @@ struct own_frame {
 
 struct workspace {
 	struct layout layout;
-	u64 depth, hash, pass, state, steps;
+	u64 depth, hash, pass, state, steps, now, tgid;
 	struct own_frame own;
+	struct known_code code;
+	u64 object[OBJECT_BYTES / 8];
 	struct frames frames;
 	struct function function;
 	struct collector collector;
 };
 
-// Holds the layout for each image that a job's process runs.
-MAP(images, MAP_HASH, struct image, struct layout, 1024);
 MAP(workspace, MAP_PERCPU_ARRAY, u32, struct workspace, 1);
 // Names are copied here, so that they outlive their process.
 MAP(functions, MAP_LRU_HASH, u64, struct function, 4096);
+CACHE(known_code, struct known_code, 8192);
 MAP(python_stacks, MAP_LRU_HASH, u64, struct frames, 2048);
 
-// `get` is DIRECT or READ, as the task's pointer allows.
-#define IMAGE_OF(task, get)                                                                     \
-	({                                                                                      \
-		struct mm_struct *mm_ = get(task->mm);                                          \
-		(struct image){ get(mm_->start_code), get(mm_->end_code), get(mm_->start_stack) }; \
-	})
-
-INLINE u64 thread_state(struct task_struct *task, struct layout *layout, u64 interpreter)
+INLINE struct workspace *own_workspace(void)
 {
-	u64 pointer = HAS(task->thread.fsbase)	    ? READ(task->thread.fsbase)
-		      : HAS(task->thread.uw.tp_value) ? READ(task->thread.uw.tp_value)
-						      : 0;
-	u64 state = USER(u64, interpreter + layout->first_thread);
+	u32 zero = 0;
 
-	for (int i = 0; i < THREADS && state; i++) {
-		if (pointer - USER(u64, state + layout->thread_id) < DESCRIPTOR_BYTES)
-			return state;
-		state = USER(u64, state + layout->next_thread);
-	}
-	return 0;
+	return map_lookup(workspace, &zero);
 }
+
+// Copies the start of an object to the workspace, up to the field at `last`. That is one read for all fields.
+INLINE void copy_object(struct workspace *space, u64 address, u64 last)
+{
+	u64 bytes = last + 8;
+
+	asm volatile("" : "+r"(bytes)); // else the compiler drops the mask, which the verifier needs
+	read_user(space->object, bytes & (OBJECT_BYTES - 1), address);
+}
+
+#define COPIED(type, space, offset) (((type *)(space)->object)[(u64)(offset) % OBJECT_BYTES / sizeof(type)])
 
 struct string {
 	u64 data, bytes, width;
@@ -130,11 +114,16 @@ INLINE void copy_text(struct text *text, struct string string)
 	read_user(text->data, kept & (TEXT_BYTES - 1), string.data + string.bytes - kept);
 }
 
-// Returns the key of a code object's function, and sets `function->origin`.
-INLINE u64 keep_function(struct function *function, struct layout *layout, u64 code)
+// Returns the key of a code object's function, and sets `space->function.origin`.
+INLINE u64 keep_function(struct workspace *space, u64 code)
 {
-	u64 name = USER(u64, code + layout->name), file = USER(u64, code + layout->file);
-	u64 line = USER(u32, code + layout->line);
+	struct function *function = &space->function;
+	struct layout *layout = &space->layout;
+
+	copy_object(space, code, MAX(layout->name, layout->file)); // the line comes before both
+
+	u64 name = COPIED(u64, space, layout->name), file = COPIED(u64, space, layout->file);
+	u64 line = COPIED(u32, space, layout->line);
 	// A forked child may put another function at the same addresses, so the name's hash counts too. So does the code
 	// object, since torch.compile makes copies of it that differ only in their instructions and lines.
 	u64 key = mix(mix(mix(mix(mix(layout->runtime, code), name), file), line), USER(u64, name + STRING_HASH)) | 1;
@@ -154,16 +143,35 @@ INLINE u64 keep_function(struct function *function, struct layout *layout, u64 c
 	return key;
 }
 
-INLINE u64 gil_holder(struct layout *layout, u64 interpreter)
+// Sets `space->code` to the function that a code object is, if that is known, and returns whether it is to be trusted.
+// The code objects of outer frames are in no CPU's cache, so reading them is most of the cost of a stack.
+INLINE int recall_code(struct workspace *space, u64 code)
 {
-	return (layout->gil_in_runtime ? layout->runtime : interpreter) + layout->gil_holder;
+	u64 key = mix(mix(0, space->tgid), code);
+	struct known_code *known = cache_place(known_code, key);
+
+	space->code = known && known->cached.key == key ? *known : (struct known_code){ { key } };
+	return space->now < space->code.cached.until_ns;
 }
 
-// Tells whether an address lies in the GIL, whose condition variables and mutexes follow its holder field.
-INLINE int is_in_gil(struct layout *layout, u64 address)
+// Notes which function the code object of `space->code` has been read to be.
+APART int remember_code(u64 function)
 {
-	return layout->runtime &&
-	       address - gil_holder(layout, USER(u64, layout->runtime + layout->main_interpreter)) < GIL_BYTES;
+	struct workspace *space = own_workspace();
+	struct known_code *place;
+	u32 now_ms;
+
+	if (!space || !(place = cache_place(known_code, space->code.cached.key)))
+		return 0;
+	now_ms = space->now >> MS_SHIFT;
+	if (space->code.function != function)
+		space->code.since_ms = now_ms;
+	space->code.function = function;
+	space->code.origin = space->function.origin;
+	space->code.cached.until_ns =
+		space->now + MIN(((u64)(now_ms - space->code.since_ms) << MS_SHIFT) / TRUSTED_PART, MOST_TRUSTED_NS);
+	cache_store(place, space->code);
+	return 0;
 }
 
 // Returns an id of the garbage collector's pass that this thread is in, or 0. The lowest bit marks a pass over every
@@ -183,57 +191,34 @@ INLINE u32 collector_pass(struct collector *collector, struct layout *layout, u6
 	return hash << 2 | 2 | (layout->generation_counts && !USER(u32, counts) && !USER(u32, counts + GENERATION_BYTES));
 }
 
-INLINE struct workspace *own_workspace(void)
-{
-	u32 zero = 0;
-
-	return map_lookup(workspace, &zero);
-}
-
-INLINE u64 innermost_frame(struct layout *layout, u64 state)
-{
-	u64 frame = USER(u64, state + layout->frame);
-
-	return layout->in_cframe ? USER(u64, frame + layout->in_cframe - 1) : frame;
-}
-
-INLINE u64 code_of(struct layout *layout, u64 frame)
-{
-	return USER(u64, frame + layout->code) & ~7ULL;
-}
-
-// Returns 1 + the index of the instruction that a frame runs, or 0 if it has not begun or that does not fit.
-INLINE u64 instruction_of(struct layout *layout, u64 frame, u64 code)
-{
-	u32 found = USER(u32, frame + layout->instruction);
-	u32 number = layout->bytecode ? (u32)(found + 2 - code - layout->bytecode) / 2 : found + 1;
-
-	return number <= INSTRUCTION_BITS ? number : 0;
-}
-
 // Adds a frame to the workspace's stack, and returns its caller.
 APART u64 take_frame(u64 frame)
 {
 	struct workspace *space = own_workspace();
 	struct layout *layout;
-	u64 depth;
+	u64 depth, caller;
 
 	if (!space || (depth = space->depth) >= FRAMES)
 		return 0;
 	layout = &space->layout;
 	space->steps++;
-	if (!layout->owner || USER(u8, frame + layout->owner) < FIRST_SHIM_OWNER) {
-		u64 key = keep_function(&space->function, layout, code_of(layout, frame));
+	copy_object(space, frame, MAX(MAX(layout->caller, layout->code), layout->owner & ~7));
+	caller = COPIED(u64, space, layout->caller);
+	if (!layout->owner || COPIED(u8, space, layout->owner) < FIRST_SHIM_OWNER) {
+		u64 code = COPIED(u64, space, layout->code) & ~7ULL, key;
 
-		if (space->function.origin > space->own.origin) {
-			space->own = (struct own_frame){ space->function.origin, frame, space->steps };
+		if (!recall_code(space, code))
+			remember_code(keep_function(space, code));
+		key = space->code.function;
+		if (space->code.origin > space->own.origin) {
+			space->own = (struct own_frame){ space->code.origin, frame, space->steps };
 			space->frames.own = key;
 		}
 		space->frames.function[depth] = key;
 		space->hash = mix(space->hash, key);
 		space->depth++;
 	}
-	return USER(u64, frame + layout->caller);
+	return caller;
 }
 
 // Returns the instruction of the workspace's own frame, and copies its line table the first time.
@@ -245,31 +230,13 @@ APART u64 take_own_frame(void)
 
 	if (!space || !space->frames.own)
 		return 0;
-	code = code_of(&space->layout, space->own.frame);
+	code = code_of(pack_offsets(&space->layout), space->own.frame);
 	function = map_lookup(functions, &space->frames.own);
 	if (function && !function->table_is_copied) {
 		copy_line_table(space->frames.own, USER(u64, code + space->layout.line_table), space->layout.bytecode);
 		function->table_is_copied = 1;
 	}
-	return instruction_of(&space->layout, space->own.frame, code);
-}
-
-// Follows `steps` frames from the innermost of a thread, by the workspace's layout. Returns a hash of their code, with
-// the last one's instruction in INSTRUCTION_BITS. This is far cheaper than taking the stack.
-APART u64 retrace(u64 state, u64 steps)
-{
-	struct workspace *space = own_workspace();
-	u64 frame, code, hash;
-
-	if (!space)
-		return 0;
-	frame = innermost_frame(&space->layout, state);
-	hash = mix(0, code = code_of(&space->layout, frame));
-	for (int i = 1; i < 2 * FRAMES && i < steps; i++) {
-		frame = USER(u64, frame + space->layout.caller);
-		hash = mix(hash, code = code_of(&space->layout, frame));
-	}
-	return (hash & ~INSTRUCTION_BITS) | instruction_of(&space->layout, frame, code);
+	return instruction_of(pack_offsets(&space->layout), space->own.frame, code);
 }
 
 // Returns the key of the current thread's stack, by the workspace's layout.
@@ -284,13 +251,15 @@ APART u64 take_frames(int on_cpu)
 	layout = &space->layout;
 	space->depth = space->hash = space->pass = space->steps = 0;
 	space->own = (struct own_frame){};
-	interpreter = USER(u64, layout->runtime + layout->main_interpreter);
+	space->now = monotonic_ns();
+	space->tgid = current_pid_tgid() >> 32;
+	interpreter = main_interpreter(layout);
 	if (!(space->state = state = thread_state(current_task(), layout, interpreter)))
 		return 0;
 	if (on_cpu)
 		space->pass = collector_pass(&space->collector, layout, interpreter, state);
-	frame = innermost_frame(layout, state);
-	read_user(&space->frames, sizeof(space->frames), 0); // a read that fails clears its target
+	frame = innermost_frame(pack_offsets(layout), state);
+	read_user(&space->frames, sizeof(space->frames), NO_ADDRESS); // a read that fails clears its target
 	for (int i = 0; i < 2 * FRAMES && frame; i++)
 		frame = take_frame(frame);
 	// The job's own code may be among the outer frames that were not read.
@@ -302,7 +271,7 @@ APART u64 take_frames(int on_cpu)
 	return space->hash | take_own_frame();
 }
 
-// Returns the key of the current thread's Python stack, or 0 if it runs no Python.
+// Returns the key of the Python stack that the current thread runs, or 0, and sets `pass` as `collector_pass` does.
 INLINE u64 python_stack(struct layout *layout, u32 *pass)
 {
 	struct workspace *space = own_workspace();
@@ -311,8 +280,7 @@ INLINE u64 python_stack(struct layout *layout, u32 *pass)
 	if (!space || !layout->runtime)
 		return 0;
 	space->layout = *layout;
-	key = take_frames(!!pass);
-	if (pass)
-		*pass = space->pass;
+	key = take_frames(1);
+	*pass = space->pass;
 	return key;
 }

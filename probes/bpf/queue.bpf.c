@@ -45,14 +45,6 @@ MAP(feeders, MAP_HASH, u32, struct feeder, 64);
 MAP(gpu_calls, MAP_HASH, u32, struct call_in_progress, 256);
 MAP(queue_events, MAP_HASH, struct queue_event_key, struct queue_event, 8192);
 
-// The verifier allows only constant offsets into the registers, so the compiler must not merge the two loads.
-#define LOAD(registers, index)                                                                          \
-	({                                                                                              \
-		u64 value_;                                                                             \
-		asm volatile("%0 = *(u64 *)(%1 + %2)" : "=r"(value_) : "r"(registers), "i"(8 * index)); \
-		value_;                                                                                 \
-	})
-#define REGISTER(registers, on_x86, on_arm) (is_x86() ? LOAD(registers, on_x86) : LOAD(registers, on_arm))
 #define STACK_POINTER(registers) REGISTER(registers, 19, 31)
 
 INLINE u64 user_word(u64 address)

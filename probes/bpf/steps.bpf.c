@@ -143,9 +143,9 @@ APART u64 call_site(void)
 
 	if (!layout || !layout->runtime)
 		return 0;
-	if (!(state = thread_state(task, layout, USER(u64, layout->runtime + layout->main_interpreter))))
+	if (!(state = thread_state(task, layout, main_interpreter(layout))))
 		return 0;
-	frame = innermost_frame(layout, state);
+	frame = innermost_frame(pack_offsets(layout), state);
 	for (int i = 0; i < CALL_SITE_FRAMES && frame; i++) {
 		if (!layout->owner || USER(u8, frame + layout->owner) < FIRST_SHIM_OWNER)
 			hash = mix(hash, USER(u32, frame + layout->instruction));

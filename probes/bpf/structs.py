@@ -13,6 +13,7 @@ import msgspec
 T = TypeVar("T")
 
 # The annotation of a field carries its code in the `struct` module.
+U8 = Annotated[int, "B"]
 U16 = Annotated[int, "H"]
 U32 = Annotated[int, "I"]
 U64 = Annotated[int, "Q"]

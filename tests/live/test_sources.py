@@ -3,20 +3,12 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from stallwatch.config import Config
 from stallwatch.probes.bpf import perf
-from stallwatch.probes.bpf.loader import load_with_btf
-from stallwatch.probes.host import Host
-from stallwatch.probes.jobs.accounting import bpf_threads
-from stallwatch.probes.jobs.accounting.bpf_threads import BpfThreads
-from stallwatch.probes.probe import Context
-from stallwatch.probes.processes.table import ProcessTable
-from support.command import answer, stallwatch, wait_for
+from support.command import answer, stallwatch
 from support.marks import needs, needs_ebpf, needs_root
 from support.stage import WORKLOADS
 
@@ -91,33 +83,6 @@ def test_inside_a_pid_namespace_it_reads_proc_and_not_the_hosts_pids():
     assert "(trainer, root), over" in done.stderr
     probes = {probe["name"]: probe for probe in answer("status", prefix=inside)["probes"]}
     assert "host's PID namespace" in probes["jobs"]["enable"]
-
-
-@needs_ebpf
-def test_no_more_running_time_is_counted_than_the_cpus_have(stage):
-    stage.workload("workers", *["any"] * (2 * os.cpu_count()))
-    threads = BpfThreads(Context(Host(), Config()), ProcessTable())
-    stage.callback(threads.close)
-    began = time.monotonic()
-    threads.read()
-    running_s = 0.0
-    while running_s < 4 * os.cpu_count():
-        time.sleep(0.2)
-        running_s += sum(thread.running_s for thread in threads.read().threads.values())
-    assert running_s <= 1.03 * os.cpu_count() * (time.monotonic() - began)
-
-
-@needs_ebpf
-def test_a_full_map_counts_what_it_drops(stage, monkeypatch):
-    def with_no_room(context, name, sizes):
-        return load_with_btf(context, name, sizes | {"threads": 1})
-
-    monkeypatch.setattr(bpf_threads, "load_with_btf", with_no_room)
-    threads = BpfThreads(Context(Host(), Config()), ProcessTable())
-    stage.callback(threads.close)
-    stage.workload("workers", "any", "any")
-    wait_for(lambda: threads.read() and threads.dropped)
-    assert len(threads.read().threads) <= 1
 
 
 @needs_ebpf

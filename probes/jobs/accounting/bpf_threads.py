@@ -3,14 +3,17 @@
 A new thread in its map is also how we learn of a new process.
 """
 
+import os
 import time
 from collections.abc import Container, Mapping, Sequence
 from operator import sub
 
-from stallwatch.probes.bpf import maps
+from stallwatch.probes.bpf import kernel, maps
 from stallwatch.probes.bpf.loader import load_with_btf
+from stallwatch.probes.bpf.perf import interruptible_cpus
 from stallwatch.probes.bpf.program import c_text
 from stallwatch.probes.host import to_int
+from stallwatch.probes.jobs.accounting.bpf_slots import ThreadSlots
 from stallwatch.probes.jobs.accounting.bpf_waits import ASLEEP, ON_DISK, BpfWaits, Sleeper
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.probe import Context, Unavailable
@@ -29,8 +32,10 @@ LATE_NS = 20_000_000
 # threads, and threads that have woken another, stay. If more than MAX_DORMANT threads have slept for DORMANT_NS, that
 # shorter time is enough.
 IDLE_AFTER_NS, DORMANT_NS, MAX_DORMANT = 60 * 10**9, 3 * 10**9, 256
-# After a missed context switch, a program on the timer tracepoint looks for more of them for this long.
-TIMER_CHECK_NS = 600 * 10**9
+# After a missed context switch, and at the start, each read first checks who runs on each CPU, for this long.
+CPU_CHECK_NS, FIRST_CPU_CHECK_NS = 600 * 10**9, 60 * 10**9
+# After a job has been throttled, `on_wakeup` stays attached for this long.
+THROTTLE_CHECK_NS = 600 * 10**9
 _NO_TIME = (0, 0, 0, 0, 0)
 _UNSEEN = (0, _NO_TIME)
 
@@ -47,36 +52,40 @@ class BpfThreads:
         threads_now = to_int((self._host.text("/proc/loadavg") or "").partition("/")[2]) or 0
         cpus = 1 + max(parse_cpulist(self._host.text("/sys/devices/system/cpu/possible") or ""), default=MAX_CPUS)
         sizes = {name: min(most, max(fewest, each * cpus)) for name, (each, fewest, most) in SIZES.items()}
-        sizes |= {"threads": max(sizes["threads"], 2 * threads_now), "cpus": cpus}
+        slots = max(sizes["threads"], 2 * threads_now)
+        sizes |= {"threads": slots, "slots": slots, "free_slots": slots, "cpus": cpus}
         self._program = load_with_btf(context, "ledger", sizes)
-        self._threads, self._held = self._program.map(maps.THREADS), self._program.map(maps.HELD)
-        self._missed_at = self._program.map(maps.MISSED_AT)
-        for function in ("on_switch", "on_wakeup", "on_first_wakeup", "on_exec"):
+        self._threads, self._held = ThreadSlots(self._program, slots), self._program.map(maps.HELD)
+        for function in ("on_switch", "on_waking", "on_first_wakeup", "on_exec"):
             self._program.attach(function)
         self._waits: BpfWaits | None = None
         try:
             self._waits = BpfWaits(context, self._program, table)
-            self._program.attach("on_waking")
             self._program.attach("on_tcp_read")
         except Unavailable as error:
             self._waits, self.limit = None, Unavailable(f"waits are not followed: {error.reason}", error.enable)
         self._sleepers: list[Sleeper] = []
         self._program.iterate("seed")
+        self._has_queue_times = bool(self._program.map(maps.HAS_QUEUE_TIMES).get(0))
+        self._program.set_attached("on_wakeup", not self._has_queue_times)
         table.scan(self._host)
         self._totals: dict[int, tuple[int, tuple[int, ...]]] = {}
         """For each thread: when BPF first saw it, and its total time in each state."""
-        self._read_ns = self._events_dropped = 0
-        self._timer_check_until_ns = time.monotonic_ns() + IDLE_AFTER_NS
+        self._read_ns = self._events_dropped = self._throttle_check_until_ns = 0
+        self._missed_at = self._program.map(maps.MISSED_AT)
+        self._cpu_check_until_ns = time.monotonic_ns() + FIRST_CPU_CHECK_NS
+        self._cpus = [cpu for cpu in interruptible_cpus(context) if cpu < os.sysconf("SC_NPROCESSORS_CONF")]
 
     def read(self) -> Activity:
+        self._repair_missed_switches()
         previous_ns, now_ns = self._read_ns, time.monotonic_ns()
         self._read_ns, late_ns, dormant_ns = now_ns, previous_ns - LATE_NS, now_ns - DORMANT_NS
         if self._waits:
             self._waits.begin(now_ns)
         activity, self._sleepers, dormant = Activity(), [], []
         changed: dict[int, Stat] = {}
-        for tid, entry in self._threads.items():
-            since_ns, state, pid = entry.since_ns, entry.state, entry.tgid
+        for entry in self._threads.read():
+            tid, since_ns, state, pid = entry.tid, entry.since_ns, entry.state, entry.tgid
             if ON_DISK <= state <= ASLEEP:
                 if since_ns < now_ns:
                     wait_ns = now_ns - (since_ns if since_ns > previous_ns else previous_ns)  # faster than max()
@@ -95,15 +104,18 @@ class BpfThreads:
         self._evict_idle(dormant)
         for pair, wait_ns in self._held.items(drain=True):
             activity.held.setdefault(pair.waiter_tid, {})[pair.holder_tgid] = wait_ns / 1e9
-        if missed_ns := self._missed_at.get(0):
-            self._timer_check_until_ns = missed_ns + TIMER_CHECK_NS
-        self._program.set_attached("on_timer", now_ns < self._timer_check_until_ns)
         dropped = self._program.dropped()
         if dropped != self._events_dropped:
             self._events_dropped = dropped
             self._table.scan(self._host)
         self.dropped = dropped + (self._waits.dropped if self._waits else 0)
         return activity
+
+    def _repair_missed_switches(self) -> None:
+        if missed_ns := self._missed_at.get(0):
+            self._cpu_check_until_ns = missed_ns + CPU_CHECK_NS
+        if time.monotonic_ns() < self._cpu_check_until_ns:
+            kernel.run_on_cpus(self._program.functions["check_cpu"], self._cpus)
 
     def _add_times(self, tid: int, entry: maps.Thread, activity: Activity) -> bool:
         """Adds what a thread did since the last read to `activity`, and returns whether the thread is new."""
@@ -129,7 +141,7 @@ class BpfThreads:
         idle = [(tid, since_ns) for tid, since_ns in dormant if since_ns < before_ns]
         wakers = self._waits.wakers() if idle and self._waits else ()
         for tid, since_ns in idle:
-            if tid not in wakers and (entry := self._threads.get(tid)) and entry.since_ns == since_ns:
+            if tid not in wakers and self._threads.get(tid).since_ns == since_ns:
                 self._forget(tid)
 
     def _forget(self, tid: int) -> None:
@@ -150,13 +162,17 @@ class BpfThreads:
         self._table.add(stats)
 
     def explain(self, activity: Activity, jobs: Sequence[Mapping[int, Process]], span_s: float) -> None:
-        if self._waits is None:
-            return
         pids = {pid for processes in jobs for pid in processes}
-        self._waits.read(activity, self._sleepers if span_s else (), pids)
+        if self._has_queue_times:
+            if any(thread.quota_s and thread.pid in pids for thread in activity.threads.values()):
+                self._throttle_check_until_ns = self._read_ns + THROTTLE_CHECK_NS
+            self._program.set_attached("on_wakeup", self._read_ns < self._throttle_check_until_ns)
+        if self._waits:
+            self._waits.read(activity, self._sleepers if span_s else (), pids)
 
     def off_cpu_stacks(self, described: Container[int]) -> tuple[Stack, ...] | None:
         return self._waits.stacks(described) if self._waits else None
 
     def close(self) -> None:
+        self._threads.close()
         self._program.close()

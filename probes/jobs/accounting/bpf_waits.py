@@ -15,13 +15,15 @@ from stallwatch.probes.bpf.structs import Codec
 from stallwatch.probes.jobs.activity import Activity, PeerWait, WaitCause, WaitTotal
 from stallwatch.probes.jobs.reasons import classify_wait
 from stallwatch.probes.probe import Context
-from stallwatch.probes.processes.table import EXITED_NAME, ProcessTable
+from stallwatch.probes.processes.table import EXITED_NAME, Image, ProcessTable
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.samples import GIL, Connection, Stack
 
 ON_DISK, ON_MEMORY, ASLEEP = 3, 4, 5
 # BPF takes at most this many stacks of one thread in a second.
 STACK_HZ, BURST_STACK_HZ = 250, 2500
+# It reuses the stacks of a site for this long at first.
+REUSE_NS, BURST_REUSE_NS = 10**9, 10**8
 # A wait that times out gets the cause of the last one that was woken at the same location, if it is this recent.
 TIMEOUT_MEMORY_NS = 10 * 10**9
 MAX_LOCATIONS, MAX_LOCATIONS_OF_THREAD = 1024, 64
@@ -55,8 +57,7 @@ class _Location(msgspec.Struct, gc=False):
 
 def _parse_location(raw: bytes) -> _Location:
     spot = _SPOT_CODEC.unpack(raw)
-    # A condition variable alternates between two futex words, so the low bits of the address are dropped.
-    key = (spot.kernel_stack, spot.python_stack & ~maps.INSTRUCTION_BITS, spot.futex >> 4) if spot.start_stack else ()
+    key = (spot.kernel_stack, spot.python_stack & ~maps.INSTRUCTION_BITS, spot.futex) if spot.start_stack else ()
     user = _UserFrames(spot.python_stack, spot.start_stack, spot.user_address, spot.futex == THE_GIL)
     return _Location(spot.kernel_stack, key, user)
 
@@ -92,6 +93,8 @@ class BpfWaits:
         self._location = lru_cache(MAX_LOCATIONS)(_parse_location)
         self._causes: dict[tuple[int, ...], WaitCause] = {}
         self._stack_ns: dict[_StackKey, int] = {}
+        self._images: set[Image] = set()
+        self._images_version = 1
         self._gone: list[int] = []
         self._gone_before: list[int] = []
 
@@ -101,9 +104,21 @@ class BpfWaits:
 
     def begin(self, now_ns: int) -> None:
         """Takes the waits that have ended from the map. Waiting time after `now_ns` belongs to the next tick."""
-        stack_hz = BURST_STACK_HZ if self._context.rates.burst else STACK_HZ
-        self._settings.set(0, maps.WaitSettings(read_ns=now_ns, stack_every_ns=10**9 // stack_hz))
-        self._ended, self._now_ns = self._waits.items(drain=True), now_ns
+        self._now_ns = now_ns
+        self._write_settings()
+        self._ended = self._waits.items(drain=True)
+
+    def _write_settings(self) -> None:
+        stack_hz, reuse_ns = (BURST_STACK_HZ, BURST_REUSE_NS) if self._context.rates.burst else (STACK_HZ, REUSE_NS)
+        self._settings.set(0, maps.WaitSettings(self._now_ns, 10**9 // stack_hz, reuse_ns, self._images_version))
+
+    def _follow_images(self) -> None:
+        """Tells BPF which images the jobs run. It traces only the waits of those."""
+        layouts = self._symbols.layouts
+        self._python.set_layouts(layouts)
+        if layouts.keys() != self._images:
+            self._images, self._images_version = set(layouts), self._images_version + 1
+            self._write_settings()
 
     def wakers(self) -> set[int]:
         """Returns the threads that last ended a wait. The next wait at that location is taken to be for them too."""
@@ -117,7 +132,7 @@ class BpfWaits:
 
         A wait that timed out, or that has not ended yet, gets the cause of the last one at its location.
         """
-        self._python.set_layouts(self._symbols.layouts)  # BPF traces only the waits of the images that jobs run
+        self._follow_images()
         if self._kernel.refresh() or len(self._causes) > MAX_LOCATIONS:
             self._causes = {}
         activity.links, timeouts = self._read_links(), []

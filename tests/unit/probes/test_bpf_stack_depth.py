@@ -22,12 +22,20 @@ def functions_of(path):
     (table,) = [at for at, section in enumerate(sections) if section[0] == SYMBOL_TABLE]
     symbols, names = list(struct.iter_unpack("<IBxHQQ", contents[table])), contents[sections[table][3]]
     name_of = [names[symbol[0] :].partition(b"\0")[0].decode() for symbol in symbols]
+    function_at = {one[2:4]: name for name, one in zip(name_of, symbols, strict=True) if one[1] & 15 == FUNCTION}
     targets = {
-        (section[4], offset): name_of[symbol]
+        (section[4], offset): symbol
         for section, content in zip(sections, contents, strict=True)
         if section[0] == RELOCATIONS
         for offset, symbol in struct.iter_unpack("<Q4xI", content)
     }
+
+    def callee(section, offset, distance):
+        """A call of a static function counts from itself, or from the start of another section."""
+        if (symbol := targets.get((section, offset))) is None:
+            return function_at[section, offset + distance]
+        return function_at.get((symbols[symbol][2], symbols[symbol][3] + distance), name_of[symbol])
+
     found = {}
     for name, (_, kind, section, offset, size) in zip(name_of, symbols, strict=True):
         if kind & 15 != FUNCTION:
@@ -41,7 +49,7 @@ def functions_of(path):
             elif operation == ADD and target == copy:
                 used = max(used, -number)
             elif operation == CALL and source:
-                calls.add(targets[section, offset + 8 * at])
+                calls.add(callee(section, offset + 8 * at, 8 * (number + 1)))
             copy = target if operation == MOVE and source == FRAME_POINTER else None
         found[name] = used, calls
     return found
