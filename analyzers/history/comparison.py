@@ -19,7 +19,7 @@ from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerShares
 from stallwatch.schema.verdicts import Answer, Verdict, without_share
 from stallwatch.text import count, figure, percent, some_of
-from stallwatch.util.profiles import Folded
+from stallwatch.util.profiles import Folded, count_heaviest
 
 UNCHANGED = "By verdicts and configuration, the host is unchanged; look at the workload"
 LEAST_SHARE = 0.05
@@ -227,16 +227,19 @@ def _ledger_changes(a: JobSignal | None, b: JobSignal | None) -> Iterator[Change
             yield Change("ledger", part, old, new, f"{LEDGER_PARTS[part]}: {percent(old)} in A, {percent(new)} in B")
 
 
-def _self_time_shares(folded: Folded) -> dict[str, float]:
-    """Returns the share of CPU time by innermost frame, or Python function, without idle CPUs and stallwatch."""
-    own: Counter[str] = Counter()
+def _self_times(folded: Folded) -> Iterator[tuple[str, int]]:
+    """Yields each stack's innermost frame, or Python function, and weight, without idle CPUs and stallwatch."""
     for stack, weight in folded.items():
         frames = stack.split(";")
         while len(frames) > 1 and frames[-1].startswith("[") and any(frame.endswith(")") for frame in frames):
             frames.pop()
         if frames[0] != "stallwatch" and not (frames[0].startswith("swapper") and "irq" not in stack):
-            own[frames[-1] if not frames[-1].startswith("[") else f"{frames[-1]} in {frames[0]}"] += weight
-    total = own.total()
+            yield frames[-1] if not frames[-1].startswith("[") else f"{frames[-1]} in {frames[0]}", weight
+
+
+def _self_time_shares(folded: Folded) -> dict[str, float]:
+    """Returns the share of CPU time by innermost frame or Python function."""
+    own, total = count_heaviest(_self_times(folded))
     return {frame: round(weight / total, 3) for frame, weight in own.items() if weight}
 
 
