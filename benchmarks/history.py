@@ -1,8 +1,12 @@
-"""The store's bytes a sample beside atop's, over the same seconds; then the time and size of long reports."""
+"""The store's bytes a sample beside atop's; then the CPU time and memory of each command on a week of history.
+
+The week is built from two minutes that are recorded of a real PyTorch job; `week.py` says how. Its peer is a bare
+Python loop that decompresses and parses each of its digests.
+"""
 
 import argparse
+import json
 import os
-import random
 import signal
 import sqlite3
 import subprocess
@@ -11,21 +15,37 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from itertools import cycle, islice, product
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
+import week
+import zstandard
 
-from cost import JOB
+from cost import JOB, SLOW_TRANSFORM_S
 from harness import STALLWATCH, daemon, running
+from stallwatch.config import Config, StoreConfig
+from stallwatch.daemon.history import retention
+from stallwatch.daemon.history.past_steps import past_baselines
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.daemon.history.store import Store
-from stallwatch.daemon.history.storefile import Run, pack, put_whole
-from stallwatch.samples import Profile, Stack
-from stallwatch.schema.history import Tick
+from stallwatch.daemon.history.storefile import STORE_NAME, Run
+from support.launchers import launch
+from support.stage import Stage
 
-HOUR = 3600
+COMMANDS = {
+    "report": "report WEEK -o OUT.html",
+    "export": "export WEEK -o OUT.rec",
+    "redact": "export WEEK --redact -o OUT.rec",
+    "timeline": "export WEEK -o OUT.json",
+    "flame": "flame WEEK -o OUT.svg",
+    "diff": "diff WEEK WEEK",
+}
+# The command runs as a child of this small process, since a child's peak memory begins at that of its parent.
+METER = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
 
 
 def stored(folder: str) -> tuple[int, int]:
@@ -52,79 +72,79 @@ def beside_atop(folder: str, seconds: int) -> None:
     )
 
 
-def widened(tick: Tick, dice: random.Random) -> Tick:
-    """With a simulated profile of 64 busy CPUs: 600 stacks a tick, out of 20,000."""
-    numbers = (int(20_000 ** dice.random()) for _ in range(600))
-    stacks = tuple(
-        Stack(
-            pid=n % 64,
-            tid=n % 64,
-            name="python",
-            frames=(),
-            python=tuple(f"function_{n % (2 + depth**3)} (model/layer_{depth}.py:1)" for depth in range(24)),
-            count=2,
-        )
-        for n in numbers
-    )
-    samples = (replace(one, stacks=stacks) if isinstance(one, Profile) else one for one in tick.frame.samples)
-    return replace(tick, frame=replace(tick.frame, samples=tuple(samples)))
+def record(folder: str) -> None:
+    """Records a healthy minute of two ranks under torchrun, and then a minute in which they wait for input."""
+    with Stage(Path(folder)) as stage:
+        job = launch(stage, "torchrun").wait_for_steps()
+        with daemon(folder, settle=False) as pid:
+            for transform_s, seconds in ((0.0, 60), (SLOW_TRANSFORM_S, 60), (0.0, 14)):
+                job.panel.transform_s = transform_s
+                time.sleep(seconds)
+            (ours := psutil.Process(pid)).send_signal(signal.SIGTERM)
+            ours.wait()
 
 
-def repeat(path: Path, run: Run, ticks: Sequence[Tick], seconds: int) -> None:
-    """The recorded ticks, round and round."""
-    store = Store(path, run, None)
-    for second, tick in enumerate(islice(cycle(ticks), seconds)):
-        samples = tuple(replace(sample, clock=float(second)) for sample in tick.frame.samples)
-        frame = replace(tick.frame, time=ticks[0].frame.time + second, clock=float(second), samples=samples)
-        store.add(replace(tick, frame=frame, carried=()), (), urgent=False)
-        if second % 60 == 0:
-            store.ask(sqlite3.Connection.commit).result()
-    store.close(())
+def bare_loop_s(store: Path) -> float:
+    began = time.process_time()
+    with closing(sqlite3.connect(store)) as database:
+        for (blob,) in database.execute("SELECT digest FROM digests"):
+            json.loads(zstandard.decompress(blob))
+    return time.process_time() - began
 
 
-def lengthen(path: Path, hours: int) -> None:
-    """Adds later copies of its hour. They have digests alone, which is all that a long report reads."""
-    with open_history(path) as history:
-        parts = [(part.segment, part.digest) for part in history.parts() if part.digest]
-    with closing(sqlite3.connect(path)) as database, database:
-        for hour, (segment, digest) in product(range(1, hours), parts):
-            later = {
-                name: getattr(segment, name) + hour * HOUR
-                for name in ("first_time", "last_time", "first_clock", "last_clock")
-            }
-            times = tuple(moment + hour * HOUR for moment in digest.times)
-            moved = replace(digest, first_time=later["first_time"], last_time=later["last_time"], times=times)
-            put_whole(database, segment._replace(id=segment.id + hour * len(parts), **later), b"", pack(moved))
+def run(program: str, command: str, store: Path) -> tuple[float, float]:
+    """Returns the CPU seconds and the peak MiB of a command."""
+    with tempfile.TemporaryDirectory(dir=store.parent) as folder:
+        words = [word.replace("WEEK", str(store)).replace("OUT", f"{folder}/out") for word in command.split()]
+        done = subprocess.run([sys.executable, "-c", METER, program, *words], capture_output=True, text=True)
+    status, cpu_s, peak_mib = done.stdout.split()[-3:]
+    if int(status):
+        sys.exit(f"{program} {command}: {done.stderr}")
+    return float(cpu_s), float(peak_mib)
 
 
-def report(path: Path) -> tuple[float, float]:
-    """The least of three times, start included, and the page's MB."""
-    seconds, page = [], path.with_suffix(".html")
-    for _ in range(3):
-        began = time.monotonic()
-        subprocess.run([STALLWATCH, "report", str(path), "-o", str(page)], check=True)
-        seconds.append(time.monotonic() - began)
-    return min(seconds), page.stat().st_size / 1e6
+def time_commands(store: Path, names: Sequence[str], programs: Sequence[str]) -> None:
+    peer_s = bare_loop_s(store)
+    print(f"{store.stat().st_size / 2**20:.0f} MiB of history; the bare loop takes {peer_s:.1f} s of CPU")
+    for name in names:
+        for program in programs:
+            cpu_s, peak_mib = run(program, COMMANDS[name], store)
+            whose = "" if program == STALLWATCH else f" ({program})"
+            print(
+                f"{name}{whose}: {cpu_s:.1f} s, {cpu_s / peer_s:.2f} of the bare loop; {peak_mib:.0f} MiB", flush=True
+            )
+
+
+def time_daemon(store: Path) -> None:
+    """Prints what the week adds to the daemon's start, and what retention costs in each minute."""
+    began = time.process_time()
+    opened = Store(store, Run(host="", version="", config=Config()), StoreConfig())
+    opened.read(lambda history: past_baselines(history, opened.own_runs, None)).result()
+    started = time.process_time()
+    for _ in range(10):
+        opened.ask(lambda database: retention.prune(database, StoreConfig())).result()
+    print(f"the daemon: {started - began:.2f} s to start; {100 * (time.process_time() - started):.1f} ms for retention")
+    opened.close(())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=180, help="beside atop")
+    parser.add_argument("--seconds", type=int, default=180, help="beside atop; 0 leaves that out")
+    parser.add_argument("--recorded", type=Path, help="two such minutes, as any version recorded them")
+    parser.add_argument("--minutes", type=int, default=week.MINUTES)
+    parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--other", action="append", default=[], help="the program of another version, to compare")
     options = parser.parse_args()
+    if options.seconds:
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            beside_atop(folder, options.seconds)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        beside_atop(folder, options.seconds)
-        with open_history(Path(folder)) as history:
-            run, ticks = history.run(history.segments[0]), [t for one in history.segments for t in history.ticks(one)]
-        dice = random.Random(1)
-        for name, some in (("as recorded", ticks), ("wide profile", [widened(tick, dice) for tick in ticks])):
-            repeat(hour := Path(folder, f"{name}.rec"), run, some, HOUR)
-            one_s, one_mb = report(hour)
-            lengthen(hour, 10)
-            ten_s, ten_mb = report(hour)
-            print(
-                f"report, {name}: one hour {one_s:.2f} s, {one_mb:.2f} MB; ten hours {ten_s:.2f} s, {ten_mb:.2f} MB;"
-                f" ratio {ten_s / one_s:.1f}"
-            )
+        if not options.recorded:
+            record(folder)
+        (store := Path(folder, "week", STORE_NAME)).parent.mkdir()
+        week.build(options.recorded or Path(folder), store, options.minutes)
+        time_commands(store, options.commands, [STALLWATCH, *options.other])
+        time_daemon(store)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading, watc
 from stallwatch.cli.stderr import warn
 from stallwatch.client import Client
 from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
+from stallwatch.daemon.history.reader import OnProgress
 from stallwatch.daemon.history.storefile import STORE_NAME
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.util.times import Range
@@ -30,6 +31,24 @@ class HistorySource:
     within: Range
     is_live: bool = True
     """Whether a daemon is still writing the store."""
+
+
+@contextmanager
+def history_progress(label: str = READING_HISTORY, passes: int = 1) -> Iterator[OnProgress]:
+    """Shows how much of a range has been read, in all of its `passes`. Give what it yields to the reading."""
+    share: float | None = None
+    passed = -1
+
+    def note(done: int, total: int) -> None:
+        nonlocal share, passed
+        passed += not done
+        share = min(1.0, (passed + done / total) / passes)
+
+    def meter(elapsed_s: float) -> tuple[float | None, str]:
+        return share, f"{elapsed_s:.0f} s" if share is None else f"{share:.0%}, {elapsed_s:.0f} s"
+
+    with progress(label, meter):
+        yield note
 
 
 def _readable(store: Path) -> Path:
@@ -105,5 +124,5 @@ def load_excerpt(
         options = AnalyzeOptions(load_config(scope.config), scope.pids, scope.cgroups, within, jobs=jobs)
         with reading(*paths):
             return read_inputs(paths, options)
-    with node_history(scope, within, duration_s) as source, progress(READING_HISTORY):
-        return read_excerpt(source.path, source.within, (*scope.jobs, *jobs), profiles=True)
+    with node_history(scope, within, duration_s) as source, history_progress() as note:
+        return read_excerpt(source.path, source.within, (*scope.jobs, *jobs), profiles=True, on_progress=note)

@@ -116,16 +116,6 @@ class RequestSum:
         )
 
 
-def merge_requests(parts: Sequence[RequestSignal | None]) -> RequestSignal | None:
-    """Returns the requests of consecutive periods, oldest first, as those of one."""
-    known, total = [part for part in parts if part], RequestSum()
-    for part in known:
-        total.add_signal(part)
-    learnt = _last(part if part.baseline_p50_s else None for part in known)
-    usual = UsualRequests(learnt.baseline_p50_s, learnt.baseline_p99_s, learnt.baseline_per_s) if learnt else None
-    return total.signal(usual) if known else None
-
-
 def _coarse(times: dict[int, int]) -> dict[int, int]:
     merged = times
     for stride in range(3, MAX_STRIDE + 1, 2):
@@ -187,20 +177,6 @@ def as_server(job: JobSignal) -> JobSignal:
     ranks = tuple(replace(rank, steps=None) for rank in job.ranks)
     pause = job.pause if job.requests and job.requests.in_flight else None
     return replace(job, steps=None, steps_unknown=None, goodput=None, pause=pause, ranks=ranks)
-
-
-def merge_servers(whole: JobSignal, parts: Sequence[JobSignal]) -> JobSignal:
-    """Gives a job the requests, the own metrics and the start of its consecutive periods, oldest first."""
-    if not (latest := _last(part if part.is_server else None for part in parts)):
-        return whole
-    merged = replace(
-        whole,
-        requests=None if latest.requests_unknown else merge_requests([part.requests for part in parts]),
-        requests_unknown=latest.requests_unknown,
-        server=merge_readings([part.server for part in parts]),
-        start=_last(part.start for part in parts),
-    )
-    return as_server(merged)
 
 
 class ServerTotals:

@@ -11,11 +11,11 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from stallwatch.analyzers.history.request_changes import have_requests, most_changed, request_changes, requests_headline
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.analyzers.history.step_changes import are_comparable, step_changes, steps_headline
 from stallwatch.analyzers.history.summary import spans_of
 from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.differences import Change, Difference, Side
-from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import LEDGER_PARTS, JobSignal, LedgerShares
 from stallwatch.schema.verdicts import Answer, Verdict, without_share
 from stallwatch.text import count, figure, percent, some_of
@@ -54,7 +54,7 @@ class ComparedSide:
 
     name: str
     answer: Answer
-    digests: Sequence[Digest] = ()
+    digests: Sequence[SlimDigest] = ()
     profile: Folded | None = None
     job_id: str | None = None
     """The job to compare, if not the most prominent one."""
@@ -126,11 +126,17 @@ class ComparedSide:
             return f"explained by {cause}"
         return "ruled out" if case in self.checked else "unchecked"
 
+    @cached_property
+    def _series_means(self) -> dict[str, float]:
+        values: dict[str, list[float]] = {"cpu_mhz": [], "steal": []}
+        for series in (one for digest in self.digests for one in digest.series if one.name in values):
+            values[series.name] += (value for value in series.values if value is not None)
+        return {name: fmean(some) for name, some in values.items() if some}
+
     def mean(self, figure_name: str) -> float | None:
         """Returns the mean of `cpu_mhz` or `steal` over the digests, or else its value in the answer."""
-        series = (one for digest in self.digests for one in digest.series if one.name == figure_name)
-        if values := [value for one in series for value in one.values if value is not None]:
-            return fmean(values)
+        if (mean := self._series_means.get(figure_name)) is not None:
+            return mean
         clocks, cpu = self.answer.signals.clocks, self.answer.signals.cpu
         if figure_name == "steal":
             return fmean(cpu.steal) if cpu and cpu.steal else None

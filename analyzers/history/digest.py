@@ -21,7 +21,7 @@ from stallwatch.util.profiles import sum_stacks
 
 STEP_S = 10.0
 MAX_ON_CPU_STACKS, MAX_OFF_CPU_STACKS = 400, 150
-RARE = "[rarer stacks]"
+RARE, OTHER_PROCESSES = "[rarer stacks]", "[other processes]"
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:
@@ -85,7 +85,7 @@ def _heaviest(stacks: Sequence[Stack], most: int | None) -> tuple[Stack, ...]:
         rest[stack.pid, stack.name] += stack.count
     processes = dict(rest.most_common(most))
     if others := rest.total() - sum(processes.values()):
-        processes[0, "[other processes]"] = others
+        processes[0, OTHER_PROCESSES] = others
     rare = (Stack(pid=pid, tid=0, name=name, frames=(RARE,), count=us) for (pid, name), us in processes.items())
     return (*ranked[:most], *rare)
 

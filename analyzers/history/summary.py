@@ -1,27 +1,23 @@
-"""Builds one answer, and one profile, from the digests of a period."""
+"""Builds one answer from the digests of a period."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import concerns, explained_cases
-from stallwatch.analyzers.answer.ledgers import LEAST_DETAIL_SHARE, MAX_DETAILS, MAX_PAST_RANKS, with_cost
-from stallwatch.analyzers.answer.requests import merge_servers
-from stallwatch.analyzers.answer.steps import merge_steps
-from stallwatch.analyzers.answer.usage import WeightedMeans
 from stallwatch.analyzers.engine.neighbours import without_neighbours
 from stallwatch.analyzers.engine.repeats import without_repeats
+from stallwatch.analyzers.history.job_sums import JobSum
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.config import PriceConfig
 from stallwatch.schema.history import Digest, VerdictSpan
-from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal
+from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Answer, Unchecked, Verdict, worst_first
-from stallwatch.util.profiles import line_of, pids_of
-
-Weighted = Sequence[tuple[float, JobSignal | RankSignal]]
+from stallwatch.util.profiles import pids_of
 
 
-def spans_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
+def spans_of(digests: Iterable[SlimDigest]) -> dict[str, VerdictSpan]:
     """Merges the spans of all the digests into one for each verdict, by its id."""
     spans: dict[str, VerdictSpan] = {}
     for one in (span for digest in digests for span in digest.spells):
@@ -32,140 +28,79 @@ def spans_of(digests: Iterable[Digest]) -> dict[str, VerdictSpan]:
     return spans
 
 
-def spans_by_job(digests: Iterable[Digest]) -> defaultdict[str | None, list[VerdictSpan]]:
-    """Groups the digests' verdict spans by the job that lost the time."""
-    spans: defaultdict[str | None, list[VerdictSpan]] = defaultdict(list)
-    for digest in digests:
-        job_of = {verdict.id: verdict.job for verdict in digest.answer.verdicts}
-        for span in digest.spells:
-            spans[span.job or job_of.get(span.id)].append(span)
-    return spans
+class PeriodSum:
+    """Sums the digests of a period, oldest first, and keeps none of them."""
 
+    def __init__(self) -> None:
+        self._last = Answer(host="", time="")
+        self._jobs: dict[str, JobSum] | None = None
+        self._results: dict[str, Unchecked | bool] = {}
+        """By case, why it is unchecked, or else whether it applies."""
+        self._coverage: dict[str, int] = {}
+        self._symptoms: dict[tuple[str, str], None] = {}
+        self._configuration: dict[str, str] = {}
 
-def _ledger(parts: Weighted) -> LedgerShares | None:
-    """Returns the time-weighted mean of the parts' ledgers."""
-    known = [(seconds, one.ledger) for seconds, one in parts if one.ledger and seconds]
-    if not known:
-        return None
-    whole_s, means = sum(seconds for seconds, _ in known), {}
-    for name in LedgerShares.__struct_fields__:
-        seen = [seconds * share for seconds, ledger in known if (share := getattr(ledger, name)) is not None]
-        means[name] = round(sum(seen) / whole_s, 3) if seen else None
-    return replace(known[0][1], **means)
+    def add(self, digest: Digest) -> None:
+        self._last = answer = digest.answer
+        self._configuration.update(answer.configuration)
+        self._add_results(answer, digest.sight)
+        if answer.signals.jobs is not None:
+            self._jobs = self._jobs or {}
+            for job in answer.signals.jobs:
+                if job.id not in self._jobs:
+                    self._jobs[job.id] = JobSum(job)
+                self._jobs[job.id].add(job)
 
-
-def _details(parts: Weighted) -> tuple[LedgerDetail, ...]:
-    whole_s = sum(seconds for seconds, one in parts if one.ledger) or 1.0
-    shares: defaultdict[tuple[str, str], float] = defaultdict(float)
-    own = {(detail.part, detail.name) for _, one in parts for detail in one.details if detail.own}
-    for seconds, one in parts:
-        for detail in one.details:
-            shares[detail.part, detail.name] += detail.share * seconds / whole_s
-    ranked = sorted(shares.items(), key=lambda item: -item[1])[:MAX_DETAILS]
-    return tuple(
-        LedgerDetail(*key, round(share, 3), key in own) for key, share in ranked if share >= LEAST_DETAIL_SHARE
-    )
-
-
-def _rank(parts: Sequence[tuple[float, RankSignal]]) -> RankSignal:
-    means = WeightedMeans(
-        (seconds, {name: value})
-        for seconds, rank in parts
-        for name, value in (("sm_active", rank.sm_active), ("sm_mhz", rank.sm_mhz))
-        if value is not None
-    )
-    steps = merge_steps([rank.steps for _, rank in parts])
-    return replace(parts[-1][1], ledger=_ledger(parts), details=_details(parts), steps=steps, **means.values())
-
-
-def _goodput(parts: Sequence[JobSignal]) -> float | None:
-    known = [(part.steps.span_s, part.goodput) for part in parts if part.steps and part.goodput is not None]
-    whole_s = sum(seconds for seconds, _ in known)
-    return round(sum(seconds * share for seconds, share in known) / whole_s, 3) if whole_s else None
-
-
-def _job(parts: Sequence[JobSignal], spans: Sequence[VerdictSpan], price: PriceConfig) -> JobSignal:
-    """Merges one job's signals from several digests."""
-    by_rank: defaultdict[int, list[tuple[float, RankSignal]]] = defaultdict(list)
-    for part in parts:
-        for rank in part.ranks:
-            by_rank[rank.pid].append((part.watched_s, rank))
-    longest = set(sorted(by_rank, key=lambda pid: -sum(seconds for seconds, _ in by_rank[pid]))[:MAX_PAST_RANKS])
-    weighted, watched_s = [(part.watched_s, part) for part in parts], sum(part.watched_s for part in parts)
-    hours = sum(part.gpu_hours or (part.productive_gpu_hours or 0) + (part.lost_gpu_hours or 0) for part in parts)
-    steps = merge_steps([part.steps for part in parts])
-    unknown = next(filter(None, (part.steps_unknown for part in reversed(parts))), None)
-    whole = replace(
-        next((part for part in reversed(parts) if part.ranks), parts[-1]),
-        ledger=_ledger(weighted),
-        details=_details(weighted),
-        ranks=tuple(_rank(signals) for pid, signals in by_rank.items() if pid in longest),
-        usage=WeightedMeans((part.watched_s, part.usage) for part in parts).values(),
-        watched_s=round(watched_s, 1),
-        gpus=max(part.gpus for part in parts),
-        steps=steps,
-        steps_unknown=None if steps and steps.phases else unknown,
-        goodput=_goodput(parts),
-        overlaps=tuple(dict.fromkeys(job for part in parts for job in part.overlaps)),
-    )
-    whole = merge_servers(whole, parts)
-    return with_cost(whole, hours, sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans), price)
-
-
-def _jobs(digests: Sequence[Digest], wanted: Collection[str], price: PriceConfig) -> tuple[JobSignal, ...] | None:
-    if all(digest.answer.signals.jobs is None for digest in digests):
-        return None
-    parts: defaultdict[str, list[JobSignal]] = defaultdict(list)
-    for job in (job for digest in digests for job in digest.answer.signals.jobs or ()):
-        if not wanted or job.id in wanted:
-            parts[job.id].append(job)
-    spans = spans_by_job(digests)
-    return tuple(_job(signals, spans[name], price) for name, signals in parts.items())
-
-
-def _case_results(digests: Iterable[Digest]) -> dict[str, Unchecked | bool]:
-    """Returns, by case, why it is unchecked, or else whether it applies. The rule is that of `AnswerBuilder`."""
-    results: dict[str, Unchecked | bool] = {}
-    coverage: Counter[str] = Counter()
-    for digest in digests:
-        answer = digest.answer
+    def _add_results(self, answer: Answer, sight: Mapping[str, int]) -> None:
+        """Updates how each case ends, by the rule of `AnswerBuilder`."""
+        results, coverage = self._results, self._coverage
         said: dict[str, Unchecked | bool] = dict.fromkeys((*answer.ruled_out, *(v.case for v in answer.verdicts)), True)
         said |= dict.fromkeys(answer.not_applicable, False) | {entry.case: entry for entry in answer.unjudged}
-        said |= {entry.case: True for entry in answer.explained}
+        for entry in answer.explained:
+            said[entry.case] = True
+            self._symptoms.pop(symptom := (entry.case, entry.explained_by or ""), None)
+            self._symptoms[symptom] = None
         for case, result in said.items():
-            if case in digest.sight:
-                coverage[case] += digest.sight[case]
-            elif case in coverage:
-                continue
-            if isinstance(result, Unchecked) or coverage[case] >= 0 or case not in results:
+            if case in sight:
+                coverage[case] = balance = coverage.get(case, 0) + sight[case]
+                if balance >= 0 or isinstance(result, Unchecked) or case not in results:
+                    results[case] = result
+            elif case not in coverage:
                 results[case] = result
-    return results
 
+    def _job_signals(
+        self, spans: Iterable[VerdictSpan], wanted: Collection[str], price: PriceConfig
+    ) -> tuple[JobSignal, ...] | None:
+        if self._jobs is None:
+            return None
+        by_job: defaultdict[str | None, list[VerdictSpan]] = defaultdict(list)
+        for span in spans:
+            by_job[span.job].append(span)
+        return tuple(
+            job.signal(by_job[name], price) for name, job in self._jobs.items() if not wanted or name in wanted
+        )
 
-def answer_of(
-    digests: Sequence[Digest], verdicts: Iterable[Verdict], jobs: Collection[str], price: PriceConfig
-) -> Answer:
-    """Builds the answer on a period.
+    def answer(
+        self, verdicts: Iterable[Verdict], spans: Iterable[VerdictSpan], jobs: Collection[str], price: PriceConfig
+    ) -> Answer:
+        """Returns the answer on the period, for these `jobs` or else for all. Each span must name its job.
 
-    The jobs' figures cover all of it. The other signals and the configuration are those of its end.
-    """
-    last = digests[-1].answer
-    listed = worst_first(without_repeats([verdict for verdict in verdicts if concerns(verdict, jobs)], jobs))
-    raised = {verdict.case for verdict in listed}
-    symptoms = ((one.case, one.explained_by or "") for digest in digests for one in digest.answer.explained)
-    explained = explained_cases(symptoms, raised)
-    results = {case: result for case, result in (_case_results(digests) | explained).items() if case not in raised}
-    configuration = {name: value for digest in digests for name, value in digest.answer.configuration.items()}
-    answer = replace(
-        last,
-        verdicts=listed,
-        ruled_out=tuple(case for case, result in results.items() if result is True),
-        not_applicable=tuple(case for case, result in results.items() if result is False),
-        unchecked=tuple(result for result in results.values() if isinstance(result, Unchecked)),
-        signals=replace(last.signals, jobs=_jobs(digests, jobs, price)),
-        configuration=configuration,
-    )
-    return without_neighbours(answer, jobs)
+        The jobs' figures cover all of the period. The other signals and the configuration are those of its end.
+        """
+        listed = worst_first(without_repeats([verdict for verdict in verdicts if concerns(verdict, jobs)], jobs))
+        raised = {verdict.case for verdict in listed}
+        explained = explained_cases(self._symptoms, raised)
+        results = {case: result for case, result in (self._results | explained).items() if case not in raised}
+        answer = replace(
+            self._last,
+            verdicts=listed,
+            ruled_out=tuple(case for case, result in results.items() if result is True),
+            not_applicable=tuple(case for case, result in results.items() if result is False),
+            unchecked=tuple(result for result in results.values() if isinstance(result, Unchecked)),
+            signals=replace(self._last.signals, jobs=self._job_signals(spans, jobs, price)),
+            configuration=self._configuration,
+        )
+        return without_neighbours(answer, jobs)
 
 
 def matching_jobs(members: Mapping[str, Collection[int]], wanted: str) -> list[str]:
@@ -182,10 +117,9 @@ def matching_jobs(members: Mapping[str, Collection[int]], wanted: str) -> list[s
     return [job for job, pids in members.items() if kind == "pid" and rest.isdecimal() and int(rest) in pids]
 
 
-def add_profile(folded: Counter[str], digest: Digest, wanted: Collection[str], *, off_cpu: bool) -> None:
-    """Adds a digest's stacks of the wanted jobs to `folded`. `pid:N` picks one process, unless it is a job."""
-    named = [job for one in wanted for job in matching_jobs(digest.members, one) if job == one or one[:4] != "pid:"]
-    pids = {pid for job in named for pid in digest.members[job]} | pids_of(wanted)
-    for stack in (digest.off_cpu or ()) if off_cpu else digest.on_cpu:
-        if not wanted or stack.pid in pids:
-            folded[line_of(stack)] += stack.count
+def pids_wanted(members: Mapping[str, Collection[int]], wanted: Collection[str]) -> set[int] | None:
+    """Returns the processes of the wanted jobs, or None for all. `pid:N` picks one process, unless it is a job."""
+    if not wanted:
+        return None
+    named = [job for one in wanted for job in matching_jobs(members, one) if job == one or one[:4] != "pid:"]
+    return {pid for job in named for pid in members[job]} | pids_of(wanted)

@@ -16,7 +16,7 @@ from stallwatch.cli.options import (
     require_option,
     scope_options_with_servers,
 )
-from stallwatch.cli.progress_bar import READING_HISTORY, progress
+from stallwatch.cli.progress_bar import progress
 from stallwatch.cli.render import show_answer
 from stallwatch.client import Client
 from stallwatch.schema.verdicts import Answer, brief
@@ -26,11 +26,11 @@ HANG_LOOK_S, MAX_HANG_LOOK_S = 2.0, 20.0
 
 
 def _answer_from_history(scope: Scope, within: Range) -> Answer:
-    from stallwatch.cli.history_source import node_history
+    from stallwatch.cli.history_source import history_progress, node_history
     from stallwatch.daemon.history.excerpt import read_excerpt
 
-    with node_history(scope, within) as source, progress(READING_HISTORY):
-        answer = read_excerpt(source.path, source.within, scope.jobs).answer
+    with node_history(scope, within) as source, history_progress() as note:
+        answer = read_excerpt(source.path, source.within, scope.jobs, on_progress=note).answer
     if source.is_live:
         return answer
     # With no daemon, nobody knows that an open verdict still holds.

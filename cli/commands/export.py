@@ -9,29 +9,27 @@ import click
 
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options_with_servers
 from stallwatch.cli.output import check_writable, make_file
-from stallwatch.cli.progress_bar import progress
 from stallwatch.text import count, duration, printable, size
 from stallwatch.util.times import Range
 
 if TYPE_CHECKING:
     from stallwatch.cli.history_source import HistorySource
+    from stallwatch.daemon.history.reader import OnProgress
 
 TIMELINE_ENDINGS = (".json", ".json.gz")
 
 
-def _write_recording(source: "HistorySource", draft: Path, *, redact: bool) -> list[str]:
+def _write_recording(source: "HistorySource", draft: Path, note: "OnProgress", *, redact: bool) -> list[str]:
     """Writes a recording, and returns what to say of it."""
     from stallwatch.cli.render import period_lines
     from stallwatch.daemon.history import export as recording
-    from stallwatch.daemon.history.excerpt import read_excerpt
 
-    recording.export(source.path, source.within, draft, redact=redact)
-    answer = read_excerpt(draft).answer  # this also checks that the recording opens
-    return [count(len(answer.verdicts), "verdict"), *(period_lines(answer.period) if answer.period else ())]
+    period, verdicts = recording.export(source.path, source.within, draft, redact=redact, on_progress=note)
+    return [count(verdicts, "verdict"), *period_lines(period)]
 
 
 def _write_timeline(
-    source: "HistorySource", draft: Path, jobs: Sequence[str], *, redact: bool, compress: bool
+    source: "HistorySource", draft: Path, note: "OnProgress", jobs: Sequence[str], *, redact: bool, compress: bool
 ) -> list[str]:
     """Writes a timeline, and returns what to say of it."""
     import gzip
@@ -39,7 +37,7 @@ def _write_timeline(
     from stallwatch.cli.traces.export import write_trace
 
     with gzip.open(draft, "wb", compresslevel=6) if compress else draft.open("wb") as out:
-        held = write_trace(source.path, source.within, out, jobs, redact=redact)
+        held = write_trace(source.path, source.within, out, jobs, redact=redact, on_progress=note)
     steps = f"the steps of {count(held.jobs_with_steps, 'job')}" if held.jobs_with_steps else "no job's steps"
     notes = [f"{steps}, {count(held.verdicts, 'verdict')}"]
     if held.digests_s:
@@ -83,7 +81,7 @@ def export(
     always holds the whole node; --pid and --cgroup name jobs to watch during --duration. A timeline has each rank's
     steps and phases, and the verdicts; --job, --pid and --cgroup choose among its jobs.
     """
-    from stallwatch.cli.history_source import HistorySource, node_history
+    from stallwatch.cli.history_source import HistorySource, history_progress, node_history
 
     name = output.name.lower()
     form = form or ("timeline" if name.endswith(TIMELINE_ENDINGS) else "recording")
@@ -99,12 +97,13 @@ def export(
         summary = []
 
         def write_draft(draft: Path) -> None:
-            if form == "timeline":
-                notes = _write_timeline(source, draft, (*scope.jobs, *jobs), redact=redact, compress=name[-3:] == ".gz")
-            else:
-                notes = _write_recording(source, draft, redact=redact)
+            with history_progress(f"Writing the {form},", passes=2 if redact else 1) as note:
+                if form == "timeline":
+                    wanted, compress = (*scope.jobs, *jobs), name.endswith(".gz")
+                    notes = _write_timeline(source, draft, note, wanted, redact=redact, compress=compress)
+                else:
+                    notes = _write_recording(source, draft, note, redact=redact)
             summary.append(f"{output}: {size(draft.stat().st_size)}, {'; '.join(notes)}")
 
-        with progress(f"Writing the {form},"):
-            make_file(output, write_draft)
+        make_file(output, write_draft)
     click.echo(printable(summary[0]), err=True)

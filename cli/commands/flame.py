@@ -10,7 +10,7 @@ import click
 from stallwatch.cli.look import look_at_node
 from stallwatch.cli.options import FILE, Scope, duration_option, job_option, range_options, scope_options
 from stallwatch.cli.output import check_writable, make_file
-from stallwatch.cli.progress_bar import READING_HISTORY, progress, reading
+from stallwatch.cli.progress_bar import progress, reading
 from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError
 from stallwatch.util.profiles import MICROSECONDS, Folded
@@ -21,10 +21,11 @@ SUFFIXES |= dict.fromkeys((".pprof", ".pb", ".gz", ".prof"), "pprof")
 
 
 def _stacks_from_history(path: Path, within: Range, jobs: tuple[str, ...], off_cpu: bool) -> tuple[Folded, str, str]:
-    from stallwatch.daemon.history.excerpt import read_profile
+    from stallwatch.cli.history_source import history_progress
+    from stallwatch.daemon.history.profiles import read_profile
 
-    with progress(READING_HISTORY):
-        folded, span = read_profile(path, within, jobs, off_cpu=off_cpu)
+    with history_progress() as note:
+        folded, span = read_profile(path, within, jobs, off_cpu=off_cpu, on_progress=note)
     return folded, MICROSECONDS, f", {span_text(*span)}"
 
 

@@ -22,7 +22,7 @@ from stallwatch.cli.options import (
     scope_options_with_servers,
 )
 from stallwatch.cli.output import check_writable, write_file
-from stallwatch.cli.progress_bar import READING_HISTORY, progress
+from stallwatch.cli.progress_bar import progress
 from stallwatch.cli.reports.cover import Cover
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.util.times import Range
@@ -94,7 +94,7 @@ def _read_node(
 ) -> "Incident":
     """Reads the report on one node from these files, or with no `paths`, from this node's history."""
     from stallwatch.cli.hangup import scratch_folder
-    from stallwatch.cli.history_source import load_excerpt, node_history
+    from stallwatch.cli.history_source import history_progress, load_excerpt, node_history
     from stallwatch.cli.reports.incident import Incident, read_incident
     from stallwatch.daemon.history.reader import is_history
 
@@ -108,13 +108,14 @@ def _read_node(
         else:
             source = stack.enter_context(node_history(scope, within, duration))
             path, within = source.path, source.within
-        stack.enter_context(progress(READING_HISTORY))
+        note = stack.enter_context(history_progress(passes=3 if redact else 1))
         if redact:
             from stallwatch.daemon.history.export import export
 
-            export(path, within, hidden := stack.enter_context(scratch_folder()) / "redacted.rec", redact=True)
+            hidden = stack.enter_context(scratch_folder()) / "redacted.rec"
+            export(path, within, hidden, redact=True, on_progress=note)
             path, within = hidden, Range()
-        return read_incident(path, within, (*scope.jobs, *jobs))
+        return read_incident(path, within, (*scope.jobs, *jobs), note)
 
 
 def _node_report(incident: "Incident", form: str, cover: Cover) -> str:

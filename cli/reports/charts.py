@@ -1,10 +1,10 @@
 """Gives the time axis and the scale of a chart of one job, such as that of its steps or of its latency."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from stallwatch.analyzers.history.slim import SlimDigest, Work
 from stallwatch.cli.reports.timeline import Timeline
-from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict
 
@@ -29,18 +29,14 @@ def grid_for(runs: Runs, baseline: Runs) -> list[float]:
 
 def own_timeline(
     job: JobSignal,
-    stretches: Sequence[Sequence[Digest]],
+    stretches: Sequence[Sequence[SlimDigest]],
     verdicts: Sequence[Verdict],
-    has_figure: Callable[[JobSignal], bool],
+    work: Work,
 ) -> Timeline | None:
-    """Returns a timeline with a job's verdicts, from when it first had the figure until it was last watched."""
+    """Returns a timeline with a job's verdicts, from when it first showed such `work` until it was last watched."""
 
-    def cut(stretch: Sequence[Digest]) -> Sequence[Digest]:
-        watched = [
-            index
-            for index, digest in enumerate(stretch)
-            if any(one.id == job.id and has_figure(one) for one in digest.answer.signals.jobs or ())
-        ]
+    def cut(stretch: Sequence[SlimDigest]) -> Sequence[SlimDigest]:
+        watched = [index for index, digest in enumerate(stretch) if digest.shows(job.id, work)]
         return stretch[watched[0] : watched[-1] + 1] if watched else ()
 
     if not (own := list(filter(None, map(cut, stretches)))):

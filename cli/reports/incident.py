@@ -20,7 +20,7 @@ from stallwatch.cli.reports.timeline import Timeline
 from stallwatch.cli.reports.waits import Waits, read_waits
 from stallwatch.daemon.history.excerpt import Excerpt, read_excerpt
 from stallwatch.daemon.history.pins import list_pins
-from stallwatch.daemon.history.reader import open_history
+from stallwatch.daemon.history.reader import OnProgress, open_history
 from stallwatch.daemon.history.storefile import Damaged, explained
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Pin, unix_time
@@ -178,10 +178,12 @@ class Incident:
         return [*([waits_section(self.waits, self.verdicts)] if self.waits else []), *running]
 
 
-def read_incident(path: Path, within: Range, jobs: Collection[str] = ()) -> Incident:
+def read_incident(
+    path: Path, within: Range, jobs: Collection[str] = (), on_progress: OnProgress | None = None
+) -> Incident:
     """Returns the report on a range of a store or a recording."""
-    excerpt, pins = read_excerpt(path, within, jobs, profiles=True), list[Pin]()
-    period = excerpt.answer.period
+    excerpt = read_excerpt(path, within, jobs, profiles=True, waits=False, on_progress=on_progress)
+    period, pins = excerpt.answer.period, list[Pin]()
     with open_history(path) as history:
         with suppress(Damaged), explained(path):
             pins = [one for one in list_pins(history.database) if period and _overlaps(one, period.since, period.until)]

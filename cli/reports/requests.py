@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stallwatch.analyzers.history.request_series import P50_MS, P99_MS, PER_S, USUAL_P99_MS
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.cli.reports.charts import grid_for, own_timeline
 from stallwatch.cli.reports.timeline import MS_A_REQUEST, Timeline, Track
-from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict
 
@@ -38,8 +38,10 @@ class RequestSection:
     chart: LatencyChart | None
 
 
-def _chart(job: JobSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequence[Verdict]) -> LatencyChart | None:
-    if not (timeline := own_timeline(job, stretches, verdicts, lambda one: bool(one.requests))):
+def _chart(
+    job: JobSignal, stretches: Sequence[Sequence[SlimDigest]], verdicts: Sequence[Verdict]
+) -> LatencyChart | None:
+    if not (timeline := own_timeline(job, stretches, verdicts, "requests")):
         return None
     keys = [(name, job.id) for name in (P99_MS, P50_MS, USUAL_P99_MS, PER_S)]
     points = timeline.points(keys)
@@ -57,6 +59,6 @@ def _chart(job: JobSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequ
 
 
 def request_section(
-    job: JobSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequence[Verdict]
+    job: JobSignal, stretches: Sequence[Sequence[SlimDigest]], verdicts: Sequence[Verdict]
 ) -> RequestSection:
     return RequestSection(job, _chart(job, stretches, verdicts))

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stallwatch.analyzers.history.figures import BASELINE_MS, STEP_MS
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.cli.reports.charts import grid_for, own_timeline
 from stallwatch.cli.reports.timeline import MS_A_STEP, Timeline, Track
 from stallwatch.cli.step_text import phase_shares
-from stallwatch.schema.history import Digest
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.steps import HotLine, StepSignal
 from stallwatch.schema.verdicts import Verdict
@@ -50,8 +50,8 @@ class StepSection:
     phases: Sequence[Phase]
 
 
-def _chart(job: JobSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequence[Verdict]) -> StepChart | None:
-    if not (timeline := own_timeline(job, stretches, verdicts, lambda one: bool(one.steps))):
+def _chart(job: JobSignal, stretches: Sequence[Sequence[SlimDigest]], verdicts: Sequence[Verdict]) -> StepChart | None:
+    if not (timeline := own_timeline(job, stretches, verdicts, "steps")):
         return None
     keys = (STEP_MS, job.id), (BASELINE_MS, job.id)
     points = timeline.points(keys)
@@ -67,7 +67,7 @@ def _chart(job: JobSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequ
 
 
 def step_section(
-    job: JobSignal, steps: StepSignal, stretches: Sequence[Sequence[Digest]], verdicts: Sequence[Verdict]
+    job: JobSignal, steps: StepSignal, stretches: Sequence[Sequence[SlimDigest]], verdicts: Sequence[Verdict]
 ) -> StepSection:
     phases = [
         Phase(name, share, [line for line in steps.lines if line.phase == name])

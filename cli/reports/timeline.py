@@ -6,18 +6,18 @@ recorded, and a break takes a fixed width. So neither a clock that was set back 
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from statistics import fmean
 
 from stallwatch.analyzers.history.figures import STEP_MS
 from stallwatch.analyzers.history.request_series import IN_FLIGHT, P50_MS, P99_MS
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.cli.render import job_title
 from stallwatch.cli.reports.cards import Card
 from stallwatch.daemon.sampling.budget import LONGEST_TICK_S
-from stallwatch.schema.history import Digest, VerdictSpan
+from stallwatch.schema.history import VerdictSpan
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Verdict, unix_time
 from stallwatch.text import figure, percent, step_time
@@ -102,7 +102,7 @@ class Track:
 class _Stretch:
     """Maps the times of one unbroken run of digests to places on the axis."""
 
-    digests: Sequence[Digest]
+    digests: Sequence[SlimDigest]
     left: float
     per_s: float
 
@@ -110,13 +110,37 @@ class _Stretch:
         first, last = self.digests[0].first_time, self.digests[-1].last_time
         return self.left + (min(max(moment, first), last) - first) * self.per_s
 
+    def columns(self, only: Collection[SeriesKey]) -> tuple[Mapping[SeriesKey, Mapping[int, list[float]]], set[int]]:
+        """Returns the sum and the count of each series' values by column, and the columns that any digest reaches."""
+        columns: dict[SeriesKey, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0]))
+        used: set[int] = set()
+        for digest in self.digests:
+            places = [round(COLUMNS * self.x(moment)) for moment in digest.times]
+            used.update(places)
+            is_in_one_column = len(set(places)) == 1  # as most are, in a long period
+            for series in digest.series:
+                key, values = (series.name, series.subject), series.values
+                if only and key not in only:
+                    continue
+                if is_in_one_column and values and None not in values:
+                    cell = columns[key][places[0]]
+                    cell[0] += sum(filter(None, values))
+                    cell[1] += len(values)
+                    continue
+                for place, value in zip(places, values, strict=False):
+                    if value is not None:
+                        cell = columns[key][place]
+                        cell[0] += value
+                        cell[1] += 1
+        return columns, used
+
 
 class Timeline:
     """Places a bar for each cause, a track for each figure, and the breaks and time labels on the axis."""
 
     def __init__(
         self,
-        stretches: Sequence[Sequence[Digest]],
+        stretches: Sequence[Sequence[SlimDigest]],
         verdicts: Sequence[Verdict],
         jobs: Sequence[JobSignal],
     ) -> None:
@@ -173,20 +197,12 @@ class Timeline:
         """Returns each series, or `only` these, as runs of points. The values that fall in one column are averaged."""
         tracks: defaultdict[SeriesKey, list[list[tuple[float, float]]]] = defaultdict(list)
         for stretch in self._stretches:
-            columns: dict[SeriesKey, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-            used: set[int] = set()
-            for digest in stretch.digests:
-                places = [round(COLUMNS * stretch.x(moment)) for moment in digest.times]
-                used.update(places)
-                for series in (one for one in digest.series if not only or (one.name, one.subject) in only):
-                    for place, value in zip(places, series.values, strict=False):
-                        if value is not None:
-                            columns[series.name, series.subject][place].append(value)
+            columns, used = stretch.columns(only)
             order = {place: index for index, place in enumerate(sorted(used))}
             for key, values in columns.items():
                 previous = None
                 for place in sorted(values):
-                    mean = fmean(values[place])
+                    mean = values[place][0] / values[place][1]
                     # Some sources are read on every second tick, and a step's or request's time only as it ends.
                     reach = 2 * mean / 1000 * stretch.per_s * COLUMNS if key[0] in _KNOWN_AT_THE_END else 0
                     if previous is None or (order[place] - order[previous] > 2 and place - previous > reach):

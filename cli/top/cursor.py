@@ -12,7 +12,7 @@ from stallwatch.analyzers.answer.builder import AnswerBuilder, concerns
 from stallwatch.analyzers.history.playback import Playback
 from stallwatch.analyzers.history.summary import matching_jobs
 from stallwatch.cli.top.sparklines import SPARKLINE_TICKS
-from stallwatch.daemon.history.excerpt import read_profile
+from stallwatch.daemon.history.profiles import read_profile
 from stallwatch.daemon.history.reader import History, open_history
 from stallwatch.daemon.history.storefile import Damaged, Segment
 from stallwatch.errors import StallwatchError

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from io import BufferedIOBase
 from itertools import count
 
@@ -16,6 +17,11 @@ Child = tuple[str, float, float]
 
 def _microseconds(moment: float) -> int:
     return round(moment * 1e6)
+
+
+@lru_cache(1024)
+def _quoted(name: str) -> bytes:
+    return msgspec.json.encode(printable(name))
 
 
 @dataclass
@@ -36,7 +42,10 @@ class TraceWriter:
         out.write(b'{"traceEvents":[')
 
     def _event(self, **fields: object) -> None:
-        self._out.write(self._separator + msgspec.json.encode(fields))
+        self._write(msgspec.json.encode(fields))
+
+    def _write(self, events: bytes) -> None:
+        self._out.write(self._separator + events)
         self._separator = b",\n"
 
     def process(self, name: str) -> int:
@@ -56,13 +65,17 @@ class TraceWriter:
         name, start, end = whole
         start_us = max(_microseconds(start), track.end_us)
         track.end_us = end_us = max(_microseconds(end), start_us + 1)
-        common = {"ph": "X", "pid": track.pid, "tid": track.tid}
-        self._event(**common, cat=category, name=printable(name), ts=start_us, dur=end_us - start_us, args=details)
+        # A week has millions of these, and to fill in their text is three times as fast as to encode them.
+        common = b'{"ph":"X","pid":%d,"tid":%d,"cat":' % (track.pid, track.tid)
+        fields = common, _quoted(category), _quoted(name), start_us, end_us - start_us, msgspec.json.encode(details)
+        events = [b'%s%s,"name":%s,"ts":%d,"dur":%d,"args":%s}' % fields]
         for name, start, end in children:
             first_us, last_us = max(_microseconds(start), start_us), min(_microseconds(end), end_us)
             if first_us < last_us:
-                self._event(**common, cat="phase", name=name, ts=first_us, dur=last_us - first_us)
+                child = common, _quoted(name), first_us, last_us - first_us
+                events.append(b'%s"phase","name":%s,"ts":%d,"dur":%d}' % child)
                 start_us = last_us
+        self._write(b",\n".join(events))
 
     def counter(self, pid: int, name: str, moment: float, milliseconds: float) -> None:
         self._event(ph="C", pid=pid, name=name, ts=_microseconds(moment), args={"ms": round(milliseconds, 3)})

@@ -14,9 +14,9 @@ from stallwatch.cli.render import job_title
 from stallwatch.cli.traces.events import TraceWriter
 from stallwatch.cli.traces.steps import COUNTERS, JobTrace
 from stallwatch.cli.traces.verdicts import Bouts, draw_verdicts
-from stallwatch.daemon.history.excerpt import not_watched
-from stallwatch.daemon.history.export import redactable_entry, redactor_for, ticks_of
-from stallwatch.daemon.history.reader import History, Part, open_history
+from stallwatch.daemon.history.export import redactable_entry, redactor_for
+from stallwatch.daemon.history.packed import packed_tick
+from stallwatch.daemon.history.reader import History, OnProgress, Part, not_watched, open_history
 from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.store import CLOCK_STEP_S
@@ -98,7 +98,7 @@ class _Export:
         self._note_jobs(digest)
         self._host, shift_s = part.run.host, self._axis.enter(part.segment)
         self._contents.shifted_s = shift_s if shift_s > CLOCK_STEP_S else 0.0
-        ticks = ticks_of(self._history, part)
+        ticks = self._history.ticks_of(part, packed_tick(Steps))
         for sample in (sample for tick in ticks for sample in tick.frame.samples if isinstance(sample, Steps)):
             for job in sample.jobs:
                 if self._is_wanted(job.id) and any(rank.counted_by for rank in job.ranks):
@@ -148,11 +148,17 @@ class _Export:
 
 
 def write_trace(
-    path: Path, within: Range, out: BufferedIOBase, wanted: Collection[str] = (), *, redact: bool = False
+    path: Path,
+    within: Range,
+    out: BufferedIOBase,
+    wanted: Collection[str] = (),
+    *,
+    redact: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> Contents:
     """Writes a range of the history at `path` as a trace, of the `wanted` jobs or else of all."""
-    with open_history(path) as history:
+    with open_history(path, on_progress) as history:
         export = _Export(history, TraceWriter(out), wanted, redactor_for(history, within) if redact else None)
-        for part in history.parts(within):
+        for part in history.parts(within, stacks=False):
             export.add(part)
         return export.finish()

@@ -19,7 +19,7 @@ def _phases(run: StepRun, end: float) -> Iterator[Child]:
     start = end - run.span_s
     training = asdict(run.phases) if run.phases else {"": run.training_s}
     for name, seconds in (training | {"evaluation": run.evaluation_s, "checkpoint": run.checkpoint_s}).items():
-        if name:
+        if name and seconds:
             yield name, start, start + seconds
         start += seconds
 

@@ -25,7 +25,7 @@ def line_of(stack: Stack) -> str:
     return ";".join(frame.replace(";", ":") for frame in (stack.name, *stack.python, *native, *stack.frames))
 
 
-def _weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
+def weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
     """Yields each sample's stacks, with the microseconds that one count stands for."""
     samples = list(samples)
     # py-spy sees the same time as a profile does, so it counts only where there is none.
@@ -40,7 +40,7 @@ def _weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple
 def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stack]:
     """Merges equal stacks of each process, and counts them in microseconds."""
     sums: Counter[tuple[int, str, tuple[str, ...], str | None, str | None, tuple[str, ...]]] = Counter()
-    for stacks, weight_us in _weighted_stacks(samples, off_cpu):
+    for stacks, weight_us in weighted_stacks(samples, off_cpu):
         for one in stacks:
             python = (*one.python, COLLECTING) if one.collection else one.python
             sums[one.pid, one.name, one.frames, one.library, one.symbol, python] += one.count * weight_us

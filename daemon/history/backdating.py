@@ -4,37 +4,34 @@ A stall takes some ticks to confirm, so the tick that opens its verdict also hol
 Those may lie in another segment, or on the other side of a range's end.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.history.slim import SlimDigest
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.daemon.history.reader import History, Part
-from stallwatch.daemon.history.storefile import Damaged
-from stallwatch.schema.history import Backdated, Digest, VerdictSpan
+from stallwatch.daemon.history.storefile import Damaged, Segment
+from stallwatch.schema.history import Backdated, VerdictSpan
+
+SlimPart = tuple[Segment, SlimDigest]
 
 
-def with_losses_backdated(history: History, parts: Sequence[Part]) -> list[Part]:
-    """Returns the parts of a range, with verdict spans that hold exactly what was lost in each part's own ticks."""
-    result = list(parts)
-    for position, part in enumerate((*parts, *_following(history, parts[-1]))):
-        digest = part.digest
-        if not digest or not any(span.backdated for span in digest.spells):
-            continue
-        if position < len(result):
-            own = replace(digest, spells=tuple(_without_backdated(span, digest) for span in digest.spells))
-            result[position] = dataclasses.replace(part, digest=own)
+def backdate(earlier: Sequence[SlimPart], segment: Segment, digest: SlimDigest) -> None:
+    """Moves the losses that a digest found, and that happened before it, to the spans of the `earlier` digests.
+
+    Losses from before the first of those are dropped.
+    """
+    if any(span.backdated for span in digest.spells):
         for span in digest.spells:
             for loss in span.backdated:
-                _move(result, position, part, digest, span, loss)
-    return result
+                _move(earlier, segment, span, loss)
+        digest.spells = tuple(_without_backdated(span, digest) for span in digest.spells)
 
 
-def _following(history: History, last: Part) -> Iterator[Part]:
-    """Yields the minute after a range, which may have found losses inside it."""
-    end = last.segment
+def following(history: History, end: Segment) -> Iterator[Part]:
+    """Yields the minute after the end of a range, which may have found losses inside it."""
     for segment in history.between(end.id, end.id + 3):
         follows = end.last_clock < segment.last_clock and segment.first_clock < end.last_clock + KEEP_S
         if segment.run == end.run and follows:
@@ -50,24 +47,18 @@ def _scaled(span: VerdictSpan, lost_s: float) -> VerdictSpan:
     return replace(span, lost_s=lost_s, lost_gpu_s=lost_s * gpus, backdated=())
 
 
-def _without_backdated(span: VerdictSpan, digest: Digest) -> VerdictSpan:
+def _without_backdated(span: VerdictSpan, digest: SlimDigest) -> VerdictSpan:
     """Returns a span's own part. With losses before the digest, its cause held from the digest's start."""
     span = replace(span, first_time=digest.first_time) if span.backdated else span
     return _scaled(span, max(0.0, span.lost_s - sum(loss.lost_s for loss in span.backdated)))
 
 
-def _move(parts: list[Part], position: int, finder: Part, found: Digest, span: VerdictSpan, loss: Backdated) -> None:
-    """Adds a loss to the part that holds its tick, if one before `position` does."""
-    for index in reversed(range(min(position, len(parts)))):
-        segment, digest = parts[index].segment, parts[index].digest
-        if segment.run != finder.segment.run or segment.last_clock < loss.clock:
+def _move(earlier: Sequence[SlimPart], finder: Segment, span: VerdictSpan, loss: Backdated) -> None:
+    """Adds a loss to the digest that holds its tick, if one does."""
+    for segment, digest in reversed(earlier):
+        if segment.run != finder.run or segment.last_clock < loss.clock:
             return
-        if digest and segment.first_clock <= loss.clock:
+        if segment.first_clock <= loss.clock:
             moment = segment.first_time + loss.clock - segment.first_clock
-            moved = replace(_scaled(span, loss.lost_s), first_time=moment, last_time=moment)
-            verdicts = {one.id: one for one in found.answer.verdicts if one.id == span.id}
-            verdicts |= {one.id: one for one in digest.answer.verdicts}
-            answer = replace(digest.answer, verdicts=tuple(verdicts.values()))
-            digest = replace(digest, answer=answer, spells=(*digest.spells, moved))
-            parts[index] = dataclasses.replace(parts[index], digest=digest)
+            digest.spells += (replace(_scaled(span, loss.lost_s), first_time=moment, last_time=moment),)
             return

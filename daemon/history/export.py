@@ -10,14 +10,18 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.daemon.history import storefile
-from stallwatch.daemon.history.reader import History, Part, open_history
+from stallwatch.daemon.history.excerpt import Chronicle
+from stallwatch.daemon.history.packed import EVERY_KIND, packed_tick
+from stallwatch.daemon.history.reader import History, OnProgress, Part, open_history
 from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.history import Tick
-from stallwatch.schema.verdicts import Verdict
+from stallwatch.schema.verdicts import Period, Verdict
 from stallwatch.util.times import Range
+
+# A verdict's text may hold names from this many segments before its own.
+LEAD_SEGMENTS = 2
 
 
 def redactor_for(history: History, within: Range) -> Redactor:
@@ -25,42 +29,44 @@ def redactor_for(history: History, within: Range) -> Redactor:
 
     A verdict's final text may be from after the range, so the names of that time are learnt too.
     """
-    redactor, verdicts, ids = Redactor(), set[str](), list[int]()
+    redactor, verdicts, ids, studied = Redactor(), set[str](), list[int](), set[int]()
+
+    def study(part: Part | None) -> None:
+        if part and part.digest:
+            redactor.study(part.run)
+            redactor.study(part.digest)
+            with suppress(Damaged):
+                for tick in history.ticks_of(part, packed_tick(*EVERY_KIND)):
+                    redactor.study(tick)
+
     for part in history.parts(within):
         if part.digest:
             verdicts.update(verdict.id for verdict in part.digest.answer.verdicts)
             ids.append(part.segment.id)
+            if not part.ticks:  # otherwise the range may cut it, and all of it is studied below
+                study(part)
+                studied.add(part.segment.id)
     ends = {found[1] for verdict in verdicts if (found := history.entry(verdict))}
-    wanted = {number - before for number in (*ids, *ends) for before in range(3)}
-    for segment in (segment for segment in history.segments if segment.id in wanted):
+    others = {number - before for number in (*ids, *ends) for before in range(LEAD_SEGMENTS + 1)} - studied
+    for segment in (segment for segment in history.segments if segment.id in others):
         with suppress(Damaged):
-            if (found_part := history.part(segment)) and found_part.digest:
-                redactor.study(found_part.run)
-                redactor.study(found_part.digest)
-                for tick in history.ticks(segment) if segment.detail_bytes else ():
-                    redactor.study(tick)
+            study(history.part(segment))
     return redactor
 
 
-def ticks_of(history: History, part: Part) -> list[Tick]:
-    """Returns a part's ticks, or none if they are gone, or damaged in a store."""
-    if not part.segment.detail_bytes:
-        return []
-    try:
-        return part.ticks or history.ticks(part.segment)
-    except Damaged:
-        if not history.is_store:
-            raise
-        return []
+def _blobs(history: History, part: Part, redactor: Redactor | None) -> tuple[bytes, bytes]:
+    """Returns a part's packed ticks, or nothing if they are gone, and its packed digest.
 
-
-def _details(history: History, part: Part, redactor: Redactor | None) -> bytes:
-    """Returns a part's packed ticks for the export, or nothing if they are gone."""
-    if not (ticks := ticks_of(history, part)):
-        return b""
-    if not (redactor or part.ticks):
-        return storefile.details_of(history.database, part.segment.id)
-    return TickPacker().piece([redactor.of(tick) for tick in ticks] if redactor else ticks, last=True)
+    Those of a whole segment are checked, and then copied as they are.
+    """
+    if redactor:
+        ticks = [redactor.of(tick) for tick in history.ticks_of(part, packed_tick(*EVERY_KIND))]
+        details = TickPacker().piece(ticks, last=True) if ticks else b""
+        return details, pack(redactor.of(part.digest))
+    if part.ticks:
+        return TickPacker().piece(part.ticks, last=True), pack(part.digest)
+    details = storefile.details_of(history.database, part.segment.id) if history.ticks_of(part, packed_tick()) else b""
+    return details, history.digest_blob(part.segment)
 
 
 def redactable_entry(history: History, entry: Entry, last: int, as_in_range: Verdict) -> Entry:
@@ -74,40 +80,73 @@ def redactable_entry(history: History, entry: Entry, last: int, as_in_range: Ver
     return replace(entry, verdict=replace(as_in_range, state=verdict.state, until=verdict.until, drain=verdict.drain))
 
 
-def _copy_verdicts(
-    history: History, out: sqlite3.Connection, verdicts: dict[str, list[tuple[int, Verdict]]], redactor: Redactor | None
-) -> None:
-    for name, given in verdicts.items():
-        if found := history.entry(name):
-            entry = replace(found[0], key=name)  # the key holds names, and only a daemon has a use for it
-            entry = redactor.of(redactable_entry(history, entry, found[1], given[-1][1])) if redactor else entry
-            storefile.put_verdict(out, entry, given[0][0], given[-1][0])
+class _Recording:
+    """Writes the parts of a range to a new recording, and then what refers to them."""
+
+    def __init__(self, history: History, out: sqlite3.Connection, redactor: Redactor | None) -> None:
+        self._history, self._out, self._redactor = history, out, redactor
+        self._hide: Callable[[Any], Any] = redactor.of if redactor else lambda value: value
+        self._kept: list[Segment] = []
+        self._verdicts: dict[str, tuple[int, int, Verdict]] = {}
+        """By id, its first and last segment, and the verdict as the last gave it."""
+        self.chronicle = Chronicle(with_series=False)
+
+    def add(self, part: Part) -> None:
+        if not part.digest:
+            return
+        segment, redactor = part.segment, self._redactor
+        if not self._kept or self._kept[-1].run != segment.run:
+            self._out.execute("REPLACE INTO runs VALUES (?, ?)", (segment.run, pack(self._hide(part.run))))
+        details, digest = _blobs(self._history, part, redactor)
+        boot = redactor.alias(Text.BOOT, segment.boot) if redactor and segment.boot else segment.boot
+        self._kept.append(segment._replace(boot=boot, detail_bytes=len(details)))
+        storefile.put_whole(self._out, self._kept[-1], details, digest)
+        self.chronicle.add(Part(self._kept[-1], part.run, part.digest))
+        for verdict in part.digest.answer.verdicts:
+            self._verdicts[verdict.id] = self._verdicts.get(verdict.id, (segment.id,))[0], segment.id, verdict
+
+    def finish(self) -> None:
+        self._copy_verdicts()
+        self._copy_pins()
+        held = (max(one.last_time for one in self._kept), min(one.first_time for one in self._kept))
+        for row in storefile.read_silences(self._history.database, "WHERE added <= ? AND ends >= ?", *held):
+            storefile.put_silence(self._out, row._replace(silence=self._hide(row.silence)))
+        self._out.commit()
+
+    def _copy_verdicts(self) -> None:
+        for name, (first, last, verdict) in self._verdicts.items():
+            if found := self._history.entry(name):
+                entry = replace(found[0], key=name)  # the key holds names, and only a daemon has a use for it
+                if self._redactor:
+                    entry = self._redactor.of(redactable_entry(self._history, entry, found[1], verdict))
+                storefile.put_verdict(self._out, entry, first, last)
+
+    def _copy_pins(self) -> None:
+        """Copies the pins of the range. A reason is free text, so a redacted recording has none."""
+        kept = {segment.id for segment in self._kept}
+        for name, segment, reason in self._history.database.execute("SELECT id, segment, reason FROM pins"):
+            if segment in kept:
+                self._out.execute(
+                    "INSERT INTO pins VALUES (?, ?, ?)", (name, segment, "" if self._redactor else reason)
+                )
 
 
-def export(path: Path, within: Range, target: Path, *, redact: bool = False) -> None:
-    """Writes a range of the history at `path` to the recording `target`, which must not exist."""
-    with open_history(path) as history:
+def export(
+    path: Path, within: Range, target: Path, *, redact: bool = False, on_progress: OnProgress | None = None
+) -> tuple[Period, int]:
+    """Writes a range of the history at `path` to the recording `target`, which must not exist.
+
+    Returns the period that it covers, and the number of its verdicts.
+    """
+    with open_history(path, on_progress) as history:
         redactor = redactor_for(history, within) if redact else None
-        hide: Callable[[Any], Any] = redactor.of if redactor else lambda value: value
-        kept, verdicts = list[Segment](), dict[str, list[tuple[int, Verdict]]]()
         try:
             with closing(sqlite3.connect(target)) as out:
                 out.executescript(f"PRAGMA journal_mode = OFF; {storefile.SCHEMA}")
-                for part in history.parts(within):
-                    if not part.digest:
-                        continue
-                    segment = part.segment
-                    if not kept or kept[-1].run != segment.run:
-                        out.execute("REPLACE INTO runs VALUES (?, ?)", (segment.run, pack(hide(part.run))))
-                    boot = redactor.alias(Text.BOOT, segment.boot) if redactor and segment.boot else segment.boot
-                    kept.append(segment._replace(boot=boot))
-                    storefile.put_whole(out, kept[-1], _details(history, part, redactor), pack(hide(part.digest)))
-                    for verdict in part.digest.answer.verdicts:
-                        verdicts.setdefault(verdict.id, []).append((segment.id, verdict))
-                _copy_verdicts(history, out, verdicts, redactor)
-                held = (max(one.last_time for one in kept), min(one.first_time for one in kept))
-                for row in storefile.read_silences(history.database, "WHERE added <= ? AND ends >= ?", *held):
-                    storefile.put_silence(out, row._replace(silence=hide(row.silence)))
-                out.commit()
+                recording = _Recording(history, out, redactor)
+                for part in history.parts(within, stacks=redact):
+                    recording.add(part)
+                recording.finish()
         except sqlite3.OperationalError as error:
             raise StallwatchError(f"cannot write the recording: {error}") from None
+        return recording.chronicle.period, len(recording.chronicle.answer(history).verdicts)

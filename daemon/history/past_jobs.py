@@ -4,17 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
-from stallwatch.analyzers.history.summary import answer_of, spans_by_job
+from stallwatch.analyzers.history.slim import spans_with_jobs
+from stallwatch.analyzers.history.summary import PeriodSum
 from stallwatch.config import PriceConfig
-from stallwatch.daemon.history import storefile
 from stallwatch.daemon.history.reader import History
-from stallwatch.daemon.history.storefile import Damaged, Segment, explained
+from stallwatch.daemon.history.storefile import Damaged, Segment
 from stallwatch.schema.history import Digest, VerdictSpan
 from stallwatch.schema.signals import Signals
-from stallwatch.schema.verdicts import Answer
 
 SLURM = "slurm:"
 # A week has ten thousand digests, so they are joined in batches as they are read.
@@ -23,47 +21,31 @@ BATCH = 64
 LONGEST_GAP = 60
 
 
-class _DigestHead(msgspec.Struct):
-    """Holds the fields of a digest that a summary needs.
-
-    The stacks and series, which are most of it, are not decoded.
-    """
-
-    first_time: float
-    last_time: float
-    watched_s: float
-    answer: Answer
-    sight: dict[str, int] = {}
-    spells: tuple[VerdictSpan, ...] = ()
-
-
 def join_digests(digests: Sequence[Digest], job: str, price: PriceConfig) -> Digest:
     """Returns one digest of a job for several, which are given oldest first."""
     verdicts = {verdict.id: verdict for digest in digests for verdict in digest.answer.verdicts}
-    coverage: Counter[str] = Counter()
+    coverage, sums = Counter[str](), PeriodSum()
     for digest in digests:
+        sums.add(digest)
         coverage.update(digest.sight)
-    spans, first, last = spans_by_job(digests)[job], digests[0].first_time, digests[-1].last_time
+    spans = [span for digest in digests for span in spans_with_jobs(digest) if span.job == job]
+    first, last = digests[0].first_time, digests[-1].last_time
     lost_s, lost_gpu_s = sum(one.lost_s for one in spans), sum(one.lost_gpu_s for one in spans)
     return Digest(
         first_time=first,
         last_time=last,
         watched_s=sum(digest.watched_s for digest in digests),
-        answer=answer_of(digests, verdicts.values(), (job,), price),
+        answer=sums.answer(verdicts.values(), spans, (job,), price),
         sight=dict(coverage),
         spells=(VerdictSpan(id="", first_time=first, last_time=last, lost_s=lost_s, lost_gpu_s=lost_gpu_s, job=job),),
     )
 
 
-def _with_slurm_jobs(history: History, segment: Segment) -> Digest | None:
-    """Returns a segment's digest without its signals of the node, or None if it has no Slurm job or is damaged."""
-    with suppress(Damaged), explained(history.path):
-        text = storefile.inflate(history.packed_digest(segment))
-        if f'"{SLURM}'.encode() not in text:
-            return None
-        return Digest(**msgspec.structs.asdict(msgspec.json.decode(text, type=_DigestHead)))
-    with suppress(Damaged):  # it may have its samples all the same, as when a crash cut it off
-        return part.digest if (part := history.part(segment)) else None
+def _digest(history: History, segment: Segment) -> Digest | None:
+    """Returns a segment's digest without what is large in it, or None if it is damaged."""
+    with suppress(Damaged):
+        if (part := history.part(segment, stacks=False)) and part.digest:
+            return replace(part.digest, series=(), on_cpu=(), off_cpu=None, members={}, names={})
     return None
 
 
@@ -76,7 +58,7 @@ def past_slurm_jobs(
     gap = 0
     for segment in (one for one in reversed(history.segments) if one.run not in own_runs):
         gap += 1
-        digest = _with_slurm_jobs(history, segment)
+        digest = _digest(history, segment)
         for job in (digest.answer.signals.jobs or ()) if digest else ():
             if digest and job.id.startswith(SLURM) and (job.id in batches or len(batches) < most_jobs):
                 gap = 0

@@ -3,23 +3,33 @@
 import sqlite3
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from stallwatch.analyzers.engine.tracker import Entry
 from stallwatch.analyzers.history.digest import digest_of
 from stallwatch.analyzers.history.playback import KeyframeBuilder
 from stallwatch.config import Config
 from stallwatch.daemon.history import storefile
+from stallwatch.daemon.history.packed import PackedDigest, packed_digest, without_stacks
 from stallwatch.daemon.history.storefile import STORE_NAME, Damaged, Run, Segment, explained
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.history import Digest, Tick
+from stallwatch.schema.history import Tick
 from stallwatch.schema.verdicts import Verdict
+from stallwatch.text import printable, size, some_of
 from stallwatch.util.times import Range, span_text, time_text
 
 ALL = Range()
+# A segment is a minute at most. So these are a year and a half for a file, and a hundred days for one reading.
+MAX_SEGMENTS, MAX_RANGE_SEGMENTS = 800_000, 150_000
+# What a reading may unpack beyond `storefile.MAX_RATIO` times the bytes that it has read.
+FREE_BYTES = 1 << 30
+OnProgress = Callable[[int, int], None]
+"""Takes how many segments of a range have been read, and how many it has."""
 _UNKNOWN_RUN = Run(host="", version="", config=Config())
 
 
@@ -29,10 +39,16 @@ class Part:
 
     segment: Segment
     run: Run
-    digest: Digest | None
+    digest: PackedDigest | None
     """None if it is damaged."""
     ticks: list[Tick] | None = None
     """The ticks, only where they had to be read."""
+
+
+def not_watched(wanted: str, watched: Collection[str]) -> StallwatchError:
+    """Returns the error for a job that a range does not hold."""
+    others = f"; the jobs of that time are {some_of(sorted(watched), 8)}" if watched else ""
+    return StallwatchError(printable(f"{wanted} was no job that was watched then{others}"))
 
 
 def store_in(path: Path) -> Path:
@@ -50,19 +66,22 @@ def is_history(path: Path) -> bool:
 
 
 @contextmanager
-def open_history(path: Path) -> Iterator["History"]:
+def open_history(path: Path, on_progress: OnProgress | None = None) -> Iterator["History"]:
     path = store_in(path)
     with explained(path), closing(storefile.open_to_read(path)) as database:
-        yield History(path, database)
+        yield History(path, database, on_progress)
 
 
 class History:
     """Reads the segments, ticks and verdicts of an open store or recording."""
 
-    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
-        self.path, self.database = path, database
+    def __init__(self, path: Path, database: sqlite3.Connection, on_progress: OnProgress | None = None) -> None:
+        self.path, self.database, self._on_progress = path, database, on_progress
+        self._allowance_bytes = FREE_BYTES
         self.is_store = path.name == STORE_NAME
         self._runs: dict[int, Run] = {}
+        if database.execute("SELECT 1 FROM segments LIMIT 1 OFFSET ?", (MAX_SEGMENTS,)).fetchone():
+            raise StallwatchError(f"{path}: holds over {MAX_SEGMENTS:,} segments of up to a minute, which is the limit")
         self.segments = storefile.segments_where(database, "1", skip_damaged=self.is_store)
         if not self.segments:
             raise StallwatchError(f"{path}: the {'history' if self.is_store else 'recording'} holds no samples")
@@ -78,11 +97,38 @@ class History:
                 self._runs[segment.run] = storefile.run_of(self.database, segment.run)
         return self._runs[segment.run]
 
-    def ticks(self, segment: Segment) -> list[Tick]:
-        with explained(self.path):
-            return storefile.unpack_ticks(storefile.details_of(self.database, segment.id))
+    def inflate(self, blob: bytes) -> bytes:
+        """Decompresses a blob. Many blobs that are each within the limit could still take hours, so they add up."""
+        try:
+            text = storefile.inflate(blob)
+        except storefile.TooLarge:
+            self._allowance_bytes -= storefile.MAX_UNPACKED_BYTES
+            raise
+        else:
+            self._allowance_bytes += storefile.MAX_RATIO * len(blob) - len(text)
+            return text
+        finally:
+            if self._allowance_bytes < 0:
+                limit = f"{size(FREE_BYTES)} and {storefile.MAX_RATIO} times its size"
+                raise StallwatchError(f"{self.path}: unpacks to over {limit}, which no real history does")
 
-    def packed_digest(self, segment: Segment) -> bytes:
+    def ticks(self, segment: Segment, kind: type[Tick] = Tick) -> list[Tick]:
+        """Returns a segment's ticks. `kind` may be one of `packed_tick`."""
+        with explained(self.path):
+            return storefile.decode_ticks(self.inflate(storefile.details_of(self.database, segment.id)), kind)
+
+    def ticks_of(self, part: Part, kind: type[Tick]) -> list[Tick]:
+        """Returns a part's ticks, or none if they are gone, or damaged in a store."""
+        if part.ticks:
+            return storefile.decode_ticks(msgspec.json.Encoder().encode_lines(part.ticks), kind)
+        try:
+            return self.ticks(part.segment, kind) if part.segment.detail_bytes else []
+        except Damaged:
+            if not self.is_store:
+                raise
+            return []
+
+    def digest_blob(self, segment: Segment) -> bytes:
         row = self.database.execute("SELECT CAST(digest AS BLOB) FROM digests WHERE segment = ?", (segment.id,))
         return bytes((row.fetchone() or (b"",))[0])
 
@@ -93,7 +139,7 @@ class History:
         with suppress(*ignored), explained(self.path):
             for blob, first, last in self.database.execute(query, values):
                 with suppress(*ignored), explained(self.path):
-                    yield storefile.unpack(blob, Entry), first or 0, last or 0
+                    yield storefile.decode(self.inflate(blob), Entry), first or 0, last or 0
 
     def entry(self, verdict_id: str) -> tuple[Entry, int] | None:
         """Returns a verdict as it was last given, and the last segment that it was open in."""
@@ -115,15 +161,24 @@ class History:
         except ValueError as error:
             raise StallwatchError(str(error)) from None
 
-    def parts(self, within: Range = ALL, *, fine: bool = False) -> Iterator[Part]:
+    def parts(self, within: Range = ALL, *, fine: bool = False, stacks: bool = True) -> Iterator[Part]:
         """Yields the parts of a range in the order in which they were written.
 
+        Without `stacks`, their digests may lack those, and are read twice as fast.
         Damage ends the reading of a recording. In a store, it only costs that segment.
         """
         (since, until), whole, damage = self.bounds(within), 0, None
-        for segment in (one for one in self.segments if one.last_time >= since and one.first_time <= until):
+        segments = [one for one in self.segments if one.last_time >= since and one.first_time <= until]
+        if len(segments) > MAX_RANGE_SEGMENTS:
+            raise StallwatchError(
+                f"{self.path}: that time has {len(segments):,} segments of up to a minute, and the limit is"
+                f" {MAX_RANGE_SEGMENTS:,}; choose less with --since and --until"
+            )
+        for done, segment in enumerate(segments):
+            if self._on_progress:
+                self._on_progress(done, len(segments))
             try:
-                part = self.part(segment, since, until, fine=fine)
+                part = self.part(segment, since, until, fine=fine, stacks=stacks)
             except Damaged as error:
                 if not self.is_store:
                     raise
@@ -134,7 +189,9 @@ class History:
         if not whole:
             raise damage or StallwatchError(self._why_empty(since, until))
 
-    def part(self, segment: Segment, since: float = -1e18, until: float = 1e18, *, fine: bool = False) -> Part | None:
+    def part(
+        self, segment: Segment, since: float = -1e18, until: float = 1e18, *, fine: bool = False, stacks: bool = True
+    ) -> Part | None:
         """Reads what a range covers of one segment. If its ticks or its digest are damaged, the other is used."""
         run, cut = self.run(segment), segment.first_time < since or segment.last_time > until
         if segment.detail_bytes and (fine or cut or not segment.digest_bytes):
@@ -146,7 +203,8 @@ class History:
                 segment = segment._replace(detail_bytes=0)
         try:
             with explained(self.path):
-                return Part(segment, run, storefile.unpack(self.packed_digest(segment), Digest))
+                text = self.inflate(self.digest_blob(segment))
+                return Part(segment, run, storefile.decode(text if stacks else without_stacks(text), PackedDigest))
         except Damaged:
             if not segment.detail_bytes:
                 raise
@@ -166,7 +224,8 @@ class History:
         ends = segment._replace(
             first_time=first.time, first_clock=first.clock, last_time=last.time, last_clock=last.clock
         )
-        return Part(ends, run, digest_of(ticks, run.config, run.host, run.configuration, fine=fine), ticks)
+        digest = digest_of(ticks, run.config, run.host, run.configuration, fine=fine)
+        return Part(ends, run, packed_digest(digest), ticks)
 
     def _why_empty(self, since: float, until: float) -> str:
         first, last = min(one.first_time for one in self.segments), max(one.last_time for one in self.segments)

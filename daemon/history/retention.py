@@ -17,11 +17,14 @@ OPENING_S = 180.0
 # A minute before the cause, which may have begun up to a minute before its verdict opened.
 LEAD_S = 120.0
 MAX_AT_ONCE = 200
+SILENCE_KEEP_S = 366 * 86400
 # The size of SQLite's write-ahead log, which lies beside the file.
 LOG_PAGES = 128
 
 _PRUNABLE = "digest_bytes AND id NOT IN (SELECT segment FROM pins)"
-_HEALTHY = "detail_bytes AND age_s < ? AND id NOT IN (SELECT segment FROM claims)"
+# These two run in every minute. Their first terms spare them a scan of the whole week: ages grow with ids.
+_EXPIRED = "id < (SELECT id FROM segments WHERE age_s >= ? ORDER BY id LIMIT 1)"
+_HEALTHY = "id IN (SELECT segment FROM details) AND age_s < ? AND id NOT IN (SELECT segment FROM claims)"
 
 
 def lead_up_age_s(segment: Segment) -> float:
@@ -122,14 +125,18 @@ def prune(database: sqlite3.Connection, budget: StoreConfig) -> None:
     expired_s = last.age_s - budget.keep_days * 86400
     healthy_s = last.age_s - max(LEAD_S + 60, budget.calm_detail_hours * 3600)
     with database:
-        _drop_segments(database, _oldest(database, "age_s < ?", expired_s, most=MAX_AT_ONCE))
+        _drop_segments(database, _oldest(database, _EXPIRED, expired_s, most=MAX_AT_ONCE))
         _drop_details(database, _oldest(database, _HEALTHY, healthy_s, most=MAX_AT_ONCE))
         deadline = time.monotonic() + 1.0
         while is_over_budget(database, budget) and _evict(database, budget, last.age_s) and time.monotonic() < deadline:
             pass
         held = "SELECT 1 FROM segments WHERE id BETWEEN first_segment AND last_segment"
         database.execute(f"DELETE FROM verdicts WHERE NOT open AND NOT EXISTS ({held})")
-        database.execute("DELETE FROM runs WHERE id < ? AND id NOT IN (SELECT run FROM segments)", (last.run,))
-        database.execute("DELETE FROM silences WHERE ends < (SELECT min(first_time) FROM segments) - 366 * 86400")
+        oldest_run = f"SELECT run FROM segments WHERE {_PRUNABLE} ORDER BY id LIMIT 1"
+        database.execute(f"DELETE FROM runs WHERE id < ({oldest_run}) AND id NOT IN (SELECT run FROM segments)")
+        database.execute(
+            "DELETE FROM silences WHERE ends + ?1 < ?2 AND ends + ?1 < (SELECT min(first_time) FROM segments)",
+            (SILENCE_KEEP_S, last.last_time),
+        )
     if pragma(database, "page_count") * pragma(database, "page_size") > _limit_bytes(budget):
         database.executescript("PRAGMA incremental_vacuum(20000)")

@@ -18,8 +18,9 @@ import re
 import shutil
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -32,11 +33,16 @@ from stallwatch.daemon.history.controls import SilenceRow
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.history import Digest, Tick
 from stallwatch.schema.verdicts import Silence, Verdict, unix_time
+from stallwatch.text import size
 
 FORMAT = 1
 APPLICATION_ID = 0x5357_4348
 STORE_NAME = "stallwatch.db"
-MAX_UNPACKED_BYTES = 256 << 20
+# One blob may unpack to `FREE_BYTES` and `MAX_RATIO` times its size, up to `MAX_UNPACKED_BYTES`. Real ones grow
+# 10 to 50 times, and a segment ends after 8 MiB.
+MAX_UNPACKED_BYTES, FREE_BYTES, MAX_RATIO = 256 << 20, 32 << 20, 500
+# Of zstd. Levels 5 and 6 would save an eighth of the bytes, for three to four times the CPU time.
+TICK_LEVEL, DIGEST_LEVEL = 1, 3
 LAST_TIME = 1e11
 # A larger store takes too long to read through at every start.
 CHECKED_UP_TO_BYTES = 32 << 20
@@ -109,24 +115,40 @@ class TooNew(StallwatchError):
     """The file has a later format."""
 
 
+class TooLarge(zstandard.ZstdError):
+    """A blob unpacks to more than any that stallwatch writes."""
+
+
 def pack(value: object) -> bytes:
     """Encodes a value as compressed JSON."""
-    return zstandard.ZstdCompressor(level=6, write_checksum=True).compress(_ENCODER.encode(value))
+    return zstandard.ZstdCompressor(level=DIGEST_LEVEL, write_checksum=True).compress(_ENCODER.encode(value))
 
 
 def inflate(blob: object) -> bytes:
-    """Decompresses a blob, up to `MAX_UNPACKED_BYTES`."""
+    """Decompresses a blob. Raises `TooLarge` as soon as it outgrows what a history can hold."""
     if not isinstance(blob, bytes):
         raise zstandard.ZstdError("a part of it is no longer a blob")
+    most_bytes, decompressor = min(MAX_UNPACKED_BYTES, FREE_BYTES + MAX_RATIO * len(blob)), zstandard.ZstdDecompressor()
+    if 0 < (size_bytes := zstandard.frame_content_size(blob) if blob else 0) <= most_bytes:
+        return decompressor.decompress(blob)
     # A little at a time, since a few bytes can unpack to a whole block. The library's own reader stops short of the end
     # of a stream that is still being written.
-    parts, size_bytes, stream = [], 0, zstandard.ZstdDecompressor().decompressobj()
-    for start in range(0, len(blob), 2048):
-        parts.append(stream.decompress(blob[start : start + 2048]))
-        if (size_bytes := size_bytes + len(parts[-1])) > MAX_UNPACKED_BYTES:
-            raise zstandard.ZstdError("a part of it is too large")
-    # Version 0.1.0 wrote the count of a port's first drop as `true`, which is no value of an `Evidence`.
-    return b"".join(parts).replace(b'"value":true,', b'"value":1,')
+    parts, stream = [], decompressor.decompressobj()
+    for start in range(0, len(blob), 1024):
+        if size_bytes <= most_bytes:
+            parts.append(stream.decompress(blob[start : start + 1024]))
+            size_bytes += len(parts[-1])
+    if size_bytes > most_bytes:
+        raise TooLarge(f"a part of {size(len(blob))} unpacks to over {size(most_bytes)}")
+    return b"".join(parts)
+
+
+def _decode(decode: Callable[[bytes], T], text: bytes) -> T:
+    try:
+        return decode(text)
+    except msgspec.ValidationError:
+        # Version 0.1.0 wrote the count of a port's first drop as `true`, which is no value of an `Evidence`.
+        return decode(text.replace(b'"value":true,', b'"value":1,'))
 
 
 def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
@@ -139,8 +161,13 @@ def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
 
 
 def unpack(blob: object, kind: type[T]) -> T:
-    """Decodes and checks a blob that `pack` made."""
-    value = msgspec.json.decode(inflate(blob), type=kind)
+    """Decompresses, decodes and checks a blob that `pack` made."""
+    return decode(inflate(blob), kind)
+
+
+def decode(text: bytes, kind: type[T]) -> T:
+    """Decodes and checks a blob that is already decompressed."""
+    value: T = _decode(partial(msgspec.json.decode, type=kind), text)
     if isinstance(value, Entry):
         _check_times((), [value.verdict])
     elif isinstance(value, Digest):
@@ -159,7 +186,7 @@ class TickPacker:
 
     def __init__(self) -> None:
         settings = zstandard.ZstdCompressionParameters.from_level(
-            5, window_log=19, hash_log=15, chain_log=15, write_checksum=1
+            TICK_LEVEL, window_log=19, hash_log=15, write_checksum=1
         )
         self._stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
         self.unpacked_bytes = 0
@@ -177,7 +204,11 @@ def details_of(database: sqlite3.Connection, segment: int) -> bytes:
 
 
 def unpack_ticks(blob: bytes) -> list[Tick]:
-    if not (ticks := msgspec.json.Decoder(Tick).decode_lines(inflate(blob))):
+    return decode_ticks(inflate(blob))
+
+
+def decode_ticks(text: bytes, kind: type[Tick] = Tick) -> list[Tick]:
+    if not (ticks := _decode(msgspec.json.Decoder(kind).decode_lines, text)):
         raise zstandard.ZstdError("a segment has no ticks")
     _check_times((tick.frame.time for tick in ticks), (verdict for tick in ticks for verdict in tick.verdicts))
     return ticks

@@ -90,6 +90,8 @@ class Writer:
         self._path, self._inode = path, path.stat().st_ino
         self._run_id: int | None = None
         self._needs_maintenance = True
+        self._sealed_id = 0
+        """Every segment up to this one has its digest."""
         self._ended: dict[int, list[Tick]] = {}
 
     def is_removed(self) -> bool:
@@ -140,6 +142,7 @@ class Writer:
         run = self.begin()
         before = storefile.last_segment(self.database)
         last, age_s = (before.id, before.age_s) if before else (0, 0.0)
+        self._sealed_id = min(self._sealed_id, last)  # a tiny budget may have evicted the latest, and ids are reused
         times = (pending.first_time, pending.first_time, pending.first_clock, pending.first_clock)
         return Segment(
             last + 1, run, pending.boot, *times, age_s + (pending.first_tick_s or self._run.config.interval_s)
@@ -153,9 +156,10 @@ class Writer:
     def maintain(self, unfinished: Segment | None) -> None:
         """Gives a digest to each segment that has ended, or that a crash cut off, and keeps to the budget."""
         if self._needs_maintenance:
-            for segment in storefile.segments_where(self.database, "NOT digest_bytes"):
+            for segment in storefile.segments_where(self.database, "id > ? AND NOT digest_bytes", self._sealed_id):
                 if not unfinished or segment.id != unfinished.id:
                     self._seal(segment)
+                    self._sealed_id = segment.id
         if self._budget and (self._needs_maintenance or retention.is_over_budget(self.database, self._budget)):
             retention.prune(self.database, self._budget)
         self._needs_maintenance = False

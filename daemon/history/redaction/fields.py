@@ -44,6 +44,8 @@ class Text(Enum):
     """Free text that nothing else refers to."""
     UNKNOWN = "text"
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and kinds are looked up for every string
+
 
 Rule = Text | Callable[[Any], Text]
 """A function gets the struct that holds the field."""

@@ -1,45 +1,25 @@
 """Redacts stored records, by the rule that `fields.py` gives for each text field."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property, lru_cache, partial
-from typing import Any, Literal, TypeVar, get_args, get_origin
-
-import msgspec
-from msgspec import Struct
+from functools import cached_property, lru_cache, partial
+from typing import TypeVar
 
 from stallwatch.daemon.history.redaction.aliases import Aliases, split_pid
-from stallwatch.daemon.history.redaction.fields import FIELDS, SETTINGS, Rule, Text
+from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.public_code import is_public_frame
 from stallwatch.daemon.history.redaction.sentences import Sentences, private_functions
 from stallwatch.daemon.history.redaction.vocabulary import is_own_word
+from stallwatch.daemon.history.redaction.walks import Collector, Rewriter
 from stallwatch.schema.history import Digest, NameKind
 from stallwatch.schema.verdicts import Verdict
 from stallwatch.text import printable
 
 T = TypeVar("T")
-Change = Callable[[Text, str], str]
 
 _PYTHON_FRAME = re.compile(r"(.*?) \((.*):(\d+)\)", re.DOTALL)
 # The kinds of names that a case may put into a sentence, where no shape gives them away.
 _CITED = (Text.JOB, Text.HOST, Text.PROCESS, Text.USER, Text.POD, Text.PATH, Text.SERIAL, Text.LIBRARY, Text.UNKNOWN)
-
-
-def _holds_no_text(kind: object) -> bool:
-    """Tells whether a field's type admits only numbers and fixed words."""
-    if kind in (int, float, bool, type(None), ...) or get_origin(kind) is Literal:
-        return True
-    return bool(get_args(kind)) and all(map(_holds_no_text, get_args(kind)))
-
-
-@cache
-def rules_of(kind: type[Struct]) -> dict[str, Rule]:
-    """Returns the rule for each field that may hold text, itself or in the structs inside it."""
-    tables = (FIELDS.get(base, {}) for base in kind.__mro__)
-    listed = {name: rule for table in tables for rule, names in table.items() for name in names.split()}
-    fields = (field for field in msgspec.structs.fields(kind) if not _holds_no_text(field.type))
-    return {field.name: listed.get(field.name, Text.UNKNOWN) for field in fields}
 
 
 class Redactor:
@@ -50,15 +30,16 @@ class Redactor:
 
     def __init__(self) -> None:
         self._aliases = Aliases()
-        self._seen: defaultdict[Text, dict[str, None]] = defaultdict(dict)
-        self._pods: dict[str, None] = {}
-        self._hide = lru_cache(maxsize=1 << 16)(self._hidden)
+        self._collector, self._pods = Collector(), dict[str, None]()
+        self._seen = self._collector.seen
+        self._rewriter = Rewriter(self._hidden, lambda verdict: self._with_functions(self._functions_of(verdict)))
+        self._with_functions = lru_cache(16)(lambda functions: Rewriter(partial(self._hidden, functions=functions)))
 
     def study(self, value: object) -> None:
         """Takes note of the names in a stored record."""
         if isinstance(value, Digest):
             self.learn(value.names)
-        self._walk(value, Text.SENTENCE, self._note)
+        self._collector.add(value, Text.SENTENCE)
 
     def learn(self, names: Mapping[str, NameKind]) -> None:
         """Takes note of names whose samples may be gone."""
@@ -66,52 +47,12 @@ class Redactor:
             if kind == "pod":
                 self._pods[name] = None
             else:
-                self._note(Text(kind), name)
+                self._seen[Text(kind)][name] = None
 
     def of(self, value: T) -> T:
         """Returns a redacted copy of a stored record, or of a sentence."""
-        hidden: T = self._walk(value, Text.SENTENCE, self._hide)
+        hidden: T = self._rewriter.copy(value, Text.SENTENCE)
         return hidden
-
-    def _note(self, kind: Text, text: str) -> str:
-        if kind not in (Text.SENTENCE, Text.DROPPED, Text.VERDICT_ID):
-            self._seen[kind][text] = None
-        return text
-
-    def _walk(self, value: Any, kind: Text, change: Change) -> Any:
-        """Returns a copy of a value with `change` applied to every string in it."""
-        if isinstance(value, str):
-            return change(kind, value) if value else value
-        if isinstance(value, Struct):
-            return self._walk_struct(value, change)
-        if isinstance(value, tuple | list | set | frozenset):
-            items = [self._walk(one, kind, change) for one in value]
-            return tuple(items) if isinstance(value, tuple) else type(value)(items)
-        if isinstance(value, dict):
-            items = [(self._walk(key, kind, change), self._walk(one, kind, change)) for key, one in value.items()]
-            return {} if kind is Text.DROPPED else dict(items)
-        if value is None or isinstance(value, int | float):
-            return value
-        return b"" if isinstance(value, bytes) else None
-
-    def _walk_struct(self, value: Struct, change: Change) -> Struct:
-        if isinstance(value, Verdict) and change is self._hide:
-            change = partial(self._hide, functions=self._functions_of(value))
-        changed = {}
-        for name, rule in rules_of(type(value)).items():
-            if not (held := getattr(value, name)):
-                continue
-            kind = rule if isinstance(rule, Text) else rule(value)
-            if name == "configuration" and kind is Text.SENTENCE:
-                changed[name] = dict(self._settings(held, change))
-            else:
-                changed[name] = self._walk(held, kind, change)
-        return msgspec.structs.replace(value, **changed)
-
-    def _settings(self, settings: Mapping[str, str], change: Change) -> Iterator[tuple[str, str]]:
-        for name, value in settings.items():
-            shown = name if all(map(is_own_word, re.split(r"[._]", name))) else change(Text.SENTENCE, name)
-            yield shown, self._walk(value, SETTINGS.get(name, Text.SENTENCE), change)
 
     def _functions_of(self, verdict: Verdict) -> frozenset[str]:
         """Returns the words of the job's functions that a verdict is about. Its remedy may use them with no file."""

@@ -32,7 +32,10 @@ def own_words() -> frozenset[str]:
     """
     package = Path(stallwatch.__file__).parent
     left_out = (package / "cli", package / "daemon/history", package / "daemon/metrics")
-    sources = [source for source in package.rglob("*.py") if not any(map(source.is_relative_to, left_out))]
+    folders = (Path(folder) for folder, _, _ in os.walk(package, followlinks=True))  # an install may be made of links
+    sources = [
+        one for folder in folders if not any(map(folder.is_relative_to, left_out)) for one in folder.glob("*.py")
+    ]
     texts = [text for source in sources for text in _literals(source)]
     texts += (*map(os.strerror, errno.errorcode), *Signals.__struct_fields__, *PhaseShares.__struct_fields__)
     return frozenset(WORD.findall(" ".join(texts).lower()))

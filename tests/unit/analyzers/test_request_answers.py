@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch.analyzers.answer.builder import AnswerBuilder
-from stallwatch.analyzers.answer.requests import merge_requests, with_coarse_times
+from stallwatch.analyzers.answer.requests import RequestSum, with_coarse_times
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.samples import JobSteps, Missing, Steps
 from stallwatch.samples.requests import ServerMetrics, ServerReading
@@ -63,6 +63,7 @@ def test_a_history_merges_the_requests_of_its_digests(tmp_path):
 
 def test_a_digests_histogram_is_small_and_keeps_the_percentiles():
     job = only_job(serving(requests(875, times=dict.fromkeys(range(-533, 342), 1))))  # 5 ms to 30 s
-    kept = merge_requests([with_coarse_times(job).requests])
+    (total := RequestSum()).add_signal(with_coarse_times(job).requests)
+    kept = total.signal()
     assert len(kept.times) < 130 and sum(kept.times.values()) == job.requests.count
     assert (kept.p50_s, kept.p99_s) == pytest.approx((job.requests.p50_s, job.requests.p99_s), rel=0.04)

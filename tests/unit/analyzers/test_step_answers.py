@@ -77,10 +77,8 @@ def test_nor_does_the_exit_of_a_job_that_ends_between_two_ticks():
     assert watched.signal().goodput == 0.9
 
 
-def test_an_excerpt_keeps_one_histogram_for_each_job_and_rank(tmp_path):
+def test_an_excerpt_sums_the_histograms_of_each_job_and_rank(tmp_path):
     with Recorder(path := tmp_path / "a.rec") as recorder:
         SteppingJob(CALM).play(recorder, 100).play(recorder, 30, extra_s=0.25)
-    excerpt = read_excerpt(path)
-    assert sum(bool(one.steps.times) for digest in excerpt.digests for one in digest.answer.signals.jobs) == 1
-    (signal,) = excerpt.answer.signals.jobs
+    (signal,) = read_excerpt(path).answer.signals.jobs
     assert list(signal.steps.times.values()) == list(signal.ranks[0].steps.times.values()) == [400, 60]
