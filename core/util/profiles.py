@@ -1,6 +1,6 @@
 """Sums sampled stacks, and folds them into the lines of a flame graph."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from stallwatch.samples import Jobs, Profile, Spied, Stack
@@ -22,7 +22,9 @@ def line_of(stack: Stack) -> str:
     """Returns a stack as one folded line, outermost frame first."""
     native = [f"[{stack.library or 'user'}]"] if stack.library or not (stack.frames or stack.python) else []
     native = [f"{native[0]} {stack.symbol}"] if stack.symbol else native
-    return ";".join(frame.replace(";", ":") for frame in (stack.name, *stack.python, *native, *stack.frames))
+    frames = (stack.name, *stack.python, *native, *stack.frames)
+    line = ";".join(frames)
+    return line if line.count(";") < len(frames) else ";".join(frame.replace(";", ":") for frame in frames)
 
 
 def weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[Sequence[Stack], int]]:
@@ -39,7 +41,7 @@ def weighted_stacks(samples: Iterable[Sample], off_cpu: bool) -> Iterator[tuple[
 
 def sum_stacks(samples: Iterable[Sample], *, off_cpu: bool = False) -> list[Stack]:
     """Merges equal stacks of each process, and counts them in microseconds."""
-    sums: Counter[tuple[int, str, tuple[str, ...], str | None, str | None, tuple[str, ...]]] = Counter()
+    sums = defaultdict[tuple[int, str, tuple[str, ...], str | None, str | None, tuple[str, ...]], int](int)
     for stacks, weight_us in weighted_stacks(samples, off_cpu):
         for one in stacks:
             python = (*one.python, COLLECTING) if one.collection else one.python

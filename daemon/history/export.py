@@ -123,12 +123,11 @@ class _Recording:
 
     def _copy_pins(self) -> None:
         """Copies the pins of the range. A reason is free text, so a redacted recording has none."""
-        kept = {segment.id for segment in self._kept}
-        for name, segment, reason in self._history.database.execute("SELECT id, segment, reason FROM pins"):
-            if segment in kept:
-                self._out.execute(
-                    "INSERT INTO pins VALUES (?, ?, ?)", (name, segment, "" if self._redactor else reason)
-                )
+        kept, rows = {segment.id for segment in self._kept}, []
+        with suppress(sqlite3.DatabaseError):  # damaged pins must not keep the samples from being exported
+            rows = self._history.database.execute("SELECT id, segment, reason FROM pins").fetchall()
+        pins = ((name, segment, "" if self._redactor else reason) for name, segment, reason in rows if segment in kept)
+        self._out.executemany("INSERT INTO pins VALUES (?, ?, ?)", pins)
 
 
 def export(

@@ -25,7 +25,7 @@ def rejudge(path: Path, within: Range = ALL, jobs: Collection[str] = (), config:
     builder, engine, last = AnswerBuilder(jobs, whole=True), None, None
     with open_history(path) as history:
         silences = read_silences(history.database, "ORDER BY added")
-        for part in (part for part in history.parts(within, fine=True) if part.ticks):
+        for part in (part for part in history.parts(within, fine=True, stacks=False) if part.ticks):
             run, segment = part.run, part.segment
             if not (engine and last and (segment.run, segment.id) == (last.run, last.id + 1)):
                 settings = msgspec.structs.replace(config or run.config, interval_s=run.config.interval_s)

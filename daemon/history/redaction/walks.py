@@ -180,7 +180,7 @@ class Rewriter:
             return value
         return b"" if isinstance(value, bytes) else None
 
-    def _copy_struct(self, value: Any) -> Any:
+    def _copy_struct(self, value: Struct) -> Struct:
         if self._for_verdict and isinstance(value, Verdict):
             return self._for_verdict(value)._copy_struct(value)
         if (plan := self._plans.get(type(value))) is None:
