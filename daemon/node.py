@@ -22,6 +22,7 @@ from stallwatch.daemon.history.store import Store
 from stallwatch.daemon.history.storefile import Run
 from stallwatch.daemon.sampling.probe_runner import ProbeRunner
 from stallwatch.daemon.sampling.rate import RateController
+from stallwatch.daemon.server_baselines import ServerBaselines
 from stallwatch.daemon.silences import Silences
 from stallwatch.daemon.stacks import StackReader
 from stallwatch.probes.gpu.state import GpuState
@@ -52,6 +53,7 @@ class Node:
         self.silences = Silences(self.store)
         self.accounts = Accounts(self.store)
         self._baselines = BaselineKeeper(context, self.store)
+        self._server_baselines = ServerBaselines(self.store)
         self.news = JournalFilter()
         self.stacks = StackReader(context)
         if self.store and self.store.pause:  # before any probe is opened
@@ -71,6 +73,8 @@ class Node:
             self.accounts.add(self.engine)
         with self.guard("keeping the baselines of steps"):
             self._baselines.update(self.engine, frame)
+        with self.guard("restoring the baselines of servers"):
+            self._server_baselines.update(self.engine, frame)
         if self.store:
             with self.guard("keeping the history"):
                 tick = self._tick_builder.build(self.engine, frame, changes)

@@ -91,6 +91,11 @@ class Course:
         """Returns the fewest of the latest blocks that tell whether the server is slow at present."""
         return latest_of(self.held, NOW_S, now_requests(baseline))
 
+    def resume(self, earlier: "Course") -> None:
+        """Takes over the baseline that was learnt of the same server before, if there was one."""
+        if earlier.baseline:
+            self._levels = earlier._levels
+
     def settle(self) -> None:
         """Makes the rise the new baseline. The old one is kept, for when the load returns to its level."""
         level = Level()

@@ -5,11 +5,12 @@ It reads TCP's tracepoints through `requests.bpf.c`, which is attached only whil
 
 import time
 from collections.abc import Sequence
+from itertools import chain
 
 from stallwatch.probes.bpf import maps
 from stallwatch.probes.bpf.loader import require_bpf
 from stallwatch.probes.probe import Context, Probe
-from stallwatch.probes.requests.listeners import Listeners
+from stallwatch.probes.requests.listeners import Listener, Listeners
 from stallwatch.probes.requests.tally import JobTally
 from stallwatch.probes.requests.tracer import PortReading, Tracer
 from stallwatch.samples import Job, Jobs, Steps
@@ -68,13 +69,16 @@ class RequestsProbe(Probe):
         if jobs and not self._listeners:
             self._listeners = Listeners(self.context)
         found = self._listeners.of(jobs, now) if jobs and self._listeners else {}
+        holders: dict[maps.Endpoint, list[Listener]] = {}
+        for listener in chain.from_iterable(found.values()):
+            holders.setdefault(listener.endpoint, []).append(listener)
         for job in jobs:
             if job.id in found or job.id in self._tallies:
                 self._tallies[job.id] = tally = self._tallies.get(job.id) or JobTally(job.id)
                 tally.update(found.get(job.id, ()), now)
                 tally.has_peers = job.collective or job.id in self._steppers
-                others = (one for job_id in found.keys() - {job.id} for one in found[job_id] if one.pid not in job.pids)
-                tally.shared_ports = {one.endpoint.port for one in others if one.endpoint in tally.listeners}
+                same = (one for endpoint in tally.listeners for one in holders.get(endpoint, ()))
+                tally.shared_ports = {one.endpoint.port for one in same if one.pid not in job.pids}
         for job_id, tally in list(self._tallies.items()):
             if now - tally.seen > KEEP_GONE_S or job_id in self._trainers:
                 del self._tallies[job_id]

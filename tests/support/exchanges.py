@@ -367,6 +367,20 @@ def a_connection_is_joined_again_after_its_listener_was_out_of_sight(wire):
 
 
 @check
+def a_port_that_a_known_job_opens_later_is_found(wire):
+    wire.listen()
+    with socket.create_server(("127.0.0.1", 0)) as later:
+
+        def is_timed():
+            with socket.create_connection(later.getsockname()) as client, later.accept()[0] as server:
+                wire.exchange(ends=(client, server))
+            return wire.read()
+
+        wait_for(is_timed)
+        assert wire.last.ports == (later.getsockname()[1],)
+
+
+@check
 def a_job_that_trains_is_no_server(wire):
     wire.listen()
     wire.context.publish(Steps(jobs=(JobSteps(id=wire.job.id, ranks=(RankSteps(pid=1, counted_by="optimizer"),)),)))
