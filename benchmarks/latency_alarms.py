@@ -27,13 +27,13 @@ CHANGES = {"twice the load": ("rate", 2), "twice the length": ("length", 2), "60
 
 def watch(queue: Queue, course: Course, seconds: float) -> tuple[float, str] | None:
     """Returns the time to the first rise and its cause, or None."""
-    began, judged = queue.clock, None
+    began, judged = queue.clock, course.blocks
     while queue.clock < began + seconds:
         span_s = 3.0 if int(queue.clock / 60) % 2 else 1.0
         requests = queue.tick(span_s)
         course.add(totals_of(queue.clock, span_s, requests), is_stalled=False)
-        if course.held and course.held[-1] is not judged:
-            judged = course.held[-1]
+        if course.blocks > judged:
+            judged = course.blocks
             if rise := new_rise(course, LEAST):
                 return queue.clock - began, rise.growths[0].kind if rise.growths else "unknown"
     return None

@@ -92,11 +92,15 @@ def _judge_server(
     if course.is_idle:
         return IDLE
     cache = full_cache(readings_of(window, job.id, limits.lasts_s))
+    is_open = window.is_open(CASE.id, job.id)
+    ruled_out, news = window.learnt(("no rise", job.id), list[object]), [course.blocks, bool(cache), is_open]
+    if ruled_out == news:
+        return None
     # On cores that others share, the same computing takes longer at times, and nothing on the host shows why.
     unexplained = core_speed.MOST_FACTOR if _computes_on_cpus(window, job, limits.lasts_s) else 1.0
     least = Thresholds(1 + limits.min_p50_rise, 1 + limits.min_p99_rise, limits.lasts_s, unexplained)
-    is_open = window.is_open(CASE.id, job.id)
     if not (rise := lasting_rise(course, least) if is_open else new_rise(course, least, has_cause=bool(cache))):
+        ruled_out[:] = news
         return None
     why = _lasting_why(window, job, rise, _why(rise.growths, cache), is_open=is_open)
     if is_open and _has_settled(course, rise, why, limits):

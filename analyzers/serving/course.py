@@ -42,6 +42,8 @@ class Course:
         """The latest, without idle time."""
         self.held: list[Totals] = []
         """The blocks that are not yet part of the baseline, oldest first."""
+        self.blocks = 0
+        """How many have been held so far. Nothing new can be said of a rise until that grows."""
         self._levels = [Level()]
         """The first is in use."""
         self._block = Totals()
@@ -107,6 +109,7 @@ class Course:
     def _hold(self, block: Totals) -> None:
         held = self.held
         held.append(block)
+        self.blocks += 1
         if len(held) > MAX_HELD:  # the latest stay short, to show at once when a rise ends
             index = min(range(MAX_HELD * 3 // 4), key=lambda at: held[at].span_s + held[at + 1].span_s)
             held[index].add(held.pop(index + 1))

@@ -29,6 +29,7 @@ RANDOM, EVEN = 0.3, 0.3
 LONG_SPELL, DEEP_SPELL = 50.0, 12.0
 # Requests come in bursts if their number in a tick varies so many times as much as by chance, and as it used to.
 BURSTY = 3.5
+SHORT_BLOCK_S, TESTS_PER_STRETCH = 5.0, 8
 CLIMBING, ANSWERED_SHARE = 1.2, 0.95
 
 
@@ -111,6 +112,11 @@ def _stretches(run: list[Totals], lasts_s: float) -> Iterator[list[Totals]]:
         size = min(2 * size, len(run)) if size < len(run) else size + 1
 
 
+def _is_due(course: Course, stretch: list[Totals]) -> bool:
+    """Spaces the tests of a long stretch of short blocks, which cost much and change little with one more."""
+    return stretch[-1].span_s > SHORT_BLOCK_S or course.blocks % max(1, len(stretch) // TESTS_PER_STRETCH) == 0
+
+
 def _run_of(course: Course, baseline: Baseline) -> list[Totals]:
     first = next((index for index, one in enumerate(course.held) if is_raised(baseline, one)), len(course.held))
     return [] if course.is_idle else course.held[first:]
@@ -122,6 +128,8 @@ def new_rise(course: Course, least: Thresholds, *, has_cause: bool = False) -> R
         return None
     run = _run_of(course, baseline)
     for stretch in _stretches(run, least.lasts_s):
+        if not _is_due(course, stretch):
+            continue
         parts = _in_parts(stretch)
         whole = pooled(parts)
         errors = _errors(baseline, parts, whole, least.p50, least.p99)
