@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from stallwatch.analyzers.serving.totals import Totals, pooled
 
-LEAST_BATCHES, MAX_CORRELATION = 4, 0.9
+# On each side, and in all. Fewer may agree closely by chance, as when each of the later ones holds just one giant.
+LEAST_BATCHES, LEAST_IN_ALL = 4, 12
+MAX_CORRELATION = 0.9
 # Less is rounding.
 LEAST_ERROR, LEAST_SQUARES = 0.001, 1e-12
 
@@ -73,7 +75,7 @@ def _widening(*runs: Sequence[float]) -> float:
 
 def shift_of(before: Sequence[Totals], now: Sequence[Totals], figure: Measure, size: Measure | None = None) -> Shift:
     """Compares two runs of batches. With `size`, it leaves out the part of the rise that larger requests explain."""
-    if min(len(before), len(now)) < LEAST_BATCHES:
+    if min(len(before), len(now)) < LEAST_BATCHES or len(before) + len(now) < LEAST_IN_ALL:
         return Shift()
     (old_mean, old), (new_mean, new) = (_centred([figure(one) for one in run]) for run in (before, now))
     rise, leverage = new_mean - old_mean, 0.0
