@@ -12,7 +12,7 @@ IDLE_S = 1e-6
 
 def is_server(window: Window, job: str) -> bool:
     sample = window.latest(Requests)
-    return sample is not None and any(one.id == job for one in sample.jobs)
+    return sample is not None and bool(sample.jobs) and any(one.id == job for one in sample.jobs)
 
 
 def busy_s(window: Window, job: str, clock: float) -> float | None:

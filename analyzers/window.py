@@ -38,35 +38,38 @@ class Window:
         self.hang_s = config.tracker.hang_s
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
         self._open_stalls: Collection[tuple[str, str | None, str]] = ()
-        self._sample_cache: dict[float, dict[Hashable, Any]] = {}
+        self._sample_cache: dict[int, dict[Hashable, Any]] = {}
+        """By the `id` of a sample, until that leaves the window."""
         self._kept: dict[Hashable, Any] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
         self._tick_cache: dict[Hashable, Any] = {}
         self._derived: dict[type, tuple[Sample | None, dict[Hashable, Any]]] = {}
+        self._pool_pids: dict[int, int] | None = None
         self._stacks_by_thread: dict[float, dict[int, list[Stack]]] = {}
 
     def add(self, frame: Frame, open_stalls: Collection[tuple[str, str | None, str]] = ()) -> None:
         """Adds a tick's samples, and drops old ones. `open_stalls` has the case, job and subject of each open stall."""
         self._tick_cache.clear()
+        self._pool_pids = None
         self._open_stalls = open_stalls
         self._ticks_s.appendleft(frame.tick_s or self.interval_s)
         for sample in frame.samples:
             if isinstance(sample, Missing):
                 self._missing[sample.kind] = sample
-                self._series.pop(sample.kind, None)
+                for old in self._series.pop(sample.kind, ()):
+                    self._sample_cache.pop(id(old), None)
                 continue
             kind = type(sample).__name__
             self._missing.pop(kind, None)
-            series = self._series.setdefault(kind, deque())
+            if (series := self._series.get(kind)) is None:
+                series = self._series[kind] = deque()
             series.append(sample)
             while series[0].clock < sample.clock - KEEP_S and len(series) > self.confirm_intervals:
-                series.popleft()
+                self._sample_cache.pop(id(series.popleft()), None)
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
-        for clock in [clock for clock in self._sample_cache if clock < frame.clock - KEEP_S]:
-            del self._sample_cache[clock]
 
     def ticks_s(self, ticks: int) -> float:
         """Returns the total length of the last `ticks` ticks."""
@@ -75,16 +78,16 @@ class Window:
 
     def per_tick(self, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns `compute()`, cached until the next tick. It is for what many cases ask."""
-        if key not in self._tick_cache:
-            self._tick_cache[key] = compute()
-        return cast(V, self._tick_cache[key])
+        values = self._tick_cache
+        value: V = values[key] if key in values else values.setdefault(key, compute())
+        return value
 
     def per_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
-        """Returns a value that is computed from one sample, cached while the sample is in the window."""
-        values = self._sample_cache.setdefault(sample.clock, {})
-        if key not in values:
-            values[key] = compute()
-        return cast(V, values[key])
+        """Returns a value that is computed from one of the window's samples, cached for as long as that stays."""
+        if (values := self._sample_cache.get(id(sample))) is None:
+            values = self._sample_cache[id(sample)] = {}
+        value: V = values[key] if key in values else values.setdefault(key, compute())
+        return value
 
     def learnt(self, key: Hashable, make: Callable[[], V]) -> V:
         """Returns state that outlives the samples from which it was learnt. The least recently used is evicted."""
@@ -98,7 +101,8 @@ class Window:
 
         A case may keep a stall open on less evidence than it took to open it.
         """
-        return any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in self._open_stalls)
+        stalls = self._open_stalls
+        return bool(stalls) and any(one[:2] == (case, job) and (not subjects or one[2] in subjects) for one in stalls)
 
     def has_stall(self, job: str) -> bool:
         """Tells whether any case has an open stall for a job."""
@@ -118,23 +122,25 @@ class Window:
         return self._series.get(kind.__name__, ())
 
     def latest(self, kind: type[T]) -> T | None:
-        series = self.series(kind)
+        series: deque[T] | None = self._series.get(kind.__name__)
         return series[-1] if series else None
 
     def last(self, kind: type[T], seconds: float) -> list[T]:
         """Returns the samples that cover the last `seconds`, and always the latest one."""
-        samples: list[T] = []
-        for sample in reversed(self.series(kind)):
-            if samples and sample.clock < samples[0].clock - seconds + self.interval_s / 2:
+        if not (series := self.series(kind)):
+            return []
+        samples, since = [series[-1]], series[-1].clock - seconds + self.interval_s / 2
+        for sample in islice(reversed(series), 1, None):
+            if sample.clock < since:
                 break
             samples.append(sample)
         return samples[::-1]
 
     def recent(self, kind: type[T]) -> list[T]:
         """Returns the samples in each of which a state must hold to be confirmed, or none until there are enough."""
-        seconds = self.ticks_s(self.confirm_intervals)
-        if self.snapshots:
+        if self.snapshots or kind.__name__ not in self._series:
             return self.last(kind, 0)
+        seconds = self.ticks_s(self.confirm_intervals)
         samples = [sample for sample in self.last(kind, seconds) if sample.span_s]
         return samples if sum(sample.span_s or 0 for sample in samples) > seconds - self.interval_s / 2 else []
 
@@ -172,7 +178,9 @@ class Window:
 
         Several cases ask for those of each rank, so a profile is indexed once.
         """
-        if pid := self.per_tick("pools", self._pools).get(tid):
+        if self._pool_pids is None:
+            self._pool_pids = self._pools()
+        if pid := self._pool_pids.get(tid):
             return self.per_sample(profile, ("pool", pid), lambda: [one for one in profile.stacks if one.pid == pid])
         if (index := self._stacks_by_thread.get(profile.clock)) is None:
             index = self._stacks_by_thread[profile.clock] = {}

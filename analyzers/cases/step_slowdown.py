@@ -53,8 +53,8 @@ def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits
         return PAUSED
     first, its_baseline = ranks[0]
     usual_s = its_baseline.pace.mean_s
-    for block in (one for one in first.blocks if one.mean_s < (1 + limits.min_slowdown / 2) * usual_s):
-        learn_usual_lines(window, job, usual_s, block.end - block.training_s - window.ticks_s(1), block.end)
+    usual = [one for one in first.blocks if one.mean_s < (1 + limits.min_slowdown / 2) * usual_s]
+    learn_usual_lines(window, job, usual_s, usual)
     is_open = window.is_open(CASE.id, job.id)
     slow = [(baseline, _slow_blocks(rank, baseline, limits, is_open)) for rank, baseline in ranks]
     shares = [_lost_share(blocks, baseline) if blocks else 0.0 for baseline, blocks in slow]

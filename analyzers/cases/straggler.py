@@ -1,6 +1,7 @@
 """Detects a rank that is behind the node's other ranks, which wait or spin for it."""
 
 from collections import Counter, defaultdict
+from functools import cache
 from itertools import islice, takewhile
 from math import sqrt
 from typing import NamedTuple
@@ -93,13 +94,17 @@ def _judge_ranks(
 def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
     """Returns the finding, unless the late rank has a reason or a role of its own."""
     job, late = slack.job, loss.threads[-1]
-    late_at = {
-        thread.clock
-        for interval, thread in map(slack.estimate, islice(job_history(window, job), round(KEEP_S)))
-        if interval.lost_s and thread.rank.pid == late.rank.pid
-    }
+    history = {threads[0].clock: threads for threads in islice(job_history(window, job), round(KEEP_S))}
+
+    @cache
+    def was_late(clock: float) -> bool:
+        if clock not in history:
+            return False
+        interval, thread = slack.estimate(history[clock])
+        return bool(interval.lost_s) and thread.rank.pid == late.rank.pid
+
     is_open = window.is_open(CASE.id, job.id)
-    phase = phases.phase_during(window, loss, lambda thread: thread.clock in late_at, is_open=is_open)
+    phase = phases.phase_during(window, loss, lambda thread: was_late(thread.clock), is_open=is_open)
     hangs = loss.mean_share(lambda one: one.ledger.running_s + (one.ledger.disk_s or 0.0)) < window.min_loss_share
     if phase and not (phase == phases.NO_STEPS and (hangs or slack.measure(NO_STEPS_INTERVALS).loss)):
         return phases.in_phase("the others wait for a rank", phase)
@@ -111,7 +116,7 @@ def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) 
         return None
     if not _exchanges_data(window, late.job):
         return CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
-    late_s = window.ticks_s(sum(clock > late.clock - LOOK_BACK_S for clock in late_at))
+    late_s = window.ticks_s(sum(was_late(clock) for clock in history if clock > late.clock - LOOK_BACK_S))
     extra = _extra_function(window, late, max(late_s, loss.span_s))
     is_clear = loss.share >= limits.plain_share or (extra is not None and extra.is_its_own)
     may_be_chance = loss.mean_share(_shared_wait_s) >= loss.share / 2 or not is_clear
@@ -151,11 +156,15 @@ def _exchanges_data(window: Window, job: Job) -> bool:
 
 def _python_stacks(window: Window, tid: int, seconds: float) -> Counter[tuple[str, ...]]:
     """Returns the microseconds that a thread spent in each Python stack, running or waiting."""
-    paths: Counter[tuple[str, ...]] = Counter()
-    for stack, spent_s in (*python.running(window, tid, seconds), *python.waiting(window, tid, seconds)):
-        if stack.python and not stack.python[0].startswith("["):
-            paths[stack.python] += round(1e6 * spent_s)
-    return paths
+
+    def count() -> Counter[tuple[str, ...]]:
+        paths: defaultdict[tuple[str, ...], int] = defaultdict(int)
+        for stack, spent_s in (*python.running(window, tid, seconds), *python.waiting(window, tid, seconds)):
+            if stack.python and not stack.python[0].startswith("["):
+                paths[stack.python] += round(1e6 * spent_s)
+        return Counter(paths)
+
+    return window.per_tick(("python stacks", tid, seconds), count)
 
 
 def _common_start(paths: list[tuple[str, ...]]) -> tuple[str, ...]:

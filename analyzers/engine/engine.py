@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from stallwatch.analyzers.case import CannotTell, Outcome, Unjudgeable, lacks
+from stallwatch.analyzers.case import CannotTell, Finding, Outcome, Unjudgeable, lacks
 from stallwatch.analyzers.engine.apportion import apportion_loss
 from stallwatch.analyzers.engine.bounds import mark_upper_bounds
 from stallwatch.analyzers.engine.charges import Charges
@@ -40,24 +40,19 @@ class Engine:
         self.losing_jobs: set[str] = set()
         """The jobs for which a case measured a loss in the latest tick, even one that is no stall yet."""
         self._limits = read_limits(config)
+        self._matched: dict[str, list[Finding]] | None = None
+        """By case, the findings of its signatures in this tick."""
         self.failures = Failures()
 
     def step(self, frame: Frame, silences: Sequence[Silence] = ()) -> list[Verdict]:
         """Returns the verdicts that opened, changed or closed. It never raises: a case that fails is unchecked."""
-        self.time = frame.time
+        self.time, self._matched = frame.time, None
         self.charges.begin_step(frame.clock)
         try:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
             with watch_losses() as self.losing_jobs:
                 self.outcomes = {name: self._judge(name) for name in CASES}
-            fits = (apportion_loss, join_progress, join_requests, mark_upper_bounds)
-            steps: list[Callable[[dict[str, Outcome]], dict[str, Outcome]]] = [
-                partial(drop_harmless, self.window, self._judge),
-                suppress_symptoms,
-                *(partial(fit, self.window) for fit in fits),
-                trace_causes,
-            ]
-            for combine in steps:
+            for combine in self._weighings():
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
             overlaps = overlaps_among(current_jobs(self.window))
@@ -91,14 +86,30 @@ class Engine:
         """Tells whether more samples of the kernel could settle a case."""
         return any(isinstance(outcome, CannotTell) and outcome.look_closer for outcome in self.outcomes.values())
 
+    def _weighings(self) -> list[Callable[[dict[str, Outcome]], dict[str, Outcome]]]:
+        """Returns the steps that weigh findings against each other. With no finding, only those that learn are left."""
+        window = self.window
+        learning = [partial(join_progress, window), partial(join_requests, window)]
+        if not any(isinstance(outcome, list) and outcome for outcome in self.outcomes.values()):
+            return [*learning, trace_causes]
+        return [
+            partial(drop_harmless, window, self._judge),
+            suppress_symptoms,
+            partial(apportion_loss, window),
+            *learning,
+            partial(mark_upper_bounds, window),
+            trace_causes,
+        ]
+
     def _judge(self, name: str) -> Outcome:
         if not self._limits[name].enabled:
             return CannotTell("turned off in the config", f"set cases.{name}.enabled = true")
         try:
-            matched = self.window.per_tick(
-                "matches", lambda: findings_of_job(self.window) | matched_findings(self.window)
-            )
-            outcome = with_matches(self._judge_samples(name), matched.get(name, ()))
+            if self._matched is None:
+                self._matched = findings_of_job(self.window) | matched_findings(self.window)
+            outcome = self._judge_samples(name)
+            if name in self._matched:
+                outcome = with_matches(outcome, self._matched[name])
             check_outcome(outcome)
         except Exception as error:
             return self._failed(f"the case {name}", error)

@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import msgspec
 
@@ -28,13 +26,25 @@ class Failures:
             log.error("%s failed", part, exc_info=error)
         self.latest[part] = printable(f"{type(error).__name__}: {error}")[:200]
 
-    @contextmanager
-    def guard(self, part: str) -> Iterator[None]:
-        """Notes what its block raises, and goes on after the block."""
-        try:
-            yield
-        except Exception as error:
-            self.note(part, error)
+    def guard(self, part: str) -> "_Guard":
+        """Returns a context manager that notes what its block raises, and goes on after the block."""
+        return _Guard(self, part)
+
+
+class _Guard(msgspec.Struct):
+    """Guards one block. A tick enters over a dozen, and `contextmanager` would take several times as long."""
+
+    failures: Failures
+    part: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.failures.note(self.part, error)
+        return True
 
 
 def check_outcome(outcome: Outcome) -> None:
@@ -43,7 +53,7 @@ def check_outcome(outcome: Outcome) -> None:
         for finding in outcome:
             _check_fields(finding)
             _check_loss(finding)
-    elif not isinstance(outcome, CannotTell | NotApplicable):
+    elif not isinstance(outcome, (CannotTell, NotApplicable)):
         raise TypeError(f"it returned {type(outcome).__name__}, which is no outcome")
 
 

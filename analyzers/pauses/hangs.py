@@ -132,11 +132,11 @@ def _judge(
     window.require_latest(Pauses)
     results = list(of_servers)
     for job in (jobs := current_jobs(window)):
-        pause, signal = pause_of(window, job), pause_signal(window, job)
-        reasons = (one.reason for one in (pause, *(one for _, one in looks_at(window, job.id)[:1])) if one)
-        if signal and not signal.ranks and (reason := next(filter(None, reasons), None)):
-            results.append(CannotTell(f"{label(job)}: {reason}"))
-        elif signal:
+        if (signal := pause_signal(window, job)) is None:
+            continue
+        if not signal.ranks and (pause := pause_of(window, job)) and pause.reason:
+            results.append(CannotTell(f"{label(job)}: {pause.reason}"))
+        else:
             found = judge_job(job, signal)
             results.append(_finding(window, job, signal, case, found) if isinstance(found, Blame) else found)
     return combine(results) if jobs else NO_JOB

@@ -45,15 +45,20 @@ class Look(NamedTuple):
 
 def looks_at(window: Window, job: str) -> list[tuple[float, JobPause]]:
     """Returns the snapshots of a job's current pause with their times, the latest first."""
-    found = []
+    return window.per_tick(("looks", job), lambda: list(_looks_at(window, job)))
+
+
+def _looks_at(window: Window, job: str) -> Iterator[tuple[float, JobPause]]:
     for sample in reversed(window.series(Pauses)):
-        if (pause := next((one for one in sample.jobs if one.id == job), None)) is None:
-            break
-        if pause.ranks:
-            found.append((sample.clock, pause))
-            if pause.span_s is None:
+        for pause in sample.jobs:
+            if pause.id == job:
                 break
-    return found
+        else:
+            return
+        if pause.ranks:
+            yield sample.clock, pause
+            if pause.span_s is None:
+                return
 
 
 def _profiles(window: Window, look: Look) -> list[Profile]:

@@ -172,6 +172,21 @@ def pause_of(window: Window, job: Job) -> JobPause | None:
     return next((one for one in sample.jobs if one.id == job.id), None) if sample else None
 
 
+def _rank_pauses(window: Window, job: Job, snapshots: Sequence[tuple[float, JobPause]]) -> tuple[RankPause, ...]:
+    """Tells what each rank does. Snapshots come seconds apart, so the result is kept until there is another."""
+
+    def judge() -> tuple[RankPause, ...]:
+        by_pid: dict[int, list[Look]] = {rank.pid: [] for rank in snapshots[0][1].ranks}
+        for clock, earlier in snapshots:
+            for rank in earlier.ranks:
+                by_pid.get(rank.pid, []).append(Look(clock, earlier, rank))
+        has_peers = max(job.world_size or 0, len(by_pid)) > 1 or any(one[0].rank.in_gloo for one in by_pid.values())
+        return tuple(_rank_pause(window, looks, window.hang_s, has_peers=has_peers) for looks in by_pid.values())
+
+    sample = next(one for one in reversed(window.series(Pauses)) if one.clock == snapshots[0][0])
+    return window.per_sample(sample, ("ranks", job.id, job.world_size), judge)
+
+
 def pause_signal(window: Window, job: Job) -> PauseSignal | None:
     """Describes a job's pause and the state of each rank. None if it makes progress, or is a server."""
 
@@ -179,20 +194,14 @@ def pause_signal(window: Window, job: Job) -> PauseSignal | None:
         if (pause := pause_of(window, job)) is None or pause.requests:
             return None
         snapshots = looks_at(window, job.id)
-        by_pid: dict[int, list[Look]] = {rank.pid: [] for _, latest in snapshots[:1] for rank in latest.ranks}
-        for clock, earlier in snapshots:
-            for rank in earlier.ranks:
-                by_pid.get(rank.pid, []).append(Look(clock, earlier, rank))
-        world_size = max(job.world_size or 0, len(by_pid))
-        has_peers = world_size > 1 or any(looks[0].rank.in_gloo for looks in by_pid.values())
-        ranks = tuple(_rank_pause(window, looks, window.hang_s, has_peers=has_peers) for looks in by_pid.values())
+        ranks = _rank_pauses(window, job, snapshots) if snapshots else ()
         has_stepped = pause.step_s is not None
         waited_s = min((rank.quiet_s for rank in ranks if rank.collective), default=0.0)
         longest_s = waited_s or min((rank.quiet_s for rank in ranks), default=0.0)
         return PauseSignal(
             stopped_s=round(pause.stopped_s if has_stepped else max(pause.stopped_s, longest_s), 1),
             has_stepped=has_stepped,
-            world_size=world_size,
+            world_size=max(job.world_size or 0, len(ranks)),
             spans_nodes=snapshots[0][1].spans_nodes if snapshots else None,
             ranks=ranks,
         )

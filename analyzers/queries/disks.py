@@ -107,12 +107,14 @@ def may_be_crowded(window: Window, sample: Disks, disk: Disk, own_share: float =
 
 def leads_the_io(window: Window, interval: ThreadInterval) -> bool:
     """Tells whether the node's disk I/O is mostly the job's, and enough to keep the kernel's helpers busy."""
-    sample = window.at(Disks, interval.clock)
-    disks = sample.disks if sample else ()
+    sample, job = window.at(Disks, interval.clock), interval.job
     if not sample or not sample.traced:
-        own, others = interval.job.io_bytes or 0, max((disk.size_bytes for disk in disks), default=0) / 2
-        return own >= max(others, MIN_IO_BYTES)
-    moved = [(one.pid, one.size_bytes) for disk in disks for one in disk.issuers if not one.in_kernel]
+        others = max((disk.size_bytes for disk in sample.disks), default=0) / 2 if sample else 0
+        return (job.io_bytes or 0) >= max(others, MIN_IO_BYTES)
+    return window.per_sample(sample, ("leads", job.pids), lambda: _issues_most(sample, set(job.pids)))
+
+
+def _issues_most(sample: Disks, pids: set[int]) -> bool:
+    moved = [(one.pid, one.size_bytes) for disk in sample.disks for one in disk.issuers if not one.in_kernel]
     moved += [(writer.pid, writer.size_bytes) for writer in sample.writers]
-    own = sum(size for pid, size in moved if pid in interval.job.pids)
-    return own >= max(sum(size for _, size in moved) / 2, MIN_IO_BYTES)
+    return sum(size for pid, size in moved if pid in pids) >= max(sum(size for _, size in moved) / 2, MIN_IO_BYTES)

@@ -1,6 +1,7 @@
 """Tells what kind of work a kernel thread does. That decides which case reports a job's wait behind it."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 from stallwatch.analyzers.loss import ThreadInterval
@@ -18,9 +19,14 @@ _NAMES: dict[Duty, re.Pattern[str]] = {
 
 
 def duty_of(holder: Holder) -> Duty | None:
-    return next((duty for duty, name in _NAMES.items() if name.match(holder.name)), None) if holder.in_kernel else None
+    return _duty_by_name(holder.name) if holder.in_kernel else None
+
+
+@lru_cache(maxsize=1024)
+def _duty_by_name(name: str) -> Duty | None:
+    return next((duty for duty, pattern in _NAMES.items() if pattern.match(name)), None)
 
 
 def holders_for(interval: ThreadInterval, duty: Duty) -> list[Holder]:
     """Returns the kernel threads of one duty that held the CPU while the thread waited."""
-    return [holder for holder in interval.rank.holders if duty_of(holder) == duty]
+    return [holder for holder in interval.rank.holders if holder.in_kernel and duty_of(holder) == duty]

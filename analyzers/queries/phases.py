@@ -71,6 +71,12 @@ def phase_named_by(frame: str) -> str | None:
     return next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None)
 
 
+@lru_cache(maxsize=4096)
+def _naming_frames(frames: Frames) -> tuple[tuple[str, str], ...]:
+    """Returns the frames of a stack that suggest a phase, each with that phase."""
+    return tuple((frame, phase) for frame in frames if (phase := phase_named_by(frame)))
+
+
 def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
     """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
     tid = interval.owning_rank.tid
@@ -102,7 +108,7 @@ def named_phase(window: Window, interval: ThreadInterval) -> str | None:
         return None
     weights: Counter[str | None] = Counter()
     for stack, seconds in _stacks(window, interval):
-        named = ((frame, phase) for frame in stack.python if (phase := phase_named_by(frame)))
+        named = _naming_frames(stack.python)
         phase = next((phase for frame, phase in named if frame not in _training_frames(window, interval)), None)
         weights[phase] += round(1e6 * seconds) if stack.python else 0
     least = PHASE_SHARE * weights.total()

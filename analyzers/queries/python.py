@@ -1,8 +1,8 @@
 """Gives a thread's Python stacks, and the function that takes its time."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -31,7 +31,14 @@ def running(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, f
 def waiting(window: Window, tid: int, seconds: float) -> Iterator[tuple[Stack, float]]:
     """Yields the stacks in which a thread was blocked, each with its seconds."""
     for sample in window.last(Jobs, seconds):
-        yield from ((stack, stack.count / 1e6) for stack in sample.waiting or () if stack.tid == tid)
+        yield from waits_in(window, sample, tid)
+
+
+def waits_in(window: Window, sample: Jobs, tid: int) -> Sequence[tuple[Stack, float]]:
+    """Returns the stacks in which a thread was blocked in one sample, each with its seconds."""
+    return window.per_sample(
+        sample, ("waits", tid), lambda: [(one, one.count / 1e6) for one in sample.waiting or () if one.tid == tid]
+    )
 
 
 def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
@@ -49,10 +56,10 @@ def running_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, floa
     return [(stack, stack.count / one.hz) for one in rounds for stack in one.stacks if stack.tid == tid]
 
 
-def waiting_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
+def waiting_at(window: Window, tid: int, clock: float) -> Sequence[tuple[Stack, float]]:
     """Returns where a thread was blocked in one interval."""
     sample = window.at(Jobs, clock)
-    return [(stack, stack.count / 1e6) for stack in (sample and sample.waiting) or () if stack.tid == tid]
+    return waits_in(window, sample, tid) if sample else ()
 
 
 def is_read(window: Window) -> bool:
@@ -101,16 +108,21 @@ def hottest(stacks: Iterable[tuple[Stack, float]]) -> list[Hot]:
 
     Where no function has half of it to itself, the innermost one that has half with its callees comes first.
     """
-    own: Counter[str] = Counter()
-    paths: Counter[Frames] = Counter()
+    weights: defaultdict[Frames, int] = defaultdict(int)
     for stack, seconds in stacks:
-        frames = own_frames(stack.python)
-        if frames and (weight := round(1e6 * seconds)):
-            own[frames[-1]] += weight
-            paths.update({frames[: depth + 1]: weight for depth in range(len(frames))})
+        if (frames := own_frames(stack.python)) and (weight := round(1e6 * seconds)):
+            weights[frames] += weight
+    own: Counter[str] = Counter()
+    for frames, weight in weights.items():
+        own[frames[-1]] += weight
     whole = own.total()
     found = [Hot(frame, weight / whole) for frame, weight in own.most_common(3)]
-    if found and found[0].share < 0.5 and (most := [path for path, weight in paths.items() if weight >= whole / 2]):
-        deepest = max(most, key=len)
-        found = [Hot(deepest[-1], paths[deepest] / whole), *(one for one in found if one.frame != deepest[-1])]
+    if found and found[0].share < 0.5:
+        paths: defaultdict[Frames, int] = defaultdict(int)
+        for frames, weight in weights.items():
+            for depth in range(len(frames)):
+                paths[frames[: depth + 1]] += weight
+        if most := [path for path, weight in paths.items() if weight >= whole / 2]:
+            deepest = max(most, key=len)
+            found = [Hot(deepest[-1], paths[deepest] / whole), *(one for one in found if one.frame != deepest[-1])]
     return found[:3]

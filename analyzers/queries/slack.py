@@ -1,6 +1,6 @@
 """Measures each rank's slack, which is its wait for the others, and finds the rank that has least."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import sqrt
 
 from stallwatch.analyzers.loss import (
@@ -28,14 +28,16 @@ class Slack:
     min_share: float
     """The least gap between the latest rank and the next. Half of it keeps a verdict open."""
     pool_s: float
+    _spins: dict[int, Spin] = field(default_factory=dict)
 
     def among(self, threads: list[ThreadInterval]) -> list[ThreadInterval]:
         """Returns the threads that belong to this launch."""
         return [thread for thread in threads if thread.rank.launcher == self.launcher]
 
     def spin(self, tid: int) -> Spin:
-        window, pool_s = self.window, self.pool_s
-        return window.per_tick(("pooled spin", tid, pool_s), lambda: spin_of(window, window.last(Profile, pool_s), tid))
+        if tid not in self._spins:
+            self._spins[tid] = spin_of(self.window, self.window.last(Profile, self.pool_s), tid)
+        return self._spins[tid]
 
     def spinners(self, thread: ThreadInterval) -> list[tuple[float, Spin]]:
         """Returns the time for which a rank runs, and for which it waits for each thread that runs, with their spins.
@@ -50,8 +52,13 @@ class Slack:
         return rows
 
     def accelerator_slack_s(self, thread: ThreadInterval) -> float:
-        asleep_s = sum(wait.wait_s for wait in thread.rank.waits if wait.kind == "accelerator")
-        return asleep_s + sum(seconds * spin.share for seconds, spin in self.spinners(thread))
+        slack_s = 0.0
+        for wait in thread.rank.waits:
+            if wait.kind == "accelerator":
+                slack_s += wait.wait_s
+        for seconds, spin in self.spinners(thread):
+            slack_s += seconds * spin.share
+        return slack_s
 
     def slack_s(self, thread: ThreadInterval) -> float:
         """Returns a rank's wait for the others. Where they meet on the accelerator, its wait for that is part of it."""
@@ -66,7 +73,7 @@ class Slack:
         is_open = self.is_blamed(thread)
         # A rank with much slack of its own waits for its accelerator, and more work on its CPU delays nobody.
         behind = lost_s >= self.min_share * wall_s / (2 if is_open else 1)
-        behind &= self.accelerator_slack_s(thread) <= lost_s * (4 if is_open else 2)
+        behind = behind and self.accelerator_slack_s(thread) <= lost_s * (4 if is_open else 2)
         return Interval(thread.clock, wall_s, lost_s if behind else 0.0), thread
 
     def measure(self, intervals: int = 0) -> Measurement:

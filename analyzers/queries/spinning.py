@@ -1,12 +1,12 @@
 """Tells a thread's work from its spin-waits, by where its samples fall. To delay a spin costs nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Literal, NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, lacks
 from stallwatch.analyzers.gpu_idle import queue_of
-from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
+from stallwatch.analyzers.loss import Loss, ThreadInterval, may_lose_now, measure
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile, Rank, Stack
 from stallwatch.samples.devices import Gpus
@@ -14,12 +14,15 @@ from stallwatch.samples.devices import Gpus
 # These also launch the accelerator's work. The libraries of collectives do little else than wait.
 DRIVER_LIBRARIES = ("libcuda.so", "libSynapse.so", "libhsa-runtime64.so")
 COLLECTIVE_LIBRARIES = ("libnccl.so", "libhcl.so", "librccl.so")
+_SPIN_LIBRARIES = DRIVER_LIBRARIES + COLLECTIVE_LIBRARIES
 SPIN_WINDOW_S = 10.0
 # A thread that should have had this many samples, and has none, runs on CPUs that are not sampled.
 EXPECTED_SAMPLES = 20
 # A GPU that is busier than this has work, so its rank is no idle server.
 RESTING_UTILISATION = 0.1
 UNSAMPLED = CannotTell("a rank runs, but on CPUs that are not sampled", "set profile.nohz_full = true")
+
+_SpinKind = Literal["wait", "driver", "clock"]
 
 
 class Spin(NamedTuple):
@@ -29,25 +32,36 @@ class Spin(NamedTuple):
     samples: int
 
 
-def _reads_the_clock(stack: Stack) -> bool:
-    return stack.library == "vdso" or "clock_gettime" in (stack.symbol or "")
+@lru_cache(maxsize=4096)
+def _spin_kind(library: str | None, symbol: str | None, frames: tuple[str, ...]) -> _SpinKind | None:
+    """Tells how code may be part of a spin, or returns None if it is work."""
+    if any("sched_yield" in frame for frame in frames) if frames else symbol in ("sched_yield", "__sched_yield"):
+        return "wait"
+    if library == "vdso" or "clock_gettime" in (symbol or ""):
+        return "clock"
+    return None if frames else _kind_of_library(library or "")
 
 
-def _yields(stack: Stack) -> bool:
-    if stack.frames:
-        return any("sched_yield" in frame for frame in stack.frames)
-    return stack.symbol in ("sched_yield", "__sched_yield")
+def _kind_of_library(library: str) -> _SpinKind | None:
+    if library.startswith(COLLECTIVE_LIBRARIES):
+        return "wait"
+    return "driver" if library.startswith(DRIVER_LIBRARIES) else None
 
 
 def _spin_library(window: Window, tid: int) -> str:
     """Returns the spin library that has most of a thread's samples lately, or nothing."""
 
+    def in_spin_libraries(profile: Profile) -> list[tuple[str, int]]:
+        stacks = window.stacks_of(profile, tid)
+        return [(one.library, one.count) for one in stacks if one.library and one.library.startswith(_SPIN_LIBRARIES)]
+
     def find() -> str:
         counts: dict[str, int] = {}
         for profile in window.last(Profile, SPIN_WINDOW_S):
-            for stack in window.stacks_of(profile, tid):
-                if stack.library and stack.library.startswith(DRIVER_LIBRARIES + COLLECTIVE_LIBRARIES):
-                    counts[stack.library] = counts.get(stack.library, 0) + stack.count
+            for library, count in window.per_sample(
+                profile, ("spin libraries", tid), partial(in_spin_libraries, profile)
+            ):
+                counts[library] = counts.get(library, 0) + count
         return max(counts, key=lambda library: counts[library], default="")
 
     return window.per_tick(("spin library", tid), find)
@@ -74,12 +88,11 @@ def spun_samples(
     clock, and callers are not sampled, so reading the clock counts as the spin library that the thread uses.
     """
     for stack in window.stacks_of(profile, tid):
-        library = "" if stack.frames else stack.library or ""
-        if _reads_the_clock(stack):
-            library = _spin_library(window, tid)
-        if library.startswith(COLLECTIVE_LIBRARIES) or _yields(stack):
+        if (kind := _spin_kind(stack.library, stack.symbol, stack.frames)) == "clock":
+            kind = _kind_of_library(_spin_library(window, tid))
+        if kind == "wait":
             yield stack, stack.count
-        elif library.startswith(DRIVER_LIBRARIES):
+        elif kind == "driver":
             yield stack, stack.count * (1.0 if utilisation is None else utilisation)
 
 
@@ -87,9 +100,14 @@ def spin_of(window: Window, profiles: Iterable[Profile], tid: int, rank: Rank | 
     """Returns how much a thread spins. With its `rank`, launches are told from waits by that rank's accelerators."""
 
     def count(profile: Profile) -> tuple[int, float]:
+        taken, may_spin = 0, False
+        for stack in window.stacks_of(profile, tid):
+            taken += stack.count
+            may_spin = may_spin or bool(_spin_kind(stack.library, stack.symbol, stack.frames))
+        if not may_spin:
+            return taken, 0.0
         utilisation = utilisation_of(window, rank, profile.clock) if rank else None
-        spun = sum(spun for _, spun in spun_samples(window, profile, tid, utilisation))
-        return sum(stack.count for stack in window.stacks_of(profile, tid)), spun
+        return taken, sum(samples for _, samples in spun_samples(window, profile, tid, utilisation))
 
     total_s, spun_s, samples, key = 0.0, 0.0, 0, ("spin", tid, rank is None)
     for profile in profiles:
@@ -142,6 +160,8 @@ def unless_spinning(window: Window, interval: ThreadInterval, lost_s: float) -> 
 
 def measure_work(window: Window, job: Job, lost_s: Callable[[ThreadInterval], float]) -> Loss | CannotTell | None:
     """Measures a loss of CPU time that would have gone to work, or returns why that cannot be told from spinning."""
+    if not may_lose_now(window, job, lost_s):
+        return None
     if loss := measure(window, job, lambda interval: unless_spinning(window, interval, lost_s(interval))):
         return loss
     if not job.gpus:

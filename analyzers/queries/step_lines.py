@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stallwatch.analyzers.queries.phases import CHECKPOINT, EVALUATION, phase_named_by
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Profile, Stack
+from stallwatch.samples import Block, Job, Jobs, Profile
 
 UNKNOWN = "unknown"
 """The phase of a stack that is in no call of PyTorch's that tells one. It is in `forward` or in `other`."""
@@ -39,21 +39,31 @@ class Line(NamedTuple):
     """The pause that its callers' names suggest."""
 
 
-@lru_cache(maxsize=4096)
 def _phase_of(frames: Frames) -> tuple[str, str | None]:
     phase = next((phase for phase, call in _CALLS.items() if any(map(call.search, frames))), UNKNOWN)
     named = next(filter(None, map(phase_named_by, frames)), None)
     return phase, None if phase in ("backward", "optimizer") else _PAUSES.get(named or "")
 
 
-def lines_at(window: Window, sample: Jobs, tids: Collection[int]) -> Iterator[tuple[Line, float]]:
-    """Yields where these threads ran or waited in one tick, each time with its seconds."""
-    stacks: list[tuple[Stack, float]] = [(one, one.count / 1e6) for one in sample.waiting or () if one.tid in tids]
-    if profile := window.at(Profile, sample.clock):
-        stacks += ((one, one.count / profile.hz) for tid in tids for one in window.stacks_of(profile, tid))
-    for stack, seconds in stacks:
-        if stack.python and not stack.python[-1].startswith("["):
-            yield Line(stack.own_line or "", *_phase_of(stack.python)), seconds
+@lru_cache(maxsize=4096)
+def _line_of(own_line: str | None, frames: Frames) -> Line | None:
+    return Line(own_line or "", *_phase_of(frames)) if frames and not frames[-1].startswith("[") else None
+
+
+def lines_at(window: Window, sample: Jobs, tids: Collection[int]) -> Mapping[Line, float]:
+    """Returns the seconds that these threads ran or waited in each line, in one tick."""
+
+    def add_up() -> Mapping[Line, float]:
+        stacks = [(one, one.count / 1e6) for one in sample.waiting or () if one.tid in tids]
+        if profile := window.at(Profile, sample.clock):
+            stacks += [(one, one.count / profile.hz) for tid in tids for one in window.stacks_of(profile, tid)]
+        lines: defaultdict[Line, float] = defaultdict(float)
+        for stack, seconds in stacks:
+            if line := _line_of(stack.own_line, stack.python):
+                lines[line] += seconds
+        return lines
+
+    return window.per_sample(sample, ("lines", *tids), add_up)
 
 
 @dataclass
@@ -68,7 +78,7 @@ class LineTimes:
         """Adds one tick of some threads. Each second counts `weight` times."""
         self.wall_s += (sample.span_s or 0.0) * len(tids)
         self.until = sample.clock
-        for line, seconds in lines_at(window, sample, tids):
+        for line, seconds in lines_at(window, sample, tids).items():
             has_room = line in self.seconds or len(self.seconds) < MAX_LINES
             self.seconds[line if has_room else line._replace(function="")] += weight * seconds
 
@@ -78,12 +88,16 @@ def _usual(window: Window, job: Job) -> LineTimes:
     return window.learnt(("usual lines", job.id), LineTimes)
 
 
-def learn_usual_lines(window: Window, job: Job, step_s: float, start: float, end: float) -> None:
-    """Adds the new ticks between two times, in which the job kept to its baseline, to what its lines usually take."""
-    usual = _usual(window, job)
-    for sample in window.series(Jobs) if usual.wall_s < LEARN_S else ():
-        if start + (sample.span_s or 0.0) <= sample.clock <= end and sample.clock > usual.until:
-            usual.add(window, sample, {rank.tid for rank in job.ranks}, step_s)
+def learn_usual_lines(window: Window, job: Job, step_s: float, blocks: Sequence[Block]) -> None:
+    """Adds the new ticks within these blocks, in which the job kept to its baseline, to what its lines usually take."""
+    usual, tick_s = _usual(window, job), window.ticks_s(1)
+    for block in blocks:
+        if usual.wall_s >= LEARN_S or block.end <= usual.until:
+            continue
+        start = block.end - block.training_s - tick_s
+        for sample in window.series(Jobs):
+            if usual.until < sample.clock <= block.end and start + (sample.span_s or 0.0) <= sample.clock:
+                usual.add(window, sample, {rank.tid for rank in job.ranks}, step_s)
 
 
 def grown_lines(window: Window, job: Job, step_s: Mapping[int, float], start: float, grown_s: float) -> list[Line]:
