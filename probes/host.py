@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from math import log2
 
 import webencodings
@@ -16,12 +17,14 @@ MAX_KEPT_OPEN = 4096
 PAGE_SIZES = (4096, 16384, 65536)
 # No kernel counter has so many digits, so in a copied tree such a number counts as unknown.
 _TOO_LONG = re.compile(r"\b\d{31,}\b")
+# The kernel writes each of these files of `/proc` as a single record.
+_WHOLE_FILES = ("/stat", "/statm", "/status", "/io", "/comm", "/cgroup", "/schedstat", "/syscall", "/wchan")
 
 
 def _read_all(fd: int, path: str) -> bytes:
     data = os.pread(fd, 4096, 0)
-    if path.startswith("/sys/") and len(data) < 2048:
-        return data  # an attribute comes whole, and asking again could query the device again
+    if len(data) < 2048 and (path.startswith("/sys/") or (path.startswith("/proc/") and path.endswith(_WHOLE_FILES))):
+        return data  # it has come whole, and asking again could query a device again
     chunks, size = [data], len(data)
     while data and size < MAX_FILE_BYTES:
         data = os.pread(fd, 1 << 16, size)
@@ -36,6 +39,16 @@ def to_int(text: str | None) -> int | None:
         return int(text.split(None, 1)[0]) if text else None
     except (ValueError, IndexError):
         return None
+
+
+def numbers_in(text: str | None, names: tuple[str, ...]) -> dict[str, int]:
+    """Returns the numbers that have these names, in a text of `name value` or `name: value` lines."""
+    return {name: int(number) for name, number in _rows_named(names).findall(f"\n{text}")} if text else {}
+
+
+@cache
+def _rows_named(names: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(rf"\n[ \t]*({'|'.join(map(re.escape, names))}):?[ \t]+(\d+)(?!\S)")
 
 
 def selected_choice(text: str | None) -> str | None:
@@ -91,6 +104,10 @@ class Host:
         rows = (line.split() for line in (self.text(path, hot=hot) or "").splitlines())
         return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
+    def numbers(self, path: str, *names: str) -> dict[str, int]:
+        """Returns what `table` has under these names, and is several times faster."""
+        return numbers_in(self.text(path), names)
+
     def names(self, path: str) -> list[str]:
         try:
             return os.listdir(self.resolve(path))
@@ -113,7 +130,7 @@ class Host:
         return os.path.exists(self.resolve(path))
 
     def link(self, path: str) -> str | None:
-        folder, name = os.path.split(path)
+        folder, _, name = path.rpartition("/")
         try:
             return os.readlink(f"{self.resolve(folder)}/{name}")
         except OSError:
@@ -140,6 +157,34 @@ class Host:
             return _read_all(fd, path)
         except OSError:
             return None
+
+
+class KeptFile:
+    """Reads a file of a process again and again. It stays open, since opening it takes longer than reading it."""
+
+    def __init__(self, host: Host, path: str) -> None:
+        self._host, self._path = host, path
+        self._fd: int | None = None
+
+    def __del__(self) -> None:
+        self.close()
+
+    def text(self) -> str | None:
+        if self._fd is not None:
+            try:
+                return _read_all(self._fd, self._path).decode(errors="backslashreplace").strip()
+            except OSError:  # the process has ended, and another may have its id
+                self.close()
+        text = self._host.text(self._path)
+        if text is not None and self._host.live:
+            with suppress(OSError):
+                self._fd = os.open(self._path, os.O_RDONLY | os.O_CLOEXEC)
+        return text
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
 
 
 def follow_links(path: str, target_of: Callable[[str], str | None]) -> str | None:

@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterable, Iterator
 from ctypes import addressof, create_string_buffer
 from functools import cached_property
-from itertools import chain
 from typing import Generic
 
 from stallwatch.probes.bpf.maps import K, MapSpec, V
@@ -110,42 +109,57 @@ class Map(Generic[K, V]):
         if (key_bytes, value_bytes) != (self._key.size, self._value.size):
             raise Unavailable("the BPF programs are of another version", "install stallwatch again")
         self._key_buffer, self._value_buffer = create_string_buffer(key_bytes), create_string_buffer(value_bytes)
+        self._with_value, self._without_value = (
+            struct.pack("=I4xQQQ", fd, addressof(self._key_buffer), value, 0)
+            for value in (addressof(self._value_buffer), 0)
+        )
 
     @cached_property
-    def _batch(self) -> tuple["ctypes.Array[ctypes.c_char]", ...]:
-        return tuple(create_string_buffer(_BATCH_ENTRIES * part.size) for part in (self._key, self._value))
+    def _batch(self) -> "_Batch":
+        return _Batch(self._fd, self._key.size, self._value.size)
 
     def get(self, key: K) -> V | None:
-        missing = self._on_key(_LOOKUP, key, addressof(self._value_buffer))
+        missing = self._on_key(_LOOKUP, key, self._with_value)
         return None if missing else self._value.unpack(self._value_buffer.raw)
 
     def set(self, key: K, value: V) -> None:
         """Stores a value, unless the map is full."""
         self._value_buffer.raw = self._value.pack(value)
-        self._on_key(_UPDATE, key, addressof(self._value_buffer))
+        self._on_key(_UPDATE, key, self._with_value)
 
     def delete(self, key: K) -> None:
-        self._on_key(_DELETE, key, 0)
+        self._on_key(_DELETE, key, self._without_value)
 
     def items(self, *, drain: bool = False) -> Iterator[tuple[K, V]]:
         """Copies every entry of a hash map at once, and unpacks each as it is used. `drain` also removes them."""
-        batches = []
-        position, start, attr = ctypes.c_uint64(), 0, create_string_buffer(_BATCH_ATTR.size)
-        key_batch, value_batch = self._batch
-        buffers = addressof(position), addressof(key_batch), addressof(value_batch)
-        while True:
-            _BATCH_ATTR.pack_into(attr, 0, start, *buffers, _BATCH_ENTRIES, self._fd)
-            status = _bpf(_LOOKUP_AND_DELETE_BATCH if drain else _LOOKUP_BATCH, attr)
-            if status != -errno.ENOENT:
-                _checked(status)
-            count = _BATCH_ATTR.unpack(attr)[4]
-            keys = self._key.unpack_all(ctypes.string_at(key_batch, count * self._key.size))
-            values = self._value.unpack_all(ctypes.string_at(value_batch, count * self._value.size))
-            batches.append(zip(keys, values, strict=True))
-            if status:
-                return chain.from_iterable(batches)
-            start = addressof(position)
+        keys, values = self._batch.read(_LOOKUP_AND_DELETE_BATCH if drain else _LOOKUP_BATCH)
+        return zip(self._key.unpack_all(keys), self._value.unpack_all(values), strict=True) if keys else iter(())
 
-    def _on_key(self, command: int, key: K, value_address: int) -> int:
+    def _on_key(self, command: int, key: K, attr: bytes) -> int:
         self._key_buffer.raw = self._key.pack(key)
-        return _bpf(command, struct.pack("=I4xQQQ", self._fd, addressof(self._key_buffer), value_address, 0))
+        return _bpf(command, attr)
+
+
+class _Batch:
+    """Copies all entries out of one map, through buffers that it keeps."""
+
+    def __init__(self, fd: int, key_bytes: int, value_bytes: int) -> None:
+        self._key_bytes, self._value_bytes = key_bytes, value_bytes
+        self._keys, self._values = (create_string_buffer(_BATCH_ENTRIES * size) for size in (key_bytes, value_bytes))
+        self._position, self._attr = ctypes.c_uint64(), create_string_buffer(_BATCH_ATTR.size)
+        rest = addressof(self._position), addressof(self._keys), addressof(self._values), _BATCH_ENTRIES, fd
+        self._first, self._next = _BATCH_ATTR.pack(0, *rest), _BATCH_ATTR.pack(addressof(self._position), *rest)
+
+    def read(self, command: int) -> tuple[bytes, bytes]:
+        """Returns the packed keys and the packed values."""
+        keys, values = [], []
+        self._attr.raw = self._first
+        while True:
+            if (status := _bpf(command, self._attr)) != -errno.ENOENT:
+                _checked(status)
+            if count := _BATCH_ATTR.unpack(self._attr)[4]:
+                keys.append(memoryview(self._keys)[: count * self._key_bytes].tobytes())
+                values.append(memoryview(self._values)[: count * self._value_bytes].tobytes())
+            if status:
+                return b"".join(keys), b"".join(values)
+            self._attr.raw = self._next

@@ -9,6 +9,8 @@ from stallwatch.probes.symbols.own_code import RULES
 
 # A job decides how many tables there are, and how long. These limits bound the memory and the time that they take.
 MAX_KEPT_CHUNKS, MAX_WAITING_CHUNKS, MAX_CHUNKS_IN_TICK = 4096, 2048, 256
+# Once no table has come for so many ticks, they are collected only that often, and when one is asked for.
+QUIET_EVERY_TICKS = 8
 
 
 def _name_hash(name: str) -> int:
@@ -24,19 +26,22 @@ class RunningLines:
         self._chunks: dict[tuple[int, int], maps.Chunk] = {}
         self._tables: dict[int, LineTable] = {}
         self._kept_chunks, self._allowance = 0, MAX_CHUNKS_IN_TICK
+        self._quiet_ticks = 0
         rules = program.map(maps.PATH_RULES)
         for (folder, name), origin in RULES.items():
             rules.set(maps.PathRule(_name_hash(folder), _name_hash(name)), origin)
 
     def begin_tick(self) -> None:
-        self._allowance = MAX_CHUNKS_IN_TICK
-        self._collect()
+        self._allowance, self._quiet_ticks = MAX_CHUNKS_IN_TICK, self._quiet_ticks + 1
+        if self._quiet_ticks <= QUIET_EVERY_TICKS or self._quiet_ticks % QUIET_EVERY_TICKS == 0:
+            self._collect()
 
     def _collect(self) -> None:
         """Takes the tables that BPF has copied out of their map, which makes room for more."""
         if len(self._chunks) > MAX_WAITING_CHUNKS:
             self._chunks = {}
         for key, chunk in self._copied.items(drain=True):
+            self._quiet_ticks = 0
             if key.function not in self._tables:
                 self._chunks[key.function, key.index] = chunk
 

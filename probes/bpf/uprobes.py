@@ -20,7 +20,7 @@ from stallwatch.probes.bpf import kernel, perf
 from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.probe import AS_ROOT, Context, SharedState, Unavailable
 from stallwatch.probes.sandbox.isolation import ChildGuard
-from stallwatch.probes.symbols.mappings import open_mapped, read_mappings
+from stallwatch.probes.symbols.mappings import mapped_code_kib, open_mapped, read_mappings
 
 FIND_DEADLINE_S = 60.0
 MAX_FILES = 256
@@ -108,6 +108,8 @@ class Uprobes:
         self._wanted: tuple[str, ...] = ()
         self._lock, self._working = threading.Lock(), False
         self._retry_at, self._retry_s = 0.0, FIRST_RETRY_S
+        self._lacked_at_kib: int | None = None
+        """The size of the process's libraries when this one was last not among them."""
         self.name = ""
         """The library's file name, once it is found."""
         self.absent: frozenset[str] = frozenset()
@@ -119,14 +121,21 @@ class Uprobes:
         return frozenset(self._links)
 
     @property
+    def has_any(self) -> bool:
+        return bool(self._links)
+
+    @property
     def is_settled(self) -> bool:
         """Tells whether the last `want` has been carried out, or has failed."""
         return not self._working
 
     def want(self, functions: Collection[str]) -> None:
         """Starts to attach these functions, in this order, and to detach the others. Call it on every tick."""
+        wanted = tuple(functions)
+        if wanted == self._wanted and (len(self._links) == len(wanted) or time.monotonic() < self._retry_at):
+            return
         with self._lock:
-            self._wanted = tuple(functions)
+            self._wanted = wanted
             to_detach, to_attach = self._changes()
             if not self._working and (to_detach or to_attach):
                 self._working = True
@@ -161,9 +170,12 @@ class Uprobes:
         if not functions:
             return
         host = self._context.host
-        copies = (one for one in read_mappings(host, self._pid) if self._library.fullmatch(one.name))
+        code_kib = mapped_code_kib(host, self._pid)
+        mappings = read_mappings(host, self._pid) if code_kib is None or code_kib != self._lacked_at_kib else ()
+        copies = (one for one in mappings if self._library.fullmatch(one.name))
         mapping = next((one for one in copies if self._path in (None, one.path)), None)
         if mapping is None:
+            self._lacked_at_kib = code_kib
             raise NotLoaded("the library is not loaded")
         self.name = mapping.name
         if (fd := open_mapped(host, self._pid, mapping)) is None:

@@ -4,7 +4,7 @@ Its program also tells whether a rank that mostly sleeps still makes tensors, as
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 
 from stallwatch.probes.bpf import maps
@@ -76,7 +76,7 @@ class _CountedRank:
 
     @property
     def is_counted(self) -> bool:
-        return self._guard.is_on and any(one.attached for one in self._probes.values())
+        return self._guard.is_on and any(one.has_any for one in self._probes.values())
 
     def update(self, rows: Rows, now: float, span_s: float, *, has_accelerator: bool) -> None:
         count = sum(calls.count for _, calls in rows)
@@ -97,11 +97,11 @@ class _CountedRank:
         """Returns the last call in each group. Gloo and NCCL do not name theirs, so only a sole one is matched."""
         is_torch = any(group.library == TORCH_NCCL for group, _ in self.rows)
         rows = [row for row in self.rows if not (is_torch and row[0].library == NCCL)]
-        groups = Counter(group.library for group, _ in rows)
+        libraries = [group.library for group, _ in rows]
 
         def describe(group: maps.GroupKey, calls: maps.Calls) -> GroupCalls:
             is_known = group.library != NCCL or self._saw_all
-            name = _NAMES.get(group.library) if is_known and groups[group.library] == 1 else None
+            name = _NAMES.get(group.library) if is_known and libraries.count(group.library) == 1 else None
             return GroupCalls(
                 kind=KIND_OF.get(calls.kind, "collective"),
                 number=calls.number if is_known else None,

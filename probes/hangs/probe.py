@@ -65,7 +65,9 @@ class _WatchedJob:
         if moments and (max(moments) > self._moved_at or not self._has_moved):
             self._moved_at, self._has_moved, self._reader = max(moments), True, None
         if self._is_paused(now) and self.reading is None and now >= self._looked_at + self._interval_s(job, now):
-            self._reader = self._reader or JobReader(self._context)
+            self._reader = self._reader or JobReader(
+                self._context, reads_all_threads=self._step_s is not None or bool(moments)
+            )
             self.reading = self._reader.start(list(self.ranks.values()), job.pids, self._steppers)
             self._looked_at, self._reading_for = now, self._moved_at
 
@@ -101,6 +103,8 @@ class _WatchedJob:
 
 def _main_launch(job: Job) -> list[Rank]:
     """Returns the ranks of a job's largest launch. A Slurm job or a pod may hold others, such as a server."""
+    if all(rank.launcher is None for rank in job.ranks):
+        return list(job.ranks)
     largest = Counter(rank.launcher for rank in job.ranks).most_common(1)
     return [rank for rank in job.ranks if rank.launcher == largest[0][0]]
 
@@ -164,7 +168,8 @@ class PausesProbe(Probe):
             self._jobs[job.id].update(job, steps_of.get(job.id, ()), now)
         for job in servers:
             self._servers[job.id].look(job, now)
-        futures.wait([one.reading for one in watchers.values() if one.reading and one.reading not in under_way], WAIT_S)
+        if begun := [one.reading for one in watchers.values() if one.reading and one.reading not in under_way]:
+            futures.wait(begun, WAIT_S)
         pauses = [watchers[job.id].describe(job, now) for job in (*jobs, *servers)]
         self._collectives.watch_tensors({pid for watched in self._jobs.values() for pid in watched.polling})
         return Pauses(source="/proc/PID/task", jobs=tuple(filter(None, pauses)))

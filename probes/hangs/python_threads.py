@@ -19,15 +19,17 @@ _NO_LINES = LineTable(b"", 0, True)
 # As in `python.h`.
 _FIRST_SHIM_OWNER, _GIL_BYTES, _STRING_LENGTH, _STRING_STATE, _IS_ASCII = 3, 200, 16, 32, 1 << 6
 _BYTES_DATA = 32
+BLOCK_BYTES, MAX_BLOCKS = 512, 2048
 # Where glibc's descriptor of a thread holds the kernel's id of it.
 _TID_OFFSET = {"x86_64": 0x2D0, "aarch64": 0xD0}.get(platform.machine(), 0)
 
 
 class Memory:
-    """Reads a process's memory. What is not mapped reads as nothing, or as 0."""
+    """Reads a process's memory, for one snapshot. What is not mapped reads as nothing, or as 0."""
 
     def __init__(self, pid: int) -> None:
         self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
+        self._blocks: dict[int, bytes] = {}
 
     def data(self, address: int, size: int) -> bytes:
         with suppress(OSError, OverflowError):
@@ -35,7 +37,13 @@ class Memory:
         return b""
 
     def number(self, address: int, size: int = 8) -> int:
-        return int.from_bytes(self.data(address, size), "little")
+        """Reads a number. The fields of a struct lie together, so the block around it is read and kept."""
+        offset = address % BLOCK_BYTES
+        if offset + size > BLOCK_BYTES or len(self._blocks) >= MAX_BLOCKS:
+            return int.from_bytes(self.data(address, size), "little")
+        if (block := self._blocks.get(address - offset)) is None:
+            block = self._blocks[address - offset] = self.data(address - offset, BLOCK_BYTES)
+        return int.from_bytes(block[offset : offset + size], "little")
 
     def close(self) -> None:
         os.close(self._fd)

@@ -17,6 +17,7 @@ from stallwatch.probes.hangs.python_threads import LineTables, Memory, PythonSta
 from stallwatch.probes.hangs.waits import Wait, WaitReader, asleep_s, parse_call
 from stallwatch.probes.host import to_int
 from stallwatch.probes.jobs.environment.process import RankProcess
+from stallwatch.probes.pacing import spread
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import Image, Stat, parse_stat, read_stat, status_field
@@ -26,6 +27,7 @@ from stallwatch.probes.symbols.interpreters import Layout
 from stallwatch.samples import Rank, RankSnapshot, ThreadState
 
 MAX_PROCESSES, MAX_HELPERS, MAX_THREADS, MAX_PYTHON_THREADS = 2048, 64, 1024, 64
+PLAIN_THREADS_READ = 32
 TICKS_PER_S = 100
 GLOO_WORKER = "pt_gloo_runloop"
 NO_ACCESS = "its threads may not be read, which takes root or kernel.yama.ptrace_scope = 0"
@@ -75,9 +77,17 @@ def _training_thread(pid: int, stacks: Mapping[int, PythonStack]) -> int:
 class JobReader:
     """Takes successive snapshots of one job, and turns the counters in them into differences."""
 
-    def __init__(self, context: Context, *, of_server: bool = False) -> None:
-        """Any thread of a server may be its engine, so each one in its own code is asked how long it has slept."""
-        self._of_server = of_server
+    def __init__(self, context: Context, *, of_server: bool = False, reads_all_threads: bool = True) -> None:
+        """Any thread of a server may be its engine, so each one in its own code is asked how long it has slept.
+
+        A job with no known steps or collectives is looked at for as long as it runs. Without `reads_all_threads`, later
+        snapshots take turns among the native threads that showed nothing.
+        """
+        self._of_server, self._reads_all_threads = of_server, reads_all_threads
+        self._plain: set[int] = set()
+        self._plain_before: set[int] = set()
+        """The native threads that were neither gloo's nor blocked in the kernel, when they were last read."""
+        self._snapshots = 0
         self._host, self._symbols = context.host, context.shared(SymbolCache)
         self._before: dict[object, float] = {}
         self._now: dict[object, float] = {}
@@ -103,6 +113,8 @@ class JobReader:
 
     def _take(self, ranks: Sequence[Rank], pids: Sequence[int]) -> Snapshot:
         now, host, self._tables = time.monotonic(), self._host, LineTables()
+        self._hierarchies = Hierarchies(host)
+        self._plain_before, self._plain, self._snapshots = self._plain, set(), self._snapshots + 1
         self._before, self._now, self._layouts, self._reason = self._now, {}, self._symbols.layouts, None
         span_s, self._taken_at = None if self._taken_at is None else round(now - self._taken_at, 3), now
         of_ranks = {rank.pid for rank in ranks}
@@ -156,7 +168,7 @@ class JobReader:
         return max(0.0, value - self._before.get(key, 0.0)) if self._before else 0.0
 
     def _io_bytes(self, folder: str) -> int:
-        counts = self._host.table(f"{folder}/io")
+        counts = self._host.numbers(f"{folder}/io", "rchar", "wchar")
         return int(self._change((folder, "io"), counts.get("rchar", 0) + counts.get("wchar", 0)))
 
     def _process(self, pid: int, stat: Stat, driver: int | None) -> _Process:
@@ -189,7 +201,9 @@ class JobReader:
         stacks = {outer[tid]: stack for tid, stack in python.stacks.items() if tid in outer} if python else {}
         first = driver if driver in stacks and driver != pid else _training_thread(pid, stacks) if driver else pid
         waits, is_frozen = WaitReader(host, pid, memory), bool(driver) and self._is_frozen(pid)
-        for tid in sorted(tids, key=lambda tid: tid != first):
+        skipped = self._skipped([tid for tid in tids if tid != first and tid not in stacks])
+        found.native_threads += len(skipped)
+        for tid in sorted((tid for tid in tids if tid not in skipped), key=lambda tid: tid != first):
             folder, stack = f"{task}/{tid}", stacks.get(tid, _NO_STACK)
             text = host.text(f"{folder}/stat") or ""
             if not (own := parse_stat(text)):
@@ -201,6 +215,8 @@ class JobReader:
             found.in_gloo |= own.name == GLOO_WORKER and bool(call and call.has_timeout)
             if not is_shown:
                 found.native_threads += 1
+                if own.name != GLOO_WORKER:
+                    self._plain.add(tid)
                 continue
             if is_frozen or state in "Tt":
                 wait = Wait("debugger") if state == "t" else Wait("stopped", "frozen by its cgroup" * is_frozen)
@@ -228,12 +244,21 @@ class JobReader:
                 )
             )
 
+    def _skipped(self, native_tids: Sequence[int]) -> set[int]:
+        """Returns the native threads whose turn it is not."""
+        plain = [tid for tid in native_tids if tid in self._plain_before]
+        if self._reads_all_threads or len(plain) <= PLAIN_THREADS_READ:
+            return set()
+        skipped = set(plain).difference(spread(plain, PLAIN_THREADS_READ, self._snapshots))
+        self._plain |= skipped
+        return skipped
+
     def _inner_tid(self, folder: str) -> int | None:
         """Returns a thread's id in its own PID namespace."""
         return to_int(status_field(self._host.text(f"{folder}/status"), "NSpid").rpartition("\t")[2])
 
     def _is_frozen(self, pid: int) -> bool:
-        cgroup = Hierarchies(self._host).of_process(self._host, pid, "freezer")
+        cgroup = self._hierarchies.of_process(self._host, pid, "freezer")
         folder = cgroup.folder if cgroup else ""
         is_frozen_v1 = self._host.text(f"{folder}/freezer.state") in ("FROZEN", "FREEZING")
         return bool(cgroup) and (is_frozen_v1 or bool(self._host.table(f"{folder}/cgroup.events").get("frozen")))

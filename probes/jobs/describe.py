@@ -17,15 +17,17 @@ from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder
 from stallwatch.probes.jobs.accounting.writes import WriteCounter
 from stallwatch.probes.jobs.activity import Activity, ThreadTime
 from stallwatch.probes.jobs.discovery.gpu_users import GpuUsers
-from stallwatch.probes.jobs.discovery.launches import RankNumber, RankNumbering, RankStart, find_starts
+from stallwatch.probes.jobs.discovery.launch_cache import LaunchCache
+from stallwatch.probes.jobs.discovery.launches import RankNumber
 from stallwatch.probes.jobs.discovery.locator import JobMembers
 from stallwatch.probes.jobs.discovery.programs import WORLD_VARIABLES, ProgramCache
 from stallwatch.probes.jobs.discovery.ranks import critical_thread, drives_others, find_ranks, holds_by_itself
 from stallwatch.probes.jobs.discovery.servers import name_of_server
 from stallwatch.probes.probe import Context
+from stallwatch.probes.process_io import ProcessIo
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, Stat
-from stallwatch.samples import DATA_WORKER, Crowd, Job, Pool, Quota, Rank
+from stallwatch.samples import DATA_WORKER, Crowd, Job, MaskSource, Pool, Quota, Rank
 from stallwatch.util.cpulist import format_cpulist, format_mask
 
 BUSY_SHARE = 0.1
@@ -36,7 +38,7 @@ WAITING_SHARE = 0.01
 LOOP_TICKS, LOOP_RECHECK_TICKS = 60, 10
 MAX_CHILDREN_READ = 2
 SIZES_EVERY_TICKS, MAX_SIZES_READ = 10, 64
-QUOTAS_EVERY_TICKS = 10
+QUOTAS_EVERY_TICKS = MASK_SOURCES_EVERY_TICKS = 10
 
 
 @dataclass
@@ -66,9 +68,11 @@ class JobSampleBuilder:
     _unlimited: dict[str, int] = field(default_factory=dict)
     """The tick on which each job was last found to have no quota."""
     _servers: dict[str, RecentWork] = field(default_factory=dict)
+    _mask_sources: dict[tuple[Process, frozenset[int]], MaskSource] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._numbering, self._writes = RankNumbering(self.programs), WriteCounter(self.context.host)
+        self._io = self.context.shared(ProcessIo)
+        self._launches, self._writes = LaunchCache(self.programs), WriteCounter(self._io)
 
     def describe(self, jobs: list[JobMembers], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
         """Returns the samples of one tick. `span_s` is None on the first, which has no times yet."""
@@ -79,9 +83,11 @@ class JobSampleBuilder:
         self._loops = {one: tick for one, tick in self._loops.items() if one.alive and tick > self._ticks - LOOP_TICKS}
         self._unlimited = {job: at for job, at in self._unlimited.items() if at > self._ticks - QUOTAS_EVERY_TICKS}
         self._servers = {job.id: self._servers.get(job.id) or RecentWork() for job in jobs if job.serves and span_s}
+        if self._ticks % MASK_SOURCES_EVERY_TICKS == 0 or not self._host.live:
+            self._mask_sources = {}
         self.quotas.next_tick()
         self.stats.next_tick()
-        self._numbering.next_tick()
+        self._launches.next_tick()
         self._writes.next_tick()
         if not self._host.live:  # there is no next tick in which to catch up with a job that is found late
             everyone = (self.hierarchies.of_process(self._host, pid, "cpu") for pid in self.table.by_pid)
@@ -91,14 +97,16 @@ class JobSampleBuilder:
     def _job(self, members: JobMembers) -> Job:
         processes, span_s, held = members.processes, self._span_s, self.gpu_users.held
         active = {pid: self._threads[pid] for pid in processes.keys() & self._threads.keys()}
-        starts = self._starts(members)
+        starts = self._launches.starts(members, held)
         threads = {tid: thread for of_process in active.values() for tid, thread in of_process.items()}
         if server := self._servers.get(members.id):
             server.add(threads, span_s)
             ranks = server.ranks(processes, [one for one in processes.values() if holds_by_itself(one, held)])
         else:
             ranks = self._find_ranks(members, active, starts)
-        busy = [thread for thread in threads.values() if span_s and thread.runnable_s >= BUSY_SHARE * span_s]
+        busy_s = BUSY_SHARE * span_s
+        busy = [one for one in threads.values() if one.running_s + one.cpu_wait_s + one.quota_s >= busy_s > 0]
+        self._busy_pids = [thread.pid for thread in busy]
         busy_cpus = {thread.cpu for thread in busy if thread.cpu is not None}
         throttled = {thread.pid for thread in threads.values() if thread.quota_s}
         quotas = self._quotas(members, ranks, throttled)
@@ -125,7 +133,7 @@ class JobSampleBuilder:
         chains = WaitChains(pools.activity, processes, [] if server else ranks, span_s)
         sources = self._host, self.table, self.programs, pools.activity, pools.blames, chains, self.stats
         builder = ThreadSampleBuilder(*sources, span_s if timed else 0.0)
-        numbers = self._numbering.numbers(ranks, starts) if members.origin != "busiest" else {}
+        numbers = self._launches.numbers(members, ranks) if members.origin != "busiest" else {}
         described = tuple(
             self._rank(rank, tids[rank.pid], builder, numbers.get(rank, RankNumber(None)), pools.by_pid.get(rank.pid))
             for rank in ranks
@@ -175,21 +183,19 @@ class JobSampleBuilder:
             pages += max(0, (one.stat.rss_pages or 0) - (shared or 0))
         return pages * self._host.page_bytes() >> 20 << 20 or None
 
-    def _starts(self, members: JobMembers) -> dict[Process, RankStart]:
-        """Returns the processes that a launcher started as ranks."""
-        alive, held = [one for one in members.processes.values() if one.alive], self.gpu_users.held
-        holders = {one for one in alive if holds_by_itself(one, held)}
-        return find_starts(self.programs, holders or {one for one in alive if self.programs.of(one).has_framework})
-
     def _find_ranks(
         self, members: JobMembers, active: Mapping[int, Mapping[int, ThreadTime]], launched: Collection[Process]
     ) -> list[Process]:
         """Notes which processes are training loops, and returns the job's ranks."""
         processes = members.processes
         for process in (processes[pid] for pid in active.keys() & self._activity.waits.keys()):
+            if launched and process not in launched and process not in self.gpu_users.held:
+                continue  # it cannot be a rank
             has_helpers = process.children or len(active[process.pid]) > 1
             is_known = self._loops.get(process, -LOOP_TICKS) > self._ticks - LOOP_RECHECK_TICKS
-            drives = has_helpers and not is_known and drives_others(self._activity, process, processes, self._span_s)
+            drives = (
+                has_helpers and not is_known and drives_others(self._activity, active, process, processes, self._span_s)
+            )
             if drives and not self._is_launcher(process):
                 self._loops[process] = self._ticks
         work_s = {pid: sum(thread.work_s for thread in threads.values()) for pid, threads in active.items()}
@@ -236,7 +242,7 @@ class JobSampleBuilder:
     def _rank(
         self, process: Process, tid: int, builder: ThreadSampleBuilder, number: RankNumber, pool: Pool | None
     ) -> Rank:
-        threads, (before, now) = self._threads.get(process.pid, {}), self._counters(process)
+        before, now = self._counters(process)
         rank = structs.replace(
             builder.rank(process, tid),
             pool=pool,
@@ -244,7 +250,7 @@ class JobSampleBuilder:
             rank=number.rank,
             launcher=number.launcher,
             workers=self._workers_of(process),
-            busy_threads=sum(one.runnable_s >= BUSY_SHARE * self._span_s > 0 for one in threads.values()),
+            busy_threads=self._busy_pids.count(process.pid),
         )
         return rank if self._activity.traced else with_growth(rank, before.stat if before else None, now.stat)
 
@@ -280,10 +286,15 @@ class JobSampleBuilder:
                         pids=tuple(sorted({threads[tid].pid for tid in tids})),
                         running_s=round(sum(threads[tid].running_s for tid in tids), 6),
                         wait_s=round(sum(blames[tid].own_s for tid in tids), 6),
-                        mask_source=mask_source(self._host, self.hierarchies, process, mask, processes),
+                        mask_source=self._mask_source(process, mask, processes),
                     )
                 )
         return tuple(crowds)
+
+    def _mask_source(self, process: Process, mask: frozenset[int], processes: Mapping[int, Process]) -> MaskSource:
+        if (process, mask) not in self._mask_sources:
+            self._mask_sources[process, mask] = mask_source(self._host, self.hierarchies, process, mask, processes)
+        return self._mask_sources[process, mask]
 
     def _coupling(self, members: JobMembers, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
         """Returns whether the ranks run in lockstep, and whether they are seen to be one collective.
@@ -304,7 +315,7 @@ class JobSampleBuilder:
         changes = []
         for process in processes:
             before, now = self._counters(process)
-            if counts := self._host.table(f"/proc/{process.pid}/io"):
+            if counts := self._io.of(process.pid):
                 now.io_bytes = counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
             changes.append(difference(before.io_bytes, now.io_bytes) if before else None)
         known = [one for one in changes if one is not None]

@@ -54,8 +54,8 @@ class JobsProbe(Probe):
         activity = self._threads.read()
         self.dropped = self._threads.dropped
         demand: defaultdict[int, float] = defaultdict(float)
-        for thread in activity.threads.values() if span_s else ():
-            demand[thread.pid] += sum(thread[2:]) / (span_s or 1)
+        for pid, _, running_s, cpu_wait_s, quota_s, disk_s, memory_s in activity.threads.values() if span_s else ():
+            demand[pid] += (running_s + cpu_wait_s + quota_s + disk_s + memory_s) / (span_s or 1)
         self.context.working_pids = tuple(pid for pid, share in demand.items() if share >= WORKING_SHARE)
         self._gpu_users.update(self.host, self._table, self.context.working_pids, self.context.shared(GpuState).users)
         members = self._finder.jobs(demand)

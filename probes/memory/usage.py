@@ -71,7 +71,7 @@ class MemoryProbe(Probe):
         if host.live and not any(map(rises.get, RECLAIM)) and not any(map(_may_be_throttled, self.jobs)):
             self._cgroups = {}
             return sample
-        available_kib = host.table("/proc/meminfo").get("MemAvailable")
+        available_kib = host.numbers("/proc/meminfo", "MemAvailable").get("MemAvailable")
         return replace(
             sample,
             available_bytes=None if available_kib is None else available_kib << 10,

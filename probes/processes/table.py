@@ -39,7 +39,7 @@ class Stat(NamedTuple):
 def parse_stat(text: str | None) -> Stat | None:
     # The name may hold anything, brackets and spaces too.
     head, _, tail = (text or "").rpartition(")")
-    fields = tail.split()
+    fields = tail.split(None, 37)
     try:
         return Stat(
             name=head.partition("(")[2],

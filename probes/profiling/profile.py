@@ -4,22 +4,25 @@ It samples on perf events (`cycles`, or else `cpu-clock`), through `profile.bpf.
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Mapping
+import time
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from stallwatch.errors import reason
 from stallwatch.probes.bpf import perf
-from stallwatch.probes.bpf.stack_maps import Frames, KernelFrames
+from stallwatch.probes.bpf.stack_maps import KernelFrames
 from stallwatch.probes.probe import AS_ROOT, Context, Probe, SharedState, Unavailable
-from stallwatch.probes.profiling.samplers import BpfSampler, RingSampler, Sampler
-from stallwatch.probes.symbols.cache import UNNAMED, NativeFrame, SymbolCache
+from stallwatch.probes.profiling.samplers import BpfSampler, RingSampler, Sampler, StackCount
+from stallwatch.probes.symbols.cache import UNNAMED, SymbolCache
 from stallwatch.probes.symbols.kallsyms import is_idle
 from stallwatch.samples import Jobs, Profile, Stack
 
 # A node with more CPUs than this samples each CPU less often, so that its total rate stays the same.
 FULL_RATE_CPUS = 32
 ASSUMED_KHZ = 3_000_000
+LIST_CPUS_EVERY_S = 5.0
 
 
 class ProfilerState(SharedState):
@@ -46,7 +49,7 @@ class ProfileProbe(Probe):
         self._cpus: frozenset[int] = frozenset()
         self._events: list[int] = []
         self._cycles_hz = 0
-        self._hz = 0.0
+        self._hz = self._list_cpus_at = 0.0
         try:
             self._update_events()
             self._kernel = KernelFrames(self.host, self._sampler.addresses)
@@ -74,30 +77,7 @@ class ProfileProbe(Probe):
             return None
         self._kernel.refresh()
         job_pids = {pid for job in self.jobs for pid in job.pids}
-        addresses = [(one.pid_tgid >> 32, one.start_stack, one.user_address) for one in counts]
-        natives = iter(self._symbols.name([address for address in addresses if address[0] in job_pids]))
-        totals: defaultdict[tuple[int, str, Frames, NativeFrame, Frames, int, str | None], int] = defaultdict(int)
-        for one in counts:
-            frames, pid = self._kernel.of(one.stack), one.pid_tgid >> 32
-            native = next(natives) if pid in job_pids else UNNAMED
-            if pid or not is_idle(frames):
-                name = one.name if pid else "interrupts"
-                totals[one.pid_tgid, name, frames, native, one.python, one.collection, one.own_line] += one.samples
-        stacks = (
-            Stack(
-                pid=ids >> 32,
-                tid=ids & 0xFFFFFFFF,
-                name=name,
-                frames=frames,
-                count=count,
-                library=native.library,
-                symbol=native.symbol,
-                python=python or self._symbols.placeholder_frames(ids >> 32),
-                collection=collection,
-                own_line=own_line,
-            )
-            for (ids, name, frames, native, python, collection, own_line), count in totals.items()
-        )
+        stacks = self._stacks(counts, job_pids)
         unread = sorted({frame.strip("[]") for pid in job_pids for frame in self._symbols.placeholder_frames(pid)})
         self.limit = self._sampler_limit or (
             Unavailable("; ".join(unread), "use CPython 3.10 to 3.14") if unread else None
@@ -107,10 +87,40 @@ class ProfileProbe(Probe):
         return Profile(
             source="perf cycles" if self._cycles_hz else "perf cpu-clock",
             hz=hz,
-            stacks=tuple(stacks),
+            stacks=stacks,
             sees_masked_code=bool(self._cycles_hz) and os.uname().machine == "x86_64",
             sees_python=bool(self._sampler.python),
         )
+
+    def _stacks(self, counts: Sequence[StackCount], job_pids: Container[int]) -> tuple[Stack, ...]:
+        """Names the counted stacks, and merges those that differ only in the address within a function."""
+        addresses = [
+            (pid, one.start_stack, one.user_address) for one in counts if (pid := one.pid_tgid >> 32) in job_pids
+        ]
+        natives, kernel_frames = iter(self._symbols.name(addresses)), self._kernel.of
+        stacks: dict[tuple[object, ...], Stack] = {}
+        for one in counts:
+            frames, pid = kernel_frames(one.stack) if one.stack else (), one.pid_tgid >> 32
+            native = next(natives) if pid in job_pids else UNNAMED
+            if not pid and is_idle(frames):
+                continue
+            name = one.name if pid else "interrupts"
+            key = one.pid_tgid, name, frames, native, one.python, one.collection, one.own_line
+            stack = Stack(
+                pid=pid,
+                tid=one.pid_tgid & 0xFFFFFFFF,
+                name=name,
+                frames=frames,
+                count=one.samples,
+                library=native.library,
+                symbol=native.symbol,
+                python=one.python or self._symbols.placeholder_frames(pid),
+                collection=one.collection,
+                own_line=one.own_line,
+            )
+            if (known := stacks.setdefault(key, stack)) is not stack:
+                stacks[key] = replace(known, count=known.count + stack.count)
+        return tuple(stacks.values())
 
     def close(self) -> None:
         self._state.sees_python = False
@@ -118,7 +128,9 @@ class ProfileProbe(Probe):
 
     def _update_events(self) -> None:
         """Adapts the events to the wanted sampling rate, and to CPUs that come and go."""
-        config, cpus = self.context.config.profile, perf.interruptible_cpus(self.context)
+        config, cpus = self.context.config.profile, self._cpus
+        if time.monotonic() >= self._list_cpus_at:
+            cpus, self._list_cpus_at = perf.interruptible_cpus(self.context), time.monotonic() + LIST_CPUS_EVERY_S
         if not cpus:
             raise Unavailable("no CPU may be sampled", "mount /sys, or set profile.nohz_full = true")
         rates = self.context.rates

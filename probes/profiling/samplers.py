@@ -12,7 +12,7 @@ import msgspec
 from stallwatch.probes.bpf import maps, perf
 from stallwatch.probes.bpf.loader import load
 from stallwatch.probes.bpf.program import c_text
-from stallwatch.probes.bpf.stack_maps import PythonFrames, kernel_addresses
+from stallwatch.probes.bpf.stack_maps import Frames, PythonFrames, kernel_addresses
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.table import EXITED_NAME
 
@@ -72,20 +72,17 @@ class BpfSampler:
 
     def drain(self) -> list[StackCount]:
         self.dropped = self._program.dropped()
-        return [
-            StackCount(
-                stack=key.kernel_stack,
-                user_address=key.user_address,
-                pid_tgid=key.pid_tgid,
-                name=c_text(value.comm),
-                samples=value.count,
-                python=self.python.of(key.python_stack) if self.python else (),
-                collection=key.collector_pass,
-                start_stack=key.start_stack,
-                own_line=self.python.own_line(key.python_stack) if self.python else None,
-            )
-            for key, value in self._counts.items(drain=True)
-        ]
+        counts, named = [], dict[int, tuple[Frames, str | None]]()
+        for key, value in self._counts.items(drain=True):
+            if (python := named.get(key.python_stack)) is None:
+                python = named[key.python_stack] = self._name_python(key.python_stack)
+            where = key.kernel_stack, key.user_address, key.pid_tgid, c_text(value.comm), value.count
+            counts.append(StackCount(*where, python[0], key.collector_pass, key.start_stack, python[1]))
+        return counts
+
+    def _name_python(self, key: int) -> tuple[Frames, str | None]:
+        """Returns the frames of a Python stack, and its line of the job's own code."""
+        return (self.python.of(key), self.python.own_line(key)) if self.python else ((), None)
 
     def close(self) -> None:
         self._program.close()

@@ -48,7 +48,7 @@ class _ProbedRank:
         stat = read_stat(context.host, pid)
         self.tracker = RankTracker(pid, stat.started if stat else 0, now)
         self.attachment, self.boundaries = Attachment(context, program, pid), Boundaries()
-        self.writes = WriteWatcher(context.host, pid)
+        self.writes = WriteWatcher(context, pid)
         self._steppers, self.seen = program.map(maps.STEPPERS), now
         self._unit, self._has_adopted, self._saw_ranges = 0, False, False
 

@@ -1,8 +1,8 @@
 """Keeps what is known of one rank's steps, and describes each tick of them as a `RankSteps`."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import pairwise
 from typing import Literal
 
 from stallwatch.probes.steps.baseline import BaselineLearner
@@ -18,35 +18,36 @@ CHECKPOINT_BYTES, CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE = MIB, 0.05, 0.5
 
 
 def _run(steps: Sequence[Step]) -> StepRun:
+    count, span_s, checkpoint_s, evaluation_s = 0, 0.0, 0.0, 0.0
+    for step in steps:
+        count, span_s = count + step.count, span_s + step.span_s
+        checkpoint_s, evaluation_s = checkpoint_s + step.checkpoint_s, evaluation_s + step.evaluation_s
     return StepRun(
         end=round(steps[-1].end, 4),
-        count=sum(step.count for step in steps),
-        span_s=round(sum(step.span_s for step in steps), 6),
-        phases=sum_phases(step.phases or () for step in steps) if steps[0].phases else None,
-        checkpoint_s=round(sum(step.checkpoint_s for step in steps), 6),
-        evaluation_s=round(sum(step.evaluation_s for step in steps), 6),
+        count=count,
+        span_s=round(span_s, 6),
+        phases=sum_phases([step.phases or () for step in steps]) if steps[0].phases else None,
+        checkpoint_s=checkpoint_s and round(checkpoint_s, 6),
+        evaluation_s=evaluation_s and round(evaluation_s, 6),
     )
 
 
 def _times(steps: Sequence[Step]) -> dict[int, int]:
-    times: Counter[int] = Counter()
+    times: dict[int, int] = {}
     for step in steps:
-        times[bucket_of(step.mean_s)] += step.count
-    return dict(times)
+        bucket = bucket_of(step.mean_s)
+        times[bucket] = times.get(bucket, 0) + step.count
+    return times
 
 
 def runs_of(steps: Sequence[Step]) -> tuple[StepRun, ...]:
     """Merges consecutive steps into a few runs. Paused steps stay apart, unless there are many of them."""
-    most_paused = sum(step.is_paused for step in steps) <= RUNS
-    groups = groupby(
-        enumerate(steps),
-        lambda row: (
-            row[0] * RUNS // len(steps),
-            row[1].phases is None,
-            most_paused and row[1].is_paused and row[0] + 1,
-        ),
-    )
-    return tuple(_run([step for _, step in group]) for _, group in groups)
+    paused = [at for at, step in enumerate(steps) if step.checkpoint_s or step.evaluation_s]
+    cuts = {-(-run * len(steps) // RUNS) for run in range(RUNS + 1)}
+    cuts.update(at for at in range(1, len(steps)) if (steps[at].phases is None) != (steps[at - 1].phases is None))
+    if len(paused) <= RUNS:
+        cuts.update(paused, (at + 1 for at in paused))
+    return tuple(_run(steps[start:end]) for start, end in pairwise(sorted(cuts)))
 
 
 class RankTracker:
@@ -77,10 +78,10 @@ class RankTracker:
         if not self.steps:
             return
         in_step, self._written_in_step = self._written_in_step, extra_bytes
-        longest, usual = max(self.steps, key=lambda step: step.training_s), self.builder.usual
         if any(step.saved_bytes for step in self.steps):
             self._written_in_step = 0
-        elif usual and in_step >= CHECKPOINT_BYTES:
+        elif in_step >= CHECKPOINT_BYTES and (usual := self.builder.usual):
+            longest = max(self.steps, key=lambda step: step.training_s)
             excess_s = self.builder.excess_s(longest)
             if excess_s >= max(CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE * usual.training_s):
                 longest.checkpoint_s += self.builder.take(longest, excess_s)

@@ -34,7 +34,7 @@ class Step(Struct, gc=False):
 
     @property
     def mean_s(self) -> float:
-        return self.training_s / self.count
+        return (self.span_s - self.checkpoint_s - self.evaluation_s) / self.count
 
     @property
     def is_paused(self) -> bool:
@@ -42,8 +42,8 @@ class Step(Struct, gc=False):
 
 
 def sum_phases(parts: Iterable[Sequence[float] | Phases], scale: float = 1.0) -> Phases:
-    rows = (astuple(part) if isinstance(part, Phases) else part for part in parts)
-    return Phases(*(round(scale * sum(column), 6) for column in zip(*rows, strict=True)))
+    rows = [astuple(part) if isinstance(part, Phases) else part for part in parts]
+    return Phases(*[round(scale * sum(column), 6) for column in zip(*rows, strict=True)])
 
 
 class StepBuilder:
@@ -68,7 +68,7 @@ class StepBuilder:
         step = Step(end.at_ns / 1e9, (end.at_ns - start.at_ns) / 1e9, saved_bytes=end.saved_bytes - start.saved_bytes)
         passes, self.has_loader = max(1, end.passes - start.passes), end.batches > 0
         spare = last_number - first_number if end.kind == EXECUTION else end.spare_batches - start.spare_batches
-        extra = spare - min(self._spare, default=spare if end.kind == EXECUTION else passes - 1)
+        extra = spare - (min(self._spare) if self._spare else spare if end.kind == EXECUTION else passes - 1)
         self._spare.append(spare)
         if end.kind == EXECUTION:  # its phases are not seen, so a pause is what the step takes longer than usual
             excess_s = self.excess_s(step)

@@ -4,7 +4,8 @@ import os
 import threading
 import time
 
-from stallwatch.probes.host import Host
+from stallwatch.probes.probe import Context
+from stallwatch.probes.process_io import ProcessIo
 from stallwatch.samples import DATA_WORKER, Rank
 
 # A checkpoint may be over between two ticks. Once they recur, the open files are polled until one has been seen.
@@ -17,9 +18,9 @@ _NO_FILES = ("/dev/", "/proc/", "/sys/", "/memfd:")
 class WriteWatcher:
     """Counts the bytes that one rank writes to files, and finds the folder that takes its checkpoints."""
 
-    def __init__(self, host: Host, pid: int) -> None:
-        self._host, self._pid = host, pid
-        self._counters = host.table(f"/proc/{pid}/io")
+    def __init__(self, context: Context, pid: int) -> None:
+        self._host, self._io, self._pid = context.host, context.shared(ProcessIo), pid
+        self._counters = self._io.of(pid)
         self._always_open: set[str] | None = None
         """The files that it had open for writing in an ordinary step, such as its logs."""
         self._polling: threading.Thread | None = None
@@ -28,7 +29,7 @@ class WriteWatcher:
 
     def read(self, rank: Rank, *, made_steps: bool) -> int:
         """Returns the bytes that the rank's process, and the helpers that it waited for, wrote since the last call."""
-        before, self._counters = self._counters, self._host.table(f"/proc/{self._pid}/io")
+        before, self._counters = self._counters, self._io.of(self._pid)
         own_bytes, any_bytes = (self._counters.get(key, 0) - before.get(key, 0) for key in ("write_bytes", "wchar"))
         if self._always_open is None and made_steps and any_bytes < WRITING_BYTES:
             self._always_open = self._open_for_writing()

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.probe import Context
+from stallwatch.probes.process_io import ProcessIo
 from stallwatch.probes.processes.table import EXITED_NAME, PF_KTHREAD, read_stat
 from stallwatch.samples import Disk, Writer
 
@@ -19,7 +20,7 @@ class IssuerFinder:
     """Tells kernel threads from processes among a disk's issuers, and finds who dirtied the pages that they write."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._io = context, context.shared(ProcessIo)
         self.in_kernel = lru_cache(MAX_KNOWN)(self._read_in_kernel)
         self._written: Counters[int] = Counters()
         self._ticks_left = 0
@@ -40,7 +41,7 @@ class IssuerFinder:
         )
         self._ticks_left = SEARCH_TICKS if sum(by_kernel) >= WRITE_BACK_BYTES else max(0, self._ticks_left - 1)
         pids = self._context.working_pids if self._ticks_left else ()
-        rises = self._written.advance({pid: host.table(f"/proc/{pid}/io").get("write_bytes") for pid in pids})
+        rises = self._written.advance({pid: self._io.of(pid).get("write_bytes") for pid in pids})
         return tuple(
             Writer(pid=pid, name=host.text(f"/proc/{pid}/comm") or EXITED_NAME, size_bytes=rise)
             for pid, rise in rises.items()

@@ -50,6 +50,7 @@ class _ImageInfo:
     python: Python | None = None
     runtime: int = 0
     next_check: float = 0.0
+    environ: int | None = None
 
 
 class SymbolCache(SharedState):
@@ -114,28 +115,47 @@ class SymbolCache(SharedState):
         return [self._named.get(code) or fresh.get(code, UNNAMED) for code in codes]
 
     def _name(self, codes: Iterable[CodeAddress]) -> dict[CodeAddress, NativeFrame]:
-        found = {code: mapping for code in codes if (mapping := self._mapping(*code))}
-        unknown: defaultdict[Mapping, set[int]] = defaultdict(set)
-        users = {}
-        for (pid, _, address), mapping in found.items():
-            if self._symbol(address, mapping) is None:
-                unknown[mapping].add(address - mapping.start + mapping.offset)
-                users[mapping] = pid
-        for mapping, offsets in unknown.items():
-            self._symbolizer.ask(users[mapping], mapping, offsets)
+        by_mapping: defaultdict[Mapping, list[CodeAddress]] = defaultdict(list)
+        for code in codes:
+            if mapping := self._mapping(*code):
+                by_mapping[mapping].append(code)
+        natives: dict[CodeAddress, NativeFrame] = {}
+        lacking = {
+            mapping: rest for mapping, some in by_mapping.items() if (rest := self._look_up(mapping, some, natives))
+        }
+        for mapping, rest in lacking.items():
+            self._symbolizer.ask(rest[-1][0], mapping, {code[2] - mapping.start + mapping.offset for code in rest})
         self._symbolizer.wait()
-        natives = {}
-        for code, mapping in found.items():
-            symbol = self._symbol(code[2], mapping)
-            natives[code] = NativeFrame(mapping.name or None, symbol or None)
-            if symbol is not None and code[1]:
-                self._named[code] = natives[code]
+        for mapping, rest in lacking.items():
+            self._look_up(mapping, rest, natives)
         return natives
+
+    def _look_up(
+        self, mapping: Mapping, codes: list[CodeAddress], natives: dict[CodeAddress, NativeFrame]
+    ) -> list[CodeAddress]:
+        """Puts what is known of some addresses in one mapping into `natives`. Returns those with no known function."""
+        file, library, lacking = self._symbolizer.file(mapping), mapping.name or None, []
+        for code in codes:
+            symbol = file.function_at(code[2] - mapping.start + mapping.offset)
+            natives[code] = NativeFrame(library, symbol or None)
+            if symbol is None:
+                lacking.append(code)
+            elif code[1]:
+                self._named[code] = natives[code]
+        return lacking
 
     def environ_address(self, pid: int) -> int | None:
         """Returns the address of a process's `environ`. A program that uses it has its own copy, in place of libc's."""
-        stat, mappings = read_stat(self._host, pid), read_mappings(self._host, pid)
-        program = mapping_at(mappings, stat.image.start_code) if stat and stat.image else None
+        image = stat.image if (stat := read_stat(self._host, pid)) else None
+        info = self._images.get(image) if image else None
+        address = (info and info.environ) or self._find_environ(pid, image)
+        if info:
+            info.environ = address
+        return address
+
+    def _find_environ(self, pid: int, image: Image | None) -> int | None:
+        mappings = read_mappings(self._host, pid)
+        program = mapping_at(mappings, image.start_code) if image else None
         files = [one for one in (program, next((one for one in mappings if _LIBC.match(one.name)), None)) if one]
         for mapping in files:
             if not self._symbolizer.file(mapping).identified:
@@ -149,9 +169,6 @@ class SymbolCache(SharedState):
 
     def close(self) -> None:
         self._symbolizer.close()
-
-    def _symbol(self, address: int, mapping: Mapping) -> str | None:
-        return self._symbolizer.file(mapping).function_at(address - mapping.start + mapping.offset)
 
     def _mapping(self, pid: int, start_stack: int, address: int) -> Mapping | None:
         """Returns the mapping that holds an address, and reads `maps` again if what is known is too old."""

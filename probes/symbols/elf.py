@@ -16,6 +16,7 @@ MAX_NAME_BYTES = 2048
 MAX_OCCURRENCES = 64  # occurrences of one name in a string table
 _SYMBOL = struct.Struct("<IBxHQQ")
 _CHUNK_BYTES = 4096 * _SYMBOL.size
+_SORTED_RANGES = 256
 _LOAD, _EXECUTABLE = 1, 1
 _SYMTAB, _DYNSYM = 2, 11
 _FUNCTIONS = (2, 10)
@@ -61,6 +62,10 @@ class Elf:
     def code_shift(self) -> int:
         """The difference between an address in the file's code and its offset in the file."""
         return next((one.address - one.offset for one in self._segments if one.flags & _EXECUTABLE), 0)
+
+    @property
+    def indexed_functions(self) -> int:
+        return len(self._index[0]) if self._index else 0
 
     def read(self, address: int, size: int) -> bytes:
         """Returns the bytes at an address, as they are before the program starts."""
@@ -135,16 +140,20 @@ class Elf:
 
     def _functions(self, table: _Table) -> "tuple[array[int], array[int], array[int]]":
         """Returns the addresses, sizes and name offsets of a table's functions, sorted by address."""
-        packed = sorted(
-            address << 64 | (size & 0xFFFFFFFF) << 32 | name
-            for name, info, section, address, size in self._symbols(table)
-            if info & 15 in _FUNCTIONS and section and size
-        )
-        return (
-            array("Q", (one >> 64 for one in packed)),
-            array("I", (one >> 32 & 0xFFFFFFFF for one in packed)),
-            array("I", (one & 0xFFFFFFFF for one in packed)),
-        )
+        # Sorting takes Python objects, several times the size of these arrays. So it is done range by range.
+        range_bytes = max((one.address + one.size for one in self._segments), default=0) // _SORTED_RANGES + 1
+        ranges = [array("Q") for _ in range(_SORTED_RANGES + 1)]
+        for name, info, section, address, size in self._symbols(table):
+            if info & 15 in _FUNCTIONS and section and size:
+                ranges[min(address // range_bytes, _SORTED_RANGES)].extend((address, (size & 0xFFFFFFFF) << 32 | name))
+        starts, sizes, names = array("Q"), array("I"), array("I")
+        while ranges:
+            pairs = ranges.pop(0)
+            packed = sorted(address << 64 | rest for address, rest in zip(pairs[::2], pairs[1::2], strict=True))
+            starts.extend(one >> 64 for one in packed)
+            sizes.extend(one >> 32 & 0xFFFFFFFF for one in packed)
+            names.extend(one & 0xFFFFFFFF for one in packed)
+        return starts, sizes, names
 
 
 def _occurrences(text: bytes, word: bytes) -> Iterator[int]:

@@ -27,6 +27,8 @@ else:  # import the neighbours by path, without the rest of the package
 MAX_NAME, MAX_DEMANGLED = 120, 1 << 17
 # An open file keeps its mount busy, so it is closed this soon after its last use.
 KEEP_S = 20.0
+# Each sorted function takes 16 bytes.
+LARGE_FILE_FUNCTIONS, MAX_CLOSED_FUNCTIONS = 2000, 750_000
 MALFORMED_FILE_ERRORS = (ValueError, IndexError, OverflowError, OSError, struct.error)
 
 _libc = ctypes.CDLL(None)
@@ -65,16 +67,44 @@ def answer(file: elf.Elf, offsets: list[int] | None) -> dict[str, Any]:
     return {"functions": [(start, end, readable(name)) for start, end, name in map(file.function_at, offsets)]}
 
 
+class Files:
+    """Holds the files that were asked about. A closed one keeps its sorted symbols, which take a second to make."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[float, elf.Elf]] = {}
+        self._closed: dict[str, elf.Elf] = {}
+        """The one that was used longest ago is first."""
+
+    def get(self, key: str, fds: list[int]) -> elf.Elf:
+        """Returns a file. If that is not open, it takes its descriptor out of `fds`."""
+        if key in self._open:
+            file = self._open[key][1]
+        else:
+            fd = fds[0]
+            file = self._closed.pop(key, None) or elf.Elf(fd)
+            file.fd = fds.pop(0)
+        self._open[key] = time.monotonic(), file
+        return file
+
+    def close_unused(self) -> None:
+        for key in [key for key, (used, _) in self._open.items() if time.monotonic() - used > KEEP_S]:
+            file = self._open.pop(key)[1]
+            os.close(file.fd)
+            if file.indexed_functions >= LARGE_FILE_FUNCTIONS:
+                self._closed[key] = file
+        while sum(file.indexed_functions for file in self._closed.values()) > MAX_CLOSED_FUNCTIONS:
+            del self._closed[next(iter(self._closed))]
+
+
 def serve(channel: socket.socket) -> None:
     """Answers requests until the channel closes.
 
     Running out of memory ends the process, and the next one starts with none of the tables that it held.
     """
-    files: dict[str, tuple[float, elf.Elf]] = {}
+    files = Files()
     channel.settimeout(KEEP_S)
     while True:
-        for key in [key for key, (used, _) in files.items() if time.monotonic() - used > KEEP_S]:
-            os.close(files.pop(key)[1].fd)
+        files.close_unused()
         try:
             message, fds, _, _ = socket.recv_fds(channel, 1 << 16, 1)
         except TimeoutError:
@@ -83,10 +113,7 @@ def serve(channel: socket.socket) -> None:
             return
         key, offsets = json.loads(message)
         try:
-            file = files[key][1] if key in files else elf.Elf(fds[0])
-            files[key] = time.monotonic(), file
-            fds = [fd for fd in fds if fd != file.fd]
-            reply = answer(file, offsets)
+            reply = answer(files.get(key, fds), offsets)
         except MALFORMED_FILE_ERRORS:
             reply = {}
         for fd in fds:

@@ -2,14 +2,14 @@
 
 import os
 import re
-from bisect import bisect_right
+from bisect import bisect_left
 from contextlib import suppress
 from typing import NamedTuple
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.sandbox.job_paths import User, is_plain, open_to_read, reach
 
-_CODE = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ..x. ([0-9a-f]+) (\S+) (\d+) *(.*)$", re.MULTILINE)
+_CODE = re.compile(r"\n([0-9a-f]+)-([0-9a-f]+) ..x. ([0-9a-f]+) (\S+) (\d+) *(.*)")
 
 
 class Mapping(NamedTuple):
@@ -33,12 +33,17 @@ class Mapping(NamedTuple):
 
 
 def read_mappings(host: Host, pid: int) -> list[Mapping]:
-    rows = _CODE.findall(host.text(f"/proc/{pid}/maps") or "")
+    rows = _CODE.findall("\n" + (host.text(f"/proc/{pid}/maps") or ""))
     return [Mapping(int(a, 16), int(b, 16), int(at, 16), dev, int(inode), path) for a, b, at, dev, inode, path in rows]
 
 
+def mapped_code_kib(host: Host, pid: int) -> int | None:
+    """Returns the size of a process's libraries. It changes when one is loaded, and is far cheaper than `maps`."""
+    return host.numbers(f"/proc/{pid}/status", "VmLib").get("VmLib")
+
+
 def mapping_at(mappings: list[Mapping], address: int) -> Mapping | None:
-    index = bisect_right(mappings, address, key=lambda mapping: mapping.start) - 1
+    index = bisect_left(mappings, (address + 1,)) - 1
     return mappings[index] if index >= 0 and address < mappings[index].end else None
 
 

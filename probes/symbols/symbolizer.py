@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from bisect import bisect_right, insort
+from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class File:
 
     def function_at(self, offset: int) -> str | None:
         """Returns the function at an offset: empty if it has no symbol, and None if that is not known yet."""
-        index = bisect_right(self.functions, offset, key=lambda function: function[0]) - 1
+        index = bisect_left(self.functions, (offset + 1,)) - 1
         return self.functions[index][2] if index >= 0 and offset < self.functions[index][1] else None
 
 
@@ -177,8 +177,10 @@ class _Worker:
             file.failures += 1
         else:
             functions = file.functions[:] if len(file.functions) < MAX_FUNCTIONS else []
-            for function in set(reply.functions).difference(functions):
-                insort(functions, function)
+            for function in reply.functions:
+                at = bisect_left(functions, function)
+                if functions[at : at + 1] != [function]:
+                    functions.insert(at, function)
             file.functions = functions
 
     def _channel(self) -> socket.socket:

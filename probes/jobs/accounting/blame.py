@@ -20,22 +20,23 @@ class Blame:
     """How `own_s` divides among the job's processes."""
 
 
-def _running_by_cpu(activity: Activity) -> dict[int | None, Counter[int]]:
+def _running_by_cpu(activity: Activity) -> dict[int | None, dict[int, int]]:
     """Returns the microseconds that each process ran on each CPU, going by where its threads last ran."""
-    running: defaultdict[int | None, Counter[int]] = defaultdict(Counter)
+    by_cpu: defaultdict[int | None, dict[int, int]] = defaultdict(dict)
     for thread in activity.threads.values():
-        running[thread.cpu][thread.pid] += round(thread.running_s * 1e6)
-    return dict(running)
+        running, pid = by_cpu[thread.cpu], thread.pid
+        running[pid] = running.get(pid, 0) + round(thread.running_s * 1e6)
+    return dict(by_cpu)
 
 
-def _estimate(thread: ThreadTime, *candidates: Counter[int]) -> Counter[int]:
+def _estimate(thread: ThreadTime, *candidates: Mapping[int, int]) -> Counter[int]:
     """Estimates who held a thread's CPU when BPF does not tell: the others that ran there, weighted by run time.
 
     It uses the first of the `candidates` whose run time explains at least half of the wait.
     """
     wait_us, weights = round(thread.cpu_wait_s * 1e6), Counter[int]()
     for running in candidates:
-        weights = running - Counter({thread.pid: round(thread.running_s * 1e6)})
+        weights = Counter(running) - Counter({thread.pid: round(thread.running_s * 1e6)})
         if weights.total() >= wait_us / 2:
             return weights
     weights[HIDDEN] = wait_us - weights.total()
@@ -52,13 +53,14 @@ def share_waits(
         groups[mask].append(tid)
     by_cpu = _running_by_cpu(activity) if groups else {}
     for mask, tids in groups.items():
-        running: Counter[int] = Counter()
+        running: dict[int, int] = {}
         for cpu in mask & by_cpu.keys():
-            running.update(by_cpu[cpu])
+            for pid, us in by_cpu[cpu].items():
+                running[pid] = running.get(pid, 0) + us
         for tid in tids:
             thread, blame = activity.threads[tid], blames.setdefault(tid, Blame())
             weights: Mapping[int, float] = activity.held.get(tid) or _estimate(
-                thread, by_cpu.get(thread.cpu, Counter()), running
+                thread, by_cpu.get(thread.cpu, {}), running
             )
             total = sum(weights.values()) or 1.0
             for pid, weight in weights.items():
@@ -69,7 +71,7 @@ def share_waits(
                     blame.others_s[pid] += thread.cpu_wait_s * weight / total
         if len(mask) > 1:
             others = {pid: us / 1e6 for pid, us in running.items() if pid not in job and pid not in ignored}
-            idle_s = max(0.0, len(mask) * span_s - running.total() / 1e6)
+            idle_s = max(0.0, len(mask) * span_s - sum(running.values()) / 1e6)
             _blame_occupiers([blames[tid] for tid in tids], others, idle_s)
     return blames
 

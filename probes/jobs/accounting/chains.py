@@ -47,6 +47,7 @@ class WaitChains:
         self.activity, self._processes, self._ranks, self._span_s = activity, processes, set(ranks), span_s
         self.owners: dict[int, Process] = {}
         """The process of each data loader that was reached, by thread id."""
+        self._busy_s: dict[int, float] = {}
 
     def is_inside(self, cause: WaitCause) -> bool:
         """Returns whether a thread of the same job ended the wait."""
@@ -55,14 +56,23 @@ class WaitChains:
     def below_a_rank(self, pid: int) -> Process | None:
         """Returns the process if a rank has started it, and it is no rank itself."""
         process = self._processes.get(pid)
-        is_below = process and process not in self._ranks and not self._ranks.isdisjoint(process.ancestors())
-        return process if is_below else None
+        return process if process and self._rank_of(process) not in (None, process) else None
+
+    def _rank_of(self, process: Process | None) -> Process | None:
+        """Returns the process if it is a rank, or else the nearest rank above it."""
+        while process and process not in self._ranks:
+            process = process.parent
+        return process
 
     def busy_s(self, tid: int) -> float:
         """Returns the time in which a thread did anything but wait for another thread of the job."""
-        thread, waits = self.activity.threads.get(tid), self.activity.waits.get(tid, {})
-        own = (one for cause, one in waits.items() if not (self.is_inside(cause) or cause.blocked))
-        return min(self._span_s, (sum(thread[2:]) if thread else 0.0) + sum(one.wait_s for one in own))
+        if tid not in self._busy_s:
+            busy_s = sum(thread[2:]) if (thread := self.activity.threads.get(tid)) else 0.0
+            for cause, waited in self.activity.waits.get(tid, {}).items():
+                if not (cause.blocked or self.is_inside(cause)):
+                    busy_s += waited.wait_s
+            self._busy_s[tid] = min(self._span_s, busy_s)
+        return self._busy_s[tid]
 
     def follow(self, rank: Process, tid: int) -> WaitRoots:
         """Returns what a rank's thread ultimately waited for, when it waited for other threads of the job."""
@@ -83,8 +93,7 @@ class WaitChains:
     def _follow_waker(self, rank: Process, cause: WaitCause, path: tuple[int, ...], reach_s: float) -> WaitRoots:
         """Splits the waker's tick, less its idle time, by root. At most `reach_s` of the first wait can end here."""
         roots, tid, process = WaitRoots(), cause.waker_tid, self._processes[cause.waker_pid]
-        owner = next((one for one in (process, *process.ancestors()) if one in self._ranks), None)
-        if owner is None:  # a launcher, a client or a front end, which loads no data
+        if (owner := self._rank_of(process)) is None:  # a launcher, a client or a front end, which loads no data
             return roots
         if owner is not rank:
             roots.ranks[owner.pid] = self._span_s

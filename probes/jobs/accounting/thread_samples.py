@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from stallwatch.probes.host import Host
+from stallwatch.probes.host import Host, KeptFile
 from stallwatch.probes.jobs.accounting.affinity import allowed_cpus
 from stallwatch.probes.jobs.accounting.blame import HIDDEN, Blame
 from stallwatch.probes.jobs.accounting.chains import WaitChains, WaitRoots
@@ -21,6 +21,8 @@ from stallwatch.util.cpulist import format_mask
 
 MAX_HOLDERS = 8
 MAX_LOADERS = 32
+# A process that holds a thread's CPU for this share of the tick may be named in a verdict.
+NAMED_HOLDER_SHARE = 0.01
 # A data loader that is waited for less than this share of the tick is left out.
 MIN_WAITED_SHARE = 0.001
 
@@ -40,13 +42,18 @@ class ThreadStats:
 
     _before: dict[int, Stat] = field(default_factory=dict)
     _now: dict[int, Stat] = field(default_factory=dict)
+    _files: dict[tuple[int, int], KeptFile] = field(default_factory=dict)
 
     def next_tick(self) -> None:
+        if len(self._files) > len(self._now):
+            self._files = {ids: file for ids, file in self._files.items() if ids[1] in self._now}
         self._before, self._now = self._now, {}
 
     def read(self, host: Host, pid: int, tid: int) -> tuple[Stat | None, Stat | None]:
         """Returns a thread's `stat` of the last tick, and its current one."""
-        if stat := parse_stat(host.text(f"/proc/{pid}/task/{tid}/stat")):
+        if (file := self._files.get((pid, tid))) is None:
+            file = self._files[pid, tid] = KeptFile(host, f"/proc/{pid}/task/{tid}/stat")
+        if stat := parse_stat(file.text()):
             self._now[tid] = stat
         return self._before.get(tid), stat
 
@@ -70,7 +77,7 @@ def _kernel_share(before: Stat | None, now: Stat) -> float:
     return min(1.0, max(0, now.kernel_ticks - before.kernel_ticks) / max(1, now.cpu_ticks - before.cpu_ticks))
 
 
-@dataclass(frozen=True)
+@dataclass
 class ThreadSampleBuilder:
     """Builds the records of one job's threads for one tick."""
 
@@ -83,7 +90,7 @@ class ThreadSampleBuilder:
     stats: ThreadStats
     span_s: float
     """The length of the tick, or 0 if the threads' times are unknown."""
-    _holder_processes: dict[int, Process | None] = field(default_factory=dict)
+    _refreshed: set[int] = field(default_factory=set)
 
     def rank(self, process: Process, tid: int) -> Rank:
         """Returns the record of a rank's critical thread, with the data loaders that it waited for."""
@@ -119,6 +126,8 @@ class ThreadSampleBuilder:
         thread, blame = self.activity.threads.get(tid) or ThreadTime(pid, None), self.blames.get(tid)
         ledger = self._ledger(tid, thread) if self.span_s and (measured is None or pid in measured) else None
         waits = describe_waits(self.host, self.table, self.chains, pid, tid, roots)
+        if tid in self.activity.links:
+            waits = [self._mark_rank_connection(process, tid, wait) for wait in waits]
         return Rank(
             pid=pid,
             name=self.programs.of(process).name,
@@ -128,9 +137,7 @@ class ThreadSampleBuilder:
             own_wait_s=round(blame.own_s, 6) if blame else 0.0,
             cpu=thread.cpu,
             allowed_cpus=format_mask(allowed_cpus(self.host, pid, tid)),
-            waits=fit_waits([self._mark_rank_connection(process, tid, wait) for wait in waits], ledger.other_s)
-            if ledger
-            else (),
+            waits=fit_waits(waits, ledger.other_s) if ledger else (),
             behind_loaders=self._loaders_ahead(blame) if blame else (),
         )
 
@@ -146,6 +153,8 @@ class ThreadSampleBuilder:
 
     def _loaders_ahead(self, blame: Blame) -> tuple[Holder, ...]:
         """Returns the processes below the job's ranks that ran while a thread waited for its CPU."""
+        if blame.own_s < MIN_WAITED_SHARE * self.span_s:
+            return ()
         each_s = blame.own_s / (sum(blame.own_weights.values()) or 1.0)
         holders = (
             Holder(pid=pid, name=self.programs.of(process).name, wait_s=round(each_s * weight, 6))
@@ -182,8 +191,10 @@ class ThreadSampleBuilder:
     def _holder(self, pid: int, wait_s: float) -> Holder:
         if pid == HIDDEN:
             return Holder(pid=None, name="processes hidden from this user", wait_s=round(wait_s, 6), guessed=True)
-        if pid not in self._holder_processes:
-            self._holder_processes[pid] = self.table.refresh(self.host, pid)
-        process = self._holder_processes[pid]
+        process = self.table.by_pid.get(pid)
+        # A process may have renamed itself since it was last read.
+        if pid not in self._refreshed and (process is None or wait_s >= NAMED_HOLDER_SHARE * self.span_s):
+            self._refreshed.add(pid)
+            process = self.table.refresh(self.host, pid)
         name, in_kernel = (process.name, process.in_kernel) if process else (EXITED_NAME, False)
         return Holder(pid=pid, name=name, wait_s=round(wait_s, 6), in_kernel=in_kernel)

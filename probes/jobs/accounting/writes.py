@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.accounting.thread_samples import difference
+from stallwatch.probes.process_io import ProcessIo
 from stallwatch.samples import Loader, Rank
 
 # A process that is waited for less than this share of the tick is not read.
@@ -13,8 +13,8 @@ WAITED_SHARE = 0.1
 class WriteCounter:
     """Counts the bytes that processes write in each tick, and reads each process at most once a tick."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, io: ProcessIo) -> None:
+        self._io = io
         self._before: dict[int, int | None] = {}
         self._now: dict[int, int | None] = {}
 
@@ -38,5 +38,5 @@ class WriteCounter:
 
     def _read(self, thread: Rank) -> Rank:
         if thread.pid not in self._now:
-            self._now[thread.pid] = self._host.table(f"/proc/{thread.pid}/io").get("write_bytes")
+            self._now[thread.pid] = self._io.of(thread.pid).get("write_bytes")
         return replace(thread, written_bytes=difference(self._before.get(thread.pid), self._now[thread.pid]))

@@ -11,10 +11,11 @@ import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.jobs.discovery.backoff import Backoff
-from stallwatch.probes.processes.table import PF_FORKNOEXEC, Image, Process, ProcessTable, read_uid
+from stallwatch.probes.processes.table import PF_FORKNOEXEC, PF_KTHREAD, Image, Process, ProcessTable, read_uid
 from stallwatch.probes.sandbox.isolation import leave_descriptors, run_briefly
 from stallwatch.samples import DATA_WORKER
 
@@ -70,12 +71,12 @@ class ProgramInfo:
     hosts_store: bool = False
     """It runs the rendezvous, which only one process of a group does."""
 
-    @property
+    @cached_property
     def rank_variables(self) -> tuple[tuple[str, int], ...]:
         """The variables that tell it from the other ranks. Its own children inherit them."""
         return tuple((name, self.variables[name]) for name in _RANK_IDENTITY if name in self.variables)
 
-    @property
+    @cached_property
     def has_peers(self) -> bool:
         """Whether a launcher has told it of other ranks."""
         return (self.first_of(WORLD_VARIABLES) or 1) > 1
@@ -83,6 +84,11 @@ class ProgramInfo:
     def first_of(self, names: Iterable[str]) -> int | None:
         """Returns the value of the first of these variables that is set."""
         return next((self.variables[name] for name in names if name in self.variables), None)
+
+
+@lru_cache(maxsize=256)
+def _known_by_name(name: str) -> ProgramInfo:
+    return ProgramInfo(name, is_ours=name == "stallwatch", is_shell=name in SHELLS)
 
 
 def python_target(arguments: Sequence[str]) -> tuple[str, str]:
@@ -171,9 +177,8 @@ class ProgramCache:
 
     def of(self, process: Process) -> ProgramInfo:
         """Returns what is known of a process, which is only its name until it has been read."""
-        if (entry := self._entries.get(process)) and process.name != DATA_WORKER:
-            return entry.program
-        return ProgramInfo(process.name, is_ours=process.name == "stallwatch", is_shell=process.name in SHELLS)
+        name = process.stat.name
+        return entry.program if name != DATA_WORKER and (entry := self._entries.get(process)) else _known_by_name(name)
 
     def read(self, processes: Iterable[Process], working: Container[int]) -> None:
         """Reads the new processes and their ancestors, and now and then those that are `working` again."""
@@ -185,6 +190,8 @@ class ProgramCache:
             if self._is_due(process, working):
                 above = [one for one in process.ancestors() if self._is_due(one, ())]
                 due |= dict.fromkeys(one for one in (*reversed(above), process) if one not in stuck_on)
+        if not due:
+            return
         self._reads += len(due)
         todo = [one for one in due if self._table.refresh(self._host, one.pid) is one and one.alive]
         self._entries |= {one: _Entry(self.of(one)) for one in todo if one not in self._entries}
@@ -210,10 +217,11 @@ class ProgramCache:
             self._user_names[uid] = os.fsencode(pwd.getpwuid(uid).pw_name).decode(errors="replace")
 
     def _is_due(self, process: Process, working: Container[int]) -> bool:
-        if not process.alive or process.in_kernel or process.name == DATA_WORKER:
+        stat = process.stat
+        if not process.alive or stat.flags & PF_KTHREAD or stat.name == DATA_WORKER:
             return False
         entry = self._entries.get(process)
-        if entry is None or entry.identity != (process.stat.image, process.name):
+        if entry is None or entry.identity != (stat.image, stat.name):
             return True
         return process.pid in working and self._ticks >= entry.backoff.due and not entry.program.in_group
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Container, Mapping
 
 from stallwatch.probes.jobs.activity import Activity, ThreadTime, WaitCause
 from stallwatch.probes.jobs.discovery.schedulers import SLURMSTEPD
-from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process
+from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, with_descendants
 from stallwatch.samples import DATA_WORKER
 
 Holders = Mapping[Process, frozenset[str]]
@@ -24,8 +24,17 @@ def _only_waits(work_s: float, others_work_s: float, span_s: float) -> bool:
     return work_s < IDLE_SHARE * span_s and work_s < MINOR_SHARE * others_work_s
 
 
-def drives_others(activity: Activity, process: Process, job: Mapping[int, Process], span_s: float) -> bool:
-    """Returns whether a main thread is a training loop, however little it runs: data loaders feed it or wait for it."""
+def drives_others(
+    activity: Activity,
+    threads: Mapping[int, Mapping[int, ThreadTime]],
+    process: Process,
+    job: Mapping[int, Process],
+    span_s: float,
+) -> bool:
+    """Returns whether a main thread is a training loop, however little it runs: data loaders feed it or wait for it.
+
+    `threads` has those of `activity` by PID.
+    """
 
     def wait_s(tid: int, holds: Callable[[WaitCause], object]) -> float:
         return sum(one.wait_s for cause, one in activity.waits.get(tid, {}).items() if one.ended and holds(cause))
@@ -48,9 +57,8 @@ def drives_others(activity: Activity, process: Process, job: Mapping[int, Proces
         waited_s = wait_s(tid, lambda cause: cause.waker_pid == pid and (cause.waker_tid == pid or owner != pid))
         return waited_s >= FED_SHARE * span_s
 
-    working = (
-        (tid, one.pid) for tid, one in activity.threads.items() if one.work_s > main.work_s and is_below(one.pid)
-    )
+    least_s, below = main.work_s, with_descendants([process]).keys() & job.keys() & threads.keys()
+    working = ((tid, owner) for owner in below for tid, one in threads[owner].items() if one.work_s > least_s)
     return any(waits_for_it(tid, owner) for tid, owner in working)
 
 
@@ -66,6 +74,8 @@ def find_ranks(
 
     `work_s` is each process's time on a CPU or a disk, and `loops` are the processes that data loaders feed.
     """
+    if 0 < len(launched) <= MAX_RANKS and all(one in launched for one in holders if one.pid in processes):
+        return sorted(launched, key=lambda rank: rank.pid)
     work_s, alive = dict(work_s), {}
     for pid, process in processes.items():
         if process.name == DATA_WORKER and process.parent and process.parent.pid in processes:
@@ -140,7 +150,9 @@ def critical_thread(pid: int, threads: Mapping[int, ThreadTime], span_s: float, 
     With an accelerator, the main thread may rightly do little while helpers spin, so it is passed over only if it has
     not run at all.
     """
+    if on_accelerator and pid in threads:
+        return pid
     busiest = max(threads, key=lambda tid: threads[tid].work_s, default=pid)
     if pid not in threads:
         return busiest
-    return busiest if not on_accelerator and _only_waits(threads[pid].work_s, threads[busiest].work_s, span_s) else pid
+    return busiest if _only_waits(threads[pid].work_s, threads[busiest].work_s, span_s) else pid
