@@ -75,4 +75,8 @@ def memory_mib(pid: int, field: str = "VmHWM") -> float:
 
 
 def children_mib(pid: int, field: str = "VmHWM") -> float:
-    return sum(memory_mib(child.pid, field) for child in psutil.Process(pid).children(recursive=True))
+    total = 0.0
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(OSError, IndexError):  # it has just ended
+            total += memory_mib(child.pid, field)
+    return total

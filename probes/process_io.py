@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stallwatch.probes.host import KeptFile, numbers_in
 from stallwatch.probes.probe import Context, SharedState
 
-COUNTERS = ("wchar", "read_bytes", "write_bytes")
+COUNTERS = ("rchar", "wchar", "read_bytes", "write_bytes")
 # Readings that are closer together than this share of the interval belong to one tick.
 SAME_TICK_SHARE = 0.1
 FORGET_AFTER_S = 10.0

@@ -1,8 +1,4 @@
-"""Sums the critical threads' ledgers over a period, for the public signals.
-
-It also owns the wording of a `LedgerDetail`'s name. The JSON has no other field for what a thread waited for, so code
-that needs to know asks the two functions here that read a name back.
-"""
+"""Sums the critical threads' ledgers over a period, for the public signals."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -11,123 +7,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stallwatch.analyzers.answer.ledger_parts import MAX_NAMES, Part, measured_states, split_with_loaders
 from stallwatch.analyzers.answer.steps import StepTotals
 from stallwatch.analyzers.answer.usage import WeightedMeans, gpu_figures, usage_of
 from stallwatch.analyzers.engine.charges import Charge
 from stallwatch.analyzers.engine.repeats import overlaps_among
 from stallwatch.analyzers.gpu_idle import most_idle_share
 from stallwatch.analyzers.pauses.ranks import pause_signal
-from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import PriceConfig
-from stallwatch.samples import OWN_THREADS, Disks, Job, Jobs, Ledger, Placement, Profile, Rank, Steps
-from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal, rank_label
-
-Part = tuple[str, str, bool]
-"""A field of `LedgerShares`; a detail's name, which may be empty; and whether that names no process outside the job."""
-
-_OWN_THREADS: Part = ("thread", OWN_THREADS, True)
+from stallwatch.samples import Job, Jobs, Placement, Rank, Steps
+from stallwatch.schema.signals import JobSignal, LedgerDetail, LedgerShares, RankSignal
 
 MAX_DETAILS = 12
 LEAST_DETAIL_SHARE = 0.005
-MAX_NAMES = 256
 MAX_JOBS = 32
 MAX_PAST_RANKS = 64
-_STATE_OF_WAIT = {"accelerator": "accelerator", "disk": "disk", "file system": "network", "network": "network"}
-_STATE_OF_WAIT |= {"rank": "thread", "thread": "thread", "sleep": "asleep"}
 _STATES = ("running", "cpu_wait", "quota", "disk", "memory", "network", "accelerator", "thread", "asleep")
-_SPINNING, _AWAITED_THREAD = "spinning", "one that is"
-_FILE_SYSTEMS = ("NFS", "Lustre", "FUSE")
-# What an awaited thread is said to do in each state. In the other states it waits for a target, which is named.
-_ACTIVITIES = {
-    "running": "running",
-    "cpu_wait": "waiting for a CPU",
-    "quota": "under a quota",
-    "memory": "waiting for memory",
-    "asleep": "asleep",
-}
-
-
-def names_a_file_system(detail: LedgerDetail) -> bool:
-    """Tells whether a detail is a wait for NFS, Lustre or FUSE."""
-    return detail.name.startswith(_FILE_SYSTEMS)
-
-
-def is_wait_for_peers(detail: LedgerDetail) -> bool:
-    """Tells whether a detail is a wait for other ranks: by spinning, by sleeping, or through a thread.
-
-    gloo and MPI leave the exchange to a thread of their own, which waits for an address and port.
-    """
-    through_a_thread = detail.name.startswith(f"{_AWAITED_THREAD} waiting for") and ":" in detail.name
-    return detail.part == "thread" and (through_a_thread or detail.name.startswith((_SPINNING, rank_label(None, ""))))
-
-
-def _split(
-    window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None
-) -> defaultdict[Part, float]:
-    """Splits one thread's time in one tick by state and by what it waited for. Spinning counts as waiting."""
-    parts: defaultdict[Part, float] = defaultdict(float)
-    profile, disks = window.at(Profile, clock), window.at(Disks, clock) if ledger.disk_s else None
-    stacks = window.stacks_of(profile, rank.tid) if profile else ()
-    each_s = ledger.running_s / max(1, sum(stack.count for stack in stacks))
-    spins = list(spun_samples(window, profile, rank.tid, utilisation)) if profile else []
-    for stack, samples in spins:
-        spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
-        parts[spun_for, _SPINNING, True] += each_s * samples
-    running_s = max(0.0, ledger.running_s - sum(parts.values()))
-    if ledger.kernel_s is None:
-        parts["running", "", True] = running_s
-    else:
-        spun_s = each_s * sum(samples for stack, samples in spins if stack.frames)
-        kernel_s = min(running_s, max(0.0, ledger.kernel_s - spun_s))
-        parts["running", "kernel", True] = kernel_s
-        parts["running", "own code", True] = running_s - kernel_s
-    parts["cpu_wait", "", True] = ledger.cpu_wait_s
-    parts["quota", "", True] = ledger.quota_s
-    parts["memory", "", True] = ledger.memory_s or 0
-    issuers = ((disk.name, one) for disk in (disks.disks if disks else ()) for one in disk.issuers)
-    latencies = {name: one.latency_s for name, one in issuers if one.pid == rank.pid and one.latency_s}
-    for name, latency_s in (latencies or {"": 1.0}).items():
-        parts["disk", name, True] = (ledger.disk_s or 0.0) * latency_s / (sum(latencies.values()) or 1.0)
-    for wait in rank.waits:
-        name = rank_label(None, wait.whom) if wait.kind == "rank" else f"{wait.system} {wait.whom}".strip()
-        is_own = wait.kind != "thread" or wait.whom == OWN_THREADS
-        parts[_STATE_OF_WAIT[wait.kind], name, is_own] += wait.wait_s
-    return parts
-
-
-def _with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
-    """Splits a rank's time as `_split` does, and its wait for data loaders by what those were doing."""
-    utilisation = utilisation_of(window, rank, clock)
-    parts = _split(window, clock, rank, ledger, utilisation)
-    for loader in rank.loaders:
-        thread = loader.thread
-        loader_parts = _split(window, clock, thread, thread.ledger, utilisation) if thread.ledger else {}
-        busy = {part: seconds for part, seconds in loader_parts.items() if part != _OWN_THREADS and seconds > 0}
-        moved_s = min(loader.waited_s, parts[_OWN_THREADS]) if busy else 0.0
-        parts[_OWN_THREADS] -= moved_s
-        for (state, name, own), seconds in busy.items():
-            activity = _ACTIVITIES.get(state) or f"waiting for {name or 'a ' + state}"
-            where = (state, name, own) if state == "accelerator" else ("thread", f"{_AWAITED_THREAD} {activity}", own)
-            parts[where] += moved_s * seconds / sum(busy.values())
-    return parts
-
-
-def _measured_states(sample: Jobs, ledger: Ledger) -> list[str]:
-    """Returns the states that could be measured in this sample, beside those that always can."""
-    known = [state for state, seconds in (("disk", ledger.disk_s), ("memory", ledger.memory_s)) if seconds is not None]
-    return known if sample.waiting is None else [*known, "accelerator", "network", "thread", "asleep"]
-
-
-def rank_seconds(window: Window, sample: Jobs, rank: Rank) -> dict[str, float]:
-    """Returns the seconds that a rank spent in each state during one tick."""
-    if not (ledger := rank.ledger):
-        return {}
-    parts = dict.fromkeys(("running", "cpu_wait", "quota", *_measured_states(sample, ledger)), 0.0)
-    for (part, _, _), seconds in _with_loaders(window, sample.clock, rank, ledger).items():
-        if seconds > 0:
-            parts[part] = parts.get(part, 0.0) + seconds
-    return parts | {"other": max(0.0, ledger.wall_s - sum(parts.values()))}
 
 
 class _LedgerSum:
@@ -143,9 +39,9 @@ class _LedgerSum:
     def add(self, wall_s: float, parts: Iterable[tuple[Part, float]], known: Iterable[str]) -> None:
         self.wall_s += wall_s
         self.known.update(known)
+        sums = self.parts
         for part, seconds in parts:
-            has_room = part in self.parts or len(self.parts) < MAX_NAMES
-            self.parts[part if has_room else (part[0], "", True)] += seconds
+            sums[part if len(sums) < MAX_NAMES or part in sums else (part[0], "", True)] += seconds
 
     def shares(self) -> LedgerShares | None:
         if not self.wall_s:
@@ -203,7 +99,7 @@ class JobTotals:
     def __init__(self, jobs: Collection[str] = ()) -> None:
         self._wanted = jobs
         self._latest: dict[str, Job] = {}
-        self._sums: defaultdict[str, dict[int | None, _LedgerSum]] = defaultdict(dict)
+        self._sums: defaultdict[str, defaultdict[int | None, _LedgerSum]] = defaultdict(lambda: defaultdict(_LedgerSum))
         """By job, then by a rank's PID. The key None has the sum of all ranks."""
         self._ranks: defaultdict[str, dict[int, Rank]] = defaultdict(dict)
         self._totals: dict[str, _Totals] = {}
@@ -219,21 +115,23 @@ class JobTotals:
             known_as = self._latest.pop(job.id, job)
             self._latest[job.id] = job if job.ranks else known_as
             sums, ranks = self._sums[job.id], self._ranks[job.id]
-            totals = self._totals.setdefault(job.id, _Totals(sample.clock))
+            totals = self._totals[job.id] = self._totals.get(job.id) or _Totals(sample.clock)
             totals.first_clock = min(totals.first_clock, sample.clock)  # in a recording, a reboot sets the clock back
             totals.overlaps = overlaps.get(job.id, totals.overlaps)
             for rank in job.ranks:
                 ranks[rank.pid] = rank
                 if ledger := rank.ledger:
-                    parts = _with_loaders(window, sample.clock, rank, ledger).items()
+                    parts = split_with_loaders(window, sample.clock, rank, ledger).items()
+                    known = measured_states(sample, ledger)
                     for key in (rank.pid, None):
-                        sums.setdefault(key, _LedgerSum()).add(ledger.wall_s, parts, _measured_states(sample, ledger))
-                    sums[rank.pid].means.add(ledger.wall_s, gpu_figures(window, rank))
-            for pid in self._past_ranks(job)[MAX_PAST_RANKS:]:
+                        sums[key].add(ledger.wall_s, parts, known)
+                    if rank.accelerators:
+                        sums[rank.pid].means.add(ledger.wall_s, gpu_figures(window, rank))
+            for pid in self._past_ranks(job)[MAX_PAST_RANKS:] if len(ranks) > MAX_PAST_RANKS else ():
                 del ranks[pid]
                 sums.pop(pid, None)
             if job.ranks:
-                sums.setdefault(None, _LedgerSum()).means.add(sample.span_s or 0.0, usage_of(window, sample, job))
+                sums[None].means.add(sample.span_s or 0.0, usage_of(window, sample, job))
                 totals.watched_s += sample.span_s or 0.0
                 totals.gpu_s += (sample.span_s or 0.0) * job.gpus
                 totals.gpus = max(totals.gpus, job.gpus)

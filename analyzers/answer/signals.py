@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import median
 
 from stallwatch import samples
@@ -60,7 +61,7 @@ def signals_of(window: Window, seconds: float, jobs: tuple[JobSignal, ...] | Non
     return Signals(
         span_s=round(_span_s(window.last(samples.Jobs, seconds)), 2) or None,
         jobs=jobs,
-        kernel=_kernel(window.last(samples.Profile, max(seconds, MIN_PROFILE_S))),
+        kernel=_kernel(window, window.last(samples.Profile, max(seconds, MIN_PROFILE_S))),
         cpu=CpuSignal(load.cpus, load.busy, load.steal) if load else None,
         pressure=pressure.some if pressure else None,
         clocks=clock_signal(window.latest(samples.Clocks), load),
@@ -89,17 +90,25 @@ def _rate(amount: float | None, span_s: float | None) -> float | None:
     return round(amount / span_s, 2) if amount is not None and span_s else None
 
 
-def _kernel(profiles: Sequence[samples.Profile]) -> KernelSignal | None:
+def _leaves(profile: samples.Profile) -> tuple[int, dict[str, float]]:
+    """Returns the number of a profile's samples, and the seconds of those in the kernel by their innermost frame."""
+    leaves: defaultdict[str, float] = defaultdict(float)
+    for stack in profile.stacks:
+        if stack.frames and stack.count:
+            leaves[stack.frames[-1]] += stack.count / profile.hz
+    return sum(stack.count for stack in profile.stacks), leaves
+
+
+def _kernel(window: Window, profiles: Sequence[samples.Profile]) -> KernelSignal | None:
     if not profiles:
         return None
     leaves: defaultdict[str, float] = defaultdict(float)
     count, busy_s = 0, 0.0
     for profile in profiles:
-        for stack in profile.stacks:
-            count += stack.count
-            busy_s += stack.count / profile.hz
-            if stack.frames and stack.count:
-                leaves[stack.frames[-1]] += stack.count / profile.hz
+        taken, by_leaf = window.per_sample(profile, "leaves", partial(_leaves, profile))
+        count, busy_s = count + taken, busy_s + taken / profile.hz
+        for leaf, seconds in by_leaf.items():
+            leaves[leaf] += seconds
     hottest = sorted(leaves.items(), key=lambda item: -item[1])[:SYMBOLS]
     symbols = tuple(SymbolSignal(symbol, round(time_s / busy_s, 4)) for symbol, time_s in hottest)
     return KernelSignal(count, round(sum(leaves.values()) / busy_s, 4) if count else 0.0, symbols)
@@ -138,7 +147,10 @@ def _latency(parts: Sequence[samples.Transfers]) -> LatencySignal | None:
     requests = sum(part.requests for part in parts)
     if not requests:
         return None
-    merged = sum((Counter(part.histogram) for part in parts), Counter[int]())
+    merged: defaultdict[int, int] = defaultdict(int)
+    for part in parts:
+        for bucket, count in part.histogram.items():
+            merged[bucket] += count
     quantiles = (histogram.quantile_s(merged, share) for share in (0.5, 0.99, 0.999))
     p50, p99, p999 = (None if seconds is None else round(1000 * seconds, 4) for seconds in quantiles)
     mean_ms = round(1000 * sum(part.latency_s for part in parts) / requests, 4)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from statistics import fmean
 
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Disks, Job, Jobs, Nics, Rank, Rdma
@@ -69,7 +68,8 @@ def usage_of(window: Window, sample: Jobs, job: Job) -> Amounts:
     in_kernel = {one.tid: one.ledger.kernel_s for one in job.threads if one.ledger and one.ledger.kernel_s is not None}
     read_bytes = job.io_bytes
     if disks and disks.traced:
-        read_bytes = sum(one.size_bytes for disk in disks.disks for one in disk.issuers if one.pid in job.pids)
+        pids = set(job.pids)
+        read_bytes = sum(one.size_bytes for disk in disks.disks for one in disk.issuers if one.pid in pids)
     usage = {
         "cpu": None if job.running_s is None else job.running_s / span_s,
         "ram": job.resident_bytes,
@@ -87,7 +87,7 @@ def gpu_figures(window: Window, rank: Rank) -> dict[str, float]:
     """Returns the mean SM activity of a rank's accelerators, and their lowest clock under load."""
     cards, figures = _gpus_of(window, [rank]), {}
     if activities := [gpu.sm_active for gpu in cards if gpu.sm_active is not None]:
-        figures["sm_active"] = fmean(activities)
+        figures["sm_active"] = sum(activities) / len(activities)
     if clocks := [gpu.sm_mhz for gpu in cards if gpu.sm_mhz and (gpu.utilisation or 0) >= BUSY_SHARE]:
         figures["sm_mhz"] = min(clocks)
     return figures

@@ -219,12 +219,14 @@ def _takes_steps(window: Window, thread: ThreadInterval) -> bool:
     """Tells whether the rank takes training steps: it has work of its own, and has been handed batches lately."""
     samples = window.last(Jobs, STEPS_WITHIN_S)
     past = [rank for one in samples for job in one.jobs for rank in job.ranks if rank.tid == thread.owning_rank.tid]
+    if sum(any(one.handovers for one in rank.loaders) for rank in past) < MIN_HANDOVERS:
+        return False
+    if thread.owning_rank.accelerators or thread.owning_rank.workers:
+        return True
     ledgers = [rank.ledger for rank in past if rank.ledger]
     own_s = sum(one.running_s for one in ledgers)
     own_s += sum(wait.wait_s for rank in past for wait in rank.waits if wait.kind in ("sleep", "accelerator"))
-    takes_batches = thread.owning_rank.accelerators or thread.owning_rank.workers
-    stepping = takes_batches or own_s >= MIN_STEP_SHARE * sum(one.wall_s for one in ledgers)
-    return bool(stepping) and sum(any(one.handovers for one in rank.loaders) for rank in past) >= MIN_HANDOVERS
+    return own_s >= MIN_STEP_SHARE * sum(one.wall_s for one in ledgers)
 
 
 CASE = Case(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import ThreadInterval
@@ -14,6 +13,7 @@ from stallwatch.samples import Burst, Invalidations, Iommu, Profile
 from stallwatch.samples.devices import Cmdqv, KernelLog
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import percent
+from stallwatch.util.caches import stack_cache
 
 LOOK_BACK_S = 5.0
 MIN_BURSTS = 3
@@ -111,7 +111,7 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     return []
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def _invalidation(frames: Frames) -> str | None:
     """Returns the frame in which a stack waits for an invalidation, if it does."""
     return first_match(frames, WAITERS) or first_match(frames, IOMMU_INVALIDATION)

@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left
-from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
@@ -15,6 +14,7 @@ from stallwatch.analyzers.queries.stacks import INTERRUPT, IOMMU_INVALIDATION, F
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
 from stallwatch.samples import CpuLoad, Holder, Interrupts, IrqCpu, Job, Profile, Rank
+from stallwatch.util.caches import stack_cache
 from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 # Events per second. A line or a softirq with fewer is not what fills a CPU.
@@ -91,7 +91,7 @@ def _cpu_shares(load: CpuLoad | None, rank: Rank) -> tuple[float, float]:
     return load.irq[index], load.system[index]
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def _is_foreign_interrupt(frames: Frames, own_disk_io: bool) -> bool:
     """Tells whether a stack is interrupt work that the job did not cause itself.
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, job_history, measure
@@ -28,6 +28,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Positive, Share
 from stallwatch.samples import Job, Profile, Stack
 from stallwatch.text import percent
+from stallwatch.util.caches import stack_cache
 
 MIN_EXPECTED_SAMPLES = 2  # in one interval
 MIN_FILE_SAMPLES = 200
@@ -136,7 +137,7 @@ def _measure(window: Window, job: Job, paths: tuple[str, ...], limits: HotspotLi
     return throughout or hot(2 * limits.min_path_share) or steady
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def path_of(frames: Frames) -> str | None:
     """Returns the name of the costly path that a stack is on, or None for ordinary work."""
     call = next((match[1] for frame in frames if (match := _CALL.match(frame))), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_high
 
-from stallwatch.analyzers.answer.ledgers import is_wait_for_peers, names_a_file_system
+from stallwatch.analyzers.answer.ledger_parts import is_wait_for_peers, names_a_file_system
 from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases import remote_storage, straggler

@@ -35,8 +35,10 @@ def waiting_finding(window: Window, job: Job, loss: Loss) -> Finding:
         fact("critical thread waiting for loaders", 100 * waiting, "%", source),
         fact("loader running", 100 * loss.mean_share(lambda thread: thread.ledger.running_s), "%", source),
     )
-    what = f"waiting for {count(loaders, 'loader')}, busy {f'in {hot[0].frame}' if hot else 'computing'}"
-    advice = advice_on_workers(window, loss, loaders, asleep=asleep_s(busy[-1]) > loss.threads[-1].ledger.running_s)
+    asleep = sum(map(asleep_s, busy)) > sum(one.ledger.running_s for one in busy if one.ledger)
+    doing = f"busy in {hot[0].frame}" if hot else "mostly asleep" if asleep else "busy computing"
+    what = f"waiting for {count(loaders, 'loader')}, {doing}"
+    advice = advice_on_workers(window, loss, loaders, asleep=asleep)
     return _finding(window, job, loss, LOADERS, what, evidence, hot, advice)
 
 

@@ -21,9 +21,10 @@ COMPUTING_SHARE = 0.5
 def _varies(rank: RankSteps) -> bool:
     if not (rank.baseline and rank.blocks):
         return False
+    if max(rank.baseline.block_spread, rank.baseline.step_spread) >= STEADY_SPREAD:
+        return True
     means = [block.mean_s for block in rank.blocks[-6:]]
-    spreads = rank.baseline.block_spread, rank.baseline.step_spread, pstdev(means) / fmean(means)
-    return max(spreads) >= STEADY_SPREAD
+    return pstdev(means) / fmean(means) >= STEADY_SPREAD
 
 
 def follows_core_speed(job: Job, steps: JobSteps) -> bool:

@@ -1,19 +1,19 @@
 """Measures the parts of a thread's time that go to the loading of data."""
 
 import re
-from functools import lru_cache
 
 from stallwatch.analyzers.loss import ThreadInterval
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Rank, Stack
+from stallwatch.util.caches import stack_cache
 
 # With workers, these frames are theirs. In the loop's own stack, they show a DataLoader with none.
 _LOADS_A_BATCH = re.compile(r"\(_utils/fetch\.py:")
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def loads_a_batch(frames: Frames) -> bool:
     return any(map(_LOADS_A_BATCH.search, frames))
 
@@ -39,4 +39,4 @@ def own_loading_s(window: Window, interval: ThreadInterval) -> float:
     loading_s = sum(seconds for stack, seconds in stacks if loads_a_batch(stack.python))
     running_s = interval.ledger.running_s * loading_s / sum(seconds for _, seconds in stacks) if loading_s else 0.0
     waits = python.waiting_at(window, interval.rank.tid, interval.clock) if asleep_s(interval.rank) else ()
-    return running_s + sum(seconds for stack, seconds in waits if sleeps(stack) and loads_a_batch(stack.python))
+    return running_s + sum(seconds for stack, seconds in waits if loads_a_batch(stack.python) and sleeps(stack))

@@ -7,7 +7,6 @@ writes are a checkpoint. The names of its functions are a hint.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from itertools import pairwise, takewhile
 
 from stallwatch.analyzers.case import CannotTell
@@ -17,6 +16,7 @@ from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.samples import Stack
 from stallwatch.text import MIB
+from stallwatch.util.caches import stack_cache
 
 START_UP, EVALUATION, CHECKPOINT = "start-up", "evaluation", "a checkpoint"
 NO_STEPS = "a phase with no backward pass"
@@ -52,7 +52,7 @@ _BACKWARD = re.compile(r"\b(backward|_engine_run_backward) \((autograd/\w+|torch
 _FORWARD = re.compile(r"\b_call_impl \(modules/module\.py:")
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def pass_of(frames: Frames) -> str | None:
     """Returns whether a stack is in PyTorch's `backward` pass or optimizer, or in a model's `forward` pass."""
     if any(map(_BACKWARD.search, frames)):
@@ -60,7 +60,7 @@ def pass_of(frames: Frames) -> str | None:
     return "forward" if any(map(_FORWARD.search, frames)) else None
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def phase_named_by(frame: str) -> str | None:
     """Returns the phase that a function's name or file suggests, if any."""
     name = python.name_of(frame).rpartition(".")[2]
@@ -71,7 +71,7 @@ def phase_named_by(frame: str) -> str | None:
     return next((phase for phase, names in _PHASES.items() if names.fullmatch(name)), None)
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def _naming_frames(frames: Frames) -> tuple[tuple[str, str], ...]:
     """Returns the frames of a stack that suggest a phase, each with that phase."""
     return tuple((frame, phase) for frame in frames if (phase := phase_named_by(frame)))

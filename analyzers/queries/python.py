@@ -3,12 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Jobs, Profile, Rank, Spied, Stack
+from stallwatch.util.caches import stack_cache
 
 # py-spy reports once in two or three seconds.
 SPY_ROUND_S = 3.0
@@ -43,8 +44,11 @@ def waits_in(window: Window, sample: Jobs, tid: int) -> Sequence[tuple[Stack, fl
 
 def is_python(window: Window, rank: Rank, seconds: float) -> bool | None:
     """Tells whether a rank runs Python, or returns None if no stack of it was read."""
-    stacks = [stack for stack, _ in (*running(window, rank.tid, seconds), *waiting(window, rank.tid, seconds))]
-    return any(stack.python for stack in stacks) if stacks else None
+    found = None
+    for stack, _ in chain(running(window, rank.tid, seconds), waiting(window, rank.tid, seconds)):
+        if found := bool(stack.python):
+            break
+    return found
 
 
 def running_at(window: Window, tid: int, clock: float) -> list[tuple[Stack, float]]:
@@ -87,7 +91,7 @@ def sampling_hz(window: Window, clock: float) -> float:
     return sample.hz if sample else 0.0
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def own_frames(python: Frames) -> Frames:
     """Drops the innermost frames of the standard library and of comprehensions, whose time counts as their caller's."""
     frames = tuple(frame for frame in python if not frame.startswith("["))

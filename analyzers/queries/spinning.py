@@ -1,7 +1,7 @@
 """Tells a thread's work from its spin-waits, by where its samples fall. To delay a spin costs nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Literal, NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, lacks
@@ -10,6 +10,7 @@ from stallwatch.analyzers.loss import Loss, ThreadInterval, may_lose_now, measur
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Profile, Rank, Stack
 from stallwatch.samples.devices import Gpus
+from stallwatch.util.caches import stack_cache
 
 # These also launch the accelerator's work. The libraries of collectives do little else than wait.
 DRIVER_LIBRARIES = ("libcuda.so", "libSynapse.so", "libhsa-runtime64.so")
@@ -32,7 +33,7 @@ class Spin(NamedTuple):
     samples: int
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def _spin_kind(library: str | None, symbol: str | None, frames: tuple[str, ...]) -> _SpinKind | None:
     """Tells how code may be part of a spin, or returns None if it is work."""
     if any("sched_yield" in frame for frame in frames) if frames else symbol in ("sched_yield", "__sched_yield"):
@@ -69,11 +70,13 @@ def _spin_library(window: Window, tid: int) -> str:
 
 def utilisation_of(window: Window, rank: Rank, clock: float) -> float | None:
     """Returns how busy the busiest of a rank's accelerators was, if that is known of all, or else by its last burst."""
-    sample = window.at(Gpus, clock) if rank.accelerators else None
-    by_address = {gpu.address: gpu.utilisation for gpu in sample.gpus} if sample else {}
-    known = [share for address in rank.accelerators if (share := by_address.get(address)) is not None]
-    if known and len(known) == len(rank.accelerators):
-        return max(known)
+    if rank.accelerators and (sample := window.at(Gpus, clock)):
+        by_address = window.per_sample(
+            sample, "utilisation", lambda: {one.address: one.utilisation for one in sample.gpus}
+        )
+        known = [share for address in rank.accelerators if (share := by_address.get(address)) is not None]
+        if len(known) == len(rank.accelerators):
+            return max(known)
     feeding = queue.feeding if (queue := queue_of(window, rank)) else None
     # A rank that has never had slack spends its time in the driver on launches.
     return None if feeding is None else 0.0 if feeding.idle is None else 1 - feeding.idle

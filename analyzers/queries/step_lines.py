@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.analyzers.queries.phases import CHECKPOINT, EVALUATION, phase_named_by
 from stallwatch.analyzers.queries.stacks import Frames
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Block, Job, Jobs, Profile
+from stallwatch.util.caches import stack_cache
 
 UNKNOWN = "unknown"
 """The phase of a stack that is in no call of PyTorch's that tells one. It is in `forward` or in `other`."""
@@ -45,7 +45,7 @@ def _phase_of(frames: Frames) -> tuple[str, str | None]:
     return phase, None if phase in ("backward", "optimizer") else _PAUSES.get(named or "")
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def _line_of(own_line: str | None, frames: Frames) -> Line | None:
     return Line(own_line or "", *_phase_of(frames)) if frames and not frames[-1].startswith("[") else None
 

@@ -157,7 +157,11 @@ def _growths(stretches: Sequence[Stretch]) -> list[_Growth]:
 
 def times_of(stretches: Sequence[Stretch]) -> StepChange:
     """Returns only the step times: medians, or means if the slowdown is in too few steps for medians to show it."""
-    if not (growths := _growths(stretches)):
+    return _times_of(stretches, _growths(stretches))
+
+
+def _times_of(stretches: Sequence[Stretch], growths: Sequence[_Growth]) -> StepChange:
+    if not growths:
         return StepChange(now_s=round(fmean(one.pace.median_s for one in stretches), 6))
     now_s, before_s = fmean(one.now.median_s for one in growths), fmean(one.before.median_s for one in growths)
     if _has_grown(growths):
@@ -171,7 +175,7 @@ def times_of(stretches: Sequence[Stretch]) -> StepChange:
 
 def change_of(window: Window, job: Job, stretches: Sequence[Stretch], blamed: Collection[int] = ()) -> StepChange:
     """Compares the steps with the baseline. `blamed` are the ranks that a case has found at fault."""
-    times, growths = times_of(stretches), _growths(stretches)
+    times = _times_of(stretches, growths := _growths(stretches))
     if not (growths and _has_grown(growths)):
         return times
     grown_s, most_s = max(one.step_s for one in growths), max(one.own_work_s for one in growths)

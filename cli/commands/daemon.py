@@ -74,6 +74,8 @@ def daemon(state_dir: Path | None, metrics: tuple[str, int] | None, health_file:
                 footprint.settle()
                 systemd.notify("READY=1")
                 click.echo(f"stallwatch: listening on {socket}", err=True)
+            elif service.node.frames % footprint.TIDY_EVERY_TICKS == 0:
+                footprint.tidy()
             systemd.notify("WATCHDOG=1")  # from the loop itself, so that it stops when the ticks do
             for verdict in changes:
                 systemd.log_verdict(verdict)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from stallwatch.analyzers.answer.ledgers import rank_seconds
+from stallwatch.analyzers.answer.ledger_parts import rank_seconds
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.engine.repeats import DistinctCharges, overlaps_among
 from stallwatch.daemon.metrics.catalogue import Buckets, Series, Value

@@ -4,9 +4,12 @@ import ctypes
 import gc
 from contextlib import suppress
 
+from stallwatch.util.caches import forget_stacks
+
 _MMAP_THRESHOLD, _ARENA_MAX = -3, -8
 OWN_MAPPING_BYTES = 1 << 17
 COLLECT_AFTER_OBJECTS = 20_000
+TIDY_EVERY_TICKS = 120
 
 
 def prepare() -> None:
@@ -25,8 +28,14 @@ def settle() -> None:
 
     Call it once the probes are open: what exists by then stays, and ticks leave few reference cycles.
     """
-    gc.collect()
+    tidy()
     gc.freeze()
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
+
+
+def tidy() -> None:
+    """Frees what ended jobs have left in caches and in reference cycles, and returns free memory to the kernel."""
+    forget_stacks()
+    gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

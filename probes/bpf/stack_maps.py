@@ -7,7 +7,6 @@ import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch.probes.bpf import maps
@@ -18,10 +17,11 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.processes.table import Image
 from stallwatch.probes.symbols.kallsyms import UNKNOWN, shared_symbols
 from stallwatch.probes.symbols.own_code import python_frame
+from stallwatch.util.caches import RecentCache, stack_cache
 
 Frames = tuple[str, ...]
 
-MAX_CACHED = 4096
+CACHED_FOR_S, MAX_CACHED = 60.0, 2048
 RELOAD_SYMBOLS_AFTER_S = 30.0
 TRUNCATED = "[outer frames not read]"
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -42,16 +42,18 @@ class KernelFrames:
         """`addresses` returns the addresses for a stack key, innermost first."""
         self._host, self._addresses = host, addresses
         self._symbols, self._symbols_at = shared_symbols(host), time.monotonic()
-        self._frames: dict[int, Frames] = {}
+        self._frames = RecentCache[int, Frames](CACHED_FOR_S, MAX_CACHED)
         self.missed = 0
         """Counts the stacks that were evicted from the map before they were read."""
 
     def refresh(self) -> bool:
-        """Checks now and then for new kernel symbols, and returns whether they have changed."""
+        """Checks now and then for new kernel symbols, and returns whether they have changed. Call it in each tick."""
+        self._frames.age(time.monotonic())
         if time.monotonic() > self._symbols_at + RELOAD_SYMBOLS_AFTER_S:
             symbols, self._symbols_at = shared_symbols(self._host), time.monotonic()
             if symbols is not self._symbols:
-                self._symbols, self._frames = symbols, {}
+                self._symbols = symbols
+                self._frames.clear()
                 return True
         return False
 
@@ -64,13 +66,11 @@ class KernelFrames:
             if not addresses:
                 self.missed += 1
                 return (UNKNOWN,)
-            if len(self._frames) >= MAX_CACHED:
-                self._frames.clear()
-            frames = self._frames[key] = self._symbols.frames(addresses)
+            frames = self._frames.put(key, self._symbols.frames(addresses))
         return frames
 
 
-@lru_cache(maxsize=MAX_CACHED)
+@stack_cache
 def without_scheduler(frames: Frames) -> Frames:
     """Cuts the frames of the scheduler, and of our BPF program in it, off a sleeping thread's stack."""
     end = next((at for at, frame in enumerate(frames) if frame.startswith(_SCHEDULER)), len(frames))
@@ -97,13 +97,16 @@ class PythonFrames:
         self._images, self._stacks = program.map(maps.IMAGES), program.map(maps.PYTHON_STACKS)
         self._functions, self._lines = program.map(maps.FUNCTIONS), RunningLines(program)
         self._layouts: Mapping[Image, tuple[int, ...]] = {}
-        self._known_stacks: dict[int, _Stack] = {}
-        self._known_functions: dict[int, _Function] = {}
-        self._own_lines: dict[int, str | None] = {}
+        self._known_stacks = RecentCache[int, _Stack](CACHED_FOR_S, MAX_CACHED)
+        self._known_functions = RecentCache[int, _Function](CACHED_FOR_S, MAX_CACHED)
+        self._own_lines = RecentCache[int, str](CACHED_FOR_S, MAX_CACHED)
 
     def set_layouts(self, layouts: Mapping[Image, tuple[int, ...]]) -> None:
         """Brings the `images` map up to date with the images of the jobs' processes. Call it in each tick."""
         self._lines.begin_tick()
+        now = time.monotonic()
+        for cache in (self._known_stacks, self._known_functions, self._own_lines):
+            cache.age(now)
         if layouts == self._layouts:
             return
         for image in self._layouts.keys() - layouts.keys():
@@ -121,36 +124,34 @@ class PythonFrames:
         """Returns the job's own frame in a stack, with the line that it runs."""
         if not (number := key & maps.INSTRUCTION_BITS):
             return None
-        if key not in self._own_lines:
+        if (frame := self._own_lines.get(key)) is None:
             own = self._stack(key - number).own
             function = self._function(own) if own else None
             if not function or not (table := self._lines.table(own, function.line)):
                 return None
-            if len(self._own_lines) >= MAX_CACHED:
-                self._own_lines = {}
             line = table.line_of(number - 1)
-            self._own_lines[key] = python_frame(function.name, function.path, line) if line else None
-        return self._own_lines[key]
+            frame = self._own_lines.put(key, python_frame(function.name, function.path, line) if line else "")
+        return frame or None
 
     def _stack(self, key: int) -> _Stack:
         if (known := self._known_stacks.get(key)) is None:
-            if len(self._known_stacks) >= MAX_CACHED:
-                self._known_stacks, self._known_functions = {}, {}
             if (stack := self._stacks.get(key)) is None:
                 return _Stack((), 0)
             functions = map(self._function, reversed(addresses_in(stack.function)))
             names = tuple(function.frame if function else UNKNOWN for function in functions)
             known = _Stack((TRUNCATED, *names) if len(names) == maps.PYTHON_FRAMES else names, stack.own)
             if UNKNOWN not in names:
-                self._known_stacks[key] = known
+                self._known_stacks.put(key, known)
         return known
 
     def _function(self, key: int) -> _Function | None:
-        found = None if key in self._known_functions else self._functions.get(key)
-        if found and (name := python_text(found.name, found.name_bytes, found.name_width)):
-            path = python_text(found.file, found.file_bytes, found.file_width)
-            self._known_functions[key] = _Function(python_frame(name, path, found.line), name, path, found.line)
-        return self._known_functions.get(key)
+        if known := self._known_functions.get(key):
+            return known
+        found = self._functions.get(key)
+        if not (found and (name := python_text(found.name, found.name_bytes, found.name_width))):
+            return None
+        path = python_text(found.file, found.file_bytes, found.file_width)
+        return self._known_functions.put(key, _Function(python_frame(name, path, found.line), name, path, found.line))
 
 
 def python_text(data: bytes, size: int, width: int) -> str:

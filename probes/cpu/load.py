@@ -20,7 +20,7 @@ def _shares(rises: tuple[int, ...]) -> tuple[float, ...]:
     *parts, total = cpu_ticks(rises)
     if total <= 0 or min(parts) < 0:
         return ()
-    return tuple(_HUNDREDTHS[min(100, round(100 * part / total))] for part in parts)
+    return tuple([_HUNDREDTHS[min(100, round(100 * part / total))] for part in parts])
 
 
 def _rows(text: str) -> dict[int, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stallwatch.probes.hangs.collectives import Collectives
 from stallwatch.probes.hangs.servers import STUCK_S, WatchedServer
 from stallwatch.probes.hangs.snapshots import JobReader, Snapshot
+from stallwatch.probes.hangs.throughput import Throughput
 from stallwatch.probes.probe import Context, Probe, Unavailable
 from stallwatch.samples import Job, JobPause, Jobs, Pauses, Rank, RankSteps, Steps, ThreadState
 from stallwatch.samples.requests import Requests, ServerMetrics
@@ -42,7 +43,7 @@ class _WatchedJob:
         self._moved_at, self._has_moved, self._looked_at = now, False, 0.0
         self._reader: JobReader | None = None
         self.reading: futures.Future[Snapshot] | None = None
-        self._reading_for = 0.0
+        self._reading_for, self._throughput = 0.0, Throughput(context)
         self.polling: set[int] = set()
         """The ranks that woke now and then before the last snapshot, and did little else."""
 
@@ -65,11 +66,17 @@ class _WatchedJob:
         if moments and (max(moments) > self._moved_at or not self._has_moved):
             self._moved_at, self._has_moved, self._reader = max(moments), True, None
         if self._is_paused(now) and self.reading is None and now >= self._looked_at + self._interval_s(job, now):
-            self._reader = self._reader or JobReader(
-                self._context, reads_all_threads=self._step_s is not None or bool(moments)
-            )
-            self.reading = self._reader.start(list(self.ranks.values()), job.pids, self._steppers)
-            self._looked_at, self._reading_for = now, self._moved_at
+            self._look(job, now, has_marks=self._step_s is not None or bool(moments))
+
+    def _look(self, job: Job, now: float, *, has_marks: bool) -> None:
+        """Starts a snapshot. A job with no marks, which are steps or collectives, may show its progress otherwise."""
+        self._looked_at = now
+        if not has_marks and self._throughput.shows_work(self.ranks.values(), now):
+            self._moved_at, self._has_moved, self._reader = now, True, None
+            return
+        self._reader = self._reader or JobReader(self._context, reads_all_threads=has_marks)
+        self.reading = self._reader.start(list(self.ranks.values()), job.pids, self._steppers)
+        self._reading_for = self._moved_at
 
     def _is_paused(self, now: float) -> bool:
         least_s = max(LEAST_PAUSE_S, LEAST_PAUSE_STEPS * (self._step_s or 0.0)) if self._has_moved else 0.0

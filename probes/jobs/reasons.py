@@ -1,11 +1,11 @@
 """Tells what a thread waited for, from its own kernel stack and from that of whoever woke it."""
 
 import re
-from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from stallwatch.probes.bpf.stack_maps import Frames
 from stallwatch.probes.symbols.kallsyms import UNKNOWN
+from stallwatch.util.caches import stack_cache
 
 Reason = Literal["accelerator", "child", "disk", "file system", "network", "sleep", "thread", "timeout", "unknown"]
 
@@ -43,7 +43,7 @@ class WaitClass(NamedTuple):
     writing: bool = False
 
 
-@lru_cache(maxsize=4096)
+@stack_cache
 def classify_wait(sleeper: Frames, waker: Frames = ()) -> WaitClass:
     """Classifies a wait by the sleeper's stack and the waker's. With no `waker`, the wait has not ended yet."""
     waker = () if waker == (UNKNOWN,) else waker  # it may have been an interrupt

@@ -19,7 +19,7 @@ KEEP_GONE_S = 5.0
 # These bound the work of one tick in a fork storm.
 MAX_READS = 16
 MAX_IMAGES = 1024
-MAX_NAMED, NAMED_FOR_S = 4096, 60.0
+MAX_NAMED, NAMED_FOR_S = 2048, 60.0
 _LIBC = re.compile(r"libc[.-]|ld-musl-")
 _LIBPYTHON = re.compile(r"libpython\d\.\d")
 
@@ -194,6 +194,8 @@ class SymbolCache(SharedState):
         mappings, stat = read_mappings(self._host, pid), read_stat(self._host, pid)
         if not (mappings and stat and stat.image == info.image):
             return []
+        # The forks of a rank have its mappings, and share one list.
+        mappings = next((known for _, known in info.mappings.values() if known == mappings), mappings)
         info.mappings[pid] = time.monotonic(), mappings
         return mappings
 

@@ -81,7 +81,7 @@ class Files:
             file = self._open[key][1]
         else:
             fd = fds[0]
-            file = self._closed.pop(key, None) or elf.Elf(fd)
+            file = self._closed.pop(key) if key in self._closed else elf.Elf(fd)
             file.fd = fds.pop(0)
         self._open[key] = time.monotonic(), file
         return file

@@ -21,6 +21,7 @@ _INTERRUPT_WORK = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__sof
 # Function padding is listed as __pfx_NAME, and never runs. An address of 0 is hidden from this user.
 _FUNCTION = re.compile(rb"\n(?!0+ )([0-9a-f]+) [tTwW] (?!__pfx_|\$)([^\n]+)")
 LINES_AT_ONCE = 2000
+MAX_NAMED = 2048
 
 
 def is_idle(frames: tuple[str, ...]) -> bool:
@@ -35,6 +36,8 @@ class KernelSymbols:
         self._addresses = array("Q")
         self._offsets = array("I")
         self._names = bytearray(b"\n")
+        self._named: dict[int, str] = {}
+        """New stacks mostly have the callers of earlier ones."""
         lines = iter(kallsyms)
         while text := b"\n".join(islice(lines, LINES_AT_ONCE)):
             rows = _FUNCTION.findall(b"\n" + text.replace(b"\t", b" "))
@@ -59,9 +62,13 @@ class KernelSymbols:
 
     def frames(self, addresses: Sequence[int]) -> tuple[str, ...]:
         """Names a stack whose addresses come innermost first, and returns the frames outermost first."""
-        code = (address for address in addresses if address < FIRST_MARKER)
+        if len(self._named) > MAX_NAMED:
+            self._named = {}
+        code, named = [address for address in addresses if address < FIRST_MARKER], self._named
         # A caller's address is where the call returns to, which may already be the next function.
-        return tuple(self.name(address - bool(depth)) for depth, address in enumerate(code))[::-1]
+        calls = [address - 1 for address in code[:0:-1]]
+        callers = [named.get(call) or named.setdefault(call, self.name(call)) for call in calls]
+        return (*callers, *map(self.name, code[:1]))
 
     def name(self, address: int) -> str:
         """Returns `symbol` or `symbol [module]`, but never the address, which must not leave the daemon."""

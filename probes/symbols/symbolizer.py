@@ -1,5 +1,6 @@
 """Asks the child process `elf_child.py` for the symbols of mapped files."""
 
+import math
 import os
 import socket
 import subprocess
@@ -17,14 +18,16 @@ import msgspec
 from stallwatch.probes.probe import Context
 from stallwatch.probes.sandbox.isolation import ChildGuard, leave_descriptors
 from stallwatch.probes.symbols.mappings import Mapping, open_mapped
+from stallwatch.util.caches import RecentCache
 
 ANSWER_TIMEOUT_S = 0.2
 CHILD_DEADLINE_S = 30.0
 STUCK_AFTER_S = CHILD_DEADLINE_S + 1
 MAX_STUCK = 8
+OPEN_FOR_S = 15.0
 MAX_OFFSETS = 128
 MAX_PENDING = 64
-MAX_FILES = 1024
+KEEP_FILES_S, MAX_FILES = 300.0, 512
 MAX_FUNCTIONS = 4096  # of one file
 MAX_FAILURES = 3
 
@@ -70,7 +73,7 @@ class ElfSymbolizer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._files: dict[str, File] = {}
+        self._files = RecentCache[str, File](KEEP_FILES_S, MAX_FILES)
         self._worker = _Worker(context)
         self._stuck: list[_Worker] = []
         self._asked = False
@@ -87,9 +90,7 @@ class ElfSymbolizer:
 
     def file(self, mapping: Mapping) -> File:
         key = mapping.file
-        if key not in self._files and len(self._files) >= MAX_FILES:
-            self._files = {}
-        return self._files.get(key) or self._files.setdefault(key, File())
+        return self._files.get(key) or self._files.put(key, File())
 
     def ask(self, pid: int, mapping: Mapping, offsets: Collection[int] | None = None) -> None:
         """Asks for the functions at these offsets. With None, it asks for the file's Python and its `environ`."""
@@ -102,6 +103,7 @@ class ElfSymbolizer:
 
     def wait(self) -> None:
         """Waits briefly for the answers, unless earlier ones are still outstanding."""
+        self._files.age(time.monotonic())
         if self._asked and self._caught_up.is_set():
             self._asked, self._caught_up = False, threading.Event()
             self._worker.todo.put(self._caught_up)
@@ -130,6 +132,7 @@ class _Worker:
         self.todo: SimpleQueue[tuple[int, Mapping, File, list[int] | None] | threading.Event | None] = SimpleQueue()
         self._context, self._guard, self._closed = context, ChildGuard(), False
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._answered_at: dict[str, float] = {}
         self._reading: tuple[Mapping, float] | None = None
         threading.Thread(target=self._work, name="symbols", daemon=True).start()
 
@@ -158,7 +161,9 @@ class _Worker:
 
     def _query(self, pid: int, mapping: Mapping, file: File, offsets: list[int] | None) -> None:
         """Sends one question to the child, and stores the answer in `file`."""
-        fd = open_mapped(self._context.host, pid, mapping)
+        # The child still has a file open that it has just been asked about.
+        is_open = offsets is not None and time.monotonic() < self._answered_at.get(mapping.file, -math.inf) + OPEN_FOR_S
+        fd = None if is_open else open_mapped(self._context.host, pid, mapping)
         try:
             channel = self._channel()
             socket.send_fds(channel, [msgspec.json.encode((mapping.file, offsets))], [] if fd is None else [fd])
@@ -174,8 +179,11 @@ class _Worker:
         if offsets is None:
             file.python, file.environ, file.identified = reply.python, reply.environ, fd is not None
         elif reply.functions is None:
-            file.failures += 1
+            file.failures += not is_open
+            self._answered_at.pop(mapping.file, None)
         else:
+            self._answered_at = self._answered_at if len(self._answered_at) < MAX_FILES else {}
+            self._answered_at[mapping.file] = time.monotonic()
             functions = file.functions[:] if len(file.functions) < MAX_FUNCTIONS else []
             for function in reply.functions:
                 at = bisect_left(functions, function)
@@ -204,6 +212,7 @@ class _Worker:
         if self._child:
             (child, channel), self._child = self._child, None
             channel.close()
+            self._answered_at = {}
             with suppress(OSError):
                 child.kill()
             child.wait()

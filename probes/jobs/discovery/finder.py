@@ -94,7 +94,8 @@ class JobFinder:
         if known := self._named.get(target):  # the job outlives its first process
             return with_descendants(one for one in known.values() if self._table.by_pid.get(one.pid) is one)
         root = self._table.refresh(self._context.host, target.pid or 0)
-        return with_descendants([root] if root and root.stat.started == target.started else [])
+        is_there = root and root.stat.started == target.started and (root.alive or target not in self._named)
+        return with_descendants([root] if root and is_there else [])
 
     def _discover(self, named: list[JobMembers], demand: Mapping[int, float]) -> list[JobMembers]:
         """Returns the jobs that nobody named: by accelerator, else by framework and by CPU demand."""

@@ -76,6 +76,7 @@ def test_a_dataloaders_worker_that_sleeps_holds_up_the_loop_too():
     sleeper = loader(0.5, name=DATA_WORKER, running=0.1, waits=(Wait(kind="sleep", wait_s=0.9),))
     verdict = outcome("input-bound", job(fed(sleeper, workers=1)))
     assert verdict.lost.share == 0.5 and "need no more CPUs: set num_workers=2" in verdict.remedy
+    assert verdict.summary.endswith("waiting for 1 loader, mostly asleep")
 
 
 @pytest.mark.parametrize(
