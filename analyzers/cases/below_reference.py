@@ -30,7 +30,7 @@ CASE = Case(
         quiet="A low average over nccl-tests' small sizes; a slow first step or a lone checkpoint; a gap within the"
         " noise of repeated runs. Unlike runs are refused, as is a node that seems over three times as fast.",
         cost="The gap to the reference. It holds the other verdicts' shares, and says how much they leave unexplained.",
-        fix="Mend the causes that were seen, and the settings that differ from the reference's.",
+        fix="Fix the causes that the result lists, and the settings that differ from the reference's.",
         proof="real file",
         proof_detail="nccl-tests logs of A100 and H100 nodes, as they are and scaled; real fio and a training-like"
         " loop, with and without a limit. Other frameworks' logs are simulated.",

@@ -85,7 +85,7 @@ CASE = Case(
         quiet="One or two checkpoints; rare or quick ones; asynchronous ones that hold up nothing; a steady stream of"
         " logs. A checkpoint that only a rank on another node writes is judged on that node.",
         cost="The time of a checkpoint over the time from one to the next.",
-        fix="Fewer checkpoints, sharded or asynchronous ones, or a faster disk.",
+        fix="Save less often, use sharded or asynchronous checkpoints, or write them to a faster disk.",
         proof="lab",
         proof_detail="PyTorch jobs that save often, alone and on rank 0 of two, beside one that saves once and one"
         " that saves in the background.",

@@ -202,7 +202,7 @@ CASE = Case(
         " one RAS report, or counts that rise; a rank whose stack shows that it saves, loads, evaluates, compiles or"
         " works, unless the others have timed out; waits that follow from a crash.",
         cost="All of the job's time; from files, a risk. It never warrants a drain.",
-        fix="By where the rank at fault is in its code.",
+        fix="Look at the stack of the rank at fault, fix what it waits for, and restart the job.",
         proof="lab",
         proof_detail="Locks, loops, files, sockets, stopped ranks and wrong collectives in real jobs over gloo; live"
         " waits on GPUs are simulated. The Flight Recorder dumps of two 16-rank jobs with injected faults, from"

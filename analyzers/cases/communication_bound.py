@@ -79,7 +79,7 @@ CASE = Case(
         quiet="Collectives that overlap with compute, however long they run; ranks that wait for a `straggler` whose"
         " trace is given too. A cost in one step alone is a note. On a live node with a GPU it is unchecked.",
         cost="The exposed communication; with several ranks, that of the rank that has least in each step.",
-        fix="More overlap, fewer collectives, or a faster path.",
+        fix="Overlap communication with compute, make fewer collectives, or use a faster network path.",
         proof="real file",
         proof_detail="Traces from MI300X, V100 and A100. Jobs with a late rank are simulated.",
     ),

@@ -184,7 +184,7 @@ CASE = Case(
         cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time; for too"
         " many threads, the share of the ranks' CPU time that is spun away. For a rank with an accelerator it takes the"
         " profiler, or a GPU that is seen to work and to wait, to tell work from spinning.",
-        fix="Separate cpusets for the job and its neighbours. In a VM, dedicated cores. Fewer threads for each rank.",
+        fix="Give the job and its neighbours separate cpusets, or run fewer threads. In a VM, use dedicated cores.",
         proof="lab",
         proof_detail="A hog on the job's core, beside one on another core. PyTorch's ranks with a thread for every"
         " core. Steal is simulated.",

@@ -274,7 +274,7 @@ CASE = Case(
         " may be hot in a container that hides the throttle counts.",
         cost="The ledger's running time on those cores, times the clock's shortfall. Code that waits for memory"
         " gains less than that. With no ledger or no base clock it is a risk.",
-        fix="The setting that the verdict names. Disabling C-states is no cure: it can lower the busy cores' clock.",
+        fix="Change the setting that the verdict names. Do not disable C-states, which can lower busy cores' clocks.",
         proof="simulated",
         proof_detail="sysfs trees with cpufreq, CPPC and cpuidle files. A real Xeon's tree stays quiet.",
         incidents=(

@@ -69,7 +69,7 @@ CASE = Case(
         " path for each file, so a loaded driver or P2PDMA leaves the case unchecked. It is ruled out while nvidia-fs"
         " shows I/O and one job alone has it open; that proves the direct path for some of the job's files.",
         cost="A risk.",
-        fix="The missing piece, which the verdict names.",
+        fix="Load the driver, or change the cuFile setting, that the verdict names.",
         proof="real file",
         proof_detail="A cufile.log in compatible mode, beside a default cufile.json. Running jobs are simulated.",
     ),

@@ -162,7 +162,7 @@ CASE = Case(
         " upgrade, and all that happens during `stallwatch pause gpu` raise nothing. With neither the kernel's log nor"
         " NVML's events, finding nothing leaves the case unchecked.",
         cost="A risk.",
-        fix="A reset or a reboot, by the Xid.",
+        fix="Reset the GPU or reboot the node, as the verdict says.",
         proof="real file",
         proof_detail="Kernel logs with Xids 13, 43, 48, 63, 79, 94, 119 and 154. In the lab, such lines are written to"
         " a guest's kernel log. All that comes from NVML is simulated, by a stand-in library, and Gaudi by a tree.",

@@ -231,7 +231,7 @@ CASE = Case(
         " being idle.",
         cost="The time in which the SMs were idle. It is a risk for a busy GPU that gives no SM activity, as before"
         " Hopper.",
-        fix="The verdict lists what was ruled out. Flame graphs show what each rank does instead.",
+        fix="Use a flame graph to see what each rank does instead of feeding its GPU.",
         proof="simulated",
         proof_detail="A stand-in NVML, with a real process as the job. The thresholds have not met a real GPU.",
     ),

@@ -161,7 +161,7 @@ CASE = Case(
         quiet="An idle GPU, where a low limit is a note; the power cap at full load under the default limit; a slowdown"
         " of a moment.",
         cost="A risk: how much a job gains from the clock depends on its kernels.",
-        fix="The cooling, the power supply or the limit.",
+        fix="Check the cooling, the power supply and the power limit.",
         proof="real file",
         proof_detail="`nvidia-smi -q` of eight H100 under a power brake, and of RTX 4090 at their power cap. Heat and"
         " low limits are simulated.",

@@ -100,11 +100,10 @@ CASE = Case(
         title="Device memory has run out",
         raised="97% of a GPU's memory is in use, and the driver logs failed allocations, or the allocator keeps giving"
         " back its cache and filling it again, or the SMs' activity has halved since while the GPU reads busy."
-        " In a job's log, its first failure is an out-of-memory error of the device."
-        " From a job's log: its first failure is for lack of device memory.",
+        " In a job's log, its first failure is an out-of-memory error of the device.",
         quiet="A caching allocator that holds most of the memory steadily; a job that ends.",
         cost="A risk.",
-        fix="A smaller batch, recomputation, or an allocator that fragments less.",
+        fix="Use a smaller batch, recompute activations, or use an allocator that fragments less.",
         proof="simulated",
         proof_detail="Simulated readings. The thresholds have not met a real GPU.",
     ),

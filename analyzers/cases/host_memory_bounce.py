@@ -200,7 +200,7 @@ CASE = Case(
         " are too far apart is a note, and so is one whose NICs can reach GPU memory, since NCCL 2.30 no longer logs"
         " the distance. A running job with dma-buf and no peermem is unchecked, since only its log can tell.",
         cost="A risk.",
-        fix="The missing piece, which the verdict names.",
+        fix="Enable GPUDirect RDMA or Gaudi Direct. The verdict names what is missing.",
         proof="real file",
         proof_detail="NCCL logs with and without GPUDirect RDMA. Running jobs and HCL's log are simulated.",
         incidents=(

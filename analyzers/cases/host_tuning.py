@@ -117,7 +117,7 @@ CASE = Case(
         " socket buffers beside a fast NIC; no huge pages of either kind; like links with unequal MTUs.",
         quiet="relatime; a queue as deep as its drive allows; a management link with another speed and MTU.",
         cost="None is measured, and the exit status stays 0.",
-        fix="The setting in the note.",
+        fix="Change the setting that the note names.",
         proof="lab",
         proof_detail="The scheduler, queue depth, atime, huge pages and MTUs in a guest. Socket buffers are simulated:"
         " a guest has no fast NIC.",

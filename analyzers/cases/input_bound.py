@@ -248,7 +248,7 @@ CASE = Case(
         " busy loaders with sleeps is unchecked.",
         cost="The wait for the loaders, as far as their computing explains it, less what other verdicts explain; the"
         " loop's own time in the DataLoader; its wait for a CPU behind loaders.",
-        fix="A cheaper transform. More workers, where CPUs are free: the verdict says how many.",
+        fix="Make the transform cheaper, or add data loader workers if CPUs are free.",
         proof="lab",
         proof_detail="PyTorch's DataLoader with a slow transform and no, one and four workers, with eBPF and as an"
         " ordinary user; loader processes and threads of our own. An evaluation and a checkpoint under other names."

@@ -204,8 +204,7 @@ CASE = Case(
         " that are NMIs, finding nothing leaves the case unchecked.",
         cost="The critical thread's time in those stacks, or in the timed function. When other threads pay, it is"
         " a risk.",
-        fix="By the driver of the load: CMDQV in host and guest, or lazy or passthrough mode, which weaken"
-        " DMA protection.",
+        fix="Enable CMDQV in the host and the guest, or use lazy or passthrough mode, which weaken DMA protection.",
         proof="lab",
         proof_detail="An emulated SMMUv3 and an Intel IOMMU under NVMe load: strict against lazy and passthrough, with"
         " default and with threaded interrupts. AMD's, shared address spaces and guests are simulated.",

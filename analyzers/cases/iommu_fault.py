@@ -20,7 +20,7 @@ CASE = Case(
         " faults. The daemon reports it for ten minutes. The cause is mostly a setting, so it warrants no drain.",
         quiet="Faults of other devices, such as the built-in display; a few faults while the node boots.",
         cost="A risk: the transfer is lost, so a job hangs or gets wrong data.",
-        fix="Passthrough mode, or ACS off. Both weaken the isolation of devices.",
+        fix="Use passthrough mode, or turn ACS off. Both weaken the isolation of devices.",
         proof="simulated",
         proof_detail="Messages in the wording of the kernel's source, and of public reports.",
     ),

@@ -222,7 +222,7 @@ CASE = Case(
         " The time inside a hard interrupt is seen only by samples that are NMIs, as on x86-64 with a PMU;"
         " where only /proc/stat shows it, the case is unchecked.",
         cost="The running time times the share of samples in interrupts, and the wait behind interrupt threads.",
-        fix="IRQ affinity, or packet steering.",
+        fix="Move the interrupts to other CPUs, with IRQ affinity or packet steering.",
         proof="lab",
         proof_detail="A flood of packets steered to the job's CPU, and a neighbour's NVMe interrupt thread on it.",
     ),

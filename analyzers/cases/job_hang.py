@@ -103,7 +103,7 @@ CASE = Case(
         " server: a long request that computes or waits for its GPU; a long poll or an event stream; a model that is"
         " being loaded; one hung worker beside others that answer.",
         cost="All of the job's time; from files, a risk. It never warrants a drain.",
-        fix="By what the stack waits for.",
+        fix="Look at the job's stacks, fix what it waits for, and restart it.",
         proof="lab",
         proof_detail="A real job that deadlocks, beside ones that prompt, serve or are debugged."
         " Real servers that deadlock or are stopped, beside long requests. Its files are simulated.",

@@ -21,7 +21,7 @@ CASE = Case(
         quiet="Warnings with a stack. What came before a later boot is a note, except for a panic; so is a hung task"
         " beside a fault that may explain it.",
         cost="A risk.",
-        fix="Update or report the driver that the stack names; reboot.",
+        fix="Reboot, and update or report the driver that the stack names.",
         proof="simulated",
         proof_detail="Messages in the wording of the kernel's source, and of public reports.",
     ),

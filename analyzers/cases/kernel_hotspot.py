@@ -237,7 +237,7 @@ CASE = Case(
         quiet="Idle loops; spin-waits; the copies and system calls of healthy I/O; page faults while the job's"
         " memory grows, as at start-up, and in a short warm-up.",
         cost="The ledger's running time, times the share of the critical thread's samples on that path.",
-        fix="The flame graph shows who enters the path.",
+        fix="Use a flame graph to see which code enters that path.",
         proof="lab",
         proof_detail="A process that maps, touches and unmaps memory, beside ones that copy, spin and fill their"
         " memory. A PyTorch job whose tensors are mapped anew in each step. The lock and TLB stacks are simulated.",

@@ -192,7 +192,7 @@ CASE = Case(
         " idle time that another verdict explains; start-up, evaluation and checkpoints. A job that has loaded"
         " neither libcudart nor libamdhip64, or in which no launch is seen, is unchecked.",
         cost="The GPU's idle time, less the rank's pauses and what other verdicts explain.",
-        fix="Fewer and larger kernels: a larger batch, torch.compile, CUDA graphs, a fused optimizer.",
+        fix="Launch fewer and larger kernels, with a larger batch, torch.compile, CUDA graphs or a fused optimizer.",
         proof="simulated",
         proof_detail="PyTorch's CUDA build over stand-ins for the runtime, the driver and NVML. The live thresholds"
         " have not met a real GPU. Traces are real files from V100, A100, H100, B200 and MI300X.",

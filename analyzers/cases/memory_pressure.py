@@ -193,13 +193,12 @@ CASE = Case(
         raised="A critical thread reclaims or compacts memory, waits for swap, or reads again what was just dropped"
         " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it."
         " In a job's log, its first failure is a kill for lack of memory, or a failed allocation."
-        " From files: a job's first failure is for lack of the host's memory, or a kernel log shows a kill by the"
-        " OOM killer, systemd-oomd or earlyoom. A small service's kill is a note.",
+        " In a kernel log: a kill by the OOM killer, systemd-oomd or earlyoom. A small service's kill is a note.",
         quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
         " reached; a neighbour at its own limit.",
         cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"
         " a limit. With no eBPF it is a risk.",
-        fix="The limit, or the huge-page mode.",
+        fix="Use less memory, raise the limit, or change the huge-page mode.",
         proof="lab",
         proof_detail="A data set and a heap that outgrow their cgroup, and a guest that runs out and swaps."
         " Compaction is simulated.",

@@ -29,7 +29,7 @@ CASE = Case(
         quiet="A warning after which that process completes its start, or the job makes steps; a connection that is"
         " refused because another rank has crashed. Running out of device memory in NCCL is `hbm-pressure`.",
         cost="A risk. It blames no rank, and never warrants a drain.",
-        fix="The missing piece, which the verdict names.",
+        fix="Fix the setting, library or service that the verdict names.",
         proof="simulated",
         proof_detail="Logs written after NCCL's source and public bug reports.",
     ),

@@ -85,7 +85,7 @@ CASE = Case(
         " other ranks use RDMA, or that its network plugin fails to start.",
         quiet="One node; bootstrap over Ethernet; a network plugin that works; a host with no RDMA.",
         cost="A risk.",
-        fix="The missing piece, which the verdict names.",
+        fix="Give the job the RDMA library, devices or setting that the verdict names.",
         proof="lab",
         proof_detail="A job in a mount namespace with and without the verbs library and devices, on Soft-RoCE. The job"
         " is a stand-in that runs no NCCL; real logs of healthy jobs stay quiet.",

@@ -103,7 +103,7 @@ CASE = Case(
         " job names one that does not load, or that lacks some of the machine's GPUs.",
         quiet="Bare metal with none; the default path is there; a network plugin may set it.",
         cost="A risk.",
-        fix="The mount and the variable.",
+        fix="Mount the host's topology file into the container, and set NCCL_TOPO_FILE.",
         proof="lab",
         proof_detail="A job in a mount namespace with and without the host's file. The job is a stand-in that runs no"
         " NCCL; real logs and vendors' files stay quiet.",

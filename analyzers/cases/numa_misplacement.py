@@ -143,7 +143,7 @@ CASE = Case(
         quiet="GPU-memory nodes; interleaving; a rank that is merely unpinned; another cluster of the same socket;"
         " old totals. An accelerator on node -1, or a rank with several nodes' accelerators open, is unchecked.",
         cost="A risk: far memory slows a thread while it runs, which the ledger cannot tell from work.",
-        fix="The numactl line in the verdict.",
+        fix="Bind the rank with the numactl command in the verdict.",
         proof="lab",
         proof_detail="A guest with two nodes: a rank pinned far, its memory moved far, and a node that overflows. The"
         " GPU is simulated, by a stand-in for its driver's file over an emulated PCI device. The trees of a real Xeon"

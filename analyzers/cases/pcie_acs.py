@@ -70,7 +70,7 @@ CASE = Case(
         quiet="Bridges off that path; peers whose traffic goes through the root complex anyway; guests, which need"
         " ACS.",
         cost="A risk.",
-        fix="Turn it off on the bridges named. That gives up the isolation between those devices.",
+        fix="Turn ACS off on the bridges that the verdict names. That gives up the isolation between those devices.",
         proof="simulated",
         proof_detail="Trees with configuration spaces. Real dumps with ACS off the path stay quiet.",
     ),

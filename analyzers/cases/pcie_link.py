@@ -258,7 +258,7 @@ CASE = Case(
         " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C; a stray"
         " corrected error; the errors of another device, such as a Wi-Fi card.",
         cost="A risk.",
-        fix="The hop that the verdict names: reseat it, or mend the slot's settings.",
+        fix="Reseat the device that the verdict names, or correct its slot's settings.",
         proof="simulated",
         proof_detail="Trees and a stand-in NVML. Real dumps with links that only read as downgraded stay quiet.",
         incidents=("A GPU trained for 3.5 hours at Gen2, reading 100% busy (local-inference-lab/rtx6kpro#88).",),

@@ -98,7 +98,7 @@ CASE = Case(
         quiet="Short passes over young objects, however many; a heap that is still being built; imports, evaluation and"
         " checkpoints.",
         cost="The ledger's running time, times the share of the thread's samples in such passes.",
-        fix="gc.freeze(), or collections at the same step on all ranks.",
+        fix="Call gc.freeze() after start-up, or collect at the same step on all ranks.",
         proof="lab",
         proof_detail="A loop with a large heap, on one rank of two as well, beside one that makes only young garbage.",
         incidents=(

@@ -151,7 +151,7 @@ CASE = Case(
         quiet="A scrub that holds nobody up; a delayed or pending resync of a whole array; spares; inactive arrays.",
         cost="The ledger's wait for the members, less what idle devices would have taken, and for a CPU"
         " behind the array's threads.",
-        fix="Wait, or lower the speed limit; replace the faulty member.",
+        fix="Wait for the rebuild, or lower its speed limit. Replace a faulty member.",
         proof="lab",
         proof_detail="RAID1 and RAID5 over emulated NVMe drives, under a reader: rebuilds, a lost member, and an eager"
         " scrub against a gentle one. Also /proc/mdstat of real arrays.",

@@ -142,7 +142,7 @@ CASE = Case(
         quiet="A normal end; an exception after which steps go on; the ranks that lose their peer, time out, or are"
         " ended by their launcher. In a log, Ctrl-C, a cancel, a preemption and a time limit are notes.",
         cost="A risk. It never warrants a drain.",
-        fix="By the first rank's exception or signal.",
+        fix="Start from the exception or signal of the rank that failed first.",
         proof="lab",
         proof_detail="Real jobs in which a rank raises, faults, is killed, runs out of memory or ends early."
         " Logs written after public bug reports, and tried on the logs of real torchrun and spawn jobs on"

@@ -182,7 +182,7 @@ CASE = Case(
         quiet="Old totals; counters that were reset or are saturated; notifications, waits and pauses at line rate;"
         " the retries that Soft-RoCE makes on a clean link.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
-        fix="PFC and ECN on every hop, or routing. A NIC that sends the pauses has a host problem.",
+        fix="Check PFC and ECN on every hop, and the routing. If the NIC sends the pauses, look at its host.",
         proof="lab",
         proof_detail="Soft-RoCE with and without loss. Pauses, waits and notifications are simulated, as Soft-RoCE has"
         " none, and the thresholds have not met a real fabric.",

@@ -198,7 +198,7 @@ CASE = Case(
         " virtual function that goes down, as when its pod ends, while its physical function's port stays up. Several"
         " ports at one lower rate are a note.",
         cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
-        fix="The cable, the transceivers or the port.",
+        fix="Check the cable, the transceivers and the switch's port.",
         proof="lab",
         proof_detail="A Soft-RoCE port that flaps or stays down. Link errors, rates and virtual functions are"
         " simulated: Soft-RoCE has no physical layer.",

@@ -214,7 +214,7 @@ CASE = Case(
         " its message broker; ranks that talk to each other; loading a model, evaluation, and writes that end as soon"
         " as a checkpoint's. A connection that answers less than about once a second is left unchecked.",
         cost="The whole wait, as if the data were at hand.",
-        fix="More reads in flight, or a local copy.",
+        fix="Keep more reads in flight, or copy the data to a local disk.",
         proof="lab",
         proof_detail="A slow FUSE daemon, a slow server on loopback, and NFS over a delayed link in a guest. Lustre's"
         " waits and timed counters are simulated.",

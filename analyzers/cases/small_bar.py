@@ -195,8 +195,8 @@ CASE = Case(
         quiet="No larger size is shown; a failure that was later assigned; I/O windows, ROMs and the BARs of virtual"
         " functions.",
         cost="A risk. The driver refuses a card with no BAR; a small one limits what peers and the CPU can map.",
-        fix="The firmware's settings, then a resize. pci=realloc only if the host's window has room, and pci=nocrs"
-        " last.",
+        fix="Check the firmware's settings, then resize the BAR. Use pci=realloc only if the host's window has room, "
+        "and pci=nocrs as a last resort.",
         proof="lab",
         proof_detail="Four emulated 32 GiB BARs behind a switch: with too small a host window, with too small a bridge"
         " window, and with room. A real card at 256 MB of 4 GB, from its dump.",

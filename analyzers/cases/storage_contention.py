@@ -94,7 +94,7 @@ CASE = Case(
         quiet="Others use another device, or little of this one; the job's own workers fill the queue; a neighbour on"
         " a device that the job does not wait for.",
         cost="The ledger's wait for that disk, less what its requests take alone. With the bcc loader it is a risk.",
-        fix="Move the neighbour, or limit it.",
+        fix="Move the other process to another disk, or limit its I/O.",
         proof="lab",
         proof_detail="Readers and a writer beside the job, on a loop device and on an emulated NVMe drive.",
     ),

@@ -159,7 +159,7 @@ CASE = Case(
         " read-only volumes; entries in the error log, unsafe shutdowns, a cable's CRC errors, and the raw error rates"
         " of ATA drives.",
         cost="A risk. What a slow drive costs is in storage-latency.",
-        fix="Cool it or replace it; free space.",
+        fix="Cool or replace the drive, or free some space.",
         proof="lab",
         proof_detail="An emulated drive past its threshold and with critical warnings, through the real driver; a file"
         " system that fills; a real drive's log with media errors. Wear, and ATA and SCSI drives, are simulated.",

@@ -205,7 +205,7 @@ CASE = Case(
         " lasts); a slow device that the job does not wait for; a job that waits for its cgroup's I/O limit, or behind"
         " the requests of others.",
         cost="The ledger's wait for that disk, less what a healthy device would have taken. With no eBPF it is a risk.",
-        fix="Mend or replace the device, or move the data.",
+        fix="Repair or replace the device, or move the data.",
         proof="lab",
         proof_detail="An emulated NVMe drive that turns slow, or is from the start, and a slowed loop device. Siblings"
         " are simulated.",

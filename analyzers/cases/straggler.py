@@ -247,7 +247,7 @@ CASE = Case(
         " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"
         " takes up to a minute on a wide node. A slower GPU of the same node shows only in traces.",
         cost="How much longer the next slowest rank waits than it does, less what other verdicts explain.",
-        fix="Even out the work.",
+        fix="Spread the work evenly over the ranks.",
         proof="lab",
         proof_detail="Ranks at a barrier, and PyTorch's over gloo under torchrun, Lightning, accelerate, spawn, mpirun"
         " and srun, one with extra work. Ranks that spin use a stand-in for CUDA's library. Among nodes, a late host"
