@@ -1,25 +1,45 @@
-"""How much latency the requests probe adds to a real server: pairs of short runs of one server, with and without it."""
+"""How much the whole daemon slows a real server's requests: one long run, in short slices with and without it.
+
+One client sends requests back to back, on another CPU than the server's. So each of them meets the hooks of both sides.
+"""
 
 import argparse
 import os
+import random
 import socket
 import statistics
+import sys
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
-from harness import median_with_interval
-from meters import bpf_s, timing_bpf
-from stallwatch.config import Config
-from stallwatch.probes.bpf import maps
-from stallwatch.probes.host import Host
-from stallwatch.probes.probe import Context
-from stallwatch.probes.requests.tracer import Tracer
-from support.model_servers import llama_server, python_server
+from slowdown import CONFIG, describe
+from switched import PREFIX, Switch
+
+from harness import daemon
+from meters import bpf_programs, timing_bpf
+from stallwatch import Client
+from support.model_servers import Server, llama_server, python_server
 from support.stage import CPUS, Stage
 
-RUN_S = 0.05
+# The CPUs idle while the daemon is switched, and are slow after that. So each slice begins with untimed requests.
+LEAD_S, SLICE_S = 0.02, 0.05
+WARM_UP_S, WARM_UP_DEADLINE_S = 5, 60
+# Each with the knobs of its requests.
+SERVERS: dict[str, tuple[Callable[..., Server], dict[str, int]]] = {
+    "fast": (python_server, {"work": 2}),
+    "slower": (python_server, {"work": 30}),
+    "stream": (python_server, {"work": 10, "tokens": 8, "stream": 1}),
+    "llama": (llama_server, {"tokens": 8, "stream": 1}),
+}
+# As Python's `requests` sends it.
+HEAD = (
+    "POST {} HTTP/1.1\r\nHost: localhost\r\nUser-Agent: python-requests/2.32.3\r\nAccept-Encoding: gzip, deflate\r\n"
+    "Accept: */*\r\nConnection: keep-alive\r\nContent-Length: {}\r\nContent-Type: application/json\r\n\r\n"
+)
 
 
 def ask(client: socket.socket, message: bytes) -> float:
@@ -27,81 +47,89 @@ def ask(client: socket.socket, message: bytes) -> float:
     began = time.perf_counter()
     client.sendall(message)
     reply = b""
-    while True:
-        reply += client.recv(1 << 16)
+    while part := client.recv(1 << 16):
+        reply += part
         head, _, body = reply.partition(b"\r\n\r\n")
         length = head.lower().partition(b"content-length:")[2].split()
         if len(body) == int(length[0]) if length else body.endswith(b"0\r\n\r\n"):
             return time.perf_counter() - began
+    sys.exit("The server closed the connection.")
 
 
-def other_traffic_s(count: int) -> float:
-    """Returns the BPF time for each message between two sockets of no server."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as one:
-        with listener.accept()[0] as other:
-            before = bpf_s(os.getpid())
-            for _ in range(count // 2):
-                for sender, receiver in ((one, other), (other, one)):
-                    sender.send(b"x")
-                    receiver.recv(1)
-        return (bpf_s(os.getpid()) - before) / count
+def run_slice(server: Server, message: bytes, keeps_alive: bool) -> list[float]:
+    """Returns the times of the requests of one slice, its lead included."""
+    times: list[float] = []
+    end = time.monotonic() + LEAD_S + SLICE_S
+    while time.monotonic() < end or len(times) < 3:
+        with socket.create_connection((server.host, server.port)) as client:
+            times.append(ask(client, message))
+            while keeps_alive and (time.monotonic() < end or len(times) < 3):
+                times.append(ask(client, message))
+    return times
+
+
+def pair(run: Callable[[], list[float]], switch: Switch) -> tuple[float, float]:
+    """Returns the mean time of a request with the daemon, and without it."""
+    means = {}
+    for is_on in random.sample((True, False), 2):
+        if not is_on:  # switching disturbs the machine for a while, so both kinds of slice follow it
+            with switch.on():
+                pass
+        with switch.on() if is_on else nullcontext():
+            times = run()
+        means[is_on] = statistics.fmean(times[max(1, round(len(times) * LEAD_S / (LEAD_S + SLICE_S))) :])
+    return means[True], means[False]
+
+
+def warm_up(run: Callable[[], list[float]], switch: Switch, path: str) -> None:
+    """Waits until the daemon times the server's requests."""
+    deadline = time.monotonic() + WARM_UP_DEADLINE_S
+    while time.monotonic() < deadline:
+        with switch.on():
+            end = time.monotonic() + WARM_UP_S
+            while time.monotonic() < end:
+                run()
+            with Client(path) as client:
+                if any(job.requests and job.requests.count for job in client.check().signals.jobs or ()):
+                    return
+    sys.exit("The daemon does not time the server's requests.")
+
+
+def bpf_text(run: Callable[[], list[float]], switch: Switch, pid: int) -> str:
+    """Gives the time that each BPF program takes for a request. Timing them adds to it."""
+    before = bpf_programs(pid)
+    with timing_bpf(), switch.on():
+        count = sum(len(run()) for _ in range(20))
+    each_us = {name: 1e6 * (spent - before[name][0]) / count for name, (spent, _) in bpf_programs(pid).items()}
+    return ", ".join(f"{name} {us:.1f}" for name, us in sorted(each_us.items(), key=lambda one: -one[1]) if us >= 0.05)
+
+
+def measure(name: str, seconds: float) -> None:
+    start, knobs = SERVERS[name]
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage:
+        server = start(stage, cpus=CPUS[-1:])
+        path, body = server.request(**knobs)
+        run = partial(run_slice, server, (HEAD.format(path, len(body)) + body).encode(), start is python_server)
+        with daemon(folder, "--pid", str(server.pid), settle=False, watched=True, prefix=PREFIX, config=CONFIG) as pid:
+            os.sched_setaffinity(0, CPUS[:1])
+            switch = Switch(pid)
+            switch.stop()
+            warm_up(run, switch, f"{folder}/socket")
+            end, pairs = time.monotonic() + seconds, []
+            while time.monotonic() < end:
+                pairs.append(pair(run, switch))
+            print(f"{name}, {1000 * statistics.median(off for _, off in pairs):.2f} ms: {describe(pairs, 'request')}")
+            print(f"  in BPF, us a request: {bpf_text(run, switch, pid)}", flush=True)
+            os.sched_setaffinity(0, CPUS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=400)
-    parser.add_argument("--rate", type=float, default=1000, help="the most requests a second")
-    parser.add_argument("--work", type=int, default=2, help="sets the length of a request to uvicorn")
-    parser.add_argument("--tokens", type=int, default=1, help="with more than one, the reply is streamed")
-    parser.add_argument("--llama", action="store_true", help="use llama.cpp's server instead of uvicorn")
+    parser.add_argument("--server", choices=SERVERS, action="append")
+    parser.add_argument("--seconds", type=float, default=180, help="of each server's run, after its warm-up")
     options = parser.parse_args()
-    os.sched_setaffinity(0, CPUS[:1])
-    with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-        server = (
-            llama_server(stage, cpus=CPUS[-1:])
-            if options.llama
-            else python_server(stage, cpus=CPUS[-1:], work=options.work)
-        )
-        path, body = server.request(tokens=options.tokens, stream=int(options.tokens > 1))
-        message = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        tracer = Tracer(Context(Host(), Config()))
-        address = int.from_bytes(socket.inet_aton(server.host), "little")
-        tracer.watch({maps.Endpoint(os.stat("/proc/self/ns/net").st_ino, address, server.port)})
-
-        counts: Counter[str] = Counter()
-
-        def run(probed: bool) -> list[float]:
-            tracer.attach() if probed else tracer.program.detach()
-            times: list[float] = []
-            time.sleep(0.01)  # the same pause before each run
-            with socket.create_connection((server.host, server.port)) as client:
-                began = time.monotonic()
-                while time.monotonic() < began + RUN_S or len(times) < 3:
-                    times.append(ask(client, message))
-                    time.sleep(max(0, began + len(times) / options.rate - time.monotonic()))
-            counts["sent"] += probed * len(times)
-            counts["runs"] += probed
-            if probed and not counts["runs"] % round(1 / RUN_S):  # as the daemon does, once for each second of load
-                counts["timed"] += sum(sum(one.times.values()) for one in tracer.read().values())
-                assert counts["timed"] == counts["sent"], counts
-            tracer.program.detach()
-            return times
-
-        run(False)
-        pairs = [{probed: run(probed) for probed in (n % 2 == 0, n % 2 == 1)} for n in range(options.pairs)]
-        with timing_bpf():
-            count = sum(len(run(True)) for _ in range(20))
-            each_s = bpf_s(os.getpid()) / count
-            tracer.attach()
-            other_s = other_traffic_s(20_000)
-    medians = [{probed: statistics.median(times) for probed, times in pair.items()} for pair in pairs]
-    middle, low, high = (ratio - 1 for ratio in median_with_interval([pair[True] / pair[False] for pair in medians]))
-    print(
-        f"requests of {1000 * statistics.median(pair[False] for pair in medians):.2f} ms,"
-        f" {statistics.median(len(pair[False]) for pair in pairs) / RUN_S:.0f} a second: median {middle:+.2%}"
-        f" (95% interval {low:+.2%} to {high:+.2%}), {len(pairs)} pairs\n"
-        f"in BPF: {1e6 * each_s:.1f} us a request, and {1e6 * other_s:.2f} us a message of other traffic"
-    )
+    for name in options.server or SERVERS:
+        measure(name, options.seconds)
 
 
 if __name__ == "__main__":

@@ -67,9 +67,6 @@ class Tracer:
         self._numbers: dict[maps.Endpoint, int] = {}
         self._sums: dict[int, maps.PortSums] = {}
         self._unused_numbers = itertools.count(1)
-        self.attach()
-
-    def attach(self) -> None:
         for name in ("on_state", *_PACKET_FUNCTIONS):
             self.program.attach(name if name in self.program.functions else f"{name}_pages")
 
