@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Keeps the sums and the histograms of each watched port, as its requests begin and end.
 #pragma once
-#include "http.h"
+#include "common.h"
 
 // A bucket is a time in microseconds, cut to this many leading bits. So it is at most 1.6% wide.
 #define BUCKET_BITS 7

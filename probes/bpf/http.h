@@ -1,12 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Finds where an HTTP/1 request or reply ends, and whether a request is only a health check or a metric scrape.
-// It reads the head and the chunks' sizes, in pieces, and skips the body. Only a hash of the current word outlasts a piece.
+// It takes the head and the chunks' sizes a byte or a word at a time, and keeps only a hash of the current word.
 #pragma once
-#include "common.h"
+#include "http_names.h"
 
-#define PIECE_BYTES 128
-// A segment gets this many pieces. That limits a head to 8 KiB in one segment.
-#define PIECES 64
 // What ends a chunked body that has no trailer: "\r\n0\r\n\r\n", with its first byte lowest.
 #define LAST_CHUNK 0x0a0d0a0d300a0dULL
 #define LAST_CHUNK_BYTES 7
@@ -30,63 +27,6 @@ struct message {
 	u8 has_head, is_get, is_head, is_check;
 	u8 says_done;
 };
-
-struct cursor {
-	struct message message;
-	u32 at, end; // offsets in the packet
-	u64 packet;
-	u32 is_in_use;
-	u32 used; // of the piece
-	u8 piece[PIECE_BYTES + 24]; // three words are read from any place in it
-};
-
-// Has one for each program that parses, since one may interrupt another.
-MAP(cursors, MAP_PERCPU_ARRAY, u32, struct cursor, 3);
-
-#define HASHED(hash, letter) ((hash) * 16777619u + ((letter) | 0x20))
-// The compiler turns this into a number.
-#define WORD(text)                                                          \
-	({                                                                  \
-		u32 hash_ = 0;                                              \
-		_Pragma("unroll") for (int i_ = 0; i_ < sizeof(text) - 1; i_++) \
-			hash_ = HASHED(hash_, text[i_]);                    \
-		hash_;                                                      \
-	})
-#define IS_WORD(text) (word == WORD(text))
-
-APART int is_method(u32 word)
-{
-	return IS_WORD("post") || IS_WORD("get") || IS_WORD("put") || IS_WORD("head") || IS_WORD("options") ||
-	       IS_WORD("delete") || IS_WORD("patch");
-}
-
-// Tells whether a part of a path asks after the server, and not for its work.
-APART int names_a_check(u32 word, u32 is_get)
-{
-	if (IS_WORD("health") || IS_WORD("healthz") || IS_WORD("healthy") || IS_WORD("healthcheck") ||
-	    IS_WORD("health_check") || IS_WORD("health-check") || IS_WORD("health_generate") || IS_WORD("_health") ||
-	    IS_WORD("ping") || IS_WORD("metrics"))
-		return 1;
-	return is_get && (IS_WORD("ready") || IS_WORD("readyz") || IS_WORD("readiness") || IS_WORD("live") ||
-			  IS_WORD("livez") || IS_WORD("liveness") || IS_WORD("alive") || IS_WORD("startup") ||
-			  IS_WORD("status") || IS_WORD("stats") || IS_WORD("prometheus") ||
-			  IS_WORD("version") || IS_WORD("info") || IS_WORD("models") || IS_WORD("config") ||
-			  IS_WORD("load") || IS_WORD("props") || IS_WORD("slots") || IS_WORD("tags") || IS_WORD("ps") ||
-			  IS_WORD("v2") || IS_WORD("get_load") || IS_WORD("model_info") || IS_WORD("get_model_info") ||
-			  IS_WORD("server_info") || IS_WORD("get_server_info") || IS_WORD("docs") ||
-			  IS_WORD("openapi.json") || IS_WORD("favicon.ico") || IS_WORD("robots.txt"));
-}
-
-// Tells whether a User-Agent, up to its first slash or space, is that of a prober or a scraper. So is a browser that
-// only fetches: it shows the dashboard of a job that need not be a server at all.
-APART int names_an_onlooker(u32 word, u32 is_get)
-{
-	if (is_get && IS_WORD("mozilla"))
-		return 1;
-	return IS_WORD("kube-probe") || IS_WORD("prometheus") || IS_WORD("elb-healthchecker") || IS_WORD("googlehc") ||
-	       IS_WORD("consul") || IS_WORD("blackbox") || IS_WORD("blackbox-exporter") || IS_WORD("vm_promscrape") ||
-	       IS_WORD("stallwatch");
-}
 
 INLINE void next_word(struct message *message, enum phase phase)
 {
@@ -300,104 +240,4 @@ INLINE u32 take_whole_name(struct message *message, u64 *words, u32 left)
 	if (SPELLS(first, "transfer") && SPELLS(second, "-encodin") && SPELLS(words[2] | LOWER_CASE, "g:"))
 		message->framing = BY_CHUNKS;
 	return 1;
-}
-
-// Returns how many of eight bytes come before the first that is less than `least`.
-INLINE u64 before_less(u64 bytes, u8 least)
-{
-	u64 ones = 0x0101010101010101, found = (bytes - ones * least) & ~bytes & ones << 7;
-
-	return (((found & -found) - 1) >> 7 & ones) * ones >> 56;
-}
-
-// Parses the first `bytes` of the cursor's piece, until a phase comes that looks at no byte. It then wipes the piece.
-APART int parse_piece(u32 slot, u32 bytes)
-{
-	struct cursor *cursor = map_lookup(cursors, &slot);
-	struct message *message;
-
-	if (!cursor)
-		return 0;
-	message = &cursor->message;
-	cursor->used = 0;
-	for (u64 round = 0; round < PIECE_BYTES; round++) {
-		u64 at, taken, *words;
-		u8 byte, phase;
-
-		asm volatile("" ::: "memory"); // with the state in memory, the verifier's paths join after each round
-		at = cursor->used;
-		phase = message->phase;
-		if (at >= bytes || phase >= BODY)
-			break;
-		asm volatile("" : "+r"(at));
-		at &= PIECE_BYTES - 1;
-		words = (u64 *)(cursor->piece + at);
-		if (phase == VALUE && message->field == OTHER_FIELD) { // most of a head is passed over here
-			taken = before_less(*words ^ 0x0101010101010101 * '\n', 1);
-			cursor->used += taken;
-			if (taken < 8 && at + taken < bytes) {
-				cursor->used++;
-				next_word(message, NAME);
-			}
-			continue;
-		}
-		if (phase == QUERY)
-			taken = before_less(*words, ' ' + 1);
-		else if (phase > NAME || phase == PATH || message->letters)
-			taken = 0;
-		else if (phase == NAME)
-			taken = take_whole_name(message, words, bytes - at);
-		else
-			taken = take_first_line_word(message, words, bytes - at);
-		if (taken) {
-			cursor->used += taken;
-			continue;
-		}
-		byte = cursor->piece[at];
-		cursor->used++;
-		if (phase == NAME)
-			take_name(message, byte);
-		else if (phase == VALUE)
-			take_value(message, byte);
-		else if (phase < NAME)
-			take_first_line(message, byte);
-		else
-			take_chunk_line(message, byte);
-	}
-	cursor->at += cursor->used < bytes ? cursor->used : bytes;
-	__builtin_memset(cursor->piece, 0, PIECE_BYTES);
-	return 0;
-}
-
-// Moves the cursor past what needs no look, and returns how many bytes to read there. `pieces` have been read so far.
-APART int skip_to_piece(u32 slot, u32 pieces)
-{
-	struct cursor *cursor = map_lookup(cursors, &slot);
-	struct message *message;
-	u32 rest;
-
-	if (!cursor)
-		return 0;
-	message = &cursor->message;
-	rest = cursor->end - cursor->at;
-	if (message->phase == BODY || message->phase == CHUNK) {
-		u32 skipped = message->left < rest ? message->left : rest;
-
-		rest -= skipped;
-		if (!(message->left -= skipped))
-			message->phase = message->phase == BODY ? ENDED : CHUNK_SIZE;
-	}
-	// With more chunks in a segment than can be followed, it looks at each segment's end instead.
-	if (pieces == PIECES - 1 && message->phase >= CHUNK_SIZE && message->phase <= SHORT_CHUNK) {
-		message->phase = CHUNK_SEARCH;
-		message->left = 0;
-	}
-	if (message->phase == CHUNK_SEARCH && rest > LAST_CHUNK_BYTES) {
-		rest = LAST_CHUNK_BYTES;
-		message->left = 0;
-	}
-	if (message->phase == UNTIL_CLOSE)
-		rest = 0;
-	cursor->at = cursor->end - rest;
-	return message->phase >= BODY ? 0 : rest < PIECE_BYTES ? rest : PIECE_BYTES;
 }

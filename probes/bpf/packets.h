@@ -2,7 +2,7 @@
 // Copies bytes out of a packet into a cursor's piece. TCP keeps its data in pages, which have no address in the packet.
 // From Linux 6.12 the kernel copies them. Before that, on x86-64, two of its variables give a page's address.
 #pragma once
-#include "http.h"
+#include "cursor.h"
 #include "sockets.h"
 
 #define MOST_FRAGMENTS 48
