@@ -24,8 +24,9 @@ from stallwatch.samples.requests import JobRequests, JobStart, ReadSource, Reque
 MAX_AGE_S = 3600.0
 LOOK_EVERY_SHARE = 0.05
 """The time between two looks at a job, as a share of its age."""
-# Looks that take more CPU time than this in all are spaced to a share of a core, though by at most a share of the age.
-CHEAP_LOOKS_S, CPU_SHARE, LONGEST_LOOK_SHARE = 0.003, 0.0005, 0.25
+# The CPU time that all looks take beyond the first figure is kept to a share of a core, by pauses of up to a share of
+# the age.
+CHEAP_LOOKS_S, CPU_SHARE, LONGEST_LOOK_SHARE = 0.003, 0.0005, 0.12
 MAX_FOLLOWED = 16
 # A parent that is older than its child by more is a supervisor or a notebook, and no part of the start.
 MAX_LEAD_S = 300.0
@@ -88,7 +89,7 @@ class StartsProbe(Probe):
         for job in jobs.values():
             self._follow(job, jobs)
         looks_cpu_s = sum(one.look_cpu_s for one in self._followed.values() if not one.is_done)
-        self._least_pause_s = looks_cpu_s / CPU_SHARE if looks_cpu_s > CHEAP_LOOKS_S else 0.0
+        self._least_pause_s = (looks_cpu_s - CHEAP_LOOKS_S) / CPU_SHARE
         for name, followed in list(self._followed.items()):
             if not followed.is_done:
                 self._advance(name, followed, jobs.get(name), servers.get(name), span_s or 0.0)
