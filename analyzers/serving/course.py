@@ -12,6 +12,8 @@ from stallwatch.analyzers.serving.workload import is_same_work
 
 BLOCK_S, BLOCK_REQUESTS = 1.9, 3
 HOLD_S = 5.0
+# A server is overloaded if so many times as many requests arrive as end.
+OVERLOAD = 2.0
 # A gap is idle time, and no part of any rate, if it lasts this long and so many requests were due in it.
 IDLE_S, IDLE_REQUESTS, LONGEST_GAP_S = 5.0, 7.0, 90.0
 # Requests are held back if they take so many times as long as usual, or a hundredth of them this multiple of the p99.
@@ -78,7 +80,9 @@ class Course:
         for part in parts:
             self._block.add(part)
         block = self._block
-        if block.count >= BLOCK_REQUESTS and block.times and block.span_s >= max(BLOCK_S, block.mean_s):
+        # A block outlasts its requests, but in an overload their latency grows almost as fast as it does.
+        least_s = BLOCK_S if self.baseline and block.started >= OVERLOAD * block.count else max(BLOCK_S, block.mean_s)
+        if block.count >= BLOCK_REQUESTS and block.times and block.span_s >= least_s:
             self._block = Totals()
             if self._is_warm:
                 self._hold(block)

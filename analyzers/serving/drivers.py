@@ -27,8 +27,8 @@ class Drivers:
     def __init__(
         self, baseline: Baseline, learnt: Sequence[Totals], held: Sequence[Totals], stretch: Sequence[Totals]
     ) -> None:
-        # The logarithm of a batch's mean grows with the batch, so both sides get batches of like size.
-        requests = 0.6 * max(sum(one.count for one in run) / len(run) for run in (learnt, stretch))
+        # The logarithm of a batch's mean grows with the batch, so the earlier ones must not be much smaller.
+        requests = 0.6 * sum(one.count for one in stretch) / len(stretch)
         self._baseline = baseline
         self._before, self._now = batches_of([*learnt, *held], requests), batches_of(stretch, requests)
 

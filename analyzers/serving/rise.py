@@ -29,6 +29,7 @@ RANDOM, EVEN = 0.3, 0.3
 LONG_SPELL, DEEP_SPELL = 50.0, 12.0
 # Requests come in bursts if their number in a tick varies so many times as much as by chance, and as it used to.
 BURSTY = 3.5
+# A stretch of blocks as short as this is tested so many times while they are all replaced.
 SHORT_BLOCK_S, TESTS_PER_STRETCH = 5.0, 8
 CLIMBING, ANSWERED_SHARE = 1.2, 0.95
 

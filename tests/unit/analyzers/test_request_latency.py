@@ -149,6 +149,15 @@ def test_a_slowdown_shows_through_requests_of_very_different_sizes(service_s, sl
     assert rise and not any(one.is_sure for one in rise.growths)
 
 
+@pytest.mark.parametrize("load", [{"clients": 2}, {"rate": 20}])
+@pytest.mark.parametrize("factor", [5, 40])
+def test_a_severe_slowdown_is_found_from_the_few_requests_that_still_end(factor, load):
+    course, queue = Course(), Queue(0.02, **load)
+    follow(course, queue, 30)
+    queue.service_s *= factor
+    assert follow(course, queue, 25)
+
+
 @pytest.mark.parametrize(("client_share", "is_rise"), [(0.0, True), (0.6, False)])
 def test_slow_clients_are_no_rise(client_share, is_rise):
     course, queue = Course(), Queue(0.1, rate=10, slots=16, paced=True)
