@@ -51,7 +51,8 @@ class ResultSource:
         with scratch_folder() as folder:
             paths, answers = run_benchmark(self.command, self.repeats, self.scope, folder)
             try:
-                runs = read_runs(paths, config, log, f"the output of {self.command[0]}")
+                with reading(*paths):
+                    runs = read_runs(paths, config, log, f"the output of {self.command[0]}")
             except NoResult:
                 if log.own or not any(job.steps for answer in answers for job in answer.signals.jobs or ()):
                     raise
@@ -66,7 +67,10 @@ class ResultSource:
         if self.here:
             with look_at_node(self.scope, None, WATCH_S) as (client, seconds):
                 return _job_verdicts_as_notes(client.check(seconds))
-        return _demote_ambiguous_jobs(read_named_node(self.node)) if self.node else None
+        if not self.node:
+            return None
+        with reading(self.node):
+            return _demote_ambiguous_jobs(read_named_node(self.node))
 
 
 def _job_verdicts_as_notes(answer: Answer) -> Answer:

@@ -24,7 +24,7 @@ from stallwatch.errors import StallwatchError, reason
 
 if TYPE_CHECKING:
     from stallwatch.client import Client
-    from stallwatch.probes.files.results.training import OwnPattern
+    from stallwatch.probes.files.results.patterns import OwnPattern
 
 # Together with Python's own start-up, this lets the job start within 5 s.
 START_TIMEOUT_S = 3.5

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from stallwatch.cli.job_output.clocks import LineClock, NumberedClock, Run, TimedClock
 from stallwatch.probes.files.reader import MAX_LINE_CHARS
+from stallwatch.probes.files.results.patterns import OwnPattern
 from stallwatch.probes.files.results.step_lines import HINT, StepLine, read_step_line
-from stallwatch.probes.files.results.training import OwnPattern
 
 # Lines that come within this time arrived together: from several ranks, or out of a buffer.
 TOGETHER_S = 0.01

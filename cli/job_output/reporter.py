@@ -13,7 +13,7 @@ from stallwatch.cli.job_output.reader import StepReader
 from stallwatch.cli.job_output.relay import CHUNK_BYTES, HEADER
 from stallwatch.client import Client
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.results.training import OwnPattern
+from stallwatch.probes.files.results.patterns import OwnPattern
 
 REPORT_S = 0.2
 # Reading takes at most this share of a CPU, after a first allowance. Of a flood, the relays then keep only the latest.

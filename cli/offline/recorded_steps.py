@@ -11,7 +11,7 @@ from stallwatch.cli.nodes.files import is_answer_or_recording, read_named_node
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.reader import is_history, open_history
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.results.series import WARM_UP_SHARE, max_outliers
+from stallwatch.probes.files.results.step_times import WARM_UP_SHARE, max_outliers
 from stallwatch.samples import Steps
 from stallwatch.schema.acceptance import Measure
 from stallwatch.schema.signals import JobSignal

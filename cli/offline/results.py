@@ -20,7 +20,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.probes.files.collectives.nccl_tests import NcclTests
 from stallwatch.probes.files.intake import text
 from stallwatch.probes.files.intake.streams import Stream
-from stallwatch.probes.files.intake.walk import UNKNOWN, FilePart, Found, walk
+from stallwatch.probes.files.intake.walk import REFUSED, UNKNOWN, FilePart, Found, walk
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
 from stallwatch.probes.files.results.nccl import NcclResults
@@ -28,6 +28,7 @@ from stallwatch.probes.files.results.reading import Results
 from stallwatch.probes.files.results.training import TrainingLog
 from stallwatch.schema.acceptance import REFERENCE_FORMAT, Measure, Reference
 from stallwatch.schema.verdicts import Answer, Skipped, iso_time, worst_first
+from stallwatch.text import size
 from stallwatch.version import VERSION
 
 NO_RESULT = "it has no result of nccl-tests, no JSON of fio, and no step times or throughput; --pattern can name them"
@@ -81,11 +82,16 @@ def _merge_log_verdicts(node: Answer, logs: Answer) -> Answer:
     )
 
 
+def _is_incomplete(file: Skipped) -> bool:
+    """Returns whether the file is damaged or past a limit, and so may hold a result that was not read."""
+    return "cannot be read" in file.reason or file.reason.startswith(REFUSED)
+
+
 def _measures(name: str, found: Sequence[Found]) -> list[Measure]:
     """Returns the figures found under one path. A failed run or a damaged file is an error, and is never skipped."""
     measures: list[Measure] = []
     for one in found:
-        if isinstance(one, Skipped) and (len(found) == 1 or "cannot be read" in one.reason) and one.reason != UNKNOWN:
+        if isinstance(one, Skipped) and (len(found) == 1 or _is_incomplete(one)) and one.reason != UNKNOWN:
             raise StallwatchError(f"{name if len(found) == 1 else one.path}: {one.reason}")
         if not isinstance(one, FilePart):
             continue
@@ -127,9 +133,14 @@ def saved_reference(path: str) -> Reference | None:
     """Returns the reference that the file holds, or None for a file of another kind."""
     whole = ""
     with suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) <= MAX_BYTES:
+        if os.path.isfile(path):
             with open(path, "rb") as file:
-                whole = "".join(block.text for block in text.blocks(Stream(file.read)))
+                blocks = (block.text for block in text.blocks(Stream(file.read)))
+                head, is_large = next(blocks), os.path.getsize(path) > MAX_BYTES
+                if is_large and '"stallwatch_reference"' in head:
+                    raise StallwatchError(f"{path}: it is over {size(MAX_BYTES)}, the limit for a reference")
+                # A long log is not read to its end. With sorted keys, a reference's mark follows its measures.
+                whole = "".join([head, *blocks]) if '"measures"' in head and not is_large else head
     if '"stallwatch_reference"' not in whole:
         return None
     try:

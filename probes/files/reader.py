@@ -202,12 +202,14 @@ class Reader(BaseReader, ABC):
     """A row that begins with `start` is never the rest of a wrapped line."""
     needs_line_starts: ClassVar[bool] = True
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
+    splits_redraws: ClassVar[bool] = False
+    """It reads each redrawing of a progress bar, so in a log with many, each is given to the readers as a line."""
     of_node: ClassVar[bool] = False
     """The file describes one node, so each host in a file gets a reader of its own."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.claimed = self._has_seen_head = False
+        self.claimed = self.has_seen_head = False
         self.unread: str | None = None
         """What it has left out because the file is past a limit, as a sentence for the user."""
 
@@ -216,11 +218,18 @@ class Reader(BaseReader, ABC):
         """Whether it wants the next block, even one with none of its marks."""
         return self.claimed
 
+    @classmethod
+    def may_want(cls, block: Block, *, is_first: bool) -> bool:
+        """Returns whether to make a reader of this kind now. One that describes a node waits for its marks or shape."""
+        if not (cls.of_node and cls.marks) or block.has(*cls.marks):
+            return True
+        return bool(is_first and cls.shape and cls.shape.search(block.text, 0, HEAD_CHARS))
+
     def wants(self, block: Block) -> bool:
         """Returns whether the reader is to be fed this block. It is asked once for each block, in order."""
-        if not self._has_seen_head and self.shape and self.shape.search(block.text, 0, HEAD_CHARS):
+        if not self.has_seen_head and self.shape and self.shape.search(block.text, 0, HEAD_CHARS):
             self.claimed = True
-        self._has_seen_head = True
+        self.has_seen_head = True
         return self.claimed or block.has(*self.marks)
 
     def cite(self, line: int) -> str:

@@ -11,7 +11,7 @@ from stallwatch.analyzers.cluster.gate import accept
 from stallwatch.cli.offline.results import read_runs, saved_reference
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.results.series import steady_time
+from stallwatch.probes.files.results.step_times import steady_time
 from stallwatch.schema.acceptance import Measure, Reference
 from stallwatch.schema.verdicts import Answer
 from support.cluster import node, ranks, save

@@ -13,7 +13,7 @@ from stallwatch.cli.render import to_json
 from stallwatch.cli.result_source import ResultSource
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
-from stallwatch.probes.files.results.series import steady_time
+from stallwatch.probes.files.results.step_times import steady_time
 from stallwatch.probes.files.results.training import TrainingLog
 from stallwatch.util.step_times import bucket_of
 from support.command import answer, assert_one_line, stallwatch

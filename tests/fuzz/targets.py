@@ -16,10 +16,12 @@ import zipfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import msgspec
+import pytest
 import zstandard
 
 from fuzz import recordings, texts, trees
@@ -48,7 +50,7 @@ from stallwatch.probes.files.intake.streams import Stream
 from stallwatch.probes.files.intake.text import read_text
 from stallwatch.probes.files.intake.walk import CopiedTree, walk
 from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
-from stallwatch.probes.files.reader import ByteReader
+from stallwatch.probes.files.reader import Block, ByteReader
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
 from stallwatch.probes.files.results.nccl import NcclResults
@@ -65,6 +67,7 @@ from support import cluster, files, wrappers
 from support.archives import tar, zipped
 from support.command import PROJECT
 from support.samples import START, Player
+from support.training_logs import STYLES, steps
 from support.trees import config_space
 
 SEED_BYTES = 6000
@@ -167,6 +170,28 @@ def _accepted(reference, measures):
 def _step_lines(data, _folder):
     for line in data.decode(errors="replace").splitlines():
         read_step_line(line)
+
+
+class _ReadSingly(TrainingLog):
+    def _read_by_shape(self, text, numbers):
+        return False
+
+
+def _line_shapes(data, _folder):
+    """Lines that come again are read by their shapes, which has to give what reading each figure does."""
+    text = data[:1500].decode(errors="replace").rstrip("\n") + "\n"
+    found = []
+    for log in (TrainingLog("log"), _ReadSingly("log")):
+        for turn in range(3):
+            log.feed(Block(text.translate(str.maketrans("0123456789", ("0123456789" * 2)[turn : turn + 10]))))
+        measures = results.measures if (results := log.finish()) else []
+        found.append((results and results.facts, [value for one in measures for value in one.values]))
+    assert found[0] == (found[1][0], pytest.approx(found[1][1], rel=1e-9))
+
+
+def _training_logs():
+    logs = ("".join(line for _, line in islice(steps(style), 3)) for style in STYLES.values())
+    return [texts.TRAINING.encode(), *(log[-1000:].encode() for log in logs)]
 
 
 def _result(data, folder):
@@ -361,6 +386,7 @@ TARGETS = {
     **{reader.__name__: Target(_result, of_kinds(reader)) for reader in (NcclResults, Fio, TrainingLog)},
     **{f"tree-{name}": Target(_tree, _these(seed)) for name, seed in trees.seeds().items()},
     "step-lines": Target(_step_lines, of_kinds(TrainingLog)),
+    "line-shapes": Target(_line_shapes, _training_logs),
     "encodings": Target(_analyze, _encodings),
     "wrappers": Target(_analyze, cache(_wrapped)),
     "archives": Target(_unpack, _archives),

@@ -19,6 +19,8 @@ from stallwatch.errors import reason
 from stallwatch.text import size
 
 CHUNK_BYTES = 1 << 20
+# For a file as it is given, or a pipe. So much of a log takes about ten minutes.
+MAX_INPUT_BYTES = 64 << 30
 # For what one compressed file or archive unpacks to, with all that is nested in it.
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MEMBERS = 200_000
@@ -37,6 +39,11 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ta
 
 class Refused(Exception):
     """Raised when an input is past a limit. Nothing of that input is used."""
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_INPUT_BYTES:
+        raise Refused(f"it is over {size(MAX_INPUT_BYTES)}, the limit for one file or pipe")
 
 
 class ReadLimit:

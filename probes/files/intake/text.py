@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 import webencodings
 
@@ -15,6 +16,7 @@ from stallwatch.probes.files.reader import BaseReader, Block, CommandOutputReade
 from stallwatch.text import size
 
 SNIFF_BYTES = 4096
+_MANY_REDRAWS = 200
 # The limit on the command output that is kept for all the hosts of a file together.
 MAX_HELD_CHARS = 256 << 20
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
@@ -44,10 +46,16 @@ def _normalized(text: str) -> str:
     if "\0" in text:  # also UTF-16 with no mark
         text = text.replace("\0", "")
     if "\r" in text:
-        text = re.sub(r"\r{1,9}\n", "\n", text)
+        text = re.sub(r"\r{1,9}\n", "\n", text) if "\r\r\n" in text else text.replace("\r\n", "\n")
         # Among few lines it is a line ending itself; among many, it redraws a progress bar.
         text = text if text.count("\n") > 1 else text.replace("\r", "\n")
     return text if text.isascii() else text.replace("\xa0", " ").replace("\ufeff", "")
+
+
+def _with_redraws_apart(lines: Lines) -> Lines:
+    """Makes a row of each redrawing of a progress bar. It keeps the number of its line."""
+    redraws = (repeat(number, row.count("\r") + 1) for number, row in zip(lines.numbers, lines.rows, strict=True))
+    return Lines(lines.text.replace("\r", "\n"), list(chain.from_iterable(redraws)))
 
 
 def _pieces(stream: Stream) -> Iterator[Lines]:
@@ -57,7 +65,7 @@ def _pieces(stream: Stream) -> Iterator[Lines]:
         data = stream.read(CHUNK_BYTES)
         last = not stream.peek(1)
         text = rest + decoder.decode(data, final=last)
-        end = len(text) if last else text.rfind("\n") + 1 or len(text)
+        end = len(text) if last else text.rfind("\n") + 1 or text.rfind("\r", 0, -1) + 1 or len(text)
         text, rest = _normalized(text[:end]), text[end:]
         next_line = line + text.count("\n")
         yield Lines(text, range(line, next_line + 1))
@@ -99,7 +107,21 @@ class _Readers:
     """Runs one reader of each kind over the same lines."""
 
     def __init__(self, name: str, kinds: Sequence[type[Reader]]) -> None:
-        self._readers, self._fed = [kind(name) for kind in kinds], set[Reader]()
+        self._name, self._kinds, self._is_first = name, kinds, True
+        self._made: dict[type[Reader], Reader] = {}
+        self._fed = set[Reader]()
+
+    @property
+    def _readers(self) -> list[Reader]:
+        return [self._made[kind] for kind in self._kinds if kind in self._made]
+
+    def _make_readers(self, block: Block) -> None:
+        """Makes the readers that may want this block. A job's log has thousands of sources, and most need none."""
+        for kind in self._kinds:
+            if kind not in self._made and kind.may_want(block, is_first=self._is_first):
+                self._made[kind] = kind(self._name)
+                self._made[kind].has_seen_head = not self._is_first
+        self._is_first = False
 
     @property
     def are_under_way(self) -> bool:
@@ -107,6 +129,7 @@ class _Readers:
 
     def feed(self, block: Block, *, keep_output: bool = True) -> int:
         """Feeds the block to the readers that want it. Returns how many of its characters they keep in memory."""
+        self._make_readers(block)
         wanting = [
             one
             for one in self._readers
@@ -134,8 +157,10 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     node_marks = {mark for kind in node_kinds for mark in kind.marks}
     of_file = _Readers(name, [kind for kind in kinds if not kind.of_node])
     of_source: dict[Source, _Readers] = {}
-    held_chars = 0
+    held_chars, splits_redraws = 0, any(kind.splits_redraws for kind in kinds)
     for piece in _pieces(stream):
+        if splits_redraws and "\r" in piece.text and piece.text.count("\r") >= _MANY_REDRAWS:
+            piece = _with_redraws_apart(piece)
         are_under_way = any(one.are_under_way for one in of_source.values())
         lines = unwrapper.unwrap(piece, is_wanted=are_under_way or of_file.are_under_way)
         of_file.feed(lines.block())

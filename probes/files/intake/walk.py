@@ -12,7 +12,7 @@ from typing import IO
 from stallwatch.errors import reason
 from stallwatch.probes.files.intake import archives, streams, text
 from stallwatch.probes.files.intake.memory_tree import MemoryTree, is_of_a_tree, tree_start
-from stallwatch.probes.files.intake.streams import RawFile, ReadLimit, Refused, Stream
+from stallwatch.probes.files.intake.streams import RawFile, ReadLimit, Refused, Stream, check_size
 from stallwatch.probes.files.reader import HEAD_BYTES, BaseReader, ByteReader, Reading
 from stallwatch.probes.host import MAX_FILE_BYTES, Tree
 from stallwatch.schema.verdicts import Skipped
@@ -20,6 +20,7 @@ from stallwatch.text import size
 
 STANDARD_INPUT = "standard input"
 MAX_TREE_BYTES = 256 << 20
+REFUSED = "refused: "
 UNKNOWN = "it is of no kind that stallwatch reads"
 
 
@@ -78,7 +79,7 @@ def walk(paths: Sequence[str], readers: Readers) -> Iterator[Found]:
                     _read_folder(path, seen, readers) if os.path.isdir(path) else _read_file(path, "", readers)
                 )
         except Refused as why:
-            found = [Skipped(STANDARD_INPUT if path == "-" else path, f"refused: {why}")]
+            found = [Skipped(STANDARD_INPUT if path == "-" else path, f"{REFUSED}{why}")]
         for one in found or [Skipped(path, "it holds no files")]:
             yield Skipped(_as_text(one.path), one.reason) if isinstance(one, Skipped) else one
 
@@ -97,7 +98,7 @@ def _read_file(path: str, place: str, readers: Readers) -> Iterator[Found]:
     except OSError as error:
         yield Skipped(path, reason(error))
     except Refused as why:
-        yield Skipped(path, f"refused: {why}")
+        yield Skipped(path, f"{REFUSED}{why}")
 
 
 def _read_opened(name: str, place: str, file: IO[bytes], readers: Readers, *, is_file: bool) -> Iterator[Found]:
@@ -105,31 +106,39 @@ def _read_opened(name: str, place: str, file: IO[bytes], readers: Readers, *, is
     if is_file and stream.peek(16) == b"SQLite format 3\0":
         yield Recording(name)
         return
-    zip_bytes = os.fstat(file.fileno()).st_size if is_file and archives.is_zip(stream) else 0  # not read as a stream
+    check_size(size_bytes := os.fstat(file.fileno()).st_size if is_file else 0)
+    stream.count = lambda _: check_size(stream.pulled)
+    zip_bytes = size_bytes if archives.is_zip(stream) else 0  # it is not read as a stream
     limit = ReadLimit(lambda: zip_bytes or stream.position)
     yield from _read_stream(_as_text(name), _as_text(place), stream, limit, readers, 0, file if is_file else None)
 
 
-def _read_folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
-    top, limit, roots = os.path.normpath(top), ReadLimit(), list[str]()
-
-    errors: list[OSError] = []
+def _listing(top: str) -> Iterator[CopiedTree | Skipped | tuple[str, str]]:
+    """Yields the copied trees below a folder, the folder and name of each other file, and what cannot be listed."""
+    limit, roots, errors = ReadLimit(), set[str](), list[OSError]()
     for folder, folders, files in os.walk(top, onerror=errors.append):
         above, name = os.path.split(folder if folder != top else os.path.abspath(top))
         if any(is_of_a_tree(name, entry) for entry in (*folders, *files)):
             root = above if folder != top else os.path.normpath(f"{top}/..")
             if root not in roots:
-                roots.append(root)
+                roots.add(root)
                 yield CopiedTree(root, Tree(root))
             folders[:], files = ([one for one in some if not is_of_a_tree(name, one)] for some in (folders, files))
         limit.admit(len(folders) + len(files))
         folders[:] = sorted(one for one in folders if one != ".git")
-        for path in (os.path.join(folder, one) for one in sorted(files)):
-            if why := _why_not_read(path, seen):
-                yield Skipped(path, why)
-            elif why is None:
-                yield from _read_file(path, folder, readers)
+        yield from ((folder, one) for one in sorted(files))
     yield from (Skipped(error.filename, reason(error)) for error in errors)
+
+
+def _read_folder(top: str, seen: set[tuple[int, int]], readers: Readers) -> Iterator[Found]:
+    """Reads the files below a folder. It is listed first, so that one with too many is refused at once."""
+    for entry in list(_listing(os.path.normpath(top))):
+        if not isinstance(entry, tuple):
+            yield entry
+        elif why := _why_not_read(path := os.path.join(*entry), seen):
+            yield Skipped(path, why)
+        elif why is None:
+            yield from _read_file(path, entry[0], readers)
 
 
 def _why_not_read(path: str, seen: set[tuple[int, int]]) -> str | None:
@@ -159,7 +168,8 @@ def _read_stream(
     """Unpacks a stream as deep as it is packed, and reads what it holds. `depth` counts the layers so far."""
     if depth > streams.MAX_DEPTH:
         raise Refused(f"it is packed more than {streams.MAX_DEPTH} deep")
-    stream.count = partial(limit.count, depth) if depth else None
+    if depth:
+        stream.count = partial(limit.count, depth)
     if inner := streams.decompressed(stream):
         yield from _read_stream(name, place, inner, limit, readers, depth + 1)
         return

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stallwatch.probes.files.intake.terminal import ESCAPE
+from stallwatch.probes.files.results.patterns import OwnPattern, figures_in, follows_training, read_figure
 from stallwatch.probes.files.results.quantities import GAP, TIME_UNIT, Figure, Unreadable
-from stallwatch.probes.files.results.training import OwnPattern, figures_in, follows_training
 
 HINT = re.compile(rb"step|iter|batch|it(?:\b|e?s\b|_| ?per)|/ ?\d")
 """Every line that the built-in patterns can use holds this, in lower case. It is far quicker to search for."""
@@ -70,10 +70,10 @@ def _numbered(text: str, *, has_figure: bool, is_chosen: bool) -> StepLine | Non
 def read_step_line(line: str, own: OwnPattern | None = None) -> StepLine | None:
     """Returns what a line says of a training step, if anything. With a pattern of the user's, only its lines count."""
     text, seconds, has_figure = ESCAPE.sub("", line), None, False
-    for (name, _, _), _, read in figures_in(text, own):
-        has_figure = True
+    for key, match in figures_in(text, own):
+        name, has_figure = key[0], True
         with suppress(Unreadable):
-            if "time" in name and (seconds := _seconds(read())):
+            if "time" in name and (seconds := _seconds(read_figure(key, match, own))):
                 break
     if own and not has_figure:
         return None

@@ -1,295 +1,207 @@
-"""Reads step times and throughput from a training log, and gives a `Measure` of each.
-
-It knows the logs of Megatron, NeMo, torchtitan, DeepSpeed, Keras, tqdm and their like.
-"""
+"""Reads step times and throughput from a training log, and gives a `Measure` of each."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import compress
 from typing import ClassVar
 
+from ahocorasick_rs import BytesAhoCorasick
+
+from stallwatch.probes.files.intake.streams import Refused
 from stallwatch.probes.files.reader import Block, Reader
-from stallwatch.probes.files.results.quantities import (
-    DIGITS,
-    GAP,
-    MULTIPLE,
-    MULTIPLES,
-    PER,
-    STEP,
-    THINGS,
-    TIME_UNIT,
-    Figure,
-    Unreadable,
-    has_joined_word,
-    read_rate,
-    read_time,
-    refuse_unknown_ending,
-    seconds_in,
-)
+from stallwatch.probes.files.results.line_shapes import AS_SHAPE, Column, Kind, Shape, ShapeLearner, columns_of, kind_of
+from stallwatch.probes.files.results.patterns import NAMES, WORDS, Key, OwnPattern, figures_in, read_figure, text_around
+from stallwatch.probes.files.results.quantities import Unreadable
 from stallwatch.probes.files.results.reading import Results
-from stallwatch.probes.files.results.series import Series, steady_time
+from stallwatch.probes.files.results.series import Series
 from stallwatch.schema.acceptance import Measure
+from stallwatch.text import size
 
 MAX_SERIES = 64
-MAX_FIGURE_CHARS, MAX_CITED_CHARS = 120, 120
-
-Key = tuple[str, str, str]
-"""A series: its pattern, its unit and its progress bar."""
-OwnPattern = tuple[re.Pattern[str], bool]
-"""The user's pattern, and whether it gives a time."""
-
-# The group `figure` marks where a figure starts. `quantities` reads it from there, with what follows it.
-_FIGURE = r"(?=(?P<figure>\.?\d))"
-_BARE = r"(?<![\w.,:])(?=\.?\d)"
-_IS = r"[\"']?[ \t]*(?:[:=][ \t]*)?[\"']?"
-_ASSIGNED = r"[\"']?[ \t]*[:=][ \t]*[\"']?"
-_IS_NO_KEY = r"(?![\"']?[ \t]*[:=])"
-# In `step_time_min`, min is the minimum.
-_KEY_UNIT = rf"(?:(?:_(?!min\b)|_in_| in | ?[(\[])(?P<unit>{TIME_UNIT})[)\]]?)?"
-_RATE = rf"(?P<things>{THINGS}){PER}(?P<per>{TIME_UNIT})"
-# Keras prints `25s 250ms/step`, where the first part is the epoch's time.
-_LARGER_PARTS = r"(?:\d{1,4} ?(?:h|hr|m|min) ?|\d{1,4}s(?=\d)){0,3}"
-# The likeliest to mean a training step come first. Those with "time" in their name give seconds a step.
-_PATTERNS = {
-    "step time": rf"(?:time[ _]per[ _]{STEP}|(?<![a-z]){STEP}[ _-]?(?:time|timing|duration)){_KEY_UNIT}{_IS}{_FIGURE}",
-    "rate": rf"{_RATE}(?:(?:/|[ _]per[ _])(?:gpu|device))?\)?{_ASSIGNED}{_FIGURE}",
-    "rate and unit": rf"{_BARE}(?P<figure>{DIGITS})(?:{GAP}(?:{MULTIPLE}|b))?{GAP}{_RATE}{_IS_NO_KEY}",
-    # nvidia-smi's Tx and Rx throughput is that of a PCIe link.
-    "throughput": rf"\b(?<![tr]x )(?P<things>tps|wps|throughput)\b"
-    rf"(?:(?P<key>[^:=\n|,]{{0,30}})[:=]|[ \t])[ \t]*{_FIGURE}",
-    "named rate": rf"{_RATE}[ \t]+{_FIGURE}",
-    "time and unit": rf"(?:\d/(?P<bar>\d{{1,9}}) \[[^\]\n]{{0,40}}?)?{_BARE}(?P<figure>{_LARGER_PARTS}{DIGITS}){GAP}"
-    rf"(?:{TIME_UNIT}{PER}{STEP}\b(?![ \t]*=| ?: ?\.?\d)|{MULTIPLE}? ?{STEP}(?:e?s)?{PER}{TIME_UNIT}{_IS_NO_KEY})",
-    "time in a step's line": rf"(?:\b{STEP}\b|\[ *\d+/\d+\])[^\n]{{0,160}}?(?<![\w-])(?P<key>time|dt|took)"
-    rf"{_KEY_UNIT}{_IS}{_FIGURE}",
-    "time after a step's number": rf"\b{STEP}[ =]+[\d/]+[ :,|(]+(?P<figure>{DIGITS}){GAP}"
-    rf"(?![mhd]\b){TIME_UNIT}",
-    "time by its unit": rf"(?<![a-z])(?:(?P<unit>{TIME_UNIT}){PER}{STEP}|(?:it|iter|step)s?{PER}(?P<per>{TIME_UNIT}))"
-    rf"{_ASSIGNED}{_FIGURE}",
-}
-_COMPILED = {name: re.compile(pattern) for name, pattern in _PATTERNS.items()}
-_NO_TRAINING = re.compile(
-    r"(?<![a-z])(eval(uation|uating)?|val|valid(ation)?|test|(down)?loading|warm-?up)(?![a-z]|[_ /](loss|acc|ppl))"
-)
-_OF_A_PART = re.compile(
-    r"(data|load|avg|average|mean|total|elapsed|remaining|wall|max|min|optim\w*|fwd|bwd|forward|backward|eta)[ _/-]?$"
-)
+MAX_LINE_CHARS = 8 << 20
+_MAX_SHAPE_BYTES = 8 << 20
+# The first lines are read one by one. They begin the series, and a short log is not worth learning its shapes.
+_FIRST_LINES = 200
+_WORDS = BytesAhoCorasick([word.encode() for word in WORDS])
 _COUNT = r"[ .:=\"']{1,60}(\d{1,3}(?:[,_]\d{3}){1,2}|\d{1,9})(k?)\b"
-_SHAPE = {
-    "ranks": re.compile(rf"(?<![a-z_])world[ _]size\b{_COUNT}"),
-    "global batch size": re.compile(rf"(?<![a-z_])global[ _]batch[ _]size\b{_COUNT}"),
-    "sequence length": re.compile(rf"(?<![a-z_])seq(?:uence)?[ _]len(?:gth)?\b{_COUNT}"),
+# The settings that make two runs comparable. Each pattern begins with its word, which makes the search quick.
+_SETTINGS = {
+    "ranks": re.compile(rf"world(?<![a-z_]world)[ _]size\b{_COUNT}".encode()),
+    "global batch size": re.compile(rf"global(?<![a-z_]global)[ _]batch[ _]size\b{_COUNT}".encode()),
+    "sequence length": re.compile(rf"seq(?<![a-z_]seq)(?:uence)?[ _]len(?:gth)?\b{_COUNT}".encode()),
 }
-# What stands before `5 900 tokens/s` tells whether the 5 is a part of the figure.
-_ENDS_IN_COUNTER = re.compile(rf"(?:\b(?:{STEP}|epoch|rank|gpu|loss|of)[ \t:=#]*|[/#-])$")
-_ENDS_IN_BREAK = re.compile(r"(?:[|,;(\[\]]|[ \t]-|\d|\b(?:speed|throughput|rate|perf|at)[ \t]*[:=]?)[ \t]*$")
-_ENDS_IN_MULTIPLE = re.compile(rf"(?:(?<![a-z\d])({MULTIPLE})_?|\(({MULTIPLE})s? )$")
-_ENDS_IN_OPERATOR = re.compile(r"\d(?: ?[\u00d7\u00b7\u22c5*^]{1,2} ?-?| x |e[+-])$")
-_WHOLE_NUMBER = re.compile(DIGITS)
 
 
-def _line_before(text: str, offset: int) -> str:
-    near = max(0, offset - 120)
-    return text[max(near, text.rfind("\n", near, offset) + 1) : offset]
+def _cite(match: re.Match[str], numbers: Sequence[int]) -> str:
+    """Returns the number of a match's line, given those of its text, and the words around it."""
+    row = match.string.count("\n", 0, match.end())
+    return f"line {numbers[min(row, len(numbers) - 1)]}, '{text_around(match.string, match.end())}'"
 
 
-def _line_from(text: str, offset: int) -> str:
-    return text[offset : offset + MAX_FIGURE_CHARS].partition("\n")[0]
-
-
-def _cite(text: str, first_line: int, offset: int) -> str:
-    """Returns the number of the line at this offset, and its text around the offset."""
-    half = MAX_CITED_CHARS // 2
-    shown = (_line_before(text, offset)[-half:] + _line_from(text, offset)[:half]).strip()
-    number = first_line + text.count("\n", 0, offset)
-    return f"line {number}, '{shown}'"
-
-
-def follows_training(text: str, offset: int) -> bool:
-    """Returns False if the line speaks of an evaluation or a download before this offset."""
-    before = _line_before(text, offset).rpartition("]  ")[2]
-    return not (_NO_TRAINING.search(before[-12:]) or (_NO_TRAINING.search(before[:48]) and "train" not in before))
-
-
-def _is_of_training(name: str, match: re.Match[str]) -> bool:
-    """Returns False for the figures of an evaluation or a download, and for the times of a step's parts."""
-    text = match.string
-    if not follows_training(text, match.start()):
-        return False
-    key_at = match.start("key") if name == "time in a step's line" else match.start()
-    if name == "time in a step's line" and match["key"] != "time":
-        return True
-    return "time per" in match[0] or not _OF_A_PART.search(text, max(0, key_at - 12), key_at)
-
-
-def _is_value_of_other_key(name: str, match: re.Match[str]) -> bool:
-    """Returns whether the match is like the `2.1 tokens/s` in `loss 2.1 tokens/s 1200`, where keys precede values."""
-    if not name.endswith("and unit") or not re.match(rf"[ \t]+{DIGITS}(?![%/])", _line_from(match.string, match.end())):
-        return False
-    before = _line_before(match.string, match.start())
-    return bool(re.search(r"[a-z][ \t]+$", before)) and not _ENDS_IN_BREAK.search(before)
-
-
-def _without_counter(before: str, text: str) -> str:
-    """Returns the text of a figure that has no key, less a step's number that only seems to be its first digits."""
-    if not (match := re.match(r"\d+([ ,])(?=\d)", text)) or not (digits := _WHOLE_NUMBER.match(text)):
-        return text
-    if match.end() > digits.end():
-        return text
-    if match[1] == " " and _ENDS_IN_COUNTER.search(before):
-        return text[match.end() :]
-    if _ENDS_IN_COUNTER.search(before) or (match[1] == " " and not _ENDS_IN_BREAK.search(before)):
-        raise Unreadable(f"'{digits[0]}' could be one number or two")
-    return text
-
-
-def _read_figure(name: str, match: re.Match[str]) -> Figure | None:
-    """Reads the figure that a known pattern has found. Returns None if it is none, such as a time of day."""
-    before = _line_before(match.string, match.start("figure"))
-    if _ENDS_IN_OPERATOR.search(before[-8:]):
-        raise Unreadable("the figure is a part of a product or a power")
-    if figure := _read_value(name, match):
-        refuse_unknown_ending(figure, before)
-    return figure
-
-
-def _read_value(name: str, match: re.Match[str]) -> Figure | None:
-    """Reads the match's figure as a time or as a throughput, according to the name of its pattern."""
-    found, start = match.groupdict(), match.start("figure")
-    text = _line_from(match.string, start)
-    if name.endswith("and unit"):
-        text = _without_counter(_line_before(match.string, start), match.string[start : match.end()])
-    if "time" not in name:
-        return _read_throughput(name, match, text)
-    if found.get("per"):
-        digits = _WHOLE_NUMBER.match(text)
-        return read_time(f"{digits[0]} it/{found['per']}") if digits else None
-    if found.get("key") == "time" and re.match(r"\d+:", text):
-        return None
-    figure = read_time(text, found.get("unit"))
-    if figure and figure.unit:
-        raise Unreadable(f"'{figure.unit}' is no known unit of time")
-    return figure
-
-
-def _read_throughput(name: str, match: re.Match[str], text: str) -> Figure | None:
-    if not (figure := read_rate(text)):
-        return None
-    if name == "throughput":  # its key does not say what it counts
-        in_key = re.search(r"[(\[](.+)[)\]]", match["key"] or "")
-        return figure._replace(unit=in_key[1]) if in_key else figure
-    if name == "rate and unit":
-        return figure._replace(unit="")
-    if has_joined_word(text) or (figure.unit and not re.match(THINGS, figure.unit)):
-        raise Unreadable(f"'{figure.unit}' is no known multiple, such as k or M")
-    multiple = _ENDS_IN_MULTIPLE.search(_line_before(match.string, match.start())[-12:])
-    factor = MULTIPLES[multiple[1] or multiple[2]] if multiple else 1.0
-    return figure.times(factor / seconds_in(match["per"]))._replace(unit="")
-
-
-def _continues_number(before: str, text: str) -> bool:
-    """Returns whether `text` starts in the middle of a number, as it does after the `12,` or `12 ` of 12 900."""
-    if re.search(r"\d[,._']$", before) or _ENDS_IN_OPERATOR.search(before[-8:]):
-        return True
-    first_group = re.search(r"(?<![\w.,:])\d{1,3} $", before)
-    return bool(first_group and re.match(r"\d{3}(?!\d)", text) and _ENDS_IN_BREAK.search(before[: first_group.start()]))
-
-
-def _read_user_figure(match: re.Match[str], is_time: bool) -> Figure | None:
-    """Reads the figure in the group of the user's pattern, with the unit in it or after it."""
-    text, (start, end) = match.string, match.span(1)
-    group = match[1].strip()
-    start += match[1].index(group)
-    rest, before = _line_from(text, start).lower(), _line_before(text, start).lower()
-    if not (digits := _WHOLE_NUMBER.match(rest)) or digits.end() > len(group):
-        if match.end() > end:  # the pattern says what follows the figure
-            rest = group.lower()
-        elif digits or re.match(r"[:-]\d", rest[len(group) :]):
-            raise Unreadable(f"the pattern takes only '{group}' of the number")
-    if match.start() == start and _continues_number(before, rest):
-        raise Unreadable(f"the pattern takes only '{group}' of the number")
-    figure = read_time(rest) if is_time else read_rate(rest)
-    if figure and match.end() == end:  # or else the pattern says what follows the figure
-        refuse_unknown_ending(figure, before)
-    return figure
-
-
-def figures_in(text: str, own: OwnPattern | None) -> Iterator[tuple[Key, re.Match[str], Callable[[], Figure | None]]]:
-    """Yields each figure's series and match, with the function that reads it. The likeliest patterns come first."""
-    if own:
-        pattern, is_time = own
-        for match in pattern.finditer(text):
-            if match[1]:
-                key = "step time" if is_time else "throughput", "", ""
-                yield key, match, partial(_read_user_figure, match, is_time)
-        return
-    text = text.lower()
-    for name, pattern in _COMPILED.items():
-        for match in pattern.finditer(text):
-            if _is_of_training(name, match) and not _is_value_of_other_key(name, match):
-                found = match.groupdict()
-                things = found.get("things")
-                unit = {None: "s", "throughput": "", "tps": "tps", "wps": "wps"}.get(things, f"{things}/s")
-                yield (name, unit, found.get("bar") or ""), match, partial(_read_figure, name, match)
+def _tells_digits_apart(pattern: re.Pattern[str]) -> bool:
+    return bool(re.search(r"\d|\(\?P=", re.sub(r"\{\d*,?\d*\}|0-9", "", pattern.pattern)))
 
 
 class TrainingLog(Reader):
     """Collects a series of figures for each pattern that matches, and reports the likeliest time and throughput."""
 
     kind = "training log"
+    splits_redraws = True
     own: ClassVar[OwnPattern | None] = None
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._series: dict[Key, Series] = {}
-        self._shape: dict[str, str] = {}
-        self._crashed = False
+        self._settings: dict[str, str] = {}
+        self._crashed = self._has_begun = False
+        self._learner = ShapeLearner(self.own)
+        self._shapes: dict[bytes, Shape | None] = {}
+        self._seen_once: set[int] = set()
+        """The hashes of the shapes that have been seen, but not learned."""
+        self._shape_bytes = 0
+        self._unended, self._unended_number = "", 0
+        """The start of a line that goes on in the next block, and its number."""
 
     def wants(self, block: Block) -> bool:
         return True
 
     def feed(self, block: Block) -> None:
-        text = block.text.lower()
-        self._crashed |= "traceback (most recent call last)" in text and "exception ignored" not in text
-        for name, pattern in _SHAPE.items():
-            if name not in self._shape and (match := pattern.search(text)):
-                self._shape[name] = re.sub("[,_]", "", match[1]) + match[2]
-        for key, match, read in figures_in(block.text, self.own):
-            if key in self._series or len(self._series) < MAX_SERIES:
-                series = self._series[key] if key in self._series else self._series.setdefault(key, Series())
-                cite = partial(_cite, match.string, block.numbers[0], match.end())
+        end = block.text.rfind("\n") + 1
+        if end:
+            self._read(self._unended + block.text[:end], block.numbers)
+        self._unended = block.text[end:] if end else self._unended + block.text
+        self._unended_number = block.numbers[-1]
+        if len(self._unended) > MAX_LINE_CHARS:
+            raise Refused(
+                f"line {block.numbers[-1]:,} is over {size(MAX_LINE_CHARS)}, the limit for a line of a result"
+            )
+
+    def _read(self, text: str, numbers: Sequence[int]) -> None:
+        """Reads whole lines, which have these numbers."""
+        if not self._has_begun:
+            self._has_begun, rows = True, text.split("\n", _FIRST_LINES)
+            rest = rows[-1] if len(rows) > _FIRST_LINES and not self._spans_lines(text, rows[:-1]) else ""
+            self._note_settings(text.encode())
+            self._read_singly(text[: len(text) - len(rest)], numbers)
+            text, numbers = rest, numbers[_FIRST_LINES:]
+        if text and not self._read_by_shape(text, numbers):
+            self._read_singly(text, numbers)
+
+    def _spans_lines(self, text: str, rows: Sequence[str]) -> bool:
+        """Returns whether the user's pattern finds other figures in these first rows than in each by itself."""
+        if not self.own:
+            return False
+        singly = [figure for row in rows for figure in self.own[0].findall(row)]
+        return singly != self.own[0].findall(text, 0, sum(map(len, rows)) + len(rows))
+
+    def _note_settings(self, data: bytes, shapes: Collection[bytes] = ()) -> None:
+        """Notes a crash and the run's settings. The lines' distinct `shapes` are searched first, as they are fewer."""
+        wanted = (pattern for name, pattern in _SETTINGS.items() if name not in self._settings)
+        seen = b"\n".join(shapes).lower()
+        if shapes and b"traceback" not in seen and not any(pattern.search(seen) for pattern in wanted):
+            return
+        data = data.lower()
+        self._crashed |= b"traceback (most recent call last)" in data and b"exception ignored" not in data
+        for name, pattern in _SETTINGS.items():
+            if name not in self._settings and (match := pattern.search(data)):
+                self._settings[name] = (match[1].translate(None, b",_") + match[2]).decode()
+
+    def _series_of(self, key: Key) -> Series | None:
+        if key not in self._series and len(self._series) < MAX_SERIES:
+            self._series[key] = Series(is_time="time" in key[0])
+        return self._series.get(key)
+
+    def _read_singly(self, text: str, numbers: Sequence[int], only: Collection[Kind | Key] | None = None) -> None:
+        """Reads each figure by itself, which is many times slower than by its line's shape."""
+        for key, match in figures_in(text, self.own):
+            is_wanted = only is None or key in only or kind_of(key) in only
+            if is_wanted and (series := self._series_of(key)) is not None:
+                cite = partial(_cite, match, numbers)
                 try:
-                    if figure := read():
+                    if figure := read_figure(key, match, self.own):
                         series.add(figure, cite)
                 except Unreadable as error:
                     series.add_unreadable(error, cite)
 
+    def _learn(self, texts: set[bytes], lines: int) -> bool:
+        """Learns the shapes of so many lines. Returns False if most are new, as they may never come again."""
+        if self._shape_bytes > _MAX_SHAPE_BYTES:
+            self._learner, self._shapes, self._seen_once, self._shape_bytes = ShapeLearner(self.own), {}, set(), 0
+        unknown = texts.difference(self._shapes)
+        new = [text for text in unknown if self.own or _WORDS.find_matches_as_indexes(text.lower())]
+        first_seen = set(map(hash, new)) - self._seen_once
+        if 2 * len(first_seen) > lines:
+            self._seen_once |= first_seen
+            self._shape_bytes += 64 * len(first_seen)
+            return False
+        self._shapes |= {text: self._learner.learn(text) for text in new}
+        self._shape_bytes += sum(len(text) + 200 for text in new)
+        return True
+
+    def _read_by_shape(self, text: str, numbers: Sequence[int]) -> bool:
+        """Reads the lines by their shapes. Returns False, and adds no figure, if that cannot be done."""
+        data = text.encode()
+        texts = data.translate(AS_SHAPE).split(b"\n")[:-1]
+        self._note_settings(data, distinct := set(texts))
+        if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(distinct, len(texts)):
+            return False
+        of_rows = list(map(self._shapes.get, texts))
+        shapes = list(filter(None, of_rows))
+        if len(shapes) < len(of_rows):
+            data = b"\n".join([*compress(data.split(b"\n"), of_rows), b""])
+        columns = dict(columns_of(data, shapes))
+        found = sum(len(column.numbers) + column.unreadable for column in columns.values() if column)
+        if self.own and found != len(self.own[0].findall(text)):
+            return False
+        left: list[Kind | Key] = [kind for kind, column in columns.items() if not column]
+        left += [key for kind, column in columns.items() if column for key in self._add_column(kind, column)]
+        if left:
+            kinds = {one[:2] for one in left}
+            wanted = {shape for shape in set(shapes) if any(kind[:2] in kinds for kind in shape.figures)}
+            are_wanted = list(map(wanted.__contains__, of_rows))
+            rows = "\n".join(compress(text.split("\n"), are_wanted))
+            self._read_singly(rows, list(compress(numbers, are_wanted)), left)
+        return True
+
+    def _add_column(self, kind: Kind, column: Column) -> list[Key]:
+        """Adds a column's figures to their series. Returns those series whose figures must be read singly."""
+        left, bars = [], dict.fromkeys(column.bars) if kind[2] else {b"": None}
+        for bar in bars:
+            key, numbers, notations = (kind[0], kind[1], bar.decode()), column.numbers, column.notations
+            if (series := self._series_of(key)) is None:
+                continue
+            if len(bars) > 1:
+                are_its = list(map(bar.__eq__, column.bars))
+                numbers, notations = list(compress(numbers, are_its)), list(compress(notations, are_its))
+            if not series.add_many(numbers, notations, column.unreadable):
+                left.append(key)
+        return left
+
     def _best_key(self, is_time: bool) -> Key | None:
         """Returns the series of the first pattern that has at least 5% as many figures as the longest series."""
         sizes = {key: len(series) for key, series in self._series.items() if series and ("time" in key[0]) == is_time}
-        fair = [key for key, size in sizes.items() if 20 * size >= max(sizes.values())]
-        return min(fair, key=lambda key: (list(_PATTERNS).index(key[0]), -sizes[key]), default=None)
+        fair = [key for key, count in sizes.items() if 20 * count >= max(sizes.values())]
+        return min(fair, key=lambda key: (NAMES.index(key[0]), -sizes[key]), default=None)
 
     def _measure(self, key: Key) -> Measure:
         series, is_time = self._series[key], "time" in key[0]
-        values = series.values()
-        if is_time:
-            value = steady_time(values)
-        else:
-            value = len(values) / (len(values) + series.zeros) / steady_time([1 / one for one in values])
+        times = series.times()
         return Measure(
             kind="training",
             name="step time" if is_time else "throughput",
             unit=key[1],
             is_time=is_time,
-            shape=self._shape | ({"unit": series.unit} if series.unit else {}),
-            values=(value,),
-            seconds=sum(values) if is_time else 0.0,
+            shape=self._settings | ({"unit": series.unit} if series.unit else {}),
+            values=(times.steady() if is_time else len(times) / (len(times) + series.zeros) / times.steady(),),
+            seconds=times.total if is_time else 0.0,
             scale=series.scale if self.own else None,
         )
 
     def finish(self) -> Results | None:
         """Returns the step time and the throughput, but not one that has far fewer figures than the other."""
+        self._note_settings(self._unended.encode())
+        self._read_singly(self._unended, [self._unended_number])
         keys = [key for is_time in (True, False) if (key := self._best_key(is_time))]
         if not keys:
             return None
