@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 import msgspec
-from fleet import PEER, timed
+from commands import measured
+from fleet import PEER
 
 from support.command import STALLWATCH
 from support.pauses import LOCKED, paused, snapshot, waiting
@@ -32,13 +33,13 @@ def write_answers(folder: Path) -> None:
 def main() -> int:
     with tempfile.TemporaryDirectory(prefix="stallwatch-") as folder:
         write_answers(Path(folder))
-        runs = [
-            (timed(STALLWATCH, "fleet", folder, "--job=8812", "--json"), timed(sys.executable, "-c", PEER, folder))
-            for _ in range(3)
-        ]
-    own_s, peer_s = (sorted(run[side][0] for run in runs)[1] for side in (0, 1))
-    failure = json.loads(runs[0][0][1])["job"]["failure"]
-    print(f"{NODES * RANKS} ranks: {own_s:.2f} s, {own_s / peer_s:.2f} of json.loads alone. {failure['summary']}")
+        ours = measured(STALLWATCH, "fleet", folder, "--job=8812", "--json")
+        peer = measured(sys.executable, "-c", PEER, folder)
+    failure = json.loads(ours.output)["job"]["failure"]
+    print(
+        f"{NODES * RANKS} ranks: {ours.cpu_s:.2f} s of CPU, {ours.cpu_s / peer.cpu_s:.2f} of json.loads alone,"
+        f" {ours.peak_mib:.0f} MiB. {failure['summary']}"
+    )
     return (failure["ranks"], failure["hosts"]) != ([CULPRIT], [f"gpu{CULPRIT // RANKS}"])
 
 

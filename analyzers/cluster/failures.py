@@ -1,6 +1,6 @@
 """Joins what each node says of one job's hang or crash, and names the rank and its host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases import collective_hang
+from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text
 from stallwatch.analyzers.pauses.crashes import FAILED_AT
 from stallwatch.analyzers.pauses.hangs import VERIFY, remedy_for
@@ -62,23 +63,26 @@ def _first_crash(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, 
     return Failure(replace(first, hosts=(node,), summary=summary), (first.case, collective_hang.CASE.id))
 
 
-def _suspects(answers: Mapping[str, Answer]) -> Iterator[tuple[str, str]]:
-    """Yields each node with a fault of its own or an odd port, and what that is."""
-    ports = [(node, port) for node, answer in answers.items() for port in answer.signals.rdma or ()]
-    rates = [port.sent_bytes_per_s for _, port in ports if port.active and port.sent_bytes_per_s is not None]
-    most_send = bool(rates) and median(rates) > 0
-    for node, answer in answers.items():
-        faults = (one for one in answer.verdicts if one.alarming and one.case in CASES and CASES[one.case].of_node)
+def _suspects(gathered: NodeAnswers, nodes: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yields each of these nodes that has a fault of its own or an odd port, and what that is."""
+    for node in nodes:
+        verdicts = gathered.briefs[node].verdicts
+        faults = (one for one in verdicts if one.alarming and one.case in CASES and CASES[one.case].of_node)
         yield from ((node, f"{node} has {one.case} on {one.subject}") for one in faults)
+    rates, signs = [], []
+    ports = ((node, port) for node in nodes for port in gathered.answers[node].signals.rdma or ())
     for node, port in ports:
+        rates += [port.sent_bytes_per_s] if port.active and port.sent_bytes_per_s is not None else []
         if risen := [name for name, rise in (port.events or {}).items() if rise]:
-            yield node, f"on {node}, {some_of(risen, 2)} rose on {port.name}"
-        elif most_send and port.active and port.sent_bytes_per_s == 0:
-            yield node, f"on {node}, {port.name} has stopped sending"
+            signs.append((node, f"on {node}, {some_of(risen, 2)} rose on {port.name}", False))
+        elif port.active and port.sent_bytes_per_s == 0:
+            signs.append((node, f"on {node}, {port.name} has stopped sending", True))
+    most_send = bool(rates) and median(rates) > 0
+    yield from ((node, text) for node, text, is_silence in signs if most_send or not is_silence)
 
 
 def _explain(
-    whole: PauseSignal, host_of: Mapping[int, str], answers: Mapping[str, Answer], silent: set[str]
+    whole: PauseSignal, host_of: Mapping[int, str], suspects_if_fabric: Iterable[tuple[str, str]], silent: set[str]
 ) -> tuple[Blame, set[str]]:
     """Returns the blame for a hang with its hosts named, and those hosts."""
     found = blame(whole)
@@ -91,16 +95,15 @@ def _explain(
             text = f"{waits}. {fold(silent)} gave no answer, and no other node has rank {ranks}."
             return found._replace(text=text), silent
         return found._replace(text=f"{waits}. None of the nodes that were asked has rank {ranks}."), set()
-    suspects = list(_suspects(answers)) if found.kind == "fabric" else []
+    suspects = list(suspects_if_fabric) if found.kind == "fabric" else []
     if suspects:
         found = found._replace(text=f"{found.text} But {some_of((text for _, text in suspects), 3)}.")
     return found, {node for node, _ in suspects}
 
 
-def judge_failure(
-    wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal], silent: set[str]
-) -> Failure:
+def judge_failure(wanted: str, gathered: NodeAnswers, jobs: Mapping[str, JobSignal], silent: set[str]) -> Failure:
     """Tells whether a job has crashed or hangs. The `silent` nodes gave no usable answer."""
+    answers = gathered.briefs
     if crash := _first_crash(wanted, answers, jobs):
         return crash
     hangs = {
@@ -134,7 +137,7 @@ def judge_failure(
     if not is_hung(whole):
         return Failure(remark=f"Ranks of job {wanted} wait for one that has only just stopped; ask again in 20 s")
     host_of = {id(new): host_of[id(old)] for new, old in zip(whole.ranks, ranks, strict=True)}
-    found, hosts = _explain(whole, host_of, {node: answers[node] for node in jobs}, silent)
+    found, hosts = _explain(whole, host_of, _suspects(gathered, jobs), silent)
     first = min(waiting, key=lambda verdict: verdict.since)
     groups = (replace(group, hosts=(node,)) for node, verdict in hangs.items() for group in verdict.stacks)
     verdict = replace(

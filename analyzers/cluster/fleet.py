@@ -1,61 +1,39 @@
 """Sums many nodes' answers up: equal findings, odd nodes, and a job's straggler."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import concerns
 from stallwatch.analyzers.cluster.failures import Failure, judge_failure
+from stallwatch.analyzers.cluster.groups import equal_findings
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.cluster.peers import hardware_of, kinds_of_hardware, odd_nodes
 from stallwatch.analyzers.cluster.replicas import is_replica, services_of
-from stallwatch.analyzers.cluster.stragglers import find_job, judge_job
-from stallwatch.analyzers.history.comparison import without_node_details
+from stallwatch.analyzers.cluster.stragglers import compared_part, find_job, job_row, judge_job
 from stallwatch.errors import StallwatchError
-from stallwatch.schema.fleets import Fleet, FleetJob, Group, Nodes, Service, named, remarks_of
+from stallwatch.schema.fleets import Fleet, FleetJob, JobNode, Nodes, Service, named, remarks_of
 from stallwatch.schema.signals import JobSignal
-from stallwatch.schema.verdicts import Answer, Verdict, iso_time, worst_first
+from stallwatch.schema.verdicts import Answer, Verdict, iso_time
 from stallwatch.text import count, some_of
 
 
-def _share(verdict: Verdict) -> float:
-    return verdict.lost.share if verdict.lost else 0.0
+def _verdicts_on(answer: Answer, job: JobSignal | None) -> list[Verdict]:
+    """Returns the verdicts that concern the node, or this job and its replicas."""
+    own = [one.id for one in answer.signals.jobs or () if is_replica(one, job)] if job else []
+    return [verdict for verdict in answer.verdicts if concerns(verdict, own)]
 
 
-def _groups(answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal]) -> Iterator[Group]:
-    """Groups the nodes by finding.
-
-    All stalls of a case are one finding. Other verdicts are one where they read the same without their numbers and
-    names.
-    """
-    found: dict[tuple[object, ...], dict[str, Verdict]] = {}
-    for node, answer in answers.items():
-        own = [one.id for one in answer.signals.jobs or () if is_replica(one, jobs[node])] if jobs else []
-        for verdict in reversed(worst_first(answer.verdicts)):
-            if concerns(verdict, own):
-                words = "" if verdict.lost or verdict.job else without_node_details(verdict.summary)
-                key = verdict.case, verdict.kind, verdict.state, verdict.drain, verdict.alarming, words
-                found.setdefault(key, {})[node] = verdict
-    for verdicts in found.values():
-        worst = max(verdicts, key=lambda node: _share(verdicts[node]))
-        least = min(map(_share, verdicts.values())) if verdicts[worst].lost else None
-        yield Group(
-            **named(verdicts), case=verdicts[worst].case, worst=worst, verdict=verdicts[worst], least_share=least
-        )
-
-
-def _jobs(answers: Mapping[str, Answer], wanted: str) -> dict[str, JobSignal]:
-    if jobs := {node: job for node, answer in answers.items() if (job := find_job(answer, wanted))}:
-        return jobs
-    known = sorted({job.id for answer in answers.values() for job in answer.signals.jobs or ()})
-    raise StallwatchError(f"no node has job {wanted}" + (f"; they have {some_of(known, 8)}" if known else ""))
-
-
-def _severity(group: Group) -> tuple[object, ...]:
-    """Returns a sort key that puts the most serious group first."""
-    verdict, nodes = group.verdict, len(group.nodes)
-    kind = ("stall", "risk", "note").index(verdict.kind)
-    return not verdict.alarming, not verdict.drain, kind, -nodes * _share(verdict), -nodes
+def _on_its_nodes(gathered: NodeAnswers, wanted: str) -> tuple[dict[str, JobSignal], dict[str, JobNode]]:
+    """Returns the job on each node that runs it, and its figures there."""
+    jobs, rows = {}, {}
+    for node, answer in gathered.answers.items():
+        if job := find_job(answer, wanted):
+            jobs[node], rows[node] = compared_part(job), job_row(node, answer, job)
+    if not jobs:
+        known = sorted({job.id for answer in gathered.briefs.values() for job in answer.signals.jobs or ()})
+        raise StallwatchError(f"no node has job {wanted}" + (f"; they have {some_of(known, 8)}" if known else ""))
+    return jobs, rows
 
 
 def _as_replicas(wanted: str, services: Sequence[Service], unseen: int) -> FleetJob:
@@ -69,21 +47,22 @@ def _as_replicas(wanted: str, services: Sequence[Service], unseen: int) -> Fleet
 
 def survey(gathered: NodeAnswers, wanted: str | None = None) -> Fleet:
     """Builds the result of `fleet`. With a `wanted` job, it covers that job's nodes and looks for its straggler."""
-    doubts, jobs = gathered.doubts(), _jobs(gathered.answers, wanted) if wanted else {}
+    doubts, (jobs, rows) = gathered.doubts(), _on_its_nodes(gathered, wanted) if wanted else ({}, {})
     if wanted:
-        doubts |= {node: "its jobs are unknown" for node, one in gathered.answers.items() if one.signals.jobs is None}
-    answers = {node: answer for node, answer in gathered.answers.items() if node in jobs or not wanted}
+        doubts |= {node: "its jobs are unknown" for node, one in gathered.briefs.items() if one.signals.jobs is None}
+    answers = {node: answer for node, answer in gathered.briefs.items() if node in jobs or not wanted}
     trusted = {node: answer for node, answer in answers.items() if node not in doubts}
     silent = {node for node, _ in gathered.unanswered}
     is_service = 2 * sum(job.is_server and not job.steps for job in jobs.values()) > len(jobs)
-    failure = judge_failure(wanted, gathered.answers, jobs, silent) if wanted and not is_service else Failure()
+    failure = judge_failure(wanted, gathered, jobs, silent) if wanted and not is_service else Failure()
     kinds = kinds_of_hardware(trusted)
-    groups = sorted((one for one in _groups(answers, jobs) if one.case not in failure.overrules), key=_severity)
-    odd = tuple(odd_nodes(trusted, kinds, of_one_job=bool(wanted)))
+    verdicts = {node: _verdicts_on(answer, jobs.get(node)) for node, answer in answers.items()}
+    groups = [one for one in equal_findings(verdicts) if one.case not in failure.overrules]
+    odd = tuple(odd_nodes(trusted, gathered.figures, kinds, of_one_job=bool(wanted)))
     unanswered = [*gathered.unanswered, *doubts.items()]
     on_time = {node: job for node, job in jobs.items() if node in trusted} or jobs
     services = services_of(trusted, kinds, jobs)
-    job = judge_job(wanted, answers, on_time, len(unanswered)) if wanted and not is_service else None
+    job = judge_job(wanted, answers, on_time, rows, len(unanswered)) if wanted and not is_service else None
     job = _as_replicas(wanted, services, len(unanswered)) if wanted and is_service else job
     if job and (failure.verdict or failure.remark):
         summary, settled = failure.verdict.summary if failure.verdict else failure.remark, bool(failure.overrules)

@@ -2,40 +2,39 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median_high
 
-from msgspec.structs import astuple
-
 from stallwatch.analyzers.cases import gpu_fault
+from stallwatch.analyzers.cluster.packed_answers import PackedAnswer, Unpacked, pack
 from stallwatch.schema.verdicts import Answer, unix_time
 from stallwatch.text import duration
 
 LATE_S = 3600.0
 
 
-def _coverage(answer: Answer) -> int:
-    """Counts the signals in an answer. The cases that it rules out are no measure, as an idle node has few."""
-    return sum(value is not None for value in astuple(answer.signals))
-
-
-@dataclass
 class NodeAnswers:
     """Holds each node's answer, and the nodes that gave none."""
 
-    answers: dict[str, Answer] = field(default_factory=dict)
-    unanswered: list[tuple[str, str]] = field(default_factory=list)
-    """Each node that gave no answer, with the reason."""
-    remarks: list[tuple[str, str]] = field(default_factory=list)
-    now: float = math.inf
+    def __init__(
+        self, answers: Mapping[str, Answer | PackedAnswer], unanswered: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        self.packed = {node: pack(one) if isinstance(one, Answer) else one for node, one in answers.items()}
+        self.answers = Unpacked(self.packed)
+        self.briefs = {node: one.brief for node, one in self.packed.items()}
+        """The answers without their devices and ranks, which need no unpacking."""
+        self.figures = {node: one.figures for node, one in self.packed.items()}
+        self.unanswered = list(unanswered)
+        """Each node that gave no answer, with the reason."""
+        self.remarks: list[tuple[str, str]] = []
+        self.now = math.inf
 
     @cached_property
     def _times(self) -> dict[str, float]:
         times = {}
-        for node, answer in self.answers.items():
+        for node, answer in self.briefs.items():
             with suppress(ValueError, OverflowError):
                 times[node] = unix_time(answer.time)
         return times
@@ -48,8 +47,8 @@ class NodeAnswers:
 
     def doubts(self) -> dict[str, str]:
         """Returns, by node, why its answer does not show that it is healthy now."""
-        answers, usual, doubts = self.answers, self.time or 0.0, {}
-        usual_coverage = median_high(list(map(_coverage, answers.values())) or [0])
+        answers, usual, doubts = self.briefs, self.time or 0.0, {}
+        usual_coverage = median_high([one.coverage for one in self.packed.values()] or [0])
         most_see_gpus = 2 * sum(gpu_fault.CASE.id in one.ruled_out for one in answers.values()) > len(answers)
         for node, answer in answers.items():
             time, unchecked = self._times.get(node, usual), {one.case: one.reason for one in answer.unjudged}
@@ -57,7 +56,7 @@ class NodeAnswers:
                 doubts[node] = f"its answer is late: {duration(usual - time)} older than the others'"
             elif time >= self.now + LATE_S:
                 doubts[node] = "its answer is dated in the future"
-            elif not answer.verdicts and (not answer.ruled_out or 2 * _coverage(answer) < usual_coverage):
+            elif not answer.verdicts and (not answer.ruled_out or 2 * self.packed[node].coverage < usual_coverage):
                 doubts[node] = f"it could check {'too little' if answer.ruled_out else 'nothing'}"
             elif most_see_gpus and gpu_fault.CASE.id in unchecked:
                 doubts[node] = f"unlike its peers, it cannot see its GPUs: {unchecked[gpu_fault.CASE.id]}"
@@ -65,9 +64,9 @@ class NodeAnswers:
 
     def other_versions(self) -> Iterator[tuple[str, str]]:
         """Yields a node and a remark for each answer that is from another version than most."""
-        versions = Counter(answer.version for answer in self.answers.values() if answer.version)
+        versions = Counter(answer.version for answer in self.briefs.values() if answer.version)
         usual = max(versions, key=versions.__getitem__, default=None)
-        for node, answer in self.answers.items():
+        for node, answer in self.briefs.items():
             if answer.version != usual:
                 which = f"stallwatch {answer.version}" if answer.version else "an older version of stallwatch"
                 yield node, f"its answer is from {which}, and most are from {usual}"

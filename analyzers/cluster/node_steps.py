@@ -31,6 +31,11 @@ class Lag:
     text: str = ""
 
 
+def in_brief(steps: StepSignal | None) -> StepSignal | None:
+    """Returns the steps without their lines of code and their histogram."""
+    return steps and replace(steps, lines=(), times={})
+
+
 def of_latest_rank(job: JobSignal, peer_share: Callable[[RankSignal], float | None]) -> StepSignal | None:
     """Returns the steps of the rank that waits most for input and least for its peers. A mean would hide it."""
 
@@ -38,7 +43,7 @@ def of_latest_rank(job: JobSignal, peer_share: Callable[[RankSignal], float | No
         return (rank.steps.phases.input if rank.steps and rank.steps.phases else 0.0) - (peer_share(rank) or 0.0)
 
     latest = max((rank for rank in job.ranks if rank.steps), key=lateness, default=job)
-    return replace(latest.steps, lines=(), times={}) if latest.steps else None
+    return in_brief(latest.steps)
 
 
 def step_times(rows: Sequence[JobNode]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
@@ -23,6 +24,9 @@ LEAST_READS, LEAST_KERNEL_SAMPLES = 100, 200
 OF_A_JOB = ("nccl_settings", "nccl_network")
 # By signal, the settings that a node lacks because it has no such hardware.
 _INVENTORY = {"gpus": "gpus", "rdma_ports": "rdma", "rdma_firmware": "rdma"}
+
+Figures = tuple[tuple[str, object, float], ...]
+"""A node's figures, each with its name, its class of load and its value."""
 
 
 class Figure(NamedTuple):
@@ -86,6 +90,15 @@ def _figures(signals: Signals) -> Iterator[tuple[str, object, float | None]]:
         yield from ((f"{name}_pressure", None, share) for name, share in (signals.pressure or {}).items())
 
 
+def figures_of(signals: Signals) -> Figures:
+    """Returns the figures of a node that can be compared."""
+    return tuple(
+        (sys.intern(name), load, value)
+        for name, load, value in _figures(signals)
+        if value is not None and abs(value) < 1e18 and name in _FIGURES and (value > 0 or not _FIGURES[name].ratio)
+    )
+
+
 def beyond(values: Mapping[str, float], gap: float) -> list[str]:
     """Returns the nodes that lie past the median by `gap`, and by far more than their peers scatter, furthest first."""
     middle = median(values.values())
@@ -95,12 +108,11 @@ def beyond(values: Mapping[str, float], gap: float) -> list[str]:
     return sorted(far, key=lambda node: -distances[node])
 
 
-def _of_signals(answers: Mapping[str, Answer]) -> Iterator[Odd]:
+def _of_signals(figures: Mapping[str, Figures]) -> Iterator[Odd]:
     table: defaultdict[tuple[str, object], dict[str, float]] = defaultdict(dict)
-    for node, answer in answers.items():
-        for name, load, value in _figures(answer.signals):
-            if value is not None and abs(value) < 1e18 and name in _FIGURES and (value > 0 or not _FIGURES[name].ratio):
-                table[name, load][node] = value
+    for node, its in figures.items():
+        for name, load, value in its:
+            table[name, load][node] = value
     for (name, _), values in table.items():
         kind = _FIGURES[name]
         scaled = {node: math.log(value) for node, value in values.items()} if kind.ratio else values
@@ -162,9 +174,11 @@ def kinds_of_hardware(answers: Mapping[str, Answer]) -> list[list[str]]:
     return list(groups.values())
 
 
-def odd_nodes(answers: Mapping[str, Answer], kinds: Sequence[Sequence[str]], *, of_one_job: bool) -> Iterator[Odd]:
+def odd_nodes(
+    answers: Mapping[str, Answer], figures: Mapping[str, Figures], kinds: Sequence[Sequence[str]], *, of_one_job: bool
+) -> Iterator[Odd]:
     """Yields the signals and settings in which nodes stand out from their own kind of hardware."""
     for nodes in kinds:
         peers = {node: answers[node] for node in nodes}
-        yield from _of_signals(peers)
+        yield from _of_signals({node: figures[node] for node in nodes})
         yield from _of_settings(peers, of_one_job) if len(peers) >= MIN_PEERS else ()

@@ -164,8 +164,8 @@ def place(
 ) -> Placement:
     """Builds the result of `place` for a job that needs `need` on each of `wanted` nodes."""
     doubts = gathered.doubts()
-    answers = {node: answer for node, answer in gathered.answers.items() if node not in doubts}
-    by_node = {node: _headrooms(answer, capacities) for node, answer in answers.items()}
+    answers = {node: answer for node, answer in gathered.briefs.items() if node not in doubts}
+    by_node = {node: _headrooms((gathered.answers if capacities else answers)[node], capacities) for node in answers}
     has_gpus = any(headrooms["gpus"].capacity for headrooms in by_node.values() if "gpus" in headrooms)
     anchor = "cpu" if not has_gpus else "sm" if need.get("sm") and not need.get("gpus") else "gpus"
     running = [need_of(job) for answer in answers.values() for job in answer.signals.jobs or ()]
@@ -179,7 +179,7 @@ def place(
     for node, headrooms in by_node.items():
         free, taken = {name: headroom.free for name, headroom in headrooms.items()}, _taken_from(need, headrooms)
         total += (before := stranded_gpus(free))
-        if refusal := _refusal(node, answers[node], headrooms, need, before):
+        if refusal := _refusal(node, gathered.answers[node], headrooms, need, before):
             refused.append(refusal)
             continue
         left, faults = packing.leftovers(free, taken), _faults(answers[node], headrooms, need)

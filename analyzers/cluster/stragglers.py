@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_high
 
+from msgspec.structs import replace
+
 from stallwatch.analyzers.answer.ledger_parts import is_wait_for_peers, names_a_file_system
 from stallwatch.analyzers.answer.usage import BUSY_SHARE
 from stallwatch.analyzers.case import fact
@@ -68,7 +70,18 @@ def _peer_wait_share(ledger: LedgerShares, details: Sequence[LedgerDetail]) -> f
     return max(0.0, (ledger.accelerator or 0.0) + (ledger.network or 0.0) - files + others)
 
 
-def _row(node: str, answer: Answer, job: JobSignal) -> JobNode:
+def compared_part(job: JobSignal) -> JobSignal:
+    """Returns a job without what only `job_row` reads. Of each rank, the number and the steps' figures are left."""
+    ranks = (
+        replace(rank, ledger=None, details=(), bytes_by_node=None, steps=node_steps.in_brief(rank.steps))
+        for rank in job.ranks
+        if rank.steps
+    )
+    return replace(job, ranks=tuple(ranks), details=(), steps=node_steps.in_brief(job.steps))
+
+
+def job_row(node: str, answer: Answer, job: JobSignal) -> JobNode:
+    """Returns the figures of a job on one of its nodes."""
     ledgers = [(rank.ledger, rank.details) for rank in job.ranks if rank.ledger]
     waits = [_peer_wait_share(*one) for one in ledgers or ([(job.ledger, job.details)] if job.ledger else [])]
     held = {address for rank in job.ranks for address in rank.accelerators}
@@ -207,9 +220,15 @@ def _step_doubt(rows: Sequence[JobNode]) -> str | None:
     return None
 
 
-def judge_job(wanted: str, answers: Mapping[str, Answer], jobs: Mapping[str, JobSignal], unseen: int) -> FleetJob:
+def judge_job(
+    wanted: str,
+    answers: Mapping[str, Answer],
+    jobs: Mapping[str, JobSignal],
+    by_node: Mapping[str, JobNode],
+    unseen: int,
+) -> FleetJob:
     """Compares a job's nodes, and names its straggler. `unseen` nodes gave no answer, and may be the job's."""
-    rows = [_row(node, answers[node], job) for node, job in sorted(jobs.items())]
+    rows = [by_node[node] for node in sorted(jobs)]
     program = Counter(job.name for job in jobs.values()).most_common(1)[0][0]
     # Another program has another role, but python3 is python.
     alike = [row for row in rows if jobs[row.node].name.rstrip(VERSION_CHARS) == program.rstrip(VERSION_CHARS)]

@@ -7,6 +7,7 @@ import click
 
 from stallwatch.cli.nodes.options import RemoteOptions, remote_options
 from stallwatch.cli.options import NAME, Command, duration_option, json_option, range_options
+from stallwatch.cli.progress_bar import progress, reading
 from stallwatch.cli.render import labelled, paragraph, table, to_json
 from stallwatch.cli.stderr import warn
 from stallwatch.errors import StallwatchError
@@ -40,7 +41,8 @@ def _recorded_need(path: str, wanted: str | None) -> Amounts:
     from stallwatch.analyzers.cluster.stragglers import find_job
     from stallwatch.cli.nodes.files import read_named_node
 
-    answer = read_named_node(path)
+    with reading(path):
+        answer = read_named_node(path)
     jobs = [job for job in answer.signals.jobs or () if job.usage]
     job = find_job(answer, wanted) if wanted else jobs[0] if len(jobs) == 1 else None
     if not job or not job.usage:
@@ -130,7 +132,8 @@ def place(
         raise click.UsageError("--capacity takes storage, net and io_cpu; the nodes count the rest")
     need = (_recorded_need(like, job) if like else {}) | (needs[0] if needs else {})
     nodes = remote.collect_answers(paths, within, duration)[0]
-    found = placement.place(nodes, need, wanted, futures, capacities[0] if capacities else {})
+    with progress("Ranking the nodes,"):
+        found = placement.place(nodes, need, wanted, futures, capacities[0] if capacities else {})
     if found.time and (age_s := time.time() - unix_time(found.time)) > FRESH_S:
         warn(f"the nodes' answers are {duration_text(age_s)} old")
     if as_json:

@@ -6,16 +6,18 @@ import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
+from stallwatch.analyzers.cluster.packed_answers import PackedAnswer, pack
 from stallwatch.cli.offline.answers import MAX_BYTES, MalformedAnswer, NoAnswer, decode_answer
 from stallwatch.errors import StallwatchError, reason
 from stallwatch.schema.verdicts import Answer
+from stallwatch.text import size, some_of
 from stallwatch.util.times import Range
 
+MAX_FILES = 200_000
 _SQLITE = b"SQLite format 3\0"
 _SUFFIXES = (".json", ".rec", ".db", ".txt", ".out", ".err", ".log")
 _GENERIC_NAMES = ("stallwatch", "check", "answer", "stdout", "stderr")
@@ -42,9 +44,12 @@ def _node_name(path: str) -> str:
     return os.path.basename(folder) or stem if stem in _GENERIC_NAMES else stem
 
 
-def without_pci(answer: Answer) -> Answer:
-    """Drops the PCI tree, which is an answer's largest part and is not used in comparing nodes."""
-    return replace(answer, signals=replace(answer.signals, pci=None))
+def packed(answer: Answer) -> PackedAnswer:
+    """Returns the answer as it is kept among those of many nodes. Raises `MalformedAnswer`."""
+    try:
+        return pack(answer)
+    except OverflowError:
+        raise MalformedAnswer("a figure in its answer is too large") from None
 
 
 def is_answer_or_recording(path: str) -> bool:
@@ -70,7 +75,11 @@ def read_node(path: str, within: Range) -> Answer:
         if head != _SQLITE:
             if within:
                 raise MalformedAnswer("a saved answer has no times to choose from")
-            return decode_answer(head + file.read(min(MAX_BYTES, os.fstat(file.fileno()).st_size)))
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                with suppress(MalformedAnswer):
+                    decode_answer(head + file.read(1 << 16))  # if it is no answer at all, report that instead
+                raise MalformedAnswer(f"it is over {size(MAX_BYTES)}, the limit for an answer")
+            return decode_answer(head + file.read())
     from stallwatch.daemon.history.excerpt import read_excerpt
 
     return read_excerpt(Path(path), within).answer
@@ -84,12 +93,17 @@ def read_named_node(path: str) -> Answer:
         raise StallwatchError(f"{path}: {reason(error)}") from None
 
 
-def _drop_older(found: dict[str, Answer]) -> set[str]:
+def _is_named_for(path: str, host: str) -> bool:
+    return bool(re.search(rf"(?<![^\W_]){re.escape(host.partition('.')[0])}(?![^\W_])", _node_name(path)))
+
+
+def _drop_older(found: dict[str, PackedAnswer]) -> set[str]:
     """Keeps only the latest of the files that are both from one host and named for it. Returns those hosts."""
     latest, several = dict[str, str](), set[str]()
-    for path in sorted(found, key=lambda path: found[path].time):
-        host = found[path].host
-        if re.search(rf"(?<![^\W_]){re.escape(host.partition('.')[0])}(?![^\W_])", _node_name(path)):
+    files_of = Counter(one.brief.host for one in found.values())
+    for path in sorted(found, key=lambda path: found[path].brief.time):
+        host = found[path].brief.host
+        if files_of[host] > 1 and _is_named_for(path, host):
             if host in latest:
                 del found[latest[host]]
                 several.add(host)
@@ -102,22 +116,25 @@ def read_files(paths: Sequence[str], within: Range) -> tuple[NodeAnswers, dict[s
 
     A node goes by the host name in its answer, unless several files have the same one.
     """
-    found, failed = dict[str, Answer](), dict[str, tuple[str, bool]]()
-    for path in dict.fromkeys(map(os.path.normpath, files_in(paths))):
+    found, failed = dict[str, PackedAnswer](), dict[str, tuple[str, bool]]()
+    if len(files := list(islice(files_in(paths), MAX_FILES + 1))) > MAX_FILES:
+        raise StallwatchError(f"there are more than {MAX_FILES:,} files in {some_of(paths)}, which is the limit")
+    for path in dict.fromkeys(map(os.path.normpath, files)):
         try:
-            found[path] = without_pci(read_node(path, within))
+            found[path] = packed(read_node(path, within))
         except (OSError, StallwatchError, NoAnswer, MalformedAnswer) as error:
             failed[path] = reason(error).removeprefix(f"{path}: "), isinstance(error, NoAnswer)
-    nodes, sources = NodeAnswers(), {}
-    for host in _drop_older(found):
-        nodes.remarks.append((host, "it has several files, and the latest counts"))
-    hosts, names = Counter(answer.host for answer in found.values()), Counter(map(_node_name, found))
-    for path, answer in found.items():
-        node = answer.host if hosts[answer.host] == 1 else _node_name(path) if names[_node_name(path)] == 1 else path
-        node = path if node in nodes.answers else node
-        nodes.answers[node], sources[node] = answer, path
-        if node != answer.host:
-            nodes.remarks.append((node, f"named for its file, since several are of {answer.host}"))
+    remarks = [(host, "it has several files, and the latest counts") for host in _drop_older(found)]
+    hosts, names = Counter(one.brief.host for one in found.values()), Counter(map(_node_name, found))
+    sources: dict[str, str] = {}
+    for path, host in ((path, one.brief.host) for path, one in found.items()):
+        node = host if hosts[host] == 1 else _node_name(path) if names[_node_name(path)] == 1 else path
+        node = path if node in sources else node
+        sources[node] = path
+        if node != host:
+            remarks.append((node, f"named for its file, since several are of {host}"))
+    nodes = NodeAnswers({node: found[path] for node, path in sources.items()})
+    nodes.remarks += remarks
     for path, (why, is_other_kind) in failed.items():
         if not (is_other_kind and _node_name(path) in names):  # such as the epilog's text beside its JSON
             nodes.unanswered.append((path if _node_name(path) in nodes.answers else _node_name(path), why))

@@ -17,11 +17,11 @@ from ClusterShell.RangeSet import RangeSetException
 from ClusterShell.Task import task_self
 
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
-from stallwatch.cli.nodes.files import without_pci
+from stallwatch.analyzers.cluster.packed_answers import PackedAnswer
+from stallwatch.cli.nodes.files import packed
 from stallwatch.cli.offline.answers import MalformedAnswer, decode_answer
 from stallwatch.cli.progress_bar import progress
-from stallwatch.schema.verdicts import Answer
-from stallwatch.text import count
+from stallwatch.text import count, size
 
 T = TypeVar("T")
 
@@ -58,12 +58,14 @@ class _ReplyCollector(EventHandler, Generic[T]):  # type: ignore[misc]
     def ev_read(self, worker: Any, node: str, sname: str, msg: bytes) -> None:
         if sname == "stderr" and msg.strip():
             self._last_error[node] = msg.decode(errors="replace").strip()[:200]
-        elif len(self._output[node]) < MAX_BYTES:
+        elif len(self._output[node]) <= MAX_BYTES:
             self._output[node] += msg + b"\n"
 
     def ev_hup(self, worker: Any, node: str, rc: int) -> None:
         output, error = bytes(self._output.pop(node, b"")), self._last_error.pop(node, "")
         try:
+            if len(output) > MAX_BYTES:
+                raise MalformedAnswer(f"its reply is over {size(MAX_BYTES)}, the limit for a node")
             self.replies[node] = self._decode(output)
         except (ValueError, msgspec.DecodeError) as why:
             # The node's name is masked, so that the same error from many nodes is grouped into one line.
@@ -97,7 +99,7 @@ def run_on_nodes(
     for name in ("stdout_msgtree", "stderr_msgtree"):
         task.set_default(name, False)
     # The answer is joined into one line: ClusterShell calls us for each line, and an answer has thousands.
-    command = f"{command} | tr -d '\\n'"
+    command = f"{command} | tr -d '\\n' | head -c {MAX_BYTES + 1}"
     task.shell(command, nodes=wanted, handler=collector, timeout=timeout_s, stderr=True, stdin=False)
 
     def meter(elapsed_s: float) -> tuple[float, str]:
@@ -119,7 +121,7 @@ def run_on_nodes(
 def ask_nodes(nodes: str, command: str, timeout_s: float, fanout: int | None, ssh_options: str | None) -> NodeAnswers:
     """Returns the answers that a command gives on the nodes."""
 
-    def decode(output: bytes) -> Answer:
-        return without_pci(decode_answer(output))
+    def decode(output: bytes) -> PackedAnswer:
+        return packed(decode_answer(output))
 
     return NodeAnswers(*run_on_nodes(nodes, command, decode, timeout_s, fanout, ssh_options))
