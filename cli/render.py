@@ -26,12 +26,15 @@ def to_json(value: object, *, compact: bool = False) -> str:
     return (data if compact else msgspec.json.format(data, indent=2)).decode()
 
 
+def text_width() -> int:
+    return max(50, min(shutil.get_terminal_size((110, 24)).columns, 110))
+
+
 def paragraph(label: str, text: str, indent: int = INDENT) -> str:
     """Returns a label and its wrapped text. Text in backquotes is never broken, so that it can be pasted."""
     parts = printable(text).split("`")
     unbreakable = "`".join(part.replace(" ", "\0") if index % 2 else part for index, part in enumerate(parts))
-    width = max(50, min(shutil.get_terminal_size((110, 24)).columns, 110))
-    lines = textwrap.wrap(unbreakable, width - indent, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(unbreakable, text_width() - indent, break_long_words=False, break_on_hyphens=False)
     return f"{label:<{indent}}" + f"\n{'':<{indent}}".join(lines).replace("\0", " ")
 
 

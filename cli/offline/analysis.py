@@ -56,6 +56,15 @@ class AnalyzeOptions:
         return (*(f"pid:{pid}" for pid in self.pids), *(f"cgroup:{path}" for path in self.cgroups), *self.jobs)
 
 
+@dataclass(frozen=True)
+class Analysis:
+    """Holds the answer for some files, and the answer on each of their nodes by itself."""
+
+    answer: Answer
+    nodes: Sequence[tuple[str, Answer]]
+    """Each node's host name, or else its folder or file, with its own verdicts and settings."""
+
+
 def analyze_paths(paths: Sequence[str], options: AnalyzeOptions) -> Answer:
     """Returns one answer for these files, folders and archives."""
     return analyze_found(paths, list(walk(paths, READERS)), options)
@@ -69,6 +78,11 @@ def _answer_of_recording(path: Path, jobs: tuple[str, ...], options: AnalyzeOpti
 
 def analyze_found(paths: Sequence[str], found: Sequence[Found], options: AnalyzeOptions) -> Answer:
     """Returns one answer for what `walk` found under the paths. Raises `StallwatchError` if nothing can be read."""
+    return analysis_of(paths, found, options).answer
+
+
+def analysis_of(paths: Sequence[str], found: Sequence[Found], options: AnalyzeOptions) -> Analysis:
+    """Returns what `analyze_found` does, with the answer on each node."""
     config, pids, cgroups = options.config, options.pids, options.cgroups
     if (options.within or options.jobs) and not any(isinstance(one, Recording) for one in found):
         raise StallwatchError("--since, --until and --job choose from a recording, and there is none")
@@ -82,7 +96,7 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
             inputs.append(Input(recording.name, "recording"))
         except StallwatchError as error:
             skipped.append(Skipped(recording.name, str(error).removeprefix(f"{recording.name}: ")))
-    has_recording = bool(answers)
+    has_recording, by_node = bool(answers), [(answer.host, answer) for answer in answers]
     nodes, names = [], {id(one.tree): one.name for one in found if isinstance(one, CopiedTree)}
     for trees in snapshots.by_boot(one.tree for one in found if isinstance(one, CopiedTree)):
         last, where = trees[-1], names[id(trees[-1])]
@@ -100,17 +114,20 @@ def analyze_found(paths: Sequence[str], found: Sequence[Found], options: Analyze
     nodes = sort_by_node(parts, nodes, paths)
     nodes = [node for node in nodes if not node.may_be_early_boot or _judge_parts(node, node.parts, config).verdicts]
     answers += [_judge(node, config, is_one_of_several=len(answers) + len(nodes) > 1) for node in nodes]
+    for node, its in zip(nodes, answers[len(by_node) :], strict=True):
+        by_node.append((node.host or node.name, replace(its, inputs=tuple(_inputs(node.parts)))))
     answer = collected.of_nodes(answers, judge_across(nodes, config))
     answer = with_traces(_with_jobs(answer, parts, skipped, config), parts, config)
     shows_no_cause = not any(verdict.alarming for verdict in answer.verdicts) and (parts or nodes)
     readings = [reading for part in parts for reading in part.readings]
-    return replace(
+    answer = replace(
         answer,
         inputs=tuple(inputs),
         skipped=tuple(skipped),
         collect=most_helpful(readings, has_recording=has_recording) if shows_no_cause else None,
         period=answer.period if len(answers) == 1 else None,
     )
+    return Analysis(answer, by_node)
 
 
 def _with_jobs(of_nodes: Answer, parts: Sequence[FilePart], skipped: Sequence[Skipped], config: Config) -> Answer:

@@ -13,7 +13,7 @@ verdict's `hosts`. Folders that repeat a kind of file are different nodes. For i
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -102,12 +102,18 @@ def _is_kernel_log(part: FilePart) -> bool:
     return any(reader.shows_boots for reader in part.readers)
 
 
+def _folders_around(path: str) -> Iterator[str]:
+    """Yields the folders and archives that a file lies in, the innermost first."""
+    while "/" in path:
+        yield (path := path.rpartition("/")[0])
+
+
 def _by_place(parts: Sequence[FilePart], trees: Sequence[Node], paths: Sequence[str]) -> list[Node]:
     """Puts each file with the tree that it lies in, or else with its folder."""
     loose: defaultdict[str, list[FilePart]] = defaultdict(list)
+    by_root = {node.tree: node for node in reversed(trees)}
     for part in parts:
-        around = (node for node in trees if node.tree == "." or part.name.startswith(f"{node.tree}/"))
-        node = max(around, key=lambda node: len(node.tree), default=None)
+        node = next((by_root[folder] for folder in (*_folders_around(part.name), ".") if folder in by_root), None)
         # A report that holds a node's GPUs and more is a place by itself.
         is_report = len(part.readings) > 2 and any(reader.marks_node_report for reader in part.readers)
         (node.parts if node else loose[part.name if is_report else part.place]).append(part)

@@ -190,3 +190,20 @@ FAULTS = {
     "perf report": ("iommu-contention", PERF_REPORT),
     "perf script": ("iommu-contention", perf_script((50, 7, "qi_submit_sync;iommu_unmap"), (200, 7, "vfs_read"))),
 }
+
+
+def node_folders(folder, count, *, named=True):
+    """Writes a kernel log and lspci's output for each node. Most have the same fault, and a few have their own.
+
+    Returns the node that has lost a GPU, the one with a narrow link, and the one with an older kernel.
+    """
+    names = [f"gpu{number:04}" for number in range(1, count + 1)]
+    lost, narrow, older = (names[count * share // 7] for share in (2, 3, 5))
+    for name in names:
+        log = dmesg(f"Linux version {'5.15.0' if name == older else '6.8.0'} (gcc)", *[xid(79)] * (name == lost))
+        header = f"Dec 25 01:47:03 {name} kernel: " * named
+        (folder / name).mkdir(parents=True)
+        (folder / name / "dmesg.txt").write_text("".join(header + line for line in log.splitlines(keepends=True)))
+        acs = "-" if name.endswith("0") else "+"
+        (folder / name / "lspci.txt").write_text(lspci(acs=acs, gpu={"width": 4} if name == narrow else None))
+    return lost, narrow, older
