@@ -1,20 +1,16 @@
 """How fast `analyze` reads logs and in how much memory, beside a Python loop that only counts their lines."""
 
 import argparse
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
+from commands import COUNT_LINES, MB, measured
+
 from harness import STALLWATCH
 from support import job_files
-
-MB = 10**6
-PEER = "import sys; print(sum(1 for _ in open(sys.argv[1], errors='replace')))"
 
 
 def nccl(n: int) -> str:
@@ -59,6 +55,23 @@ def crash() -> str:
     return "".join([*logs, *(job_files.labelled(f"{node:3}: ", report) for node, report in enumerate(reports))])
 
 
+def tracebacks(n: int) -> str:
+    """Nothing but the same traceback of 20 frames from each of 16,384 ranks, whose lines are mixed node by node."""
+    node, row, local = n // (8 * 42), n // 8 % 42, n % 8
+    if row in (0, 41):
+        text = job_files.CUDA_OOM if row else "Traceback (most recent call last):"
+    elif row % 2:
+        text = f'  File "/opt/venv/lib/python3.11/site-packages/torch/nn/layer{row}.py", line {row}, in forward'
+    else:
+        text = f"    return self._call_impl_{row}(*args, **kwargs)"
+    return f"{node % 2048:4}: [rank{(8 * node + local) % 16384}]: {text}\n"
+
+
+def short_tracebacks(n: int) -> str:
+    """As many errors as fit, which passes the limit on them."""
+    return job_files.traceback(f"KeyError: {n % 100}", n % 4096)
+
+
 def perf_script(n: int) -> str:
     dice = random.Random(n % 50_000)
     frames = (
@@ -79,37 +92,21 @@ def write_log(path: Path, line: Callable[[int], str], size_bytes: int) -> None:
         file.write(crash() if line is ranks else "")
 
 
-def timed(*command: str) -> tuple[float, float]:
-    """Seconds, start included, and the peak of its resident memory in MiB."""
-    began, peak = time.monotonic(), 0.0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:  # getrusage would count our own memory, from before the exec
-            words = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            peak = int(words[0]) / 1024 if words else peak
-            time.sleep(0.02)
-    if process.returncode not in (0, 3, 4):
-        sys.exit(f"{command[0]} failed")
-    return time.monotonic() - began, peak
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
-    kinds = {line.__name__: line for line in (nccl, kernel, training, ranks, perf_script)}
+    kinds = {line.__name__: line for line in (nccl, kernel, training, ranks, tracebacks, short_tracebacks, perf_script)}
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=list(kinds))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         for line in (kinds[name] for name in options.kinds):
             for megabytes in options.megabytes:
                 write_log(path := Path(folder, "log"), line, megabytes * MB)
-                os.sync()
-                (ours_s, mib), (peer_s, _) = (
-                    timed(STALLWATCH, "analyze", str(path)),
-                    timed(sys.executable, "-c", PEER, str(path)),
-                )
+                ours = measured(STALLWATCH, "analyze", path)
+                peer = measured(sys.executable, "-c", COUNT_LINES, path)
                 print(
-                    f"{line.__name__:<12}{megabytes:>5} MB: {path.stat().st_size / MB / ours_s:4.0f} MB/s, {mib:3.0f}"
-                    f" MiB, {ours_s / peer_s:4.1f} times the loop's time",
+                    f"{line.__name__:<17}{megabytes:>5} MB: {path.stat().st_size / MB / ours.cpu_s:4.0f} MB/s,"
+                    f" {ours.peak_mib:3.0f} MiB, {ours.cpu_s / peer.cpu_s:4.1f} times the loop's CPU time",
                     flush=True,
                 )
 

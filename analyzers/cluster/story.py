@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stallwatch.analyzers.cluster.timeline import job_events, time_text
+from stallwatch.analyzers.cluster.timeline import job_events
 from stallwatch.analyzers.findings.rank_ends import ECHOES, ends_by_rank, first_failure
 from stallwatch.analyzers.findings.rank_words import name_ranks
 from stallwatch.analyzers.registry import CASES
 from stallwatch.samples.ranks import RankStates
 from stallwatch.schema.verdicts import Event, Verdict
+from stallwatch.util.year_times import year_time_text
 
 # A fault is a cause if it came at most so long before the job stopped, or so long after. The launcher's report may be
 # a failure's only time, and comes late; and the clocks of two hosts differ.
@@ -90,7 +91,7 @@ class Story:
         if hosts and summary.startswith(f"{file_name}: "):  # the job's files tell whose that file is
             summary = hosts[0] + summary.removeprefix(file_name)
         what = summary.removeprefix(f"{hosts[0]}: " if hosts else "")
-        first = Event(time=time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
+        first = Event(time=year_time_text(time), host=hosts[0] if hosts else None, what=what, source=source)
         ranks = self._ranks_hit(fault)
         return fault, replace(
             verdict,

@@ -1,25 +1,15 @@
 """Lists what a job's log tells of its failure, in order: the first rank to fail, and the groups that followed."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
 
 from stallwatch.analyzers.findings.rank_ends import ends_by_rank, first_failure
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences, verb
 from stallwatch.samples.ranks import RankEnd, RankStates
 from stallwatch.schema.verdicts import Event, Verdict
+from stallwatch.util.year_times import year_time_text
 
 MAX_ERROR_CHARS = 80
 MAX_NAMED_RANKS = 8
-_DAY_ZERO, _YEAR_S = datetime(1999, 12, 31), 366 * 86400
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-
-
-def time_text(seconds: float | None) -> str | None:
-    """Formats a log's time, which is seconds into a leap year, as in `Mar 9 02:41:18`."""
-    if seconds is None:
-        return None
-    moment = _DAY_ZERO + timedelta(seconds=int(seconds) % _YEAR_S)
-    return f"{_MONTHS[moment.month - 1]} {moment.day} {moment:%H:%M:%S}"
 
 
 def job_events(job: RankStates, first: RankEnd | None, verdict: Verdict) -> tuple[Event, ...]:
@@ -47,14 +37,14 @@ def _first_failure(job: RankStates, end: RankEnd) -> Event:
     # A traceback has no time, and its launcher's report can come long after. The others began to wait right then.
     if end.error and job.timed_out_at and job.stuck_s and (time or job.timed_out_at) >= job.timed_out_at:
         time = job.timed_out_at - job.stuck_s
-    return Event(time=time_text(time), host=host, what=sentences(f"{who} {what}"), source=end.source)
+    return Event(time=year_time_text(time), host=host, what=sentences(f"{who} {what}"), source=end.source)
 
 
 def _start_of_hang(job: RankStates, verdict: Verdict) -> Iterator[Event]:
     if job.timed_out_at and job.stuck_s:
         late = f"{name_ranks(verdict.ranks)} {verb(verdict.ranks, 'does', 'do')} not join a collective"
         yield Event(
-            time=time_text(job.timed_out_at - job.stuck_s),
+            time=year_time_text(job.timed_out_at - job.stuck_s),
             host=verdict.hosts[0] if len(verdict.hosts) == 1 else None,
             what=sentences(late if verdict.ranks else "a collective begins that never ends"),
             source=verdict.evidence[0].source,
@@ -79,7 +69,7 @@ def _ends_after(job: RankStates, first: RankEnd | None) -> Iterator[Event]:
     for words, ends in groups.items():
         if ends:
             yield Event(
-                time=time_text(min((end.time for end in ends if end.time), default=None)),
+                time=year_time_text(min((end.time for end in ends if end.time), default=None)),
                 what=sentences(f"{_who([end.rank for end in ends])} {verb(ends, *words)}"),
                 source=min(ends, key=lambda end: end.order).source,
             )
@@ -89,7 +79,7 @@ def _timeouts(job: RankStates, first: RankEnd | None) -> Iterator[Event]:
     if waits := [one for one in job.progress if one.has_timed_out and not (first and one.rank == first.rank)]:
         sources = (call.source for one in waits for call in one.calls if _line_in(call.source))
         yield Event(
-            time=time_text(job.timed_out_at),
+            time=year_time_text(job.timed_out_at),
             what=sentences(f"{_who([one.rank for one in waits])} {verb(waits, 'times', 'time')} out"),
             source=min(sources, key=_line_in, default=waits[0].source),
         )

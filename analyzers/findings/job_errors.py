@@ -33,11 +33,12 @@ def _of_match(match: Match, error: str, evidence: tuple[Evidence, ...]) -> Findi
     """Returns a finding that blames no rank."""
     signature, values = BY_ID[match.signature], _values(match, error)
     host, subject = match.values.get("host"), signature.subject.format_map(values)
+    what = signature.what if "device" in match.values else signature.what_with_no_device or signature.what
     return Finding(
         subject=subject,
         key=f"{subject} {host}",
         owner=signature.owner,
-        what=signature.what.format_map(values).replace("port a port", "port"),
+        what=what.format_map(values),
         evidence=evidence,
         remedy=signature.remedy,
         verify=signature.verify,

@@ -1,7 +1,9 @@
 """Finds the first of a job's ranks to fail, among the reports of those that only followed it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import wraps
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,6 +13,8 @@ from stallwatch.samples.ranks import EndCause, RankEnd, RankStates
 from stallwatch.schema.verdicts import Evidence, Owner
 from stallwatch.signatures.jobs import BY_ID
 from stallwatch.signatures.jobs.signature import JobSignature
+
+T = TypeVar("T")
 
 SUBJECT = "job"
 VERIFY = "The job gets past that point."
@@ -41,7 +45,21 @@ def signature_of(end: RankEnd) -> JobSignature | None:
     return BY_ID.get(end.match.signature) if end.match else None
 
 
-def ends_by_rank(job: RankStates) -> list[RankEnd]:
+def _once_for_a_job(compute: Callable[[RankStates], T]) -> Callable[[RankStates], T]:
+    """Keeps a function's result for the latest job, which several cases and its timeline ask for in turn."""
+    latest: list[tuple[RankStates, T]] = []
+
+    @wraps(compute)
+    def cached(job: RankStates) -> T:
+        if not (latest and latest[0][0] is job):
+            latest[:] = [(job, compute(job))]
+        return latest[0][1]
+
+    return cached
+
+
+@_once_for_a_job
+def ends_by_rank(job: RankStates) -> Sequence[RankEnd]:
     """Returns one end for each rank, which joins its first error with its exit, and then the ends of unknown ranks."""
     joined: dict[int, RankEnd] = {}
     for end in sorted(job.ends or (), key=lambda end: end.error is None):
@@ -114,6 +132,7 @@ def _file_of(source: str) -> str:
     return source.rpartition(":")[0]
 
 
+@_once_for_a_job
 def first_failure(job: RankStates) -> Failure | None:
     """Returns the first failure that does not follow from another, if there is one."""
     ends = ends_by_rank(job)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import zstandard
 
+from support import job_files
 from support.archives import tar, zipped
 from support.command import PROJECT, STALLWATCH
 from support.files import FAULTS, MDSTAT, lspci
@@ -198,8 +199,24 @@ def _job_with_topology(path):
     os.truncate(write(path, job | {"proc/70/root/t.xml": "<system>"}) / "proc/70/root/t.xml", 8 << 30)
 
 
+def _with_a_hole(head, size):
+    def make(path):
+        path.write_bytes(head)
+        os.truncate(path, size)
+
+    return make
+
+
+def _tracebacks(_):
+    return "".join(job_files.traceback("KeyError: 7", rank) for rank in range(4096)).encode() * 90
+
+
 RATIO, MEMBERS, LARGE = "more than 1,000 times its size", "more than 200,000 members", "more than 4 GiB"
 FLEET, CONFIG = (STALLWATCH, "fleet"), (STALLWATCH, "analyze", os.devnull, "--config")
+ACCEPT = (STALLWATCH, "accept", os.devnull, "--reference")
+PIPED = ("sh", "-c", f'cat "$0" | {STALLWATCH} analyze')
+DUMP, TRACE = b'{"version": "2.10", "pg_config": {}, "entries": [', b'{"schemaVersion": 1, "traceEvents": [{"ph": "X", '
+SCRAPE = b'# HELP vllm:num_requests_running Requests.\nvllm:num_requests_running{model_name="m"} 3\n'
 SERVE, CROWD = ((sys.executable, "-c", script) for script in (_SERVE, _CROWD))
 LIMITS = {
     "a member of 5 GiB": Limit(lambda _: _header("log", 5 << 30), LARGE, quick=True),
@@ -227,7 +244,18 @@ LIMITS = {
     "40 MiB of lspci": Limit(_repeated(b"", lspci(acs="+").encode(), 40), "pcie-acs"),
     "40 MiB of empty lines": Limit(_repeated(MDSTAT.encode(), b"\n", 40), "raid-rebuild"),
     "5,000 logs": Limit(lambda _: tar({f"{n}.log": b"Linux version 6.8\n" + XID for n in range(5000)}), "gpu-fault"),
-    "an answer of 80 MiB": Limit(_repeated(b'{"schema": 1, "x": [', b"{},", 80), "not a whole answer", FLEET),
+    "an answer of 80 MiB": Limit(_repeated(b'{"schema": 1, "x": [', b"{},", 80), "over 64 MiB", FLEET),
+    "files of a fleet": Limit(_folder, "more than 200,000 files", FLEET),
+    "a log of 65 GiB": Limit(_with_a_hole(XID, 65 << 30), "over 64 GiB", quick=True),
+    "a bomb in a pipe": Limit(lambda _: _frames(100_000), RATIO, PIPED),
+    "60 MB of tracebacks": Limit(_tracebacks, "150,000 errors"),
+    "a dump of 40 MiB": Limit(_with_a_hole(DUMP, 40 * MIB), "may have 32 MiB"),
+    "lists in a dump": Limit(lambda _: DUMP + b"[]," * 4_000_000, "3,000,000 lists"),
+    "a trace of 5 GiB": Limit(_with_a_hole(TRACE, 5 << 30), "4 GiB"),
+    "an event of 40 MiB": Limit(lambda _: TRACE + b'"name": "' + b"a" * (40 * MIB), "may have 16 MiB"),
+    "100 MiB of scrapes": Limit(_repeated(b"", SCRAPE, 100), "first 50,000 lines of metrics"),
+    "a result of 300 MiB on one line": Limit(_repeated(b"", b"step 1 time 0.25 ", 300), "over 8 MiB", ACCEPT),
+    "a reference of 80 MiB": Limit(_with_a_hole(b'{"stallwatch_reference": 1', 80 * MIB), "over 64 MiB", ACCEPT),
     "a bomb in a recording": Limit(_recording_bomb, "too large"),
     "a job's file of 8 GiB": Limit(_job_with_topology, "is over 4 MiB", quick=True),
     "a config of 80 MiB": Limit(_repeated(b"", b"#\n", 80), "over 256 KiB", CONFIG),

@@ -28,6 +28,7 @@ SIGNATURES = (
         owner="node",
         outlasts_steps=True,
         what="RDMA port {device} on {host} went down {times} while the job used it",
+        what_with_no_device="RDMA port on {host} went down {times} while the job used it",
         remedy="Check that port with `ibstat` and `mlxlink -m -c`, and reseat, clean or replace its cable and"
         " transceivers. If the ports of other hosts dropped at the same time, look at their switch.",
     ),

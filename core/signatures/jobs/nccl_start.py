@@ -154,6 +154,15 @@ SIGNATURES = (
         r"|ncclCommInitRank\w{0,10}\W.{0,200}failed",
         origin=f"PyTorch, XLA and Horovod, from {PUBLIC_REPORTS}",
         may_follow=True,
+        is_generic=True,
+        raised_under=frozenset(
+            (
+                "init_process_group",
+                "_verify_param_shape_across_processes",
+                "_sync_params_and_buffers",
+                "ncclCommInitRank",
+            )
+        ),
         what="NCCL cannot start: {error}",
         remedy=_DEBUG,
     ),

@@ -23,3 +23,9 @@ class JobSignature(Signature):
     """Another rank's death causes it too, so it is the first failure only if the log shows no other."""
     outlasts_steps: bool = False
     """It is a risk even if the job went on."""
+    what_with_no_device: str | None = None
+    """It takes the place of `what` where an older version's message names no device."""
+    is_generic: bool = False
+    """It tells only that something failed, so a more telling line of the same message takes its place."""
+    raised_under: frozenset[str] = frozenset()
+    """An error of the collective library that has no signature gets this one, if raised under such a function."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 from stallwatch.probes.files.jobs.log_lines import Writer
 from stallwatch.probes.files.jobs.names import CodeFrame, collective_name, own_line
 from stallwatch.samples.ranks import EndCause
-from stallwatch.signatures.jobs import BY_ID, SIGNATURES
+from stallwatch.signatures.jobs import SIGNATURES
 from stallwatch.signatures.jobs.signature import JobSignature
 
 MAX_ERROR_CHARS = 200
@@ -40,15 +40,14 @@ _OF_LAUNCHER = re.compile(
     r"[\w.]*(?:ChildFailedError|SignalException|Process(?:Raised|Exited)Exception)"
     r"|RuntimeError: \w+ (?:job )?detected that one or more processes exited"
 )
-_STARTS_NCCL = frozenset(
-    ("init_process_group", "_verify_param_shape_across_processes", "_sync_params_and_buffers", "ncclCommInitRank")
-)
+_BY_FUNCTION = {function: one for one in SIGNATURES for function in one.raised_under}
 _NOISE = re.compile(r"^(?:\w+\.)+(?=[A-Z]\w*(?:Error|Exception))|\[[^\]]{0,300}\.(?:cc|cpp|h):\d+\] (?:\. )?")
 
 Signed = tuple[JobSignature, dict[str, str]]
 """A signature that matches, with the values of its groups."""
 
 
+@lru_cache(maxsize=4096)
 def signature_in(text: str, *, is_exception: bool = True) -> Signed | None:
     """Returns the first signature that matches a line."""
     for signature in SIGNATURES if _ANY_WORD.search(text) else ():
@@ -58,7 +57,7 @@ def signature_in(text: str, *, is_exception: bool = True) -> Signed | None:
     return None
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def echo_in(text: str) -> EndCause | None:
     """Returns the kind of echo that the text of an error is, if it is one."""
     return next((cause for cause, pattern in _ECHO_PATTERNS.items() if pattern.search(text)), None)
@@ -88,9 +87,9 @@ class Error:
     def signature(self) -> JobSignature | None:
         if self.signed:
             return self.signed[0]
-        is_at_start = any(frame.name in _STARTS_NCCL for frame in self.frames)
-        is_own = is_at_start and echo_in(self.text) == "library" and "remote process" not in self.text
-        return BY_ID["nccl-start"] if is_own else None
+        if echo_in(self.text) != "library" or "remote process" in self.text:
+            return None
+        return next((_BY_FUNCTION[frame.name] for frame in self.frames if frame.name in _BY_FUNCTION), None)
 
     @property
     def cause(self) -> EndCause:

@@ -5,12 +5,12 @@ It gives one `RankStates` for each run in the log, since a launcher may restart 
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stallwatch.probes.files.jobs.errors import STANDALONE_WORDS, Error, signature_in
 from stallwatch.probes.files.jobs.launchers import RESUMED, Exit, Launchers
 from stallwatch.probes.files.jobs.layout import NODE_WORDS, SIZE_WORDS, Layout
-from stallwatch.probes.files.jobs.log_lines import LogLine, Writer, log_lines
+from stallwatch.probes.files.jobs.log_lines import LogLine, LogLines, Writer
 from stallwatch.probes.files.jobs.names import rank_in_path
 from stallwatch.probes.files.jobs.run import Run
 from stallwatch.probes.files.jobs.run_states import RunStates
@@ -117,7 +117,8 @@ class JobLog(Reader):
         if not (marked or self._rows_left):
             self._survival.take_text(block.text)
             return
-        rows, done = block.text.split("\n"), 0
+        lines = LogLines(block)
+        rows, done = lines.rows, 0
         spans = [(0, self._rows_left), *((row - ROWS_BEFORE, row + ROWS_AFTER) for row in marked)]
         for start, end in spans:
             if start > done:
@@ -127,11 +128,9 @@ class JobLog(Reader):
             # A traceback is followed to its end, however long it is.
             while done < len(rows) and (done < end or (self._tracebacks.are_open and done < end + MAX_OPEN_ROWS)):
                 until = min(len(rows), max(end, done + ROWS_AFTER))
-                for line in log_lines(block, rows, range(done, until)):
-                    self._take(line)
-                    if self._held > MAX_EVENTS:
-                        self.unread = f"it was read only to line {line.number:,}, by which it has {MAX_EVENTS:,} errors"
-                        return
+                self._take_all(lines.between(done, until))
+                if self.unread:
+                    return
                 done = until
         is_open = self._tracebacks.are_open and done >= len(rows)
         self._rows_left = max(spans[-1][1] - len(rows), ROWS_AFTER * is_open, 0)
@@ -161,11 +160,22 @@ class JobLog(Reader):
         """How many events it keeps, ended or not."""
         return self._tracebacks.held + self._launchers.held + len(self._reports)
 
+    def _take_all(self, lines: Iterable[LogLine]) -> None:
+        """Takes about a hundred lines, and stops reading past the limit. One line of srun's may report many exits."""
+        exits, line = self._launchers.exits, None
+        for line in lines:
+            self._take(line)
+            if len(exits) > MAX_EVENTS:
+                break
+        if line and self._held > MAX_EVENTS:
+            self.unread = f"it was read only to line {line.number:,}, by which it has {MAX_EVENTS:,} errors"
+
     def _take(self, line: LogLine) -> None:
         launchers, errors = self._launchers, self._tracebacks.errors
         if self._named_task is not None and line.writer.task is None:
             line = line._replace(writer=line.writer._replace(task=self._named_task))
-        self._layout.labelled_size = max(self._layout.labelled_size, (line.writer.rank or 0) + 1)
+        if (line.writer.rank or 0) >= self._layout.labelled_size:
+            self._layout.labelled_size = (line.writer.rank or 0) + 1
         exits, marks = len(launchers.exits), len(launchers.marks)
         if launchers.take(line):
             if len(launchers.marks) > marks and (mark := launchers.marks[-1]).kind == "raised":
@@ -179,9 +189,9 @@ class JobLog(Reader):
                 return
         if line.writer.rank is None and self._named_rank is not None:
             line = line._replace(writer=line.writer._replace(rank=self._named_rank))
-        if report := report_in(line, self.cite(line.number)):
+        if report := report_in(line, self.name):
             self._reports.append(report)
-        elif stuck := _STUCK_WATCHDOG.search(line.text):
+        elif "got stuck" in line.text and (stuck := _STUCK_WATCHDOG.search(line.text)):
             rank = _RANK_IN_WORLD.search(line.text)
             writer = line.writer._replace(rank=int(rank[1])) if rank else line.writer
             errors.append(Error(stuck[0], line.number, writer, time=line.time))

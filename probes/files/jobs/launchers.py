@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from stallwatch.probes.files.jobs.log_lines import LogLine, Writer
@@ -120,16 +121,17 @@ class Launchers:
     def take(self, line: LogLine) -> bool:
         """Takes the next line, and returns whether it is a launcher's."""
         text = line.text.strip()
-        if (start := self._last_text.pop(line.writer, None)) is not None:
-            text = f"{start} {text}"
-        elif _BROKEN_OFF.search(text):
-            self._last_text[line.writer] = text
-            return True
-        for pattern, take in _LINES if _ANY_LINE.search(text) else ():
-            if match := pattern.search(text):
-                take(self, line, match)
-                return True
-        return False
+        if self._last_text and (start := self._last_text.pop(line.writer, None)) is not None:
+            found = _first_match(f"{start} {text}", _LINES)
+        else:
+            found = _match_of_line(text)
+        if found:
+            take, match = found
+            take(self, line, match)
+        return bool(found)
+
+    def _broken_off(self, line: LogLine, match: re.Match[str]) -> None:
+        self._last_text[line.writer] = match.string
 
     def _failed(self, line: LogLine, match: re.Match[str]) -> None:
         self.has_node_launcher = True
@@ -298,6 +300,19 @@ _PATTERNS: tuple[tuple[str, _Take], ...] = (
 _LINES = [(re.compile(pattern), take) for pattern, take in _PATTERNS]
 # Each of the patterns needs one of these, which is far quicker to look for.
 _ANY_LINE = re.compile(
-    r"^[=\-RFthreEPKS]|exit|signal|SIGTERM|worker|OMP_NUM|WORLD INFO|terminated|srun: |CANCELLED|job killed|oom"
-    r"|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating|heartbeat|esum|registered|Running tr|loaded check"
+    r"^(?!File )[=\-RFthreEPKS]|exit|signal|SIGTERM|worker|OMP_NUM|WORLD INFO|terminated|srun: |CANCELLED|job killed"
+    r"|oom|memory limit|Killed|fault|Bus error|Aborted|Illegal|Floating|heartbeat|esum|registered|Running tr"
+    r"|loaded check"
 )
+
+
+def _first_match(text: str, patterns: Sequence[tuple[re.Pattern[str], _Take]]) -> tuple[_Take, re.Match[str]] | None:
+    return next(((take, match) for pattern, take in patterns if (match := pattern.search(text))), None)
+
+
+@lru_cache(maxsize=4096)
+def _match_of_line(text: str) -> tuple[_Take, re.Match[str]] | None:
+    """Returns how a line is to be taken, if it is a launcher's. The ranks of a job print the same lines."""
+    if broken_off := _BROKEN_OFF.search(text):
+        return Launchers._broken_off, broken_off
+    return _first_match(text, _LINES) if _ANY_LINE.search(text) else None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import count, pairwise, repeat
 from typing import NamedTuple
 
 from stallwatch.probes.files.host_names import is_default_name
@@ -114,27 +114,45 @@ def _are_line_numbers(labels: Sequence[str | None]) -> bool:
     return len(numbers) > 4 and numbers[0] > 0 and all(0 < after - before < 4 for before, after in pairwise(numbers))
 
 
-def log_lines(block: Block, rows: Sequence[str], wanted: range) -> Iterator[LogLine]:
-    """Yields those of a block's rows that are wanted and not blank. A message within another's line is a line too."""
-    columns = [(are_hosts, names) for are_hosts, names in block.labels if not _are_line_numbers(names)]
-    removed = [column for column in (block.times, block.unknown_prefixes) if column]
-    for row in wanted:
-        if not (line := rows[row]).strip():
-            continue
-        labels, number = tuple((are_hosts, names[row]) for are_hosts, names in columns), block.numbers[row]
-        own = "".join(f"[{label}] " for _, label in labels if label and "Rank " in label)  # taken for a prefix
-        tags = _TAGS.match(line, 0, 300)
-        start = tags.end() if tags else 0
-        logged = _HEADER.match(line, start)
-        header = " ".join([logged[0] if logged else "", *(column[row] or "" for column in removed)])
-        text = line[logged.end() if logged else start :]
-        first, *torn = _TORN_IN.split(_REPEATS.sub("", text) if "across cluster]" in text else text)
-        torn = torn[-2 * MAX_TORN :]
-        writer = _writer(labels, tags[0] if tags else "")
-        if first.strip():
-            yield LogLine(own + first[:MAX_LINE_CHARS], number, writer, header)
-        for rank, text in zip(torn[::2], torn[1::2], strict=True):
-            if text.strip():
-                yield LogLine(
-                    text[:MAX_LINE_CHARS], number, writer._replace(rank=int(rank)) if rank else writer, header
-                )
+@lru_cache(maxsize=1 << 14)
+def _taken_for_prefix(labels: tuple[tuple[bool, str | None], ...]) -> str:
+    """Returns those labels that are the start of the watchdog's own message."""
+    return "".join(f"[{label}] " for _, label in labels if label and "Rank " in label)
+
+
+class LogLines:
+    """Gives some of a block's rows as lines."""
+
+    def __init__(self, block: Block) -> None:
+        self.rows, self._numbers = block.text.split("\n"), block.numbers
+        self._labels = [(are_hosts, names) for are_hosts, names in block.labels if not _are_line_numbers(names)]
+        self._removed = [column for column in (block.times, block.unknown_prefixes) if column]
+
+    def between(self, first_row: int, end_row: int) -> Iterator[LogLine]:
+        """Yields those of the rows that are not blank. A message within another's line is a line too."""
+        wanted = slice(first_row, end_row)
+        columns = [zip(repeat(are_hosts), names[wanted]) for are_hosts, names in self._labels]
+        of_rows = zip(*columns, strict=False) if columns else repeat(())
+        for row, line, labels in zip(count(first_row), self.rows[wanted], of_rows, strict=False):
+            if not line or line.isspace():
+                continue
+            tags = _TAGS.match(line, 0, 300)
+            start = tags.end() if tags else 0
+            header = logged[0] if (logged := _HEADER.match(line, start)) else ""
+            text, torn = line[start + len(header) :], []
+            if self._removed:
+                header = " ".join([header, *(column[row] or "" for column in self._removed)])
+            if "]" in text:
+                text, *torn = _TORN_IN.split(_REPEATS.sub("", text) if "across cluster]" in text else text)
+            writer, number = _writer(labels, line[:start]), self._numbers[row]
+            if text and not text.isspace():
+                yield LogLine(_taken_for_prefix(labels) + text[:MAX_LINE_CHARS], number, writer, header)
+            if torn:
+                yield from _torn_in(torn[-2 * MAX_TORN :], number, writer, header)
+
+
+def _torn_in(parts: Sequence[str], number: int, writer: Writer, header: str) -> Iterator[LogLine]:
+    """Yields the messages within a line, given each one's rank, if it has one, and its text."""
+    for rank, text in zip(parts[::2], parts[1::2], strict=True):
+        if text.strip():
+            yield LogLine(text[:MAX_LINE_CHARS], number, writer._replace(rank=int(rank)) if rank else writer, header)

@@ -84,5 +84,10 @@ def _full_path(path: str) -> str:
 
 def own_line(frames: Sequence[CodeFrame]) -> str | None:
     """Returns the innermost line of the job's own code among these frames, which begin with the outermost."""
+    return _own_line(tuple(frames))
+
+
+@lru_cache(maxsize=256)
+def _own_line(frames: tuple[CodeFrame, ...]) -> str | None:
     at = own_frame([_full_path(frame.path[-1000:]) for frame in frames])
     return None if at is None else frames[at].text

@@ -1,6 +1,7 @@
 """Puts the errors, timeouts and exits of one run of a job together, and leaves out what its launcher caused."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -22,6 +23,7 @@ from stallwatch.samples.ranks import Call, EndCause, RankEnd, RankProgress, Rank
 # No launcher sends these, so they count also where srun reports them after it began to end the job.
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 MAX_MESSAGE_CHARS = 400
+MAX_ALIKE_ENDS = 4
 _SLURM_OUTPUT = re.compile(r"(?:^|/)slurm-(\d{1,12})\.(?:out|err)[^/]*$")
 
 
@@ -103,8 +105,16 @@ class RunStates:
     def _cited(self, line: LogLine | None) -> SourcedValue | None:
         return line and SourcedValue(line.text.strip()[:MAX_MESSAGE_CHARS], f"{self._name}:{line.number}")
 
+    def _first_errors(self) -> Iterator[tuple[int | None, Error]]:
+        """Yields the errors, but of one rank's only the first few of each cause. A rank ends only once."""
+        seen = Counter[object]()
+        for rank, error in self._errors:
+            seen[kind := (rank, self._cause_of(error), error.signed and error.signed[0].id)] += 1
+            if rank is None or seen[kind] <= MAX_ALIKE_ENDS:
+                yield rank, error
+
     def _ends(self) -> Iterator[RankEnd]:
-        yield from (self._end_of_error(rank, error) for rank, error in self._errors)
+        yield from (self._end_of_error(rank, error) for rank, error in self._first_errors())
         ooms = [mark for mark in self._run.marks if mark.kind == "oom"]
         short_hosts = {one.host.partition(".")[0] for one in self._exits if one.cause == "host memory" and one.host}
         last_line = max((one.line.number for one in self._exits), default=0)

@@ -66,7 +66,7 @@ def _group(prefix: re.Match[str], rank: int | None) -> Group | None:
     return Group(f"id {prefix['id']}" + ("" if is_like_world else f" of {rank}"), description) if prefix["id"] else None
 
 
-def report_in(line: LogLine, source: str) -> Report | None:
+def report_in(line: LogLine, file_name: str) -> Report | None:
     """Returns what a line of the watchdog says, or None for any other line."""
     if "Rank " not in line.text:
         return None
@@ -84,7 +84,7 @@ def report_in(line: LogLine, source: str) -> Report | None:
             name=name,
             elements=int(timeout["elements"]) if timeout["elements"] and names.has_one_size(timeout["name"]) else None,
             timeout_s=int(timeout["ms"]) / 1000 if timeout["ms"] else None,
-            source=source,
+            source=f"{file_name}:{line.number}",
         )
     elif counters:
         report.failed = int(counters["failed"]) if counters["failed"] else None

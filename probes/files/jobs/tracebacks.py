@@ -48,6 +48,11 @@ def _frame_in(text: str) -> CodeFrame | None:
     return CodeFrame(match[3], match[1], int(match[2])) if match else None
 
 
+# The ranks of a job print the same lines.
+_cpp_error_in = lru_cache(maxsize=4096)(_OF_CPP.search)
+_announcement_in = lru_cache(maxsize=4096)(re.compile(f"{_HANDLED.pattern}|{_ASIDE.pattern}").match)
+
+
 @dataclass
 class _Open:
     """Holds the traceback that a writer is printing. Ranks with no label print theirs into each other."""
@@ -94,32 +99,31 @@ class Tracebacks:
     def take(self, line: LogLine) -> Error | None:
         """Takes the next line. Returns the error that it adds or changes, if any."""
         text, writer = line.text.strip(), line.writer
-        indent = len(line.text) - len(line.text.lstrip())
-        announcement = self._announced.pop(writer, "")
+        indent, traceback = len(line.text) - len(line.text.lstrip()), self._open.get(writer)
+        announcement = self._announced.pop(writer, "") if self._announced else ""
         if text.startswith(_CHAINED):
             self._chained.add(writer)
         if "NCCL WARN " in text:
             return self._of_message(line)
         if "Traceback (most recent call last)" in text:
             self._begin(line, indent if text.startswith(("Traceback", "Original")) else 2, announcement)
-        elif _HANDLED.match(text) or _ASIDE.match(text):
+        elif _announcement_in(text):
             self._announced[writer] = text
-        elif writer in self._open and (frame := _frame_in(text)):
-            frames, self._open[writer].other_lines = self._open[writer].frames, 0
-            frames[MAX_FRAMES:] = []
-            frames.append(frame)
-        elif of_cpp := _OF_CPP.search(text):
+        elif traceback and (frame := _frame_in(text)):
+            traceback.other_lines = 0
+            traceback.frames[MAX_FRAMES:] = [frame]
+        elif of_cpp := _cpp_error_in(text):
             message = _GROUP_PREFIX.sub("", of_cpp[of_cpp.lastindex or 0], count=1)
             return self._add(self._error(message, line), None)
-        elif self._continues(line):
+        elif self._continues(text, writer):
             return self._of_message(line)
         elif self._is_exception(text, indent, writer):
             return self._end(line)
-        elif writer not in self._open:
+        elif not traceback:
             return self._of_message(line)
         elif not text.startswith(_BOX):
-            self._open[writer].other_lines += 1
-            if self._open[writer].other_lines > MAX_OTHER_LINES:
+            traceback.other_lines += 1
+            if traceback.other_lines > MAX_OTHER_LINES:
                 del self._open[writer]
         return None
 
@@ -134,9 +138,9 @@ class Tracebacks:
         traceback.follows = self._last.get(writer) if is_chained else None
         self._chained.discard(writer)
 
-    def _continues(self, line: LogLine) -> bool:
+    def _continues(self, text: str, writer: Writer) -> bool:
         """Returns whether the line is NCCL's description of its error, which looks like an exception of its own."""
-        return line.text.lstrip().startswith("nccl") and self._message_lines.get(line.writer, 0) > 0
+        return text.startswith("nccl") and self._message_lines.get(writer, 0) > 0
 
     def _is_exception(self, text: str, indent: int, writer: Writer) -> bool:
         traceback, name = self._open.get(writer), _EXCEPTION.match(text)
@@ -165,7 +169,7 @@ class Tracebacks:
             self._message_lines[writer] = room - 1
         if last and is_of_last and (last.cause in ("library", "setup") or last.text.endswith("Error:")):
             signed = signature_in(text)
-            if signed and (not last.signed or last.signed[0].id == "nccl-start"):
+            if signed and (not last.signed or last.signed[0].is_generic):
                 last.signed, last.detail = signed, text
             elif not last.detail and text != "Last error:" and not text.startswith(("nccl", ".. ")) and room > 3:
                 last.detail = text

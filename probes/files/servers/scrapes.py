@@ -127,10 +127,14 @@ class Scrapes(Reader):
     def needs_another_run(cls, readings: Sequence[Reading]) -> bool:
         return not any(reading.earlier for reading in _server_readings(readings))
 
+    def wants(self, block: Block) -> bool:
+        return not self.unread and super().wants(block)
+
     def feed(self, block: Block) -> None:
         lines, wanted = block.text.split("\n"), pages.wanted_line()
         for row, line in enumerate(lines):
             if self._lines >= MAX_LINES:
+                self.unread = f"only its first {MAX_LINES:,} lines of metrics were read, to line {block.numbers[row]:,}"
                 return
             if match := wanted.match(f"\n{line}"):
                 self._lines, self.claimed = self._lines + 1, True

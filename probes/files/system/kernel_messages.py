@@ -260,7 +260,7 @@ class KernelMessages(Reader):
             )
         self._counts[key] += 1
         if self._numbered and (time := time_of(self._block.dated(match.start()))) is not None:
-            self._bouts[key].add(time, self._cite(match))
+            self._bouts[key].add(time, lambda: self._cite(match))
         self._restarts.note_fault(key, match.start())
         self._changes += 1
 

@@ -154,7 +154,7 @@ class KernelSignatures:
         tally.count += 1
         tally.is_of_earlier_boot &= message.is_of_earlier_boot
         if clock.wall is not None:
-            tally.bouts.add(clock.wall, self._cite(match))
+            tally.bouts.add(clock.wall, lambda: self._cite(match))
         if _has_enough(signature, tally.recent, clock.seconds):
             if tally.last is None or not self._restarts.is_older(key, match.start()):
                 tally.last, tally.has_ended = clock, is_later(self._endings.get(key), clock.wall)
