@@ -119,6 +119,27 @@ def test_a_wrap_just_before_gdrdma_raises_nothing(tmp_path, width):
     assert not raised(read(tmp_path, fold(f"-w{width}")(log)))
 
 
+@pytest.mark.parametrize("wrap", ["fold -w60", "fold -w80", "fold -s", "mail"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        dmesg(xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)")),
+        dmesg(*["blk_update_request: I/O error, dev nvme0n1, sector 20480000 op 0x3:(DISCARD) flags 0x0"] * 2),
+        "node-a:300:310 [0] misc/ibvwrap.cc:285 NCCL WARN Call to ibv_modify_qp failed with 110 Connection timed out,"
+        " on dev mlx5_0:1, curr state INIT, next state RTR, retrying 1/34 after 100 msec\n",
+    ],
+    ids=["recovered", "discard", "retry"],
+)
+def test_one_wrapped_line_keeps_the_words_that_make_it_harmless(tmp_path, line, wrap):
+    assert not raised(read(tmp_path, line)) and not raised(read(tmp_path, WRAPS[wrap](line)))
+
+
+@pytest.mark.parametrize("after", ["root@gpu17:~#", "```", "\nAny idea?"])
+def test_what_follows_a_short_paste_is_no_rest_of_its_line(tmp_path, after):
+    result = read(tmp_path, dmesg("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.") + f"{after}\n")
+    assert (raised(result), result.skipped) == ({"gpu-fault"}, ())
+
+
 @pytest.mark.parametrize(("name", "line"), [("fold -w60", 3), ("Docker's json-file", 2), ("code fence", 5)])
 def test_a_verdict_cites_the_line_of_the_file_as_it_was_given(tmp_path, name, line):
     log = dmesg("audit: type=1400 apparmor=STATUS operation=profile_replace name=enroot", xid(79))

@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from statistics import fmean
 
 from stallwatch.probes.files.intake.lines import Lines
+from stallwatch.probes.files.intake.prefixes import has_log_header
 
-MIN_WIDTH, MIN_WIDTH_OF_MAIL, MAX_WIDTH = 40, 55, 250
+MIN_WIDTH, MIN_WIDTH_OF_MAIL, MAX_WIDTH_OF_MAIL, MAX_WIDTH = 40, 55, 80, 250
+MAX_SHORT_ROWS = 40
 USUAL_WIDTHS = (72, 80, 100, 120, 132)
 SAMPLED_ROWS = 2000
 # A ticket's own sentences may be longer than the lines that were pasted into it.
@@ -23,6 +25,8 @@ MAX_LONGER_ROWS = 5
 MAX_CHANCE = 0.002
 _NUMBER = re.compile(r"\b[0-9a-f]+\b|\d+")
 _OPENING_CHARS = 6
+# A code fence, a rule, an ellipsis, a prompt, or a further line of the GPU driver's message.
+_NO_REST = re.compile(r"```|[-=*.]{3}|[$#] |[^@]{1,40}@[^$#]{1,200}[$#]|\s*NVRM: ")
 
 BeginsLine = Callable[[str], bool]
 """Tells whether a reader knows a row as the start of a line."""
@@ -186,6 +190,25 @@ def _at_words(rows: Sequence[str], width: int, begins_line: BeginsLine) -> Wrapp
     return Wrapping(width, True, begins_line, [rest for _, rest in breaks]) if is_wrapped else None
 
 
+def _of_short_log(rows: Sequence[str], width: int, begins_line: BeginsLine) -> Wrapping | None:
+    """Returns the wrapping of a log that is too short for chance to be ruled out, but whose lines have headers.
+
+    Each of its rows with no header has to follow a row that had no room for it. A message that is cut in two may
+    lose the words that make it harmless.
+    """
+    if len(rows) > MAX_SHORT_ROWS or not MIN_WIDTH_OF_MAIL <= width <= MAX_WIDTH:
+        return None
+    rows = list(dropwhile(lambda row: not has_log_header(row), rows))
+    breaks = [(row, rest) for row, rest in pairwise(rows) if row.strip() and rest.strip() and not has_log_header(rest)]
+    if not breaks or any(begins_line(rest) or _NO_REST.match(rest) for _, rest in breaks):
+        return None
+    is_at_column = all(_columns(row) == width for row, _ in breaks)
+    is_at_words = all(_overflows(row, rest, width) for row, rest in breaks)
+    if (is_at_column or is_at_words) and (width <= MAX_WIDTH_OF_MAIL or len(breaks) > 1):
+        return Wrapping(width, not (is_at_column and len(breaks) > 1), begins_line, [rest for _, rest in breaks])
+    return None
+
+
 def find_wrapping(lines: Lines, begins_line: BeginsLine) -> Wrapping | None:
     """Returns how the lines are wrapped, if they are."""
     rows = lines.text.split("\n", SAMPLED_ROWS)[:SAMPLED_ROWS]
@@ -201,4 +224,4 @@ def find_wrapping(lines: Lines, begins_line: BeginsLine) -> Wrapping | None:
         if is_likely and (at_column := _at_column(rows, width, longer, begins_line)):
             return at_column
         longer += widths[width]
-    return None
+    return _of_short_log(rows, widest, begins_line)

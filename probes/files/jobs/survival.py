@@ -9,6 +9,8 @@ from stallwatch.probes.files.jobs.log_lines import LogLine
 # After so many different lines of progress, an error was handled. A dying rank redraws its last one.
 STEPS_AFTER = 3
 MAX_PENDING = 20_000
+# So many rows after a message may be the rest of its line.
+MAX_RESTS = 3
 _STEP = re.compile(
     r"\b(?:step|iter|iteration|epoch|loss)\b\W{1,12}\d[\d.]*(?:.{0,200}?\| *\d+/\d+ \[)?|\| *\d+/\d+ \[\d",
     re.IGNORECASE,
@@ -23,6 +25,7 @@ _SERVES = re.compile(r'"POST \S{1,200} HTTP/[\d.]+" [24]0\d|Avg generation throu
 _GOES_ON = re.compile(
     r"\b(?:(?:re)?trying\b(?! to allocate)|fall(?:ing|s) back|skipping|continuing|reducing batch)", re.IGNORECASE
 )
+_NCCL_RETRIES = re.compile(r"retrying\(?\d+/\d+\)?after")
 # In a bug report, what follows one of these is no longer the log.
 _END_OF_PASTE = re.compile(r"```|### [A-Z]|Collecting environment information|PyTorch version: ")
 _AFTER_ANY_END = ("wandb: ", "frame #", "[W", "warnings.warn", "Exception raised from", "/", "NCCL INFO")
@@ -35,6 +38,8 @@ class Survival:
         self._pending: list[Error] = []
         self._steps: set[str] = set()
         self._last: Error | None = None
+        self._message = ""
+        """The end of the last error and the rows after it, with no blanks, in case its line was wrapped."""
 
     @property
     def is_waiting(self) -> bool:
@@ -43,7 +48,7 @@ class Survival:
     def add(self, error: Error) -> None:
         if not (self._pending and self._pending[-1] is error) and len(self._pending) < MAX_PENDING:
             self._pending.append(error)
-        self._last = error
+        self._last, self._message = error, error.text[-20:].replace(" ", "")
         # A port that keeps flapping must not hide the steps between its messages.
         self._steps = self._steps if error.signed and error.signed[0].outlasts_steps else set()
 
@@ -62,6 +67,9 @@ class Survival:
             last.lines_after += not (text.startswith(_AFTER_ANY_END) or "NCCL INFO" in text)
             is_next = last.writer == line.writer and last.lines_after <= 2
             last.is_survived |= is_next and last.cause in ("own", "device memory") and bool(_GOES_ON.search(text))
+            if not last.is_exception and last.lines_after <= MAX_RESTS and " NCCL " not in text:
+                self._message += text.replace(" ", "")
+                last.is_survived |= bool(_NCCL_RETRIES.search(self._message))
         if "Init COMPLETE" in text:
             self._note_start(line)
         self._note_progress(text)
