@@ -74,7 +74,7 @@ SIGNATURES = (
     _host(
         id="job-oom-kill",
         words=("OOMKilled",),
-        pattern=r"\b[Rr]eason\"?[:=] *\"?OOMKilled|\d+/\d+ +OOMKilled|\(OOMKilled\)",
+        pattern=r"\b[Rr]eason\"?[:=] *\"?OOMKilled|(?<!\d)\d+/\d+ +OOMKilled|\(OOMKilled\)",
         origin="Kubernetes, a container's status. The kills that Slurm reports are worded by it too",
     ),
 )

@@ -24,7 +24,7 @@ _OF_CPP = re.compile(
     r"|(?:^F\d{4} [\d:.]{8,20} +\d+|: F) \S{1,200}:\d+\] (.*)"  # glog's and XLA's fatal level
     r"|(Test (?:NCCL|CUDA|HIP) failure \S+ '.*)"
 )
-_GROUP_PREFIX = re.compile(r".*\[[^\]]*Rank \d+\] (?:.*terminated with exception: )?")
+_GROUP_PREFIX = re.compile(r"^.*\[[^\]]{0,300}Rank \d+\] (?:.*terminated with exception: )?")
 _NCCL_WARNING = re.compile(r"\S{0,200} ?NCCL WARN ")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 _HANDLED = re.compile(r"Exception ignored |--- Logging error|Error in atexit")

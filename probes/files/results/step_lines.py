@@ -15,7 +15,7 @@ SHORTEST_S, LONGEST_S = 1e-6, 86400.0
 _NUMBER = (
     rf"(?P<number>\d{{1,3}}(?:[,_]\d{{3}}){{1,3}}|\d{{1,12}})(?!\d|[.e]\d|{GAP}(?![mhd]\b){TIME_UNIT}(?![ \t]*[:=/]))"
 )
-_BEFORE_NUMBER = r"[\"']?[ \t]*[:=#]?[ \t]*\[?[ \t]*"
+_BEFORE_NUMBER = r"[\"']?[ \t]*(?:[:=#][ \t]*)?(?:\[[ \t]*)?"
 # In `ms/step: 250` and `time per step 412`, the number is a time.
 _NAMED = [
     re.compile(rf"(?<![a-z])(?<!s/)(?<!sec/)(?<!per[ _])(?P<word>{words}){_BEFORE_NUMBER}{_NUMBER}")
