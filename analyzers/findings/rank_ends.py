@@ -47,19 +47,20 @@ def signature_of(end: RankEnd) -> JobSignature | None:
 
 def _once_for_a_job(compute: Callable[[RankStates], T]) -> Callable[[RankStates], T]:
     """Keeps a function's result for the latest job, which several cases and its timeline ask for in turn."""
-    latest: list[tuple[RankStates, T]] = []
+    latest: tuple[RankStates, T] | None = None
 
     @wraps(compute)
     def cached(job: RankStates) -> T:
-        if not (latest and latest[0][0] is job):
-            latest[:] = [(job, compute(job))]
-        return latest[0][1]
+        nonlocal latest
+        if (known := latest) is None or known[0] is not job:
+            known = latest = job, compute(job)
+        return known[1]
 
     return cached
 
 
 @_once_for_a_job
-def ends_by_rank(job: RankStates) -> Sequence[RankEnd]:
+def ends_by_rank(job: RankStates) -> list[RankEnd]:
     """Returns one end for each rank, which joins its first error with its exit, and then the ends of unknown ranks."""
     joined: dict[int, RankEnd] = {}
     for end in sorted(job.ends or (), key=lambda end: end.error is None):

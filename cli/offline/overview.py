@@ -19,7 +19,7 @@ from stallwatch.text import count, printable, some_of
 
 # With no more than these, each verdict is printed in full.
 MAX_NODES, MAX_NODES_WITH_VERDICTS = 12, 4
-MIN_HEIGHT, MAX_HEIGHT = 24, 50
+MIN_HEIGHT, MAX_HEIGHT, MIN_FINDINGS = 24, 50, 4
 MAX_ODD, MAX_NODESET_CHARS, LABEL_CHARS = 3, 32, 14
 
 
@@ -71,9 +71,9 @@ def _line(group: Group) -> str:
 
 
 def _block(group: Group) -> str:
-    """Formats a finding with its nodes and its remedy. The only failure of a job keeps its timeline too."""
+    """Formats a finding with its nodes and its remedy. A job's failure that has no equal is given in full."""
     verdict = group.verdict
-    if verdict.timeline and len(group.nodes) == 1:
+    if (verdict.timeline or verdict.ranks) and len(group.nodes) == 1:
         return verdict_text(verdict, cited=True)
     notes = [count(len(group.nodes), "node"), f"owner: {verdict.owner}", *["warrants a drain"] * verdict.drain]
     nodes = [("nodes", _cut(group.nodeset, text_width() - INDENT))] * (len(group.nodes) > 1)
@@ -90,7 +90,7 @@ def _findings(groups: Sequence[Group], room: int) -> list[str]:
             break
         texts[at] = block
     lines = "\n".join(texts).splitlines()
-    if (over := len(lines) - room) > 0 and (left_out := min(over + 1, len(groups) - 1)):
+    if (left_out := min(len(lines) - room + 1, len(groups) - MIN_FINDINGS)) > 1:
         cases = some_of(dict.fromkeys(group.case for group in groups[-left_out:]))
         lines[-left_out:] = [_cut(f"and {count(left_out, 'more finding')}: {cases}", text_width())]
     return lines
@@ -124,7 +124,7 @@ def _footer(answer: Answer, nodes: Mapping[str, Answer]) -> Iterator[tuple[str, 
     if answer.collect:
         yield "Collect next", answer.collect
     ruled_out, unchecked = count(len(answer.ruled_out), "case"), len(answer.unjudged)
-    yield "Checked", f"{ruled_out} ruled out, {unchecked} unchecked. --all and --json list everything."
+    yield "Checked", f"{ruled_out} ruled out, {unchecked} unchecked. --all lists everything."
 
 
 def _title(analysis: Analysis, groups: Sequence[Group], nodes: Mapping[str, Answer]) -> str:

@@ -29,7 +29,7 @@ def test_equal_findings_are_one_and_odd_nodes_are_named(tmp_path, monkeypatch, n
     assert [line.split()[1] for line in lines if line.startswith("RISK")] == ["pcie-link", "gpu-fault", "pcie-acs"]
     text = " ".join(" ".join(lines).split())
     assert f"what {lost}: " in text and f" {narrow}: " in text and "gpu[0001-0009,0011-0019]" in text
-    assert f"Stand out {older}: kernel: 5.15.0, against 6.8.0" in text
+    assert f" {older}: kernel: 5.15.0, against 6.8.0" in text
 
 
 def test_more_findings_than_lines_are_counted(tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ from stallwatch.probes.files.intake.lines import PADDED, SPELLED, Lines
 
 ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[!-/]*[@-~]|\][^\x07\x1b\n]{0,256}(?:\x07|\x1b\\)|[()][A-Z0-9]|[=>78M])")
 CONTROL = re.compile("|".join(map(re.escape, ("\x1b", "\r", *SPELLED))))
-_MAX_REPLACED = 12
 _SPELLINGS = {"^[[": "\x1b[", "#033[": "\x1b[", "\u241b[": "\x1b[", "^M\n": "\n", "#011": "\t", "#015": "\r"}
 
 
@@ -16,20 +15,10 @@ def may_have_controls(lines: Lines) -> bool:
     return "\x1b" in lines.text or "\r" in lines.text or not lines.words.isdisjoint(SPELLED)
 
 
-def _without_escapes(text: str) -> str:
-    """Removes the escape sequences. A log repeats a few, and `replace` is several times quicker than a pattern."""
-    at = 0
-    for _ in range(_MAX_REPLACED):
-        if not (escape := ESCAPE.search(text, at)):
-            return text
-        text, at = text.replace(escape[0], ""), escape.start()
-    return ESCAPE.sub("", text)
-
-
 def without_controls(lines: Lines) -> Lines:
     """Removes colours and other control characters, whether they are raw or spelled out."""
     if "\x1b" in lines.text or "\r" in lines.text:  # first, so that only the cleaned text is searched for words
-        lines = _with_text(lines, _without_escapes(lines.text).replace("\r", " "))
+        lines = _with_text(lines, ESCAPE.sub("", lines.text).replace("\r", " "))
     if lines.words.isdisjoint(SPELLED):
         return lines
     text = lines.text
@@ -37,7 +26,7 @@ def without_controls(lines: Lines) -> Lines:
         text = text.replace(spelling, _SPELLINGS[spelling])
     if not lines.words.isdisjoint(("&gt;", "&lt;")) and "</" not in text:  # in XML they are meant
         text = re.sub(r"&(?:lt|gt|amp|quot|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
-    return _with_text(lines, _without_escapes(text).replace("\r", " "))
+    return _with_text(lines, ESCAPE.sub("", text).replace("\r", " "))
 
 
 def _with_text(lines: Lines, text: str) -> Lines:

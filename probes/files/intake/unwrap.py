@@ -65,7 +65,7 @@ class Unwrapper:
             self._headings = Headings()
         # A job's log can be very long. Its prefixes were removed only to see what lies under them.
         if not self._needs_line_starts and all(map(_only_adds_text, self._wrappers)):
-            self._wrappers.clear()
+            self._wrappers = [without_controls] if without_controls in self._wrappers else []
         self._is_first = False
         if not self._headings:
             return lines

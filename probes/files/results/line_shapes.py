@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, cycle
 from math import isclose
-from operator import getitem, itemgetter
+from operator import attrgetter, getitem, itemgetter
 
 from stallwatch.probes.files.results.patterns import MAX_FIGURE_CHARS, Key, OwnPattern, figures_in, read_figure
 from stallwatch.probes.files.results.quantities import DIGITS, GAP, Figure, Unreadable
@@ -48,6 +48,13 @@ class _Figures:
     unreadable: int = 0
     is_regular: bool = True
     """Each is one number times a factor, unlike `1m10s`."""
+    number_format: str = ""
+    bar_format: str = ""
+    """These two are the formats with which `struct` takes the numbers, and the bars' totals, out of a line."""
+
+    def with_formats(self, line_bytes: int) -> "_Figures":
+        self.number_format, self.bar_format = _format(self.numbers, line_bytes), _format(self.bars, line_bytes)
+        return self
 
 
 def _format(spans: Sequence[tuple[int, int]], line_bytes: int) -> str:
@@ -63,13 +70,10 @@ class Shape:
     """Holds where the figures stand in lines that differ only in their digits."""
 
     def __init__(self, line_bytes: int, figures: dict[Kind, _Figures]) -> None:
-        self.figures = figures
-        self.number_formats = {kind: _format(its.numbers, line_bytes) for kind, its in figures.items()}
-        self.bar_formats = {kind: _format(its.bars, line_bytes) for kind, its in figures.items() if kind[2]}
-        self.empty_format = _format((), line_bytes)
+        self.figures = {kind: its.with_formats(line_bytes) for kind, its in figures.items()}
+        self.no_figures = _Figures().with_formats(line_bytes)
 
 
-_NO_FIGURES = _Figures()
 _notation = lru_cache(maxsize=1024)(Notation)
 
 
@@ -182,25 +186,25 @@ class Column:
 def columns_of(data: bytes, shapes: Sequence[Shape]) -> Iterator[tuple[Kind, Column | None]]:
     """Yields each kind of figure in these lines, which have these shapes. A kind with no column is not regular."""
     distinct = dict.fromkeys(shapes)
-    for kind in dict.fromkeys(kind for shape in distinct for kind in shape.figures):
-        yield kind, _column(data, shapes, {shape: shape.figures.get(kind, _NO_FIGURES) for shape in distinct}, kind)
+    for kind in dict.fromkeys(chain.from_iterable(map(attrgetter("figures"), distinct))):
+        of_shape = {shape: shape.figures.get(kind, shape.no_figures) for shape in distinct}
+        if not all(map(attrgetter("is_regular"), of_shape.values())):
+            yield kind, None
+            continue
+        of_lines = list(map(of_shape.__getitem__, shapes))
+        has_unreadable = any(map(attrgetter("unreadable"), of_shape.values()))
+        unreadable = sum(map(attrgetter("unreadable"), of_lines)) if has_unreadable else 0
+        yield kind, _column(data, of_lines, unreadable, has_bars=kind[2])
 
 
-def _column(data: bytes, shapes: Sequence[Shape], figures: dict[Shape, _Figures], kind: Kind) -> Column | None:
-    def fields(formats: dict[Shape, str]) -> tuple[bytes, ...]:
-        return struct.Struct("".join(map(formats.__getitem__, shapes))).unpack(data)
+def _column(data: bytes, of_lines: Sequence[_Figures], unreadable: int, *, has_bars: bool) -> Column | None:
+    def fields(format_name: str) -> tuple[bytes, ...]:
+        return struct.Struct("".join(map(attrgetter(format_name), of_lines))).unpack(data)
 
-    if not all(one.is_regular for one in figures.values()):
-        return None
-    texts = fields({shape: shape.number_formats.get(kind, shape.empty_format) for shape in figures})
-    bars = fields({shape: shape.bar_formats.get(kind, shape.empty_format) for shape in figures}) if kind[2] else ()
-    of_shape = {shape: one.notations for shape, one in figures.items()}
-    by_first_byte = chain.from_iterable(map(of_shape.__getitem__, shapes))
+    texts, by_first_byte = fields("number_format"), chain.from_iterable(map(attrgetter("notations"), of_lines))
     try:
         notations = list(map(getitem, by_first_byte, map(itemgetter(0), texts)))
     except KeyError:
         return None
     numbers = list(map(float, b"\n".join(texts).translate(None, _MARKS).split()))
-    unreadable = {shape: one.unreadable for shape, one in figures.items()}
-    total = sum(map(unreadable.__getitem__, shapes)) if any(unreadable.values()) else 0
-    return Column(numbers, notations, bars, total)
+    return Column(numbers, notations, fields("bar_format") if has_bars else (), unreadable)

@@ -227,9 +227,8 @@ def figures_in(text: str, own: OwnPattern | None) -> Iterator[tuple[Key, re.Matc
         yield from ((key, match) for match in pattern.finditer(text) if match[1])
         return
     text = text.lower()
-    has = {needs: needs.search(text) for needs in set(_NEEDS.values())}
     for name, pattern in _COMPILED.items():
-        for match in pattern.finditer(text) if has[_NEEDS[name]] else ():
+        for match in pattern.finditer(text) if _NEEDS[name].search(text) else ():
             if _is_of_training(name, match) and not _is_value_of_other_key(name, match):
                 found = match.groupdict()
                 things = found.get("things")

@@ -67,6 +67,7 @@ class TrainingLog(Reader):
         return True
 
     def feed(self, block: Block) -> None:
+        self._crashed |= "Traceback (most recent call last)" in block.text and "Exception ignored" not in block.text
         end = block.text.rfind("\n") + 1
         if end:
             self._read(self._unended + block.text[:end], block.numbers)
@@ -95,14 +96,13 @@ class TrainingLog(Reader):
         singly = [figure for row in rows for figure in self.own[0].findall(row)]
         return singly != self.own[0].findall(text, 0, sum(map(len, rows)) + len(rows))
 
-    def _note_settings(self, data: bytes, shapes: Collection[bytes] = ()) -> None:
-        """Notes a crash and the run's settings. The lines' distinct `shapes` are searched first, as they are fewer."""
+    def _note_settings(self, data: bytes, new_shapes: Collection[bytes] = ()) -> None:
+        """Notes the settings that the lines state. Their `new_shapes` are searched first, as they are few."""
         wanted = (pattern for name, pattern in _SETTINGS.items() if name not in self._settings)
-        seen = b"\n".join(shapes).lower()
-        if shapes and b"traceback" not in seen and not any(pattern.search(seen) for pattern in wanted):
+        seen = b"\n".join(new_shapes).lower()
+        if new_shapes and not any(pattern.search(seen) for pattern in wanted):
             return
         data = data.lower()
-        self._crashed |= b"traceback (most recent call last)" in data and b"exception ignored" not in data
         for name, pattern in _SETTINGS.items():
             if name not in self._settings and (match := pattern.search(data)):
                 self._settings[name] = (match[1].translate(None, b",_") + match[2]).decode()
@@ -124,11 +124,8 @@ class TrainingLog(Reader):
                 except Unreadable as error:
                     series.add_unreadable(error, cite)
 
-    def _learn(self, texts: set[bytes], lines: int) -> bool:
-        """Learns the shapes of so many lines. Returns False if most are new, as they may never come again."""
-        if self._shape_bytes > _MAX_SHAPE_BYTES:
-            self._learner, self._shapes, self._seen_once, self._shape_bytes = ShapeLearner(self.own), {}, set(), 0
-        unknown = texts.difference(self._shapes)
+    def _learn(self, unknown: set[bytes], lines: int) -> bool:
+        """Learns these shapes of so many lines. Returns False if most are new, as they may never come again."""
         new = [text for text in unknown if self.own or _WORDS.find_matches_as_indexes(text.lower())]
         first_seen = set(map(hash, new)) - self._seen_once
         if 2 * len(first_seen) > lines:
@@ -141,10 +138,13 @@ class TrainingLog(Reader):
 
     def _read_by_shape(self, text: str, numbers: Sequence[int]) -> bool:
         """Reads the lines by their shapes. Returns False, and adds no figure, if that cannot be done."""
+        if self._shape_bytes > _MAX_SHAPE_BYTES:
+            self._learner, self._shapes, self._seen_once, self._shape_bytes = ShapeLearner(self.own), {}, set(), 0
         data = text.encode()
         texts = data.translate(AS_SHAPE).split(b"\n")[:-1]
-        self._note_settings(data, distinct := set(texts))
-        if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(distinct, len(texts)):
+        if unknown := set(texts).difference(self._shapes):
+            self._note_settings(data, unknown)
+        if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(unknown, len(texts)):
             return False
         of_rows = list(map(self._shapes.get, texts))
         shapes = list(filter(None, of_rows))
