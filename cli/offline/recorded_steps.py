@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stallwatch.cli.nodes.files import is_answer_or_recording, read_named_node
 from stallwatch.daemon.history.excerpt import read_excerpt
+from stallwatch.daemon.history.packed import packed_tick
 from stallwatch.daemon.history.reader import is_history, open_history
 from stallwatch.errors import StallwatchError
 from stallwatch.probes.files.results.step_times import WARM_UP_SHARE, max_outliers
@@ -87,7 +88,9 @@ def _times_by_tick(path: Path, job: str) -> list[list[Times]]:
     with open_history(path) as history:
         if not all(segment.detail_bytes for segment in history.segments):
             return []
-        samples = (one for segment in history.segments for tick in history.ticks(segment) for one in tick.frame.samples)
+        kind = packed_tick(Steps)
+        ticks = (tick for segment in history.segments for tick in history.ticks(segment, kind))
+        samples = (one for tick in ticks for one in tick.frame.samples)
         for steps in (steps for one in samples if isinstance(one, Steps) for steps in one.jobs if steps.id == job):
             for rank in (rank for rank in steps.ranks if rank.times):
                 by_rank[rank.pid].append(rank.times)

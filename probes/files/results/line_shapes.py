@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, cycle
 from math import isclose
-from operator import attrgetter, getitem, itemgetter
+from operator import attrgetter, itemgetter
 
 from stallwatch.probes.files.results.patterns import MAX_FIGURE_CHARS, Key, OwnPattern, figures_in, read_figure
 from stallwatch.probes.files.results.quantities import DIGITS, GAP, Figure, Unreadable
@@ -203,7 +203,7 @@ def _column(data: bytes, of_lines: Sequence[_Figures], unreadable: int, *, has_b
 
     texts, by_first_byte = fields("number_format"), chain.from_iterable(map(attrgetter("notations"), of_lines))
     try:
-        notations = list(map(getitem, by_first_byte, map(itemgetter(0), texts)))
+        notations = list(map(dict.__getitem__, by_first_byte, map(itemgetter(0), texts)))
     except KeyError:
         return None
     numbers = list(map(float, b"\n".join(texts).translate(None, _MARKS).split()))
