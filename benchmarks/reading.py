@@ -7,10 +7,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from commands import COUNT_LINES, MB, measured
+from commands import COUNT_LINES, measured
 
 from harness import STALLWATCH
 from support import job_files
+
+MB = 10**6
 
 
 def nccl(n: int) -> str:
@@ -69,7 +71,7 @@ def tracebacks(n: int) -> str:
 
 def short_tracebacks(n: int) -> str:
     """As many errors as fit, which passes the limit on them."""
-    return job_files.traceback(f"KeyError: {n % 100}", n % 4096)
+    return str(job_files.traceback(f"KeyError: {n % 100}", n % 4096))
 
 
 def perf_script(n: int) -> str:
@@ -92,6 +94,11 @@ def write_log(path: Path, line: Callable[[int], str], size_bytes: int) -> None:
         file.write(crash() if line is ranks else "")
 
 
+def timed(*command: object) -> tuple[float, float]:
+    """Seconds of CPU time, start included, and the peak of its resident memory in MiB."""
+    return measured(*command)[:2]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
@@ -102,11 +109,11 @@ def main() -> None:
         for line in (kinds[name] for name in options.kinds):
             for megabytes in options.megabytes:
                 write_log(path := Path(folder, "log"), line, megabytes * MB)
-                ours = measured(STALLWATCH, "analyze", path)
-                peer = measured(sys.executable, "-c", COUNT_LINES, path)
+                ours_s, mib = timed(STALLWATCH, "analyze", path)
+                peer_s, _ = timed(sys.executable, "-c", COUNT_LINES, path)
                 print(
-                    f"{line.__name__:<17}{megabytes:>5} MB: {path.stat().st_size / MB / ours.cpu_s:4.0f} MB/s,"
-                    f" {ours.peak_mib:3.0f} MiB, {ours.cpu_s / peer.cpu_s:4.1f} times the loop's CPU time",
+                    f"{line.__name__:<17}{megabytes:>5} MB: {path.stat().st_size / MB / ours_s:4.0f} MB/s,"
+                    f" {mib:3.0f} MiB, {ours_s / peer_s:4.1f} times the loop's CPU time",
                     flush=True,
                 )
 
