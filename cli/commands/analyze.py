@@ -42,7 +42,7 @@ def analyze(
     fault. The files of many nodes give one screen, with equal findings merged.
     """
     from stallwatch.cli.offline.analysis import AnalyzeOptions, analysis_of
-    from stallwatch.cli.offline.overview import is_of_many_nodes, overview_text
+    from stallwatch.cli.reports.overview import is_of_many_nodes, overview_text
     from stallwatch.probes.files.intake.walk import walk
     from stallwatch.probes.files.registry import READERS
 

@@ -4,7 +4,7 @@ import click
 import pytest
 
 from stallwatch.cli.offline.analysis import AnalyzeOptions, analysis_of
-from stallwatch.cli.offline.overview import is_of_many_nodes, overview_text
+from stallwatch.cli.reports.overview import is_of_many_nodes, overview_text
 from stallwatch.config import Config
 from stallwatch.probes.files.intake.walk import walk
 from stallwatch.probes.files.registry import READERS
