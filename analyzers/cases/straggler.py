@@ -255,5 +255,5 @@ CASE = Case(
     ),
     tenant_safe=True,
     idles_gpus=True,
-    cause=lambda one: f"a slow rank, {one.culprit or one.subject}",
+    cause=lambda one: f"a straggler ({f'rank {one.ranks[0]}' if len(one.ranks) == 1 else one.subject})",
 )

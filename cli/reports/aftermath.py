@@ -13,10 +13,19 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.system.identity import boot_id
 from stallwatch.samples import Jobs
 from stallwatch.schema.history import VerdictSpan
-from stallwatch.schema.verdicts import Verdict, iso_time, unix_time
+from stallwatch.schema.verdicts import Answer, Verdict, iso_time, unix_time
 
 # A process's start is known only to the second, and moves when the clock is adjusted.
 START_ERROR_S = 2.0
+
+
+def _has_run_since(pid: int, moment: float) -> bool:
+    """Tells whether a process of this node is there now, and already was at that time."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= moment + START_ERROR_S
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
 
 
 @dataclass(frozen=True)
@@ -34,13 +43,7 @@ class Aftermath:
 
     def has_process_ended(self, pid: int) -> bool:
         """Tells whether a process is gone by now, or its PID is a newer one's. Elsewhere than on its node, none is."""
-        if not self.is_this_boot:
-            return False
-        try:
-            process = psutil.Process(pid)
-            return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > self.time + START_ERROR_S
-        except psutil.Error as error:
-            return isinstance(error, psutil.NoSuchProcess)
+        return self.is_this_boot and not _has_run_since(pid, self.time)
 
     def is_job_gone(self, job: str | None) -> bool:
         """Tells whether a job has ended, or none of its processes can be found now, as from within a container."""
@@ -55,8 +58,8 @@ class Aftermath:
         return replace(verdict, state="closed", until=iso_time(max(since, last)))
 
 
-def read_aftermath(history: History) -> Aftermath:
-    """Returns the state at the end of a history."""
+def read_aftermath(history: History, answer: Answer) -> Aftermath:
+    """Returns the state at the end of a history. The jobs of `answer` may still run though nobody watches them."""
     last, jobs = history.segments[-1], None
     with suppress(Damaged):
         ticks = history.ticks(last) if last.detail_bytes else []
@@ -64,5 +67,11 @@ def read_aftermath(history: History) -> Aftermath:
         if latest := next((one for one in samples if isinstance(one, Jobs)), None):
             jobs = {job.id: job.pids for job in latest.jobs}
         elif (part := history.part(last)) and part.digest and part.digest.answer.signals.jobs is not None:
-            jobs = part.digest.members
-    return Aftermath(last.last_time, jobs, last.boot is not None and last.boot == boot_id(Host()))
+            jobs = dict(part.digest.members)
+    is_this_boot = last.boot is not None and last.boot == boot_id(Host())
+    if is_this_boot and jobs is not None:
+        last_seen = {one.job: unix_time(one.until or one.since) for one in answer.verdicts}
+        for job in (one for one in answer.signals.jobs or () if one.id in last_seen and one.id not in jobs):
+            if alive := tuple(rank.pid for rank in job.ranks if _has_run_since(rank.pid, last_seen[job.id])):
+                jobs[job.id] = alive
+    return Aftermath(last.last_time, jobs, is_this_boot)

@@ -125,7 +125,7 @@ class Card:
             return f"{self._times} times, {'from ' if self._is_over else ''}{span}"
         if self._length_s < 1 or not self.state:
             return time_text(self._since) if self._is_over else span
-        return f"{span} ({length_text(self._length_s)}{'' if self._is_over else ' so far'})"
+        return f"{span}, for {length_text(self._length_s)}{'' if self._is_over else ' so far'}"
 
     @property
     def lost(self) -> str:
@@ -172,23 +172,11 @@ class Card:
         return ""
 
     @property
-    def _fate_of_jobs(self) -> str:
-        aftermath, jobs = self._setting.aftermath, self._jobs
-        if ended := sum(map(aftermath.has_job_ended, jobs)):
-            if ended == len(jobs):
-                return "These jobs have ended." if jobs[1:] else "The job has ended."
-            return f"Of these {len(jobs)} jobs, {ended} {'has' if ended == 1 else 'have'} ended."
-        if len(jobs) != 1 or aftermath.jobs is None:
-            return ""
-        if aftermath.is_job_gone(jobs[0]):
-            return "The job's processes can no longer be found."
-        return f"The job was running at {time_text(aftermath.time)}." if self.state != "ongoing" else ""
-
-    @property
     def _status(self) -> str:
         setting, silence, until = self._setting, self.lead.silenced, time_text(self._until)
+        fate = setting.fate_of(self._jobs, is_ongoing=self.state == "ongoing")
         if self.event == "crash":
-            text = "" if self._fate_of_jobs else "Whether the job was started again is not known."
+            text = "" if fate else "Whether the job was started again is not known."
         elif not self.state:
             text = "The files do not show whether it is over."
         elif not self._is_over:
@@ -200,7 +188,7 @@ class Card:
         else:
             text = f"Last seen at {until}. That does not show that it was repaired."
         accepted = f"It was silenced until {time_text(unix_time(silence.until))}: {silence.reason}" if silence else ""
-        return " ".join(filter(None, (text, self._fate_of_jobs, accepted)))
+        return " ".join(filter(None, (text, fate, accepted)))
 
     @property
     def _who_acts(self) -> str:

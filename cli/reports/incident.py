@@ -187,7 +187,7 @@ def read_incident(
     with open_history(path) as history:
         with suppress(Damaged), explained(path):
             pins = [one for one in list_pins(history.database) if period and _overlaps(one, period.since, period.until)]
-        incident = Incident(excerpt, read_aftermath(history), pins)
+        incident = Incident(excerpt, read_aftermath(history, excerpt.answer), pins)
         if incident.all_jobs:
             watched = {job.id for job in incident.all_jobs}
             incident.waits = read_waits(history, history.bounds(within), incident.causes, watched)

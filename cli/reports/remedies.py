@@ -46,7 +46,8 @@ def actions(verdict: Verdict, aftermath: Aftermath) -> list[tuple[str, str]]:
             return is_over or is_job_gone or any(map(aftermath.has_process_ended, pids))
         return is_job_gone and bool(_ON_A_CGROUP.search(command))
 
-    given = verdict.remedy
+    name = verdict.culprit or ""
+    given = verdict.remedy.replace(name, name.replace("`", "'"))  # a backquote would pair with a command's
     if verdict.stacks and (is_over or is_job_gone):
         given = given.replace("`stallwatch stacks`", "the stacks below")
     if (remedy := _without(given, is_stale)) != given:

@@ -10,6 +10,7 @@ from stallwatch.schema.history import VerdictSpan
 from stallwatch.schema.signals import JobSignal
 from stallwatch.schema.verdicts import Break, Verdict, unix_time
 from stallwatch.text import count
+from stallwatch.util.times import time_text
 
 # A verdict that was last seen this near to a break in the history may have gone on unseen.
 NEAR_A_BREAK_S = 3.0
@@ -34,6 +35,27 @@ class Setting:
         """Tells whether the node stopped being watched at that time."""
         unwatched = (one for one in self.breaks if one.kind != "clock step")
         return any(abs(unix_time(one.since) - moment) <= NEAR_A_BREAK_S for one in unwatched)
+
+    def fate_of(self, jobs: Sequence[str], *, is_ongoing: bool) -> str:
+        """Returns a sentence on whether these jobs still run. It is empty if that is unknown, or obvious."""
+        aftermath = self.aftermath
+        if ended := [job for job in jobs if aftermath.has_job_ended(job)]:
+            if len(ended) < len(jobs):
+                return f"Of these {len(jobs)} jobs, {len(ended)} {'have' if ended[1:] else 'has'} ended."
+            if jobs[1:]:
+                return "These jobs have ended."
+            is_sure = aftermath.is_this_boot or not self._may_be_dropped(jobs[0])
+            return "The job has ended." if is_sure else "The job has ended, or is no longer watched."
+        if len(jobs) != 1 or aftermath.jobs is None:
+            return ""
+        if aftermath.is_job_gone(jobs[0]):
+            return "The job's processes can no longer be found."
+        return "" if is_ongoing else f"The job was running at {time_text(aftermath.time)}."
+
+    def _may_be_dropped(self, job_id: str) -> bool:
+        """Tells whether a job was watched only while a client asked for it, or while it was the busiest."""
+        job = self.jobs.get(job_id)
+        return job is not None and job.origin in ("named", "busiest") and not job_id.startswith(("slurm:", "pod:"))
 
     def job_label(self, job_id: str) -> str:
         """Names a job as the subject of a sentence, as verdicts do."""

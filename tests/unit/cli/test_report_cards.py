@@ -31,8 +31,10 @@ from support.pauses import LOCKED, paused, snapshot, waiting
 from support.request_signals import BY_THE_HOST
 from support.samples import START, fed, job, loader, outcome, rank
 
+pytestmark = pytest.mark.usefixtures("berlin")
 PRESENT = re.compile(r"\b(is|are|has|loses|losing|takes?|waits?|holds|runs)\b")
 HALF = Lost(share=0.5, seconds=30.0, recent_share=0.5)
+BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 GPU = {"accelerators": ("0000:10:00.0",)}
 
 
@@ -58,15 +60,6 @@ def read(path, within=ALL):
     return read_incident(path, within)
 
 
-@pytest.fixture(autouse=True)
-def in_utc(monkeypatch):
-    monkeypatch.setenv("TZ", "UTC")
-    time.tzset()
-    yield
-    monkeypatch.undo()
-    time.tzset()
-
-
 def test_the_first_screen_tells_a_closed_incident_in_the_past_tense(tmp_path):
     held = rank(running=0.5, cpu_wait=0.5, holders=(Holder(pid=9, name="backup", wait_s=0.5),), **GPU)
     with Recorder(path := tmp_path / "a.rec", Config(price=PriceConfig(gpu_hour=36))) as recorder:
@@ -75,10 +68,10 @@ def test_the_first_screen_tells_a_closed_incident_in_the_past_tense(tmp_path):
     assert incident.title == "Job 8812 lost 20 s to competition for the CPUs from backup."
     assert dict(incident.facts()) == {
         "Job": "8812 (python, alice), with 1 GPU on this node",
-        "When": "2026-09-21 14:13:30 to 14:14:10 UTC (40 s).",
+        "When": "2026-09-21 16:13:30 to 16:14:10 CEST (UTC+02:00), for 40 s.",
         "Cost": "20 s (0.00556 GPU-hours, 0.20 USD) lost, 50% of the job's time while it lasted.",
         "Cause": "Competition for the CPUs from backup.",
-        "Status": "Over since 2026-09-21 14:14:10 UTC. The job has ended.",
+        "Status": "Over since 2026-09-21 16:14:10 CEST (UTC+02:00). The job has ended.",
         "Who should act": "The node's operator, so that it does not return.",
     }
     for page in (markdown.incident_page(incident), html.incident_page(incident)):
@@ -90,7 +83,7 @@ def test_an_open_stall_is_in_the_present_tense_with_its_command(tmp_path):
         recorder.play(10, CROWDED)
     incident = read(path)
     assert incident.title == "Job 8812 is losing 50% of its time to competition for the CPUs from backup."
-    assert "Not over at 2026-09-21 14:13:30" in dict(incident.facts())["Status"]
+    assert "Not over at 2026-09-21 16:13:30" in dict(incident.facts())["Status"]
     assert "`chrt -a --idle -p 0 9`" in dict(incident.cards[0].actions())["Next"]
 
 
@@ -155,7 +148,7 @@ def test_bouts_returns_restarts_and_several_jobs_are_one_card(tmp_path):
     contention, quota = incident.cards
     assert (len(contention.cause.verdicts), quota.lead.case) == (4, "cpu-quota")
     assert incident.title == "2 jobs lost 30 s to competition for the CPUs from backup."
-    assert contention.when.startswith("3 times, from 2026-09-21 14:13:20 to 17:00:10")
+    assert contention.when.startswith("3 times, from 2026-09-21 16:13:20 to 19:00:10")
     assert [len(spans) for _, spans in incident.timeline.bars(incident.cards)] == [3, 1]
     assert html.incident_page(incident).count('class="card"') == 2
 
@@ -255,6 +248,11 @@ def test_a_cause_that_is_over_has_no_command_for_a_process(remedy, kept):
     assert actions(verdict(until=None, remedy=remedy), Aftermath(0))[0] == ("Next", remedy)
 
 
+def test_a_backquote_in_a_name_hides_no_command():
+    moved = verdict(culprit="a`b", remedy="Move a`b off: `taskset -a -pc 2 9`.")
+    assert actions(moved, Aftermath(0)) == [("If it returns", f"Move a'b off. ({LEFT_OUT})")]
+
+
 def test_a_cgroups_command_goes_with_its_job_and_a_nodes_stays():
     quota = replace(outcome("cpu-quota", job(rank(running=0.7, quota=0.3), quotas=(QUOTA,))), state="closed")
     running, ended = Aftermath(0, {"slurm:8812": (70,)}), Aftermath(0, {})
@@ -264,14 +262,25 @@ def test_a_cgroups_command_goes_with_its_job_and_a_nodes_stays():
 
 
 def test_on_its_own_node_an_open_verdict_has_no_command_for_a_process_that_has_ended_since(tmp_path):
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as hog:
         held = rank(os.getpid(), 0.5, 0.5, holders=(Holder(pid=hog.pid, name="hog", wait_s=0.5),))
-        with Recorder(path := tmp_path / "a.rec", boot=boot) as recorder:
+        with Recorder(path := tmp_path / "a.rec", boot=BOOT) as recorder:
             recorder.offset_s = time.time() - START
             recorder.play(6, job(held))
         assert f" {hog.pid}`" in markdown.incident_page(read(path))
     assert f" {hog.pid}`" not in markdown.incident_page(read(path))
+
+
+def test_a_job_that_is_only_no_longer_watched_is_not_said_to_have_ended(tmp_path):
+    throttled = job(rank(os.getpid(), running=0.7, quota=0.3))
+    named = replace(throttled, jobs=(replace(throttled.jobs[0], id=f"pid:{os.getpid()}"),))
+    fates = []
+    for boot in (BOOT, "another"):
+        with Recorder(path := tmp_path / boot, boot=boot) as recorder:
+            recorder.offset_s = time.time() - START
+            recorder.play(6, named).play(10, Jobs())
+        fates.append(dict(read(path).facts())["Status"].partition(". ")[2])
+    assert fates[0].startswith("The job was running at") and fates[1] == "The job has ended, or is no longer watched."
 
 
 def blocked(tid, name, function, us, pid=70, frames=("do_futex",)):
@@ -327,7 +336,7 @@ def test_a_title_notes_and_a_pin_are_shown_as_text_and_a_redacted_report_has_onl
     assert (
         text.startswith("# &lt;b&gt;Epoch \\*7\\*\n") and "First.\n\n\\# One  \n\\[two\\](x)\n\n&lt;b&gt;three" in text
     )
-    assert not re.search("acme|backup|gpu-17|8812", text)
+    assert "**Pinned:**" in text and not re.search("acme|backup|gpu-17|8812", text)
 
 
 def test_notes_that_cannot_be_shown_are_refused(tmp_path):
