@@ -21,7 +21,7 @@ from stallwatch.util.request_text import change_line
 from stallwatch.util.stacks import ranks_text
 from stallwatch.util.times import local_time, span_text, time_text
 
-MAX_OCCURRENCES = 10
+MAX_OCCURRENCES = 6
 OWNERS = {"job": "the job's owner", "node": "the node's operator", "shared": "whoever runs the network or the storage"}
 _LABELS = {"steps": "Steps", "grew": "Slower lines", "server": "Server"}
 _REPLICAS = {True: " More replicas would have helped.", False: " More replicas on this node would not have helped."}
@@ -69,9 +69,9 @@ class Card:
 
     @property
     def _length_s(self) -> float:
-        """Returns how long it lasted. All of a hang is lost time."""
-        is_one_hang = self.event == "hang" and self._whole_s and not self.cause.verdicts[1:]
-        return self._whole_s if is_one_hang else max(0.0, self._until - self._since)
+        """Returns how long it lasted. All of a hang is lost time, so the two figures are not let differ by rounding."""
+        length_s = max(0.0, self._until - self._since)
+        return self._whole_s if self.event == "hang" and abs(length_s - self._whole_s) <= 2 else length_s
 
     @property
     def state(self) -> str:

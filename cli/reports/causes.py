@@ -114,8 +114,8 @@ def _belongs_to(verdict: Verdict, event: Verdict) -> bool:
     lead_s = unix_time(event.since) - unix_time(verdict.since)
     if event_of(verdict) == "crash" and event_of(event) == "hang":
         return lead_s <= 0 and (not event.until or unix_time(verdict.since) - unix_time(event.until) <= ONE_EVENT_S)
-    is_same_fault = verdict.owner == "job" and bool(verdict.ranks) and verdict.ranks == event.ranks
-    return not event_of(verdict) and is_same_fault and 0 <= lead_s <= ONE_EVENT_S
+    is_same_fault = verdict.owner == "job" and bool(verdict.ranks) and event.ranks in (verdict.ranks, ())
+    return not event_of(verdict) and is_same_fault and abs(lead_s) <= ONE_EVENT_S
 
 
 def _companions(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:

@@ -23,7 +23,7 @@ from stallwatch.text import percent, printable, step_time
 from stallwatch.util import request_text
 from stallwatch.version import VERSION
 
-MAX_IN_FULL, MAX_BARS, MAX_LISTED = 12, 12, 300
+MAX_IN_FULL, MAX_BARS, MAX_LISTED = 8, 12, 300
 
 
 def _read_resource(name: str) -> str:

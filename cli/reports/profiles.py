@@ -84,9 +84,11 @@ def waits_section(waits: Waits, verdicts: Sequence[Verdict]) -> FlameSection:
     if waits.folded.total() < LEAST_WAITING_SHARE * waits.seconds * 1e6:
         no_stack = " A wait for a CPU, or under a quota, has no such stack." if waits.of_stalls else ""
         return FlameSection(title, f"In {time}, the threads that do the work were hardly ever blocked.{no_stack}")
-    about = f"These are the waits of each rank's critical thread, in {time}. Idle threads are left out."
-    if waits.has_loader:
-        about += " Beside them are its loaders' own waits, as far as it waited for those loaders."
-    if waits.has_server:
-        about += " Of a server, they are all its threads' waits for storage and memory."
+    threads = (
+        (waits.has_ranks, "each rank's critical thread"),
+        (waits.has_loader, "the loaders and other threads that it waited for, as far as it did"),
+        (waits.has_server, "a server's threads, where they waited for storage or memory"),
+    )
+    whose = "; and of ".join(words for is_there, words in threads if is_there)
+    about = f"These are the waits in {time}, with no idle threads. They are those of {whose}."
     return FlameSection(title, about, waits.folded, verdicts, off_cpu=True)

@@ -36,6 +36,7 @@ class Waits:
     seconds: float = 0.0
     """The time that was read. With no detail left, it is 0."""
     is_traced: bool = False
+    has_ranks: bool = False
     has_loader: bool = False
     has_server: bool = False
 
@@ -51,7 +52,7 @@ def _holding_up(job: Job, by_thread: dict[int, list[Stack]], stacks: Iterable[St
         for loader in rank.loaders:
             share = min(1.0, loader.waited_s / rank.ledger.wall_s) if rank.ledger and rank.ledger.wall_s else 0.0
             for stack in by_thread.get(loader.thread.tid, ()):
-                yield replace(stack, name=f"{stack.name} (loader)"), share
+                yield replace(stack, name=f"{stack.name} (waited for)"), share
 
 
 def _add_tick(waits: Waits, tick: Tick, wanted: Collection[str | None]) -> None:
@@ -60,6 +61,7 @@ def _add_tick(waits: Waits, tick: Tick, wanted: Collection[str | None]) -> None:
             continue
         waits.seconds += sample.span_s or 0.0
         waits.is_traced |= sample.waiting is not None
+        waits.has_ranks |= any(not rank.pool for job in jobs for rank in job.ranks)
         waits.has_loader |= any(rank.loaders for job in jobs for rank in job.ranks)
         waits.has_server |= any(rank.pool for job in jobs for rank in job.ranks)
         by_thread: defaultdict[int, list[Stack]] = defaultdict(list)

@@ -172,6 +172,7 @@ def test_a_hang_is_one_card_with_its_straggler_and_the_crash_that_ended_it():
     incident = incident_of(
         verdict("straggler", 0, 12, lost=replace(HALF, seconds=12.0), **of_rank),
         verdict("collective-hang", 12, 600, lost=replace(HALF, seconds=588.0), culprit="save (a.py:3)", **of_rank),
+        verdict("straggler", 15, 16, lost=replace(HALF, seconds=0.0), **of_rank),
         verdict("rank-crash", 601, 630, kind="risk", lost=None, summary=ended, **of_rank),
         verdict("rank-crash", 4000, 4030, kind="risk", lost=None, **of_rank),
     )
@@ -299,7 +300,7 @@ def test_the_waits_are_those_that_held_the_job_up(tmp_path):
     waits = read(path).waits
     assert 26 <= waits.seconds <= 30 and {line: us / waits.seconds for line, us in waits.folded.items()} == {
         "python;next (a.py:1);do_futex": 500_000,
-        "worker (loader);read (a.py:1);do_futex": 400_000,
+        "worker (waited for);read (a.py:1);do_futex": 400_000,
     }
     assert list(read(path, Range(until=at(15))).waits.folded) == ["python;sync (a.py:1);do_futex"]
     sqlite3.connect(path).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
