@@ -8,6 +8,7 @@ import click
 from stallwatch.cli.connect import is_absent
 from stallwatch.cli.options import FILE, NAME, Scope, json_option, socket_option
 from stallwatch.cli.output import check_writable, write_file
+from stallwatch.cli.progress_bar import progress
 from stallwatch.cli.render import to_json
 from stallwatch.errors import StallwatchError
 from stallwatch.util.times import Range, parse_time
@@ -54,14 +55,17 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
             raise click.UsageError("end the output's name in .svg or .html")
         check_writable(output, (Path(a), Path(b)))
     first, second = (load_excerpt(paths, Scope(socket), within) for paths, within in map(_parse_side, (a, b)))
-    difference = compare(
-        *(ComparedSide(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
-    )
+    with progress("Comparing,"):
+        difference = compare(
+            *(ComparedSide(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
+        )
     click.echo(to_json(difference) if as_json else changes_text(difference))
     if output and output.suffix.lower() != ".svg":
         from stallwatch.cli.reports.html import changes_page
 
-        write_file(output, changes_page(difference, first, second))
+        with progress("Drawing,"):
+            page = changes_page(difference, first, second)
+        write_file(output, page)
     elif output:
         from stallwatch.cli.flames import svg
         from stallwatch.cli.flames.difference import difference_graph
@@ -69,5 +73,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
         before, after = (side.off_cpu if off_cpu else side.on_cpu for side in (first, second))
         if not (before and after):
             raise StallwatchError(f"no flame graph: {b if before else a} holds no {'waits' if off_cpu else 'profile'}")
-        graph = difference_graph(before, after, (first.watched_s, second.watched_s))
-        write_file(output, svg.draw(graph, f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}"))
+        with progress("Drawing,"):
+            graph = difference_graph(before, after, (first.watched_s, second.watched_s))
+            drawn = svg.draw(graph, f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}")
+        write_file(output, drawn)

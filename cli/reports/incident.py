@@ -170,6 +170,8 @@ class Incident:
             if answer.period
             else ""
         )
+        if excerpt.profile_stride > 1:
+            about += f" It is scaled up from one minute in {excerpt.profile_stride}; `stallwatch flame` reads them all."
         if excerpt.on_cpu:
             running = [FlameSection(title, about, excerpt.on_cpu, self.verdicts, excerpt.unit)]
         else:

@@ -1,6 +1,7 @@
 """Sums a range of a history up: the verdicts as they were given, the jobs' time, and the profiles."""
 
 import math
+import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from stallwatch.util.times import Range
 FINE_UP_TO_S = 600.0
 # Of the folded lines of each profile. That is about 10,000 distinct stacks of a PyTorch job.
 MAX_PROFILE_BYTES = 16 << 20
+# The profiles of the whole node are summed from this many segments at most: a day, with millions of samples.
+MAX_PROFILE_SEGMENTS = 1440
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Excerpt:
     off_cpu: Folded | None = None
     unit: str = MICROSECONDS
     """The unit of the profiles."""
+    profile_stride: int = 1
+    """The profiles are scaled up from one digest in this many."""
 
     @property
     def watched_s(self) -> float:
@@ -133,6 +138,15 @@ def _is_short(history: History, within: Range) -> bool:
     return sum(max(0.0, seconds) for seconds in overlaps) <= FINE_UP_TO_S
 
 
+def _profile_weights(segments: Sequence[Segment], stride: int) -> dict[int, int]:
+    """Picks one of each `stride` segments, and returns by id how many it stands for.
+
+    The pick is the same in each reading, and irregular, so that it does not fall in step with something periodic.
+    """
+    dice, blocks = random.Random(0), (segments[start : start + stride] for start in range(0, len(segments), stride))
+    return {dice.choice(block).id: len(block) for block in blocks}
+
+
 def read_excerpt(
     path: Path,
     within: Range = ALL,
@@ -150,18 +164,23 @@ def read_excerpt(
     on_cpu, off_cpu, traced = StackSums(MAX_PROFILE_BYTES), StackSums(MAX_PROFILE_BYTES), False
     jobs, watched = {one: set[str]() for one in wanted}, set[str]()
     with open_history(path, on_progress) as history:
-        for part in history.parts(within, fine=profiles and _is_short(history, within), stacks=profiles):
+        since, until = history.bounds(within)
+        segments = history.overlapping(since, until) if profiles else []
+        stride = 1 if wanted else max(1, math.ceil(len(segments) / MAX_PROFILE_SEGMENTS))  # a job may be brief
+        weights = _profile_weights(segments, stride)
+        for part in history.parts(within, fine=profiles and _is_short(history, within), stacks=weights):
             chronicle.add(part)
             if digest := part.digest:
                 watched.update(digest.members)
                 for one, found in jobs.items():
                     found.update(matching_jobs(digest.members, one))
-                if profiles:
+                if weight := weights.get(part.segment.id):
                     traced = traced or digest.off_cpu is not None
-                    on_cpu.add(digest.on_cpu, pids := pids_wanted(digest.members, wanted))
-                    off_cpu.add((waits and digest.off_cpu) or (), pids)
+                    on_cpu.add(digest.on_cpu, pids := pids_wanted(digest.members, wanted), weight)
+                    off_cpu.add((waits and digest.off_cpu) or (), pids, weight)
         if unknown := [one for one, found in jobs.items() if not found]:
             raise not_watched(unknown[0], watched)
         chronicle.add_late_losses(history)
-        answer = chronicle.answer(history, history.bounds(within)[0], {job for found in jobs.values() for job in found})
-        return Excerpt(answer, chronicle.stretches, on_cpu.folded(), off_cpu.folded() if traced else None)
+        answer = chronicle.answer(history, since, {job for found in jobs.values() for job in found})
+        folded = on_cpu.folded(), off_cpu.folded() if traced else None
+        return Excerpt(answer, chronicle.stretches, *folded, profile_stride=stride)

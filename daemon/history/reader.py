@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,14 +161,17 @@ class History:
         except ValueError as error:
             raise StallwatchError(str(error)) from None
 
-    def parts(self, within: Range = ALL, *, fine: bool = False, stacks: bool = True) -> Iterator[Part]:
+    def overlapping(self, since: float, until: float) -> list[Segment]:
+        return [one for one in self.segments if one.last_time >= since and one.first_time <= until]
+
+    def parts(self, within: Range = ALL, *, fine: bool = False, stacks: bool | Container[int] = True) -> Iterator[Part]:
         """Yields the parts of a range in the order in which they were written.
 
-        Without `stacks`, their digests may lack those, and are read twice as fast.
+        `stacks` tells whether their stacks are needed, or of which segments. A digest is read far faster without.
         Damage ends the reading of a recording. In a store, it only costs that segment.
         """
         (since, until), whole, damage = self.bounds(within), 0, None
-        segments = [one for one in self.segments if one.last_time >= since and one.first_time <= until]
+        segments = self.overlapping(since, until)
         if len(segments) > MAX_RANGE_SEGMENTS:
             raise StallwatchError(
                 f"{self.path}: that time has {len(segments):,} segments of up to a minute, and the limit is"
@@ -178,7 +181,8 @@ class History:
             if self._on_progress:
                 self._on_progress(done, len(segments))
             try:
-                part = self.part(segment, since, until, fine=fine, stacks=stacks)
+                with_stacks = stacks if isinstance(stacks, bool) else segment.id in stacks
+                part = self.part(segment, since, until, fine=fine, stacks=with_stacks)
             except Damaged as error:
                 if not self.is_store:
                     raise

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stallwatch import wire
 from stallwatch.config import StoreConfig
-from stallwatch.daemon.history import reader
+from stallwatch.daemon.history import excerpt, reader
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.export import export, redactor_for
 from stallwatch.daemon.history.packed import EVERY_KIND, PackedStack, packed_tick
@@ -28,7 +28,7 @@ from stallwatch.util.profiles import fold_jobs, line_of
 from stallwatch.util.times import Range
 from support.command import PROJECT
 from support.history import CALM, THROTTLED, Recorder, at
-from support.samples import START
+from support.samples import START, profile
 
 REAL = [PROJECT / "cli/demo.rec", *sorted((PROJECT / "tests/recordings").glob("format-*.rec"))]
 
@@ -103,6 +103,17 @@ def test_an_export_copies_whole_segments_as_they_are_and_their_pins(recording, t
     export(recording, ALL, hidden := tmp_path / "hidden", redact=True)
     with open_history(hidden) as history:
         assert [pin.reason for pin in list_pins(history.database)] == [""] and b"moonshot" not in hidden.read_bytes()
+
+
+def test_the_profile_of_a_long_period_is_scaled_up_from_some_minutes_but_not_that_of_a_job(tmp_path, monkeypatch):
+    with Recorder(path := tmp_path / "a.rec") as recorder:
+        recorder.play(120, CALM, profile((10, "spin"))).play(180, CALM, profile((20, "read")))
+    whole, (name,) = read_excerpt(path, profiles=True), (job.id for job in CALM.jobs)
+    monkeypatch.setattr(excerpt, "MAX_PROFILE_SEGMENTS", 3)
+    scaled = read_excerpt(path, profiles=True)
+    assert (whole.profile_stride, scaled.profile_stride, len(whole.on_cpu)) == (1, 2, 2)
+    assert (scaled.on_cpu, scaled.answer) == (whole.on_cpu, whole.answer)
+    assert read_excerpt(path, wanted=[name], profiles=True).profile_stride == 1
 
 
 def test_a_job_keeps_the_name_that_it_had_for_longest(tmp_path):
