@@ -7,8 +7,8 @@
 // In 1024ths of a wait.
 #define LEAST_SHARE 16
 // Waits under BLAME_NS are summed, and the one that brings the sum to BLAME_LUMP_NS stands for them all.
-#define BLAME_NS 1000000
-#define BLAME_LUMP_NS 2000000
+#define BLAME_NS 500000
+#define BLAME_LUMP_NS 1000000
 
 // Holds what is kept for one CPU, in four cache lines.
 struct cpu {
