@@ -144,7 +144,7 @@ def fio(engine: str, depth: int, folder: str) -> Iterator[Job]:
 
 
 def ping_pong(between: str, *, is_job: bool) -> Workload:
-    return Workload(partial(script, sys.executable, PING_PONG, ("2000", between), 0), "round trip", 30, is_job=is_job)
+    return Workload(partial(script, sys.executable, PING_PONG, ("6000", between), 0), "round trip", 30, is_job=is_job)
 
 
 def pytorch(ranks: int) -> Workload:
