@@ -96,7 +96,7 @@ def _read_node(
     from stallwatch.cli.hangup import scratch_folder
     from stallwatch.cli.history_source import history_progress, load_excerpt, node_history
     from stallwatch.cli.reports.incident import Incident, read_incident
-    from stallwatch.daemon.history.reader import is_history
+    from stallwatch.daemon.history.reader import is_history, open_history
 
     if paths and not (len(paths) == 1 and is_history(Path(paths[0]))):
         if redact:
@@ -109,13 +109,16 @@ def _read_node(
             source = stack.enter_context(node_history(scope, within, duration))
             path, within = source.path, source.within
         note = stack.enter_context(history_progress(passes=3 if redact else 1))
+        boot = None
         if redact:
             from stallwatch.daemon.history.export import export
 
+            with open_history(path) as history:
+                boot = history.segments[-1].boot
             hidden = stack.enter_context(scratch_folder()) / "redacted.rec"
             export(path, within, hidden, redact=True, on_progress=note)
             path, within = hidden, Range()
-        return read_incident(path, within, (*scope.jobs, *jobs), note)
+        return read_incident(path, within, (*scope.jobs, *jobs), note, boot)
 
 
 def _node_report(incident: "Incident", form: str, cover: Cover) -> str:

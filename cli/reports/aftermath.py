@@ -58,8 +58,11 @@ class Aftermath:
         return replace(verdict, state="closed", until=iso_time(max(since, last)))
 
 
-def read_aftermath(history: History, answer: Answer) -> Aftermath:
-    """Returns the state at the end of a history. The jobs of `answer` may still run though nobody watches them."""
+def read_aftermath(history: History, answer: Answer, boot: str | None = None) -> Aftermath:
+    """Returns the state at the end of a history. The jobs of `answer` may still run though nobody watches them.
+
+    `boot` is the id of its last boot, where redaction has replaced that.
+    """
     last, jobs = history.segments[-1], None
     with suppress(Damaged):
         ticks = history.ticks(last) if last.detail_bytes else []
@@ -68,7 +71,7 @@ def read_aftermath(history: History, answer: Answer) -> Aftermath:
             jobs = {job.id: job.pids for job in latest.jobs}
         elif (part := history.part(last)) and part.digest and part.digest.answer.signals.jobs is not None:
             jobs = dict(part.digest.members)
-    is_this_boot = last.boot is not None and last.boot == boot_id(Host())
+    is_this_boot = bool(last.boot) and (boot or last.boot) == boot_id(Host())
     if is_this_boot and jobs is not None:
         last_seen = {one.job: unix_time(one.until or one.since) for one in answer.verdicts}
         for job in (one for one in answer.signals.jobs or () if one.id in last_seen and one.id not in jobs):

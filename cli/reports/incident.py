@@ -90,7 +90,12 @@ class Incident:
                 rows.append(("Who should act", "Nobody, as far as it could be checked."))
         for pin in self._pins[:MAX_PINS]:
             kept = span_text(unix_time(pin.since), unix_time(pin.until))
-            rows.append(("Pinned", f"{pin.reason} ({kept})" if pin.reason else f"{kept}, with no reason on record"))
+            rows.append(
+                (
+                    "Pinned",
+                    f"{pin.reason} ({kept})" if pin.reason else f"{kept}; no reason was given, or it is redacted",
+                )
+            )
         return rows + [("Pinned", f"and {len(self._pins) - MAX_PINS} more")] * (len(self._pins) > MAX_PINS)
 
     def ids(self, card: Card) -> list[Row]:
@@ -181,15 +186,19 @@ class Incident:
 
 
 def read_incident(
-    path: Path, within: Range, jobs: Collection[str] = (), on_progress: OnProgress | None = None
+    path: Path,
+    within: Range,
+    jobs: Collection[str] = (),
+    on_progress: OnProgress | None = None,
+    boot: str | None = None,
 ) -> Incident:
-    """Returns the report on a range of a store or a recording."""
+    """Returns the report on a range of a store or a recording. `boot` is as for `read_aftermath`."""
     excerpt = read_excerpt(path, within, jobs, profiles=True, waits=False, on_progress=on_progress)
     period, pins = excerpt.answer.period, list[Pin]()
     with open_history(path) as history:
         with suppress(Damaged), explained(path):
             pins = [one for one in list_pins(history.database) if period and _overlaps(one, period.since, period.until)]
-        incident = Incident(excerpt, read_aftermath(history, excerpt.answer), pins)
+        incident = Incident(excerpt, read_aftermath(history, excerpt.answer, boot), pins)
         if incident.all_jobs:
             watched = {job.id for job in incident.all_jobs}
             incident.waits = read_waits(history, history.bounds(within), incident.causes, watched)

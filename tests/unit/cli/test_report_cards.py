@@ -269,7 +269,8 @@ def test_on_its_own_node_an_open_verdict_has_no_command_for_a_process_that_has_e
             recorder.offset_s = time.time() - START
             recorder.play(6, job(held))
         assert f" {hog.pid}`" in markdown.incident_page(read(path))
-    assert f" {hog.pid}`" not in markdown.incident_page(read(path))
+    redacted = stallwatch("report", path, "--redact").stdout
+    assert all(LEFT_OUT in page and "chrt" not in page for page in (markdown.incident_page(read(path)), redacted))
 
 
 def test_a_job_that_is_only_no_longer_watched_is_not_said_to_have_ended(tmp_path):
