@@ -39,7 +39,7 @@ class Window:
         self.confirm_intervals = 1 if snapshots else config.tracker.confirm_intervals
         self._open_stalls: Collection[tuple[str, str | None, str]] = ()
         self._sample_cache: dict[int, dict[Hashable, Any]] = {}
-        """By the `id` of a sample, until that leaves the window."""
+        """By the `id` of each sample that the window holds."""
         self._kept: dict[Hashable, Any] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
@@ -66,6 +66,7 @@ class Window:
             if (series := self._series.get(kind)) is None:
                 series = self._series[kind] = deque()
             series.append(sample)
+            self._sample_cache[id(sample)] = {}
             while series[0].clock < sample.clock - KEEP_S and len(series) > self.confirm_intervals:
                 self._sample_cache.pop(id(series.popleft()), None)
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
@@ -85,7 +86,7 @@ class Window:
     def per_sample(self, sample: Sample, key: Hashable, compute: Callable[[], V]) -> V:
         """Returns a value that is computed from one of the window's samples, cached for as long as that stays."""
         if (values := self._sample_cache.get(id(sample))) is None:
-            values = self._sample_cache[id(sample)] = {}
+            return compute()
         value: V = values[key] if key in values else values.setdefault(key, compute())
         return value
 

@@ -175,11 +175,7 @@ def _launcher_asked(members: _Members, fates: dict[int, maps.Fate]) -> StopReque
 
 
 def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> RankExit:
-    if (
-        fate is None
-        or rank.ended
-        or not (fate.ended_ns or fate.left_ns or fate.asked_ns or fate.out_of_memory or rank.asked)
-    ):
+    if fate is None or rank.ended or not (fate.ended_ns or fate.left_ns or fate.asked_ns or fate.out_of_memory):
         return rank
     ended = fate.ended_ns / 1e9 or None
     left = fate.left_ns / 1e9 or None

@@ -85,8 +85,8 @@ class JobReader:
         """
         self._of_server, self._reads_all_threads = of_server, reads_all_threads
         self._plain: set[int] = set()
-        self._plain_before: set[int] = set()
         """The native threads that were neither gloo's nor blocked in the kernel, when they were last read."""
+        self._plain_before: set[int] = set()
         self._snapshots = 0
         self._host, self._symbols = context.host, context.shared(SymbolCache)
         self._before: dict[object, float] = {}

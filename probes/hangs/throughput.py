@@ -9,6 +9,8 @@ from stallwatch.samples import Rank
 # A snapshot that showed this much I/O by a rank and its helpers would count as progress too.
 RANK_BYTES_PER_S = 1 << 18
 MAX_CHILDREN = 32
+# A new pause is looked at more often than a long one. So a job whose I/O keeps stopping is left in one long pause.
+MAX_LAPSES = 5
 
 
 def _takes_turns(rank: Rank) -> bool:
@@ -24,9 +26,15 @@ class Throughput:
         self._host, self._io = context.host, context.shared(ProcessIo)
         self._totals: dict[int, int] = {}
         self._read_at = 0.0
+        self._worked, self._lapses = False, 0
 
     def shows_work(self, ranks: Collection[Rank], now: float) -> bool:
         """Tells whether each rank has moved data since the last call, and its own loop goes round."""
+        works = self._lapses < MAX_LAPSES and self._moves_data(ranks, now)
+        self._worked, self._lapses = works, self._lapses + (self._worked and not works)
+        return works
+
+    def _moves_data(self, ranks: Collection[Rank], now: float) -> bool:
         before, span_s, self._totals, self._read_at = self._totals, now - self._read_at, {}, now
         if not all(map(_takes_turns, ranks)):
             return False

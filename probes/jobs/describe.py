@@ -1,16 +1,16 @@
 """Builds the `Job` sample of each job from its processes and what their threads did."""
 
 import os
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from msgspec import structs
 
-from stallwatch.probes.jobs.accounting.affinity import allowed_cpus, mask_source
-from stallwatch.probes.jobs.accounting.blame import Blame, share_waits
+from stallwatch.probes.jobs.accounting.affinity import allowed_cpus
+from stallwatch.probes.jobs.accounting.blame import share_waits
 from stallwatch.probes.jobs.accounting.chains import WaitChains
+from stallwatch.probes.jobs.accounting.crowds import CrowdFinder
 from stallwatch.probes.jobs.accounting.pools import Pools, RecentWork, fold
 from stallwatch.probes.jobs.accounting.quotas import QuotaReader, split_quota_waits
 from stallwatch.probes.jobs.accounting.thread_samples import ThreadSampleBuilder, ThreadStats, difference, with_growth
@@ -27,8 +27,8 @@ from stallwatch.probes.probe import Context
 from stallwatch.probes.process_io import ProcessIo
 from stallwatch.probes.processes.cgroups import Hierarchies
 from stallwatch.probes.processes.table import PF_FORKNOEXEC, Process, ProcessTable, Stat
-from stallwatch.samples import DATA_WORKER, Crowd, Job, MaskSource, Pool, Quota, Rank
-from stallwatch.util.cpulist import format_cpulist, format_mask
+from stallwatch.samples import DATA_WORKER, Job, Quota, Rank
+from stallwatch.util.cpulist import format_cpulist
 
 BUSY_SHARE = 0.1
 # A thread that waited for less than this share of the tick is not examined.
@@ -38,7 +38,7 @@ WAITING_SHARE = 0.01
 LOOP_TICKS, LOOP_RECHECK_TICKS = 60, 10
 MAX_CHILDREN_READ = 2
 SIZES_EVERY_TICKS, MAX_SIZES_READ = 10, 64
-QUOTAS_EVERY_TICKS = MASK_SOURCES_EVERY_TICKS = 10
+QUOTAS_EVERY_TICKS = 10
 
 
 @dataclass
@@ -68,10 +68,9 @@ class JobSampleBuilder:
     _unlimited: dict[str, int] = field(default_factory=dict)
     """The tick on which each job was last found to have no quota."""
     _servers: dict[str, RecentWork] = field(default_factory=dict)
-    _mask_sources: dict[tuple[Process, frozenset[int]], MaskSource] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._io = self.context.shared(ProcessIo)
+        self._io, self._crowds = self.context.shared(ProcessIo), CrowdFinder(self.context.host, self.hierarchies)
         self._launches, self._writes = LaunchCache(self.programs), WriteCounter(self._io)
 
     def describe(self, jobs: list[JobMembers], activity: Activity, span_s: float | None) -> tuple[Job, ...]:
@@ -83,8 +82,7 @@ class JobSampleBuilder:
         self._loops = {one: tick for one, tick in self._loops.items() if one.alive and tick > self._ticks - LOOP_TICKS}
         self._unlimited = {job: at for job, at in self._unlimited.items() if at > self._ticks - QUOTAS_EVERY_TICKS}
         self._servers = {job.id: self._servers.get(job.id) or RecentWork() for job in jobs if job.serves and span_s}
-        if self._ticks % MASK_SOURCES_EVERY_TICKS == 0 or not self._host.live:
-            self._mask_sources = {}
+        self._crowds.next_tick()
         self.quotas.next_tick()
         self.stats.next_tick()
         self._launches.next_tick()
@@ -106,7 +104,7 @@ class JobSampleBuilder:
             ranks = self._find_ranks(members, active, starts)
         busy_s = BUSY_SHARE * span_s
         busy = [one for one in threads.values() if one.running_s + one.cpu_wait_s + one.quota_s >= busy_s > 0]
-        self._busy_pids = [thread.pid for thread in busy]
+        busy_pids = [thread.pid for thread in busy]
         busy_cpus = {thread.cpu for thread in busy if thread.cpu is not None}
         throttled = {thread.pid for thread in threads.values() if thread.quota_s}
         quotas = self._quotas(members, ranks, throttled)
@@ -135,7 +133,9 @@ class JobSampleBuilder:
         builder = ThreadSampleBuilder(*sources, span_s if timed else 0.0)
         numbers = self._launches.numbers(members, ranks) if members.origin != "busiest" else {}
         described = tuple(
-            self._rank(rank, tids[rank.pid], builder, numbers.get(rank, RankNumber(None)), pools.by_pid.get(rank.pid))
+            self._rank(
+                rank, tids[rank.pid], builder, numbers.get(rank, RankNumber(None)), pools, busy_pids.count(rank.pid)
+            )
             for rank in ranks
         )
         described = self._writes.with_writes(described, span_s)
@@ -164,7 +164,7 @@ class JobSampleBuilder:
             collective=collective,
             busy_threads=len(busy),
             busy_cpus=format_cpulist(busy_cpus),
-            crowds=self._crowds(processes, threads, masks, blames),
+            crowds=self._crowds.find(processes, threads, masks, blames, WAITING_SHARE * span_s),
             worst_held_s=round(max((sum(blame.others_s.values()) for blame in blames.values()), default=0.0), 6),
             quotas=quotas,
             io_bytes=None if activity.traced else self._io_bytes([processes[pid] for pid in sorted(io_pids)]),
@@ -240,17 +240,23 @@ class JobSampleBuilder:
         return critical_thread(process.pid, threads, self._span_s, on_accelerator=bool(accelerators))
 
     def _rank(
-        self, process: Process, tid: int, builder: ThreadSampleBuilder, number: RankNumber, pool: Pool | None
+        self,
+        process: Process,
+        tid: int,
+        builder: ThreadSampleBuilder,
+        number: RankNumber,
+        pools: Pools,
+        busy_threads: int,
     ) -> Rank:
         before, now = self._counters(process)
         rank = structs.replace(
             builder.rank(process, tid),
-            pool=pool,
+            pool=pools.by_pid.get(process.pid),
             accelerators=self.gpu_users.accelerators(process),
             rank=number.rank,
             launcher=number.launcher,
             workers=self._workers_of(process),
-            busy_threads=self._busy_pids.count(process.pid),
+            busy_threads=busy_threads,
         )
         return rank if self._activity.traced else with_growth(rank, before.stat if before else None, now.stat)
 
@@ -262,39 +268,6 @@ class JobSampleBuilder:
             workers += process.name == DATA_WORKER and process.alive and process.pid in self._threads
             todo += process.children.values() if self.programs.of(process).is_forkserver else ()
         return workers
-
-    def _crowds(
-        self,
-        processes: Mapping[int, Process],
-        threads: Mapping[int, ThreadTime],
-        masks: Mapping[int, frozenset[int]],
-        blames: Mapping[int, Blame],
-    ) -> tuple[Crowd, ...]:
-        """Returns the groups of threads that share an affinity mask and wait for each other on its CPUs."""
-        groups: defaultdict[frozenset[int], list[int]] = defaultdict(list)
-        for tid, mask in masks.items():
-            if mask and blames[tid].own_s >= WAITING_SHARE * self._span_s:
-                groups[mask].append(tid)
-        crowds = []
-        for mask, tids in groups.items():
-            process = processes[threads[max(tids, key=lambda tid: blames[tid].own_s)].pid]
-            if len(tids) > 1:
-                crowds.append(
-                    Crowd(
-                        cpus=format_mask(mask),
-                        threads=len(tids),
-                        pids=tuple(sorted({threads[tid].pid for tid in tids})),
-                        running_s=round(sum(threads[tid].running_s for tid in tids), 6),
-                        wait_s=round(sum(blames[tid].own_s for tid in tids), 6),
-                        mask_source=self._mask_source(process, mask, processes),
-                    )
-                )
-        return tuple(crowds)
-
-    def _mask_source(self, process: Process, mask: frozenset[int], processes: Mapping[int, Process]) -> MaskSource:
-        if (process, mask) not in self._mask_sources:
-            self._mask_sources[process, mask] = mask_source(self._host, self.hierarchies, process, mask, processes)
-        return self._mask_sources[process, mask]
 
     def _coupling(self, members: JobMembers, ranks: list[Process], described: tuple[Rank, ...]) -> tuple[bool, bool]:
         """Returns whether the ranks run in lockstep, and whether they are seen to be one collective.

@@ -24,7 +24,7 @@ TORCH_TARGETS = {
 JAX_LIBRARY = r"libjax_common\.so|xla_extension\.so"
 JAX_TARGETS = {"on_execution": ("_ZN3xla4ifrt20PjRtLoadedExecutable7ExecuteE",)}
 
-# A hit takes about 2 µs, but that on the end of a range 10 µs, since the kernel has to single-step its instruction.
+# A hit takes about 2 µs. That on the end of a range takes 10 µs where the kernel has to single-step it, as on arm64.
 # With more ranges than this, their ends are probed only part of the time.
 MAX_TIMED_RANGES_PER_S = 300.0
 MAX_RANGES_PER_S, MAX_PASSES_PER_S = 2000.0, 1000.0

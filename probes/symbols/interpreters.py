@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class Layout(NamedTuple):
-    """Holds the offsets in `struct layout` of `python.h`, which follow its `runtime`."""
+    """Holds the offsets in `struct layout` of `python_frames.h`, which follow its `runtime`."""
 
     main_interpreter: int
     first_thread: int

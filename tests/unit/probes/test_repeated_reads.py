@@ -12,8 +12,10 @@ from stallwatch.probes import process_io
 from stallwatch.probes.cpu.load import CpuProbe
 from stallwatch.probes.hangs.throughput import Throughput
 from stallwatch.probes.host import Host, KeptFile, Tree
+from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.probe import Context
 from stallwatch.probes.process_io import ProcessIo
+from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.symbols import elf_child
 from stallwatch.samples import Wait
 from support import trees
@@ -87,6 +89,14 @@ def test_a_job_with_no_steps_is_at_work_only_while_each_rank_moves_data(
     assert seen == [False, works]
 
 
+def test_a_job_whose_data_keeps_stopping_is_left_in_its_pause(tmp_path):
+    throughput, seen = Throughput(Context(Tree(str(tmp_path)), Config())), []
+    for second in range(40):
+        trees.write(tmp_path, {"proc/70/io": f"rchar: {second // 2 << 20}"})
+        seen.append(throughput.shows_work([rank(70, 0.5, waits=(Wait(kind="sleep", wait_s=0.5, count=5),))], second))
+    assert (seen.count(True), any(seen[12:])) == (5, False)
+
+
 def test_a_large_file_is_closed_and_keeps_its_sorted_symbols(monkeypatch):
     monkeypatch.setattr(elf_child, "KEEP_S", -1)
     monkeypatch.setattr(elf_child, "LARGE_FILE_FUNCTIONS", 0)
@@ -96,3 +106,16 @@ def test_a_large_file_is_closed_and_keeps_its_sorted_symbols(monkeypatch):
     assert open_files() == before
     assert files.get("python", [os.open(sys.executable, os.O_RDONLY)]) is first
     files.close_unused()
+
+
+def test_a_named_job_that_has_ended_and_is_not_reaped_stays_gone():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        host = Host()
+        probe = JobsProbe(Context(host, Config(ebpf=False), resolve_targets(host, [process.pid], []), find_jobs=False))
+        assert probe.read(None).jobs
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        probe._table.refresh(host, process.pid)
+        seen = [bool(probe.read(1.0).jobs) for _ in range(6)]
+        probe.close()
+    assert seen[1:] == [False] * 5
