@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Generic, TypeVar, cast
 
-MAX_STACKS = 2048
+MAX_STACKS = 1024
 
 F = TypeVar("F", bound=Callable[..., object])
 K = TypeVar("K")

@@ -21,7 +21,7 @@ from stallwatch.util.caches import RecentCache, stack_cache
 
 Frames = tuple[str, ...]
 
-CACHED_FOR_S, MAX_CACHED = 60.0, 2048
+CACHED_FOR_S, MAX_CACHED = 60.0, 1024
 RELOAD_SYMBOLS_AFTER_S = 30.0
 TRUNCATED = "[outer frames not read]"
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}

@@ -18,7 +18,7 @@ FRONTS = (
 )
 ENGINES = ("VLLM::", "sglang::")
 LONGEST_PAUSE_TICKS = 64
-MAX_LOOKS_PER_TICK = 8
+MAX_LOOKS_PER_TICK = FORGET_EVERY_TICKS = 8
 
 
 def name_of_server(programs: ProgramCache, rank: Process, processes: Mapping[int, Process]) -> str:
@@ -43,14 +43,14 @@ class ServerFinder:
         self._tick += 1
         self._listens = {one: due for one, due in self._listens.items() if one.alive}
         self._kept = {one: origin for one, origin in self._kept.items() if one.alive}
-        if self._tick % LONGEST_PAUSE_TICKS == 0:
+        if self._tick % FORGET_EVERY_TICKS == 0:
             self._looks = {one: due for one, due in self._looks.items() if one.alive}
 
     def among(self, processes: Iterable[Process]) -> list[Process]:
         """Returns those that have a framework and listen. Each is looked at ever more rarely, and few in a tick."""
         found, looks = [], 0
         for process in processes:
-            if (backoff := self._looks.get(process)) and backoff.due > self._tick:
+            if not process.alive or ((backoff := self._looks.get(process)) and backoff.due > self._tick):
                 continue
             if backoff is None:
                 backoff = self._looks[process] = Backoff(pause=LONGEST_PAUSE_TICKS // 8)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,13 @@ from stallwatch.probes import process_io
 from stallwatch.probes.cpu.load import CpuProbe
 from stallwatch.probes.hangs.throughput import Throughput
 from stallwatch.probes.host import Host, KeptFile, Tree
+from stallwatch.probes.jobs.discovery.locator import ProcessLocator
+from stallwatch.probes.jobs.discovery.programs import ProgramCache
+from stallwatch.probes.jobs.discovery.servers import ServerFinder
 from stallwatch.probes.jobs.probe import JobsProbe
 from stallwatch.probes.probe import Context
 from stallwatch.probes.process_io import ProcessIo
+from stallwatch.probes.processes.table import ProcessTable, Stat
 from stallwatch.probes.processes.targets import resolve_targets
 from stallwatch.probes.symbols import elf_child
 from stallwatch.samples import Wait
@@ -95,6 +100,16 @@ def test_a_job_whose_data_keeps_stopping_is_left_in_its_pause(tmp_path):
         trees.write(tmp_path, {"proc/70/io": f"rchar: {second // 2 << 20}"})
         seen.append(throughput.shows_work([rank(70, 0.5, waits=(Wait(kind="sleep", wait_s=0.5, count=5),))], second))
     assert (seen.count(True), any(seen[12:])) == (5, False)
+
+
+def test_processes_that_have_ended_are_not_kept_as_possible_servers(tmp_path):
+    host, table = Tree(str(tmp_path)), ProcessTable()
+    finder = ServerFinder(host, table, ProcessLocator(host, table), ProgramCache(host, table))
+    table.add({pid: Stat("true", exited=True) for pid in range(100, 200)})
+    process = weakref.ref(table.by_pid[100])
+    assert finder.among(list(table.by_pid.values())) == []
+    table.remove_dead()
+    assert process() is None
 
 
 def test_a_large_file_is_closed_and_keeps_its_sorted_symbols(monkeypatch):
