@@ -49,7 +49,7 @@ from stallwatch.probes.devices.pci_config import capabilities
 from stallwatch.probes.files.intake.streams import Stream
 from stallwatch.probes.files.intake.text import read_text
 from stallwatch.probes.files.intake.walk import CopiedTree, walk
-from stallwatch.probes.files.profiles.whole_stacks import STACK_READERS
+from stallwatch.probes.files.profiles.whole_stacks import StackCollector
 from stallwatch.probes.files.reader import Block, ByteReader
 from stallwatch.probes.files.registry import READERS
 from stallwatch.probes.files.results.fio import Fio
@@ -382,7 +382,7 @@ def _these(*seeds):
 
 TARGETS = {
     **{reader.__name__: Target(partial(_analyze_as, reader), of_kinds(reader)) for reader in READERS},
-    **{reader.__name__: Target(_flame, of_kinds(reader)) for reader in STACK_READERS},
+    **{reader.__name__: Target(_flame, of_kinds(reader)) for reader in StackCollector().readers},
     **{reader.__name__: Target(_result, of_kinds(reader)) for reader in (NcclResults, Fio, TrainingLog)},
     **{f"tree-{name}": Target(_tree, _these(seed)) for name, seed in trees.seeds().items()},
     "step-lines": Target(_step_lines, of_kinds(TrainingLog)),
