@@ -62,26 +62,13 @@ lint: .venv/dev
 	$(BIN)/mypy benchmarks scripts setup.py
 	$(BIN)/lint-imports --no-cache
 
+BENCHMARKS := cost pauses reaction slowdown requests history flame accept reading traces node_folders \
+	wide_check fleet hung_fleet placement start
 bench: .venv/dev $(FRAMEWORKS)/installed
 	@scripts/system-packages bench
-	$(BIN)/python benchmarks/cost.py
-	$(BIN)/python benchmarks/cost.py --watched
-	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py
+	for name in $(BENCHMARKS); do PYTHONPATH=tests $(BIN)/python benchmarks/$$name.py || exit; done
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py --watched --threads 5000
-	$(BIN)/python benchmarks/pauses.py
-	$(BIN)/python benchmarks/reaction.py
-	$(BIN)/python benchmarks/slowdown.py
-	$(BIN)/python benchmarks/step_probes.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/requests.py
-	$(BIN)/python benchmarks/history.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/wide_check.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/fleet.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/hung_fleet.py
-	$(BIN)/python benchmarks/placement.py
-	$(BIN)/python benchmarks/start.py
-	$(BIN)/python benchmarks/churn.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/churn.py --watched
 
 dist: .venv/dev
 	@scripts/system-packages run

@@ -11,6 +11,8 @@ from stallwatch import Client
 from support.command import stallwatch, wait_for
 from support.stage import CGROUPS
 
+# The other probes with a BPF program wait for a job that needs them.
+ALWAYS_ON_BPF = ("jobs", "block", "profile")
 WATCH_S = 4
 READS = 500  # few enough for each to be followed
 
@@ -32,9 +34,9 @@ def measure(in_guest):
         rig.daemon()
         with Client(rig.socket) as client:
             probes = client.status().probes
-        on_bpf = sum("libbpf" in (probe.loader or "") for probe in probes)
+        on_bpf = sum("libbpf" in (probe.loader or "") for probe in probes if probe.name in ALWAYS_ON_BPF)
         broken = sum(probe.state == "failed" or probe.dropped > 0 for probe in probes)
-        rows = [("probes on eBPF", on_bpf, 3, 0), ("probes that fail or drop events", broken, 0, 0)]
+        rows = [("probes on eBPF", on_bpf, len(ALWAYS_ON_BPF), 0), ("probes that fail or drop events", broken, 0, 0)]
         return [
             *rows,
             *_ledger(rig),
