@@ -60,18 +60,27 @@ def _save_reference(path: Path, source: ResultSource, config: Config, log: "type
     multiple=True,
     help="A saved reference, or a good node's results.",
 )
-@click.option("--save", metavar="REF", type=FILE, help="This node is a good one: save the reference.")
-@click.option("--repeat", metavar="N", type=click.IntRange(1, 1000), default=1, help="Run the command so often.")
+@click.option("--save", metavar="REF", type=FILE, help="Save this node's results as the reference.")
+@click.option("--repeat", metavar="N", type=click.IntRange(1, 1000), default=1, help="Run the command this many times.")
 @click.option(
-    "--min", "least", metavar="PERCENT", type=click.FloatRange(1, 100, min_open=True), help="The bar; 95 by default."
+    "--min",
+    "least",
+    metavar="PERCENT",
+    type=click.FloatRange(1, 100, min_open=True),
+    help="The share of the reference's speed that passes; 95 by default.",
 )
-@click.option("--here", is_flag=True, help="The files are of this node: take its configuration and faults.")
-@click.option("--node", metavar="FILE", type=NAME, help="Take them from this recording or output of `check --json`.")
+@click.option("--here", is_flag=True, help="The results are from this node, so include its settings and faults.")
 @click.option(
-    "--pattern", metavar="REGEX", callback=compile_pattern, help="Finds the throughput in a log, as its one group."
+    "--node", metavar="FILE", type=NAME, help="Take the node's settings and faults from this recording or saved answer."
 )
-@click.option("--time-pattern", metavar="REGEX", callback=compile_pattern, help="Or the step time.")
-@click.option("--junit", metavar="FILE", type=FILE, help="Write JUnit XML there.")
+@click.option(
+    "--pattern",
+    metavar="REGEX",
+    callback=compile_pattern,
+    help="Find the throughput in a log with this pattern's one group.",
+)
+@click.option("--time-pattern", metavar="REGEX", callback=compile_pattern, help="Find the step time likewise.")
+@click.option("--junit", metavar="FILE", type=FILE, help="Write JUnit XML to this file.")
 @socket_option
 @config_option
 @json_option
@@ -90,7 +99,7 @@ def accept(
     config: Path | None,
     as_json: bool,
 ) -> int:
-    """Pass or fail a node against a good one.
+    """Pass or fail a node by comparing its speed with a good node's.
 
     A RESULT is the output of nccl-tests, fio's JSON, a training log, or a recording or saved answer with a job's steps;
     several are repeats. Or it runs CMD and watches it. Exits with 0 if the node passes, 3 or 4 if it fails, 5 if the

@@ -32,7 +32,7 @@ def analyze(
     config: Path | None,
     as_json: bool,
 ) -> int:
-    """Give the verdicts of logs, dumps and recordings.
+    """Find the cause in logs, dumps, traces and recordings.
 
     A PATH is a file, a folder, an archive, or - for standard input. Files are known by their content: NCCL and HCL
     logs, dmesg, lspci -vvv, nvidia-smi -q, perf script, copies of /proc and /sys, sosreports and more. A recording

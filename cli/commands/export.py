@@ -59,7 +59,12 @@ def _write_timeline(
     required=True,
     help="The recording to write, or the timeline: FILE.json or FILE.json.gz.",
 )
-@click.option("--format", "form", type=click.Choice(["recording", "timeline"]), help="Where the name does not tell.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["recording", "timeline"]),
+    help="The format, if the file's name does not show it.",
+)
 @click.option("--redact", is_flag=True, help="Replace the names of hosts, users, jobs, paths and the jobs' code.")
 @range_options
 @duration_option("--duration", help="Watch for this long, and export that.")
@@ -75,7 +80,7 @@ def export(
     jobs: tuple[str, ...],
     scope: Scope,
 ) -> None:
-    """Write one recording that opens anywhere, or a timeline for Perfetto.
+    """Save part of the history as a recording, or as a timeline for Perfetto.
 
     It holds the daemon's last hour unless a range is given, or the recording or state folder at PATH. A recording
     always holds the whole node; --pid and --cgroup name jobs to watch during --duration. A timeline has each rank's

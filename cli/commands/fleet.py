@@ -23,7 +23,7 @@ JOB_DURATION_S = 10.0
 def fleet(
     paths: tuple[str, ...], remote: RemoteOptions, job: str | None, duration: float | None, within: Range, as_json: bool
 ) -> int:
-    """Group the findings of many nodes, and name the odd ones.
+    """Summarise many nodes, and name those that stand out.
 
     A PATH is a recording, the output of `check --json`, or a folder of them. Exits as `check` does, and with 5 if
     nothing is found but some node's state is unknown.

@@ -21,9 +21,9 @@ def _pin_line(one: Pin) -> str:
 @click.command()
 @click.argument("verdict", required=False)
 @range_options
-@click.option("--reason", metavar="TEXT", default="", help="Why it is kept.")
+@click.option("--reason", metavar="TEXT", default="", help="Why the incident is kept.")
 @click.option("--list", "listing", is_flag=True, help="List the pins.")
-@click.option("--remove", metavar="ID", help="Let a pinned time go.")
+@click.option("--remove", metavar="ID", help="Remove a pin.")
 @socket_option
 @json_option
 def pin(
@@ -35,7 +35,7 @@ def pin(
     socket: str | None,
     as_json: bool,
 ) -> None:
-    """Keep an incident in the history, whatever its age and the budget.
+    """Keep an incident in the history, beyond the limits on age and size.
 
     It is the VERDICT with this id, which `check --since` shows, from before it opened up to now; or a range.
     """

@@ -88,20 +88,23 @@ def _text_blocks(found: Placement, wanted: int) -> Iterator[str]:
 @_amounts_option(
     "--need",
     "needs",
-    help="On each node, as in gpus=4,cpu=32,ram=256GiB,hbm=300GiB,net=200Gb/s,storage=2GB/s,io_cpu=4; or sm=0.5.",
+    help="What the job needs on each node, as in"
+    " gpus=4,cpu=32,ram=256GiB,hbm=300GiB,net=200Gb/s,storage=2GB/s,io_cpu=4; or sm=0.5.",
 )
 @click.option(
     "--like",
     metavar="FILE",
     type=NAME,
-    help="Take the needs from a job's recording or answer. --need goes before them.",
+    help="Take the needs from a job's recording or answer. --need overrides them.",
 )
 @click.option("--job", metavar="ID", help="The job in that file, if it has several.")
 @click.option(
-    "-N", "--nodes", "wanted", metavar="N", type=click.IntRange(1), default=1, help="How many nodes it takes."
+    "-N", "--nodes", "wanted", metavar="N", type=click.IntRange(1), default=1, help="How many nodes the job needs."
 )
 @_amounts_option("--future", "futures", help="A kind of job to leave room for. May repeat.")
-@_amounts_option("--capacity", "capacities", help="For nodes that do not know theirs, as in storage=6GB/s.")
+@_amounts_option(
+    "--capacity", "capacities", help="The capacity of nodes that do not know their own, as in storage=6GB/s."
+)
 @click.option("--list", "only_list", is_flag=True, help="Print only the node list, for sbatch --nodelist.")
 @duration_option("--duration", help="With -w, have each node watch for this long.")
 @range_options

@@ -134,7 +134,9 @@ def _node_report(incident: "Incident", form: str, cover: Cover) -> str:
 @click.option(
     "-o", "--output", metavar="FILE", type=FILE, help="FILE.html or FILE.md. By default, Markdown is printed."
 )
-@click.option("--format", "form", type=click.Choice(["html", "markdown"]), help="Where the name does not tell.")
+@click.option(
+    "--format", "form", type=click.Choice(["html", "markdown"]), help="The format, if the file's name does not show it."
+)
 @click.option("--title", metavar="TEXT", default="", help="The page's heading. By default, what happened.")
 @click.option("--notes", metavar="TEXT", multiple=True, help="A paragraph of your own, as plain text. May repeat.")
 @click.option("--notes-file", metavar="FILE", type=FILE, help="A text file with more notes.")
@@ -160,7 +162,7 @@ def report(
     remote: RemoteOptions,
     scope: Scope,
 ) -> None:
-    """Write one page on an incident, for people with no access to the node.
+    """Write a report on an incident, for people with no access to the node.
 
     It is on the daemon's last hour unless a range is given; or on PATH, which is a recording, the output of
     `check --json`, or whatever `analyze` reads. Several recordings or answers, or -w, give a page on all those nodes.

@@ -23,7 +23,7 @@ DEMOS = {"training": "demo.rec", "server": "demo-server.rec"}
 )
 @scope_options_with_servers
 def top(recording: Path | None, demo: str | None, scope: Scope) -> int:
-    """Show the verdicts and the node, live.
+    """Show a live view of the jobs, the node and the verdicts.
 
     It attaches to the daemon, or runs an embedded one. Space pauses, and the arrows go back in time. A RECORDING, or a
     state folder, opens at its costliest verdict.

@@ -81,11 +81,23 @@ class RemoteOptions:
 def remote_options(command: Command) -> Command:
     """Adds `-w` and the flags that go with it, and passes them on as `remote`."""
 
-    @click.option("-w", "nodeset", metavar="NODES", multiple=True, help="Ask these over ssh: gpu[001-512], @group.")
-    @click.option("--command", "program", metavar="CMD", default="stallwatch", help="What starts stallwatch on a node.")
+    @click.option(
+        "-w",
+        "nodeset",
+        metavar="NODES",
+        multiple=True,
+        help="Ask these nodes over ssh, such as gpu[001-512] or @group.",
+    )
+    @click.option(
+        "--command",
+        "program",
+        metavar="CMD",
+        default="stallwatch",
+        help="The command that starts stallwatch on a node.",
+    )
     @duration_option("--timeout", help=f"Give a node this long; by default {DEFAULT_TIMEOUT_S:g} s and the duration.")
-    @click.option("--fanout", metavar="N", type=click.IntRange(1), help="Ask this many at once.")
-    @click.option("--ssh-options", metavar="TEXT", help="In place of those in clush.conf.")
+    @click.option("--fanout", metavar="N", type=click.IntRange(1), help="Ask this many nodes at once.")
+    @click.option("--ssh-options", metavar="TEXT", help="Use these ssh options instead of those in clush.conf.")
     @wraps(command)
     def with_remote(
         nodeset: tuple[str, ...],
