@@ -232,7 +232,8 @@ def test_the_commands_run_against_a_daemon_and_files(stage, examples):
         for line in lines:
             typed = line.replace("4711", str(job.pid)).replace("3f9a61c07b2e", verdict)
             done = run("sh", "-c", typed.replace("--duration 1m", "--duration 1s"))
-            assert done.returncode in (0, 3, 4), (line, done.stderr)
+            statuses = (0, 3, 4, 5) if "--require" in line else (0, 3, 4)  # another block may have paused the GPUs
+            assert done.returncode in statuses, (line, done.stderr)
             written = [folder / name for name in re.findall(r"(?:-o|--save|--junit) (\S+)", line)]
             assert all(file.stat().st_size for file in written) and (written or done.stdout), line
 
