@@ -41,8 +41,8 @@ def analyze(
     The logs, Flight Recorder dumps, RAS reports and py-spy dumps of a job that hangs or has died give the rank at
     fault. The files of many nodes give one screen, with equal findings merged.
     """
+    from stallwatch.cli.nodes.overview import is_of_many_nodes, overview_text
     from stallwatch.cli.offline.analysis import AnalyzeOptions, analysis_of
-    from stallwatch.cli.reports.overview import is_of_many_nodes, overview_text
     from stallwatch.probes.files.intake.walk import walk
     from stallwatch.probes.files.registry import READERS
 

@@ -1,1 +1,1 @@
-"""Gets the answers of many nodes, from files or over ClusterShell."""
+"""Gets the answers of many nodes, from files or over ClusterShell, and fits their verdicts on one screen."""

@@ -3,8 +3,8 @@
 import click
 import pytest
 
+from stallwatch.cli.nodes.overview import is_of_many_nodes, overview_text
 from stallwatch.cli.offline.analysis import AnalyzeOptions, analysis_of
-from stallwatch.cli.reports.overview import is_of_many_nodes, overview_text
 from stallwatch.config import Config
 from stallwatch.probes.files.intake.walk import walk
 from stallwatch.probes.files.registry import READERS
