@@ -8,7 +8,14 @@ from stallwatch.analyzers.case import Finding, fact
 from stallwatch.analyzers.loss import Loss
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.jobs import ledger_source
-from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s, sleeps
+from stallwatch.analyzers.queries.loading import (
+    asleep_in_loading_s,
+    asleep_s,
+    crowded_s,
+    loads_a_batch,
+    own_loading_s,
+    sleeps,
+)
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import CpuLoad, Job, Rank, Spied
 from stallwatch.schema.verdicts import Evidence
@@ -66,7 +73,8 @@ def own_loading_finding(window: Window, job: Job, loss: Loss) -> Finding:
     share = loss.mean_share(partial(own_loading_s, window))
     evidence = (fact("critical thread inside the DataLoader", 100 * share, "%", python.source_of_frames(window)),)
     what = f"loading data in the training loop, with no workers{f', in {hot[0].frame}' if hot else ''}"
-    advice = advice_on_workers(window, loss, 0, asleep=2 * loss.mean_share(lambda one: asleep_s(one.rank)) > share)
+    asleep = 2 * loss.mean_share(partial(asleep_in_loading_s, window)) > share
+    advice = advice_on_workers(window, loss, 0, asleep=asleep)
     return _finding(window, job, loss, OWN_LOADING, what, evidence, hot, advice)
 
 

@@ -38,5 +38,10 @@ def own_loading_s(window: Window, interval: ThreadInterval) -> float:
     stacks = python.running_at(window, interval.rank.tid, interval.clock)
     loading_s = sum(seconds for stack, seconds in stacks if loads_a_batch(stack.python))
     running_s = interval.ledger.running_s * loading_s / sum(seconds for _, seconds in stacks) if loading_s else 0.0
+    return running_s + asleep_in_loading_s(window, interval)
+
+
+def asleep_in_loading_s(window: Window, interval: ThreadInterval) -> float:
+    """Returns the part of a thread's sleeps that is inside a DataLoader."""
     waits = python.waiting_at(window, interval.rank.tid, interval.clock) if asleep_s(interval.rank) else ()
-    return running_s + sum(seconds for stack, seconds in waits if loads_a_batch(stack.python) and sleeps(stack))
+    return sum(seconds for stack, seconds in waits if loads_a_batch(stack.python) and sleeps(stack))

@@ -6,7 +6,19 @@ import pytest
 from msgspec.structs import replace
 
 from stallwatch.analyzers.answer.builder import AnswerBuilder
-from stallwatch.samples import DATA_WORKER, Connection, Holder, Jobs, Memory, Missing, Numa, NumaNode, Quota, Wait
+from stallwatch.samples import (
+    DATA_WORKER,
+    Connection,
+    Holder,
+    Jobs,
+    Memory,
+    Missing,
+    Numa,
+    NumaNode,
+    Quota,
+    Stack,
+    Wait,
+)
 from support.samples import Player, cpu_load, fed, job, loader, outcome, profile, rank
 
 FAULT = "asm_exc_page_fault;handle_mm_fault;clear_page_erms"
@@ -49,6 +61,16 @@ def test_a_loop_with_no_workers_is_input_bound_by_its_time_in_the_loader():
     verdict = outcome("input-bound", alone, loads(75), cpu_load(1, *[0] * 7))
     assert (verdict.culprit, verdict.lost.share) == ("random_crop", 0.75) and "num_workers=3." in verdict.remedy
     assert outcome("input-bound", alone, loads(12)) == "ruled out"
+
+
+def sleeping_in(python, share):
+    stack = Stack(pid=70, tid=70, name="python", frames=("do_nanosleep",), python=python, count=round(share * 1e6))
+    return job(rank(running=1 - share, waits=(Wait(kind="sleep", wait_s=share),)), waiting=(stack,))
+
+
+@pytest.mark.parametrize(("place", "advice"), [(LOOP, "No CPU is free"), (LOADING, "It mostly sleeps")])
+def test_only_sleeps_inside_the_loader_make_workers_free_of_cost(place, advice):
+    assert advice in outcome("input-bound", sleeping_in(place, 0.6), loads(100), cpu_load(1)).remedy
 
 
 @pytest.mark.parametrize(
