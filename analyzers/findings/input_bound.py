@@ -6,6 +6,7 @@ from math import ceil
 
 from stallwatch.analyzers.case import Finding, fact
 from stallwatch.analyzers.loss import Loss
+from stallwatch.analyzers.pauses.ranks import pause_of
 from stallwatch.analyzers.queries import python
 from stallwatch.analyzers.queries.jobs import ledger_source
 from stallwatch.analyzers.queries.loading import (
@@ -143,6 +144,9 @@ def advice_on_workers(window: Window, loss: Loss, workers: int, *, asleep: bool)
     Loading that is mostly `asleep` takes no CPU.
     """
     last, free, share = loss.threads[-1], free_cpus(window, loss), min(MAX_SHARE, loss.share)
+    # While no batch comes, nothing shows how many workers would be enough.
+    if loss.share >= MAX_SHARE and (pause := pause_of(window, last.job)) and pause.step_s:
+        return "Its steps have stopped, and more workers do not help if the loading hangs: see `stallwatch stacks`."
     needed = max(workers + 1, ceil((workers or share) / (1 - share)))
     if asleep:
         return f"It mostly sleeps, so more workers need no more CPUs: set num_workers={needed}."

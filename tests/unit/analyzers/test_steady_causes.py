@@ -10,11 +10,13 @@ from stallwatch.samples import (
     DATA_WORKER,
     Connection,
     Holder,
+    JobPause,
     Jobs,
     Memory,
     Missing,
     Numa,
     NumaNode,
+    Pauses,
     Quota,
     Stack,
     Wait,
@@ -71,6 +73,12 @@ def sleeping_in(python, share):
 @pytest.mark.parametrize(("place", "advice"), [(LOOP, "No CPU is free"), (LOADING, "It mostly sleeps")])
 def test_only_sleeps_inside_the_loader_make_workers_free_of_cost(place, advice):
     assert advice in outcome("input-bound", sleeping_in(place, 0.6), loads(100), cpu_load(1)).remedy
+
+
+@pytest.mark.parametrize(("step_s", "advice"), [(0.6, "Its steps have stopped"), (None, "set num_workers=19")])
+def test_no_number_of_workers_is_advised_once_the_steps_have_stopped(step_s, advice):
+    paused = Pauses(jobs=(JobPause(id="slurm:8812", stopped_s=5.0, step_s=step_s),))
+    assert advice in outcome("input-bound", sleeping_in(LOADING, 0.99), loads(100), paused).remedy
 
 
 @pytest.mark.parametrize(
