@@ -77,6 +77,13 @@ def _slows_a_job(window: Window, array: RaidArray) -> bool:
     return bool(samples) and all(any(slow(one, d) for d in one.disks if d.name in array.disks) for one in samples)
 
 
+def _cause(verdict: Verdict) -> str:
+    if not verdict.culprit:
+        return f"a degraded RAID array ({verdict.subject})"
+    is_scrub = any(one.name == "state" and one.value in SCRUBS for one in verdict.evidence)
+    return f"a {'scrub' if is_scrub else 'rebuild'} of RAID array {verdict.subject}"
+
+
 def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None, loss: Loss | None) -> Finding:
     name, source = array.name, array.source
     evidence = [fact("state", f"{array.action} (postponed)" if array.postponed else array.action, "", source)]
@@ -130,13 +137,6 @@ def _finding(window: Window, array: RaidArray, task: str | None, job: Job | None
             (case, disk) for case in ("storage-latency", "storage-contention") for disk in array.disks if task
         ),
     )
-
-
-def _cause(verdict: Verdict) -> str:
-    if not verdict.culprit:
-        return f"a degraded RAID array ({verdict.subject})"
-    is_scrub = any(one.name == "state" and one.value in SCRUBS for one in verdict.evidence)
-    return f"a {'scrub' if is_scrub else 'rebuild'} of RAID array {verdict.subject}"
 
 
 CASE = Case(

@@ -146,6 +146,11 @@ def _lost_share(baseline: Baseline, now: Totals) -> float:
     return max(0.0, 1 - baseline.mean_s / now.mean_s)
 
 
+def _cause(verdict: Verdict) -> str:
+    known = {"load": "more load", "kv cache": "a full KV cache", "longer replies": "longer requests or replies"}
+    return known.get(verdict.requests.cause if verdict.requests else "", "an unknown cause")
+
+
 def _finding(
     window: Window, job: Job, baseline: Baseline, rise: Rise, why: _Why, cache: FullCache | None, stalled_at: float
 ) -> Finding | CannotTell:
@@ -171,11 +176,6 @@ def _finding(
         remedy=REMEDIES[why.cause],
         verify="The latency in `stallwatch top` is back at its baseline.",
     )
-
-
-def _cause(verdict: Verdict) -> str:
-    known = {"load": "more load", "kv cache": "a full KV cache", "longer replies": "longer requests or replies"}
-    return known.get(verdict.requests.cause if verdict.requests else "", "an unknown cause")
 
 
 CASE = Case(
