@@ -15,15 +15,25 @@ from stallwatch.probes.probe import Unavailable
 
 BTF = "/sys/kernel/btf/vmlinux"
 BUNDLE = Path(__file__).with_name("bundled")
+# The kernel's numbers for an LRU hash map, and for the flag that gives each CPU its own part of one.
+_LRU_HASH, _NO_COMMON_LRU = 9, 2
+# A CPU takes this many entries of a common LRU list at once.
+_LRU_BATCH = 128
+# The least entries for each CPU in a map that is split. One Python stack can add 96 functions.
+_LRU_PART, _LARGER_LRU_PARTS = 32, {"functions": 128, "groups": 128}
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "libbpf_set_print": (c_void_p, c_void_p),
+    "libbpf_num_possible_cpus": (c_int,),
     "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
     "bpf_object__load": (c_int, c_void_p),
     "bpf_object__close": (None, c_void_p),
     "bpf_object__next_map": (c_void_p, c_void_p, c_void_p),
     "bpf_object__next_program": (c_void_p, c_void_p, c_void_p),
     "bpf_map__name": (c_char_p, c_void_p),
+    "bpf_map__type": (c_int, c_void_p),
+    "bpf_map__max_entries": (c_uint32, c_void_p),
+    "bpf_map__set_map_flags": (c_int, c_void_p, c_uint32),
     "bpf_map__set_max_entries": (c_int, c_void_p, c_uint32),
     "bpf_map__fd": (c_int, c_void_p),
     "bpf_program__name": (c_char_p, c_void_p),
@@ -72,6 +82,20 @@ def _parts(handle: int, kind: str) -> Iterator[tuple[str, int]]:
         yield getattr(library, f"bpf_{kind}__name")(part).decode(), part
 
 
+def _split_if_small(name: str, table: int) -> None:
+    """Gives each CPU its own part of an LRU map that is too small for the node's CPUs to share.
+
+    Before Linux 6.16, the first CPUs to add an entry reserve all of such a map. On the others, each new entry then
+    evicts the last one, although the map is nearly empty.
+    """
+    library = _libbpf()
+    entries = library.bpf_map__max_entries(table)
+    if library.bpf_map__type(table) == _LRU_HASH and _LRU_BATCH * (os.cpu_count() or 1) > entries / 2:
+        least = _LARGER_LRU_PARTS.get(name, _LRU_PART) * library.libbpf_num_possible_cpus()
+        library.bpf_map__set_map_flags(table, _NO_COMMON_LRU)
+        library.bpf_map__set_max_entries(table, max(entries, least))
+
+
 def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target: str | None = None) -> BpfProgram:
     """Loads `NAME.bpf.o`. `sizes` overrides the number of entries of maps, by name.
 
@@ -88,6 +112,8 @@ def load(name: str, sizes: Mapping[str, int], only: Collection[str] = (), target
         maps, functions = dict(_parts(handle, "map")), dict(_parts(handle, "program"))
         for map_name, entries in sizes.items():
             library.bpf_map__set_max_entries(maps[map_name], entries)
+        for map_name in maps.keys() - sizes.keys():
+            _split_if_small(map_name, maps[map_name])
         for unwanted in functions.keys() - only if only else ():
             library.bpf_program__set_autoload(functions.pop(unwanted), False)
         for function in functions.values() if target else ():
