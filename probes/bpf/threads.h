@@ -5,6 +5,7 @@
 #include "scheduler.h"
 
 #define HINTS 16384
+#define NO_SLOT 0xffffffff
 
 // The first five states are also the indexes of `spent_ns`.
 enum state { RUNNING, QUEUED, THROTTLED, ON_DISK, ON_MEMORY, ASLEEP, DEAD };
@@ -59,23 +60,25 @@ STACK_OF(free_slots, u32, 16384);
 // Holds the slot that was last used for a thread id with these low bits.
 static u32 hints[HINTS];
 
-// Returns a thread's entry if its hint is right, which it nearly always is.
-INLINE struct thread *hinted_thread(u64 tid)
+INLINE struct thread *thread_in(u32 slot, u64 tid)
 {
-	u32 slot = hints[tid % HINTS];
 	struct thread *thread = map_lookup(threads, &slot);
 
 	return LIKELY(thread && thread->tid == tid) ? thread : 0;
 }
 
-// Corrects the hint of a thread, if it has an entry.
-APART int renew_hint(u32 tid)
+// Returns a thread's entry if its hint is right, which it nearly always is.
+INLINE struct thread *hinted_thread(u64 tid)
+{
+	return thread_in(hints[tid % HINTS], tid);
+}
+
+// Corrects the hint of a thread, and returns its slot, or NO_SLOT. Another CPU may change the hint again at once.
+APART u32 renew_hint(u32 tid)
 {
 	u32 *slot = map_lookup(slots, &tid);
 
-	if (slot)
-		hints[tid % HINTS] = *slot;
-	return !!slot;
+	return slot ? (hints[tid % HINTS] = *slot) : NO_SLOT;
 }
 
 // Returns the entry of a thread, or 0 if it has none. `tid` must not be 0.
@@ -83,7 +86,7 @@ INLINE struct thread *known_thread(u32 tid)
 {
 	struct thread *thread = hinted_thread(tid);
 
-	return LIKELY(thread) ? thread : renew_hint(tid) ? hinted_thread(tid) : 0;
+	return LIKELY(thread) ? thread : thread_in(renew_hint(tid), tid);
 }
 
 // Gives a thread a blank entry, unless it has one that is in use. Returns whether it did.
