@@ -56,6 +56,7 @@ class ComparedSide:
     answer: Answer
     digests: Sequence[SlimDigest] = ()
     profile: Folded | None = None
+    profile_stride: int = 1
     job_id: str | None = None
     """The job to compare, if not the most prominent one."""
 
@@ -90,7 +91,7 @@ class ComparedSide:
     @property
     def side(self) -> Side:
         answer, job = self.answer, self.job
-        side = Side(self.name, answer.host, answer.time, answer.period, None)
+        side = Side(self.name, answer.host, answer.time, answer.period, None, profile_stride=self.profile_stride)
         if not job:
             return replace(side, server=next(iter(answer.signals.servers), None))
         return replace(side, job=job.id, steps=job.steps, goodput=job.goodput, requests=job.requests, server=job.server)

@@ -67,9 +67,11 @@ def steps_headline(a: Side, b: Side, programs: tuple[str, str]) -> str | None:
         return None
     old, new = float(change.a or 0), float(change.b or 0)
     sign, way, grew = (1, "up", "grew") if new > old else (-1, "down", "shrank")
-    mean = " on average" if change.name == "mean_s" else ""
-    text = f"Steps take {step_time(new)}{mean} in B, {way} from {step_time(old)} in A"
+    # The phases are parts of the mean step, so one may grow by more than the median does.
+    mean, of_phase = (" on average", "") if change.name == "mean_s" else ("", " in the mean step")
+    median = "" if mean else "a median of "
+    text = f"Steps take {median}{step_time(new)}{mean} in B, {way} from {step_time(old)} in A"
     gaps = {phase: sign * (after - before) for phase, (before, after) in _phase_pairs(a.steps, b.steps).items()}
     if phase := max((name for name in gaps if name in changes and gaps[name] > 0), key=gaps.__getitem__, default=None):
-        text += f"; the phase that {grew} most is {phase}, by {step_time(gaps[phase])}"
+        text += f"; the phase that {grew} most is {phase}, by {step_time(gaps[phase])}{of_phase}"
     return text if programs[0] == programs[1] else f"{text} (A runs {programs[0]}, and B {programs[1]})"

@@ -1,6 +1,7 @@
 """Implements `stallwatch diff`, which compares two nodes or two ranges of time."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -48,7 +49,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
     """
     from stallwatch.analyzers.history.comparison import ComparedSide, compare
     from stallwatch.cli.history_source import load_excerpt
-    from stallwatch.cli.reports.changes import changes_text
+    from stallwatch.cli.reports.changes import changes_text, scaling_note
 
     if output:
         if output.suffix.lower() not in (".svg", ".html", ".htm"):
@@ -56,9 +57,9 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
         check_writable(output, (Path(a), Path(b)))
     first, second = (load_excerpt(paths, Scope(socket), within) for paths, within in map(_parse_side, (a, b)))
     with progress("Comparing,"):
-        difference = compare(
-            *(ComparedSide(name, one.answer, one.digests, one.on_cpu) for name, one in ((a, first), (b, second)))
-        )
+        named = (a, first), (b, second)
+        sides = (ComparedSide(name, one.answer, one.digests, one.on_cpu, one.profile_stride) for name, one in named)
+        difference = compare(*sides)
     click.echo(to_json(difference) if as_json else changes_text(difference))
     if output and output.suffix.lower() != ".svg":
         from stallwatch.cli.reports.html import changes_page
@@ -75,5 +76,6 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
             raise StallwatchError(f"no flame graph: {b if before else a} holds no {'waits' if off_cpu else 'profile'}")
         with progress("Drawing,"):
             graph = difference_graph(before, after, (first.watched_s, second.watched_s))
+            graph = replace(graph, caption=f"{graph.caption} {scaling_note(difference)}".rstrip())
             drawn = svg.draw(graph, f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}")
         write_file(output, drawn)

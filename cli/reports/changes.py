@@ -31,12 +31,21 @@ def side_line(side: Side) -> str:
     return ", ".join(parts)
 
 
+def scaling_note(difference: Difference) -> str:
+    """Says which sides' profiles are summed from only some of their minutes. It is empty if neither is."""
+    strides = {"A": difference.a.profile_stride, "B": difference.b.profile_stride}
+    scaled = " and ".join(f"one minute in {stride} of {side}" for side, stride in strides.items() if stride > 1)
+    return scaled and f"The profiles are scaled up from {scaled}; `stallwatch flame` reads them all."
+
+
 def sections(difference: Difference) -> dict[str, list[str]]:
     """Returns the lines under each heading that has any."""
     found = {"Steps": [row.change.summary for row in step_rows(difference.a, difference.b)]}
     found["Requests"] = [row.change.summary for row in request_rows(difference.a, difference.b)]
     found |= {label: [c.summary for c in difference.changes if c.kind == kind] for kind, label in HEADINGS.items()}
     found["Compared"] = [f"cases and settings: {len(difference.compared)}"]
+    if note := scaling_note(difference):
+        found["Compared"].append(note)
     if difference.not_compared:
         found["Not compared"] = [f"seen on one side only: {some_of(difference.not_compared, 24)}"]
     return {label: lines for label, lines in found.items() if lines}

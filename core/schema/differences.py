@@ -22,6 +22,8 @@ class Side(Struct, frozen=True):
     goodput: float | None = None
     requests: RequestSignal | None = None
     server: ServerSignal | None = None
+    profile_stride: int = 1
+    """Its profiles are scaled up from one minute in this many, as they are past one day."""
 
 
 class Change(Struct, frozen=True):

@@ -24,7 +24,8 @@ def difference(a, b):
 def test_a_diff_opens_with_the_steps_and_the_phase_that_grew():
     found = difference(training(steps(), goodput=0.95), training(steps(input=120, forward=97), goodput=0.69))
     assert found.summary.startswith(
-        "Steps take 412 ms in B, up from 300 ms in A; the phase that grew most is input, by 105 ms. "
+        "Steps take a median of 412 ms in B, up from 300 ms in A; the phase that grew most is input, by 105 ms in the"
+        " mean step. "
     )
     assert [change.name for change in found.changes] == ["median_s", "mean_s", "input", "goodput"]
     assert (found.host_changed, found.b.steps.median_s, found.b.goodput) == (False, 0.412, 0.69)

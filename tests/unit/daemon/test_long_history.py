@@ -7,9 +7,11 @@ from contextlib import closing
 import msgspec
 import pytest
 import zstandard
+from click.testing import CliRunner
 from msgspec.structs import replace
 
 from stallwatch import wire
+from stallwatch.cli.commands.diff import diff
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import excerpt, reader
 from stallwatch.daemon.history.excerpt import read_excerpt
@@ -114,6 +116,20 @@ def test_the_profile_of_a_long_period_is_scaled_up_from_some_minutes_but_not_tha
     assert (whole.profile_stride, scaled.profile_stride, len(whole.on_cpu)) == (1, 2, 2)
     assert (scaled.on_cpu, scaled.answer) == (whole.on_cpu, whole.answer)
     assert read_excerpt(path, wanted=[name], profiles=True).profile_stride == 1
+
+
+@pytest.mark.parametrize("name", ["d.svg", "d.html"])
+def test_a_diff_says_which_side_has_a_scaled_profile(monkeypatch, tmp_path, name):
+    monkeypatch.setattr(excerpt, "MAX_PROFILE_SEGMENTS", 1)
+    monkeypatch.chdir(tmp_path)
+    for path, seconds in (("a.rec", 20), ("b.rec", 100)):
+        with Recorder(tmp_path / path) as recorder:
+            recorder.play(seconds, CALM, profile((50, "read")))
+    note = "The profiles are scaled up from one minute in 2 of B;"
+    assert note in " ".join(CliRunner().invoke(diff, ["a.rec", "b.rec", "-o", name]).stdout.split())
+    assert note in (tmp_path / name).read_text()
+    unscaled = CliRunner().invoke(diff, ["a.rec", "a.rec"]).stdout
+    assert "Compared" in unscaled and "scaled up" not in unscaled
 
 
 def test_a_job_keeps_the_name_that_it_had_for_longest(tmp_path):
