@@ -30,10 +30,13 @@ def redactor_for(history: History, within: Range) -> Redactor:
     A verdict's final text may be from after the range, so the names of that time are learnt too.
     """
     redactor, verdicts, ids, studied = Redactor(), set[str](), list[int](), set[int]()
+    runs = set[int]()
 
     def study(part: Part | None) -> None:
         if part and part.digest:
-            redactor.study(part.run)
+            if part.segment.run not in runs:
+                runs.add(part.segment.run)
+                redactor.study(part.run)
             redactor.study(part.digest)
             with suppress(Damaged):
                 for tick in history.ticks_of(part, packed_tick(*EVERY_KIND)):

@@ -4,12 +4,13 @@ import ipaddress
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 from stallwatch.daemon.history.redaction.aliases import Aliases
 from stallwatch.daemon.history.redaction.public_code import is_public_frame
 from stallwatch.daemon.history.redaction.vocabulary import WORD, is_own_word
 
+CACHED_TEXTS = 1 << 10
 # A user or a program of such a name is replaced only where a sentence names one, or our own words would be too.
 _PLAIN_NAME = re.compile(
     r"\d+|[A-Za-z]{1,2}|root|user|run|check|status|flame|job|node|disk|read|write|wait|set|test|limit|loader|thread|rank"
@@ -27,10 +28,14 @@ _SHAPES = (
 
 def private_functions(texts: Iterable[str], but: Collection[str] = ()) -> Iterator[str]:
     """Yields the job's own functions that the texts cite as frames, `but` for these frames."""
-    for text in texts:
-        for frame in re.finditer(_FRAME, text):
-            if frame[0] not in but and not is_public_frame(frame["function"], frame["file"]):
-                yield frame["function"]
+    return (function for text in texts for frame, function in _private_frames(text) if frame not in but)
+
+
+@lru_cache(CACHED_TEXTS)
+def _private_frames(text: str) -> tuple[tuple[str, str], ...]:
+    """Returns each of the job's own frames that a text cites, with its function."""
+    frames = re.finditer(rf"(?<![\w.<>]){_FRAME}", text)
+    return tuple((one[0], one["function"]) for one in frames if not is_public_frame(one["function"], one["file"]))
 
 
 def _any_of(names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import stallwatch
@@ -17,11 +17,17 @@ WORD = re.compile(r"\w+")
 
 def _literals(source: Path) -> Iterator[str]:
     """Yields a module's string literals, but not its docstrings."""
-    nodes = list(ast.walk(ast.parse(source.read_bytes())))
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    for node in nodes:
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
-            yield node.value
+    todo: list[object] = [ast.parse(source.read_bytes())]  # `ast.walk` takes longer than the parser
+    for node in todo:
+        if type(node) is list:
+            todo += node
+        elif type(node) is ast.Constant:
+            if isinstance(node.value, str):
+                yield node.value
+        elif type(node) is ast.Expr and type(node.value) is ast.Constant:
+            continue
+        elif isinstance(node, ast.AST) and type(node) is not ast.Name:
+            todo += [getattr(node, name) for name in node._fields]
 
 
 @cache
@@ -41,6 +47,7 @@ def own_words() -> frozenset[str]:
     return frozenset(WORD.findall(" ".join(texts).lower()))
 
 
+@lru_cache(1 << 14)
 def is_own_word(word: str) -> bool:
     """Tells whether a word is ours, also as a plural or with numbers in it, as in `nvme0n1` or `0x3b`."""
     word, known = word.lower(), own_words()

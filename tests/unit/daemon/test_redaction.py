@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.export import export
 from stallwatch.daemon.history.reader import ALL, open_history
+from stallwatch.daemon.history.redaction import walks
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.samples import Job, Jobs, JobSteps, Stack, Steps
@@ -226,6 +227,37 @@ def test_every_string_of_a_field_that_nobody_decided_on_is_replaced():
     hidden = Redactor().of(later)
     assert "secret" not in repr(hidden) and (hidden.id, hidden.origin, hidden.steps) == ("pid:7", "named", 5)
     assert msgspec.json.decode(msgspec.json.encode(hidden), type=LaterJob) == hidden
+
+
+class Row(Record, frozen=True):
+    name: str
+    figure: int = 0
+
+
+class WiderRow(Row, frozen=True):
+    owner: str = ""
+
+
+class Table(Record, frozen=True):
+    rows: tuple[Row, ...]
+
+
+@pytest.mark.parametrize("cached_rows", [0, 100])
+def test_a_table_whose_wording_recurs_keeps_its_own_figures_and_hides_each_new_name(monkeypatch, cached_rows):
+    monkeypatch.setattr(walks, "CACHED_ROWS", cached_rows)
+    alike = [Table((Row("ant", n), Row("", n + 1), Row("beetle", n + 2))) for n in (1, 5)]
+    renamed = Table((Row("ant"), Row(""), Row("cicada")))
+    mixed = Table((Row("ant"), Row(""), WiderRow("beetle", owner="dragonfly")))
+    tables, redactor = [*alike, renamed, mixed, alike[0]], Redactor()
+    redactor.study(tables)
+    assert redactor.of("ant, beetle, cicada, dragonfly") == "text-1, text-2, text-3, text-4"
+    assert [table.rows for table in redactor.of(tables)] == [
+        (Row("text-1", 1), Row("", 2), Row("text-2", 3)),
+        (Row("text-1", 5), Row("", 6), Row("text-2", 7)),
+        (Row("text-1"), Row(""), Row("text-3")),
+        (Row("text-1"), Row(""), WiderRow("text-2", owner="text-4")),
+        (Row("text-1", 1), Row("", 2), Row("text-2", 3)),
+    ]
 
 
 def test_a_name_in_a_sentence_is_replaced_whether_or_not_a_sample_shows_it():
