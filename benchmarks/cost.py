@@ -1,7 +1,7 @@
 """The daemon's CPU time and memory on a real PyTorch job, beside the node exporter's over the same seconds.
 
-The job is two ranks under torchrun, each with a DataLoader worker. The daemon has its default config, finds the job by
-itself, and probes its steps and collectives. One daemon is measured in each of the given states, in turn.
+The job is two ranks under torchrun, or one plain process, each with a DataLoader worker. The daemon has its default
+config, finds the job by itself, and probes its steps and collectives. It is measured in each given state, in turn.
 """
 
 import argparse
@@ -84,13 +84,14 @@ def probes_cpu_s(socket: str) -> dict[str, float]:
     return {probe.name: probe.cpu_share * age_s for probe in status.probes if probe.cpu_share}
 
 
-def describe_job(socket: str, ours: int) -> str:
+def describe_job(socket: str, ours: int, ranks: int) -> str:
     """Returns what the daemon says of the job. Exits unless its ranks, steps and collectives are all seen."""
     with Client(socket) as client:
         answer = client.check()
-    steps = next((job.steps for job in answer.signals.jobs or () if len(job.ranks) == 2), None)
-    if not steps or not any(runs for name, (_, runs) in bpf_programs(ours).items() if name.startswith("on_gloo")):
-        sys.exit("The daemon does not see the job's two ranks, its steps or its collectives.")
+    steps = next((job.steps for job in answer.signals.jobs or () if len(job.ranks) == ranks), None)
+    collectives = any(runs for name, (_, runs) in bpf_programs(ours).items() if name.startswith("on_gloo"))
+    if not steps or (ranks > 1 and not collectives):
+        sys.exit("The daemon does not see the job's ranks, its steps or its collectives.")
     return f"{steps.per_s:.0f} steps a second; open: {', '.join(one.case for one in answer.verdicts) or 'nothing'}"
 
 
@@ -140,6 +141,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     states = "; ".join(f"{state}: {meaning}" for state, meaning in STATES.items())
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES), help=states)
+    parser.add_argument("--ranks", type=int, choices=(1, 2), default=2)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seconds", type=int, default=12, help="of each round")
     parser.add_argument(
@@ -159,7 +161,7 @@ def main() -> None:
     options = parse_options()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage, timing_bpf():
         enter, socket = stage.enter_context, f"{folder}/socket"
-        job = launch(stage, "torchrun").wait_for_steps()
+        job = launch(stage, "torchrun" if options.ranks > 1 else "python").wait_for_steps()
         scraped, scrape = enter(exporter())
         peers = {EXPORTER: scraped}
         if not options.short:
@@ -174,7 +176,7 @@ def main() -> None:
                 scrape_for(scrape, SETTLE_S)
                 rounds = measure(ours, peers, partial(scrape_for, scrape), options)
                 after, span_s = probes_cpu_s(socket), time.monotonic() - began
-                print(f"\n{state} ({describe_job(socket, ours)}). CPU time in each second:")
+                print(f"\n{state} ({describe_job(socket, ours, options.ranks)}). CPU time in each second:")
             # perf wakes only when its buffer fills, and pyperf takes no zero.
             columns = {name: [max(1e-9, value) for value in rounds[name]] for name in (OWN, PROGRAMS, *peers)}
             report(columns, options.output and f"{options.output}-{state}.json")

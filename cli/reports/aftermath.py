@@ -4,7 +4,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
 from msgspec.structs import replace
 
 from stallwatch.daemon.history.reader import History
@@ -21,6 +20,8 @@ START_ERROR_S = 2.0
 
 def _has_run_since(pid: int, moment: float) -> bool:
     """Tells whether a process of this node is there now, and already was at that time."""
+    import psutil  # only a report on the node itself needs it
+
     try:
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= moment + START_ERROR_S
