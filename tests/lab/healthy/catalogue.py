@@ -37,8 +37,8 @@ class Turn:
         with self.log.open("a") as log:
             return self.stage.start(*command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
-    def script(self, name, *arguments, launcher=()):
-        return self.start(BIN / "python", *launcher, PROGRAMS / f"{name}.py", self.seconds, self.seed, *arguments)
+    def script(self, name, *arguments, launcher=(BIN / "python",)):
+        return self.start(*launcher, PROGRAMS / f"{name}.py", self.seconds, self.seed, *arguments)
 
     def serve(self, port, *command):
         server = self.start(*command)
@@ -89,7 +89,17 @@ def _file_server(turn):
     return turn.script("clients", f"http://127.0.0.1:{port}/SIZE.bin", 40, "")
 
 
-TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+# On CPUs, the LSTM's large tensors are mapped anew in each step. That really costs it 15%, and is rightly a
+# `kernel-hotspot`, so it runs with that verdict's fix.
+KEEP_MEMORY = ("env", "MALLOC_TRIM_THRESHOLD_=1073741824", "MALLOC_MMAP_MAX_=0")
+TORCHRUN = (
+    *KEEP_MEMORY,
+    BIN / "python",
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--master-addr=127.0.0.1",
+)
 # Each starts a program, and returns the process whose end is the end of its turn.
 KINDS = {
     "trainers": {
