@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -14,6 +13,7 @@ from urllib.parse import urlencode
 
 from support.command import PROJECT, wait_for
 from support.launchers import ENVIRONMENT, PYTHON, require_frameworks
+from support.services import free_port
 
 APP, MODEL_WRITER = (Path(__file__).with_name(f"model_servers_{name}.py") for name in ("app", "gguf"))
 LLAMA = PROJECT / ".lab/llama"
@@ -66,11 +66,6 @@ class LlamaServer(Server):
         """Returns the path and the body of a request, for `load.start_load`."""
         body = {"prompt": "word1", "n_predict": tokens, "ignore_eos": True, "stream": bool(stream), "temperature": 0}
         return "/completion", json.dumps(body)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _start(stage, command, cpus, cgroups, prefix):

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from lab.packages import CACHE
 from support.command import wait_for
-from support.model_servers import free_port, install_llama
+from support.launchers import OWN_NETWORK
+from support.model_servers import install_llama
+from support.services import free_port
 from support.stage import Stage
 
 BIN = CACHE / "healthy/bin"
@@ -93,6 +95,7 @@ def _file_server(turn):
 # `kernel-hotspot`, so it runs with that verdict's fix.
 KEEP_MEMORY = ("env", "MALLOC_TRIM_THRESHOLD_=1073741824", "MALLOC_MMAP_MAX_=0")
 TORCHRUN = (
+    *OWN_NETWORK,
     *KEEP_MEMORY,
     BIN / "python",
     "-m",
