@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import WATCHED, daemon, exporter
+from harness import CLIENTS, connected, daemon, exporter
 from meters import children_mib, memory_mib
 from stallwatch import Client
 from support.launchers import launch
@@ -107,12 +107,13 @@ def mib_an_hour(mib_by_second: list[float]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=120)
-    parser.add_argument("--watched", action="store_true", help=f"{WATCHED}, and let others come and go")
+    parser.add_argument("--watched", action="store_true", help=f"{CLIENTS['watched']}, and others come and go")
     parser.add_argument("--pace", type=int, default=1, help="multiplies the new functions and stacks")
     options, seconds = parser.parse_args(), itertools.count()
     rows, verdicts = list[tuple[float, float, float]](), set[str]()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage:
-        ours = stage.enter_context(daemon(folder, watched=options.watched))
+        ours = stage.enter_context(daemon(folder))
+        stage.enter_context(connected("watched" if options.watched else None, f"{folder}/socket"))
         (peer, scrape), churn = stage.enter_context(exporter()), Churn(stage, options.pace)
         for part in range(1, PARTS + 1):
             for second in itertools.islice(seconds, part_s := 60 * options.minutes // PARTS):

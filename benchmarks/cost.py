@@ -6,18 +6,15 @@ config, finds the job by itself, and probes its steps and collectives. It is mea
 
 import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from harness import STALLWATCH, daemon, exporter, median_with_interval, report, running
+from harness import CLIENTS, connected, daemon, exporter, median_with_interval, report, running
 from meters import bpf_programs, children_mib, cpu_s, memory_mib, started_s, thread_cpu_s, timing_bpf
 from stallwatch import Client
 from stallwatch.config import ProfileConfig
@@ -26,14 +23,12 @@ from support.stage import Stage
 
 STATES = {
     "calm": "no client, and a healthy job",
-    "watched": "`stallwatch watch` is connected",
-    "followed": "a client takes a whole answer on every tick, as `top` does",
+    **CLIENTS,
     "stalled": "no client, and a slow transform keeps `input-bound` open",
 }
-FOLLOWER = "import sys, stallwatch\nfor _ in stallwatch.Client(sys.argv[1]).follow(): pass"
 SLOW_TRANSFORM_S = 0.15
-# The ticks stay short for five more after a client has left, and a stall takes about as long to open.
-SETTLE_S = 6
+# The ticks stay short for five more after a request, or after a stall has opened or its share has moved.
+SETTLE_S = 12
 OWN, PROGRAMS, EXPORTER = "stallwatch, its processes", "stallwatch, its BPF programs", "node exporter"
 # A job with no framework, for other benchmarks.
 # Steps of 20 ms of arithmetic and a short sleep, fed by a loader that reads 64 KiB straight from a disk for each.
@@ -58,22 +53,6 @@ def scrape_for(scrape: Callable[[], None], seconds: int) -> None:
     for second in range(1, seconds + 1):
         scrape()
         time.sleep(max(0.0, began + second - time.monotonic()))
-
-
-@contextmanager
-def in_state(state: str, socket: str, panel: Any) -> Iterator[None]:
-    clients = {
-        "watched": (STALLWATCH, "watch", "--socket", socket),
-        "followed": (sys.executable, "-c", FOLLOWER, socket),
-    }
-    panel.transform_s = SLOW_TRANSFORM_S if state == "stalled" else 0.0
-    if state not in clients:
-        yield
-        return
-    with running(*clients[state], stdout=subprocess.DEVNULL) as client:
-        yield
-        if client.poll() is not None:
-            sys.exit("The client ended early.")
 
 
 def probes_cpu_s(socket: str) -> dict[str, float]:
@@ -171,7 +150,8 @@ def main() -> None:
         ours = enter(daemon(folder))
         scrape_for(scrape, options.warm_up)
         for state in options.states:
-            with in_state(state, socket, job.panel):
+            job.panel.transform_s = SLOW_TRANSFORM_S if state == "stalled" else 0.0
+            with connected(state, socket):
                 began, before = time.monotonic(), probes_cpu_s(socket) if options.split else {}
                 scrape_for(scrape, SETTLE_S)
                 rounds = measure(ours, peers, partial(scrape_for, scrape), options)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyperf
@@ -19,7 +19,11 @@ import pyperf
 from stallwatch import Client, DaemonUnreachable
 
 STALLWATCH = str(Path(sys.executable).with_name("stallwatch"))
-WATCHED = "keep a client connected, so that the ticks stay short"
+CLIENTS = {
+    "watched": "`stallwatch watch` is connected",
+    "followed": "a client takes a whole answer on every tick, as `top` does",
+}
+FOLLOWER = "import sys, stallwatch\nfor _ in stallwatch.Client(sys.argv[1]).follow(): pass"
 
 
 @contextmanager
@@ -34,13 +38,21 @@ def running(*command: str, stdout: int | None = None) -> Iterator["subprocess.Po
 
 
 @contextmanager
+def connected(kind: str | None, socket_path: str) -> Iterator[None]:
+    """Runs one of the `CLIENTS`, or none for any other `kind`."""
+    commands = {"watched": (STALLWATCH, "watch", "--socket"), "followed": (sys.executable, "-c", FOLLOWER)}
+    if kind not in commands:
+        yield
+        return
+    with running(*commands[kind], socket_path, stdout=subprocess.DEVNULL) as client:
+        yield
+        if client.poll() is not None:
+            sys.exit("The client ended early.")
+
+
+@contextmanager
 def daemon(
-    folder: str,
-    *arguments: str,
-    settle: bool = True,
-    watched: bool = False,
-    prefix: Sequence[str] = (),
-    config: str = "",
+    folder: str, *arguments: str, settle: bool = True, prefix: Sequence[str] = (), config: str = ""
 ) -> Iterator[int]:
     """With every probe on. Gives its PID; its socket is `folder/socket`."""
     Path(folder, "config.toml").write_text(config)
@@ -57,8 +69,7 @@ def daemon(
             time.sleep(0.1)
         else:
             sys.exit("The daemon did not start.")
-        with Client(f"{folder}/socket") if watched else nullcontext():
-            yield process.pid
+        yield process.pid
 
 
 @contextmanager

@@ -110,7 +110,7 @@ def measure(name: str, seconds: float) -> None:
         server = start(stage, cpus=CPUS[-1:])
         path, body = server.request(**knobs)
         run = partial(run_slice, server, (HEAD.format(path, len(body)) + body).encode(), start is python_server)
-        with daemon(folder, "--pid", str(server.pid), settle=False, watched=True, prefix=PREFIX, config=CONFIG) as pid:
+        with daemon(folder, "--pid", str(server.pid), settle=False, prefix=PREFIX, config=CONFIG) as pid:
             os.sched_setaffinity(0, CPUS[:1])
             switch = Switch(pid)
             switch.stop()

@@ -28,7 +28,7 @@ from stallwatch import Client
 
 TORCH_PYTHON = str(Path(__file__).parent.parent / ".lab/frameworks/bin/python")
 # The slices look like stalls to the daemon, and it must not answer those with a burst of samples.
-CONFIG = "interval_s = 2\n[profile]\nburst_s = 0.001\nburst_every_s = 86400"
+CONFIG = "interval_s = 2\nbudget.calm_factor = 1\n[profile]\nburst_s = 0.001\nburst_every_s = 86400"
 WARM_UP_DEADLINE_S, WARM_UP_S = 90, 7
 # The pairs are summed in so many batches, and this is Student's t for their 95% interval.
 BATCHES, STUDENT_T = 20, 2.093
@@ -197,7 +197,7 @@ def measure(workload: Workload, seconds: float) -> list[tuple[float, float]]:
         # With no job at all, the daemon would take the busiest processes for one.
         named = job.pids if workload.is_job else [stack.enter_context(running("sleep", "infinity")).pid]
         arguments = [word for pid in named for word in ("--pid", str(pid))]
-        pid = stack.enter_context(daemon(folder, *arguments, settle=False, watched=True, prefix=PREFIX, config=CONFIG))
+        pid = stack.enter_context(daemon(folder, *arguments, settle=False, prefix=PREFIX, config=CONFIG))
         switch = Switch(pid)
         switch.stop()
         warm_up(workload, job, switch, pid, f"{folder}/socket")

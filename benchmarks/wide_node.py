@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import WATCHED, daemon, exporter, running
+from harness import CLIENTS, connected, daemon, exporter, running
 from meters import bpf_s, children_mib, cpu_s, memory_mib, timing_bpf
 from stallwatch import Client
 from support import nvml
@@ -51,8 +51,13 @@ def measure(stage: Stage, disks: list[str], threads: int, options: argparse.Name
     state = tempfile.mkdtemp(dir=stage.folder)
     prefix = [*tree.prefix, "env", *(f"{name}={value}" for name, value in driver.variables.items())]
     job = [sys.executable, str(Path(__file__).with_name("wide_job.py")), str(threads), *disks]
-    started = daemon(state, prefix=prefix, config=CONFIG.format(options.budget), watched=options.watched)
-    with started as ours, running(*job, stdout=subprocess.PIPE) as launcher, exporter() as (peer, scrape):
+    started = daemon(state, prefix=prefix, config=CONFIG.format(options.budget))
+    with (
+        started as ours,
+        connected(options.client, f"{state}/socket"),
+        running(*job, stdout=subprocess.PIPE) as launcher,
+        exporter() as (peer, scrape),
+    ):
         assert launcher.stdout
         for gpu in range(GPUS):
             driver.set(gpu, pid=int(launcher.stdout.readline()))
@@ -82,7 +87,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({most // 10, 5000, most}))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--budget", type=float, default=1.0, help="budget.cpu_share; by default nothing is shed")
-    parser.add_argument("--watched", action="store_true", help=WATCHED)
+    for kind, meaning in CLIENTS.items():
+        parser.add_argument(f"--{kind}", dest="client", action="store_const", const=kind, help=meaning)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as stage, timing_bpf():
         disks = [str(stage.loop_device()) for _ in range(DRIVES)]

@@ -35,6 +35,9 @@ class Handler(Protocol):
 
     greeted: bool
 
+    @property
+    def awaits_ticks(self) -> bool: ...
+
     def handle(self, request: wire.Request) -> None: ...
 
     def on_frame(self, changes: Sequence[Verdict], news: Sequence[Verdict]) -> None: ...

@@ -42,7 +42,7 @@ class Service:
         self.sampling = True
         self._server = Server(lambda connection: Session(connection, self.node, self._status), listener)
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
-        self._stopping = False
+        self._stopping, self._interval_s = False, context.config.interval_s
         self._export: Callable[[Frame | None], None] = lambda _: None
         self.connect = self._server.connect
 
@@ -61,8 +61,8 @@ class Service:
                 with self.node.guard("serving the metrics"):
                     self._export(frame)
                 with self.node.guard("setting the pace"):
-                    self._set_tick()
-                self._server.serve(self._scheduler.wait_s() if self.sampling else 1.0)
+                    self._set_tick(has_ticked=frame is not None)
+                self._server.serve(self._wait_s() if self.sampling else 1.0)
         finally:
             self._server.close()
             self.node.close()
@@ -92,8 +92,16 @@ class Service:
             with guard("serving a client"):
                 connection.handler.on_frame(changes, news)
 
-    def _set_tick(self) -> None:
-        self._scheduler.set_tick(self.node.rate.choose_tick_s(has_clients=bool(self._server.connections)))
+    def _wait_s(self) -> float:
+        """Returns the time until the next tick or quick check. A tick that is as good as due makes the check itself."""
+        until_tick_s, until_check_s = self._scheduler.wait_s(), self.node.rate.next_quick_check - time.monotonic()
+        return until_check_s if 0 < until_check_s < until_tick_s - self._interval_s / 2 else until_tick_s
+
+    def _set_tick(self, *, has_ticked: bool) -> None:
+        rate, connections = self.node.rate, self._server.connections
+        rate.check_quickly(has_clients=bool(connections), has_ticked=has_ticked)
+        is_awaited = any(one.handler.awaits_ticks for one in connections)
+        self._scheduler.set_tick(rate.choose_tick_s(has_clients=bool(connections), is_awaited=is_awaited))
         if store := self.node.store:
             store.flush_before(time.monotonic() + self._scheduler.wait_s(), self.node.engine.tracker.entries())
 

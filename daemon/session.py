@@ -78,8 +78,16 @@ class Session:
         self._stream: wire.Watch | wire.Follow | None = None
         self._period: AnswerBuilder | None = None
         self._reports = StepReports(node.context)
+        self._asked_in_frame = node.frames
+
+    @property
+    def awaits_ticks(self) -> bool:
+        """Whether the client has just asked, or takes figures from each tick. A watcher of verdicts does not."""
+        has_just_asked = self._asked_in_frame == self._node.frames
+        return has_just_asked or bool(self._task or self._period) or isinstance(self._stream, wire.Follow)
 
     def handle(self, request: wire.Request) -> None:
+        self._asked_in_frame = self._node.frames
         if self.greeted:
             if self._task or self._stream:
                 self._connection.refuse("this connection is busy with an earlier request")

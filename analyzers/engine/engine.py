@@ -37,8 +37,8 @@ class Engine:
         self.price = config.price
         self.outcomes: dict[str, Outcome] = dict.fromkeys(CASES, CannotTell("nothing has been sampled yet", idle=True))
         self.time = 0.0
-        self.losing_jobs: set[str] = set()
-        """The jobs for which a case measured a loss in the latest tick, even one that is no stall yet."""
+        self.losses: set[tuple[str, str]] = set()
+        """The case and the job of each loss that was measured in the latest tick, even one that is no stall yet."""
         self._limits = read_limits(config)
         self._matched: dict[str, list[Finding]] | None = None
         """By case, the findings of its signatures in this tick."""
@@ -50,8 +50,7 @@ class Engine:
         self.charges.begin_step(frame.clock)
         try:
             self.window.add(frame, [(one.case, one.job, one.subject) for one in self.open_verdicts() if one.lost])
-            with watch_losses() as self.losing_jobs:
-                self.outcomes = {name: self._judge(name) for name in CASES}
+            self._judge_all()
             for combine in self._weighings():
                 with self.failures.guard("weighing the causes against each other"):  # else each stands by itself
                     self.outcomes = combine(self.outcomes)
@@ -62,8 +61,8 @@ class Engine:
             return []
 
     @property
-    def shows_loss(self) -> bool:
-        return bool(self.losing_jobs)
+    def losing_jobs(self) -> set[str]:
+        return {job for _, job in self.losses}
 
     def verdicts(self) -> Sequence[Verdict]:
         """Returns the open verdicts, and the closed ones that may yet reopen."""
@@ -100,6 +99,15 @@ class Engine:
             partial(mark_upper_bounds, window),
             trace_causes,
         ]
+
+    def _judge_all(self) -> None:
+        outcomes, self.losses = {}, set()
+        with watch_losses() as losing:
+            for name in CASES:
+                outcomes[name] = self._judge(name)
+                while losing:
+                    self.losses.add((name, losing.pop()))
+        self.outcomes = outcomes
 
     def _judge(self, name: str) -> Outcome:
         if not self._limits[name].enabled:

@@ -13,7 +13,7 @@ from stallwatch.analyzers.loss.intervals import ThreadInterval, job_history
 from stallwatch.analyzers.window import TooFewSamples, Window
 from stallwatch.samples import Job, Jobs, Queues
 
-_losing_jobs: ContextVar[set[str]] = ContextVar("losing_jobs")
+_losing_jobs: ContextVar[list[str]] = ContextVar("losing_jobs")
 _spared_jobs: ContextVar[Collection[str]] = ContextVar("spared_jobs", default=())
 
 # A healthy server that is hardly busy loses small shares of that time again and again, though not this much.
@@ -28,13 +28,13 @@ class Measurement(NamedTuple):
 
 
 @contextmanager
-def watch_losses() -> Iterator[set[str]]:
+def watch_losses() -> Iterator[list[str]]:
     """Collects the ids of the jobs for which a measurement in the block shows a loss in the latest interval.
 
     The daemon shortens its ticks at the first sign of a loss, which is before any case returns a finding. Cases never
-    read this set, so their outcomes do not depend on it.
+    read this list, so their outcomes do not depend on it.
     """
-    token = _losing_jobs.set(set())
+    token = _losing_jobs.set([])
     try:
         yield _losing_jobs.get()
     finally:
@@ -54,7 +54,7 @@ def sparing(jobs: Collection[str]) -> Iterator[None]:
 def report_loss(job: Job, measured: Measurement) -> Loss | None:
     """Passes a measurement on to `watch_losses`, and returns its confirmed loss."""
     if measured.shows_loss:
-        _losing_jobs.get(set()).add(job.id)
+        _losing_jobs.get([]).append(job.id)
     return measured.loss
 
 

@@ -1,19 +1,25 @@
 """Decides how much the daemon samples: the length of a tick, bursts, and what is shed to stay within the CPU budget."""
 
+import math
 import time
 from collections.abc import Sequence
 
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.queries.jobs import current_jobs
+from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config
 from stallwatch.daemon.sampling.budget import CpuBudget, longer_tick_s, own_cpu_s
+from stallwatch.daemon.sampling.quick_check import QuickCheck
 from stallwatch.probes.pacing import Rates
 from stallwatch.probes.probe import Context
 from stallwatch.probes.queues.probe import QueueState
+from stallwatch.samples import Job
 from stallwatch.schema.verdicts import Verdict
 
 # The first ticks are short, since they find the jobs and their symbols.
 FIRST_TICKS = 10
+# A quick check that shows a change ends the tick under way, which may hold too little of it, and adds a short one.
+TICKS_AFTER_QUICK_CHECK = 2
 
 
 class AdaptiveInterval:
@@ -29,32 +35,44 @@ class AdaptiveInterval:
         self._short_ticks_left = FIRST_TICKS
         self._jobs: set[str] = set()
         self._dropped = 0
+        self._lost_at: dict[tuple[str, str], float] = {}
+        """When each case last measured a loss for each job, within the last minute."""
 
     @property
     def tick_s(self) -> float:
         return self._interval_s if self._short_ticks_left else self._long_tick_s
 
-    def speed_up(self) -> None:
-        self._short_ticks_left = max(self._short_ticks_left, self._alert_ticks)
+    def speed_up(self, ticks: int | None = None) -> None:
+        """Makes so many ticks short, starting with the one under way; by default, enough to confirm a stall."""
+        self._short_ticks_left = max(self._short_ticks_left, ticks or self._alert_ticks)
 
     def update(self, engine: Engine, changes: Sequence[Verdict], dropped: int) -> None:
         """Counts a tick, and speeds up if anything happened in it.
 
-        A risk that only stays open does not count, since it may do so for months.
+        A verdict that only stays as it is does not count, since it may do so for days.
         """
         jobs = {job.id for job in current_jobs(engine.window)}
         changed = bool(changes or jobs - self._jobs) or dropped > self._dropped
         self._jobs, self._dropped, self._short_ticks_left = jobs, dropped, max(0, self._short_ticks_left - 1)
-        stalls = any(verdict.kind == "stall" for verdict in engine.open_verdicts())
-        if changed or stalls or engine.shows_loss or engine.needs_more_samples():
+        if changed or self._may_open_or_close(engine) or engine.needs_more_samples():
             self.speed_up()
+        self._lost_at = {loss: at for loss, at in self._lost_at.items() if abs(engine.time - at) < KEEP_S}
+        self._lost_at |= dict.fromkeys(engine.losses, engine.time)
+
+    def _may_open_or_close(self, engine: Engine) -> bool:
+        """Tells whether a stall was not seen in this tick, or a loss shows that is no known side of an open stall."""
+        stalls = [one for one in engine.tracker.entries() if (one.verdict.kind, one.verdict.state) == ("stall", "open")]
+        stalled = {one.verdict.job for one in stalls}
+        return any(one.last_seen_time != engine.time for one in stalls) or any(
+            job not in stalled or (case, job) not in self._lost_at for case, job in engine.losses
+        )
 
 
 class RateController:
     """Owns the sampling rate, and publishes it to the probes as `Context.rates`.
 
     An `embedded` daemon shares its process with a command. So its overhead cannot be measured and it has no budget,
-    and it always counts as watched.
+    and its ticks are always short.
     """
 
     def __init__(self, context: Context, *, embedded: bool) -> None:
@@ -62,7 +80,10 @@ class RateController:
         self._interval = AdaptiveInterval(context.config)
         self._budget = CpuBudget(context.config.budget, context.config.interval_s)
         self._tick_s = self._burst_until = self._next_burst = 0.0
-        self._bursting = False
+        self._bursting = self._has_stall = False
+        self._quick_check = QuickCheck(context.host, context.config.tracker.min_loss_share)
+        self._jobs: Sequence[Job] = ()
+        self.next_quick_check = math.inf
 
     @property
     def shedding(self) -> str | None:
@@ -88,10 +109,31 @@ class RateController:
             self._budget.update(time.monotonic(), own_cpu_s(self._context.helpers))
         self._publish()
         self._interval.update(engine, changes, dropped)
+        self._jobs = current_jobs(engine.window)
+        self._has_stall = any(verdict.kind == "stall" for verdict in engine.open_verdicts())
 
-    def choose_tick_s(self, *, has_clients: bool) -> float:
-        """Returns the length of the tick that is under way. A client shortens it, as far as the budget allows."""
-        if has_clients or self._embedded:
+    def check_quickly(self, *, has_clients: bool, has_ticked: bool) -> None:
+        """Makes a quick check once an interval, while a client or an open stall waits for news of a change.
+
+        The checks keep time with the ticks, so that a short tick needs no wake-up for one.
+        """
+        now, interval_s = time.monotonic(), self._context.config.interval_s
+        if not (has_clients or self._has_stall):
+            self._quick_check.forget()
+            self.next_quick_check = math.inf
+        elif has_ticked or now >= self.next_quick_check:
+            # The kernel adds to a running thread's time only every few milliseconds, which blurs a short span.
+            is_due = now - self._quick_check.read_at > interval_s / 2
+            if is_due and self._quick_check.shows_change(self._jobs, now):
+                self._interval.speed_up(TICKS_AFTER_QUICK_CHECK)
+            self.next_quick_check = now + interval_s
+
+    def choose_tick_s(self, *, has_clients: bool, is_awaited: bool) -> float:
+        """Returns the length of the tick under way. It is short if a client awaits it, as far as the budget allows.
+
+        Beside a server, any client makes it short: its threads' times follow its load, and tell a quick check nothing.
+        """
+        if is_awaited or self._embedded or (has_clients and any(job.serves for job in self._jobs)):
             self._interval.speed_up()
         self._tick_s = max(self._interval.tick_s, self._budget.tick_s)
         self._publish()

@@ -53,7 +53,7 @@ def test_over_its_budget_it_says_so_and_verdicts_go_on(stage):
     assert "a quarter of the rate" in node.daemon.log.read_text()
 
 
-def test_ticks_are_long_only_while_the_node_is_calm_and_nobody_watches(stage):
+def test_ticks_are_long_while_nothing_changes_unless_a_client_follows_them(stage):
     cgroup = stage.cgroup()
     job = stage.workload("busy", cgroup=cgroup)
     config = "interval_s = 0.2\ntracker.close_after_s = 0.5\ncases.cpu-contention.enabled = false"
@@ -74,11 +74,17 @@ def test_ticks_are_long_only_while_the_node_is_calm_and_nobody_watches(stage):
     def stalled():
         return [tick for tick in stored() if any(v.case == "cpu-quota" and v.state == "open" for v in tick.verdicts)]
 
-    ticks = wait_for(lambda: len(stalled()) >= 10 and stalled())
-    assert {tick.frame.tick_s for tick in ticks} == {None}
+    wait_for(lambda: stalled() and is_calm(), stored)
+    ticks = stalled()
+    assert {tick.frame.tick_s for tick in ticks[1:4]} == {None}
     assert next(v for v in ticks[-1].verdicts if v.case == "cpu-quota").lost.share == pytest.approx(0.7, abs=0.12)
-    cgroup.limit_cpu(None)
-    wait_for(is_calm, stored)
+    with Client(stage.socket) as client:
+        news = (verdict.state for verdict in client.watch() if verdict.case == "cpu-quota")
+        assert next(news) == "open"
+        ticks_before = len(stored())
+        wait_for(lambda: len(stored()) > ticks_before + 10 and is_calm(), stored)
+        cgroup.limit_cpu(None)
+        assert "closed" in news
     with Client(stage.socket) as client:
         spans = [answer.signals.span_s for answer in islice(client.follow(), 15)]
     assert statistics.median(spans) == pytest.approx(0.2, abs=0.1)

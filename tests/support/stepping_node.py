@@ -77,7 +77,7 @@ class SteppingJob:
         """`node` is a `Player` or a `Recorder`. As in the daemon, the baseline hears of the losses that it sees."""
         for _ in range(seconds):
             engine, sample = node.engine, jobs or self.jobs
-            is_losing = engine.shows_loss or any(verdict.lost for verdict in engine.open_verdicts())
+            is_losing = bool(engine.losses) or any(verdict.lost for verdict in engine.open_verdicts())
             samples = self.tick(**{"shows_loss": is_losing} | pace)
             if self._waits:
                 ranks = tuple(replace(one, waits=self._waits[one.pid]) for one in sample.jobs[0].ranks)

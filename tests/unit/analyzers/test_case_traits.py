@@ -110,6 +110,6 @@ def test_a_case_of_another_version_gets_the_defaults(register):
 def test_the_engine_shows_a_loss_before_it_is_a_stall(register):
     register()
     player = Player()
-    assert not player.play(3, job(rank())).engine.shows_loss
-    assert player.play(1, WAITING).engine.shows_loss and not player.engine.open_verdicts()
-    assert not player.play(1, job(rank())).engine.shows_loss
+    assert not player.play(3, job(rank())).engine.losses
+    assert player.play(1, WAITING).engine.losses and not player.engine.open_verdicts()
+    assert not player.play(1, job(rank())).engine.losses

@@ -81,7 +81,7 @@ def test_a_new_delay_is_unchecked_until_its_burst_tells():
         player = Player().play(5, RUNS, MIG, burst(slack=0.7, idle=0.0))
         player.play(3, waits(0.3), MIG, burst(slack=0.7, idle=0.0, on_call=True))
         player.play(2, waits(0.3), MIG, burst(slack=0.7, idle=0.0, pending=True))
-        assert player.outcome("input-bound") == "not watched for long enough" and player.engine.shows_loss
+        assert player.outcome("input-bound") == "not watched for long enough" and player.engine.losses
         return player.play(3, waits(0.3), MIG, burst(end=9.0, slack=0.4, paused=0.3, idle=idle))
 
     assert after_onset(0.0).events == []

@@ -18,12 +18,13 @@ class Node:
         config = config or Config()
         self.engine, self.interval, self.clock = Engine(config, "gpu-17"), AdaptiveInterval(config), 0
 
-    def play(self, *shares, dropped=0, job_id="slurm:8812"):
+    def play(self, *shares, dropped=0, job_id="slurm:8812", quota_share=0.0):
         lengths = []
         for share in shares:
             lengths.append(span_s := self.interval.tick_s)
             self.clock += span_s
             ledger = Ledger(wall_s=span_s, running_s=span_s * (1 - share), cpu_wait_s=span_s * share, quota_s=0.0)
+            ledger = replace(ledger, running_s=ledger.running_s - span_s * quota_share, quota_s=span_s * quota_share)
             holders = (Holder(pid=9, name="backup", wait_s=ledger.cpu_wait_s),)
             jobs = Jobs(jobs=(replace(job(rank(ledger=ledger, holders=holders)).jobs[0], id=job_id),))
             changes = self.engine.step(frame(self.clock, jobs, tick_s=span_s if span_s > 1 else None))
@@ -44,6 +45,19 @@ def test_the_first_sign_of_a_loss_shortens_the_ticks_until_the_stall_has_closed(
     assert (verdict.case, verdict.lost.share) == ("cpu-contention", 0.5)
     assert verdict.lost.seconds == pytest.approx(1.75, abs=0.06)
     assert calm.play(*[0] * 14) == [1] * 13 + [3] and not calm.engine.open_verdicts()
+
+
+def test_a_steady_stall_has_long_ticks_and_closes_as_soon_as_with_short_ones(calm):
+    assert calm.play(*[0.5] * 11) == [3] + [1] * 7 + [3] * 3
+    (verdict,) = calm.engine.open_verdicts()
+    assert (verdict.lost.share, verdict.lost.seconds) == (0.5, 9.5)
+    assert calm.play(*[0] * 5) == [3, 1, 1, 1, 1] and calm.engine.open_verdicts()
+    assert calm.play(0) == [1] and not calm.engine.open_verdicts()
+
+
+def test_a_second_cause_beside_a_steady_stall_shortens_the_ticks(calm):
+    assert calm.play(*[0.3] * 11)[-1] == 3
+    assert calm.play(0.3, 0.3, 0.3, quota_share=0.3) == [3, 1, 1]
 
 
 def test_a_loss_too_small_for_a_verdict_is_calm_and_one_hiccup_opens_nothing(calm):

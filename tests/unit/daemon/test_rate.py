@@ -22,15 +22,15 @@ def test_a_burst_starts_at_once_and_ends_with_the_first_tick_after_its_time(tmp_
 
 
 @pytest.mark.parametrize(
-    ("embedded", "cpu_share", "has_clients", "tick_s", "divisor"),
+    ("embedded", "cpu_share", "is_awaited", "tick_s", "divisor"),
     [(False, 1, False, 3, 1), (False, 1, True, 1, 1), (False, 0.01, True, 4, 4), (True, 0.01, False, 1, 1)],
-    ids=["unwatched", "watched", "over budget", "embedded"],
+    ids=["watched", "followed", "over budget", "embedded"],
 )
-def test_the_budget_outranks_a_client(monkeypatch, tmp_path, embedded, cpu_share, has_clients, tick_s, divisor):
+def test_the_budget_outranks_a_client(monkeypatch, tmp_path, embedded, cpu_share, is_awaited, tick_s, divisor):
     monkeypatch.setattr("stallwatch.daemon.sampling.rate.own_cpu_s", lambda _: 0.0 if cpu_share == 1 else time.time())
     context = Context(Tree(str(tmp_path)), Config(budget=BudgetConfig(cpu_share=cpu_share, period_s=10)))
     rate, engine = RateController(context, embedded=embedded), Engine(context.config, "gpu-17")
     for _ in range(FIRST_TICKS):
         rate.after_tick(time.monotonic() + 11, engine, (), 0)
-    assert rate.choose_tick_s(has_clients=has_clients) == tick_s
+    assert rate.choose_tick_s(has_clients=True, is_awaited=is_awaited) == tick_s
     assert context.rates == (tick_s, False, divisor) and bool(rate.shedding) == (divisor > 1)
