@@ -46,6 +46,11 @@ class Block:
         self._found = self.text if self.found is None else self.found
         self._offset = self._row = 0
 
+    @property
+    def raw_text(self) -> str:
+        """The text, which may still have its colours. Use it to look at every block of a long log."""
+        return self.text
+
     def has(self, *words: str) -> bool:
         """Returns whether the text holds any of these words. A reader has to list them among its `marks` or `words`."""
         return any(map(self._found.__contains__, words))
@@ -204,6 +209,8 @@ class Reader(BaseReader, ABC):
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
     splits_redraws: ClassVar[bool] = False
     """It reads each redrawing of a progress bar, so in a log with many, each is given to the readers as a line."""
+    reads_shapes: ClassVar[bool] = False
+    """It reads lines by their shapes, so the pieces of a long log that have no marks come as a `ShapedBlock`."""
     of_node: ClassVar[bool] = False
     """The file describes one node, so each host in a file gets a reader of its own."""
 

@@ -9,6 +9,8 @@ import pytest
 from stallwatch.cli.offline.results import read_runs
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
+from stallwatch.probes.files.intake import text as intake
+from stallwatch.probes.files.intake.shapes import KnownShapes
 from stallwatch.probes.files.reader import Block
 from stallwatch.probes.files.results import training
 from stallwatch.probes.files.results.step_times import MAX_EXACT_STEPS, StepTimes, steady_time
@@ -68,6 +70,44 @@ def test_a_long_log_gives_its_step_time_with_few_figures_read_singly(tmp_path, m
         steady_time(times), rel=0.002
     )
     assert len(singly) < 1000
+
+
+def read_file(path):
+    try:
+        runs = read_runs([str(path)], Config())
+    except StallwatchError as error:
+        return str(error), []
+    verdicts = [(one.case, one.kind, one.summary, one.evidence) for one in runs.seen.verdicts]
+    names = [(one.name, one.unit, one.shape) for one in runs.measures]
+    return (names, verdicts), [one.values[0] for one in runs.measures]
+
+
+@pytest.mark.parametrize(
+    ("style", "late_line", "shown"),
+    [
+        ("torchtitan", "", "tps"),
+        ("json_lines", "", "tokens/s"),
+        ("torchtitan", "world_\x1b[1msize\x1b[m = 64\n", "'ranks': '64'"),
+        ("torchtitan", "tps: 9\x1b[1m,8\x1b[m70\n" * 40, "tps"),
+        ("torchtitan", "tps: \x1b7 12\x1b8\n" * 40, "tps"),
+        ("torchtitan", "\x1b[31mTraceback\x1b[0m (most recent call last):\n", "crashed"),
+        ("torchtitan", "NVRM\x1b[m: \x1b[1mXid\x1b[m (PCI:0000:3b:00): 79, GPU has gone.\n", "gpu-fault"),
+    ],
+    ids=["colours", "JSON", "a setting", "in a number", "other escapes", "a traceback", "another reader's mark"],
+)
+def test_pieces_that_are_not_cleaned_are_read_alike(tmp_path, monkeypatch, style, late_line, shown):
+    lines = [line for _, line in islice(steps(STYLES[style]), 1500)]
+    if style == "json_lines":  # so that small pieces repeat their shapes
+        lines = lines[:30] * 50
+    (path := tmp_path / "log").write_text("".join([*lines[:1000], late_line, *lines[1000:]]))
+    monkeypatch.setattr(intake, "CHUNK_BYTES", 30_000)
+    blocks, block = [], KnownShapes.block
+    monkeypatch.setattr(KnownShapes, "block", lambda *given: blocks.append(block(*given)) or blocks[-1])
+    by_shape = read_file(path)
+    assert sum(map(bool, blocks)) > 3 and shown in str(by_shape)
+    monkeypatch.setattr(training.TrainingLog, "reads_shapes", False)
+    cleaned = read_file(path)
+    assert by_shape == (cleaned[0], pytest.approx(cleaned[1], rel=1e-9))
 
 
 def test_a_slowdown_counts_however_late_it_comes():

@@ -173,7 +173,7 @@ def _step_lines(data, _folder):
 
 
 class _ReadSingly(TrainingLog):
-    def _read_by_shape(self, text, numbers):
+    def _read_by_shape(self, *_):
         return False
 
 

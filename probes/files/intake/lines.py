@@ -21,12 +21,16 @@ _FREQUENT = ("NCCL INFO", "] via NET/", "Init COMPLETE")
 _LONG_CHARS, _SAMPLE_CHARS = 1 << 19, 1 << 14
 
 
+def all_words() -> set[str]:
+    """Returns the readers' marks and words, and the strings of `SPELLED` and `PADDED`."""
+    readers = [reader for reader in READERS if issubclass(reader, Reader)]
+    return {*SPELLED, *PADDED, *(word for reader in readers for word in (*reader.marks, *reader.words))}
+
+
 @cache
 def _searcher(without: tuple[str, ...]) -> tuple[list[str], BytesAhoCorasick]:
     """Returns all the words that are looked for but these, and an automaton that finds them in one pass."""
-    readers = [reader for reader in READERS if issubclass(reader, Reader)]
-    of_readers = (word for reader in readers for word in (*reader.marks, *reader.words))
-    words = sorted({*SPELLED, *PADDED, *of_readers}.difference(without))
+    words = sorted(all_words().difference(without))
     return words, BytesAhoCorasick([word.encode() for word in words], implementation=Implementation.DFA)
 
 
@@ -61,7 +65,7 @@ class Lines:
 
     @cached_property
     def words(self) -> set[str]:
-        """The readers' marks and words, and the strings of `SPELLED` and `PADDED`, that the text holds."""
+        """Those of `all_words` that the text holds."""
         sample = self.text[:_SAMPLE_CHARS] if len(self.text) > _LONG_CHARS else ""
         seen = tuple(word for word in _FREQUENT if word in sample)
         words, searcher = _searcher(seen)

@@ -8,6 +8,7 @@ from itertools import chain, repeat
 import webencodings
 
 from stallwatch.probes.files.intake.lines import Lines
+from stallwatch.probes.files.intake.shapes import KnownShapes
 from stallwatch.probes.files.intake.sources import MAX_SOURCES, Source, Sources
 from stallwatch.probes.files.intake.streams import CHUNK_BYTES, Stream
 from stallwatch.probes.files.intake.terminal import without_controls
@@ -158,11 +159,18 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     of_file = _Readers(name, [kind for kind in kinds if not kind.of_node])
     of_source: dict[Source, _Readers] = {}
     held_chars, splits_redraws = 0, any(kind.splits_redraws for kind in kinds)
+    reads_shapes, marks = any(kind.reads_shapes for kind in kinds), {mark for kind in kinds for mark in kind.marks}
+    known_shapes, tries_shapes = KnownShapes(marks), False
     for piece in _pieces(stream):
         if splits_redraws and "\r" in piece.text and piece.text.count("\r") >= _MANY_REDRAWS:
             piece = _with_redraws_apart(piece)
         are_under_way = any(one.are_under_way for one in of_source.values())
-        lines = unwrapper.unwrap(piece, is_wanted=are_under_way or of_file.are_under_way)
+        is_wanted = are_under_way or of_file.are_under_way
+        if tries_shapes and not is_wanted and unwrapper.may_keep_prefixes and (shaped := known_shapes.block(piece)):
+            of_file.feed(shaped)
+            continue
+        lines = unwrapper.unwrap(piece, is_wanted=is_wanted)
+        tries_shapes = reads_shapes and lines.words.isdisjoint(marks)
         of_file.feed(lines.block())
         if not of_source or lines.words & node_marks or are_under_way:
             for source, own in sources.split(lines):

@@ -49,9 +49,14 @@ class Unwrapper:
     def wrapping(self) -> Wrapping | None:
         return next((wrapper for wrapper in self._wrappers if isinstance(wrapper, Wrapping)), None)
 
+    @property
+    def may_keep_prefixes(self) -> bool:
+        """Whether the next piece can be read with its prefixes, if it has no marks."""
+        return not (self._is_first or self._headings) and all(map(_only_adds_text, self._wrappers))
+
     def unwrap(self, lines: Lines, *, is_wanted: bool = True) -> Lines:
         """Cleans the next piece. One with no marks keeps its prefixes, unless it `is_wanted` by a reader under way."""
-        if not (is_wanted or self._is_first or self._headings) and all(map(_only_adds_text, self._wrappers)):
+        if not is_wanted and self.may_keep_prefixes:
             bare = without_controls(lines) if may_have_controls(lines) else lines
             if bare.words.isdisjoint(self._marks):
                 return bare

@@ -115,7 +115,8 @@ class JobLog(Reader):
         self._is_of_a_job |= block.has(*_OF_A_JOB)
         marked = sorted(set(self._marked_rows(block)))
         if not (marked or self._rows_left):
-            self._survival.take_text(block.text)
+            if self._survival.is_waiting:
+                self._survival.take_text(block.text)
             return
         lines = LogLines(block)
         rows, done = lines.rows, 0
@@ -138,8 +139,10 @@ class JobLog(Reader):
 
     def _marked_rows(self, block: Block) -> Iterator[int]:
         """Yields the rows that may tell of a failure or a restart."""
-        text = block.text
         words = (*self.marks, *_OF_A_START, *(("Init COMPLETE",) if self._survival.is_waiting else ()))
+        if not block.has(*words):
+            return
+        text = block.text
         for word in filter(block.has, words):
             at, end = text.find(word), 0
             while at >= 0:

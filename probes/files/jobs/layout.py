@@ -44,6 +44,8 @@ class Layout:
         return max(self.stated_size, self._nccl_size) or None
 
     def feed(self, block: Block) -> None:
+        if not block.has(*SIZE_WORDS, *NODE_WORDS, "Init COMPLETE"):
+            return
         text = block.text
         for word in filter(block.has, SIZE_WORDS):
             at = text.find(word)

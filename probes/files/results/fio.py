@@ -80,7 +80,7 @@ class Fio(CommandOutputReader):
     start = re.compile(r"\{")
 
     def wants(self, block: Block) -> bool:
-        self.claimed |= '"fio version"' in block.text
+        self.claimed |= '"fio version"' in block.raw_text
         return super().wants(block)
 
     def parse(self) -> Results | None:

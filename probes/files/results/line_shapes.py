@@ -1,60 +1,86 @@
-"""Reads the figures of many log lines at once, by what one line of each shape shows.
+"""Learns where the figures stand in the log lines of one shape, and how they are read.
 
-A line's shape is its text with every digit made a 1. A log has millions of lines but few shapes, and the patterns do
-not tell one digit from another. So they run once for each shape, which gives where each figure's digits stand and what
-they are to be multiplied by. The rest takes no Python code for each line.
+A line's shape is its text with every digit made a 1. The patterns do not tell one digit from another, so they run once
+for each shape. That gives where each figure's digits stand and what they are to be multiplied by.
 """
 
 import re
-import struct
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, cycle
+from itertools import cycle
 from math import isclose
-from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
+from stallwatch.probes.files.intake.terminal import ESCAPE
 from stallwatch.probes.files.results.patterns import MAX_FIGURE_CHARS, Key, OwnPattern, figures_in, read_figure
 from stallwatch.probes.files.results.quantities import DIGITS, GAP, Figure, Unreadable
 from stallwatch.probes.files.results.series import Notation
 
 _MAX_FIGURES = 32
-_DIGITS = b"0123456789"
-AS_SHAPE = bytes.maketrans(_DIGITS, b"1" * 10)
-_MARKS = bytes(set(range(256)) - set(_DIGITS + b"eE+-\n"))
+MARKS_BUT_POINT = bytes(set(range(256)) - set(b"0123456789.eE+-\n"))
 _NUMBER = re.compile(DIGITS)
 # Here the digits after a figure do matter: `x10` and `1/2` would change its value.
 _MAY_BE_ARITHMETIC = re.compile(rf"{GAP}(?:x ?\d\d|\d/\d\b)")
 
 Kind = tuple[str, str, bool]
 """A `Key` that only tells whether there is a progress bar, since the bar's total is not in the shape."""
-_ByFirstByte = dict[int, Notation]
-"""The notations of one figure in a line. `0.250` has only one reading, and `1.250` has two."""
+
+
+class _Notations(NamedTuple):
+    """Holds the notations of one figure in a line. `0.250` has only one reading, and `1.250` has two."""
+
+    usual: Notation
+    of_zero: Notation | None
+    """The notation if its first digit is 0. None if it is then unreadable, as 0,123,456 is."""
 
 
 def kind_of(key: Key) -> Kind:
     return key[0], key[1], bool(key[2])
 
 
-@dataclass
-class _Figures:
-    """Holds the figures of one kind in a line of some shape."""
+class Figures(NamedTuple):
+    """Says how the figures of one kind in a line are read, wherever they stand."""
 
-    notations: list[_ByFirstByte] = field(default_factory=list)
+    notations: tuple[_Notations, ...] = ()
+    unreadable: int = 0
+    is_regular: bool = True
+    """Each is one number times a factor, unlike `1m10s`."""
+    numbers: bytes = b""
+    bars: bytes = b""
+    """These two have a 1 for each field of the line that is a figure's number, or its bar's total, and else a 0."""
+
+
+@dataclass
+class _Found:
+    """Collects the figures of one kind while a shape is learned."""
+
+    notations: list[_Notations] = field(default_factory=list)
     numbers: list[tuple[int, int]] = field(default_factory=list)
     bars: list[tuple[int, int]] = field(default_factory=list)
     """These two give the start and end, in bytes, of each figure's number and of its bar's total."""
     unreadable: int = 0
     is_regular: bool = True
-    """Each is one number times a factor, unlike `1m10s`."""
-    number_format: str = ""
-    bar_format: str = ""
-    """These two are the formats with which `struct` takes the numbers, and the bars' totals, out of a line."""
 
-    def with_formats(self, line_bytes: int) -> "_Figures":
-        self.number_format, self.bar_format = _format(self.numbers, line_bytes), _format(self.bars, line_bytes)
-        return self
+
+@dataclass(eq=False)
+class Layout:
+    """Holds the figures of each kind in a line. Shapes that differ only in where these stand share one layout."""
+
+    figures: dict[Kind, Figures]
+    no_figures: Figures
+    """Stands for any other kind."""
+
+
+@dataclass(eq=False, slots=True)
+class Shape:
+    """Holds where the figures stand in lines that differ only in their digits."""
+
+    layout: Layout
+    format: str
+    """The format with which `struct` cuts the fields out of a line."""
 
 
 def _format(spans: Sequence[tuple[int, int]], line_bytes: int) -> str:
@@ -66,14 +92,6 @@ def _format(spans: Sequence[tuple[int, int]], line_bytes: int) -> str:
     return f"{''.join(parts)}{line_bytes + 1 - at}x"
 
 
-class Shape:
-    """Holds where the figures stand in lines that differ only in their digits."""
-
-    def __init__(self, line_bytes: int, figures: dict[Kind, _Figures]) -> None:
-        self.figures = {kind: its.with_formats(line_bytes) for kind, its in figures.items()}
-        self.no_figures = _Figures().with_formats(line_bytes)
-
-
 _notation = lru_cache(maxsize=1024)(Notation)
 
 
@@ -82,8 +100,10 @@ def _number_at(line: str, at: int) -> str:
     return number[0] if number and "1" in number[0] else ""
 
 
-def _value(digits: str) -> float:
-    return float(digits.encode().translate(None, _MARKS))
+def number_in(digits: bytes) -> float:
+    """Returns the number that is left without the marks among these digits. A single point stays."""
+    bare = digits.translate(None, MARKS_BUT_POINT)
+    return float(bare.replace(b".", b"") if bare.count(b".") > 1 else bare)
 
 
 def _reread(key: Key, match: re.Match[str], own: OwnPattern | None, at: int, digits: str) -> Figure:
@@ -97,12 +117,13 @@ def _reread(key: Key, match: re.Match[str], own: OwnPattern | None, at: int, dig
 
 def _of_one(figure: Figure, digits: str, *, is_inverse: bool) -> Notation:
     """Returns the notation in which these digits are this figure. It is rounded, so that equal ones are shared."""
-    scaled = figure.times(_value(digits) if is_inverse else 1 / _value(digits))
+    number = number_in(digits.encode())
+    scaled = figure.times(number if is_inverse else 1 / number)
     with_point, with_comma = (None if value is None else float(f"{value:.14g}") for value in scaled[:2])
     return _notation(Figure(with_point, with_comma, figure.unit, is_unsure=figure.is_unsure), is_inverse)
 
 
-def _notations(key: Key, match: re.Match[str], own: OwnPattern | None, figure: Figure, at: int) -> _ByFirstByte | None:
+def _notations(key: Key, match: re.Match[str], own: OwnPattern | None, figure: Figure, at: int) -> _Notations | None:
     """Returns the notations of a figure, if trials show that it depends only on the number at this offset."""
     ones = _number_at(match.string, at)
     mantissa, mark, exponent = ones.partition("e")
@@ -113,14 +134,14 @@ def _notations(key: Key, match: re.Match[str], own: OwnPattern | None, figure: F
         for is_inverse in (False, True):
             usual, other = _of_one(figure, ones, is_inverse=is_inverse), _of_one(trial, varied, is_inverse=is_inverse)
             if all(isclose(a or 0, b or 0) for a, b in zip(usual.of_one[:2], other.of_one[:2], strict=True)):
-                notations = dict.fromkeys(b"0123456789.", usual)
-                if mantissa[0] == "1" and mantissa.count("1") > 1:
-                    padded = f"0{ones[1:]}"
-                    del notations[ord("0")]
-                    with suppress(Unreadable):  # as 0,123,456 is
-                        of_zero = _reread(key, match, own, at, padded)
-                        notations[ord("0")] = _of_one(of_zero, padded, is_inverse=is_inverse)
-                return notations
+                if mantissa[0] != "1" or mantissa.count("1") == 1:
+                    return _Notations(usual, usual)
+                padded = f"0{ones[1:]}"
+                try:
+                    of_zero = _reread(key, match, own, at, padded)
+                except Unreadable:
+                    return _Notations(usual, None)
+                return _Notations(usual, _of_one(of_zero, padded, is_inverse=is_inverse))
     return None
 
 
@@ -128,22 +149,54 @@ def _byte_span(line: str, start: int, end: int) -> tuple[int, int]:
     return len(line[:start].encode()), len(line[:end].encode())
 
 
+def _place_among_colours(found: _Found, coloured: str) -> None:
+    """Moves the spans to where they stand in the line that still has its escape sequences."""
+    escapes = [_byte_span(coloured, *escape.span()) for escape in ESCAPE.finditer(coloured)]
+
+    def moved(offset: int) -> int:
+        for start, end in escapes:
+            offset += end - start if start <= offset else 0
+        return offset
+
+    for spans in (found.numbers, found.bars):
+        found.is_regular &= all(moved(end - 1) - moved(start) == end - 1 - start for start, end in spans)
+        spans[:] = [(moved(start), moved(end - 1) + 1) for start, end in spans]
+
+
 class ShapeLearner:
     """Finds where the figures stand in lines of a shape. Shapes that write a figure alike share its trials."""
 
     def __init__(self, own: OwnPattern | None) -> None:
         self._own = own
-        self._trials: dict[object, _ByFirstByte | None] = {}
+        self._trials: dict[object, _Notations | None] = {}
+        self._layouts: dict[object, Layout] = {}
 
     def learn(self, text: bytes) -> Shape | None:
-        """Returns the shape with this text, or None if it has no figure."""
-        line, by_kind = text.decode(), dict[Kind, _Figures]()
+        """Returns the shape with this text, which may have colours, or None if it has no figure."""
+        coloured, by_kind = text.decode(), defaultdict[Kind, _Found](_Found)
+        line = ESCAPE.sub("", coloured)
         for key, match in figures_in(line, self._own):
-            if (figures := by_kind.setdefault(kind_of(key), _Figures())).is_regular:
-                self._add(figures, key, match, line)
-        return Shape(len(text), by_kind) if by_kind else None
+            if (found := by_kind[kind_of(key)]).is_regular:
+                self._add(found, key, match, line)
+        if not by_kind:
+            return None
+        for found in by_kind.values() if line != coloured else ():
+            _place_among_colours(found, coloured)
+        return self._shape(by_kind, len(text))
 
-    def _add(self, figures: _Figures, key: Key, match: re.Match[str], line: str) -> None:
+    def _shape(self, by_kind: dict[Kind, _Found], line_bytes: int) -> Shape:
+        """Returns the shape whose fields are these figures' spans. Several patterns may have found the same one."""
+        spans = sorted({span for its in by_kind.values() for span in (*its.numbers, *its.bars)})
+        fields = [span for at, span in enumerate(spans) if all(other[1] <= span[0] for other in spans[:at])]
+        figures = {}
+        for kind, its in by_kind.items():
+            numbers, bars = (bytes(span in some for span in fields) for some in (its.numbers, its.bars))
+            is_regular = its.is_regular and (sum(numbers), sum(bars)) == (len(its.numbers), len(its.bars))
+            figures[kind] = Figures(tuple(its.notations), its.unreadable, is_regular, numbers, bars)
+        layout = Layout(figures, Figures(numbers=bytes(len(fields)), bars=bytes(len(fields))))
+        return Shape(self._layouts.setdefault(tuple(figures.items()), layout), _format(fields, line_bytes))
+
+    def _add(self, figures: _Found, key: Key, match: re.Match[str], line: str) -> None:
         """Notes where a figure of the line stands and how it is read, or else that these figures are not regular."""
         try:
             figure = read_figure(key, match, self._own)
@@ -170,41 +223,3 @@ class ShapeLearner:
                 figures.bars += [_byte_span(line, *match.span("bar"))] if key[2] else []
                 return
         figures.is_regular = False
-
-
-@dataclass
-class Column:
-    """Holds the figures of one kind in many lines, in their order."""
-
-    numbers: list[float]
-    notations: list[Notation]
-    bars: Sequence[bytes]
-    """The total of each figure's progress bar, if the kind has one."""
-    unreadable: int
-
-
-def columns_of(data: bytes, shapes: Sequence[Shape]) -> Iterator[tuple[Kind, Column | None]]:
-    """Yields each kind of figure in these lines, which have these shapes. A kind with no column is not regular."""
-    distinct = dict.fromkeys(shapes)
-    for kind in dict.fromkeys(chain.from_iterable(map(attrgetter("figures"), distinct))):
-        of_shape = {shape: shape.figures.get(kind, shape.no_figures) for shape in distinct}
-        if not all(map(attrgetter("is_regular"), of_shape.values())):
-            yield kind, None
-            continue
-        of_lines = list(map(of_shape.__getitem__, shapes))
-        has_unreadable = any(map(attrgetter("unreadable"), of_shape.values()))
-        unreadable = sum(map(attrgetter("unreadable"), of_lines)) if has_unreadable else 0
-        yield kind, _column(data, of_lines, unreadable, has_bars=kind[2])
-
-
-def _column(data: bytes, of_lines: Sequence[_Figures], unreadable: int, *, has_bars: bool) -> Column | None:
-    def fields(format_name: str) -> tuple[bytes, ...]:
-        return struct.Struct("".join(map(attrgetter(format_name), of_lines))).unpack(data)
-
-    texts, by_first_byte = fields("number_format"), chain.from_iterable(map(attrgetter("notations"), of_lines))
-    try:
-        notations = list(map(dict.__getitem__, by_first_byte, map(itemgetter(0), texts)))
-    except KeyError:
-        return None
-    numbers = list(map(float, b"\n".join(texts).translate(None, _MARKS).split()))
-    return Column(numbers, notations, fields("bar_format") if has_bars else (), unreadable)

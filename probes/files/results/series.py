@@ -25,7 +25,7 @@ def _vote_for_point(figure: Figure) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Notation:
-    """Tells how to read the figures that are written alike, given their digits as one number with no marks."""
+    """Tells how to read the figures that are written alike, given their digits and point as one number."""
 
     of_one: Figure
     """The figure for which that number is 1."""
@@ -93,7 +93,8 @@ class Series:
         if (numbers and not self._with_point) or (unreadable and not self._first_unreadable):
             return False
         if numbers:
-            counts = Counter(notations)
+            is_uniform = notations == notations[:1] * len(notations)
+            counts = {notations[0]: len(notations)} if is_uniform else Counter(notations)
             if not all(map(self._is_routine, counts)):
                 return False
             with_point, with_comma = self._times(numbers, notations, list(counts))
@@ -121,6 +122,8 @@ class Series:
             numbers = [1 / number if divides[one] else number for number, one in zip(numbers, notations, strict=True)]
 
         def scaled(factors: dict[Notation, float]) -> list[float]:
+            if set(factors.values()) == {1.0}:
+                return numbers
             return list(map(mul, numbers, map(factors.__getitem__, notations)))
 
         by_point, by_comma = (

@@ -1,16 +1,19 @@
 """Reads step times and throughput from a training log, and gives a `Measure` of each."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import compress
+from operator import not_
 from typing import ClassVar
 
 from ahocorasick_rs import BytesAhoCorasick
 
+from stallwatch.probes.files.intake.shapes import ShapedBlock, shapes_of, without_escapes
 from stallwatch.probes.files.intake.streams import Refused
 from stallwatch.probes.files.reader import Block, Reader
-from stallwatch.probes.files.results.line_shapes import AS_SHAPE, Column, Kind, Shape, ShapeLearner, columns_of, kind_of
+from stallwatch.probes.files.results.columns import Column, columns_of
+from stallwatch.probes.files.results.line_shapes import Kind, Shape, ShapeLearner, kind_of
 from stallwatch.probes.files.results.patterns import NAMES, WORDS, Key, OwnPattern, figures_in, read_figure, text_around
 from stallwatch.probes.files.results.quantities import Unreadable
 from stallwatch.probes.files.results.reading import Results
@@ -47,7 +50,7 @@ class TrainingLog(Reader):
     """Collects a series of figures for each pattern that matches, and reports the likeliest time and throughput."""
 
     kind = "training log"
-    splits_redraws = True
+    splits_redraws = reads_shapes = True
     own: ClassVar[OwnPattern | None] = None
 
     def __init__(self, name: str) -> None:
@@ -67,7 +70,12 @@ class TrainingLog(Reader):
         return True
 
     def feed(self, block: Block) -> None:
-        self._crashed |= "Traceback (most recent call last)" in block.text and "Exception ignored" not in block.text
+        raw = block.raw_text
+        self._crashed |= "Traceback (most recent call last)" in raw and "Exception ignored" not in raw
+        if isinstance(block, ShapedBlock) and self._has_begun and not self._unended:
+            if not self._read_by_shape(block.data, block.shapes, lambda: block.text, block.numbers):
+                self._read_singly(block.text, block.numbers)
+            return
         end = block.text.rfind("\n") + 1
         if end:
             self._read(self._unended + block.text[:end], block.numbers)
@@ -86,7 +94,8 @@ class TrainingLog(Reader):
             self._note_settings(text.encode())
             self._read_singly(text[: len(text) - len(rest)], numbers)
             text, numbers = rest, numbers[_FIRST_LINES:]
-        if text and not self._read_by_shape(text, numbers):
+        data = text.replace("\x1b", "\x1a").encode()  # an escape that cleaning has left is no colour
+        if text and not self._read_by_shape(data, shapes_of(data), lambda: text, numbers):
             self._read_singly(text, numbers)
 
     def _spans_lines(self, text: str, rows: Sequence[str]) -> bool:
@@ -99,10 +108,10 @@ class TrainingLog(Reader):
     def _note_settings(self, data: bytes, new_shapes: Collection[bytes] = ()) -> None:
         """Notes the settings that the lines state. Their `new_shapes` are searched first, as they are few."""
         wanted = (pattern for name, pattern in _SETTINGS.items() if name not in self._settings)
-        seen = b"\n".join(new_shapes).lower()
+        seen = without_escapes(b"\n".join(new_shapes)).lower()
         if new_shapes and not any(pattern.search(seen) for pattern in wanted):
             return
-        data = data.lower()
+        data = without_escapes(data).lower()
         for name, pattern in _SETTINGS.items():
             if name not in self._settings and (match := pattern.search(data)):
                 self._settings[name] = (match[1].translate(None, b",_") + match[2]).decode()
@@ -126,7 +135,7 @@ class TrainingLog(Reader):
 
     def _learn(self, unknown: set[bytes], lines: int) -> bool:
         """Learns these shapes of so many lines. Returns False if most are new, as they may never come again."""
-        new = [text for text in unknown if self.own or _WORDS.find_matches_as_indexes(text.lower())]
+        new = [text for text in unknown if self.own or _WORDS.find_matches_as_indexes(without_escapes(text).lower())]
         first_seen = set(map(hash, new)) - self._seen_once
         if 2 * len(first_seen) > lines:
             self._seen_once |= first_seen
@@ -136,31 +145,34 @@ class TrainingLog(Reader):
         self._shape_bytes += sum(len(text) + 200 for text in new)
         return True
 
-    def _read_by_shape(self, text: str, numbers: Sequence[int]) -> bool:
-        """Reads the lines by their shapes. Returns False, and adds no figure, if that cannot be done."""
+    def _read_by_shape(
+        self, data: bytes, texts: Sequence[bytes], clean_text: Callable[[], str], numbers: Sequence[int]
+    ) -> bool:
+        """Reads lines whose shapes have these `texts`. Returns False, and adds no figure, if that cannot be done."""
         if self._shape_bytes > _MAX_SHAPE_BYTES:
             self._learner, self._shapes, self._seen_once, self._shape_bytes = ShapeLearner(self.own), {}, set(), 0
-        data = text.encode()
-        texts = data.translate(AS_SHAPE).split(b"\n")[:-1]
-        if unknown := set(texts).difference(self._shapes):
+        of_rows = list(map(self._shapes.get, texts))
+        unknown = set() if all(of_rows) else set(compress(texts, map(not_, of_rows))).difference(self._shapes)
+        if unknown:
             self._note_settings(data, unknown)
         if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(unknown, len(texts)):
             return False
-        of_rows = list(map(self._shapes.get, texts))
+        if unknown:
+            of_rows = list(map(self._shapes.get, texts))
         shapes = list(filter(None, of_rows))
         if len(shapes) < len(of_rows):
             data = b"\n".join([*compress(data.split(b"\n"), of_rows), b""])
         columns = dict(columns_of(data, shapes))
         found = sum(len(column.numbers) + column.unreadable for column in columns.values() if column)
-        if self.own and found != len(self.own[0].findall(text)):
+        if self.own and found != len(self.own[0].findall(clean_text())):
             return False
         left: list[Kind | Key] = [kind for kind, column in columns.items() if not column]
         left += [key for kind, column in columns.items() if column for key in self._add_column(kind, column)]
         if left:
             kinds = {one[:2] for one in left}
-            wanted = {shape for shape in set(shapes) if any(kind[:2] in kinds for kind in shape.figures)}
+            wanted = {shape for shape in set(shapes) if any(kind[:2] in kinds for kind in shape.layout.figures)}
             are_wanted = list(map(wanted.__contains__, of_rows))
-            rows = "\n".join(compress(text.split("\n"), are_wanted))
+            rows = "\n".join(compress(clean_text().split("\n"), are_wanted))
             self._read_singly(rows, list(compress(numbers, are_wanted)), left)
         return True
 
