@@ -1,6 +1,5 @@
 """Replaces what is private in a sentence: known names, then paths and addresses, then every word that is not ours."""
 
-import ipaddress
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,9 +20,13 @@ _FRAME = r"(?P<function>[\w.<>]+) \((?P<file>(?:[^()\n]|\([^()\n]*\))+?(?:\.pyx?
 _SHAPES = (
     r"(?P<path>(?:(?<![\w/.)\]>*%])~?|(?<=\w:))(?:ODD|/(?:[^\s/`'\",;:()]|[,:](?=[^\s/]))+)+(?<!\.))"
     r"|(?P<uuid>\b(?:GPU-|MIG-)?[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}\b)"
-    r"|(?P<ip>(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w-]|\.\d)|(?<![\w:)>])[0-9a-f]{0,4}(?::[0-9a-f.]{0,15}){2,8}(?![\w:]))"
+    r"|(?P<pci>(?<!\w)(?i:[0-9a-f]{4,8}(?::[0-9a-f]{2}){2}(?:\.[0-7])?|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])(?!:?\w))"
+    r"|(?P<ip>(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w-]|\.\d)"
+    r"|(?<![\w:)>])(?i:[0-9a-f]{0,4}(?::[0-9a-f.]{0,15}){2,19})(?![\w:]))"
     r"|(?P<mac>\b(?:enx|wlx)[0-9a-f]{12}\b)"
 )
+# What has the shape of an address, and is a time of day or a SCSI device.
+_NO_ADDRESS = re.compile(r":+|\d{1,3}(:\d{1,3}){1,3}(\.\d+)?:?")
 
 
 def private_functions(texts: Iterable[str], but: Collection[str] = ()) -> Iterator[str]:
@@ -87,6 +90,8 @@ class Sentences:
             return self._aliases.function(found) if found in functions else self._word(found)
         if match["path"]:
             return self._aliases.path(found)
+        if match["pci"]:
+            return found
         return self._address(found) if match["ip"] else self._aliases.alias("serial", found)
 
     def _word(self, word: str) -> str:
@@ -95,8 +100,6 @@ class Sentences:
         return self._aliases.alias("function" if word in self._function_words else "word", word)
 
     def _address(self, text: str) -> str:
-        try:
-            ipaddress.ip_address(text)
-        except ValueError:
-            return text
-        return self._aliases.alias("host", text) if text.strip(":") else text
+        """Replaces an IP address, or other hex digits between colons, such as a MAC address or a GUID."""
+        address = text.rstrip(".")
+        return text if _NO_ADDRESS.fullmatch(address) else self._aliases.alias("host", address) + text[len(address) :]

@@ -49,9 +49,15 @@ def own_words() -> frozenset[str]:
 
 @lru_cache(1 << 14)
 def is_own_word(word: str) -> bool:
-    """Tells whether a word is ours, also as a plural or with numbers in it, as in `nvme0n1` or `0x3b`."""
+    """Tells whether a word is ours, also as a plural or with numbers in it, as in `nvme0n1` or `0x3b`.
+
+    Hex digits with no `0x` are no number, since they spell names such as `ada`, and the ids of containers.
+    """
     word, known = word.lower(), own_words()
-    if word in known or re.fullmatch(r"(0x)?[0-9a-f]{1,4}|0x[0-9a-f]+", word):
+    if word in known or re.fullmatch(r"[\d_]+|0x[0-9a-f]+", word):
         return True
-    pieces = (piece.strip("_") for piece in re.split(r"\d+", word))
+    pieces = [letters for piece in re.split(r"\d+", word) if (letters := piece.strip("_"))]
+    is_scattered = len(pieces) > 1 and max(map(len, pieces)) < 3  # as in a serial number
+    if is_scattered or re.fullmatch(r"[0-9a-f]{8,}", word):
+        return False
     return all(len(piece) < 2 or piece in known or piece.removesuffix("s") in known for piece in pieces)

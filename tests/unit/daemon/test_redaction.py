@@ -13,6 +13,7 @@ from stallwatch.daemon.history.redaction import walks
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.replay import rejudge
 from stallwatch.samples import Job, Jobs, JobSteps, Stack, Steps
+from stallwatch.samples.matches import Match
 from stallwatch.samples.records import Record
 from stallwatch.samples.requests import JobStart, ServerMetrics, Starts
 from stallwatch.schema.verdicts import Evidence
@@ -269,6 +270,27 @@ def test_a_name_in_a_sentence_is_replaced_whether_or_not_a_sample_shows_it():
     hidden = redactor.of(replace(told, hosts=("gpu-17",)))
     assert (hidden.summary, hidden.hosts) == ("It waits for word-1 and text-1", ("host-1",))
     assert hidden.evidence == (Evidence("of word-2", "word-3", "", ""),)
+
+
+@pytest.mark.parametrize("name", ["bee", "face", "Abba", "bee1", "b33f", "3f9a61c07b2e", "123456a78901", "S4X9N0M1"])
+def test_a_name_that_looks_like_a_number_is_replaced_in_a_sentence(name):
+    redactor = Redactor()
+    redactor.study(LaterJob(id="pid:7", name="python", origin="named", command=name))
+    assert redactor.of(f"It waits for {name}") == "It waits for text-1"
+    assert Redactor().of(f"It waits for {name}") == "It waits for word-1"
+
+
+@pytest.mark.parametrize("address", ["b8:ce:f6:01:02:0a", "0002:9031:0001:2345", "dead:beef:cafe", "fe80::bee"])
+def test_hex_digits_between_colons_are_replaced_in_our_words_and_the_kernels(address):
+    assert Redactor().of(f"It waits for {address}.") == "It waits for host-1."
+    assert Redactor().of(Match(signature="", source="", text=f"lost {address}.")).text == "lost host-1."
+
+
+@pytest.mark.parametrize(
+    "text", ["0000:af:00.0: down", "00000000:CA:00.0", "af:00.1", "0000:db:00", "0xbeef", "nvme0c0n1p2", "03:55:07.25"]
+)
+def test_a_device_a_number_and_a_time_stay(text):
+    assert Redactor().of(f"at {text}") == f"at {text}"
 
 
 def test_each_rule_is_for_a_field_that_exists():
