@@ -49,7 +49,7 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
     """
     from stallwatch.analyzers.history.comparison import ComparedSide, compare
     from stallwatch.cli.history_source import load_excerpt
-    from stallwatch.cli.reports.changes import changes_text, scaling_note
+    from stallwatch.cli.reports.changes import changes_text, scaled_sides
 
     if output:
         if output.suffix.lower() not in (".svg", ".html", ".htm"):
@@ -76,6 +76,6 @@ def diff(a: str, b: str, output: Path | None, off_cpu: bool, socket: str | None,
             raise StallwatchError(f"no flame graph: {b if before else a} holds no {'waits' if off_cpu else 'profile'}")
         with progress("Drawing,"):
             graph = difference_graph(before, after, (first.watched_s, second.watched_s))
-            graph = replace(graph, caption=f"{graph.caption} {scaling_note(difference)}".rstrip())
+            graph = replace(graph, caption=f"{graph.caption} {scaled_sides(difference)}".rstrip())
             drawn = svg.draw(graph, f"{'Off' if off_cpu else 'On'}-CPU stacks, A: {a}, B: {b}")
         write_file(output, drawn)

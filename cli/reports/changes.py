@@ -5,6 +5,7 @@ import click
 from stallwatch.analyzers.history.request_changes import request_rows
 from stallwatch.analyzers.history.step_changes import step_rows
 from stallwatch.cli.render import labelled, period_lines
+from stallwatch.cli.reports.profiles import scaling_note
 from stallwatch.schema.differences import Difference, Side
 from stallwatch.text import printable, some_of
 from stallwatch.util.profiles import Folded
@@ -31,11 +32,9 @@ def side_line(side: Side) -> str:
     return ", ".join(parts)
 
 
-def scaling_note(difference: Difference) -> str:
+def scaled_sides(difference: Difference) -> str:
     """Says which sides' profiles are summed from only some of their minutes. It is empty if neither is."""
-    strides = {"A": difference.a.profile_stride, "B": difference.b.profile_stride}
-    scaled = " and ".join(f"one minute in {stride} of {side}" for side, stride in strides.items() if stride > 1)
-    return scaled and f"The profiles are scaled up from {scaled}; `stallwatch flame` reads them all."
+    return scaling_note({"A": difference.a.profile_stride, "B": difference.b.profile_stride})
 
 
 def sections(difference: Difference) -> dict[str, list[str]]:
@@ -44,7 +43,7 @@ def sections(difference: Difference) -> dict[str, list[str]]:
     found["Requests"] = [row.change.summary for row in request_rows(difference.a, difference.b)]
     found |= {label: [c.summary for c in difference.changes if c.kind == kind] for kind, label in HEADINGS.items()}
     found["Compared"] = [f"cases and settings: {len(difference.compared)}"]
-    if note := scaling_note(difference):
+    if note := scaled_sides(difference):
         found["Compared"].append(note)
     if difference.not_compared:
         found["Not compared"] = [f"seen on one side only: {some_of(difference.not_compared, 24)}"]

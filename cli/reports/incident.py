@@ -12,7 +12,7 @@ from stallwatch.cli.render import cost_text, headline, is_of_files, job_title, p
 from stallwatch.cli.reports.aftermath import Aftermath, read_aftermath
 from stallwatch.cli.reports.cards import Card, Row, length_text
 from stallwatch.cli.reports.causes import causes_of
-from stallwatch.cli.reports.profiles import FlameSection, waits_section
+from stallwatch.cli.reports.profiles import FlameSection, scaling_note, waits_section
 from stallwatch.cli.reports.requests import RequestSection, request_section
 from stallwatch.cli.reports.setting import Setting
 from stallwatch.cli.reports.steps import StepSection, step_section
@@ -175,8 +175,8 @@ class Incident:
             if answer.period
             else ""
         )
-        if excerpt.profile_stride > 1:
-            about += f" It is scaled up from one minute in {excerpt.profile_stride}; `stallwatch flame` reads them all."
+        if note := scaling_note({"that period": excerpt.profile_stride}):
+            about += f" {note}"
         if excerpt.on_cpu:
             running = [FlameSection(title, about, excerpt.on_cpu, self.verdicts, excerpt.unit)]
         else:

@@ -1,7 +1,7 @@
 """Works out a report's sections on stacks: a flame graph, and the heaviest stacks in a few lines."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import filterfalse, islice
@@ -18,6 +18,12 @@ MAX_STACKS, LEAST_STACK_SHARE = 5, 0.01
 LEAST_WAITING_SHARE = 0.01
 STANDARD_LIBRARY = re.compile(r"\((?:<frozen |python3[\d.]*t?/|(?:multiprocessing|futures|asyncio|importlib)/)")
 ALL_WAITS = "`stallwatch flame --off-cpu` draws the waits of all threads"
+
+
+def scaling_note(strides: Mapping[str, int]) -> str:
+    """Says which of the named periods have a profile from only some of their minutes. It is empty if none has."""
+    scaled = " and ".join(f"one minute in {stride} of {name}" for name, stride in strides.items() if stride > 1)
+    return scaled and f"The stacks are scaled up from {scaled}; `stallwatch flame` reads them all."
 
 
 def _shorten_stack(stack: str) -> str:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stallwatch import wire
 from stallwatch.cli.commands.diff import diff
+from stallwatch.cli.reports.incident import Incident
 from stallwatch.config import StoreConfig
 from stallwatch.daemon.history import excerpt, reader
 from stallwatch.daemon.history.excerpt import read_excerpt
@@ -115,6 +116,8 @@ def test_the_profile_of_a_long_period_is_scaled_up_from_some_minutes_but_not_tha
     scaled = read_excerpt(path, profiles=True)
     assert (whole.profile_stride, scaled.profile_stride, len(whole.on_cpu)) == (1, 2, 2)
     assert (scaled.on_cpu, scaled.answer) == (whole.on_cpu, whole.answer)
+    assert "scaled up from one minute in 2 of that period;" in Incident(scaled).flames()[0].about
+    assert "scaled" not in Incident(whole).flames()[0].about
     assert read_excerpt(path, wanted=[name], profiles=True).profile_stride == 1
 
 
@@ -125,7 +128,7 @@ def test_a_diff_says_which_side_has_a_scaled_profile(monkeypatch, tmp_path, name
     for path, seconds in (("a.rec", 20), ("b.rec", 100)):
         with Recorder(tmp_path / path) as recorder:
             recorder.play(seconds, CALM, profile((50, "read")))
-    note = "The profiles are scaled up from one minute in 2 of B;"
+    note = "The stacks are scaled up from one minute in 2 of B;"
     assert note in " ".join(CliRunner().invoke(diff, ["a.rec", "b.rec", "-o", name]).stdout.split())
     assert note in (tmp_path / name).read_text()
     unscaled = CliRunner().invoke(diff, ["a.rec", "a.rec"]).stdout
