@@ -63,11 +63,12 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 
 BENCHMARKS := cost pauses reaction slowdown requests history flame accept reading traces node_folders \
-	wide_check fleet hung_fleet placement start
+	wide_node wide_check fleet hung_fleet placement start
 bench: .venv/dev $(FRAMEWORKS)/installed
 	@scripts/system-packages bench
 	for name in $(BENCHMARKS); do PYTHONPATH=tests $(BIN)/python benchmarks/$$name.py || exit; done
 	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py --watched --threads 5000
+	PYTHONPATH=tests $(BIN)/python benchmarks/wide_node.py --followed --threads 5000
 	PYTHONPATH=tests $(BIN)/python benchmarks/churn.py --watched
 
 dist: .venv/dev

@@ -1,24 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Tells which TCP connection a thread waited for. probes/jobs/accounting/bpf_waits.py reads the map.
 #pragma once
+#include "sockets.h"
 #include "threads.h"
-
-struct in6_addr {
-	u64 words[2];
-};
-struct sock_common {
-	u32 skc_daddr;
-	unsigned short skc_dport, skc_family;
-	struct in6_addr skc_v6_daddr;
-} KERNEL;
-struct sock {
-	struct sock_common __sk_common;
-	u32 sk_max_ack_backlog;
-} KERNEL;
-struct tcp_sock {
-	u64 bytes_received, bytes_acked;
-	u32 srtt_us, total_retrans, rcv_ooopack;
-} KERNEL;
 
 struct total {
 	u64 ns, count;
@@ -26,7 +10,7 @@ struct total {
 
 struct link {
 	u32 tid;
-	unsigned short port, family;
+	u16 port, family;
 	struct in6_addr address;
 };
 
@@ -46,7 +30,7 @@ INLINE void note_link(struct thread *thread, struct sock *sock)
 	struct link link = { thread->tid, READ(sock->__sk_common.skc_dport), READ(sock->__sk_common.skc_family) };
 	struct traffic *traffic, none = {};
 
-	if (link.family == 2) // AF_INET
+	if (link.family == AF_INET)
 		link.address.words[0] = READ(sock->__sk_common.skc_daddr);
 	else if (HAS(sock->__sk_common.skc_v6_daddr))
 		read_kernel(&link.address, sizeof(link.address), &sock->__sk_common.skc_v6_daddr);

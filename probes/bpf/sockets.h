@@ -17,18 +17,23 @@ struct net {
 typedef struct {
 	struct net *net;
 } KERNEL possible_net_t;
+struct in6_addr {
+	u64 words[2];
+};
 struct sock_common {
 	u32 skc_daddr, skc_rcv_saddr;
 	u16 skc_dport, skc_num, skc_family;
 	u8 skc_state;
 	possible_net_t skc_net;
+	struct in6_addr skc_v6_daddr;
 } KERNEL;
 struct sock {
 	struct sock_common __sk_common;
 	u32 sk_max_ack_backlog;
 } KERNEL;
 struct tcp_sock {
-	u32 rcv_nxt, snd_nxt, srtt_us, total_retrans;
+	u64 bytes_received, bytes_acked;
+	u32 rcv_nxt, snd_nxt, srtt_us, total_retrans, rcv_ooopack;
 } KERNEL;
 struct sk_buff {
 	struct sock *sk;

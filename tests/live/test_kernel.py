@@ -1,8 +1,14 @@
-"""The profiler, on work whose kernel path is known."""
+"""The profiler, on work whose kernel path is known, and the maps that the kernel makes for us."""
 
+import re
 import xml.etree.ElementTree as ElementTree
+from contextlib import closing
+from pathlib import Path
+
+import pytest
 
 from stallwatch.daemon.history.reader import open_history
+from stallwatch.probes.bpf import libbpf
 from stallwatch.samples import Profile
 from support.command import answer, assert_one_line, only, stallwatch, wait_for
 from support.marks import needs_ebpf
@@ -62,3 +68,12 @@ def test_a_verdict_raises_the_sampling_rate_for_a_while(stage):
     }
     low, high = counts.values()
     assert high > 2 * low
+
+
+@pytest.mark.parametrize(("cpus", "is_split"), [(1, False), (256, True)])
+def test_a_small_lru_map_is_split_among_many_cpus_and_keeps_its_entries(monkeypatch, cpus, is_split):
+    monkeypatch.setattr("os.cpu_count", lambda: cpus)
+    with closing(libbpf.load("steps", {})) as program:
+        details = Path(f"/proc/self/fdinfo/{program.maps['steppers']}").read_text()
+    assert ("map_flags:\t0x2\n" in details) is is_split
+    assert int(re.search(r"max_entries:\t(\d+)", details)[1]) >= 512
