@@ -137,6 +137,16 @@ class Hint(NamedTuple):
     """Its place in a sentence that names several kinds. Equal ones keep the order of the registry."""
 
 
+class MessagePattern(NamedTuple):
+    """Describes a message, or a part of one, on which a reader's result depends."""
+
+    words: tuple[str, ...]
+    """Its line holds one of these."""
+    pattern: str
+    is_detail: bool = False
+    """It matters only in a file that holds another of the messages."""
+
+
 class BaseReader:
     """Declares all that `analyze` knows about one kind of file. Subclass `Reader` or `ByteReader`, not this."""
 
@@ -205,6 +215,8 @@ class Reader(BaseReader, ABC):
     """Matches where one of the program's own lines begins. What stands before it is removed from every line."""
     start_begins_line: ClassVar[bool] = False
     """A row that begins with `start` is never the rest of a wrapped line."""
+    messages: ClassVar[tuple[MessagePattern, ...]] = ()
+    """Two rows are one wrapped line if they match these otherwise together than apart."""
     needs_line_starts: ClassVar[bool] = True
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
     splits_redraws: ClassVar[bool] = False

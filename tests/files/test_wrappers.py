@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import pytest
 import zstandard
@@ -9,7 +10,7 @@ import zstandard
 from stallwatch import StallwatchError
 from stallwatch.cli.offline.inputs import read_stacks
 from stallwatch.probes.files.intake import text as intake
-from support import files
+from support import files, kernel_lines
 from support.archives import tar
 from support.command import shared, stallwatch
 from support.files import FAULTS, analyzed, dmesg, ends, lspci, of_texts, raised, xid
@@ -132,6 +133,51 @@ def test_a_wrap_just_before_gdrdma_raises_nothing(tmp_path, width):
 )
 def test_one_wrapped_line_keeps_the_words_that_make_it_harmless(tmp_path, line, wrap):
     assert not raised(read(tmp_path, line)) and not raised(read(tmp_path, WRAPS[wrap](line)))
+
+
+RECOVERED = xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)")
+CUT_LOGS = {
+    "recovered": [RECOVERED],
+    "discard": ["blk_update_request: I/O error, dev nvme0n1, sector 20480000 op 0x3:(DISCARD) flags 0x0"] * 2,
+    "link back": [kernel_lines.LINK_DOWN, kernel_lines.LINK_UP],
+    "lost server": [kernel_lines.LUSTRE_LOST],
+    "lockup": [kernel_lines.SOFT_LOCKUP],
+}
+HEADERS = ("[ 5000.000000] ", "[Fri Jan  9 01:12:30 2026] ", "May 12 13:03:50 gpu17 kernel: ", "3,7,5000000000,-;", "")
+
+
+def cut(line, width, at_words):
+    rows = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(rows if at_words else (line[at : at + width].rstrip() for at in range(0, len(line), width)))
+
+
+@pytest.mark.parametrize("name", CUT_LOGS)
+def test_one_kernel_line_that_is_wrapped_at_any_width_gives_the_same_verdict(tmp_path, name):
+    def verdicts(lines):
+        result = read(tmp_path, "".join(f"{line}\n" for line in (f"{header}{kernel_lines.ON_GPU}", *lines)))
+        return [(one.case, one.kind, one.drain) for one in result.verdicts]
+
+    for turn, header in enumerate(HEADERS):
+        *earlier, last = (header + line for line in CUT_LOGS[name])
+        clean = verdicts([*earlier, last])
+        for width in range(50 + turn, len(last), 7):
+            assert verdicts([*earlier, cut(last, width, at_words=width % 2)]) == clean, (header, width)
+
+
+def test_a_cut_message_is_said_to_be_wrapped(tmp_path):
+    result = read(tmp_path, dmesg(RECOVERED).replace("to 0x0", "to 0\nx0"))
+    assert not raised(result) and "its lines are wrapped" in result.skipped[0].reason
+
+
+def test_two_whole_messages_with_no_headers_stay_apart(tmp_path):
+    log = "blk_update_request: I/O error, dev nvme0n1, sector 20480000\nAborting journal on device nvme0n1p1-8.\n"
+    result = read(tmp_path, log * 2 + xid(79) + "\n")
+    assert (raised(result), result.skipped) == ({"storage-health", "gpu-fault"}, ())
+
+
+def test_a_rest_that_could_be_another_machines_heading_is_named(tmp_path):
+    result = read(tmp_path, dmesg(xid(79), kernel_lines.BOOT).replace(", name=", ", na\nme ="))
+    assert result.verdicts[0].drain and "line 2 seems to begin another machine's log" in result.skipped[0].reason
 
 
 @pytest.mark.parametrize("after", ["root@gpu17:~#", "```", "\nAny idea?"])

@@ -193,6 +193,8 @@ def read_text(name: str, stream: Stream, readers: Sequence[type[BaseReader]]) ->
     contents = Contents([part for part in parts if part.readings])
     if wrapping := unwrapper.wrapping:
         contents.wrapped_at, contents.is_doubtful = wrapping.width, wrapping.is_doubtful
+    if width := unwrapper.cut_messages.width:
+        contents.wrapped_at, contents.is_doubtful = contents.wrapped_at or width, True
     if sources.are_too_many:
         contents.unread = f"only the lines of its first {MAX_SOURCES:,} hosts or ranks were read"
     elif held_chars >= MAX_HELD_CHARS:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
+from stallwatch.probes.files.intake.cut_messages import CutMessages
 from stallwatch.probes.files.intake.headings import Headings
 from stallwatch.probes.files.intake.lines import Lines, Wrapper
 from stallwatch.probes.files.intake.prefixes import Example, Prefix, find_prefix, has_log_header
@@ -41,6 +42,8 @@ class Unwrapper:
         self._readers = readers
         self._output_starts = [kind.start for kind in readers if kind.start and kind.start_begins_line]
         self._marks = {mark for kind in readers if kind.needs_line_starts for mark in kind.marks}
+        self._message_starts = [kind.start for kind in readers if kind.start and kind.messages]
+        self.cut_messages = CutMessages(tuple(one for kind in readers for one in kind.messages), self._begins_message)
         self._wrappers: list[Wrapper] = []
         self._headings: Headings | None = None
         self._is_first, self._needs_line_starts = True, False
@@ -66,6 +69,8 @@ class Unwrapper:
             self._wrappers.append(found)
             lines = found(lines)
         lines = without_padding(lines)
+        if self._is_first and self._message_starts:
+            lines = self.cut_messages(lines)
         if self._is_first and Headings.are_in(lines):
             self._headings = Headings()
         # A job's log can be very long. Its prefixes were removed only to see what lies under them.
@@ -89,7 +94,9 @@ class Unwrapper:
         if self._is_first and not self.wrapping:
             if 2 * lines.text.count("  \n") > len(lines.numbers):
                 return without_padding
-            if wrapping := find_wrapping(lines, self._begins_line):
+            if wrapping := find_wrapping(lines, self._begins_message):
+                if self._message_starts:
+                    wrapping.lacks_blank = self.cut_messages.lacks_blank
                 # What was done after the wrapping was done to the rests of lines too.
                 if prefix and _mostly_true(map(prefix.regex.match, wrapping.rests)):
                     return prefix
@@ -103,6 +110,9 @@ class Unwrapper:
     def _begins_line(self, row: str) -> bool:
         line = f"{row}\n"
         return has_log_header(row) or any(start.match(line) for start in self._output_starts)
+
+    def _begins_message(self, row: str) -> bool:
+        return any(start.match(row) for start in self._message_starts) or self._begins_line(row)
 
     def _examples(self, lines: Lines) -> Iterator[Example]:
         """Yields the first line that each reader knows, after the first record of a structured log."""

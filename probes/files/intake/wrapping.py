@@ -94,6 +94,8 @@ class Wrapping:
     """Some rows that are the rest of a line."""
     is_doubtful: bool = False
     """Some lines may not be as they were."""
+    lacks_blank: Callable[[str, str], bool] = lambda _row, _rest: False
+    """Tells whether a full row ended with a word after all, given the row after it."""
 
     def __call__(self, lines: Lines) -> Lines:
         rows = lines.rows.copy()
@@ -112,6 +114,8 @@ class Wrapping:
                     rows[at] += " "
             elif full[at] and following:
                 continued[at] = self._is_continuation(following, line_starts)
+                if continued[at] and is_trimmed and self.lacks_blank(row, following):
+                    rows[at] += " "
             elif overflows[at] and _columns(row) < self.width and line_starts.is_rest(following):
                 continued[at] = is_trimmed and _columns(row) >= self.width - 2
                 if continued[at]:
@@ -202,11 +206,12 @@ def _of_short_log(rows: Sequence[str], width: int, begins_line: BeginsLine) -> W
     breaks = [(row, rest) for row, rest in pairwise(rows) if row.strip() and rest.strip() and not has_log_header(rest)]
     if not breaks or any(begins_line(rest) or _NO_REST.match(rest) for _, rest in breaks):
         return None
-    is_at_column = all(_columns(row) == width for row, _ in breaks)
-    is_at_words = all(_overflows(row, rest, width) for row, rest in breaks)
-    if (is_at_column or is_at_words) and (width <= MAX_WIDTH_OF_MAIL or len(breaks) > 1):
-        return Wrapping(width, not (is_at_column and len(breaks) > 1), begins_line, [rest for _, rest in breaks])
-    return None
+    if not all(_overflows(row, rest, width) or _columns(row) == width for row, rest in breaks):
+        return None
+    rests, ends = [rest for _, rest in breaks], {_columns(row) for row, _ in breaks}
+    if len(breaks) > 1 and len(ends) == 1:
+        return Wrapping(ends.pop(), False, begins_line, rests)
+    return Wrapping(width, True, begins_line, rests) if width <= MAX_WIDTH_OF_MAIL or len(breaks) > 1 else None
 
 
 def find_wrapping(lines: Lines, begins_line: BeginsLine) -> Wrapping | None:

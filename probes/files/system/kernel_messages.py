@@ -13,6 +13,17 @@ from stallwatch.probes.files.reader import Block, Hint, Reader, Reading, known
 from stallwatch.probes.files.system import boot_pci
 from stallwatch.probes.files.system.bouts import Bouts
 from stallwatch.probes.files.system.device_roles import DeviceRoles
+from stallwatch.probes.files.system.kernel_patterns import (
+    BOOT,
+    BUS_ERROR,
+    DRIVER,
+    MESSAGES,
+    NVRM,
+    NVRM_WORDS,
+    PCI_WORDS,
+    REPORTER,
+    XID,
+)
 from stallwatch.probes.files.system.kernel_signatures import RESTARTED, WORDS, KernelSignatures, ended
 from stallwatch.probes.files.system.restarts import Restarts
 from stallwatch.samples import AnySample
@@ -27,21 +38,13 @@ MAX_EVENTS = 512
 MAX_LEFT_OUT = 30_000
 MAX_TEXT = 160
 _TOO_MANY = "it has errors of more devices or processes than are kept, so some were left out"
-_ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
-_XID = re.compile(rf"Xid \((?:PCI:)?{_ADDRESS}[^)\n]{{0,40}}\): (\d{{1,6}}),([^\n]{{0,400}})")
-_NVRM = re.compile(
-    rf"NVRM: (?:GPU (?:at )?{_ADDRESS}:? (?:(?:GPU )?has fallen off the bus|(RmInitAdapter failed![^\n]{{0,40}}))"
-    rf"|The NVIDIA GPU {_ADDRESS}(?s:.{{0,500}}?)fallen off the bus"
-    rf"|BAR([0-5]) is 0M @ 0x0 \(PCI:{_ADDRESS}\)"
-    r"|[^\n]{0,80}(Out of memory \[NV_ERR_NO_MEMORY\]))"
+_DOUBTFUL_HEADING = (
+    "line {line:,} seems to begin another machine's log, so a restart after it ends no fault before it; if the lines"
+    " are wrapped, give them as the program wrote them"
 )
-_BUS_ERROR = re.compile(r"PCIe Bus Error: severity=(Correct\w+|Uncorrect\w+ \((?:Non-)?Fatal\))")
-_REPORTER = re.compile(rf"(\S{{1,32}}) {_ADDRESS}: (?:AER: )?$")
 _PROCESS = re.compile(r" ?pid=\S+,(?: name=[^,]*,)?")
-_BOOT = re.compile(r"Linux version (\d\S*)")
 # nvidia-bug-report.sh lists the boots newest first, each under its command.
 _SECTION = re.compile(r"journalctl (?:-\w+ )*-b ?-(\d)|\n_{20}")
-_DRIVER = re.compile(r"NVRM: loading NVIDIA [^\n]{0,80}?(\d{3}\.\d+(?:\.\d+)?)")
 _KMSG = re.compile(r"\d+,\d+,(\d{1,18}),")
 _CMDQV: dict[str, Cmdqv] = {
     "found companion CMDQV device": "present",
@@ -50,9 +53,7 @@ _CMDQV: dict[str, Cmdqv] = {
     "Falling back to standard SMMU CMDQ": "off",
 }
 _GUEST = ("Hypervisor detected", "Booting paravirtualized kernel on KVM")
-_NVRM_WORDS = ("fallen off the bus", "RmInitAdapter", " is 0M @ ", "NV_ERR_NO_MEMORY")
 _XIDS_WITH_SEVERITY = range(144, 151)
-_PCI_WORDS = (": BAR ", ": reg 0x", "PCI bridge to", "] type 0", "root bus resource")
 # The roles of devices are looked for near a boot, and near the faults that name a device by its address alone.
 _ROLE_WORDS = ("Linux version ", "PCIe Bus Error", "Request device [", "IO_PAGE_FAULT", "event: F_", "device_id: ")
 # The NVSwitch errors that are fatal to the whole fabric, whichever of their lines is seen.
@@ -116,8 +117,8 @@ class KernelMessages(Reader):
         "Linux version ",
         "journalctl -",
         "NVRM: loading",
-        *_NVRM_WORDS,
-        *_PCI_WORDS,
+        *NVRM_WORDS,
+        *PCI_WORDS,
         *_CMDQV,
         *_GUEST,
         *_ROLE_WORDS,
@@ -139,6 +140,7 @@ class KernelMessages(Reader):
         r"|EDAC MC\d|mce: \[|Killed /\S+ due to)"
         r"|(?:Memory cgroup o|O)ut of memory: Kill"
     )
+    messages = MESSAGES
     of_node = True
 
     def __init__(self, name: str, *, numbered: bool = True, uptime_s: float = 0.0) -> None:
@@ -174,13 +176,13 @@ class KernelMessages(Reader):
         self._restarts.begin(block)
         if self._numbered and (block.numbers[0] == 1 or block.has(*_ROLE_WORDS)):
             self._roles.read(text)
-        found = _BOOT.finditer(text) if block.has("Linux version ") else ()
+        found = BOOT.finditer(text) if block.has("Linux version ") else ()
         boots = [one for one in found if "/proc/version" not in text[max(0, one.start() - 200) : one.start()]]
-        loads = _DRIVER.finditer(text) if block.has("NVRM: loading") else ()
+        loads = DRIVER.finditer(text) if block.has("NVRM: loading") else ()
         sections = _SECTION.finditer(text) if self._restarts.in_earlier_boot or block.has("journalctl -") else ()
         latest_boot = boots[-1].start() if boots else 0
         for match in sorted((*boots, *loads, *sections), key=re.Match.start):
-            self._read(start, match.start(), pci=start >= latest_boot and match.re is not _BOOT)
+            self._read(start, match.start(), pci=start >= latest_boot and match.re is not BOOT)
             start = match.end()
             if match.re is _SECTION:
                 self._restarts.in_earlier_boot = match[1] not in (None, "0")
@@ -190,7 +192,7 @@ class KernelMessages(Reader):
 
     def _note_restart(self, match: re.Match[str]) -> None:
         """Notes a boot, or a load of the driver."""
-        is_boot, self._changes = match.re is _BOOT, self._changes + 1
+        is_boot, self._changes = match.re is BOOT, self._changes + 1
         self._restarts.note_restart(match.start(), is_boot=is_boot)
         if is_boot:
             self._kernel, self._driver, self._cmdqv, self._pci = match[1], "", None, boot_pci.BootPci()
@@ -208,7 +210,7 @@ class KernelMessages(Reader):
         def has(words: str) -> bool:
             return self._block.has(words) and text.find(words, start, end) >= 0
 
-        for match in _XID.finditer(text, start, end) if has("Xid (") else ():
+        for match in XID.finditer(text, start, end) if has("Xid (") else ():
             kind: EventKind = "switch xid" if text[match.start() - 1 : match.start()] == "S" else "xid"
             rest = match[3]
             code = int(match[2])
@@ -220,18 +222,18 @@ class KernelMessages(Reader):
             self._note(match, (kind, match[1], code, harmless), rest)
             if code == 154 and harmless:  # the recovery has been made
                 self._restarts.note_recovery((kind, match[1], code, False), match.start())
-        for match in _NVRM.finditer(text, start, end) if any(map(has, _NVRM_WORDS)) else ():
+        for match in NVRM.finditer(text, start, end) if any(map(has, NVRM_WORDS)) else ():
             if match[4]:
                 self._pci.note_unassigned_bar(full_address(match[5]) or match[5], int(match[4]), self._cite(match))
                 self._changes += 1
             else:
                 kind = "out of memory" if match[6] else "start failed" if match[2] else "lost"
                 self._note(match, (kind, match[1] or match[3] or "", None, False), match[2] or "")
-        for match in _BUS_ERROR.finditer(text, start, end) if has("PCIe Bus Error") else ():
-            if reporter := _REPORTER.search(self._block.before(match.start())[-80:]):
+        for match in BUS_ERROR.finditer(text, start, end) if has("PCIe Bus Error") else ():
+            if reporter := REPORTER.search(self._block.before(match.start())[-80:]):
                 kind = "correctable" if match[1][0] == "C" else "nonfatal" if "Non-" in match[1] else "fatal"
                 self._note(match, (kind, reporter[2], None, False), reporter[1])
-        if pci and any(map(has, _PCI_WORDS)):
+        if pci and any(map(has, PCI_WORDS)):
             for match in boot_pci.MESSAGE.finditer(text, start, end):
                 self._pci.note(match, self._cite)
                 self._changes += 1
@@ -299,6 +301,8 @@ class KernelMessages(Reader):
     def finish(self) -> Reading | None:
         if not (self.claimed or self.changes):
             return None
+        if line := self._restarts.doubtful_heading:
+            self.unread = self.unread or _DOUBTFUL_HEADING.format(line=line)
         sample, xids = self.sample(), Counter[int]()
         for event in sample.events:
             if event.kind == "xid":

@@ -33,6 +33,8 @@ _UNUSUAL_ROW = re.compile(
     re.MULTILINE,
 )
 _TITLE = re.compile(r"[ \t]*(?:[=*_~-]{2}|[#$] |\S+$|(?i:host|hostname|node|server)\b)")
+_SURE_TITLE = re.compile(r"[ \t]*(?:[=*_~-]{2}|[#$] |\S+:$|\S+@\S+[#$] |(?i:host|hostname|node|server)\b)")
+_MIN_WRAPPED_CHARS = 30
 
 
 class Origin(NamedTuple):
@@ -55,6 +57,8 @@ class Origins:
         self._fault_line: tuple[str, str] | None = None
         """The start and the removed timestamp of a line with a fault in this section."""
         self._fault_offset = 0
+        self.doubtful_heading: int | None = None
+        """The line of the present section's heading, if that could also be the rest of a wrapped line."""
 
     def begin(self, block: Block) -> None:
         """Goes on to the log's next block."""
@@ -90,6 +94,9 @@ class Origins:
             offset, text = self._unusual_rows.popleft()
             if offset > self._fault_offset and self._is_heading(offset, text, *self._fault_line):
                 self._plain, self._fault_line = Origin("", self._plain.section + 1), None
+                follows_long_row = offset > 0 and len(self._block.before(offset - 1)) >= _MIN_WRAPPED_CHARS
+                is_doubtful = follows_long_row and not _SURE_TITLE.match(text)
+                self.doubtful_heading = self._block.line_at(offset) if is_doubtful else None
                 return
 
     def _is_heading(self, offset: int, text: str, fault_start: str, fault_time: str) -> bool:

@@ -36,6 +36,8 @@ class Restarts:
     def __init__(self, *, is_one_machine: bool) -> None:
         self.in_earlier_boot = False
         """The stretch is under a heading that names an earlier boot."""
+        self.doubtful_heading: int | None = None
+        """The line of a heading that parts a restart from earlier faults, but may be the rest of a wrapped line."""
         self._is_one_machine, self._origins, self._block = is_one_machine, Origins(), Block("")
         self._counts: dict[Origin, _Counts] = {}
         self._last: dict[Hashable, dict[Origin, _LogPosition]] = {}
@@ -53,6 +55,7 @@ class Restarts:
 
     def note_restart(self, offset: int, *, is_boot: bool) -> None:
         time, origin = time_of(self._block.dated(offset)), self._origin(offset, is_fault=False)
+        self.doubtful_heading = self.doubtful_heading or self._origins.doubtful_heading
         boots, loads, latest = self._counts.get(origin, _Counts())
         if origin in self._counts or len(self._counts) < MAX_MACHINES:
             latest = latest if is_later(latest, time) else time

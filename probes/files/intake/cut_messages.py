@@ -1,0 +1,125 @@
+"""Joins a known message that was wrapped, where too few lines are wrapped to show a width.
+
+The sign is what the rows say: together they match a reader's patterns otherwise than apart. A message that is cut in
+two may be missed, or may lose the words that make it harmless.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise, product
+
+from ahocorasick_rs import AhoCorasick
+
+from stallwatch.probes.files.intake.lines import Lines
+from stallwatch.probes.files.intake.wrapping import SAMPLED_ROWS, BeginsLine
+from stallwatch.probes.files.reader import MessagePattern
+
+# A mail program ends a row early if a long word follows.
+MIN_ROW_CHARS, MAX_ROW_CHARS = 10, 400
+MAX_RESTS = 4
+MAX_TRIALS = 3000
+
+
+def _without_blanks(text: str) -> str:
+    return text.replace(" ", "").replace("\n", "")
+
+
+@cache
+def _pattern_finder(messages: tuple[MessagePattern, ...]) -> Callable[[str], set[MessagePattern]]:
+    """Returns a function that gives the patterns whose words a text holds, wherever its blanks and line breaks are."""
+    patterns = [one for one in messages for _ in one.words]
+    searcher = AhoCorasick([_without_blanks(word) for one in messages for word in one.words])
+
+    def find(text: str) -> set[MessagePattern]:
+        matches = searcher.find_matches_as_indexes(_without_blanks(text), overlapping=True)
+        return {patterns[index] for index, _, _ in matches}
+
+    return find
+
+
+def _matches(message: MessagePattern, text: str) -> bool:
+    return any(word in text for word in message.words) and bool(re.search(message.pattern, text))
+
+
+def _matching(patterns: set[MessagePattern], text: str) -> set[MessagePattern]:
+    return {one for one in patterns if _matches(one, text)}
+
+
+class CutMessages:
+    """Joins the cut messages in the first rows of one file."""
+
+    def __init__(self, messages: tuple[MessagePattern, ...], begins_line: BeginsLine) -> None:
+        self._patterns_in, self._begins_line = _pattern_finder(messages), begins_line
+        self._trials, self._words = 0, set[str]()
+        self.width: int | None = None
+        """The length of the longest row that has been continued, if any has."""
+
+    def __call__(self, lines: Lines) -> Lines:
+        head = lines.text.split("\n", SAMPLED_ROWS)[:SAMPLED_ROWS]
+        if all(one.is_detail for one in self._patterns_in("".join(head))):
+            return lines
+        self._words = {word for row in head for word in row.split()}
+        joined: dict[int, tuple[str, int]] = {}
+        at = 0
+        while at < len(head) and self._trials < MAX_TRIALS:
+            line, end = head[at], at + 1
+            while longer := self._longer(line, self._rests(head, end)):
+                line, end = longer[0], end + longer[1]
+                joined[at] = line, end
+            at = end
+        if not joined:
+            return lines
+        rows, continued = lines.rows.copy(), [False] * len(lines.rows)
+        for at, (line, end) in joined.items():
+            self.width = max(self.width or 0, *map(len, rows[at : end - 1]))
+            rows[at:end] = [line, *[""] * (end - at - 1)]
+            continued[at : end - 1] = [True] * (end - at - 1)
+        return lines.joined(rows, continued)
+
+    def lacks_blank(self, row: str, rest: str) -> bool:
+        """Returns whether two rows of one line make a known message only with a blank between them."""
+        if self._trials >= MAX_TRIALS or not (patterns := self._patterns_in(row + rest)):
+            return False
+        self._trials += 1
+        return bool(_matching(patterns, f"{row} {rest}") - _matching(patterns, row + rest) - _matching(patterns, row))
+
+    def _rests(self, rows: Sequence[str], start: int) -> list[str]:
+        """Returns the rows from `start` on that could go on with the line before them."""
+        rests: list[str] = []
+        for before, row in zip(rows[start - 1 : start + MAX_RESTS], rows[start : start + MAX_RESTS], strict=False):
+            is_own_line = not row.strip() or row.startswith(("\t", "   ")) or self._begins_line(row)
+            if is_own_line or not MIN_ROW_CHARS <= len(before) <= MAX_ROW_CHARS or len(row) > MAX_ROW_CHARS:
+                break
+            rests.append(row)
+        return rests
+
+    def _gaps(self, row: str, rest: str) -> tuple[str, str]:
+        """Returns what may have stood between two rows, the likelier first: a blank, or nothing if a word was cut."""
+        return ("", " ") if row.rpartition(" ")[2] + rest.partition(" ")[0] in self._words else (" ", "")
+
+    def _longer(self, line: str, rests: Sequence[str]) -> tuple[str, int] | None:
+        """Returns the line with the fewest rests that change what it says, and their number."""
+        if not rests or not (patterns := self._patterns_in("".join([line, *rests]))):
+            return None
+        of_line = _matching(patterns, line)
+        apart = of_line.copy()
+        choices = [self._gaps(*pair) for pair in pairwise([line, *rests])]
+        for count in range(1, len(rests) + 1):
+            apart |= _matching(patterns, rests[count - 1])
+            changes: dict[str, int] = {}
+            for gaps in product(*choices[:count]):
+                self._trials += 1
+                whole = line + "".join(gap + rest for gap, rest in zip(gaps, rests, strict=False))
+                together = _matching(patterns, whole)
+                lost = {one for one in of_line - together if _is_lost_to_words(one, whole, len(line))}
+                changes[whole] = len(together - apart) + len(lost)
+            best = max(changes, key=changes.__getitem__)
+            if changes[best]:
+                return best, count
+        return None
+
+
+def _is_lost_to_words(pattern: MessagePattern, whole: str, cut: int) -> bool:
+    """Returns whether a pattern fails for what follows the cut. It may also fail as soon as any letter follows."""
+    return any(_matches(pattern, whole[:cut] + letter) for letter in ("x", whole[cut]))
