@@ -24,6 +24,10 @@ Each case was tested in one of three ways:
 Some parts of a case may be simulated even so, and `explain` says which. To change a threshold, put it in the table
 `[cases.CASE]` of the [config](configuration.md#cases).
 """
+TERMS = (
+    "A stall is a measured loss of time, a risk is harmful but not measured, and a note is advice. Unchecked means"
+    " that stallwatch could not see enough to tell."
+)
 
 
 def _thresholds(case: Case[Any]) -> dict[str, Any]:
@@ -37,16 +41,22 @@ def _thresholds_text(case: Case[Any]) -> str:
 
 
 def sections(case: Case[Any]) -> list[tuple[str, str]]:
-    """Returns the label and the text of each section of a case's page."""
+    """Returns each paragraph of a case's page, with a label if it begins a section."""
     page = case.page
-    return [
+    texts = [
         ("Raised", page.raised),
-        ("Quiet", page.quiet),
+        ("Not raised", page.quiet),
         ("Cost", page.cost),
         ("Fix", page.fix),
         ("Thresholds", _thresholds_text(case)),
         ("Proven", f"{page.proof}. {page.proof_detail}"),
         *(("Incident", incident) for incident in page.incidents),
+        ("Terms", TERMS),
+    ]
+    return [
+        ("" if index else label, paragraph)
+        for label, text in texts
+        for index, paragraph in enumerate(text.splitlines())
     ]
 
 

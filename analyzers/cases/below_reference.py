@@ -25,18 +25,23 @@ CASE = Case(
     judge,
     Page(
         title="The node is slower than a good one",
-        raised="By `stallwatch accept` alone: nccl-tests' bus bandwidth at the largest size, fio's bandwidth, or a"
-        " training run's steady speed is under 95% of the reference's.",
-        quiet="A low average over nccl-tests' small sizes; a slow first step or a lone checkpoint; a gap within the"
-        " noise of repeated runs. Unlike runs are refused, as is a node that seems over three times as fast.",
-        cost="The gap to the reference. It holds the other verdicts' shares, and says how much they leave unexplained.",
+        raised="Only `stallwatch accept` raises it, when a result is under 95% of the reference's. It compares the bus"
+        " bandwidth of nccl-tests at the largest message size, the bandwidth of fio, or the steady speed of a training"
+        " run.",
+        quiet="A low average over the small message sizes of nccl-tests does not count. Nor does a slow first step, a"
+        " single checkpoint, or a gap that is within the noise of repeated runs."
+        "\nRuns with different settings are refused. So is a result over three times as fast as the reference, which"
+        " probably measured something else.",
+        cost="The gap to the reference. The result shows how much of the gap the other verdicts explain, and how much"
+        " is left.",
         fix="Fix the causes that the result lists, and the settings that differ from the reference's.",
         proof="real file",
-        proof_detail="nccl-tests logs of A100 and H100 nodes, as they are and scaled; real fio and a training-like"
-        " loop, with and without a limit. Other frameworks' logs are simulated.",
+        proof_detail="Logs of nccl-tests from A100 and H100 nodes, both unchanged and with their figures scaled. Real"
+        " runs of fio and of a loop that imitates training, with and without a resource limit. The logs of other"
+        " frameworks are simulated.",
         incidents=(
-            "Equal hardware differed by 8-12%, and validation asks for 95% of the reference"
-            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "Clusters with the same hardware differed by 8-12% in throughput, and validation requires 95% of the"
+            " reference (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     needs_load=False,

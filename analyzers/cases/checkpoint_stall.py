@@ -78,17 +78,20 @@ CASE = Case(
     judge,
     Page(
         title="Checkpoints hold up the steps",
-        raised="A job has written three checkpoints or more, and they hold up its steps for 5% of the wall time. A"
-        " checkpoint is a time between steps in which the loop writes 256 KiB to files or calls torch.save, or a step"
-        " that takes half as long again while the rank's other threads or its helpers write 1 MiB. The verdict says"
-        " how long each takes and how often, and how fast and where it is written.",
-        quiet="One or two checkpoints; rare or quick ones; asynchronous ones that hold up nothing; a steady stream of"
-        " logs. A checkpoint that only a rank on another node writes is judged on that node.",
-        cost="The time of a checkpoint over the time from one to the next.",
+        raised="A job has written at least three checkpoints, and they hold up its steps for at least 5% of the wall"
+        " time. The verdict says how long each takes, how often they come, and where and how fast they are written."
+        "\nA pause between steps counts as a checkpoint if the training loop calls torch.save in it, or writes at"
+        " least 256 KiB to files. A step counts as one if it takes 50% longer than usual while the rank's other"
+        " threads or helper processes write at least 1 MiB.",
+        quiet="The job has saved only once or twice, or its checkpoints are rare, quick or written in the background"
+        " without slowing the steps. A steady stream of log output is not a checkpoint."
+        "\nIf only a rank on another node writes the checkpoint, it is reported on that node. If the steps are timed"
+        " only from the job's output, the case is unchecked.",
+        cost="The time that a checkpoint takes, divided by the time from one checkpoint to the next.",
         fix="Save less often, use sharded or asynchronous checkpoints, or write them to a faster disk.",
         proof="lab",
-        proof_detail="PyTorch jobs that save often, alone and on rank 0 of two, beside one that saves once and one"
-        " that saves in the background.",
+        proof_detail="PyTorch jobs that save often, with one rank and on rank 0 of two. A job that saves once, and one"
+        " that saves in the background, raise nothing.",
     ),
     tenant_safe=True,
     lowers=(),

@@ -191,24 +191,27 @@ CASE = Case(
     judge,
     Page(
         title="Ranks wait in a collective that does not complete",
-        raised="Live: ranks wait in a collective or the rendezvous, and for 18 s no rank has made progress of any kind."
-        " The verdict says what the others wait for, and keeps all stacks. By `stallwatch analyze`: from"
-        " timeouts in a job's log, Flight Recorder dumps, two RAS reports with the"
-        " same uneven counts, or py-spy dumps. The waits are followed across process groups to the ranks that have not"
-        " entered a collective, have called another, or do not run what they enqueued. With all ranks inside one"
-        " collective it blames none, and points to the fabric.",
-        quiet="A rank that saves, loads, evaluates or compiles, and is seen to get on; a suspended job; an idle server."
-        " Dumps in which every call has completed, or between which the job went on; all-to-alls of unequal sizes;"
-        " one RAS report, or counts that rise; a rank whose stack shows that it saves, loads, evaluates, compiles or"
-        " works, unless the others have timed out; waits that follow from a crash.",
-        cost="All of the job's time; from files, a risk. It never warrants a drain.",
+        raised="On a live node, ranks wait in a collective or in the rendezvous, and no rank has made any progress for"
+        " 18 s. The verdict says what the ranks are waiting for, and keeps the stacks of all of them. The limit is at"
+        " least three step times, and 120 s where slow work can look like a hang, as in a rendezvous with other nodes."
+        "\n`stallwatch analyze` finds it in timeouts in a job's log, in Flight Recorder dumps, in py-spy dumps, or in"
+        " two NCCL RAS reports that show the same uneven counts of collectives."
+        "\nThe waits are followed across process groups. The blame goes to the ranks that have not entered the"
+        " collective, have called a different one, or have enqueued it without running it. If all ranks are inside the"
+        " same collective, none is blamed, and the verdict points to the network.",
+        quiet="On a live node, a rank is making progress with a checkpoint, loading, evaluation or compilation. A"
+        " suspended job and an idle server raise nothing either."
+        "\nIn files, every call has completed, or the job moved on between two dumps or RAS reports. One RAS report"
+        " with uneven counts is not enough, and an all-to-all may have different sizes on different ranks. A rank"
+        " whose stack shows useful work is not blamed, unless the others have timed out. Waits that follow a crash are"
+        " reported as that crash.",
+        cost="On a live node, all of the job's time. From files it is a risk. It never warrants a drain.",
         fix="Look at the stack of the rank at fault, fix what it waits for, and restart the job.",
         proof="lab",
-        proof_detail="Locks, loops, files, sockets, stopped ranks and wrong collectives in real jobs over gloo; live"
-        " waits on GPUs are simulated. The Flight Recorder dumps of two 16-rank jobs with injected faults, from"
-        " NVIDIA's resiliency extension."
-        " It was also tried on the dumps, logs and stacks of real three-rank gloo jobs. NCCL's watchdog"
-        " logs and RAS reports are simulated.",
+        proof_detail="Real jobs over gloo, in which a rank is stopped, calls the wrong collective, loops, or blocks on"
+        " a lock, a file or a socket. The dumps, logs and stacks of real gloo jobs with three ranks. The Flight"
+        " Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency extension. Live waits on"
+        " GPUs, NCCL's watchdog logs and RAS reports are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

@@ -73,15 +73,20 @@ CASE = Case(
     judge,
     Page(
         title="Collectives run with no compute beside them",
-        raised="In a profiler's trace: for a fifth of the steps' time, the GPU runs only the kernels of NCCL, RCCL or a"
-        " custom all-reduce, or idles for gloo. The verdict names the collective. One rank's trace cannot tell a"
-        " transfer from a wait for a late rank, and the verdict says so.",
-        quiet="Collectives that overlap with compute, however long they run; ranks that wait for a `straggler` whose"
-        " trace is given too. A cost in one step alone is a note. On a live node with a GPU it is unchecked.",
-        cost="The exposed communication; with several ranks, that of the rank that has least in each step.",
+        raised="In a profiler trace, communication does not overlap with compute for at least 20% of the step time. In"
+        " that time the GPU runs only kernels of NCCL, RCCL or a custom all-reduce, or is idle while gloo"
+        " communicates. The verdict names the collective."
+        "\nThe trace of a single rank cannot tell a slow transfer from a wait for a late rank. The verdict then says"
+        " so.",
+        quiet="Collectives overlap with compute, however long they take. If the ranks wait for a late rank whose trace"
+        " is also given, that is reported as `straggler`."
+        "\nA cost that shows in only one step is a note. The case needs a trace, so it is unchecked on a live node"
+        " with a GPU.",
+        cost="The time in collectives with no compute beside them. With several ranks, each step counts the rank that"
+        " has the least of it.",
         fix="Overlap communication with compute, make fewer collectives, or use a faster network path.",
         proof="real file",
-        proof_detail="Traces from MI300X, V100 and A100. Jobs with a late rank are simulated.",
+        proof_detail="Traces from MI300X, V100 and A100 GPUs. Jobs with a late rank are simulated.",
     ),
     needs_load=False,
     tenant_safe=True,

@@ -119,16 +119,16 @@ CASE = Case(
     judge,
     Page(
         title="The job's workers are held on one or two CPUs",
-        raised="Busy threads of one job share a narrow affinity mask and queue behind each other, while CPUs outside"
-        " it idle. The verdict gives the mask and its likely source.",
-        quiet="One worker a core; a job that fills the whole machine or a wide allocation; no idle CPU to move to; a"
-        " server, whose threads queue whenever its load is high.",
-        cost="The ledger's wait behind the job's own threads, as far as the idle CPUs could take it up."
-        " When workers queue while a rank sleeps for an unknown reason, it is a risk.",
+        raised="A job's busy threads share an affinity mask of one or two CPUs and wait for each other there, while"
+        " other CPUs are idle. The verdict gives the mask, and says what probably set it.",
+        quiet="Each worker has its own core, the mask has more than two CPUs, or there is no idle CPU to move to."
+        " Servers are left out, because their threads queue whenever the load is high.",
+        cost="The time that the rank waits for a CPU behind the job's own threads, up to what the idle CPUs could take"
+        " over. If only its workers queue, and the rank sleeps for an unknown reason, it is a risk.",
         fix="Widen the mask where it is set: the launcher, an OpenMP binding, or the cpuset.",
         proof="lab",
-        proof_detail="Two busy workers on one core, beside one on each core.",
-        incidents=("Forked loader workers were all pinned to one core (pytorch/pytorch#99625).",),
+        proof_detail="Two busy workers on one core. With one worker on each core, nothing is raised.",
+        incidents=("Forked data loader workers were all pinned to the same core (pytorch/pytorch#99625).",),
     ),
     tenant_safe=True,
     cause=lambda one: f"an affinity mask with too many threads on {one.subject}",

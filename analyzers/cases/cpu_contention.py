@@ -176,21 +176,27 @@ CASE = Case(
     judge,
     Page(
         title="Others hold the job's CPUs",
-        raised="A critical thread is ready to run, but another process has its CPU, or the hypervisor steals it."
-        " The verdict names who. Or the job's own ranks start more threads than they have CPUs, as when each starts one"
-        " for every core, and these spin while they wait for each other.",
-        quiet="A job that fills its own cores with work; neighbours on other cores; a thread that only spins or yields;"
-        " kernel threads that do the job's own I/O. Those of interrupts, reclaim and a rebuild go to their own cases.",
-        cost="The ledger's wait for a CPU behind other processes; for steal, its share of the running time; for too"
-        " many threads, the share of the ranks' CPU time that is spun away. For a rank with an accelerator it takes the"
-        " profiler, or a GPU that is seen to work and to wait, to tell work from spinning.",
+        raised="A rank's training thread is ready to run, but another process has its CPU. The verdict names that"
+        " process. In a virtual machine, it is also raised when the hypervisor steals at least 15% of the CPU's busy"
+        " time."
+        "\nIt is also raised when the job's ranks start more threads than they have CPUs, and those threads spin while"
+        " they wait for each other. That happens when every rank starts one thread for each core of the machine.",
+        quiet="The job fills its own cores with useful work, or the other processes run on other cores. A delay costs"
+        " nothing if the thread only spins or yields. Kernel threads that do the job's own I/O are not blamed."
+        "\nKernel threads for interrupts, memory reclaim and RAID rebuilds are reported as `irq-saturation`,"
+        " `memory-pressure` and `raid-rebuild`.",
+        cost="The time that the thread waits for a CPU behind other processes. For steal, it is the stolen share of"
+        " the thread's running time. For too many threads, it is the share of the ranks' CPU time that goes to"
+        " spinning."
+        "\nIf a rank uses a GPU, its work must be told from spinning. That needs the profiler, or GPU readings that"
+        " show both work and idle time.",
         fix="Give the job and its neighbours separate cpusets, or run fewer threads. In a VM, use dedicated cores.",
         proof="lab",
-        proof_detail="A hog on the job's core, beside one on another core. PyTorch's ranks with a thread for every"
-        " core. Steal is simulated.",
+        proof_detail="A busy process on the job's core. On another core it raises nothing. PyTorch ranks that each"
+        " start a thread for every core. Steal time is simulated.",
         incidents=(
-            "Hypervisor threads on loader cores were one of three causes that made Llama 3 70B 12% slower on H100"
-            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "Hypervisor threads ran on the data loaders' cores. It was one of three causes that made Llama 3 70B train"
+            " 12% slower on H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     explains_wait="cpu_wait",

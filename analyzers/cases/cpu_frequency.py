@@ -265,21 +265,28 @@ CASE = Case(
     judge,
     Page(
         title="Busy cores run at a low clock",
-        raised="Cores that a job keeps busy stay well under the clock to expect, and the verdict names why: heat,"
-        " turbo off, a cap, the governor, or idle cores kept from deep C-states. The kernel does not know the rated"
-        " all-core clock. With a cause in sight, we expect the middle between base and peak; with none, the base."
-        " On a wide node, up to 24 busy CPUs are read, those of ranks first.",
-        quiet="Slow idle cores; an all-core clock under the one-core peak; powersave under intel_pstate;"
-        " shallow C-states while all cores are busy. A VM with no reading is unchecked, and so are cores that"
-        " may be hot in a container that hides the throttle counts.",
-        cost="The ledger's running time on those cores, times the clock's shortfall. Code that waits for memory"
-        " gains less than that. With no ledger or no base clock it is a risk.",
+        raised="Cores that a job keeps busy stay at least 13% under their expected clock. The verdict names the cause"
+        " if it can: heat, turbo that is turned off, a frequency cap, the governor, or idle cores that cannot enter"
+        " deep C-states."
+        "\nThe kernel does not know a CPU's rated all-core clock, so it is estimated unless you set `all_core_mhz`."
+        " For heat, turbo and caps, the estimate is halfway between the base and peak clocks. For C-states it is the"
+        " peak clock, and otherwise the base clock. On a large node, at most 24 busy CPUs are read, and those of ranks"
+        " come first.",
+        quiet="Only idle cores are slow, or busy cores hold an all-core clock that is under the single-core peak. The"
+        " powersave governor is fine under intel_pstate and amd-pstate-epp. Shallow C-states are fine while most cores"
+        " are busy."
+        "\nThe case is unchecked in a virtual machine that shows no clock. It is also unchecked if slow cores may be"
+        " hot, but a container hides the thermal throttle counts.",
+        cost="The rank's running time on those cores, multiplied by the share of the clock that is missing. Code that"
+        " mostly waits for memory would gain less than that. If the running time or the base clock is unknown, it is a"
+        " risk.",
         fix="Change the setting that the verdict names. Do not disable C-states, which can lower busy cores' clocks.",
         proof="simulated",
-        proof_detail="sysfs trees with cpufreq, CPPC and cpuidle files. A real Xeon's tree stays quiet.",
+        proof_detail="Simulated sysfs trees with cpufreq, CPPC and cpuidle files. The tree of a real, healthy Xeon"
+        " raises nothing.",
         incidents=(
-            "Busy cores at 3.0 of 3.8 GHz, with idle ones held in C1, were one of three causes that made Llama 3 70B"
-            " 12% slower on H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "Busy cores ran at 3.0 instead of 3.8 GHz, because idle cores were held in C1. It was one of three causes"
+            " that made Llama 3 70B train 12% slower on H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     of_node=True,

@@ -120,16 +120,21 @@ CASE = Case(
     judge,
     Page(
         title="The job runs out of CPU quota",
-        raised="A cgroup's CPU limit stops all of its threads for the rest of each period, even beside idle cores."
-        " It is raised when a critical thread is throttled, by the job's own cgroup or an ancestor, under v1 or v2.",
-        quiet="A quota that is not reached; throttling in the past; a throttled thread that only spins.",
-        cost="The ledger's time under a quota. When workers are throttled while a rank sleeps for an unknown reason,"
-        " it is a risk.",
+        raised="A rank's training thread is throttled by a cgroup's CPU limit. Once a cgroup has used up its quota,"
+        " the kernel stops all of its threads until the next period, even if cores are idle. The limit may be on the"
+        " job's own cgroup or on a parent, under cgroup v1 or v2.",
+        quiet="The job has a quota but does not reach it, or was throttled only in the past. Throttling a thread that"
+        " only spins costs nothing.",
+        cost="The time for which the thread was ready to run but throttled."
+        "\nIt is a risk if only the workers are throttled while the rank sleeps for an unknown reason, or if copied"
+        " files show only the cgroup's counters. The quota must then run out in at least 25% of the periods.",
         fix="Raise the limit, or run no more busy threads than it allows.",
         proof="lab",
-        proof_detail="A busy process in a limited cgroup, beside one whose limit is not reached; with eBPF"
-        " and without.",
-        incidents=("About 192 threads on an 8-core quota were throttled in 95% of periods (onyx-dot-app/onyx#12351).",),
+        proof_detail="A busy process in a cgroup with a CPU limit, with and without eBPF. A limit that is not reached"
+        " raises nothing.",
+        incidents=(
+            "About 192 threads under a quota of 8 cores were throttled in 95% of periods (onyx-dot-app/onyx#12351).",
+        ),
     ),
     tenant_safe=True,
     explains_wait="quota",

@@ -22,15 +22,16 @@ CASE = Case(
     judge,
     Page(
         title="A test returned wrong values",
-        raised="By `stallwatch analyze` alone: nccl-tests or rccl-tests counts wrong values or ends with FAILED, or"
-        " gpu-burn calls a GPU faulty. It warrants no drain by itself: a library or a setting that all nodes share can"
-        " be the cause.",
-        quiet="The rounding errors in the `error` column of old versions. A run with its check off, or one that is cut"
-        " short, leaves the case unchecked.",
-        cost="A risk: a job would go on with wrong gradients, and report nothing.",
+        raised="Only `stallwatch analyze` raises it. The output of nccl-tests or rccl-tests counts wrong values or"
+        " ends with FAILED, or gpu-burn calls a GPU faulty."
+        "\nBy itself it warrants no drain, because the cause can be a library or a setting that all nodes share.",
+        quiet="The `error` column of old versions of nccl-tests shows only rounding errors. If a run had its check"
+        " turned off, or was cut short, the case is unchecked.",
+        cost="It is a risk. A job would go on training with wrong gradients, and report no error.",
         fix="Do not train on these nodes. Test them alone and in pairs, to find the one at fault.",
         proof="simulated",
-        proof_detail="Real logs of nccl-tests rule it out. Those with wrong values follow the program's source.",
+        proof_detail="Real logs of healthy nccl-tests runs rule it out. The logs with wrong values were written from"
+        " the program's source code.",
     ),
     of_node=True,
     needs_load=False,

@@ -62,16 +62,20 @@ CASE = Case(
     judge,
     Page(
         title="GPUDirect Storage falls back on the CPU",
-        raised="A job calls cuFile, and its log says that it runs in compatible mode, or that mode is forced, or it has"
-        " neither nvidia-fs nor P2PDMA. Also a cufile.json that forces the mode, and a gdscheck that supports no"
-        " storage.",
-        quiet="The compatible mode is merely allowed; a job that only links cuFile, as PyTorch does. cuFile chooses the"
-        " path for each file, so a loaded driver or P2PDMA leaves the case unchecked. It is ruled out while nvidia-fs"
-        " shows I/O and one job alone has it open; that proves the direct path for some of the job's files.",
-        cost="A risk.",
+        raised="A job uses cuFile, but its data is copied through host memory. Its log says that cuFile runs in"
+        " compatible mode, or a setting forces that mode, or the job can use neither the nvidia-fs driver nor P2PDMA."
+        "\nIn files, it is also raised for a cufile.json that forces compatible mode, and for gdscheck output in which"
+        " no storage is supported.",
+        quiet="Compatible mode is allowed but not forced, or the job only links cuFile without using it, as PyTorch"
+        " does."
+        "\ncuFile chooses the path for each file, so a loaded driver or P2PDMA proves nothing, and the case stays"
+        " unchecked. It is ruled out while nvidia-fs shows I/O and only one job has it open. That proves the direct"
+        " path for at least some of that job's files.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Load the driver, or change the cuFile setting, that the verdict names.",
         proof="real file",
-        proof_detail="A cufile.log in compatible mode, beside a default cufile.json. Running jobs are simulated.",
+        proof_detail="A real cufile.log in compatible mode. A default cufile.json raises nothing. Running jobs are"
+        " simulated.",
     ),
     needs_load=False,
     tenant_safe=True,

@@ -143,29 +143,32 @@ CASE = Case(
     judge,
     Page(
         title="An accelerator is out of order",
-        raised="A hardware Xid, from the kernel's log or from NVML, or a fatal SXid; an uncorrectable memory error or a"
-        " failed row remap; a recovery that the driver asks for; an NVSwitch fabric that is not ready or not healthy; a"
-        " GPU that is lost or refuses its handle; a driver call that does not return; fewer NVLinks up than its"
-        " siblings have, or than before; a Gaudi that is not operational. It warrants a drain only for a lasting fault"
-        " of this node. So it does not where a job's restart, an end to peer-to-peer traffic or a later reset will do,"
-        " as for a memory error after which the driver needs no recovery; where the node has restarted since; where"
-        " the fabric is in progress or degraded, or has not started for only a few minutes; or where every GPU of a"
-        " rack's tray has lost as many links. An ECC or NVLink error or a lost GPU in a job's log raises it too, with"
-        " that rank, and by itself warrants no drain."
-        " In a kernel log, so do amdgpu's uncorrectable errors, failed resets and lost devices, and a task that is"
-        " stuck in the driver."
-        " So do DCGM's hardware failures, ERR! or no device in nvidia-smi's table, a corrupt InfoROM, and the"
-        " uncorrectable errors that AMD's tools show.",
-        quiet="Xids that a job causes, that need no reset or that stallwatch does not know are notes, and so is an Xid"
-        " of over an hour ago on a GPU that now reports nothing. A remap that is only pending is a note. Links that"
-        " sleep or are unused by design, a GPU that is slow to start, a library that differs from the driver during an"
-        " upgrade, and all that happens during `stallwatch pause gpu` raise nothing. With neither the kernel's log nor"
-        " NVML's events, finding nothing leaves the case unchecked.",
-        cost="A risk.",
+        raised="The kernel log or NVML reports a hardware Xid, or the log has a fatal SXid from an NVSwitch. Or a GPU"
+        " has an uncorrectable memory error or a failed row remap, or its driver asks for a recovery. Or a GPU is lost"
+        " or cannot be opened, a call to the driver does not return, or a Gaudi is not operational. Or the NVSwitch"
+        " fabric is not ready or not healthy, or a GPU has fewer NVLinks up than before or than the node's other GPUs."
+        "\nIn a kernel log, it is also raised for amdgpu's uncorrectable errors, failed resets and lost devices, and"
+        " for a task that is stuck in the GPU driver. In the output of tools, it is raised for DCGM's hardware"
+        " failures, ERR! or a missing device in nvidia-smi's table, a corrupt InfoROM, and uncorrectable errors in"
+        " AMD's tools. In a job's log, it is raised for an ECC error, an NVLink error or a lost GPU, and names the"
+        " rank."
+        "\nOnly a lasting fault of this node warrants a drain. A job's log alone never does, and neither does a fault"
+        " before the node's last restart. There is no drain if it is enough to restart the job, to end peer-to-peer"
+        " traffic or to reset the GPU later, as after a memory error for which the driver needs no recovery. There is"
+        " none while the fabric is starting or degraded, or has been waiting to start for under five minutes. There is"
+        " none either if every GPU in a rack's tray has lost the same number of links.",
+        quiet="An Xid is only a note if a job caused it, if it needs no reset, or if stallwatch does not know it. So"
+        " is an Xid from over an hour ago on a GPU that now reports no fault, and a row remap that is only pending."
+        "\nNothing is raised for NVLinks that sleep or are unused by design, for a GPU that is slow to start, or for a"
+        " library that does not match the driver during an upgrade. Whatever happens during `stallwatch pause gpu` is"
+        " ignored. If neither the kernel log nor NVML's events can be read, and no fault is found, the case is"
+        " unchecked.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Reset the GPU or reboot the node, as the verdict says.",
         proof="real file",
-        proof_detail="Kernel logs with Xids 13, 43, 48, 63, 79, 94, 119 and 154. In the lab, such lines are written to"
-        " a guest's kernel log. All that comes from NVML is simulated, by a stand-in library, and Gaudi by a tree.",
+        proof_detail="Real kernel logs with Xids 13, 43, 48, 63, 79, 94, 119 and 154. In the lab, such lines are"
+        " written to the kernel log of a virtual machine. NVML is simulated by a stand-in library, and Gaudi by a"
+        " sysfs tree.",
     ),
     of_node=True,
     idles_gpus=True,

@@ -219,21 +219,26 @@ CASE = Case(
     judge,
     Page(
         title="The job's GPUs wait, and the host does not explain it",
-        raised="All GPUs of a job are idle while it works, or read busy with few SMs active, no memory traffic and"
-        " little power, as in a collective that hangs. It lasts 10 s, or for as long as the job has been watched. No"
-        " other case has a stall for the job, and no GPU is faulty or throttled. In the table of nvidia-smi,"
-        " amd-smi or rocm-smi, several GPUs read 100% at under 30% of their power limit, or a few are idle among busy"
-        " ones and hold as much memory.",
-        quiet="No job; a server; a job that rests, or polls for its first request; start-up, evaluation and"
-        " checkpoints, told by Python frames, by large writes, by memory that fills, or by GPUs that hold no model yet;"
-        " inference that is bound by memory. With no profiler, a rank that only runs may be polling: that is"
-        " unchecked. In a table: an empty GPU that the job does not use; another job's GPU; GPUs that take turns at"
-        " being idle.",
-        cost="The time in which the SMs were idle. It is a risk for a busy GPU that gives no SM activity, as before"
-        " Hopper.",
+        raised="All of a job's GPUs are at most 10% busy while the job works on the host. Or they read as busy, but"
+        " with few active SMs, no memory traffic and little power, as in a collective that hangs. This must last for"
+        " 10 s, or for as long as the job has been watched. It is raised only if no other case has a stall for the"
+        " job, and no GPU is faulty or throttled."
+        "\nIn the table of nvidia-smi, amd-smi or rocm-smi, it is raised if several GPUs read 100% busy at under 30%"
+        " of their power limit. It is also raised if a few GPUs are idle while the rest are busy, and they hold about"
+        " as much memory as the busy ones.",
+        quiet="There is no job, the job is a server, or it is idle or polling for its first request. Inference that is"
+        " limited by memory bandwidth raises nothing."
+        "\nStart-up, evaluation and checkpoints are left out. They are recognised by Python function names, large"
+        " writes, growing memory use, or GPUs that hold no model yet. Without the profiler, a running rank may only be"
+        " polling, so the case is unchecked."
+        "\nIn a table, nothing is raised for an empty GPU that the job does not use, for another job's GPU, or for"
+        " GPUs that take turns at being idle.",
+        cost="The time for which the GPU's SMs were idle. If a GPU reads as busy but does not report SM activity, as"
+        " before Hopper, it is a risk.",
         fix="Use a flame graph to see what each rank does instead of feeding its GPU.",
         proof="simulated",
-        proof_detail="A stand-in NVML, with a real process as the job. The thresholds have not met a real GPU.",
+        proof_detail="A stand-in for NVML, with a real process as the job. The thresholds have not been tried on a"
+        " real GPU.",
     ),
     lowers=("sm",),
     cause=lambda _: "waiting GPUs, with no cause on the host",

@@ -152,19 +152,20 @@ CASE = Case(
     judge,
     Page(
         title="A GPU is throttled",
-        raised="A thermal, hardware or power-brake slowdown lasts, or a GPU works under a power limit of less than"
-        " three quarters of its default. A slowdown by the hardware warrants a drain. The"
-        " software's thermal slowdown is ordinary regulation, and does so only after minutes with the clock well down,"
-        " which one `nvidia-smi -q` cannot show. A limit never does. A table, which gives no reasons, shows a busy GPU"
-        " that is far hotter and slower than its siblings, or has a far lower limit. `dcgmi` and `amd-smi` report"
-        " slowdowns too.",
-        quiet="An idle GPU, where a low limit is a note; the power cap at full load under the default limit; a slowdown"
-        " of a moment.",
-        cost="A risk: how much a job gains from the clock depends on its kernels.",
+        raised="A GPU stays in a thermal, hardware or power-brake slowdown, or works under a power limit that is less"
+        " than 75% of its default. Slowdowns are also read from the output of `dcgmi` and `amd-smi`."
+        "\nA slowdown by the hardware warrants a drain. The driver's own thermal slowdown is normal regulation. It"
+        " warrants a drain only after three minutes, with the clock under 70% of its maximum, and a single `nvidia-smi"
+        " -q` cannot show that. A low power limit never warrants a drain."
+        "\nThe table of nvidia-smi does not say why clocks are low. There, the case is raised for a busy GPU that is"
+        " much hotter and slower than the node's other GPUs, or has a much lower power limit.",
+        quiet="A GPU at full load reaches its default power limit, or a slowdown lasts only a moment. On an idle GPU,"
+        " a low power limit is a note.",
+        cost="It is a risk, because what a job loses to a lower clock depends on its kernels.",
         fix="Check the cooling, the power supply and the power limit.",
         proof="real file",
-        proof_detail="`nvidia-smi -q` of eight H100 under a power brake, and of RTX 4090 at their power cap. Heat and"
-        " low limits are simulated.",
+        proof_detail="Real `nvidia-smi -q` output of eight H100 GPUs under a power brake. That of RTX 4090 GPUs at"
+        " their normal power cap raises nothing. Heat and low power limits are simulated.",
     ),
     of_node=True,
     tenant_safe=True,

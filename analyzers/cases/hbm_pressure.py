@@ -98,14 +98,16 @@ CASE = Case(
     judge,
     Page(
         title="Device memory has run out",
-        raised="97% of a GPU's memory is in use, and the driver logs failed allocations, or the allocator keeps giving"
-        " back its cache and filling it again, or the SMs' activity has halved since while the GPU reads busy."
-        " In a job's log, its first failure is an out-of-memory error of the device.",
-        quiet="A caching allocator that holds most of the memory steadily; a job that ends.",
-        cost="A risk.",
+        raised="At least 97% of a GPU's memory is in use, and there is a sign of harm. The driver logs failed"
+        " allocations, or the allocator frees and refills its cache at least three times a minute, or SM activity has"
+        " halved since the memory filled, although the GPU reads as busy."
+        "\nIn a job's log, it is raised if the first failure is a GPU out-of-memory error.",
+        quiet="A caching allocator holds most of the memory steadily, as PyTorch's does. Memory that is freed when a"
+        " process ends does not count.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Use a smaller batch, recompute activations, or use an allocator that fragments less.",
         proof="simulated",
-        proof_detail="Simulated readings. The thresholds have not met a real GPU.",
+        proof_detail="Simulated readings. The thresholds have not been tried on a real GPU.",
     ),
     idles_gpus=True,
     cause=lambda one: f"a lack of GPU memory ({one.subject})",

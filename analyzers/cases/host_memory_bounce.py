@@ -193,19 +193,27 @@ CASE = Case(
     judge,
     Page(
         title="Data between nodes goes through host memory",
-        raised="A job spans nodes, and its log shows RDMA channels without GDRDMA on any one host; or a setting turns"
-        " GPUDirect RDMA off; or the host has neither peermem nor what dma-buf needs; or Gaudi uses host NICs without"
-        " Gaudi Direct.",
-        quiet="One node; a torn line; sending from host memory while receiving directly. A log that says GPU and NIC"
-        " are too far apart is a note, and so is one whose NICs can reach GPU memory, since NCCL 2.30 no longer logs"
-        " the distance. A running job with dma-buf and no peermem is unchecked, since only its log can tell.",
-        cost="A risk.",
+        raised="A job runs on several nodes, and its GPUs do not send directly to the network. Its NCCL log shows RDMA"
+        " channels without GDRDMA on at least one host, or a setting turns GPUDirect RDMA off, or the host has neither"
+        " the nvidia-peermem module nor support for dma-buf."
+        "\nOn Gaudi, it is raised if the job uses the host's NICs without Gaudi Direct.",
+        quiet="The job runs on one node, or only a garbled log line lacks GDRDMA. Sending from host memory while"
+        " receiving directly is fine."
+        "\nIf the log says that the GPU and the NIC are too far apart, it is a note. It is also a note if the log says"
+        " that the NICs can reach GPU memory. The distance is then the likely cause, which NCCL no longer logs since"
+        " version 2.30."
+        "\nFor a running job on a host with dma-buf but no nvidia-peermem, only the job's log can tell, so the case is"
+        " unchecked.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Enable GPUDirect RDMA or Gaudi Direct. The verdict names what is missing.",
         proof="real file",
-        proof_detail="NCCL logs with and without GPUDirect RDMA. Running jobs and HCL's log are simulated.",
+        proof_detail="Real NCCL logs with and without GPUDirect RDMA. Running jobs and the log of Gaudi's HCL are"
+        " simulated.",
         incidents=(
-            "NCCL fell from 180 to 10 GB/s when it did not recognise the peermem module (NVIDIA/nccl#1676).",
-            "Gaudi on cloud host NICs lost up to 50% (M. Piterberg, Breaking the Host Memory Bottleneck, 2026).",
+            "NCCL's bandwidth fell from 180 to 10 GB/s when it did not recognise the peermem module"
+            " (NVIDIA/nccl#1676).",
+            "Gaudi lost up to 50% of its performance on a cloud's host NICs (M. Piterberg, Breaking the Host Memory"
+            " Bottleneck, 2026).",
         ),
     ),
     needs_load=False,

@@ -113,14 +113,17 @@ CASE = Case(
     judge,
     Page(
         title="A setting is known to cost throughput",
-        raised="Notes only: an I/O scheduler or a shortened queue on NVMe; a data volume with strictatime; small"
-        " socket buffers beside a fast NIC; no huge pages of either kind; like links with unequal MTUs.",
-        quiet="relatime; a queue as deep as its drive allows; a management link with another speed and MTU.",
-        cost="None is measured, and the exit status stays 0.",
+        raised="This case gives only notes. It notes an NVMe drive with an I/O scheduler or a shortened queue, and a"
+        " data volume that is mounted with strictatime. It notes socket buffers under 4 MiB beside a NIC of 25 Gb/s or"
+        " more, and similar links with different MTUs. It also notes a node that has neither transparent nor reserved"
+        " huge pages.",
+        quiet="A volume is mounted with relatime, or a queue is as deep as its drive allows. A management link may"
+        " have a different speed and MTU from the others.",
+        cost="The cost is not measured, and notes do not change the exit status.",
         fix="Change the setting that the note names.",
         proof="lab",
-        proof_detail="The scheduler, queue depth, atime, huge pages and MTUs in a guest. Socket buffers are simulated:"
-        " a guest has no fast NIC.",
+        proof_detail="The scheduler, queue depth, atime, huge pages and MTUs were set in a virtual machine. Socket"
+        " buffers are simulated, because that machine has no fast NIC.",
     ),
     of_node=True,
     cause=lambda one: f"a slow setting of the host ({one.subject})",

@@ -235,24 +235,27 @@ CASE = Case(
     judge,
     Page(
         title="The loading of data holds up the training loop",
-        raised="A critical thread takes steps, and between them waits for child processes or Python threads that spend"
-        " most of their time computing. Or it spends a fifth of its time inside a DataLoader with no workers, or"
-        " waiting for a CPU behind its own workers. The verdict names the Python function. Without eBPF, the wait is"
-        " taken to be for workers that never rest. In a profiler's trace: for a tenth of the steps' time, the GPU"
-        " idles while the host is in a DataLoader, or only copies from pageable memory.",
-        quiet="A server. "
-        "Workers that keep ahead; busy threads that the loop does not wait for; loaders that mostly wait for"
-        " storage, which other cases judge; a rank's own native threads, such as OpenMP's and the backward pass; the"
-        " wait for the first batch, for the interpreter's lock, to write, in an event loop or for torch.compile; a"
-        " program with neither Python nor an accelerator; start-up, evaluation and checkpoints. A loop that polls for"
-        " busy loaders with sleeps is unchecked.",
-        cost="The wait for the loaders, as far as their computing explains it, less what other verdicts explain; the"
-        " loop's own time in the DataLoader; its wait for a CPU behind loaders.",
+        raised="Between its steps, a training loop waits for data loaders that spend most of their time computing."
+        " They may be child processes or Python threads. The verdict names the Python function that takes the time."
+        " Without eBPF, a waiting loop is assumed to wait for those workers that are always busy."
+        "\nIt is also raised if the loop spends at least 20% of its time inside a DataLoader that has no workers, or"
+        " waiting for a CPU that its own workers occupy."
+        "\nIn a profiler trace, it is raised if the GPU waits for input for at least 10% of the step time. It is then"
+        " idle while the host is in a DataLoader, or only copies from pageable memory.",
+        quiet="The workers keep ahead of the loop, or the loop does not wait for the busy threads. Data loaders that"
+        " mostly wait for storage are reported by the storage cases. A rank's native threads, such as those of OpenMP"
+        " and the backward pass, are not data loaders."
+        "\nIt does not count waits for the first batch, for the GIL, for a write, for torch.compile or in an event"
+        " loop. Start-up, evaluation and checkpoints are left out. So are servers, and programs that use neither"
+        " Python nor an accelerator. If a loop polls for busy data loaders with short sleeps, the case is unchecked.",
+        cost="The part of the loop's wait that the data loaders' computing explains, minus what other verdicts"
+        " explain. In the other two forms, it is the loop's own time in the DataLoader, or its wait for a CPU behind"
+        " the workers.",
         fix="Make the transform cheaper, or add data loader workers if CPUs are free.",
         proof="lab",
-        proof_detail="PyTorch's DataLoader with a slow transform and no, one and four workers, with eBPF and as an"
-        " ordinary user; loader processes and threads of our own. An evaluation and a checkpoint under other names."
-        " Real traces of one job with no and four workers.",
+        proof_detail="PyTorch's DataLoader with a slow transform and 0, 1 and 4 workers, both with eBPF and as an"
+        " ordinary user. Our own data loaders, as processes and as threads. An evaluation and a checkpoint with"
+        " unusual function names raise nothing. Real traces of one job with 0 and 4 workers.",
     ),
     tenant_safe=True,
     culprit_kind="function",

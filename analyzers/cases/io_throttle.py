@@ -142,14 +142,15 @@ CASE = Case(
     judge,
     Page(
         title="The job runs into its I/O limit",
-        raised="The job uses up a limit on requests or bytes, of its cgroup or an ancestor (io.max; under v1,"
-        " its own cgroup's blkio.throttle), and a critical thread waits longer than the device took.",
-        quiet="A limit that is not reached, or is on another device; a wait that the device's own latency explains."
-        " A job that waits for a disk under io.latency or io.cost is unchecked.",
-        cost="The ledger's wait for a disk, less the device's time. With no eBPF it is a risk.",
+        raised="A job reaches a cgroup limit on I/O requests or bytes, and a rank's training thread waits longer than"
+        " the device itself takes. Under cgroup v2, the limit is io.max of the job's cgroup or a parent. Under v1, it"
+        " is blkio.throttle of the job's own cgroup.",
+        quiet="The limit is not reached or applies to another device, or the device's own latency explains the wait."
+        " If a job waits for a disk under io.latency or io.cost, the case is unchecked.",
+        cost="The thread's wait for the disk, minus the time that the device took. Without eBPF, it is a risk.",
         fix="Raise the limit.",
         proof="lab",
-        proof_detail="Readers and a writer under limits on requests and on bytes, under cgroup v1 and v2.",
+        proof_detail="Readers and a writer under limits on requests and on bytes, with cgroup v1 and v2.",
     ),
     tenant_safe=True,
     lowers=("storage",),

@@ -195,22 +195,26 @@ CASE = Case(
     judge,
     Page(
         title="CPUs wait for the IOMMU",
-        raised="Stacks that wait for an invalidation (Arm's SMMUv3, Intel, AMD) take 3% of busy CPU time or more."
-        " Their callers tell whether DMA unmap, a shared address space or a guest drives them; on Arm, the verdict says"
-        " whether CMDQV is present, off or in use. Timer samples cannot see"
-        " code that runs with interrupts off, so in strict mode under I/O the function is also timed, in bursts of a"
-        " quarter of a second.",
-        quiet="The symbol is merely present; strict mode with no cost. In strict mode with neither timing nor samples"
-        " that are NMIs, finding nothing leaves the case unchecked.",
-        cost="The critical thread's time in those stacks, or in the timed function. When other threads pay, it is"
-        " a risk.",
+        raised="At least 3% of busy CPU time goes to waiting for the IOMMU to invalidate mappings. This covers Arm's"
+        " SMMUv3 and the IOMMUs of Intel and AMD. The verdict says whether the invalidations come from DMA unmapping,"
+        " a shared address space or a virtual machine. On Arm, it also says whether NVIDIA's extra command queues"
+        " (CMDQV) are present, turned off or in use."
+        "\nSamples taken by a timer cannot see code that runs with interrupts disabled. So when the IOMMU is in strict"
+        " mode and there is I/O, the invalidation function is also timed directly, for 0.25 s at a time.",
+        quiet="The function shows up in a profile but takes little time, even in strict mode. If the IOMMU is in"
+        " strict mode, the function cannot be timed, and the samples are not taken by NMIs, then finding nothing"
+        " leaves the case unchecked.",
+        cost="The time that a rank's training thread spends in those invalidations. If only other threads spend that"
+        " time, it is a risk.",
         fix="Enable CMDQV in the host and the guest, or use lazy or passthrough mode, which weaken DMA protection.",
         proof="lab",
-        proof_detail="An emulated SMMUv3 and an Intel IOMMU under NVMe load: strict against lazy and passthrough, with"
-        " default and with threaded interrupts. AMD's, shared address spaces and guests are simulated.",
+        proof_detail="An emulated SMMUv3 and an emulated Intel IOMMU under NVMe load, with default and with threaded"
+        " interrupts. Strict mode was compared with lazy and passthrough mode. AMD's IOMMU, shared address spaces and"
+        " invalidations from virtual machines are simulated.",
         incidents=(
-            "In a GB200 NVL72 VM, DeepSeek-V3 iterations took 12-14% longer, with 24% of the host's cycles in"
-            " arm_smmu_cmdq_issue_cmdlist; CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "In a virtual machine on a GB200 NVL72, DeepSeek-V3 iterations took 12-14% longer, and 24% of the host's"
+            " cycles went to arm_smmu_cmdq_issue_cmdlist. CMDQV fixed it (NVIDIA Technical Blog, Exemplar Cloud,"
+            " 2026).",
         ),
     ),
     of_node=True,

@@ -15,14 +15,17 @@ CASE = Case(
     judge,
     Page(
         title="The IOMMU rejects a device's DMA",
-        raised="AMD-Vi, Intel's DMAR or Arm's SMMU logs a fault of an accelerator, a NIC or an NVMe drive. Where the"
-        " message gives only an address, the rest of the log or `lspci` tells the device; an unknown one takes three"
-        " faults. The daemon reports it for ten minutes. The cause is mostly a setting, so it warrants no drain.",
-        quiet="Faults of other devices, such as the built-in display; a few faults while the node boots.",
-        cost="A risk: the transfer is lost, so a job hangs or gets wrong data.",
+        raised="The kernel log shows that AMD-Vi, Intel's DMAR or Arm's SMMU blocked a transfer of an accelerator, a"
+        " NIC or an NVMe drive. If the message gives only a PCI address, the device is looked up in the rest of the"
+        " log or in `lspci` output. A device that stays unknown needs three faults."
+        "\nThe daemon reports it for ten minutes after the last message. The cause is usually a setting, so it"
+        " warrants no drain.",
+        quiet="The faults come from another kind of device, such as the built-in display, or there are only a few in"
+        " the first two minutes after boot.",
+        cost="It is a risk. The transfer is lost, so a job hangs or gets wrong data.",
         fix="Use passthrough mode, or turn ACS off. Both weaken the isolation of devices.",
         proof="simulated",
-        proof_detail="Messages in the wording of the kernel's source, and of public reports.",
+        proof_detail="Log messages that we wrote from the kernel's source code and from public reports.",
     ),
     of_node=True,
     needs_load=False,

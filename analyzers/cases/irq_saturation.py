@@ -216,15 +216,19 @@ CASE = Case(
     judge,
     Page(
         title="Interrupts take the job's CPUs",
-        raised="Interrupts and softirqs take 15% of a critical thread's time or more, or their threads hold its CPU"
-        " for 5%. The verdict names the device.",
-        quiet="The same load on other CPUs; softirqs that the job's own sends run; completions of its own disk I/O."
-        " The time inside a hard interrupt is seen only by samples that are NMIs, as on x86-64 with a PMU;"
-        " where only /proc/stat shows it, the case is unchecked.",
-        cost="The running time times the share of samples in interrupts, and the wait behind interrupt threads.",
+        raised="Interrupts and softirqs take at least 15% of the time of a rank's training thread. Or the kernel's"
+        " interrupt threads keep it off its CPU for at least 5% of its time. The verdict names the device that sends"
+        " the interrupts.",
+        quiet="The interrupts go to other CPUs, or the job causes them itself by sending packets or by its own disk"
+        " I/O."
+        "\nOnly samples taken by NMIs can see inside a hard interrupt, as on x86-64 with a PMU. If /proc/stat shows"
+        " interrupt time that no sample explains, the case is unchecked.",
+        cost="The part of the thread's running time that samples show in interrupts, plus its wait for a CPU behind"
+        " interrupt threads.",
         fix="Move the interrupts to other CPUs, with IRQ affinity or packet steering.",
         proof="lab",
-        proof_detail="A flood of packets steered to the job's CPU, and a neighbour's NVMe interrupt thread on it.",
+        proof_detail="A flood of packets that is steered to the job's CPU, and the interrupt thread of another"
+        " process's NVMe I/O on that CPU.",
     ),
     lowers=("io_cpu",),
     on_cpu_frames=INTERRUPT,

@@ -91,22 +91,26 @@ CASE = Case(
     judge,
     Page(
         title="A job has stopped, with no collective to blame",
-        raised="Live: a job that made steps has made no progress of any kind for 18 s, and no rank waits in a"
-        " collective. Or a server's requests have waited that long, while nothing was computed and no reply went on,"
-        " whatever its health check says. It takes a blocked thread, or several requests that have waited five times"
-        " as long as any before, or the server's own metrics."
-        " By `stallwatch analyze`: two py-spy dumps show the job blocked at the same place of its training loop,"
-        " or in the rendezvous; or its log shows that the rendezvous timed out, or that PyTorch's watchdog was stuck;"
-        " or two scrapes of a server's metrics show running requests, and no step in between.",
-        quiet="One dump alone; a rank that has moved, runs, saves, loads, evaluates or compiles; an idle server, shell"
-        " or notebook; a debugger. A job that nearly always waits for its loader looks the same in two dumps. Of a"
-        " server: a long request that computes or waits for its GPU; a long poll or an event stream; a model that is"
-        " being loaded; one hung worker beside others that answer.",
-        cost="All of the job's time; from files, a risk. It never warrants a drain.",
+        raised="On a live node, a job that was making steps has made no progress for 18 s, and no rank waits in a"
+        " collective. The limit is at least three step times, and 120 s where slow work can look like a hang, as while"
+        " a file is flushed."
+        "\nA server hangs if its requests have waited for 18 s while it computed nothing and sent no reply, whatever"
+        " its health check says. One more sign is needed: a blocked thread, the server's own metrics, or several"
+        " requests that have waited five times as long as the slowest before them (at most 120 s)."
+        "\n`stallwatch analyze` raises it if two py-spy dumps show the job blocked at the same place, in its training"
+        " loop or in the rendezvous. It also does if the job's log shows that the rendezvous timed out or that"
+        " PyTorch's watchdog was stuck, or if two scrapes of a server's metrics show running requests and no progress"
+        " between them.",
+        quiet="A rank is running, has moved between the dumps, or is saving, loading, evaluating or compiling. Idle"
+        " servers, shells and notebooks raise nothing, and neither does a job in a debugger. One dump alone is not"
+        " enough. Note that two dumps cannot tell a hang from a job that nearly always waits for its data loader."
+        "\nFor a server, nothing is raised for a long request that computes or waits for its GPU, for a long poll or"
+        " an event stream, or while a model loads. One hung worker is missed if others still answer.",
+        cost="On a live node, all of the job's time. From files it is a risk. It never warrants a drain.",
         fix="Look at the job's stacks, fix what it waits for, and restart it.",
         proof="lab",
-        proof_detail="A real job that deadlocks, beside ones that prompt, serve or are debugged."
-        " Real servers that deadlock or are stopped, beside long requests. Its files are simulated.",
+        proof_detail="A real job that deadlocks, and real servers that deadlock or are stopped. Jobs that wait at a"
+        " prompt, serve long requests or are being debugged raise nothing. The files for `analyze` are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

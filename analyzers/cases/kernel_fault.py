@@ -15,15 +15,17 @@ CASE = Case(
     judge,
     Page(
         title="The kernel locks up or crashes",
-        raised="The kernel's log shows a panic, an oops, a soft or hard lockup, an RCU stall or a hung task. Where the"
-        " stack shows a mount, a drive or the GPU's driver, the verdict is that case's. The daemon reports a lockup or"
-        " an oops for ten minutes. A kernel's bug is shared by a fleet, so it warrants no drain.",
-        quiet="Warnings with a stack. What came before a later boot is a note, except for a panic; so is a hung task"
-        " beside a fault that may explain it.",
-        cost="A risk.",
+        raised="The kernel log shows a panic, an oops, a soft or hard lockup, an RCU stall or a hung task. If the"
+        " stack points to a remote mount, a drive or the GPU driver, it is reported as `remote-storage`,"
+        " `storage-latency` or `gpu-fault` instead."
+        "\nThe daemon reports a lockup or an oops for ten minutes after the last message. It warrants no drain,"
+        " because the other nodes have the same kernel bug.",
+        quiet="A kernel warning with a stack trace raises nothing. A fault before the last boot is a note, unless it"
+        " is a panic. A hung task is a note if the log has another fault that may explain it.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Reboot, and update or report the driver that the stack names.",
         proof="simulated",
-        proof_detail="Messages in the wording of the kernel's source, and of public reports.",
+        proof_detail="Log messages that we wrote from the kernel's source code and from public reports.",
     ),
     of_node=True,
     needs_load=False,

@@ -230,17 +230,20 @@ CASE = Case(
     judge,
     Page(
         title="A kernel path takes much of the job's time",
-        raised="Much of a critical thread's time goes to one path: a contended lock, TLB flushes, page faults with the"
-        " mapping of memory, or any system call that is not I/O or a wait. A quarter is raised at once, or half for"
-        " page faults, and 15% once it has held for 10 s. The verdict names the path, and stays open down to 10%."
-        " In perf's output, a quarter of the busy samples on a lock or on TLB flushes is a risk.",
-        quiet="Idle loops; spin-waits; the copies and system calls of healthy I/O; page faults while the job's"
-        " memory grows, as at start-up, and in a short warm-up.",
-        cost="The ledger's running time, times the share of the critical thread's samples on that path.",
+        raised="A rank's training thread spends much of its time on one path in the kernel, which the verdict names."
+        " That can be a contended lock, TLB flushes, page faults and the mapping of memory, or any system call that is"
+        " neither I/O nor a wait."
+        "\nIt is raised once the path has taken 15% of the thread's time for 10 s. It is raised at once at 25%, or at"
+        " 50% for page faults. It stays open until the share falls under 10%."
+        "\nIn perf output, it is a risk if at least 25% of the busy samples are on a lock or on TLB flushes.",
+        quiet="The time goes to idle loops, to spin-waits, or to the copies and system calls of normal I/O. Page"
+        " faults do not count during a short warm-up, or while the job's memory grows, as at start-up.",
+        cost="The thread's running time, multiplied by the share of its samples on that path.",
         fix="Use a flame graph to see which code enters that path.",
         proof="lab",
-        proof_detail="A process that maps, touches and unmaps memory, beside ones that copy, spin and fill their"
-        " memory. A PyTorch job whose tensors are mapped anew in each step. The lock and TLB stacks are simulated.",
+        proof_detail="A process that keeps mapping, touching and unmapping memory, and a PyTorch job whose tensors are"
+        " mapped again in every step. Processes that copy, spin or fill their memory once raise nothing. The stacks"
+        " for locks and TLB flushes are simulated.",
     ),
     frames_by_subject=PATHS,
     culprit_kind="function",

@@ -183,19 +183,20 @@ CASE = Case(
     judge,
     Page(
         title="The host cannot launch kernels as fast as the GPU runs them",
-        raised="A rank runs, launches at least 1,000 kernels a second and hardly ever blocks in CUDA's calls, while its"
-        " GPU idles for a fifth of the time in the short gaps between them. Where the GPU has no utilisation that is"
-        " the job's own, as under MIG, it is a note. In a profiler's trace: the GPU idles for a fifth of the steps'"
-        " time in gaps of under 1 ms, each before a kernel that the host had yet to launch.",
-        quiet="A server. "
-        "Many launches that hide behind long kernels; a GPU that idles in pauses of 2 ms or more, as for input;"
-        " idle time that another verdict explains; start-up, evaluation and checkpoints. A job that has loaded"
-        " neither libcudart nor libamdhip64, or in which no launch is seen, is unchecked.",
-        cost="The GPU's idle time, less the rank's pauses and what other verdicts explain.",
+        raised="A rank launches at least 1,000 kernels a second and is blocked in CUDA calls for at most 10% of its"
+        " time. Meanwhile its GPU is idle for at least 20% of the time, in short gaps between the kernels. If the"
+        " GPU's utilisation is not the job's own, as under MIG, it is a note."
+        "\nIn a profiler trace, the GPU is idle for at least 20% of the step time in gaps of under 1 ms. Each gap"
+        " comes before a kernel that the host had not launched yet.",
+        quiet="The launches are hidden behind long kernels, or another verdict explains the idle time. Pauses of 2 ms"
+        " or more, such as waits for input, do not count. Servers, start-up, evaluation and checkpoints are left out."
+        "\nIf a job has loaded neither libcudart nor libamdhip64, or no launch is seen, the case is unchecked.",
+        cost="The GPU's idle time, minus the rank's longer pauses and what other verdicts explain.",
         fix="Launch fewer and larger kernels, with a larger batch, torch.compile, CUDA graphs or a fused optimizer.",
         proof="simulated",
-        proof_detail="PyTorch's CUDA build over stand-ins for the runtime, the driver and NVML. The live thresholds"
-        " have not met a real GPU. Traces are real files from V100, A100, H100, B200 and MI300X.",
+        proof_detail="PyTorch's CUDA build, running on stand-ins for the CUDA runtime, the driver and NVML. The live"
+        " thresholds have not been tried on a real GPU. The traces are real files from V100, A100, H100, B200 and"
+        " MI300X GPUs.",
     ),
     tenant_safe=True,
     lowers=("sm",),

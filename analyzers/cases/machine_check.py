@@ -15,13 +15,14 @@ CASE = Case(
     judge,
     Page(
         title="The host's CPU or memory has errors",
-        raised="A machine check, EDAC or the firmware reports an uncorrected error. One of the memory or a CPU warrants"
-        " a drain, unless the node has restarted since. The daemon reports it for an hour.",
-        quiet="Corrected errors are notes, and so is the firmware's record of an earlier boot.",
-        cost="A risk: the kernel ends the process that reads the damaged data, or panics.",
+        raised="The kernel log shows an uncorrected hardware error, reported by a machine check, by EDAC or by the"
+        " firmware. An error in the memory or a CPU warrants a drain, unless the node has restarted since. The daemon"
+        " reports it for an hour after the last message.",
+        quiet="Corrected errors are notes. So is an error that the firmware has recorded during an earlier boot.",
+        cost="It is a risk. The kernel kills the process that reads the damaged data, or panics.",
         fix="Replace the memory module or the CPU that the BMC's event log names.",
         proof="simulated",
-        proof_detail="Messages in the wording of the kernel's source, and of public reports.",
+        proof_detail="Log messages that we wrote from the kernel's source code and from public reports.",
     ),
     of_node=True,
     needs_load=False,

@@ -190,18 +190,21 @@ CASE = Case(
     judge,
     Page(
         title="The job waits for memory",
-        raised="A critical thread reclaims or compacts memory, waits for swap, or reads again what was just dropped"
-        " from the page cache. The verdict says whether its cgroup's limit, the node or huge pages are behind it."
-        " In a job's log, its first failure is a kill for lack of memory, or a failed allocation."
-        " In a kernel log: a kill by the OOM killer, systemd-oomd or earlyoom. A small service's kill is a note.",
-        quiet="A full, calm page cache; data that is read once, or is too large for the node; a limit that is not"
-        " reached; a neighbour at its own limit.",
-        cost="The ledger's wait for memory, the running time in reclaim and compaction, and reading refaults back at"
-        " a limit. With no eBPF it is a risk.",
+        raised="A rank's training thread spends its time reclaiming or compacting memory, waiting for swap, or reading"
+        " data again that was just dropped from the page cache. The verdict says whether the cause is a cgroup's"
+        " memory limit, a shortage on the whole node, or huge pages."
+        "\nIn a job's log, it is raised if the first failure is an out-of-memory kill or a failed allocation. In a"
+        " kernel log, it is raised for a kill by the OOM killer, systemd-oomd or earlyoom. The kill of a small service"
+        " is only a note.",
+        quiet="The page cache is full, but nothing that it drops is needed again. Data that is read only once, or that"
+        " is too large for the node anyway, does not count. Nor does a limit that is not reached, or another cgroup at"
+        " its own limit.",
+        cost="The thread's wait for memory, plus its running time in reclaim and compaction. At a cgroup's limit, the"
+        " time to read dropped pages again is added. Without eBPF, it is a risk.",
         fix="Use less memory, raise the limit, or change the huge-page mode.",
         proof="lab",
-        proof_detail="A data set and a heap that outgrow their cgroup, and a guest that runs out and swaps."
-        " Compaction is simulated.",
+        proof_detail="A data set and a heap that outgrow their cgroup's limit, and a virtual machine that runs out of"
+        " memory and swaps. Compaction is simulated.",
     ),
     lowers=("ram",),
     explains_wait="memory",

@@ -23,15 +23,18 @@ CASE = Case(
     judge,
     Page(
         title="NCCL cannot start",
-        raised="By `stallwatch analyze`: a job's first failure is one of NCCL's or RCCL's start. /dev/shm is too small;"
-        " NVLS, the fabric manager or IMEX does not work; memory cannot be registered for RDMA; a network plugin or an"
-        " interface is missing; two ranks use one GPU; versions do not fit; or the ranks cannot connect.",
-        quiet="A warning after which that process completes its start, or the job makes steps; a connection that is"
-        " refused because another rank has crashed. Running out of device memory in NCCL is `hbm-pressure`.",
-        cost="A risk. It blames no rank, and never warrants a drain.",
+        raised="Only `stallwatch analyze` raises it, when the first failure in a job's log comes while NCCL or RCCL"
+        " starts. The verdict names the cause."
+        "\nIt knows these causes: /dev/shm is too small. NVLS, Fabric Manager or IMEX does not work. Memory cannot be"
+        " registered for RDMA. A network plugin or an interface is missing. Two ranks use the same GPU. Versions do"
+        " not match. The ranks cannot connect to each other.",
+        quiet="After a warning, the process still finishes starting NCCL, or the job makes steps. A connection that is"
+        " refused because another rank has crashed is reported as that crash. If NCCL runs out of GPU memory, that is"
+        " reported as `hbm-pressure`.",
+        cost="It is a risk. It blames no rank, and never warrants a drain.",
         fix="Fix the setting, library or service that the verdict names.",
         proof="simulated",
-        proof_detail="Logs written after NCCL's source and public bug reports.",
+        proof_detail="Logs that we wrote from NCCL's source code and from public bug reports.",
     ),
     needs_load=False,
     of_ranks=True,

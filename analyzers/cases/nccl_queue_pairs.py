@@ -113,17 +113,21 @@ CASE = Case(
     judge,
     Page(
         title="One queue pair on a port that needs more",
-        raised="A job spans nodes with one queue pair to a connection, on a ConnectX-8 or newer, or a bonded port: a"
-        " note. It is a risk if the ports or the bond's members carry very uneven traffic, or stay under half their"
-        " rate while the GPUs read busy with few SMs active.",
-        quiet="One node; a setting that is already raised; a bond beside faster ports; a network plugin.",
-        cost="Not measured.",
+        raised="A job runs on several nodes with one queue pair for each connection, on ports that one queue pair may"
+        " not fill. Those are bonded ports, ports of 800 Gb/s or more, and ConnectX-8 and ConnectX-9 NICs. By itself,"
+        " this is a note."
+        "\nIt becomes a risk if one port, or one member of a bond, carries less than half the traffic of the busiest."
+        " It is also a risk if the ports stay under half their line rate while the GPUs read as busy with few active"
+        " SMs.",
+        quiet="The job runs on one node, already sets NCCL_IB_QPS_PER_CONNECTION above 1, or uses a network plugin. A"
+        " bond beside faster ports is ignored, because NCCL does not use it.",
+        cost="The cost is not measured.",
         fix="Try NCCL_IB_QPS_PER_CONNECTION=4, and measure. It does not help everywhere.",
         proof="simulated",
-        proof_detail="Trees and logs that we made.",
+        proof_detail="Simulated sysfs trees and NCCL logs.",
         incidents=(
-            "On 512 GB300 with ConnectX-8, four queue pairs took an iteration from 1.09 to 0.83 s (NVIDIA Technical"
-            " Blog, Exemplar Cloud, 2026).",
+            "On 512 GB300 GPUs with ConnectX-8 NICs, four queue pairs cut the iteration time from 1.09 to 0.83 s"
+            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     needs_load=False,

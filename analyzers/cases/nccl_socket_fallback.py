@@ -80,17 +80,19 @@ CASE = Case(
     judge,
     Page(
         title="NCCL falls back to TCP",
-        raised="A job spans nodes on a host with an active RDMA port, and its log shows the Socket network, or a"
-        " setting turns RDMA off, or its container lacks the verbs library or the devices. In a log, it is enough that"
-        " other ranks use RDMA, or that its network plugin fails to start.",
-        quiet="One node; bootstrap over Ethernet; a network plugin that works; a host with no RDMA.",
-        cost="A risk.",
+        raised="A job runs on several nodes and uses TCP, although the host has an active RDMA port. Its log shows the"
+        " Socket network, or a setting turns RDMA off, or its container lacks the verbs library or the RDMA devices."
+        "\nWith only a log, the host's ports may be unknown. It is then enough that other ranks use RDMA, or that the"
+        " job's network plugin fails to start.",
+        quiet="The job runs on one node, has a network plugin that works, or runs on a host without RDMA. NCCL"
+        " normally sets up its connections over Ethernet, and that raises nothing.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Give the job the RDMA library, devices or setting that the verdict names.",
         proof="lab",
-        proof_detail="A job in a mount namespace with and without the verbs library and devices, on Soft-RoCE. The job"
-        " is a stand-in that runs no NCCL; real logs of healthy jobs stay quiet.",
+        proof_detail="A job in a mount namespace on Soft-RoCE, with and without the verbs library and the devices."
+        " That job is a stand-in that does not run NCCL. Real logs of healthy jobs raise nothing.",
         incidents=(
-            "With no libibverbs in the image, a job ran about 40 times slower (PrimeIntellect-ai/prime-rl#1599).",
+            "A job ran about 40 times slower because its image had no libibverbs (PrimeIntellect-ai/prime-rl#1599).",
         ),
     ),
     needs_load=False,

@@ -99,17 +99,19 @@ CASE = Case(
     judge,
     Page(
         title="NCCL lacks the machine's topology",
-        raised="The host has a topology file, at the default path or by /etc/nccl.conf, and the job sees none; or the"
-        " job names one that does not load, or that lacks some of the machine's GPUs.",
-        quiet="Bare metal with none; the default path is there; a network plugin may set it.",
-        cost="A risk.",
+        raised="The host has an NCCL topology file, at the default path or named in /etc/nccl.conf, but the job cannot"
+        " see one. It is also raised if the job names a file that does not load, or that lacks some of the machine's"
+        " GPUs.",
+        quiet="The host has no topology file, as is normal on bare metal, or the job sees the file at the default"
+        " path. If the job has a network plugin, that may set the file itself, so the case is unchecked.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Mount the host's topology file into the container, and set NCCL_TOPO_FILE.",
         proof="lab",
-        proof_detail="A job in a mount namespace with and without the host's file. The job is a stand-in that runs no"
-        " NCCL; real logs and vendors' files stay quiet.",
+        proof_detail="A job in a mount namespace, with and without the host's file. That job is a stand-in that does"
+        " not run NCCL. Real logs and vendors' topology files raise nothing.",
         incidents=(
-            "With file and variable absent in the container, AllGather and ReduceScatter were slow, with no error"
-            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "A container had neither the topology file nor NCCL_TOPO_FILE. AllGather and ReduceScatter were slow, and"
+            " no error was logged (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     needs_load=False,

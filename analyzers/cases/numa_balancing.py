@@ -99,15 +99,16 @@ CASE = Case(
     judge,
     Page(
         title="NUMA balancing takes the job's time",
-        raised="A critical thread spends its time in the balancer's scans, in the hinting faults that follow them,"
-        " and in moving pages.",
-        quiet="Balancing that is on, but cheap; a single pass; ordinary page faults; a job with a memory"
-        " policy of its own.",
-        cost="The ledger's running time, times the share of the critical thread's samples in those stacks.",
+        raised="A rank's training thread keeps losing time to the kernel's automatic NUMA balancing. The balancer"
+        " scans and unmaps the job's pages, takes a page fault when each is next used, and moves pages to other NUMA"
+        " nodes.",
+        quiet="Balancing is turned on but takes little time, or makes only one pass over the memory. Ordinary page"
+        " faults do not count. The balancer leaves a job alone that has its own memory policy.",
+        cost="The thread's running time, multiplied by the share of its samples in the balancer.",
         fix="Turn kernel.numa_balancing off, and bind the ranks.",
         proof="lab",
-        proof_detail="A job in a guest with two nodes, where the scans were made frequent.",
-        incidents=("Stalls of 16 ms and more in task_numa_work (deepseek-ai/DeepEP#624).",),
+        proof_detail="A job in a virtual machine with two NUMA nodes, where the balancer was set to scan often.",
+        incidents=("A job stalled for 16 ms and more at a time in task_numa_work (deepseek-ai/DeepEP#624).",),
     ),
     lowers=("ram",),
     on_cpu_frames=BALANCING,

@@ -137,20 +137,23 @@ CASE = Case(
     judge,
     Page(
         title="A rank is on the wrong NUMA node",
-        raised="A rank is pinned to another socket than its accelerator's, or most of its memory is there; with no"
-        " accelerator, its memory is far from the CPUs that it is pinned to. Also when numa_miss rises as a"
-        " node fills.",
-        quiet="GPU-memory nodes; interleaving; a rank that is merely unpinned; another cluster of the same socket;"
-        " old totals. An accelerator on node -1, or a rank with several nodes' accelerators open, is unchecked.",
-        cost="A risk: far memory slows a thread while it runs, which the ledger cannot tell from work.",
+        raised="A rank is pinned to a different CPU socket from its GPU's, or at least half of its memory is on a"
+        " different socket. For a rank that is not pinned, 80% of its memory must be there. A rank without a GPU is"
+        " compared with the CPUs that it is pinned to."
+        "\nIt is also raised when a NUMA node is full, and at least 10% of its allocations spill to other nodes.",
+        quiet="A rank is not pinned, interleaves its memory, or uses another NUMA node of the same socket. NUMA nodes"
+        " that hold only GPU memory are ignored, and so are numa_miss counts that no longer rise."
+        "\nThe case is unchecked if the GPU's NUMA node is unknown (-1), or if a rank has GPUs of several NUMA nodes"
+        " open.",
+        cost="It is a risk. Remote memory slows a thread while it runs, and that cannot be told from useful work.",
         fix="Bind the rank with the numactl command in the verdict.",
         proof="lab",
-        proof_detail="A guest with two nodes: a rank pinned far, its memory moved far, and a node that overflows. The"
-        " GPU is simulated, by a stand-in for its driver's file over an emulated PCI device. The trees of a real Xeon"
-        " and of a host with GPU-memory nodes stay quiet.",
+        proof_detail="A virtual machine with two NUMA nodes, in which a rank is pinned to the far node, its memory is"
+        " moved there, or a node overflows. The GPU is an emulated PCI device with a stand-in for the driver's device"
+        " file. The sysfs trees of a real Xeon, and of a host with GPU-memory nodes, raise nothing.",
         incidents=(
-            "About 18% remote memory was one of three causes that made Llama 3 70B 12% slower on H100"
-            " (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
+            "About 18% of the memory was remote. It was one of three causes that made Llama 3 70B train 12% slower on"
+            " H100 (NVIDIA Technical Blog, Exemplar Cloud, 2026).",
         ),
     ),
     lowers=("ram",),

@@ -65,14 +65,16 @@ CASE = Case(
     judge,
     Page(
         title="ACS redirects peer traffic",
-        raised="A GPU shares a switch with another GPU or a NIC, and a port between them redirects requests or"
-        " completions, or controls egress. Between a GPU and a drive it is a note.",
-        quiet="Bridges off that path; peers whose traffic goes through the root complex anyway; guests, which need"
-        " ACS.",
-        cost="A risk.",
+        raised="A GPU shares a PCIe switch with another GPU or a NIC, but Access Control Services (ACS) sends their"
+        " traffic through the CPU's root complex. A port between them has request redirect, completion redirect or"
+        " egress control turned on. Between a GPU and an NVMe drive, it is a note.",
+        quiet="ACS is turned on only in bridges that are not between the two devices, or their traffic goes through"
+        " the root complex anyway. Virtual machines, and GPUs that are passed to one, need ACS and are left out.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Turn ACS off on the bridges that the verdict names. That gives up the isolation between those devices.",
         proof="simulated",
-        proof_detail="Trees with configuration spaces. Real dumps with ACS off the path stay quiet.",
+        proof_detail="Simulated sysfs trees with PCI configuration spaces. Real lspci dumps, with ACS only in other"
+        " bridges, raise nothing.",
     ),
     of_node=True,
     tenant_safe=True,

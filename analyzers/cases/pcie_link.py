@@ -248,20 +248,28 @@ CASE = Case(
     judge,
     Page(
         title="A PCIe link is slow or takes errors",
-        raised="A link on the way to a GPU, NIC or NVMe drive runs slower or narrower than the lower maximum of its two"
-        " ends, or its error or replay counts keep rising. It warrants a drain, unless all links of its kind are alike"
-        " or a lone drive's is only narrow, which may be by design, or the errors are few and corrected. A management"
-        " NIC's link is a note. In a kernel log: a fatal error, a contained one, a slot that goes down, or a flood of"
-        " corrected errors. A fatal error whose recovery failed warrants a drain."
-        " A PCIe failure of DCGM's diagnostics is a risk.",
-        quiet="A GPU's low speed with no sign of load; a fast card in a slower or unknown slot; ports inside a switch;"
-        " a guest's emulated ports; old totals; a GPU whose path to the host is NVLink-C2C; a stray"
-        " corrected error; the errors of another device, such as a Wi-Fi card.",
-        cost="A risk.",
+        raised="A PCIe link on the way to a GPU, a NIC or an NVMe drive runs slower or narrower than both of its ends"
+        " can. Or its counts of errors or replays keep rising."
+        "\nThat warrants a drain, with three exceptions. All links of its kind are equally slow, or a single drive's"
+        " link is only narrow: both may be by design. Or there are under 1,000 corrected errors or replays a minute. A"
+        " slow link to a management NIC is only a note."
+        "\nIn a kernel log, it is raised for a fatal or contained PCIe error, a slot that goes down, or many corrected"
+        " errors. A fatal error warrants a drain if the recovery failed. A PCIe failure in DCGM's diagnostics is a"
+        " risk.",
+        quiet="A GPU lowers its link speed when it is idle, or a fast card sits in a slower or unknown slot. Ports"
+        " inside a switch, the emulated ports of a virtual machine, and GPUs that reach the host over NVLink-C2C are"
+        " left out."
+        "\nError counts that no longer rise, a stray corrected error, and errors of other devices such as a Wi-Fi card"
+        " raise nothing.",
+        cost="It is a risk: the time that it costs is not measured.",
         fix="Reseat the device that the verdict names, or correct its slot's settings.",
         proof="simulated",
-        proof_detail="Trees and a stand-in NVML. Real dumps with links that only read as downgraded stay quiet.",
-        incidents=("A GPU trained for 3.5 hours at Gen2, reading 100% busy (local-inference-lab/rtx6kpro#88).",),
+        proof_detail="Simulated sysfs trees and a stand-in for NVML. Real lspci dumps, whose links are marked as"
+        " downgraded but are healthy, raise nothing.",
+        incidents=(
+            "A GPU trained for 3.5 hours with its link at Gen2, and read as 100% busy throughout"
+            " (local-inference-lab/rtx6kpro#88).",
+        ),
     ),
     of_node=True,
     tenant_safe=True,

@@ -93,16 +93,18 @@ CASE = Case(
     judge,
     Page(
         title="Python's garbage collector pauses a rank",
-        raised="A critical thread, or a thread that it waits for, keeps running passes of the collector that take every"
-        " generation, or that last from one sample to the next. It is read from the interpreter's own state.",
-        quiet="Short passes over young objects, however many; a heap that is still being built; imports, evaluation and"
-        " checkpoints.",
-        cost="The ledger's running time, times the share of the thread's samples in such passes.",
+        raised="A rank's training thread, or a thread that it waits for, keeps being paused by long garbage"
+        " collections. A collection is long if it covers every generation, or lasts from one profiler sample to the"
+        " next. stallwatch reads this from the interpreter's own state.",
+        quiet="The collections are short and cover only young objects, however many there are. Collections do not"
+        " count while the heap is still growing, or during imports, evaluation and checkpoints.",
+        cost="The thread's running time, multiplied by the share of its samples in long collections.",
         fix="Call gc.freeze() after start-up, or collect at the same step on all ranks.",
         proof="lab",
-        proof_detail="A loop with a large heap, on one rank of two as well, beside one that makes only young garbage.",
+        proof_detail="A loop with a large heap, alone and on one rank of two. A loop that makes only short-lived"
+        " garbage raises nothing.",
         incidents=(
-            "Pauses of 234 to 327 ms on one rank looked like collective waits on the others"
+            "Pauses of 234 to 327 ms on one rank looked like slow collectives on the other ranks"
             " (deepspeedai/DeepSpeed#8451).",
         ),
     ),

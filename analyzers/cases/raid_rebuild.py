@@ -145,17 +145,22 @@ CASE = Case(
     judge,
     Page(
         title="A RAID array rebuilds or is degraded",
-        raised="An md array recovers, resyncs or reshapes, or lacks a member: a risk. It is a stall once a job waits"
-        " for its members, and then a scrub counts too. A member that is slow meanwhile is part of the same verdict."
-        " In a kernel log, a member that failed is a risk until the array has been rebuilt.",
-        quiet="A scrub that holds nobody up; a delayed or pending resync of a whole array; spares; inactive arrays.",
-        cost="The ledger's wait for the members, less what idle devices would have taken, and for a CPU"
-        " behind the array's threads.",
+        raised="An md array is recovering, resyncing or reshaping, or has lost a member. By itself, that is a risk. It"
+        " becomes a stall once a job waits for the array's drives, and a scrub that holds up a job counts too. A drive"
+        " that is slow during the rebuild is reported in the same verdict."
+        "\nIn a kernel log, a failed member is a risk until the log shows that the array has been rebuilt.",
+        quiet="A scrub does not hold up any job, or the resync of a complete array is only delayed or pending. Spare"
+        " drives and inactive arrays raise nothing.",
+        cost="The job's wait for the array's drives, minus what idle drives would have taken. Its wait for a CPU"
+        " behind the array's kernel threads is added.",
         fix="Wait for the rebuild, or lower its speed limit. Replace a faulty member.",
         proof="lab",
-        proof_detail="RAID1 and RAID5 over emulated NVMe drives, under a reader: rebuilds, a lost member, and an eager"
-        " scrub against a gentle one. Also /proc/mdstat of real arrays.",
-        incidents=("Inference latency rose 60% with GPUs 79-84% busy, while three nodes rebuilt (a press report).",),
+        proof_detail="A reader on RAID1 and RAID5 arrays of emulated NVMe drives, with rebuilds, a lost member and a"
+        " fast scrub. A gentle scrub raises nothing. Also /proc/mdstat of real arrays.",
+        incidents=(
+            "Inference latency rose by 60% while three nodes rebuilt their arrays, although the GPUs read as 79-84%"
+            " busy (a press report).",
+        ),
     ),
     of_node=True,
     lowers=("storage", "io_cpu"),

@@ -133,20 +133,22 @@ CASE = Case(
     judge,
     Page(
         title="A rank has crashed",
-        raised="Live: a rank has died of a signal or exited with an error, and the job was not asked to end. The first"
-        " to leave its process group is named. By `stallwatch analyze`:"
-        " a job's log shows that a rank ended by an exception, a signal or a bad status,"
-        " or NCCL's RAS holds it for dead. It names the first to fail, which is often not torchrun's root cause."
-        " An error that has a case of its own is raised as that, with its rank: `memory-pressure`, `hbm-pressure`,"
-        " `gpu-fault`, `nccl-init-failure` or `rdma-link`.",
-        quiet="A normal end; an exception after which steps go on; the ranks that lose their peer, time out, or are"
-        " ended by their launcher. In a log, Ctrl-C, a cancel, a preemption and a time limit are notes.",
-        cost="A risk. It never warrants a drain.",
+        raised="On a live node, a rank has been killed by a signal or has exited with an error, and nobody asked the"
+        " job to end. The verdict names the first rank that left its process group."
+        "\n`stallwatch analyze` raises it if a job's log shows that a rank ended with an exception, a signal or an"
+        " error status, or if NCCL's RAS reports a rank as dead. It names the rank that failed first, which is often"
+        " not the one that torchrun calls the root cause."
+        "\nSome errors are reported under their own case, with the rank: `memory-pressure`, `hbm-pressure`,"
+        " `gpu-fault`, `nccl-init-failure` and `rdma-link`.",
+        quiet="The job ends normally, or goes on making steps after an exception. Ranks are not blamed if they only"
+        " lose a peer, time out, or are ended by their launcher. In a log, Ctrl-C, a cancellation, a preemption and a"
+        " time limit are notes.",
+        cost="It is a risk, and never warrants a drain.",
         fix="Start from the exception or signal of the rank that failed first.",
         proof="lab",
-        proof_detail="Real jobs in which a rank raises, faults, is killed, runs out of memory or ends early."
-        " Logs written after public bug reports, and tried on the logs of real torchrun and spawn jobs on"
-        " CPUs. Those of srun, mpirun, DeepSpeed and RAS are simulated.",
+        proof_detail="Real jobs in which a rank raises an exception, crashes, is killed, runs out of memory or ends"
+        " early. The logs of real torchrun and spawn jobs on CPUs, and logs that we wrote from public bug reports. The"
+        " logs of srun, mpirun, DeepSpeed and RAS are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

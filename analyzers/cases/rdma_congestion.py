@@ -176,16 +176,19 @@ CASE = Case(
     judge,
     Page(
         title="The RDMA fabric is congested",
-        raised="On a port with traffic, loss, retransmits, congestion notifications, waits for credit or pause frames"
-        " rise against that traffic, interval after interval. The verdict says which side pauses. Where plain"
-        " `perfquery` cannot count the traffic, the waits must rise by 100 million ticks.",
-        quiet="Old totals; counters that were reset or are saturated; notifications, waits and pauses at line rate;"
-        " the retries that Soft-RoCE makes on a clean link.",
-        cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
+        raised="A busy RDMA port keeps showing too many signs of congestion for its traffic. The signs are lost or"
+        " retransmitted packets, congestion notifications, waits for send credits, pause frames and missing receive"
+        " buffers. For pause frames, the verdict says which side sends them."
+        "\nPlain `perfquery` may not be able to count the traffic, because its counters saturate. Then port_xmit_wait"
+        " must rise by at least 100 million ticks between two readings.",
+        quiet="The counters are high but no longer rise, have been reset, or are saturated. Notifications, waits and"
+        " pauses are normal on a port that runs at 80% of its line rate or more. The retries that Soft-RoCE makes on a"
+        " clean link are ignored.",
+        cost="It is a risk. A rank spins while it waits for the network, and that cannot be told from useful work.",
         fix="Check PFC and ECN on every hop, and the routing. If the NIC sends the pauses, look at its host.",
         proof="lab",
-        proof_detail="Soft-RoCE with and without loss. Pauses, waits and notifications are simulated, as Soft-RoCE has"
-        " none, and the thresholds have not met a real fabric.",
+        proof_detail="Soft-RoCE with and without packet loss. Soft-RoCE has no pauses, waits or notifications, so"
+        " those are simulated. The thresholds have not been tried on a real fabric.",
     ),
     of_node=True,
     idles_gpus=True,

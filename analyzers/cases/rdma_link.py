@@ -186,22 +186,23 @@ CASE = Case(
     judge,
     Page(
         title="An RDMA link is faulty",
-        raised="A port that has carried traffic in the last hour went down in the last minute or still is, keeps"
-        " taking link errors, or runs slower than the other ports of its kind. It warrants a drain, except for a"
-        " single drop that is over; a lower rate, which may be by design; an interface that was set down; a port that"
-        " waits for the subnet manager; or when three or more physical ports are used and all drop, which points to"
-        " the switch. In `ibstat`, an InfiniBand port was in use if it has a LID, and a disabled one warrants no drain."
-        " `perfquery` shows errors only in two readings."
-        " In a kernel log: failed firmware or a flapping link, which warrant a drain, and heat and cable errors. In"
-        " a job's log, with no drain: a port that went down, or a completion error with no death before it.",
-        quiet="Unused ports, and ones that were never cabled; old totals; saturated or reset counters; a stray error; a"
-        " virtual function that goes down, as when its pod ends, while its physical function's port stays up. Several"
-        " ports at one lower rate are a note.",
-        cost="A risk: a rank spins while it waits for the fabric, which the ledger cannot tell from work.",
+        raised="An RDMA port that has carried traffic in the last hour is down, or went down in the last minute. Or it"
+        " keeps getting link errors, or runs at a lower rate than the other ports of its kind."
+        "\nThat usually warrants a drain. It does not if the port dropped once and is back, was set down or disabled,"
+        " or waits for the subnet manager. A lower rate does not, because it may be by design. If three or more"
+        " physical ports are in use and all of them drop, the switch is blamed instead of the node."
+        "\nIn `ibstat` output, an InfiniBand port counts as used if it has a LID. Errors in `perfquery` output need"
+        " two readings. In a kernel log, failed firmware and a flapping link warrant a drain, and overheating and"
+        " cable errors are reported too. In a job's log, it is raised without a drain for a port that went down, or"
+        " for a completion error that no rank's death came before.",
+        quiet="The port is unused or was never cabled, or it has only a stray error. Counters that no longer rise, are"
+        " saturated or have been reset do not count. A virtual function may go down while its physical port stays up,"
+        " as when its pod ends. If several ports run at the same lower rate, it is a note.",
+        cost="It is a risk. A rank spins while it waits for the network, and that cannot be told from useful work.",
         fix="Check the cable, the transceivers and the switch's port.",
         proof="lab",
-        proof_detail="A Soft-RoCE port that flaps or stays down. Link errors, rates and virtual functions are"
-        " simulated: Soft-RoCE has no physical layer.",
+        proof_detail="A Soft-RoCE port that flaps or stays down. Soft-RoCE has no physical layer, so link errors,"
+        " rates and virtual functions are simulated.",
     ),
     of_node=True,
     tenant_safe=True,

@@ -205,19 +205,22 @@ CASE = Case(
     judge,
     Page(
         title="The job waits for remote storage",
-        raised="A critical thread, or a loader that it waits for, is blocked in NFS, Lustre or FUSE, or on a TCP"
-        " connection that the job opened and that brings far more than it takes. The verdict names the mount or the"
-        " peer. In copied trees, an NFS or Lustre mount that is busy and slow is a risk. In a kernel log, so is a"
-        " server that does not answer or has evicted the node, and a task that hangs on a mount. A server that has"
-        " answered since is a note.",
-        quiet="Idle mounts and sockets; loaders that keep ahead; a server waiting for its clients, and a worker for"
-        " its message broker; ranks that talk to each other; loading a model, evaluation, and writes that end as soon"
-        " as a checkpoint's. A connection that answers less than about once a second is left unchecked.",
-        cost="The whole wait, as if the data were at hand.",
+        raised="A rank's training thread, or a data loader that it waits for, is blocked in NFS, Lustre or FUSE. An"
+        " object store counts too. It is recognised as a TCP connection that the job opened, and on which it receives"
+        " at least four times as much as it sends. The verdict names the mount or the server."
+        "\nIn copies of /proc and /sys, a busy NFS or Lustre mount is a risk if its requests take 20 ms or more. In a"
+        " kernel log, a server that does not answer or has evicted the node is a risk, and so is a task that hangs on"
+        " a mount. If the server has answered since, it is a note.",
+        quiet="The mount or the socket is idle, or the data loaders keep ahead of the loop. A server that waits for"
+        " its clients, a worker that waits for a message broker, and ranks that talk to each other are not waiting for"
+        " storage."
+        "\nLoading a model and evaluation are left out, and so are writes that end as quickly as a checkpoint's. If a"
+        " connection answers less than about once a second, the case is unchecked.",
+        cost="The whole wait for the storage, as if local data would take no time.",
         fix="Keep more reads in flight, or copy the data to a local disk.",
         proof="lab",
-        proof_detail="A slow FUSE daemon, a slow server on loopback, and NFS over a delayed link in a guest. Lustre's"
-        " waits and timed counters are simulated.",
+        proof_detail="A slow FUSE daemon, a slow server on loopback, and NFS over a delayed link in a virtual machine."
+        " Lustre's waits and latency counters are simulated.",
     ),
     lowers=("storage", "net"),
     explains_wait="network",

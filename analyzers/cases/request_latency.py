@@ -184,20 +184,24 @@ CASE = Case(
     judge,
     Page(
         title="A server's requests have become slower",
-        raised="For 15 s and 12 requests, a server's p50 has been 30% over its own baseline, or its p99 50%, beyond"
-        " chance, and no cause on the host explains most of that. The verdict says which it is: more load, a full KV"
-        " cache, longer replies or prompts, or unknown, and whether more replicas would help. Where requests are not"
-        " timed, as with gRPC or two saved scrapes, a full KV cache with preemptions and a queue is a risk; between"
-        " scrapes, so is a mean latency that has doubled.",
-        quiet="An idle server; warm-up; bursts; too few requests; the slow spells that a busy queue has by chance;"
-        " health checks and metric scrapes; a rise of under 80% with no cause in a server that computes on CPUs. More"
-        " load or longer replies that the server keeps up with become its baseline after 15 minutes, and are not raised"
-        " when they return. A rise with no known cause becomes the baseline after 4 hours.",
-        cost="The time with requests in flight, times the part of the mean latency that is over the baseline.",
+        raised="A server's median latency is 30% above its own baseline, or its p99 is 50% above. This must last for"
+        " 15 s and at least 12 requests, and be more than chance. It is raised only if no cause on the host explains"
+        " most of the rise."
+        "\nThe verdict gives the cause as more load, a full KV cache, longer replies or prompts, or unknown. It also"
+        " says whether more replicas would help."
+        "\nRequests cannot always be timed, as with gRPC or with two saved scrapes of the server's metrics. Then a"
+        " full KV cache with preemptions and a queue is a risk. So is a mean latency that has doubled between scrapes.",
+        quiet="The server is idle or warming up, or has too few requests. Short bursts, and the slow periods that any"
+        " busy queue has by chance, do not count. Health checks and metric scrapes are ignored. A server that computes"
+        " on CPUs must slow down by 80% if no cause is known."
+        "\nIf the server keeps up with more load or longer replies, that becomes its baseline after 15 minutes, and is"
+        " not raised when it returns. A rise with no known cause becomes the baseline after 4 hours.",
+        cost="The time with requests in flight, multiplied by the share of the mean latency that is above the"
+        " baseline.",
         fix="For load or a full cache, add replicas. Otherwise undo what changed.",
         proof="lab",
-        proof_detail="Real servers under twice the load, more clients and longer replies, beside idle time, bursts and"
-        " warm-up. The KV cache is simulated, and so are the queues on which false alarms are counted.",
+        proof_detail="Real servers with twice the load, more clients or longer replies. Idle time, bursts and warm-up"
+        " raise nothing. The KV cache is simulated, and so are the queues on which false alarms are counted.",
     ),
     needs_load=False,
     tenant_safe=True,

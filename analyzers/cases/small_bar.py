@@ -189,19 +189,24 @@ CASE = Case(
     judge,
     Page(
         title="An accelerator's BAR is unassigned or small",
-        raised="A memory BAR of an accelerator has no address, or its largest is smaller than it could be and, where"
-        " that is known, than its memory. A device of any class that asks for 4 GiB counts as an accelerator. The"
-        " verdict names the bridge, and the window that all cards behind it need.",
-        quiet="No larger size is shown; a failure that was later assigned; I/O windows, ROMs and the BARs of virtual"
-        " functions.",
-        cost="A risk. The driver refuses a card with no BAR; a small one limits what peers and the CPU can map.",
+        raised="A BAR is the address range through which the CPU and other devices reach a card's memory. The case is"
+        " raised if a memory BAR of an accelerator has no address. It is also raised if the card's largest BAR could"
+        " be larger, unless it is known to cover the card's memory already."
+        "\nAny device that asks for 4 GiB or more counts as an accelerator. The verdict names the bridge above the"
+        " card, and the size of the address window that all cards behind it need.",
+        quiet="The card offers no larger BAR, or the kernel assigned the BAR after a first failure. I/O windows, ROMs"
+        " and the BARs of virtual functions are ignored.",
+        cost="It is a risk. The driver refuses a card whose BAR has no address. A small BAR limits how much of the"
+        " card's memory the CPU and other devices can map.",
         fix="Check the firmware's settings, then resize the BAR. Use pci=realloc only if the host's window has room, "
         "and pci=nocrs as a last resort.",
         proof="lab",
-        proof_detail="Four emulated 32 GiB BARs behind a switch: with too small a host window, with too small a bridge"
-        " window, and with room. A real card at 256 MB of 4 GB, from its dump.",
+        proof_detail="Four emulated 32 GiB BARs behind a switch, with a host window that is too small, with a bridge"
+        " window that is too small, and with enough room. Also the lspci dump of a real card whose BAR is 256 MB and"
+        " could be 4 GB.",
         incidents=(
-            "Four 32 GB BARs behind one switch fell back to 256 MB for want of a 128 GB window (a press report).",
+            "Four 32 GB BARs behind one switch fell back to 256 MB each, because there was no 128 GB window for them"
+            " (a press report).",
         ),
     ),
     of_node=True,

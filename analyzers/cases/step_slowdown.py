@@ -123,19 +123,23 @@ CASE = Case(
     judge,
     Page(
         title="The job's steps have become slower",
-        raised="For 18 s, and four blocks of steps, a job's steps have taken a tenth longer than at its own baseline,"
-        " and no other verdict explains half of that. The verdict names the phase that grew, the ranks whose own work"
-        " did, and the lines of the job's code. A slow decline counts too, since a baseline never becomes slower.",
-        quiet="Warm-up and compilation; steps that always vary, unless the slowdown is three times that variation; a"
-        " few slow steps; evaluation and checkpoints; a cause that another verdict names, which then shows the"
-        " step times. A job that computes on CPUs at a varying pace, and whose passes have both grown by under"
-        " 80%, is unchecked: a virtual machine's cores do that. A job that does more work in a step by design, as"
-        " with a larger batch, is not told from one that became slow: silence that verdict.",
-        cost="The time beyond what its steps took at the baseline, less what other verdicts explain.",
+        raised="A job's steps take at least 10% longer than its own baseline, and other verdicts explain less than"
+        " half of that. This must last for 18 s, and for four of the blocks in which steps are averaged. A baseline"
+        " never becomes slower, so a gradual decline is found too."
+        "\nThe verdict names the phase of the step that grew, the ranks whose own work grew, and the lines of the"
+        " job's code.",
+        quiet="Only a few steps are slow, or the job is warming up, compiling, evaluating or saving a checkpoint. If"
+        " its step time always varies, the slowdown must be three times that variation. If another verdict names the"
+        " cause, that verdict shows the step times instead."
+        "\nThe speed of virtual CPUs varies. So the case is unchecked for a job that computes on CPUs at a varying"
+        " pace, if its forward and backward passes have both grown by less than 80%."
+        "\nstallwatch cannot tell a slowdown from a step that does more work on purpose, as with a larger batch."
+        " Silence the verdict in that case.",
+        cost="The time that the steps take beyond the baseline, minus what other verdicts explain.",
         fix="Undo what changed in the job or its data.",
         proof="lab",
-        proof_detail="PyTorch jobs whose forward pass or logging grows, on all ranks or one, beside jobs that warm up,"
-        " evaluate, save, and vary their batches.",
+        proof_detail="PyTorch jobs whose forward pass or logging becomes slower, on all ranks or on one. Jobs that"
+        " warm up, evaluate, save checkpoints or vary their batches raise nothing.",
     ),
     tenant_safe=True,
     lowers=(),

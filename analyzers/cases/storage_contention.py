@@ -88,15 +88,16 @@ CASE = Case(
     judge,
     Page(
         title="Others fill the queue of the job's disk",
-        raised="Processes outside the job keep requests in a device's queue and bring most of its load, and the job's"
-        " requests take three times as long as they would alone. The verdict names them. Pages that the kernel writes"
-        " back count for whoever dirties pages on the node at the time.",
-        quiet="Others use another device, or little of this one; the job's own workers fill the queue; a neighbour on"
-        " a device that the job does not wait for.",
-        cost="The ledger's wait for that disk, less what its requests take alone. With the bcc loader it is a risk.",
+        raised="Processes outside the job cause most of a device's load and keep its queue filled, so that the job's"
+        " requests take at least three times as long as they would alone. The verdict names those processes. The"
+        " kernel's writeback is blamed on the processes that are dirtying pages at the time.",
+        quiet="The other processes use a different device, or put little load on this one. Nothing is raised if the"
+        " job's own workers fill the queue, or if the job does not wait for the device.",
+        cost="The job's wait for that disk, minus what its requests would take alone. If the BPF programs are loaded"
+        " with bcc, it is a risk.",
         fix="Move the other process to another disk, or limit its I/O.",
         proof="lab",
-        proof_detail="Readers and a writer beside the job, on a loop device and on an emulated NVMe drive.",
+        proof_detail="Other readers and a writer beside the job, on a loop device and on an emulated NVMe drive.",
     ),
     lowers=("storage",),
     off_cpu_frames=DISK_WAITS,

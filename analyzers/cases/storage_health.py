@@ -149,20 +149,23 @@ CASE = Case(
     judge,
     Page(
         title="A drive is hot, worn or failing",
-        raised="An NVMe drive is past its own temperature threshold, sets a critical warning, has used up its"
-        " endurance or takes new media errors: a risk. Old errors, 90% wear and a local data volume over 80% full"
-        " are notes. In a file, media errors are a risk, since it cannot show that they have stopped. So is an ATA or"
-        " SCSI drive that fails its own check, or has sectors that it cannot read, or 100 reallocated ones."
-        " In a kernel log: NVMe resets, repeated timeouts, medium and I/O errors, and a file system that has"
-        " stopped.",
-        quiet="A warm drive under its threshold; a drive that reports 0% spare and no warning; the system's own and"
-        " read-only volumes; entries in the error log, unsafe shutdowns, a cable's CRC errors, and the raw error rates"
-        " of ATA drives.",
-        cost="A risk. What a slow drive costs is in storage-latency.",
+        raised="An NVMe drive is above its own temperature threshold, reports a critical warning, has used up its"
+        " rated endurance, or has new media errors. Old media errors, 90% wear and a local data volume that is over"
+        " 80% full are notes."
+        "\nIn a saved SMART log, any media errors are a risk, because one log cannot show that they have stopped. An"
+        " ATA or SCSI drive is a risk if it fails its own health check, has unreadable sectors, or has at least 100"
+        " reallocated ones."
+        "\nIn a kernel log, it is raised for NVMe resets, repeated timeouts, medium errors, I/O errors, and a file"
+        " system that has shut down.",
+        quiet="A drive is warm but under its threshold, or reports 0% spare capacity without a warning. System volumes"
+        " and read-only volumes may be full. Error log entries, unsafe shutdowns, CRC errors on the cable and the raw"
+        " error rates of ATA drives are ignored.",
+        cost="It is a risk. If the drive is also slow, `storage-latency` measures that cost.",
         fix="Cool or replace the drive, or free some space.",
         proof="lab",
-        proof_detail="An emulated drive past its threshold and with critical warnings, through the real driver; a file"
-        " system that fills; a real drive's log with media errors. Wear, and ATA and SCSI drives, are simulated.",
+        proof_detail="An emulated drive that overheats and reports critical warnings, read through the real driver. A"
+        " file system that fills up. The SMART log of a real drive with media errors. Wear, and ATA and SCSI drives,"
+        " are simulated.",
     ),
     of_node=True,
     lowers=("storage",),

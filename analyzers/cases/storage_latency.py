@@ -198,17 +198,20 @@ CASE = Case(
     judge,
     Page(
         title="The job waits for a slow disk",
-        raised="A critical thread waits for requests that it issued to a device that is slow for its class, or five"
-        " times slower than its siblings or its own past. Each comparison allows for request size and queue depth."
-        " In a kernel log: a task that hangs on a local drive.",
-        quiet="A fast device that is well used; a short burst of writes, such as a checkpoint (unchecked while it"
-        " lasts); a slow device that the job does not wait for; a job that waits for its cgroup's I/O limit, or behind"
-        " the requests of others.",
-        cost="The ledger's wait for that disk, less what a healthy device would have taken. With no eBPF it is a risk.",
+        raised="A rank's training thread waits for its own requests to a slow device. A device is slow if its latency"
+        " is too high for its kind, such as NVMe. It is also slow if its latency is five times its own baseline, or"
+        " five times that of the node's other drives of the same model. Each comparison allows for request size and"
+        " queue depth."
+        "\nIn a kernel log, it is raised for a task that hangs on a local drive.",
+        quiet="The device is busy but fast, or the job does not wait for it. During a short burst of slow writes, such"
+        " as a checkpoint, the case is unchecked."
+        "\nA wait for a cgroup's I/O limit is reported as `io-throttle`, and a wait behind other processes' requests"
+        " as `storage-contention`.",
+        cost="The job's wait for that disk, minus what a healthy device would have taken. Without eBPF, it is a risk.",
         fix="Repair or replace the device, or move the data.",
         proof="lab",
-        proof_detail="An emulated NVMe drive that turns slow, or is from the start, and a slowed loop device. Siblings"
-        " are simulated.",
+        proof_detail="An emulated NVMe drive that becomes slow or is slow from the start, and a slowed loop device."
+        " The comparison with other drives is simulated.",
     ),
     lowers=("storage",),
     explains_wait="disk",

@@ -235,23 +235,26 @@ CASE = Case(
     judge,
     Page(
         title="One rank holds up the others",
-        raised="Among a node's ranks in lockstep, the same one keeps arriving last or hangs, while the others wait or"
-        " spin. The verdict names it, and the Python function that takes its extra time. Where another case explains"
-        " why it is late, only that one is raised. `fleet --job` finds the node that a job's others wait for."
-        " In the profiler's traces of several ranks: step after step, the others' GPUs spend 12% more of the time in"
-        " collectives than its own.",
-        quiet="A server. "
-        "Ranks that are equally slow, or take turns at being last; a rank that does the same work a little more"
-        " slowly for under 10 s; ranks of another program, or in another"
-        " Python loop; replicas, which no launcher numbered and which use no collective library; a rank that evaluates"
-        " or writes a checkpoint. Where ranks spin, the gap must be four standard errors of their samples wide, which"
-        " takes up to a minute on a wide node. A slower GPU of the same node shows only in traces.",
-        cost="How much longer the next slowest rank waits than it does, less what other verdicts explain.",
+        raised="The ranks on a node synchronise with each other, and the same rank keeps arriving last, or hangs. The"
+        " others wait or spin for at least 12% more of their time than it does. The verdict names that rank, and the"
+        " Python function that takes its extra time. If another case explains why the rank is late, only that case is"
+        " raised."
+        "\nIn the profiler traces of several ranks, it is raised if the other ranks' GPUs spend 12% more of their time"
+        " in collectives, step after step. To find a late node, use `stallwatch fleet --job`.",
+        quiet="The ranks are equally slow, or take turns at being last. A rank may do the same work a little more"
+        " slowly for up to 10 s, or evaluate or write a checkpoint. Ranks that run a different program or Python loop"
+        " are not compared. Nor are servers, or independent replicas that no launcher has numbered and that use no"
+        " collective library."
+        "\nSpinning is measured by sampling, so the gap between ranks must be at least four standard errors. On a node"
+        " with many CPUs, that can take a minute. One slower GPU within a node shows only in traces.",
+        cost="The difference between the wait of the second slowest rank and that of the late rank, minus what other"
+        " verdicts explain.",
         fix="Spread the work evenly over the ranks.",
         proof="lab",
-        proof_detail="Ranks at a barrier, and PyTorch's over gloo under torchrun, Lightning, accelerate, spawn, mpirun"
-        " and srun, one with extra work. Ranks that spin use a stand-in for CUDA's library. Among nodes, a late host"
-        " was staged, and slow GPUs and links are simulated, as are traces with a late rank.",
+        proof_detail="Ranks at a barrier, and PyTorch ranks over gloo, of which one has extra work. They were started"
+        " by torchrun, Lightning, accelerate, spawn, mpirun and srun. Spinning ranks use a stand-in for the CUDA"
+        " library. Across nodes, a late host was staged. Slow GPUs, slow links and traces with a late rank are"
+        " simulated.",
     ),
     tenant_safe=True,
     idles_gpus=True,

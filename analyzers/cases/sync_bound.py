@@ -37,17 +37,18 @@ CASE = Case(
     judge,
     Page(
         title="The GPU idles after the host has waited for it",
-        raised="In a profiler's trace: the host waits for the GPU, as in `.item()` or a blocking copy, and so has"
-        " nothing queued when the GPU is done. The gaps that follow take 15% of the steps' time. The verdict names the"
-        " operator, and in a trace with stacks the Python function.",
-        quiet="A long wait after which the next kernel comes at once; a wait for a GPU that is idle already; idle time"
-        " in a DataLoader, a checkpoint or a compilation. A cost in one step alone is a note. On a live node with a"
-        " GPU it is unchecked.",
-        cost="The gaps after each wait, up to the length of that wait, which is the lead that the host would have had;"
-        " copies to pageable memory with no compute beside them.",
+        raised="In a profiler trace, the host waits for the GPU, as in `.item()` or a blocking copy. It then has no"
+        " kernels queued when the GPU finishes, so the GPU goes idle. These gaps must take at least 15% of the step"
+        " time. The verdict names the operator, and the Python function if the trace has stacks.",
+        quiet="The next kernel starts right after the wait, or the GPU was already idle. Idle time in a DataLoader, a"
+        " checkpoint or a compilation does not count."
+        "\nA cost that shows in only one step is a note. The case needs a trace, so it is unchecked on a live node"
+        " with a GPU.",
+        cost="The GPU's idle time after each wait. It counts only up to the length of that wait, because the host"
+        " could have got no further ahead than that. Copies to pageable memory with no compute beside them are added.",
         fix="Keep values on the GPU, and read them seldom.",
         proof="simulated",
-        proof_detail="Simulated traces. Real traces in which the host waits once a step, for long, stay quiet.",
+        proof_detail="Simulated traces. Real traces in which the host makes one long wait in each step raise nothing.",
     ),
     needs_load=False,
     tenant_safe=True,

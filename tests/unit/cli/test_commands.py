@@ -77,6 +77,7 @@ def test_top_needs_a_terminal():
 def test_each_case_has_a_page_that_says_how_it_was_proven():
     assert [line.split()[0] for line in stallwatch("explain").stdout.splitlines()] == list(CASES)
     assert re.search(r"Proven +lab\.", stallwatch("explain", "cpu-quota").stdout)
+    assert re.search(r"\n\n {12}It is a risk if only the workers", stallwatch("explain", "cpu-quota").stdout)
     assert json.loads(stallwatch("explain", "cpu-affinity", "--json").stdout)["thresholds"]["max_cpus"] == 2
 
 
