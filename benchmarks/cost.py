@@ -27,8 +27,8 @@ STATES = {
     "stalled": "no client, and a slow transform keeps `input-bound` open",
 }
 SLOW_TRANSFORM_S = 0.15
-# The ticks stay short for five more after a request, or after a stall has opened or its share has moved.
-SETTLE_S = 12
+# The ticks stay short for five more after a request, and for about twenty after a stall has begun.
+SETTLE_S = 24
 OWN, PROGRAMS, EXPORTER = "stallwatch, its processes", "stallwatch, its BPF programs", "node exporter"
 # A job with no framework, for other benchmarks.
 # Steps of 20 ms of arithmetic and a short sleep, fed by a loader that reads 64 KiB straight from a disk for each.

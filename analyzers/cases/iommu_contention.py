@@ -70,7 +70,7 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     has_no_iommu = iommu is None and isinstance(lacks(window, Iommu), NotApplicable)
     if has_no_iommu and not window.snapshots:  # a file may be another node's
         return NotApplicable()
-    profiles = window.last(Profile, LOOK_BACK_S)
+    profiles = window.last(Profile, max(LOOK_BACK_S, window.ticks_s(window.confirm_intervals)))
     hits: Counter[Frames] = Counter()
     total = intervals = 0
     for profile in profiles:

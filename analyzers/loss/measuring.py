@@ -65,9 +65,12 @@ def _overlap_with(window: Window, job: Job, estimate: Estimator) -> Overlap | No
     """
     if (overlap := overlap_of(window, job)) is None:
         return None
-    since = overlap.began - window.ticks_s(1)
-    around = list(takewhile(lambda threads: threads[0].clock > since, job_history(window, job)))[-2:]
-    if not around or around[-1][0].clock > overlap.began + window.ticks_s(1):
+    around: list[list[ThreadInterval]] = []
+    for threads in job_history(window, job):  # back to the interval in which the burst began, and the one before it
+        around = [*around[-1:], threads]
+        if threads[0].clock <= overlap.began:
+            break
+    if not around or around[-1][0].clock - around[-1][0].ledger.wall_s > overlap.began:
         return overlap
     share = min(interval.lost_s / interval.span_s for interval, _ in map(estimate, around))
     return overlap._replace(delayed=min(1.0, max(overlap.delayed, share)))

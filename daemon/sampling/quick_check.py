@@ -13,7 +13,7 @@ from stallwatch.samples import Job
 
 MAX_THREADS = 16
 # A rate has changed if it lies outside the range of so many earlier ones by more than its margin.
-REMEMBERED_RATES = 20
+REMEMBERED_RATES = 15
 IDLE_CPUS_MARGIN = 0.5
 
 

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stallwatch.analyzers.engine.engine import Engine
 from stallwatch.analyzers.queries.jobs import current_jobs
+from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.window import KEEP_S
 from stallwatch.config import Config
 from stallwatch.daemon.sampling.budget import CpuBudget, longer_tick_s, own_cpu_s
@@ -20,6 +22,13 @@ from stallwatch.schema.verdicts import Verdict
 FIRST_TICKS = 10
 # A quick check that shows a change ends the tick under way, which may hold too little of it, and adds a short one.
 TICKS_AFTER_QUICK_CHECK = 2
+# A loss is steady once it has shown in so many ticks, which with the short ticks after them is enough for any case.
+STEADY_AFTER_TICKS = 12
+
+
+class _Sightings(NamedTuple):
+    ticks: int = 0
+    last_time: float = 0.0
 
 
 class AdaptiveInterval:
@@ -35,8 +44,8 @@ class AdaptiveInterval:
         self._short_ticks_left = FIRST_TICKS
         self._jobs: set[str] = set()
         self._dropped = 0
-        self._lost_at: dict[tuple[str, str], float] = {}
-        """When each case last measured a loss for each job, within the last minute."""
+        self._losses: dict[tuple[str, str], _Sightings] = {}
+        """By case and job, the losses that have shown within the last minute."""
 
     @property
     def tick_s(self) -> float:
@@ -54,17 +63,21 @@ class AdaptiveInterval:
         jobs = {job.id for job in current_jobs(engine.window)}
         changed = bool(changes or jobs - self._jobs) or dropped > self._dropped
         self._jobs, self._dropped, self._short_ticks_left = jobs, dropped, max(0, self._short_ticks_left - 1)
-        if changed or self._may_open_or_close(engine) or engine.needs_more_samples():
+        self._losses = {loss: seen for loss, seen in self._losses.items() if abs(engine.time - seen.last_time) < KEEP_S}
+        for loss in engine.losses:
+            self._losses[loss] = _Sightings(self._losses.get(loss, _Sightings()).ticks + 1, engine.time)
+        if changed or not self._is_steady(engine) or engine.needs_more_samples():
             self.speed_up()
-        self._lost_at = {loss: at for loss, at in self._lost_at.items() if abs(engine.time - at) < KEEP_S}
-        self._lost_at |= dict.fromkeys(engine.losses, engine.time)
 
-    def _may_open_or_close(self, engine: Engine) -> bool:
-        """Tells whether a stall was not seen in this tick, or a loss shows that is no known side of an open stall."""
+    def _is_steady(self, engine: Engine) -> bool:
+        """Tells whether each open stall showed in this tick, and each loss is an old one of a job with a stall.
+
+        A hang is never steady: on a wide node, long ticks take too few stacks to tell it from work.
+        """
         stalls = [one for one in engine.tracker.entries() if (one.verdict.kind, one.verdict.state) == ("stall", "open")]
         stalled = {one.verdict.job for one in stalls}
-        return any(one.last_seen_time != engine.time for one in stalls) or any(
-            job not in stalled or (case, job) not in self._lost_at for case, job in engine.losses
+        return all(one.last_seen_time == engine.time and not CASES[one.verdict.case].event for one in stalls) and all(
+            job in stalled and self._losses[case, job].ticks > STEADY_AFTER_TICKS for case, job in engine.losses
         )
 
 
@@ -109,6 +122,8 @@ class RateController:
             self._budget.update(time.monotonic(), own_cpu_s(self._context.helpers))
         self._publish()
         self._interval.update(engine, changes, dropped)
+        if any(verdict.state == "closed" for verdict in changes):  # or its return would look familiar
+            self._quick_check.forget()
         self._jobs = current_jobs(engine.window)
         self._has_stall = any(verdict.kind == "stall" for verdict in engine.open_verdicts())
 
@@ -131,9 +146,11 @@ class RateController:
     def choose_tick_s(self, *, has_clients: bool, is_awaited: bool) -> float:
         """Returns the length of the tick under way. It is short if a client awaits it, as far as the budget allows.
 
-        Beside a server, any client makes it short: its threads' times follow its load, and tell a quick check nothing.
+        Beside a server, any client or stall makes it short: the server's times follow its load, and tell a quick check
+        nothing.
         """
-        if is_awaited or self._embedded or (has_clients and any(job.serves for job in self._jobs)):
+        is_blind = (has_clients or self._has_stall) and any(job.serves for job in self._jobs)
+        if is_awaited or self._embedded or is_blind:
             self._interval.speed_up()
         self._tick_s = max(self._interval.tick_s, self._budget.tick_s)
         self._publish()

@@ -65,10 +65,11 @@ class Player:
         self.events = []
         self.silences = ()
 
-    def play(self, seconds, *samples):
-        for _ in range(seconds):
-            self.second += 1
-            self.events += [(self.second, v) for v in self.engine.step(frame(self.second, *samples), self.silences)]
+    def play(self, ticks, *samples, tick_s=None):
+        for _ in range(ticks):
+            self.second += tick_s or 1
+            changes = self.engine.step(frame(self.second, *samples, tick_s=tick_s), self.silences)
+            self.events += [(self.second, verdict) for verdict in changes]
         return self
 
     def answer(self):

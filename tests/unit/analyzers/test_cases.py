@@ -74,6 +74,11 @@ def test_iommu_names_the_function_that_waits():
     assert outcome("iommu-contention", stacks).culprit == "qi_submit_sync"
 
 
+def test_iommu_holds_over_long_ticks():
+    player = Player().play(5, profile((90, "qi_submit_sync"), (210, "")), STRICT, tick_s=3)
+    assert player.outcome("iommu-contention").state == "open" and not player.engine.needs_more_samples()
+
+
 def test_iommu_look_alikes():
     present = ((1, "arm_smmu_cmdq_issue_cmdlist"), (99, ""))
     assert outcome("iommu-contention", profile(*present), LAZY) == "ruled out"

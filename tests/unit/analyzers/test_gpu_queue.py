@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stallwatch.analyzers.engine.bounds import UPPER_BOUND
-from stallwatch.samples import Feeding, Holder, Missing, Profile, Queues, RankQueue, Stack
+from stallwatch.samples import Feeding, Holder, Ledger, Missing, Profile, Queues, RankQueue, Stack
 from stallwatch.samples.devices import Gpu, Gpus, Slice
 from support.samples import Player, fed, job, loader, outcome, profile, rank
 
@@ -93,6 +93,14 @@ def test_a_cause_that_makes_no_pause_is_hidden_if_it_was_there_during_the_burst(
     assert outcome("cpu-contention", beside_a_hog(0.3), AT_WORK, MIG, fed_gpu) == "ruled out"
     later = Player().play(5, RUNS, AT_WORK, MIG, fed_gpu).play(5, beside_a_hog(0.3), AT_WORK, MIG, fed_gpu)
     assert later.outcome("cpu-contention").lost.share == 0.3
+
+
+def test_a_cause_that_was_there_during_the_burst_costs_the_same_in_long_ticks():
+    seen, held = burst(end=8.0, slack=0.4, idle=0.1), (Holder(pid=9, name="hog", wait_s=1.2),)
+    player = Player().play(5, RUNS, AT_WORK, MIG).play(7, beside_a_hog(0.4), AT_WORK, MIG, seen)
+    ledger = Ledger(wall_s=3.0, running_s=1.8, cpu_wait_s=1.2, quota_s=0.0, disk_s=0.0)
+    player.play(4, job(rank(ledger=ledger, holders=held, accelerators=(A,)), waiting=()), AT_WORK, MIG, seen, tick_s=3)
+    assert player.outcome("cpu-contention").lost.recent_share == 0.1
 
 
 @pytest.mark.parametrize("hz", [3, 19])

@@ -48,16 +48,16 @@ def test_the_first_sign_of_a_loss_shortens_the_ticks_until_the_stall_has_closed(
 
 
 def test_a_steady_stall_has_long_ticks_and_closes_as_soon_as_with_short_ones(calm):
-    assert calm.play(*[0.5] * 11) == [3] + [1] * 7 + [3] * 3
+    assert calm.play(*[0.5] * 20) == [3] + [1] * 16 + [3] * 3
     (verdict,) = calm.engine.open_verdicts()
-    assert (verdict.lost.share, verdict.lost.seconds) == (0.5, 9.5)
+    assert (verdict.lost.share, verdict.lost.seconds) == (0.5, 14.0)
     assert calm.play(*[0] * 5) == [3, 1, 1, 1, 1] and calm.engine.open_verdicts()
     assert calm.play(0) == [1] and not calm.engine.open_verdicts()
 
 
 def test_a_second_cause_beside_a_steady_stall_shortens_the_ticks(calm):
-    assert calm.play(*[0.3] * 11)[-1] == 3
-    assert calm.play(0.3, 0.3, 0.3, quota_share=0.3) == [3, 1, 1]
+    assert calm.play(*[0.3] * 20)[-1] == 3
+    assert calm.play(*[0.3] * 15, quota_share=0.3) == [3] + [1] * 14
 
 
 def test_a_loss_too_small_for_a_verdict_is_calm_and_one_hiccup_opens_nothing(calm):
