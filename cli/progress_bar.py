@@ -124,6 +124,6 @@ def bytes_meter(paths: Sequence[str]) -> Meter:
     return meter
 
 
-def reading(*paths: str | os.PathLike[str]) -> AbstractContextManager[None]:
-    """Shows the progress of reading these files and folders."""
-    return progress("Reading", bytes_meter([os.fspath(path) for path in paths]))
+def reading(*paths: str | os.PathLike[str], what: str = "") -> AbstractContextManager[None]:
+    """Shows the progress of reading these files and folders. `what` names them, if the command reads others too."""
+    return progress(f"{what}: reading" if what else "Reading", bytes_meter([os.fspath(path) for path in paths]))

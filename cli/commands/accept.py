@@ -42,7 +42,8 @@ def _save_reference(path: Path, source: ResultSource, config: Config, log: "type
     if path.is_file() and path.stat().st_size:
         write_file(path.with_name(f"{path.name}.old"), path.read_bytes())
     write_file(path, to_json(reference) + "\n")
-    lines = [f"Saved {path}, with {count(len(reference.configuration), 'setting')}:"]
+    settings = f", with {count(len(reference.configuration), 'setting')}" if reference.configuration else ""
+    lines = [f"Saved {path}{settings}:"]
     for one in reference.measures:
         mean = sum(one.values) / len(one.values)
         lines.append(f"  {one.name}: {figure(mean)} {one.unit}, {count(len(one.values), 'run')}")
@@ -134,7 +135,7 @@ def accept(
         return 0
     limits = cast(ReferenceLimits, read_limits(settings)[CASE.id])
     try:
-        with reading(*references):
+        with reading(*references, what="Reference"):
             saved = saved_reference(references[0]) if len(references) == 1 else None
             reference = saved or read_runs(references, settings, log).as_reference()
         runs, drain = source.read(settings, log), CASE.id in settings.tracker.drain_cases
