@@ -164,6 +164,22 @@ def test_one_kernel_line_that_is_wrapped_at_any_width_gives_the_same_verdict(tmp
             assert verdicts([*earlier, cut(last, width, at_words=width % 2)]) == clean, (header, width)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [("kernel: oom-kill", "kernel:\noom-kill"), ("01 gpu17 kernel: Mem", "01 \x1b[31mgpu17\x1b[m kernel: Mem")],
+    ids=["wrapped after its header", "a colour in its header"],
+)
+def test_one_changed_line_of_a_report_stays_its_hosts(tmp_path, change):
+    report = [
+        "python invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0, oom_score_adj=0",
+        "oom-kill:constraint=CONSTRAINT_MEMCG,task_memcg=/slurm/job_7/step_0,task=python,pid=5150,uid=1000",
+        kernel_lines.killed("python"),
+    ]
+    log = "".join(f"May 12 13:03:01 gpu17 kernel: {line}\n" for line in report)
+    (verdict,) = read(tmp_path, log.replace(*change)).verdicts
+    assert change[0] in log and verdict.hosts == ("gpu17",) and "of job 7" in verdict.summary
+
+
 def test_a_cut_message_is_said_to_be_wrapped(tmp_path):
     result = read(tmp_path, dmesg(RECOVERED).replace("to 0x0", "to 0\nx0"))
     assert not raised(result) and "its lines are wrapped" in result.skipped[0].reason

@@ -15,9 +15,10 @@ from stallwatch.probes.files.intake.lines import Lines
 from stallwatch.probes.files.intake.wrapping import SAMPLED_ROWS, BeginsLine
 from stallwatch.probes.files.reader import MessagePattern
 
-# A mail program ends a row early if a long word follows.
-MIN_ROW_CHARS, MAX_ROW_CHARS = 10, 400
-MAX_RESTS = 4
+# A mail program ends a row early if a long word follows, even right after the tag `kernel:`.
+MIN_ROW_CHARS, MAX_ROW_CHARS = 7, 2000
+# With more than the second number of rests, only a line that has blanks at all of its cuts, or at none, is tried.
+MAX_RESTS, MAX_MIXED_RESTS = 16, 4
 MAX_TRIALS = 3000
 
 
@@ -59,15 +60,17 @@ class CutMessages:
         head = lines.text.split("\n", SAMPLED_ROWS)[:SAMPLED_ROWS]
         if all(one.is_detail for one in self._patterns_in("".join(head))):
             return lines
-        self._words = {word for row in head for word in row.split()}
-        joined: dict[int, tuple[str, int]] = {}
-        at = 0
-        while at < len(head) and self._trials < MAX_TRIALS:
+        starts = [at for at, following in enumerate(head[1:]) if following and not self._begins_line(following)]
+        self._words = {word for row in head for word in row.split()} if starts else set()
+        joined: dict[int, tuple[str, int]] = {}  # by its first row, each line and the row after its last
+        end = 0
+        for at in starts:
+            if at < end or self._trials >= MAX_TRIALS:
+                continue
             line, end = head[at], at + 1
             while longer := self._longer(line, self._rests(head, end)):
                 line, end = longer[0], end + longer[1]
                 joined[at] = line, end
-            at = end
         if not joined:
             return lines
         rows, continued = lines.rows.copy(), [False] * len(lines.rows)
@@ -108,7 +111,8 @@ class CutMessages:
         for count in range(1, len(rests) + 1):
             apart |= _matching(patterns, rests[count - 1])
             changes: dict[str, int] = {}
-            for gaps in product(*choices[:count]):
+            uniform = [("",) * count, (" ",) * count]
+            for gaps in product(*choices[:count]) if count <= MAX_MIXED_RESTS else uniform:
                 self._trials += 1
                 whole = line + "".join(gap + rest for gap, rest in zip(gaps, rests, strict=False))
                 together = _matching(patterns, whole)

@@ -26,6 +26,12 @@ def _mostly_true(answers: Iterable[object]) -> bool:
     return median(map(bool, answers)) > 0.5
 
 
+def _is_hidden_by_controls(prefix: Prefix, lines: Lines) -> bool:
+    """Returns whether some lines have the prefix only once their colours are removed, as after `grep --color`."""
+    as_given, cleaned = (sum(map(bool, map(prefix.regex.match, one.rows))) for one in (lines, without_controls(lines)))
+    return cleaned > as_given
+
+
 def _example(text: str, offset: int) -> Example:
     """Returns the line at this offset, with the lines near it."""
     begin = text.rfind("\n", 0, offset) + 1
@@ -91,6 +97,8 @@ class Unwrapper:
         examples = list(self._examples(lines))
         has_controls = may_have_controls(lines) and without_controls(lines) is not lines
         prefix = find_prefix([one for one in examples if not (has_controls and CONTROL.search(one.line, 0, one.start))])
+        if prefix and has_controls and _is_hidden_by_controls(prefix, lines):
+            prefix = None
         if self._is_first and not self.wrapping:
             if 2 * lines.text.count("  \n") > len(lines.numbers):
                 return without_padding

@@ -29,7 +29,7 @@ _POD = re.compile(r"(?:task_memcg=|Task in )\S{0,300}?pod([0-9a-f]{8}(?:[-_][0-9
 OOM_WORDS = (*_OOM_LINES, "memory: usage ", "Task in ")
 OOM_DETAILS = (
     *(one.pattern for one in (_RESIDENT, _LIMIT, _SLURM_JOB, _POD)),
-    *(r"anon-rss:\d+kB", "cgroup out of memory: Kill"),
+    *(r"anon-rss:\d+kB", "cgroup out of memory: Kill", "kernel: oom-kill:"),
 )
 
 
