@@ -25,7 +25,8 @@ from stallwatch.util.times import Range
 FINE_UP_TO_S = 600.0
 # Of the folded lines of each profile. That is about 10,000 distinct stacks of a PyTorch job.
 MAX_PROFILE_BYTES = 16 << 20
-# The profiles of the whole node are summed from this many segments at most: a day, with millions of samples.
+# The profiles of the whole node are summed from every segment for up to a day. Those of a longer range are estimated
+# from at least half as many, which hold millions of samples.
 MAX_PROFILE_SEGMENTS = 1440
 
 
@@ -166,7 +167,8 @@ def read_excerpt(
     with open_history(path, on_progress) as history:
         since, until = history.bounds(within)
         segments = history.overlapping(since, until) if profiles else []
-        stride = 1 if wanted else max(1, math.ceil(len(segments) / MAX_PROFILE_SEGMENTS))  # a job may be brief
+        is_sampled = len(segments) > MAX_PROFILE_SEGMENTS and not wanted  # a job may be brief
+        stride = len(segments) // math.ceil(MAX_PROFILE_SEGMENTS / 2) if is_sampled else 1
         weights = _profile_weights(segments, stride)
         for part in history.parts(within, fine=profiles and _is_short(history, within), stacks=weights):
             chronicle.add(part)

@@ -36,10 +36,10 @@ class StackSums:
         """Adds the stacks of these processes, or of all. One count stands for `each_us`."""
         sums = self._sums
         for one in stacks if pids is None else (stack for stack in stacks if stack.pid in pids):
-            python = bytes(one.python)
+            python = b"" + one.python  # faster than `bytes()`
             if one.collection:
                 python = msgspec.json.encode((*decode_frames(python), COLLECTING))
-            sums[python][one.name, one.library, one.symbol, bytes(one.frames)] += one.count * each_us
+            sums[python][one.name, one.library, one.symbol, b"" + one.frames] += one.count * each_us
         self._unchecked += len(stacks)
         if self._unchecked > STACKS_PER_CHECK:
             self._unchecked = 0
