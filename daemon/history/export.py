@@ -15,7 +15,7 @@ from stallwatch.daemon.history.packed import EVERY_KIND, packed_tick
 from stallwatch.daemon.history.reader import History, OnProgress, Part, open_history
 from stallwatch.daemon.history.redaction.fields import Text
 from stallwatch.daemon.history.redaction.redactor import Redactor
-from stallwatch.daemon.history.storefile import Damaged, Segment, TickPacker, pack
+from stallwatch.daemon.history.storefile import TICK_LEVEL, Damaged, Segment, TickPacker, pack
 from stallwatch.errors import StallwatchError
 from stallwatch.schema.verdicts import Period, Verdict
 from stallwatch.util.times import Range
@@ -39,7 +39,7 @@ def redactor_for(history: History, within: Range) -> Redactor:
                 redactor.study(part.run)
             redactor.study(part.digest)
             with suppress(Damaged):
-                for tick in history.ticks_of(part, packed_tick(*EVERY_KIND)):
+                for tick in history.each_tick(part, packed_tick(*EVERY_KIND)):
                     redactor.study(tick)
 
     for part in history.parts(within):
@@ -63,9 +63,11 @@ def _blobs(history: History, part: Part, redactor: Redactor | None) -> tuple[byt
     Those of a whole segment are checked, and then copied as they are.
     """
     if redactor:
-        ticks = [redactor.of(tick) for tick in history.ticks_of(part, packed_tick(*EVERY_KIND))]
-        details = TickPacker().piece(ticks, last=True) if ticks else b""
-        return details, pack(redactor.of(part.digest))
+        details, ticks = b"", history.each_tick(part, packed_tick(*EVERY_KIND))
+        if part.segment.detail_bytes:
+            with history.skipping_damage():
+                details = TickPacker().piece(map(redactor.of, ticks), last=True)
+        return details, pack(redactor.of(part.digest), TICK_LEVEL)
     if part.ticks:
         return TickPacker().piece(part.ticks, last=True), pack(part.digest)
     details = storefile.details_of(history.database, part.segment.id) if history.ticks_of(part, packed_tick()) else b""

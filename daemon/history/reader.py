@@ -4,7 +4,7 @@ import sqlite3
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,18 +115,30 @@ class History:
     def ticks(self, segment: Segment, kind: type[Tick] = Tick) -> list[Tick]:
         """Returns a segment's ticks. `kind` may be one of `packed_tick`."""
         with explained(self.path):
-            return storefile.decode_ticks(self.inflate(storefile.details_of(self.database, segment.id)), kind)
+            return list(storefile.decode_ticks(self._details(segment), kind))
+
+    def _details(self, segment: Segment) -> bytes:
+        return self.inflate(storefile.details_of(self.database, segment.id))
+
+    def each_tick(self, part: Part, kind: type[Tick]) -> Iterator[Tick]:
+        """Yields a part's ticks, or none if they are gone. It may raise `Damaged` after some.
+
+        A tick fits in the CPU's cache and a segment does not, so it is faster to finish with each before the next.
+        """
+        if part.ticks or part.segment.detail_bytes:
+            with explained(self.path):
+                text = msgspec.json.Encoder().encode_lines(part.ticks) if part.ticks else self._details(part.segment)
+                yield from storefile.decode_ticks(text, kind)
+
+    def skipping_damage(self) -> AbstractContextManager[None]:
+        """Returns a context that damage ends quietly in a store. In a recording, damage is an error."""
+        return suppress(Damaged) if self.is_store else nullcontext()
 
     def ticks_of(self, part: Part, kind: type[Tick]) -> list[Tick]:
         """Returns a part's ticks, or none if they are gone, or damaged in a store."""
-        if part.ticks:
-            return storefile.decode_ticks(msgspec.json.Encoder().encode_lines(part.ticks), kind)
-        try:
-            return self.ticks(part.segment, kind) if part.segment.detail_bytes else []
-        except Damaged:
-            if not self.is_store:
-                raise
-            return []
+        with self.skipping_damage():
+            return list(self.each_tick(part, kind))
+        return []
 
     def digest_blob(self, segment: Segment) -> bytes:
         row = self.database.execute("SELECT CAST(digest AS BLOB) FROM digests WHERE segment = ?", (segment.id,))
@@ -135,10 +147,9 @@ class History:
     def _entries(self, condition: str, *values: object) -> Iterator[tuple[Entry, int, int]]:
         """Yields the matching verdict rows. In a store, damaged ones are skipped, since the digests have them too."""
         query = f"SELECT entry, first_segment + 0, last_segment + 0 FROM verdicts WHERE {condition}"
-        ignored = (Damaged,) if self.is_store else ()
-        with suppress(*ignored), explained(self.path):
+        with self.skipping_damage(), explained(self.path):
             for blob, first, last in self.database.execute(query, values):
-                with suppress(*ignored), explained(self.path):
+                with self.skipping_damage(), explained(self.path):
                     yield storefile.decode(self.inflate(blob), Entry), first or 0, last or 0
 
     def entry(self, verdict_id: str) -> tuple[Entry, int] | None:

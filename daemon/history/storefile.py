@@ -13,6 +13,7 @@ A row of each table holds the following. Blobs are JSON in zstd.
 - `silences`, `pins`: a silence and when it applied; a pinned segment.
 """
 
+import io
 import os
 import re
 import shutil
@@ -20,7 +21,8 @@ import sqlite3
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -74,6 +76,7 @@ COMMIT;
 
 T = TypeVar("T")
 _ENCODER = msgspec.json.Encoder()
+_unix_time = lru_cache(256)(unix_time)  # a verdict's times recur in each tick and digest
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -119,9 +122,9 @@ class TooLarge(zstandard.ZstdError):
     """A blob unpacks to more than any that stallwatch writes."""
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, level: int = DIGEST_LEVEL) -> bytes:
     """Encodes a value as compressed JSON."""
-    return zstandard.ZstdCompressor(level=DIGEST_LEVEL, write_checksum=True).compress(_ENCODER.encode(value))
+    return zstandard.ZstdCompressor(level=level, write_checksum=True).compress(_ENCODER.encode(value))
 
 
 def inflate(blob: object) -> bytes:
@@ -154,7 +157,7 @@ def _decode(decode: Callable[[bytes], T], text: bytes) -> T:
 def _check_times(times: Iterable[float], verdicts: Iterable[Verdict]) -> None:
     """Raises if a time is out of range. A checksum shows only that the times are as somebody wrote them."""
     with suppress(ValueError, OverflowError):
-        written = (unix_time(time) for one in verdicts for time in (one.since, one.until or one.since))
+        written = [_unix_time(time) for one in verdicts for time in (one.since, one.until or one.since)]
         if all(0 <= time < LAST_TIME for time in (*times, *written)):
             return
     raise msgspec.ValidationError("a time in it is none of the calendar")
@@ -191,7 +194,7 @@ class TickPacker:
         self._stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
         self.unpacked_bytes = 0
 
-    def piece(self, ticks: Sequence[Tick], *, last: bool) -> bytes:
+    def piece(self, ticks: Iterable[Tick], *, last: bool) -> bytes:
         lines = _ENCODER.encode_lines(ticks)
         self.unpacked_bytes += len(lines)
         ending = zstandard.COMPRESSOBJ_FLUSH_FINISH if last else zstandard.COMPRESSOBJ_FLUSH_BLOCK
@@ -204,14 +207,18 @@ def details_of(database: sqlite3.Connection, segment: int) -> bytes:
 
 
 def unpack_ticks(blob: bytes) -> list[Tick]:
-    return decode_ticks(inflate(blob))
+    return list(decode_ticks(inflate(blob)))
 
 
-def decode_ticks(text: bytes, kind: type[Tick] = Tick) -> list[Tick]:
-    if not (ticks := _decode(msgspec.json.Decoder(kind).decode_lines, text)):
+def decode_ticks(text: bytes, kind: type[Tick] = Tick) -> Iterator[Tick]:
+    """Decodes and checks one tick at a time."""
+    if not text or text.isspace():
         raise zstandard.ZstdError("a segment has no ticks")
-    _check_times((tick.frame.time for tick in ticks), (verdict for tick in ticks for verdict in tick.verdicts))
-    return ticks
+    decode_line = msgspec.json.Decoder(kind).decode
+    for line in filterfalse(bytes.isspace, io.BytesIO(text)):
+        tick = _decode(decode_line, line)
+        _check_times((tick.frame.time,), tick.verdicts)
+        yield tick
 
 
 def put_segment(database: sqlite3.Connection, segment: Segment) -> None:

@@ -137,9 +137,9 @@ class Collector:
     def _add_stacks(self, stacks: Sequence[PackedStack]) -> None:
         for names in {(one.name, one.library, one.symbol, one.own_line): None for one in stacks}:
             self._add_names(*names)
-        for frames in {bytes(one.python) for one in stacks}:
+        for frames in {b"" + one.python for one in stacks}:  # faster than `bytes()`
             self._add_python(frames)
-        for frames in {bytes(one.frames) for one in stacks}:
+        for frames in {b"" + one.frames for one in stacks}:
             self._add_kernel(frames)
 
     def _add_names_of_stack(self, name: str, library: str | None, symbol: str | None, own_line: str | None) -> None:
@@ -163,6 +163,7 @@ class Rewriter:
         self._tables = _Tables()
         """By a table's key, the rows that change, each with its new fields."""
         self._settings = lru_cache(CACHED_SETTINGS)(self._copy_entries)
+        self._tuples = lru_cache(CACHED_ARRAYS)(self.copy)
         self._names = lru_cache(CACHED_TEXTS)(self._names_of_stack)
         self._python = lru_cache(CACHED_ARRAYS)(self._python_frames)
 
@@ -210,6 +211,8 @@ class Rewriter:
                     changed[name] = text
             elif shape is _RECORDS:
                 changed[name] = self._copy_records(held)
+            elif shape is _STRINGS and type(held) is tuple:
+                changed[name] = self._tuples(held, kind)
             elif shape is _SETTINGS:
                 changed[name] = dict(self._settings(tuple(held.items())))
             else:
@@ -220,7 +223,7 @@ class Rewriter:
         if type(records[0]) is PackedStack:
             return self._copy_stacks(records)
         if not (key := _table_key(records)):
-            return tuple([self._copy_struct(one) for one in records])
+            return tuple(map(self._copy_struct, records))
         if (changes := self._tables.get(key)) is None:
             changes = [(row, changed) for row, one in enumerate(records) if (changed := self._new_fields(one))]
             self._tables.remember(key, changes)
@@ -238,7 +241,7 @@ class Rewriter:
         names_of, python_of, copies = self._names, self._python, []
         for s in stacks:
             name, library, symbol, own_line = names_of(s.name, s.library, s.symbol, s.own_line)
-            python = python_of(bytes(s.python))
+            python = python_of(b"" + s.python)
             copies.append(
                 PackedStack(
                     s.pid, s.tid, name, s.frames, s.count, library, symbol, python, s.line, s.collection, own_line

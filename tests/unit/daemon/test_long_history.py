@@ -23,7 +23,7 @@ from stallwatch.daemon.history.profiles import read_profile
 from stallwatch.daemon.history.reader import ALL, open_history
 from stallwatch.daemon.history.redaction.redactor import Redactor
 from stallwatch.daemon.history.stack_sums import StackSums
-from stallwatch.daemon.history.storefile import unpack
+from stallwatch.daemon.history.storefile import inflate, unpack
 from stallwatch.errors import StallwatchError
 from stallwatch.samples import Stack
 from stallwatch.schema.history import Digest
@@ -106,6 +106,17 @@ def test_an_export_copies_whole_segments_as_they_are_and_their_pins(recording, t
     export(recording, ALL, hidden := tmp_path / "hidden", redact=True)
     with open_history(hidden) as history:
         assert [pin.reason for pin in list_pins(history.database)] == [""] and b"moonshot" not in hidden.read_bytes()
+
+
+@pytest.mark.parametrize("redact", [False, True])
+def test_a_minute_whose_last_tick_is_damaged_is_exported_as_its_digest_or_refused(recording, tmp_path, redact):
+    (store := tmp_path / "stallwatch.db").write_bytes(recording.read_bytes())
+    text = inflate(rows(store, "SELECT ticks FROM details WHERE segment = 2")[0][0])
+    rows(store, f"UPDATE details SET ticks = x'{zstandard.compress(text[:-9]).hex()}' WHERE segment = 2")
+    export(store, ALL, copy := tmp_path / "b.rec", redact=redact)
+    assert rows(copy, "SELECT id, detail_bytes > 0 FROM segments") == [(1, 1), (2, 0), (3, 1), (4, 1)]
+    with pytest.raises(StallwatchError, match="damaged"):
+        export(store.rename(tmp_path / "a.rec"), ALL, tmp_path / "c.rec", redact=redact)
 
 
 def test_the_profile_of_a_long_period_is_scaled_up_from_some_minutes_but_not_that_of_a_job(tmp_path, monkeypatch):
