@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 from stallwatch.analyzers.history.summary import spans_of
-from stallwatch.cli.offline.collected import TREE
 from stallwatch.cli.render import cost_text, headline, is_of_files, job_title, period_lines
 from stallwatch.cli.reports.aftermath import Aftermath, read_aftermath
 from stallwatch.cli.reports.cards import Card, Row, length_text
@@ -112,8 +111,11 @@ class Incident:
     @property
     def subject(self) -> str:
         """Returns what the report is on: the host, or the names of loose files, which do not name their node."""
-        names = [entry.path for entry in self.answer.inputs]
-        has_node = not names or any(entry.kind in ("recording", TREE) for entry in self.answer.inputs)
+        if not (names := [entry.path for entry in self.answer.inputs]):
+            return self.answer.host
+        from stallwatch.cli.offline.collected import TREE  # it imports every probe and reader
+
+        has_node = any(entry.kind in ("recording", TREE) for entry in self.answer.inputs)
         return self.answer.host if has_node else some_of(dict.fromkeys(map(os.path.basename, names)), 3)
 
     def totals(self) -> Iterator[tuple[str, str]]:
