@@ -6,6 +6,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from stallwatch.cli.traces.export import write_trace
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.daemon.history.export import export
 from stallwatch.daemon.history.reader import ALL, open_history
@@ -115,7 +116,7 @@ def test_an_export_holds_no_name_of_the_code_or_the_user_and_each_has_one_alias(
         recorder.play(30, Jobs(jobs=(named,), waiting=()), profile((99, "", busy), sees_python=True))
     if only_digests:
         sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
-    stallwatch("export", source, "--redact", "-o", hidden := tmp_path / "b.rec")
+    export(source, ALL, hidden := tmp_path / "b.rec", redact=True)
 
     secrets = (*function.split("."), "moonshot", "amino", "acme", "pretrain", "alice")
     assert [word for word in secrets if word not in everything_in(source)] == []
@@ -141,8 +142,9 @@ def test_a_redacted_recording_shows_its_steps_and_none_of_their_names(tmp_path, 
         recorder.play(3, jobs, Steps(jobs=(unread,)))
     if only_digests:
         sqlite3.connect(source).executescript("DELETE FROM details; UPDATE segments SET detail_bytes = 0").close()
-    stallwatch("export", source, "--redact", "-o", hidden := tmp_path / "b.rec")
-    stallwatch("export", source, "--redact", "-o", trace := tmp_path / "b.json")
+    export(source, ALL, hidden := tmp_path / "b.rec", redact=True)
+    with (trace := tmp_path / "b.json").open("wb") as out:
+        write_trace(source, ALL, out, redact=True)
 
     secrets = ("team-x", "fold-7", "moonshot", "amino", "alice", "folding", "acme", "forward (")
     assert [word for word in secrets if word not in everything_in(source)] == []
