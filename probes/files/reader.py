@@ -216,7 +216,7 @@ class Reader(BaseReader, ABC):
     start_begins_line: ClassVar[bool] = False
     """A row that begins with `start` is never the rest of a wrapped line."""
     messages: ClassVar[tuple[MessagePattern, ...]] = ()
-    """Two rows are one wrapped line if they match these otherwise together than apart."""
+    """Two rows are one wrapped line if they match these differently together than apart."""
     needs_line_starts: ClassVar[bool] = True
     """False if it finds its lines behind any prefix, which then need not be removed from a long log."""
     splits_redraws: ClassVar[bool] = False

@@ -9,6 +9,7 @@ import zstandard
 
 from stallwatch import StallwatchError
 from stallwatch.cli.offline.inputs import read_stacks
+from stallwatch.probes.files.intake import cut_messages
 from stallwatch.probes.files.intake import text as intake
 from support import files, kernel_lines
 from support.archives import tar
@@ -180,6 +181,14 @@ def test_one_changed_line_of_a_report_stays_its_hosts(tmp_path, change):
     assert change[0] in log and verdict.hosts == ("gpu17",) and "of job 7" in verdict.summary
 
 
+def test_the_search_for_cut_messages_is_bounded(tmp_path, monkeypatch):
+    searched, matches = [], cut_messages._matches
+    monkeypatch.setattr(cut_messages, "_matches", lambda one, text: searched.append(len(text)) or matches(one, text))
+    monkeypatch.setattr(cut_messages, "MAX_SEARCHED_CHARS", 100_000)
+    assert raised(read(tmp_path, dmesg(xid(79)) + "and Xid (so far) is all that it says\n" * 1000)) == {"gpu-fault"}
+    assert 100_000 <= sum(searched) < 200_000
+
+
 def test_a_cut_message_is_said_to_be_wrapped(tmp_path):
     result = read(tmp_path, dmesg(RECOVERED).replace("to 0x0", "to 0\nx0"))
     assert not raised(result) and "its lines are wrapped" in result.skipped[0].reason
@@ -189,6 +198,11 @@ def test_two_whole_messages_with_no_headers_stay_apart(tmp_path):
     log = "blk_update_request: I/O error, dev nvme0n1, sector 20480000\nAborting journal on device nvme0n1p1-8.\n"
     result = read(tmp_path, log * 2 + xid(79) + "\n")
     assert (raised(result), result.skipped) == ({"storage-health", "gpu-fault"}, ())
+
+
+def test_a_tickets_words_do_not_make_the_line_before_them_fatal(tmp_path):
+    log = dmesg("nvidia-nvswitch0: SXid (PCI:0000:06:00.0): 28006, Non-fatal, Link 46 MC TS crumbstore MCTO (First)")
+    assert gist(read(tmp_path, f"{log}Is that Fatal for the job?\n")) == gist(read(tmp_path, log))
 
 
 def test_a_rest_that_could_be_another_machines_heading_is_named(tmp_path):

@@ -22,6 +22,8 @@ NVRM_WORDS = ("fallen off the bus", "RmInitAdapter", " is 0M @ ", "NV_ERR_NO_MEM
 PCI_WORDS = (": BAR ", ": reg 0x", "PCI bridge to", "] type 0", "root bus resource")
 # A signature with no words of its own is searched for in the reports of others, whose lines hold these.
 _REPORT_WORDS = ("+0x", "[Hardware Error]", "AER: ", "emory cgroup", "oom-kill")
+_FATAL_XID = r"Xid \([^)]*\): \d+, (?:pid=\S+, (?:name=[^,]*, )?)?(?:\w+ +)?Fatal"
+_NEW_ACTION = r"\): 154, .* from 0x\w+ \([^)]*\) ?to 0x\w+ \("
 
 MESSAGES = (
     *(
@@ -32,7 +34,7 @@ MESSAGES = (
     ),
     *(MessagePattern(_REPORT_WORDS, one.details, is_detail=True) for one in SIGNATURES if one.details),
     *(MessagePattern(kernel_reports.OOM_WORDS, pattern, is_detail=True) for pattern in kernel_reports.OOM_DETAILS),
-    *(MessagePattern(("Xid (",), one) for one in (XID.pattern, "SXid", "Xid .*Fatal", r"Xid .* to 0x\w+ \(")),
+    *(MessagePattern(("Xid (",), one) for one in (XID.pattern, "SXid", _FATAL_XID, _NEW_ACTION)),
     MessagePattern(NVRM_WORDS, NVRM.pattern),
     MessagePattern(("PCIe Bus Error",), REPORTER.pattern.removesuffix("$") + BUS_ERROR.pattern),
     MessagePattern(("Linux version ",), BOOT.pattern),

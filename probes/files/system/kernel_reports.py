@@ -27,10 +27,7 @@ _LIMIT = re.compile(r"memory: usage \d+kB, limit (\d{1,15})kB")
 _SLURM_JOB = re.compile(r"(?:task_memcg=|Task in )\S{0,300}?/job_(\d{1,12})")
 _POD = re.compile(r"(?:task_memcg=|Task in )\S{0,300}?pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 OOM_WORDS = (*_OOM_LINES, "memory: usage ", "Task in ")
-OOM_DETAILS = (
-    *(one.pattern for one in (_RESIDENT, _LIMIT, _SLURM_JOB, _POD)),
-    *(r"anon-rss:\d+kB", "cgroup out of memory: Kill", "kernel: oom-kill:"),
-)
+OOM_DETAILS = (r"anon-rss:\d+kB", *(one.pattern for one in (_RESIDENT, _LIMIT, _SLURM_JOB, _POD)))
 
 
 class Message(NamedTuple):
