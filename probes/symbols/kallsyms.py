@@ -2,11 +2,12 @@
 
 import re
 import sys
+import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import islice
 
 from stallwatch.errors import reason
 from stallwatch.probes.host import Host
@@ -20,7 +21,8 @@ MAX_FUNCTION_BYTES = 1 << 17
 _INTERRUPT_WORK = ("handle_irq_event", "handle_softirqs", "__do_softirq", "__softirqentry_text_start")
 # Function padding is listed as __pfx_NAME, and never runs. An address of 0 is hidden from this user.
 _FUNCTION = re.compile(rb"\n(?!0+ )([0-9a-f]+) [tTwW] (?!__pfx_|\$)([^\n]+)")
-LINES_AT_ONCE = 2000
+LINES_AT_ONCE = 2048
+NAMES_IN_BLOCK = 128
 MAX_NAMED = 2048
 
 
@@ -30,35 +32,40 @@ def is_idle(frames: tuple[str, ...]) -> bool:
 
 
 class KernelSymbols:
-    """Holds the kernel's functions, packed into arrays: as Python objects they would take over 20 MiB."""
+    """Holds the kernel's functions, with their names compressed: as Python objects they would take over 20 MiB."""
 
     def __init__(self, kallsyms: Iterable[bytes]) -> None:
         self._addresses = array("Q")
-        self._offsets = array("I")
-        self._names = bytearray(b"\n")
+        self._places = array("I")
+        """For each address, its name's block times `NAMES_IN_BLOCK`, plus the name's position in that block."""
+        self._blocks: list[bytes] = []
         self._named: dict[int, str] = {}
         """New stacks mostly have the callers of earlier ones."""
         lines = iter(kallsyms)
         while text := b"\n".join(islice(lines, LINES_AT_ONCE)):
             rows = _FUNCTION.findall(b"\n" + text.replace(b"\t", b" "))
-            addresses, names = [int(address, 16) for address, _ in rows], [name + b"\n" for _, name in rows]
-            offsets = list(accumulate(map(len, names), initial=len(self._names)))[:-1]
-            self._names += b"".join(names)
+            addresses, first = [int(address, 16) for address, _ in rows], NAMES_IN_BLOCK * len(self._blocks)
+            places = range(first, first + len(rows))
+            for start in range(0, len(rows), NAMES_IN_BLOCK):
+                names = b"\n".join([name for _, name in rows[start : start + NAMES_IN_BLOCK]])
+                self._blocks.append(zlib.compress(names, 1))
             # The kernel's own symbols come sorted, and those of modules have to be inserted.
             if addresses == sorted(addresses) and self._addresses[-1:].tolist() <= addresses[:1]:
                 self._addresses.extend(addresses)
-                self._offsets.extend(offsets)
+                self._places.extend(places)
                 continue
-            for address, offset in zip(addresses, offsets, strict=True):
+            for address, place in zip(addresses, places, strict=True):
                 index = bisect_right(self._addresses, address)
                 self._addresses.insert(index, address)
-                self._offsets.insert(index, offset)
+                self._places.insert(index, place)
 
     def __len__(self) -> int:
         return len(self._addresses)
 
     def __contains__(self, symbol: str) -> bool:
-        return any(f"\n{symbol}{end}".encode() in self._names for end in "\n ")
+        wanted = [f"\n{symbol}{end}".encode() for end in "\n "]
+        blocks = (b"\n%b\n" % zlib.decompress(block) for block in self._blocks)
+        return any(name in block for block in blocks for name in wanted)
 
     def frames(self, addresses: Sequence[int]) -> tuple[str, ...]:
         """Names a stack whose addresses come innermost first, and returns the frames outermost first."""
@@ -66,17 +73,16 @@ class KernelSymbols:
             self._named = {}
         code, named = [address for address in addresses if address < FIRST_MARKER], self._named
         # A caller's address is where the call returns to, which may already be the next function.
-        calls = [address - 1 for address in code[:0:-1]]
-        callers = [named.get(call) or named.setdefault(call, self.name(call)) for call in calls]
-        return (*callers, *map(self.name, code[:1]))
+        places = [*(address - 1 for address in code[:0:-1]), *code[:1]]
+        return tuple(named.get(place) or named.setdefault(place, self.name(place)) for place in places)
 
     def name(self, address: int) -> str:
         """Returns `symbol` or `symbol [module]`, but never the address, which must not leave the daemon."""
         index = bisect_right(self._addresses, address) - 1
         if index < 0 or address - self._addresses[index] > MAX_FUNCTION_BYTES:
             return UNKNOWN
-        start = self._offsets[index]
-        return sys.intern(self._names[start : self._names.index(b"\n", start)].decode(errors="replace"))
+        block, position = divmod(self._places[index], NAMES_IN_BLOCK)
+        return sys.intern(zlib.decompress(self._blocks[block]).split(b"\n")[position].decode(errors="replace"))
 
 
 def shared_symbols(host: Host) -> KernelSymbols:

@@ -97,6 +97,13 @@ def test_kernel_symbols_with_modules_out_of_order():
     assert not KernelSymbols([b"0000000000000000 T hidden"])
 
 
+def test_every_kernel_symbol_of_a_long_list_is_found():
+    symbols = KernelSymbols(b"%x %c f%d" % (16 * number, b"tDT"[number % 3], number) for number in range(1, 5000))
+    functions = [number for number in range(1, 5000) if number % 3 != 1]
+    assert [symbols.name(16 * number + 1) for number in functions] == [f"f{number}" for number in functions]
+    assert [name in symbols for name in ("f2", "f4998", "f4", "f")] == [True, True, False, False]
+
+
 def test_quantiles_fall_inside_their_bucket():
     fast, slow = 16 * 8 + 4, 24 * 8  # 98 to 106 microseconds, and 16.8 to 18.9 ms
     counts = {fast: 990, slow: 10}
