@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import compress
+from itertools import accumulate, compress, repeat
 from operator import not_
 from typing import ClassVar
 
@@ -40,6 +40,12 @@ def _cite(match: re.Match[str], numbers: Sequence[int]) -> str:
     """Returns the number of a match's line, given those of its text, and the words around it."""
     row = match.string.count("\n", 0, match.end())
     return f"line {numbers[min(row, len(numbers) - 1)]}, '{text_around(match.string, match.end())}'"
+
+
+def _rows_with_words(text: bytes) -> set[int]:
+    """Returns the indexes of the rows that hold one of `WORDS`. One search is far quicker than one for each row."""
+    starts = [start for _, start, _ in _WORDS.find_matches_as_indexes(text)]
+    return set(accumulate(map(text.count, repeat(b"\n"), [0, *starts], starts)))
 
 
 def _tells_digits_apart(pattern: re.Pattern[str]) -> bool:
@@ -105,11 +111,10 @@ class TrainingLog(Reader):
         singly = [figure for row in rows for figure in self.own[0].findall(row)]
         return singly != self.own[0].findall(text, 0, sum(map(len, rows)) + len(rows))
 
-    def _note_settings(self, data: bytes, new_shapes: Collection[bytes] = ()) -> None:
-        """Notes the settings that the lines state. Their `new_shapes` are searched first, as they are few."""
+    def _note_settings(self, data: bytes, new_shapes: bytes = b"") -> None:
+        """Notes the settings that the lines state. Their `new_shapes`, in lower case, are searched first."""
         wanted = (pattern for name, pattern in _SETTINGS.items() if name not in self._settings)
-        seen = without_escapes(b"\n".join(new_shapes)).lower()
-        if new_shapes and not any(pattern.search(seen) for pattern in wanted):
+        if new_shapes and not any(pattern.search(new_shapes) for pattern in wanted):
             return
         data = without_escapes(data).lower()
         for name, pattern in _SETTINGS.items():
@@ -133,9 +138,9 @@ class TrainingLog(Reader):
                 except Unreadable as error:
                     series.add_unreadable(error, cite)
 
-    def _learn(self, unknown: set[bytes], lines: int) -> bool:
+    def _learn(self, unknown: Sequence[bytes], in_lower_case: bytes, lines: int) -> bool:
         """Learns these shapes of so many lines. Returns False if most are new, as they may never come again."""
-        new = [text for text in unknown if self.own or _WORDS.find_matches_as_indexes(without_escapes(text).lower())]
+        new = unknown if self.own else [unknown[row] for row in _rows_with_words(in_lower_case)]
         first_seen = set(map(hash, new)) - self._seen_once
         if 2 * len(first_seen) > lines:
             self._seen_once |= first_seen
@@ -152,10 +157,11 @@ class TrainingLog(Reader):
         if self._shape_bytes > _MAX_SHAPE_BYTES:
             self._learner, self._shapes, self._seen_once, self._shape_bytes = ShapeLearner(self.own), {}, set(), 0
         of_rows = list(map(self._shapes.get, texts))
-        unknown = set() if all(of_rows) else set(compress(texts, map(not_, of_rows))).difference(self._shapes)
-        if unknown:
-            self._note_settings(data, unknown)
-        if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(unknown, len(texts)):
+        unknown = [] if all(of_rows) else list(set(compress(texts, map(not_, of_rows))).difference(self._shapes))
+        in_lower_case = without_escapes(b"\n".join(unknown)).lower()
+        if in_lower_case:
+            self._note_settings(data, in_lower_case)
+        if (self.own and _tells_digits_apart(self.own[0])) or not self._learn(unknown, in_lower_case, len(texts)):
             return False
         if unknown:
             of_rows = list(map(self._shapes.get, texts))
