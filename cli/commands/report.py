@@ -1,5 +1,6 @@
 """Implements `stallwatch report`, which writes an HTML or Markdown page on one node or on several."""
 
+import gc
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Sequence
@@ -168,6 +169,7 @@ def report(
     `check --json`, or whatever `analyze` reads. Several recordings or answers, or -w, give a page on all those nodes.
     The HTML page needs no network, and the Markdown fits a ticket.
     """
+    gc.set_threshold(100_000)  # a long history leaves many objects, and hardly any cycles
     output = None if output == Path("-") else output
     form = form or (SUFFIXES.get(output.suffix.lower()) if output else "markdown")
     if not form:
