@@ -13,10 +13,12 @@ from stallwatch.schema.signals import Signals
 from stallwatch.schema.steps import PhaseShares
 
 WORD = re.compile(r"\w+")
+# Only these texts of a case's page can reach a verdict. The others name models and companies, as a private name may.
+STORED_OF_PAGE = ("title", "fix")
 
 
 def _literals(source: Path) -> Iterator[str]:
-    """Yields a module's string literals, but not its docstrings."""
+    """Yields a module's string literals, but not its docstrings, nor what only `explain` prints."""
     todo: list[object] = [ast.parse(source.read_bytes())]  # `ast.walk` takes longer than the parser
     for node in todo:
         if type(node) is list:
@@ -26,6 +28,8 @@ def _literals(source: Path) -> Iterator[str]:
                 yield node.value
         elif type(node) is ast.Expr and type(node.value) is ast.Constant:
             continue
+        elif type(node) is ast.Call and type(node.func) is ast.Name and node.func.id == "Page":
+            todo += [one.value for one in node.keywords if one.arg in STORED_OF_PAGE]
         elif isinstance(node, ast.AST) and type(node) is not ast.Name:
             todo += [getattr(node, name) for name in node._fields]
 

@@ -306,3 +306,11 @@ def test_a_recording_of_a_real_node_keeps_all_of_our_own_words(tmp_path):
     stallwatch("export", PROJECT / "tests/recordings/format-1.rec", "--redact", "-o", hidden := tmp_path / "b.rec")
     text = everything_in(hidden)
     assert "word-" not in text and "trainer" not in text and "which is rebuilding" in text
+
+
+def test_a_name_that_only_a_cases_page_has_is_not_one_of_our_own_words():
+    from stallwatch.analyzers.registry import CASES
+    from stallwatch.daemon.history.redaction.vocabulary import is_own_word
+
+    assert any("DeepSeek" in text for case in CASES.values() for text in case.page.incidents)
+    assert not is_own_word("deepseek")
