@@ -137,8 +137,9 @@ def plain(rank=None):
     rank = next((int(os.environ[name]) for name in names), None) if rank is None else rank
     model = network()
     if rank is not None:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")  # as many scripts do
-        distributed.init_process_group("gloo", rank=rank, world_size=2)
+        size = os.environ.get("WORLD_SIZE", "2")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size)  # as many scripts do
+        distributed.init_process_group("gloo", rank=rank, world_size=int(size))
         model = nn.parallel.DistributedDataParallel(model)
     train(model, torch.optim.SGD(model.parameters(), lr=0.01), batches())
 
