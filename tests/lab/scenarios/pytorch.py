@@ -53,7 +53,8 @@ def of_two(name, job, *rest, **options):
 
 
 def late_rank(name, job):
-    return of_two(name, job, slowed_rank, "straggler", "stall", ranks=(1,), watch_s=20)
+    found = (0, 1, 2) if name in ("torch-torchrun-3", "torch-elastic") else (0, 1)
+    return Scenario(name, HERE, job, slowed_rank, "straggler", "stall", found=found, ranks=(1,), watch_s=20)
 
 
 ALONE, TORCHRUN = trains("python"), trains("torchrun")
