@@ -270,7 +270,7 @@ def _kernels(run):
         name: {what: f"{round(ours, 2):g} / {round(theirs, 2):g}" for what, ours, theirs, _ in rows}
         for name, rows in sorted(run.kernels.items())
     }
-    columns = list(max(cells.values(), key=len))
+    columns = list(max(cells.values(), key=len, default={}))
     rows = [(name, *(row.get(what, "-") for what in columns)) for name, row in cells.items()]
     note = "Each cell is our figure, then the kernel's own account or the staged truth. A dash: no such controller.\n"
     return ["## Kernels\n", note, table(("kernel and cgroups", *columns), rows)]

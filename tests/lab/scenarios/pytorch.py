@@ -23,7 +23,7 @@ def slow_transform(rig):
 
 def slowed_rank(rig):
     rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.5)
-    return "rank 1 (PID", "log_metrics"
+    return "log_metrics"
 
 
 def fresh_tensors(rig):
@@ -54,7 +54,8 @@ def of_two(name, job, *rest, **options):
 
 def late_rank(name, job):
     found = (0, 1, 2) if name in ("torch-torchrun-3", "torch-elastic") else (0, 1)
-    return Scenario(name, HERE, job, slowed_rank, "straggler", "stall", found=found, ranks=(1,), watch_s=20)
+    late = {"ranks": found[-1:], "words": (f"rank {found[-1]} (PID",)}
+    return Scenario(name, HERE, job, slowed_rank, "straggler", "stall", found=found, **late, watch_s=20)
 
 
 ALONE, TORCHRUN = trains("python"), trains("torchrun")
