@@ -33,6 +33,7 @@ STEPS_WITHIN_S = 30.0
 MIN_STEP_SHARE = 0.01
 # A loop that sleeps for no longer than this at a time may be polling. A thread that runs for that share never rests.
 POLL_S, SATURATED_SHARE = 0.02, 0.75
+BUSY_LOADER_SHARE = 0.5
 _TAKES_A_BATCH = re.compile(
     r"\b(get|next|recv|result|_try_get_data) \(.*/(queues?|pool|connection|_base|dataloader)\.py:"
 )
@@ -115,9 +116,23 @@ def _behind_loaders_s(window: Window, thread: ThreadInterval) -> float:
 
     If the ranks' threads would each have a CPU without the loaders, their waits behind each other count too.
     """
-    fits = sum(rank.busy_threads for rank in thread.job.ranks) <= cpus_of(thread.job)
     behind_s = crowded_s(thread.rank)
-    return unless_spinning(window, thread, thread.rank.own_wait_s if fits and behind_s else behind_s)
+    return unless_spinning(window, thread, thread.rank.own_wait_s if _ranks_fit(thread.job) and behind_s else behind_s)
+
+
+def _ranks_fit(job: Job) -> bool:
+    return sum(rank.busy_threads for rank in job.ranks) <= cpus_of(job)
+
+
+def _queued_s(thread: ThreadInterval) -> float:
+    """Returns a loader's wait for a CPU behind its own job, if that limits the loading.
+
+    Where the ranks alone overfill the CPUs, even a batch that is ready is handed over late, and another rank runs
+    meanwhile. The loading is then at fault only if a loader has little time to spare.
+    """
+    busiest_s = max(one.busy_s for one in thread.owning_rank.loaders)
+    is_limit = busiest_s >= BUSY_LOADER_SHARE * thread.ledger.wall_s or _ranks_fit(thread.job)
+    return thread.rank.own_wait_s if is_limit else 0.0
 
 
 def _is_crowded(window: Window, job: Job, limits: InputLimits, is_open: bool) -> bool:
@@ -160,7 +175,7 @@ def _may_poll(thread: ThreadInterval) -> bool:
 def _computing_s(window: Window, thread: ThreadInterval, limits: InputLimits) -> float:
     """Returns the time that a loader spends on its batches, unless it mostly waits for something else."""
     loader = next((one for one in thread.owning_rank.loaders if one.thread is thread.rank), None)
-    computing_s = thread.ledger.running_s + thread.rank.own_wait_s
+    computing_s = thread.ledger.running_s + _queued_s(thread)
     if thread.rank.name == DATA_WORKER:  # it sleeps only where its data set does
         computing_s += asleep_s(thread.rank)
     if loader is None or computing_s < limits.min_computing_share * loader.busy_s:

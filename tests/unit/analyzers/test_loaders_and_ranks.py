@@ -263,3 +263,17 @@ def test_the_books_keep_the_ranks_when_only_their_launcher_is_left():
     ranks = [rank(pid, accelerators=(gpu,)) for pid, gpu in GPUS.items()]
     (signal,) = Player().play(4, job(*ranks)).play(1, job(rank(60, running=0.0))).answer().signals.jobs
     assert signal.gpus == 2 and [one.ledger.running for one in signal.ranks if one.pid in GPUS] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "busy", "is_stall"),
+    [("0-1", 0.15, False), ("0-1", 0.9, True), ("0-2", 0.15, True)],
+    ids=["too many ranks", "too many ranks, and a loader with no time to spare", "a CPU for each rank"],
+)
+def test_a_batch_that_is_handed_over_late_behind_too_many_ranks_is_no_slow_loading(cpus, busy, is_stall):
+    def waiting(pid):
+        times = {"running": 0.1 * busy, "cpu_wait": 0.9 * busy, "own_wait_s": 0.9 * busy}
+        worker = loader(0.1, pid + 1, busy, name="pt_data_worker", allowed_cpus=cpus, **times)
+        return fed(worker, pid=pid, allowed_cpus=cpus, busy_threads=1, workers=1)
+
+    assert (outcome("input-bound", job(*map(waiting, (70, 80, 90)))) != "ruled out") is is_stall
