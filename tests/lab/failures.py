@@ -114,7 +114,8 @@ BATCHES = {
         "never-joins": Play(HANG, ("rendezvous", "never_joins"), trains_first=False),
     },
     "crashes": {
-        "exception": Play(CRASH, ("status 1",)),
+        # Its peers may exit before it has, and torchrun then ends it.
+        "exception": Play(CRASH, ("status 1|left its process group, and was then ended by its launcher",)),
         "segfault": Play(CRASH, ("SIGSEGV",)),
         "abort": Play(CRASH, ("SIGABRT",)),
         "killed": outside(CRASH, ("SIGKILL from python",), sends(signal.SIGKILL, "rank")),
@@ -168,9 +169,8 @@ def wrong(name, result, *, timed=True):
         return [f"raised {case}: {summary}" for case, _, summary in result.verdicts]
     if [(case, ranks) for case, ranks, _ in result.verdicts] != [(play.case, [result.rank])]:
         return [f"rank {result.rank} was at fault, and it said {result.verdicts}"]
-    lacking = [
-        f"no '{words}' in: {result.verdicts[0][2]}" for words in play.words if words not in result.verdicts[0][2]
-    ]
+    said = result.verdicts[0][2]
+    lacking = [f"no '{words}' in: {said}" for words in play.words if not any(one in said for one in words.split("|"))]
     return lacking + [f"took {result.seconds} s"] * (timed and result.seconds > LIMITS_S[play.case])
 
 
