@@ -18,7 +18,7 @@ from harness import daemon, report, running
 from stallwatch import Client
 
 CPUS = sorted(os.sched_getaffinity(0))
-# A new job and a closed verdict keep the ticks short for a while.
+# A new job, a new client and a closed verdict keep the ticks short for a while.
 UNTIL_CALM_S = 10
 BUSY = "while True: pass"
 TWO_WORKERS = f"import os\nif os.fork() and os.fork(): os.wait()\n{BUSY}"
@@ -68,7 +68,7 @@ def watching(folder: str, case: str, pid: int) -> Iterator[Callable[[str], objec
     """Gives a function that waits for a state."""
     with Client(f"{folder}/socket") as client:
         news = (v.state for v in client.watch() if (v.case, v.job) == (case, f"pid:{pid}"))
-        time.sleep(1)
+        time.sleep(UNTIL_CALM_S)
         yield lambda wanted: next(state for state in news if state == wanted)
 
 
