@@ -42,7 +42,7 @@ class Service:
         self.sampling = True
         self._server = Server(lambda connection: Session(connection, self.node, self._status), listener)
         self._scheduler = Scheduler(PROBES, context, self._server.wake)
-        self._stopping, self._interval_s = False, context.config.interval_s
+        self._stopping = False
         self._export: Callable[[Frame | None], None] = lambda _: None
         self.connect = self._server.connect
 
@@ -95,7 +95,8 @@ class Service:
     def _wait_s(self) -> float:
         """Returns the time until the next tick or quick check. A tick that is as good as due makes the check itself."""
         until_tick_s, until_check_s = self._scheduler.wait_s(), self.node.rate.next_quick_check - time.monotonic()
-        return until_check_s if 0 < until_check_s < until_tick_s - self._interval_s / 2 else until_tick_s
+        margin_s = self.node.context.config.interval_s / 2
+        return until_check_s if 0 < until_check_s < until_tick_s - margin_s else until_tick_s
 
     def _set_tick(self, *, has_ticked: bool) -> None:
         rate, connections = self.node.rate, self._server.connections

@@ -40,7 +40,7 @@ class KernelSymbols:
         """For each address, its name's block times `NAMES_IN_BLOCK`, plus the name's position in that block."""
         self._blocks: list[bytes] = []
         self._named: dict[int, str] = {}
-        """New stacks mostly have the callers of earlier ones."""
+        """New stacks mostly have the addresses of earlier ones."""
         lines = iter(kallsyms)
         while text := b"\n".join(islice(lines, LINES_AT_ONCE)):
             rows = _FUNCTION.findall(b"\n" + text.replace(b"\t", b" "))
@@ -73,8 +73,8 @@ class KernelSymbols:
             self._named = {}
         code, named = [address for address in addresses if address < FIRST_MARKER], self._named
         # A caller's address is where the call returns to, which may already be the next function.
-        places = [*(address - 1 for address in code[:0:-1]), *code[:1]]
-        return tuple(named.get(place) or named.setdefault(place, self.name(place)) for place in places)
+        running = [*(address - 1 for address in code[:0:-1]), *code[:1]]
+        return tuple(named.get(address) or named.setdefault(address, self.name(address)) for address in running)
 
     def name(self, address: int) -> str:
         """Returns `symbol` or `symbol [module]`, but never the address, which must not leave the daemon."""
