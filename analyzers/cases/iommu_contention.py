@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, NotApplicable, Outcome, Page, fact, lacks
 from stallwatch.analyzers.loss import ThreadInterval
+from stallwatch.analyzers.queries.disks import may_wait_for_iommu
 from stallwatch.analyzers.queries.jobs import stalled_jobs
 from stallwatch.analyzers.queries.stacks import IOMMU_INVALIDATION, Frames, first_match, sample_count, time_in
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Count, Share
-from stallwatch.samples import Burst, Invalidations, Iommu, Profile
+from stallwatch.samples import Burst, Disks, Invalidations, Iommu, Profile
 from stallwatch.samples.devices import Cmdqv, KernelLog
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import percent
@@ -17,6 +18,7 @@ from stallwatch.util.caches import stack_cache
 
 LOOK_BACK_S = 5.0
 MIN_BURSTS = 3
+DMA_UNMAP = "DMA unmap"
 # The names to report, where a stack has one: they are the ones that people search for.
 WAITERS = ("arm_smmu_cmdq_issue_cmdlist", "qi_submit_sync", "iommu_completion_wait")
 
@@ -46,7 +48,7 @@ DRIVERS = {
         "These flushes follow the job's own page-table changes, so iommu.strict=0 does not help. Have the job unmap"
         " less (a caching allocator, huge pages).",
     ),
-    "DMA unmap": (
+    DMA_UNMAP: (
         ("iommu_dma_unmap", "__iommu_dma_unmap", "dma_unmap_", "iommu_dma_free", "fq_flush", "iommu_unmap"),
         "Boot with iommu.strict=0, which lets a device reach a page for a moment after it is unmapped; or with"
         " iommu.passthrough=1, which drops DMA protection.",
@@ -90,7 +92,7 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     if share >= limits.min_busy_share:
         reason = "too few samples to judge the invalidations that were seen"
         return CannotTell(reason, "watch for longer", look_closer=True)
-    if timed and timed.loaded and (len(bursts) < MIN_BURSTS or costly > len(bursts) / 2):
+    if is_being_timed(window) or (timed and timed.loaded and costly > len(bursts) / 2):
         return CannotTell("the IOMMU's wait is still being timed", "watch for a few seconds more", idle=True)
 
     if has_no_iommu:
@@ -109,6 +111,12 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     if seen < limits.min_samples:
         return CannotTell("too few samples of busy CPUs", "look under load", idle=True)
     return []
+
+
+def is_being_timed(window: Window) -> bool:
+    """Tells whether the IOMMU is under load, and the first timings of its wait are still to come."""
+    timed = window.latest(Invalidations)
+    return bool(timed and timed.loaded and len(timed.bursts) < MIN_BURSTS)
 
 
 @stack_cache
@@ -148,6 +156,11 @@ def _cmdqv(iommu: Iommu | None, log: KernelLog | None) -> tuple[Cmdqv | None, st
     return (iommu.cmdqv, "/sys/module/arm_smmu_v3") if iommu and iommu.cmdqv else (None, "")
 
 
+def _slowed_disks(window: Window) -> set[str]:
+    """Returns the disks that may only look slow, because their requests wait to be unmapped."""
+    return {disk.name for sample in window.recent(Disks) for disk in sample.disks if may_wait_for_iommu(sample, disk)}
+
+
 def _findings(
     window: Window,
     symbol: str,
@@ -173,6 +186,7 @@ def _findings(
         evidence.append(fact("CMDQV", state or "unknown", "", source))
         remedy += f" {CMDQV[state]}"
     cause = f"IOMMU invalidations, driven by {driver}"
+    slowed_disks = sorted(_slowed_disks(window)) if driver == DMA_UNMAP else ()
     return [
         Finding(
             subject="iommu",
@@ -184,6 +198,7 @@ def _findings(
             evidence=tuple(evidence),
             remedy=remedy,
             verify="`stallwatch check` rules out iommu-contention under the same load.",
+            symptoms=tuple(("storage-latency", disk) for disk in slowed_disks),
         )
         for job, loss in stalled_jobs(window, lost_s)
     ]

@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
+from stallwatch.analyzers.cases import iommu_contention
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import (
     GOOD_OVER_POOR,
@@ -13,6 +14,7 @@ from stallwatch.analyzers.queries.disks import (
     load_of,
     may_be_crowded,
     may_feed_a_job,
+    may_wait_for_iommu,
     waits_of,
 )
 from stallwatch.analyzers.queries.evidence import time_spent
@@ -63,6 +65,9 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
             continue
         if not (disk.issuers or window.snapshots) and may_be_crowded(window, latest, disk):
             unsure = CannotTell(f"{disk.name} is slow, perhaps from the I/O of others", "look with eBPF, as root")
+            continue
+        if may_wait_for_iommu(latest, disk) and iommu_contention.is_being_timed(window):
+            unsure = CannotTell(f"{disk.name} is slow, perhaps from the IOMMU", "watch for a few seconds more")
             continue
         found = _stalls(window, traced, disk, slow, limits, lasting=True)
         found = found or _risks(window, disk, slow, limits, lasting=True)
@@ -206,7 +211,7 @@ CASE = Case(
         quiet="The device is busy but fast, or the job does not wait for it. During a short burst of slow writes, such"
         " as a checkpoint, the case is unchecked."
         "\nA wait for a cgroup's I/O limit is reported as `io-throttle`, and a wait behind other processes' requests"
-        " as `storage-contention`.",
+        " as `storage-contention`. A busy drive behind a slow IOMMU is reported as `iommu-contention`.",
         cost="The job's wait for that disk, minus what a healthy device would have taken. Without eBPF, it is a risk.",
         fix="Repair or replace the device, or move the data.",
         proof="lab",

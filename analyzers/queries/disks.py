@@ -31,6 +31,8 @@ WRITE_ALLOWANCE = 4
 # A disk matters to a job whose requests are outstanding for this share of the time.
 MIN_USE_SHARE = 0.2
 MIN_IO_BYTES = 1 << 18
+# Even a contended IOMMU lets a disk complete more requests a second than this.
+MIN_IOMMU_BOUND_IOPS = 1000
 
 
 class Load(NamedTuple):
@@ -55,6 +57,11 @@ def load_of(disk: Disk, span_s: float | None) -> Load | None:
 def allowed_s(disk: Disk, load: Load) -> float:
     """Returns the highest latency of a healthy device of the disk's class under this load."""
     return RATINGS[disk.kind].poor_s * (WRITE_ALLOWANCE if load.writing else 1) + load.queue_s
+
+
+def may_wait_for_iommu(sample: Disks, disk: Disk) -> bool:
+    """Tells whether a slow IOMMU could explain a disk's latency: in strict mode, a request ends once it is unmapped."""
+    return disk.requests >= MIN_IOMMU_BOUND_IOPS * (sample.span_s or 1)
 
 
 class Wait(NamedTuple):

@@ -60,11 +60,9 @@ def test_the_fields_of_a_smart_log():
     assert parse_log(bytes(log[:100])) is None
 
 
-def timed(*shares):
-    bursts = (
-        Burst(function="qi_submit_sync", span_s=1, busy_s=2, calls=9, spent_s=2 * one, by_thread_s={70: one})
-        for one in shares
-    )
+def timed(*shares, caller="iommu_dma_unmap_page"):
+    burst = Burst(function="qi_submit_sync", span_s=1, busy_s=2, calls=9, spent_s=0, frames=(caller, "qi_submit_sync"))
+    bursts = (replace(burst, spent_s=2 * one, by_thread_s={70: one}) for one in shares)
     return Invalidations(bursts=tuple(bursts), loaded=True)
 
 
@@ -77,6 +75,27 @@ def test_timing_decides_where_samples_are_blind():
     assert with_timing(timed(0.01, 0.3, 0.01)) == "ruled out"
     assert "still being timed" in with_timing(timed(0.2))
     assert "no kprobes" in with_timing(Missing(kind="Invalidations", reason="no kprobes"))
+
+
+def slow_reads(iops):
+    reads = Transfers(requests=iops, size_bytes=iops << 12, latency_s=iops * 0.02)
+    issuer = Issuer(pid=70, name="python", requests=iops, size_bytes=reads.size_bytes, latency_s=reads.latency_s)
+    return Disks(disks=(Disk(name="nvme0n1", kind="nvme", reads=reads, busy_s=1.0, issuers=(issuer,)),), traced=True)
+
+
+@pytest.mark.parametrize(
+    ("iops", "timing", "cases"),
+    [
+        (2000, timed(0.2, 0.2, 0.2), {"iommu-contention"}),
+        (2000, timed(0.01, 0.01, 0.01), {"storage-latency"}),
+        (2000, timed(0.2, 0.2, 0.2, caller="arm_smmu_mm_invalidate_range"), {"iommu-contention", "storage-latency"}),
+        (50, timed(0.2, 0.2, 0.2), {"iommu-contention", "storage-latency"}),
+    ],
+)
+def test_a_drive_is_not_blamed_for_the_time_that_its_requests_wait_to_be_unmapped(iops, timing, cases):
+    samples = job(rank(running=0.5, disk=0.5)), profile((99, "")), STRICT, slow_reads(iops)
+    player = Player().play(4, *samples, replace(timing, bursts=timing.bursts[:2])).play(4, *samples, timing)
+    assert {verdict.case for _, verdict in player.events} == cases
 
 
 def written_back(writer_pid):
