@@ -82,9 +82,11 @@ CASE = Case(
         " time. The verdict says how long each takes, how often they come, and where and how fast they are written."
         "\nA pause between steps counts as a checkpoint if the training loop calls torch.save in it, or writes at"
         " least 256 KiB to files. A step counts as one if it takes 50% longer than usual while the rank's other"
-        " threads or helper processes write at least 1 MiB.",
+        " threads or helper processes write at least 1 MiB. Without torch.save, at least 2 MiB must be written for"
+        " each second of the pause.",
         quiet="The job has saved only once or twice, or its checkpoints are rare, quick or written in the background"
-        " without slowing the steps. A steady stream of log output is not a checkpoint."
+        " without slowing the steps. A steady stream of log output is not a checkpoint, and nor is the cache that"
+        " a compiler fills."
         "\nIf only a rank on another node writes the checkpoint, it is reported on that node. If the steps are timed"
         " only from the job's output, the case is unchecked.",
         cost="The time that a checkpoint takes, divided by the time from one checkpoint to the next.",

@@ -261,6 +261,7 @@ class Mark(CStruct):
     zero_grads: U32
     saves_in_forward: U32
     untimed: U32
+    torch_saves: U32
     size = 120
 
 

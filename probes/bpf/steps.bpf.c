@@ -29,7 +29,7 @@ struct mark {
 	u32 zero_grads;
 	u32 saves_in_forward;
 	u32 untimed; // rises while the ends of phases are not seen
-	u32 unused;
+	u32 torch_saves; // the checkpoints in which torch.save was called
 };
 
 struct mark_key {
@@ -113,6 +113,7 @@ INLINE u64 end_stretch(struct thread *thread, const enum phase phase)
 		thread->sums.spent_ns[CHECKPOINT] += spent_ns;
 		thread->sums.saved_bytes += saved;
 		thread->sums.saves_in_forward += phase == FORWARD;
+		thread->sums.torch_saves += thread->has_saved;
 	} else {
 		thread->sums.spent_ns[phase] += spent_ns;
 	}

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from stallwatch.probes.steps.baseline import BaselineLearner
-from stallwatch.probes.steps.step import Step, StepBuilder, sum_phases
+from stallwatch.probes.steps.step import Step, StepBuilder, explains_pause, sum_phases
 from stallwatch.samples import CountedBy, Rank, RankSteps, StepRun
 from stallwatch.text import MIB
 from stallwatch.util.step_times import bucket_of
@@ -83,7 +83,8 @@ class RankTracker:
         elif in_step >= CHECKPOINT_BYTES and (usual := self.builder.usual):
             longest = max(self.steps, key=lambda step: step.training_s)
             excess_s = self.builder.excess_s(longest)
-            if excess_s >= max(CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE * usual.training_s):
+            is_held_up = excess_s >= max(CHECKPOINT_EXCESS_S, CHECKPOINT_EXCESS_SHARE * usual.training_s)
+            if is_held_up and explains_pause(in_step, excess_s):
                 longest.checkpoint_s += self.builder.take(longest, excess_s)
                 longest.saved_bytes, self._written_in_step = in_step, 0
 

@@ -8,10 +8,13 @@ from msgspec.structs import astuple
 
 from stallwatch.probes.steps.boundaries import EXECUTION, Bounds
 from stallwatch.samples import Phases
+from stallwatch.text import MIB
 
 USUAL_STEPS = 15
 # A step with so many more spare batches than usual evaluated. The end of an epoch gives one.
 EVALUATION_BATCHES = 2
+# A pause that writes more slowly than this is spent on something else, as when a compiler fills its cache.
+MIN_CHECKPOINT_BYTES_PER_S = 2 * MIB
 
 
 class Step(Struct, gc=False):
@@ -46,6 +49,11 @@ def sum_phases(parts: Iterable[Sequence[float] | Phases], scale: float = 1.0) ->
     return Phases(*[round(scale * sum(column), 6) for column in zip(*rows, strict=True)])
 
 
+def explains_pause(written_bytes: int, pause_s: float) -> bool:
+    """Tells whether enough was written in a pause for it to be a checkpoint."""
+    return written_bytes >= MIN_CHECKPOINT_BYTES_PER_S * pause_s
+
+
 class StepBuilder:
     """Builds a rank's steps, and remembers what a usual one of them is like."""
 
@@ -72,6 +80,7 @@ class StepBuilder:
         self._spare.append(spare)
         if end.kind == EXECUTION:  # its phases are not seen, so a pause is what the step takes longer than usual
             excess_s = self.excess_s(step)
+            step.saved_bytes = step.saved_bytes if explains_pause(step.saved_bytes, excess_s) else 0
             step.checkpoint_s = excess_s if step.saved_bytes else 0.0
             step.evaluation_s = excess_s if extra >= EVALUATION_BATCHES and not step.saved_bytes else 0.0
             return step
@@ -84,6 +93,13 @@ class StepBuilder:
             forward_s, step.checkpoint_s = forward_s + moved_s, step.checkpoint_s - moved_s
         else:
             self._forward_per_pass_s = forward_s / passes
+        other_s = (end.other_ns - start.other_ns) / 1e9
+        if end.torch_saves == start.torch_saves and not explains_pause(step.saved_bytes, step.checkpoint_s):
+            if saves:
+                forward_s += step.checkpoint_s
+            else:
+                other_s += step.checkpoint_s
+            step.checkpoint_s, step.saved_bytes = 0.0, 0
         between_s = (end.between_batches_ns - start.between_batches_ns) / 1e9
         if extra >= EVALUATION_BATCHES:
             evaluated_s = min(input_s, (end.spare_input_ns - start.spare_input_ns) / 1e9)
@@ -93,7 +109,7 @@ class StepBuilder:
         else:
             forward_s += between_s
         if sees_ranges and end.untimed == start.untimed:
-            optimizer_s, other_s = (end.optimizer_ns - start.optimizer_ns) / 1e9, (end.other_ns - start.other_ns) / 1e9
+            optimizer_s = (end.optimizer_ns - start.optimizer_ns) / 1e9
             step.phases = input_s, forward_s, backward_s, optimizer_s, other_s
         return step
 

@@ -13,6 +13,7 @@ POLL_S, MAX_POLLING_S = 0.05, 120.0
 MAX_DESCRIPTORS = 4096
 WRITING_BYTES = 64 << 10
 _NO_FILES = ("/dev/", "/proc/", "/sys/", "/memfd:")
+_COMPILER_CACHES = ("/torchinductor_", "/.triton/", "/torch_extensions/", "/torch_compile_cache/", "/ComputeCache/")
 
 
 class WriteWatcher:
@@ -63,7 +64,8 @@ class WriteWatcher:
         return self._open_for_writing()
 
     def _look(self) -> None:
-        if paths := self._open_for_writing() - (self._always_open or set()):
+        opened = self._open_for_writing() - (self._always_open or set())
+        if paths := [path for path in opened if not any(cache in path for cache in _COMPILER_CACHES)]:
             self.folder = os.path.dirname(min(paths))
 
     def _open_for_writing(self) -> set[str]:
