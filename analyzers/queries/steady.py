@@ -34,13 +34,17 @@ def measure_steady(
     if not any(rank_loss(interval, spent_s)[0].lost_s for interval in next(job_history(window, job), [])):
         return None
     pools: dict[int, list[tuple[float, float]]] = {}  # for each rank, its intervals' lengths and losses, latest first
-    pooled_s, samples = 0.0, 0.0
+    pooled_s = sampled_s = weights = samples = 0.0
     for count, intervals in enumerate(job_history(window, job), 1):
         for interval in intervals:
             own_loss_s = rank_loss(interval, spent_s)[0].lost_s
             pools.setdefault(interval.rank.pid, []).append((interval.ledger.wall_s, own_loss_s))
-        pooled_s += intervals[0].ledger.wall_s
-        samples += intervals[0].ledger.wall_s * python.sampling_hz(window, intervals[0].clock)
+        wall_s, hz = intervals[0].ledger.wall_s, python.sampling_hz(window, intervals[0].clock)
+        pooled_s += wall_s
+        if hz and wall_s:
+            # The share is weighted by time, so a stretch at a low rate is not made more certain by one at a high rate.
+            sampled_s, weights = sampled_s + wall_s, weights + wall_s / hz
+            samples = sampled_s**2 / weights
         lasted = pooled_s > lasts_s - window.interval_s / 2 and count >= window.confirm_intervals
         if lasted and samples >= WANTED_SAMPLES:
             break

@@ -54,6 +54,13 @@ def test_a_warm_up_and_a_small_share_get_none(seed):
     assert with_page_faults((3, 0.0), (4, 0.36), (300, 0.05), seed=seed).events == []
 
 
+def test_a_look_at_a_higher_rate_does_not_confirm_the_chance_that_led_to_it():
+    player = Player()
+    for seconds, faults, hz in ((7, 4, 19), (3, 12, 99)):
+        player.play(seconds, job(rank()), replace(profile((faults, FAULT), (hz - faults, "")), hz=hz))
+    assert player.events == []
+
+
 def loads(share):
     return profile((share, "", {"python": LOADING}), (100 - share, "", {"python": LOOP}), sees_python=True)
 
