@@ -33,14 +33,14 @@ class Result:
     daemon_mib: float = 0.0
 
 
-def alarms_in(log):
-    """Returns each stall or risk in the daemon's log once, in its last words."""
-    lines = re.findall(r"\bopen ((?:stall|risk) \S+) \[(\w+)\](.*)", log)
-    return list({verdict_id: case + summary for case, verdict_id, summary in lines}.values())
+def alarms_in(log, earlier):
+    """Returns each stall or risk that is not in the `earlier` log once, in its last words."""
+    lines = re.findall(r"\bopen ((?:stall|risk) \S+) (\[\w+\])(.*)", log.removeprefix(earlier))
+    return list({name: case + summary for case, name, summary in lines if name not in earlier}.values())
 
 
 def play(stage, daemon, name, watched, seconds, seed):
-    result, began, read_from = Result(name), time.monotonic(), len(daemon.log.read_text())
+    result, began, earlier = Result(name), time.monotonic(), daemon.log.read_text()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, Stage(Path(folder)) as own:
         if watched:
             own.watch("--socket", stage.socket)
@@ -50,7 +50,7 @@ def play(stage, daemon, name, watched, seconds, seed):
     # A verdict on how the program ended belongs to its turn.
     with Client(stage.socket) as client:
         client.check(3)
-    result.alarms = alarms_in(daemon.log.read_text()[read_from:])
+    result.alarms = alarms_in(daemon.log.read_text(), earlier)
     result.seconds, result.daemon_mib = time.monotonic() - began, psutil.Process(daemon.pid).memory_info().rss / 2**20
     return result
 
