@@ -92,7 +92,7 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     if share >= limits.min_busy_share:
         reason = "too few samples to judge the invalidations that were seen"
         return CannotTell(reason, "watch for longer", look_closer=True)
-    if is_being_timed(window) or (timed and timed.loaded and costly > len(bursts) / 2):
+    if timed and timed.loaded and (len(bursts) < MIN_BURSTS or costly > len(bursts) / 2):
         return CannotTell("the IOMMU's wait is still being timed", "watch for a few seconds more", idle=True)
 
     if has_no_iommu:
@@ -114,9 +114,11 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
 
 
 def is_being_timed(window: Window) -> bool:
-    """Tells whether the IOMMU is under load, and the first timings of its wait are still to come."""
-    timed = window.latest(Invalidations)
-    return bool(timed and timed.loaded and len(timed.bursts) < MIN_BURSTS)
+    """Tells whether a strict IOMMU under load is yet to be judged. Its probe may start later than the disks'."""
+    if timed := window.latest(Invalidations):
+        return len(timed.bursts) < MIN_BURSTS or not _is_loaded(window)
+    iommu, why = window.latest(Iommu), window.missing(Invalidations)
+    return bool(iommu and iommu.groups.get("DMA") and not window.snapshots and (why is None or why.passing))
 
 
 @stack_cache

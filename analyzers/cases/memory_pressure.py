@@ -133,6 +133,12 @@ def _is_under_pressure(window: Window, sample: Memory, job: Job, limits: Pressur
     return by_node and stalled and of_node
 
 
+def _behind_s(loss: Loss, kernel_thread: str) -> float:
+    """Returns how long the job waited for a CPU that one kind of kernel thread held."""
+    holders = (holder for thread in loss.threads for holder in holders_for(thread, "memory"))
+    return sum(holder.wait_s for holder in holders if holder.name.startswith(kernel_thread))
+
+
 def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
     sample = window.last(Memory, 0)[0]
     events, span_s, limit = sample.events or {}, sample.span_s or 1, _limit_of(sample, job)
@@ -141,12 +147,14 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         evidence.append(time_spent(window, loss, "waiting for memory", lambda thread: thread.ledger.memory_s))
     if sample.available_bytes is not None:
         evidence.append(fact("available on the node", sample.available_bytes // MIB, "MiB", "/proc/meminfo"))
+    only_evicts = False
     if loss:
-        behind = sum(h.wait_s for thread in loss.threads for h in holders_for(thread, "memory") if "compact" in h.name)
-        compacting_s = behind + sum(_compacting_s(window, thread) for thread in loss.threads)
-        compacts = compacting_s > sum(interval.lost_s for interval in loss.intervals) / 2
+        half_s = sum(interval.lost_s for interval in loss.intervals) / 2
+        compacts = _behind_s(loss, "kcompactd") + sum(_compacting_s(window, thread) for thread in loss.threads) > half_s
+        only_evicts = _behind_s(loss, "kswapd") > half_s and not any(map(_is_short, window.recent(Memory)))
     else:
         compacts = events.get("compact_stall", 0) > events.get("allocstall", 0) and not limit
+    limit = None if only_evicts else limit
     effect = "swapping" if events.get("pswpin") or events.get("pswpout") else "reclaim"
     if compacts:
         subject, cause = "compaction", "compacting memory for huge pages"
@@ -155,6 +163,12 @@ def _finding(window: Window, job: Job, loss: Loss | None) -> Finding:
         direct = sample.huge_page_defrag not in (None, "defer", "never")
         fix = f"`echo defer > {defrag}`" if direct else "`sysctl vm.compaction_proactiveness=0`"
         remedy = f"{fix} makes the kernel compact less eagerly. The job then gets fewer huge pages."
+    elif only_evicts:
+        subject, cause = "memory", "kswapd, which takes its CPU to evict pages that nobody needs again"
+        remedy = (
+            "Memory is not short. Move kswapd to other CPUs: `taskset -pc CPUS PID`, for each of `pgrep kswapd`."
+            " Or have the program that streams through the page cache use direct I/O."
+        )
     elif limit:
         subject, cause = limit.cgroup, f"{effect} at the memory limit of {size(limit.limit_bytes)} on {limit.cgroup}"
         evidence.append(fact("limit", limit.limit_bytes // MIB, "MiB", limit.limit_file))
@@ -192,7 +206,7 @@ CASE = Case(
         title="The job waits for memory",
         raised="A rank's training thread spends its time reclaiming or compacting memory, waiting for swap, or reading"
         " data again that was just dropped from the page cache. The verdict says whether the cause is a cgroup's"
-        " memory limit, a shortage on the whole node, or huge pages."
+        " memory limit, a shortage on the whole node, huge pages, or kswapd on the job's CPU."
         "\nIn a job's log, it is raised if the first failure is an out-of-memory kill or a failed allocation. In a"
         " kernel log, it is raised for a kill by the OOM killer, systemd-oomd or earlyoom. The kill of a small service"
         " is only a note.",

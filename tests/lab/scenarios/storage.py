@@ -1,5 +1,9 @@
 """Slow disks, crowded queues and I/O limits."""
 
+import os
+
+import psutil
+
 from lab.rig import OTHER
 from lab.scenario import HERE, Scenario
 from lab.scenarios.common import NODE, TWO_NODES, computes, reads, reads_loop, reads_nvme
@@ -79,7 +83,10 @@ def light_reader(rig):
 
 
 def buffered_writer(rig):
-    # The kernel's flushing would take the job's CPU too, which is a second fault.
+    # The kernel's flushing and reclaim would take the job's CPU too, which is a second fault.
+    for thread in psutil.Process(2).children():
+        if thread.name().startswith("kswapd"):
+            os.sched_setaffinity(thread.pid, {OTHER})  # it ends with the guest
     rig.set("/sys/bus/workqueue/devices/writeback/cpumask", f"{1 << OTHER:x}")
     return f"neighbour (PID {rig.neighbour('dirty_pages', rig.disk, rig.draw('mib', 600, 1500)).pid})"
 

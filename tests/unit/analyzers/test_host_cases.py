@@ -98,6 +98,15 @@ def test_a_drive_is_not_blamed_for_the_time_that_its_requests_wait_to_be_unmappe
     assert {verdict.case for _, verdict in player.events} == cases
 
 
+@pytest.mark.parametrize(
+    "at_first", [(), (Invalidations(),), (Missing(kind="Invalidations", reason="", passing=True),)]
+)
+def test_a_drive_is_not_blamed_before_the_iommu_has_been_timed(at_first):
+    samples = job(rank(running=0.5, disk=0.5)), profile((99, "")), STRICT, slow_reads(2000)
+    player = Player().play(4, *samples, *at_first).play(4, *samples, timed(0.2, 0.2, 0.2))
+    assert {verdict.case for _, verdict in player.events} == {"iommu-contention"}
+
+
 def written_back(writer_pid):
     issuers = (
         Issuer(pid=70, name="python", requests=20, size_bytes=20 << 12, latency_s=0.8, alone_s=0.0001),
@@ -152,6 +161,13 @@ def test_a_kernel_thread_that_holds_the_cpu_goes_to_its_case(name, case):
     held = rank(running=0.9, cpu_wait=0.1, holders=(Holder(pid=9, name=name, wait_s=0.1, in_kernel=True),))
     (verdict,) = Player().play(5, job(held), irq_load(0.0), Memory(events={})).answer().verdicts
     assert (verdict.case, verdict.lost.share) == (case, 0.1)
+
+
+@pytest.mark.parametrize(("stalls", "words"), [(0, "kswapd, which takes its CPU"), (50, "short of memory")])
+def test_kswapd_on_the_jobs_cpu_is_no_proof_of_a_shortage(stalls, words):
+    held = rank(running=0.9, cpu_wait=0.1, holders=(Holder(pid=9, name="kswapd0", wait_s=0.1, in_kernel=True),))
+    memory = Memory(events={"pgscan": 10**5, "allocstall": stalls}, available_bytes=1 << 30)
+    assert words in outcome("memory-pressure", job(held), memory).summary
 
 
 def irq_load(share):
