@@ -101,7 +101,8 @@ def judge(window: Window, limits: HotspotLimits) -> Outcome:
                 sampled = [stack for thread in loss.threads for stack in stacks_in(window, thread)]
                 path, leaves = max(((path, _leaves(sampled, path)) for path in cause), key=lambda x: x[1].total())
                 if leaves.total() >= limits.min_samples or (leaves and window.is_open(CASE.id, job.id, *cause)):
-                    findings.append(_finding(job, cause[0], path, loss, leaves, latest.source))
+                    hottest = _hottest(window, job, cause, leaves)
+                    findings.append(_finding(job, cause[0], path, loss, leaves, hottest, latest.source))
                 else:
                     unsure = CannotTell(f"too few samples to judge {path}", "watch for longer", look_closer=True)
     return findings or unsure or []
@@ -204,8 +205,17 @@ def _leaves(stacks: Iterable[Stack], path: str) -> Counter[str]:
     return leaves
 
 
-def _finding(job: Job, key: str, path: str, loss: Loss, leaves: Counter[str], source: str) -> Finding:
-    pid, hottest = loss.threads[-1].rank.pid, leaves.most_common(1)[0][0]
+def _hottest(window: Window, job: Job, paths: tuple[str, ...], leaves: Counter[str]) -> str:
+    """Returns the function with the most samples since the stall opened. Those of a few ticks differ by chance."""
+    so_far: Counter[str] = window.learnt((CASE.id, job.id, paths), Counter)
+    if not window.is_open(CASE.id, job.id, *paths):
+        so_far.clear()
+    so_far.update(leaves)
+    return so_far.most_common(1)[0][0]
+
+
+def _finding(job: Job, key: str, path: str, loss: Loss, leaves: Counter[str], hottest: str, source: str) -> Finding:
+    pid = loss.threads[-1].rank.pid
     return Finding(
         key=key,
         subject=path,

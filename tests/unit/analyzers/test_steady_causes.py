@@ -61,6 +61,13 @@ def test_a_look_at_a_higher_rate_does_not_confirm_the_chance_that_led_to_it():
     assert player.events == []
 
 
+def test_the_named_function_does_not_change_by_chance():
+    player = Player()
+    for hottest in ("clear_page_erms", "clear_page_erms", "post_alloc_hook", "clear_page_erms"):
+        player.play(15, job(rank()), profile((10, FAULT), (20, f"{FAULT};{hottest}"), (69, "")))
+    assert {verdict.culprit for _, verdict in player.events} == {"clear_page_erms"}
+
+
 def loads(share):
     return profile((share, "", {"python": LOADING}), (100 - share, "", {"python": LOOP}), sees_python=True)
 
