@@ -262,7 +262,6 @@ class Mark(CStruct):
     saves_in_forward: U32
     untimed: U32
     torch_saves: U32
-    size = 120
 
 
 class Stepper(CStruct):
