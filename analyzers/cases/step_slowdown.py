@@ -133,13 +133,13 @@ CASE = Case(
         " cause, that verdict shows the step times instead."
         "\nThe speed of virtual CPUs varies. So the case is unchecked for a job that computes on CPUs at a varying"
         " pace, if its forward and backward passes have both grown by less than 80%."
-        "\nstallwatch cannot tell a slowdown from a step that does more work on purpose, as with a larger batch."
-        " Silence the verdict in that case.",
+        "\nA PyTorch job whose pace changes with a new optimizer, as in a sweep, gets a new baseline. Other steps that"
+        " do more work on purpose, as with a larger batch, cannot be told from a slowdown. Silence the verdict then.",
         cost="The time that the steps take beyond the baseline, minus what other verdicts explain.",
         fix="Undo what changed in the job or its data.",
         proof="lab",
         proof_detail="PyTorch jobs whose forward pass or logging becomes slower, on all ranks or on one. Jobs that"
-        " warm up, evaluate, save checkpoints or vary their batches raise nothing.",
+        " warm up, evaluate, save checkpoints, vary their batches or go on to a larger model raise nothing.",
     ),
     tenant_safe=True,
     lowers=(),

@@ -253,7 +253,7 @@ class Mark(CStruct):
     checkpoint_ns: Annotated[U64, At("spent_ns[6]")]
     spare_input_ns: U64
     saved_bytes: U64
-    executable: U64
+    object: U64
     kind: U32
     passes: U32
     batches: U32
@@ -415,7 +415,6 @@ PythonLayout: Any = defstruct(
     "PythonLayout",
     [(name, U64 if name == "runtime" else U32) for name in ("runtime", *Layout._fields)],
     bases=(CStruct,),
-    namespace={"size": 96},
 )
 
 DROPPED = MapSpec("dropped", int, int)

@@ -10,6 +10,10 @@
 // After so many optimizer steps that end no step, the optimizer that used to end them is taken to be gone.
 #define MOST_OPTIMIZERS 8
 #define CALL_SITE_FRAMES 16
+// PyTorch opens an optimizer's range from `wrapper(*args, **kwargs)`, whose first own variable is the optimizer.
+#define WRAPPER_NAME 0x72657070617277ULL // its bytes and the closing zero, as one number
+#define WRAPPER_FRAMES 6
+#define OPTIMIZER_VARIABLE 2
 
 enum phase { INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, BETWEEN_BATCHES, CHECKPOINT, PHASES };
 enum kind { EXECUTION, BACKWARD_PASS, OPTIMIZER_STEP };
@@ -21,7 +25,7 @@ struct mark {
 	u64 spent_ns[PHASES];
 	u64 spare_input_ns; // the input time of the spare batches
 	u64 saved_bytes;
-	u64 executable;
+	u64 object; // the address of the optimizer or of JAX's executable, or 0 if it is not known
 	u32 kind;
 	u32 passes; // backward
 	u32 batches;
@@ -134,19 +138,51 @@ INLINE void leave_mark(struct thread *thread, enum kind kind)
 		count_drop();
 }
 
-// Returns a hash of the place from which Python has called us, or 0 if its frames cannot be read.
-APART u64 call_site(void)
+INLINE struct layout *own_layout(void)
 {
 	struct task_struct *task = current_task();
 	struct image image = IMAGE_OF(task, READ);
-	struct layout *layout = map_lookup(images, &image);
-	u64 state, frame, hash = 0;
 
-	if (!layout || !layout->runtime)
+	return map_lookup(images, &image);
+}
+
+// Returns the Python frame that has called us, or 0 if it cannot be read.
+INLINE u64 calling_frame(struct layout *layout)
+{
+	u64 state = layout->runtime ? thread_state(current_task(), layout, main_interpreter(layout)) : 0;
+
+	return state ? innermost_frame(pack_offsets(layout), state) : 0;
+}
+
+// Returns the address of the optimizer whose range is being opened, or 0.
+APART u64 optimizer_address(void)
+{
+	struct layout *layout = own_layout();
+	u64 frame;
+
+	if (!layout)
 		return 0;
-	if (!(state = thread_state(task, layout, main_interpreter(layout))))
+	frame = calling_frame(layout);
+	for (int i = 0; i < WRAPPER_FRAMES && frame; i++) {
+		u64 name = USER(u64, code_of(pack_offsets(layout), frame) + layout->name);
+		u64 end = name + layout->ascii_bytes + USER(u64, name + STRING_LENGTH) + 1;
+
+		if (USER(u64, end - sizeof(u64)) == WRAPPER_NAME) // from 3.11, the name is a qualified one
+			return USER(u64, frame + layout->locals + 8 * OPTIMIZER_VARIABLE) & ~7ULL;
+		frame = USER(u64, frame + layout->caller);
+	}
+	return 0;
+}
+
+// Returns a hash of the place from which Python has called us, or 0 if its frames cannot be read.
+APART u64 call_site(void)
+{
+	struct layout *layout = own_layout();
+	u64 frame, hash = 0;
+
+	if (!layout)
 		return 0;
-	frame = innermost_frame(pack_offsets(layout), state);
+	frame = calling_frame(layout);
 	for (int i = 0; i < CALL_SITE_FRAMES && frame; i++) {
 		if (!layout->owner || USER(u8, frame + layout->owner) < FIRST_SHIM_OWNER)
 			hash = mix(hash, USER(u32, frame + layout->instruction));
@@ -178,6 +214,7 @@ INLINE void begin_optimizer(struct thread *thread)
 		thread->passes_per_step = thread->sums.passes - thread->passes_at_step;
 		thread->passes_at_step = thread->sums.passes;
 		thread->batches_at_step = thread->sums.batches;
+		thread->sums.object = optimizer_address();
 		leave_mark(thread, OPTIMIZER_STEP);
 	}
 	thread->passes_at_optimizer = thread->sums.passes;
@@ -330,7 +367,7 @@ int on_execution(void *ctx)
 		return 0;
 	end_stretch(thread, OTHER);
 	thread->after_batch = 0;
-	thread->sums.executable = argument(ctx);
+	thread->sums.object = argument(ctx);
 	leave_mark(thread, EXECUTION);
 	return 0;
 }

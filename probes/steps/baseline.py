@@ -1,4 +1,4 @@
-"""Learns the pace that a rank can keep, from blocks of its steps. A baseline only ever becomes faster."""
+"""Learns the pace that a rank can keep, from blocks of its steps. One model's baseline only ever becomes faster."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ KEPT_BLOCKS, RECENT_BLOCKS = 12, 3
 USUAL_SHARE, USUAL_SPREADS = 0.05, 2.0
 # Slower blocks count towards the spread if the pace is as usual again within so many of them.
 LONGEST_EXCURSION = 8
+# A new optimizer trains another model if its first blocks, of which so many are awaited, are not as usual.
+NEW_OPTIMIZER_BLOCKS = 3
 FASTER_SHARE, FASTER_ERRORS = 0.03, 4.0
 # Where blocks vary by more than this, their median is far from their mean, and a few of them tell neither.
 WIDE_SPREAD, OUTLIER_SPREADS = 0.1, 5.0
@@ -82,6 +84,8 @@ class BaselineLearner:
         self._learnt: list[_Block] | None = None if baseline else []
         """The blocks that the baseline rests on, until it is final."""
         self._slower: list[_Block] = []
+        self._of_new_optimizer: list[_Block] | None = None
+        """The blocks since the optimizer changed, until it is known whether the model has too."""
 
     def adopt(self, baseline: Baseline) -> None:
         self.baseline, self._learnt = baseline, None
@@ -92,6 +96,8 @@ class BaselineLearner:
         self._losing_s += span_s if shows_loss else 0.0
         has_ended = False
         for step in steps[self._warm_up :]:
+            if step.has_new_optimizer:
+                self._of_new_optimizer = []
             self._steps.append(step)
             self._training_s += step.training_s
             if self._training_s >= (BLOCK_S if len(self._steps) >= BLOCK_STEPS else LONG_BLOCK_S):
@@ -116,11 +122,25 @@ class BaselineLearner:
             shows_loss=2 * self._losing_s > self._wall_s,
         )
         self._latest.append(block)
-        if better := self._better_blocks():
+        if of_new_model := self._blocks_of_new_model(block):
+            self.baseline, self._learnt, self._slower = None, of_new_model, []
+            self._latest = deque(of_new_model, maxlen=SPREAD_BLOCKS)
+        elif better := self._better_blocks():
             self._learnt, self._slower = better, []
             self._learn(better)
         elif self._learnt is not None:
             self._admit(block, self._learnt)
+
+    def _blocks_of_new_model(self, block: _Block) -> list[_Block]:
+        """Returns the blocks of a new optimizer, once they show that it has another pace than the baseline."""
+        if (blocks := self._of_new_optimizer) is None:
+            return []
+        blocks.append(block)
+        if len(blocks) < NEW_OPTIMIZER_BLOCKS:
+            return []
+        self._of_new_optimizer = None
+        is_other = self.baseline and abs(_pace(blocks).mean_s / self.baseline.pace.mean_s - 1) > USUAL_SHARE
+        return blocks[1:] if is_other else []  # the first holds the change, and the new model's warm-up
 
     def _better_blocks(self) -> list[_Block]:
         """Returns the latest blocks if they make a better baseline: a faster one, or as fast and healthy."""

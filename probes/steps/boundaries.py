@@ -115,7 +115,7 @@ class Boundaries:
         return self._release()
 
     def _choose_executable(self) -> list[Numbered]:
-        executable = recurring_executable([mark.executable for _, mark in self._undecided])
+        executable = recurring_executable([mark.object for _, mark in self._undecided])
         if executable is None:
             return []
         if executable != self._executable:
@@ -147,9 +147,9 @@ class Boundaries:
 
     def _ends_step(self, mark: Mark) -> bool:
         if mark.kind == EXECUTION:
-            if mark.executable == self._executable:
+            if mark.object == self._executable:
                 self._executable_at_ns = mark.at_ns
-            return mark.executable == self._executable
+            return mark.object == self._executable
         if mark.kind == OPTIMIZER_STEP:
             return True
         if self.counted_by == "optimizer":  # it is no longer seen, but how many passes its steps had is known

@@ -30,6 +30,8 @@ class Step(Struct, gc=False):
     """What the rank itself wrote in its checkpoint."""
     count: int = 1
     """How many steps it sums. Only a job that reports its own steps gives several at once."""
+    has_new_optimizer: bool = False
+    """Another optimizer ends it than began it, so the job may have gone on to another model."""
 
     @property
     def training_s(self) -> float:
@@ -74,6 +76,7 @@ class StepBuilder:
     def build(self, bounds: Bounds, *, sees_ranges: bool) -> Step:
         (first_number, start), (last_number, end) = bounds
         step = Step(end.at_ns / 1e9, (end.at_ns - start.at_ns) / 1e9, saved_bytes=end.saved_bytes - start.saved_bytes)
+        step.has_new_optimizer = end.object != start.object and bool(start.object and end.object)
         passes, self.has_loader = max(1, end.passes - start.passes), end.batches > 0
         spare = last_number - first_number if end.kind == EXECUTION else end.spare_batches - start.spare_batches
         extra = spare - (min(self._spare) if self._spare else spare if end.kind == EXECUTION else passes - 1)

@@ -31,13 +31,14 @@ class Layout(NamedTuple):
     instruction: int
     bytecode: int
     line_table: int
+    locals: int
 
 
 # These layouts come from `offsetof` in the headers of each minor version.
 FIXED_LAYOUTS = {
-    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0, 120),
-    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184, 136),
-    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192, 136),
+    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0, 120, 352),
+    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184, 136, 72),
+    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192, 136, 72),
 }
 
 
@@ -65,11 +66,12 @@ class DebugOffsets(NamedTuple):
     instruction: int
     bytecode: int
     line_table: int
+    locals: int
 
 
 DEBUG_OFFSET_POSITIONS = {
-    13: DebugOffsets(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576, 248, 344, 304),
-    14: DebugOffsets(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656, 272, 384, 344),
+    13: DebugOffsets(40, 72, 80, 144, 168, 192, 184, 232, 240, 264, 296, 280, 312, 560, 576, 248, 344, 304, 256),
+    14: DebugOffsets(40, 72, 88, 152, 192, 216, 208, 256, 264, 288, 336, 320, 352, 640, 656, 272, 384, 344, 280),
 }
 TABLE_BYTES = 1024
 MAX_OFFSET = 1 << 20
@@ -87,7 +89,7 @@ def _from_debug_offsets(table: bytes, minor: int, micro: int) -> Layout | None:
     frames = at.frame, 0, at.caller, at.code, at.owner
     names = at.name, at.file, at.line, at.ascii_bytes, at.ascii_bytes + 16
     lines = at.instruction, at.bytecode, at.line_table
-    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, *lines)
+    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, *lines, at.locals)
     return layout if all(0 <= offset < MAX_OFFSET for offset in layout) else None
 
 

@@ -45,6 +45,15 @@ def test_a_baseline_outlasts_the_daemon_and_a_slowdown_is_named(stage):
     assert steps["phase"] == "forward" and steps["now_s"] > 1.3 * steps["before_s"]
 
 
+def test_a_larger_model_in_the_same_process_gets_its_own_baseline(stage):
+    stage.daemon()
+    job = own_clock.start(stage, "sweep").wait_for_steps(3)
+    with Client(stage.socket, timeout_s=120) as client:
+        own_clock.wait_until(client, job, lambda steps: steps.baseline_s)
+        job.panel.trial = 1
+        own_clock.wait_until(client, job, lambda steps: (steps.baseline_s or 0) > 1.4 * job.panel.step_s)
+
+
 def test_a_flood_of_ranges_is_detached_and_the_steps_go_on(stage):
     stage.daemon()
     job = own_clock.start(stage, "accumulation").wait_for_steps(3)

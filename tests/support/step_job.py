@@ -12,6 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from itertools import takewhile
 
 import torch
 from torch import distributed, nn
@@ -190,6 +191,17 @@ def loop(model=None, source=batches, passes=1, step=None):
             step(model) if step else optimizer.step()
             optimizer.zero_grad()
             end_step(model)
+
+
+def sweep():
+    """Trains another model whenever the panel's `trial` changes, and frees the last one first, as Optuna does."""
+
+    def trial(number):
+        loop(source=lambda: takewhile(lambda _: panel.trial == number, batches()))
+
+    while True:
+        panel.slower_forward = 0.5 * panel.trial
+        trial(panel.trial)
 
 
 def accumulation():

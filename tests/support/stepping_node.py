@@ -27,6 +27,8 @@ class SteppingJob:
         self.second = self._ended = second
         self.trackers = {rank.pid: RankTracker(rank.pid, 1, second) for rank in self.job.ranks}
         self._pauses, self._count = JobPauses(), 0
+        self.has_new_optimizer = False
+        """The next step will have one."""
         for tracker in self.trackers.values():
             tracker.counted_by, tracker.builder.has_loader = "optimizer", True
 
@@ -62,11 +64,13 @@ class SteppingJob:
                     step.checkpoint_s, step.saved_bytes = paused_s, int(paused_s * 2**28)
                 else:
                     step.evaluation_s = paused_s
+                step.has_new_optimizer = self.has_new_optimizer and not tracker.steps
                 tracker.steps.append(step)
             tracker.note_writes(written)
             ranks.append(replace(one, waits=(Wait(kind="rank", wait_s=extra_s / whole_s),)) if waits else one)
             samples = round(99 * (0.3 * self.step_s + (0 if waits else extra_s)) / whole_s)
             stacks.append((samples, "", {"pid": one.pid, "tid": one.tid, **code}))
+        self.has_new_optimizer &= not steps
         self._waits = {one.pid: one.waits for one in ranks} if only is not None else None
         self._pauses.add(self.job, self.trackers)
         described = tuple(self.trackers[one.pid].describe(one, self.second, 1, shows_loss=shows_loss) for one in ranks)

@@ -24,6 +24,7 @@ class Panel(ctypes.Structure):
             *("transform_s", "extra_s", "extra_share", "collect_every", "server_s", "evaluates", "saves"),
             *("mapped_from_bytes", "kernel_s"),
             *("step_s", "slower_forward", "slower_logging", "varies", "evaluate_every", "save_every", "ranges"),
+            "trial",
             *("steps", "cpu_s", "collector_s", "input_s", "extra_total_s", "loader_pid", "last_rank_pid"),
         )
     ]

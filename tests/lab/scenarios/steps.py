@@ -46,6 +46,10 @@ def saves_once(rig):
     rig.panel.save_every = rig.panel.steps + 150
 
 
+def next_trial(rig):
+    rig.panel.trial += 1
+
+
 def evaluates(rig):
     rig.panel.evaluate_every = 20
 
@@ -69,6 +73,7 @@ SCENARIOS = [
     scenario("rank-0-checkpoints", DDP, saves(15), "checkpoint-stall", "stall", found=(0, 1), ranks=(0,)),
     look_alike("warm-up", trains(options=(("warm_up_s", 6),))),
     look_alike("varying-lengths", trains(varies=0.8)),
+    look_alike("larger-model", trains("sweep"), next_trial),
     look_alike("evaluation", LOOP, evaluates),
     look_alike("rare-checkpoint", LOOP, saves_once, "checkpoint-stall"),
     look_alike("background-checkpoints", trains(options=(("save", "background"),)), saves(15), "checkpoint-stall"),

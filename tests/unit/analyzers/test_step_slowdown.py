@@ -56,6 +56,24 @@ def test_steps_of_30_s_are_raised_after_four_of_them():
     assert first_finding(training, 200, window, extra_s=6) == 4 * 36
 
 
+@pytest.mark.parametrize("step_s", [0.02, 0.25, 6])
+@pytest.mark.parametrize("sizes", [(2, 1.2, 4), (1, 1, 1.5), (1.04, 1.08, 1.12, 1.16)])
+def test_a_sweep_is_quiet_and_its_last_model_has_a_baseline_of_its_own(step_s, sizes):
+    training, window, trial_s = SteppingJob(CALM, step_s), Window(Config()), round(40 + 120 * step_s)
+    for size in (1, *sizes):
+        training.has_new_optimizer = True
+        assert first_finding(training, trial_s, window, extra_s=(size - 1) * step_s) is None
+    assert first_finding(training, trial_s, window, extra_s=(1.3 * sizes[-1] - 1) * step_s)
+
+
+def test_a_job_that_keeps_making_optimizers_keeps_its_baseline():
+    training, window, found = SteppingJob(CALM), Window(Config()), []
+    for second in range(70):
+        training.has_new_optimizer = True
+        found.append(first_finding(training, 1, window, extra_s=0.1 * (second >= 40)))
+    assert not any(found[:40]) and found[-1]
+
+
 def test_a_slow_decline_is_raised_and_the_baseline_does_not_follow():
     training, window = SteppingJob(CALM), Window(Config())
     found = [first_finding(training, 30, window, extra_s=0.0025 * percent) for percent in range(13)]

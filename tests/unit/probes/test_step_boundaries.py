@@ -20,7 +20,7 @@ def optimizer_steps(steps, passes=1):
 
 
 def executions(executables):
-    return marks({"kind": EXECUTION, "executable": one} for one in executables)
+    return marks({"kind": EXECUTION, "object": one} for one in executables)
 
 
 def spans(boundaries, rows, per_tick=7):
