@@ -168,7 +168,7 @@ class Case(Generic[L]):
     replicas_help: bool | None = None
     """Whether more replicas on this node would help a server that it stalls."""
     is_always_some: bool = False
-    """Every server has some of it, so it is a stall there only where latency has risen at no higher load."""
+    """Every job has some of it, even at its baseline. A server's latency must have risen at no higher load."""
     breaks: tuple[Literal["gpu", "network", "storage", "memory", "process"], ...] = ()
     """What its fault of a node can break for a job. `analyze` gives it as the cause of such a failure, or of a hang."""
     lowers: tuple[str, ...] = ("cpu",)

@@ -24,6 +24,8 @@ SAME_TROUBLE_S = 10.0
 IGNORED_ERROR = 0.02
 # Steps that are this much faster than their baseline show that it no longer holds.
 STALE_SHARE = 0.05
+# Of a cause that every job has some of, up to this share may have gone unreported while the baseline was learnt.
+UNNOTICED_SHARE = 0.25
 SOURCE = "step marks"
 
 
@@ -65,7 +67,9 @@ class _Cleared:
     def began_later(self, stall: Stall, measured: float) -> bool:
         ruled_out_at = self.since.get(stall.case, math.inf) + stall.loss.span_s
         was_ruled_out = max(ruled_out_at, self.learnt_at) <= _start_of(stall.loss)
-        return self.is_new.setdefault(stall.case, was_ruled_out or 2 * measured >= stall.loss.share)
+        may_be_old = CASES[stall.case].is_always_some and stall.loss.share < UNNOTICED_SHARE
+        is_new = not may_be_old and (was_ruled_out or 2 * measured >= stall.loss.share)
+        return self.is_new.setdefault(stall.case, is_new)
 
 
 def join_progress(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:

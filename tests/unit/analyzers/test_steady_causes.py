@@ -22,6 +22,7 @@ from stallwatch.samples import (
     Wait,
 )
 from support.samples import Player, cpu_load, fed, job, loader, outcome, profile, rank
+from support.stepping_node import SteppingJob
 
 FAULT = "asm_exc_page_fault;handle_mm_fault;clear_page_erms"
 LOOP = ("train (app/train.py:1)",)
@@ -52,6 +53,16 @@ def test_a_steady_cause_near_the_threshold_gets_one_verdict_with_its_true_cost(s
 @pytest.mark.parametrize("seed", range(5))
 def test_a_warm_up_and_a_small_share_get_none(seed):
     assert with_page_faults((3, 0.0), (4, 0.36), (300, 0.05), seed=seed).events == []
+
+
+@pytest.mark.parametrize(("faults", "lost"), [(20, 0.2), (60, 0.06)])
+def test_page_faults_that_the_baseline_may_hold_are_not_capped_by_the_steps(faults, lost):
+    player, training = Player(), SteppingJob(job(rank()))
+    for seconds, count, extra_s in ((60, 9, 0.0), (60, faults, 0.016)):
+        for _ in range(seconds):
+            steps, _ = training.tick(extra_s)
+            player.play(1, training.jobs, steps, profile((count, FAULT), (99 - count, "")))
+    assert player.outcome("kernel-hotspot").lost.recent_share == pytest.approx(lost, abs=0.01)
 
 
 def test_a_look_at_a_higher_rate_does_not_confirm_the_chance_that_led_to_it():
