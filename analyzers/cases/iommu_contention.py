@@ -100,17 +100,24 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
     latest = window.require_latest(Profile)
     if latest.partial:
         return CannotTell(latest.partial, "record it with `sudo perf record -ag`")
-    if iommu and iommu.groups.get("DMA") and not latest.sees_masked_code and not timed:
-        why = window.missing(Invalidations)
-        return CannotTell(
-            "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits"
-            + (f"; it cannot be timed either: {why.reason}" if why else ""),
-            (why and why.enable) or "sample with NMIs, or boot with nvme.use_threaded_interrupts=1",
-        )
+    if unseen := unseen_wait(window):
+        return unseen
     seen = total if total >= limits.min_samples else sum(s.count for p in window.series(Profile) for s in p.stacks)
     if seen < limits.min_samples:
         return CannotTell("too few samples of busy CPUs", "look under load", idle=True)
     return []
+
+
+def unseen_wait(window: Window) -> CannotTell | None:
+    """Returns why the wait of a strict IOMMU can be neither sampled nor timed, if that is so."""
+    iommu, profile, why = window.latest(Iommu), window.latest(Profile), window.missing(Invalidations)
+    if not (iommu and iommu.groups.get("DMA")) or window.latest(Invalidations) or (profile and profile.sees_masked_code):
+        return None
+    return CannotTell(
+        "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits"
+        + (f"; it cannot be timed either: {why.reason}" if why else ""),
+        (why and why.enable) or "sample with NMIs, or boot with nvme.use_threaded_interrupts=1",
+    )
 
 
 def is_being_timed(window: Window) -> bool:

@@ -66,8 +66,8 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
         if not (disk.issuers or window.snapshots) and may_be_crowded(window, latest, disk):
             unsure = CannotTell(f"{disk.name} is slow, perhaps from the I/O of others", "look with eBPF, as root")
             continue
-        if may_wait_for_iommu(latest, disk) and iommu_contention.is_being_timed(window):
-            unsure = CannotTell(f"{disk.name} is slow, perhaps from the IOMMU", "watch for a few seconds more")
+        if may_wait_for_iommu(latest, disk) and (advice := _to_clear_the_iommu(window)):
+            unsure = CannotTell(f"{disk.name} is slow, perhaps from the IOMMU", advice)
             continue
         found = _stalls(window, traced, disk, slow, limits, lasting=True)
         found = found or _risks(window, disk, slow, limits, lasting=True)
@@ -76,6 +76,14 @@ def judge(window: Window, limits: LatencyLimits) -> Outcome:
             enough_s = (limits.write_intervals + 2) * window.interval_s
             unsure = CannotTell(f"writes to {disk.name} are slow, as in a checkpoint", f"watch for {enough_s:.0f} s")
     return findings or unsure or _if_none_slow(window, samples)
+
+
+def _to_clear_the_iommu(window: Window) -> str | None:
+    """Returns what would show whether a strict IOMMU holds requests up, or None if that is known."""
+    if iommu_contention.is_being_timed(window):
+        return "watch for a few seconds more"
+    unseen = None if window.snapshots else iommu_contention.unseen_wait(window)
+    return unseen.enable if unseen else None
 
 
 def _if_none_slow(window: Window, samples: Sequence[Disks]) -> Outcome:

@@ -107,6 +107,14 @@ def test_a_drive_is_not_blamed_before_the_iommu_has_been_timed(at_first):
     assert {verdict.case for _, verdict in player.events} == {"iommu-contention"}
 
 
+@pytest.mark.parametrize(("requests", "cases"), [(2000, set()), (200, {"storage-latency"})])
+def test_nor_is_a_busy_one_where_the_iommu_cannot_be_timed(requests, cases):
+    samples = job(rank(running=0.5, disk=0.5)), profile((99, "")), STRICT, slow_reads(requests)
+    player = Player().play(8, *samples, Missing(kind="Invalidations", reason="needs eBPF", enable="run as root"))
+    assert {verdict.case for _, verdict in player.events} == cases
+    assert cases or "perhaps from the IOMMU" in player.outcome("storage-latency")
+
+
 def written_back(writer_pid):
     issuers = (
         Issuer(pid=70, name="python", requests=20, size_bytes=20 << 12, latency_s=0.8, alone_s=0.0001),
