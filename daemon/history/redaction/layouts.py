@@ -17,7 +17,7 @@ class Shape(Enum):
 
     STRING = auto()
     STRINGS = auto()
-    """A tuple of strings, or a dict from strings to numbers."""
+    """A tuple of strings, or a dict whose only strings are its keys."""
     SETTINGS = auto()
     """A `configuration`, in which each entry has a rule of its own."""
     RECORDS = auto()
@@ -63,7 +63,7 @@ def _shape(field: msgspec.structs.FieldInfo, rule: Rule) -> Shape:
         return Shape.SETTINGS
     if is_one_of(str):
         return Shape.STRING
-    if is_one_of(tuple[str, ...], dict[str, int], dict[str, float]):
+    if is_one_of(tuple[str, ...], dict[str, int], dict[str, float], dict[str, tuple[int, ...]]):
         return Shape.STRINGS
     inner: list[Any] = [one for one in _types_in(field.type) if isinstance(one, type) and issubclass(one, Struct)]
     return Shape.RECORDS if len(inner) == 1 and is_one_of(tuple[inner[0], ...]) else Shape.OTHER  # type: ignore[valid-type]

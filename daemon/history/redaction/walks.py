@@ -213,6 +213,8 @@ class Rewriter:
                 changed[name] = self._copy_records(held)
             elif shape is _STRINGS and type(held) is tuple:
                 changed[name] = self._tuples(held, kind)
+            elif shape is _STRINGS and type(held) is dict and kind is not Text.DROPPED:
+                changed[name] = dict(zip(self._tuples(tuple(held), kind), held.values(), strict=True))
             elif shape is _SETTINGS:
                 changed[name] = dict(self._settings(tuple(held.items())))
             else:
