@@ -111,7 +111,8 @@ def judge(window: Window, limits: IommuLimits) -> Outcome:
 def unseen_wait(window: Window) -> CannotTell | None:
     """Returns why the wait of a strict IOMMU can be neither sampled nor timed, if that is so."""
     iommu, profile, why = window.latest(Iommu), window.latest(Profile), window.missing(Invalidations)
-    if not (iommu and iommu.groups.get("DMA")) or window.latest(Invalidations) or (profile and profile.sees_masked_code):
+    is_seen = window.latest(Invalidations) or (profile and profile.sees_masked_code)
+    if is_seen or not (iommu and iommu.groups.get("DMA")):
         return None
     return CannotTell(
         "the IOMMU is in strict mode, and these samples cannot see into the interrupts where it waits"
@@ -194,6 +195,8 @@ def _findings(
         state, source = _cmdqv(iommu, window.latest(KernelLog))
         evidence.append(fact("CMDQV", state or "unknown", "", source))
         remedy += f" {CMDQV[state]}"
+    elif driver == DMA_UNMAP:
+        remedy += " Also remove intel_iommu=strict or amd_iommu=fullflush, if one is set."
     cause = f"IOMMU invalidations, driven by {driver}"
     slowed_disks = sorted(_slowed_disks(window)) if driver == DMA_UNMAP else ()
     return [

@@ -29,11 +29,24 @@ class FunctionTimer:
 
     def __init__(self, context: Context, function: str, kind: str) -> None:
         self._context, self.function, self.kind = context, function, kind
-        if kind == "kprobe":
-            self._program = load_with_btf(context, "timing", {}, ("on_kprobe", "on_kretprobe"))
+        self._load()
+
+    def _load(self) -> None:
+        if self.kind == "kprobe":
+            self._program = load_with_btf(self._context, "timing", {}, ("on_kprobe", "on_kretprobe"))
         else:
-            self._program = load_with_btf(context, "timing", {}, ("on_fentry", "on_fexit"), function)
+            self._program = load_with_btf(self._context, "timing", {}, ("on_fentry", "on_fexit"), self.function)
         self._calls, self._callers = self._program.map(maps.TOTALS), self._program.map(maps.CALLERS)
+
+    def _attach_fentry(self) -> None:
+        try:
+            self._program.attach("on_fexit")
+        except Unavailable:  # before Linux 5.13, such a program can be attached only once
+            used = self._program
+            self._load()
+            used.close()
+            self._program.attach("on_fexit")
+        self._program.attach("on_fentry")
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -43,8 +56,7 @@ class FunctionTimer:
                     fd = perf.open_kprobe(self._context, self.function, on_return=on_return)
                     self._program.attach_perf_event(name, fd)
             else:
-                self._program.attach("on_fexit")
-                self._program.attach("on_fentry")
+                self._attach_fentry()
             yield
         except OSError as error:
             enable = "set kernel.perf_event_paranoid to 2, outside of lockdown mode"

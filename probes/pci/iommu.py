@@ -1,5 +1,6 @@
 """Reads `/sys/kernel/iommu_groups` and the Arm SMMU's parameters and interrupts, and gives `Iommu` samples."""
 
+import re
 from collections import Counter
 
 from stallwatch.probes.host import Host
@@ -11,11 +12,27 @@ from stallwatch.samples.devices import Cmdqv
 GROUPS = "/sys/kernel/iommu_groups"
 SMMU = "/sys/module/arm_smmu_v3/parameters"
 ACPI = "/sys/bus/acpi/devices"
+# Linux has called a lazy group `DMA-FQ` only since 5.15. The 5.14 in use is Red Hat's, which has newer drivers.
+FIRST_WITH_LAZY_TYPE = (5, 14)
+
+
+def _is_lazy_unsaid(host: Host) -> bool:
+    """Tells whether the groups of type `DMA` are lazy, as they are by default on x86 with an old kernel."""
+    release = re.match(r"(\d+)\.(\d+)", host.text("/proc/sys/kernel/osrelease") or "")
+    if not release or (int(release[1]), int(release[2])) >= FIRST_WITH_LAZY_TYPE:
+        return False
+    arguments = host.text("/proc/cmdline") or ""
+    if any(unit.startswith(("dmar", "ivhd")) for unit in host.names("/sys/class/iommu")):
+        return not re.search(r"\bintel_iommu=\S*strict|\bamd_iommu=\S*fullflush", arguments)
+    return "iommu.strict=0" in arguments.split()
 
 
 def group_types(host: Host) -> Counter[str]:
-    """Counts the IOMMU groups by their translation mode."""
-    return Counter(host.text(f"{GROUPS}/{group}/type") or "unknown" for group in host.names(GROUPS))
+    """Counts the IOMMU groups by their translation mode, under the names that current kernels give."""
+    types = Counter(host.text(f"{GROUPS}/{group}/type") or "unknown" for group in host.names(GROUPS))
+    if types["DMA"] and _is_lazy_unsaid(host):
+        types["DMA-FQ"] += types.pop("DMA")
+    return types
 
 
 def _cmdqv(host: Host) -> Cmdqv | None:

@@ -5,7 +5,7 @@ import pytest
 from stallwatch.cli.offline.snapshots import check_trees
 from stallwatch.config import Config
 from stallwatch.probes.host import Tree
-from stallwatch.probes.pci.iommu import IommuProbe
+from stallwatch.probes.pci.iommu import IommuProbe, group_types
 from stallwatch.probes.probe import Context
 from support.files import ends
 from support.trees import config_space, pci_switch, resources, write
@@ -90,3 +90,20 @@ ACPI, MODULE = {"sys/bus/acpi/devices/NVDA200C:00/hid": "NVDA200C"}, "sys/module
 def test_cmdqv(tmp_path, files, state):
     tree = Tree(str(write(tmp_path, files | {"sys/kernel/iommu_groups/0/type": "DMA"})))
     assert IommuProbe(Context(tree, Config())).read(None).cmdqv == state
+
+
+@pytest.mark.parametrize(
+    ("release", "unit", "arguments", "kind"),
+    [
+        ("5.10.0-32-amd64", "dmar0", "intel_iommu=on iommu.strict=1", "DMA-FQ"),
+        ("5.10.0-32-amd64", "dmar0", "intel_iommu=on,strict", "DMA"),
+        ("5.10.0-32-amd64", "ivhd0", "quiet", "DMA-FQ"),
+        ("5.10.0-32-amd64", "ivhd0", "amd_iommu=fullflush", "DMA"),
+        ("5.10.0-32-arm64", "smmu3.0", "quiet", "DMA"),
+        ("5.10.0-32-arm64", "smmu3.0", "iommu.strict=0", "DMA-FQ"),
+        ("6.1.0-30-amd64", "dmar0", "intel_iommu=on", "DMA"),
+    ],
+)
+def test_an_old_kernel_gives_a_lazy_iommu_the_type_of_a_strict_one(tmp_path, release, unit, arguments, kind):
+    files = {"proc/sys/kernel/osrelease": release, "proc/cmdline": arguments, f"sys/class/iommu/{unit}/uevent": ""}
+    assert group_types(Tree(str(write(tmp_path, files | {"sys/kernel/iommu_groups/0/type": "DMA"})))) == {kind: 1}
