@@ -156,7 +156,7 @@ def _steps(unwatched):
     for name in request_times.PLAYS:
         yield HERE, f"request-time.{name}", partial(_check, partial(request_times.check, name))
     for machine in request_times.MACHINES:
-        yield machine, f"request-time.kernel.{machine.arch}.{machine.kernel}", _exchange
+        yield machine, f"request-time.kernel.{machine.name}", _exchange
     yield HERE, "harmless", _attach_often
     for batch in failures.BATCHES:
         yield HERE, f"failure.{batch}", partial(_fail, batch, False)
@@ -173,9 +173,9 @@ def _steps(unwatched):
         yield HERE, f"python.installed.{number}", partial(_spy, partial(str, python))
     yield HERE, "kernel.host", _count
     for machine in kernels.machines(len(images.archive("amd64").kernels)):
-        yield machine, f"kernel.{machine.arch}.{machine.kernel}.v{machine.cgroups}", _count
+        yield machine, f"kernel.{machine.name}.v{machine.cgroups}", _count
     for machine in service.MACHINES:
-        yield machine, f"service.{machine.arch}", partial(_serve, service.check_unit)
+        yield machine, f"service.{machine.name}", partial(_serve, service.check_unit)
     yield Machine(systemd=True), "server-metrics.service", partial(_check, server_starts.check_service)
     yield service.NO_BTF, "service.bcc", partial(_serve, service.check_fallback)
 

@@ -48,7 +48,7 @@ class Guest(contextlib.ExitStack):
     def __init__(self, machine, *more_disks):
         super().__init__()
         self.machine, self._more_disks = machine, more_disks
-        self.release = list(images.archive(machine.arch).kernels.values())[machine.kernel]
+        self.release = list(images.archive(machine.arch, machine.suite).kernels.values())[machine.kernel]
 
     def __enter__(self):
         try:
@@ -69,7 +69,7 @@ class Guest(contextlib.ExitStack):
 
     def _boot(self):
         arch = self.machine.arch
-        kernel = images.kernel(arch, self.release)
+        kernel = images.kernel(arch, self.release, self.machine.suite)
         disks = images.root_disk(arch, self.release if self.machine.bcc else None), images.product_disk(arch)
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="stallwatch-lab-")))
         self._console, self._agent, self._monitor = folder / "console", _Channel(self), _Channel(self)

@@ -26,8 +26,7 @@ PACKAGES = (
         "ibverbs-providers",
     ),
     *("iproute2", "kmod", "libbpf1", "libc-bin", "mdadm", "mount", "numactl", "perftest", "python3", "systemd"),
-    "nfs-kernel-server",
-    "util-linux",
+    *("curl", "jq", "nfs-kernel-server", "util-linux"),
 )
 BOOT_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "crc32c_generic", "ext4")
 MODULES = (
@@ -101,12 +100,13 @@ def root_disk(arch, bcc_for=None):
     return image
 
 
-def kernel(arch, release):
+def kernel(arch, release, suite=None):
     """A folder with `vmlinuz` and `initrd`. The latter also carries the modules that the scenarios load."""
     folder = _kept(arch, release, BOOT_MODULES, MODULES, INIT.read_text())
     if folder.exists():
         return folder
-    image, busybox = archive(arch).fetch([f"linux-image-{release}", "busybox-static"])
+    (image,) = archive(arch, suite).fetch([f"linux-image-{release}"])
+    (busybox,) = archive(arch).fetch(["busybox-static"])
     with _scratch() as scratch:
         whole, initrd, result = scratch / "whole", scratch / "initrd", scratch / "result"
         (whole / "usr/lib").mkdir(parents=True)
@@ -182,6 +182,7 @@ def product_disk(arch):
         command.write_text(f"#!{SYSTEM_PYTHON}\n{command.read_text().partition(chr(10))[2]}")
         for name in ("lab", "support"):
             shutil.copytree(PROJECT / "tests" / name, site / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(PROJECT / "deploy/chat", site / "deploy/chat")
         if WHEELS[arch] == os.uname().machine:
             nvml.build(site / "support")
         _compile(local, "/usr/local")

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lab.machine import Machine
+from lab.machine import OLDEST_SUITE, Machine
 from lab.rig import CORE, OTHER, Rig
 from stallwatch import Client
 from support.command import stallwatch, wait_for
@@ -19,9 +19,9 @@ READS = 500  # few enough for each to be followed
 
 def machines(series):
     return [
-        Machine(arch, kernel, cgroups, drives="a")
+        Machine(arch, kernel, suite, cgroups, drives="a")
         for arch in ("amd64", "arm64")
-        for kernel in range(series)
+        for suite, kernel in ((OLDEST_SUITE, 0), *((None, kernel) for kernel in range(series)))
         for cgroups in (1, 2)
     ]
 

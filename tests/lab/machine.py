@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 ACCELERATOR_BUS = 0x80
 SLOTS = 4
+# Debian 11 has Linux 5.10, the oldest that stallwatch supports.
+OLDEST_SUITE = "bullseye"
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,8 @@ class Machine:
     arch: str = "amd64"
     kernel: int = 0
     """Among the series that the distribution offers, oldest first: 0 is the oldest, and -1 the newest."""
+    suite: str | None = None
+    """The release of Debian that offers the kernel, if it is not this machine's."""
     cgroups: int = 2
     arguments: str = ""
     """For the kernel."""
@@ -26,6 +30,10 @@ class Machine:
     """Four slots behind a switch, for BARs of 32 GiB: `empty`, `filled`, or `cramped` with room for three."""
     systemd: bool = False
     bcc: bool = False
+
+    @property
+    def name(self):
+        return f"{self.arch}.{self.suite or self.kernel}"
 
 
 def qemu_arguments(machine, folder):

@@ -1,5 +1,6 @@
 """Fetches the distribution's packages for a guest of either architecture. Nothing is installed on this machine."""
 
+import os
 import re
 import subprocess
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 from support.command import PROJECT
 
 CACHE = PROJECT / ".lab"
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def call(*command, **options):
@@ -20,6 +22,11 @@ def _version_order(text):
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
+def _mirror():
+    """Returns the mirror from which this machine gets Debian."""
+    return call("apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian").split()[0]
+
+
 def unpack(package, root):
     """Unlike `dpkg -x`, this follows /lib to /usr/lib."""
     root.mkdir(parents=True, exist_ok=True)
@@ -28,14 +35,16 @@ def unpack(package, root):
 
 
 class Archive:
-    """This machine's apt sources, with package lists of our own."""
+    """This machine's apt sources, or those of another `suite` of Debian, with package lists of our own."""
 
-    def __init__(self, arch):
-        self.arch, self.folder = arch, CACHE / arch / "apt"
+    def __init__(self, arch, suite=None):
+        self.arch, self._suite, self.folder = arch, suite, CACHE / arch / (f"apt-{suite}" if suite else "apt")
         for name in ("lists/partial", "archives/partial"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         if not (self.folder / "updated").exists():
             (self.folder / "status").touch()
+            if suite:
+                (self.folder / "sources.list").write_text(f"deb [signed-by={KEYRING}] {_mirror()} {suite} main\n")
             self._apt("apt-get", "update")
             (self.folder / "updated").touch()
 
@@ -71,4 +80,6 @@ class Archive:
             "Dir::State::status": self.folder / "status",
             "Dir::Cache": self.folder,
         }
+        if self._suite:
+            settings |= {"Dir::Etc::SourceList": self.folder / "sources.list", "Dir::Etc::SourceParts": os.devnull}
         return call(program, *(f"-o{key}={value}" for key, value in settings.items()), *arguments, **options)

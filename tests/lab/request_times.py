@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from lab.machine import Machine
+from lab.machine import OLDEST_SUITE, Machine
 from stallwatch import Client
 from support.command import wait_for
 from support.load import percentile, start_load
@@ -18,7 +18,7 @@ SHORTEST_S = 0.005
 # Keeps the client's clock from counting the client's own waits for a CPU.
 PROMPT = ("chrt", "--fifo", "1")
 # Before 6.12 the probe reads packets in another way, which only x86-64 has.
-MACHINES = (Machine("amd64", 0), Machine("amd64", -1), Machine("arm64", -1))
+MACHINES = (Machine("amd64", 0, OLDEST_SUITE), Machine("amd64", 0), Machine("amd64", -1), Machine("arm64", -1))
 
 
 class Play(NamedTuple):

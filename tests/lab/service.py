@@ -10,17 +10,18 @@ import time
 from pathlib import Path
 
 from lab import uprobes
-from lab.machine import Machine
+from lab.machine import OLDEST_SUITE, Machine
 from lab.rig import CORE, Rig
 from support import nvml
 from support.command import stallwatch, wait_for
 from support.services import scrape
 from support.stage import NOBODY
+from support.webhook import start_webhook
 
-STRICT = "iommu.strict=1 intel_iommu=on"
+STRICT = "iommu.strict=1 intel_iommu=on,strict"  # Linux 5.10 heeds only the latter
 MACHINES = [
-    Machine(arch, kernel, arguments=STRICT, drives="a", iommu=True, systemd=True)
-    for arch, kernel in (("amd64", 0), ("arm64", -1))
+    Machine(arch, kernel, suite, arguments=STRICT, drives="a", iommu=True, systemd=True)
+    for arch, kernel, suite in (("amd64", 0, OLDEST_SUITE), ("amd64", 0, None), ("arm64", -1, None))
 ]
 NO_BTF = Machine(drives="a", systemd=True, bcc=True, node_mib=2048)
 SOCKET = "--socket=/run/stallwatch/stallwatch.sock"
@@ -59,6 +60,21 @@ def _offer_nvml():
         lines = (f"Environment={name}={value}\n" for name, value in driver.variables.items())
         (drop_in / "nvml.conf").write_text("[Service]\n" + "".join(lines))
     return library.exists()
+
+
+def _notifies(rig, case):
+    """Follows the recipe of docs/alerts.md, and tells whether an open verdict then reaches the webhook."""
+    chat, url_file = Path(__file__).parents[1] / "deploy/chat", "/etc/stallwatch/webhook"
+    rig.run(f"install -D -m 600 /dev/null {url_file}")
+    webhook = start_webhook(rig, Path(url_file))
+    rig.run(
+        f"install {chat}/stallwatch-notify /usr/local/bin/"
+        f" && install -m 644 {chat}/stallwatch-notify.service /etc/systemd/system/"
+        " && systemctl enable --now stallwatch-notify"
+    )
+    return wait_for(
+        lambda: any(case in one["text"] for one in webhook.messages), lambda: rig.run("journalctl -u stallwatch-notify")
+    )
 
 
 def check_unit():
@@ -102,10 +118,15 @@ def check_unit():
             wait_for(lambda: rig.run("journalctl -q STALLWATCH_CASE=gpu-fault"), _probes)
         )
         held["it serves metrics"] = any('open{case="gpu-fault"' in name for name in scrape("127.0.0.1:9877"))
+        held["the notifier's unit posts a verdict"] = _notifies(rig, "gpu-fault")
         if with_nvml:
             held["its child reads the stand-in NVML"] = _probes()["gpu"]["state"] == "ok"
         os.kill(pid, signal.SIGSTOP)
-        wait_for(lambda: _show(rig, "NRestarts") == "1" and _show(rig, "ActiveState") == "active")
+        wait_for(
+            lambda: _show(rig, "NRestarts") == "1" and _show(rig, "ActiveState") == "active",
+            lambda: rig.run("journalctl -u stallwatch -n 20"),
+            pause_s=1,
+        )
         by_watchdog = "Watchdog timeout" in rig.run("journalctl -u stallwatch")
         held["the watchdog restarts a frozen daemon"] = by_watchdog and "libbpf" in _probes()["jobs"]["loader"]
         return held
