@@ -134,7 +134,8 @@ CASE = Case(
     Page(
         title="A rank has crashed",
         raised="On a live node, a rank has been killed by a signal or has exited with an error, and nobody asked the"
-        " job to end. The verdict names the first rank that left its process group."
+        " job to end. The verdict names the first rank that left its process group. A server counts too, if it uses a"
+        " GPU or a framework."
         "\n`stallwatch analyze` raises it if a job's log shows that a rank ended with an exception, a signal or an"
         " error status, or if NCCL's RAS reports a rank as dead. It names the rank that failed first, which is often"
         " not the one that torchrun calls the root cause."

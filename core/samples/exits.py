@@ -31,6 +31,7 @@ class RankExit(Record, frozen=True):
     collectives: int | None = None
     """The number of its last collective in its only process group."""
     has_stepped: bool = False
+    """It has made steps, or served requests."""
     accelerators: tuple[str, ...] = ()
 
     @property

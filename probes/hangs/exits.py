@@ -135,10 +135,12 @@ class ExitsProbe(Probe):
                 members.ranks[rank.pid] = RankExit(pid=rank.pid, seen=now)
                 members.above[rank.pid] = self._above(rank.pid, members.pids)
             known = members.ranks[rank.pid]
+            # A server's helper, such as a converter of uploads, may fail and leave the server running.
+            serves = job.serves and (bool(rank.accelerators) or not members.above[rank.pid])
             members.ranks[rank.pid] = replace(
                 known,
                 rank=known.rank if rank.rank is None else rank.rank,
-                has_stepped=known.has_stepped or rank.pid in stepping,
+                has_stepped=known.has_stepped or rank.pid in stepping or serves,
                 accelerators=rank.accelerators or known.accelerators,
             )
         for pid in members.ranks.keys() - {rank.pid for rank in job.ranks}:

@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from lab import failures, pythons, uprobes
+from stallwatch import Client
 from support.command import answer, stallwatch, wait_for
 from support.launchers import launch
+from support.load import start_load
 from support.marks import needs_ebpf, needs_two_cpus
+from support.model_servers import python_server
 
 pytestmark = [needs_ebpf, needs_two_cpus]
 IMPATIENT = "[tracker]\nhang_s = 4"
@@ -18,6 +21,22 @@ IMPATIENT = "[tracker]\nhang_s = 4"
 
 def test_the_rank_that_raised_is_named_and_not_those_that_followed():
     assert failures.wrong("exception", failures.measure(["exception"], 1)["exception"], timed=False) == []
+
+
+def test_a_server_that_exits_with_an_error_has_crashed_and_one_that_is_stopped_has_not(stage):
+    daemon, stopped, failing = stage.daemon(), python_server(stage), python_server(stage)
+    watch = stage.watch("--socket", stage.socket)
+    for server in (stopped, failing):
+        start_load(stage, server, rate=20)
+    with Client(stage.socket, timeout_s=120) as client:
+        ids = {f"pid:{server.pid}" for server in (stopped, failing)}
+        wait_for(lambda: ids <= {job.id for job in client.check(1).signals.jobs or () if job.requests})
+        client.check(2)
+    stopped.process.terminate()
+    stopped.process.wait()
+    failing.set(exit=3)
+    assert "exited with status 3" in watch.wait_for(case=failures.CRASH, job=f"pid:{failing.pid}")["summary"]
+    assert daemon.log.read_text().count(f"open risk {failures.CRASH}") == 1
 
 
 def test_a_command_finds_a_job_that_hung_before_it_started(stage):

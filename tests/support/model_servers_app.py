@@ -47,6 +47,7 @@ KNOBS = {
     "garbage": 0,  # lasting cycles for each request, which make the collector run by itself
     "collect": 0,  # 1: a full collection for each request
     "hang": 0,  # 1: the engine waits for a lock for good; 2: it polls; 3: it spins
+    "exit": 0,  # the engine ends its process with this status
 }
 for name, _, value in (argument.partition("=") for argument in sys.argv[1:]):
     table = OPTIONS if name in OPTIONS else KNOBS
@@ -93,6 +94,8 @@ def wait_for_cache_lock():
 
 
 def engine_step(knobs, first):
+    if knobs["exit"]:
+        os._exit(knobs["exit"])
     if knobs["hang"] == 1:
         wait_for_cache_lock()
     while knobs["hang"]:
