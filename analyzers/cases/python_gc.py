@@ -1,6 +1,7 @@
 """Detects a rank that Python's garbage collector keeps pausing."""
 
 from collections import Counter, defaultdict
+from functools import partial
 
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
@@ -34,13 +35,23 @@ def judge(window: Window, limits: GcLimits) -> Outcome:
         lone_frames = (stack.python[0] for stack in stacks if len(stack.python) == 1)
         if unread := next((frame for frame in lone_frames if "not read" in frame), None):
             unsure = CannotTell(unread.strip("[]"), "use CPython 3.10 to 3.14")
-        if not (loss := measure(window, job, lambda thread: _paused_s(window, thread))):
+        if not (loss := _measure(window, job)):
             continue
         if sum(_long_passes(window, thread).total() for thread in loss.threads) >= limits.min_samples:
             findings.append(_finding(window, job, loss, profile.source))
         else:
             unsure = CannotTell("too few samples to judge the collector", "watch for longer", look_closer=True)
     return findings or unsure or []
+
+
+def _measure(window: Window, job: Job) -> Loss | None:
+    """Returns the loss to passes that keep coming. One that lies across two intervals has still come only once."""
+    paused_s, needed = partial(_paused_s, window), window.confirm_intervals
+    loss = measure(window, job, paused_s)
+    if not loss or window.is_open(CASE.id, job.id):
+        return loss
+    passes = {(thread.rank.tid, one) for thread in loss.threads for one in _long_passes(window, thread)}
+    return loss if len(passes) >= needed else measure(window, job, paused_s, intervals=2 * needed - 1)
 
 
 def _long_passes(window: Window, thread: ThreadInterval) -> Counter[int]:

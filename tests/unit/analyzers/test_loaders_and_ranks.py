@@ -202,6 +202,15 @@ def test_long_passes_of_the_collector_count_and_short_ones_do_not():
         assert outcome("python-gc", job(rank(grown_pages=50_000)), python((70, at(70)), *long)) == "ruled out"
 
 
+@pytest.mark.parametrize(("pauses", "is_raised"), [(2, False), (3, True)])
+def test_a_pass_across_two_intervals_counts_once(pauses, is_raised):
+    player = Player()
+    for number in range(pauses):
+        player.play(4, job(rank()), python((99, at(70))))
+        player.play(2, job(rank()), python((74, at(70)), (25, at(70, collection=4 * number + 3))))
+    assert bool(player.events) == is_raised
+
+
 def reads(whom="192.0.2.7:443", count=8, **link):
     fields = {"accepted": False, "received_bytes": 10**8, "sent_bytes": 10**5, "round_trip_s": 0.03} | link
     connection = Connection(retransmits=7, out_of_order=0, **fields)
