@@ -244,7 +244,8 @@ CASE = Case(
         " That can be a contended lock, TLB flushes, page faults and the mapping of memory, or any system call that is"
         " neither I/O nor a wait."
         "\nIt is raised once the path has taken 15% of the thread's time for 10 s. It is raised at once at 25%, or at"
-        " 50% for page faults. It stays open until the share falls under 10%."
+        " 50% for page faults. It stays open until the share falls under 5%,"
+        " or that of a minute under 10%."
         "\nIn perf output, it is a risk if at least 25% of the busy samples are on a lock or on TLB flushes.",
         quiet="The time goes to idle loops, to spin-waits, or to the copies and system calls of normal I/O. Page"
         " faults do not count during a short warm-up, or while the job's memory grows, as at start-up.",

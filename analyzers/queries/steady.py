@@ -19,6 +19,8 @@ WANTED_SAMPLES = 50
 MARGIN = 1.5
 # A verdict stays open down to this part of the threshold, so that a cause near it does not flap.
 KEEP_OPEN_FACTOR = 2 / 3
+# It may dip to this part, as long as the last minute as a whole stays over the other.
+DIP_FACTOR = 1 / 3
 
 
 def measure_steady(
@@ -51,8 +53,13 @@ def measure_steady(
     worst = max(pools, key=lambda pid: sum(lost_s for _, lost_s in pools[pid]))
     pool = pools[worst]
     share = _share(pool)
-    if share < least_share * (KEEP_OPEN_FACTOR if is_open else 1):
+    if share < least_share * (DIP_FACTOR if is_open else 1):
         return None
+    if share < least_share * KEEP_OPEN_FACTOR:
+        own = (one for intervals in job_history(window, job) for one in intervals if one.rank.pid == worst)
+        minute = [(one.ledger.wall_s, rank_loss(one, spent_s)[0].lost_s) for one in own]
+        if _share(minute) < least_share * KEEP_OPEN_FACTOR:
+            return None
     if not is_open:
         third = max(1, len(pool) // 3)
         if min(_share(pool[:third]), _share(pool[-third:])) < share / 2:

@@ -50,6 +50,16 @@ def test_a_steady_cause_near_the_threshold_gets_one_verdict_with_its_true_cost(s
     assert verdict.lost.share == pytest.approx(0.21, abs=0.02) and "MALLOC_TRIM_THRESHOLD_=1073741824" in verdict.remedy
 
 
+@pytest.mark.parametrize(("seconds", "faults"), [(20, 2), (70, 8)])
+def test_a_share_that_wanders_gets_one_verdict_which_closes_once_it_stays_low(seconds, faults):
+    player = Player()
+    for lasts_s, count in ((25, 22), (20, 8)) * 3:
+        player.play(lasts_s, job(rank()), profile((count, FAULT), (99 - count, "")))
+    assert {(one.count, one.state) for _, one in player.events} == {(1, "open")}
+    player.play(seconds, job(rank()), profile((faults, FAULT), (99 - faults, "")))
+    assert player.events[-1][1].state == "closed"
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_warm_up_and_a_small_share_get_none(seed):
     assert with_page_faults((3, 0.0), (4, 0.36), (300, 0.05), seed=seed).events == []
