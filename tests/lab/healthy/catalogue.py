@@ -91,13 +91,13 @@ def _file_server(turn):
     return turn.script("clients", f"http://127.0.0.1:{port}/SIZE.bin", 40, "")
 
 
-# On CPUs, the LSTM's large tensors are mapped anew in each step. That really costs it 15%, and is rightly a
-# `kernel-hotspot`, so it runs with that verdict's fix.
-KEEP_MEMORY = ("env", "MALLOC_TRIM_THRESHOLD_=1073741824", "MALLOC_MMAP_MAX_=0")
+# Four programs map their large buffers anew again and again. That really costs them time (docs/accuracy.md), and is
+# rightly a `kernel-hotspot`, so they run with that verdict's fix.
+KEEP_MEMORY = ("env", "MALLOC_TRIM_THRESHOLD_=1073741824", "MALLOC_MMAP_THRESHOLD_=33554432", "MALLOC_MMAP_MAX_=0")
+KEEPING_PYTHON = (*KEEP_MEMORY, BIN / "python")
 TORCHRUN = (
     *OWN_NETWORK,
-    *KEEP_MEMORY,
-    BIN / "python",
+    *KEEPING_PYTHON,
     "-m",
     "torch.distributed.run",
     "--nproc-per-node=2",
@@ -107,17 +107,17 @@ TORCHRUN = (
 KINDS = {
     "trainers": {
         "Transformers": _script("finetune_bert"),
-        "Lightning": _script("train_autoencoder"),
+        "Lightning": _script("train_autoencoder", launcher=KEEPING_PYTHON),
         "torchrun": _script("train_lstm", launcher=TORCHRUN),
         "Stable-Baselines3": _script("train_ppo"),
         "GAN": _script("train_gan"),
-        "Keras": _script("train_keras"),
+        "Keras": _script("train_keras", launcher=KEEPING_PYTHON),
         "sweep": _script("sweep"),
         "LightGBM": _script("fit_trees"),
     },
     "data preparation": {
         "tokenizers": _script("tokenize_corpus"),
-        "DuckDB": _script("join_tables"),
+        "DuckDB": _script("join_tables", launcher=KEEPING_PYTHON),
         "Pillow": _script("shard_images"),
         "generate": _script("generate_text"),
         "tar": _repeated(f"tar -C {LIBRARY} --exclude=site-packages -c . | xz -T2 -1 > all.txz; xz -t all.txz"),
