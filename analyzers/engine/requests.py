@@ -13,7 +13,9 @@ from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_fin
 from stallwatch.analyzers.gpu_idle import read_idle_share
 from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
 from stallwatch.analyzers.registry import CASES
+from stallwatch.analyzers.serving.baseline import Baseline
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
+from stallwatch.analyzers.serving.totals import Totals
 from stallwatch.analyzers.serving.workload import clients_of, growths_of
 from stallwatch.analyzers.window import Window
 
@@ -21,6 +23,10 @@ from stallwatch.analyzers.window import Window
 SAME_TROUBLE_S = 20.0
 # The mean latency has risen if it is up by this share of the baseline's, and by so many standard errors.
 LEAST_RISE, LEAST_ERRORS = 0.15, 3.0
+# A large delay is harmless if the rise is so many standard errors short of what it would add.
+SURE_ERRORS = 2.0
+# Where the logarithms of the times vary by more than this, one giant request can raise the mean by many errors.
+WIDE_SPREAD = 0.6
 # A cause that accounts for this part of a rise by the queueing model is taken to explain it: the model is rough.
 EXPLAINS = 1 / 3
 # The model's wait in the queue grows without bound as a server fills up, and one that batches is always busy.
@@ -59,10 +65,16 @@ class _Trouble:
 
     explained_at: float = -math.inf
     case: str = ""
+    undecided_at: float = -math.inf
+    """When a large delay last had a cost that was not yet known."""
 
 
 def _delay(window: Window, job: str, case: str) -> _Delay:
     return window.learnt(("delays", job), dict[str, _Delay]).setdefault(case, _Delay())
+
+
+def _trouble(window: Window, job: str) -> _Trouble:
+    return window.learnt(("slow requests", job), _Trouble)
 
 
 def _causes_by_server(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
@@ -81,9 +93,12 @@ def drop_harmless(
     """
     kept, spared = dict(outcomes), dict[str, set[str]]()
     for job, stalls in _causes_by_server(window, outcomes).items():
+        has_risen = any(one.finding.is_slowdown for one in stalls_by_job(outcomes)[job])
         for stall in stalls:
-            if (slows := _slows_requests(window, job, stall)) is True:
+            if (slows := _slows_requests(window, job, stall, has_risen=has_risen)) is True:
                 continue
+            if slows is TOO_EARLY:
+                _trouble(window, job).undecided_at = stall.loss.intervals[-1].end
             if CASES[stall.case].of_node:
                 spared.setdefault(stall.case, set()).add(job)
             kept[stall.case] = with_finding(kept[stall.case], stall.finding, None) or slows or []
@@ -103,7 +118,8 @@ def _comparison(window: Window, job: str, since: float) -> Comparison | None:
     return later if later and later.now.count else compare(window, job, since)
 
 
-def _slows_requests(window: Window, job: str, stall: Stall) -> bool | CannotTell:
+def _slows_requests(window: Window, job: str, stall: Stall, *, has_risen: bool) -> bool | CannotTell:
+    """`has_risen` says that `request-latency` is sure of a rise. Its tests allow for the sizes of requests."""
     delay, share = _delay(window, job, stall.case), stall.loss.share
     delay.note(stall.loss, _start_of(window, stall.loss))
     is_open = window.is_open(stall.case, job)
@@ -121,16 +137,28 @@ def _slows_requests(window: Window, job: str, stall: Stall) -> bool | CannotTell
         return False
     if compared.rise_s is None or compared.error_s is None:  # no request has ended since
         return is_large and (is_open or TOO_EARLY)
-    if compared.rise_s < leniency * LEAST_RISE * compared.baseline.mean_s:
-        delay.harmless.append((delay.seen, share))
-        return False
-    if compared.rise_s < leniency * LEAST_ERRORS * compared.error_s:
-        return is_large and TOO_EARLY
+    is_sure = has_risen or _typical_has_risen(compared.baseline, compared.now, leniency)
+    if not (is_large and is_sure):
+        if compared.rise_s < leniency * LEAST_RISE * compared.baseline.mean_s:
+            # A few requests of very different sizes may be quick by chance, and must not excuse a delay for good.
+            if is_large and compared.rise_s + SURE_ERRORS * compared.error_s > share * compared.baseline.mean_s:
+                return TOO_EARLY
+            delay.harmless.append((delay.seen, share))
+            return False
+        may_be_a_giant = compared.baseline.log_spread > WIDE_SPREAD and not is_sure
+        if may_be_a_giant or compared.rise_s < leniency * LEAST_ERRORS * compared.error_s:
+            return is_large and TOO_EARLY
     new_share = share - delay.usual_share()
     if _asks_more(compared):  # every small delay grows then, and so does the queue behind it
         return new_share >= leniency * LARGE_SHARE and not CASES[stall.case].is_always_some
     is_plausible = _modelled_s(compared, new_share) >= leniency * EXPLAINS * compared.rise_s
     return new_share >= leniency * (window.min_loss_share if is_plausible else LARGE_SHARE)
+
+
+def _typical_has_risen(baseline: Baseline, now: Totals, leniency: float) -> bool:
+    """Tests the logarithms of the requests' times, which a few very long requests do not drown."""
+    usual = baseline.log_latency
+    return now.log_mean - usual.mean >= leniency * max(math.log1p(LEAST_RISE), LEAST_ERRORS * usual.error(now.count))
 
 
 def _is_silent(window: Window, job: str, compared: Comparison | None) -> bool:
@@ -175,16 +203,18 @@ def join_requests(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, 
     """Returns the outcomes with the latency on each stall of a server, and without a rise that those explain."""
     joined, by_job = dict(outcomes), stalls_by_job(outcomes)
     for job, causes in _causes_by_server(window, outcomes).items():
-        trouble, now = window.learnt(("slow requests", job), _Trouble), by_job[job][0].loss.intervals[-1].end
+        trouble, now = _trouble(window, job), by_job[job][0].loss.intervals[-1].end
         explained = _fit_causes(window, job, causes, joined) if causes else 0.0
         if 2 * explained >= 1:
             trouble.explained_at, trouble.case = now, max(causes, key=lambda one: one.loss.share).case
         for slowdown in (one for one in by_job[job] if one.finding.is_slowdown):
             # The queue that a cause has built up outlasts it, and so does the stretch over which a rise is judged.
             is_explained = now - trouble.explained_at < SAME_TROUBLE_S
-            rest = None if is_explained else _rest_of(window, job, slowdown, 1 - explained)
+            # A delay shows only in the ticks with requests, so one that may explain the rise gets time to return.
+            is_early = now - trouble.undecided_at < UNMEASURED_S and not window.is_open(slowdown.case, job)
+            rest = None if is_explained or is_early else _rest_of(window, job, slowdown, 1 - explained)
             others = with_finding(joined[slowdown.case], slowdown.finding, rest)
-            joined[slowdown.case] = others or symptom_of(trouble.case)
+            joined[slowdown.case] = others or (symptom_of(trouble.case) if is_explained else TOO_EARLY)
     return joined
 
 

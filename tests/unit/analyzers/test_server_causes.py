@@ -6,6 +6,7 @@ from stallwatch.samples import Holder, Pool, Raid, RaidArray
 from stallwatch.samples.requests import JobRequests, Requests
 from stallwatch.util.step_times import bucket_of
 from support.samples import Player, fed, job, loader, rank
+from support.simulated_servers import Queue
 
 LEARN_S = 22
 
@@ -95,3 +96,21 @@ def test_a_small_delay_does_not_explain_a_server_that_has_fallen_silent():
     player = learnt(server(0.2), requests(10, 0.02)).play(6, server(0.2, 0.2), requests(10, 0.04))
     player.play(10, server(0.02, 0.12), silent)
     assert stalls(player)["cpu-contention"].state == "closed"
+
+
+def beside_a_neighbour(seed, slows):
+    """Returns the stalls of a server with requests of very different sizes, once it loses half of its CPU."""
+    player, queue = Player(), Queue(0.08, 1.5, 1, "lognormal", seed=seed)
+    for seconds, held_share in ((60, 0.0), (120, 0.5)):
+        queue.service_s /= 1 - held_share * slows
+        for _ in range(seconds):
+            tick = queue.tick(1.0)
+            busy_s = min(1.0, tick.busy_s)
+            player.play(1, server(busy_s * (1 - held_share), busy_s * held_share), Requests(jobs=(tick,)))
+    return list(stalls(player))
+
+
+@pytest.mark.parametrize(("slows", "least", "most"), [(True, 8, 10), (False, 0, 1)])
+def test_a_neighbour_is_judged_by_the_typical_request_where_the_mean_is_noisy(slows, least, most):
+    found = [case for seed in range(10) for case in beside_a_neighbour(seed, slows)]
+    assert "request-latency" not in found and least <= len(found) <= most
