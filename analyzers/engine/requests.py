@@ -77,11 +77,13 @@ def _trouble(window: Window, job: str) -> _Trouble:
     return window.learnt(("slow requests", job), _Trouble)
 
 
-def _causes_by_server(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
+def _stalls_by_server(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:
     by_job = stalls_by_job(outcomes) if servers_of(window) else {}
-    return {
-        job: [one for one in by_job[job] if not one.finding.is_slowdown] for job in by_job if is_server(window, job)
-    }
+    return {job: stalls for job, stalls in by_job.items() if is_server(window, job)}
+
+
+def _causes_among(stalls: Sequence[Stall]) -> list[Stall]:
+    return [one for one in stalls if not one.finding.is_slowdown]
 
 
 def drop_harmless(
@@ -92,9 +94,9 @@ def drop_harmless(
     A fault of the node is there all the same. So `judge` runs its case again, with no loss on those servers.
     """
     kept, spared = dict(outcomes), dict[str, set[str]]()
-    for job, stalls in _causes_by_server(window, outcomes).items():
-        has_risen = any(one.finding.is_slowdown for one in stalls_by_job(outcomes)[job])
-        for stall in stalls:
+    for job, stalls in _stalls_by_server(window, outcomes).items():
+        has_risen = any(one.finding.is_slowdown for one in stalls)
+        for stall in _causes_among(stalls):
             if (slows := _slows_requests(window, job, stall, has_risen=has_risen)) is True:
                 continue
             if slows is TOO_EARLY:
@@ -201,13 +203,13 @@ def _modelled_s(compared: Comparison, share: float) -> float:
 
 def join_requests(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Returns the outcomes with the latency on each stall of a server, and without a rise that those explain."""
-    joined, by_job = dict(outcomes), stalls_by_job(outcomes)
-    for job, causes in _causes_by_server(window, outcomes).items():
-        trouble, now = _trouble(window, job), by_job[job][0].loss.intervals[-1].end
+    joined = dict(outcomes)
+    for job, stalls in _stalls_by_server(window, outcomes).items():
+        trouble, now, causes = _trouble(window, job), stalls[0].loss.intervals[-1].end, _causes_among(stalls)
         explained = _fit_causes(window, job, causes, joined) if causes else 0.0
         if 2 * explained >= 1:
             trouble.explained_at, trouble.case = now, max(causes, key=lambda one: one.loss.share).case
-        for slowdown in (one for one in by_job[job] if one.finding.is_slowdown):
+        for slowdown in (one for one in stalls if one.finding.is_slowdown):
             # The queue that a cause has built up outlasts it, and so does the stretch over which a rise is judged.
             is_explained = now - trouble.explained_at < SAME_TROUBLE_S
             # A delay shows only in the ticks with requests, so one that may explain the rise gets time to return.
