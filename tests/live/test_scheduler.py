@@ -151,3 +151,22 @@ def test_threads_with_no_slot_are_counted_as_dropped(stage, monkeypatch):
     stage.workload("workers", "any", "any")
     wait_for(lambda: tracer.read() and tracer.threads.dropped)
     assert len(tracer.read().threads) <= 1
+
+
+def test_a_process_that_ended_unseen_is_forgotten_and_one_that_sleeps_is_not(stage, monkeypatch):
+    monkeypatch.setattr(bpf_threads, "EXIT_CHECK_NS", 0)
+    monkeypatch.setattr(bpf_threads, "DORMANT_NS", 0)
+    tracer = Tracer(stage)
+    ended, sleeping = (stage.start("sleep", "600") for _ in range(2))
+    pids = {ended.pid, sleeping.pid}
+
+    def asleep():
+        tracer.read()
+        return pids & {entry.tid for entry in tracer.threads._threads.read() if entry.state == bpf_threads.ASLEEP}
+
+    wait_for(lambda: asleep() == pids)
+    tracer.threads._program.detach()
+    ended.kill()
+    ended.wait()
+    assert asleep() == {sleeping.pid}
+    assert [tracer.table.by_pid[one.pid].alive for one in (ended, sleeping)] == [False, True]

@@ -36,6 +36,8 @@ IDLE_AFTER_NS, DORMANT_NS, MAX_DORMANT = 60 * 10**9, 3 * 10**9, 256
 CPU_CHECK_NS, FIRST_CPU_CHECK_NS = 600 * 10**9, 60 * 10**9
 # After a job has been throttled, `on_wakeup` stays attached for this long.
 THROTTLE_CHECK_NS = 600 * 10**9
+# A process whose last context switch was missed seems to sleep for ever. `/proc` is checked for those this often.
+EXIT_CHECK_NS = 60 * 10**9
 _NO_TIME = (0, 0, 0, 0, 0)
 _UNSEEN = (0, _NO_TIME)
 
@@ -71,7 +73,7 @@ class BpfThreads:
         table.scan(self._host)
         self._totals: dict[int, tuple[int, tuple[int, ...]]] = {}
         """For each thread: when BPF first saw it, and its total time in each state."""
-        self._read_ns = self._events_dropped = self._throttle_check_until_ns = 0
+        self._read_ns = self._events_dropped = self._throttle_check_until_ns = self._exits_checked_ns = 0
         self._missed_at = self._program.map(maps.MISSED_AT)
         self._cpu_check_until_ns = time.monotonic_ns() + FIRST_CPU_CHECK_NS
         self._cpus = [cpu for cpu in interruptible_cpus(context) if cpu < os.sysconf("SC_NPROCESSORS_CONF")]
@@ -84,7 +86,10 @@ class BpfThreads:
             self._waits.begin(now_ns)
         activity, self._sleepers, dormant = Activity(), [], []
         changed: dict[int, Stat] = {}
-        for entry in self._threads.read():
+        entries = self._threads.read()
+        if now_ns - self._exits_checked_ns > EXIT_CHECK_NS:
+            entries = self._without_missed_exits(entries)
+        for entry in entries:
             tid, since_ns, state, pid = entry.tid, entry.since_ns, entry.state, entry.tgid
             if ON_DISK <= state <= ASLEEP:
                 if since_ns < now_ns:
@@ -116,6 +121,18 @@ class BpfThreads:
             self._cpu_check_until_ns = missed_ns + CPU_CHECK_NS
         if time.monotonic_ns() < self._cpu_check_until_ns:
             kernel.run_on_cpus(self._program.functions["check_cpu"], self._cpus)
+
+    def _without_missed_exits(self, entries: list[maps.Thread]) -> list[maps.Thread]:
+        """Forgets the threads that still seem asleep though their process is gone, and returns the others."""
+        self._exits_checked_ns = self._read_ns
+        present, kept = set(self._host.numbered("/proc")), []
+        for entry in entries:
+            if entry.state == ASLEEP and entry.tgid not in present and entry.since_ns < self._read_ns - DORMANT_NS:
+                self._forget(entry.tid)
+                self._table.mark_dead(entry.tgid)
+            else:
+                kept.append(entry)
+        return kept
 
     def _add_times(self, tid: int, entry: maps.Thread, activity: Activity) -> bool:
         """Adds what a thread did since the last read to `activity`, and returns whether the thread is new."""
