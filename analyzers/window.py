@@ -13,7 +13,8 @@ KEEP_S = 60.0
 INDEX_S = 15.0
 MAX_DERIVED = 16
 MAX_TICKS = 32
-MAX_KEPT = 256
+# What was learnt of a job is kept this long after the job was last seen, and under at most so many keys.
+FORGET_JOB_S, MAX_KEYS_OF_JOB = 300.0, 512
 
 T = TypeVar("T", bound=Sample)
 V = TypeVar("V")
@@ -40,7 +41,8 @@ class Window:
         self._open_stalls: Collection[tuple[str, str | None, str]] = ()
         self._sample_cache: dict[int, dict[Hashable, Any]] = {}
         """By the `id` of each sample that the window holds."""
-        self._kept: dict[Hashable, Any] = {}
+        self._learnt: dict[str | None, dict[Hashable, Any]] = {}
+        self._job_seen_at: dict[str, float] = {}
         self._ticks_s: deque[float] = deque(maxlen=MAX_TICKS)
         self._series: dict[str, deque[Any]] = {}
         self._missing: dict[str, Missing] = {}
@@ -71,6 +73,16 @@ class Window:
                 self._sample_cache.pop(id(series.popleft()), None)
         for clock in [clock for clock in self._stacks_by_thread if clock < frame.clock - INDEX_S]:
             del self._stacks_by_thread[clock]
+        if jobs := self.latest(Jobs):
+            self._forget_ended(jobs)
+
+    def _forget_ended(self, sample: Jobs) -> None:
+        present, seen_at = {job.id for job in sample.jobs}, self._job_seen_at
+        for job in [job for job in self._learnt if job is not None]:
+            if job in present or job not in seen_at:
+                seen_at[job] = sample.clock
+            elif sample.clock - seen_at[job] > FORGET_JOB_S:
+                del self._learnt[job], seen_at[job]
 
     def ticks_s(self, ticks: int) -> float:
         """Returns the total length of the last `ticks` ticks."""
@@ -90,11 +102,15 @@ class Window:
         value: V = values[key] if key in values else values.setdefault(key, compute())
         return value
 
-    def learnt(self, key: Hashable, make: Callable[[], V]) -> V:
-        """Returns state that outlives the samples from which it was learnt. The least recently used is evicted."""
-        value = self._kept[key] = self._kept.pop(key) if key in self._kept else make()
-        if len(self._kept) > MAX_KEPT:
-            del self._kept[next(iter(self._kept))]
+    def learnt(self, job: str | None, key: Hashable, make: Callable[[], V]) -> V:
+        """Returns state that outlives the samples from which it was learnt: a job's, or with None the node's.
+
+        Each job has its own bound, past which its least recently used key is evicted.
+        """
+        kept = self._learnt.setdefault(job, {})
+        value = kept[key] = kept.pop(key) if key in kept else make()
+        if len(kept) > MAX_KEYS_OF_JOB:
+            del kept[next(iter(kept))]
         return cast(V, value)
 
     def is_open(self, case: str, job: str, *subjects: str) -> bool:

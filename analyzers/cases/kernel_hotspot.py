@@ -207,7 +207,7 @@ def _leaves(stacks: Iterable[Stack], path: str) -> Counter[str]:
 
 def _hottest(window: Window, job: Job, paths: tuple[str, ...], leaves: Counter[str]) -> str:
     """Returns the function with the most samples since the stall opened. Those of a few ticks differ by chance."""
-    so_far: Counter[str] = window.learnt((CASE.id, job.id, paths), Counter)
+    so_far: Counter[str] = window.learnt(job.id, (CASE.id, paths), Counter)
     if not window.is_open(CASE.id, job.id, *paths):
         so_far.clear()
     so_far.update(leaves)

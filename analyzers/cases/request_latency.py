@@ -93,7 +93,7 @@ def _judge_server(
         return IDLE
     cache = full_cache(readings_of(window, job.id, limits.lasts_s))
     is_open = window.is_open(CASE.id, job.id)
-    ruled_out, news = window.learnt(("no rise", job.id), list[object]), [course.blocks, bool(cache), is_open]
+    ruled_out, news = window.learnt(job.id, "no rise", list[object]), [course.blocks, bool(cache), is_open]
     if ruled_out == news:
         return None
     # On cores that others share, the same computing takes longer at times, and nothing on the host shows why.
@@ -118,7 +118,7 @@ def _computes_on_cpus(window: Window, job: Job, seconds: float) -> bool:
 
 def _lasting_why(window: Window, job: Job, rise: Rise, why: _Why, *, is_open: bool) -> _Why:
     """Keeps a verdict's cause for a while after that has ended, since the queue that it built up outlasts it."""
-    known = window.learnt(("cause of latency", job.id), list[tuple[float, _Why]])
+    known = window.learnt(job.id, "cause of latency", list[tuple[float, _Why]])
     if not is_open or why.cause != "unknown":
         known[:] = [(rise.totals.end, why)]
     is_recent = known and rise.totals.end - known[0][0] < KEEP_S + BACKLOG_LATENCIES * rise.totals.mean_s

@@ -77,7 +77,7 @@ def join_progress(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, 
     joined, by_job = dict(outcomes), stalls_by_job(outcomes)
     if sample := window.latest(Steps):
         for one in sample.jobs:
-            window.learnt(("cleared", one.id), _Cleared).note(one, outcomes, by_job.get(one.id, ()), sample.clock)
+            window.learnt(one.id, "cleared", _Cleared).note(one, outcomes, by_job.get(one.id, ()), sample.clock)
     for stalls in by_job.values():
         job = stalls[0].finding.job
         if job and (steps := steps_of(window, job)) and any(rank.counted_by for rank in steps.ranks):
@@ -94,7 +94,7 @@ def _start_of(loss: Loss) -> float:
 
 
 def _trouble(window: Window, job: Job) -> _Trouble:
-    return window.learnt(("trouble", job.id), _Trouble)
+    return window.learnt(job.id, "trouble", _Trouble)
 
 
 def _fit_causes(window: Window, job: Job, stalls: list[Stall], slowdown: float, outcomes: dict[str, Outcome]) -> float:
@@ -111,7 +111,7 @@ def _fit_causes(window: Window, job: Job, stalls: list[Stall], slowdown: float, 
     measured, error = _measured_share(job, stretches)
     if (steps := steps_of(window, job)) and core_speed.follows_core_speed(job, steps):
         error = max(error, core_speed.LEAST_ERROR)
-    cleared = window.learnt(("cleared", job.id), _Cleared)
+    cleared = window.learnt(job.id, "cleared", _Cleared)
     capped = [stall for stall in causes if measured is not None and cleared.began_later(stall, measured)]
     is_hidden = measured is not None and measured + 2 * error < window.min_loss_share
     most = max(window.min_loss_share, (measured or 0.0) + max(0.0, error - IGNORED_ERROR))

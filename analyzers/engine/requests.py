@@ -70,11 +70,11 @@ class _Trouble:
 
 
 def _delay(window: Window, job: str, case: str) -> _Delay:
-    return window.learnt(("delays", job), dict[str, _Delay]).setdefault(case, _Delay())
+    return window.learnt(job, "delays", dict[str, _Delay]).setdefault(case, _Delay())
 
 
 def _trouble(window: Window, job: str) -> _Trouble:
-    return window.learnt(("slow requests", job), _Trouble)
+    return window.learnt(job, "slow requests", _Trouble)
 
 
 def _stalls_by_server(window: Window, outcomes: Mapping[str, Outcome]) -> dict[str, list[Stall]]:

@@ -159,7 +159,7 @@ def _xid_text(window: Window, rank: RankExit) -> str:
 
 def _last_waits(window: Window, job: str) -> list[tuple[float, PauseSignal]]:
     """Holds the last pause of a job in which ranks waited in a collective, with its time."""
-    return window.learnt(("last waits", job), list[tuple[float, PauseSignal]])
+    return window.learnt(job, "last waits", list[tuple[float, PauseSignal]])
 
 
 def _timed_out_in(window: Window, crash: Crash) -> PauseSignal | None:

@@ -42,7 +42,7 @@ def remedy_for(found: Blame) -> str:
 
 def _ended_hangs(window: Window, job: Job) -> dict[str | None, tuple[float, float]]:
     """Returns, by the function at fault, when each of the job's hangs began and for how long it was seen."""
-    return window.learnt(("hangs", job.id), dict[str | None, tuple[float, float]])
+    return window.learnt(job.id, "hangs", dict[str | None, tuple[float, float]])
 
 
 def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Blame) -> Finding | CannotTell:

@@ -156,7 +156,7 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
 
 
 def _last_progress(window: Window, look: Look) -> dict[int, float]:
-    return window.learnt(("last progress", look.pause.id), dict[int, float])
+    return window.learnt(look.pause.id, "last progress", dict[int, float])
 
 
 def _remember(window: Window, look: Look, quiet: Quiet) -> None:

@@ -47,14 +47,13 @@ class _Pause:
 
 def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, JobPause]]) -> _Pause:
     """Returns the pause, with its new snapshots judged."""
-    began, pauses = window.require_latest(Pauses).clock - pause.stopped_s, window.learnt("silences", dict[str, _Pause])
-    if job.id not in pauses or began > pauses[job.id].began + 2:
+    began = window.require_latest(Pauses).clock - pause.stopped_s
+    latest = window.learnt(job.id, "silence", list[_Pause])
+    if not latest or began > latest[0].began + 2:
         before = (one for sample in window.series(Jobs) if sample.clock <= began + 1 for one in sample.jobs)
         last = next((one for one in reversed(list(before)) if one.id == job.id), job)
-        for ended in [name for name, one in pauses.items() if one.judged_until < began - 3600]:
-            del pauses[ended]
-        pauses[job.id] = _Pause(began, {rank.tid for rank in last.ranks}, began)
-    state = pauses[job.id]
+        latest[:] = [_Pause(began, {rank.tid for rank in last.ranks}, began)]
+    state = latest[0]
     for (clock, look), (_, earlier) in reversed(list(pairwise(looks))):
         if clock > state.judged_until and look.requests and earlier.requests:
             works = has_worked(window, clock, look, look.requests.arrivals - earlier.requests.arrivals)

@@ -80,7 +80,7 @@ def _naming_frames(frames: Frames) -> tuple[tuple[str, str], ...]:
 def _training_frames(window: Window, interval: ThreadInterval) -> set[str]:
     """Returns the functions under which a rank has been seen to train. They are kept through a long evaluation."""
     tid = interval.owning_rank.tid
-    frames: set[str] = window.learnt(("trains", interval.job.id, tid), set)
+    frames: set[str] = window.learnt(interval.job.id, ("trains", tid), set)
 
     def learn() -> None:
         for stack, _ in (*python.running(window, tid, KEEP_S), *python.waiting(window, tid, KEEP_S)):

@@ -85,7 +85,7 @@ class LineTimes:
 
 def _usual(window: Window, job: Job) -> LineTimes:
     """Returns the lines of a job at its baseline. Their seconds are weighted by the step time."""
-    return window.learnt(("usual lines", job.id), LineTimes)
+    return window.learnt(job.id, "usual lines", LineTimes)
 
 
 def learn_usual_lines(window: Window, job: Job, step_s: float, blocks: Sequence[Block]) -> None:

@@ -39,7 +39,7 @@ class _Learnt:
 
 def _update(window: Window) -> dict[str, Course]:
     """Passes each new sample to its servers' courses, and forgets the servers that have ended."""
-    learnt = window.learnt("courses of servers", _Learnt)
+    learnt = window.learnt(None, "courses of servers", _Learnt)
     for sample in [one for one in window.series(Requests) if one.clock > learnt.clock]:
         learnt.courses = {one.id: learnt.courses.get(one.id) or Course() for one in sample.jobs}
         scraped = (one for one in window.series(ServerMetrics) if learnt.clock < one.clock <= sample.clock)

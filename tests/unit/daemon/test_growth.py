@@ -59,7 +59,7 @@ def containers_below(*roots):
 
 
 def test_as_much_is_kept_after_twice_as_many_jobs(tmp_path, monkeypatch):
-    monkeypatch.setattr(window, "MAX_KEPT", 16)
+    monkeypatch.setattr(window, "FORGET_JOB_S", 20)
     monkeypatch.setattr(accounts, "MAX_JOBS", 4)
     node = Node(Context(Tree(str(tmp_path)), Config(tracker=TrackerConfig(reopen_within_s=20))), None, prune=False)
     totals, sizes, verdicts = Totals(node.engine), [], set()
@@ -75,6 +75,19 @@ def test_as_much_is_kept_after_twice_as_many_jobs(tmp_path, monkeypatch):
     assert len(verdicts) >= 300 // JOB_S
     assert not node.engine.failures.latest
     assert sizes[1] <= sizes[0]
+
+
+def test_what_is_learnt_lasts_as_long_as_its_job_however_many_jobs_there_are():
+    recent, names = window.Window(Config()), [f"slurm:{number}" for number in range(600)]
+    many = replace(one := job(), jobs=tuple(replace(one.jobs[0], id=name) for name in names))
+    recent.add(frame(1, many))
+    for name in (None, *names):
+        recent.learnt(name, "notes", list).append(name)
+    recent.add(frame(1000, many))
+    recent.add(frame(1060, replace(many, jobs=many.jobs[:1])))
+    assert all(recent.learnt(name, "notes", list) == [name] for name in names)
+    recent.add(frame(2000, replace(many, jobs=many.jobs[:1])))
+    assert [name for name in (None, *names) if recent.learnt(name, "notes", list)] == [None, names[0]]
 
 
 def test_tidying_empties_the_caches_of_stacks():
