@@ -19,6 +19,8 @@ MIN_BLOCKS, RECENT_BLOCKS = 4, 3
 STAYS_OPEN = 0.7
 # A rank that has made no step for so many step times, and for so long, pauses or hangs. That is no slowdown.
 PAUSED_STEPS, PAUSED_S = 3.0, 3.0
+# After this long it has stopped training, as a notebook does, and the case is decided by the other jobs.
+STOPPED_S = 60.0
 # A change is described from the steps of at most this time.
 DESCRIBE_S = 20.0
 # The pace may have returned within a block that loses less than this part of what its neighbours do.
@@ -41,8 +43,14 @@ class SlowdownLimits(Limits, frozen=True):
 
 
 def judge(window: Window, limits: SlowdownLimits) -> Outcome:
-    jobs = stepping_jobs(window)
-    return combine([one if isinstance(one, CannotTell) else _judge_job(window, *one, limits) for one in jobs])
+    jobs = [one for one in stepping_jobs(window) if isinstance(one, CannotTell) or not _has_stopped(one[1])]
+    results = [one if isinstance(one, CannotTell) else _judge_job(window, *one, limits) for one in jobs]
+    return combine(results) if results else PAUSED
+
+
+def _has_stopped(steps: JobSteps) -> bool:
+    step_s = max((rank.last.span_s / rank.last.count for rank in steps.ranks if rank.last), default=0.0)
+    return all(rank.idle_s > max(STOPPED_S, PAUSED_STEPS * step_s) for rank in steps.ranks)
 
 
 def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits) -> Finding | CannotTell | None:

@@ -5,6 +5,7 @@ import random
 from itertools import chain, count, cycle, repeat
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch.analyzers.case import Finding
 from stallwatch.analyzers.cases import step_slowdown
@@ -12,6 +13,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.daemon.history.past_steps import past_baselines
 from stallwatch.daemon.history.reader import open_history
+from stallwatch.samples import Steps
 from support.history import CALM, THROTTLED, Recorder
 from support.samples import Player, frame, job, rank
 from support.stepping_node import FORWARD, SteppingJob
@@ -199,3 +201,20 @@ def test_on_such_cores_twice_the_work_or_one_slower_phase_still_is():
     training, window = computing(1), Window(Config())
     assert first_finding(training, 60, window) is None
     assert first_finding(training, 30, window, extra_s=0.05)
+
+
+@pytest.mark.parametrize("trained_s", [2, 40])
+def test_a_notebook_that_stopped_training_does_not_leave_the_other_jobs_unchecked(trained_s):
+    (idle,) = job(rank(80)).jobs
+    notebook, training = SteppingJob(replace(PAIR, jobs=(replace(idle, id="pid:80"),))), SteppingJob(PAIR)
+    player = Player()
+
+    def play(seconds, *who):
+        for _ in range(seconds):
+            paces = (one.tick(extra_s=1000 * (one is notebook and one.second >= trained_s))[0] for one in who)
+            present = replace(PAIR, jobs=tuple(one.job for one in who))
+            player.play(1, present, Steps(jobs=tuple(steps.jobs[0] for steps in paces)))
+        return player.outcome("step-slowdown")
+
+    assert play(trained_s + 70, notebook, training) == "ruled out"
+    assert play(5, notebook) == "the job makes no steps at the moment"
