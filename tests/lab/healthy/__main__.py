@@ -46,7 +46,8 @@ def play(stage, daemon, name, watched, seconds, seed):
             own.watch("--socket", stage.socket)
         turn = Turn(own, seconds, seed)
         if status := STARTS[name](turn).wait():
-            result.error = f"exit status {status}: {turn.log.read_text()[-2000:]}"
+            kept = shutil.copy(turn.log, FOLDER / f"{name}-{seed}.log")
+            result.error = f"exit status {status}; its output is in {kept}"
     # A verdict on how the program ended belongs to its turn.
     with Client(stage.socket) as client:
         client.check(3)
@@ -97,7 +98,7 @@ def main():
         start_idle_programs(Turn(idle, 0, options.seed))
         for name, watched in turns:
             results.append(result := play(stage, daemon, name, watched, options.seconds, dice.randrange(10**6)))
-            said = result.error or "".join(f"\n  {alarm}" for alarm in result.alarms) or "quiet"
+            said = (result.error or "") + "".join(f"\n  {alarm}" for alarm in result.alarms) or "quiet"
             print(f"{name}{', watched' * watched} ({result.daemon_mib:.1f} MiB): {said}", flush=True)
     if any(one.error for one in results):
         return "A program failed, so the run does not count."
