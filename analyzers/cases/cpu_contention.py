@@ -16,6 +16,7 @@ from stallwatch.samples import CpuLoad, Holder, Job, Raid, Rdma
 from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 NAMED_HOLDERS = 3
+INIT_PID = 1
 SOFTWARE_RDMA = ("rxe", "siw")
 FULL_SHARE = 0.9
 # A worker that is held up for this share of its time may be what its rank waits for.
@@ -127,6 +128,8 @@ def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:
             f"{worst} is a kernel thread, so leave its priority alone. `stallwatch flame -o kernel.svg` shows its work;"
             " /sys/devices/virtual/workqueue/cpumask keeps unbound workers (kworker/u*) off the job's CPUs."
         )
+    elif pids[worst][0] == INIT_PID:
+        fix = f"{worst} is init, and new services inherit its priority and CPUs, so leave those. Find why it is busy."
     elif elsewhere:
         fix = f"Move {worst} off the job's CPUs: `taskset -a -pc {elsewhere} {pids[worst][0]}`. It then competes there."
     else:

@@ -135,6 +135,13 @@ def test_nobody_is_told_to_starve_a_kernel_thread():
     assert "workqueue" in remedy and "chrt" not in remedy
 
 
+@pytest.mark.parametrize("load", [cpu_load(1.0), cpu_load(1.0, 0.0)])
+def test_nobody_is_told_to_starve_or_move_init(load):
+    held = rank(running=0.7, cpu_wait=0.3, holders=(Holder(pid=1, name="systemd", wait_s=0.3),))
+    remedy = outcome("cpu-contention", job(held), load).remedy
+    assert "systemd is init" in remedy and "chrt" not in remedy and "taskset" not in remedy
+
+
 def crowded(critical, threads=8, cpus="0"):
     return job(
         critical,
