@@ -1,5 +1,7 @@
 """Trains a language model with DDP under torchrun. Its sequences differ in length from step to step."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from common import dice, running
@@ -29,3 +31,5 @@ while goes_on:
         torch.save(model.state_dict(), "model.pt")
     dist.broadcast(goes_on.fill_(running()), 0)
 dist.destroy_process_group()
+# Gloo's threads outlive that call. One that frees a tensor while Python shuts down aborts the process.
+os._exit(0)
