@@ -144,6 +144,18 @@ int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates)
 	return get(INDEX(handle), "instances") ? UNSUPPORTED : narrow(handle, "busy", rates) ?: narrow(handle, "dram", rates + 1);
 }
 
+// Each call has two new samples of the utilisation: `busy_before`, and then `busy`.
+int nvmlDeviceGetSamples(long handle, int kind, u64 seen_us, int *type, unsigned *count, u64 (*samples)[2])
+{
+	*type = 1;
+	*count = 2;
+	if (!samples)
+		return 0;
+	samples[0][0] = seen_us + 1;
+	samples[1][0] = seen_us + 2;
+	return wide(handle, "busy_before", &samples[0][1]) ?: wide(handle, "busy", &samples[1][1]);
+}
+
 int nvmlDeviceGetMemoryInfo(long handle, u64 *bytes)
 {
 	int error = wide(handle, "memory", bytes) ?: wide(handle, "used", bytes + 2);

@@ -247,3 +247,11 @@ def test_pyhlml_adds_to_what_sysfs_tells_of_a_gaudi(stage):
     options = {"prefix": inside, "env": os.environ | {"PYTHONPATH": python_path}}
     (gpu,) = wait_for(lambda: answer("check", "--duration", 1, **options)["signals"]["gpus"])
     assert (gpu["name"], gpu["utilisation"], gpu["power_w"], gpu["memory_bytes"]) == ("GAUDI2", 0.91, 450, None)
+
+
+def test_utilisation_covers_the_whole_interval_and_not_its_last_moment(stage, driver):
+    driver.set(busy=0, busy_before=80)
+    node = Node(stage, driver)
+    node.until(lambda one: one.signals.gpus and one.signals.gpus[0].utilisation == 0.4)
+    driver.set(busy=10, busy_before=None)
+    node.until(lambda one: one.signals.gpus[0].utilisation == 0.1)

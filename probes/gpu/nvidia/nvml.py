@@ -45,6 +45,7 @@ RECOVERY_ACTIONS = ("", "reset", "reboot", "drain P2P", "drain and reset", "reco
 RECOVERIES = dict(enumerate(RECOVERY_ACTIONS))
 LINK_STATE_FIELD, ACTIVE, ASLEEP = 165, 1, 2
 MIN_GPM_SPAN_S = 0.1
+UTILISATION_SAMPLES = 1
 
 
 def _text(value: str | bytes | None) -> str:
@@ -194,6 +195,7 @@ class _Card:
         self._in_mig_mode = False
         self._totals: dict[int, int] = {}
         self._totals_at, self._reads = 0.0, 0
+        self._sampled_until_us = 0
 
     def _query(self, name: str, *arguments: Any, of: Any = None) -> Any:
         """Calls `nvmlDevice<name>` on this GPU, or on the MIG instance `of`."""
@@ -223,7 +225,7 @@ class _Card:
         reasons = query("GetCurrentClocksEventReasons")
         reasons = query("GetCurrentClocksThrottleReasons") if reasons is None else reasons
         fields = {
-            "utilisation": use and use.gpu / 100,
+            "utilisation": use and self._utilisation(use.gpu),
             "memory_active": use and use.memory / 100,
             "sm_mhz": query("GetClockInfo", 1),
             "reasons": None if reasons is None else [name for bit, name in REASONS.items() if reasons & bit],
@@ -236,6 +238,18 @@ class _Card:
             raise errors[UNKNOWN_ERROR]
         self._reads += 1
         return self.identity | cached | fields | activity | ({"recovery": "reset"} if NEEDS_RESET in errors else {})
+
+    def _utilisation(self, latest_percent: int) -> float:
+        """Returns the mean of the driver's samples since the last reading, or else its latest figure.
+
+        That figure covers only a fifth of a second on an H100, so a GPU that works in bursts reads as idle or as full.
+        """
+        is_first = not self._sampled_until_us  # the samples then go back to before we watched
+        _, samples = self._query("GetSamples", UTILISATION_SAMPLES, self._sampled_until_us) or (None, ())
+        new = [one for one in samples if one.timeStamp > self._sampled_until_us]
+        self._sampled_until_us = max((one.timeStamp for one in new), default=self._sampled_until_us)
+        percents = [latest_percent] if is_first or not new else [one.sampleValue.uiVal for one in new]
+        return round(float(sum(percents)) / len(percents) / 100, 3)
 
     def _activity(self, instance: int | None, function: str, *arguments: Any) -> Fields:
         if not self._has_gpm:
