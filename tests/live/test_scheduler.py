@@ -49,6 +49,19 @@ def wait(order):
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
+# For each line that it reads, it waits on a queue. Its thread fills that after 10 ms, unless the line is empty.
+# It keeps some locks each time, so that the queue's next one is at another address.
+TAKER = """
+import queue, sys, threading, time
+orders, batches, kept = queue.Queue(), queue.Queue(), []
+def fill():
+    while orders.get().strip():
+        time.sleep(0.01), batches.put(1)
+threading.Thread(target=fill, daemon=True).start()
+for line in sys.stdin:
+    kept += [threading.Lock() for _ in range(50)]
+    orders.put(line), print(batches.get(), flush=True)
+"""
 
 
 class Tracer:
@@ -124,6 +137,26 @@ def test_waits_at_one_place_are_told_apart_by_their_wakers_even_after_many_short
     over_tcp_s = sum(waited) - sum(waited[::3])
     assert 0.18 <= seconds["network"] <= 1.1 * over_tcp_s
     assert seconds["thread"] >= 0.09
+
+
+def test_a_wait_on_a_queue_that_has_not_ended_is_for_the_thread_that_last_filled_it(stage):
+    taker = stage.start(sys.executable, "-c", TAKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    stage.enter_context(taker.stdin), stage.enter_context(taker.stdout)
+    tracer = Tracer(stage)
+
+    def takes_a_batch_in_python():
+        print("batch", file=taker.stdin, flush=True)
+        taker.stdout.readline()
+        tracer.read(taker.pid)
+        stacks = tracer.threads.off_cpu_stacks({taker.pid})
+        return any(one.tid == taker.pid and "Queue.get" in str(one.python) for one in stacks)
+
+    wait_for(takes_a_batch_in_python)
+    print(file=taker.stdin, flush=True)
+    wait_for(lambda: "futex" in Path(f"/proc/{taker.pid}/wchan").read_text())
+    tracer.read(taker.pid)
+    (cause,) = tracer.read(taker.pid).waits[taker.pid]
+    assert (cause.reason, cause.waker_pid) == ("thread", taker.pid)
 
 
 @needs_two_cpus

@@ -52,6 +52,8 @@ class _Location(msgspec.Struct, gc=False):
     kernel_stack: int
     key: tuple[int, ...]
     """Tells the locations of one thread apart. It is empty if no stack was taken."""
+    line_key: tuple[int, ...]
+    """The same by the line of Python, and not by the futex: `queue.Queue` waits on a new lock each time."""
     user: _UserFrames
 
 
@@ -59,7 +61,8 @@ def _parse_location(raw: bytes) -> _Location:
     spot = _SPOT_CODEC.unpack(raw)
     key = (spot.kernel_stack, spot.python_stack & ~maps.INSTRUCTION_BITS, spot.futex) if spot.start_stack else ()
     user = _UserFrames(spot.python_stack, spot.start_stack, spot.user_address, spot.futex == THE_GIL)
-    return _Location(spot.kernel_stack, key, user)
+    is_on_lock = spot.start_stack and spot.python_stack and spot.futex > THE_GIL
+    return _Location(spot.kernel_stack, key, (spot.kernel_stack, spot.python_stack) if is_on_lock else (), user)
 
 
 # A thread that is blocked at the time of reading: its id, PID, state, packed `Spot`, and nanoseconds of waiting.
@@ -152,7 +155,7 @@ class BpfWaits:
             self._remember(tid, location, _LastWait(self._now_ns, cause, location.kernel_stack, link))
             activity.add_wait(tid, cause, wait_ns / 1e9, count)
         for tid, location, wait_ns in timeouts:
-            last = self._last[tid].get(location.key)
+            last = self._recall(tid, location)
             if not (location.key and last and self._now_ns - last.ended_ns <= TIMEOUT_MEMORY_NS):
                 self._remember(tid, location, last := _LastWait(0, _SLEEP, location.kernel_stack))
             activity.add_wait(tid, last.cause, wait_ns / 1e9)
@@ -160,7 +163,7 @@ class BpfWaits:
             if pid not in pids:
                 continue
             location = self._location(raw)
-            last = self._last[tid].get(location.key)
+            last = self._recall(tid, location)
             if last is None or last.cause.blocked != (state != ASLEEP):
                 last = _LastWait(0, self._cause(location.kernel_stack, state), location.kernel_stack)
             stack_ns[pid, tid, last.kernel_stack, location.user] += wait_ns
@@ -175,9 +178,16 @@ class BpfWaits:
 
     def _remember(self, tid: int, location: _Location, last: _LastWait) -> None:
         known = self._last[tid]
-        if len(known) >= MAX_LOCATIONS_OF_THREAD and location.key not in known:
-            del known[min(known, key=lambda key: known[key].ended_ns)]
-        known[location.key] = last
+        # A wait that only timed out says nothing of the line's other locks.
+        for key in (location.key, location.line_key) if location.line_key and last.ended_ns else (location.key,):
+            if len(known) >= MAX_LOCATIONS_OF_THREAD and key not in known:
+                del known[min(known, key=lambda key: known[key].ended_ns)]
+            known[key] = last
+
+    def _recall(self, tid: int, location: _Location) -> _LastWait | None:
+        """Returns the wait that last ended on this futex here, or else on any at this line."""
+        known = self._last[tid]
+        return known.get(location.key) or (known.get(location.line_key) if location.line_key else None)
 
     def _only_peer(self, location: _Location, links: list[PeerWait]) -> PeerWait | None:
         """Returns the connection that the next wait at this location will be for, if there is just one.
