@@ -12,7 +12,8 @@ EXECUTION, BACKWARD_PASS, OPTIMIZER_STEP = range(3)
 # may be the micro-batches of one step.
 PATIENCE_PASSES, PATIENCE_S = 64, 60.0
 # Another thread, or another of JAX's executables, takes over once the one that made the steps has rested for so long.
-TAKE_OVER_AFTER_S = 60.0
+# An executable keeps its place for no longer than it has had it: making a model's layers also repeats itself.
+TAKE_OVER_AFTER_S, LEAST_TAKE_OVER_S = 60.0, 1.0
 LONGEST_PERIOD, MIN_EXECUTIONS, MIN_REPEATING_SHARE = 32, 8, 0.7
 
 Numbered = tuple[int, Mark]
@@ -53,7 +54,7 @@ class Boundaries:
         self._passes_per_step = self._zero_grads = 0
         self._by_zero_grad = False
         self._executable: int | None = None
-        self._executable_at_ns = 0
+        self._executable_since_ns = self._executable_at_ns = 0
 
     @property
     def has_no_period(self) -> bool:
@@ -97,7 +98,9 @@ class Boundaries:
         if mark.kind == OPTIMIZER_STEP:
             self._count_by("optimizer")
         elif mark.kind == EXECUTION:
-            return self._executable is not None and mark.at_ns - self._executable_at_ns < 1e9 * TAKE_OVER_AFTER_S
+            held_s = (self._executable_at_ns - self._executable_since_ns) / 1e9
+            patience_s = min(TAKE_OVER_AFTER_S, max(LEAST_TAKE_OVER_S, held_s))
+            return self._executable is not None and mark.at_ns - self._executable_at_ns < 1e9 * patience_s
         return self.counted_by in ("optimizer", "backward")
 
     def _wait(self, numbered: Numbered) -> list[Numbered]:
@@ -121,6 +124,7 @@ class Boundaries:
         if executable != self._executable:
             self.unit += self._executable is not None
             self._executable, self._start = executable, None
+            self._executable_since_ns = next(mark.at_ns for _, mark in self._undecided if mark.object == executable)
         self._count_by("executions")
         return self._release()[-MIN_EXECUTIONS:]
 

@@ -77,3 +77,12 @@ def test_executions_with_no_period_are_no_steps():
     chance, boundaries = random.Random(1), Boundaries()
     assert not spans(boundaries, executions(chance.randrange(20) for _ in range(400)))
     assert boundaries.has_no_period
+
+
+def test_the_making_of_equal_layers_gives_way_to_the_steps_at_once():
+    assert spans(Boundaries(), executions([1, 2, 3] * 8 + [9] * 300))[-150:] == [1] * 150
+
+
+def test_a_short_evaluation_does_not_take_the_place_of_jaxs_steps():
+    boundaries = Boundaries()
+    assert 401 in spans(boundaries, executions([9] * 500 + [4] * 400 + [9] * 20)) and boundaries.unit == 0
