@@ -18,6 +18,8 @@ STORAGE_SHARE = 0.2
 # A job that listens when it is found counts as starting only if its growth since then could have filled its age.
 STARTUP_S, SLOWER_AT_MOST = 10.0, 3.0
 MOST_OVER_USUAL = 1.5
+# A job is found once it uses a GPU. If it then reads less than this share of its bytes, its speed is unknown.
+WATCHED_SHARE = 0.05
 
 Place = tuple[ReadSource, str]
 """A kind of storage, with the mount if it is one."""
@@ -133,6 +135,8 @@ def start_of(job: str, looks: Sequence[Look], ports: Collection[int]) -> JobStar
     place = _place(looks, waits_s)
     (source, mount), reads, (before, last) = place or (None, ""), _reads(looks, place), looks[-2:]
     read_bytes, speed, span_s = sum(read.size_bytes for read in reads), _speed(reads[1:]), reads[-1].span_s
+    if read_bytes - reads[0].size_bytes < WATCHED_SHARE * read_bytes:
+        speed = None
     reads_s = [min(read.span_s, read.size_bytes / speed) if speed else 0.0 for read in reads]
     # If it began to listen in the last interval, that was at some time after its reading.
     seconds = before.age_s + ((reads_s[-1] + span_s) / 2 if ready_at == listens_at else reads_s[-1] or span_s / 2)

@@ -68,3 +68,8 @@ def test_a_daemon_that_came_during_the_start_does_not_say_how_long_the_reading_t
 @pytest.mark.parametrize("phase", [LISTENS, DISK | LISTENS, DISK | SERVES])
 def test_a_daemon_that_came_after_it_says_nothing(phase):
     assert started((5, phase), (1, SERVES), age_s=900, mib=5000) is None
+
+
+def test_a_trickle_after_the_model_was_loaded_is_not_its_speed():
+    start = started((1, {"storage": 5, "files": 5}), (1, SERVES), age_s=14, mib=680)
+    assert (start.read_bytes, start.bytes_per_s) == (685 * MIB, None)
