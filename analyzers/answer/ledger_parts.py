@@ -5,7 +5,7 @@ that needs to know asks the two functions here that read a name back.
 """
 
 from collections import defaultdict
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from stallwatch.analyzers.queries.spinning import spun_samples, utilisation_of
 from stallwatch.analyzers.window import Window
@@ -47,7 +47,7 @@ def is_wait_for_peers(detail: LedgerDetail) -> bool:
 
 
 def _split(
-    window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None
+    window: Window, clock: float, rank: Rank, ledger: Ledger, utilisation: float | None, *, has_accelerator: bool
 ) -> defaultdict[Part, float]:
     """Splits one thread's time in one tick by state and by what it waited for. Spinning counts as waiting."""
     parts: defaultdict[Part, float] = defaultdict(float)
@@ -56,7 +56,7 @@ def _split(
     if profile and (spins := list(spun_samples(window, profile, rank.tid, utilisation))):
         each_s = running_s / max(1, sum(stack.count for stack in window.stacks_of(profile, rank.tid)))
         for stack, samples in spins:
-            spun_for = "thread" if stack.frames and not rank.accelerators else "accelerator"
+            spun_for = "thread" if stack.frames and not has_accelerator else "accelerator"
             parts[spun_for, _SPINNING, True] += each_s * samples
         running_s = max(0.0, running_s - sum(parts.values()))
         if kernel_s:
@@ -112,10 +112,11 @@ def _as_awaited(part: Part) -> Part:
 def split_with_loaders(window: Window, clock: float, rank: Rank, ledger: Ledger) -> defaultdict[Part, float]:
     """Splits a rank's time as `_split` does, and its wait for data loaders by what those were doing."""
     utilisation = utilisation_of(window, rank, clock)
-    parts = _split(window, clock, rank, ledger, utilisation)
+    split = partial(_split, window, clock, utilisation=utilisation, has_accelerator=bool(rank.accelerators))
+    parts = split(rank, ledger)
     for loader in rank.loaders:
         thread = loader.thread
-        busy = _split(window, clock, thread, thread.ledger, utilisation) if thread.ledger else {}
+        busy = split(thread, thread.ledger) if thread.ledger else {}
         busy.pop(_OWN_THREADS, None)
         if (busy_s := sum(busy.values())) > 0:
             moved_s = min(loader.waited_s, parts[_OWN_THREADS])

@@ -160,3 +160,9 @@ def test_two_launches_in_one_job_are_compared_apart():
     )
     late = outcome("straggler", both, profile(*spins(70, 5), *spins(71, 5), *spins(72, 60), *spins(73, 5)))
     assert (late.subject, late.ranks) == ("PID 73", (1,))
+
+
+def test_a_backward_thread_that_yields_waits_for_the_ranks_gpu():
+    yielding = profile((99, "do_syscall_64;__x64_sys_sched_yield", {"tid": 71}))
+    player = Player().play(5, job(fed(loader(0.6), accelerators=(A,)), waiting=()), yielding, gpus(utilisation=1.0))
+    assert player.answer().signals.jobs[0].ledger.accelerator == 0.6
