@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stallwatch.analyzers.case import Finding, Outcome, fact
-from stallwatch.analyzers.pauses.blame import blame
+from stallwatch.analyzers.pauses.blame import blame, is_hung
 from stallwatch.analyzers.pauses.ranks import pause_signal
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.queries.kernel_log import xids
@@ -27,6 +27,8 @@ EXITING_S = 3.0
 REQUEST_S, XID_S = 120.0, 60.0
 # A collective times out no sooner than this.
 LEAST_TIMEOUT_S = 4.0
+# NCCL's watchdog first aborts the collective, so the rank goes on for a moment. It dies within this time.
+ABORTING_S = 30.0
 # Linux's numbers. `analyze` also runs on other systems, which number some differently.
 _SIGNALS = {7: "SIGBUS", 10: "SIGUSR1", 12: "SIGUSR2", 24: "SIGXCPU", 25: "SIGXFSZ", 31: "SIGSYS"}
 _MEANINGS = {
@@ -132,9 +134,9 @@ def crashes(window: Window) -> list[Crash]:
     return window.per_tick("crashes", lambda: list(find()))
 
 
-def _how(rank: RankExit) -> tuple[str, str]:
+def _how(rank: RankExit, *, has_peers: bool) -> tuple[str, str]:
     """Returns how a rank ended, and what to do about it."""
-    read = "Its own output has the cause; the errors of the other ranks only follow from it."
+    read = "Its own output has the cause" + "; the errors of the other ranks only follow from it" * has_peers + "."
     if rank.out_of_memory:
         return "was killed by the kernel's OOM killer (SIGKILL)", "Give the job more memory, or fewer loader workers."
     if rank.asked and _was_asked(rank):
@@ -158,7 +160,7 @@ def _xid_text(window: Window, rank: RankExit) -> str:
 
 
 def _last_waits(window: Window, job: str) -> list[tuple[float, PauseSignal]]:
-    """Holds the last pause of a job in which ranks waited in a collective, with its time."""
+    """Holds a job's last pause in which ranks waited in a collective, and its last recent hang, with their times."""
     return window.learnt(job, "last waits", list[tuple[float, PauseSignal]])
 
 
@@ -168,13 +170,15 @@ def _timed_out_in(window: Window, crash: Crash) -> PauseSignal | None:
     for clock, pause in _last_waits(window, crash.job.id):
         own = next((rank for rank in pause.ranks if rank.pid == first.pid and rank.collective), None)
         gave_up = first.has_failed and first.signal in (0, signal.SIGABRT) and not _was_asked(first)
-        if own and gave_up and clock > _left(first) - 2 * EXITING_S and pause.stopped_s >= LEAST_TIMEOUT_S:
+        within_s = ABORTING_S if is_hung(pause) and first.signal == signal.SIGABRT else 2 * EXITING_S
+        if own and gave_up and clock > _left(first) - within_s and pause.stopped_s >= LEAST_TIMEOUT_S:
             return pause
     return None
 
 
 def _finding(window: Window, crash: Crash) -> Finding:
-    first, (how, remedy) = crash.first, _how(crash.first)
+    has_peers = max(len(crash.ranks), crash.job.world_size or 0) > 1
+    first, (how, remedy) = crash.first, _how(crash.first, has_peers=has_peers)
     ranks, what = crash.numbers, f"{crash.who} {how}."
     later = [one for one in crash.ranks if one is not first and one.has_failed]
     if pause := _timed_out_in(window, crash):
@@ -212,7 +216,9 @@ def rank_crashes(window: Window) -> Outcome:
         pause = pause_signal(window, job)
         waits = pause and any(rank.collective for rank in pause.ranks) and len(pause.ranks) >= len(job.ranks)
         if waits or not pause:
-            _last_waits(window, job.id)[:] = [(sample.clock, pause)] if pause else []
+            last = _last_waits(window, job.id)
+            hangs = [(clock, one) for clock, one in last if is_hung(one) and sample.clock - clock < ABORTING_S]
+            last[:] = ([(sample.clock, pause)] if pause else []) + hangs[:1]
     found = [_finding(window, crash) for crash in crashes(window)]
     return found if found or current_jobs(window) else NO_JOB
 

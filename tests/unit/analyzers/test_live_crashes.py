@@ -5,11 +5,12 @@ from msgspec.structs import replace
 
 from stallwatch.analyzers.cluster.fleet import survey
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
-from stallwatch.samples import Exits, JobExits, RankExit, StopRequest
+from stallwatch.samples import Exits, JobExits, Pauses, RankExit, StopRequest
 from stallwatch.samples.devices import DeviceEvent, KernelLog
+from support.pauses import LOCKED, paused, snapshot, waiting
 from support.samples import Player, job, rank
 
-INT, KILL, SEGV, TERM = 2, 9, 11, 15
+INT, ABRT, KILL, SEGV, TERM = 2, 6, 9, 11, 15
 
 
 def ended(number, at, left=None, **fields):
@@ -103,3 +104,17 @@ def test_a_sweep_may_stop_one_of_its_trials():
 def test_a_cancel_of_ranks_that_have_left_their_group_to_save_is_quiet():
     ranks = [ended(number, 10.0, 3.0, signal=TERM, asked=asked(9.99)) for number in (0, 1)]
     assert blamed(*ranks, collective=True) == []
+
+
+@pytest.mark.parametrize(("goes_on_s", "at_fault"), [(2, (1,)), (40, (0,))])
+def test_a_rank_that_the_watchdog_aborts_is_not_at_fault_though_it_went_on_for_a_moment(goes_on_s, at_fault):
+    running = job(rank(70, rank=0), rank(71, rank=1))
+    player = paused(waiting(0), snapshot(1, "lock", LOCKED), seconds=30, beside=[Exits()])
+    now = player.play(goes_on_s, running, Pauses(), Exits()).second
+    ranks = ended(0, now, signal=ABRT), ended(1, now + 0.2, signal=TERM, asked=asked(now + 0.1))
+    player.play(3, replace(running, jobs=()), Exits(jobs=(JobExits(id="slurm:8812", ranks=ranks),)))
+    assert player.outcome("rank-crash").ranks == at_fault
+
+
+def test_a_lone_rank_has_no_others_whose_errors_follow():
+    assert play(ended(0, 10.0, status=1)).outcome("rank-crash").remedy == "Its own output has the cause."
