@@ -250,7 +250,7 @@ class Session:
         with suppress(StallwatchError):
             for _, reading in readings:
                 yield from _wait_for(reading, HISTORY_BLOCK_S, "")
-        return wire.RankStacks(tuple(job_stacks(*one) for one in readings))
+        return wire.RankStacks(tuple(job_stacks(*one, node.engine.window) for one in readings))
 
     def _store(self) -> Store:
         if not self._node.store:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from stallwatch.analyzers.pauses.progress import pids_waiting_for_gpu
+from stallwatch.analyzers.window import Window
 from stallwatch.probes.hangs.snapshots import JobReader, Snapshot
 from stallwatch.probes.probe import Context
 from stallwatch.samples import Job
@@ -28,8 +30,9 @@ class StackReader:
         return [(job, self._readings[job.id]) for job in jobs[:MAX_JOBS]]
 
 
-def job_stacks(job: Job, reading: Future[Snapshot]) -> JobStacks:
+def job_stacks(job: Job, reading: Future[Snapshot], window: Window) -> JobStacks:
     if not reading.done():
         return JobStacks(id=job.id, name=job.name, reason=HANGS)
     snapshot = reading.result()
-    return JobStacks(id=job.id, name=job.name, groups=stacks_of(snapshot.ranks), reason=snapshot.reason)
+    groups = stacks_of(snapshot.ranks, pids_waiting_for_gpu(window, job.id))
+    return JobStacks(id=job.id, name=job.name, groups=groups, reason=snapshot.reason)

@@ -9,10 +9,13 @@ from stallwatch.analyzers.findings.gpu_outliers import idle_among_busy, seems_to
 from stallwatch.analyzers.gpu_idle import awaits_burst, own_slice
 from stallwatch.analyzers.gpu_waits import WAITING_MEMORY_SHARE, WAITING_POWER_SHARE, WAITING_SM_SHARE, only_waits
 from stallwatch.analyzers.loss import Estimate, Interval, ThreadInterval, job_history, measure_job
+from stallwatch.analyzers.pauses.hangs import since_hang_s
+from stallwatch.analyzers.pauses.ranks import pause_signal
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.gpus import gpu_at, is_loaded, past_readings, require_gpus, title
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, grown_bytes_per_s, label, without_servers
 from stallwatch.analyzers.queries.spinning import why_spin_is_unknown, working_share
+from stallwatch.analyzers.queries.steps import PAUSED, steps_of
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Positive, Share
 from stallwatch.samples import Job, Jobs
@@ -24,6 +27,14 @@ from stallwatch.text import some_of
 LOADED_MEMORY_SHARE = 0.05
 GROWTH_BYTES_PER_S = 10_000_000
 AT_WORK_SHARE = 0.2
+# A job of a framework may take this long to its first step: it prepares its data, and cuDNN tries out its kernels.
+FIRST_STEP_WITHIN_S = 300.0
+START_TICKS_PER_S = 100
+# The compilers of PyTorch, Triton and JAX. Their other files are also on the stack while compiled code runs.
+_COMPILING = re.compile(
+    r"\((_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/(compile_fx|async_compile|graph|scheduler"
+    r"|select_algorithm)|runtime/benchmarking|compiler/compiler|triton/testing|_src/compiler)\.py:"
+)
 # The functions in which an idle server polls for requests. Only whole words count: `observe` does not serve.
 _SERVING = re.compile(
     r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
@@ -92,6 +103,10 @@ def _judge_job(window: Window, job: Job, limits: StarvedLimits) -> Finding | Can
         return None
     if len(starved) < window.confirm_intervals:
         return outcome if isinstance(outcome := lacks(window, Gpus), CannotTell) else None
+    if (pause := pause_signal(window, job)) and pause.may_hang and not window.is_open(CASE.id, job.id):
+        return CannotTell("the job's GPUs wait, and it may be hanging", "watch for 30 s")
+    if not pause and since_hang_s(window, job) <= limits.lasts_s:
+        return PAUSED
     cards_now = [gpu for gpu in _cards(window, starved[0][0]) if gpu]
     waiting = [gpu for gpu in cards_now if _only_waits(gpu, limits)]
     recent = [thread for threads in starved[: window.confirm_intervals] for thread in threads]
@@ -147,10 +162,30 @@ def _is_at_work(window: Window, thread: ThreadInterval) -> bool:
     return working_s + fetching_s + via_loaders_s >= AT_WORK_SHARE * ledger.wall_s
 
 
+def _compiles(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether a rank compiles, by itself or on a thread that it waits for, as for the backward pass."""
+    tids = thread.rank.tid, *(loader.thread.tid for loader in thread.rank.loaders)
+    stacks = [one for tid in tids for one in python.running_at(window, tid, thread.clock)]
+    stacks += python.waiting_at(window, thread.rank.tid, thread.clock)
+    compiling_s = sum(seconds for stack, seconds in stacks if any(map(_COMPILING.search, stack.python)))
+    return compiling_s >= phases.PHASE_SHARE * thread.ledger.wall_s
+
+
+def _awaits_first_step(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether a job whose steps would be seen is young, and has made none."""
+    ranks = steps.ranks if (steps := steps_of(window, thread.job)) else ()
+    ages_s = [thread.clock - rank.started / START_TICKS_PER_S for rank in ranks if rank.started]
+    return any(0 <= age_s < FIRST_STEP_WITHIN_S for age_s in ages_s) and not any(rank.counted_by for rank in ranks)
+
+
 def _phase(window: Window, threads: list[ThreadInterval], cards: list[Gpu], waiting: bool) -> str | None:
     """Returns the phase, such as start-up or a checkpoint, that explains why the GPUs wait, if there is one."""
     if named := next(filter(None, (phases.named_phase(window, thread) for thread in threads)), None):
         return named
+    if any(_compiles(window, thread) for thread in threads):
+        return "compilation"
+    if _awaits_first_step(window, threads[0]):
+        return phases.START_UP
     if any(map(phases.writes_a_checkpoint, threads)) and not any(phases.runs_backward(window, one) for one in threads):
         return phases.CHECKPOINT
     past = [past_readings(window, gpu.address) for gpu in cards]
@@ -228,17 +263,18 @@ CASE = Case(
         " as much memory as the busy ones.",
         quiet="There is no job, the job is a server, or it is idle or polling for its first request. Inference that is"
         " limited by memory bandwidth raises nothing."
-        "\nStart-up, evaluation and checkpoints are left out. They are recognised by Python function names, large"
-        " writes, growing memory use, or GPUs that hold no model yet. Without the profiler, a running rank may only be"
-        " polling, so the case is unchecked."
+        "\nStart-up, compilation, evaluation and checkpoints are left out. They are recognised by Python function"
+        " names, large writes, growing memory use, or GPUs that hold no model yet. A first step may take five minutes."
+        " A job that may hang is left to the hang cases. Without the profiler, a running rank may only be polling, so"
+        " the case is unchecked."
         "\nIn a table, nothing is raised for an empty GPU that the job does not use, for another job's GPU, or for"
         " GPUs that take turns at being idle.",
         cost="The time for which the GPU's SMs were idle. If a GPU reads as busy but does not report SM activity, as"
         " before Hopper, it is a risk.",
         fix="Use a flame graph to see what each rank does instead of feeding its GPU.",
         proof="simulated",
-        proof_detail="A stand-in for NVML, with a real process as the job. The thresholds have not been tried on a"
-        " real GPU.",
+        proof_detail="A stand-in for NVML, with a real process as the job. On an H100, a waiting all-reduce was well"
+        " under the thresholds.",
     ),
     lowers=("sm",),
     cause=lambda _: "waiting GPUs, with no cause on the host",

@@ -10,6 +10,7 @@ from stallwatch.analyzers.case import CannotTell, Case, Finding, NotApplicable, 
 from stallwatch.analyzers.findings.traced_ranks import judge_traced_ranks
 from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, by_launch, job_history, report_loss
+from stallwatch.analyzers.pauses.hangs import since_hang_s
 from stallwatch.analyzers.pauses.ranks import has_stopped
 from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs, without_servers
@@ -76,10 +77,10 @@ def _judge_ranks(
     window: Window, job: Job, launcher: int | None, limits: StragglerLimits
 ) -> Finding | CannotTell | None:
     """Judges the ranks of one launch, on ever longer pools of samples until the result is beyond their noise."""
-    if has_stopped(window, job):
+    shortest_s, longest_s = window.ticks_s(window.confirm_intervals), since_hang_s(window, job) - window.ticks_s(1)
+    if has_stopped(window, job) or longest_s < shortest_s:
         return PAUSED
-    shortest_s = window.ticks_s(window.confirm_intervals)
-    for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if seconds > shortest_s)):
+    for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if shortest_s < seconds <= longest_s)):
         slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)
         error, measured = slack.standard_error(), slack.measure()
         loss, is_exact = measured.loss, error <= sqrt(0.5 / ENOUGH_SAMPLES)

@@ -1,22 +1,23 @@
 """Finds the hangs of live jobs, for the cases `collective-hang` and `job-hang`."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, combine, fact
 from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text, stuck_text
-from stallwatch.analyzers.pauses.progress import looks_at
+from stallwatch.analyzers.pauses.progress import looks_at, pids_waiting_for_gpu
 from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
 from stallwatch.analyzers.pauses.servers import judge_server
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.serving.servers import readings_of, servers_of
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Pauses
+from stallwatch.samples import Job, Jobs, Pauses
 from stallwatch.schema.stacks import SURELY_STUCK, PauseSignal, RankPause
 from stallwatch.schema.verdicts import Owner
 from stallwatch.text import duration
-from stallwatch.util.stacks import stacks_of
+from stallwatch.util.stacks import FOR_ITS_GPU, stacks_of
 
 SOURCE = "/proc/PID/task"
 # A job that has once gone on after a hang at the same place gets so many times as long there.
@@ -37,12 +38,19 @@ VERIFY = "`stallwatch top` shows steps again."
 def remedy_for(found: Blame) -> str:
     if found.kind in REMEDIES:
         return REMEDIES[found.kind]
-    return f"{remedy_for_wait(found.at_fault[0].doing)} {_RESTART}"
+    rank = found.at_fault[0]
+    return f"{remedy_for_wait('gpu' if rank.what.startswith(FOR_ITS_GPU) else rank.doing)} {_RESTART}"
 
 
 def _ended_hangs(window: Window, job: Job) -> dict[str | None, tuple[float, float]]:
     """Returns, by the function at fault, when each of the job's hangs began and for how long it was seen."""
     return window.learnt(job.id, "hangs", dict[str | None, tuple[float, float]])
+
+
+def since_hang_s(window: Window, job: Job) -> float:
+    """Returns for how long a job has not been seen to hang. What was sampled before that tells only of the hang."""
+    ends = [began + lasted_s for began, lasted_s in _ended_hangs(window, job).values()]
+    return window.require_latest(Jobs).clock - max(ends) if ends else math.inf
 
 
 def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Blame) -> Finding | CannotTell:
@@ -69,7 +77,7 @@ def _finding(window: Window, job: Job, pause: PauseSignal, case: str, found: Bla
         culprit=function,
         what=f"{label(job)} {stop_text(pause)} {found.text}".removesuffix("."),
         evidence=(fact("no progress of any kind for", round(quiet_s), "s", SOURCE),),
-        stacks=stacks_of(looks_at(window, job.id)[0][1].ranks),
+        stacks=stacks_of(looks_at(window, job.id)[0][1].ranks, pids_waiting_for_gpu(window, job.id)),
         remedy=remedy_for(found),
         verify=VERIFY,
     )

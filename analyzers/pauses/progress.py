@@ -95,6 +95,12 @@ def waits_for_gpu(window: Window, look: Look) -> bool:
     return look.driver.doing == "native" and any(wait.kind == "accelerator" for rank in ranks for wait in rank.waits)
 
 
+def pids_waiting_for_gpu(window: Window, job: str) -> set[int]:
+    """Returns the ranks of a pausing job that waited for their GPUs when they were last looked at."""
+    looks = (Look(clock, pause, rank) for clock, pause in looks_at(window, job)[:1] for rank in pause.ranks)
+    return {look.rank.pid for look in looks if waits_for_gpu(window, look)}
+
+
 def _place(thread: ThreadState) -> tuple[str, ...]:
     """Returns where a thread is, down to its own code. What one that runs has called varies within a loop."""
     frames = thread.frames[: None if thread.own is None else thread.own + 1]

@@ -10,7 +10,7 @@ from stallwatch.analyzers.window import Window
 from stallwatch.samples import DATA_WORKER, Job, JobPause, Pauses, RankSnapshot, ThreadState
 from stallwatch.schema.stacks import PauseSignal, RankPause, RankState
 from stallwatch.text import some_of
-from stallwatch.util.stacks import doing_text
+from stallwatch.util.stacks import FOR_ITS_GPU, doing_text
 
 RENDEZVOUS, GPU_WAIT = "rendezvous", "a wait for the GPU"
 # A rank is stuck after `tracker.hang_s` with no progress, and no sooner than after so many of its steps.
@@ -130,7 +130,7 @@ def _rank_pause(window: Window, looks: Sequence[Look], hang_s: float, *, has_pee
     quiet = quiet if is_whole else quiet._replace(seconds=max(quiet.seconds, _quiet_before_s(window, looks)))
     _remember(window, look, quiet)
     what = f"waits in {place_of(look.driver)}" if collective else _stuck_text(look.rank, chain)
-    what = f"waits for its GPU in {place_of(last)}" if not collective and waits_for_gpu(window, look) else what
+    what = f"{FOR_ITS_GPU} in {place_of(last)}" if not collective and waits_for_gpu(window, look) else what
     state: RankState = "waiting" if collective else "stopped" if last.doing == "stopped" and len(chain) < 2 else "stuck"
     if not collective and _is_idle(last) and look.driver.doing not in ("loader", "child"):
         state = "idle"

@@ -9,6 +9,8 @@ _BY_WAIT = {
     "socket": "Check that peer, and give the call a timeout.",
     "stopped": "`kill -CONT` lets that process go on. Find out who stopped it.",
     "driver": "Look for an Xid in `dmesg`, and whether `nvidia-smi` answers.",
+    "gpu": "A kernel does not end. Look for an Xid in `dmesg`. With none, `CUDA_LAUNCH_BLOCKING=1` shows which line"
+    " launches it.",
     "running": "See whether that loop can end.",
 }
 

@@ -1,7 +1,7 @@
 """Puts the threads of ranks into words, and merges the ranks that are at the same place."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from stallwatch.samples import Doing, RankSnapshot, ThreadState
 from stallwatch.schema.stacks import StackGroup, ThreadStack
 
 MAX_THREADS, MAX_RANGES = 16, 8
-IN_COLLECTIVE = "waits in a collective"
+IN_COLLECTIVE, FOR_ITS_GPU = "waits in a collective", "waits for its GPU"
 _WORDS: dict[Doing, str] = {
     "running": "runs",
     "lock": "waits for a lock",
@@ -74,13 +74,15 @@ def ranks_text(ranks: Iterable[int | None], pids: Sequence[int]) -> str:
     return f"{'Ranks' if several else 'Rank'} {ranges_text(known)}"
 
 
-def _threads_of(rank: RankSnapshot) -> tuple[ThreadStack, ...]:
+def _threads_of(rank: RankSnapshot, *, waits_for_gpu: bool) -> tuple[ThreadStack, ...]:
     first, *others = (
         ThreadStack(f"{one.name}{'' if one.pid == rank.pid else ', a child process'}", doing_text(one), one.frames)
         for one in (rank.threads[0], *sorted(rank.threads[1:], key=lambda one: one.own is None))
     )
     if rank.in_gloo and rank.threads[0].doing in ("native", "lock"):
         first = replace(first, doing=IN_COLLECTIVE)
+    elif waits_for_gpu and rank.threads[0].doing in ("running", "native"):
+        first = replace(first, doing=FOR_ITS_GPU)
     return first, *(replace(one, count=count) for one, count in Counter(others).items())
 
 
@@ -98,16 +100,20 @@ def merge_groups(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
         )
         for same in alike.values()
     )
-    return tuple(sorted(merged, key=lambda one: (len(one.pids), one.threads[0].doing == IN_COLLECTIVE, one.ranks)))
+    waits = IN_COLLECTIVE, FOR_ITS_GPU
+    return tuple(sorted(merged, key=lambda one: (len(one.pids), one.threads[0].doing in waits, one.ranks)))
 
 
-def stacks_of(ranks: Iterable[RankSnapshot]) -> tuple[StackGroup, ...]:
-    """Returns the stacks of a job's ranks, with equal ranks merged."""
+def stacks_of(ranks: Iterable[RankSnapshot], waiting_for_gpu: Collection[int] = ()) -> tuple[StackGroup, ...]:
+    """Returns the stacks of a job's ranks, with equal ranks merged.
+
+    A rank spins while it waits for its GPU, so one look shows it running. `waiting_for_gpu` has the PIDs of such ranks.
+    """
     return merge_groups(
         StackGroup(
             ranks=() if rank.rank is None else (rank.rank,),
             pids=(rank.pid,),
-            threads=_threads_of(rank)[:MAX_THREADS],
+            threads=_threads_of(rank, waits_for_gpu=rank.pid in waiting_for_gpu)[:MAX_THREADS],
             native_threads=rank.native_threads,
         )
         for rank in ranks

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from stallwatch.samples import Holder, Missing, Nic, Nics, Rdma, RdmaPort
+from stallwatch.samples import Holder, JobSteps, Missing, Nic, Nics, RankSteps, Rdma, RdmaPort, Steps
 from stallwatch.samples.devices import DeviceEvent, Gpu, Gpus, Hang, KernelLog, PcieLink, Slice
 from stallwatch.samples.environment import Collectives, ContainerInfo, DirectHost, SourcedValue, Views
 from support.samples import Player, job, outcome, profile, rank
@@ -191,3 +191,25 @@ def test_ib_disable_is_a_number_as_strtoll_reads_it(values, disabled):
 def test_a_rank_that_grows_is_starting_up_whatever_the_page_size(page_bytes):
     growing = replace(trainer(grown_pages=(100 << 20) // page_bytes), page_bytes=page_bytes)
     assert "start-up" in outcome("gpu-starved", gpus(**IDLE), growing)
+
+
+@pytest.mark.parametrize(
+    ("frame", "end"),
+    [
+        ("_compile (_dynamo/convert_frame.py:1390)", "compilation"),
+        ("backend_compile (_src/compiler.py:300)", "compilation"),
+        ("CompiledFxGraph.__call__ (_inductor/output_code.py:600)", "stall"),
+    ],
+)
+def test_a_gpu_that_waits_for_the_compiler_is_not_starved(frame, end):
+    stacks = profile((99, "", {"python": ("train (app/train.py:5)", frame)}), sees_python=True)
+    assert end in kind_of(outcome("gpu-starved", gpus(**IDLE), trainer(), stacks))
+
+
+@pytest.mark.parametrize(
+    ("age_s", "counted_by", "end"), [(60, None, "start-up"), (400, None, "stall"), (60, "optimizer", "stall")]
+)
+def test_a_young_job_with_its_model_on_the_gpu_may_take_time_to_its_first_step(age_s, counted_by, end):
+    ranks = (RankSteps(pid=70, started=100 * (1000 - age_s), counted_by=counted_by),)
+    steps = Steps(jobs=(JobSteps(id="slurm:8812", ranks=ranks),))
+    assert end in kind_of(Player(second=1000).play(15, gpus(**IDLE), trainer(), steps).outcome("gpu-starved"))

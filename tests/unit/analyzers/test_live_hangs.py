@@ -5,6 +5,7 @@ import pytest
 from stallwatch.analyzers.cluster.fleet import survey
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.samples import Pauses, Rdma, RdmaPort
+from stallwatch.samples.devices import Gpu, Gpus
 from support.pauses import BACKWARD, LOCKED, LOOP, called, paused, snapshot, thread, waiting
 from support.samples import job, profile, rank
 
@@ -217,3 +218,25 @@ def test_the_fleet_sees_a_rank_evaluate_on_its_gpu():
         (4, "", {"pid": 72, "tid": 72, "library": "libtorch_cuda.so"}),
     )
     assert across(node(on_gpu(2, called(number=5120)), waiting(3), beside=[work])).job.failure is None
+
+
+def waiting_gpu():
+    readings = {"utilisation": 1.0, "sm_active": 0.015, "memory_active": 0.0, "power_w": 120, "limit_w": 700}
+    return Gpus(gpus=(Gpu(address="0000:10:00.0", **readings),))
+
+
+def test_a_hang_on_a_gpu_is_one_verdict_from_its_start_to_after_its_end():
+    beside = waiting_gpu(), sampled("libcuda.so.1", 0)
+    stuck = snapshot(1, "lock", LOCKED, has_accelerator=True)
+    player = paused(on_gpu(0, called()), stuck, seconds=30, beside=beside, lockstep=True, collective="nccl")
+    verdict = player.outcome(HANG)
+    assert verdict.lost.seconds >= 27
+    assert [group.threads[0].doing for group in verdict.stacks] == ["waits for a lock", "waits for its GPU"]
+    ranks = (rank(70 + number, 1.0 - number, rank=number, accelerators=("0000:10:00.0",)) for number in range(2))
+    player.play(3, job(*ranks, waiting=(), lockstep=True, collective="nccl"), Pauses(), *beside)
+    assert {one.case for _, one in player.events} == {HANG}
+
+
+def test_a_kernel_that_does_not_end_is_not_taken_for_a_loop():
+    verdict = paused(on_gpu(0), beside=[waiting_gpu(), sampled("libcuda.so.1", 0)]).outcome(ALONE)
+    assert "waits for its GPU in train" in verdict.summary and verdict.remedy.startswith("A kernel does not end")
