@@ -1,4 +1,7 @@
-"""Runs four PyTorch jobs on an NVIDIA GPU, and compares stallwatch's figures with CUDA events and the profiler's.
+"""Checks stallwatch's figures and verdicts on an NVIDIA GPU.
+
+Four PyTorch jobs compare its figures with CUDA events and the profiler's. As root, seven ordinary programs then run,
+first healthy and then with a fault.
 
 It installs nothing. It needs the driver, stallwatch's dependencies in this Python, and PyTorch for CUDA in the Python
 that GPU_PYTHON names, by default the first that is found. Root adds eBPF.
@@ -24,6 +27,7 @@ def _variable(text):
 
 def main(scratch):
     parser = argparse.ArgumentParser(prog="make test-gpu ARGS=", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="run only these jobs and programs")
     parser.add_argument("--results", type=Path, default=needs.PROJECT / "gpu-results", metavar="FOLDER")
     parser.add_argument("--job-env", type=_variable, action="append", default=[], metavar="NAME=VALUE")
     options, missing = parser.parse_args(), []
@@ -46,10 +50,22 @@ def main(scratch):
     if missing:
         print("make test-gpu cannot run.", *missing, sep="\n", file=sys.stderr)
         return NOT_RUN
-    from gpu import trials
+    from gpu import scenarios, trials
 
+    known = [one.name for one in (*trials.TRIALS, *scenarios.SCENARIOS)]
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"there is no {unknown[0]}; choose from {', '.join(known)}")
     print(f"{described}, in {python}", flush=True)
-    return trials.run_all(python, job_env, options.results, described)
+    names, results, tables = options.names or known, options.results.resolve(), []
+    if jobs := [one for one in trials.TRIALS if one.name in names]:
+        tables.append(trials.run_all(jobs, python, job_env, results, described))
+    if programs := [one for one in scenarios.SCENARIOS if one.name in names]:
+        skipped = "The programs were skipped: they need root.\n", bool(jobs)
+        tables.append(skipped if os.geteuid() else scenarios.run_all(programs, python, job_env, results))
+    text = "\n".join(table for table, _ in tables)
+    (results / "table.txt").write_text(f"{described}\n{text}")
+    print(f"\n{text}\nThe logs, traces, histories and NVML's raw answers are in {results}.")
+    return int(not all(is_right for _, is_right in tables))
 
 
 with tempfile.TemporaryDirectory(prefix="stallwatch-gpu-") as folder:

@@ -50,7 +50,7 @@ def faults(row, *, is_root):
     return found
 
 
-def _cell(value, scale):
+def cell(value, scale):
     return "-" if value is None else f"{scale * value:.1f}"
 
 
@@ -58,17 +58,20 @@ def _cells(row, is_root):
     verdicts = [case if share is None else f"{case} {share:.0%}" for case, share in (row.verdicts or {}).items()]
     return (
         row.name,
-        *(_cell(one.step_s, 1000) for one in (row.ours, row.events, row.profiler)),
-        *(_cell(idle, 100) for idle in (row.ours.idle, row.probed_idle, row.events.idle, row.profiler.idle)),
+        *(cell(one.step_s, 1000) for one in (row.ours, row.events, row.profiler)),
+        *(cell(idle, 100) for idle in (row.ours.idle, row.probed_idle, row.events.idle, row.profiler.idle)),
         ", ".join(verdicts) or ("-" if row.error else "unchecked" if row.unchecked else "none"),
         "FAILED" if faults(row, is_root=is_root) else "ok",
     )
 
 
-def render(rows, *, is_root):
-    lines = [*HEAD, *(_cells(row, is_root) for row in rows)]
+def columns(lines):
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+
+
+def render(rows, *, is_root):
+    text = columns([*HEAD, *(_cells(row, is_root) for row in rows)])
     remarks = [f"{row.name}: {fault}\n" for row in rows for fault in faults(row, is_root=is_root)]
     remarks += [f"{row.name}: unchecked: {row.unchecked}\n" for row in rows if row.unchecked and not is_root]
     return f"{text}\n{LEGEND}{''.join(remarks)}"

@@ -5,14 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
 from gpu import table, tape, truth
+from gpu.stage import Failed, Stage
 from stallwatch import Client
 from stallwatch.config import Config
 from stallwatch.errors import StallwatchError
@@ -23,9 +23,6 @@ from stallwatch.probes.queues.rank import RankWatch
 from stallwatch.samples import Rank
 
 JOB = Path(__file__).with_name("job.py")
-STALLWATCH = (sys.executable, "-c", "from stallwatch.cli.main import main; main()")
-# With the search for PyTorch, all of it ends within eight minutes.
-LIMIT_S = 400
 WARM_UP_STEPS, PROFILED_STEPS, SETTLE_TICKS = 20, 50, 6
 WATCHED_S, BURST_S, MEASURE_LIMIT_S = 20, 2.0, 30
 
@@ -43,47 +40,6 @@ TRIALS = (
     Trial("launch-bound", ("--batch=16", "--width=256"), "launch-bound"),
     Trial("cpu-starved", ("--batch=1024",), "cpu-contention", hogs=3),
 )
-
-
-class Failed(Exception):
-    """Says why a job gave no figures."""
-
-
-class _Stage(ExitStack):
-    """Starts processes, each with a log in `folder`, and ends them all."""
-
-    def __init__(self, folder, deadline):
-        super().__init__()
-        self.folder, self._deadline = folder, deadline
-        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="stallwatch-")))
-
-    def start(self, name, *command, cpus=None, **options):
-        with (self.folder / f"{name}.log").open("w") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
-        self.callback(process.wait)
-        self.callback(_kill, process)
-        if cpus:
-            os.sched_setaffinity(process.pid, cpus)
-        return process
-
-    @property
-    def left_s(self):
-        return self._deadline - time.monotonic()
-
-    def wait_for(self, name, process, text, count=1):
-        log = self.folder / f"{name}.log"
-        while (written := log.read_text(errors="replace")).count(text) < count:
-            if process.poll() is not None:
-                raise Failed(f"the {name} ended: {written.strip().rpartition(chr(10))[2][:200]} (see {log})")
-            if self.left_s < WATCHED_S:
-                raise Failed(f"time ran out while the {name} started (see {log})")
-            time.sleep(0.1)
-
-
-def _kill(process):
-    if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _by_probes(pid):
@@ -119,21 +75,20 @@ def _watch(socket, pid, read_nvml):
 
 
 def _run(trial, stage, python, job_env, read_nvml):
-    socket, cpus = str(stage.scratch / "socket"), {max(os.sched_getaffinity(0))} if trial.hogs else None
+    cpus = {max(os.sched_getaffinity(0))} if trial.hogs else None
     options = *trial.options, f"--measure={stage.folder}", f"--profiled-steps={PROFILED_STEPS}"
     job = stage.start("job", python, JOB, *options, env=job_env, cpus=cpus)
     stage.wait_for("job", job, "step_time:", WARM_UP_STEPS)
     job.send_signal(signal.SIGUSR1)
     for number in range(trial.hogs):
         stage.start(f"hog-{number}", sys.executable, "-c", "while True: pass", cpus=cpus)
-    daemon = stage.start("daemon", *STALLWATCH, "daemon", "--socket", socket, "--state-dir", stage.scratch / "state")
-    stage.wait_for("daemon", daemon, "listening")
-    answer, began, ended, utilisations = _watch(socket, job.pid, read_nvml)
+    daemon = stage.start_daemon(stage.scratch / "state")
+    answer, began, ended, utilisations = _watch(stage.socket, job.pid, read_nvml)
     daemon.terminate()
     probed_idle = _by_probes(job.pid)
     job.terminate()
     with suppress(subprocess.TimeoutExpired):  # the events are written before the profiler, which may hang, is tried
-        job.wait(min(MEASURE_LIMIT_S, max(1.0, stage.left_s)))
+        job.wait(MEASURE_LIMIT_S)
     if (found := _job_in(answer, job.pid)) is None:
         raise Failed("stallwatch did not find the job")
     trace = stage.folder / "trace.json"
@@ -150,23 +105,17 @@ def _run(trial, stage, python, job_env, read_nvml):
     )
 
 
-def run_all(python, job_env, results, described):
-    """Prints the table, and returns the exit status."""
-    deadline, rows = time.monotonic() + LIMIT_S, []
-    for trial in TRIALS:
+def run_all(trials, python, job_env, results, described):
+    """Returns the table, and whether all in it is right."""
+    rows, is_root = [], os.geteuid() == 0
+    for trial in trials:
         print(f"Running the {trial.name} job", flush=True)
-        folder, about = results / trial.name, {"machine": described, "job": trial.name}
-        folder.mkdir(exist_ok=True)
-        (folder / "events.json").unlink(missing_ok=True)
-        path = results / tape.PATTERN.replace("*", trial.name)
-        with _Stage(folder, deadline) as stage, tape.recording(path, about) as read_nvml:
+        about, path = {"machine": described, "job": trial.name}, results / tape.PATTERN.replace("*", trial.name)
+        with Stage(results / trial.name) as stage, tape.recording(path, about) as read_nvml:
+            (stage.folder / "events.json").unlink(missing_ok=True)
             try:
                 rows.append(_run(trial, stage, python, job_env, read_nvml))
             except (Failed, StallwatchError) as error:
                 rows.append(table.Row(name=trial.name, case=trial.case, error=str(error)))
             about["idle_by_events"] = rows[-1].events.idle
-    text = table.render(rows, is_root=os.geteuid() == 0)
-    (results / "table.txt").write_text(f"{described}\n{text}")
-    print(f"\n{text}\nThe logs, traces and NVML's raw answers are in {results}.")
-    print(f"To have `make test` replay those answers, copy {tape.PATTERN} to tests/gpu/recordings/.")
-    return int(any(table.faults(row, is_root=os.geteuid() == 0) for row in rows))
+    return table.render(rows, is_root=is_root), not any(table.faults(row, is_root=is_root) for row in rows)

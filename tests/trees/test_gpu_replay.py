@@ -9,7 +9,7 @@ from statistics import mean
 
 import msgspec
 import pytest
-from gpu import table, tape, truth
+from gpu import scenarios, table, tape, truth
 from gpu.truth import Figures
 
 from stallwatch.samples.devices import Gpu
@@ -101,3 +101,11 @@ def test_the_table_fails_a_wrong_figure_and_without_root_allows_an_unknown_one()
     assert table.faults(unknown, is_root=False) == []
     assert table.faults(unknown, is_root=True) == ["we saw no step", "missed input-bound: no eBPF"]
     assert table.faults(right._replace(case=None), is_root=True) == ["false alarm: input-bound"]
+
+
+def test_a_program_fails_on_a_wrong_cost_an_early_alarm_or_the_wrong_words():
+    scenario = scenarios.Scenario("resnet", (), {"input-bound": "augment"}, is_priced=True)
+    right = scenarios.Result(scenario, 0.07, 0.069, 0.7, 0.72, (("input-bound", "busy in augment"),))
+    assert scenarios.faults(right) == []
+    wrong = right._replace(lost=0.46, early=("gpu-starved",), verdicts=(("input-bound", "busy in collate"),))
+    assert scenarios.faults(wrong) == ["our cost is off", "false alarm: gpu-starved", "missed input-bound"]

@@ -1,9 +1,11 @@
-"""Runs `make test-gpu` on the simulated GPU, so that it is known to work when it meets a real one."""
+"""Runs the four jobs of `make test-gpu` on the simulated GPU, so that they keep working between runs on a real one."""
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from gpu.trials import TRIALS
 
 from lab.cuda import build
 from lab.cuda.device import Device
@@ -17,7 +19,15 @@ def run(prefix=()):
         results.mkdir()
         results.chmod(0o777)
         variables = (f"--job-env={name}={value}" for name, value in device.job_variables.items())
-        command = [*prefix, sys.executable, "-m", "gpu", f"--results={results}", *variables]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "gpu",
+            f"--results={results}",
+            *variables,
+            *(one.name for one in TRIALS),
+        ]
         env = device.nvml.env | {"GPU_PYTHON": str(build.PYTHON)}
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
