@@ -337,8 +337,9 @@ int nvmlGpmMetricsGet(struct query *query)
 	for (unsigned i = 0; i < query->count; i++) {
 		unsigned id = query->metrics[i].id;
 		u64 value = 0;
+		const char *key = id == 1 ? "graphics" : id == 2 ? "sm" : id == 5 ? "tensor" : id == 10 ? "dram" : "none";
 
-		query->metrics[i].error = wide(*query->first, id == 2 ? "sm" : id == 5 ? "tensor" : id == 10 ? "dram" : "none", &value);
+		query->metrics[i].error = wide(*query->first, key, &value);
 		query->metrics[i].value = value;
 	}
 	return 0;

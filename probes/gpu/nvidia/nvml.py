@@ -34,7 +34,12 @@ REASONS = {
 }
 # For each GPM metric's id: the field that it adds to, and its scale.
 _PCIE_MIB, _NVLINK_MIB = ("pcie_bytes_per_s", 1 << 20), ("nvlink_bytes_per_s", 1 << 20)
-GPM_METRICS = {2: ("sm_active", 0.01), 5: ("tensor_active", 0.01), 10: ("memory_active", 0.01)}
+GPM_METRICS = {
+    1: ("utilisation", 0.01),
+    2: ("sm_active", 0.01),
+    5: ("tensor_active", 0.01),
+    10: ("memory_active", 0.01),
+}
 GPM_METRICS |= {20: _PCIE_MIB, 21: _PCIE_MIB, 60: _NVLINK_MIB, 61: _NVLINK_MIB}
 # The same by field id, for a card without GPM. The call for PCIe's throughput is not used, as it measures for 20 ms.
 COUNTERS = {197: ("pcie_bytes_per_s", 1), 198: ("pcie_bytes_per_s", 1)}
@@ -225,7 +230,6 @@ class _Card:
         reasons = query("GetCurrentClocksEventReasons")
         reasons = query("GetCurrentClocksThrottleReasons") if reasons is None else reasons
         fields = {
-            "utilisation": use and self._utilisation(use.gpu),
             "memory_active": use and use.memory / 100,
             "sm_mhz": query("GetClockInfo", 1),
             "reasons": None if reasons is None else [name for bit, name in REASONS.items() if reasons & bit],
@@ -233,16 +237,21 @@ class _Card:
             "slices": self._slices() if self._in_mig_mode else None,
         }
         activity = self._activity(None, "nvmlGpmSampleGet") or self._traffic()
+        if not use or "utilisation" not in activity:
+            activity["utilisation"] = use and self._sampled_utilisation(use.gpu)
+        else:
+            self._sampled_until_us = 0
         errors = {error.value: error for error in self._nvml.errors}
         if UNKNOWN_ERROR in errors and not (use or power or cached["memory_bytes"]):
             raise errors[UNKNOWN_ERROR]
         self._reads += 1
         return self.identity | cached | fields | activity | ({"recovery": "reset"} if NEEDS_RESET in errors else {})
 
-    def _utilisation(self, latest_percent: int) -> float:
+    def _sampled_utilisation(self, latest_percent: int) -> float:
         """Returns the mean of the driver's samples since the last reading, or else its latest figure.
 
         That figure covers only a fifth of a second on an H100, so a GPU that works in bursts reads as idle or as full.
+        The samples take 2 ms of CPU time to fetch, so they are only for a card whose GPM does not tell.
         """
         is_first = not self._sampled_until_us  # the samples then go back to before we watched
         _, samples = self._query("GetSamples", UTILISATION_SAMPLES, self._sampled_until_us) or (None, ())
@@ -280,6 +289,7 @@ class _Card:
                 instance = self._query("GetGpuInstanceId", of=handle)
                 if instance is not None and instance not in activities:
                     activities[instance] = self._activity(instance, "nvmlGpmMigSampleGet", instance)
+                    activities[instance].pop("utilisation", None)
                 name = _text(self._query("GetName", of=handle)) or f"MIG {index}"
                 pids = self._pids(handle)
                 described: Fields = {"name": name} if pids is None else {"name": name, "pids": pids}
