@@ -236,6 +236,8 @@ class ProgramCache:
 
     def _update(self, process: Process, entry: _Entry) -> None:
         program, stat, above = entry.program, process.stat, process.parent
+        if entry.identity and entry.identity[0] and not stat.image:  # it is exiting, and its command line is gone
+            return
         if entry.identity != (stat.image, process.name):
             parent = self.of(above) if above else None
             program, entry.backoff.pause, entry.maps_read_at_pages = read_program(self._host, process, parent), 1, 0

@@ -112,6 +112,16 @@ def test_processes_that_have_ended_are_not_kept_as_possible_servers(tmp_path):
     assert process() is None
 
 
+def test_a_rank_that_is_exiting_keeps_its_name_and_number(tmp_path):
+    host, table = Tree(str(tmp_path)), ProcessTable()
+    programs = ProgramCache(host, table)
+    for address, command, variables in ((4096, "python3\0train.py\0", "RANK=3\0"), (0, "", "")):
+        stat = f"70 (python3) R 1{' 0' * 21}{f' {address}' * 3}{' 0' * 24}"
+        trees.write(tmp_path, {"proc/70/stat": stat, "proc/70/cmdline": command, "proc/70/environ": variables})
+        programs.read([process := table.refresh(host, 70)], [70])
+        assert (programs.of(process).name, programs.of(process).variables) == ("train.py", {"RANK": 3})
+
+
 def test_a_large_file_is_closed_and_keeps_its_sorted_symbols(monkeypatch):
     monkeypatch.setattr(elf_child, "KEEP_S", -1)
     monkeypatch.setattr(elf_child, "LARGE_FILE_FUNCTIONS", 0)
