@@ -6,7 +6,7 @@ from statistics import fmean
 
 from msgspec.structs import asdict, replace
 
-from stallwatch.analyzers.queries.step_lines import UNKNOWN, LineTimes
+from stallwatch.analyzers.queries.step_lines import UNKNOWN, LineTimes, shows_forward
 from stallwatch.analyzers.queries.steps import steps_in
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, Jobs, Phases, RankSteps, StepRun, Steps
@@ -141,6 +141,8 @@ class StepTotals:
     def __init__(self) -> None:
         self._ranks: dict[int, _RankSum] = {}
         self._lines = LineTimes()
+        self._shows_forward = False
+        """Its stacks tell its forward passes. On a GPU those are so short that seconds go by with no sample of one."""
         self._most_ranks, self._wall_s, self._idle_s = 1, 0.0, 0.0
         self.unknown: str | None = None
         """Why the steps, or their phases, are not known."""
@@ -161,7 +163,9 @@ class StepTotals:
             if total := self._ranks.get(rank.pid):
                 total.add(rank, of_tick.clock)
         if pids := {rank.pid for rank in stepping}:
-            self._lines.add(window, sample, {rank.tid for rank in job.ranks if rank.pid in pids})
+            self._lines.add(window, sample, tids := {rank.tid for rank in job.ranks if rank.pid in pids})
+            if job.gpus and not (self._shows_forward or all(rank.has_loader for rank in stepping)):
+                self._shows_forward = window.per_tick(("forward", job.id), lambda: shows_forward(window, tids))
             self._most_ranks = max(self._most_ranks, len(pids))
             self._wall_s += sample.span_s or 0.0
             self._idle_s += idle_share * (sample.span_s or 0.0)
@@ -223,7 +227,7 @@ class StepTotals:
             return seconds
         sampled = [(line.phase, spent_s) for line, spent_s in self._lines.seconds.items() if not line.pause]
         forward_s, rest_s = (sum(s for phase, s in sampled if phase == wanted) for wanted in ("forward", UNKNOWN))
-        if not forward_s or forward_s + rest_s < LEAST_SAMPLED_S:
+        if not (forward_s or self._shows_forward) or forward_s + rest_s < LEAST_SAMPLED_S:
             return seconds
         both_s = seconds.get("forward", 0.0) + seconds.get("other", 0.0)
         own_s = min(seconds.get("forward", 0.0), both_s * forward_s / (forward_s + rest_s))
@@ -241,8 +245,10 @@ class StepTotals:
                 phase = max(("other", "forward", "checkpoint"), key=lambda name: left[name])
             left[phase] -= seconds / self._lines.wall_s
             shares[phase, line.function] += seconds / self._lines.wall_s
+        # Phases are timed and lines only sampled, so a phase's lines are scaled down to fit into it.
+        scales = {phase: whole / (whole - left[phase]) for phase, whole in asdict(phases).items() if left[phase] < 0}
         return _heaviest(
-            HotLine(phase, function, round(min(share, getattr(phases, phase)), 3))
+            HotLine(phase, function, round(share * scales.get(phase, 1.0), 3))
             for (phase, function), share in shares.items()
             if function
         )

@@ -23,7 +23,7 @@ GROWN_SHARE, GROWN_ERRORS = 0.25, 2.0
 _CALLS = {
     "input": re.compile(r"__next__ \(data/dataloader\.py:"),
     "backward": re.compile(r"\b(backward|grad|_engine_run_backward) \((autograd/\w+|torch/_tensor)\.py:"),
-    "forward": re.compile(r"\b_call_impl \(modules/module\.py:|^(forward|training_step) \(|\(nn/functional\.py:"),
+    "forward": re.compile(r"\b_call_impl \(modules/module\.py:|(^|\.)(forward|training_step) \(|\(nn/functional\.py:"),
     "optimizer": re.compile(r"\(optim/optimizer\.py:"),
 }
 _PAUSES = {CHECKPOINT: "checkpoint", EVALUATION: "evaluation"}
@@ -64,6 +64,12 @@ def lines_at(window: Window, sample: Jobs, tids: Collection[int]) -> Mapping[Lin
         return lines
 
     return window.per_sample(sample, ("lines", *tids), add_up)
+
+
+def shows_forward(window: Window, tids: Collection[int]) -> bool:
+    """Tells whether a stack of these threads in the window is in a forward pass."""
+    ticks = (lines_at(window, sample, tids) for sample in reversed(window.series(Jobs)))
+    return any(line.phase == "forward" for lines in ticks for line in lines)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from stallwatch.analyzers.answer.builder import AnswerBuilder
 from stallwatch.daemon.history.excerpt import read_excerpt
 from stallwatch.samples import Jobs, Steps
 from support.history import CALM, Recorder
-from support.samples import Player, job, rank
+from support.samples import Player, job, profile, rank
 from support.stepping_node import SteppingJob
 
 
@@ -82,3 +82,27 @@ def test_an_excerpt_sums_the_histograms_of_each_job_and_rank(tmp_path):
         SteppingJob(CALM).play(recorder, 100).play(recorder, 30, extra_s=0.25)
     (signal,) = read_excerpt(path).answer.signals.jobs
     assert list(signal.steps.times.values()) == list(signal.ranks[0].steps.times.values()) == [400, 60]
+
+
+def in_lines(*rows):
+    return profile(
+        *((count, "", {"python": tuple(frames), "own_line": frames[-1]}) for count, *frames in rows), sees_python=True
+    )
+
+
+def test_a_wait_for_the_gpu_is_not_the_forward_pass_where_none_of_that_was_sampled_lately():
+    jobs, player = job(rank(accelerators=("0000:18:00.0",)), waiting=()), Player()
+    training = SteppingJob(jobs)
+    training.trackers[70].builder.has_loader = False
+    for line in ["Net.forward (app/net.py:9)"] + ["train (app/train.py:30)"] * 20:
+        player.play(1, jobs, training.tick()[0], in_lines((30, line)))
+    phases = player.answer().signals.jobs[0].steps.phases
+    assert (phases.forward, phases.other) == (0, 0.3)
+
+
+def test_the_lines_of_a_phase_take_no_more_than_the_phase():
+    training, player, step = SteppingJob(CALM), Player(), "wrapper (optim/optimizer.py:500)"
+    for _ in range(8):
+        stacks = in_lines((30, step, "clip (app/a.py:1)"), (10, step, "decay (app/a.py:2)"))
+        player.play(1, training.jobs, training.tick()[0], stacks)
+    assert [line.share for line in player.answer().signals.jobs[0].steps.lines] == [0.075, 0.025]
