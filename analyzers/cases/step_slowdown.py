@@ -6,6 +6,7 @@ from statistics import fmean, median
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, combine, fact
 from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.queries import core_speed
+from stallwatch.analyzers.queries.gpus import shared_gpus, title
 from stallwatch.analyzers.queries.step_lines import learn_usual_lines
 from stallwatch.analyzers.queries.steps import PAUSED, change_of, stepping_jobs, stretches_of
 from stallwatch.analyzers.window import Window
@@ -29,6 +30,12 @@ SOURCE = "step marks"
 LEARNING = CannotTell("the job's baseline is not learnt yet", "watch it train for 15 s, and 25 steps", idle=True)
 SHARED_CORES = CannotTell(
     "the steps are slower in all their computing alike, as on cores that others share", "look on cores of its own"
+)
+SHARED_GPU = "Jobs on one GPU take turns: `nvidia-smi pmon` shows how much each takes."
+NO_CAUSE = "No cause on the host explains it."
+LOOK_FOR_CHANGES = (
+    "Look at what changed in the job or its data at that time: `stallwatch diff` compares it with a good time, and"
+    " `stallwatch flame` shows where the time goes."
 )
 
 
@@ -77,7 +84,7 @@ def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits
     loss = steady_loss(window, job, fmean(shares), now if is_open else start)
     if not (stretches and loss):
         return PAUSED
-    change = change_of(window, job, stretches)
+    change, shared = change_of(window, job, stretches), some_of(map(title, shared_gpus(window, job)))
     return Finding(
         subject="steps",
         owner="job",
@@ -87,10 +94,9 @@ def _judge_job(window: Window, job: Job, steps: JobSteps, limits: SlowdownLimits
         steps=change,
         ranks=change.ranks,
         culprit=change.functions[0] if change.functions else None,
-        what=_what(change),
+        what=_what(change) + (f", while another job also uses {shared}" if shared else ""),
         evidence=(fact("slower for at least", now - start, "s", SOURCE),),
-        remedy="No cause on the host explains it. Look at what changed in the job or its data at that time:"
-        " `stallwatch diff` compares it with a good time, and `stallwatch flame` shows where the time goes.",
+        remedy=f"{SHARED_GPU if shared else NO_CAUSE} {LOOK_FOR_CHANGES}",
         verify="The step time in `stallwatch top` is back at its baseline.",
     )
 
@@ -135,7 +141,7 @@ CASE = Case(
         " half of that. This must last for 18 s, and for four of the blocks in which steps are averaged. A baseline"
         " never becomes slower, so a gradual decline is found too."
         "\nThe verdict names the phase of the step that grew, the ranks whose own work grew, and the lines of the"
-        " job's code.",
+        " job's code. It says so if another job uses the same GPU.",
         quiet="Only a few steps are slow, or the job is warming up, compiling, evaluating or saving a checkpoint. If"
         " its step time always varies, the slowdown must be three times that variation. If another verdict names the"
         " cause, that verdict shows the step times instead."

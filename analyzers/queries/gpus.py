@@ -2,6 +2,7 @@
 
 from stallwatch.analyzers.case import CannotTell, Unjudgeable
 from stallwatch.analyzers.window import Window
+from stallwatch.samples import Job
 from stallwatch.samples.devices import Gpu, Gpus
 
 LOADED_SHARE = 0.5
@@ -30,6 +31,13 @@ def recent_readings(window: Window, address: str) -> list[Gpu]:
     """Returns a GPU's readings in the intervals that confirm a state, or none until there are enough."""
     readings = [gpu_at(sample, address) for sample in window.recent(Gpus)]
     return [gpu for gpu in readings if gpu] if all(readings) else []
+
+
+def shared_gpus(window: Window, job: Job) -> list[Gpu]:
+    """Returns the job's GPUs on which it takes turns with a process of another job."""
+    addresses = sorted({address for rank in job.ranks for address in rank.accelerators})
+    own = filter(None, (gpu_at(window.latest(Gpus), address) for address in addresses))
+    return [gpu for gpu in own if gpu.slices is None and not gpu.serves_only(job.pids)]
 
 
 def is_loaded(gpu: Gpu) -> bool:

@@ -1,6 +1,6 @@
 """Checks stallwatch's figures and verdicts on an NVIDIA GPU.
 
-Four PyTorch jobs compare its figures with CUDA events and the profiler's. As root, seven ordinary programs then run,
+Four PyTorch jobs compare its figures with CUDA events and the profiler's. As root, eight ordinary programs then run,
 first healthy and then with a fault.
 
 It installs nothing. It needs the driver, stallwatch's dependencies in this Python, and PyTorch for CUDA in the Python

@@ -128,6 +128,21 @@ def cuda_graphs(fault, clock):
         clock.tick()
 
 
+def shared(fault, clock):
+    """It has no fault of its own: `neighbour` begins to use its GPU."""
+    cuda_graphs(fault.with_name("never"), clock)
+
+
+def neighbour(fault, _):
+    import torch
+
+    while not fault.exists():
+        time.sleep(0.1)
+    matrix = torch.rand(8192, 8192, device="cuda")
+    while True:
+        (matrix @ matrix).sum().item()
+
+
 def llama(fault, clock):
     """Hugging Face's Trainer holds the GPU at its power limit, until it runs out of memory."""
     import torch

@@ -30,12 +30,15 @@ class Scenario(NamedTuple):
     ranks: int = 0
     """How many torchrun starts, if it does."""
     is_priced: bool = False
+    beside: str | None = None
+    """A program that runs as another job."""
 
 
 SCENARIOS = (
     Scenario("resnet", ("torchvision",), {"input-bound": "augment"}, ranks=1, is_priced=True),
     Scenario("nccl", (), {"collective-hang": "Rank 1 has not entered", "rank-crash": "gave up waiting"}, ranks=2),
     Scenario("cuda-graphs", (), {"job-hang": "waits for its GPU"}),
+    Scenario("shared", (), {"step-slowdown": "another job also uses"}, is_priced=True, beside="neighbour"),
     Scenario("llama", ("transformers", "accelerate"), {"rank-crash": "exited with status 1"}),
     Scenario("compiled", ("lightning",), {"rank-crash": "Xid 43"}),
     Scenario("jax", ("jax",), {"step-slowdown": ""}, is_priced=True),
@@ -114,6 +117,8 @@ def _run(scenario, stage, python, job_env):
     daemon, fault = stage.start_daemon(stage.folder / "state"), stage.scratch / "fault"
     whole, start, client = (stage.enter_context(closing(Client(stage.socket))) for _ in range(3))
     whole.begin(), start.begin()
+    if scenario.beside:
+        stage.start(scenario.beside, python, PROGRAMS, scenario.beside, fault, env=job_env)
     torchrun = "-m", "torch.distributed.run", f"--nproc-per-node={scenario.ranks}", "--master-addr=127.0.0.1"
     command = python, *(torchrun if scenario.ranks else ()), PROGRAMS, scenario.name, fault
     stage.wait_for("job", stage.start("job", *command, env=job_env, cwd=stage.folder), "step_time:", WARM_UP_STEPS)

@@ -14,6 +14,7 @@ from stallwatch.config import Config
 from stallwatch.daemon.history.past_steps import past_baselines
 from stallwatch.daemon.history.reader import open_history
 from stallwatch.samples import Steps
+from stallwatch.samples.devices import Gpu, Gpus
 from support.history import CALM, THROTTLED, Recorder
 from support.samples import Player, frame, job, rank
 from support.stepping_node import FORWARD, SteppingJob
@@ -218,3 +219,13 @@ def test_a_notebook_that_stopped_training_does_not_leave_the_other_jobs_unchecke
 
     assert play(trained_s + 70, notebook, training) == "ruled out"
     assert play(5, notebook) == "the job makes no steps at the moment"
+
+
+@pytest.mark.parametrize(("pids", "is_shared"), [((70,), False), ((70, 999), True), ((999,), False)])
+def test_another_job_on_the_same_gpu_is_pointed_out(pids, is_shared):
+    """In a container, the driver's PIDs are not ours."""
+    gpus, player = Gpus(gpus=(Gpu(address="0000:18:00.0", index=0, pids=pids),)), Player()
+    SteppingJob(job(rank(accelerators=("0000:18:00.0",)))).play(player, 41, gpus).play(player, 30, gpus, extra_s=0.25)
+    verdict = player.outcome("step-slowdown")
+    assert ("while another job also uses GPU 0" in verdict.summary) == is_shared
+    assert verdict.remedy.startswith("Jobs on one GPU" if is_shared else "No cause on the host")
