@@ -210,8 +210,8 @@ CASE = Case(
         proof="lab",
         proof_detail="Real jobs over gloo, in which a rank is stopped, calls the wrong collective, loops, or blocks on"
         " a lock, a file or a socket. The dumps, logs and stacks of real gloo jobs with three ranks. The Flight"
-        " Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency extension. Live waits on"
-        " GPUs, NCCL's watchdog logs and RAS reports are simulated.",
+        " Recorder dumps of two 16-rank jobs with injected faults, from NVIDIA's resiliency extension. Two ranks over"
+        " NCCL on one H100, live and by their log and dumps. RAS reports are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

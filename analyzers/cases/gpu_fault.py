@@ -167,8 +167,8 @@ CASE = Case(
         fix="Reset the GPU or reboot the node, as the verdict says.",
         proof="real file",
         proof_detail="Real kernel logs with Xids 13, 43, 48, 63, 79, 94, 119 and 154. In the lab, such lines are"
-        " written to the kernel log of a virtual machine. NVML is simulated by a stand-in library, and Gaudi by a"
-        " sysfs tree.",
+        " written to the kernel log of a virtual machine. An Xid 43 was caused on an H100. NVML's faults are"
+        " simulated by a stand-in library, and Gaudi by a sysfs tree.",
     ),
     of_node=True,
     idles_gpus=True,

@@ -165,7 +165,8 @@ CASE = Case(
         fix="Check the cooling, the power supply and the power limit.",
         proof="real file",
         proof_detail="Real `nvidia-smi -q` output of eight H100 GPUs under a power brake. That of RTX 4090 GPUs at"
-        " their normal power cap raises nothing. Heat and low power limits are simulated.",
+        " their normal power cap raises nothing, nor does a live H100 at its own. Heat and low power limits are"
+        " simulated.",
     ),
     of_node=True,
     tenant_safe=True,

@@ -107,7 +107,8 @@ CASE = Case(
         cost="It is a risk: the time that it costs is not measured.",
         fix="Use a smaller batch, recompute activations, or use an allocator that fragments less.",
         proof="simulated",
-        proof_detail="Simulated readings. The thresholds have not been tried on a real GPU.",
+        proof_detail="Simulated readings. The log of a job that ran out of memory on an H100. There, the memory that"
+        " JAX reserves raised nothing.",
     ),
     idles_gpus=True,
     cause=lambda one: f"a lack of GPU memory ({one.subject})",

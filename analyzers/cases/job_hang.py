@@ -110,7 +110,8 @@ CASE = Case(
         fix="Look at the job's stacks, fix what it waits for, and restart it.",
         proof="lab",
         proof_detail="A real job that deadlocks, and real servers that deadlock or are stopped. Jobs that wait at a"
-        " prompt, serve long requests or are being debugged raise nothing. The files for `analyze` are simulated.",
+        " prompt, serve long requests or are being debugged raise nothing. A long kernel on an H100. The files for"
+        " `analyze` are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

@@ -194,8 +194,8 @@ CASE = Case(
         cost="The GPU's idle time, minus the rank's longer pauses and what other verdicts explain.",
         fix="Launch fewer and larger kernels, with a larger batch, torch.compile, CUDA graphs or a fused optimizer.",
         proof="simulated",
-        proof_detail="PyTorch's CUDA build, running on stand-ins for the CUDA runtime, the driver and NVML. The live"
-        " thresholds have not been tried on a real GPU. The traces are real files from V100, A100, H100, B200 and"
+        proof_detail="PyTorch's CUDA build, running on stand-ins for the CUDA runtime, the driver and NVML. It was"
+        " also raised on an H100, by `make test-gpu`. The traces are real files from V100, A100, H100, B200 and"
         " MI300X GPUs.",
     ),
     tenant_safe=True,

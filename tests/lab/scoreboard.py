@@ -132,8 +132,8 @@ def _trials(run):
         f"Its {len(run.done)} steps were played on {'one version' if versions < 2 else f'{versions} versions'}"
         " of the product's code.\n",
         f"Of the fault scenarios, {len(faults) - emulated} ran on the host's kernel, and {emulated} in a guest whose"
-        " devices are **emulated**.\nNone had a real GPU. A case that is marked *simulated* or *real file* has no"
-        " scenario here.\n",
+        " devices are **emulated**.\nNone had [a real GPU](lab.md#on-a-real-gpu). A case that is marked *simulated* or"
+        " *real file* has no scenario here.\n",
         table(head, [_case_row(run, case) for case in CASES if case not in job_failures.CASES]),
         "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
         *(["## Misses and false alarms\n", "".join(slips)] if slips else []),
@@ -223,8 +223,6 @@ def _delay_row(result):
     return (
         f"`{result.play}`",
         result.view,
-        f"{1000 * result.step_s:.0f}",
-        f"{round(result.launches_per_s, -2):,.0f}",
         *(f"{100 * share:.0f}" for share in (result.slack, result.delayed, result.truth)),
         ", ".join(stated) or "nothing",
         "; ".join(cuda.wrong(result)) or ("cost unknown" if is_bound else "right"),
@@ -238,9 +236,12 @@ def _delays(run):
         f"delay adds, by the stand-in's clock, and a stated one may be {cuda.POINTS} points off. With no utilisation"
         " and no slack, only\nan upper bound [can be known](architecture.md#does-the-gpu-wait).\n"
     )
-    head = ("job", "GPU", "step, ms", "launches a second", "slack", "delay", "true cost", "stated", "score")
+    head = ("job", "GPU", "slack", "delay", "true cost", "stated", "score")
     rows = list(map(_delay_row, run.delays.values()))
-    return ["## Host delays on a simulated GPU\n", note, table(head, rows)] if rows else []
+    shown = [row for row in rows if row[-2:] != ("nothing", "right")]
+    more = len(rows) - len(shown)
+    quiet = f"In {more} more plays, the job was healthy or its queue hid the delay, and nothing was raised.\n"
+    return ["## Host delays on a simulated GPU\n", note, table(head, shown), quiet] if rows else []
 
 
 def _pythons(run):

@@ -82,4 +82,4 @@ def test_a_cost_on_the_simulated_gpu_must_be_near_the_truth_and_a_hidden_delay_m
         "hidden": played("hidden-by-copy", "NVML", 0.0, {"input-bound": 0.05}),
     }
     assert scoreboard.failures(run) == ["CUDA off: said 0.4 of a true 0.34", "CUDA hidden: blamed input-bound"]
-    assert "| MIG | 100 | 9,000 | 30 | 40 | 40 | `input-bound` at most 80 | cost unknown |" in scoreboard.markdown(run)
+    assert "| MIG | 30 | 40 | 40 | `input-bound` at most 80 | cost unknown |" in scoreboard.markdown(run)
