@@ -257,3 +257,5 @@ def test_utilisation_covers_the_whole_interval_and_not_its_last_moment(stage, dr
     node.until(lambda one: one.signals.gpus[0].utilisation == 0.1)
     driver.set(graphics=30)
     node.until(lambda one: one.signals.gpus[0].utilisation == 0.3)
+    driver.set(graphics=101)
+    node.until(lambda one: one.signals.gpus[0].utilisation == 1)

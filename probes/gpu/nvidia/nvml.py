@@ -240,7 +240,7 @@ class _Card:
         if not use or "utilisation" not in activity:
             activity["utilisation"] = use and self._sampled_utilisation(use.gpu)
         else:
-            self._sampled_until_us = 0
+            activity["utilisation"], self._sampled_until_us = min(1.0, activity["utilisation"]), 0
         errors = {error.value: error for error in self._nvml.errors}
         if UNKNOWN_ERROR in errors and not (use or power or cached["memory_bytes"]):
             raise errors[UNKNOWN_ERROR]
