@@ -396,6 +396,13 @@ class TimeRow(CStruct):
     counts: Annotated[bytes, f"{4 * 32}s"]
 
 
+class Connection(CStruct):
+    """Holds the state of one TCP connection to a watched endpoint (`requests.bpf.c`)."""
+
+    port: Annotated[U32, At("port", offset=128)]
+    size = 144
+
+
 class PortFilter(CStruct):
     """Marks the port numbers that are watched, modulo its size (`requests.bpf.c`)."""
 
@@ -450,6 +457,7 @@ TENSOR_MADE_AT = MapSpec("tensor_made_at", int, int)
 LISTENERS = MapSpec("listeners", Listener, int)
 LISTEN_CHANGES = MapSpec("listen_changes", int, int)
 ENDPOINTS = MapSpec("endpoints", Endpoint, int)
+CONNECTIONS = MapSpec("connections", int, Connection)
 PORTS = MapSpec("ports", int, PortSums)
 TIMES = MapSpec("times", TimeKey, TimeRow)
 PORT_FILTER = MapSpec("port_filter", int, PortFilter)

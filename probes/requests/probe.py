@@ -49,7 +49,8 @@ class RequestsProbe(Probe):
 
     def close(self) -> None:
         self.context.publish(Requests())  # other probes must not go on taking these jobs for servers
-        self._detach()
+        if self._tracer:
+            self._tracer.close()
         if self._listeners:
             self._listeners.close()
 
@@ -86,14 +87,10 @@ class RequestsProbe(Probe):
     def _read_endpoints(self) -> dict[maps.Endpoint, PortReading]:
         endpoints = {endpoint for tally in self._tallies.values() for endpoint in tally.listeners}
         if not endpoints:
-            self._detach()
+            if self._tracer:
+                self._tracer.watch(endpoints)
             return {}
         self._tracer = tracer = self._tracer or Tracer(self.context)
         tracer.watch(endpoints)
         self.dropped = tracer.program.dropped()
         return tracer.read()
-
-    def _detach(self) -> None:
-        if self._tracer:
-            self._tracer.close()
-            self._tracer = None

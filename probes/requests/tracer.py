@@ -58,7 +58,10 @@ def _load(context: Context) -> BpfProgram:
 
 
 class Tracer:
-    """Stays attached to the network's tracepoints until it is closed."""
+    """Is attached to the network's tracepoints only while it watches an endpoint.
+
+    The program stays loaded in between, since some kernels take a second of CPU time to verify it.
+    """
 
     def __init__(self, context: Context) -> None:
         self.program = program = _load(context)
@@ -67,12 +70,12 @@ class Tracer:
         self._numbers: dict[maps.Endpoint, int] = {}
         self._sums: dict[int, maps.PortSums] = {}
         self._unused_numbers = itertools.count(1)
-        for name in ("on_state", *_PACKET_FUNCTIONS):
-            self.program.attach(name if name in self.program.functions else f"{name}_pages")
 
     def watch(self, endpoints: Set[maps.Endpoint]) -> None:
         if endpoints == self._numbers.keys():
             return
+        if not self._numbers:
+            self._attach()
         ports = {endpoint.port % _FILTER_BYTES for endpoint in endpoints}
         self.program.map(maps.PORT_FILTER).set(0, maps.PortFilter(bytes(at in ports for at in range(_FILTER_BYTES))))
         for endpoint in self._numbers.keys() - endpoints:
@@ -82,6 +85,14 @@ class Tracer:
             self._numbers[endpoint] = number = next(self._unused_numbers)
             self._ports.set(number, maps.PortSums())
             self._endpoints.set(endpoint, number)
+        if not endpoints:
+            self.program.detach()
+
+    def _attach(self) -> None:
+        # Connections that closed while nothing was attached are still listed, and new sockets reuse their addresses.
+        self.program.map(maps.CONNECTIONS).items(drain=True)
+        for name in ("on_state", *_PACKET_FUNCTIONS):
+            self.program.attach(name if name in self.program.functions else f"{name}_pages")
 
     def read(self) -> dict[maps.Endpoint, PortReading]:
         before, self._sums = self._sums, dict(self._ports.items())

@@ -13,8 +13,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from unittest import mock
 
 from stallwatch.config import Config
+from stallwatch.probes.bpf import maps
 from stallwatch.probes.host import Host
 from stallwatch.probes.probe import Context
 from stallwatch.probes.requests.probe import RequestsProbe
@@ -364,6 +366,22 @@ def a_connection_is_joined_again_after_its_listener_was_out_of_sight(wire):
     wire.read()
     wire.exchange(ends=wire.exchange(ends=ends))
     wait_for(lambda: wire.read() and wire.sums["count"] > 1)
+
+
+@check
+def the_program_is_detached_between_servers_and_is_not_loaded_again(wire):
+    wire.listen()
+    wire.exchange()
+    wire.expect(count=1)
+    program = wire.probe._tracer.program
+    wire.context.publish(Jobs())
+    with mock.patch("stallwatch.probes.requests.probe.KEEP_GONE_S", 0):
+        wire.read()
+    assert not program._links and list(program.map(maps.CONNECTIONS).items())
+    wire.listen()
+    assert wire.probe._tracer.program is program and not list(program.map(maps.CONNECTIONS).items())
+    wire.exchange()
+    wire.expect(count=1)
 
 
 @check
