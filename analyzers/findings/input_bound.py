@@ -156,7 +156,9 @@ def advice_on_workers(window: Window, loss: Loss, workers: int, *, asleep: bool)
     room_for_workers = int(free / sharing + 0.5)
     if not room_for_workers:
         return "No CPU is free, so more workers would not help: the job needs more CPUs, or less work."
-    wanted = min(needed, workers + room_for_workers)
+    # Workers that are not always busy leave CPUs free, which is no reason to have more workers than CPUs.
+    cpus_per_rank = len(parse_cpulist(last.rank.allowed_cpus)) // sharing
+    wanted = min(needed, workers + room_for_workers, max(workers + 1, cpus_per_rank))
     idle = f"{figure(round(free, 1))} CPU{'s are' if round(free, 1) > 1 else ' is'} free"
     if not workers:
         return f"Or load in worker processes, beside the loop: {idle}, so set num_workers={wanted}."

@@ -132,6 +132,12 @@ def test_more_workers_are_advised_only_as_far_as_cpus_are_free(busy, quota, advi
     assert advice in outcome("input-bound", starved, cpu_load(*busy)).remedy
 
 
+def test_no_more_workers_are_advised_than_the_job_has_cpus():
+    workers = [loader(0.46, pid, allowed_cpus="0-7") for pid in (71, 72)]
+    starved = job(fed(*workers, workers=2, allowed_cpus="0-7"))
+    assert "set num_workers=8." in outcome("input-bound", starved, cpu_load(0.7, 0.7, *[0] * 6)).remedy
+
+
 def test_the_threads_of_one_worker_are_one_loader():
     threads = loader(0.5, 71), loader(0.16, 71, tid=72)
     assert "for 1 loader," in outcome("input-bound", job(fed(*threads))).summary
