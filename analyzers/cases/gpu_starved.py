@@ -30,11 +30,6 @@ AT_WORK_SHARE = 0.2
 # A job of a framework may take this long to its first step: it prepares its data, and cuDNN tries out its kernels.
 FIRST_STEP_WITHIN_S = 300.0
 START_TICKS_PER_S = 100
-# The compilers of PyTorch, Triton and JAX. Their other files are also on the stack while compiled code runs.
-_COMPILING = re.compile(
-    r"\((_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/(compile_fx|async_compile|graph|scheduler"
-    r"|select_algorithm)|runtime/benchmarking|compiler/compiler|triton/testing|_src/compiler)\.py:"
-)
 # The functions in which an idle server polls for requests. Only whole words count: `observe` does not serve.
 _SERVING = re.compile(
     r"(?:^|_)(?:event_loop|busy_loop|recv|poll|dequeue|acquire_read|idle|serve)(?:_|$)(?!forward|backward)",
@@ -162,15 +157,6 @@ def _is_at_work(window: Window, thread: ThreadInterval) -> bool:
     return working_s + fetching_s + via_loaders_s >= AT_WORK_SHARE * ledger.wall_s
 
 
-def _compiles(window: Window, thread: ThreadInterval) -> bool:
-    """Tells whether a rank compiles, by itself or on a thread that it waits for, as for the backward pass."""
-    tids = thread.rank.tid, *(loader.thread.tid for loader in thread.rank.loaders)
-    stacks = [one for tid in tids for one in python.running_at(window, tid, thread.clock)]
-    stacks += python.waiting_at(window, thread.rank.tid, thread.clock)
-    compiling_s = sum(seconds for stack, seconds in stacks if any(map(_COMPILING.search, stack.python)))
-    return compiling_s >= phases.PHASE_SHARE * thread.ledger.wall_s
-
-
 def _awaits_first_step(window: Window, thread: ThreadInterval) -> bool:
     """Tells whether a job whose steps would be seen is young, and has made none."""
     ranks = steps.ranks if (steps := steps_of(window, thread.job)) else ()
@@ -182,8 +168,8 @@ def _phase(window: Window, threads: list[ThreadInterval], cards: list[Gpu], wait
     """Returns the phase, such as start-up or a checkpoint, that explains why the GPUs wait, if there is one."""
     if named := next(filter(None, (phases.named_phase(window, thread) for thread in threads)), None):
         return named
-    if any(_compiles(window, thread) for thread in threads):
-        return "compilation"
+    if any(phases.compiles(window, thread) for thread in threads):
+        return phases.COMPILATION
     if _awaits_first_step(window, threads[0]):
         return phases.START_UP
     if any(map(phases.writes_a_checkpoint, threads)) and not any(phases.runs_backward(window, one) for one in threads):

@@ -243,9 +243,9 @@ CASE = Case(
         "\nIn the profiler traces of several ranks, it is raised if the other ranks' GPUs spend 12% more of their time"
         " in collectives, step after step. To find a late node, use `stallwatch fleet --job`.",
         quiet="The ranks are equally slow, or take turns at being last. A rank may do the same work a little more"
-        " slowly for up to 10 s, or evaluate or write a checkpoint. Ranks that run a different program or Python loop"
-        " are not compared. Nor are servers, or independent replicas that no launcher has numbered and that use no"
-        " collective library."
+        " slowly for up to 10 s, or compile, evaluate or write a checkpoint. Ranks that run a different program or"
+        " Python loop are not compared. Nor are servers, or independent replicas that no launcher has numbered and that"
+        " use no collective library."
         "\nSpinning is measured by sampling, so the gap between ranks must be at least four standard errors. On a node"
         " with many CPUs, that can take a minute. One slower GPU within a node shows only in traces.",
         cost="The difference between the wait of the second slowest rank and that of the late rank, minus what other"

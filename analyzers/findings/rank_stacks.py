@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stallwatch.analyzers.findings.rank_words import hosts_of, name_ranks
-from stallwatch.analyzers.queries.phases import phase_named_by
+from stallwatch.analyzers.queries.phases import COMPILATION, is_in_compiler, phase_named_by
 from stallwatch.analyzers.queries.python import name_of
 from stallwatch.samples.ranks import RankStack, RankStates
 from stallwatch.text import some_of
 
 LOADER, LOCK, RENDEZVOUS, DEBUGGER = "its data loader", "a lock or another thread", "the rendezvous", "a debugger"
-COMPILATION = "compilation"
 _COLLECTIVE = re.compile(
     r"_?(?:monitored_)?"
     r"(barrier|all_reduce|all_gather|reduce_scatter|all_to_all"
@@ -31,7 +30,6 @@ _WAITS = {
     LOADER: re.compile(r"_(?:try_)?get_data \(data/dataloader\.py"),
 }
 _LOCK = re.compile(r"(?:wait|acquire|join|__enter__|_wait_for_tstate_lock) \((?:[\w.]+/)?(?:threading|synchronize)\.py")
-_COMPILING = re.compile(r"\((?:_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension|compiler/compiler)\.py")
 _TRAINING = re.compile(r"(?:\w+_)?(?:train\w*|fit|epoch|step|forward|backward)(?:_\w+)?")
 _SERVING = re.compile(r"\((?:[\w.]+/)?(?:selectors|socketserver|base_events|runners)\.py")
 
@@ -56,7 +54,7 @@ def long_phase_of(stack: RankStack) -> str | None:
     """Returns the phase that a rank is in, if it is one that others rightly wait for, such as a checkpoint."""
     if awaited_by(stack) == DEBUGGER:
         return DEBUGGER
-    if any(map(_COMPILING.search, stack.frames)):
+    if is_in_compiler(stack.frames):
         return COMPILATION
     return next(filter(None, map(phase_named_by, stack.frames)), None)
 

@@ -1,7 +1,7 @@
 """Tells whether a rank trains, or is in a phase in which waiting is no fault: start-up, evaluation or a checkpoint.
 
-What the rank does counts first: a backward pass is training, forward passes with none are evaluation, and large
-writes are a checkpoint. The names of its functions are a hint.
+Compilation is such a phase too. What the rank does counts first: a backward pass is training, forward passes with
+none are evaluation, and large writes are a checkpoint. The names of its functions are a hint.
 """
 
 import re
@@ -18,7 +18,7 @@ from stallwatch.samples import Stack
 from stallwatch.text import MIB
 from stallwatch.util.caches import stack_cache
 
-START_UP, EVALUATION, CHECKPOINT = "start-up", "evaluation", "a checkpoint"
+START_UP, COMPILATION, EVALUATION, CHECKPOINT = "start-up", "compilation", "evaluation", "a checkpoint"
 NO_STEPS = "a phase with no backward pass"
 # A named phase has to hold this much of an interval's stacks.
 PHASE_SHARE = 0.3
@@ -48,6 +48,11 @@ _PHASES = {
     ),
 }
 _SAVING = re.compile(r"\bsave \(torch/serialization\.py|\(safetensors/\w+\.py|\(checkpoint/state_dict_saver\.py")
+# The compilers of PyTorch, Triton and JAX. Their other files are also on the stack while compiled code runs.
+_COMPILING = re.compile(
+    r"\((_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/(compile_fx|async_compile|graph|scheduler"
+    r"|select_algorithm)|runtime/benchmarking|utils/cpp_extension|compiler/compiler|triton/testing|_src/compiler)\.py\b"
+)
 _BACKWARD = re.compile(r"\b(backward|_engine_run_backward) \((autograd/\w+|torch/_tensor)\.py:|\(optim/optimizer\.py:")
 _FORWARD = re.compile(r"\b_call_impl \(modules/module\.py:")
 
@@ -58,6 +63,11 @@ def pass_of(frames: Frames) -> str | None:
     if any(map(_BACKWARD.search, frames)):
         return "backward"
     return "forward" if any(map(_FORWARD.search, frames)) else None
+
+
+@stack_cache
+def is_in_compiler(frames: Frames) -> bool:
+    return any(map(_COMPILING.search, frames))
 
 
 @stack_cache
@@ -119,6 +129,16 @@ def named_phase_during(window: Window, loss: Loss) -> str | None:
     return next(filter(None, (named_phase(window, interval) for interval in loss.threads)), None)
 
 
+def compiles(window: Window, interval: ThreadInterval) -> bool:
+    """Tells whether a rank compiles, by itself or on a thread that it waits for, as for the backward pass."""
+    rank = interval.owning_rank
+    threads = (one.thread.tid for one in rank.loaders)
+    awaited = (row for tid in threads for row in python.running_at(window, tid, interval.clock))
+    stacks = (*_stacks(window, interval), *awaited)
+    compiling_s = sum(seconds for stack, seconds in stacks if is_in_compiler(stack.python))
+    return compiling_s >= PHASE_SHARE * interval.ledger.wall_s
+
+
 def writes_a_checkpoint(interval: ThreadInterval) -> bool:
     """Tells whether the rank writes much to files, or waits for helpers that do."""
     rank, least = interval.owning_rank, CHECKPOINT_BYTES_PER_S * interval.ledger.wall_s
@@ -147,6 +167,8 @@ def phase_during(
     """
     if named := named_phase_during(window, loss):
         return named
+    if any(compiles(window, interval) for interval in loss.threads):  # a compiler traces backward passes too
+        return COMPILATION
     if all(runs_backward(window, interval) for interval in loss.threads):
         return None
     run = _stalled_run(window, loss, is_stalled)

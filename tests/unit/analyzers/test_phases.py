@@ -73,10 +73,27 @@ def test_a_checkpoint_under_any_name_is_told_by_its_writes():
     assert "in a checkpoint" in outcome("gpu-starved", IDLE, saving, runs(["stash"]))
 
 
-def test_a_rank_that_saves_or_evaluates_alone_is_no_straggler():
-    def ranks(**fields):
-        waits = rank(80, running=0.0, waits=(Wait(kind="rank", wait_s=1.0, whom="70"),))
-        return job(rank(**fields), waits, lockstep=True, collective=True, waiting=())
+def ranks(**fields):
+    waits = rank(80, running=0.0, waits=(Wait(kind="rank", wait_s=1.0, whom="70"),))
+    return job(rank(**fields), waits, lockstep=True, collective=True, waiting=())
 
+
+@pytest.mark.parametrize(
+    ("frame", "is_compiler"),
+    [
+        ("_compile (_dynamo/convert_frame.py:1390)", True),
+        ("_jit_compile (utils/cpp_extension.py:2100)", True),
+        ("do_bench (triton/testing.py:120)", True),
+        ("_fn (_dynamo/eval_frame.py:700)", False),
+        ("__call__ (_inductor/output_code.py:600)", False),
+    ],
+)
+def test_a_rank_that_compiles_is_no_straggler_but_one_that_runs_compiled_code_is(frame, is_compiler):
+    stacks = runs(*[["fit", frame, FORWARD], ["fit", frame, BACKWARD]] * 5)
+    found = outcome("straggler", ranks(), stacks)
+    assert "in compilation" in found if is_compiler else found.kind == "stall"
+
+
+def test_a_rank_that_saves_or_evaluates_alone_is_no_straggler():
     assert "in a checkpoint" in outcome("straggler", ranks(written_bytes=20 << 20), runs(["stash"]))
     assert "in evaluation" in outcome("straggler", ranks(), SCORES)
