@@ -2,9 +2,11 @@
 
 import pytest
 
-from stallwatch.samples import Holder, Pool, Raid, RaidArray
+from stallwatch.samples import Holder, JobPause, Pauses, Pool, Raid, RaidArray, RankSnapshot
+from stallwatch.samples.pauses import Unanswered
 from stallwatch.samples.requests import JobRequests, Requests
 from stallwatch.util.step_times import bucket_of
+from support.pauses import thread
 from support.samples import Player, fed, job, loader, rank
 from support.simulated_servers import Queue
 
@@ -89,6 +91,33 @@ def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
 def test_a_server_is_not_input_bound():
     player = Player().play(5, job(fed(loader(0.6)), waiting=(), serves=True), requests(10, 0.1))
     assert player.outcome("input-bound") == "not applicable"
+
+
+def resumed_after_a_hang():
+    """Returns a player whose server has just answered the requests that waited through a hang of 22 s."""
+    player = learnt(server(0.1), requests(10, 0.01))
+    engine = thread(70, "lock", ("step (app/engine.py:41)",))
+    for second in range(1, 23):
+        waiting = 10 * second
+        silent = JobRequests(
+            id="slurm:8812", started=10, in_flight=waiting, busy_s=1, flight_s=waiting, silent_s=second
+        )
+        unanswered = Unanswered(waiting=waiting, answered=200, slowest_s=0.01)
+        ranks = (RankSnapshot(pid=70, threads=(engine,)),)
+        pause = JobPause(id="slurm:8812", stopped_s=second, ranks=ranks, span_s=1.0, requests=unanswered)
+        player.play(1, server(0.0), Requests(jobs=(silent,)), Pauses(jobs=(pause,)))
+    assert list(stalls(player)) == ["job-hang"]
+    return player.play(3, server(0.5, 0.5), requests(80, 11.0, 1.0), Pauses())
+
+
+def test_a_harmless_delay_is_not_blamed_for_the_requests_that_waited_through_a_hang():
+    player = resumed_after_a_hang().play(25, server(0.08, 0.02), requests(10, 0.01), Pauses())
+    assert list(stalls(player)) == ["job-hang"]
+
+
+def test_a_neighbour_after_a_hang_gets_only_its_own_cost():
+    player = resumed_after_a_hang().play(15, server(0.1, 0.1), requests(10, 0.02), Pauses())
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01)
 
 
 def test_a_small_delay_does_not_explain_a_server_that_has_fallen_silent():
