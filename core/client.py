@@ -99,7 +99,7 @@ class Client:
         self._send(wire.Begin(tuple(jobs) or self._jobs))
 
     def end(self) -> Answer:
-        """Returns the verdicts since `begin`, closed ones included."""
+        """Returns the verdicts since `begin`, closed ones included. The period ends with the daemon's latest tick."""
         return self._ask(wire.End(), wire.Answered).answer
 
     def watch(self) -> Iterator[Verdict]:

@@ -100,8 +100,8 @@ def compare(stage, name):
         client.begin()
         load = start_load(stage, server, *requests, cpus=CPUS[:1], prefix=[*outside, *PROMPT], **play.load)
         replies = load.wait()
-        with Client(stage.socket) as other:
-            wait_for(lambda: not signal(other.check(0.5)).in_flight)
+        with Client(stage.socket) as other:  # a period ends with the last whole tick, and a shorter check awaits none
+            wait_for(lambda: not signal(other.check(1)).in_flight)
         ours = signal(client.end())
     assert all(reply.status == 200 for reply in replies)
     whole, first_byte = [reply.whole_s for reply in replies], [reply.first_byte_s for reply in replies]
