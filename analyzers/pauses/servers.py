@@ -17,6 +17,7 @@ from stallwatch.analyzers.pauses.ranks import PATIENT_S, deed_text, place_of
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
 from stallwatch.analyzers.pauses.server_work import engine_of, has_worked, is_at_rest, is_blocked, stopped_with
 from stallwatch.analyzers.queries.jobs import label
+from stallwatch.analyzers.serving.servers import course_of
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Job, JobPause, Jobs, Pauses, RankSnapshot, ThreadState
 from stallwatch.samples.pauses import Unanswered
@@ -103,6 +104,8 @@ def judge_server(
         return CannotTell(f"{waits}, as in a long poll or a long request", "read `stallwatch stacks`", idle=True)
     if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open(case, job.id)):
         return CannotTell(f"{waits}, too short a time to tell", f"watch for {duration(patience_s)}", idle=True)
+    if course := course_of(window, job.id):
+        course.hung_at = window.require_latest(Pauses).clock
     others = [rank for rank in latest.ranks if rank.pid != process.pid]
     return _finding(window, job, pause, requests, process, others, quiet_s, on_gpu=on_gpu)
 

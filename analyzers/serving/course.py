@@ -51,7 +51,9 @@ class Course:
         self._block = Totals()
         self._gap = Totals()
         self._is_warm = False
-        self.stalled_at = self._hung_at = -math.inf
+        self.stalled_at = -math.inf
+        self.hung_at: float | None = None
+        """When the server was last found to hang."""
 
     @property
     def baseline(self) -> Baseline | None:
@@ -66,16 +68,14 @@ class Course:
         per_s = started / span_s if started > 2 else 0.0
         return self._gap.span_s > LONGEST_GAP_S or self._gap.span_s * per_s > IDLE_REQUESTS
 
-    def add(self, tick: Totals, *, is_stalled: bool, is_hung: bool = False) -> None:
-        """Takes the next tick. `is_stalled` says that the server has an open stall, and `is_hung` that it is a hang.
+    def add(self, tick: Totals, *, is_stalled: bool) -> None:
+        """Takes the next tick. `is_stalled` says that the server has an open stall.
 
         A tick is left out if any of its requests waited through a hang, since no later cause explains their times.
         """
         if is_stalled:
             self.stalled_at = tick.end
-        if is_hung and not tick.count:
-            self._hung_at = tick.end
-        elif self._hung_at > -math.inf and tick.count_over(tick.end - self._hung_at):
+        if self.hung_at is not None and tick.count_over(tick.end - self.hung_at):
             return
         if not (tick.started or tick.count or tick.flight_s):
             self._gap.add(tick)

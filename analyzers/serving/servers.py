@@ -47,8 +47,7 @@ def _update(window: Window) -> dict[str, Course]:
         for one in sample.jobs:
             if sample.span_s and not one.reason:
                 tick = totals_of(sample.clock, sample.span_s, one, readings.get(one.id))
-                is_hung = window.is_open("job-hang", one.id)
-                learnt.courses[one.id].add(tick, is_stalled=window.has_stall(one.id), is_hung=is_hung)
+                learnt.courses[one.id].add(tick, is_stalled=window.has_stall(one.id))
         learnt.clock = sample.clock
     return learnt.courses
 
