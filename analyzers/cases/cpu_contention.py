@@ -8,11 +8,11 @@ from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import held_recently, ledger_source, mostly_sleeps, require_jobs, span_of
-from stallwatch.analyzers.queries.kernel_threads import duty_of
+from stallwatch.analyzers.queries.kernel_threads import duty_of, holders_for
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import CpuLoad, Holder, Job, Raid, Rdma
+from stallwatch.samples import CpuLoad, Holder, Job, Memory, Raid, Rdma
 from stallwatch.util.cpulist import format_cpulist, name_cpus, parse_cpulist
 
 NAMED_HOLDERS = 3
@@ -21,6 +21,9 @@ SOFTWARE_RDMA = ("rxe", "siw")
 FULL_SHARE = 0.9
 # A worker that is held up for this share of its time may be what its rank waits for.
 LOADER_SHARE = 0.25
+# A thread that reclaims at its memory limit keeps waking a kernel worker on its own CPU (`vmpressure`), for up to this
+# share of its running time.
+RECLAIM_WORKER_SHARE = 0.15
 
 
 class ContentionLimits(Limits, frozen=True):
@@ -66,8 +69,17 @@ def _has_delayed_workers(job: Job) -> bool:
     return mostly_sleeps(job) and job.worst_held_s >= LOADER_SHARE * span_of(job)
 
 
+def _wakes_workers_by_reclaim(window: Window, thread: ThreadInterval) -> bool:
+    """Tells whether the job's own reclaim can explain a thread's whole wait behind kernel workers."""
+    memory = window.at(Memory, thread.clock)
+    if not (memory and (memory.events or {}).get("pgscan") and any(one.job == thread.job.id for one in memory.limits)):
+        return False
+    waited_s = sum(holder.wait_s for holder in holders_for(thread, "deferred work"))
+    return waited_s <= RECLAIM_WORKER_SHARE * thread.ledger.running_s
+
+
 def _competitors(window: Window, thread: ThreadInterval) -> tuple[Holder, ...]:
-    """Returns who held the thread's CPU, less kernel threads that belong to another case or do the job's own I/O."""
+    """Returns who held the thread's CPU, less kernel threads that belong to another case or do the job's own work."""
     if not any(holder.in_kernel for holder in thread.rank.holders):
         return thread.rank.holders
     raid, rdma = window.latest(Raid), window.at(Rdma, thread.clock)
@@ -77,6 +89,8 @@ def _competitors(window: Window, thread: ThreadInterval) -> tuple[Holder, ...]:
     if leads_the_io(window, thread):
         ignored_duties |= {"raid", "deferred work"}
     if rdma and any(port.packets and port.name.startswith(SOFTWARE_RDMA) for port in rdma.ports):
+        ignored_duties.add("deferred work")
+    if _wakes_workers_by_reclaim(window, thread):
         ignored_duties.add("deferred work")
     return tuple(holder for holder in thread.rank.holders if duty_of(holder) not in ignored_duties)
 
@@ -185,7 +199,7 @@ CASE = Case(
         "\nIt is also raised when the job's ranks start more threads than they have CPUs, and those threads spin while"
         " they wait for each other. That happens when every rank starts one thread for each core of the machine.",
         quiet="The job fills its own cores with useful work, or the other processes run on other cores. A delay costs"
-        " nothing if the thread only spins or yields. Kernel threads that do the job's own I/O are not blamed."
+        " nothing if the thread only spins or yields. Kernel threads that do the job's own work are not blamed."
         "\nKernel threads for interrupts, memory reclaim and RAID rebuilds are reported as `irq-saturation`,"
         " `memory-pressure` and `raid-rebuild`.",
         cost="The time that the thread waits for a CPU behind other processes. For steal, it is the stolen share of"

@@ -12,6 +12,8 @@ from stallwatch.samples import (
     Holder,
     Iommu,
     Issuer,
+    Memory,
+    MemoryLimit,
     Missing,
     Nic,
     Nics,
@@ -127,6 +129,18 @@ def test_a_hotspot_in_another_thread_costs_nothing():
 def test_spinning_raises_no_cpu_case(library, expected):
     held = rank(running=0.4, cpu_wait=0.3, quota=0.3, holders=(Holder(pid=9, name="hog", wait_s=0.3),))
     assert len(Player().play(5, job(held), profile((40, "", {"library": library}))).answer().verdicts) == expected
+
+
+@pytest.mark.parametrize(
+    ("reclaimer", "wait_s", "is_blamed"),
+    [("slurm:8812", 0.06, False), ("other", 0.06, True), ("slurm:8812", 0.3, True)],
+)
+def test_a_kernel_worker_is_not_blamed_for_what_the_jobs_own_reclaim_gives_it(reclaimer, wait_s, is_blamed):
+    holder = Holder(pid=15, name="kworker/1:0-events", wait_s=wait_s, in_kernel=True)
+    limit = MemoryLimit(job=reclaimer, cgroup="/job", limit_file="memory.max", limit_bytes=1 << 27, used_bytes=1 << 27)
+    held = job(rank(running=1 - wait_s, cpu_wait=wait_s, holders=(holder,)))
+    found = outcome("cpu-contention", held, Memory(events={"pgscan": 10**6}, limits=(limit,)))
+    assert (found != "ruled out") == is_blamed
 
 
 def test_nobody_is_told_to_starve_a_kernel_thread():
