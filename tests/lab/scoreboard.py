@@ -90,7 +90,6 @@ def _case_row(run, case):
     times = [one.seconds for one in faults if one.named]
     false = sum(case in one.false_alarms for one in run.trials if one.loader == "auto")
     places = dict.fromkeys("guest" if SCENARIOS[one.scenario].machine else "host" for one in faults)
-    proof = f"lab: {' and '.join(sorted(places, reverse=True))}" if faults else CASES[case].page.proof
     seconds = f"{median(times):.0f} s, {max(times):.0f} s" if times else "-"
     return (
         f"[`{case}`](cases.md#{case})",
@@ -100,7 +99,7 @@ def _case_row(run, case):
         len(healthy),
         false,
         seconds,
-        proof,
+        " and ".join(sorted(places, reverse=True)),
     )
 
 
@@ -117,25 +116,26 @@ def _trials(run):
         "twins and look-alikes",
         "false alarms",
         "time: median, worst",
-        "proven",
+        "staged on",
     )
+    staged = {case for one in faults for case in SCENARIOS[one.scenario].cases}
     slips = [
-        f"- `{one.scenario}` {one.drawn}: {'; '.join(one.said or one.ends.values())}\n"
+        f"- `{one.scenario}`: {'; '.join(one.said or one.ends.values())}\n"
         for one in faults + healthy
         if one.false_alarms or (one in faults and not one.named)
     ]
     return [
         f"With seed {run.seed}, the right cause came first in **{named} of {len(faults)}** fault scenarios.\n"
-        f"Of **{len(healthy)}** healthy ones, **{alarmed}** got a stall or risk.\n"
+        f"**{alarmed} of {len(healthy)}** healthy ones got a stall or risk.\n"
         f"Plays repeated because something else took the job's CPU: {repeats};"
         f" because the emulator crashed: {len(run.crashes)}.\n"
         f"Its {len(run.done)} steps were played on {'one version' if versions < 2 else f'{versions} versions'}"
         " of the product's code.\n",
         f"Of the fault scenarios, {len(faults) - emulated} ran on the host's kernel, and {emulated} in a guest whose"
-        " devices are **emulated**.\nNone had [a real GPU](lab.md#on-a-real-gpu). A case that is marked *simulated* or"
-        " *real file* has no scenario here.\n",
-        table(head, [_case_row(run, case) for case in CASES if case not in job_failures.CASES]),
-        "A scenario with three faults counts for each of its cases. A case's page says what in it is simulated.\n",
+        " devices are **emulated**.\nNone had [a real GPU](lab.md#on-a-real-gpu).\n",
+        table(head, [_case_row(run, case) for case in CASES if case in staged]),
+        "A scenario with three faults counts for each of its cases. Apart from hangs and crashes, the other"
+        " [cases](cases.md) are\nproven only on simulated data or real files, as their pages say.\n",
         *(["## Misses and false alarms\n", "".join(slips)] if slips else []),
     ]
 
@@ -209,7 +209,7 @@ def _servers(run):
     ]
     note = "Each fault adds latency to the mean request of a real server. The verdict may be 25% off the client.\n"
     checks = [name for name in run.done if name.startswith(("latency.", "request-time.", "server-start."))]
-    passed = f"These checks of servers passed too: {', '.join(f'`{name}`' for name in checks)}.\n"
+    passed = f"{len(checks)} more checks of servers passed.\n"
     head = ("scenario", "stated, ms", "by the client's clock, ms")
     return ["## Servers\n", note, table(head, added), *[passed] * bool(checks)] if added else []
 
