@@ -17,7 +17,7 @@ from stallwatch.analyzers.serving.baseline import Baseline
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
 from stallwatch.analyzers.serving.totals import Totals
 from stallwatch.analyzers.serving.workload import clients_of, growths_of
-from stallwatch.analyzers.window import Window
+from stallwatch.analyzers.window import KEEP_S, Window
 
 # A cause that returns within this time is the same trouble.
 SAME_TROUBLE_S = 20.0
@@ -33,6 +33,8 @@ EXPLAINS = 1 / 3
 MOST_BUSY = 0.9
 # With no baseline, a large delay has to last this long, and add this much to a request.
 UNMEASURED_S, UNMEASURED_ADDED_S = 5.0, 0.001
+# A tick confirms a delay if it lost at least this part of what the worst tick lost.
+CONFIRMS = 0.2
 SOURCE = "TCP sockets"
 TOO_EARLY = CannotTell("a server is delayed, and what that costs its requests is not yet known", "watch for longer")
 
@@ -47,11 +49,23 @@ class _Delay:
     """The clock and the share of each delay that slowed no request."""
     is_unmeasured: bool = False
     """It was large before there was a baseline, so any that is learnt later may include it."""
+    lost_s: dict[float, float] = field(default_factory=dict)
+    """What each recent tick lost, by its clock."""
 
     def note(self, loss: Loss, start: float) -> None:
         if start - self.seen > SAME_TROUBLE_S:
             self.since, self.is_unmeasured = start, False
         self.seen = loss.intervals[-1].end
+        self.lost_s = {clock: lost_s for clock, lost_s in self.lost_s.items() if clock > self.seen - KEEP_S}
+        self.lost_s.update((one.end, one.lost_s) for one in loss.intervals)
+
+    def is_one_hiccup(self, loss: Loss, needed: int) -> bool:
+        """Tells whether fewer than `needed` ticks come near the worst one of a loss.
+
+        On a server that is hardly busy, the slightest waits are a share of its time, and would confirm any hiccup.
+        """
+        least_s = CONFIRMS * max(one.lost_s for one in loss.intervals)
+        return sum(lost_s >= least_s for lost_s in self.lost_s.values()) < needed
 
     def usual_share(self) -> float:
         """Returns the share that it takes from the healthy server too. The latest may be the start of a stall."""
@@ -132,6 +146,8 @@ def _slows_requests(window: Window, job: str, stall: Stall, *, has_risen: bool) 
     compared = _comparison(window, job, delay.since)
     if share < LARGE_SHARE and _is_silent(window, job, compared):
         return False
+    if not is_open and delay.is_one_hiccup(stall.loss, window.confirm_intervals):
+        return is_large and TOO_EARLY
     if compared is None or compared.baseline is None or delay.is_unmeasured:
         if is_large and not CASES[stall.case].is_always_some:
             return _is_plain_without_baseline(window, stall, delay, compared)

@@ -143,3 +143,23 @@ def beside_a_neighbour(seed, slows):
 def test_a_neighbour_is_judged_by_the_typical_request_where_the_mean_is_noisy(slows, least, most):
     found = [case for seed in range(10) for case in beside_a_neighbour(seed, slows)]
     assert "request-latency" not in found and least <= len(found) <= most
+
+
+@pytest.mark.parametrize("gap_s", [2, 3, 5])
+@pytest.mark.parametrize("healthy_s", [0, LEARN_S])
+def test_one_hiccup_among_slight_delays_is_no_stall(gap_s, healthy_s):
+    player = Player().play(healthy_s, server(0.006), requests(2, 0.003))
+    for held_s in (0.0005, 0.0005, 0.04, 0.0005):
+        player.play(gap_s - 1, server(0.006), requests(2, 0.003))
+        player.play(1, server(0.006, held_s, "kdamond.0"), requests(2, 0.003 + held_s / 2))
+    assert not stalls(player)
+
+
+@pytest.mark.parametrize("slight_s", [0.0, 0.008])
+@pytest.mark.parametrize("healthy_s", [0, LEARN_S])
+def test_pauses_that_keep_returning_are_a_stall(healthy_s, slight_s):
+    player = Player().play(healthy_s, server(0.1), requests(10, 0.01))
+    for _ in range(3):
+        player.play(3, server(0.1, slight_s), requests(10, 0.01))
+        player.play(1, server(0.1, 0.4), requests(10, 0.05))
+    assert player.outcome("cpu-contention").kind == "stall"
