@@ -76,6 +76,8 @@ FAULTS = {
 }
 # Where the fault is in the job's own CPU time, the truth is this time of the job's, as a share of its wall time.
 OWN_TIMES = {"torch-one-worker": "input_s", "torch-no-workers": "input_s", "torch-page-faults": "kernel_s"}
+# It takes time to receive a batch from a worker, however early that is ready. The healthy run shows how much.
+RECEIVES_BATCHES = {"torch-one-worker"}
 
 
 def _each_step(panel, watch, own_time):
@@ -114,11 +116,13 @@ def measure(name, only=slice(None)):
             rig.keep_off_the_job()
         job(rig)
         # The waits of real ranks for each other vary from second to second.
-        healthy_s, healthy_cpu_s, _, _ = _watched(rig, FAULTY_S if name == "torch-late-rank" else HEALTHY_S, own_time)
+        watch_s = FAULTY_S if name == "torch-late-rank" else HEALTHY_S
+        healthy_s, healthy_cpu_s, healthy_own_s, _ = _watched(rig, watch_s, own_time)
         for strength in strengths[only]:
             fault(rig, strength)
             faulty_s, cpu_s, own_s, answer = _watched(rig, FAULTY_S * (2 if own_time == "kernel_s" else 1), own_time)
             shares = {verdict.case: verdict.lost.share for verdict in answer.verdicts if verdict.lost}
+            own_s -= healthy_own_s if name in RECEIVES_BATCHES else 0.0
             truth = own_s / faulty_s if name in OWN_TIMES else 1 - (cpu_s + healthy_s - healthy_cpu_s) / faulty_s
             rows.append([round(truth, 3), shares.pop(case, None), sorted(shares)])
     return rows

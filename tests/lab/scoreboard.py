@@ -150,7 +150,8 @@ def _prices(run):
     note = (
         "Each cell is `lost.share`, then the truth, in percent, on the host. The truth is `1 - healthy time / faulty\n"
         "time` of a step; the healthy time is the faulty run's own CPU time plus the healthy run's waits. For PyTorch\n"
-        "with one worker or none it is the loop's time in the DataLoader, and for page faults the loop's system time.\n"
+        "with no worker it is the loop's time in the DataLoader, with one worker the rise in that, and for page\n"
+        "faults the loop's system time.\n"
     )
     head = ("fault", "job", "case", "weak", "medium", "strong", "worst error", "allowed")
     return ["## Costs\n", note, table(head, rows)] if rows else []
