@@ -256,8 +256,9 @@ BATCHES = {
         "a poll": partial(hang, words="sleeps in engine_step", load={"clients": 3}, knob=2),
         "a spin": partial(hang, words="runs in a loop in engine_step", load={"rate": 3}, knob=3),
         "a stopped engine": partial(stopped, start=python_server),
-        "llama.cpp, stopped": partial(stopped, start=llama_server),
     },
+    # It computes on every CPU, so it would really contend with the others.
+    "llama-hang": {"stopped": partial(stopped, start=llama_server)},
     "long-requests": {
         "computing": partial(long_request, work=10**7),
         "one wait": partial(long_request, sleep_ms=50_000),

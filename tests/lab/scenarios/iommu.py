@@ -1,5 +1,6 @@
 """An SMMUv3 and an Intel IOMMU under NVMe load. The fault is the mode that the guest boots in."""
 
+import os
 from dataclasses import replace
 
 from lab.machine import Machine
@@ -17,7 +18,23 @@ def machine(arch, mode, *, threaded=False):
     )
 
 
+def keep_block_tracepoints_on(rig):
+    """Keeps a guest's kernel from patching its hot I/O code whenever the block probe attaches or detaches.
+
+    QEMU for x86 can crash on that (`EmulatorCrash`). A tracepoint that has two users is not patched for a third.
+    """
+    tracing = "/sys/kernel/tracing"
+    rig.run(f"mountpoint -q {tracing} || mount -t tracefs none {tracing}")
+    for user in (f"{tracing}/instances/first", f"{tracing}/instances/second"):
+        rig.run(f"mkdir {user}; echo 0 > {user}/tracing_on")
+        rig.callback(rig.run, f"rmdir {user}")
+        for event in ("insert", "issue", "complete"):
+            rig.run(f"echo 1 > {user}/events/block/block_rq_{event}/enable")
+
+
 def reads_hard(rig):
+    if os.uname().machine == "x86_64":
+        keep_block_tracepoints_on(rig)
     return rig.job("read_deep", rig.nvme(), rig.draw("depth", 32, 64))
 
 
