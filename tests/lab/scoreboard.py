@@ -273,9 +273,12 @@ def _kernels(run):
         for name, rows in sorted(run.kernels.items())
     }
     columns = list(max(cells.values(), key=len, default={}))
-    rows = [(name, *(row.get(what, "-") for what in columns)) for name, row in cells.items()]
-    note = "Each cell is our figure, then the kernel's own account or the staged truth. A dash: no such controller.\n"
-    return ["## Kernels\n", note, table(("kernel and cgroups", *columns), rows)]
+    differ = {what for rows in run.kernels.values() for what, ours, theirs, apart in rows if apart or ours != theirs}
+    shown, exact = [one for one in columns if one in differ], [one for one in columns if one not in differ]
+    rows = [(name, *(row.get(what, "-") for what in shown)) for name, row in cells.items()]
+    note = "Each cell is our figure, then the kernel's own account or the staged truth.\n"
+    note += f"These were exactly as staged wherever they apply: {'; '.join(exact)}.\n" * bool(exact)
+    return ["## Kernels\n", note, table(("kernel and cgroups", *shown), rows)]
 
 
 def _service(run):
@@ -283,10 +286,9 @@ def _service(run):
     for name, held in run.service.items():
         for what, holds in held.items():
             places[what].append(name if holds else f"**not** {name}")
-    return [
-        "## Under systemd\n",
-        table(("the shipped unit", "holds on"), [(w, "; ".join(n)) for w, n in places.items()]),
-    ]
+    rows = [(what, "all" if names == list(run.service) else "; ".join(names)) for what, names in places.items()]
+    note = f"The guests are {'; '.join(run.service)}.\n"
+    return ["## Under systemd\n", note, table(("the shipped unit", "holds on"), rows)]
 
 
 def markdown(run):

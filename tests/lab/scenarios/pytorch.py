@@ -1,6 +1,6 @@
 """Real PyTorch jobs, under each launcher. The daemon starts first, and has to find them by itself."""
 
-from functools import cache
+from functools import cache, partial
 
 from lab.scenario import HERE, Scenario
 from lab.scenarios.training import on_stacked_loop, slow_disk
@@ -21,8 +21,9 @@ def slow_transform(rig):
     rig.panel.transform_s = rig.draw("transform_s", 0.08, 0.2)
 
 
-def slowed_rank(rig):
-    rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.5)
+def slowed_rank(rig, ranks):
+    """Three ranks that share two CPUs need more extra work for the same gap: 32% makes 11%, under the case's 12%."""
+    rig.panel.extra_share = rig.draw("extra_share", *((0.3, 0.5) if ranks == 2 else (0.6, 1.0)))
     return "log_metrics"
 
 
@@ -55,7 +56,8 @@ def of_two(name, job, *rest, **options):
 def late_rank(name, job):
     found = (0, 1, 2) if name in ("torch-torchrun-3", "torch-elastic") else (0, 1)
     late = {"ranks": found[-1:], "words": (f"rank {found[-1]} (PID",)}
-    return Scenario(name, HERE, job, slowed_rank, "straggler", "stall", found=found, **late, watch_s=20)
+    change = partial(slowed_rank, ranks=len(found))
+    return Scenario(name, HERE, job, change, "straggler", "stall", found=found, **late, watch_s=20)
 
 
 ALONE, TORCHRUN = trains("python"), trains("torchrun")
