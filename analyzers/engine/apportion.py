@@ -66,9 +66,14 @@ def _fit(window: Window, estimates: list[tuple[Finding, Loss]]) -> list[Loss | N
     fitted: list[Loss | None] = [*causes]
     for finding, loss in estimates[len(causes) :]:
         earlier = list(filter(None, fitted))
-        rest = replace(loss, intervals=tuple(_rest(window, finding, one, earlier) for one in loss.intervals))
-        explained = rest.share < loss.share and rest.share < max(MIN_REST_SHARE, MIN_REST_OF_ESTIMATE * loss.share)
-        fitted.append(None if explained else rest)
+        left = [_rest(window, finding, one, earlier) if one.lost_s else one for one in loss.intervals]
+        # A sampled cause reads too high in some intervals and too low in others. That cancels out only in the sum.
+        share = sum(one.lost_s for one in left) / loss.span_s
+        if share < loss.share and share < max(MIN_REST_SHARE, MIN_REST_OF_ESTIMATE * loss.share):
+            fitted.append(None)
+        else:
+            rest = replace(loss, intervals=tuple(one._replace(lost_s=max(0.0, one.lost_s)) for one in left))
+            fitted.append(rest.scaled(share / rest.share) if share < rest.share else rest)
     return fitted
 
 
@@ -98,7 +103,7 @@ def _scaled(window: Window, losses: list[Loss]) -> list[Loss]:
 
 
 def _rest(window: Window, finding: Finding, interval: Interval, earlier: list[Loss]) -> Interval:
-    """Returns the part of an interval's loss that the `earlier` losses do not explain."""
+    """Returns the part of an interval's loss that the `earlier` losses do not explain. It may be negative."""
     others = _at(earlier, interval.end)
     taken_s = interval.span_s * sum(one.lost_s / one.span_s for one in others if one.lost_s)
     if finding.rest_of == "loaders":
@@ -111,4 +116,4 @@ def _rest(window: Window, finding: Finding, interval: Interval, earlier: list[Lo
         left_s = interval.span_s * (read_idle_share(window, finding.job, interval.end) or 0.0) - taken_s
     else:
         left_s = interval.lost_s - taken_s
-    return interval._replace(lost_s=max(0.0, min(interval.lost_s, left_s)))
+    return interval._replace(lost_s=min(interval.lost_s, left_s))

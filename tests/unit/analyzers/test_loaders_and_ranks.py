@@ -188,6 +188,15 @@ def test_a_rank_that_is_late_for_a_known_cause_gets_one_verdict_which_names_it()
     assert player.outcome("straggler") == "seen only as a symptom of cpu-contention"
 
 
+@pytest.mark.parametrize(("waited", "cases"), [(0.4, {"python-gc"}), (0.7, {"python-gc", "straggler"})])
+def test_the_scatter_of_a_sampled_cause_is_not_left_over_for_a_straggler(waited, cases):
+    player = Player()
+    for number, samples in enumerate((20, 20, 80) * 5):
+        stacks = python((60, at(70)), (100 - samples, at(80)), (samples, at(80, collection=4 * number + 3)))
+        player.play(1, together(waits_for(80, waited), rank(80)), stacks)
+    assert {verdict.case for _, verdict in player.events} == cases
+
+
 def test_a_fault_on_a_rank_with_time_to_spare_costs_nothing():
     waiter = rank(70, waits=(Wait(kind="rank", wait_s=0.4, whom="80"),), **hogged(0.2) | {"running": 0.4})
     assert shares(together(waiter, rank(80))) == {"straggler": 0.4}
