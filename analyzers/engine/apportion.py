@@ -66,9 +66,9 @@ def _fit(window: Window, estimates: list[tuple[Finding, Loss]]) -> list[Loss | N
     fitted: list[Loss | None] = [*causes]
     for finding, loss in estimates[len(causes) :]:
         earlier = list(filter(None, fitted))
-        left = [_rest(window, finding, one, earlier) if one.lost_s else one for one in loss.intervals]
+        left = tuple(_rest(window, finding, one, earlier) if one.lost_s else one for one in loss.intervals)
         # A sampled cause reads too high in some intervals and too low in others. That cancels out only in the sum.
-        share = sum(one.lost_s for one in left) / loss.span_s
+        share = replace(loss, intervals=left).share
         if share < loss.share and share < max(MIN_REST_SHARE, MIN_REST_OF_ESTIMATE * loss.share):
             fitted.append(None)
         else:
