@@ -16,7 +16,7 @@ from stallwatch.analyzers.queries import phases, python
 from stallwatch.analyzers.queries.jobs import ledger_source, require_jobs, without_servers
 from stallwatch.analyzers.queries.slack import Slack
 from stallwatch.analyzers.queries.spinning import COLLECTIVE_LIBRARIES
-from stallwatch.analyzers.queries.steps import PAUSED, steps_of
+from stallwatch.analyzers.queries.steps import PAUSED, ranks_with_new_work, steps_of
 from stallwatch.analyzers.window import KEEP_S, Window
 from stallwatch.config import Count, Share
 from stallwatch.samples import Job, Jobs, Profile, Rank
@@ -35,6 +35,9 @@ MIN_FUNCTION_ERRORS = 2.5
 EXACT_HZ = 100.0
 # A rank that computes for this long with no backward pass, and writes and evaluates nothing, is simply late.
 NO_STEPS_INTERVALS = 10
+# Ranks that share CPUs slow each other, so their gap understates the loss. This part of `min_share` is enough if the
+# late rank has new work of its own, and the steps have grown by so much.
+MILD_PART, MILD_GROWTH = 2 / 3, 0.1
 
 
 class StragglerLimits(TraceLimits, frozen=True):
@@ -80,20 +83,24 @@ def _judge_ranks(
     shortest_s, longest_s = window.ticks_s(window.confirm_intervals), since_hang_s(window, job) - window.ticks_s(1)
     if has_stopped(window, job) or longest_s < shortest_s:
         return PAUSED
+    grown = () if window.is_open(CASE.id, job.id) else ranks_with_new_work(window, job, MILD_GROWTH, LOOK_BACK_S)
+    min_share = limits.min_share * (MILD_PART if len(grown) == 1 else 1.0)
     for pool_s in (shortest_s, *(seconds for seconds in POOLS_S if shortest_s < seconds <= longest_s)):
-        slack = Slack(window, CASE.id, job, launcher, limits.min_share, pool_s)
+        slack = Slack(window, CASE.id, job, launcher, min_share, pool_s)
         error, measured = slack.standard_error(), slack.measure()
         loss, is_exact = measured.loss, error <= sqrt(0.5 / ENOUGH_SAMPLES)
         stays_open = loss and slack.is_blamed(loss.threads[-1]) and (is_exact or pool_s == KEEP_S)
         is_settled = (stays_open or loss.share >= MIN_STANDARD_ERRORS * error) if loss else is_exact
         if is_settled:  # only then is it reported: noise is no reason for short ticks
             report_loss(job, measured)
-            return _confirm(window, slack, loss, limits) if loss else None
+            return _confirm(window, slack, loss, limits, grown) if loss else None
     return CannotTell("too few samples to compare the ranks' spinning", "watch for longer", look_closer=bool(loss))
 
 
-def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) -> Finding | CannotTell | None:
-    """Returns the finding, unless the late rank has a reason or a role of its own."""
+def _confirm(
+    window: Window, slack: Slack, loss: Loss, limits: StragglerLimits, grown: tuple[int, ...]
+) -> Finding | CannotTell | None:
+    """Returns the finding, unless the late rank has a reason or a role of its own. The `grown` ranks have new work."""
     job, late = slack.job, loss.threads[-1]
     history = {threads[0].clock: threads for threads in islice(job_history(window, job), round(KEEP_S))}
 
@@ -119,7 +126,10 @@ def _confirm(window: Window, slack: Slack, loss: Loss, limits: StragglerLimits) 
         return CannotTell("the ranks differ, but may be replicas", "start them with WORLD_SIZE set", idle=True)
     late_s = window.ticks_s(sum(was_late(clock) for clock in history if clock > late.clock - LOOK_BACK_S))
     extra = _extra_function(window, late, max(late_s, loss.span_s))
-    is_clear = loss.share >= limits.plain_share or (extra is not None and extra.is_its_own)
+    has_own_work = extra is not None and extra.is_its_own
+    if grown and loss.share < limits.min_share and not (has_own_work and late.rank.rank in grown):
+        return None
+    is_clear = loss.share >= limits.plain_share or has_own_work
     may_be_chance = loss.mean_share(_shared_wait_s) >= loss.share / 2 or not is_clear
     if may_be_chance and not slack.is_blamed(late) and not slack.measure(limits.waiting_intervals).loss:
         enough_s = (limits.waiting_intervals + 2) * window.interval_s
@@ -237,7 +247,8 @@ CASE = Case(
     Page(
         title="One rank holds up the others",
         raised="The ranks on a node synchronise with each other, and the same rank keeps arriving last, or hangs. The"
-        " others wait or spin for at least 12% more of their time than it does. The verdict names that rank, and the"
+        " others wait or spin for at least 12% more of their time than it does, or 8% if new work on that rank has"
+        " slowed the steps by 10%. The verdict names that rank, and the"
         " Python function that takes its extra time. If another case explains why the rank is late, only that case is"
         " raised."
         "\nIn the profiler traces of several ranks, it is raised if the other ranks' GPUs spend 12% more of their time"

@@ -194,3 +194,19 @@ def change_of(window: Window, job: Job, stretches: Sequence[Stretch], blamed: Co
         ranks=tuple(one.rank.rank for one in late if one.rank.rank is not None) if len(late) < len(growths) else (),
         functions=tuple(line.function for line in lines),
     )
+
+
+def ranks_with_new_work(window: Window, job: Job, least_growth: float, seconds: float) -> tuple[int, ...]:
+    """Returns the ranks in whose own code the steps of the last `seconds` have grown by that share of the baseline.
+
+    It is empty if they have grown less, or on all ranks alike.
+    """
+    steps = steps_of(window, job)
+    paces = [(one.recent, one.baseline) for one in steps.ranks] if steps else []
+    is_slower = (now and usual and now.mean_s >= (1 + least_growth) * usual.pace.mean_s for now, usual in paces)
+    if not (paces and all(is_slower)):
+        return ()
+    start = window.require_latest(Steps).clock - seconds
+    stretches = stretches_of(window, job, start, start)
+    change = change_of(window, job, stretches) if stretches else None
+    return change.ranks if change and change.functions else ()

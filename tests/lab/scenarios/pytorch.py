@@ -1,9 +1,11 @@
 """Real PyTorch jobs, under each launcher. The daemon starts first, and has to find them by itself."""
 
 from functools import cache, partial
+from itertools import islice
 
 from lab.scenario import HERE, Scenario
 from lab.scenarios.training import on_stacked_loop, slow_disk
+from stallwatch import Client
 from support.launchers import LAUNCHERS, launch
 
 
@@ -21,8 +23,22 @@ def slow_transform(rig):
     rig.panel.transform_s = rig.draw("transform_s", 0.08, 0.2)
 
 
+def three_with_a_baseline(rig):
+    trains("torchrun-3")(rig)
+    with Client(rig.socket, timeout_s=120) as client:
+        for answer in islice(client.follow(), 120):
+            if any(job.steps and job.steps.baseline_s for job in answer.signals.jobs or ()):
+                return rig.process
+    raise AssertionError("the job got no baseline")
+
+
+def mildly_slowed_rank(rig):
+    rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.35)
+    return "log_metrics"
+
+
 def slowed_rank(rig, ranks):
-    """Three ranks that share two CPUs need more extra work for the same gap: 32% makes 11%, under the case's 12%."""
+    """Three ranks that share two CPUs, and have no baseline yet, need more extra work: 32% makes a gap of only 11%."""
     rig.panel.extra_share = rig.draw("extra_share", *((0.3, 0.5) if ranks == 2 else (0.6, 1.0)))
     return "log_metrics"
 
@@ -66,6 +82,17 @@ SCENARIOS = [
     *(late_rank(f"torch-{launcher}", trains(launcher)) for launcher in LAUNCHERS if launcher != "python"),
     late_rank("torch-torchrun-in-a-container", trains("torchrun", container=True)),
     late_rank("torch-lightning-in-a-container", trains("lightning", container=True)),
+    Scenario(
+        "torch-mild-of-three",
+        HERE,
+        three_with_a_baseline,
+        mildly_slowed_rank,
+        "straggler",
+        "stall",
+        found=(0, 1, 2),
+        ranks=(2,),
+        watch_s=30,
+    ),
     of_two("torch-slow-transform", TORCHRUN, **SLOW_TRANSFORM),
     of_two("torch-slow-disk", trains("torchrun", on_stacked_loop), slow_disk, "storage-latency", "stall"),
     of_two("torch-rank-0-saves", TORCHRUN, checkpoint, like="straggler", unchecked=True),

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stallwatch.samples import Holder, Missing, Profile, Stack, Wait
 from stallwatch.samples.devices import Gpu, Gpus
 from support.samples import Player, fed, job, loader, outcome, profile, rank
+from support.stepping_node import SteppingJob
 
 A, B = "0000:18:00.0", "0000:2a:00.0"
 NO_PROFILER = Missing(kind="Profile", reason="perf events are forbidden")
@@ -113,6 +114,39 @@ def test_a_rank_that_does_the_same_work_more_slowly_must_do_so_for_long():
     player = Player().play(8, *with_a_late_rank(80, conv=12, relu=6))
     assert "by chance" in player.outcome("straggler")
     assert player.play(3, *with_a_late_rank(80, conv=12, relu=6)).outcome("straggler").lost.share == 0.25
+
+
+def with_a_mild_gap(growth, function, *, was_there):
+    """After 40 s, the steps grow by `growth`. Rank 0 waits for 9% of its time, which rank 1 spends in `function`."""
+
+    def inside(pid, name, count):
+        line = f"{name} (app/train.py:9)"
+        return count, "", {"pid": pid, "tid": pid, "python": ("train (app/train.py:1)", line), "own_line": line}
+
+    def pair(gap):
+        first = rank(70, rank=0, running=1 - gap, waits=(Wait(kind="rank", wait_s=gap, whom="80"),))
+        return job(first, rank(80, rank=1), lockstep=True, collective=True, waiting=())
+
+    player, training = Player(), SteppingJob(pair(0.09 * was_there))
+    for second in range(70):
+        has_gap = was_there or second >= 40
+        steps, _ = training.tick(extra_s=growth * training.step_s * (second >= 40))
+        stacks = [inside(pid, name, 20) for pid in (70, 80) for name in ("conv", "relu")]
+        stacks += [inside(80, function, 12)] * has_gap
+        player.play(1, pair(0.09 * has_gap), steps, profile(*stacks, sees_python=True))
+    return player.outcome("straggler")
+
+
+def test_a_mild_gap_is_a_straggler_if_new_work_of_that_rank_has_slowed_the_steps():
+    verdict = with_a_mild_gap(0.15, "log", was_there=False)
+    assert (verdict.ranks, verdict.lost.share) == ((1,), 0.09) and "extra time is in log " in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("growth", "function", "was_there"), [(0.05, "log", False), (0.15, "conv", False), (0.15, "log", True)]
+)
+def test_it_is_none_if_the_steps_hold_or_the_work_is_common_or_old(growth, function, was_there):
+    assert with_a_mild_gap(growth, function, was_there=was_there) == "ruled out"
 
 
 def test_another_late_rank_is_another_verdict():
