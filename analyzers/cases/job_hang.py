@@ -96,7 +96,8 @@ CASE = Case(
         " a file is flushed."
         "\nA server hangs if its requests have waited for 18 s while it computed nothing and sent no reply, whatever"
         " its health check says. One more sign is needed: a blocked thread, the server's own metrics, or several"
-        " requests that have waited five times as long as the slowest before them (at most 120 s)."
+        " requests that have waited five times as long as the slowest before them (at most 120 s). One worker among"
+        " several hangs if its own thread is blocked, or stays in one request for 120 s."
         "\n`stallwatch analyze` raises it if two py-spy dumps show the job blocked at the same place, in its training"
         " loop or in the rendezvous. It also does if the job's log shows that the rendezvous timed out or that"
         " PyTorch's watchdog was stuck, or if two scrapes of a server's metrics show running requests and no progress"
@@ -105,8 +106,9 @@ CASE = Case(
         " servers, shells and notebooks raise nothing, and neither does a job in a debugger. One dump alone is not"
         " enough. Note that two dumps cannot tell a hang from a job that nearly always waits for its data loader."
         "\nFor a server, nothing is raised for a long request that computes or waits for its GPU, for a long poll or"
-        " an event stream, or while a model loads. One hung worker is missed if others still answer.",
-        cost="On a live node, all of the job's time. From files it is a risk. It never warrants a drain.",
+        " an event stream, or while a model loads.",
+        cost="On a live node, all of the job's time, or one worker's share. From files it is a risk. It never"
+        " warrants a drain.",
         fix="Look at the job's stacks, fix what it waits for, and restart it.",
         proof="lab",
         proof_detail="A real job that deadlocks, and real servers that deadlock or are stopped. Jobs that wait at a"

@@ -10,6 +10,7 @@ from stallwatch.analyzers.pauses.progress import looks_at, pids_waiting_for_gpu
 from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
 from stallwatch.analyzers.pauses.servers import judge_server
+from stallwatch.analyzers.pauses.workers import judge_worker
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.serving.servers import readings_of, servers_of
 from stallwatch.analyzers.window import Window
@@ -122,13 +123,15 @@ def _job_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
     return _undecided(job, pause)
 
 
-def _server_hang(window: Window, case: str, job: Job) -> Finding | CannotTell | None:
-    if (pause := pause_of(window, job)) and pause.requests:
-        return judge_server(window, case, job, pause, pause.requests)
+def _server_hangs(window: Window, case: str, job: Job) -> list[Finding | CannotTell | None]:
+    if (pause := pause_of(window, job)) and pause.silent_workers:
+        return [judge_worker(window, case, job, pause, worker) for worker in pause.silent_workers]
+    if pause and pause.requests:
+        return [judge_server(window, case, job, pause, pause.requests)]
     requests = servers_of(window).get(job.id)
     if requests and requests.reason and all(one.progress is None for one in readings_of(window, job.id, window.hang_s)):
-        return CannotTell(f"{label(job)}: {requests.reason}", requests.enable)
-    return None
+        return [CannotTell(f"{label(job)}: {requests.reason}", requests.enable)]
+    return []
 
 
 def _judge(
@@ -155,4 +158,5 @@ def collective_hangs(window: Window, case: str) -> Outcome:
 
 
 def job_hangs(window: Window, case: str) -> Outcome:
-    return _judge(window, case, _job_hang, [_server_hang(window, case, job) for job in current_jobs(window)])
+    of_servers = [one for job in current_jobs(window) for one in _server_hangs(window, case, job)]
+    return _judge(window, case, _job_hang, of_servers)

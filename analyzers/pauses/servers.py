@@ -6,7 +6,7 @@ server's own word that its engine stands still, or several requests that have wa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
@@ -35,7 +35,7 @@ COUNTS_BATCHES = ("Triton",)
 
 
 @dataclass
-class _Pause:
+class Silence:
     """Remembers a server's current pause, which may be longer than the window."""
 
     began: float
@@ -46,14 +46,16 @@ class _Pause:
     """The snapshots since `worked_at`."""
 
 
-def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, JobPause]]) -> _Pause:
-    """Returns the pause, with its new snapshots judged."""
-    began = window.require_latest(Pauses).clock - pause.stopped_s
-    latest = window.learnt(job.id, "silence", list[_Pause])
+def follow(
+    window: Window, job: Job, stopped_s: float, looks: list[tuple[float, JobPause]], worker: int | None = None
+) -> Silence:
+    """Returns the pause of a server, or of the worker with this PID, with its new snapshots judged."""
+    began = window.require_latest(Pauses).clock - stopped_s
+    latest = window.learnt(job.id, ("silence", worker), list[Silence])
     if not latest or began > latest[0].began + 2:
         before = (one for sample in window.series(Jobs) if sample.clock <= began + 1 for one in sample.jobs)
         last = next((one for one in reversed(list(before)) if one.id == job.id), job)
-        latest[:] = [_Pause(began, {rank.tid for rank in last.ranks}, began)]
+        latest[:] = [Silence(began, {rank.tid for rank in last.ranks}, began)]
     state = latest[0]
     for (clock, look), (_, earlier) in reversed(list(pairwise(looks))):
         if clock > state.judged_until and look.requests and earlier.requests:
@@ -63,7 +65,7 @@ def _follow(window: Window, job: Job, pause: JobPause, looks: list[tuple[float, 
     return state
 
 
-def _is_plainly_stuck(looks: Sequence[JobPause], requests: Unanswered, engine: ThreadState) -> bool:
+def is_plainly_stuck(looks: Sequence[JobPause], requests: Unanswered, engine: ThreadState) -> bool:
     """Tells whether the engine is blocked in both of the latest snapshots, or sleeps with no end in sight."""
     earlier = [one for look in looks[1:2] for rank in look.ranks for one in rank.threads if one.tid == engine.tid]
     if engine.doing == "sleep":
@@ -89,8 +91,9 @@ def judge_server(
     window: Window, case: str, job: Job, pause: JobPause, requests: Unanswered
 ) -> Finding | CannotTell | None:
     """Returns the hang of a server that is silent, or why that cannot be told. None if it works."""
-    looks = looks_at(window, job.id)
-    state, waits = _follow(window, job, pause, looks), f"{label(job)} has been silent for {duration(pause.stopped_s)}"
+    looks = list(takewhile(lambda look: not look[1].silent_workers, looks_at(window, job.id)))
+    state = follow(window, job, pause.stopped_s, looks)
+    waits = f"{label(job)} has been silent for {duration(pause.stopped_s)}"
     if not looks or not (found := engine_of(looks[0][1], state.usual_tids)):
         reason = pause.reason or (looks[0][1].reason if looks else None)
         return CannotTell(f"{waits}: {reason}") if reason else CannotTell(waits, "watch for 30 s", idle=True)
@@ -99,18 +102,28 @@ def judge_server(
     on_gpu, quiet_s = waits_for_gpu(window, Look(clock, latest, process)), clock - state.worked_at
     if (state.worked_at > state.began and quiet_s < window.hang_s / 3) or not requests.waiting:
         return None
-    is_stuck = not on_gpu and _is_plainly_stuck([look for _, look in looks], requests, engine)
+    is_stuck = not on_gpu and is_plainly_stuck([look for _, look in looks], requests, engine)
     if (patience_s := _patience_s(window, requests, engine, is_stuck=is_stuck)) is None:
         return CannotTell(f"{waits}, as in a long poll or a long request", "read `stallwatch stacks`", idle=True)
     if state.idle_looks < 2 or (quiet_s < patience_s and not window.is_open(case, job.id)):
         return CannotTell(f"{waits}, too short a time to tell", f"watch for {duration(patience_s)}", idle=True)
-    if course := course_of(window, job.id):
-        course.hung_at = window.require_latest(Pauses).clock
+    note_hang(window, job)
     others = [rank for rank in latest.ranks if rank.pid != process.pid]
     return _finding(window, job, pause, requests, process, others, quiet_s, on_gpu=on_gpu)
 
 
-def _engine_text(engine: ThreadState, *, on_gpu: bool) -> str:
+def note_hang(window: Window, job: Job) -> None:
+    """Keeps the requests that wait through a hang out of the server's latency."""
+    if course := course_of(window, job.id):
+        course.hung_at = window.require_latest(Pauses).clock
+
+
+def unanswered_text(waiting: int) -> str:
+    return f"{count(waiting, 'request')} {'is' if waiting == 1 else 'are'} unanswered"
+
+
+def engine_text(engine: ThreadState, *, on_gpu: bool) -> str:
+    """Says what the thread does that holds the requests up."""
     who = f"Its process {engine.pid} ({engine.name})" if engine.tid == engine.pid else f"Its thread {engine.name}"
     if on_gpu:
         return f"{who} waits for its GPU" + (f" in {place}" if (place := place_of(engine)) else "")
@@ -131,7 +144,6 @@ def _finding(
     on_gpu: bool,
 ) -> Finding:
     now, engine = window.require_latest(Pauses).clock, process.threads[0]
-    waiting = f"{count(requests.waiting, 'request')} {'is' if requests.waiting == 1 else 'are'} unanswered"
     return Finding(
         subject="job",
         owner="job",
@@ -140,8 +152,8 @@ def _finding(
         loss=steady_loss(window, job, 1.0, now if window.has_stall(job.id) else now - quiet_s),
         halts=True,
         culprit=None if is_at_rest(engine) else place_of(engine),
-        what=f"{label(job)} has made no progress for {duration(pause.stopped_s)}, and {waiting}."
-        f" {_engine_text(engine, on_gpu=on_gpu)}",
+        what=f"{label(job)} has made no progress for {duration(pause.stopped_s)},"
+        f" and {unanswered_text(requests.waiting)}. {engine_text(engine, on_gpu=on_gpu)}",
         evidence=(fact("no progress of any kind for", round(quiet_s), "s", SOURCE),),
         stacks=(*stacks_of([process]), *stacks_of(others)),
         remedy=f"{remedy_for_wait('driver' if on_gpu else engine.doing)} {RESTART}",

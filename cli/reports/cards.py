@@ -94,6 +94,8 @@ class Card:
             return f"{who} crashed{f' {self._times} times' if self._times > 1 else ''}."
         if self.event == "hang":
             place = f" in {lead.culprit}" if lead.culprit else ""
+            if lead.subject.startswith("PID ") and not lead.ranks:
+                who = f"{'Workers' if jobs[1:] else 'A worker'} of {who}"
             if self.cause.verdicts[1:] or self._times > 1 or not lead.lost:
                 return f"{who} {'hung' if is_over else f'{was} hung'}{place}."
             held = f", held up by {ranks_text(lead.ranks, lead.ranks).lower()}" if lead.ranks else ""

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stallwatch.samples.records import Record, Sample
+from stallwatch.samples.requests import SilentWorker
 
 Doing = Literal[
     "running",
@@ -129,6 +130,9 @@ class JobPause(Record, frozen=True):
     """Why its threads cannot be read."""
     requests: Unanswered | None = None
     """Set for a server. Each of its processes is then among `ranks`."""
+    workers: int = 0
+    silent_workers: tuple[SilentWorker, ...] = ()
+    """With these, the server's other workers go on, and only these are among `ranks`."""
 
 
 class Pauses(Sample, frozen=True):

@@ -5,6 +5,19 @@ from typing import Literal
 from stallwatch.samples.records import Record, Sample
 
 ReadSource = Literal["disk", "NFS", "Lustre", "FUSE", "page cache"]
+# A stream may open with so many segments after its headers, which need no engine.
+OPENING_SEGMENTS = 2
+
+
+class SilentWorker(Record, frozen=True):
+    """Describes a process of a server whose requests do not get on, while those of another process do."""
+
+    pid: int
+    silent_s: float
+    waiting: int
+    """Its requests that are in flight, or were given up in that time."""
+    arrivals: int
+    """Its requests since it was first watched."""
 
 
 class JobRequests(Record, frozen=True):
@@ -43,6 +56,9 @@ class JobRequests(Record, frozen=True):
     """The requests whose clients closed the connection before the reply had ended."""
     streamed: int = 0
     """The segments that went on with a reply which had begun before."""
+    workers: tuple[int, ...] = ()
+    """The processes that take requests, where several listen on one endpoint."""
+    silent_workers: tuple[SilentWorker, ...] = ()
     reason: str | None = None
     """Why its requests cannot be told apart. The figures are then unknown, and not zero."""
     enable: str | None = None

@@ -24,6 +24,11 @@ struct port {
 	u64 untimed[OBSTACLES];
 };
 
+// Sums the requests of one process among several that listen on an endpoint.
+struct worker {
+	u64 started, finished, abandoned, streamed, owed;
+};
+
 struct time_key {
 	u32 port, histogram;
 	u64 from_us;
@@ -35,6 +40,8 @@ struct time_row {
 
 // Its key is a number that the daemon gives to each endpoint, and never gives again.
 MAP(ports, MAP_HASH, u32, struct port, 1024);
+// Its keys are the processes that the daemon has put in.
+MAP(workers, MAP_HASH, u32, struct worker, 1024);
 MAP(times, MAP_HASH, struct time_key, struct time_row, 4096);
 
 APART int count_time(u32 port, u32 histogram, u64 ns)

@@ -382,6 +382,16 @@ class PortSums(CStruct):
     unseen: Annotated[U64, At("untimed[4]")] = 0
 
 
+class WorkerSums(CStruct):
+    """Sums the requests of one process among several that listen on an endpoint (`flights.h`)."""
+
+    started: U64 = 0
+    finished: U64 = 0
+    abandoned: U64 = 0
+    streamed: U64 = 0
+    owed: Annotated[int, "q"] = 0
+
+
 class TimeKey(CStruct):
     """Identifies a row of an endpoint's histogram of whole times, or of times to the first byte (`flights.h`)."""
 
@@ -400,7 +410,7 @@ class Connection(CStruct):
     """Holds the state of one TCP connection to a watched endpoint (`requests.bpf.c`)."""
 
     port: Annotated[U32, At("port", offset=128)]
-    size = 144
+    size = 152
 
 
 class PortFilter(CStruct):
@@ -459,6 +469,7 @@ LISTEN_CHANGES = MapSpec("listen_changes", int, int)
 ENDPOINTS = MapSpec("endpoints", Endpoint, int)
 CONNECTIONS = MapSpec("connections", int, Connection)
 PORTS = MapSpec("ports", int, PortSums)
+WORKERS = MapSpec("workers", int, WorkerSums)
 TIMES = MapSpec("times", TimeKey, TimeRow)
 PORT_FILTER = MapSpec("port_filter", int, PortFilter)
 PAGE_SYMBOLS = MapSpec("page_symbols", int, PageSymbols)

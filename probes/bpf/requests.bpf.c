@@ -20,6 +20,7 @@ struct connection {
 	u64 opened_ns, handshake_ns; // until its first request
 	u32 received_to, sent_to; // sequence numbers
 	u32 port, misses;
+	u32 worker; // the process that reads it, if that is in `workers`; else 0
 	u8 mode, obstacle, is_owed;
 	u8 is_client_full, is_server_full; // it has told the other that it has no room
 };
@@ -45,6 +46,13 @@ MAP(endpoints, MAP_HASH, struct endpoint, u32, 1024);
 MAP(port_filter, MAP_ARRAY, u32, struct port_filter, 1);
 MAP(connections, MAP_HASH, u64, struct connection, 16384);
 
+#define ADD_TO_WORKER(connection, field, change)                                                    \
+	({                                                                                          \
+		struct worker *worker_ = connection->worker ? map_lookup(workers, &connection->worker) : 0; \
+		if (worker_)                                                                        \
+			ADD(worker_->field, change);                                                \
+	})
+
 // Notes whether a request waits for the server, or for its client to send the rest or to take the reply.
 INLINE void set_owed(struct connection *connection, struct port *port, u64 now)
 {
@@ -59,6 +67,7 @@ INLINE void set_owed(struct connection *connection, struct port *port, u64 now)
 	if (!port->owed)
 		port->silent_since_ns = now;
 	ADD(port->owed, is_owed ? 1 : -1);
+	ADD_TO_WORKER(connection, owed, is_owed ? 1 : -1);
 	connection->is_owed = is_owed;
 }
 
@@ -95,6 +104,7 @@ INLINE void finish(struct connection *connection, struct port *port, u64 now)
 		ADD(port->client_ns, connection->client_ns + (connection->is_owed ? 0 : now - connection->unowed_ns));
 		ADD(port->request_bytes, connection->request_bytes);
 		ADD(port->reply_bytes, connection->reply_bytes);
+		ADD_TO_WORKER(connection, finished, 1);
 	}
 	leave(connection, port, IDLE, now);
 }
@@ -267,6 +277,7 @@ INLINE void receive(struct connection *connection, struct segment *segment, u32 
 		connection->mode = request->is_check ? IN_CHECK : IN_FLIGHT;
 		if (!request->is_check) {
 			ADD(port->started, 1);
+			ADD_TO_WORKER(connection, started, 1);
 			add_flights(port, 1, now, now - connection->began_ns);
 		}
 	}
@@ -334,6 +345,19 @@ INLINE int arrive(u64 *args, int has_views)
 	return 0;
 }
 
+// Gives a connection, with the request that has arrived on it, to the worker that first reads it.
+INLINE void note_reader(struct connection *connection)
+{
+	u32 tgid = current_pid_tgid() >> 32;
+	struct worker *worker = map_lookup(workers, &tgid);
+
+	if (!worker)
+		return;
+	connection->worker = tgid;
+	ADD(worker->started, connection->mode == IN_FLIGHT);
+	ADD(worker->owed, connection->is_owed);
+}
+
 // Takes the data that `arrive` could not: what came out of order, or with the last packet of the handshake.
 INLINE int read(u64 *args, int has_views)
 {
@@ -343,6 +367,8 @@ INLINE int read(u64 *args, int has_views)
 
 	if (!connection || connection->mode >= OBSTRUCTED)
 		return 0;
+	if (!connection->worker)
+		note_reader(connection);
 	read_kernel(&segment.seq, sizeof(segment.seq), packet->cb);
 	segment.end = packet->len;
 	if (trim(&segment, connection->received_to))
@@ -368,10 +394,12 @@ INLINE void answer(struct connection *connection, struct port *port, struct segm
 	}
 	if (is_timed(connection)) {
 		port->silent_since_ns = now;
-		if (status_before >= 200)
+		if (status_before >= 200) {
 			ADD(port->streamed, 1);
-		else if (reply->status >= 200)
+			ADD_TO_WORKER(connection, streamed, 1);
+		} else if (reply->status >= 200) {
 			count_time(connection->port, FIRST_BYTE, now - connection->began_ns);
+		}
 	}
 	if (reply->phase == ENDED)
 		finish(connection, port, now);
@@ -449,8 +477,10 @@ int on_state(u64 *args)
 		if ((port = map_lookup(ports, &connection->port))) {
 			if (connection->reply.says_done)
 				finish(connection, port, monotonic_ns());
-			if (connection->mode == IN_FLIGHT)
+			if (connection->mode == IN_FLIGHT) {
 				ADD(port->abandoned, 1);
+				ADD_TO_WORKER(connection, abandoned, 1);
+			}
 			leave(connection, port, IGNORED, monotonic_ns());
 		}
 		if (state != TCP_CLOSE_WAIT)

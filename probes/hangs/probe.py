@@ -152,11 +152,7 @@ class PausesProbe(Probe):
         jobs = [job for job in self.jobs if job.id in requests or job.id in self._servers]
         self._servers = {job.id: self._servers.get(job.id) or WatchedServer(self.context, now) for job in jobs}
         for job in jobs:
-            silence = self._servers[job.id].silence
-            if job.id in requests and span_s:
-                silence.update(requests[job.id], readings.get(job.id), span_s, now)
-            else:
-                silence.since = None
+            self._servers[job.id].update(requests.get(job.id), readings.get(job.id), span_s, now)
         return jobs
 
     def read(self, span_s: float | None) -> Pauses:

@@ -7,11 +7,9 @@ first bytes of a reply are none: a server that streams sends its headers at once
 import math
 
 from stallwatch.samples.pauses import Unanswered
-from stallwatch.samples.requests import JobRequests, ServerReading
+from stallwatch.samples.requests import OPENING_SEGMENTS, JobRequests, ServerReading
 from stallwatch.util.step_times import seconds_of
 
-# A stream may open with so many segments after its headers, which need no engine.
-OPENING_SEGMENTS = 2
 # A client that gives up is expected back within this time.
 RETRY_S = 12.0
 # Long polls and event streams are counted over about this time.

@@ -44,6 +44,7 @@ class RequestsProbe(Probe):
         jobs = [job for job in self.jobs if job.id not in self._trainers]
         self._follow(jobs, now)
         readings, now_ns = self._read_endpoints(), time.monotonic_ns()
+        self._read_workers(now)
         described = {job_id: tally.describe(readings, now_ns, span_s or 0.0) for job_id, tally in self._tallies.items()}
         return Requests(source="tcp", jobs=tuple(filter(None, (described.get(job.id) for job in jobs))))
 
@@ -83,6 +84,12 @@ class RequestsProbe(Probe):
         for job_id, tally in list(self._tallies.items()):
             if now - tally.seen > KEEP_GONE_S or job_id in self._trainers:
                 del self._tallies[job_id]
+
+    def _read_workers(self, now: float) -> None:
+        pids = {pid for tally in self._tallies.values() for pid in tally.worker_pids}
+        sums = self._tracer.read_workers(pids) if self._tracer else {}
+        for tally in self._tallies.values():
+            tally.workers.update({pid: sums[pid] for pid in tally.worker_pids & sums.keys()}, now)
 
     def _read_endpoints(self) -> dict[maps.Endpoint, PortReading]:
         endpoints = {endpoint for tally in self._tallies.values() for endpoint in tally.listeners}

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stallwatch.probes.bpf import maps
 from stallwatch.probes.requests.listeners import Listener
 from stallwatch.probes.requests.tracer import PortReading
+from stallwatch.probes.requests.workers import Workers, workers_among
 from stallwatch.samples.requests import JobRequests
 
 # The figures are unknown while more than this share of the recent requests could not be timed.
@@ -54,6 +55,8 @@ class JobTally:
         """It is a part of a computation, so that calls by gRPC come from the other parts."""
         self.shared_ports: set[int] = set()
         """Those on which another job listens too."""
+        self.worker_pids: set[int] = set()
+        self.workers = Workers()
         self._pids: set[tuple[maps.Endpoint, int]] = set()
         self._proxies: dict[maps.Endpoint, set[maps.Endpoint]] = {}
         """For an endpoint, the job's other ones whose process has connected to it."""
@@ -69,6 +72,7 @@ class JobTally:
         self._before = {one: sums for one, sums in self._before.items() if one in self.listeners}
         self._proxies = {one: fronts for one, fronts in self._proxies.items() if one in self.listeners}
         self._pids = {(listener.endpoint, listener.pid) for listener in listeners}
+        self.worker_pids = workers_among(listeners)
 
     def describe(self, readings: Mapping[maps.Endpoint, PortReading], now_ns: int, span_s: float) -> JobRequests | None:
         """Returns the requests since the last call, or None until the job's first request."""
@@ -112,6 +116,8 @@ class JobTally:
             silent_s=max(0, now_ns - silent_since_ns) / 1e9,
             streamed=rises["streamed"],
             abandoned=rises["abandoned"],
+            workers=self.workers.pids,
+            silent_workers=self.workers.silent(now_ns / 1e9),
         )
 
     def _once_each(self, own: dict[maps.Endpoint, PortReading]) -> dict[maps.Endpoint, PortReading]:

@@ -13,7 +13,7 @@ from stallwatch.probes.bpf.program import BpfProgram
 from stallwatch.probes.probe import Context, Unavailable
 from stallwatch.util.step_times import bucket_of
 
-MOST_ENDPOINTS = 1024
+MOST_ENDPOINTS = MOST_WORKERS = 1024
 _BUCKET_BITS, _ROW_BUCKETS, _FILTER_BYTES = 7, 32, 1024  # as in `flights.h` and `requests.bpf.c`
 # A request can begin only once the functions that end it are attached.
 _PACKET_FUNCTIONS = ("on_send", "on_read", "on_arrive")
@@ -66,7 +66,8 @@ class Tracer:
     def __init__(self, context: Context) -> None:
         self.program = program = _load(context)
         self._endpoints, self._ports = program.map(maps.ENDPOINTS), program.map(maps.PORTS)
-        self._times = program.map(maps.TIMES)
+        self._times, self._workers = program.map(maps.TIMES), program.map(maps.WORKERS)
+        self._worker_pids: set[int] = set()
         self._numbers: dict[maps.Endpoint, int] = {}
         self._sums: dict[int, maps.PortSums] = {}
         self._unused_numbers = itertools.count(1)
@@ -104,6 +105,16 @@ class Tracer:
                 for bucket, count in itertools.compress(zip(_buckets(key.from_us), counts, strict=True), counts):
                     times[bucket] = times.get(bucket, 0) + count
         return {endpoint: readings[number] for endpoint, number in self._numbers.items() if number in readings}
+
+    def read_workers(self, pids: Set[int]) -> dict[int, maps.WorkerSums]:
+        """Returns the sums of these processes, each since it was first asked for."""
+        for pid in self._worker_pids - pids:
+            self._workers.delete(pid)
+        self._worker_pids &= pids
+        for pid in itertools.islice(pids - self._worker_pids, MOST_WORKERS - len(self._worker_pids)):
+            self._workers.set(pid, maps.WorkerSums())
+            self._worker_pids.add(pid)
+        return dict(self._workers.items()) if pids else {}
 
     def close(self) -> None:
         self.program.close()

@@ -228,6 +228,29 @@ def stopped(play, start):
     return said
 
 
+def _with_workers(play, **options):
+    """Each request comes on a new connection, so a worker whose loop hangs takes no more."""
+    play.serve(workers=3, **options)
+    play.load(rate=30, keep_alive=False, timeout_s=5)
+    play.stays_quiet(15)
+
+
+def hung_worker(play, words, knob=1, limit_s=HANG_S, **options):
+    _with_workers(play, **options)
+    play.server.set(hang=knob)  # only the worker that takes this request
+    verdict, said = play.expect("job-hang", limit_s, words)
+    assert verdict.summary.startswith("One of the 3 workers") and verdict.lost.share == 0.333, verdict
+    assert any("engine_step" in frame for frame in verdict.stacks[0].threads[0].frames), verdict.stacks
+    return said
+
+
+def busy_worker(play, path=None, **knobs):
+    """A request sends nothing for 40 s, while the other workers answer."""
+    _with_workers(play, engine="loop")
+    play.load((path, "") if path else play.server.request(**knobs), count=3 if path else 1, clients=3 if path else 1)
+    play.stays_quiet(40)
+
+
 LOCK = "waits for a lock in wait_for_cache_lock"
 BATCHES = {
     "rises": {
@@ -256,6 +279,13 @@ BATCHES = {
         "a poll": partial(hang, words="sleeps in engine_step", load={"clients": 3}, knob=2),
         "a spin": partial(hang, words="runs in a loop in engine_step", load={"rate": 3}, knob=3),
         "a stopped engine": partial(stopped, start=python_server),
+    },
+    "workers": {
+        "its engine's thread": partial(hung_worker, words=LOCK),
+        "its event loop": partial(hung_worker, words=LOCK, engine="loop"),
+        "a poll": partial(hung_worker, words="sleeps in engine_step", knob=2, limit_s=150, engine="loop"),
+        "one long wait": partial(busy_worker, sleep_ms=50_000),
+        "event streams": partial(busy_worker, path="/events"),
     },
     # It computes on every CPU, so it would really contend with the others.
     "llama-hang": {"stopped": partial(stopped, start=llama_server)},

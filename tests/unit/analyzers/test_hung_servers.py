@@ -4,6 +4,7 @@ import pytest
 
 from stallwatch.samples import JobPause, Pauses, RankSnapshot
 from stallwatch.samples.pauses import Unanswered
+from stallwatch.samples.requests import SilentWorker
 from support.pauses import thread
 from support.samples import Player, job, profile, rank
 
@@ -79,5 +80,53 @@ LOOK_ALIKES = {
 def test_look_alikes_are_quiet(name):
     one, options = LOOK_ALIKES[name]
     player = silent(one, 26, **options)
+    assert not [verdict for _, verdict in player.events if verdict.case == "job-hang"]
+    assert "failed" not in player.outcome("job-hang")
+
+
+def one_of_four(*threads, seconds=26, waiting=1, process=(), **requests):
+    """Process 70 is silent, while three other workers answer."""
+    player, jobs = Player(), job(rank(running=0.0), serves=True)
+    for second in range(4, seconds + 1):
+        pause = JobPause(
+            id="slurm:8812",
+            stopped_s=second,
+            ranks=(RankSnapshot(pid=70, threads=threads, **dict(process)),),
+            span_s=1.0 if second > 4 else None,
+            requests=Unanswered(**{"answered": 500, "slowest_s": 0.5} | requests),
+            workers=4,
+            silent_workers=(SilentWorker(70, second, waiting, 100),),
+        )
+        player.play(1, jobs, Pauses(jobs=(pause,)))
+    return player
+
+
+def test_a_blocked_worker_costs_its_share():
+    verdict = one_of_four(LOOP, engine("lock")).outcome("job-hang")
+    assert verdict.summary == (
+        "One of the 4 workers of Job 8812 has made no progress for 26 s, and 1 request is unanswered. Its thread engine"
+        " waits for a lock in step (app/engine.py:41)"
+    )
+    assert (verdict.subject, verdict.lost.share, verdict.stacks[0].threads[0].frames) == ("PID 70", 0.25, STEP)
+
+
+def test_a_worker_that_waits_on_a_socket_hangs_only_after_two_minutes():
+    assert "too short" in one_of_four(thread(70, "socket", STEP), seconds=110).outcome("job-hang")
+    assert "on a socket" in one_of_four(thread(70, "socket", STEP), seconds=130).outcome("job-hang").summary
+
+
+@pytest.mark.parametrize(
+    ("threads", "options"),
+    [
+        ([LOOP], {"waiting": 30, "seconds": 130}),
+        ([LOOP, engine("event")], {"waiting": 30, "seconds": 130}),
+        ([LOOP, engine("lock", asleep_s=900.0)], {}),
+        ([LOOP, engine("lock")], {"slowest_s": 20.0}),
+        ([thread(70, "socket", STEP)], {"seconds": 130, "process": {"helpers_s": 0.9}}),
+    ],
+    ids=["long polls", "an engine elsewhere", "a bystander", "long requests", "its own engine works"],
+)
+def test_a_worker_that_only_waits_is_quiet(threads, options):
+    player = one_of_four(*threads, **options)
     assert not [verdict for _, verdict in player.events if verdict.case == "job-hang"]
     assert "failed" not in player.outcome("job-hang")
