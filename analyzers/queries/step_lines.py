@@ -94,9 +94,14 @@ def _usual(window: Window, job: Job) -> LineTimes:
     return window.learnt(job.id, "usual lines", LineTimes)
 
 
+def _usual_by_rank(window: Window, job: Job) -> dict[int, LineTimes]:
+    """Returns the same for each rank by itself, by PID. One rank may always have more to do, such as logging."""
+    return window.learnt(job.id, "usual lines by rank", dict[int, LineTimes])
+
+
 def learn_usual_lines(window: Window, job: Job, step_s: float, blocks: Sequence[Block]) -> None:
     """Adds the new ticks within these blocks, in which the job kept to its baseline, to what its lines usually take."""
-    usual, tick_s = _usual(window, job), window.ticks_s(1)
+    usual, by_rank, tick_s = _usual(window, job), _usual_by_rank(window, job), window.ticks_s(1)
     for block in blocks:
         if usual.wall_s >= LEARN_S or block.end <= usual.until:
             continue
@@ -104,6 +109,8 @@ def learn_usual_lines(window: Window, job: Job, step_s: float, blocks: Sequence[
         for sample in window.series(Jobs):
             if usual.until < sample.clock <= block.end and start + (sample.span_s or 0.0) <= sample.clock:
                 usual.add(window, sample, {rank.tid for rank in job.ranks}, step_s)
+                for rank in job.ranks:
+                    by_rank.setdefault(rank.pid, LineTimes()).add(window, sample, (rank.tid,), step_s)
 
 
 def grown_lines(window: Window, job: Job, step_s: Mapping[int, float], start: float, grown_s: float) -> list[Line]:
@@ -117,10 +124,12 @@ def grown_lines(window: Window, job: Job, step_s: Mapping[int, float], start: fl
     mean_s, tids = sum(step_s.values()) / len(step_s), {rank.tid for rank in job.ranks if rank.pid in step_s}
     for sample in window.last(Jobs, latest.clock - start):
         now.add(window, sample, tids)
-    profile = window.latest(Profile)
-    grown = {}
+    profile, grown = window.latest(Profile), {}
+    own = [times for pid, times in _usual_by_rank(window, job).items() if pid in step_s]
+    own_wall_s = sum(times.wall_s for times in own) or 1.0
     for line, seconds in now.seconds.items() if now.wall_s else ():
-        more_s = mean_s * seconds / now.wall_s - usual.seconds.get(line, 0.0) / usual.wall_s
+        own_s = sum(times.seconds.get(line, 0.0) for times in own) / own_wall_s
+        more_s = mean_s * seconds / now.wall_s - max(own_s, usual.seconds.get(line, 0.0) / usual.wall_s)
         error_s = mean_s * (seconds / profile.hz) ** 0.5 / now.wall_s if profile else 0.0
         if line.function and more_s >= max(GROWN_SHARE * grown_s, GROWN_ERRORS * error_s):
             grown[line] = more_s

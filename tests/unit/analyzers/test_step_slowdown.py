@@ -13,10 +13,10 @@ from stallwatch.analyzers.window import Window
 from stallwatch.config import Config
 from stallwatch.daemon.history.past_steps import past_baselines
 from stallwatch.daemon.history.reader import open_history
-from stallwatch.samples import Steps
+from stallwatch.samples import Steps, Wait
 from stallwatch.samples.devices import Gpu, Gpus
 from support.history import CALM, THROTTLED, Recorder
-from support.samples import Player, frame, job, rank
+from support.samples import Player, frame, job, profile, rank
 from support.stepping_node import FORWARD, SteppingJob
 
 PAIR = job(rank(70, rank=0), rank(71, rank=1), lockstep=True)
@@ -229,3 +229,17 @@ def test_another_job_on_the_same_gpu_is_pointed_out(pids, is_shared):
     verdict = player.outcome("step-slowdown")
     assert ("while another job also uses GPU 0" in verdict.summary) == is_shared
     assert verdict.remedy.startswith("Jobs on one GPU" if is_shared else "No cause on the host")
+
+
+def test_work_that_one_rank_has_always_had_is_not_named_as_grown():
+    player, training = Player(), SteppingJob(PAIR)
+    logging = {"pid": 71, "tid": 71, "python": ("log (app/train.py:9)",), "own_line": "log (app/train.py:9)"}
+    for second in range(71):
+        extra_s = 0.05 * (second > 40)
+        steps, stacks = training.tick(extra_s, only=1)
+        waiting = rank(70, rank=0, waits=(Wait(kind="rank", wait_s=extra_s / (0.25 + extra_s)),))
+        samples = round(40 * 0.25 / (0.25 + extra_s))
+        stacks = replace(stacks, stacks=(*stacks.stacks, *profile((samples, "", logging)).stacks))
+        player.play(1, job(waiting, rank(71, rank=1), lockstep=True, waiting=()), steps, stacks)
+    verdict = player.outcome("step-slowdown")
+    assert (verdict.ranks, verdict.steps.functions) == ((1,), (FORWARD,))
