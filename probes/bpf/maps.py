@@ -432,6 +432,7 @@ PythonLayout: Any = defstruct(
     "PythonLayout",
     [(name, U64 if name == "runtime" else U32) for name in ("runtime", *Layout._fields)],
     bases=(CStruct,),
+    namespace={"size": 104},
 )
 
 DROPPED = MapSpec("dropped", int, int)

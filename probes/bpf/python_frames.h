@@ -34,6 +34,7 @@ struct layout { // the offsets of fields in one build of CPython
 	u32 bytecode; // where a code object's instructions start; 0 if `instruction` is an index
 	u32 line_table;
 	u32 locals; // in a frame: its arguments, and then its other variables
+	u32 minor; // of its version
 };
 
 // Holds the layout for each image that a job's process runs.

@@ -14,6 +14,9 @@
 #define WRAPPER_NAME 0x72657070617277ULL // its bytes and the closing zero, as one number
 #define WRAPPER_FRAMES 6
 #define OPTIMIZER_VARIABLE 2
+// An optimizer is told by the addresses of so many of its attributes, which its constructor sets.
+#define FIRST_ATTRIBUTES 4
+#define DICT_VALUES 40
 
 enum phase { INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, BETWEEN_BATCHES, CHECKPOINT, PHASES };
 enum kind { EXECUTION, BACKWARD_PASS, OPTIMIZER_STEP };
@@ -25,7 +28,7 @@ struct mark {
 	u64 spent_ns[PHASES];
 	u64 spare_input_ns; // the input time of the spare batches
 	u64 saved_bytes;
-	u64 object; // the address of the optimizer or of JAX's executable, or 0 if it is not known
+	u64 object; // the address of JAX's executable, or as `note_optimizer` sets it; 0 if it is not known
 	u32 kind;
 	u32 passes; // backward
 	u32 batches;
@@ -50,7 +53,8 @@ struct thread {
 	u64 step_site; // where the optimizer that ends its steps is called
 	u32 range, range_depth, backward_depth;
 	u32 passes_at_optimizer, passes_at_step, passes_per_step, batches_at_step, other_optimizers;
-	u8 after_batch, has_saved, misses_backward_ends;
+	u32 attributes; // a hash of those of its optimizer
+	u8 after_batch, has_saved, misses_backward_ends, attributes_held;
 };
 
 struct hits {
@@ -174,6 +178,39 @@ APART u64 optimizer_address(void)
 	return 0;
 }
 
+// Returns a hash of the first attributes of a plain Python object. Each version keeps them in another place.
+APART u32 attributes_of(u64 object)
+{
+	struct layout *layout = own_layout();
+	u64 values = object + 24, dict = 0, hash = 0, first[FIRST_ATTRIBUTES];
+
+	if (!layout || !object)
+		return 0;
+	if (layout->minor < 13) {
+		dict = USER(u64, layout->minor == 10 ? object + 16 : object - 24);
+		values = layout->minor == 11 ? USER(u64, object - 32) : dict & 1 ? dict + 1 : 0;
+	}
+	if (!values && !(values = USER(u64, dict + DICT_VALUES)))
+		return dict;
+	read_user(first, sizeof(first), values);
+	for (int i = 0; i < FIRST_ATTRIBUTES; i++)
+		hash = mix(hash, first[i]);
+	return hash;
+}
+
+// Notes which optimizer makes a step. A new one often gets the address of the last, so the three low bits count how
+// often the attributes have changed. Attributes that change in every step tell nothing.
+INLINE void note_optimizer(struct thread *thread)
+{
+	u64 address = optimizer_address();
+	u32 attributes = attributes_of(address);
+	int is_new = thread->attributes_held && attributes != thread->attributes;
+
+	thread->sums.object = address ? address | (thread->sums.object + is_new) % 8 : 0;
+	thread->attributes_held = attributes == thread->attributes;
+	thread->attributes = attributes;
+}
+
 // Returns a hash of the place from which Python has called us, or 0 if its frames cannot be read.
 APART u64 call_site(void)
 {
@@ -214,7 +251,7 @@ INLINE void begin_optimizer(struct thread *thread)
 		thread->passes_per_step = thread->sums.passes - thread->passes_at_step;
 		thread->passes_at_step = thread->sums.passes;
 		thread->batches_at_step = thread->sums.batches;
-		thread->sums.object = optimizer_address();
+		note_optimizer(thread);
 		leave_mark(thread, OPTIMIZER_STEP);
 	}
 	thread->passes_at_optimizer = thread->sums.passes;

@@ -32,13 +32,14 @@ class Layout(NamedTuple):
     bytecode: int
     line_table: int
     locals: int
+    minor: int
 
 
 # These layouts come from `offsetof` in the headers of each minor version.
 FIXED_LAYOUTS = {
-    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0, 120, 352),
-    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184, 136, 72),
-    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192, 136, 72),
+    10: Layout(40, 8, 8, 176, 24, 0, 24, 32, 0, 112, 104, 40, 48, 72, 816, 360, 1, 684, 96, 0, 120, 352, 10),
+    11: Layout(48, 16, 8, 152, 56, 9, 48, 32, 0, 128, 112, 72, 48, 72, 848, 368, 1, 716, 56, 184, 136, 72, 11),
+    12: Layout(48, 72, 8, 136, 56, 1, 8, 0, 70, 128, 112, 68, 40, 56, 312, 1048, 0, 180, 56, 192, 136, 72, 12),
 }
 
 
@@ -89,7 +90,7 @@ def _from_debug_offsets(table: bytes, minor: int, micro: int) -> Layout | None:
     frames = at.frame, 0, at.caller, at.code, at.owner
     names = at.name, at.file, at.line, at.ascii_bytes, at.ascii_bytes + 16
     lines = at.instruction, at.bytecode, at.line_table
-    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, *lines, at.locals)
+    layout = Layout(*threads, *frames, *names, collecting, at.gil_holder, 0, counts, *lines, at.locals, minor)
     return layout if all(0 <= offset < MAX_OFFSET for offset in layout) else None
 
 

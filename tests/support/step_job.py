@@ -194,7 +194,12 @@ def loop(model=None, source=batches, passes=1, step=None):
 
 
 def sweep():
-    """Trains another model whenever the panel's `trial` changes, and frees the last one first, as Optuna does."""
+    """Trains another model whenever the panel's `trial` changes, and frees the last one first, as Optuna does.
+
+    A new optimizer then often gets the address of the last one. Here it always does.
+    """
+    reused = object.__new__(Optimizer)
+    Optimizer.__new__ = lambda *_: reused
 
     def trial(number):
         loop(source=lambda: takewhile(lambda _: panel.trial == number, batches()))
