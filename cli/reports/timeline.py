@@ -115,9 +115,11 @@ class _Stretch:
         columns: dict[SeriesKey, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0]))
         used: set[int] = set()
         for digest in self.digests:
-            places = [round(COLUMNS * self.x(moment)) for moment in digest.times]
+            times = digest.times
+            ends = {round(COLUMNS * self.x(moment)) for moment in (min(times), max(times))} if times else set()
+            is_in_one_column = len(ends) == 1  # as most are, in a long period
+            places = [*ends] * len(times) if is_in_one_column else [round(COLUMNS * self.x(one)) for one in times]
             used.update(places)
-            is_in_one_column = len(set(places)) == 1  # as most are, in a long period
             for series in digest.series:
                 key, values = (series.name, series.subject), series.values
                 if only and key not in only:
