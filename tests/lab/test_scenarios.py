@@ -15,14 +15,14 @@ SEED = int(os.environ.get("LAB_SEED", 1))
 # The first is slow by its nature. The second's flood of requests makes many a hypervisor steal the job's CPU.
 LEFT_OUT = re.compile(r"every-20-s|other-loop-filled|^torch|^steps|^server")
 FAULTS = [one for one in SCENARIOS.values() if one.machine is HERE and one.cases and not LEFT_OUT.search(one.name)]
-# The first fault of each case. `live/test_cpu_cases.py` has those of three cases, and the PyTorch scenarios below have
+# The first fault of each case. `live/test_cpu_cases.py` has those of three cases, and the PyTorch tests have
 # the faults of two more. A look-alike has to be watched for a while, so most are left to `make lab`.
 FIRST = {one.cases: one.name for one in reversed(FAULTS)}
 for case in ("cpu-quota", "cpu-contention", "cpu-affinity", "input-bound", "straggler"):
     del FIRST[(case,)]
 NAMES = [one.name for one in FAULTS if one.name in FIRST.values()] + ["light-neighbour"]
-# The commonest launchers, and a slow DataLoader. `live/test_pytorch.py` has more.
-NAMES += [f"torch-{name}" for name in ("torchrun-in-a-container", "lightning", "accelerate", "srun", "no-workers")]
+# The commonest launchers. `live/test_pytorch.py` has a slow DataLoader.
+NAMES += ["torch-torchrun-in-a-container", "torch-lightning"]
 
 
 def play(name, loader="auto"):

@@ -31,7 +31,9 @@ def test_a_miss_and_a_false_alarm_are_counted_and_listed():
     row = next(line for line in page.splitlines() if line.startswith("| [`irq-saturation`]")).split(" | ")
     assert (row[1], row[2], row[3], row[5]) == ("2", "1", "1", "1")
     assert "- `packet-flood`" in page and "- `compile`" in page
-    assert scoreboard.failures(run) == ["packet-flood was missed", "compile raised irq-saturation"]
+    assert scoreboard.failures(run) == ["compile raised irq-saturation"]  # one miss in a hundred is allowed
+    result(run, "page-faults").named = False
+    assert {"packet-flood was missed", "page-faults was missed"} < set(scoreboard.failures(run))
 
 
 def test_a_false_alarm_beside_a_fault_fails_the_run():

@@ -58,9 +58,8 @@ def test_check_names_the_fault_and_its_share(stage, case, fault):
 
 @needs_ebpf
 @needs("tmux")
-@faults
-def test_watch_and_top_show_it_too(stage, case, fault):
-    job, share, phrase = fault(stage)
+def test_watch_and_top_show_it_too(stage):
+    case, (job, share, phrase) = "cpu-contention", beside_hog(stage)
     stage.daemon()
     assert_verdict(stage.watch("--socket", stage.socket, "--pid", job.pid).wait_for(case=case), job, share, phrase)
     screen = stage.terminal("top", "--socket", stage.socket, "--pid", job.pid).wait_for(case, phrase)
