@@ -37,7 +37,7 @@ EXACT_HZ = 100.0
 NO_STEPS_INTERVALS = 10
 # Ranks that share CPUs slow each other, so their gap understates the loss. This part of `min_share` is enough if the
 # late rank has new work of its own, and the steps have grown by so much.
-MILD_PART, MILD_GROWTH = 2 / 3, 0.1
+MILD_PART, MILD_GROWTH = 2 / 3, 0.07
 
 
 class StragglerLimits(TraceLimits, frozen=True):
@@ -127,10 +127,13 @@ def _confirm(
     late_s = window.ticks_s(sum(was_late(clock) for clock in history if clock > late.clock - LOOK_BACK_S))
     extra = _extra_function(window, late, max(late_s, loss.span_s))
     has_own_work = extra is not None and extra.is_its_own
-    if grown and loss.share < limits.min_share and not (has_own_work and late.rank.rank in grown):
+    has_new_work = has_own_work and grown == (late.rank.rank,)
+    if grown and loss.share < limits.min_share and not has_new_work:
         return None
     is_clear = loss.share >= limits.plain_share or has_own_work
-    may_be_chance = loss.mean_share(_shared_wait_s) >= loss.share / 2 or not is_clear
+    # Ranks that share CPUs always wait for them, which explains no new work.
+    shared_share = loss.mean_share(lambda one: _shared_wait_s(one) - has_new_work * one.ledger.cpu_wait_s)
+    may_be_chance = shared_share >= loss.share / 2 or not is_clear
     if may_be_chance and not slack.is_blamed(late) and not slack.measure(limits.waiting_intervals).loss:
         enough_s = (limits.waiting_intervals + 2) * window.interval_s
         return CannotTell("a rank is late, perhaps by chance", f"watch for {enough_s:.0f} s", look_closer=True)
@@ -248,7 +251,7 @@ CASE = Case(
         title="One rank holds up the others",
         raised="The ranks on a node synchronise with each other, and the same rank keeps arriving last, or hangs. The"
         " others wait or spin for at least 12% more of their time than it does, or 8% if new work on that rank has"
-        " slowed the steps by 10%. The verdict names that rank, and the"
+        " slowed the steps by 7%. The verdict names that rank, and the"
         " Python function that takes its extra time. If another case explains why the rank is late, only that case is"
         " raised."
         "\nIn the profiler traces of several ranks, it is raised if the other ranks' GPUs spend 12% more of their time"

@@ -24,10 +24,13 @@ def slow_transform(rig):
 
 
 def three_with_a_baseline(rig):
+    """A new baseline is still being refined, and would take in a mild fault. So this one has been there for 20 s."""
     trains("torchrun-3")(rig)
+    ticks = 0
     with Client(rig.socket, timeout_s=120) as client:
         for answer in islice(client.follow(), 120):
-            if any(job.steps and job.steps.baseline_s for job in answer.signals.jobs or ()):
+            ticks += any(job.steps and job.steps.baseline_s for job in answer.signals.jobs or ())
+            if ticks == 20:
                 return rig.process
     raise AssertionError("the job got no baseline")
 
