@@ -1,5 +1,6 @@
 """Real PyTorch jobs, under each launcher. The daemon starts first, and has to find them by itself."""
 
+import time
 from functools import cache, partial
 from itertools import islice
 
@@ -35,8 +36,18 @@ def three_with_a_baseline(rig):
     raise AssertionError("the job got no baseline")
 
 
+def step_s(panel, seconds=3):
+    before = panel.steps
+    time.sleep(seconds)
+    return seconds / (panel.steps - before)
+
+
 def mildly_slowed_rank(rig):
+    """Adds work until the steps take 12% longer. Where ranks share CPUs, the same work costs from 5% to 15%."""
+    usual_s = step_s(rig.panel)
     rig.panel.extra_share = rig.draw("extra_share", 0.3, 0.35)
+    while step_s(rig.panel) < 1.12 * usual_s:
+        rig.panel.extra_share += 0.08
     return "log_metrics"
 
 
