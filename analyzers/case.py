@@ -52,6 +52,8 @@ class Finding:
     """A server's load, against its baseline's."""
     halts: bool = False
     """Its job has stopped. `what` is then the whole summary, and the job's other stalls are its symptoms."""
+    of_one_worker: bool = False
+    """Only a worker of the server has stopped, so a large delay of the others is still a stall of its own."""
     stacks: tuple[StackGroup, ...] = ()
 
     @property

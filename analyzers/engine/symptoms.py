@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, symptom_of
+from stallwatch.analyzers.loss import LARGE_SHARE
 from stallwatch.analyzers.registry import CASES
 
 
@@ -11,12 +12,14 @@ def suppress_symptoms(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Drops the findings that another one explains. A case that has only such findings is not ruled out."""
     found = {case: outcome for case, outcome in outcomes.items() if isinstance(outcome, list) and outcome}
     causes = [(case, finding) for case, findings in found.items() for finding in findings if finding.symptoms]
-    hangs = {one.job.id: case for case, findings in found.items() for one in findings if one.halts and one.job}
+    hangs = {one.job.id: (case, one) for case, findings in found.items() for one in findings if one.halts and one.job}
 
     def cause_of(case: str, symptom: Finding) -> str | None:
         is_of_job = symptom.loss and not symptom.halts and not CASES[case].of_node
         if is_of_job and symptom.job and symptom.job.id in hangs:
-            return hangs[symptom.job.id]
+            name, hang = hangs[symptom.job.id]
+            if not (hang.of_one_worker and _is_large_delay(symptom)):
+                return name
         if symptom.last_resort:
             return next((name for name in found if name != case and _accounts_for(name, found[name], symptom)), None)
         for name, cause in causes:
@@ -46,6 +49,11 @@ def trace_causes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
             has_verdict = isinstance(last, list) and bool(last)
             traced[case] = symptom_of(trail[-1]) if has_verdict else replace(outcome, explained_by=None)
     return traced
+
+
+def _is_large_delay(finding: Finding) -> bool:
+    """Tells whether a stall is more than a hung worker explains, whose load slows the others and grows small delays."""
+    return bool(finding.loss and finding.loss.share >= LARGE_SHARE and not finding.is_slowdown)
 
 
 def _accounts_for(case: str, findings: list[Finding], symptom: Finding) -> bool:

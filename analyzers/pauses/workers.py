@@ -78,6 +78,7 @@ def judge_worker(
         job=job,
         loss=steady_loss(window, job, 1 / pause.workers, now if window.has_stall(job.id) else now - quiet_s),
         halts=True,
+        of_one_worker=True,
         culprit=place_of(thread),
         what=f"One of the {pause.workers} workers of {label(job)} has made no progress for {duration(worker.silent_s)},"
         f" and {unanswered_text(worker.waiting)}. {engine_text(thread, on_gpu=on_gpu)}",

@@ -68,14 +68,15 @@ class Course:
         per_s = started / span_s if started > 2 else 0.0
         return self._gap.span_s > LONGEST_GAP_S or self._gap.span_s * per_s > IDLE_REQUESTS
 
-    def add(self, tick: Totals, *, is_stalled: bool) -> None:
+    def add(self, tick: Totals, *, is_stalled: bool, has_silent_worker: bool = False) -> None:
         """Takes the next tick. `is_stalled` says that the server has an open stall.
 
         A tick is left out if any of its requests waited through a hang, since no later cause explains their times.
+        While a worker is silent, those that end are the other workers'.
         """
         if is_stalled:
             self.stalled_at = tick.end
-        if self.hung_at is not None and tick.count_over(tick.end - self.hung_at):
+        if self.hung_at is not None and not has_silent_worker and tick.count_over(tick.end - self.hung_at):
             return
         if not (tick.started or tick.count or tick.flight_s):
             self._gap.add(tick)

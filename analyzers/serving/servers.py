@@ -47,7 +47,8 @@ def _update(window: Window) -> dict[str, Course]:
         for one in sample.jobs:
             if sample.span_s and not one.reason:
                 tick = totals_of(sample.clock, sample.span_s, one, readings.get(one.id))
-                learnt.courses[one.id].add(tick, is_stalled=window.has_stall(one.id))
+                course = learnt.courses[one.id]
+                course.add(tick, is_stalled=window.has_stall(one.id), has_silent_worker=bool(one.silent_workers))
         learnt.clock = sample.clock
     return learnt.courses
 

@@ -244,6 +244,20 @@ def hung_worker(play, words, knob=1, limit_s=HANG_S, **options):
     return said
 
 
+def quota_beside_a_hung_worker(play):
+    group = play.stage.cgroup()
+    play.serve(workers=3, engine="loop", work=4, cgroups=[group])
+    play.load(clients=2, keep_alive=False, timeout_s=5)
+    play.learn()
+    play.server.set(hang=1)
+    play.expect("job-hang", HANG_S, "One of the 3 workers")
+    group.limit_cpu(0.1)
+    seconds = play.seconds_until(lambda verdicts: len(verdicts) > 1, GIVE_UP_S)
+    verdicts = {one.case: one.summary for one in play.verdicts()}
+    assert set(verdicts) == {"job-hang", "cpu-quota"}, verdicts
+    return f"after {seconds:.0f} s: {verdicts['cpu-quota']}"
+
+
 def busy_worker(play, path=None, **knobs):
     """A request sends nothing for 40 s, while the other workers answer."""
     _with_workers(play, engine="loop")
@@ -284,6 +298,7 @@ BATCHES = {
         "its engine's thread": partial(hung_worker, words=LOCK),
         "its event loop": partial(hung_worker, words=LOCK, engine="loop"),
         "a poll": partial(hung_worker, words="sleeps in engine_step", knob=2, limit_s=150, engine="loop"),
+        "and then a quota": quota_beside_a_hung_worker,
         "one long wait": partial(busy_worker, sleep_ms=50_000),
         "event streams": partial(busy_worker, path="/events"),
     },

@@ -1,10 +1,11 @@
 """Causes on the host of a server: they count while requests are in flight, and only as far as those slow down."""
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch.samples import Holder, JobPause, Pauses, Pool, Raid, RaidArray, RankSnapshot
 from stallwatch.samples.pauses import Unanswered
-from stallwatch.samples.requests import JobRequests, Requests
+from stallwatch.samples.requests import JobRequests, Requests, SilentWorker
 from stallwatch.util.step_times import bucket_of
 from support.pauses import thread
 from support.samples import Player, fed, job, loader, rank
@@ -118,6 +119,39 @@ def test_a_harmless_delay_is_not_blamed_for_the_requests_that_waited_through_a_h
 def test_a_neighbour_after_a_hang_gets_only_its_own_cost():
     player = resumed_after_a_hang().play(15, server(0.1, 0.1), requests(10, 0.02), Pauses())
     assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01)
+
+
+def beside_a_hung_worker(each_s, *phases):
+    """Returns a player of a server with one of four workers blocked. A phase is its seconds, job and slowdown."""
+    player, blocked = learnt(server(0.3), requests(10, each_s, 0.3)), thread(71, "lock", ("step (app/engine.py:41)",))
+    player.play(20, server(0.3), requests(10, each_s, 0.3))
+    ticks = [(jobs, factor) for seconds, jobs, factor in phases for _ in range(seconds)]
+    for second, (jobs, factor) in enumerate(ticks, 4):
+        silent = {"workers": 4, "silent_workers": (SilentWorker(71, second, 1, 100),)}
+        (served,) = requests(10, factor * each_s, 0.3 * factor).jobs
+        pause = JobPause(
+            id="slurm:8812",
+            stopped_s=second,
+            ranks=(RankSnapshot(pid=71, threads=(blocked,)),),
+            span_s=1.0,
+            requests=Unanswered(answered=200, slowest_s=each_s),
+            **silent,
+        )
+        served = replace(served, silent_workers=silent["silent_workers"])
+        player.play(1, jobs, Requests(jobs=(served,)), Pauses(jobs=(pause,)))
+    return player
+
+
+@pytest.mark.parametrize("each_s", [0.03, 2.0])
+def test_a_hung_worker_does_not_hide_a_quota_that_slows_the_others(each_s):
+    player = beside_a_hung_worker(each_s, (25, server(0.3), 1), (15, server(0.3, quota=0.3), 2))
+    assert list(stalls(player)) == ["job-hang", "cpu-quota"]
+    assert player.outcome("cpu-quota").requests.added_s == pytest.approx(each_s, rel=0.1)
+
+
+def test_the_load_that_a_hung_worker_leaves_to_the_others_gets_no_verdict_of_its_own():
+    player = beside_a_hung_worker(0.03, (25, server(0.3), 1), (30, server(0.4, 0.06), 1.5))
+    assert list(stalls(player)) == ["job-hang"]
 
 
 def test_a_small_delay_does_not_explain_a_server_that_has_fallen_silent():
