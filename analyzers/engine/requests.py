@@ -21,6 +21,8 @@ from stallwatch.analyzers.window import KEEP_S, Window
 
 # A cause that returns within this time is the same trouble.
 SAME_TROUBLE_S = 20.0
+# A large delay is new if it is this multiple of the worst before it. Its cost is then measured from its own start.
+JUMP = 1.5
 # The mean latency has risen if it is up by this share of the baseline's, and by so many standard errors.
 LEAST_RISE, LEAST_ERRORS = 0.15, 3.0
 # A large delay is harmless if the rise is so many standard errors short of what it would add.
@@ -51,6 +53,8 @@ class _Delay:
     """It was large before there was a baseline, so any that is learnt later may include it."""
     lost_s: dict[float, float] = field(default_factory=dict)
     """What each recent tick lost, by its clock."""
+    shares: dict[float, float] = field(default_factory=dict)
+    """The share that the case found in each recent tick, by its clock."""
 
     def note(self, loss: Loss, start: float) -> None:
         if start - self.seen > SAME_TROUBLE_S:
@@ -58,6 +62,13 @@ class _Delay:
         self.seen = loss.intervals[-1].end
         self.lost_s = {clock: lost_s for clock, lost_s in self.lost_s.items() if clock > self.seen - KEEP_S}
         self.lost_s.update((one.end, one.lost_s) for one in loss.intervals)
+        self.shares = {clock: share for clock, share in self.shares.items() if clock in self.lost_s}
+        self.shares[self.seen] = loss.share
+
+    def has_jumped(self, start: float) -> bool:
+        """Tells whether the latest loss, which began at `start`, is far larger than those before it."""
+        earlier = [share for clock, share in self.shares.items() if self.since <= clock < start]
+        return bool(earlier) and self.shares[self.seen] >= JUMP * max(earlier)
 
     def is_one_hiccup(self, loss: Loss, needed: int) -> bool:
         """Tells whether fewer than `needed` ticks come near the worst one of a loss.
@@ -137,12 +148,15 @@ def _comparison(window: Window, job: str, since: float) -> Comparison | None:
 def _slows_requests(window: Window, job: str, stall: Stall, *, has_risen: bool) -> bool | CannotTell:
     """`has_risen` says that `request-latency` is sure of a rise. Its tests allow for the sizes of requests."""
     delay, share = _delay(window, job, stall.case), stall.loss.share
-    delay.note(stall.loss, _start_of(window, stall.loss))
+    start = _start_of(window, stall.loss)
+    delay.note(stall.loss, start)
     is_open = window.is_open(stall.case, job)
     leniency = 0.5 if is_open else 1.0
     is_large = share >= leniency * LARGE_SHARE
     if not is_open and not is_large:  # a small delay may have been there for long before the latency rose
-        delay.since = max(delay.since, min(_start_of(window, stall.loss), delay.seen - 2 * UNMEASURED_S))
+        delay.since = max(delay.since, min(start, delay.seen - 2 * UNMEASURED_S))
+    elif not is_open and delay.has_jumped(start):
+        delay.since = start
     compared = _comparison(window, job, delay.since)
     if share < LARGE_SHARE and _is_silent(window, job, compared):
         return False

@@ -83,6 +83,13 @@ def test_a_small_delay_that_was_always_there_explains_no_rise():
     assert "cpu-contention" not in stalls(player)
 
 
+@pytest.mark.parametrize(("held", "quiet_s"), [(0.012, 0), (0.012, 12), (0.035, 12)])
+def test_an_earlier_harmless_delay_does_not_dilute_the_cost_of_a_large_one(held, quiet_s):
+    player = learnt(server(0.1), requests(10, 0.01)).play(12, server(0.1, held), requests(10, 0.01))
+    player.play(quiet_s, server(0.1), requests(10, 0.01)).play(6, server(0.1, 0.1), requests(10, 0.02))
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01, rel=0.05)
+
+
 def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
     verdict = Player().play(LEARN_S, server(0.2, quota=0.2), requests(10, 0.04)).outcome("cpu-quota")
     assert (verdict.requests.cause, verdict.requests.before_p99_s) == ("host", None)
