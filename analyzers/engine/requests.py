@@ -23,6 +23,8 @@ from stallwatch.analyzers.window import KEEP_S, Window
 SAME_TROUBLE_S = 20.0
 # A large delay is new if it is this multiple of the worst before it. Its cost is then measured from its own start.
 JUMP = 1.5
+# A cost is measured over a delay's latest unbroken run of ticks, if that has this part of all that the delay took.
+MOST = 2 / 3
 # The mean latency has risen if it is up by this share of the baseline's, and by so many standard errors.
 LEAST_RISE, LEAST_ERRORS = 0.15, 3.0
 # A large delay is harmless if the rise is so many standard errors short of what it would add.
@@ -69,6 +71,17 @@ class _Delay:
         """Tells whether the latest loss, which began at `start`, is far larger than those before it."""
         earlier = [share for clock, share in self.shares.items() if self.since <= clock < start]
         return bool(earlier) and self.shares[self.seen] >= JUMP * max(earlier)
+
+    def measured_since(self, tick_s: float) -> float:
+        """Returns the clock from which to measure its cost. That leaves out the calm after an earlier hiccup."""
+        least_s = CONFIRMS * self.lost_s.get(self.seen, 0.0)
+        ticks = [(clock, lost_s) for clock, lost_s in self.lost_s.items() if clock > self.since and lost_s > least_s]
+        first, run_s = self.seen, 0.0
+        for clock, lost_s in sorted(ticks, reverse=True):
+            if first - clock > 1.5 * tick_s:
+                return first - tick_s / 2 if run_s >= MOST * sum(lost_s for _, lost_s in ticks) else self.since
+            first, run_s = clock, run_s + lost_s
+        return self.since
 
     def is_one_hiccup(self, loss: Loss, needed: int) -> bool:
         """Tells whether fewer than `needed` ticks come near the worst one of a loss.
@@ -263,7 +276,7 @@ def _rest_of(window: Window, job: str, slowdown: Stall, part: float) -> Finding:
 def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dict[str, Outcome]) -> float:
     """Shares the rise among the causes, in `outcomes`. Returns the part of it that they explain."""
     delays = [_delay(window, job, one.case) for one in causes]
-    since = _delay(window, job, max(causes, key=lambda one: one.loss.share).case).since
+    since = _delay(window, job, max(causes, key=lambda one: one.loss.share).case).measured_since(window.ticks_s(1))
     if (compared := _comparison(window, job, since)) is None:
         return 1.0
     share = sum(one.loss.share for one in causes)

@@ -90,6 +90,14 @@ def test_an_earlier_harmless_delay_does_not_dilute_the_cost_of_a_large_one(held,
     assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01, rel=0.05)
 
 
+def test_nor_does_an_earlier_hiccup():
+    player = learnt(server(0.1), requests(10, 0.01)).play(2, server(0.1, 0.012), requests(10, 0.01))
+    player.play(1, server(0.1, 0.2), requests(10, 0.03)).play(12, server(0.1), requests(10, 0.01))
+    player.play(6, server(0.1, 0.1), requests(10, 0.02))
+    # The hiccup has raised the baseline by 0.6 ms.
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.0094, rel=0.02)
+
+
 def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
     verdict = Player().play(LEARN_S, server(0.2, quota=0.2), requests(10, 0.04)).outcome("cpu-quota")
     assert (verdict.requests.cause, verdict.requests.before_p99_s) == ("host", None)
