@@ -11,9 +11,10 @@ from msgspec import structs
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, fact, symptom_of
 from stallwatch.analyzers.engine.apportion import Stall, stalls_by_job, with_finding
 from stallwatch.analyzers.gpu_idle import read_idle_share
-from stallwatch.analyzers.loss import LARGE_SHARE, Loss, sparing
+from stallwatch.analyzers.loss import LARGE_SHARE, Interval, Loss, sparing
 from stallwatch.analyzers.registry import CASES
 from stallwatch.analyzers.serving.baseline import Baseline
+from stallwatch.analyzers.serving.onset import since_last_jump
 from stallwatch.analyzers.serving.servers import Comparison, compare, is_server, servers_of
 from stallwatch.analyzers.serving.totals import Totals
 from stallwatch.analyzers.serving.workload import clients_of, growths_of
@@ -21,10 +22,6 @@ from stallwatch.analyzers.window import KEEP_S, Window
 
 # A cause that returns within this time is the same trouble.
 SAME_TROUBLE_S = 20.0
-# A large delay is new if it is this multiple of the worst before it. Its cost is then measured from its own start.
-JUMP = 1.5
-# A cost is measured over a delay's latest unbroken run of ticks, if that has this part of all that the delay took.
-MOST = 2 / 3
 # The mean latency has risen if it is up by this share of the baseline's, and by so many standard errors.
 LEAST_RISE, LEAST_ERRORS = 0.15, 3.0
 # A large delay is harmless if the rise is so many standard errors short of what it would add.
@@ -53,35 +50,21 @@ class _Delay:
     """The clock and the share of each delay that slowed no request."""
     is_unmeasured: bool = False
     """It was large before there was a baseline, so any that is learnt later may include it."""
-    lost_s: dict[float, float] = field(default_factory=dict)
-    """What each recent tick lost, by its clock."""
-    shares: dict[float, float] = field(default_factory=dict)
-    """The share that the case found in each recent tick, by its clock."""
+    ticks: dict[float, Interval] = field(default_factory=dict)
+    """What each recent tick lost, by its clock, oldest first."""
 
     def note(self, loss: Loss, start: float) -> None:
         if start - self.seen > SAME_TROUBLE_S:
             self.since, self.is_unmeasured = start, False
         self.seen = loss.intervals[-1].end
-        self.lost_s = {clock: lost_s for clock, lost_s in self.lost_s.items() if clock > self.seen - KEEP_S}
-        self.lost_s.update((one.end, one.lost_s) for one in loss.intervals)
-        self.shares = {clock: share for clock, share in self.shares.items() if clock in self.lost_s}
-        self.shares[self.seen] = loss.share
+        ticks = {one.end: one for one in loss.intervals} | self.ticks  # a loss cuts its first tick short
+        self.ticks = {clock: ticks[clock] for clock in sorted(ticks) if clock > self.seen - KEEP_S}
 
-    def has_jumped(self, start: float) -> bool:
-        """Tells whether the latest loss, which began at `start`, is far larger than those before it."""
-        earlier = [share for clock, share in self.shares.items() if self.since <= clock < start]
-        return bool(earlier) and self.shares[self.seen] >= JUMP * max(earlier)
-
-    def measured_since(self, tick_s: float) -> float:
-        """Returns the clock from which to measure its cost. That leaves out the calm after an earlier hiccup."""
-        least_s = CONFIRMS * self.lost_s.get(self.seen, 0.0)
-        ticks = [(clock, lost_s) for clock, lost_s in self.lost_s.items() if clock > self.since and lost_s > least_s]
-        first, run_s = self.seen, 0.0
-        for clock, lost_s in sorted(ticks, reverse=True):
-            if first - clock > 1.5 * tick_s:
-                return first - tick_s / 2 if run_s >= MOST * sum(lost_s for _, lost_s in ticks) else self.since
-            first, run_s = clock, run_s + lost_s
-        return self.since
+    def grown_at(self, loss: Loss, tick_s: float) -> float:
+        """Returns the clock at which the delay reached the size of its latest loss."""
+        ticks = [one for one in self.ticks.values() if one.end > self.since]
+        latest = since_last_jump(ticks, len(loss.intervals))
+        return latest[0].end - tick_s / 2 if len(latest) < len(ticks) else self.since
 
     def is_one_hiccup(self, loss: Loss, needed: int) -> bool:
         """Tells whether fewer than `needed` ticks come near the worst one of a loss.
@@ -89,7 +72,7 @@ class _Delay:
         On a server that is hardly busy, the slightest waits are a share of its time, and would confirm any hiccup.
         """
         least_s = CONFIRMS * max(one.lost_s for one in loss.intervals)
-        return sum(lost_s >= least_s for lost_s in self.lost_s.values()) < needed
+        return sum(one.lost_s >= least_s for one in self.ticks.values()) < needed
 
     def usual_share(self) -> float:
         """Returns the share that it takes from the healthy server too. The latest may be the start of a stall."""
@@ -168,8 +151,8 @@ def _slows_requests(window: Window, job: str, stall: Stall, *, has_risen: bool) 
     is_large = share >= leniency * LARGE_SHARE
     if not is_open and not is_large:  # a small delay may have been there for long before the latency rose
         delay.since = max(delay.since, min(start, delay.seen - 2 * UNMEASURED_S))
-    elif not is_open and delay.has_jumped(start):
-        delay.since = start
+    elif not is_open:
+        delay.since = delay.grown_at(stall.loss, window.ticks_s(1))
     compared = _comparison(window, job, delay.since)
     if share < LARGE_SHARE and _is_silent(window, job, compared):
         return False
@@ -276,7 +259,8 @@ def _rest_of(window: Window, job: str, slowdown: Stall, part: float) -> Finding:
 def _fit_causes(window: Window, job: str, causes: Sequence[Stall], outcomes: dict[str, Outcome]) -> float:
     """Shares the rise among the causes, in `outcomes`. Returns the part of it that they explain."""
     delays = [_delay(window, job, one.case) for one in causes]
-    since = _delay(window, job, max(causes, key=lambda one: one.loss.share).case).measured_since(window.ticks_s(1))
+    largest = max(causes, key=lambda one: one.loss.share)
+    since = _delay(window, job, largest.case).grown_at(largest.loss, window.ticks_s(1))
     if (compared := _comparison(window, job, since)) is None:
         return 1.0
     share = sum(one.loss.share for one in causes)

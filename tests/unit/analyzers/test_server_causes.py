@@ -98,6 +98,27 @@ def test_nor_does_an_earlier_hiccup():
     assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.0094, rel=0.02)
 
 
+def test_nor_do_slight_waits_now_and_then():
+    player = learnt(server(0.1), requests(10, 0.01))
+    for _ in range(6):
+        player.play(1, server(0.1, 0.012), requests(10, 0.01)).play(2, server(0.1), requests(10, 0.01))
+    player.play(12, server(0.1, 0.1), requests(10, 0.02))
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01, rel=0.05)
+
+
+def test_a_delay_that_grows_while_its_stall_is_open_gets_its_new_cost():
+    player = learnt(server(0.1), requests(10, 0.01)).play(15, server(0.1, 0.04), requests(10, 0.014))
+    player.play(6, server(0.1, 0.3), requests(10, 0.04))
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.03, rel=0.05)
+
+
+def test_a_delay_that_comes_in_bursts_is_measured_over_its_calm_ticks_too():
+    player = learnt(server(0.1), requests(10, 0.01))
+    for _ in range(8):
+        player.play(2, server(0.1), requests(10, 0.01)).play(1, server(0.1, 0.3), requests(10, 0.04))
+    assert player.outcome("cpu-contention").requests.added_s == pytest.approx(0.01, rel=0.1)
+
+
 def test_a_large_delay_from_the_start_is_a_stall_with_no_before():
     verdict = Player().play(LEARN_S, server(0.2, quota=0.2), requests(10, 0.04)).outcome("cpu-quota")
     assert (verdict.requests.cause, verdict.requests.before_p99_s) == ("host", None)
