@@ -40,7 +40,7 @@ from lab.scenario import HERE
 from lab.scenarios import SCENARIOS
 from support import exchanges
 from support.command import PROJECT
-from support.stage import CGROUPS, CPUS, has_ebpf
+from support.stage import CGROUPS, CPUS, clean_up_on_sigterm, has_ebpf
 
 MAX_CRASHES = 3
 
@@ -257,4 +257,5 @@ def main():
     return "\n".join(scoreboard.failures(run)) or None
 
 
+clean_up_on_sigterm()
 sys.exit(main())

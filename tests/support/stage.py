@@ -22,6 +22,16 @@ NOBODY = 65534
 WORKLOADS = str(Path(__file__).with_name("workloads.py"))
 
 
+def clean_up_on_sigterm():
+    """Makes SIGTERM unwind the program as Ctrl-C does, so that what it staged is removed."""
+
+    def unwind(number, _frame):
+        signal.signal(number, lambda *_: None)  # make passes on a signal that its whole process group got too
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
+
+
 def has_ebpf():
     status = Path("/proc/self/status").read_text()
     admin = int(status.partition("CapEff:")[2].split()[0], 16) >> 21 & 1

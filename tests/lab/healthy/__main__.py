@@ -16,7 +16,7 @@ from lab.healthy.catalogue import IDLE, KINDS, Turn, start_idle_programs
 from lab.packages import CACHE
 from lab.scoreboard import HEALTHY_HEADING, PAGE, table, with_healthy_section
 from stallwatch import Client
-from support.stage import Stage, has_ebpf
+from support.stage import Stage, clean_up_on_sigterm, has_ebpf
 
 STARTS = {name: start for programs in KINDS.values() for name, start in programs.items()}
 # Each program runs once with no client and once with one, since a client changes the length of a tick.
@@ -107,4 +107,5 @@ def main():
     return "A healthy program got a stall or risk." if any(one.alarms for one in results) else None
 
 
+clean_up_on_sigterm()
 sys.exit(main())
