@@ -22,7 +22,7 @@ from stallwatch.analyzers.queries.spinning import unless_spinning, working_share
 from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack
+from stallwatch.samples import DATA_WORKER, GIL, CpuLoad, Job, Jobs, Profile, Rank, Spied, Stack
 from stallwatch.samples.traces import Traces
 
 LOOK_BACK_S = 10.0
@@ -87,6 +87,8 @@ def _judge_loaders(window: Window, job: Job, limits: InputLimits) -> Finding | C
     waited_share = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.owning_rank.loaders))
     if crowded and loss.mean_share(lambda thread: crowded_s(thread.owning_rank)) > waited_share:
         return crowded_finding(window, job, loss)
+    if not is_open and loss.share - loss.mean_share(partial(_stolen_s, window)) < window.min_loss_share:
+        return CannotTell("steal time may explain a rank's wait for its loaders", "look again when less is stolen")
     if not _waits_for_batches(window, loss):
         return CannotTell("a rank waits for others, but not for batches", "see flame --off-cpu", idle=True)
     if not _takes_steps(window, loss.threads[-1]):
@@ -187,6 +189,14 @@ def _computing_s(window: Window, thread: ThreadInterval, limits: InputLimits) ->
     return computing_s if working_share(window, thread) > 0.9 else 0.0  # else it drives an accelerator
 
 
+def _stolen_s(window: Window, thread: ThreadInterval) -> float:
+    """Returns the steal time of a thread's CPU. A ledger counts it as running."""
+    load = window.at(CpuLoad, thread.clock)
+    if load is None or thread.rank.cpu not in load.cpus:
+        return 0.0
+    return load.steal[load.cpus.index(thread.rank.cpu)] * thread.ledger.wall_s
+
+
 def _is_python_thread(window: Window, thread: ThreadInterval) -> bool:
     """Tells whether Python started a thread. Native threads do the step itself: OpenMP, backward, collectives."""
     roots = (stack.python[0] for stack, _ in python.running(window, thread.rank.tid, LOOK_BACK_S) if stack.python)
@@ -262,7 +272,8 @@ CASE = Case(
         " and the backward pass, are not data loaders."
         "\nIt does not count waits for the first batch, for the GIL, for a write, for torch.compile or in an event"
         " loop. Start-up, evaluation and checkpoints are left out. So are servers, and programs that use neither"
-        " Python nor an accelerator. If a loop polls for busy data loaders with short sleeps, the case is unchecked.",
+        " Python nor an accelerator. If a loop polls for busy data loaders with short sleeps, or steal may"
+        " explain its wait, the case is unchecked.",
         cost="The part of the loop's wait that the data loaders' computing explains, minus what other verdicts"
         " explain. In the other two forms, it is the loop's own time in the DataLoader, or its wait for a CPU behind"
         " the workers.",

@@ -3,7 +3,7 @@
 import pytest
 
 from stallwatch.config import Config, PriceConfig
-from stallwatch.samples import GIL, Checkpoint, Connection, Holder, JobSteps, Stack, Steps, Wait
+from stallwatch.samples import GIL, Checkpoint, Connection, CpuLoad, Holder, JobSteps, Stack, Steps, Wait
 from stallwatch.samples.devices import Gpu, Gpus
 from support.samples import Player, fed, job, loader, outcome, profile, rank
 
@@ -48,6 +48,14 @@ def test_a_hog_on_both_the_loop_and_its_loader_counts_twice_only_if_they_take_tu
 
 def test_a_fault_on_a_loader_that_keeps_ahead_costs_nothing():
     assert outcome("cpu-contention", job(fed(loader(0.01, **hogged(0.8))))) == "ruled out"
+
+
+@pytest.mark.parametrize(
+    ("waited", "steal", "expected"),
+    [(0.08, 0.12, {}), (0.08, 0.0, {"input-bound": 0.08}), (0.4, 0.12, {"input-bound": 0.4})],
+)
+def test_a_wait_that_steal_time_explains_is_not_blamed_on_the_loaders(waited, steal, expected):
+    assert shares(job(fed(loader(waited))), CpuLoad(cpus=(0,), busy=(1.0,), steal=(steal,))) == expected
 
 
 def test_loaders_that_work_in_turn_are_priced_by_the_wait():
