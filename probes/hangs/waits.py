@@ -43,11 +43,12 @@ _KIND_OF_CALL = {number: kind for kind, both in _CALLS.items() for number in bot
 _AT_CWD, _ABSOLUTE_TIME, MAX_PATH = -100, 1, 1024
 _ACCELERATOR = re.compile(r"/dev/(nvidia|kfd|dri/|accel/)")
 _TERMINAL = re.compile(r"/dev/(pts/|tty|console)")
+_IN_LOADER = re.compile(r"(_get_data|_shutdown_workers) \(data/dataloader\.py:")
 # The first of these that matches a thread's innermost frames tells what it waits for, whatever its system call.
 _INNER_FRAMES = 8
 _BY_FRAMES: tuple[tuple[Doing, re.Pattern[str]], ...] = (
     ("debugger", re.compile(r"/(pdb|bdb|pydevd\w*)\.py:")),
-    ("loader", re.compile(r"(_get_data|_shutdown_workers) \(data/dataloader\.py:")),
+    ("loader", _IN_LOADER),
     ("input", re.compile(r"(_run_once|serve_forever) \([^\n]*\n\S*select \([^\n]*/selectors\.py:\d+\)$")),
     ("input", re.compile(r"accept \([^\n]*/socket\.py:\d+\)$")),
     ("child", re.compile(r"(wait|communicate) \([^\n]*/(subprocess|popen_\w+)\.py:")),
@@ -104,6 +105,9 @@ class WaitReader:
             return wait
         if is_uninterruptible:
             return Wait("unknown")
+        # Many calls deeper, a batch's shared memory is fetched over a socket from the worker that made it.
+        if wait == Wait("socket") and any(map(_IN_LOADER.search, frames)):
+            return Wait("loader")
         inner = "\n".join(frames[-_INNER_FRAMES:])
         return next((Wait(doing) for doing, pattern in _BY_FRAMES if pattern.search(inner)), wait)
 
