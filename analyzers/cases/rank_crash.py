@@ -147,9 +147,9 @@ CASE = Case(
         cost="It is a risk, and never warrants a drain.",
         fix="Start from the exception or signal of the rank that failed first.",
         proof="lab",
-        proof_detail="Real jobs in which a rank raises an exception, crashes, is killed, runs out of memory or ends"
-        " early. The logs of real torchrun and spawn jobs on CPUs, and logs that we wrote from public bug reports. The"
-        " logs of srun, mpirun, DeepSpeed and RAS are simulated.",
+        proof_detail="Real jobs in which a rank raises an exception, crashes, dumps core, is killed, runs out of"
+        " memory or ends early. The logs of real torchrun and spawn jobs on CPUs, and logs that we wrote from public"
+        " bug reports. The logs of srun, mpirun, DeepSpeed and RAS are simulated.",
     ),
     needs_load=False,
     of_ranks=True,

@@ -1,11 +1,13 @@
 """Finds the rank of a live job that failed first, for the case `rank-crash`."""
 
+import math
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stallwatch.analyzers.case import Finding, Outcome, fact
 from stallwatch.analyzers.pauses.blame import blame, is_hung
+from stallwatch.analyzers.pauses.progress import looks_at
 from stallwatch.analyzers.pauses.ranks import pause_signal
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs, label
 from stallwatch.analyzers.queries.kernel_log import xids
@@ -14,6 +16,7 @@ from stallwatch.samples import Exits, Job, JobExits, Jobs, RankExit
 from stallwatch.samples.devices import Gpus, KernelLog
 from stallwatch.schema.stacks import PauseSignal
 from stallwatch.schema.verdicts import Evidence
+from stallwatch.text import duration
 from stallwatch.util.stacks import ranks_text
 
 SOURCE = "sched_process_exit"
@@ -29,6 +32,8 @@ REQUEST_S, XID_S = 120.0, 60.0
 LEAST_TIMEOUT_S = 4.0
 # NCCL's watchdog first aborts the collective, so the rank goes on for a moment. It dies within this time.
 ABORTING_S = 30.0
+# A quicker core dump is not worth a mention.
+SLOW_DUMP_S = 5.0
 # Linux's numbers. `analyze` also runs on other systems, which number some differently.
 _SIGNALS = {7: "SIGBUS", 10: "SIGUSR1", 12: "SIGUSR2", 24: "SIGXCPU", 25: "SIGXFSZ", 31: "SIGSYS"}
 _MEANINGS = {
@@ -65,7 +70,7 @@ def _signal_name(number: int) -> str:
 
 
 def _left(rank: RankExit) -> float:
-    return rank.left or rank.ended or float("inf")
+    return rank.left or rank.ended or math.inf
 
 
 def _was_asked(rank: RankExit) -> bool:
@@ -74,7 +79,7 @@ def _was_asked(rank: RankExit) -> bool:
 
 def _is_cancel(exits: JobExits, job: Job, first: RankExit, ranks: Sequence[RankExit]) -> bool:
     """Tells whether the whole job was asked to end, as by Ctrl-C, a cancel or a time limit."""
-    launcher, asked, ended = exits.launcher_asked, first.asked, first.ended or _left(first)
+    launcher, asked, ended = exits.launcher_asked, first.asked, first.crashed or first.ended or _left(first)
     if launcher and 0 <= (_left(first) if launcher.from_job else ended + TOGETHER_S) - launcher.at <= REQUEST_S:
         return True
     # A rank may have left its group long before, to save. It then died of the request, and no other went first.
@@ -109,7 +114,7 @@ def _runs(ranks: Sequence[RankExit]) -> Iterator[list[RankExit]]:
     rest = list(ranks)
     while failed := [one for one in rest if one.has_failed]:
         first = min(failed, key=_left)
-        ended = max(first.ended or 0.0, first.seen)
+        ended = max(first.ended or math.inf, first.seen)
         yield [one for one in rest if one is first or (one.seen <= ended and (one.ended or ended) >= first.seen)]
         rest = [one for one in rest if one.seen > ended]
 
@@ -132,6 +137,21 @@ def crashes(window: Window) -> list[Crash]:
                     yield Crash(job, first, ranks, _left(first) + sample.unix_offset_s)
 
     return window.per_tick("crashes", lambda: list(find()))
+
+
+def waits_for_core_dump(window: Window, job: Job) -> bool:
+    """Tells whether a job's last snapshot shows it held up by the core dump of a rank whose crash is reported."""
+    dumping = {rank.pid for crash in crashes(window) for rank in crash.ranks if rank.dumps_core}
+    return any(rank.pid in dumping for _, pause in looks_at(window, job.id)[:1] for rank in pause.ranks)
+
+
+def _dump_text(rank: RankExit) -> str:
+    if not (rank.dumps_core and rank.crashed):
+        return ""
+    if not rank.ended:
+        return " It is still writing its core dump."
+    took_s = rank.ended - rank.crashed
+    return f" Its core dump delayed its end by {duration(took_s)}." if took_s >= SLOW_DUMP_S else ""
 
 
 def _how(rank: RankExit, *, has_peers: bool) -> tuple[str, str]:
@@ -185,8 +205,10 @@ def _finding(window: Window, crash: Crash) -> Finding:
         found = blame(pause)
         what = f"{crash.who} gave up waiting for other ranks, and {how}. Until then: {found.text}"
         ranks, remedy = found.ranks, "That is a collective's timeout. The rank that timed out is not at fault."
-    elif later:
-        what += f" {_name(later)} ended only after that."
+    else:
+        what += _dump_text(first) + (f" {_name(later)} ended only after that." if later else "")
+    if _dump_text(first):
+        remedy += " With `ulimit -c 0`, a rank that crashes writes no core dump, and ends sooner."
     if len(crash.ranks) < (crash.job.world_size or 0) and not pause:
         what += " It was the first to fail on this node."
         remedy += " `stallwatch fleet --job` tells whether one on another node failed before it."

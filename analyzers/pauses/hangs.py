@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from stallwatch.analyzers.case import CannotTell, Finding, Outcome, combine, fact
 from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text, stuck_text
+from stallwatch.analyzers.pauses.crashes import waits_for_core_dump
 from stallwatch.analyzers.pauses.progress import looks_at, pids_waiting_for_gpu
 from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
@@ -124,6 +125,8 @@ def _job_hang(job: Job, pause: PauseSignal) -> Blame | CannotTell | None:
 
 
 def _server_hangs(window: Window, case: str, job: Job) -> list[Finding | CannotTell | None]:
+    if waits_for_core_dump(window, job):
+        return []
     if (pause := pause_of(window, job)) and pause.silent_workers:
         return [judge_worker(window, case, job, pause, worker) for worker in pause.silent_workers]
     if pause and pause.requests:
@@ -145,7 +148,9 @@ def _judge(
     for job in (jobs := current_jobs(window)):
         if (signal := pause_signal(window, job)) is None:
             continue
-        if not signal.ranks and (pause := pause_of(window, job)) and pause.reason:
+        if waits_for_core_dump(window, job):
+            results.append(CannotTell(f"{label(job)} has crashed, and is writing a core dump", idle=True))
+        elif not signal.ranks and (pause := pause_of(window, job)) and pause.reason:
             results.append(CannotTell(f"{label(job)}: {pause.reason}"))
         else:
             found = judge_job(job, signal)

@@ -8,6 +8,7 @@ _BY_WAIT = {
     "flush": "Check the server or the device behind that file. The job goes on once it answers.",
     "socket": "Check that peer, and give the call a timeout.",
     "stopped": "`kill -CONT` lets that process go on. Find out who stopped it.",
+    "dead": "The job's output or `dmesg` tells why that process died.",
     "driver": "Look for an Xid in `dmesg`, and whether `nvidia-smi` answers.",
     "gpu": "A kernel does not end. Look for an Xid in `dmesg`. With none, `CUDA_LAUNCH_BLOCKING=1` shows which line"
     " launches it.",

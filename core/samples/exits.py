@@ -21,7 +21,11 @@ class RankExit(Record, frozen=True):
     seen: float = 0.0
     """When it was first taken for a rank."""
     left: float | None = None
-    """When the last thread of its process groups ended, or else the process. Its peers notice only after that."""
+    """When the last thread of its process groups ended, or else it crashed or ended. Its peers notice only later."""
+    crashed: float | None = None
+    """When it took a fatal signal that dumps core. It ends only once that is written."""
+    dumps_core: bool = False
+    """It has been seen to write its core dump."""
     ended: float | None = None
     status: int = 0
     signal: int = 0

@@ -41,6 +41,7 @@ _WITH_TARGET: dict[Doing, str] = {
     "socket": "waits on a socket for {}",
     "driver": "waits in the GPU's driver, on {}",
     "stopped": "is {}",
+    "dead": "has crashed, and is writing {}",
 }
 
 

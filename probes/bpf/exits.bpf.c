@@ -4,7 +4,10 @@
 
 // SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGUSR1, SIGUSR2, SIGTERM and SIGXCPU: users and schedulers end jobs with these.
 #define STOP_REQUESTS (1 << 1 | 1 << 2 | 1 << 3 | 1 << 9 | 1 << 10 | 1 << 12 | 1 << 15 | 1 << 24)
+// With no handler, these dump core: SIGQUIT to SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ and SIGSYS.
+#define CORE_SIGNALS (0x3f << 3 | 1 << 11 | 1 << 24 | 1 << 25 | 1U << 31)
 #define SIGNAL_IGNORED 1
+#define SIGNAL_UNKILLABLE 0x40
 #define SIGTERM 15
 // A process that has outlived a request by this long has taken it for something else.
 #define FORGET_REQUEST_NS 120000000000ULL
@@ -14,6 +17,7 @@
 
 struct fate {
 	u64 left_ns; // when a thread of a process group last ended
+	u64 crashed_ns; // when it took a signal that dumps core
 	u64 ended_ns, asked_ns;
 	char sender_name[16];
 	u32 sender, asked_signal;
@@ -38,7 +42,7 @@ int on_signal(u64 *args)
 		return 0;
 	tgid = READ(task->tgid);
 	now = monotonic_ns();
-	if (tgid == sender || !(fate = map_lookup(fates, &tgid)) || fate->ended_ns)
+	if (tgid == sender || !(fate = map_lookup(fates, &tgid)) || fate->ended_ns || fate->crashed_ns)
 		return 0;
 	if (!fate->asked_ns || now - fate->asked_ns > FORGET_REQUEST_NS) {
 		current_comm(fate->sender_name, sizeof(fate->sender_name));
@@ -46,6 +50,27 @@ int on_signal(u64 *args)
 		fate->asked_signal = signal;
 		fate->asked_ns = now;
 	}
+	return 0;
+}
+
+// A large process writes its core dump for minutes before it exits, and may be killed meanwhile.
+SEC("raw_tp/signal_deliver")
+int on_delivery(u64 *args)
+{
+	struct task_struct *task = current_task();
+	u32 signal = args[0], tgid = current_pid_tgid() >> 32;
+	struct signal_struct *shared;
+	struct fate *fate;
+	u64 handler = 0;
+
+	if (signal > 31 || !(CORE_SIGNALS >> signal & 1) || !(fate = map_lookup(fates, &tgid)) || fate->code)
+		return 0;
+	shared = READ(task->signal);
+	// The handler is the first field of the action. A container's first process outlives a signal that is only sent.
+	if (read_kernel(&handler, sizeof(handler), (void *)args[2]) || handler || READ(shared->flags) & SIGNAL_UNKILLABLE)
+		return 0;
+	fate->crashed_ns = monotonic_ns();
+	fate->code = signal;
 	return 0;
 }
 
@@ -62,12 +87,12 @@ int on_exit(u64 *args)
 		return 0;
 	signal = READ(task->signal);
 	current_comm(name, sizeof(name));
-	if (name[0] == GLOO_THREAD || name[0] == NCCL_THREAD)
+	if (!fate->crashed_ns && (name[0] == GLOO_THREAD || name[0] == NCCL_THREAD))
 		fate->left_ns = monotonic_ns();
-	if (READ(signal->oom_mm))
+	if (!fate->crashed_ns && READ(signal->oom_mm))
 		fate->out_of_memory = 1;
 	if (!READ(signal->live.counter)) {
-		fate->code = READ(signal->group_exit_code) ?: READ(task->exit_code);
+		fate->code = fate->code ?: READ(signal->group_exit_code) ?: READ(task->exit_code);
 		fate->ended_ns = monotonic_ns();
 	}
 	return 0;

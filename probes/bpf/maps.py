@@ -332,6 +332,7 @@ class Fate(CStruct):
     """Tells how a process was asked to end, and how it did (`exits.bpf.c`)."""
 
     left_ns: U64 = 0
+    crashed_ns: U64 = 0
     ended_ns: U64 = 0
     asked_ns: U64 = 0
     sender_name: Comm = b""

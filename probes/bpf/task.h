@@ -57,6 +57,7 @@ struct signal_struct {
 		int counter;
 	} KERNEL live;
 	int group_exit_code;
+	unsigned int flags;
 	struct mm_struct *oom_mm;
 } KERNEL;
 struct task_struct {

@@ -1,6 +1,6 @@
 """Gives the `Exits` sample: how and when the ranks of jobs have ended, and who asked them to.
 
-It reads the tracepoints `sched_process_exit` and `signal_generate`, through `exits.bpf.c`.
+It reads the tracepoints `sched_process_exit`, `signal_generate` and `signal_deliver`, through `exits.bpf.c`.
 """
 
 import time
@@ -14,7 +14,7 @@ from stallwatch.probes.bpf.loader import load_with_btf, require_bpf
 from stallwatch.probes.bpf.program import BpfProgram, c_text
 from stallwatch.probes.hangs.collectives import Collectives
 from stallwatch.probes.probe import Context, Probe, SharedState
-from stallwatch.probes.processes.table import read_stat
+from stallwatch.probes.processes.table import is_dumping_core, read_stat
 from stallwatch.samples import Exits, Job, JobExits, Jobs, Pauses, RankExit, Steps, StopRequest
 
 # An ended rank is reported for so long.
@@ -22,6 +22,7 @@ KEEP_S = 30.0
 MAX_RANKS, MAX_LAUNCHERS = 256, 8
 # Who else was asked to end, and who left first, is known for sure only after this time.
 SETTLED_S = 0.5
+_NO_NEWS = maps.Fate()
 
 
 class ExitState(SharedState):
@@ -33,7 +34,8 @@ class ExitState(SharedState):
     def has_news(self) -> bool:
         """Tells whether the next tick may show a crash that the last one could not."""
         rows = self.fates.items() if self.fates else ()
-        return any(fate.code and fate.ended_ns / 1e9 > self.read_at - SETTLED_S for _, fate in rows)
+        failed_ns = (fate.crashed_ns or fate.ended_ns for _, fate in rows if fate.code)
+        return max(failed_ns, default=0) / 1e9 > self.read_at - SETTLED_S
 
 
 @dataclass
@@ -52,7 +54,7 @@ class _Members:
 
     def forget_ended(self, now: float) -> None:
         """Drops the ranks whose run has long ended. Those of one run go together, or a victim would seem first."""
-        ends = [(rank.seen, rank.ended) for rank in self.ranks.values() if rank.ended]
+        ends = [(rank.seen, rank.ended or now) for rank in self.ranks.values() if rank.ended or rank.crashed]
 
         def last_news(rank: RankExit) -> float:
             return max(ended for seen, ended in ends if seen <= max(rank.ended, rank.seen)) if rank.ended else self.seen
@@ -92,12 +94,12 @@ class ExitsProbe(Probe):
             ranks = (
                 _with_fate(self._with_count(rank), fates.get(rank.pid), members) for rank in members.ranks.values()
             )
-            members.ranks = {rank.pid: rank for rank in ranks}
+            members.ranks = {rank.pid: rank for rank in map(self._with_dump, ranks)}
             members.forget_ended(now)
         self._jobs = {job_id: members for job_id, members in self._jobs.items() if members.ranks}
         wanted = {pid for members in self._jobs.values() for pid in (*members.ranks, *members.launchers)}
         for pid in wanted - self._watched:
-            table.set(pid, maps.Fate())
+            table.set(pid, _NO_NEWS)
         for pid in self._watched - wanted:
             table.delete(pid)
         self._watched, self._state.read_at = wanted, now
@@ -116,9 +118,13 @@ class ExitsProbe(Probe):
         if self._program:
             self._program.close()
 
+    def _with_dump(self, rank: RankExit) -> RankExit:
+        is_dumping = rank.crashed and not rank.ended and is_dumping_core(self.host, rank.pid)
+        return replace(rank, dumps_core=True) if is_dumping else rank
+
     def _load(self) -> Map[int, maps.Fate]:
         self._program = program = load_with_btf(self.context, "exits", {})
-        for function in ("on_signal", "on_exit"):
+        for function in ("on_signal", "on_delivery", "on_exit"):
             program.attach(function)
         self._fates, self._state.fates = program.map(maps.FATES), program.map(maps.FATES)  # one for each thread
         return self._fates
@@ -144,7 +150,7 @@ class ExitsProbe(Probe):
                 accelerators=rank.accelerators or known.accelerators,
             )
         for pid in members.ranks.keys() - {rank.pid for rank in job.ranks}:
-            known, has_ended = members.ranks[pid], pid in fates and fates[pid].ended_ns
+            known, has_ended = members.ranks[pid], pid in fates and (fates[pid].ended_ns or fates[pid].crashed_ns)
             if not (has_ended or known.has_stepped) and (known.rank is None or pid in members.launchers):
                 del members.ranks[pid]  # it only stood in for ranks that had yet to start
 
@@ -177,13 +183,14 @@ def _launcher_asked(members: _Members, fates: dict[int, maps.Fate]) -> StopReque
 
 
 def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> RankExit:
-    if fate is None or rank.ended or not (fate.ended_ns or fate.left_ns or fate.asked_ns or fate.out_of_memory):
+    if fate is None or rank.ended or fate == _NO_NEWS:
         return rank
-    ended = fate.ended_ns / 1e9 or None
-    left = fate.left_ns / 1e9 or None
+    left, crashed, ended = (at_ns / 1e9 or None for at_ns in (fate.left_ns, fate.crashed_ns, fate.ended_ns))
+    died = crashed or ended
     return replace(
         rank,
-        left=left if left and (ended or left) - left < KEEP_S else ended,
+        left=left if left and (died or left) - left < KEEP_S else died,
+        crashed=crashed,
         ended=ended,
         status=fate.code >> 8 & 0xFF,
         signal=fate.code & 0x7F,

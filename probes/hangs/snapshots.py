@@ -20,7 +20,7 @@ from stallwatch.probes.jobs.environment.process import RankProcess
 from stallwatch.probes.pacing import spread
 from stallwatch.probes.probe import Context
 from stallwatch.probes.processes.cgroups import Hierarchies
-from stallwatch.probes.processes.table import Image, Stat, parse_stat, read_stat, status_field
+from stallwatch.probes.processes.table import Image, Stat, is_dumping_core, parse_stat, read_stat, status_field
 from stallwatch.probes.sandbox.isolation import leave_descriptors
 from stallwatch.probes.symbols.cache import SymbolCache
 from stallwatch.probes.symbols.interpreters import Layout
@@ -176,6 +176,8 @@ class JobReader:
         folder, found = f"/proc/{pid}", _Process()
         if stat.exited:
             return _Process([ThreadState(pid=pid, tid=pid, name=stat.name, doing="dead")])
+        if is_dumping_core(self._host, pid):  # what it writes is no progress
+            return _Process([ThreadState(pid=pid, tid=pid, name=stat.name, doing="dead", target="its core dump")])
         try:
             with closing(Memory(pid)) as memory:
                 self._read_threads(found, pid, stat, driver, memory)

@@ -64,6 +64,11 @@ def status_field(status: str | None, name: str) -> str:
     return f"\n{status or ''}".partition(f"\n{name}:")[2].partition("\n")[0].strip()
 
 
+def is_dumping_core(host: Host, pid: int) -> bool:
+    """Tells whether a process has crashed, and is writing its core dump."""
+    return status_field(host.text(f"/proc/{pid}/status"), "CoreDumping") == "1"
+
+
 def read_uid(host: Host, pid: int) -> int | None:
     """Returns the real user id of a process."""
     return to_int(status_field(host.text(f"/proc/{pid}/status"), "Uid"))

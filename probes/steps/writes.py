@@ -6,6 +6,7 @@ import time
 
 from stallwatch.probes.probe import Context
 from stallwatch.probes.process_io import ProcessIo
+from stallwatch.probes.processes.table import is_dumping_core
 from stallwatch.samples import DATA_WORKER, Rank
 
 # A checkpoint may be over between two ticks. Once they recur, the open files are polled until one has been seen.
@@ -37,7 +38,12 @@ class WriteWatcher:
         elif self._always_open is not None and not made_steps and any_bytes >= WRITING_BYTES:
             self._look()
         helpers = {one.thread.pid: one.thread for one in rank.loaders if one.thread.pid != self._pid}
-        return max(0, own_bytes) + sum(one.written_bytes or 0 for one in helpers.values() if one.name != DATA_WORKER)
+        written = {pid: one.written_bytes or 0 for pid, one in helpers.items() if one.name != DATA_WORKER}
+        written[self._pid] = max(0, own_bytes)
+        return sum(count for pid, count in written.items() if not self._is_core_dump(pid, count))
+
+    def _is_core_dump(self, pid: int, written_bytes: int) -> bool:
+        return written_bytes >= WRITING_BYTES and is_dumping_core(self._host, pid)
 
     def find_folder(self) -> None:
         """Starts to poll for the folder, once, unless it is known."""

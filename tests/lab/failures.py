@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import SkipTest
 
 from msgspec import Struct
 
@@ -69,6 +70,21 @@ def dead_mount(stage):
     return mount / "manifest"
 
 
+def slow_disk(stage):
+    """Returns a folder for core dumps. Its link `cgroup` leads to a cgroup that may write only slowly there."""
+    if re.search("[|/@]", Path("/proc/sys/kernel/core_pattern").read_text()):
+        raise SkipTest("kernel.core_pattern sends core dumps out of the job's folder")
+    device, cgroup = stage.loop_device(mib=2048), stage.cgroup("io")
+    (mount := stage.public / device.name).mkdir()
+    subprocess.run(["mkfs.ext4", "-qF", device], check=True)
+    subprocess.run(["mount", "-o", "sync", device, mount], check=True)
+    stage.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
+    stage.callback(cgroup.kill)
+    cgroup.limit_io(device, "wbps", 4 << 20)
+    (mount / "cgroup").symlink_to(cgroup.folder)
+    return mount
+
+
 @dataclass(frozen=True)
 class Play:
     case: str | None = None
@@ -124,6 +140,11 @@ BATCHES = {
         "early-exit": Play(CRASH, ("status 0",)),
         "times-out": Play(CRASH, ("gave up", "deadlock"), "deadlock", options={"timeout": 12}, takes_s=12),
         "restarts": Play(CRASH, ("SIGSEGV",), "segfault", launcher="elastic"),
+    },
+    "dumps": {
+        "dumps-core": Play(CRASH, ("SIGSEGV", "still writing its core dump"), path=slow_disk),
+        "dumps-core-alone": Play(CRASH, ("core dump",), "dumps_core", launcher="python", rank=0, path=slow_disk),
+        "worker-dumps-core": Play(HANG, ("DataLoader", "has crashed, and is writing its core dump"), path=slow_disk),
     },
     "pauses": {
         "checkpoint": Play(function="write_shards", rank=0, options={"seconds": 90}, watch_s=95),

@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import os
 import pdb
+import resource
 import socket
 import subprocess
 import sys
@@ -138,6 +139,14 @@ def segfault():
     ctypes.string_at(0)
 
 
+def dumps_core():
+    """Its core goes to a slow disk, as that of a large process takes minutes on any."""
+    os.chdir(OPTIONS["path"])
+    Path("cgroup/cgroup.procs").write_text(str(os.getpid()))
+    resource.setrlimit(resource.RLIMIT_CORE, (resource.RLIM_INFINITY,) * 2)
+    segfault()
+
+
 def abort():
     os.abort()
 
@@ -221,17 +230,20 @@ def nothing():
     pass
 
 
+IN_WORKER = {"stuck_worker": decode, "worker_dumps_core": dumps_core}
+
+
 class Samples(Dataset):
     def __init__(self, rank):
-        self.is_stuck = PLAY == "stuck_worker" and rank == VICTIM
+        self.fault = IN_WORKER.get(PLAY) if rank == VICTIM else None
 
     def __len__(self):
         return 10**7
 
     def __getitem__(self, index):
-        if self.is_stuck and GO.exists():
+        if self.fault and GO.exists():
             begin()
-            decode()
+            self.fault()
         return torch.rand(16)
 
 
@@ -247,12 +259,12 @@ def train(rank):
     trained = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     side_group = dist.new_group() if PLAY == "wrong_group" else None
     optimizer, panel = torch.optim.SGD(model.parameters(), lr=0.01), Panel.open(PANEL)
-    has_played = PLAY in ("stuck_worker", "compiles") or BEGAN.exists()
+    has_played = PLAY in (*IN_WORKER, "compiles") or BEGAN.exists()
     if PLAY == "compiles" and rank == VICTIM:
         begin()
         compiles()
         OVER.touch()
-    for step, batch in enumerate(DataLoader(Samples(rank), 4, num_workers=int(PLAY == "stuck_worker"))):
+    for step, batch in enumerate(DataLoader(Samples(rank), 4, num_workers=int(PLAY in IN_WORKER))):
         optimizer.zero_grad()
         loss = trained(batch).sum()
         time.sleep(0.1)

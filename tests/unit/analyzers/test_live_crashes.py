@@ -41,6 +41,24 @@ def test_the_rank_that_left_its_group_first_is_named_though_it_exits_last():
     assert blamed(*victims, ended(1, 10.4, 10.0, signal=TERM, asked=asked(10.39))) == [(1,)]
 
 
+def dumping(number, at, **fields):
+    return ended(number, None, at, crashed=at, dumps_core=True, signal=SEGV, **fields)
+
+
+def test_a_crash_is_reported_while_its_core_is_written_and_is_no_hang():
+    exits = Exits(jobs=(JobExits(id="slurm:8812", ranks=(RankExit(pid=70, rank=0, seen=0.5), dumping(1, 1.0))),))
+    dead = snapshot(1, "dead", (), driver={"target": "its core dump"})
+    (verdict,) = paused(waiting(0), dead, seconds=40, beside=[exits]).answer().verdicts
+    assert verdict.summary == "Rank 1 of job 8812 died of SIGSEGV. It is still writing its core dump"
+    assert "has crashed, and is writing its core dump" in paused(waiting(0), dead).outcome("collective-hang").summary
+
+
+def test_a_cancel_during_a_core_dump_does_not_hide_the_crash():
+    ranks = replace(dumping(1, 1.0), ended=10.0), ended(0, 9.1, signal=TERM, asked=asked(9.05))
+    verdict = play(*ranks, launcher=asked(9.0, from_job=False)).outcome("rank-crash")
+    assert verdict.summary.startswith("Rank 1 of job 8812 died of SIGSEGV. Its core dump delayed its end by 9")
+
+
 def test_one_rank_that_is_killed_is_a_crash_with_its_sender():
     killed = ended(1, 10.0, signal=KILL, asked=asked(9.99, KILL, from_job=False))
     verdict = play(killed, ended(0, 10.1, signal=TERM, asked=asked(10.09))).outcome("rank-crash")
