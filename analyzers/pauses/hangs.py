@@ -8,7 +8,7 @@ from stallwatch.analyzers.loss import steady_loss
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text, stuck_text
 from stallwatch.analyzers.pauses.crashes import waits_for_core_dump
 from stallwatch.analyzers.pauses.progress import looks_at, pids_waiting_for_gpu
-from stallwatch.analyzers.pauses.ranks import pause_of, pause_signal
+from stallwatch.analyzers.pauses.ranks import CANNOT_EXIT, pause_of, pause_signal
 from stallwatch.analyzers.pauses.remedies import remedy_for_wait
 from stallwatch.analyzers.pauses.servers import judge_server
 from stallwatch.analyzers.pauses.workers import judge_worker
@@ -41,7 +41,8 @@ def remedy_for(found: Blame) -> str:
     if found.kind in REMEDIES:
         return REMEDIES[found.kind]
     rank = found.at_fault[0]
-    return f"{remedy_for_wait('gpu' if rank.what.startswith(FOR_ITS_GPU) else rank.doing)} {_RESTART}"
+    wait = "gpu" if rank.what.startswith(FOR_ITS_GPU) else "exit" if rank.what.startswith(CANNOT_EXIT) else rank.doing
+    return f"{remedy_for_wait(wait)} {_RESTART}"
 
 
 def _ended_hangs(window: Window, job: Job) -> dict[str | None, tuple[float, float]]:

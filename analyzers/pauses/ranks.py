@@ -13,6 +13,7 @@ from stallwatch.text import some_of
 from stallwatch.util.stacks import FOR_ITS_GPU, doing_text
 
 RENDEZVOUS, GPU_WAIT = "rendezvous", "a wait for the GPU"
+CANNOT_EXIT = "has left its program but cannot exit"
 # A rank is stuck after `tracker.hang_s` with no progress, and no sooner than after so many of its steps.
 HANG_STEPS = 3.0
 # This holds instead where slow work may look like none: a file that is written out, a loop or a poll under a name
@@ -71,7 +72,8 @@ def _awaited(thread: ThreadState, rank: RankSnapshot) -> ThreadState | None:
         "queue": dead,
         "pipe": dead,
     }.get(thread.doing, [])
-    return min(candidates, key=lambda one: one.doing in _AT_REST, default=None)
+    # One that sleeps is often a heartbeat, which nobody waits for.
+    return min(candidates, key=lambda one: (one.doing in _AT_REST, one.doing == "sleep"), default=None)
 
 
 def _chain(rank: RankSnapshot) -> list[ThreadState]:
@@ -92,6 +94,8 @@ def deed_text(thread: ThreadState) -> str:
 
 def _stuck_text(rank: RankSnapshot, chain: Sequence[ThreadState]) -> str:
     text, last = deed_text(chain[0]), chain[-1]
+    if rank.is_exiting:
+        text = f"{CANNOT_EXIT}, since {'it' if chain[0].tid == rank.pid else f'its thread {chain[0].name}'} {text}"
     for waiter, thread in pairwise(chain):
         kind = "worker" if thread.name == DATA_WORKER else f"child {thread.name}"
         who = f"its thread {thread.name}" if thread.pid == waiter.pid else f"its {kind} (PID {thread.pid})"

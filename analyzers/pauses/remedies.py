@@ -12,6 +12,8 @@ _BY_WAIT = {
     "driver": "Look for an Xid in `dmesg`, and whether `nvidia-smi` answers.",
     "gpu": "A kernel does not end. Look for an Xid in `dmesg`. With none, `CUDA_LAUNCH_BLOCKING=1` shows which line"
     " launches it.",
+    "exit": "Look for an exception in its output. Python does not exit while a thread without `daemon=True` runs, or"
+    " a multiprocessing queue has unread data.",
     "running": "See whether that loop can end.",
 }
 

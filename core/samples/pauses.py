@@ -86,6 +86,8 @@ class RankSnapshot(Record, frozen=True):
     native_threads: int = 0
     in_gloo: bool = False
     """A thread of gloo waits for other ranks."""
+    is_exiting: bool = False
+    """Its main thread made the steps, and has left the program. Python waits for other threads or processes."""
     calls: tuple[GroupCalls, ...] | None = None
     """The latest first. None if its collectives are not counted."""
     has_accelerator: bool = False

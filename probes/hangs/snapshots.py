@@ -32,6 +32,7 @@ TICKS_PER_S = 100
 GLOO_WORKER = "pt_gloo_runloop"
 NO_ACCESS = "its threads may not be read, which takes root or kernel.yama.ptrace_scope = 0"
 _NO_STACK = PythonStack((), None)
+_EXITING = re.compile(r"_shutdown \([^/]*/threading\.py:|_exit_function \(multiprocessing/util\.py:")
 _THREADING = re.compile(r"/(threading|thread)\.py:")
 
 
@@ -66,6 +67,10 @@ def _thread_name(name: str, process_name: str, frames: Sequence[str], *, is_main
     if is_main or name != process_name:
         return name
     return next((frame.partition(" (")[0] for frame in frames if not _THREADING.search(frame)), name)
+
+
+def _is_exiting(thread: ThreadState) -> bool:
+    return thread.tid == thread.pid and any(map(_EXITING.match, thread.frames))
 
 
 def _training_thread(pid: int, stacks: Mapping[int, PythonStack]) -> int:
@@ -147,6 +152,7 @@ class JobReader:
             ),
             native_threads=own.native_threads,
             in_gloo=own.in_gloo,
+            is_exiting=self._steppers.get(rank.pid) == rank.pid and any(map(_is_exiting, own.threads)),
             has_accelerator=bool(rank.accelerators),
             native_s=round(own.native_s, 3),
             helpers_s=round(own.reaped_s + sum(helper.native_s + helper.reaped_s for helper in helpers), 3),

@@ -127,6 +127,7 @@ BATCHES = {
         "file-lock": Play(HANG, ("a lock on the file", "file_lock")),
         "stuck-child": Play(HANG, ("stuck_child", "sleep")),
         "alone": Play(ALONE, ("waits for a lock in deadlock",), "deadlock", launcher="python", rank=0),
+        "cannot-exit": Play(ALONE, ("cannot exit", "upload_logs waits on a queue"), launcher="python", rank=0),
         "never-joins": Play(HANG, ("rendezvous", "never_joins"), trains_first=False),
     },
     "crashes": {

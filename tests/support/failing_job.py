@@ -119,6 +119,16 @@ def stuck_child():
     subprocess.run(["sleep", "100000"])
 
 
+def upload_logs(logs):
+    while True:
+        logs.get()
+
+
+def cannot_exit():
+    threading.Thread(target=upload_logs, args=(multiprocessing.Queue(),)).start()
+    exception()
+
+
 def never_joins():
     threading.Event().wait()
 

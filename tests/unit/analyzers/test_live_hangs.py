@@ -37,6 +37,20 @@ def test_the_rank_outside_the_collective_is_named_with_its_lock():
     assert [group.ranks for group in verdict.stacks] == [(2,), (0, 1, 3)]
 
 
+def test_a_rank_whose_program_has_ended_is_told_from_the_thread_that_keeps_it_alive():
+    uploader = {"tid": 99, "name": "upload"}
+    exiting = snapshot(1, "queue", ("upload (app/logs.py:10)",), driver=uploader, is_exiting=True)
+    verdict = paused(waiting(0), exiting).outcome(HANG)
+    assert verdict.summary.endswith("cannot exit, since its thread upload waits on a queue in upload (app/logs.py:10)")
+    assert verdict.remedy.startswith("Look for an exception in its output.")
+
+
+def test_a_join_is_not_taken_to_wait_for_a_heartbeat():
+    heartbeat = thread(70, "sleep", ("beat (app/logs.py:3)",), tid=98, name="beat", ends_in_s=0.2, wakeups=4)
+    uploader = thread(70, "queue", ("upload (app/logs.py:10)",), tid=99, name="upload")
+    assert paused(snapshot(0, "join", others=[heartbeat, uploader])).outcome(ALONE).culprit == uploader.own_line
+
+
 def test_a_short_pause_is_not_ruled_out():
     player = paused(waiting(0), DEADLOCKED, seconds=10)
     assert "too short a time to tell" in player.outcome(HANG) and player.answer().signals.jobs[0].pause.may_hang
