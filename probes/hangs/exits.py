@@ -22,6 +22,7 @@ KEEP_S = 30.0
 MAX_RANKS, MAX_LAUNCHERS = 256, 8
 # Who else was asked to end, and who left first, is known for sure only after this time.
 SETTLED_S = 0.5
+HOOKS = ("on_signal", "on_delivery", "on_exit")
 _NO_NEWS = maps.Fate()
 
 
@@ -124,7 +125,7 @@ class ExitsProbe(Probe):
 
     def _load(self) -> Map[int, maps.Fate]:
         self._program = program = load_with_btf(self.context, "exits", {})
-        for function in ("on_signal", "on_delivery", "on_exit"):
+        for function in HOOKS:
             program.attach(function)
         self._fates, self._state.fates = program.map(maps.FATES), program.map(maps.FATES)  # one for each thread
         return self._fates

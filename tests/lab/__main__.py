@@ -38,7 +38,7 @@ from lab.machine import Machine
 from lab.packages import CACHE
 from lab.scenario import HERE
 from lab.scenarios import SCENARIOS
-from support import exchanges
+from support import exchanges, fates
 from support.command import PROJECT
 from support.stage import CGROUPS, CPUS, clean_up_on_sigterm, has_ebpf
 
@@ -125,6 +125,12 @@ def _exchange(_run, place, _machine):
     return f"right: {len(exchanges.CHECKS)} kinds of exchange"
 
 
+def _end_processes(_run, place, _machine):
+    noted = place.call(fates.noted)
+    assert noted == fates.ENDS, noted
+    return f"right: {len(noted)} kinds of end"
+
+
 def _spy(find, run, _place, _machine):
     if not (python := find()):
         return "skipped: needs micromamba"
@@ -157,6 +163,7 @@ def _steps(unwatched):
         yield HERE, f"request-time.{name}", partial(_check, partial(request_times.check, name))
     for machine in request_times.MACHINES:
         yield machine, f"request-time.kernel.{machine.name}", _exchange
+        yield machine, f"failure.kernel.{machine.name}", _end_processes
     yield HERE, "harmless", _attach_often
     for batch in failures.BATCHES:
         yield HERE, f"failure.{batch}", partial(_fail, batch, False)

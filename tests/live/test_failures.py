@@ -9,6 +9,7 @@ import pytest
 
 from lab import failures, pythons, uprobes
 from stallwatch import Client
+from support import fates
 from support.command import answer, stallwatch, wait_for
 from support.launchers import launch
 from support.load import start_load
@@ -21,6 +22,10 @@ IMPATIENT = "[tracker]\nhang_s = 4"
 
 def test_the_rank_that_raised_is_named_and_not_those_that_followed():
     assert failures.wrong("exception", failures.measure(["exception"], 1)["exception"], timed=False) == []
+
+
+def test_a_fatal_signal_is_noted_before_the_exit_and_a_handled_one_is_not():
+    assert fates.noted() == fates.ENDS
 
 
 def test_a_server_that_exits_with_an_error_has_crashed_and_one_that_is_stopped_has_not(stage):
