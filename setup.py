@@ -48,7 +48,8 @@ def compile_c(source: Path, target: Path, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as cache:
         env = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
         command = [sys.executable, "-m", "ziglang", "cc", *flags, str(source), "-o", str(target)]
-        subprocess.run(command, check=True, env=env)
+        if subprocess.run(command, env=env).returncode:
+            sys.exit(f"cannot compile {source}")  # an editable install would only warn of an exception
 
 
 class BuildWithBpf(build_py):
