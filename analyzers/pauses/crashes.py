@@ -14,6 +14,7 @@ from stallwatch.analyzers.queries.kernel_log import xids
 from stallwatch.analyzers.window import Window
 from stallwatch.samples import Exits, Job, JobExits, Jobs, RankExit
 from stallwatch.samples.devices import Gpus, KernelLog
+from stallwatch.samples.exits import WorkerDeath
 from stallwatch.schema.stacks import PauseSignal
 from stallwatch.schema.verdicts import Evidence
 from stallwatch.text import duration
@@ -32,6 +33,8 @@ REQUEST_S, XID_S = 120.0, 60.0
 LEAST_TIMEOUT_S = 4.0
 # NCCL's watchdog first aborts the collective, so the rank goes on for a moment. It dies within this time.
 ABORTING_S = 30.0
+# PyTorch raises an error within this time of a DataLoader worker's death, unless the rank is held up in native code.
+WORKER_S = 30.0
 # A quicker core dump is not worth a mention.
 SLOW_DUMP_S = 5.0
 # Linux's numbers. `analyze` also runs on other systems, which number some differently.
@@ -41,6 +44,8 @@ _MEANINGS = {
     signal.SIGABRT: "A library gave up: its last lines of output say why.",
     7: "A mapped file could not be read or extended. Often /dev/shm is full.",
 }
+_OOM_KILLED = "was killed by the kernel's OOM killer (SIGKILL)"
+_MORE_MEMORY = "Give the job more memory, or fewer loader workers."
 
 
 @dataclass(frozen=True)
@@ -154,11 +159,31 @@ def _dump_text(rank: RankExit) -> str:
     return f" Its core dump delayed its end by {duration(took_s)}." if took_s >= SLOW_DUMP_S else ""
 
 
+def _fatal_worker(rank: RankExit) -> WorkerDeath | None:
+    """Returns the death of a DataLoader worker, if that is why its rank exited with an error."""
+    is_fatal = rank.worker and rank.status and not _was_asked(rank) and 0 <= _left(rank) - rank.worker.at <= WORKER_S
+    return rank.worker if is_fatal else None
+
+
+def _out_of_memory(crash: Crash) -> tuple[str, int] | None:
+    """Returns the name and the PID of the process whose end by the OOM killer made a job fail."""
+    if crash.first.out_of_memory:
+        return crash.who, crash.first.pid
+    worker = _fatal_worker(crash.first)
+    owner = crash.who[0].lower() + crash.who[1:]
+    return (f"A DataLoader worker of {owner}", worker.pid) if worker and worker.out_of_memory else None
+
+
 def _how(rank: RankExit, *, has_peers: bool) -> tuple[str, str]:
     """Returns how a rank ended, and what to do about it."""
     read = "Its own output has the cause" + "; the errors of the other ranks only follow from it" * has_peers + "."
     if rank.out_of_memory:
-        return "was killed by the kernel's OOM killer (SIGKILL)", "Give the job more memory, or fewer loader workers."
+        return _OOM_KILLED, _MORE_MEMORY
+    if worker := _fatal_worker(rank):
+        after = f"exited with status {rank.status} after its DataLoader worker (PID {worker.pid})"
+        if worker.out_of_memory:
+            return f"{after} {_OOM_KILLED}", _MORE_MEMORY
+        return f"{after} died of {_signal_name(worker.signal)}", _MEANINGS.get(worker.signal, read)
     if rank.asked and _was_asked(rank):
         sender = f"{rank.asked.sender_name} (PID {rank.asked.sender})"
         return f"was ended by {_signal_name(rank.asked.signal)} from {sender}", "Find out why that process sent it."
@@ -189,7 +214,8 @@ def _timed_out_in(window: Window, crash: Crash) -> PauseSignal | None:
     first = crash.first
     for clock, pause in _last_waits(window, crash.job.id):
         own = next((rank for rank in pause.ranks if rank.pid == first.pid and rank.collective), None)
-        gave_up = first.has_failed and first.signal in (0, signal.SIGABRT) and not _was_asked(first)
+        has_own_cause = _was_asked(first) or _fatal_worker(first)
+        gave_up = first.has_failed and first.signal in (0, signal.SIGABRT) and not has_own_cause
         within_s = ABORTING_S if is_hung(pause) and first.signal == signal.SIGABRT else 2 * EXITING_S
         if own and gave_up and clock > _left(first) - within_s and pause.stopped_s >= LEAST_TIMEOUT_S:
             return pause
@@ -254,12 +280,12 @@ def killed_for_memory(window: Window) -> list[Finding]:
             owner="job",
             job=crash.job,
             ranks=crash.numbers,
-            what=f"{crash.who} ran out of memory, and the kernel's OOM killer ended it",
-            evidence=(fact("PID", crash.first.pid, "", SOURCE),),
+            what=f"{victim[0]} ran out of memory, and the kernel's OOM killer ended it",
+            evidence=(fact("PID", victim[1], "", SOURCE),),
             remedy="`dmesg` says whether its cgroup or the whole node was full. Give the job more memory, or use fewer"
             " loader workers and a smaller prefetch_factor.",
             verify="The next run's memory stays under its limit in `stallwatch top`.",
         )
         for crash in crashes(window)
-        if crash.first.out_of_memory
+        if (victim := _out_of_memory(crash))
     ]

@@ -13,6 +13,15 @@ class StopRequest(Record, frozen=True):
     from_job: bool
 
 
+class WorkerDeath(Record, frozen=True):
+    """Describes how a signal killed a DataLoader worker."""
+
+    pid: int
+    at: float
+    signal: int
+    out_of_memory: bool = False
+
+
 class RankExit(Record, frozen=True):
     """Tells whether and how one rank has ended. Times are on the frame's monotonic clock."""
 
@@ -32,6 +41,7 @@ class RankExit(Record, frozen=True):
     out_of_memory: bool = False
     """The kernel's OOM killer chose it."""
     asked: StopRequest | None = None
+    worker: WorkerDeath | None = None
     collectives: int | None = None
     """The number of its last collective in its only process group."""
     has_stepped: bool = False

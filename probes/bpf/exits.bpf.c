@@ -9,20 +9,27 @@
 #define SIGNAL_IGNORED 1
 #define SIGNAL_UNKILLABLE 0x40
 #define SIGTERM 15
+#define SIGNAL_BITS 0x7f
+// A worker that dies within this time of another only follows it.
+#define SAME_LOSS_NS 15000000000ULL
 // A process that has outlived a request by this long has taken it for something else.
 #define FORGET_REQUEST_NS 120000000000ULL
-// The first eight letters of `pt_gloo_runloop` and of `pt_nccl_watchdg`.
+// The first eight letters of `pt_gloo_runloop`, `pt_nccl_watchdg` and `pt_data_worker`.
 #define GLOO_THREAD 0x5f6f6f6c675f7470ULL
 #define NCCL_THREAD 0x5f6c63636e5f7470ULL
+#define DATA_WORKER 0x5f617461645f7470ULL
 
 struct fate {
 	u64 left_ns; // when a thread of a process group last ended
 	u64 crashed_ns; // when it took a signal that dumps core
 	u64 ended_ns, asked_ns;
+	u64 worker_died_ns; // when a signal killed one of its DataLoader workers
 	char sender_name[16];
 	u32 sender, asked_signal;
 	u32 code; // as `wait` gives it
 	u32 out_of_memory;
+	u32 worker;
+	u16 worker_signal, worker_out_of_memory;
 };
 
 MAP(fates, MAP_HASH, u32, struct fate, 2048);
@@ -74,6 +81,28 @@ int on_delivery(u64 *args)
 	return 0;
 }
 
+// Workers come and go with each epoch, so they are not in the map. Their rank is their parent, or a fork server's.
+INLINE void note_worker(struct task_struct *task, u32 pid)
+{
+	struct signal_struct *shared = READ(task->signal);
+	struct task_struct *above = READ(task->real_parent);
+	u32 signal = READ(shared->group_exit_code) & SIGNAL_BITS, tgid = READ(above->tgid);
+	struct fate *fate = map_lookup(fates, &tgid);
+	u64 now = monotonic_ns();
+
+	if (!fate) {
+		above = READ(above->real_parent);
+		tgid = READ(above->tgid);
+		fate = map_lookup(fates, &tgid);
+	}
+	if (!signal || signal == SIGTERM || !fate || fate->code || now - fate->worker_died_ns < SAME_LOSS_NS)
+		return;
+	fate->worker = pid;
+	fate->worker_signal = signal;
+	fate->worker_out_of_memory = READ(shared->oom_mm) != 0;
+	fate->worker_died_ns = now;
+}
+
 SEC("raw_tp/sched_process_exit")
 int on_exit(u64 *args)
 {
@@ -83,10 +112,12 @@ int on_exit(u64 *args)
 	struct signal_struct *signal;
 	u64 name[2] = {};
 
+	current_comm(name, sizeof(name));
+	if (name[0] == DATA_WORKER && (u32)current_pid_tgid() == tgid)
+		note_worker(task, tgid);
 	if (!fate || fate->ended_ns)
 		return 0;
 	signal = READ(task->signal);
-	current_comm(name, sizeof(name));
 	if (!fate->crashed_ns && (name[0] == GLOO_THREAD || name[0] == NCCL_THREAD))
 		fate->left_ns = monotonic_ns();
 	if (!fate->crashed_ns && READ(signal->oom_mm))

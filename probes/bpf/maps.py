@@ -335,11 +335,15 @@ class Fate(CStruct):
     crashed_ns: U64 = 0
     ended_ns: U64 = 0
     asked_ns: U64 = 0
+    worker_died_ns: U64 = 0
     sender_name: Comm = b""
     sender: U32 = 0
     asked_signal: U32 = 0
     code: U32 = 0
     out_of_memory: U32 = 0
+    worker: U32 = 0
+    worker_signal: U16 = 0
+    worker_out_of_memory: U16 = 0
 
 
 class Endpoint(CStruct, frozen=True):  # type: ignore[misc]  # msgspec lets a subclass be frozen

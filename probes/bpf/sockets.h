@@ -3,8 +3,6 @@
 #pragma once
 #include "common.h"
 
-typedef unsigned short u16;
-
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_SYN_RECV = 3, TCP_CLOSE = 7, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10 };
 

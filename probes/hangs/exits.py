@@ -16,6 +16,7 @@ from stallwatch.probes.hangs.collectives import Collectives
 from stallwatch.probes.probe import Context, Probe, SharedState
 from stallwatch.probes.processes.table import is_dumping_core, read_stat
 from stallwatch.samples import Exits, Job, JobExits, Jobs, Pauses, RankExit, Steps, StopRequest
+from stallwatch.samples.exits import WorkerDeath
 
 # An ended rank is reported for so long.
 KEEP_S = 30.0
@@ -183,6 +184,11 @@ def _launcher_asked(members: _Members, fates: dict[int, maps.Fate]) -> StopReque
     return max(filter(None, requests), key=lambda request: request.at, default=None)
 
 
+def _dead_worker(fate: maps.Fate) -> WorkerDeath | None:
+    at, is_oom = fate.worker_died_ns / 1e9, bool(fate.worker_out_of_memory)
+    return WorkerDeath(pid=fate.worker, at=at, signal=fate.worker_signal, out_of_memory=is_oom) if at else None
+
+
 def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> RankExit:
     if fate is None or rank.ended or fate == _NO_NEWS:
         return rank
@@ -197,4 +203,5 @@ def _with_fate(rank: RankExit, fate: maps.Fate | None, members: _Members) -> Ran
         signal=fate.code & 0x7F,
         out_of_memory=bool(fate.out_of_memory),
         asked=_request(fate, members),
+        worker=_dead_worker(fate),
     )

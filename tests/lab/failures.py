@@ -138,6 +138,7 @@ BATCHES = {
         "killed": outside(CRASH, ("SIGKILL from python",), sends(signal.SIGKILL, "rank")),
         "terminated": outside(CRASH, ("SIGTERM from python",), sends(signal.SIGTERM, "rank")),
         "out-of-memory": Play(CRASH, ("OOM killer",), path=small_cgroup),
+        "worker-out-of-memory": Play(CRASH, ("DataLoader worker", "OOM killer"), path=small_cgroup),
         "early-exit": Play(CRASH, ("status 0",)),
         "times-out": Play(CRASH, ("gave up", "deadlock"), "deadlock", options={"timeout": 12}, takes_s=12),
         "restarts": Play(CRASH, ("SIGSEGV",), "segfault", launcher="elastic"),

@@ -240,7 +240,7 @@ def nothing():
     pass
 
 
-IN_WORKER = {"stuck_worker": decode, "worker_dumps_core": dumps_core}
+IN_WORKER = {"stuck_worker": decode, "worker_dumps_core": dumps_core, "worker_out_of_memory": out_of_memory}
 
 
 class Samples(Dataset):

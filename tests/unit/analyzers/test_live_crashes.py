@@ -7,6 +7,7 @@ from stallwatch.analyzers.cluster.fleet import survey
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.samples import Exits, JobExits, Pauses, RankExit, StopRequest
 from stallwatch.samples.devices import DeviceEvent, KernelLog
+from stallwatch.samples.exits import WorkerDeath
 from support.pauses import LOCKED, paused, snapshot, waiting
 from support.samples import Player, job, rank
 
@@ -100,6 +101,17 @@ def test_the_oom_killer_and_an_xid_are_named():
     log = KernelLog(events=(DeviceEvent(kind="xid", address="0000:10:00.0", source="", code=31, age_s=4),))
     player = play(ended(0, 10.0, status=1, accelerators=("0000:10:00.0",)), beside=[log])
     assert "had Xid 31" in player.outcome("rank-crash").summary
+
+
+def test_a_loader_worker_that_was_killed_just_before_is_named():
+    player = play(ended(0, 10.0, status=1, worker=WorkerDeath(pid=90, at=9.9, signal=KILL, out_of_memory=True)))
+    assert "after its DataLoader worker (PID 90) was killed by the kernel's OOM" in player.outcome("rank-crash").summary
+    assert player.outcome("memory-pressure").summary.startswith("A DataLoader worker of rank 0 of job 8812 ran out")
+    player = play(ended(0, 10.0, status=1, worker=WorkerDeath(pid=90, at=9.9, signal=7)))
+    assert "/dev/shm" in player.outcome("rank-crash").remedy
+    long_ago = WorkerDeath(pid=90, at=-60.0, signal=KILL, out_of_memory=True)
+    (verdict,) = play(ended(0, 10.0, status=1, worker=long_ago)).answer().verdicts
+    assert "worker" not in verdict.summary
 
 
 def test_the_fleet_names_the_node_that_failed_first():
