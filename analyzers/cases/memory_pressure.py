@@ -5,7 +5,7 @@ from shlex import quote
 from stallwatch.analyzers.case import CannotTell, Case, Finding, Limits, Outcome, Page, fact, lacks
 from stallwatch.analyzers.cases.kernel_hotspot import SYMPTOMS_OF_MEMORY
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
-from stallwatch.analyzers.pauses.crashes import killed_for_memory
+from stallwatch.analyzers.pauses.crash_findings import killed_for_memory
 from stallwatch.analyzers.queries.evidence import time_spent
 from stallwatch.analyzers.queries.jobs import current_jobs, held_recently, label, measured_jobs, mostly_sleeps
 from stallwatch.analyzers.queries.kernel_threads import holders_for

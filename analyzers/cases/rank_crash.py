@@ -16,7 +16,7 @@ from stallwatch.analyzers.findings.rank_ends import (
 )
 from stallwatch.analyzers.findings.rank_states import is_of_files, require_ranks
 from stallwatch.analyzers.findings.rank_words import name_ranks, sentences
-from stallwatch.analyzers.pauses.crashes import rank_crashes
+from stallwatch.analyzers.pauses.crash_findings import rank_crashes
 from stallwatch.analyzers.window import Window
 from stallwatch.samples.environment import SourcedValue
 from stallwatch.samples.ranks import RankEnd, RankStates
@@ -135,7 +135,8 @@ CASE = Case(
         title="A rank has crashed",
         raised="On a live node, a rank has been killed by a signal or has exited with an error, and nobody asked the"
         " job to end. The verdict names the first rank that left its process group. A server counts too, if it uses a"
-        " GPU or a framework."
+        " GPU or a framework. It does not wait for a core dump to be written, and it names a DataLoader worker that"
+        " a signal killed just before."
         "\n`stallwatch analyze` raises it if a job's log shows that a rank ended with an exception, a signal or an"
         " error status, or if NCCL's RAS reports a rank as dead. It names the rank that failed first, which is often"
         " not the one that torchrun calls the root cause."

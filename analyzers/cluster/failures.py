@@ -10,7 +10,7 @@ from stallwatch.analyzers.case import fact
 from stallwatch.analyzers.cases import collective_hang
 from stallwatch.analyzers.cluster.node_answers import NodeAnswers
 from stallwatch.analyzers.pauses.blame import Blame, blame, is_hung, stop_text
-from stallwatch.analyzers.pauses.crashes import FAILED_AT
+from stallwatch.analyzers.pauses.crash_findings import FAILED_AT
 from stallwatch.analyzers.pauses.hangs import VERIFY, remedy_for
 from stallwatch.analyzers.registry import CASES
 from stallwatch.schema.fleets import fold
