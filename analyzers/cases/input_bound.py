@@ -87,6 +87,8 @@ def _judge_loaders(window: Window, job: Job, limits: InputLimits) -> Finding | C
     waited_share = loss.mean_share(lambda thread: sum(one.waited_s for one in thread.owning_rank.loaders))
     if crowded and loss.mean_share(lambda thread: crowded_s(thread.owning_rank)) > waited_share:
         return crowded_finding(window, job, loss)
+    if phases.waits_for_toolchain(loss):
+        return phases.in_phase("the loop waits for other processes", phases.COMPILATION)
     if not is_open and loss.share - loss.mean_share(partial(_stolen_s, window)) < window.min_loss_share:
         return CannotTell("steal time may explain a rank's wait for its loaders", "look again when less is stolen")
     if not _waits_for_batches(window, loss):

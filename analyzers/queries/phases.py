@@ -53,6 +53,7 @@ _COMPILING = re.compile(
     r"\((_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/(compile_fx|async_compile|graph|scheduler"
     r"|select_algorithm)|runtime/benchmarking|utils/cpp_extension|compiler/compiler|triton/testing|_src/compiler)\.py\b"
 )
+_TOOLCHAIN = re.compile(r"(cc1(plus)?|g?cc|[gc]\+\+|clang(\+\+)?|as|ld|collect2|ninja|nvcc|cicc|ptxas)(-\d+)?")
 _BACKWARD = re.compile(r"\b(backward|_engine_run_backward) \((autograd/\w+|torch/_tensor)\.py:|\(optim/optimizer\.py:")
 _FORWARD = re.compile(r"\b_call_impl \(modules/module\.py:")
 
@@ -137,6 +138,13 @@ def compiles(window: Window, interval: ThreadInterval) -> bool:
     stacks = (*_stacks(window, interval), *awaited)
     compiling_s = sum(seconds for stack, seconds in stacks if is_in_compiler(stack.python))
     return compiling_s >= PHASE_SHARE * interval.ledger.wall_s
+
+
+def waits_for_toolchain(loss: Loss) -> bool:
+    """Tells whether the processes that a rank waits for are mostly compilers. Its stacks may not show that."""
+    awaited = [one for interval in loss.threads for one in interval.owning_rank.loaders]
+    compilers_s = sum(one.waited_s for one in awaited if _TOOLCHAIN.fullmatch(one.thread.name))
+    return 2 * compilers_s > sum(one.waited_s for one in awaited)
 
 
 def writes_a_checkpoint(interval: ThreadInterval) -> bool:

@@ -58,6 +58,11 @@ def test_a_wait_that_steal_time_explains_is_not_blamed_on_the_loaders(waited, st
     assert shares(job(fed(loader(waited))), CpuLoad(cpus=(0,), busy=(1.0,), steal=(steal,))) == expected
 
 
+def test_a_compiler_that_a_rank_waits_for_is_no_loader():
+    assert "in compilation" in outcome("input-bound", job(fed(loader(0.4, name="cc1plus"))))
+    assert shares(job(fed(loader(0.4), loader(0.05, 72, name="cc1plus")))) == {"input-bound": 0.45}
+
+
 def test_loaders_that_work_in_turn_are_priced_by_the_wait():
     pool = [loader(0.2, pid, busy=0.2, running=0.1, quota=0.1) for pid in (71, 72, 73)]
     assert outcome("cpu-quota", job(fed(*pool))).lost.share == pytest.approx(0.3)
