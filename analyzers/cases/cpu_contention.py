@@ -7,7 +7,14 @@ from stallwatch.analyzers.findings import thread_pools
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure
 from stallwatch.analyzers.queries.disks import leads_the_io
 from stallwatch.analyzers.queries.evidence import time_spent
-from stallwatch.analyzers.queries.jobs import held_recently, ledger_source, mostly_sleeps, require_jobs, span_of
+from stallwatch.analyzers.queries.jobs import (
+    held_recently,
+    ledger_source,
+    mostly_sleeps,
+    require_jobs,
+    span_of,
+    steal_and_busy,
+)
 from stallwatch.analyzers.queries.kernel_threads import duty_of, holders_for
 from stallwatch.analyzers.queries.spinning import measure_work
 from stallwatch.analyzers.window import Window
@@ -111,11 +118,8 @@ def _held_s(window: Window, thread: ThreadInterval) -> float:
 
 def _steal_share(window: Window, thread: ThreadInterval) -> float:
     """Returns the steal time of the rank's CPU, as a share of the time in which that CPU had work."""
-    load = window.at(CpuLoad, thread.clock)
-    if load is None or thread.rank.cpu not in load.cpus:
-        return 0.0
-    index = load.cpus.index(thread.rank.cpu)
-    return load.steal[index] / load.busy[index] if load.busy[index] else 0.0
+    steal, busy = steal_and_busy(window, thread)
+    return steal / busy if busy else 0.0
 
 
 def _neighbour_finding(window: Window, job: Job, loss: Loss) -> Finding:

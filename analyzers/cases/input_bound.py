@@ -16,13 +16,13 @@ from stallwatch.analyzers.findings.traced_input import judge_traced_input
 from stallwatch.analyzers.findings.traces import TraceLimits
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, rank_loss, recent_intervals
 from stallwatch.analyzers.queries import phases, python
-from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, unexplained_s, without_servers
+from stallwatch.analyzers.queries.jobs import cpus_of, require_jobs, steal_and_busy, unexplained_s, without_servers
 from stallwatch.analyzers.queries.loading import asleep_s, crowded_s, loads_a_batch, own_loading_s
 from stallwatch.analyzers.queries.spinning import unless_spinning, working_share
 from stallwatch.analyzers.queries.steady import measure_steady
 from stallwatch.analyzers.window import Window
 from stallwatch.config import Share
-from stallwatch.samples import DATA_WORKER, GIL, CpuLoad, Job, Jobs, Profile, Rank, Spied, Stack
+from stallwatch.samples import DATA_WORKER, GIL, Job, Jobs, Profile, Rank, Spied, Stack
 from stallwatch.samples.traces import Traces
 
 LOOK_BACK_S = 10.0
@@ -193,10 +193,8 @@ def _computing_s(window: Window, thread: ThreadInterval, limits: InputLimits) ->
 
 def _stolen_s(window: Window, thread: ThreadInterval) -> float:
     """Returns the steal time of a thread's CPU. A ledger counts it as running."""
-    load = window.at(CpuLoad, thread.clock)
-    if load is None or thread.rank.cpu not in load.cpus:
-        return 0.0
-    return load.steal[load.cpus.index(thread.rank.cpu)] * thread.ledger.wall_s
+    steal, _ = steal_and_busy(window, thread)
+    return steal * thread.ledger.wall_s
 
 
 def _is_python_thread(window: Window, thread: ThreadInterval) -> bool:

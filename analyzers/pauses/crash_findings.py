@@ -4,7 +4,7 @@ import signal
 
 from stallwatch.analyzers.case import Finding, Outcome, fact
 from stallwatch.analyzers.pauses.blame import blame, is_hung
-from stallwatch.analyzers.pauses.crashes import EXITING_S, Crash, crashes, left_at, name_ranks, was_asked
+from stallwatch.analyzers.pauses.crashes import EXITING_S, Crash, crashes, left_at, name_exits, was_asked
 from stallwatch.analyzers.pauses.ranks import pause_signal
 from stallwatch.analyzers.queries.jobs import NO_JOB, current_jobs
 from stallwatch.analyzers.queries.kernel_log import xids
@@ -127,7 +127,7 @@ def _finding(window: Window, crash: Crash) -> Finding:
         what = f"{crash.who} gave up waiting for other ranks, and {how}. Until then: {found.text}"
         ranks, remedy = found.ranks, "That is a collective's timeout. The rank that timed out is not at fault."
     else:
-        what += _dump_text(first) + (f" {name_ranks(later)} ended only after that." if later else "")
+        what += _dump_text(first) + (f" {name_exits(later)} ended only after that." if later else "")
     if _dump_text(first):
         remedy += " With `ulimit -c 0`, a rank that crashes writes no core dump, and ends sooner."
     if len(crash.ranks) < (crash.job.world_size or 0) and not pause:

@@ -30,14 +30,14 @@ class Crash:
 
     @property
     def who(self) -> str:
-        return f"{name_ranks([self.first])} of {label(self.job).replace('Job', 'job', 1).replace('Pod', 'pod', 1)}"
+        return f"{name_exits([self.first])} of {label(self.job).replace('Job', 'job', 1).replace('Pod', 'pod', 1)}"
 
     @property
     def numbers(self) -> tuple[int, ...]:
         return () if self.first.rank is None else (self.first.rank,)
 
 
-def name_ranks(ranks: Sequence[RankExit]) -> str:
+def name_exits(ranks: Sequence[RankExit]) -> str:
     return ranks_text([one.rank for one in ranks], [one.pid for one in ranks])
 
 

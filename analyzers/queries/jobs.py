@@ -6,7 +6,7 @@ from stallwatch.analyzers.case import CannotTell, NotApplicable, Unjudgeable, la
 from stallwatch.analyzers.in_flight import is_server
 from stallwatch.analyzers.loss import Loss, ThreadInterval, measure, recent_intervals
 from stallwatch.analyzers.window import Window
-from stallwatch.samples import Job, Jobs, Rank
+from stallwatch.samples import CpuLoad, Job, Jobs, Rank
 from stallwatch.util.cpulist import parse_cpulist
 
 NO_JOB = CannotTell("no job is running", "start one, or name one with --pid or --cgroup", idle=True)
@@ -142,3 +142,12 @@ def stalled_jobs(window: Window, lost_s: Callable[[ThreadInterval], float]) -> l
     """
     losses = ((job, measure(window, job, lost_s)) for job in current_jobs(window))
     return [(job, loss) for job, loss in losses if loss] or [(None, None)]
+
+
+def steal_and_busy(window: Window, thread: ThreadInterval) -> tuple[float, float]:
+    """Returns the shares of an interval in which a thread's CPU was stolen, and had work. Both are 0 if unknown."""
+    load = window.at(CpuLoad, thread.clock)
+    if load is None or thread.rank.cpu not in load.cpus:
+        return 0.0, 0.0
+    index = load.cpus.index(thread.rank.cpu)
+    return load.steal[index], load.busy[index]

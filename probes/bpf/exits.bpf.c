@@ -85,17 +85,20 @@ int on_delivery(u64 *args)
 INLINE void note_worker(struct task_struct *task, u32 pid)
 {
 	struct signal_struct *shared = READ(task->signal);
-	struct task_struct *above = READ(task->real_parent);
-	u32 signal = READ(shared->group_exit_code) & SIGNAL_BITS, tgid = READ(above->tgid);
-	struct fate *fate = map_lookup(fates, &tgid);
-	u64 now = monotonic_ns();
+	u32 signal = READ(shared->group_exit_code) & SIGNAL_BITS, tgid;
+	struct task_struct *above = task;
+	struct fate *fate = 0;
+	u64 now;
 
-	if (!fate) {
+	if (!signal || signal == SIGTERM)
+		return;
+	for (int level = 0; level < 2 && !fate; level++) {
 		above = READ(above->real_parent);
 		tgid = READ(above->tgid);
 		fate = map_lookup(fates, &tgid);
 	}
-	if (!signal || signal == SIGTERM || !fate || fate->code || now - fate->worker_died_ns < SAME_LOSS_NS)
+	now = monotonic_ns();
+	if (!fate || fate->code || now - fate->worker_died_ns < SAME_LOSS_NS)
 		return;
 	fate->worker = pid;
 	fate->worker_signal = signal;

@@ -121,8 +121,9 @@ class ExitsProbe(Probe):
             self._program.close()
 
     def _with_dump(self, rank: RankExit) -> RankExit:
-        is_dumping = rank.crashed and not rank.ended and is_dumping_core(self.host, rank.pid)
-        return replace(rank, dumps_core=True) if is_dumping else rank
+        if not rank.crashed or rank.ended or rank.dumps_core:
+            return rank
+        return replace(rank, dumps_core=is_dumping_core(self.host.text(f"/proc/{rank.pid}/status")))
 
     def _load(self) -> Map[int, maps.Fate]:
         self._program = program = load_with_btf(self.context, "exits", {})

@@ -182,11 +182,12 @@ class JobReader:
         folder, found = f"/proc/{pid}", _Process()
         if stat.exited:
             return _Process([ThreadState(pid=pid, tid=pid, name=stat.name, doing="dead")])
-        if is_dumping_core(self._host, pid):  # what it writes is no progress
+        status = self._host.text(f"{folder}/status")
+        if is_dumping_core(status):  # what it writes is no progress
             return _Process([ThreadState(pid=pid, tid=pid, name=stat.name, doing="dead", target="its core dump")])
         try:
             with closing(Memory(pid)) as memory:
-                self._read_threads(found, pid, stat, driver, memory)
+                self._read_threads(found, pid, stat, status, driver, memory)
         except PermissionError:
             self._reason = NO_ACCESS
         except OSError:  # it has ended
@@ -199,12 +200,14 @@ class JobReader:
         found.grown_bytes = int(self._change((pid, "rss"), (stat.rss_pages or 0) * self._host.page_bytes()))
         return found
 
-    def _read_threads(self, found: _Process, pid: int, stat: Stat, driver: int | None, memory: Memory) -> None:
+    def _read_threads(
+        self, found: _Process, pid: int, stat: Stat, status: str | None, driver: int | None, memory: Memory
+    ) -> None:
         host, task = self._host, f"/proc/{pid}/task"
         runtime, *layout = (self._layouts.get(stat.image) if stat.image else None) or (0,)
         python = PythonThreads(memory, runtime, Layout(*layout), self._tables, only_main=not driver) if layout else None
         tids = host.numbered(task)[:MAX_THREADS] if driver else [pid]
-        is_contained = len(status_field(host.text(f"/proc/{pid}/status"), "NSpid").split()) > 1
+        is_contained = len(status_field(status, "NSpid").split()) > 1
         outer = {self._inner_tid(f"{task}/{tid}") if is_contained else tid: tid for tid in tids}
         stacks = {outer[tid]: stack for tid, stack in python.stacks.items() if tid in outer} if python else {}
         first = driver if driver in stacks and driver != pid else _training_thread(pid, stacks) if driver else pid

@@ -64,9 +64,9 @@ def status_field(status: str | None, name: str) -> str:
     return f"\n{status or ''}".partition(f"\n{name}:")[2].partition("\n")[0].strip()
 
 
-def is_dumping_core(host: Host, pid: int) -> bool:
-    """Tells whether a process has crashed, and is writing its core dump."""
-    return status_field(host.text(f"/proc/{pid}/status"), "CoreDumping") == "1"
+def is_dumping_core(status: str | None) -> bool:
+    """Tells from the text of `/proc/PID/status` whether a process has crashed, and is writing its core dump."""
+    return status_field(status, "CoreDumping") == "1"
 
 
 def read_uid(host: Host, pid: int) -> int | None:

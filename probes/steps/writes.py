@@ -43,7 +43,7 @@ class WriteWatcher:
         return sum(count for pid, count in written.items() if not self._is_core_dump(pid, count))
 
     def _is_core_dump(self, pid: int, written_bytes: int) -> bool:
-        return written_bytes >= WRITING_BYTES and is_dumping_core(self._host, pid)
+        return written_bytes >= WRITING_BYTES and is_dumping_core(self._host.text(f"/proc/{pid}/status"))
 
     def find_folder(self) -> None:
         """Starts to poll for the folder, once, unless it is known."""
